@@ -1,0 +1,1 @@
+"""A Hydra-configured PyTorch experiment runner."""

@@ -1,0 +1,1 @@
+"""From a file to fields, to a batch, to the device."""

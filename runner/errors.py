@@ -1,0 +1,36 @@
+"""The three ways in which a command ends early, and the wording that their messages share."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A mistake in the config or the data: exit status 2. The message says where, what, and what to do next."""
+
+
+class RunError(RuntimeError):
+    """A failure whose cause is known, such as a full disk or divergence: exit status 1, without a traceback."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, and whatever there was to save is saved: exit status 128 + `signum`."""
+
+    def __init__(self, signum: int) -> None:
+        super().__init__(signum)
+        self.signum = signum
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.signum).name}."
+
+
+def suggest(name: object, known: Iterable[object], most: int = 12) -> str:
+    """A sentence that offers the known name nearest to a wrong one, or else lists the known names."""
+    names = [str(each) for each in known]
+    folded = {each.casefold(): each for each in names}
+    if close := difflib.get_close_matches(str(name).casefold(), folded, n=1):
+        return f"Did you mean {folded[close[0]]!r}?"
+    if not names:
+        return "There are none to choose from."
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return f"Choose from {', '.join(names[:most])}{more}."

@@ -1,0 +1,123 @@
+"""Code that is named in a config, and libraries that are optional."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from runner.errors import UsageError, suggest
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional library, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"{purpose} needs {module.partition('.')[0]}, which cannot be imported ({error}). "
+            f"Install runner's '{extra}' extra: in its checkout, pip install '.[{extra}]'"
+        ) from error
+
+
+def locate(name: object, where: str) -> Any:
+    """The object that a dotted name such as `my_module.Net` stands for."""
+    parts = str(name).split(".")
+    if not isinstance(name, str) or len(parts) < 2 or not all(part.isidentifier() for part in parts):
+        raise UsageError(f"{where}: expected a dotted name such as my_module.MyClass, but got {name!r}.")
+    found: Any = None
+    for depth, part in enumerate(parts, start=1):
+        path = ".".join(parts[:depth])
+        if depth > 1 and hasattr(found, part):
+            found = getattr(found, part)
+            continue
+        try:
+            found = importlib.import_module(path)
+        except ModuleNotFoundError as error:
+            if error.name != path:
+                raise UsageError(f"{where}: importing {path} failed: {error}.") from error
+            if depth == 1:
+                raise UsageError(f"{where}: no module {part!r} is installed or in the working directory.") from error
+            public = (each for each in dir(found) if not each.startswith("_"))
+            raise UsageError(f"{where}: {path.rpartition('.')[0]} has no {part!r}. {suggest(part, public)}") from error
+    return found
+
+
+def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
+    """A callable's parameters, or None for one that does not tell."""
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return None
+
+
+def check_arguments(function: Callable[..., Any], given: Iterable[str], where: str, positional: int = 0) -> None:
+    """Refuse a keyword that `function` does not take, or the lack of one that it needs.
+
+    `positional` counts the leading arguments that the caller supplies itself.
+    """
+    declared = parameters(function)
+    if declared is None:
+        return
+    given, label = list(given), getattr(function, "__name__", type(function).__name__)
+    named = [each for each in declared.values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    names = [each.name for each in named[positional:]]
+    if not any(each.kind is each.VAR_KEYWORD for each in declared.values()):
+        for key in given:
+            if key not in names:
+                raise UsageError(f"{where}.{key}: {label} has no argument {key!r}. {suggest(key, names)}")
+    for each in named[positional:]:
+        if each.default is each.empty and each.name not in given:
+            raise UsageError(f"{where}.{each.name}: {label} needs this argument.")
+
+
+def instantiate(node: Any, where: str, **offered: Any) -> Any:
+    """Call every `_target_` in a config node, innermost first. `_args_` and `_partial_` work as in Hydra.
+
+    The outermost one also gets each of `offered` that its signature names and the node leaves out.
+    """
+    if isinstance(node, list):
+        return [instantiate(item, f"{where}[{index}]") for index, item in enumerate(node)]
+    if not isinstance(node, Mapping):
+        return node
+    arguments = {key: instantiate(value, f"{where}.{key}") for key, value in node.items()}
+    if "_target_" not in arguments:
+        return arguments
+    target = locate(arguments.pop("_target_"), f"{where}._target_")
+    if not callable(target):
+        raise UsageError(f"{where}._target_: {node['_target_']} is not a class or a function.")
+    leading = arguments.pop("_args_", [])
+    if arguments.pop("_partial_", False):
+        return functools.partial(target, *leading, **arguments)
+    wanted = list(parameters(target) or ())[len(leading) :]
+    arguments = {key: value for key, value in offered.items() if key in wanted} | arguments
+    check_arguments(target, arguments, where, len(leading))
+    return target(*leading, **arguments)
+
+
+def bind(node: Mapping[str, Any], where: str, positional: int) -> Any:
+    """What a `_target_` node offers for calling later: an instance of a class, or a function with its keywords.
+
+    A function is later given `positional` leading arguments. One that cannot take them is a factory, and is called now.
+    """
+    if "_target_" not in node:
+        raise UsageError(f"{where}: needs a _target_, the dotted name of a class or a function.")
+    target = locate(node["_target_"], f"{where}._target_")
+    keywords = [key for key in node if key not in ("_target_", "_partial_", "_args_")]
+    free = [name for name in parameters(target) or () if name not in keywords]
+    if not node.get("_partial_") and (inspect.isclass(target) or len(free) < positional):
+        return instantiate(node, where)
+    check_arguments(target, keywords, where, positional + len(node.get("_args_", [])))
+    return instantiate({**node, "_partial_": True}, where)
+
+
+def named_code(node: Any) -> Iterator[str]:
+    """Every `_target_` in a config node, at any depth."""
+    if isinstance(node, Mapping):
+        if "_target_" in node:
+            yield str(node["_target_"])
+        node = list(node.values())
+    if isinstance(node, list | tuple):
+        for item in node:
+            yield from named_code(item)

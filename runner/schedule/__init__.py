@@ -1,0 +1,1 @@
+"""Curves, and setting a target from one."""

@@ -1,0 +1,1 @@
+"""Layers, initializers, losses and optimizers as data."""

@@ -1,0 +1,1 @@
+"""Who has state, and storing it safely."""

@@ -1,0 +1,1 @@
+"""Many runs: failure isolation, search and the leaderboard."""

@@ -1,0 +1,52 @@
+"""What a task and the training loop hand each other.
+
+A task is any callable `task(model, batch)` that returns a mean loss, as a tensor or a `Loss`. It may also have:
+
+- `phases(model)`: a list of `Phase`, to train with several optimizers in turn;
+- `evaluate(model, batch)`: used in place of the call for validation and the test;
+- `score(*outputs)`: metrics by name, from the whole set's `Loss.outputs`;
+- `figures(model, *outputs)`: `Figure`s by name, for TensorBoard;
+- `state_dict()` and `load_state_dict(state)`, to be checkpointed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor, nn
+
+Batch: TypeAlias = dict[str, Any]
+"""Columns by name: tensors with the rows on their first axis, or lists."""
+
+Figure: TypeAlias = "str | Sequence[Sequence[str]] | np.ndarray"
+"""Plain text, a table whose first row is its header, or a uint8 image of height, width and 3 colours."""
+
+Task: TypeAlias = "Callable[[Any, Batch], Tensor | Loss]"
+
+
+@dataclass(slots=True)
+class Loss:
+    """A batch's mean loss, with what is needed to add it to those of other batches."""
+
+    value: Tensor
+    weight: Tensor | float | None = None
+    """What the mean was taken over: tokens, say, or the sum of class weights. None stands for the rows."""
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)
+    """Further means over the same weight."""
+    outputs: tuple[Tensor, ...] = ()
+    """In evaluation: tensors with one entry a row, which are joined over the whole set for `score` and `figures`."""
+
+
+@dataclass
+class Phase:
+    """One optimizer's turn within a step."""
+
+    name: str
+    loss: Task
+    parameters: Iterable[nn.Parameter]
+    optimizer: Mapping[str, Any] = field(default_factory=dict)
+    """Keys that replace those of the config's `optimizer` in this phase."""
