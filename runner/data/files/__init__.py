@@ -1,0 +1,1 @@
+"""Files as people save them, read into clean and typed Arrow tables or plain text."""
