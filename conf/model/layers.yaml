@@ -1,0 +1,2 @@
+# Your own list of layers, from an experiment file or the command line.
+layers: ???

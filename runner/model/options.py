@@ -1,0 +1,56 @@
+"""The `model` group of the config, checked without importing torch or anything that it names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from runner.errors import UsageError
+from runner.typed import Count, Fraction, Rule, check
+
+KNOBS: dict[str, Any] = {
+    "width": Count,
+    "depth": Count,
+    "heads": Count,
+    "dropout": Fraction,
+    "batch_norm": bool,
+    "activation": str,
+    "embedding": Count,
+}
+"""The keys beside `layers` that the built-in options have, and their types."""
+
+_ModuleName = Annotated[
+    str, Rule("a module's name, such as my_layers", lambda name: all(map(str.isidentifier, name.split("."))))
+]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Either `target` or `layers` is set."""
+
+    target: dict[str, Any] | None
+    """The user's module: `_target_` and its arguments."""
+    layers: Any
+    imports: list[str]
+    """The user's modules to import first, so that they can register layers."""
+    embedding: int = 64
+    """The most features that a category column gets, and the number that a text column gets."""
+
+
+def parse_model(raw: Any) -> ModelOptions:
+    node = dict(check(dict[str, Any], raw, "model"))
+    imports = check(list[_ModuleName], node.pop("imports", []), "model.imports")
+    if "_target_" in node:
+        check(str, node["_target_"], "model._target_")
+        # A module may well have an argument called `layers`, but a list of layer specs is another option's leftover.
+        if isinstance(layers := node.get("layers"), list) and any(
+            isinstance(item, Mapping) and ("layer" in item or "layers" in item) for item in layers
+        ):
+            raise UsageError("model: has both _target_ and a spec in layers. For your own module, choose model=custom.")
+        return ModelOptions(node, None, imports)
+    if not isinstance(node.get("layers"), list | Mapping):
+        raise UsageError(
+            f"model.layers: expected a list of layers, but got {node.get('layers')!r}. "
+            "Give one, or name your own module with model=custom model._target_=my_module.Net."
+        )
+    knobs = {key: check(kind, node[key], f"model.{key}") for key, kind in KNOBS.items() if key in node}
+    return ModelOptions(None, node["layers"], imports, knobs.get("embedding", ModelOptions.embedding))
