@@ -1,0 +1,141 @@
+"""The three ways in which rows reach the device: they live there, are read on the host, or come from a stream."""
+
+import contextlib
+import copy
+import itertools
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from runner.data.devices import move_to_device
+from runner.data.layout import Split
+from runner.data.workers import BITS, Request, read
+from runner.errors import UsageError
+from runner.task import Batch
+
+_UPLOAD_BYTES = 2**26
+
+
+class Stretch(NamedTuple):
+    """Rows in their order, with their random bits, and the spans of them that are wanted as batches."""
+
+    rows: np.ndarray
+    bits: np.ndarray
+    spans: list[tuple[int, int]]
+
+
+def in_memory(column: Any) -> bool:
+    return isinstance(column, torch.Tensor | np.ndarray) and not isinstance(column, np.memmap)
+
+
+def _upload(column: Any, device: torch.device) -> torch.Tensor:
+    def tensor(array: Any) -> torch.Tensor:
+        with warnings.catch_warnings(action="ignore"):  # The array may be read-only; nothing writes to it.
+            return torch.as_tensor(array)
+
+    if in_memory(column):
+        return tensor(column).to(device).contiguous()
+    rows = column.shape[0]
+    chunk = max(1, _UPLOAD_BYTES * rows // max(1, column.nbytes))
+    whole = torch.empty(tuple(column.shape), dtype=tensor(column[np.arange(1)]).dtype, device=device)
+    for start in range(0, rows, chunk):
+        whole[start : start + chunk] = tensor(column[np.arange(start, min(start + chunk, rows))])
+    return whole
+
+
+class ResidentFeed:
+    """Columns that live on the device. All that a step needs from the host is a view of the epoch's order."""
+
+    def __init__(self, split: Split, device: torch.device) -> None:
+        self.device = device
+        self.columns = {key: _upload(column, device) for key, column in split.rows.items()}
+        self.wants_bits = split.transform is not None
+
+    def stage(self, stretches: Iterable[Stretch]) -> Generator[Batch, None, None]:
+        for stretch in stretches:
+            rows = torch.from_numpy(stretch.rows).to(self.device)
+            if self.wants_bits:
+                bits = torch.from_numpy(stretch.bits).to(self.device)
+                yield from ({"rows": rows[start:end], BITS: bits[start:end]} for start, end in stretch.spans)
+            else:
+                yield from ({"rows": rows[start:end]} for start, end in stretch.spans)
+
+    def gather(self, staged: Batch) -> Batch:
+        rows = staged["rows"]
+        return {key: column.index_select(0, rows) for key, column in self.columns.items()}
+
+
+class HostFeed:
+    """Rows that are read on the host, by workers if there are any, and copied one batch ahead of their use."""
+
+    def __init__(self, split: Split, device: torch.device, workers: int) -> None:
+        self.split, self.device, self.workers = split, device, workers
+
+    def stage(self, stretches: Iterable[Stretch]) -> Generator[Batch, None, None]:
+        cuda = self.device.type == "cuda"
+        requests = (Request(each.rows[a:b], each.bits[a:b]) for each in stretches for a, b in each.spans)
+        with contextlib.closing(read(self.split, requests, self.workers, pin=cuda)) as batches:
+            if cuda:
+                yield from _copied_ahead(batches, self.device)
+            else:
+                yield from (move_to_device(batch, self.device) for batch in batches)
+
+
+def _copied_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
+    """Copy each pinned batch on a stream of its own, while the device still works on the batch before it."""
+    copies = torch.cuda.Stream(device)
+    for batch in batches:
+        with torch.cuda.stream(copies):
+            batch = move_to_device(batch, device, non_blocking=True)
+        # The host runs ahead of the device, so this wait is queued behind steps that the copy overlaps.
+        current = torch.cuda.current_stream(device)
+        current.wait_stream(copies)
+        for tensor in _tensors(batch):
+            tensor.record_stream(current)
+        yield batch
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+    elif hasattr(value, "__dataclass_fields__"):
+        yield from _tensors([getattr(value, name) for name in value.__dataclass_fields__])
+
+
+class Stream:
+    """An iterable dataset, read in this process and never ahead, so that its state is that of the last step."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.start = copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None
+        self.examples: Iterator[Any] | None = None
+
+    def take(self, rows: int, *, again: bool) -> list[Any]:
+        """The next examples. At the stream's end there are fewer, unless it is to start `again`."""
+        taken = self._next(rows)
+        while again and len(taken) < rows:
+            self.examples = None
+            more = self._next(rows - len(taken))
+            if not more:  # This dataset does not go back to its start by itself.
+                self.rewind()
+                more = self._next(rows - len(taken))
+            if not more:
+                raise UsageError(f"The iterable dataset {type(self.dataset).__name__} gives no examples.")
+            taken += more
+        return taken
+
+    def _next(self, rows: int) -> list[Any]:
+        if self.examples is None:
+            self.examples = iter(self.dataset)
+        return list(itertools.islice(self.examples, rows))
+
+    def rewind(self) -> None:
+        self.examples = None
+        if self.start is not None:
+            self.dataset.load_state_dict(copy.deepcopy(self.start))

@@ -1,0 +1,198 @@
+"""The loader: batches on the device, from any step on, whatever the placement, workers and ranks."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Generator, Iterator, Mapping, Sized
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from runner.data.devices import move_to_device
+from runner.data.feeds import HostFeed, ResidentFeed, Stream, Stretch, in_memory
+from runner.data.layout import Split
+from runner.data.order import Sharing, batch_bounds, epoch_order, row_bits
+from runner.data.workers import BITS, collate, host_rngs_kept, seed_host, usable_cores
+from runner.errors import UsageError
+from runner.seeds import derive_seed
+from runner.task import Batch
+
+_SMALL_BYTES = 2**28
+"""Columns on disk are read into the host's memory up to this size."""
+
+
+class Update(NamedTuple):
+    """This rank's part of one optimizer step."""
+
+    pieces: list[tuple[Batch, int]]
+    """What `Loader.finish` turns into a batch, and the number of its rows that count."""
+    rows: int
+    """The rows of the whole step, over all ranks."""
+
+
+class Loader:
+    """Batches of `data`: a dict of equally long arrays, a map-style dataset of dicts, or a stateful iterable one.
+
+    The order is a function of the seed and the epoch, so only an iterable dataset has state to save.
+    With `placement="auto"`, columns that fit stay on the device and are batched by index.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        *,
+        device: torch.device | str = "cpu",
+        shuffle: bool = True,
+        seed: int = 0,
+        workers: int | Literal["auto"] = "auto",
+        placement: Literal["auto", "device", "host"] = "auto",
+        sharing: Sharing | None = None,
+    ) -> None:
+        if batch_size < 1:
+            raise UsageError(f"batch_size must be at least 1, but is {batch_size}.")
+        self.split = data if isinstance(data, Split) else Split(data)
+        self.batch_size, self.device, self.shuffle, self.seed = batch_size, torch.device(device), shuffle, seed
+        self.sharing = sharing or Sharing()
+        self.waited = 0.0
+        """Seconds spent waiting for batches so far."""
+        source = self.split.rows
+        self.rows = count_rows(source)
+        self._bounds = batch_bounds(self.rows or 0, batch_size)
+        self.workers = 0
+        self._feed: ResidentFeed | HostFeed | Stream
+        if isinstance(source, IterableDataset) or not hasattr(source, "__getitem__"):
+            self._feed = Stream(source)
+        elif placement != "host" and _fits(source, self.device, insist=placement == "device"):
+            self._feed = ResidentFeed(self.split, self.device)
+        else:
+            self.workers = _useful_workers(source, self.device, self.sharing) if workers == "auto" else workers
+            self._feed = HostFeed(self.split, self.device, self.workers)
+
+    @property
+    def placement(self) -> str:
+        return {ResidentFeed: "device", HostFeed: "host", Stream: "stream"}[type(self._feed)]
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """None for a stream that does not tell its length."""
+        return None if self.rows is None else len(self._bounds)
+
+    def starting_at(self, step: int, stop: int | None = None) -> Iterator[Batch]:
+        """The batches that follow `step` finished ones, across epochs, until `stop` are done or for ever."""
+        with contextlib.closing(self.updates(step, stop)) as updates:
+            yield from (self.finish(staged) for update in updates for staged, rows in update.pieces if rows)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The first epoch."""
+        return (batch for _, batch, _ in self.one_pass())
+
+    def updates(self, step: int, stop: int | None = None) -> Generator[Update, None, None]:
+        """As `starting_at`, but with each step's pieces kept together and not yet finished."""
+        steps = itertools.count(step) if stop is None else range(step, stop)
+        if isinstance(self._feed, Stream):
+            pieces = self.sharing.pieces(self.batch_size)
+            for each in steps:
+                staged = self._from_stream(self._feed, each, [piece[:2] for piece in pieces], again=True)
+                yield Update([(batch, piece[2]) for batch, piece in zip(staged, pieces, strict=True)], self.batch_size)
+            return
+        if not self._bounds:
+            raise UsageError("There are no rows to make batches of.")
+        plans = {end - start: self.sharing.pieces(end - start) for start, end in self._bounds}
+        with contextlib.closing(self._feed.stage(self._stretches(step, stop, plans))) as feed:
+            for each in steps:
+                start, end = self._bounds[each % len(self._bounds)]
+                began = time.perf_counter()
+                update = Update([(next(feed), rows) for _, _, rows in plans[end - start]], end - start)
+                self.waited += time.perf_counter() - began
+                yield update
+
+    def one_pass(self) -> Generator[tuple[int, Batch, int], None, None]:
+        """For evaluation: every row once. Ranks take whole batches in turn; each comes with its position and rows."""
+        rank, ranks = self.sharing.rank, self.sharing.ranks
+        if isinstance(self._feed, Stream):
+            self._feed.rewind()
+            for position in itertools.count():
+                whole = self._from_stream(self._feed, position, [(0, self.batch_size)], again=False)
+                if not whole:
+                    return
+                if position % ranks == rank:
+                    yield position, self.finish(whole[0]), len(whole[0][BITS])
+        assert not isinstance(self._feed, Stream)
+        spans = self._bounds[rank::ranks]
+        with contextlib.closing(self._feed.stage([self._stretch(0, spans)])) as feed:
+            for turn, (staged, (start, end)) in enumerate(zip(feed, spans, strict=True)):
+                yield turn * ranks + rank, self.finish(staged), end - start
+
+    def finish(self, staged: Batch) -> Batch:
+        """Gather and transform a piece. This runs on the device alone, so a CUDA graph can hold it."""
+        if isinstance(self._feed, ResidentFeed):
+            batch = self._feed.gather(staged)
+        else:
+            batch = {key: column for key, column in staged.items() if key != BITS}
+        return self.split.transform(batch, staged[BITS]) if self.split.transform else batch
+
+    def state_dict(self) -> Any:
+        return self._feed.dataset.state_dict() if isinstance(self._feed, Stream) else None
+
+    def load_state_dict(self, state: Any) -> None:
+        if isinstance(self._feed, Stream):
+            self._feed.dataset.load_state_dict(state)
+            self._feed.examples = None
+
+    def _stretch(self, epoch: int, spans: list[tuple[int, int]]) -> Stretch:
+        assert self.rows is not None
+        rows = epoch_order(self.rows, self.seed, epoch) if self.shuffle else np.arange(self.rows)
+        return Stretch(rows, row_bits(rows, self.seed, epoch), spans)
+
+    def _stretches(self, step: int, stop: int | None, plans: Mapping[int, list[Any]]) -> Iterator[Stretch]:
+        while stop is None or step < stop:
+            epoch, position = divmod(step, len(self._bounds))
+            bounds = self._bounds[position : None if stop is None else position + stop - step]
+            yield self._stretch(epoch, [(at + a, at + b) for at, end in bounds for a, b, _ in plans[end - at]])
+            step += len(bounds)
+
+    def _from_stream(self, stream: Stream, step: int, spans: list[tuple[int, int]], again: bool) -> list[Batch]:
+        """Every rank reads the whole step's examples and keeps its own, so the stream's state suits any world size."""
+        began = time.perf_counter()
+        bits = torch.from_numpy(row_bits(np.arange(self.batch_size), self.seed, step))
+        with host_rngs_kept():
+            seed_host(derive_seed(self.seed, "stream", step))
+            examples = stream.take(self.batch_size, again=again)
+            bits = bits[: len(examples)]
+            staged = [collate(self.split, examples[a:b]) | {BITS: bits[a:b]} for a, b in spans if examples]
+        self.waited += time.perf_counter() - began
+        return move_to_device(staged, self.device)
+
+
+def count_rows(source: Any) -> int | None:
+    """The rows of columns or of a dataset. None for a stream that does not tell."""
+    if not isinstance(source, Mapping):
+        return len(source) if isinstance(source, Sized) else None
+    lengths = {key: column.shape[0] for key, column in source.items()}
+    if len(set(lengths.values())) != 1:
+        raise UsageError(f"The columns must be equally long, but their lengths are {lengths}.")
+    return next(iter(lengths.values()))
+
+
+def _fits(source: Any, device: torch.device, insist: bool) -> bool:
+    if not isinstance(source, Mapping):
+        return False
+    columns = list(source.values())
+    if any(isinstance(column, np.ndarray) and column.dtype.kind in "OUS" for column in columns):
+        return False
+    if insist:
+        return True
+    size = sum(column.nbytes for column in columns)
+    if device.type == "cuda":
+        return size <= torch.cuda.mem_get_info(device)[0] // 3  # The rest is for the model and its activations.
+    return size <= _SMALL_BYTES or (device.type == "cpu" and all(map(in_memory, columns)))
+
+
+def _useful_workers(source: Any, device: torch.device, sharing: Sharing) -> int:
+    if isinstance(source, Mapping) and all(map(in_memory, source.values())):
+        return 0  # Indexing an array costs less than sending the result to another process.
+    cores = max(1, usable_cores() // sharing.ranks)
+    return min(8, cores // 4 if device.type == "cpu" else cores - 1)

@@ -1,0 +1,58 @@
+"""Which rows go into which step, and to which rank: computed from the step, never stored."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from runner.seeds import derive_seed
+
+
+def _scrambled(rows: np.ndarray, seed: int) -> np.ndarray:
+    """SplitMix64 of each row number. It is one-to-one and, unlike NumPy's generators, the same in every version."""
+    bits = rows.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def row_bits(rows: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+    """62 random bits for each row, from which its augmentation in this epoch follows."""
+    return (_scrambled(rows, derive_seed(seed, "augment", epoch)) >> np.uint64(2)).astype(np.int64)
+
+
+def epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
+    return np.argsort(_scrambled(np.arange(rows), derive_seed(seed, "shuffle", epoch)))
+
+
+def batch_bounds(rows: int, batch_size: int) -> list[tuple[int, int]]:
+    """Where each of an epoch's batches starts and ends. A last batch of one row joins the batch before it."""
+    starts = list(range(0, rows, batch_size))
+    if batch_size > 1 and len(starts) > 1 and rows - starts[-1] == 1:
+        starts.pop()
+    return list(itertools.pairwise([*starts, rows]))
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How the rows of one update are divided: among the ranks, then among each rank's accumulation slices."""
+
+    rank: int = 0
+    ranks: int = 1
+    slices: int = 1
+    least: int = 1
+    """No piece is made smaller than this, where the batch allows. Batch normalisation needs 2."""
+
+    def pieces(self, rows: int) -> list[tuple[int, int, int]]:
+        """This rank's pieces of a batch: the start, the end, and the number of rows that count.
+
+        A rank that is left without rows must still join the backward pass, so it gets a piece that counts for nothing.
+        """
+        shares = self._divide(0, rows, self.ranks)
+        if self.rank >= len(shares):
+            return [(0, min(rows, self.least), 0)]
+        return [(start, end, end - start) for start, end in self._divide(*shares[self.rank], self.slices)]
+
+    def _divide(self, start: int, end: int, parts: int) -> list[tuple[int, int]]:
+        parts = max(1, min(parts, (end - start) // self.least))
+        return list(itertools.pairwise(start + -(-(end - start) * part // parts) for part in range(parts + 1)))

@@ -1,0 +1,129 @@
+"""Reading batches on the host, in this process or in workers, with the same result."""
+
+import contextlib
+import ctypes
+import os
+import random
+import signal
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from runner.data.layout import Split
+from runner.errors import RunError, UsageError
+from runner.task import Batch
+
+BITS = "__bits__"
+"""The key under which a batch's random bits travel with it to the device."""
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Request(NamedTuple):
+    rows: np.ndarray
+    bits: np.ndarray
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def host_rngs_kept() -> Iterator[None]:
+    """Leave the generators that training draws from as they were."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+
+
+def as_tensor(array: Any) -> Any:
+    """An array as a tensor that shares its memory where it can; one of strings or objects as a list."""
+    if not isinstance(array, np.ndarray):
+        return array
+    if array.dtype.kind in "OUS":
+        return array.tolist()
+    return torch.from_numpy(np.require(array, requirements=["C", "W", "E"]))
+
+
+def collate(split: Split, examples: list[Any]) -> Batch:
+    batch = (split.collate or default_collate)(examples)
+    if not isinstance(batch, Mapping):
+        raise UsageError(f"A batch must be a dict of columns, but collating gave a {type(batch).__name__}.")
+    return dict(batch)
+
+
+class Reader(Dataset):
+    """Turns a request into a batch. What a dataset draws for a row follows from that row's bits alone."""
+
+    def __init__(self, split: Split) -> None:
+        self.split = split
+
+    def __getitem__(self, request: Request) -> Any:
+        try:
+            return self._batch(request) | {BITS: torch.from_numpy(request.bits.copy())}
+        except (UsageError, RunError) as error:
+            return error  # If it were raised, torch would bury the message in a worker's traceback.
+
+    def _batch(self, request: Request) -> Batch:
+        source = self.split.rows
+        if isinstance(source, Mapping):
+            return {key: as_tensor(column[request.rows]) for key, column in source.items()}
+        with host_rngs_kept():
+            examples = []
+            for row, bits in zip(request.rows.tolist(), request.bits.tolist(), strict=True):
+                seed_host(bits)
+                examples.append(source[row])
+            return collate(self.split, examples)
+
+
+def _start_worker(_: int) -> None:
+    # A terminal or a cluster signals the whole process group; the main process alone decides when to stop.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def read(split: Split, requests: Iterable[Request], workers: int, pin: bool) -> Generator[Batch, None, None]:
+    """One batch for each request, in order. Closing the iterator ends the workers."""
+    loader = DataLoader(
+        Reader(split),
+        batch_size=None,
+        sampler=requests,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        pin_memory=pin,
+        worker_init_fn=_start_worker,
+        generator=torch.Generator(),  # Without one, starting the loader draws from the training RNG.
+    )
+    batches = iter(loader)
+    try:
+        for batch in batches:
+            if isinstance(batch, Exception):
+                raise batch
+            yield batch
+    finally:
+        shut_down: Callable[[], None] | None = getattr(batches, "_shutdown_workers", None)
+        if shut_down:
+            shut_down()
+            for worker in getattr(batches, "_workers", ()):
+                worker.kill()  # One that is stuck in a dataset's code has ignored torch's SIGTERM.
+                worker.join()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
