@@ -1,0 +1,11 @@
+# Your own map-style or stateful iterable datasets.
+kind: custom
+train:
+  _target_: ???
+val: null # {_target_: ...}; null: split from a map-style train
+test: null
+collate: null # {_target_: ...}: a list of examples to a batch
+target: null # the target's key in examples that are dicts; null: target, label or labels
+target_type: null # number, category or raw
+classes: null # their number or their names; null: the dataset's `classes`, or a scan of its labels
+split: {val: 0.15, test: 0.15, seed: 0, stratify: true}

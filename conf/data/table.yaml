@@ -1,0 +1,31 @@
+# A CSV, TSV, JSON Lines, Parquet or xlsx file, and the column to predict.
+kind: table
+path: ???
+target: ??? # a column's name, or its position (-1 is the last)
+val_path: null
+test_path: null
+ignore: []
+fields: [] # [{column: zip, type: category}]; what is not listed is inferred
+relabel: [] # [{old: "yes.", new: "yes"}]
+input_type: null # number: every column is exactly one scaled number
+target_type: null # number or category
+size: null # of the pictures in an image column: a side, or [height, width]
+split:
+  val: 0.15
+  test: 0.15
+  seed: 0
+  stratify: true
+  time: null # a column: the latest rows are held out
+  group: null # a column: rows that share a value stay together
+read: # null is detected
+  format: null
+  encoding: null
+  delimiter: null
+  quote: null
+  decimal: null
+  thousands: null
+  skip_rows: null
+  header: null
+  missing: null
+  sheet: null
+  date_order: null

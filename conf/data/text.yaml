@@ -1,0 +1,6 @@
+# A plain text file, for predicting each next character.
+kind: text
+path: ???
+context: 64 # the characters that the model sees at once
+encoding: null
+split: {val: 0.05, test: 0.05} # taken from the file's end

@@ -1,0 +1,81 @@
+"""Choosing a device, and moving nested batches to it."""
+
+import copy
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from runner.errors import UsageError, suggest
+
+
+def choose_device(name: str, local_rank: int = 0) -> torch.device:
+    """The device that `run.device` names. "auto" is CUDA, then MPS, then the CPU; "cuda" is this rank's GPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if not (match := re.fullmatch(r"(cpu|cuda|mps)(?::(\d+))?", name)):
+        hint = "Did you mean 'cuda'?" if name.lower() == "gpu" else suggest(name, ["auto", "cpu", "cuda", "mps"])
+        raise UsageError(f"run.device: there is no device {name!r}. {hint}")
+    kind, index = match[1], int(match[2] or local_rank)
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not (torch.cuda.is_available() if kind == "cuda" else torch.backends.mps.is_available()):
+        raise UsageError(f"run.device: torch {torch.__version__} finds no {kind} device here. Use run.device=auto.")
+    if index >= (count := torch.cuda.device_count() if kind == "cuda" else 1):
+        raise UsageError(
+            f"run.device: {kind}:{index} is needed, but this machine has {count} such devices, numbered from 0. "
+            "Name another, start fewer processes, or use run.device=cpu."
+        )
+    return torch.device(kind, index)
+
+
+def has_tensor(obj: Any) -> bool:
+    """Whether `obj` is a tensor, or holds one in its mappings, lists, tuples and dataclasses."""
+    return isinstance(obj, torch.Tensor) or any(has_tensor(item) for _, item in _items(obj))
+
+
+def move_to_device(obj: Any, device: torch.device | str | int, non_blocking: bool = False) -> Any:
+    """`obj` with its tensors on `device`, in containers of the same types. What needs no move is the same object.
+
+    An integer is a CUDA index, and a negative one means stay.
+    """
+    if isinstance(device, int):
+        if device < 0:
+            return obj
+        device = f"cuda:{device}"
+    if isinstance(obj, torch.Tensor):
+        return obj.to(device, non_blocking=non_blocking)
+    items = dict(_items(obj))
+    moved = {key: move_to_device(item, device, non_blocking) for key, item in items.items()}
+    if all(moved[key] is item for key, item in items.items()):
+        return obj
+    kind: Any = type(obj)
+    if isinstance(obj, tuple):
+        return kind._make(moved.values()) if hasattr(obj, "_fields") else kind(list(moved.values()))
+    if isinstance(obj, Mapping) and not isinstance(obj, dict) and not _copies_itself(obj):
+        return kind(moved)
+    # A copy keeps what a constructor would not be told, such as a defaultdict's factory.
+    result = copy.copy(obj)
+    for key, item in moved.items():
+        if isinstance(result, MutableMapping | list):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)  # a dataclass may be frozen
+    return result
+
+
+def _copies_itself(mapping: Mapping[Any, Any]) -> bool:
+    """A plain shallow copy of a user's mapping would share its storage, and filling it would change the original."""
+    return isinstance(mapping, MutableMapping) and hasattr(mapping, "__copy__")
+
+
+def _items(obj: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(obj, Mapping):
+        return obj.items()
+    if isinstance(obj, list | tuple):
+        return enumerate(obj)
+    if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
+        return [(each.name, getattr(obj, each.name)) for each in dataclasses.fields(obj) if hasattr(obj, each.name)]
+    return ()

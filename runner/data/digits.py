@@ -1,0 +1,16 @@
+"""`data=digits`: the 1,797 handwritten digits of digits.npz. digits.md has their credit."""
+
+from pathlib import Path
+
+import numpy as np
+
+from runner.data.arrays import Examples, load_examples
+from runner.data.options import DigitsOptions
+from runner.data.schema import Data, Schema
+from runner.data.targets import Labels
+
+
+def load(options: DigitsOptions, schema: Schema | None, parent: Schema | None) -> Data:
+    with np.load(Path(__file__).with_suffix(".npz")) as file:
+        found = {"train": Examples("the digits", file["images"], Labels.of(file["labels"]))}
+    return load_examples(found, options.split, options.augment, schema, parent, [], target_name="digit")

@@ -1,0 +1,93 @@
+"""NumPy files, read through a memory map where they allow it, and lazy views of their rows."""
+
+import math
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from runner.errors import UsageError
+
+MOST_UNPACKED = 16 << 30
+"""The bytes of one compressed array, which cannot be mapped and so is unpacked into memory."""
+
+
+class Mapped:
+    """An array in a file. Unlike `np.memmap`, it is pickled as its place rather than its content."""
+
+    def __init__(self, path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, fortran: bool) -> None:
+        self._place = (path.absolute(), offset, shape, dtype, fortran)
+        self._array = np.memmap(path, dtype, "r", offset, shape, "F" if fortran else "C")
+        self.shape, self.dtype = shape, dtype
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mapped, self._place
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        return np.asarray(self._array[rows])
+
+
+class Rows:
+    """Some rows of an array, converted as they are read."""
+
+    def __init__(self, array: Any, rows: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.array, self.rows, self.convert = array, rows, convert
+        first = self[np.arange(1)]
+        self.shape, self.dtype, self.nbytes = (len(rows), *first.shape[1:]), first.dtype, first.nbytes * len(rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self.convert(self.array[self.rows[index if isinstance(index, slice) else np.asarray(index)]])
+
+
+def open_arrays(path: str | Path, where: str) -> dict[str, Any]:
+    """The arrays of an .npz file by name, or the one array of an .npy file under the name ""."""
+    path = Path(path).expanduser()
+    try:
+        with path.open("rb") as file:
+            if file.read(2) != b"PK":
+                file.seek(0)
+                return {"": _map(path, file, *_header(file))}
+            with zipfile.ZipFile(file) as archive:
+                members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
+                return {each.filename[:-4]: _member(path, file, archive, each) for each in members}
+    except OSError as error:
+        raise UsageError(f"{where}: cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UsageError(f"{where}: {path} is not a usable .npy or .npz file: {error}.") from error
+
+
+def _member(path: Path, file: IO[bytes], archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
+    if member.compress_type == zipfile.ZIP_STORED:
+        file.seek(member.header_offset + 26)  # the lengths of the name and the extra field, which precede the data
+        file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+        return _map(path, file, *_header(file))
+    with archive.open(member) as packed:
+        shape, _, dtype = _header(packed)
+        if math.prod(shape) * dtype.itemsize > min(MOST_UNPACKED, member.file_size):
+            raise ValueError(
+                f"{member.filename} is cut short, or unpacks to over {MOST_UNPACKED >> 30} GiB. "
+                "Save it with np.savez, whose arrays are mapped and have no limit"
+            )
+        packed.seek(0)
+        return np.lib.format.read_array(packed)
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    first = np.lib.format.read_magic(file) == (1, 0)
+    shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
+        file
+    )
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, which could run code. Save numbers, or strings by astype(str)")
+    return shape, fortran, dtype
+
+
+def _map(path: Path, file: IO[bytes], shape: tuple[int, ...], fortran: bool, dtype: np.dtype) -> Any:
+    return Mapped(path, file.tell(), shape, dtype, fortran) if shape and all(shape) else np.empty(shape, dtype)

@@ -1,0 +1,32 @@
+"""Scaling for numbers that outliers do not wreck and that keeps long tails and rare non-zeros apart."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+SAMPLE = 20_000
+"""The training rows that statistics are taken from."""
+
+
+def fit_scale(values: np.ndarray) -> dict[str, Any]:
+    """A center and a scale for each column of a matrix. On normal data they come near the mean and the deviation."""
+    centers, scales = [], []
+    for column in values.T:
+        present = column[np.isfinite(column)].astype(np.float64)
+        low, center, high = np.quantile(present, [0.1, 0.5, 0.9]) if len(present) else (0, 0, 0)
+        # Where nearly all rows hold one value, the others set the scale.
+        away = np.abs(present[present != center] - center)
+        scales.append(float(max((high - low) / 2.563, np.median(away) / 2 if len(away) else 0)) or 1.0)
+        centers.append(float(center))
+    return {"center": centers, "scale": scales}
+
+
+def scale(values: np.ndarray, state: Mapping[str, Any]) -> np.ndarray:
+    """2 asinh(z / 2) of the standard score z: nearly z up to 1, a logarithm beyond. A missing value is 0."""
+    half = values - np.array(state["center"])
+    with np.errstate(over="ignore"):
+        half *= 0.5 / np.array(state["scale"])
+        half = half.astype(np.float32).clip(-500, 500)
+    np.copyto(half, 0, where=np.isnan(half))
+    return 2 * np.arcsinh(half, out=half)

@@ -1,0 +1,143 @@
+"""What was learnt from the training rows, and the rows that a source hands over with it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.data.layout import Input, Split, Target
+from runner.errors import UsageError
+from runner.task import Batch
+
+TARGET = "target"
+"""The target's key in the batches of built-in sources."""
+LEFT_OUT = "left out"
+PARTS = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class Column:
+    """One of the user's columns or arrays, and what was fitted to it."""
+
+    name: str
+    type: str
+    """A built-in type, the dotted name of a user's field, or `LEFT_OUT`."""
+    detail: str = ""
+    state: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """All that is needed to encode further rows as the training rows were."""
+
+    inputs: tuple[Input, ...]
+    target: Target | None
+    columns: tuple[Column, ...] = ()
+    vocabulary: tuple[str, ...] = ()
+    """The tokens of all text columns, or the characters of running text, by id."""
+    reading: dict[str, Any] = field(default_factory=dict)
+    """How the training file was read, so that a later file is read alike."""
+
+    def to_dict(self) -> dict[str, Any]:
+        # A vocabulary can be long, and asdict would copy it word by word.
+        return {
+            "inputs": _lists([asdict(each) for each in self.inputs]),
+            "target": self.target and _lists(asdict(self.target)),
+            "columns": _lists([vars(each) for each in self.columns]),
+            "vocabulary": list(self.vocabulary),
+            "reading": _lists(self.reading),
+        }
+
+    @classmethod
+    def from_dict(cls, raw: Mapping[str, Any]) -> "Schema":
+        return cls(
+            tuple(Input(**_tuples(each)) for each in raw["inputs"]),
+            raw["target"] and Target(**_tuples(raw["target"])),
+            tuple(Column(**each) for each in raw["columns"]),
+            tuple(raw["vocabulary"]),
+            raw["reading"],
+        )
+
+    def column(self, name: str) -> Column | None:
+        """The column of that name, unless it was left out."""
+        return next((each for each in self.columns if each.name == name and each.type != LEFT_OUT), None)
+
+    def describe(self) -> list[list[str]]:
+        """A table for people to read, with a header row."""
+        rows = [["column", "type", "detail"], *([each.name, each.type, each.detail] for each in self.columns)]
+        if target := self.target:
+            means = listing([f"{center:.4g}" for center in target.center])
+            detail = f"{len(target.labels)} labels: {listing(target.labels)}" if target.labels else ""
+            rows.append([target.name, f"target: {target.kind}", f"mean {means}" if means else detail])
+        return rows
+
+    def named_code(self) -> list[str]:
+        """The user's fields: encoding rows imports them."""
+        return [each.type for each in self.columns if "." in each.type]
+
+    def encode_text(self, text: str) -> list[int]:
+        """Running text as ids. A character that training did not see is 0."""
+        if not any(each.kind == "sequence" for each in self.inputs):
+            raise UsageError("Only a model that was trained with data=text reads running text.")
+        ids = {character: number for number, character in enumerate(self.vocabulary)}
+        return [ids.get(character, 0) for character in text]
+
+
+@dataclass(frozen=True)
+class Data:
+    """A source's splits with their schema. `notes` and `warnings` are sentences for the caller to log."""
+
+    schema: Schema
+    train: Split
+    val: Split | None = None
+    test: Split | None = None
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    probe: Sequence[Any] = ()
+    """A user's dataset's first examples, kept so that `example` need not touch the dataset again."""
+
+    @property
+    def counts(self) -> dict[str, int | None]:
+        """The rows of each split: 0 for one that is absent, None for a stream of unknown length."""
+        return {part: count_rows(getattr(self, part)) for part in PARTS}
+
+    def example(self, rows: int = 2) -> Batch:
+        """A batch as the model gets it, on the CPU. It leaves no trace in any RNG or stream."""
+        if self.train.collate:
+            from runner.data.custom import seeded
+
+            with seeded(0):
+                batch = self.train.collate([self.probe[row % len(self.probe)] for row in range(rows)])
+        else:
+            index = np.arange(rows) % (count_rows(self.train) or 1)
+            batch = {key: torch.as_tensor(column[index]) for key, column in self.train.rows.items()}
+        return self.train.transform(batch, torch.zeros(rows, dtype=torch.int64)) if self.train.transform else batch
+
+
+def count_rows(split: Split | None) -> int | None:
+    if split is None:
+        return 0
+    if split.collate is None:
+        return int(next(iter(split.rows.values())).shape[0])
+    return len(split.rows) if hasattr(split.rows, "__len__") else None
+
+
+def listing(names: Sequence[str], most: int = 5) -> str:
+    """The first few names, each on one short line."""
+    shown = [name if name.isprintable() and name == name.strip() else repr(name) for name in names[:most]]
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(name if len(name) <= 60 else name[:57] + "..." for name in shown) + more
+
+
+def _lists(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _lists(item) for key, item in value.items()}
+    return [_lists(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _tuples(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _tuples(item) for key, item in value.items()}
+    return tuple(value) if isinstance(value, list) else value

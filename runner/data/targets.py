@@ -1,0 +1,121 @@
+"""Fitting and encoding what is predicted, for every source."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from runner.data.layout import UNSEEN, Target
+from runner.data.schema import TARGET, Schema, listing
+from runner.errors import UsageError
+
+MOST_CODES = 20
+"""A whole-number target with at most this many values is a category."""
+MOST_LABELS = 100_000
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Each row's label, as a position in `names`."""
+
+    codes: np.ndarray
+    names: Sequence[str]
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Labels":
+        distinct, codes = np.unique(values, return_inverse=True)
+        return cls(codes.reshape(-1), [spell(value) for value in distinct.tolist()])
+
+    def __getitem__(self, rows: np.ndarray) -> "Labels":
+        return Labels(self.codes[rows], self.names)
+
+    def counts(self) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for name, count in zip(self.names, np.bincount(self.codes).tolist(), strict=False):
+            if count:
+                counts[name] = counts.get(name, 0) + count
+        return counts
+
+
+Answers = Labels | np.ndarray
+"""A target's values: labels, or numbers with one row each."""
+
+
+def spell(value: Any) -> str:
+    """A value's one spelling as a label, whichever type its file gave it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def are_codes(values: np.ndarray) -> bool:
+    """Whether numbers are whole, and of so few values that they stand for classes."""
+    return all(
+        len(distinct := np.unique(some)) <= MOST_CODES and bool((distinct % 1 == 0).all())
+        for some in (values[:1000], values)
+    )
+
+
+def strata(answers: Answers) -> np.ndarray:
+    return answers.codes if isinstance(answers, Labels) else answers.reshape(len(answers), -1)[:, 0].astype(float)
+
+
+def fit_target(name: str, answers: Answers, parent: Schema | None, notes: list[str]) -> Target:
+    """Fit to the training rows. A parent's labels or scale are kept where they serve, so that its head still fits."""
+    old = parent.target if parent else None
+    if not isinstance(answers, Labels):
+        numbers = answers.reshape(len(answers), -1).astype(np.float64)
+        if old and old.kind == "number" and old.name == name and len(old.center) == numbers.shape[1]:
+            return old
+        center, scale = numbers.mean(0).tolist(), numbers.std(0).tolist()
+        return Target(TARGET, name, "number", center=tuple(center), scale=tuple(each or 1.0 for each in scale))
+    counts = answers.counts()
+    numeric = all(re.fullmatch(r"-?\d+(\.\d+)?", label) for label in counts)
+    labels = tuple(sorted(counts, key=lambda label: (float(label) if numeric else 0, label)))
+    if old and old.kind == "category" and set(labels) <= set(old.labels):
+        labels = old.labels
+    elif old:
+        notes.append(f"The parent's target does not cover the labels of {name!r}, so the model needs a new head.")
+    if not 2 <= len(labels) <= MOST_LABELS:
+        raise UsageError(
+            f"data.target: the training rows have {len(labels):,} value{'s' * (len(labels) != 1)} of {name!r} "
+            f"({listing(labels)}), and a classifier takes from 2 to {MOST_LABELS:,}. Check the target and the split."
+        )
+    return Target(TARGET, name, "category", labels, tuple(counts.get(label, 0) for label in labels))
+
+
+def encode_target(target: Target, answers: Answers, where: str, warnings: list[str], mappable: bool = False) -> Any:
+    """The target's column of a split. `mappable` says that the source has `data.relabel`."""
+    if not isinstance(answers, Labels):
+        if target.kind != "number":
+            return answers
+        numbers = answers.reshape(len(answers), -1)
+        if numbers.shape[1] != len(target.center):
+            raise UsageError(f"{where}: the target has {numbers.shape[1]} numbers a row, not {len(target.center)}.")
+        return ((numbers - np.array(target.center)) / np.array(target.scale)).astype(np.float32)
+    known = {label: code for code, label in enumerate(target.labels)}
+    codes = np.array([known.get(name, UNSEEN) for name in answers.names], np.int64)[answers.codes]
+    if unseen := answers[codes == UNSEEN].counts():
+        warnings.append(
+            f"{where}: {sum(unseen.values()):,} of {len(codes):,} rows have a label that no training row has "
+            f"({listing(list(unseen))}), and count as wrong. {_likely_cause(list(unseen), target.labels, mappable)}"
+        )
+    return codes
+
+
+def _likely_cause(unseen: list[str], labels: Sequence[str], mappable: bool) -> str:
+    def bare(label: str) -> str:
+        return re.sub(r"[\s_-]+", " ", label.casefold()).strip(" .,;:!'\"")
+
+    known = {bare(label): label for label in labels}
+    pairs = [(label, known[bare(label)]) for label in unseen if bare(label) in known]
+    if not pairs:
+        advice = " If they are other names for known labels, map them with data.relabel." * mappable
+        return f"They may be rare or new classes.{advice}"
+    cause = f"{pairs[0][0]!r} differs from {pairs[0][1]!r} only in case, spaces or punctuation."
+    entries = ",".join(f"{{old:{old!r},new:{new!r}}}" for old, new in pairs[:10])
+    return f'{cause} Map them with "data.relabel=[{entries}]"' if mappable else cause
