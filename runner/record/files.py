@@ -1,0 +1,61 @@
+"""The run directory's small JSON files, and what a failed write tells the user."""
+
+import contextlib
+import errno
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from runner import atomic
+from runner.errors import RunError
+
+AnyPath: TypeAlias = str | os.PathLike[str]
+
+
+def write_error(path: AnyPath, error: OSError) -> RunError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        advice = "Free some space on that disk"
+    elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        advice = "Make the directory writable, or choose another run.root"
+    else:
+        advice = "Check that path and its disk"
+    return RunError(f"Cannot write {os.fspath(path)}: {error.strerror or error}. {advice}, then run the command again.")
+
+
+@contextlib.contextmanager
+def writing(path: AnyPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise write_error(path, error) from error
+
+
+def strict(value: Any) -> Any:
+    """A value as strict JSON can hold it: NaN and the infinities become None, and NumPy's numbers become Python's."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    return strict(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    with writing(path):
+        atomic.write_text(path, json.dumps(strict(value), indent=2) + "\n")
+
+
+def read_json(path: AnyPath) -> dict[str, Any] | None:
+    """The object in a JSON file, or None if the file is absent or damaged."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            value = json.loads(file.read())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
