@@ -1,0 +1,137 @@
+"""From a curve's name and arguments to a checked function of n."""
+
+import bisect
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, get_type_hints
+
+from runner import typed
+from runner.errors import UsageError, suggest
+from runner.imports import check_arguments, instantiate, locate
+from runner.schedule.curves import CURVES, Curve, Milestones, chain, cosine, linear
+
+
+def is_dotted(name: object) -> bool:
+    return isinstance(name, str) and "." in name and all(part.isidentifier() for part in name.split("."))
+
+
+def has_state(curve: object) -> bool:
+    return hasattr(curve, "state_dict") and hasattr(curve, "load_state_dict")
+
+
+def find_curve(curve: Any, where: str) -> Callable[..., Any]:
+    """The callable that a built-in or dotted name stands for. A callable stands for itself."""
+    if isinstance(curve, str) and curve in CURVES:
+        return CURVES[curve]
+    found = locate(curve, f"{where}.type") if is_dotted(curve) else curve
+    if not callable(found):
+        hint = suggest(curve, CURVES)
+        raise UsageError(
+            f"{where}.type: {curve!r} is not a curve. {hint + ' ' if hint.startswith('Did') else ''}"
+            f"The curves are {', '.join(CURVES)}, or your own by a dotted name such as my_module.my_curve."
+        )
+    return found
+
+
+def bind_curve(curve: Any, arguments: Mapping[str, Any], where: str) -> Curve:
+    """A function of n alone. A class is constructed from the arguments; a function gets them after n."""
+    function = find_curve(curve, where)
+    is_class = inspect.isclass(function)
+    check_arguments(function, arguments, where, positional=0 if is_class else 1)
+    if function is chain:
+        return _bind_chain(arguments, where)
+    if function in CURVES.values():
+        arguments = _check_built_in(function, arguments, where)
+    elif isinstance(curve, str):
+        arguments = {key: instantiate(value, f"{where}.{key}") for key, value in arguments.items()}
+    if is_class:
+        instance = function(**arguments)
+        if not callable(instance):
+            raise UsageError(
+                f"{where}.type: {function.__name__} needs a method __call__(self, n) that gives the value."
+            )
+        return instance
+    if not arguments:
+        return function
+    bound = functools.partial(function, **arguments)
+    for method in ("state_dict", "load_state_dict", "observe"):
+        if hasattr(function, method):
+            setattr(bound, method, getattr(function, method))
+    return bound
+
+
+def split_chain(arguments: Mapping[str, Any], where: str) -> tuple[list[tuple[Any, dict[str, Any]]], list[int]]:
+    """A chain's pieces, each as a curve and its arguments, and its boundaries."""
+    check_arguments(chain, arguments, where, positional=1)
+    curves = typed.check(list, _listed(arguments["curves"]), f"{where}.curves")
+    boundaries = typed.check(Milestones, _listed(arguments["boundaries"]), f"{where}.boundaries")
+    if len(boundaries) != len(curves) - 1:
+        raise UsageError(
+            f"{where}.boundaries: a chain needs one boundary between each two curves, "
+            f"but has {len(curves)} curves and {len(boundaries)} boundaries."
+        )
+    pieces = []
+    for index, piece in enumerate(curves):
+        if isinstance(piece, Mapping) and "type" in piece:
+            pieces.append((piece["type"], {key: value for key, value in piece.items() if key != "type"}))
+        elif callable(piece):
+            pieces.append((piece, {}))
+        else:
+            raise UsageError(f"{where}.curves[{index}]: expected a mapping with a curve's `type`, but got {piece!r}.")
+    return pieces, boundaries
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else value
+
+
+def _check_built_in(function: Callable[..., Any], given: Mapping[str, Any], where: str) -> dict[str, Any]:
+    hints = get_type_hints(function, include_extras=True)
+    plain = {key: value.tolist() if hasattr(value, "tolist") else _listed(value) for key, value in given.items()}
+    arguments = {key: typed.check(hints[key], value, f"{where}.{key}") for key, value in plain.items()}
+    if function is linear and arguments["step_max_value"] < (start := arguments.get("step_constant", 0)):
+        raise UsageError(
+            f"{where}.step_max_value: must be at least step_constant ({start}), but is {given['step_max_value']}."
+        )
+    if function is cosine and arguments["length"] <= (start := arguments.get("warmup", 0)):
+        raise UsageError(
+            f"{where}.length: must be above warmup ({start}), which it includes, but is {given['length']}."
+        )
+    return arguments
+
+
+def _bind_chain(arguments: Mapping[str, Any], where: str) -> Curve:
+    pieces, boundaries = split_chain(arguments, where)
+    curves = [bind_curve(*piece, f"{where}.curves[{index}]") for index, piece in enumerate(pieces)]
+    if any(has_state(curve) or hasattr(curve, "observe") for curve in curves):
+        return _StatefulChain(curves, boundaries)
+    return functools.partial(chain, curves=curves, boundaries=boundaries)
+
+
+class _StatefulChain:
+    """A chain such as a warm-up and then a plateau. Only the piece in force is told the metrics."""
+
+    def __init__(self, curves: list[Any], boundaries: list[int]) -> None:
+        self.curves, self.boundaries, self.n = curves, boundaries, 0
+
+    def __call__(self, n: int) -> float:
+        self.n = n
+        return chain(n, curves=self.curves, boundaries=self.boundaries)
+
+    def observe(self, metrics: Mapping[str, Any]) -> None:
+        curve = self.curves[bisect.bisect_right(self.boundaries, self.n)]
+        if hasattr(curve, "observe"):
+            curve.observe(metrics)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"n": self.n, "curves": {key: curve.state_dict() for key, curve in self._stateful().items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.n = state["n"]
+        for key, curve in self._stateful().items():
+            if key in state["curves"]:
+                curve.load_state_dict(state["curves"][key])
+
+    def _stateful(self) -> dict[str, Any]:
+        return {f"{index}:{type(each).__name__}": each for index, each in enumerate(self.curves) if has_state(each)}

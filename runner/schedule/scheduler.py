@@ -1,0 +1,197 @@
+"""Setting targets from curves as training goes on."""
+
+import copy
+import json
+import logging
+import math
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
+from typing import Any, Literal, get_args
+
+from runner import typed
+from runner.errors import UsageError
+from runner.schedule.binding import bind_curve, has_state
+
+log = logging.getLogger(__name__)
+
+Unit = Literal["step", "epoch"]
+Event = Literal["before_step", "after_step", "after_validation", "after_epoch"]
+Setter = Callable[[Any], object]
+
+
+class ParamScheduler:
+    """Calls `setter` with the value of `curve` at n, the number of finished steps or epochs.
+
+    `curve` is a name or a callable, and gets `arguments`. Unless it has state, it must depend on n alone.
+    `where` names the schedule in messages.
+    """
+
+    def __init__(
+        self,
+        setter: Setter,
+        curve: str | Callable[..., Any],
+        *,
+        unit: Unit = "step",
+        event: Event = "before_step",
+        where: str = "schedule",
+        **arguments: Any,
+    ) -> None:
+        if not callable(setter):
+            raise UsageError(f"{where}: the setter must be a function of the value, but is {setter!r}.")
+        self.setter, self.where = setter, where
+        self.unit: Unit = typed.check(Unit, unit, f"{where}.unit")
+        self.event: Event = typed.check(Event, event, f"{where}.event")
+        self.curve: Any = bind_curve(curve, arguments, where)
+        self._pure = not has_state(self.curve) and not hasattr(self.curve, "observe")
+        self._kind = type(self.curve).__name__
+        self._arguments = json.loads(json.dumps(arguments, skipkeys=True, default=lambda each: type(each).__name__))
+        self._position: tuple[int, int] | None = None
+        self._n: int | None = None
+        self._value = math.nan
+        if event != "before_step":
+            self.apply(0, 0)  # The first update comes before the first such event.
+
+    @property
+    def value(self) -> float:
+        """The value in force, or the one at 0 if none has been set yet."""
+        return self.preview([0])[0] if self._position is None else self._value
+
+    @property
+    def sets_lr(self) -> bool:
+        """Whether the target is a learning rate, the one value that a captured CUDA graph does not freeze."""
+        return getattr(self.setter, "sets_lr", False)
+
+    def apply(self, step: int, epoch: int = 0) -> float:
+        """Set the target to the value that follows this many finished steps and epochs, and return it."""
+        n = step if self.unit == "step" else epoch
+        if n != self._n or not self._pure:
+            self._value, self._n = self._evaluate(self.curve, n), n
+        self._position = step, epoch
+        self.setter(self._value)
+        return self._value
+
+    def reapply(self) -> None:
+        """Set the target to the value in force again, after something else may have overwritten it."""
+        if self._position is not None:
+            self.setter(self._value)
+
+    def observe(self, metrics: Mapping[str, Any]) -> None:
+        """Tell the curve a validation's metrics, if it listens. The next `apply` acts on them."""
+        if hasattr(self.curve, "observe"):
+            try:
+                self.curve.observe(metrics)
+            except UsageError as error:
+                raise UsageError(f"{self.where}.metric: {error}") from error
+
+    def preview(self, counts: Iterable[int]) -> list[float]:
+        """The values at these n. Neither the target nor the curve's state changes."""
+        curve = self.curve if self._pure else copy.deepcopy(self.curve)
+        return [self._evaluate(curve, n) for n in counts]
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"position": self._position}
+        if has_state(self.curve):
+            value = None if self._position is None else self._value
+            state |= {
+                "kind": self._kind,
+                "curve": self.curve.state_dict(),
+                "arguments": self._arguments,
+                "value": value,
+            }
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the curve's state, and put back the value that was in force. Changed arguments win over it."""
+        same_curve = has_state(self.curve) and state.get("kind") == self._kind
+        if same_curve:
+            self.curve.load_state_dict(state["curve"])
+        elif has_state(self.curve) or "curve" in state:
+            log.info("%s: the saved state is that of another curve, so this one starts without it.", self.where)
+        if state["position"] is None:
+            return
+        step, epoch = state["position"]
+        self._position, self._n = (step, epoch), step if self.unit == "step" else epoch
+        if same_curve and state["arguments"] == self._arguments:
+            self._value = state["value"]  # The curve's state may have moved on since it gave this value.
+        else:
+            (self._value,) = self.preview([self._n])
+        self.reapply()
+
+    def _evaluate(self, curve: Any, n: int) -> float:
+        try:
+            value = curve(n)
+        except OverflowError:
+            value = math.inf
+        if type(value) is not float and getattr(value, "ndim", None) == 0:
+            value = value.item()
+        if not isinstance(value, float | int) or not math.isfinite(value):
+            raise UsageError(
+                f"{self.where}: the curve gives {value!r} at {self.unit} {n}. It must give a finite number."
+            )
+        return value
+
+
+class Scheduler:
+    """Any number of schedules by name. Iterating over it gives (name, schedule) pairs."""
+
+    def __init__(self, schedules: Mapping[str, ParamScheduler]) -> None:
+        self._schedules = dict(schedules)
+        self._by_event = {event: [each for _, each in self if each.event == event] for event in get_args(Event)}
+        self._settled = False
+
+    def items(self) -> ItemsView[str, ParamScheduler]:
+        return self._schedules.items()
+
+    def __iter__(self) -> Iterator[tuple[str, ParamScheduler]]:
+        return iter(self.items())
+
+    def __getitem__(self, name: str) -> ParamScheduler:
+        return self._schedules[name]
+
+    def apply(self, event: Event, step: int, epoch: int) -> None:
+        """Apply the schedules that act on `event`. `step` and `epoch` count finished units."""
+        if not self._settled:
+            # The optimizer or the model may have been loaded after us, which brings back their stored values.
+            self._settled = True
+            for _, schedule in self:
+                schedule.reapply()
+        for schedule in self._by_event[event]:
+            schedule.apply(step, epoch)
+
+    def observe(self, metrics: Mapping[str, Any]) -> None:
+        for _, schedule in self:
+            schedule.observe(metrics)
+
+    def values(self) -> dict[str, float]:
+        """The values now in force."""
+        return {name: schedule.value for name, schedule in self._schedules.items()}
+
+    def preview(self, steps: int, steps_per_epoch: int, points: int = 200) -> dict[str, dict[int, float]]:
+        """Each schedule's values by n, in its own unit, from a run's first update to its last. Nothing changes."""
+        curves = {}
+        for name, schedule in self:
+            counts = spread(budget(schedule.unit, steps, steps_per_epoch), points)
+            curves[name] = dict(zip(counts, schedule.preview(counts), strict=True))
+        return curves
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: schedule.state_dict() for name, schedule in self}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A run may be continued under other schedules, so names that differ get a note and not an error."""
+        if differing := sorted(self._schedules.keys() ^ state.keys()):
+            log.info("These schedules were added or removed since the state was saved: %s.", ", ".join(differing))
+        for name, schedule in self:
+            if name in state:
+                schedule.load_state_dict(state[name])
+        self._settled = False
+
+
+def budget(unit: Unit, steps: int, steps_per_epoch: int) -> int:
+    """A run's length in `unit`. An epoch that is only begun counts."""
+    return max(1, steps if unit == "step" else -(-steps // max(1, steps_per_epoch)))
+
+
+def spread(length: int, points: int) -> list[int]:
+    """At most `points` evenly spaced whole numbers from 0 to length - 1."""
+    points = min(points, length)
+    return [index * (length - 1) // max(1, points - 1) for index in range(points)]

@@ -1,0 +1,190 @@
+"""Nested state to a JSON tree plus named tensors, and back. Only the types listed here are ever constructed."""
+
+import math
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from runner.errors import UsageError
+from runner.state.tensor_file import DTYPES, as_bytes
+
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_TORCH_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+_EXACT_IN_JSON = 2**53
+
+
+def encode(state: Any, root: str = "state") -> tuple[Any, dict[str, torch.Tensor]]:
+    """A tree that JSON can hold, and the tensors that it names. These share their memory with the state."""
+    encoder = _Encoder()
+    try:
+        return encoder.encode(state, root), encoder.tensors
+    except RecursionError:
+        raise UsageError(f"{root} cannot be saved: it contains itself, or is nested too deeply.") from None
+
+
+def is_dense(value: Any) -> bool:
+    """Whether this is an ordinary tensor, with its elements in strided memory."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout is torch.strided
+        and not (value.is_meta or value.is_quantized or value.is_nested)
+    )
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        # Each entry holds its tensor, so that no other can come to have the same address.
+        self._seen: dict[tuple[Any, ...], tuple[torch.Tensor, Any]] = {}
+
+    def encode(self, value: Any, path: str) -> Any:
+        # Types match exactly, because a subclass would come back as something else.
+        kind = type(value)
+        if value is None or kind is bool or kind is str:
+            return value
+        if kind is int:
+            return value if abs(value) <= _EXACT_IN_JSON else {"type": "int", "hex": hex(value)}
+        if kind is float:
+            return value if math.isfinite(value) else {"type": "float", "text": repr(value)}
+        if kind is bytes:
+            return {"type": "bytes", "hex": value.hex()}
+        if kind is list:
+            return self._items(value, path)
+        if kind is deque:
+            return {"type": "deque", "items": self._items(value, path), "maxlen": value.maxlen}
+        if kind is _COLLECTIONS.get(kind.__name__):
+            return {"type": kind.__name__, "items": self._items(value, path)}
+        if kind is _MAPPINGS.get(kind.__name__):
+            return self._mapping(value, path)
+        if is_dense(value):
+            return self._tensor(value.detach(), path)
+        if kind is torch.Tensor and value.is_sparse:  # The momentum of a sparse embedding, say.
+            parts = [value._indices(), value._values(), value.shape, value.is_coalesced()]
+            return {"type": "sparse", "items": self._items(parts, path)}
+        if (kind in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and not value.dtype.hasobject:
+            return self._array(value, path)
+        if kind.__module__.startswith("omegaconf.") and kind.__name__ in ("DictConfig", "ListConfig"):
+            from omegaconf import OmegaConf
+
+            return self.encode(OmegaConf.to_container(value, resolve=True), path)
+        raise UsageError(
+            f"{path} cannot be saved: a checkpoint cannot hold this {kind.__module__}.{kind.__qualname__}. "
+            "Have state_dict() return numbers, text, bytes, dense tensors, NumPy arrays without objects, "
+            "and plain lists, tuples, sets and dicts of these."
+        )
+
+    def _items(self, items: Any, path: str) -> list[Any]:
+        # Python's generator has 625 integers of state, which are not worth a path and a call each.
+        return [
+            item if type(item) is int and abs(item) <= _EXACT_IN_JSON else self.encode(item, f"{path}[{index}]")
+            for index, item in enumerate(items)
+        ]
+
+    def _mapping(self, value: Any, path: str) -> Any:
+        items = [
+            [self.encode(key, f"a key of {path}"), self.encode(item, f"{path}[{key!r}]")] for key, item in value.items()
+        ]
+        node = {"type": type(value).__name__, "items": items}
+        if hasattr(value, "_metadata"):  # Where a module's state_dict keeps the versions of its layers.
+            node["metadata"] = self.encode(value._metadata, f"{path}._metadata")
+        return node
+
+    def _tensor(self, tensor: torch.Tensor, path: str) -> Any:
+        strides = tensor.stride()
+        place = (
+            tensor.device,
+            tensor.data_ptr(),
+            tensor.dtype,
+            tensor.shape,
+            strides,
+            tensor.is_conj(),
+            tensor.is_neg(),
+        )
+        if tensor.numel() and place in self._seen:
+            return self._seen[place][1]
+        node: dict[str, Any] = {"type": "tensor"}
+        if tensor.dtype in DTYPES:
+            node["name"] = self._store(tensor, path)
+        else:
+            node |= {"name": self._store(as_bytes(tensor), path), "dtype": str(tensor.dtype), "shape": [*tensor.shape]}
+        if not tensor.is_contiguous():
+            # A fused optimizer needs its state laid out like the parameter, which may be channels-last.
+            node["order"] = sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
+        self._seen[place] = tensor, node
+        return node
+
+    def _array(self, value: Any, path: str) -> Any:
+        array = np.asarray(value)
+        node = {"dtype": self.encode(dtype_to_descr(array.dtype), path)}
+        if isinstance(value, np.generic):
+            return {"type": "scalar", "hex": array.tobytes().hex(), **node}
+        flat = np.require(array, requirements=["C", "W"]).reshape(-1)  # torch takes no read-only memory.
+        name = self._store(torch.from_numpy(flat.view(np.uint8)), path)
+        return {"type": "array", "name": name, "shape": list(array.shape), **node}
+
+    def _store(self, tensor: torch.Tensor, name: str) -> str:
+        while name in self.tensors:
+            name += "+"
+        self.tensors[name] = tensor
+        return name
+
+
+def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """The state that `encode` was given, made of these CPU tensors. What was tied comes back as one tensor."""
+    restored: dict[str, torch.Tensor] = {}
+
+    def build(node: Any) -> Any:
+        if type(node) is list:
+            return [build(item) if type(item) in (list, dict) else item for item in node]
+        if type(node) is not dict:
+            return node
+        match node["type"]:
+            case "tensor":
+                if node["name"] not in restored:
+                    restored[node["name"]] = _restore_tensor(node, tensors[node["name"]])
+                return restored[node["name"]]
+            case kind if kind in _MAPPINGS:
+                mapping = _MAPPINGS[kind](dict(build(node["items"])))
+                if "metadata" in node:
+                    mapping._metadata = build(node["metadata"])
+                return mapping
+            case kind if kind in _COLLECTIONS:
+                return _COLLECTIONS[kind](build(node["items"]))
+            case "deque":
+                return deque(build(node["items"]), node["maxlen"])
+            case "int":
+                return int(node["hex"], 16)
+            case "float":
+                return float(node["text"])
+            case "bytes":
+                return bytes.fromhex(node["hex"])
+            case "array":
+                return _restore_array(tensors[node["name"]].numpy(), build(node["dtype"]), node["shape"])
+            case "scalar":
+                return _restore_array(bytearray.fromhex(node["hex"]), build(node["dtype"]), [])[()]
+            case "sparse":
+                indices, values, shape, coalesced = build(node["items"])
+                return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
+        raise ValueError(f"unknown type {node['type']!r}")
+
+    return build(tree)
+
+
+def _restore_tensor(node: Mapping[str, Any], tensor: torch.Tensor) -> torch.Tensor:
+    if "dtype" in node:
+        tensor = as_bytes(tensor).view(_TORCH_DTYPES[node["dtype"]]).reshape(node["shape"])
+    if order := node.get("order"):
+        tensor = tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+    return tensor
+
+
+def _restore_array(buffer: Any, description: Any, shape: list[int]) -> np.ndarray:
+    dtype = descr_to_dtype(description)
+    if dtype.hasobject:  # Its bytes would be taken for pointers.
+        raise ValueError("an array of objects")
+    return np.frombuffer(buffer, dtype).reshape(shape)

@@ -1,0 +1,40 @@
+"""The global random generators."""
+
+import logging
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+log = logging.getLogger(__name__)
+
+
+def seed_all(seed: int) -> None:
+    """Seed Python, NumPy, and torch on every device, from a seed of up to 63 bits."""
+    random.seed(seed)
+    np.random.seed([seed & 0xFFFFFFFF, seed >> 32])  # NumPy takes 32 bits a word.
+    torch.manual_seed(seed)
+
+
+class RandomState:
+    """A source for the generators of Python, NumPy, torch on the CPU, and torch on `device`."""
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+
+    def state_dict(self) -> dict[str, Any]:
+        generators = {"cpu": torch.get_rng_state()}
+        if self.device.type != "cpu":
+            generators[self.device.type] = torch.get_device_module(self.device).get_rng_state(self.device)
+        return {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": generators}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        generators, kind = state["torch"], self.device.type
+        torch.set_rng_state(generators["cpu"])
+        if kind not in generators:
+            log.info("The state was saved on another kind of device, so the %s generator goes on from its seed.", kind)
+        elif kind != "cpu":
+            torch.get_device_module(self.device).set_rng_state(generators[kind], self.device)

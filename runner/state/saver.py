@@ -1,0 +1,90 @@
+"""Saving in the background, so that training waits only for a copy of the state."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from runner.state.checkpoints import Checkpoints
+from runner.state.codec import decode, encode
+
+Hook = Callable[[int, Any], object]
+
+
+class BackgroundSaver:
+    """Commits one snapshot at a time on a thread.
+
+    `check(step, snapshot)` runs there before the commit, and may raise to refuse it; `after(step, snapshot)` runs
+    after it. Neither may keep the snapshot's tensors or arrays, since the next save overwrites them.
+    """
+
+    def __init__(self, checkpoints: Checkpoints, check: Hook | None = None, after: Hook | None = None) -> None:
+        self.checkpoints, self.check, self.after = checkpoints, check, after
+        self._buffers: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._flight: tuple[threading.Thread, threading.Event] | None = None
+        self._error: BaseException | None = None
+
+    def save(self, step: int, state: Any) -> None:
+        """Wait for the save in flight, copy `state`, and return. The caller may then change it."""
+        self.wait()
+        done = threading.Event()
+        thread = threading.Thread(target=self._commit, args=(step, self._snapshot(state), done), name="checkpoint")
+        thread.start()
+        self._flight = thread, done
+
+    def wait(self) -> None:
+        """Wait for the save in flight, and raise its error. An error is raised once."""
+        if self._flight is not None:
+            thread, done = self._flight
+            done.wait()  # A join that Ctrl-C interrupts would take the thread for finished ever after.
+            thread.join()
+            self._flight = None
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def poll(self) -> None:
+        """Raise the error of a save that has failed, without waiting for one that is under way."""
+        if self._error is not None:
+            self.wait()
+
+    def close(self) -> None:
+        """Wait, and free the buffers."""
+        try:
+            self.wait()
+        finally:
+            self._buffers = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _snapshot(self, state: Any) -> Any:
+        # The codec's round trip is the deep copy. It also finds what cannot be saved while the caller is still here.
+        tree, tensors = encode(state)
+        keys = {name: (name, each.shape, each.stride(), each.dtype, each.device) for name, each in tensors.items()}
+        self._buffers = {key: self._buffers[key] for key in keys.values() if key in self._buffers}
+        copies = {}
+        with torch.inference_mode(False):  # A buffer made in that mode could not be refilled outside it.
+            for name, tensor in tensors.items():
+                if keys[name] not in self._buffers:
+                    self._buffers[keys[name]] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+                copies[name] = self._buffers[keys[name]].copy_(tensor, non_blocking=tensor.is_cuda)
+        for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()  # The one GPU sync of a save.
+        return decode(tree, copies)
+
+    def _commit(self, step: int, snapshot: Any, done: threading.Event) -> None:
+        try:
+            if self.check is not None:
+                self.check(step, snapshot)
+            self.checkpoints.save(step, snapshot)
+            if self.after is not None:
+                self.after(step, snapshot)
+        except BaseException as error:
+            self._error = error
+        finally:
+            done.set()

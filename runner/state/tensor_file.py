@@ -1,0 +1,59 @@
+"""Reading and writing safetensors files."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+# What every supported release of safetensors can read. The codec stores any other dtype as bytes.
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's elements in row-major order as flat uint8, without a copy if they already lie so."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # An axis of size one may have any stride and still count as contiguous, but a change of dtype needs stride one.
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def serialize(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> Iterator[Any]:
+    """The bytes of a safetensors file, piece by piece, as views of the tensors' own memory.
+
+    The library's writer refuses tied and strided tensors, and hides the errno of a full disk. Pieces can also be
+    checksummed as they are written, both without the GIL.
+    """
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # Widest first keeps all aligned.
+    header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        yield as_bytes(tensors[name]).cpu().numpy().data
+
+
+def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """A file's tensors and metadata. The tensors are copies, so the file may then be replaced or deleted."""
+    with safe_open(path, framework="pt") as file:
+        names = file.keys()
+        return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
