@@ -41,6 +41,6 @@ class ReadOptions:
     thousands: Literal[",", ".", " ", "'", ""] | None = None
     skip_rows: Natural | None = None  # lines above the header
     header: bool | None = None
-    missing: list[str | int | float] | None = None  # replaces the usual marks; an empty cell is always missing
+    missing: list[str | int | float] | None = None  # in text columns these replace the usual marks
     sheet: str | int | None = None  # a name, or a position from 0
     date_order: DateOrder | None = None

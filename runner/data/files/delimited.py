@@ -1,0 +1,296 @@
+"""CSV and its kin. Python looks at the first rows to learn the dialect, and Arrow parses the file."""
+
+import collections
+import csv
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterator
+
+import pyarrow as pa
+import pyarrow.csv
+
+from runner.data.files import grid
+from runner.data.files.grid import Like, Row
+from runner.data.files.values import VALUE_MARKS, Conventions, Table, whole_if_possible
+from runner.errors import UsageError
+
+MAX_ROW_BYTES = 16 << 20
+
+_NONE = "\x1f"  # the delimiter of a file with one column
+_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
+_DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,17})(?:\.\d+)?(?:[eE][-+]?\d+)?")
+_PROVES_POINT = re.compile(r"-?(?:0\.\d+|\d+\.(?:\d\d?|\d{4,}))")
+
+
+def read_delimited(
+    data: bytes, reread: Callable[[], bytes], table: Table, like: Like, parse: Callable[[int, str], bool]
+) -> None:
+    """Fill `table` from UTF-8 text. `parse` says which columns may be parsed as numbers, by position and name.
+
+    `reread` gives the text again, so that a table need not keep it for the sake of a message.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    data, delimiter, quote = _prepare(data, table)
+    head = list(itertools.islice(_records(_head(data), delimiter, quote, table.path), grid.SAMPLE_ROWS))
+    lines, rows = [line for line, _ in head], [row for _, row in head]
+    width = _usual_width(rows)[0]
+    frame = grid.find_frame(rows, lines, width, table, like)
+    if frame.header:
+        body = rows[frame.start :]
+        if any(frame.header[width:]) or any(any(row[len(frame.header) :]) for row in body if len(row) == width):
+            width = len(frame.header)  # the rows are ragged, and the first of them will be named
+        frame.header = (frame.header + [""] * width)[:width]
+    if frame.start == len(rows):
+        table.arrow = pa.table({})
+        return
+    first_line = lines[frame.start]
+
+    def records() -> Iterator[tuple[int, Row]]:
+        text = _prepare(reread(), Table(table.arrow, table.path, str, options=table.options))[0]
+        return ((line, row) for line, row in _records(text, delimiter, quote, table.path) if line >= first_line)
+
+    def locate(row: int) -> str:
+        parsed = (line for line, cells in records() if len(cells) in (0, width))
+        return f"line {next(itertools.islice(parsed, row, None), '?')}"
+
+    table.locate = locate
+    end = len(data)
+    while data[end - 1] in b"\n\x1a":
+        end -= 1
+    text = pa.py_buffer(data)[_line_start(data, first_line) : end]
+    names = frame.header or next((names for names in like if len(names) == width), [""] * width)
+    floats = [index for index in _float_columns(rows[frame.start :], width, table) if parse(index, names[index])]
+    dialect = {"delimiter": delimiter, "quote_char": quote or False, "newlines_in_values": bool(quote)}
+    arrow = _parse_regular(text, dialect, width, floats, table)
+    table.arrow = _parse_irregular(text, dialect, width, table, records) if arrow is None else arrow
+    grid.finish(table, frame, like)
+
+
+def _prepare(data: bytes, table: Table) -> tuple[bytes, str, str]:
+    """Text that Arrow can parse, with its lines where they were, and its delimiter and quote."""
+    options = table.options
+    if skip := options.skip_rows:
+        data = b"\n" * skip + data[_line_start(data, skip + 1) :]
+    delimiter = {"tab": "\t", r"\t": "\t"}.get(options.delimiter or "", options.delimiter)
+    if hint := re.match(rb'"?sep=([ -~\t])"?[,;\t]*(?=\n)', data):
+        delimiter, data = delimiter or hint[1].decode(), data[hint.end() :]
+    quote = '"' if options.quote is None else options.quote
+    delimiter = delimiter or ("\t" if options.format == "tsv" else _find_delimiter(_head(data), quote, table.path))
+    if delimiter == "whitespace":
+        delimiter = " "
+        data = re.sub(rb'("[^"\n]*")|( )[ \t]*', rb"\1\2", re.sub(rb"(?m)^ +| +$", b"", data.replace(b"\t", b" ")))
+    if delimiter not in (",", _NONE):
+        table.notes.append(f"Cells are separated by {_NAMES.get(delimiter, repr(delimiter))}.")
+    if not quote or quote.encode() not in data:
+        return data, delimiter, ""
+    if delimiter == "\t" and options.quote is None and _has_stray_quotes(data):
+        table.notes.append("Quotes are read as ordinary characters, as they don't enclose cells (data.read.quote).")
+        return data, delimiter, ""
+    return _mend_quotes(data, delimiter, quote, table), delimiter, quote
+
+
+def _head(data: bytes) -> bytes:
+    """Whole lines from the start: a quarter of a megabyte, or twenty lines if that is more."""
+    start = len(data) - len(data.lstrip(b"\n")) if data.startswith(b"\n") else 0
+    return data[: max(data.find(b"\n", start + (1 << 18)) + 1 or len(data), _line_start(data, start + 21))]
+
+
+def _line_start(data: bytes, line: int) -> int:
+    offset = 0
+    for _ in range(min(line - 1, len(data))):
+        offset = data.find(b"\n", offset) + 1 or len(data)
+    return offset
+
+
+def _records(data: bytes, delimiter: str, quote: str, path: str) -> Iterator[tuple[int, Row]]:
+    """Each row with the line that it starts at. An empty line is a row of no cells."""
+    lines = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="\n")
+    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote or None, quoting=0 if quote else csv.QUOTE_NONE)
+    line = 1
+    try:
+        for row in reader:
+            yield line, grid.trim(row)
+            line = reader.line_num + 1
+    except csv.Error:
+        raise _too_long(f"{path}, line {line}") from None
+
+
+def _too_long(place: str) -> UsageError:
+    return UsageError(f"{place}: a row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. Shorten or split it.")
+
+
+def _usual_width(rows: list[Row]) -> tuple[int, float]:
+    """The commonest number of cells, and the share of the rows that have it."""
+    rows = [row for row in rows if any(row)]
+    counts = collections.Counter(map(len, [row for row in rows if not grid.is_comment(row)] or rows))
+    # In a short file, the lines of a title can outnumber the rows.
+    width = max(
+        counts, key=lambda width: (counts[width] * (3 if width > 1 and counts[width] > 1 else 1), width), default=1
+    )
+    return width, counts[width] / max(1, counts.total())
+
+
+def _find_delimiter(head: bytes, quote: str, path: str) -> str:
+    shares = {}
+    for delimiter in "\t;|,":  # a tie goes to the one that is rarer inside cells
+        if delimiter.encode() not in head:
+            continue
+        spaced = re.sub(re.escape(delimiter).encode() + b' +"', delimiter.encode() + b'"', head)
+        for quoting in {quote, ""} if delimiter == "\t" else {quote}:
+            rows = [row for _, row in itertools.islice(_records(spaced, delimiter, quoting, path), 300) if any(row)]
+            width, share = _usual_width(rows)
+            if width > 1 and (share > 0.5 or len(rows[0]) > 1 or len(rows[-1]) == len(rows[-2]) == width):
+                shares[delimiter] = max(share, shares.get(delimiter, 0))
+    lines = [line for line in head.decode().split("\n") if line.strip() and not line.startswith("#")][:300]
+    if shares:
+        decimals = (
+            len(lines) > 1 and "," not in lines[0] and all(re.fullmatch(r"-?[\d.]+(,\d+)?", x) for x in lines[1:])
+        )
+        return _NONE if decimals else max(shares, key=lambda delimiter: shares[delimiter])
+    rows = [re.findall(r'"[^"]*"|\S+', line) for line in lines]
+    width, share = _usual_width(rows)
+    aligned = width > 1 and share > 0.9 and len(rows[0]) == width
+    return "whitespace" if aligned and sum(map(grid.is_value, rows[-1])) >= width / 2 else _NONE
+
+
+def _quoting(delimiter: str, quote: str) -> tuple[bytes, bytes, re.Pattern[bytes]]:
+    """Patterns for the characters that end a cell, for a quoted cell, and for text as far as its quotes are sound."""
+    edge, q = re.escape(delimiter) + r"\n", re.escape(quote)
+    cell = rf"{q}[^{q}]*+(?:{q}{q}[^{q}]*+)*+{q}"
+    inside = rf"(?<=[^{edge}])(?<![{edge}] ){q}"  # as in 5" disk
+    sound = rf"(?:[^{q}]*+(?:(?<![^{edge}]){cell}(?![^{edge}])|{inside}))*+[^{q}]*+"
+    return edge.encode(), cell.encode(), re.compile(sound.encode())
+
+
+def _has_stray_quotes(data: bytes) -> bool:
+    """Whether tab-separated text was written without quoting, so that a cell may just happen to start with a quote."""
+    if not _quoting("\t", '"')[2].fullmatch(data):
+        return True
+    # Two stray quotes can pair up by chance. Then what they enclose is whole rows.
+    spans = re.finditer(rb'(?m)^([^\n"]*+)"(?<![^\t\n]")([^"\n]*+)\n[^"]*+"(?![^\t\n])(.*)', data)
+    return any(
+        len(tabs := {line.count(b"\t") for line in span[0].split(b"\n")}) == 1 and 0 not in tabs for span in spans
+    )
+
+
+def _mend_quotes(data: bytes, delimiter: str, quote: str, table: Table) -> bytes:
+    """Arrow would run an unclosed quote on to the next, rows and all, and drop the quotes of `"Hi" she said`."""
+    edge, cell, sound = _quoting(delimiter, quote)
+    if sound.fullmatch(data):
+        return data
+    q = quote.encode()
+    if b"\\" + q in data and sound.fullmatch(
+        escaped := re.sub(rb"\\\\|\\" + re.escape(q), lambda m: b"\\" if m[0] == b"\\\\" else q + q, data)
+    ):
+        table.notes.append("A backslash before a quote is read as an escape.")
+        return escaped
+    if delimiter != " ":
+        data = re.sub(rb"(?<![^%s]) *+(%s) *+(?![^%s])" % (edge, cell, edge), rb"\1", data)
+    parts, done, rest_of_cell = [], 0, re.compile(rb"[^%s]*" % edge)
+    while (at := sound.match(data, done).end()) < len(data):  # type: ignore[union-attr]
+        text = rest_of_cell.match(data, at)[0]  # type: ignore[index]
+        start = at - (data[at - 1 : at] == b" " and delimiter != " ")
+        comment = data.startswith(b"#", data.rfind(b"\n", 0, at) + 1)
+        if text.count(q) % 2 and not comment:
+            line, shown = data.count(b"\n", 0, at) + 1, text[:40].decode(errors="ignore")
+            column = re.sub(cell, b"", data[data.rfind(b"\n", 0, at) + 1 : at]).count(delimiter.encode()) + 1
+            raise UsageError(
+                f"{table.path}, line {line}, column {column}: the quote that opens {shown!r} "
+                "is not closed at the end of a cell, so it could swallow the rows below. Close it, double any quote "
+                "inside the cell, or set data.read.quote='' if quotes are ordinary characters in this file."
+            )
+        parts += [data[done:start], q, text.replace(q, q + q), q]
+        done = at + len(text)
+    return b"".join([*parts, data[done:]])
+
+
+def _float_columns(rows: list[Row], width: int, table: Table) -> list[int]:
+    """The columns that Arrow may parse as it reads. Integers wait, since a 007 further down would lose its zeros."""
+    if table.options.decimal == "," or table.options.thousands == "." or "%" in (table.options.date_order or ""):
+        return []
+    marks = set(VALUE_MARKS)
+    columns = zip(*[row for row in rows[:200] if len(row) == width], strict=True)
+    return [
+        index
+        for index, cells in enumerate(columns)
+        if any(map(_PROVES_POINT.fullmatch, cells)) and all(cell in marks or _DECIMAL.fullmatch(cell) for cell in cells)
+    ]
+
+
+def _parse(text: pa.Buffer, dialect: dict, types: list[pa.DataType], block: int, marks: list[str]) -> pa.Table:
+    names = [str(index) for index in range(len(types))]
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(text),
+        pyarrow.csv.ReadOptions(column_names=names, block_size=block, use_threads="invalid_row_handler" not in dialect),
+        pyarrow.csv.ParseOptions(ignore_empty_lines=False, **dialect),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict(zip(names, types, strict=True)), null_values=marks, check_utf8=False
+        ),
+    )
+
+
+def _parse_regular(text: pa.Buffer, dialect: dict, width: int, floats: list[int], table: Table) -> pa.Table | None:
+    """The quick way, for a file that goes on as its first rows promise. None if it does not."""
+    types = [pa.string()] * width
+    for index in floats:
+        types[index] = pa.float64()
+    marks = [pad + str(mark) for mark in [*VALUE_MARKS, *(table.options.missing or ())] for pad in ("", " ")]
+    try:
+        arrow = _parse(text, dialect, types, min(MAX_ROW_BYTES, max(1 << 20, width << 13)), list(set(marks)))
+    except pa.ArrowInvalid:
+        return None
+    if not floats:
+        return arrow
+    if len(grid.rows_equal(arrow, [""] * width)):
+        return None  # a row of NA is data and a blank one is not, and only the text tells them apart
+    table.conventions = Conventions(decimal=".")
+    columns = [whole_if_possible(cells) if cells.type == pa.float64() else cells for cells in arrow.columns]
+    return pa.table(columns, arrow.column_names)
+
+
+def _parse_irregular(
+    text: pa.Buffer, dialect: dict, width: int, table: Table, records: Callable[[], Iterator[tuple[int, Row]]]
+) -> pa.Table:
+    """All cells as strings. A row of another width is skipped if it is plainly not data, and is an error otherwise."""
+    skipped: dict[str, list[int]] = collections.defaultdict(list)
+    ragged: list[int] = []
+
+    def handle(row: pyarrow.csv.InvalidRow) -> str:
+        cells = next(_records(row.text.encode(), dialect["delimiter"], dialect["quote_char"], table.path))[1]
+        remark = sum(map(bool, cells)) == 1 and " " in cells[0] and not grid.is_value(cells[0])
+        if not any(cells) or grid.is_comment(cells):
+            skipped["comment" if any(cells) else "blank"].append(row.number)
+        elif (remark or grid.is_total(cells)) and len(skipped["footer"]) < 20:
+            skipped["footer"].append(row.number)
+        else:
+            ragged.append(row.number)
+            return "error"
+        return "skip"
+
+    def record(number: int) -> tuple[int, Row]:
+        return next(itertools.islice(records(), number - 1, None))
+
+    try:
+        arrow = _parse(text, {**dialect, "invalid_row_handler": handle}, [pa.string()] * width, MAX_ROW_BYTES, [])
+    except pa.ArrowInvalid:
+        if not ragged:
+            line = max(records(), key=lambda record: sum(map(len, record[1])))[0]
+            raise _too_long(f"{table.path}, line {line}") from None
+    if skipped["footer"] and not ragged:
+        above = skipped["footer"][0] - 1 - sum(n < skipped["footer"][0] for rows in skipped.values() for n in rows)
+        below = arrow[above:]
+        if len(grid.rows_equal(below, [""] * width)) < len(below):
+            ragged = skipped["footer"]
+    if ragged:
+        line, cells = record(min(ragged + skipped["footer"]))
+        fix = (
+            "Put quotes around a cell that holds the delimiter" if len(cells) > width else "Complete or remove the row"
+        )
+        raise UsageError(
+            f"{table.path}, line {line}, column {min(len(cells), width) + 1}: expected {width} cells, but the row has "
+            f"{len(cells)} ({grid.describe(cells)}). {fix}, or set data.read.delimiter or data.read.skip_rows."
+        )
+    for what, numbers in skipped.items():
+        grid.note_skipped(table, what, len(numbers), lambda numbers=numbers: f"line {record(numbers[0])[0]}")  # type: ignore[misc]
+    return arrow

@@ -1,0 +1,126 @@
+"""From a path to its text: the checks on the file, decompression and the encoding."""
+
+import codecs
+import gzip
+import os
+import re
+import zlib
+from pathlib import Path
+
+from runner.errors import UsageError, suggest
+
+MAX_UNPACKED = 16 << 30
+MAX_PACKING_RATIO = 200  # tables pack by 3 to 30; this binds only above ALWAYS_UNPACKED
+ALWAYS_UNPACKED = 256 << 20
+
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it starts with
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_NOT_TEXT = {
+    rb"\xd0\xcf\x11\xe0": "an old .xls or a password-protected workbook. Save it as a plain .xlsx or as CSV",
+    rb"PK\x03\x04": "a zip archive. Unpack it, and name the file inside",
+    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|(?s:.{257})ustar[\0 ]": "an archive, and not plain gzip. Unpack it first",
+    rb"%PDF-": "a PDF. Export its content as CSV or text",
+    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+
+
+def read_text(path: str | os.PathLike[str], encoding: str | None = None, where: str = "data.path") -> str:
+    """The text of a file, with every line end as "\\n". `where` is the config key that named the file."""
+    label = f"{where}: {path}"
+    data, _ = to_utf8(read_bytes(Path(path), where), encoding, label)
+    return data.decode()
+
+
+def read_bytes(path: Path, where: str) -> bytes:
+    """The content of a file, unpacked if it is gzip."""
+    label = f"{where}: {path}"
+    try:
+        data = path.expanduser().read_bytes()
+        if data.startswith(b"\x1f\x8b"):
+            data = _unpack(path.expanduser(), len(data), label)
+    except FileNotFoundError:
+        folder = path.expanduser().parent
+        hint = suggest(path.name, sorted(os.listdir(folder))) if folder.is_dir() else f"Nor does the folder {folder}."
+        raise UsageError(f"{label} does not exist. {hint}") from None
+    except IsADirectoryError:
+        inside = suggest("", sorted(os.listdir(path.expanduser())))
+        raise UsageError(f"{label} is a directory. Name a file in it. {inside}") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UsageError(f"{label} is a damaged gzip file ({error}). Copy or download it again.") from None
+    except OSError as error:
+        raise UsageError(f"{label} cannot be read: {error.strerror}.") from None
+    return data
+
+
+def check_unpacked_size(size: int, packed_size: int, label: str) -> None:
+    limit = min(MAX_UNPACKED, max(ALWAYS_UNPACKED, MAX_PACKING_RATIO * packed_size))
+    if size > limit:
+        raise UsageError(
+            f"{label} unpacks to more than {limit >> 20:,} MiB, the limit for a packed file of its size. "
+            "If that is meant, save it as an uncompressed CSV."
+        )
+
+
+def to_utf8(data: bytes, encoding: str | None, label: str) -> tuple[bytes, str]:
+    """Text as UTF-8 without a byte-order mark and with "\\n" line ends, and the encoding that it had."""
+    for magic, what in _NOT_TEXT.items():
+        if re.match(magic, data):
+            raise UsageError(f"{label} is {what}.")
+    encoding = codecs.lookup(encoding or _detect(data, label)).name
+    if encoding != "utf-8" or not data.isascii():
+        try:
+            data = data.decode(encoding).lstrip("\ufeff").encode()
+        except UnicodeDecodeError as error:
+            raise _not_decoded(data, error.start, encoding, label) from None
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if not data or data.isspace():
+        raise UsageError(f"{label} is empty. Check the export or download that made it.")
+    return data, encoding
+
+
+def _unpack(path: Path, packed_size: int, label: str) -> bytes:
+    parts, size = [], 0
+    with gzip.open(path) as stream:
+        while part := stream.read(1 << 22):
+            parts.append(part)
+            size += len(part)
+            check_unpacked_size(size, packed_size, label)
+    return b"".join(parts)
+
+
+def _detect(data: bytes, label: str) -> str:
+    for mark, name in _BOMS.items():
+        if data.startswith(mark):
+            return name
+    head = data[:4096]
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > max(len(head) / 8, 20 * min(even, odd)) and not re.search(rb"[\1-\10]\0|\0\0\0", head):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    if len(re.findall(rb"[\0-\10\16-\31]", head)) > 1 + len(head) / 30:
+        raise UsageError(f"{label} is a binary file, not text. Check the path, or save the data as CSV.")
+    try:
+        if not data.isascii():
+            data.decode()
+    except UnicodeDecodeError as error:
+        # Western text has lone accented letters. Long runs of high bytes are another script, and UTF-8 sequences
+        # are a file of two encodings: cp1252 would read either as nonsense without complaint.
+        runs = re.findall(rb"[\x80-\xff]+", data[max(0, error.start - 65536) : error.start + 65536])
+        foreign = sum(len(run) for run in runs if len(run) > 3) > sum(map(len, runs)) / 3
+        mixed = not data[: error.start].isascii() or any(re.fullmatch(rb"[\xc2\xc3][\x80-\xbf]", run) for run in runs)
+        if foreign or mixed or data.startswith(codecs.BOM_UTF8):
+            raise _not_decoded(data, error.start, "utf-8", label) from None
+        return "cp1252"
+    return "utf-8"
+
+
+def _not_decoded(data: bytes, offset: int, encoding: str, label: str) -> UsageError:
+    line = data.count(b"\n", 0, offset) + 1
+    return UsageError(
+        f"{label}, line {line}: the byte {data[offset]:#x} is not {encoding} text. Save the whole file as UTF-8, "
+        "or set data.read.encoding (such as cp1252, cp1251, shift_jis or gbk)."
+    )
