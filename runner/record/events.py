@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import quote
 
 from tensorboard.compat.proto import event_pb2, types_pb2
 from tensorboard.plugins.hparams import plugin_data_pb2
@@ -58,13 +59,17 @@ def hparams(values: Mapping[str, Any]) -> bytes:
     data = plugin_data_pb2.HParamsPluginData()
     data.session_start_info.start_time_secs = time.time()
     for key, value in values.items():
+        if value is None:
+            continue  # An empty cell. The word "null" in a column of numbers would hide the runs that have a number.
         cell = data.session_start_info.hparams[key]
         if isinstance(value, bool):
             cell.bool_value = value
         elif isinstance(value, int | float) and abs(value) <= 2**53:
             cell.number_value = value
         else:
-            cell.string_value = (value if isinstance(value, str) else spell(value)).encode(errors="replace")
+            # The tab filters by the text as JSON spells it, and so hides a run whose text JSON would escape.
+            text = (value if isinstance(value, str) else spell(value)).replace('"', "'")
+            cell.string_value = re.sub(r"[^ -~]|\\", lambda found: quote(found[0], errors="replace"), text)
     event = _event(0)
     summary = event.summary.value.add(tag="_hparams_/session_start_info")
     summary.metadata.plugin_data.plugin_name = "hparams"

@@ -1,0 +1,87 @@
+"""Runs as they are found on the disk, in whatever state."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.errors import UsageError
+from runner.record.directory import RUN_NAME, SET_ASIDE, RunDirectory
+from runner.record.files import AnyPath
+from runner.record.identity import settings
+from runner.record.lock import LOCK_FILE, is_locked
+from runner.record.provenance import read_attempts
+
+
+@dataclass
+class Entry:
+    path: Path
+    state: str
+    """finished, paused, pruned, failed, running, crashed or damaged."""
+    result: dict[str, Any]
+    settings: dict[str, Any]
+    """By dotted key, the values that decide the run's id; empty if its config cannot be read."""
+    overrides: list[str] | None
+    """Those of the latest attempt; None if they are not on record."""
+    choices: dict[str, Any]
+    """The option chosen in each config group."""
+
+    def score(self, metric: str) -> float | None:
+        value = self.metrics.get(metric)
+        return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return _mapping(self.result.get("metrics"))
+
+
+def read_run(path: AnyPath) -> Entry:
+    run = RunDirectory(path)
+    result = run.read_result()
+    if result is None or result["status"] == "running":
+        if is_locked(run):
+            state = "running"
+        else:
+            result = run.read_result()  # It may have ended between the two looks.
+            state = _state(result) if result else "damaged" if run.result.exists() else "crashed"
+    else:
+        state = _state(result)
+    attempt = (read_attempts(run) or [{}])[-1]
+    recorded = attempt.get("overrides")
+    overrides = [str(each) for each in recorded] if isinstance(recorded, list) else None
+    choices = {group: each for group, each in _mapping(attempt.get("choices")).items() if not group.startswith("hydra")}
+    return Entry(run.path, state, result or {}, settings(run.skim_config() or {}), overrides, choices)
+
+
+def read_runs(root: AnyPath) -> list[Entry]:
+    """Every run at or below `root`, in order of path."""
+    if not os.path.isdir(root):
+        raise UsageError(f"{os.fspath(root)} is not a directory. Give the folder that holds the runs, as in run.root.")
+    entries, seen = [], set()
+    for folder, folders, files in os.walk(root, followlinks=True):
+        status = os.stat(folder)
+        again = (status.st_dev, status.st_ino) in seen
+        seen.add((status.st_dev, status.st_ino))
+        if again or _is_run(folder, files):
+            entries += [] if again else [read_run(folder)]
+            folders.clear()
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and not SET_ASIDE.search(name))
+    return entries
+
+
+def _is_run(folder: str, files: list[str]) -> bool:
+    """By its name and any one of its files, so that damage does not hide it; once renamed, by two of them."""
+    count = len({"config.yaml", "result.json", "provenance.json", "metrics.jsonl", LOCK_FILE}.intersection(files))
+    return count >= (1 if RUN_NAME.fullmatch(os.path.basename(folder)) else 2)
+
+
+def _state(result: dict[str, Any]) -> str:
+    """For a run that nobody holds."""
+    if result["status"] == "running":
+        return "crashed"
+    return "pruned" if result.get("reason") == "pruned" else result["status"]
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
