@@ -5,9 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from runner.data.arrays import Examples, load_examples
+from runner.data.npy import read
 from runner.data.options import DigitsOptions
 from runner.data.schema import Data, Schema
 from runner.data.targets import Labels
+
+__all__ = ["load", "read"]
 
 
 def load(options: DigitsOptions, schema: Schema | None, parent: Schema | None) -> Data:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from runner.data.layout import Input, Split, Target
+from runner.data.workers import as_tensor, host_rngs_kept, seed_host
 from runner.errors import UsageError
 from runner.task import Batch
 
@@ -106,13 +107,12 @@ class Data:
     def example(self, rows: int = 2) -> Batch:
         """A batch as the model gets it, on the CPU. It leaves no trace in any RNG or stream."""
         if self.train.collate:
-            from runner.data.custom import seeded
-
-            with seeded(0):
+            with host_rngs_kept():
+                seed_host(0)
                 batch = self.train.collate([self.probe[row % len(self.probe)] for row in range(rows)])
         else:
             index = np.arange(rows) % (count_rows(self.train) or 1)
-            batch = {key: torch.as_tensor(column[index]) for key, column in self.train.rows.items()}
+            batch = {key: as_tensor(column[index]) for key, column in self.train.rows.items()}
         return self.train.transform(batch, torch.zeros(rows, dtype=torch.int64)) if self.train.transform else batch
 
 

@@ -1,0 +1,269 @@
+"""`data=table`: reading the files, finding the target, and splitting the rows."""
+
+import os
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from runner.data.cells import cells, floats, is_list, is_number, is_text, labels, matrix, pick, refuse
+from runner.data.encoding import encode_rows, lay_out
+from runner.data.fields import vector_width
+from runner.data.files.table import Conventions, Table, read_table, table_from_rows
+from runner.data.files.values import type_columns
+from runner.data.fitting import IGNORED, fit_columns
+from runner.data.inference import find_leaks
+from runner.data.layout import Split
+from runner.data.options import ColumnName, TableOptions
+from runner.data.schema import LEFT_OUT, PARTS, TARGET, Data, Schema
+from runner.data.splits import sample, shuffled, split_rows
+from runner.data.targets import Answers, are_codes, encode_target, fit_target, strata
+from runner.errors import UsageError, suggest
+
+_AS_WRITTEN = ("category", "text", "image")
+"""Columns that are declared as these are not parsed, so that 007 and 1.10 stay what they are."""
+
+
+@dataclass(frozen=True)
+class _Labelled:
+    """A table with its target's values, and the rows that have one."""
+
+    table: Table
+    answers: Answers
+    rows: np.ndarray
+
+
+def load(options: TableOptions, schema: Schema | None, parent: Schema | None) -> Data:
+    notes: list[str] = []
+    warnings: list[str] = []
+    known = schema or parent
+    table, name, declared = _read_main(options, known.reading.get("text", []) if known else [])
+    kind = declared.pop(name, None)
+    as_text = kind == "category" or (known is not None and name in known.reading.get("text", []))
+    main = _label(table, name, schema.target.kind if schema and schema.target else kind, as_text, known, options, notes)
+    notes[:0] = [f"{table.path}: {note}" for note in table.notes]
+    given = {part: path for part, path in (("val", options.val_path), ("test", options.test_path)) if path}
+    parts = _split(main, options, given, notes)
+    if schema is None:
+        schema = _fit(main, name, declared, parts["train"], options, parent, notes, warnings)
+    splits = _encode(main, schema, parts, warnings)
+    for part, path in given.items():
+        splits[part] = _read_labelled(path, schema, options, f"data.{part}_path", notes, warnings)
+    return Data(schema, splits["train"], splits.get("val"), splits.get("test"), notes, warnings)
+
+
+def read(source: Any, schema: Schema, options: TableOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
+    if labelled:
+        return _read_labelled(source, schema, options, "FILE", warnings, warnings), None
+    if not isinstance(source, str | os.PathLike):
+        source = _name_rows(source, schema)
+    table = _read_further(source, schema, options, "FILE", labelled=False)
+    warnings += [f"{table.path}: {note}" for note in table.notes]
+    rows = encode_rows(table, schema, {"all": np.arange(len(table.arrow))})["all"]
+    return rows, _read_further(source, schema, options, "FILE", labelled=False, as_written=True).arrow
+
+
+def _resolve(table: Table, column: ColumnName, key: str) -> str:
+    names = table.arrow.column_names
+    if isinstance(column, int) and str(column) not in names and -len(names) <= column < len(names):
+        return str(names[column])
+    if str(column) in names:
+        return str(column)
+    hint = f"It has {len(names)} columns." if isinstance(column, int) else suggest(column, names)
+    if not table.has_header:
+        hint += " It was read as having no header (data.read.header), so columns go by position: -1 is the last."
+    raise UsageError(f"{key}: {table.path} has no column {column!r}. {hint}")
+
+
+def _read_main(options: TableOptions, as_text: Collection[str]) -> tuple[Table, str, dict[str, str]]:
+    """The training file with its target as text, the target's name, and the declared types by name."""
+    written = [options.target, *options.ignore, *(each.column for each in options.fields if each.type in _AS_WRITTEN)]
+    kept = [*as_text, *(f"column_{each}" if isinstance(each, int) else each for each in written)]
+    table = read_table(options.path, options.read, as_text=kept)
+    target, declared = _resolve(table, options.target, "data.target"), {}
+    for index, each in enumerate(options.fields):
+        if (name := _resolve(table, each.column, f"data.fields[{index}].column")) in declared:
+            raise UsageError(f"data.fields[{index}]: column {name!r} is listed twice.")
+        declared[name] = each.type
+    for index, column in enumerate(options.ignore):
+        if (name := _resolve(table, column, f"data.ignore[{index}]")) == target:
+            raise UsageError(f"data.ignore[{index}]: {name!r} is the target. Take it out of this list.")
+        declared[name] = IGNORED
+    if options.target_type:
+        declared.setdefault(target, options.target_type)
+    if declared.get(target, "number") not in ("number", "category", "boolean", "vector"):
+        raise UsageError(f"data.fields: the target {target!r} can be a number or a category, not {declared[target]}.")
+    # A column that is counted from the end has no name until the file is read. Parsing may have lost its spelling.
+    late = [_resolve(table, each, "data") for each in written if isinstance(each, int) and each < 0]
+    if any(
+        pa.types.is_boolean(table.arrow[name].type)
+        or (pa.types.is_floating(table.arrow[name].type) and declared.get(name) in _AS_WRITTEN)
+        for name in late
+    ):
+        table = read_table(options.path, options.read, as_text=[*kept, *late])
+    return table, target, declared
+
+
+def _layouts(schema: Schema) -> list[list[str]]:
+    """The columns that rows without names may have: all, all but the target, or those that the model reads."""
+    names = schema.reading["columns"]
+    used = {column.name for column in schema.columns if column.type != LEFT_OUT}
+    inputs = [name for name in names if schema.target and name != schema.target.name]
+    return [names, inputs, [name for name in inputs if name in used]]
+
+
+def _name_rows(rows: Any, schema: Schema) -> Any:
+    """Lists of cells, or lone values for a model of one column, as dicts."""
+    rows = rows.tolist() if hasattr(rows, "tolist") else rows
+    if not isinstance(rows, list | tuple) or not rows or hasattr(rows[0], "keys"):
+        return rows
+    by_width = {len(names): names for names in _layouts(schema)}
+    rows = [row if isinstance(row, list | tuple) else [row] for row in rows]
+    if len(widths := {len(row) for row in rows}) > 1 or not widths <= by_width.keys():
+        raise UsageError(f"Give each row as a dict, or as a list of these columns: {', '.join(_layouts(schema)[-1])}.")
+    return [dict(zip(by_width[len(row)], row, strict=True)) for row in rows]
+
+
+def _read_further(
+    source: Any, schema: Schema, options: TableOptions, where: str, labelled: bool, as_written: bool = False
+) -> Table:
+    """Another file, or Python's rows, read as the training file was, and checked for the columns that are needed."""
+    assert schema.target is not None
+    left_out = [column.name for column in schema.columns if column.type == LEFT_OUT]
+    as_text: Collection[str] | bool = as_written or [*schema.reading["text"], *left_out, schema.target.name]
+    fallback = Conventions(**schema.reading["conventions"])
+    if isinstance(source, str | os.PathLike):
+        # What was said of the training file's layout says nothing of a file of another kind.
+        alike = Path(source).suffix.lower() == Path(options.path).suffix.lower() or where != "FILE"
+        how = options.read
+        if not alike:
+            how = replace(how, format=None, encoding=None, delimiter=None, skip_rows=None, header=None, sheet=None)
+        table = read_table(source, how, like=_layouts(schema), as_text=as_text, fallback=fallback, where=where)
+    else:
+        table = table_from_rows(source, options.read, as_text=as_text, fallback=fallback)
+    needed = [column.name for column in schema.columns if column.type != LEFT_OUT] + [schema.target.name] * labelled
+    present = dict.fromkeys(table.arrow.column_names)
+    for name in needed:
+        if name not in present:
+            spare = [each for each in present if each not in needed]
+            hint = suggest(name, spare) if spare else ""
+            hint = hint if hint.startswith("Did") else "Add it; its cells may be empty if it is not the target."
+            raise UsageError(f"{where}: {table.path} has no column {name!r}, which the model needs. {hint}")
+    return table
+
+
+def _read_labelled(
+    path: Any, schema: Schema, options: TableOptions, where: str, notes: list[str], warnings: list[str]
+) -> Split:
+    assert schema.target is not None
+    table, name = _read_further(path, schema, options, where, labelled=True), schema.target.name
+    labelled = _label(table, name, schema.target.kind, name in schema.reading["text"], schema, options, notes)
+    notes += [f"{table.path}: {note}" for note in table.notes]
+    return _encode(labelled, schema, {"all": labelled.rows}, warnings)["all"]
+
+
+def _label(
+    table: Table,
+    name: str,
+    kind: str | None,
+    as_text: bool,
+    known: Schema | None,
+    options: TableOptions,
+    notes: list[str],
+) -> _Labelled:
+    """Type the target, which was read as text so that a label such as True keeps its spelling."""
+    written = table.arrow[name]
+    if is_text(written.type) and not as_text:
+        alone = type_columns(replace(table, arrow=table.arrow.select([name])), (), table.conventions)
+        table.arrow = table.arrow.set_column(table.arrow.column_names.index(name), name, alone.arrow[name])
+    values = table.arrow[name]
+    if kind is None:
+        measured = is_number(values.type) and not options.relabel and not are_codes(floats(values.drop_null()))
+        kind = "number" if measured or (is_list(values.type) and is_number(values.type.value_type)) else "category"
+    answers: Answers
+    if kind in ("category", "boolean"):
+        spellings = pc.unique(written).drop_null().to_pylist() if pa.types.is_boolean(values.type) else []
+        spellings += known.target.labels if known and known.target else ()
+        renames = [(each, each) for each in spellings] + [(each.old, each.new) for each in options.relabel]
+        answers = labels(cells(table, name, "category"), renames)
+        present = np.asarray(values.is_valid())
+    elif options.relabel:
+        raise UsageError(f"data.relabel: maps labels, but the target {name!r} is a number.")
+    else:
+        answers = _numbers(table, name)
+        present = np.isfinite(answers).reshape(len(answers), -1).all(1)
+    if not present.any():
+        raise UsageError(f"data.target: column {name!r} of {table.path} is empty.")
+    if lacking := len(present) - int(present.sum()):
+        first = table.locate(int(present.argmin()))
+        notes.append(
+            f"{table.path}: dropped {lacking:,} of {len(present):,} rows for having no {name!r} (first: {first})."
+        )
+    return _Labelled(table, answers, np.flatnonzero(present))
+
+
+def _numbers(table: Table, name: str) -> np.ndarray:
+    if not is_list(table.arrow[name].type):
+        return floats(cells(table, name, "number"))
+    values = cells(table, name, "vector").combine_chunks()
+    width = vector_width(values)
+    refuse(table, name, pc.equal(pc.list_value_length(values), width), f"is not a list of {width} numbers")
+    return matrix(values, width)
+
+
+def _split(main: _Labelled, options: TableOptions, given: Collection[str], notes: list[str]) -> dict[str, np.ndarray]:
+    table, rows, split = main.table, main.rows, options.split
+    times = groups = None
+    if split.time is not None:
+        name = _resolve(table, split.time, "data.split.time")
+        values = cells(table, name, "number" if is_number(table.arrow[name].type) else "date")
+        dated = np.asarray(values.is_valid()) | ~np.isin(np.arange(len(values)), rows)
+        refuse(table, name, pa.array(dated), "gives no time for data.split.time. Fill it in, or remove the row")
+        times = np.asarray(values.take(rows))
+    if split.group is not None:
+        codes = labels(cells(table, _resolve(table, split.group, "data.split.group"), "category"), []).codes[rows]
+        groups = np.unique(codes, return_inverse=True)[1]
+    parts = split_rows(len(rows), split, notes, given, strata=strata(main.answers[rows]), times=times, groups=groups)
+    return {part: rows[found] for part, found in parts.items()}
+
+
+def _fit(
+    main: _Labelled,
+    name: str,
+    declared: dict[str, str],
+    train: np.ndarray,
+    options: TableOptions,
+    parent: Schema | None,
+    notes: list[str],
+    warnings: list[str],
+) -> Schema:
+    table, names = main.table, main.table.arrow.column_names
+    target = fit_target(name, main.answers[train], parent, notes)
+    if len(target.labels) > max(len(train) / 2, 20):
+        warnings.append(f"The target {name!r} has {len(target.labels):,} labels in {len(train):,} rows. Is it an id?")
+    group = None if options.split.group is None else _resolve(table, options.split.group, "data.split.group")
+    inputs = [each for each in names if each != name]
+    columns, vocabulary = fit_columns(table, inputs, declared, group, train, options, parent, notes)
+    some = sample(train, 5000)
+    order = shuffled(len(some), 0)
+    plain = [each.name for each in columns if each.type in ("number", "category", "boolean")]
+    samples = {each: pick(table.arrow[each], some).take(order) for each in plain}
+    warnings += find_leaks({k: v for k, v in samples.items() if not is_list(v.type)}, main.answers[some[order]], name)
+    conventions = asdict(table.conventions) | {"na_is_code": list(table.conventions.na_is_code)}
+    used = [*(each.name for each in columns if each.type != LEFT_OUT), name]
+    text = [each for each in used if is_text(table.arrow[each].type)]
+    reading = {"columns": names, "text": text, "conventions": conventions}
+    return Schema(lay_out(table, columns, vocabulary), target, columns, vocabulary, reading)
+
+
+def _encode(source: _Labelled, schema: Schema, parts: dict[str, np.ndarray], warnings: list[str]) -> dict[str, Split]:
+    assert schema.target is not None
+    splits = encode_rows(source.table, schema, parts)
+    for part, rows in parts.items():
+        where = source.table.path + f" ({part} rows)" * (part in PARTS)
+        splits[part].rows[TARGET] = encode_target(schema.target, source.answers[rows], where, warnings, mappable=True)
+    return splits

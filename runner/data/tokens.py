@@ -1,0 +1,74 @@
+"""Texts as token ids, by Arrow's kernels: the words in order, then pairs of words, then the words' beginnings.
+
+Pairs and beginnings let an average of embeddings see word order and word forms. They come last, so that a text
+that is cut to its column's length loses them before it loses a word.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from runner.data.layout import PAD
+
+UNKNOWN = 1
+RESERVED = ("<pad>", "<unknown>")
+MOST_TOKENS = 50_000
+LONGEST = 1024
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+"""Scripts that put no spaces between words. Each of their characters is a token."""
+_STEMS = (3, 5)
+
+
+def fit_vocabulary(columns: Sequence[pa.Array]) -> tuple[str, ...]:
+    """The commonest tokens. Those seen once stay unknown, so that training meets unknown words too."""
+    tokens = pa.chunked_array([tokens for texts in columns for tokens, _ in _tokens(texts)], pa.large_string())
+    counts = pa.Table.from_struct_array(pc.value_counts(tokens))
+    counts = counts.filter(pc.field("counts") >= 2).sort_by([("counts", "descending"), ("values", "ascending")])
+    return (*RESERVED, *counts["values"][: MOST_TOKENS - len(RESERVED)].to_pylist())
+
+
+def fit_length(texts: pa.Array, vocabulary: pa.Array) -> tuple[int, float]:
+    """A length that nearly all texts fit into, and the share of them that do not."""
+    lengths = np.bincount(_ids(texts, vocabulary)[1], minlength=len(texts))
+    length = int(np.clip(np.quantile(lengths, 0.99, method="higher"), 1, LONGEST))
+    return length, float((lengths > length).mean())
+
+
+def encode_texts(texts: pa.Array, vocabulary: pa.Array, length: int) -> np.ndarray:
+    ids, rows = _ids(texts, vocabulary)
+    places = np.arange(len(rows)) - np.searchsorted(rows, np.arange(len(texts)))[rows]
+    fits = places < length
+    encoded = np.full((len(texts), length), PAD, np.int16 if len(vocabulary) <= 2**15 else np.int32)
+    encoded[:, 0] = UNKNOWN  # an empty text is one unknown word, so that no pooling divides by zero
+    encoded[rows[fits], places[fits]] = ids[fits]
+    return encoded
+
+
+def _ids(texts: pa.Array, vocabulary: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Every token's id and row, by row. An unknown pair or beginning says nothing, and is dropped."""
+    kinds = _tokens(texts)
+    ids = np.concatenate([pc.index_in(tokens, vocabulary).fill_null(UNKNOWN).to_numpy() for tokens, _ in kinds])
+    rows = np.concatenate([rows for _, rows in kinds])
+    kept = np.flatnonzero((ids != UNKNOWN) | (np.arange(len(ids)) < len(kinds[0][0])))
+    kept = kept[np.argsort(rows[kept], kind="stable")]
+    return ids[kept], rows[kept]
+
+
+def _tokens(texts: pa.Array) -> list[tuple[pa.Array, np.ndarray]]:
+    """Each kind of token, with the row of each."""
+    texts = pc.utf8_slice_codeunits(texts.cast(pa.large_string()).fill_null(""), 0, 16 * LONGEST)
+    texts = pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
+    lists = pc.utf8_split_whitespace(pc.replace_substring_regex(texts, rf"({UNSPACED}|[^\pL\pM\pN\s])", r" \1 "))
+    filled = pc.not_equal(lists.flatten(), "")
+    words, rows = lists.flatten().filter(filled), pc.list_parent_indices(lists).filter(filled).to_numpy()
+    space, dash, nothing = (pa.scalar(text, pa.large_string()) for text in (" ", "-", ""))
+    together = rows[:-1] == rows[1:]
+    pairs = pc.binary_join_element_wise(words[:-1], words[1:], space).filter(together)
+    kinds = [(words, rows), (pairs, rows[1:][together])]
+    for size in _STEMS:
+        long = pc.utf8_length(words).to_numpy() >= size
+        stems = pc.utf8_slice_codeunits(words.filter(long), 0, size)
+        kinds.append((pc.binary_join_element_wise(stems, dash, nothing), rows[long]))
+    return kinds
