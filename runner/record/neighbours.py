@@ -22,6 +22,7 @@ from runner.record.identity import (
 MOST_KEYS = 5
 """Runs that differ in more keys than this are not nearly identical."""
 _BUDGET = ("train.epochs", "train.max_steps")
+_read: dict[str, dict[str, Any]] = {}
 
 
 def describe_neighbour(root: AnyPath, config: Mapping[str, Any], overrides: list[str]) -> str | None:
@@ -31,13 +32,13 @@ def describe_neighbour(root: AnyPath, config: Mapping[str, Any], overrides: list
     source = new.get("init.source")
     if not near or (source and any(os.path.realpath(source) == os.path.realpath(run) for run, _ in near)):
         return None  # Whoever names that run as the source knows that this is another.
-    shorter = [(run, old) for run, old in near if _only_budget_grew(run, settings(old), new)]
+    shorter = [(run, old) for run, old in near if _only_budget_grew(run, old, new)]
     if shorter:
         run, old = max(shorter, key=lambda pair: (pair[0].read_result() or {}).get("step") or 0)
     else:
         run, old = near[0]
     lines = [f"This is a new run. It differs from {run} in:"]
-    lines += [f"  {key}: {_brief(before)} -> {_brief(now)}" for key, (before, now) in differences(old, config).items()]
+    lines += [f"  {key}: {_brief(before)} -> {_brief(now)}" for key, (before, now) in differences(old, new).items()]
     if shorter:
         kept = [each for each in lasting(overrides) if override_key(each) not in ("init.source", "init.parts")]
         lines.append("To continue that run instead of starting from the beginning:")
@@ -46,19 +47,26 @@ def describe_neighbour(root: AnyPath, config: Mapping[str, Any], overrides: list
 
 
 def _nearly_identical(root: AnyPath, config: Mapping[str, Any]) -> list[tuple[RunDirectory, dict[str, Any]]]:
-    """Runs with their configs, the nearest first. Plain equality is close enough for this, and far quicker."""
+    """Runs with their settings, the nearest first. Plain equality is close enough for this, and far quicker."""
     try:
         names = sorted(os.listdir(root))
     except OSError:
         return []
     new, own, found = settings(config), f"-{run_id(config)}", []
     for name in names:
-        run = RunDirectory(os.path.join(root, name))
-        if RUN_NAME.fullmatch(name) and not name.endswith(own) and (old := run.skim_config()):
-            count = len(_unequal(settings(old), new))
-            if 0 < count <= MOST_KEYS:
-                found.append((count, run, old))
-    return [(run, old) for _, run, old in sorted(found, key=lambda each: each[0])]
+        if RUN_NAME.fullmatch(name) and not name.endswith(own):
+            path = os.path.join(root, name)
+            old = _settings_of(path)
+            if old and 0 < (count := len(_unequal(old, new))) <= MOST_KEYS:
+                found.append((count, path, old))
+    return [(RunDirectory(path), old) for _, path, old in sorted(found, key=lambda each: each[0])]
+
+
+def _settings_of(path: str) -> dict[str, Any]:
+    # A run's settings never change, so the trials of a sweep need read each neighbour only once.
+    if not _read.get(path):
+        _read[path] = settings(RunDirectory(path).skim_config() or {})
+    return _read[path]
 
 
 def _unequal(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

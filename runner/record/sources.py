@@ -59,7 +59,7 @@ def _top_level(name: str) -> ModuleSpec | None:
 
 def _is_users(file: str) -> bool:
     path = Path(file)
-    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), Path(__file__).parents[1])
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), str(Path(__file__).parents[1]))
     installed = {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, libraries))
     return not installed and path.is_file()
 

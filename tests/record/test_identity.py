@@ -1,6 +1,7 @@
 import shlex
 
 import pytest
+from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -96,6 +97,12 @@ def test_the_stored_config_reads_back_the_same(tmp_path_factory, value):
     run.write_config(config)
     assert repr(run.read_config()) == repr(config)
     assert repr(OmegaConf.to_container(OmegaConf.load(run.config), resolve=True)) == repr(config)
+
+
+def test_hydra_composes_the_stored_config(tmp_path):
+    RunDirectory(tmp_path).write_config({"labels": AWKWARD})
+    with initialize_config_dir(str(tmp_path), version_base=None):
+        assert OmegaConf.to_container(compose("config"), resolve=True) == {"labels": AWKWARD}
 
 
 def test_a_metrics_direction_comes_from_its_name():
