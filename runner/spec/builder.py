@@ -1,0 +1,299 @@
+"""Builds a spec layer by layer, and runs example rows through each to learn the next one's input size."""
+
+import dataclasses
+import inspect
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner import imports
+from runner.errors import UsageError, suggest
+from runner.spec import initializers, sizes
+from runner.spec.arguments import convert_arguments
+from runner.spec.base import first_line
+from runner.spec.modules import PREVIOUS, Block, LayerSummary, Network, Wire
+from runner.spec.network import LayerSpec, NetworkSpec
+from runner.spec.operations import concatenate
+from runner.spec.registry import BUILTIN, constructor, find_layer
+
+Items = Sequence[tuple[str, LayerSpec | NetworkSpec]]
+"""A block's items, each with its config key."""
+
+
+@dataclass(eq=False)
+class Value:
+    """A field, or a layer's output."""
+
+    label: str
+    example: Any = None
+    codes: int | None = None
+    """How many different ids it can hold, which is what an Embedding needs to know."""
+    field: str | None = None
+    wire: Wire | None = None
+
+
+class Builder:
+    """Builds one network. Without example inputs it runs nothing, and infers nothing."""
+
+    def __init__(self, inputs: Mapping[str, Tensor], codes: Mapping[str, int], initialize: bool) -> None:
+        self.codes, self.initialize = codes, initialize
+        self.rows = len(next(iter(inputs.values()))) if inputs else None
+        self.fields = {name: self.field(name, example.detach().cpu()) for name, example in inputs.items()}
+        self.first = next(iter(self.fields.values()), self.field("input"))
+        self.network = Network()
+        self.reads: dict[str, int] = {}
+        self.slots = itertools.count(1)
+        self.head: LayerSpec | None = None
+        self.out_features: int | None = None
+        self.pending: list[tuple[nn.Module, dict[str, Any], str]] = []
+
+    def build(self, spec: NetworkSpec, out_features: int | None, where: str) -> Network:
+        network = self.network
+        if spec.inputs or spec.residual or spec.repeat is not None or not spec.when:
+            items: Items = [(where, spec)]
+        else:
+            items = _items(spec, where)
+            self.pending.append((network, spec.initializer, where))
+        self.head, self.out_features = next(_sized_from_last(items), None), out_features
+        output = self.fill(network, items, self.first, ChainMap(), "")
+        if out_features is not None and isinstance(output.example, tuple):
+            raise UsageError(f"{where} must end in one tensor, but {self.given([output])}. {_TAKE_AN_ITEM}")
+        self.read(output)
+        network.reads, network._slots = tuple(self.reads), tuple(self.reads.values())
+        if any(isinstance(each, Block) and (each._wires or each._residual) for each in network.modules()):
+            # An activation that works in place would overwrite a tensor that a later layer still reads.
+            for module, _, _ in self.pending:
+                if type(module).__name__ in BUILTIN and hasattr(module, "inplace"):
+                    vars(module)["inplace"] = False
+        # Blocks come before their layers here, so a layer's own initializer has the last word.
+        for module, initializer, at in self.pending if self.initialize else ():
+            initializers.initialize(module, initializer, f"{at}.initializer")
+        return network
+
+    def fill(self, block: Block, items: Items, previous: Value, outer: ChainMap[str, Value], prefix: str) -> Value:
+        """Add the items to a block, and return what the last one gives."""
+        scope, wires = outer.new_child(), []
+        for position, (where, item) in enumerate(items):
+            if not item.when:
+                continue
+            name = item.name or str(position)
+            if hasattr(block, name):
+                owner = "an earlier layer" if name in block._modules else "an attribute of every network"
+                raise UsageError(f"{where}.name: {name!r} is the name of {owner}. Choose another.")
+            values = [self.find(each, scope, where) for each in item.inputs] or [previous]
+            wire = Wire(tuple(PREVIOUS if each is previous else self.slot(each) for each in values))
+            if isinstance(item, NetworkSpec):
+                module, output = self.block(item, self.join(values, wire, None, where), scope, where, prefix + name)
+                wire.nested = bool(module._wires)
+                block.add_module(name, module)
+            else:
+                layer, output = self.layer(item, values, wire, where, prefix + name)
+                block.add_module(name, layer)
+            self.read(output)
+            previous = dataclasses.replace(output, field=None, wire=wire)
+            if item.name:
+                scope[item.name] = previous
+            wires.append(wire)
+        if any(wire != Wire() for wire in wires):
+            block._wires = wires
+        return previous
+
+    def block(
+        self, spec: NetworkSpec, value: Value, scope: ChainMap[str, Value], where: str, path: str
+    ) -> tuple[Block, Value]:
+        block = Block(spec.residual and spec.repeat is None)
+        if spec.repeat is not None:
+            once = NetworkSpec(spec.layers, residual=spec.residual, initializer=spec.initializer)
+            return block, self.fill(block, [(where, once)] * spec.repeat, value, scope, f"{path}.")
+        self.pending.append((block, spec.initializer, where))
+        output = self.fill(block, _items(spec, f"{where}.layers"), value, scope, f"{path}.")
+        if spec.residual:
+            self.read(value)
+            shapes = [getattr(each.example, "shape", None) for each in (value, output)]
+            if self.rows is not None and (shapes[0] != shapes[1] or None in shapes):
+                raise UsageError(
+                    f"{where} is residual, so it must end in the shape that it starts with, "
+                    f"but {self.given([value, output])}."
+                )
+        return block, output
+
+    def layer(self, spec: LayerSpec, values: list[Value], wire: Wire, where: str, path: str) -> tuple[nn.Module, Value]:
+        factory, at = _factory(spec, where), f"{where} ({spec.layer})"
+        for value in values:
+            self.read(value)
+        if factory is nn.MultiheadAttention and len(values) < 3:  # the last input is also the keys and the values
+            wire.sources += wire.sources[-1:] * (3 - len(values))
+            values = values + values[-1:] * (3 - len(values))
+        fewest, most = _arity(factory, spec.layer in BUILTIN)
+        if most == 1:
+            values = [self.join(values, wire, sizes.join_axis(_declared(spec, where)), at)]
+        elif not fewest <= len(values) <= most:
+            raise UsageError(f"{at} takes {fewest} inputs, but is given {len(values)}. Name them under inputs.")
+        examples = [each.example for each in values]
+        if self.rows is not None and spec.layer in BUILTIN and spec.layer not in ("Index", "Identity"):
+            if any(isinstance(each, tuple) for each in examples):
+                raise UsageError(f"{at} takes a tensor, but {self.given(values)}. {_TAKE_AN_ITEM}")
+            if (axes := sizes.expected_axes(factory)) and getattr(examples[0], "ndim", None) != len(axes):
+                advice = "Reshape, Unsqueeze or Embedding can add an axis."
+                raise UsageError(f"{at} takes [{', '.join(axes)}], but {self.given(values[:1])}. {advice}")
+        module = self.construct(spec, values, where)
+        self.pending.append((module, spec.initializer, where))
+        output = Value(f"layer {path}")
+        if self.rows is not None:
+            try:
+                output.example = _try_out(module, examples)
+            except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
+                inferred = sizes.input_sizes(_declared(spec, where), examples)
+                problem = sizes.mismatch(spec.arguments, inferred, self.given(values))
+                problem = problem or f"fails when {self.given(values)}: {first_line(error)}."
+                raise UsageError(f"{at} {problem}") from error
+        if not isinstance(output.example, Tensor) or not output.example.is_floating_point():
+            output.codes = values[0].codes
+        shape = "" if self.rows is None else sizes.describe(output.example, self.rows)
+        count = sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
+        self.network.summary.append(LayerSummary(path, type(module).__name__, shape, count))
+        return module, output
+
+    def construct(self, spec: LayerSpec, values: list[Value], where: str) -> nn.Module:
+        factory, declared = _factory(spec, where), _declared(spec, where)
+        inferred: dict[str, int | None] = {"num_embeddings": values[0].codes}
+        inferred |= sizes.input_sizes(declared, [each.example for each in values])
+        inferred |= dict.fromkeys(sizes.OUTPUT_SIZES, self.out_features if spec is self.head else None)
+        arguments = {key: value for key, value in spec.settings.items() if getattr(value, "when", True)}
+        if (arguments.get("num_embeddings") or float("inf")) < (values[0].codes or 0):
+            raise UsageError(
+                f"{where}.num_embeddings: is {arguments['num_embeddings']}, but {values[0].label} has "
+                f"{values[0].codes} codes. Leave it out to have it inferred."
+            )
+        for key in sizes.INFERRED:
+            if key not in declared or arguments.get(key) is not None:
+                continue
+            if inferred.get(key) is not None:
+                arguments[key] = inferred[key]
+            elif declared[key].default is inspect.Parameter.empty:
+                raise UsageError(f"{where}.{key}: {spec.layer} needs this argument: it cannot be inferred here.")
+        imports.check_arguments(_constructor(spec, where), arguments, where)
+        nested = {key: value for key, value in arguments.items() if isinstance(value, LayerSpec | NetworkSpec)}
+        arguments = {key: value for key, value in arguments.items() if key not in nested}
+        if spec.layer in BUILTIN:
+            arguments = convert_arguments(constructor(spec.layer), arguments, where)
+        arguments = imports.instantiate(arguments, where)
+        arguments |= {key: self.argument(part, values, f"{where}.{key}") for key, part in nested.items()}
+        try:
+            module = factory(**arguments)
+        except (RuntimeError, ValueError, TypeError, AssertionError, ArithmeticError) as error:
+            raise UsageError(f"{where} ({spec.layer}) cannot be built: {first_line(error)}.") from error
+        if not isinstance(module, nn.Module):
+            raise UsageError(f"{where}: {spec.layer} must make a torch.nn.Module, but made a {type(module).__name__}.")
+        return module
+
+    def argument(self, spec: LayerSpec | NetworkSpec, values: list[Value], where: str) -> nn.Module:
+        """A layer within a layer. It is initialized at once, because its owner may copy it."""
+        if isinstance(spec, NetworkSpec):
+            inputs = {} if self.rows is None else {"input": values[0].example}
+            return spec.build(inputs, initialize=self.initialize, where=f"{where}.layers")
+        module = self.construct(spec, values, where)
+        initializers.initialize(module, spec.initializer if self.initialize else {}, f"{where}.initializer")
+        return module
+
+    def join(self, values: list[Value], wire: Wire, axis: int | None, where: str) -> Value:
+        """The one input of a layer that takes one, however many it is given."""
+        if len(values) == 1:
+            return values[0]
+        for value in values:
+            self.read(value)
+        wire.join, wire.axis = True, axis
+        joined = Value("joining its inputs", codes=max((each.codes or 0 for each in values), default=0) or None)
+        try:
+            joined.example = None if self.rows is None else concatenate([each.example for each in values], axis)
+        except (RuntimeError, IndexError, AttributeError) as error:
+            raise UsageError(f"{where} cannot join its inputs: {self.given(values)}.") from error
+        return joined
+
+    def field(self, name: str, example: Tensor | None = None) -> Value:
+        return Value(f"field {name!r}", example, self.codes.get(name), name)
+
+    def find(self, name: str, scope: Mapping[str, Value], where: str) -> Value:
+        if found := scope.get(name) or self.fields.get(name):
+            return found
+        if self.rows is None:
+            return self.field(name)
+        hint = suggest(name, [*self.fields, *scope])
+        raise UsageError(f"{where}.inputs: there is no field or earlier layer {name!r}. {hint}")
+
+    def read(self, value: Value) -> None:
+        """Note that the network needs this value, if it is a field."""
+        if value.field is not None and value.field not in self.reads:
+            self.reads[value.field] = 0 if value.field == self.first.field else next(self.slots)
+
+    def slot(self, value: Value) -> int:
+        """Where a field or a named layer's output is kept during a forward pass."""
+        if value.wire is None:
+            self.read(value)
+            return self.reads[str(value.field)]
+        if value.wire.keep is None:
+            value.wire.keep = next(self.slots)
+        return value.wire.keep
+
+    def given(self, values: list[Value]) -> str:
+        shapes = (f"{each.label} gives {sizes.describe(each.example, self.rows)}" for each in dict.fromkeys(values))
+        return " and ".join(shapes)
+
+
+_TAKE_AN_ITEM = "Take an item of the tuple with {layer: Index, index: 0}."
+
+
+def _items(spec: NetworkSpec, where: str) -> Items:
+    return [(f"{where}[{index}]", item) for index, item in enumerate(spec.layers)]
+
+
+def _sized_from_last(items: Items) -> Iterator[LayerSpec]:
+    for where, item in reversed(items):
+        if item.when and isinstance(item, NetworkSpec) and item.repeat != 0:
+            yield from _sized_from_last(_items(item, f"{where}.layers"))
+        elif item.when and isinstance(item, LayerSpec) and _declared(item, where).keys() & sizes.OUTPUT_SIZES:
+            yield item
+
+
+def _factory(spec: LayerSpec, where: str) -> Any:
+    return imports.locate(spec.layer, f"{where}._target_") if "." in spec.layer else find_layer(spec.layer, where)
+
+
+def _constructor(spec: LayerSpec, where: str) -> Any:
+    return constructor(spec.layer) if spec.layer in BUILTIN else _factory(spec, where)
+
+
+def _declared(spec: LayerSpec, where: str) -> Mapping[str, inspect.Parameter]:
+    return imports.parameters(_constructor(spec, where)) or {}
+
+
+def _arity(factory: Any, builtin: bool) -> tuple[int, float]:
+    """The fewest and the most inputs of a layer. Those that torch's layers can do without are states and masks."""
+    if not hasattr(factory, "forward"):
+        return 1, 1
+    declared = list((imports.parameters(factory.forward) or {}).values())[1:]
+    named = [each for each in declared if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    fewest = max(sum(each.default is each.empty for each in named), 1)
+    if any(each.kind is each.VAR_POSITIONAL for each in declared):
+        return fewest, float("inf")
+    return fewest, fewest if builtin else max(len(named), 1)
+
+
+def _try_out(module: nn.Module, examples: list[Any]) -> Any:
+    """Run a layer in eval mode, and leave it and its inputs as they were."""
+    modes = [(each, each.training) for each in module.modules()]
+    buffers = {name: each.clone() for name, each in module.named_buffers() if not nn.parameter.is_lazy(each)}
+    with torch.no_grad():
+        output = module.eval()(*(each.clone() if isinstance(each, Tensor) else each for each in examples))
+    for name, saved in buffers.items():
+        owner, _, key = name.rpartition(".")
+        if not torch.equal(module.get_buffer(name), saved):
+            setattr(module.get_submodule(owner), key, saved)
+    for each, training in modes:
+        each.train(training)
+    return output

@@ -1,0 +1,165 @@
+"""An optimizer as data, bound to parameters later."""
+
+import fnmatch
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from runner import imports
+from runner.errors import UsageError, suggest
+from runner.spec.arguments import convert_arguments
+from runner.spec.base import Spec, dotted, first_line, plain
+from runner.typed import check
+
+OPTIMIZERS: dict[str, Any] = {
+    name: cls for name, cls in vars(torch.optim).items() if inspect.isclass(cls) and name != "Optimizer"
+}
+DEFAULT_GROUP = "default"
+
+
+@dataclass
+class OptimizerSpec(Spec):
+    """`target` is a dotted name. Each of `groups` has a `name`, patterns to `match`, and arguments of its own."""
+
+    target: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    where: str = field(default="optimizer", compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.target = f"torch.optim.{self.target}" if self.target in OPTIMIZERS else self.target
+        self.arguments, self.groups = plain(self.arguments, self.where), plain(self.groups, self.where)
+
+    @property
+    def builtin(self) -> bool:
+        return self.target.removeprefix("torch.optim.") in OPTIMIZERS
+
+    @property
+    def factory(self) -> Any:
+        return imports.locate(self.target, f"{self.where}._target_")
+
+    def accepts(self, name: str) -> bool:
+        """Whether `build` can be given this argument: the class takes it, and the user has not chosen it."""
+        given = [(key, value) for each in (self.arguments, *self.groups) for key, value in each.items()]
+        # torch has three implementations, and a user who asks for one rules out the others.
+        if name == "fused" and any(key in ("foreach", "differentiable") and value for key, value in given):
+            return False
+        chosen = any(key == name and value is not None for key, value in given)
+        return name in (imports.parameters(self.factory) or ()) and not chosen
+
+    def build(self, parameters: nn.Module | Iterable[Any], **extra: Any) -> torch.optim.Optimizer:
+        """From a module, named parameters or bare ones. The group of what no pattern matches comes first."""
+        arguments, own = self._checked()
+        if isinstance(parameters, nn.Module):
+            parameters = parameters.named_parameters(remove_duplicate=False)
+        parameters = parameters.items() if isinstance(parameters, dict) else parameters
+        named = [each if isinstance(each, tuple) else (None, each) for each in parameters]
+        taken: set[int] = set()
+
+        def take(candidates: Iterable[tuple[Any, nn.Parameter]]) -> list[nn.Parameter]:
+            fresh = {id(tensor): tensor for _, tensor in candidates if id(tensor) not in taken}
+            taken.update(fresh)
+            return list(fresh.values())
+
+        groups = []
+        for index, group in enumerate(self.groups):
+            at = f"{self.where}.groups[{index}].match"
+            if not (members := take(_matching(named, group["match"], at))):
+                raise UsageError(f"{at}: earlier groups take all that it matches. Put the narrower group first.")
+            groups.append({"name": group["name"], "params": members, **own[index]})
+        rest = take(named)
+        if not groups or any(each.requires_grad for each in rest):
+            groups.insert(0, {"name": DEFAULT_GROUP, "params": rest})
+        for group in groups:
+            group["params"] = [each for each in group["params"] if each.requires_grad]
+        try:
+            return self.factory(groups, **imports.instantiate(arguments, self.where) | extra)
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"{self.where} ({self.target}) cannot be built: {first_line(error)}.") from error
+
+    def _checked(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The arguments as the class wants them: the shared ones, and each group's."""
+        shared = self._convert(self.arguments, {}, self.where)
+        own = [{key: value for key, value in each.items() if key not in ("name", "match")} for each in self.groups]
+        return shared, [self._convert(each, shared, f"{self.where}.groups[{index}]") for index, each in enumerate(own)]
+
+    def _convert(self, arguments: dict[str, Any], shared: dict[str, Any], where: str) -> dict[str, Any]:
+        imports.check_arguments(self.factory, [*arguments, *shared], where, positional=1)
+        arguments = convert_arguments(self.factory, arguments, where)
+        if self.builtin and (complaint := self._complaint(shared | arguments)):
+            # torch checks no group's values and names no argument, so look for the one that it objects to.
+            rest = {key: {other: arguments[other] for other in arguments if other != key} for key in arguments}
+            key = next((key for key in reversed(arguments) if self._complaint(shared | rest[key]) != complaint), None)
+            raise UsageError(f"{where}.{key}: {complaint}." if key else f"{where}: {complaint}.")
+        return arguments
+
+    def _complaint(self, arguments: dict[str, Any]) -> str | None:
+        declared = imports.parameters(self.factory) or {}
+        for key, value in arguments.items():
+            if isinstance(default := declared[key].default, tuple) and len(value) != len(default):
+                return f"expected {len(default)} values, but got {list(value)}"
+        try:
+            self.factory([torch.zeros(1, 1, requires_grad=True)], **arguments)
+        except (ValueError, TypeError, RuntimeError) as error:
+            return first_line(error)
+        return None
+
+    def to_dict(self) -> dict[str, Any]:
+        groups = {"groups": self.groups} if self.groups else {}
+        return plain({"_target_": self.target} | self.arguments | groups, self.where)
+
+    @classmethod
+    def from_dict(cls, raw: Any, where: str = "optimizer") -> Self:
+        """torch's optimizers are checked in full here. Any other is imported and checked by `build`."""
+        raw = check(dict[str, Any] | str, plain(raw, where), where)
+        raw = {"optimizer": raw} if isinstance(raw, str) else raw
+        if ("optimizer" in raw) == ("_target_" in raw):
+            raise UsageError(f"{where}: needs either _target_, such as torch.optim.AdamW, or FATE's key optimizer.")
+        if "_target_" in raw:
+            target = dotted(raw.pop("_target_"), f"{where}._target_")
+            raw.pop("_partial_", None)  # a habit from Hydra, and true of every optimizer here
+        elif (kind := raw.pop("config_type", "pytorch")) != "pytorch":
+            raise UsageError(f"{where}.config_type: only pytorch is supported, but this is {kind!r}.")
+        elif (target := check(str, raw.pop("optimizer"), f"{where}.optimizer")) not in OPTIMIZERS:
+            raise UsageError(f"{where}: torch.optim has no optimizer {target!r}. {suggest(target, OPTIMIZERS)}")
+        groups = check(list[dict[str, Any]] | None, raw.pop("groups", None), f"{where}.groups") or []
+        names = [DEFAULT_GROUP]
+        for index, group in enumerate(groups):
+            at = f"{where}.groups[{index}]"
+            name = check(str, group.get("name"), f"{at}.name")
+            if name in names or not name or "." in name:
+                raise UsageError(f"{at}.name: needs a name without dots that no other group has, but is {name!r}.")
+            if not check(list[str] | str, group.get("match"), f"{at}.match"):
+                raise UsageError(f"{at}.match: needs a pattern of parameter names, such as 'head.*'.")
+            names.append(name)
+        spec = cls(target, raw, groups, where)
+        if spec.target.rpartition(".")[0] == "torch.optim":
+            spec._checked()
+        return spec
+
+    def to_fate(self) -> dict[str, Any]:
+        if self.groups or not self.builtin:
+            raise UsageError(f"{self.where}: FATE has only torch.optim's optimizers, and no parameter groups.")
+        named = {"optimizer": self.target.removeprefix("torch.optim."), "config_type": "pytorch"}
+        return plain(self.arguments | named, self.where)
+
+    @classmethod
+    def from_fate(cls, raw: Any, where: str = "optimizer") -> Self:
+        return cls.from_dict(raw, where)
+
+
+def _matching(named: list[tuple[Any, Any]], patterns: str | list[str], where: str) -> list[tuple[Any, Any]]:
+    """The parameters that any pattern matches, in the model's order. Frozen ones count, so freezing breaks no group."""
+    names = [name for name, _ in named if name is not None]
+    if named and not names:
+        raise UsageError(f"{where}: these parameters have no names to match. Pass named_parameters().")
+    matched: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not (found := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
+            raise UsageError(f"{where}: {pattern!r} matches no parameter. {suggest(pattern, names)}")
+        matched.update(found)
+    return [each for each in named if each[0] in matched]
