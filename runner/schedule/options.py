@@ -77,7 +77,7 @@ def build_scheduler(
         arguments = _complete(each.type, each.arguments, where, length, (monitor, mode))
         setter = setters[f"{where}.target"]
         schedule = ParamScheduler(setter, each.type, unit=each.unit, event=each.event, where=where, **arguments)
-        if isinstance(setter, Target):
+        if isinstance(setter, Target) and not each.code:  # The user's curve may not bear being tried out.
             _check_range(schedule, {slot.rule: slot.label for slot in setter.slots if slot.rule}, length)
         schedules[name] = schedule
     return Scheduler(schedules)
@@ -130,19 +130,16 @@ def _leaves(kind: Any, arguments: Mapping[str, Any], where: str) -> Iterator[tup
     if kind != "chain":
         yield kind, arguments, where
         return
-    for index, piece in enumerate(split_chain(_without_nulls(arguments), where)[0]):
+    for index, piece in enumerate(split_chain(arguments, where)[0]):
         yield from _leaves(*piece, f"{where}.curves[{index}]")
-
-
-def _without_nulls(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in arguments.items() if value is not None}
 
 
 def _complete(kind: Any, given: Mapping[str, Any], where: str, length: int, goal: tuple[str, str]) -> dict[str, Any]:
     """Fill in what a curve leaves to the run: its `length`, and its `goal`, the monitored metric and mode."""
     if is_dotted(kind):
         return {key: length if key == "length" and value is None else value for key, value in given.items()}
-    arguments = _without_nulls(given)
+    # Null stands for the default. A key that the curve does not have stays, to be refused.
+    arguments = {key: value for key, value in given.items() if value is not None or not _takes(kind, key, where)}
     # A trial of a few steps must not fail because it ends before the curve begins to move.
     if kind == "linear":
         start = typed.check(typed.Natural, arguments.get("step_constant", 0), f"{where}.step_constant")
@@ -173,5 +170,6 @@ def _check_range(schedule: ParamScheduler, rules: Mapping[typed.Rule, str], leng
         for n, value in zip(counts, schedule.preview(counts), strict=True):
             if not rule.holds(value):
                 raise UsageError(
-                    f"{schedule.where}: {label} must be {rule.text}, but the curve gives {value:g} at {schedule.unit} {n}."
+                    f"{schedule.where}: {label} must be {rule.text}, "
+                    f"but the curve gives {value:g} at {schedule.unit} {n}."
                 )

@@ -1,5 +1,6 @@
 """A directory of checkpoints: committing, pruning, and finding the newest sound one."""
 
+import contextlib
 import errno
 import json
 import logging
@@ -158,9 +159,9 @@ class Checkpoints:
         return [(step, sorted(path.glob("*"))) for step, path in self.committed().items()]
 
     def _clear_leftovers(self) -> None:
-        for path in self.directory.glob(".*"):
-            if _LEFTOVER.fullmatch(path.name):
-                _delete(path)
+        with contextlib.suppress(OSError):  # Whoever needs the listing reports that it cannot be had.
+            for name in filter(_LEFTOVER.fullmatch, self._names()):
+                _delete(self.directory / name)
 
 
 def _token() -> str:
