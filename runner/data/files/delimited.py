@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import dataclasses
 import io
 import itertools
 import re
@@ -12,7 +13,7 @@ import pyarrow.csv
 
 from runner.data.files import grid
 from runner.data.files.grid import Like, Row
-from runner.data.files.values import VALUE_MARKS, Conventions, Table, whole_if_possible
+from runner.data.files.values import VALUE_MARKS, Conventions, Table
 from runner.errors import UsageError
 
 MAX_ROW_BYTES = 16 << 20
@@ -31,6 +32,8 @@ def read_delimited(
     `reread` gives the text again, so that a table need not keep it for the sake of a message.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    if table.options.delimiter is None and [data[: _line_start(data, 2)].decode().strip()] in map(list, like):
+        table.options = dataclasses.replace(table.options, delimiter=_NONE)  # one text a line, commas and all
     data, delimiter, quote = _prepare(data, table)
     head = list(itertools.islice(_records(_head(data), delimiter, quote, table.path), grid.SAMPLE_ROWS))
     lines, rows = [line for line, _ in head], [row for _, row in head]
@@ -143,7 +146,7 @@ def _find_delimiter(head: bytes, quote: str, path: str) -> str:
             if width > 1 and (share > 0.5 or len(rows[0]) > 1 or len(rows[-1]) == len(rows[-2]) == width):
                 shares[delimiter] = max(share, shares.get(delimiter, 0))
     lines = [line for line in head.decode().split("\n") if line.strip() and not line.startswith("#")][:300]
-    if shares:
+    if shares and not re.match(r" *[-\d.]+  +[-\d.]+\s", lines[-1] if lines else ""):  # aligned, with a tab somewhere
         decimals = (
             len(lines) > 1 and "," not in lines[0] and all(re.fullmatch(r"-?[\d.]+(,\d+)?", x) for x in lines[1:])
         )
@@ -245,8 +248,7 @@ def _parse_regular(text: pa.Buffer, dialect: dict, width: int, floats: list[int]
     if len(grid.rows_equal(arrow, [""] * width)):
         return None  # a row of NA is data and a blank one is not, and only the text tells them apart
     table.conventions = Conventions(decimal=".")
-    columns = [whole_if_possible(cells) if cells.type == pa.float64() else cells for cells in arrow.columns]
-    return pa.table(columns, arrow.column_names)
+    return arrow
 
 
 def _parse_irregular(

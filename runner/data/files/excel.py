@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from runner.data.files import grid
 from runner.data.files.text import check_unpacked_size
-from runner.data.files.values import Table, whole_if_possible
+from runner.data.files.values import Table
 from runner.errors import UsageError, suggest
 
 # A formula with no stored result: a program wrote it, and no spreadsheet has opened the file since.
@@ -35,7 +35,7 @@ def read_excel(data: bytes, table: Table, like: grid.Like) -> None:
         values = [columns[position][frame.start + row] for row in kept]
         kinds = set(map(type, values))
         if float in kinds and kinds <= {int, float, type(None)}:
-            numbers = whole_if_possible(pa.array([value if value is None else float(value) for value in values]))
+            numbers = pa.array([value if value is None else float(value) for value in values])
             table.arrow = table.arrow.set_column(index, table.arrow.field(index).name, numbers)
 
 

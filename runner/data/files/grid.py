@@ -1,6 +1,7 @@
 """Find the table among the cells of a CSV file or a sheet: under titles, above totals, with or without a header."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Sequence
 
@@ -168,39 +169,33 @@ def _is_units(row: Row, body: list[Row]) -> bool:
 
 def _count_titles(rows: list[Row], width: int, like: Like) -> int:
     """How many rows stand above the table. One that could be data counts only if a clear header follows it."""
-    sure = 0
-    for index, row in enumerate(rows[:100]):
-        body = [each for each in rows[index + 1 : index + 60] if len(each) == width and any(each)]
-        fits = len(row) == width or (_filled(row) > 1 and abs(len(row) - width) == 1)
-        below = rows[index + 1] if index + 1 < len(rows) else []
-        if fits and any(row) and not _is_units(row, body[1:]) and _is_known(row, like):
+
+    def is_title(row: Row) -> bool:
+        if not any(row) or (is_comment(row) and (len(row) != width or row[0].startswith(("# ", "```")))):
+            return True
+        return len(row) < width and _filled(row) <= max(1, width // 3) and not is_value(row[0])
+
+    titles = len(list(itertools.takewhile(is_title, rows)))
+    for index, row in enumerate(rows[: titles + 20]):
+        if _filled(row) <= width / 2 or abs(len(row) - width) > (_filled(row) > 1):
+            continue
+        below = rows[index + 1 : index + 60]
+        body = [each for each in below if len(each) == width and any(each)]
+        if _is_known(row, like):
             return index
-        if fits and _filled(row) > width / 2 and not (index > sure and _is_units(row, body)):
-            # Names of column groups have gaps or repeats, and the names proper under them don't.
-            under = next((each for each in rows[index + 1 : index + 3] if any(each)), [])
-            outranked = (
-                len(under) == width
-                and under != row
-                and (len({*row, ""}) < len({*under, ""}) or is_comment(row) or not any(below))
-            )
-            if not (outranked and _names_values(under, body[1:]) and not _is_units(under, body[1:])):
-                if _names_values(row, body) or (index > sure and _is_text_header(row, body)):
-                    return index
-                if len(row) == width and (width > 2 or any(map(is_value, _over_values(row, body)))):
-                    break
-        if index == sure and (
-            not any(row)
-            or (is_comment(row) and (len(row) != width or width == 1 or row[0].startswith("# ")))
-            or (len(row) < width and _filled(row) <= max(1, width // 3) and not is_value(row[0]))
-        ):
-            sure += 1
-        elif index > sure + 20 or (len(row) == width and _filled(row) == width and not _over_values(row, body)):
-            break
-    return sure
-
-
-def _is_text_header(row: Row, body: list[Row]) -> bool:
-    return all(row) and not _over_values(row, body) and not _recurs(row, body)
+        if _names_values(row, body):
+            # Names of column groups have gaps or repeats, and a header's details end with a blank line.
+            outranked = len({*row, ""}) < len({*body[0], ""}) or is_comment(row) or not any(below[0])
+            if not (outranked and body[0] != row and _names_values(body[0], body[1:])) or _is_units(body[0], body[1:]):
+                return index
+        elif not is_title(row):
+            under_titles = all(each[0] and not is_value(each[0]) for each in rows[titles:index] if any(each))
+            clear = all(row) and not any(map(is_value, row)) and not _over_values(row, body) and not _recurs(row, body)
+            if body and clear and under_titles and all(_filled(each) < width for each in rows[titles:index]):
+                return index
+            if width > 2 or all(map(any, below[:8])):  # two cells may yet be a detail, such as "Exported, 2024"
+                break
+    return titles
 
 
 def _is_known(row: Row, like: Like) -> bool:

@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 
 _CURRENCY = r"(?:[A-Z]{0,2}\$|\p{Sc}|(?:USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD) )"
 # A unit that touches its number must be a known one, or else 11th and 12A would be numbers.
-_UNIT = r"(?: ?(?:%|\p{Sc}|°[CF]?|[mk]?g|[mck]m|ml|lbs?|ms)| \pL[\pL/]{0,9}[23]?)"
+_UNIT = r"(?: ?(?:%|\p{Sc}|°[CF]?|[mk]?g|[mck]m|ml|lbs?|ms)| \pL[\pL/]*[23]?)"
 _PARTS = (
     rf"^(?P<open>\(?)(?P<sign>[-+]?)(?P<currency>{_CURRENCY}?) ?(?P<inner>[-(]?)"
     rf"(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?\.?)(?P<power>(?:[eE][-+]?\d+)?)(?P<unit>{_UNIT}?)(?P<close>[-)]?)$"
@@ -55,7 +55,8 @@ def is_code(strings: pa.Array) -> bool:
     )
     if pc.any(pc.match_substring_regex(suspects, r"^0(?:\d+|[xX]\w+)$")).as_py():
         return True
-    return cast(suspects.filter(pc.match_substring_regex(suspects, r"^-?\d+$")), pa.int64()) is None
+    whole = suspects.filter(pc.match_substring_regex(suspects, r"^[-+]?\d+$"))
+    return cast(pc.ascii_ltrim(whole, "+"), pa.int64()) is None
 
 
 def cast(strings: pa.Array, kind: pa.DataType) -> pa.Array | None:

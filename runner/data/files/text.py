@@ -4,6 +4,7 @@ import codecs
 import gzip
 import os
 import re
+import unicodedata
 import zlib
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None, where: 
     """The text of a file, with every line end as "\\n". `where` is the config key that named the file."""
     label = f"{where}: {path}"
     data, _ = to_utf8(read_bytes(Path(path), where), encoding, label)
-    return data.decode()
+    return unicodedata.normalize("NFC", data.decode())
 
 
 def read_bytes(path: Path, where: str) -> bytes:

@@ -56,6 +56,7 @@ class _Reading:
     values: pa.Array
     proof: str | None = None  # the decimal mark or date order that the cells leave as the only one
     doubt: int | None = None  # else the first row whose value depends on it
+    mixed: bool = False  # some cells prove one mark or order, and some the other
     units: Collection[str] = ()
 
 
@@ -138,7 +139,7 @@ def _settle_conventions(
 
 def _typed(table: Table, name: str, cells: pa.ChunkedArray, is_text: bool) -> pa.ChunkedArray:
     if not (is_text or pa.types.is_string(cells.type)):
-        return _finite(table, name, cells)
+        return _whole(_finite(table, name, cells))
     strings = as_strings(cells)
     if not is_text and (values := _infer(table, name, strings)) is not None:
         return values
@@ -146,7 +147,8 @@ def _typed(table: Table, name: str, cells: pa.ChunkedArray, is_text: bool) -> pa
     strings = _blank(strings, ["", *(usual if table.options.missing is None else _marks(table))])
     if all(_bytes(chunk).max(initial=0) < 128 for chunk in strings.chunks):
         return strings
-    return pc.utf8_normalize(strings, "NFC")  # macOS writes an accent as a character of its own
+    # Equal words must be equal bytes: macOS writes an accent apart from its letter, and web pages have no-break spaces.
+    return pc.replace_substring(pc.utf8_normalize(strings, "NFC"), "\xa0", " ")
 
 
 def _infer(table: Table, name: str, strings: pa.ChunkedArray) -> pa.ChunkedArray | None:
@@ -175,13 +177,13 @@ def _infer(table: Table, name: str, strings: pa.ChunkedArray) -> pa.ChunkedArray
         good, strays = strings.filter(pc.invert(bad)), strings.filter(bad).drop_null()
         few_cells = len(strays) <= max(len(good) / 19, len(good) >= 4)
         few_words = len(pc.unique(strays)) <= 3 and len(pc.unique(good)) > 20
-        if not (few_cells or few_words):
+        if not (few_cells or few_words or reading.mixed):
             return None
     if len(reading.units) > 1:
         table.notes.append(f"Column {name!r} stays text, as it mixes the units {', '.join(list(reading.units)[:5])}.")
         return None
     values = _require(table, name, strings, kind, reading, "or list the column in data.fields as a category")
-    return _finite(table, name, values)
+    return _whole(_finite(table, name, values))
 
 
 def _kind(table: Table, sample: pa.ChunkedArray, share: float) -> str | None:
@@ -208,7 +210,7 @@ def _read_numbers(table: Table, strings: pa.ChunkedArray) -> _Reading:
                 proof = rf"^[-+]?(?:0?|\d{{4,}})[{mark}]\d|[{mark}](?:\d\d?|\d{{4,}})(?:$|[eE])"
                 proved = pc.any(pc.match_substring_regex(_sample(strings), proof)).as_py()
                 if proved or stated == mark:
-                    return _Reading(whole_if_possible(values), mark)
+                    return _Reading(values, mark)
     parts = numbers.split(strings.combine_chunks())
     ways = {mark: numbers.plain(parts, mark, table.options.thousands) for mark in stated or ".,"}
     reading = _choose(ways, table.conventions.decimal)
@@ -216,7 +218,7 @@ def _read_numbers(table: Table, strings: pa.ChunkedArray) -> _Reading:
     if values is None:
         values = reading.values.cast(pa.float64())
         infinite = pc.match_substring_regex(strings, "(?i)^[-+]?inf(inity)?$").fill_null(False)
-        values = whole_if_possible(pc.if_else(infinite, np.inf, values))
+        values = pc.if_else(infinite, np.inf, values)
     return dataclasses.replace(reading, values=values, units=numbers.units(parts))
 
 
@@ -240,12 +242,15 @@ _READERS = {"number": _read_numbers, "date": _read_dates}
 def _choose(ways: dict[str, pa.Array], known: str | None) -> _Reading:
     """The way to read a column that suits the most cells, or else the one known from elsewhere."""
     best, *others = sorted(ways, key=lambda way: ways[way].null_count)
-    if not others or ways[best].null_count < ways[others[0]].null_count:
+    if not others:
         return _Reading(ways[best], proof=best)
+    mixed = pc.coalesce(*ways.values()).null_count < ways[best].null_count
+    if ways[best].null_count < ways[others[0]].null_count:
+        return _Reading(ways[best], proof=best, mixed=mixed)
     if known in ways:
-        return _Reading(ways[known])
+        return _Reading(ways[known], mixed=mixed)
     row = pc.index(pc.not_equal(*ways.values()), True).as_py()
-    return _Reading(ways[best], doubt=row if row >= 0 else None)
+    return _Reading(ways[best], doubt=row if row >= 0 else None, mixed=mixed)
 
 
 def _require(
@@ -256,8 +261,9 @@ def _require(
     if reading.values.null_count > strings.null_count:
         bad = pc.and_(pc.is_null(reading.values), pc.is_valid(strings))
         row, count = pc.index(bad, True).as_py(), pc.sum(bad).as_py()
+        like = " written as the others are" if reading.mixed else ""
         raise UsageError(
-            f"{table.place(row, name)}: {strings[row].as_py()[:80]!r} is not a {kind}, in a column of {kind}s "
+            f"{table.place(row, name)}: {strings[row].as_py()[:80]!r} is not a {kind}{like}, in a column of {kind}s "
             f"({count:,} of {len(strings):,} cells are not). Correct it, or add it to data.read.missing if it marks "
             f"a missing value{fix and ', '}{fix}."
         )
@@ -287,9 +293,9 @@ def _require(
     return reading.values if isinstance(reading.values, pa.ChunkedArray) else pa.chunked_array([reading.values])
 
 
-def whole_if_possible(values: pa.ChunkedArray) -> pa.ChunkedArray:
+def _whole(values: pa.ChunkedArray) -> pa.ChunkedArray:
     """12.0 is 12: a program that meets one blank writes a whole column of integers so."""
-    whole = numbers.cast(values, pa.int64())
+    whole = numbers.cast(values, pa.int64()) if values.type == pa.float64() else None
     exact = whole is not None and (pc.max(pc.abs(values)).as_py() or 0) <= 2**53
     return whole if exact else values
 
