@@ -1,0 +1,75 @@
+"""How a user's module is told about the data, and handed a batch."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from runner.data.layout import PAD, Input
+from runner.data.schema import Schema
+from runner.errors import UsageError
+from runner.imports import parameters
+from runner.model.encoders import fixed_encoder, join
+from runner.task import Batch
+
+log = logging.getLogger(__name__)
+
+
+def offered(schema: Schema, out_features: int | None) -> dict[str, Any]:
+    """The arguments that a constructor gets if it names them. Those that the data leaves open keep their defaults."""
+    image = next((each for each in schema.inputs if each.kind == "image"), None)
+    tokens = next((each for each in schema.inputs if each.kind in ("text", "sequence")), None)
+    widths = [
+        sum(each.sizes) - len(each.sizes) if each.kind == "categories" else math.prod(each.shape)
+        for each in schema.inputs
+    ]
+    known = {
+        "schema": schema,
+        "in_features": sum(widths) or None,
+        "input_shape": schema.inputs[0].shape if len(schema.inputs) == 1 else None,
+        **dict.fromkeys(("in_channels", "in_chans"), image and image.shape[0]),
+        "vocab_size": tokens and tokens.sizes[0],
+        **dict.fromkeys(("out_features", "num_classes", "num_labels"), out_features),
+    }
+    return {name: value for name, value in known.items() if value is not None}
+
+
+class Caller(nn.Module):
+    """Calls a module, or a wrapper around it, with as much of a batch as the signature of its `forward` asks for."""
+
+    def __init__(self, module: nn.Module, schema: Schema) -> None:
+        super().__init__()
+        declared = parameters(module.forward) or {}
+        named = [name for name, each in declared.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        keys = [each.key for each in schema.inputs]
+        self.inputs: Sequence[Input] = schema.inputs
+        self.keywords: list[str] = []
+        self.whole = named[:1] == ["batch"]
+        self.masked = "attention_mask" in named and [each.kind for each in schema.inputs] == ["text"]
+        if set(keys) & set(named) or [each.kind.name for each in declared.values()] == ["VAR_KEYWORD"]:
+            # The target is held back: a module that is handed its labels may return its own loss, or learn to copy.
+            self.keywords = [name for name in named or keys if not schema.target or name != schema.target.key]
+        self.unread = [key for key in keys if self.keywords and not self.whole and key not in self.keywords]
+        self.encoders = nn.ModuleList(map(fixed_encoder, schema.inputs))
+
+    def check(self) -> None:
+        if self.unread:
+            log.warning("model: forward has no argument for the inputs %s, so it does not see them.", self.unread)
+        tokens = any(each.kind in ("text", "sequence") for each in self.inputs)
+        if not (self.whole or self.keywords) and (not self.inputs or (tokens and len(self.inputs) > 1)):
+            raise UsageError(
+                f"model: the inputs {[each.key for each in self.inputs]} cannot be joined into one tensor. "
+                "Name the arguments of forward after them, or take them all in one argument called batch."
+            )
+
+    def forward(self, module: Callable[..., Any], batch: Batch) -> Any:
+        if self.whole:
+            return module(batch)
+        if self.keywords:
+            return module(**{name: batch[name] for name in self.keywords if name in batch})
+        if len(self.inputs) > 1 or self.inputs[0].kind == "categories":
+            return module(join(list(self.encoders), batch))
+        tensor = batch[self.inputs[0].key]
+        return module(tensor, attention_mask=tensor != PAD) if self.masked else module(tensor)

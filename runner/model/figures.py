@@ -1,0 +1,40 @@
+"""A confusion matrix as a picture and as a table."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from runner.model.metrics import confusion
+from runner.task import Figure
+
+MOST_PICTURED = 1024
+MOST_TABULATED = 30
+"""With more labels than this, the table lists the commonest mistakes rather than every cell."""
+
+_WHITE, _BLUE = np.array([255, 255, 255]), np.array([8, 48, 107])
+
+
+def confusion_figures(predicted: np.ndarray, truth: np.ndarray, labels: Sequence[str]) -> dict[str, Figure]:
+    names = [*labels, "(unseen)"]
+    figures: dict[str, Figure] = {}
+    if len(labels) <= MOST_PICTURED:
+        counts = confusion(predicted, truth, len(labels))
+        counts = counts if counts[-1].any() else counts[:-1]
+        figures["confusion_matrix"] = _picture(counts)
+    if len(labels) <= MOST_TABULATED:
+        rows = [[name, *map(str, row)] for name, row in zip(names, counts, strict=False)]
+        figures["confusion_table"] = [["true \\ predicted", *labels], *rows]
+    else:
+        wrong = np.stack([np.maximum(truth, -1), predicted], 1)[predicted != truth]
+        pairs, times = np.unique(wrong, axis=0, return_counts=True)
+        commonest = np.argsort(-times, kind="stable")[:MOST_TABULATED]
+        rows = [[names[pairs[index, 0]], names[pairs[index, 1]], str(times[index])] for index in commonest]
+        figures["confusion_table"] = [["true", "predicted", "rows"], *rows]
+    return figures
+
+
+def _picture(counts: np.ndarray) -> np.ndarray:
+    """Each cell is as dark as its share of its true label's rows. The root keeps rare mistakes visible."""
+    shade = np.sqrt(counts / counts.sum(1, keepdims=True).clip(1))[..., None]
+    cell = max(1, 320 // len(counts))
+    return (_WHITE + shade * (_BLUE - _WHITE)).round().astype(np.uint8).repeat(cell, 0).repeat(cell, 1)

@@ -1,0 +1,100 @@
+"""The layers that the built-in models need beyond torch's. Any spec can use them by name."""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from runner.data.layout import PAD
+from runner.errors import UsageError
+from runner.spec.registry import register_layer
+
+
+class ConvStages(nn.Sequential):
+    """Stages of two 3x3 convolutions and a pooling, as many as bring the image's width, `in_features`, to 7 or less.
+
+    The first stage has `width` channels. They double with each further one, up to 8 times `width`.
+    """
+
+    def __init__(self, in_channels: int, in_features: int, width: int = 32, batch_norm: bool = True) -> None:
+        super().__init__()
+        for stage in range(max(1, ((in_features - 1) // 7).bit_length())):
+            channels = width * min(2**stage, 8)
+            for _ in range(2):
+                self.append(nn.Conv2d(in_channels, channels, 3, padding=1, bias=not batch_norm))
+                self.extend([nn.BatchNorm2d(channels), nn.ReLU()] if batch_norm else [nn.ReLU()])
+                in_channels = channels
+            self.append(nn.MaxPool2d(2, ceil_mode=True))
+
+
+class TextPool(nn.Module):
+    """Token ids, [..., length], to vectors, [..., 2 * width]. Padding has no part in the result.
+
+    One half is the mean of the tokens' vectors. The other is the maximum of a convolution, which sees word order.
+    """
+
+    def __init__(self, num_embeddings: int, width: int = 128, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(num_embeddings, width)
+        nn.init.normal_(self.embedding.weight, std=0.1)
+        self.dropout = nn.Dropout(dropout)
+        self.conv = nn.Conv1d(width, width, 3, padding=1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows = tokens.flatten(0, -2)
+        mask = (rows != PAD)[:, None]
+        vectors = self.dropout(self.embedding(rows)).transpose(1, 2) * mask
+        mean = vectors.sum(2) / mask.sum(2).clamp_min(1)
+        peak = (self.conv(vectors).relu() * mask).amax(2)
+        return torch.cat([mean, peak], 1).unflatten(0, tokens.shape[:-1])
+
+
+class Compare(nn.Module):
+    """[rows, n, width] to flat features: the n vectors, then |u - v| and u * v for each one and the next."""
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        parts = list(vectors.unbind(1))
+        return torch.cat(parts + [each for u, v in itertools.pairwise(parts) for each in ((u - v).abs(), u * v)], 1)
+
+
+class Positions(nn.Module):
+    """Adds a learnt vector to each position of [rows, length, features]. A shorter sequence uses the first ones."""
+
+    def __init__(self, sequence_length: int, in_features: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(0.02 * torch.randn(sequence_length, in_features))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.weight[: x.shape[1]]
+
+
+class CausalAttention(nn.Module):
+    """Self-attention in which a position sees only itself and those before it."""
+
+    def __init__(self, in_features: int, heads: int = 4) -> None:
+        super().__init__()
+        if heads < 1 or in_features % heads:
+            raise UsageError(f"model.heads: {heads} heads cannot share a width of {in_features}. Choose a divisor.")
+        self.heads = heads
+        self.project = nn.Linear(in_features, 3 * in_features)
+        self.merge = nn.Linear(in_features, in_features)
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = self.project(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return self.merge(mixed.transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Sequential):
+    """A transformer's two linear layers: out to `expansion` times the features, and back."""
+
+    def __init__(self, in_features: int, expansion: int = 4) -> None:
+        inner = expansion * in_features
+        super().__init__(nn.Linear(in_features, inner), nn.GELU(), nn.Linear(inner, in_features))
+
+
+OWN_LAYERS = {
+    each.__name__: register_layer(each)
+    for each in (ConvStages, TextPool, Compare, Positions, CausalAttention, FeedForward)
+}

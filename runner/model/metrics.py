@@ -1,0 +1,56 @@
+"""Scores of a whole set of predictions. One that is undefined is NaN."""
+
+import math
+
+import numpy as np
+
+
+def confusion(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
+    """Counts by true label (rows) and predicted label (columns). A further, last row holds the unseen labels."""
+    rows = np.where(truth < 0, classes, truth)
+    return np.bincount(rows * classes + predicted, minlength=(classes + 1) * classes).reshape(classes + 1, classes)
+
+
+def macro_f1(predicted: np.ndarray, truth: np.ndarray, classes: int) -> float:
+    """The mean F1 of the labels that occur or are predicted. The unseen ones count as one more, with an F1 of 0."""
+    truth = np.where(truth < 0, classes, truth)
+    hits = np.bincount(truth[predicted == truth], minlength=classes + 1)
+    both = np.bincount(truth, minlength=classes + 1) + np.bincount(predicted, minlength=classes + 1)
+    return float(np.mean(2 * hits[both > 0] / both[both > 0]))
+
+
+def macro_auc(probabilities: np.ndarray, truth: np.ndarray) -> float:
+    """The mean area under each label's ROC curve against the rest, for the labels that some but not all rows have."""
+    areas = []
+    for label, scores in enumerate(probabilities.T):
+        own = truth == label
+        positive, negative = scores[own], np.sort(scores[~own])
+        if len(positive) and len(negative):
+            # The two searches differ by the ties, so that a tie counts as half a win.
+            wins = negative.searchsorted(positive, "left").sum() + negative.searchsorted(positive, "right").sum()
+            areas.append(wins / (2 * len(positive) * len(negative)))
+    return float(np.mean(areas)) if areas else math.nan
+
+
+def classification(probabilities: np.ndarray, truth: np.ndarray, commonest: int) -> dict[str, float]:
+    predicted, classes = probabilities.argmax(1), probabilities.shape[1]
+    return {
+        "accuracy": float(np.mean(predicted == truth)),
+        "f1": macro_f1(predicted, truth, classes),
+        "auc": macro_auc(probabilities, truth),
+        "baseline_accuracy": float(np.mean(truth == commonest)),
+        "baseline_f1": macro_f1(np.full_like(truth, commonest), truth, classes),
+    }
+
+
+def regression(predicted: np.ndarray, truth: np.ndarray, mean: np.ndarray) -> dict[str, float]:
+    """Both arrays have a column for each output. R² is the mean over the columns that vary."""
+    varies = np.ptp(truth, axis=0) > 0
+    variance = truth.var(0)[varies]
+    scores = {}
+    for prefix, error in ("", predicted - truth), ("baseline_", mean - truth):
+        squared = np.square(error).mean(0)
+        scores[f"{prefix}rmse"] = math.sqrt(squared.mean())
+        scores[f"{prefix}mae"] = float(np.abs(error).mean())
+        scores[f"{prefix}r2"] = float(1 - np.mean(squared[varies] / variance)) if varies.any() else math.nan
+    return scores

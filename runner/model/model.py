@@ -1,0 +1,195 @@
+"""A module with its schema and its loss: how it is built from a config, called, and read."""
+
+import importlib
+import logging
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from runner.data.devices import move_to_device
+from runner.data.schema import Schema
+from runner.errors import UsageError
+from runner.imports import instantiate
+from runner.model.calling import Caller, offered
+from runner.model.encoders import FieldNetwork, find_fields, join
+from runner.model.layers import OWN_LAYERS
+from runner.model.objective import default_loss, output_size
+from runner.model.options import ModelOptions, parse_model
+from runner.model.trial import stand_in, without_trace
+from runner.spec.base import first_line
+from runner.spec.losses import LossSpec
+from runner.spec.network import NetworkSpec
+from runner.spec.registry import REGISTERED
+from runner.task import Batch
+
+log = logging.getLogger(__name__)
+
+
+class Model:
+    """`module` is what is trained. `spec` is what it was built from, or None if it is the user's own."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        schema: Schema,
+        loss: Any,
+        example: Batch | None = None,
+        spec: NetworkSpec | None = None,
+    ) -> None:
+        self.module, self.schema, self.loss = module, schema, loss
+        self.device = torch.device("cpu")
+        self._example, self._spec = example, spec
+        self._caller = None if spec else Caller(module, schema)
+        self._size = output_size(schema.target, loss)
+        self.gives_probabilities = isinstance(loss, nn.BCELoss)
+        """Whether the module ends in a softmax or a sigmoid, as far as `check` has found."""
+
+    @property
+    def builtin(self) -> bool:
+        """Whether a step runs none of the user's code."""
+        own_loss = self.loss is None or type(self.loss).__module__.startswith("torch.nn.")
+        return self._spec is not None and own_loss and not foreign_layers(self._spec)
+
+    def files(self) -> list[str]:
+        """The files that initializers read."""
+        return self._spec.files() if self._spec else []
+
+    def to(self, device: torch.device | str) -> Self:
+        self.device = torch.device(device)
+        for part in self.module, self.loss, self._caller:
+            if isinstance(part, nn.Module):
+                part.to(device)
+        return self
+
+    def summary(self) -> list[list[str]]:
+        """A table with a header row. Only a spec's has shapes, since a user's forward pass is not run for it."""
+        rows = [["layer", "type", "output", "parameters"]]
+        if isinstance(self.module, FieldNetwork):
+            layers: Any = self.module.layers
+            encoders = [(f"encoders.{at}", each) for at, each in enumerate(self.module.encoders) if _count(each)]
+            rows += [[path, type(each).__name__, "", f"{_count(each):,}"] for path, each in encoders]
+            rows += [[f"layers.{each.path}", each.layer, each.shape, f"{each.parameters:,}"] for each in layers.summary]
+        else:
+            rows += [
+                [path, type(each).__name__, "", f"{_count(each):,}"] for path, each in self.module.named_children()
+            ]
+        return [*rows, ["total", "", "", f"{_count(self.module):,}"]]
+
+    def output(self, module: Any, batch: Batch) -> Any:
+        """What `module` gives for a batch. It is `self.module`, or a wrapper or a copy of it."""
+        output = module(batch) if self._caller is None else self._caller(module, batch)
+        if not isinstance(output, Tensor):
+            output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
+        if self._size is None or not isinstance(output, Tensor):
+            return output
+        return (output[:, None] if output.ndim == 1 else output).float()
+
+    def decode(self, output: Tensor) -> Tensor:
+        """An output as each label's probability, or as numbers in the target's own units. `check` comes first."""
+        target = self.schema.target
+        if target is None or target.kind == "tensor":
+            return output
+        if target.kind == "number":
+            return output * output.new_tensor(target.scale) + output.new_tensor(target.center)
+        if self._size == 1:
+            second = output if self.gives_probabilities else output.sigmoid()
+            return torch.cat([1 - second, second], -1)
+        return output if self.gives_probabilities else output.softmax(-1)
+
+    def check(self, example: Batch | None = None) -> Any:
+        """Try the module on a batch, and refuse an output that does not fit the target. Returns the output."""
+        batch = move_to_device(example or self._example or stand_in(self.schema), self.device)
+        if self._caller:
+            self._caller.check()
+        try:
+            with without_trace(self.module, self.device):
+                output = self.output(self.module, batch)
+        except UsageError:
+            raise
+        except (RuntimeError, TypeError, ValueError, LookupError) as error:
+            shapes = {each.key: ["batch", *each.shape] for each in self.schema.inputs}
+            raise UsageError(
+                f"model: {type(self.module).__name__} fails on a batch of {shapes} "
+                f"with {type(error).__name__}: {first_line(error)}."
+            ) from error
+        if (target := self.schema.target) and self._size:
+            first = self.schema.inputs[0] if self.schema.inputs else None
+            rows = len(batch[first.key] if first else next(iter(batch.values())))
+            wanted = (rows, *(first.shape if first and target.kind == "sequence" else ()), self._size)
+            if not isinstance(output, Tensor) or output.shape != wanted:
+                given = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
+                advice = "Leave the last layer's size out" if self._spec else "Take out_features in its constructor"
+                raise UsageError(
+                    f"model: gives {given} for {rows} rows, but {target.name!r} with {type(self.loss).__name__} needs "
+                    f"{list(wanted)}. {advice} to have it inferred, and flatten any further axes."
+                )
+            if target.labels and not isinstance(self.loss, nn.BCELoss):
+                self.gives_probabilities = _are_probabilities(self.module, output)
+        return output
+
+
+def build_model(
+    model_config: Mapping[str, Any], loss_config: Any, schema: Schema, example: Batch | None, *, initialize: bool = True
+) -> Model:
+    """The model on the CPU. Without `initialize`, a spec's initializers are skipped, since weights will be loaded."""
+    options = parse_model(model_config)
+    for name in options.imports:
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            raise UsageError(f"model.imports: {error}. Is {name}.py in the working directory?") from error
+    loss = default_loss(schema.target) if loss_config is None else LossSpec.from_dict(loss_config).build()
+    size = output_size(schema.target, loss)
+    if options.target is None:
+        spec = NetworkSpec.from_dict(options.layers, where="model.layers")
+        module = _build_spec(spec, options, schema, example or stand_in(schema), size, initialize)
+        return Model(module, schema, loss, example, spec)
+    own = instantiate(options.target, "model", **offered(schema, size))
+    if not isinstance(own, nn.Module):
+        raise UsageError(
+            f"model._target_: {options.target['_target_']} gives a {type(own).__name__}, not an nn.Module."
+        )
+    return Model(own, schema, loss, example)
+
+
+def foreign_layers(spec: NetworkSpec) -> list[str]:
+    """The code that a spec names, apart from torch's layers and ours."""
+    return [name for name in spec.named_code() if name not in OWN_LAYERS or REGISTERED[name] is not OWN_LAYERS[name]]
+
+
+def _build_spec(
+    spec: NetworkSpec, options: ModelOptions, schema: Schema, example: Batch, size: int | None, initialize: bool
+) -> FieldNetwork:
+    if not schema.inputs:
+        raise UsageError("model.layers: the data has no tensor for a layer to read. Bring a module: model=custom.")
+    fields = find_fields(schema.inputs, options.embedding)
+    for item in spec.walk():
+        for name, kind, option in ("texts", "text column", "text"), ("images", "image", "cnn"):
+            if name in item.inputs and name not in fields.encoders and all(each.name != name for each in spec.walk()):
+                raise UsageError(
+                    f"model: reads {name}, as model={option} does, but the data has no {kind}. Try model=mlp."
+                )
+        if "tabular" not in fields.encoders and len(item.inputs) > 1:
+            item.inputs = [name for name in item.inputs if name != "tabular"]
+        if getattr(item, "layer", None) in ("Embedding", "EmbeddingBag"):
+            item.inputs = [f"codes:{name}" if f"codes:{name}" in fields.encoders else name for name in item.inputs]
+    with torch.no_grad():
+        examples = {name: join(encoders, move_to_device(example, "cpu")) for name, encoders in fields.encoders.items()}
+    network = spec.build(examples, out_features=size, initialize=initialize, sizes=fields.sizes, where="model.layers")
+    module = FieldNetwork(network, {name: fields.encoders[name] for name in network.reads})
+    read = {each.key for each in module.encoders}
+    if initialize and (unread := [each.key for each in schema.inputs if each.key not in read]):
+        log.warning("model.layers: no layer reads the inputs %s. The field 'features' holds them all.", unread)
+    return module
+
+
+def _count(module: nn.Module) -> int:
+    return sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
+
+
+def _are_probabilities(module: nn.Module, output: Tensor) -> bool:
+    if output.shape[-1] == 1:  # A single logit can well lie between 0 and 1.
+        return isinstance(list(module.modules())[-1], nn.Sigmoid)
+    return bool((output >= 0).all() and ((output.sum(-1) - 1).abs() < 1e-5).all())

@@ -1,0 +1,138 @@
+"""A loss joined to a target: what the network's output means, and what the loss's mean is taken over."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from runner.data.layout import UNSEEN, Target
+from runner.errors import UsageError
+from runner.task import Loss
+
+log = logging.getLogger(__name__)
+
+BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss)
+_BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
+_SUITED: dict[str, tuple[type, ...]] = {
+    "category": (*_BY_CLASS, *BINARY, nn.MultiMarginLoss),
+    "sequence": _BY_CLASS,
+    "number": (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
+}
+"""Those of torch's losses that can serve each kind of target. A number is standardised, which rules out the others."""
+
+
+def default_loss(target: Target | None) -> nn.Module | None:
+    return _SUITED[target.kind][0]() if target and target.kind in _SUITED else None
+
+
+def output_size(target: Target | None, loss: Any) -> int | None:
+    """The length of the last axis that the network must give, if the target decides it."""
+    if target is None or target.kind == "tensor":
+        return None
+    if target.kind == "number":
+        return len(target.center)
+    return 1 if isinstance(loss, BINARY) and len(target.labels) <= 2 else len(target.labels)
+
+
+def check_loss(loss: Any, target: Target) -> None:
+    name = type(loss).__name__
+    if loss is None:
+        raise UsageError(
+            f"loss: none can be chosen for {target.name!r}, which is neither a category nor a number. "
+            "Give one, such as loss=MSELoss."
+        )
+    if not type(loss).__module__.startswith("torch.nn."):
+        return
+    if (reduction := getattr(loss, "reduction", "mean")) in ("sum", "none"):
+        raise UsageError(
+            f"loss.reduction: is {reduction!r}, but batches, slices and ranks are added up from their means. "
+            "Leave it out or set it to mean."
+        )
+    if target.kind in _SUITED and not isinstance(loss, _SUITED[target.kind]):
+        raise UsageError(
+            f"loss: {name} does not suit {target.name!r}, which is a {target.kind}. Choose from "
+            f"{', '.join(each.__name__ for each in _SUITED[target.kind])}, or set the target's type in data.fields."
+        )
+    if isinstance(loss, BINARY) and len(target.labels) > 2:
+        raise UsageError(
+            f"loss: {name} tells two labels apart, but {target.name!r} has {len(target.labels)}. Use CrossEntropyLoss."
+        )
+    by_class = isinstance(loss, _BY_CLASS) and target.labels
+    if by_class and loss.weight is not None and loss.weight.shape != (len(target.labels),):
+        raise UsageError(
+            f"loss.weight: has {loss.weight.numel()} values, but needs one for each of the {len(target.labels)} "
+            f"labels of {target.name!r}, in this order: {list(target.labels[:12])}."
+        )
+
+
+def check_output(loss: Any, output: Any, are_probabilities: bool) -> None:
+    """Compare the loss with what a trial of the network gave."""
+    name = type(loss).__name__
+    if isinstance(loss, nn.BCELoss):
+        if isinstance(output, Tensor) and ((output < 0) | (output > 1)).any():
+            raise UsageError("loss: BCELoss takes probabilities. End the model in Sigmoid, or use BCEWithLogitsLoss.")
+    elif are_probabilities and isinstance(loss, (*_BY_CLASS, *BINARY)):
+        log.warning(
+            "model: ends in Softmax or Sigmoid, but %s takes logits or log-probabilities. "
+            "It will learn slowly, and its loss will stay high. Remove that last layer.",
+            name,
+        )
+    elif isinstance(loss, nn.NLLLoss) and isinstance(output, Tensor) and (output > 0).any():
+        raise UsageError("loss: NLLLoss takes log-probabilities. End the model in LogSoftmax, or use CrossEntropyLoss.")
+    if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
+        log.warning("loss: the parameters of %s are not trained. To train them, move them into the model.", name)
+
+
+def weighed(loss: Any, target: Target, *, training: bool) -> Callable[[Tensor, Tensor], Loss]:
+    """A function from the network's output and the batch's target to their `Loss`.
+
+    Its choices are made here, once, so that a training step makes none. Only evaluation meets unseen labels.
+    """
+
+    def plain(output: Tensor, truth: Tensor) -> Loss:
+        value = loss(output, truth)
+        return value if isinstance(value, Loss) else Loss(value)
+
+    def binary(output: Tensor, truth: Tensor) -> Loss:
+        # torch refuses BCELoss under autocast.
+        with torch.autocast(output.device.type, enabled=False):
+            return plain(output, truth.reshape(output.shape).to(output.dtype))
+
+    def by_class(output: Tensor, truth: Tensor) -> Loss:
+        counted = truth != loss.ignore_index
+        if not training:
+            counted &= truth != UNSEEN
+            truth = truth.masked_fill(~counted, loss.ignore_index)
+        weight = (counted if loss.weight is None else loss.weight[truth * counted] * counted).sum(dtype=output.dtype)
+        # torch's own mean, and its gradient, are NaN where the weight is zero.
+        shared = {"weight": loss.weight, "ignore_index": loss.ignore_index, "reduction": "sum"}
+        if type(loss) is nn.NLLLoss:
+            total = functional.nll_loss(output, truth, **shared)
+        else:
+            total = functional.cross_entropy(output, truth, label_smoothing=loss.label_smoothing, **shared)
+        return Loss(torch.where(weight > 0, total / weight.clamp_min(1e-12), 0.0), weight)
+
+    def by_class_or_plain(output: Tensor, truth: Tensor) -> Loss:
+        # A user's dataset may give probabilities rather than labels, and their mean is over the rows.
+        return (plain if truth.is_floating_point() else by_class)(output, truth)
+
+    def seen_only(output: Tensor, truth: Tensor) -> Loss:
+        seen = truth != UNSEEN
+        if not (count := int(seen.sum())):
+            return Loss(output.new_zeros(()), 0.0)
+        result = apply(output[seen], truth[seen])
+        return result if result.weight is not None else Loss(result.value, float(count), result.metrics)
+
+    apply = binary if isinstance(loss, BINARY) else plain
+    chosen = apply
+    if type(loss) in _BY_CLASS:
+        every_row_alike = training and target.kind == "category" and loss.weight is None and loss.ignore_index < 0
+        chosen = plain if every_row_alike else by_class_or_plain
+    elif target.labels and not training:
+        chosen = seen_only
+    if target.kind == "sequence":
+        return lambda output, truth: chosen(output.flatten(0, 1), truth.flatten())
+    return chosen

@@ -1,0 +1,75 @@
+"""A model as an ONNX graph: encoded inputs in, probabilities or the target's own units out."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.atomic import replacing
+from runner.errors import RunError
+from runner.imports import require
+from runner.model.model import Model
+from runner.model.trial import stand_in
+from runner.spec.base import first_line
+
+_INSTEAD = "Export it to a file that does not end in .onnx."
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model, self.module = model, model.module
+        self.keys = [each.key for each in model.schema.inputs]
+
+    def forward(self, inputs: list[Tensor]) -> Tensor:
+        return self.model.decode(self.model.output(self.module, dict(zip(self.keys, inputs, strict=True))))
+
+    def example(self, rows: int) -> list[Tensor]:
+        batch = stand_in(self.model.schema, rows)
+        return [batch[key] for key in self.keys]
+
+
+def write_onnx(model: Model, out: Path) -> None:
+    """Write the graph only if onnxruntime agrees with torch, on batches of other sizes than the traced one."""
+    _, _, runtime = (require(name, "onnx", "Exporting to ONNX") for name in ("onnx", "onnxscript", "onnxruntime"))
+    model.check()
+    graph, target = _Graph(model).eval(), model.schema.target
+    result = "probabilities" if target and target.labels else "prediction"
+    names = [f"input_{key}" if key == result else key for key in graph.keys]
+    disabled = logging.root.manager.disable
+    try:
+        # The exporter remarks at length on its own workings, and the comparison below is the judge of those.
+        logging.disable(logging.WARNING)
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                graph,
+                (graph.example(3),),
+                input_names=names,
+                output_names=[result],
+                dynamic_shapes=([{0: torch.export.Dim.DYNAMIC} for _ in names],),
+                dynamo=True,
+                verbose=False,
+            )
+        assert program is not None
+        program.model.metadata_props["labels"] = json.dumps(target.labels if target else [])
+        program.model.metadata_props["schema"] = json.dumps(model.schema.to_dict())
+        content = program.model_proto.SerializeToString()
+        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        examples = [graph.example(rows) for rows in (1, 7)]
+        answers = [session.run(None, dict(zip(names, map(Tensor.numpy, each), strict=True)))[0] for each in examples]
+    except Exception as error:  # The exporter and the runtime have no common base for their errors.
+        cause = first_line(error.__cause__ or error)
+        raise RunError(f"This model cannot be turned into ONNX: {cause}. {_INSTEAD}") from error
+    finally:
+        logging.disable(disabled)
+    unit = np.array(target.scale if target and target.scale else 1.0)
+    for example, answer in zip(examples, answers, strict=True):
+        expected = graph(example).detach().numpy()
+        if answer.shape != expected.shape or not np.allclose(answer / unit, expected / unit, rtol=1e-3, atol=1e-4):
+            raise RunError(f"onnxruntime and torch give different answers for this model. {_INSTEAD}")
+    with replacing(out) as scratch:
+        scratch.write_bytes(content)

@@ -1,0 +1,130 @@
+"""A trained model at work: rows in, labels or numbers out."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.data.layout import Split
+from runner.data.loader import Loader
+from runner.data.options import parse_data
+from runner.data.sources import read_inputs
+from runner.errors import RunError, UsageError
+from runner.model.model import Model
+from runner.model.sampling import continue_text
+from runner.model.trial import without_trace
+
+log = logging.getLogger(__name__)
+
+_MOST_ROWS, _MOST_VALUES = 128, 2**16
+"""The bounds of a batch."""
+
+
+class Predictor:
+    """What `runner.load` returns. `description` is the content of the run's `model.json`."""
+
+    def __init__(self, model: Model, description: dict[str, Any]) -> None:
+        self.model, self.description = model, description
+
+    def predict(self, rows: Any) -> list[dict[str, Any]]:
+        """A dict for each of `rows`, a path or Python rows, with `prediction`; a classifier's has `probabilities`."""
+        values, _ = self._run(rows)
+        target = self.model.schema.target
+        if target and target.kind == "category":
+            labels = target.labels
+            return [
+                {"prediction": labels[best], "probabilities": dict(zip(labels, row, strict=True))}
+                for best, row in zip(values.argmax(1).tolist(), values.tolist(), strict=True)
+            ]
+        return [{"prediction": value} for value in values.tolist()]
+
+    def write_predictions(self, file: str | Path, out: str | Path) -> int:
+        """Write `file`'s own columns and the predictions as CSV. Returns the number of rows."""
+        import pyarrow as pa
+
+        from runner.model.spreadsheet import write_csv
+
+        with writing(Path(out), [Path(file)]):
+            values, table = self._run(file)
+            target = self.model.schema.target
+            if target and target.kind == "category":
+                ours = {"prediction": pa.array(target.labels).take(values.argmax(1))}
+                for label, column in zip(target.labels, values.T, strict=True):
+                    ours[f"probability_{label}"] = pa.array(column.astype(np.float32))
+            elif len(flat := values.reshape(len(values), math.prod(values.shape[1:])).T) == 1:
+                ours = {"prediction": pa.array(flat[0])}
+            else:
+                ours = {f"prediction_{index}": pa.array(column) for index, column in enumerate(flat)}
+            names, columns = (table.column_names, table.columns) if table is not None else ([], [])
+            write_csv(Path(out), [*_set_apart(names, ours), *ours], [*columns, *ours.values()])
+        return len(values)
+
+    def _run(self, source: Any) -> tuple[np.ndarray, Any]:
+        """The decoded outputs, and the source's own columns."""
+        model, target = self.model, self.model.schema.target
+        with without_trace(model.module, model.device):
+            split, table = read_inputs(source, model.schema, parse_data(self.description["data"]))
+            if target and target.kind == "sequence":
+                model.check()
+                texts = [continue_text(model, model.module, prompt) for prompt in table.column(0).to_pylist()]
+                return np.array(texts, object), table
+            output = torch.cat(list(self._outputs(split)))
+        values = model.decode(output.double() if output.is_floating_point() else output)
+        if (spoilt := (~values.isfinite()).reshape(len(values), -1).any(1).nonzero()).numel():
+            raise RunError(
+                f"The model gives NaN or infinity for {len(spoilt):,} rows, the first being row {int(spoilt[0]) + 1}. "
+                "Check their values, and whether training diverged."
+            )
+        return (values.squeeze(1) if target and target.kind == "number" else values).numpy(), table
+
+    def _outputs(self, split: Split) -> Iterator[Tensor]:
+        """A kernel's rounding depends on the batch's size, so the module only ever gets batches of one size."""
+        model = self.model
+        values = sum(math.prod(each.shape) for each in model.schema.inputs)
+        size = min(_MOST_ROWS, 1 << max(_MOST_VALUES // max(values, 1), 1).bit_length() - 1)
+        for position, batch, rows in Loader(split, size, device=model.device, shuffle=False).one_pass():
+            for start in range(0, rows, size):  # The loader's last batch can be one row longer.
+                index = [min(row, rows - 1) for row in range(start, start + size)]
+                full = batch if rows == size else {key: _take(column, index) for key, column in batch.items()}
+                if position == start == 0 and not isinstance(found := model.check(full), Tensor):
+                    raise UsageError(f"model: to predict, it must give a tensor, not a {type(found).__name__}.")
+                yield model.output(model.module, full)[: rows - start].cpu()
+
+
+def _take(column: Any, index: list[int]) -> Any:
+    if isinstance(column, dict):
+        return {key: _take(each, index) for key, each in column.items()}
+    return column[index] if isinstance(column, Tensor) else [column[row] for row in index]
+
+
+def _set_apart(names: list[str], ours: Iterable[str]) -> Iterator[str]:
+    """The input's column names, with a prefix on those that ours would repeat."""
+    clashing, taken = set(ours), {*names, *ours}
+    for name in names:
+        new = name
+        while name in clashing and new in taken:
+            new = f"input_{new}"
+        if new != name:
+            log.info("The input's column %r is written as %r.", name, new)
+        taken.add(new)
+        yield new
+
+
+@contextlib.contextmanager
+def writing(out: Path, sources: Iterable[Path]) -> Iterator[None]:
+    """Refuse an output that would replace one of its sources, make its folder, and explain a failure to write."""
+    if out.is_dir():
+        raise UsageError(f"--out: {out} is a directory. Name a file.")
+    if out.exists() and any(each.exists() and out.samefile(each) for each in sources):
+        raise UsageError(f"--out: {out} is also an input, and would be lost. Name another file.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {out}: {error}. Check the free space and the permissions.") from error

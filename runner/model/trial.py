@@ -1,0 +1,65 @@
+"""Running a module to see what it does, where there may be no data and nothing may change."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from runner.data.layout import Input
+from runner.data.schema import Schema
+from runner.state.rng import RandomState
+from runner.task import Batch
+
+
+def stand_in(schema: Schema, rows: int = 2) -> Batch:
+    """Made-up inputs of the right shapes and types, the same each time."""
+    generator = torch.Generator().manual_seed(0)
+    batch: Batch = {each.name: [""] * rows for each in schema.columns if each.type == "raw"}
+    for each in schema.inputs:
+        dtype, shape = _dtype(each, schema), (rows, *each.shape)
+        if each.sizes:
+            batch[each.key] = torch.randint(2**31, shape, generator=generator) % torch.tensor(each.sizes)
+        elif dtype.is_floating_point:
+            batch[each.key] = torch.randn(shape, generator=generator).to(dtype)
+        else:
+            batch[each.key] = torch.ones(shape, dtype=dtype)
+    return batch
+
+
+def _dtype(each: Input, schema: Schema) -> torch.dtype:
+    """The detail of a user's own tensor starts with its dtype."""
+    column = schema.column(each.key) if each.kind == "tensor" else None
+    found = getattr(torch, column.detail.partition(" ")[0], None) if column else None
+    return found if isinstance(found, torch.dtype) else torch.float32
+
+
+@contextlib.contextmanager
+def rngs_kept(device: torch.device) -> Iterator[None]:
+    generators = RandomState(device)
+    state = generators.state_dict()
+    try:
+        yield
+    finally:
+        generators.load_state_dict(state)
+
+
+@contextlib.contextmanager
+def without_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """Evaluation mode without gradients. Modes, buffers and the global generators are put back afterwards."""
+    modes = [(each, each.training) for each in module.modules()]
+    buffers = [
+        (owner, name, buffer, buffer.clone())
+        for owner in module.modules()
+        for name, buffer in owner.named_buffers(recurse=False)
+        if not nn.parameter.is_lazy(buffer)
+    ]
+    with torch.no_grad(), rngs_kept(device):
+        try:
+            module.eval()
+            yield
+        finally:
+            for each, training in modes:
+                each.training = training
+            for owner, name, buffer, before in buffers:
+                setattr(owner, name, buffer.copy_(before) if buffer.shape == before.shape else before)
