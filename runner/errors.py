@@ -1,4 +1,4 @@
-"""The three ways in which a command ends early, and the wording that their messages share."""
+"""The ways in which a command ends early, and the wording that their messages share."""
 
 import difflib
 import signal
@@ -13,8 +13,29 @@ class RunError(RuntimeError):
     """A failure whose cause is known, such as a full disk or divergence: exit status 1, without a traceback."""
 
 
+class Diverged(RunError):
+    """The loss or the weights are no longer finite. A rerun would only do the same again."""
+
+    def __init__(self, step: int, cause: str) -> None:
+        super().__init__(step, cause)
+        self.step, self.cause = step, cause
+
+    def __str__(self) -> str:
+        return f"The run diverged at step {self.step}: {self.cause}. Try a lower optimizer.lr, or train.clip_norm=1."
+
+
+class TeamError(RunError):
+    """One rank failed on its own, so the job cannot go on. Only one rank is to `report` it."""
+
+    def __init__(self, message: str, report: bool = True) -> None:
+        super().__init__(message)
+        self.report = report
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, and whatever there was to save is saved: exit status 128 + `signum`."""
+
+    SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
     def __init__(self, signum: int) -> None:
         super().__init__(signum)

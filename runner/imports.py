@@ -96,20 +96,24 @@ def instantiate(node: Any, where: str, **offered: Any) -> Any:
     return target(*leading, **arguments)
 
 
-def bind(node: Mapping[str, Any], where: str, positional: int) -> Any:
+def bind(node: Mapping[str, Any], where: str, positional: int, **offered: Any) -> Any:
     """What a `_target_` node offers for calling later: an instance of a class, or a function with its keywords.
 
     A function is later given `positional` leading arguments. One that cannot take them is a factory, and is called now.
+    Either gets each of `offered` that its signature names and the node leaves out.
     """
     if "_target_" not in node:
         raise UsageError(f"{where}: needs a _target_, the dotted name of a class or a function.")
     target = locate(node["_target_"], f"{where}._target_")
-    keywords = [key for key in node if key not in ("_target_", "_partial_", "_args_")]
+    later = 0 if inspect.isclass(target) else positional
+    wanted = list(parameters(target) or ())[later:]
+    extras = {key: value for key, value in offered.items() if key in wanted and key not in node}
+    keywords = [key for key in (*node, *extras) if key not in ("_target_", "_partial_", "_args_")]
     free = [name for name in parameters(target) or () if name not in keywords]
     if not node.get("_partial_") and (inspect.isclass(target) or len(free) < positional):
-        return instantiate(node, where)
+        return instantiate(node, where, **offered)
     check_arguments(target, keywords, where, positional + len(node.get("_args_", [])))
-    return instantiate({**node, "_partial_": True}, where)
+    return functools.partial(instantiate({**node, "_partial_": True}, where), **extras)
 
 
 def named_code(node: Any) -> Iterator[str]:

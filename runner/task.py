@@ -1,4 +1,4 @@
-"""What a task and the training loop hand each other.
+"""What a user's code and the training loop hand each other.
 
 A task is any callable `task(model, batch)` that returns a mean loss, as a tensor or a `Loss`. It may also have:
 
@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,6 +24,8 @@ Batch: TypeAlias = dict[str, Any]
 
 Figure: TypeAlias = "str | Sequence[Sequence[str]] | np.ndarray"
 """Plain text, a table whose first row is its header, or a uint8 image of height, width and 3 colours."""
+
+Event = Literal["start", "before_step", "after_step", "after_validation", "after_epoch", "end"]
 
 Task: TypeAlias = "Callable[[Any, Batch], Tensor | Loss]"
 

@@ -58,6 +58,8 @@ class Loader:
         self.sharing = sharing or Sharing()
         self.waited = 0.0
         """Seconds spent waiting for batches so far."""
+        self.rows_served = 0
+        """The rows of all updates so far, over all ranks."""
         source = self.split.rows
         self.rows = count_rows(source)
         self._bounds = batch_bounds(self.rows or 0, batch_size)
@@ -96,6 +98,7 @@ class Loader:
             pieces = self.sharing.pieces(self.batch_size)
             for each in steps:
                 staged = self._from_stream(self._feed, each, [piece[:2] for piece in pieces], again=True)
+                self.rows_served += self.batch_size
                 yield Update([(batch, piece[2]) for batch, piece in zip(staged, pieces, strict=True)], self.batch_size)
             return
         if not self._bounds:
@@ -107,6 +110,7 @@ class Loader:
                 began = time.perf_counter()
                 update = Update([(next(feed), rows) for _, _, rows in plans[end - start]], end - start)
                 self.waited += time.perf_counter() - began
+                self.rows_served += update.rows
                 yield update
 
     def one_pass(self) -> Generator[tuple[int, Batch, int], None, None]:

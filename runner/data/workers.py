@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from runner.data.layout import Split
-from runner.errors import RunError, UsageError
+from runner.errors import Interrupted, RunError, UsageError
 from runner.task import Batch
 
 BITS = "__bits__"
@@ -88,7 +88,7 @@ class Reader(Dataset):
 
 def _start_worker(_: int) -> None:
     # A terminal or a cluster signals the whole process group; the main process alone decides when to stop.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in Interrupted.SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

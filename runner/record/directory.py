@@ -20,6 +20,7 @@ from runner.record.lock import RunLock
 
 log = logging.getLogger(__name__)
 
+RESULT_FORMAT = 1
 RUN_NAME = re.compile(r"[^.].*-[0-9a-f]{12}")
 SET_ASIDE = re.compile(r"\.old-\d+$")
 """How the name of a directory ends once `restart` has moved it."""

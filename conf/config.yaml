@@ -1,0 +1,56 @@
+# docs/configuration.md explains each key. Every key but `name` and `run` is part of a run's id, so changing a default
+# here would orphan users' runs: add an option instead, and list a new key in ADDED_KEYS (runner/record/identity.py).
+defaults:
+  - _self_
+  - data: digits
+  - model: mlp
+  - task: supervised
+  - optimizer: adamw
+  - scheduler: constant
+  - experiment: null
+
+name: null
+seed: 0
+loss: null
+callbacks: []
+
+train:
+  epochs: 30
+  max_steps: null
+  batch_size: 32
+  accumulate: 1
+  clip_norm: null
+  precision: fp32
+  ema: null
+  eval_every: null
+  monitor: val/loss
+  monitor_mode: auto
+  patience: null
+
+init:
+  source: null
+  weights: best
+  parts: [model]
+  strict: true
+  freeze: []
+
+run:
+  root: outputs
+  device: auto
+  threads: auto
+  workers: auto
+  placement: auto
+  eval_batch_size: auto
+  deterministic: true
+  graph: auto
+  compile: false
+  channels_last: auto
+  profile: false
+  resume: auto
+  pause_at: null
+  max_time: null
+  log_every: 100
+  checkpoint:
+    every_steps: null
+    every_seconds: auto
+    keep: 2

@@ -1,0 +1,22 @@
+app_name: runner
+header: ""
+footer: ""
+template: |
+  Train a model. Run the same command again, and it continues where it was, to the bit.
+
+  python -m runner [OVERRIDES]                        train, resume, or print a finished run's result
+  python -m runner -m a=1,2 b=x,y                     sweep
+  python -m runner inspect [OVERRIDES]                show the data, layers and schedules, without training
+  python -m runner list [ROOT] [--sort METRIC]        rank the runs under a folder (--json, --csv)
+  python -m runner evaluate RUN [FILE] [--json]       score the best weights on the test split, or on a file
+  python -m runner predict RUN FILE --out OUT.csv     predict each row of a file
+  python -m runner export RUN --out PATH              write a model that stands alone (.onnx for ONNX)
+  python -m runner convert JOB.json                   print a FATE job as an experiment
+
+  Choose an option with group=option. A conf/ in the working directory adds your own.
+
+  $APP_CONFIG_GROUPS
+  Change a value with key=value, or add one with +key=value.
+
+  $CONFIG
+  --hydra-help lists Hydra's own flags.

@@ -1,0 +1,164 @@
+"""From overrides to a checked `Job`, by way of Hydra."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
+
+from runner.config import Job
+from runner.errors import UsageError, suggest
+from runner.model.options import KNOBS
+from runner.record.identity import flatten, hashed, override_key
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+QUIET_HYDRA = (
+    # Hydra would write its own files and logs before a run is locked. As overrides, these hold for any primary config.
+    "hydra/help=runner",
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+    "hydra.output_subdir=null",
+    "hydra.run.dir=.",
+    "hydra.sweep.dir=${run.root}/.sweeps",
+    "hydra.sweep.subdir=.",
+)
+
+
+class Composer:
+    """Finds configs in `folders`, then in ./conf, then among the built-in ones, and leaves Hydra's globals alone."""
+
+    def __init__(self, folders: Sequence[str] = (), config_name: str = "config") -> None:
+        if os.getcwd() not in sys.path:
+            sys.path.insert(0, os.getcwd())  # The user's own modules, as `python -m` would find them.
+        if not isinstance(version.getbase(), version.Version):
+            version.setbase("1.3")
+        path = create_config_search_path(f"file://{BUILT_IN}")
+        for folder in folders:
+            if not os.path.isdir(folder):
+                raise UsageError(f"There is no config directory {folder}.")
+        for folder in map(Path, [*folders, "conf"]):
+            if folder.is_dir() and folder.resolve() != BUILT_IN:
+                path.prepend("user", f"file://{folder.resolve()}", anchor=SearchPathQuery(provider="main"))
+        self.hydra = Hydra(task_name="runner", config_loader=ConfigLoaderImpl(config_search_path=path))
+        self.config_name = config_name
+
+    def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
+        """The config with its `hydra` node."""
+        for override in overrides:
+            if (key := override_key(override)) in ("hydra.run.dir", "hydra.job.chdir"):
+                raise UsageError(f"{key}: a run's directory follows from its config. To move all runs, set run.root.")
+        with self.explaining(overrides):
+            return self.hydra.compose_config(self.config_name, [*QUIET_HYDRA, *overrides], mode)
+
+    def job(self, overrides: Sequence[str]) -> Job:
+        return as_job(self.compose(overrides))
+
+    @contextlib.contextmanager
+    def explaining(self, overrides: Sequence[str]) -> Iterator[None]:
+        """Turn Hydra's complaints into short messages."""
+        try:
+            yield
+        except MissingConfigException as error:
+            group, _, option = str(error.missing_cfg_file).rpartition("/")
+            if not group:
+                raise UsageError(str(error).partition("\n")[0]) from error
+            options = self.hydra.config_loader.get_group_options(group)
+            raise UsageError(f"{group}: there is no option {option!r}. {suggest(option, options)}") from error
+        except HydraException as error:
+            if found := re.match(r"Could not override '([^']+)'", str(error)):
+                raise UsageError(self._unknown_key(found[1], overrides)) from error
+            lines = [line for line in f"{error}\n{error.__cause__ or ''}".splitlines() if not line.startswith("See ")]
+            culprit = getattr(error, "override", None)
+            hint = [
+                f"Hydra cannot read {culprit!r}. An override is key=value; put odd text in quotes: 'key=\"a (b)\"'."
+            ]
+            raise UsageError("\n".join(hint if culprit else dict.fromkeys(filter(None, lines)))) from error
+        except (YAMLError, UnicodeDecodeError, OmegaConfBaseException) as error:
+            raise UsageError(f"A config file cannot be read: {' '.join(str(error).split())}") from error
+
+    def _unknown_key(self, key: str, overrides: Sequence[str]) -> str:
+        groups = self.hydra.list_all_config_groups()
+        choices = [each for each in overrides if override_key(each) in groups and "," not in each]
+        keys: list[str] = []
+        with contextlib.suppress(HydraException):
+            config = self.hydra.compose_config(self.config_name, choices, RunMode.RUN)
+            keys = [
+                each for each in flatten(_plain(config, resolve=False)) if each[:6] != "hydra." or key[:5] == "hydra"
+            ]
+        parent, _, last = key.rpartition(".")
+        near = [each for each in keys if each.rpartition(".")[2] == last] or [*keys, *groups]
+        siblings = [each for each in keys if parent and each.rpartition(".")[0] == parent]
+        hint = f"Did you mean {near[0]!r}?" if len(near) == 1 else suggest(key, siblings or near)
+        return f"{key}: there is no such key. {hint} To add a key that its option does not list, write +{key}=..."
+
+
+def _plain(config: DictConfig, **options: bool) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(config, **options))  # type: ignore[arg-type]
+
+
+def as_job(config: DictConfig) -> Job:
+    """Resolve and check a composed config: one with its `hydra` node, or the one that Hydra hands a task."""
+    if "hydra" in config:
+        HydraConfig.instance().set_config(config)
+    hydra = HydraConfig.get()
+    written = _plain(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), resolve=False)
+    _check_interpolations(written)
+    try:
+        raw = _plain(OmegaConf.create(written), resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise UsageError(
+            f"{error.full_key}: this key needs a value. Add {error.full_key}=... to the command."
+        ) from error
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    choices = {group: option for group, option in hydra.runtime.choices.items() if not group.startswith("hydra/")}
+    job = Job(raw, list(hydra.overrides.task), choices)
+    if job.config.name is None:
+        data = job.config.data_options
+        source = Path(data.paths()[0]).name.partition(".")[0] if data.paths() else choices.get("data")
+        job.config.name = raw["name"] = choices.get("experiment") or "-".join(
+            filter(None, [source, choices.get("model")])
+        )
+    return job
+
+
+def _texts(node: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(node, dict | list):
+        for name, item in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _texts(item, f"{key}.{name}".lstrip(".") if isinstance(node, dict) else f"{key}[{name}]")
+    elif isinstance(node, str) and "${" in node:
+        yield key, node
+
+
+def _check_interpolations(written: dict[str, Any]) -> None:
+    texts = dict(_texts(hashed(written), ""))
+    for key, text in texts.items():
+        for dots in re.findall(r"(?<!\\)\$\{\s*(?:oc\.select:\s*['\"]?)?(\.*)(?:now:|hydra\b|run\b|name\b)", text):
+            if len(dots) in (0, 1 + key.count(".") + key.count("[")):
+                raise UsageError(
+                    f"{key}: {text} may differ from one start to the next, so a rerun would not find its run. "
+                    "Only `name` and keys under `run` may depend on the clock, on Hydra's runtime or on each other."
+                )
+    model = written.get("model")
+    # A stored config.yaml has no interpolations left, and so cannot tell which keys its layers used.
+    if isinstance(model, dict) and "layers" in model and "_target_" not in model and texts:
+        used = set(re.findall(r"\w+", " ".join(texts.values())))
+        for key in model.keys() - {"layers", "imports", "embedding", *used}:
+            if key not in KNOBS:
+                raise UsageError(f"model.{key}: no layer uses this key. {suggest(key, model.keys() - {key})}")

@@ -1,0 +1,80 @@
+"""The entry point: which command was asked for, and the exit status."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from runner.cli.commands import COMMANDS
+from runner.cli.console import show_logs
+from runner.errors import Interrupted, RunError, TeamError, UsageError, suggest
+from runner.ranks import World
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0 finished or paused; 1 a failure; 2 a mistake in the config or data; 128 + N stopped by signal N."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    show_logs()
+    try:
+        with _leaving_at_signals():
+            return _dispatch(arguments)
+    except Interrupted as stop:
+        return _say(stop, 128 + stop.signum)
+    except UsageError as error:
+        return _say(error, 2)
+    except TeamError as error:
+        if error.report:
+            if error.__cause__:
+                traceback.print_exception(error.__cause__)
+            print(error, file=sys.stderr, flush=True)
+        else:
+            time.sleep(1)  # torchrun ends all ranks as soon as one exits, so let the reporting one speak first.
+        os._exit(1)  # Tearing down a broken process group can hang.
+    except RunError as error:
+        return _say(error, 1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # `runner list | head`
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(arguments: list[str]) -> int:
+    first = arguments[0] if arguments else ""
+    if first in COMMANDS:
+        COMMANDS[first](arguments[1:])
+        return 0
+    if first.isidentifier():
+        raise UsageError(f"There is no command {first!r}. {suggest(first, COMMANDS)} To train, give only overrides.")
+    from runner.cli.training import train
+
+    return train(arguments)
+
+
+def _say(message: BaseException, status: int) -> int:
+    """All ranks come here with the same message."""
+    world = World.from_environment()
+    if world.local_rank == 0:
+        print(message if status > 128 else f"Error: {message}", file=sys.stderr, flush=True)
+    else:
+        time.sleep(3)  # As above: rank 0 may still be on its way here.
+    return status
+
+
+@contextlib.contextmanager
+def _leaving_at_signals() -> Iterator[None]:
+    """Outside of training there is nothing to save, and a run survives being cut off at any instant. So: just leave."""
+
+    def leave(signum: int, _: Any) -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, f"\n{Interrupted(signum)}\n".encode())
+        os._exit(128 + signum)
+
+    before = {number: signal.signal(number, leave) for number in Interrupted.SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,83 @@
+"""The command without a name: Hydra's flags, and one run or a sweep."""
+
+import argparse
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hydra._internal.utils import get_args_parser
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from runner.cli.composing import QUIET_HYDRA, Composer, as_job
+from runner.cli.console import result_text, show_logs
+from runner.errors import UsageError
+from runner.experiment.launch import launch
+from runner.ranks import World
+
+
+def run(overrides: Sequence[str] = (), *, callbacks: Iterable[Any] = ()) -> dict[str, Any]:
+    """Do what `python -m runner` does with these overrides, and return result.json's content plus `dir`.
+
+    `callbacks` are attached beside the config's, but are no part of the run's id.
+    Raises `UsageError` for a mistake in the config or data, and `RunError` for a failure such as divergence.
+    """
+    if isinstance(overrides, str):
+        raise TypeError(f"overrides must be a list, such as {overrides.split()}.")
+    if not logging.getLogger().handlers:
+        show_logs()
+    return launch(Composer().job(list(overrides)), list(callbacks))
+
+
+def parse_flags(arguments: list[str]) -> tuple[Composer, argparse.Namespace, argparse.ArgumentParser]:
+    parser = get_args_parser()
+    parser.prog = "runner"
+    flags = parser.parse_intermixed_args(arguments)
+    if flags.experimental_rerun:
+        raise UsageError("--experimental-rerun is not needed: the same command finds its run and continues it.")
+    folders = [folder for folder in (flags.config_path, flags.config_dir) if folder]
+    return Composer(folders, flags.config_name or "config"), flags, parser
+
+
+def train(arguments: list[str]) -> int:
+    composer, flags, parser = parse_flags(arguments)
+    if _answer_flags(composer, flags, parser):
+        return 0
+    config = None if flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides else composer.compose(flags.overrides)
+    if config is None or config.hydra.mode == RunMode.MULTIRUN:
+        from runner.cli.sweeping import sweep
+
+        return sweep(composer, flags.overrides)
+    if config.hydra.callbacks or config.hydra.job.env_set:  # Only these are worth Hydra's composing once more.
+        composer.hydra.run(composer.config_name, _train_one, [*QUIET_HYDRA, *flags.overrides])
+    else:
+        _train_one(config)
+    return 0
+
+
+def _train_one(config: DictConfig) -> None:
+    result = launch(as_job(config))
+    if World.from_environment().leads:
+        print(result_text(result))
+
+
+def _answer_flags(composer: Composer, flags: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
+    """Hydra's flags that only print. False if there is none."""
+    hydra, name, given = composer.hydra, composer.config_name, flags.overrides
+    quiet = argparse.Namespace(**vars(flags) | {"overrides": [*QUIET_HYDRA, *given]})
+    with composer.explaining(given):
+        if flags.help:
+            hydra.app_help(name, parser, quiet)
+        elif flags.hydra_help:
+            hydra.hydra_help(name, parser, quiet)
+        elif flags.cfg:
+            hydra.show_cfg(name, quiet.overrides, flags.cfg, flags.package, flags.resolve)
+        elif flags.shell_completion:
+            hydra.shell_completion(name, given)
+        elif flags.info:
+            hydra.show_info(flags.info, name, given)
+        elif flags.resolve:
+            raise UsageError("--resolve goes with --cfg or --help.")
+        else:
+            return False
+    return True

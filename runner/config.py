@@ -1,0 +1,148 @@
+"""The config's types. Checking a config against them imports neither torch nor the user's code."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeAlias
+
+from runner import imports, typed
+from runner.data.options import DataOptions, parse_data
+from runner.errors import UsageError
+from runner.model.options import ModelOptions, parse_model
+from runner.schedule.options import parse_schedules
+from runner.task import Event
+from runner.typed import Count, Natural, NonNegative, Positive, Rule
+
+Auto: TypeAlias = Literal["auto"]
+Part: TypeAlias = Literal[
+    "model", "optimizer", "scaler", "ema", "scheduler", "progress", "best", "rng", "loader", "task", "loss", "callbacks"
+]
+
+_DURATION = r"(?:(\d+(?:\.\d+)?)d)?(?:(\d+(?:\.\d+)?)h)?(?:(\d+(?:\.\d+)?)m)?(?:(\d+(?:\.\d+)?)s)?"
+Duration = Annotated[str, Rule("seconds, or a time such as 90m or 3h30m", lambda t: t and re.fullmatch(_DURATION, t))]
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    epochs: Count | None = 30
+    max_steps: Count | None = None
+    batch_size: Annotated[int, Rule("at least 1, or -1 for the whole set", lambda n: n >= 1 or n == -1)] = 32
+    accumulate: Count = 1
+    clip_norm: Positive | None = None
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
+    ema: Annotated[float, Rule("above 0 and below 1", lambda decay: 0 < decay < 1)] | None = None
+    eval_every: Count | None = None
+    monitor: Annotated[str, Rule("a validation metric, such as val/loss", lambda m: m[:4] == "val/")] | None = (
+        "val/loss"
+    )
+    monitor_mode: Literal["auto", "min", "max"] = "auto"
+    patience: Count | None = None
+
+    def __post_init__(self) -> None:
+        if self.epochs is None and self.max_steps is None:
+            raise UsageError("train.epochs: a run needs a budget. Set this key, or train.max_steps.")
+        if 0 < self.batch_size < self.accumulate:
+            raise UsageError(
+                f"train.accumulate: {self.batch_size} rows cannot be cut into {self.accumulate} slices. "
+                "train.batch_size is the rows of a whole update, so raise it."
+            )
+        if self.patience and not self.monitor:
+            raise UsageError("train.patience: early stopping needs a metric to watch. Set train.monitor.")
+
+
+@dataclass(frozen=True)
+class InitOptions:
+    source: str | None = None
+    weights: Literal["best", "last"] = "best"
+    parts: Literal["all"] | list[Part] = field(default_factory=lambda: ["model"])
+    strict: bool = True
+    freeze: list[str | int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.source is None and self.parts != ["model"]:
+            raise UsageError("init.parts: there is nothing to take them from. Set init.source to a run's directory.")
+
+
+@dataclass(frozen=True)
+class CheckpointOptions:
+    every_steps: Count | None = None
+    every_seconds: NonNegative | Auto | None = "auto"
+    keep: Count = 2
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    root: str = "outputs"
+    device: str = "auto"
+    threads: Count | Auto = "auto"
+    workers: Natural | Auto = "auto"
+    placement: Literal["auto", "device", "host"] = "auto"
+    eval_batch_size: Count | Auto = "auto"
+    deterministic: bool = True
+    graph: bool | Auto = "auto"
+    compile: bool = False
+    channels_last: bool | Auto = "auto"
+    profile: bool = False
+    resume: Literal["auto", "force", "restart"] = "auto"
+    pause_at: Count | None = None
+    max_time: Positive | Duration | None = None
+    log_every: Count = 100
+    checkpoint: CheckpointOptions = CheckpointOptions()
+
+    @property
+    def max_seconds(self) -> float | None:
+        if not isinstance(self.max_time, str):
+            return self.max_time
+        parts = re.findall(f"^{_DURATION}$", self.max_time)[0]
+        return sum(float(part or 0) * seconds for part, seconds in zip(parts, (86400, 3600, 60, 1), strict=True))
+
+
+@dataclass(frozen=True)
+class SupervisedOptions:
+    metrics: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass
+class Config:
+    """Groups whose keys depend on the option chosen stay mappings here, and their own packages check them."""
+
+    data: dict[str, Any]
+    model: dict[str, Any]
+    optimizer: dict[str, Any]
+    name: str | int | float | None = None
+    seed: int = 0
+    task: dict[str, Any] = field(default_factory=dict)
+    loss: str | dict[str, Any] | None = None
+    scheduler: dict[str, Any] | None = None
+    callbacks: list[dict[str, Any]] = field(default_factory=list)
+    train: TrainOptions = TrainOptions()
+    init: InitOptions = field(default_factory=InitOptions)
+    run: RunOptions = RunOptions()
+
+    def __post_init__(self) -> None:
+        self.data_options: DataOptions = parse_data(self.data)
+        self.model_options: ModelOptions = parse_model(self.model)
+        self.schedules = parse_schedules(self.scheduler)
+        if "_target_" not in self.task:
+            typed.parse(SupervisedOptions, self.task, "task")
+        for index, callback in enumerate(self.callbacks):
+            typed.check(str, callback.get("_target_"), f"callbacks[{index}]._target_")
+            typed.check(Event | None, callback.get("event"), f"callbacks[{index}].event")
+
+    def named_code(self) -> list[str]:
+        """The dotted names of all code that the config brings in."""
+        groups = [self.model, self.optimizer, self.task, self.loss, self.callbacks]
+        curves = [name for schedule in self.schedules.values() for name in schedule.code]
+        return [*imports.named_code(groups), *self.data_options.named_code(), *self.model_options.imports, *curves]
+
+
+@dataclass
+class Job:
+    """A resolved config, with how it was asked for."""
+
+    raw: dict[str, Any]
+    overrides: list[str] = field(default_factory=list)
+    choices: dict[str, str | None] = field(default_factory=dict)
+    """The option chosen in each config group."""
+
+    def __post_init__(self) -> None:
+        self.config = typed.parse(Config, self.raw, "")

@@ -1,0 +1,1 @@
+"""A typed config in, a wired and restored Runner out."""

@@ -1,0 +1,130 @@
+"""Finding a job's run and taking hold of it. torch is imported only if there is something to train."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from runner import atomic
+from runner.config import Job
+from runner.errors import Diverged, RunError, UsageError
+from runner.ranks import World
+from runner.record.directory import RESULT_FORMAT, RunDirectory
+from runner.record.files import writing
+from runner.record.fingerprints import check_fingerprints, fingerprint_code, fingerprint_data
+from runner.record.identity import run_id
+from runner.record.lock import RunLock
+from runner.record.neighbours import describe_neighbour
+from runner.train.team import join
+
+log = logging.getLogger(__name__)
+
+
+def directory_of(job: Job) -> RunDirectory:
+    return RunDirectory.find(os.path.expanduser(job.config.run.root), job.config.name, run_id(job.raw))
+
+
+def launch(job: Job, callbacks: Sequence[Any] = (), *, in_sweep: bool = False) -> dict[str, Any]:
+    """Train, resume, or look up a finished run. Returns result.json's content plus `dir`, on every rank."""
+    began = time.monotonic()
+    team = join(World.from_environment())
+    with team.failing_as_one(), contextlib.ExitStack() as held:
+        path, result = team.from_leader(lambda: _claim(job, held, in_sweep))
+        if result is None:
+            from runner.experiment.attempt import attempt
+
+            result = attempt(job, RunDirectory(path), team, callbacks, began)
+    return result | {"dir": path}
+
+
+def settled_result(job: Job, directory: RunDirectory) -> dict[str, Any] | None:
+    """The result of a run that needs no more work. Raises for one that diverged, or whose data or code has changed."""
+    result = directory.read_result() or {}
+    if isinstance(result.get("format"), int) and result["format"] > RESULT_FORMAT:
+        raise RunError(f"{directory} was written by a newer release of runner. Upgrade to open it.")
+    finished, diverged = result.get("status") == "finished", result.get("reason") == "diverged"
+    if not finished and not diverged:
+        return None
+    _check_changes(job, directory, finished=True)
+    if diverged:
+        raise RunError(
+            f"{result.get('error')} It is not tried again, unless you add run.resume=restart. See {directory}"
+        )
+    return result
+
+
+def _claim(job: Job, held: contextlib.ExitStack, in_sweep: bool) -> tuple[str, dict[str, Any] | None]:
+    """The run's path, and its result if it has finished. If not, the run is locked until `held` closes."""
+    directory = directory_of(job)
+    if job.config.run.resume == "restart":
+        directory.restart()
+        directory = directory_of(job)
+    result = settled_result(job, directory)  # Without the lock, so that a read-only directory will do.
+    if result is None:
+        lock = held.enter_context(RunLock(directory))
+        result = settled_result(job, directory)  # Another process may have finished it meanwhile.
+    if result is not None:
+        if not in_sweep:
+            log.info("This run has already finished, so there is nothing to train.")
+        return str(directory), result
+    held.enter_context(_recording_failure(directory, lock))
+    held.enter_context(_logging_to(directory))
+    with writing(directory):
+        for folder in (directory.path, directory.weights):
+            atomic.remove_leftovers(folder)
+    _check_changes(job, directory, finished=False)
+    if lock.fresh and not in_sweep and (note := describe_neighbour(directory.path.parent, job.raw, job.overrides)):
+        log.info("%s", note)
+    return str(directory), None
+
+
+def _check_changes(job: Job, directory: RunDirectory, finished: bool) -> None:
+    config = job.config
+    data, code = fingerprint_data(config.data_options.paths()), fingerprint_code(config.named_code())
+    check_fingerprints(directory, data, code, finished=finished, force=config.run.resume == "force")
+
+
+@contextlib.contextmanager
+def _recording_failure(directory: RunDirectory, lock: RunLock) -> Iterator[None]:
+    """Note a failure in result.json. A config that turns out to be wrong leaves no directory behind."""
+    try:
+        yield
+    except Exception as error:
+        result = directory.read_result()
+        if (result is None or isinstance(error, UsageError)) and directory.discard(lock):
+            raise
+        if result and result["status"] == "running":
+            message = str(error) if isinstance(error, UsageError | RunError) else f"{type(error).__name__}: {error}"
+            ending = {"reason": "diverged", "step": error.step} if isinstance(error, Diverged) else {"reason": "error"}
+            with contextlib.suppress(RunError):  # The disk may be what failed.
+                directory.write_result(result | {"status": "failed", **ending, "error": message})
+        raise
+
+
+class _RunLog(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the write that matters."""
+
+
+@contextlib.contextmanager
+def _logging_to(directory: RunDirectory) -> Iterator[None]:
+    logger = logging.getLogger("runner")
+    with writing(directory.log):
+        handler = _RunLog(directory.log, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger.addHandler(handler)
+    level = logger.level
+    logger.setLevel(level or logging.INFO)
+    try:
+        yield
+    except Exception as error:
+        trace = None if isinstance(error, UsageError | RunError) else (type(error), error, error.__traceback__)
+        handler.handle(logger.makeRecord(logger.name, logging.ERROR, "", 0, "%s", (error,), trace))
+        raise
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
+        with contextlib.suppress(OSError):
+            handler.close()

@@ -1,0 +1,44 @@
+"""A run's parts, described in plain text."""
+
+from collections.abc import Sequence
+
+from runner.experiment.parts import Parts
+
+_BARS = "▁▂▃▄▅▆▇█"
+_POINTS = 40
+
+
+def data_lines(parts: Parts, most_columns: int | None = None) -> list[str]:
+    counts = {part: "a stream for" if rows is None else f"{rows:,}" for part, rows in parts.data.counts.items()}
+    header, *columns = parts.data.schema.describe()
+    if most_columns and len(columns) > most_columns:
+        hidden = len(columns) - most_columns
+        columns = [*columns[: most_columns - 1], [f"({hidden} more)", "", "`inspect` shows them all"], columns[-1]]
+    return [f"Rows: {', '.join(f'{rows} {part}' for part, rows in counts.items())}", *_table([header, *columns])]
+
+
+def model_lines(parts: Parts) -> list[str]:
+    parameters = list(parts.module.parameters())
+    total, frozen = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if not p.requires_grad)
+    return [f"Model: {total:,} parameters" + (f", {frozen:,} frozen" if frozen else ""), *_table(parts.model.summary())]
+
+
+def schedule_lines(parts: Parts) -> list[str]:
+    steps, per_epoch = parts.progress.steps, parts.progress.steps_per_epoch
+    rows = [["schedule", "target", "curve", "first", "highest", "last", ""]]
+    for name, curve in parts.scheduler.preview(steps, per_epoch, _POINTS).items():
+        options, values = parts.config.schedules[name], list(curve.values())
+        low, high = min(0, *values), max(values)
+        bars = "".join(_BARS[round((value - low) / (high - low or 1) * (len(_BARS) - 1))] for value in values)
+        target = options.target if isinstance(options.target, str) else options.target["_target_"]
+        numbers = [f"{value:.4g}" for value in (values[0], high, values[-1])]
+        rows.append([name, target, f"{options.type} by {options.unit}", *numbers, bars])
+    return [f"Budget: {steps:,} steps of {parts.loader.batch_size} rows, {per_epoch:,} in an epoch", *_table(rows)]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Aligned lines, or none for a header alone. A control character in a cell cannot steer the terminal."""
+    cells = [[cell if cell.isprintable() else ascii(cell) for cell in map(str, row)] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return lines if len(lines) > 1 else []

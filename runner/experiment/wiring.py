@@ -1,0 +1,179 @@
+"""Composing the Runner from its parts, and registering all that has state."""
+
+import copy
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from runner.data.devices import move_to_device
+from runner.data.loader import Update
+from runner.experiment.parts import MAIN, Parts, evaluation_losses
+from runner.record.directory import RunDirectory
+from runner.state.manager import AttributeWrapper, StateDictSource, StateManager
+from runner.train import backend, captured
+from runner.train.average import Average
+from runner.train.checkpointer import Checkpointer, RankRngs
+from runner.train.control import Control
+from runner.train.evaluation import Evaluator
+from runner.train.meter import Meter, Reading
+from runner.train.optimizers import OptimizerState
+from runner.train.parallel import distribute, share
+from runner.train.reporter import Reporter
+from runner.train.runner import Runner
+from runner.train.stepper import Stepper, Turn
+from runner.train.team import Team
+from runner.train.validation import Best, Validation
+
+log = logging.getLogger(__name__)
+
+
+class Wiring:
+    """`runner` steps eagerly and alone until `speed_up` is called."""
+
+    def __init__(
+        self, parts: Parts, directory: RunDirectory, team: Team, callbacks: Sequence[Any], id: str, began: float
+    ) -> None:
+        self.parts, self.team = parts, team
+        config, module, progress = parts.config, parts.module, parts.progress
+        train, run = config.train, config.run
+        for callback in callbacks:
+            parts.events.attach(callback)
+        self.callbacks = [*parts.callbacks, *callbacks]
+        self.stepper = self._stepper()
+        self.rngs = RankRngs(team, parts.device, config.seed)
+        facts = {"id": id, "name": config.name, "steps": progress.steps, "rows": parts.data.counts}
+        facts |= {"monitor": parts.monitor, "monitor_mode": parts.mode}
+        state, reporter = StateManager(), Reporter(directory, team, progress, parts.loader, run.log_every, facts)
+        self.runner = Runner(
+            model=module,
+            optimizers=parts.optimizers,
+            state=state,
+            scheduler=parts.scheduler,
+            loader=parts.loader,
+            stepper=self.stepper,
+            validation=Validation(
+                Evaluator(module, parts.task, evaluation_losses(parts.task, module), parts.device, team),
+                parts.evaluation_loader("val"),
+                parts.evaluation_loader("test"),
+                Best(parts.monitor, parts.mode, train.patience),
+                train.eval_every or progress.steps_per_epoch,
+                self.stepper.average,
+            ),
+            checkpointer=Checkpointer(state, directory, run.checkpoint.keep, reporter, module),
+            control=Control(
+                team,
+                run.checkpoint.every_steps,
+                run.checkpoint.every_seconds,
+                run.pause_at,
+                None if run.max_seconds is None else began + run.max_seconds,
+            ),
+            progress=progress,
+            meter=Meter(team, skips_overflows=train.precision == "fp16"),
+            reporter=reporter,
+            events=parts.events,
+        )
+        self._register(state)
+
+    def _stepper(self) -> Stepper:
+        parts, train = self.parts, self.parts.config.train
+        turns = [
+            Turn(
+                "" if phase.name == MAIN else f"{phase.name}/",
+                functools.partial(phase.loss, parts.module),
+                parts.optimizers[phase.name],
+                torch.amp.GradScaler(parts.device.type) if train.precision == "fp16" else None,
+            )
+            for phase in parts.phases
+        ]
+        return Stepper(
+            turns,
+            parts.loader.finish,
+            backend.autocaster(parts.device, train.precision),
+            train.clip_norm,
+            Average(parts.module, train.ema) if train.ema else None,
+            divided=train.accumulate > 1 or self.team.size > 1,
+            ranks=self.team.size,
+        )
+
+    def _register(self, state: StateManager) -> None:
+        """These names are part of the checkpoint format."""
+        parts, runner = self.parts, self.runner
+        turns = dict(zip(parts.optimizers, self.stepper.turns, strict=True))
+        stateful = [each for each in self.callbacks if isinstance(each, StateDictSource)]
+        sources = {
+            "model": parts.module,
+            "optimizer": _nested({name: OptimizerState(turn.optimizer, parts.module) for name, turn in turns.items()}),
+            "scaler": _nested({name: turn.scaler for name, turn in turns.items() if turn.scaler}),
+            "ema": self.stepper.average,
+            "loss": parts.model.loss,
+            "task": parts.task,
+            "callbacks": _nested({f"{index}-{type(each).__name__}": each for index, each in enumerate(stateful)}),
+            "scheduler": parts.scheduler,
+            "loader": parts.loader if isinstance(parts.data.train.rows, StateDictSource) else None,
+            "progress": parts.progress,
+            "meter": runner.meter,
+            "best": runner.validation.best,
+            "metrics": AttributeWrapper(runner, "metrics"),
+            "notes": AttributeWrapper(runner, "notes"),
+            "history": runner.reporter,
+            "rng": self.rngs,
+        }
+        for name, source in sources.items():
+            if isinstance(source, StateDictSource):
+                state.register(name, source)
+        self.schema = parts.data.schema.to_dict()
+        self.setting: dict[str, Any] = {}
+        """Whatever decides the last bits of the arithmetic."""
+        for name in ("schema", "setting"):
+            state.register(name, AttributeWrapper(self, name), write_only=True)
+
+    def speed_up(self) -> dict[str, bool]:
+        """Compile, distribute and capture the step, as far as is asked and possible. Returns which were done."""
+        compiled = self.parts.config.run.compile and self._compile()
+        if self.team.size > 1:
+            self._distribute()
+        self.runner.stepper = self._captured() if self.parts.config.run.graph is True else self.stepper
+        return {"compile": compiled, "graph": self.runner.stepper is not self.stepper}
+
+    def _compile(self) -> bool:
+        for name, schedule in self.parts.config.schedules.items():
+            if not str(schedule.target).startswith("optimizer."):
+                log.warning("run.compile: training uncompiled, as each value of scheduler.%s would compile anew.", name)
+                return False
+        torch.compiler.reset()  # What earlier runs of this process compiled must not count against this one.
+        for turn in self.stepper.turns:
+            turn.loss = backend.compiled(turn.loss)
+        return True
+
+    def _distribute(self) -> None:
+        parts = self.parts
+        share([*parts.module.parameters(), *parts.module.buffers()])
+        owners = [each for each in (parts.module, parts.task, parts.model.loss) if isinstance(each, StateDictSource)]
+        before = [copy.deepcopy(each.state_dict()) for each in owners]
+        distribute(self.stepper, move_to_device(parts.example, parts.device), rows=2, static=parts.builtin)
+        for owner, state in zip(owners, before, strict=True):
+            owner.load_state_dict(state)
+
+    def _captured(self) -> Callable[[Update], list[Reading]]:
+        device = self.parts.device
+        if reason := captured.obstacle(self.stepper, device):
+            log.warning("run.graph: training eagerly, because %s.", reason)
+            return self.stepper
+        return captured.CapturedStepper(self.stepper, captured.CudaRecorder(device), self._frozen, device)
+
+    def _frozen(self) -> list[Any]:
+        """What a CUDA graph would freeze although it can change: scheduled values, and what a callback may set."""
+        values = [schedule.value for _, schedule in self.parts.scheduler if not schedule.sets_lr]
+        groups = (group for optimizer in self.parts.optimizers.values() for group in optimizer.param_groups)
+        held = (value for group in groups for value in group.values()) if self.callbacks else ()
+        return values + [id(value) if isinstance(value, torch.Tensor | list) else value for value in held]
+
+
+def _nested(sources: dict[str, Any]) -> StateManager | None:
+    manager = StateManager()
+    for name, source in sources.items():
+        manager.register(name, source)
+    return manager if sources else None

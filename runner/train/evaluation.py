@@ -1,0 +1,98 @@
+"""Scoring a whole split, with every row counted once however many ranks share it."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.data.loader import Loader
+from runner.state.rng import RandomState, seed_all
+from runner.task import Figure, Task
+from runner.train.backend import allow_nondeterminism
+from runner.train.meter import Means, fetched
+from runner.train.parallel import share
+from runner.train.stepper import as_loss, readings_of
+from runner.train.team import Team
+
+
+@dataclass
+class Scores:
+    metrics: dict[str, float]
+    rows: int
+    outputs: tuple[Tensor, ...]
+
+
+@contextlib.contextmanager
+def rngs_kept(device: torch.device) -> Iterator[None]:
+    rngs = RandomState(device)
+    state = rngs.state_dict()
+    try:
+        yield
+    finally:
+        rngs.load_state_dict(state)
+
+
+@dataclass
+class Evaluator:
+    module: nn.Module
+    task: Any
+    losses: dict[str, Task]
+    """What to call on each batch, by the prefix of its metrics."""
+    device: torch.device
+    team: Team
+
+    def __call__(self, loader: Loader) -> Scores:
+        if self.team.size > 1:
+            share(self.module.buffers())  # Each rank has batch statistics of its own, and rank 0's are saved.
+        try:
+            batches = self._own_batches(loader)
+        except RuntimeError as error:
+            if not allow_nondeterminism(error):
+                raise
+            batches = self._own_batches(loader)
+        batches = sorted((batch for own in self.team.gather(batches) for batch in own), key=lambda batch: batch[0])
+        means = Means()
+        for _, _, readings, _ in batches:
+            for reading in readings:
+                means.add(*reading)
+        outputs = tuple(torch.cat(parts) for parts in zip(*(batch[3] for batch in batches), strict=True))
+        metrics = means.values()
+        if batches and hasattr(self.task, "score"):
+            with self._evaluating():
+                metrics |= {name: float(value) for name, value in self.task.score(*outputs).items()}
+        return Scores(metrics, sum(batch[1] for batch in batches), outputs)
+
+    def figures(self, scores: Scores | None) -> dict[str, Figure]:
+        if not self.team.leads or not hasattr(self.task, "figures") or (hasattr(self.task, "score") and not scores):
+            return {}
+        with self._evaluating():
+            return dict(self.task.figures(self.module, *(scores.outputs if scores else ())))
+
+    def _own_batches(self, loader: Loader) -> list[tuple[int, int, list[Any], list[Tensor]]]:
+        seen = []
+        with self._evaluating(), contextlib.closing(loader.one_pass()) as batches:
+            for position, batch, rows in batches:
+                losses = {prefix: as_loss(loss(self.module, batch)) for prefix, loss in self.losses.items()}
+                readings = [each for prefix, loss in losses.items() for each in readings_of(loss, rows, prefix)]
+                seen.append((position, rows, readings, [each for loss in losses.values() for each in loss.outputs]))
+        numbers = iter(fetched([reading for batch in seen for reading in batch[2]]))
+        return [
+            (position, rows, [next(numbers) for _ in readings], [each.cpu() for each in outputs])
+            for position, rows, readings, outputs in seen
+        ]
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Evaluation draws the same numbers each time, and none of those that training would have drawn."""
+        modes = [(each, each.training) for each in self.module.modules()]
+        self.module.eval()
+        try:
+            with rngs_kept(self.device), torch.no_grad():
+                seed_all(self.team.rank)
+                yield
+        finally:
+            for each, training in modes:
+                each.training = training

@@ -1,0 +1,30 @@
+"""How far a run has come."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Progress:
+    steps: int
+    """The budget."""
+    steps_per_epoch: int
+    step: int = 0
+    """Updates done."""
+    ended: str | None = None
+    """Why training is over, once it is."""
+
+    @property
+    def epoch(self) -> int:
+        """Epochs done."""
+        return self.step // self.steps_per_epoch
+
+    @property
+    def at_epoch_end(self) -> bool:
+        return self.step % self.steps_per_epoch == 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "ended": self.ended}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self.ended = state["step"], state["ended"]

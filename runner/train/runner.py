@@ -1,0 +1,149 @@
+"""The training loop."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from runner.data.loader import Loader, Update
+from runner.schedule.scheduler import Scheduler
+from runner.state.manager import StateManager
+from runner.train.checkpointer import Checkpointer
+from runner.train.control import Control
+from runner.train.evaluation import rngs_kept
+from runner.train.events import Events
+from runner.train.meter import Meter, Reading
+from runner.train.progress import Progress
+from runner.train.reporter import Reporter
+from runner.train.validation import Validation
+
+
+@dataclass
+class Runner:
+    """Composes a state manager, a scheduler and a loader. Callbacks are handed this object.
+
+    They may rely on `model`, `optimizers`, `step`, `epoch`, `rank`, `metrics`, `log`, `stop` and `pause`.
+    """
+
+    model: nn.Module
+    optimizers: Mapping[str, Optimizer]
+    state: StateManager
+    scheduler: Scheduler
+    loader: Loader
+    stepper: Callable[[Update], list[Reading]]
+    validation: Validation
+    checkpointer: Checkpointer
+    control: Control
+    progress: Progress
+    meter: Meter
+    reporter: Reporter
+    events: Events
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The latest value of everything that was logged."""
+    notes: dict[str, float] = field(default_factory=dict)
+    """What callbacks have logged since the last line."""
+
+    def run(self) -> dict[str, Any]:
+        """Train from the state that was restored until the run ends or pauses, and return its result."""
+        trained = self.progress.ended is not None
+        self._fire_aside("start")
+        pause = None if trained else self._train()
+        self.checkpointer.wait()
+        if pause:
+            return self.reporter.conclude("paused", pause)
+        scores, figures = self.validation.test_best()
+        self.metrics |= scores
+        self.reporter.test(scores, figures)
+        self._fire_aside("end")
+        return self.reporter.conclude("finished", self.progress.ended, scores)
+
+    def _train(self) -> str | None:
+        """Return the reason for a pause, or None at the end of training."""
+        progress = self.progress
+        self.control.begin(progress.step)
+        with self.reporter.showing(), contextlib.closing(self.loader.updates(progress.step, progress.steps)) as updates:
+            for update in updates:
+                self._fire("before_step")
+                self.meter.add(progress.step + 1, self.stepper(update))
+                scheduled = self.scheduler.values()
+                progress.step += 1
+                if progress.step == progress.steps:
+                    progress.ended = "completed"
+                self._fire("after_step")
+
+                validated = self.validation.due(progress)
+                logged = validated or self.reporter.due()
+                line = self._measure(scheduled, validated) if logged else {}
+                if progress.at_epoch_end:
+                    self._fire("after_epoch")
+                if progress.ended and not validated:  # A callback has just ended the run.
+                    line = self._measure(scheduled, validate=True) | line
+                if line:
+                    self.reporter.line(line | self.notes)
+                    self.notes.clear()
+
+                save, pause = self.control.decide(progress.step)
+                if save or progress.ended:
+                    self.checkpointer.save()
+                self.checkpointer.poll()
+                if progress.ended or pause:
+                    return None if progress.ended else pause
+        raise AssertionError("the last step ends the run")
+
+    def _measure(self, scheduled: Mapping[str, Any], validate: bool) -> dict[str, Any]:
+        line: dict[str, Any] = {f"train/{name}": mean for name, mean in self.meter.take().items()}
+        line |= {f"schedule/{name}": value for name, value in scheduled.items()}
+        self.metrics |= line
+        if validate:
+            scores, figures = self.validation.validate(self.progress)
+            self.reporter.figures(figures)
+            line |= scores
+            self.metrics |= scores
+            if scores:
+                self.scheduler.observe(scores)
+            if self.validation.best.exhausted:
+                self.stop("early_stop")
+            self._fire("after_validation")
+        return line
+
+    def _fire(self, event: str) -> None:
+        self.scheduler.apply(event, self.progress.step, self.progress.epoch)
+        for listener in self.events.listeners[event]:
+            listener(self)
+
+    def _fire_aside(self, event: str) -> None:
+        """For the events that come again in each attempt, and so must not move the training RNGs."""
+        with rngs_kept(self.loader.device):
+            for listener in self.events.listeners[event]:
+                listener(self)
+
+    @property
+    def step(self) -> int:
+        """Updates done."""
+        return self.progress.step
+
+    @property
+    def epoch(self) -> int:
+        """Epochs done."""
+        return self.progress.epoch
+
+    @property
+    def rank(self) -> int:
+        return self.control.team.rank
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Add numbers to the next line of metrics.jsonl, and to TensorBoard."""
+        numbers = {name: float(value) for name, value in values.items()}
+        self.notes |= numbers
+        self.metrics |= numbers
+
+    def stop(self, reason: str = "stopped") -> None:
+        """Finish the run after this step. Under torchrun, every rank must call this at the same step."""
+        self.progress.ended = self.progress.ended or reason
+
+    def pause(self, reason: str = "paused") -> None:
+        """Save and leave after this step. The same command continues from there."""
+        self.control.wish = self.control.wish or reason

@@ -1,0 +1,128 @@
+"""One optimizer update: forward, backward, clipping, the optimizer and the moving average."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from runner.data.loader import Update
+from runner.errors import UsageError
+from runner.task import Batch, Loss
+from runner.train.average import Average
+from runner.train.backend import allow_nondeterminism
+from runner.train.meter import Reading
+
+_NOTHING = contextlib.nullcontext()
+
+
+def as_loss(outcome: Any) -> Loss:
+    loss = outcome if isinstance(outcome, Loss) else Loss(outcome)
+    if not isinstance(loss.value, Tensor) or loss.value.ndim:
+        got = (
+            f"a tensor of shape {list(loss.value.shape)}" if isinstance(loss.value, Tensor) else type(outcome).__name__
+        )
+        raise UsageError(f"task: expected the batch's mean loss, as a scalar tensor or a runner.Loss, but got {got}.")
+    return loss
+
+
+def readings_of(loss: Loss, rows: int, prefix: str = "") -> list[Reading]:
+    weight = rows if loss.weight is None else loss.weight
+    readings = [Reading(prefix + "loss", loss.value.detach(), weight)]
+    for name, mean in loss.metrics.items():
+        readings.append(Reading(prefix + name, mean.detach() if isinstance(mean, Tensor) else mean, weight))
+    return readings
+
+
+@dataclass
+class Turn:
+    """A phase, ready to run."""
+
+    prefix: str
+    loss: Callable[[Batch], Any]
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler | None = None
+    unsynced: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """Within this, a backward pass keeps its gradients on this rank."""
+    parameters: list[nn.Parameter] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
+
+
+@dataclass
+class Stepper:
+    turns: Sequence[Turn]
+    finish: Callable[[Batch], Batch]
+    autocast: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    clip_norm: float | None = None
+    average: Average | None = None
+    divided: bool = False
+    """Whether an update can come in several pieces: accumulation slices, or the shares of ranks."""
+    ranks: int = 1
+
+    def __call__(self, update: Update) -> list[Reading]:
+        batches = [(self.finish(staged), rows) for staged, rows in update.pieces]
+        readings = []
+        for turn in self.turns:
+            readings += self.gradients(turn, batches, update.rows)
+            self._descend(turn)
+        if self.average:
+            self.average.update()
+        return readings
+
+    def gradients(self, turn: Turn, batches: list[tuple[Batch, int]], rows: int) -> list[Reading]:
+        """Leave the gradient of the whole update's mean loss on the turn's parameters."""
+        try:
+            return self._gradients(turn, batches, rows)
+        except RuntimeError as error:
+            if not allow_nondeterminism(error):
+                raise
+        return self._gradients(turn, batches, rows)
+
+    def _gradients(self, turn: Turn, batches: list[tuple[Batch, int]], all_rows: int) -> list[Reading]:
+        for parameter in turn.parameters:
+            parameter.grad = None
+        readings, weights = [], []
+        for position, (batch, rows) in enumerate(batches, start=1):
+            with turn.unsynced() if position < len(batches) else _NOTHING:
+                with self.autocast():
+                    loss = as_loss(turn.loss(batch))
+                value = loss.value
+                if self.divided:
+                    weight = rows if loss.weight is None else loss.weight * bool(rows)
+                    value = value * (weight * (self.ranks / all_rows))  # Ranks average their gradients.
+                    if loss.weight is not None:
+                        weights.append(weight)
+                if turn.parameters:
+                    value = turn.scaler.scale(value) if turn.scaler else value
+                    value.backward(inputs=turn.parameters if len(self.turns) > 1 else None)
+            if rows:
+                readings += readings_of(loss, rows, turn.prefix)
+        if weights and turn.parameters:
+            self._reweigh(turn, weights, all_rows)
+        return readings
+
+    def _reweigh(self, turn: Turn, weights: list[Any], rows: int) -> None:
+        """The pieces were divided by the rows, as their total weight was not yet known. Now it is."""
+        total = sum(weights, torch.zeros((), device=turn.parameters[0].device))
+        if self.ranks > 1:
+            dist.all_reduce(total)
+        gradients = [each.grad for each in turn.parameters if each.grad is not None]
+        torch._foreach_mul_(gradients, torch.where(total > 0, rows / total, 0.0))
+
+    def _descend(self, turn: Turn) -> None:
+        if not turn.parameters:
+            return
+        if self.clip_norm is not None:
+            if turn.scaler:
+                turn.scaler.unscale_(turn.optimizer)
+            nn.utils.clip_grad_norm_(turn.parameters, self.clip_norm)
+        if turn.scaler:
+            turn.scaler.step(turn.optimizer)
+            turn.scaler.update()
+        else:
+            turn.optimizer.step()
