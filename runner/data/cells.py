@@ -77,7 +77,7 @@ def spelling(values: Any) -> Any:
         return pc.replace_substring_regex(values.cast(pa.string()), r"( 00:00:00)?(\.0+)?Z?$", "", max_replacements=1)
     words = pc.replace_substring_regex(values.cast(pa.string()), r"^(-?\d+)\.0+$", r"\1")
     lower = pc.ascii_lower(words)
-    return pc.if_else(pc.is_in(lower, pa.array(["true", "false"])), lower, words)
+    return pc.if_else(pc.is_in(lower, pa.array(["true", "false"], pa.string())), lower, words)
 
 
 def distinct(values: Any) -> tuple[np.ndarray, pa.Array]:

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, Subset, default_collate
 from runner.data.layout import UNSEEN, Input, Split, Target
 from runner.data.mapped import open_arrays
 from runner.data.options import CustomOptions
-from runner.data.schema import PARTS, TARGET, Column, Data, Schema
+from runner.data.schema import PARTS, TARGET, Column, Data, Schema, listing
 from runner.data.splits import sample, split_rows
 from runner.data.targets import MOST_LABELS, Labels, fit_target
 from runner.data.workers import host_rngs_kept, seed_host
@@ -201,7 +201,12 @@ def _fit_target(
         )
     target = Target(key, key, "category", tuple(map(str, classes or range(max(int(values.max()) + 1, 2)))))
     codes = _encode(target, values.tolist()).numpy()
-    return replace(target, counts=tuple(np.bincount(codes[codes >= 0], minlength=len(target.labels)).tolist()))
+    if len(outside := np.unique(values[codes == UNSEEN])):
+        raise UsageError(
+            f"data.classes: there are {len(classes)} classes, numbered from 0, but training examples have the label "
+            f"{listing([str(label) for label in outside])}. Correct the classes, or the labels."
+        )
+    return replace(target, counts=tuple(np.bincount(codes, minlength=len(target.labels)).tolist()))
 
 
 def _target_type(values: Any, has_classes: bool) -> str:

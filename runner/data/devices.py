@@ -9,12 +9,15 @@ from typing import Any
 import torch
 
 from runner.errors import UsageError, suggest
+from runner.ranks import World
 
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
     """The device that `run.device` names. "auto" is CUDA, then MPS, then the CPU; "cuda" is this rank's GPU."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        # MPS is one device, and gloo cannot reach it, so the processes of a distributed job use the CPU.
+        mps = torch.backends.mps.is_available() and not local_rank and World.from_environment().size == 1
+        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
     if not (match := re.fullmatch(r"(cpu|cuda|mps)(?::(\d+))?", name)):
         hint = "Did you mean 'cuda'?" if name.lower() == "gpu" else suggest(name, ["auto", "cpu", "cuda", "mps"])
         raise UsageError(f"run.device: there is no device {name!r}. {hint}")

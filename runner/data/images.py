@@ -16,6 +16,7 @@ from runner.data.schema import Data, Schema, listing
 from runner.data.splits import sample, split_rows
 from runner.data.targets import Labels
 from runner.errors import UsageError
+from runner.imports import require
 
 _PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _PARTS |= dict.fromkeys(("val", "valid", "validation"), "val")
@@ -53,6 +54,8 @@ def read(source: Any, schema: Schema, options: ImagesOptions, labelled: bool, wa
     import pyarrow as pa
 
     items = list(source) if isinstance(source, list | tuple) else [source]
+    if isinstance(source, list | tuple) and all(map(_is_picture, items)):
+        items = [require("PIL.Image", "images", "Resizing images").fromarray(item) for item in items]
     named = bool(items) and all(isinstance(item, str | os.PathLike) for item in items)
     if not (named or (items and hasattr(items[0], "getexif"))) or str(source).lower().endswith((".npy", ".npz")):
         return npy.read(source, schema, options, labelled, warnings)
@@ -64,6 +67,13 @@ def read(source: Any, schema: Schema, options: ImagesOptions, labelled: bool, wa
     examples = Examples(str(source) if labelled else "The images", Pictures(items, schema.inputs[0].shape), labels)
     own = pa.table({"path": [os.fsencode(item).decode(errors="replace") for item in items]}) if named else None
     return encode_examples(examples, schema, warnings), own
+
+
+def _is_picture(item: Any) -> bool:
+    """Whether it is an array as Pillow has them, which may be of any size."""
+    return (
+        isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.ndim > 1 and item.shape[2:] in ((), (3,), (4,))
+    )
 
 
 def _folder(path: str | Path, where: str) -> Path:

@@ -44,6 +44,7 @@ class TableSplitOptions(SplitOptions):
 class TextSplitOptions:
     val: Fraction = 0.05
     test: Fraction = 0.05
+    seed: int = 0  # has no effect on a split by position, but lets one override serve every source
 
 
 @dataclass(frozen=True)

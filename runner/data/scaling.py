@@ -29,4 +29,6 @@ def scale(values: np.ndarray, state: Mapping[str, Any]) -> np.ndarray:
         half *= 0.5 / np.array(state["scale"])
         half = half.astype(np.float32).clip(-500, 500)
     np.copyto(half, 0, where=np.isnan(half))
-    return 2 * np.arcsinh(half, out=half)
+    size = np.abs(half)  # np.arcsinh takes several times as long as its formula
+    size += np.sqrt(half * half + 1)
+    return 2 * np.copysign(np.log(size, out=size), half, out=size)

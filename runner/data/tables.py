@@ -145,6 +145,8 @@ def _read_further(
         table = read_table(source, how, like=_layouts(schema), as_text=as_text, fallback=fallback, where=where)
     else:
         table = table_from_rows(source, options.read, as_text=as_text, fallback=fallback)
+        if not len(table.arrow):
+            raise UsageError("There are no rows to read.")
     needed = [column.name for column in schema.columns if column.type != LEFT_OUT] + [schema.target.name] * labelled
     present = dict.fromkeys(table.arrow.column_names)
     for name in needed:
