@@ -32,7 +32,7 @@ def convert_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]
             converted[key] = to_dtype(value, f"{where}.dtype")
         elif wants_tensor(annotation):
             converted[key] = to_tensor(value, f"{where}.{key}")
-        elif value not in (math.inf, -math.inf):
+        elif key == "lr" or value not in (math.inf, -math.inf):  # a bound, a fill value or a norm may be infinite
             value = check(_kind(annotation), value, f"{where}.{key}")
             converted[key] = tuple(value) if isinstance(value, list) else value
     return converted

@@ -115,7 +115,7 @@ def _find_component(job: Any) -> tuple[str, dict[str, Any]]:
     for key in ("component_parameters", "common"):
         common = common.get(key) if isinstance(common, dict) else None
     components = common.items() if isinstance(common, dict) else ()
-    found = {name: each for name, each in components if isinstance(each, dict) and each.get("nn_define") is not None}
+    found = {name: each for name, each in components if isinstance(each, dict) and each.get("nn_define")}
     if not found:
         raise UsageError("it has no component_parameters.common.nn_0.nn_define. Give a job's conf file, not its DSL.")
     if len(found) > 1 and "nn_0" not in found:

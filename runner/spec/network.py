@@ -228,6 +228,8 @@ class NetworkSpec(_Item):
         from runner.spec.builder import Builder
 
         self.check_size(where)
+        if any(item.optimizer not in (None, self.optimizer) for item in self.walk()):
+            log.warning("%s: a layer's own optimizer has no effect here. optimizer.groups sets rates by layer.", where)
         return Builder(inputs or {}, sizes or {}, initialize).build(self, out_features, where)
 
     def to_dict(self) -> dict[str, Any]:
