@@ -3,17 +3,19 @@
 import collections
 import csv
 import dataclasses
+import functools
 import io
 import itertools
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import pyarrow as pa
 import pyarrow.csv
 
 from runner.data.files import grid
 from runner.data.files.grid import Like, Row
-from runner.data.files.values import VALUE_MARKS, Conventions, Table
+from runner.data.files.values import VALUE_MARKS, Conventions, Table, stays_text
 from runner.errors import UsageError
 
 MAX_ROW_BYTES = 16 << 20
@@ -24,33 +26,53 @@ _DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,17})(?:\.\d+)?(?:[eE][-+]?\d+)?")
 _PROVES_POINT = re.compile(r"-?(?:0\.\d+|\d+\.(?:\d\d?|\d{4,}))")
 
 
-def read_delimited(
-    data: bytes, reread: Callable[[], bytes], table: Table, like: Like, parse: Callable[[int, str], bool]
-) -> None:
-    """Fill `table` from UTF-8 text. `parse` says which columns may be parsed as numbers, by position and name.
+@dataclasses.dataclass
+class Plan:
+    """What the first rows say about a file."""
 
-    `reread` gives the text again, so that a table need not keep it for the sake of a message.
-    """
+    delimiter: str
+    quote: str
+    width: int
+    frame: grid.Frame
+    first_line: int  # of the data
+    floats: list[int]  # the columns that Arrow may parse as it reads
+    open_rows: Callable[[], pa.NativeFile]
+
+
+def make_plan(data: bytes, table: Table, like: Like, as_text: Collection[str] | bool, on_disk: bool) -> Plan | None:
+    """Study UTF-8 text; None if it has no rows. If the file holds just these bytes, the plan does not keep them."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     if table.options.delimiter is None and [data[: _line_start(data, 2)].decode().strip()] in map(list, like):
         table.options = dataclasses.replace(table.options, delimiter=_NONE)  # one text a line, commas and all
-    data, delimiter, quote = _prepare(data, table)
-    head = list(itertools.islice(_records(_head(data), delimiter, quote, table.path), grid.SAMPLE_ROWS))
+    text, delimiter, quote = _prepare(data, table)
+    head = list(itertools.islice(_records(_head(text), delimiter, quote, table.path), grid.SAMPLE_ROWS))
     lines, rows = [line for line, _ in head], [row for _, row in head]
     width = _usual_width(rows)[0]
     frame = grid.find_frame(rows, lines, width, table, like)
+    body = rows[frame.start :]
+    if not body:
+        return None
     if frame.header:
-        body = rows[frame.start :]
         if any(frame.header[width:]) or any(any(row[len(frame.header) :]) for row in body if len(row) == width):
             width = len(frame.header)  # the rows are ragged, and the first of them will be named
         frame.header = (frame.header + [""] * width)[:width]
-    if frame.start == len(rows):
-        table.arrow = pa.table({})
-        return
-    first_line = lines[frame.start]
+    names = frame.header or next((names for names in like if len(names) == width), [""] * width)
+    is_text = stays_text(names, as_text)
+    floats = [index for index in _float_columns(body, width, table) if not is_text[index]]
+    start, end = _line_start(text, lines[frame.start]), len(text)
+    while end > start + 1 and text[end - 1] in b"\n\x1a":
+        end -= 1
+    source = pa.OSFile(os.path.expanduser(table.path)) if on_disk and text is data else pa.BufferReader(text)
+    open_rows = functools.partial(source.get_stream, start, end - start)
+    return Plan(delimiter, quote, width, frame, lines[frame.start], floats, open_rows)
+
+
+def read_delimited(plan: Plan, reread: Callable[[], bytes], table: Table, like: Like) -> None:
+    """Fill `table`. `reread` gives the text again, so that a table need not keep it for the sake of a message."""
+    delimiter, quote, width, first_line = plan.delimiter, plan.quote, plan.width, plan.first_line
 
     def records() -> Iterator[tuple[int, Row]]:
-        text = _prepare(reread(), Table(table.arrow, table.path, str, options=table.options))[0]
+        text = _prepare(reread(), dataclasses.replace(table, notes=[]))[0]
         return ((line, row) for line, row in _records(text, delimiter, quote, table.path) if line >= first_line)
 
     def locate(row: int) -> str:
@@ -58,16 +80,9 @@ def read_delimited(
         return f"line {next(itertools.islice(parsed, row, None), '?')}"
 
     table.locate = locate
-    end = len(data)
-    while data[end - 1] in b"\n\x1a":
-        end -= 1
-    text = pa.py_buffer(data)[_line_start(data, first_line) : end]
-    names = frame.header or next((names for names in like if len(names) == width), [""] * width)
-    floats = [index for index in _float_columns(rows[frame.start :], width, table) if parse(index, names[index])]
-    dialect = {"delimiter": delimiter, "quote_char": quote or False, "newlines_in_values": bool(quote)}
-    arrow = _parse_regular(text, dialect, width, floats, table)
-    table.arrow = _parse_irregular(text, dialect, width, table, records) if arrow is None else arrow
-    grid.finish(table, frame, like)
+    arrow = _parse_regular(plan, table)
+    table.arrow = _parse_irregular(plan, table, records) if arrow is None else arrow
+    grid.finish(table, plan.frame, like)
 
 
 def _prepare(data: bytes, table: Table) -> tuple[bytes, str, str]:
@@ -135,7 +150,7 @@ def _usual_width(rows: list[Row]) -> tuple[int, float]:
 
 
 def _find_delimiter(head: bytes, quote: str, path: str) -> str:
-    shares = {}
+    shares: dict[str, float] = {}
     for delimiter in "\t;|,":  # a tie goes to the one that is rarer inside cells
         if delimiter.encode() not in head:
             continue
@@ -221,45 +236,41 @@ def _float_columns(rows: list[Row], width: int, table: Table) -> list[int]:
     ]
 
 
-def _parse(text: pa.Buffer, dialect: dict, types: list[pa.DataType], block: int, marks: list[str]) -> pa.Table:
-    names = [str(index) for index in range(len(types))]
+def _parse(plan: Plan, floats: list[int], marks: list[str], handler: Callable | None = None) -> pa.Table:
+    types = {str(index): pa.string() for index in range(plan.width)} | {str(index): pa.float64() for index in floats}
+    block = MAX_ROW_BYTES if handler else min(MAX_ROW_BYTES, max(1 << 20, plan.width << 13))
+    dialect = {"delimiter": plan.delimiter, "quote_char": plan.quote or False, "newlines_in_values": bool(plan.quote)}
     return pyarrow.csv.read_csv(
-        pa.BufferReader(text),
-        pyarrow.csv.ReadOptions(column_names=names, block_size=block, use_threads="invalid_row_handler" not in dialect),
-        pyarrow.csv.ParseOptions(ignore_empty_lines=False, **dialect),
-        pyarrow.csv.ConvertOptions(
-            column_types=dict(zip(names, types, strict=True)), null_values=marks, check_utf8=False
-        ),
+        plan.open_rows(),
+        # With threads, Arrow does not tell the handler which row it has.
+        pyarrow.csv.ReadOptions(column_names=list(types), block_size=block, use_threads=not handler),
+        pyarrow.csv.ParseOptions(ignore_empty_lines=False, invalid_row_handler=handler, **dialect),
+        pyarrow.csv.ConvertOptions(column_types=types, null_values=marks, check_utf8=False),
     )
 
 
-def _parse_regular(text: pa.Buffer, dialect: dict, width: int, floats: list[int], table: Table) -> pa.Table | None:
+def _parse_regular(plan: Plan, table: Table) -> pa.Table | None:
     """The quick way, for a file that goes on as its first rows promise. None if it does not."""
-    types = [pa.string()] * width
-    for index in floats:
-        types[index] = pa.float64()
-    marks = [pad + str(mark) for mark in [*VALUE_MARKS, *(table.options.missing or ())] for pad in ("", " ")]
+    marks = {pad + str(mark) for mark in [*VALUE_MARKS, *(table.options.missing or ())] for pad in ("", " ")}
     try:
-        arrow = _parse(text, dialect, types, min(MAX_ROW_BYTES, max(1 << 20, width << 13)), list(set(marks)))
+        arrow = _parse(plan, plan.floats, list(marks))
     except pa.ArrowInvalid:
         return None
-    if not floats:
-        return arrow
-    if len(grid.rows_equal(arrow, [""] * width)):
-        return None  # a row of NA is data and a blank one is not, and only the text tells them apart
-    table.conventions = Conventions(decimal=".")
+    if plan.floats:
+        if len(grid.rows_equal(arrow, [""] * plan.width)):
+            return None  # a row of NA is data and a blank one is not, and only the text tells them apart
+        table.conventions = Conventions(decimal=".")
     return arrow
 
 
-def _parse_irregular(
-    text: pa.Buffer, dialect: dict, width: int, table: Table, records: Callable[[], Iterator[tuple[int, Row]]]
-) -> pa.Table:
+def _parse_irregular(plan: Plan, table: Table, records: Callable[[], Iterator[tuple[int, Row]]]) -> pa.Table:
     """All cells as strings. A row of another width is skipped if it is plainly not data, and is an error otherwise."""
+    width = plan.width
     skipped: dict[str, list[int]] = collections.defaultdict(list)
     ragged: list[int] = []
 
     def handle(row: pyarrow.csv.InvalidRow) -> str:
-        cells = next(_records(row.text.encode(), dialect["delimiter"], dialect["quote_char"], table.path))[1]
+        cells = next(_records(row.text.encode(), plan.delimiter, plan.quote, table.path))[1]
         remark = sum(map(bool, cells)) == 1 and " " in cells[0] and not grid.is_value(cells[0])
         if not any(cells) or grid.is_comment(cells):
             skipped["comment" if any(cells) else "blank"].append(row.number)
@@ -274,7 +285,7 @@ def _parse_irregular(
         return next(itertools.islice(records(), number - 1, None))
 
     try:
-        arrow = _parse(text, {**dialect, "invalid_row_handler": handle}, [pa.string()] * width, MAX_ROW_BYTES, [])
+        arrow = _parse(plan, [], [], handle)
     except pa.ArrowInvalid:
         if not ragged:
             line = max(records(), key=lambda record: sum(map(len, record[1])))[0]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 from runner.data.files import records
-from runner.data.files.delimited import read_delimited
+from runner.data.files.delimited import make_plan, read_delimited
 from runner.data.files.excel import read_excel
 from runner.data.files.grid import Like, check_width
 from runner.data.files.options import ReadOptions
-from runner.data.files.text import read_bytes, to_utf8
-from runner.data.files.values import PADDING, Conventions, Table, type_columns
+from runner.data.files.text import is_packed, read_bytes, to_utf8
+from runner.data.files.values import Conventions, Table, tidy_name, type_columns
 from runner.errors import UsageError
 
 __all__ = ["Conventions", "Table", "read_table", "table_from_rows"]
@@ -64,7 +63,10 @@ def _fill(table: Table, where: str, like: Like, as_text: Collection[str] | bool)
         return records.read_parquet(data, table)
     if kind == "xlsx":
         return read_excel(data, table, like)
-    data, encoding = to_utf8(data, options.encoding, label)
+    raw = data
+    data, encoding = to_utf8(raw, options.encoding, label)
+    unchanged = data == raw
+    del raw
     if encoding != "utf-8" and not options.encoding:
         table.notes.append(f"The text is read as {encoding} (data.read.encoding).")
     if not kind and re.match(rb"(?i)\s*<(!doctype|html|\?xml|table)", data):
@@ -72,15 +74,13 @@ def _fill(table: Table, where: str, like: Like, as_text: Collection[str] | bool)
     named_json = {".json", ".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes[-2:]}
     if kind in ("json", "jsonl") or (not kind and (named_json or re.match(rb'\s*(\[\s*)?\{\s*"', data))):
         return records.read_json(data, table)
-    kept = {name.casefold() for name in as_text} if not isinstance(as_text, bool) else set()
-    absolute = path.expanduser().absolute()
-    read_delimited(
-        data,
-        lambda: to_utf8(read_bytes(absolute, where), encoding, label)[0],
-        table,
-        like,
-        lambda index, name: as_text is not True and not {_tidy(name).casefold(), f"column_{index}"} & kept,
-    )
+    file = path.expanduser().absolute()
+    on_disk = unchanged and file.is_file() and not is_packed(file)
+    plan = make_plan(data, table, like, as_text, on_disk)
+    held = None if file.is_file() else data  # a pipe can be read only once
+    del data  # it would otherwise lie beside the table that Arrow builds
+    if plan:
+        read_delimited(plan, lambda: held or to_utf8(read_bytes(file, where), encoding, label)[0], table, like)
 
 
 def _binary_format(data: bytes) -> str | None:
@@ -93,7 +93,7 @@ def _binary_format(data: bytes) -> str | None:
 def _clean(table: Table, as_text: Collection[str] | bool, fallback: Conventions | None) -> Table:
     table.arrow = records.standardise(table.arrow)
     check_width(table.arrow.num_columns, table.path)
-    written = [_tidy(name) or f"column_{index}" for index, name in enumerate(table.arrow.column_names)]
+    written = [tidy_name(name) or f"column_{index}" for index, name in enumerate(table.arrow.column_names)]
     names, taken, last = [], set(written), dict.fromkeys(written, 0)
     for name in written:
         last[name] += 1
@@ -104,7 +104,3 @@ def _clean(table: Table, as_text: Collection[str] | bool, fallback: Conventions 
             table.notes.append(f"Another column is also named {name!r}, and is now {names[-1]!r}.")
     table.arrow = table.arrow.rename_columns(names)
     return type_columns(table, as_text, fallback)
-
-
-def _tidy(name: str) -> str:
-    return unicodedata.normalize("NFC", re.sub(r"\s*[\n\xa0]\s*", " ", name.strip(PADDING)))

@@ -14,6 +14,7 @@ MAX_UNPACKED = 16 << 30
 MAX_PACKING_RATIO = 200  # tables pack by 3 to 30; this binds only above ALWAYS_UNPACKED
 ALWAYS_UNPACKED = 256 << 20
 
+_GZIP = b"\x1f\x8b"
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it starts with
     codecs.BOM_UTF32_BE: "utf-32",
@@ -41,7 +42,7 @@ def read_bytes(path: Path, where: str) -> bytes:
     label = f"{where}: {path}"
     try:
         data = path.expanduser().read_bytes()
-        if data.startswith(b"\x1f\x8b"):
+        if data.startswith(_GZIP):
             data = _unpack(path.expanduser(), len(data), label)
     except FileNotFoundError:
         folder = path.expanduser().parent
@@ -55,6 +56,11 @@ def read_bytes(path: Path, where: str) -> bytes:
     except OSError as error:
         raise UsageError(f"{label} cannot be read: {error.strerror}.") from None
     return data
+
+
+def is_packed(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == _GZIP
 
 
 def check_unpacked_size(size: int, packed_size: int, label: str) -> None:

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Collection
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -93,6 +95,17 @@ def as_strings(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.utf8_trim(cells, PADDING) if any(map(_may_be_padded, cells.chunks)) else cells
 
 
+def tidy_name(name: str) -> str:
+    return unicodedata.normalize("NFC", re.sub(r"[\n\xa0]+", " ", name.strip(PADDING)))
+
+
+def stays_text(names: Sequence[str], as_text: Collection[str] | bool) -> list[bool]:
+    if isinstance(as_text, bool):
+        return [as_text] * len(names)
+    kept = {tidy_name(name).casefold() for name in as_text}
+    return [tidy_name(name).casefold() in kept or f"column_{index}" in kept for index, name in enumerate(names)]
+
+
 def type_columns(table: Table, as_text: Collection[str] | bool, fallback: Conventions | None) -> Table:
     """Clean and type every column of a table, in place."""
     names, columns = table.arrow.column_names, table.arrow.columns
@@ -100,8 +113,7 @@ def type_columns(table: Table, as_text: Collection[str] | bool, fallback: Conven
     if as_text is True:
         table.arrow = pa.table([as_strings(cells) for cells in columns], names)
         return table
-    kept = {name.casefold() for name in as_text or ()}
-    is_text = [name.casefold() in kept or f"column_{index}" in kept for index, name in enumerate(names)]
+    is_text = stays_text(names, as_text)
     _settle_conventions(table, names, columns, is_text, fallback or Conventions())
 
     def convert(index: int) -> list[str]:
