@@ -50,7 +50,8 @@ def column_values(table: Table, column: Column) -> pa.ChunkedArray:
 
 def lay_out(table: Table, columns: Sequence[Column], vocabulary: Sequence[str]) -> tuple[Input, ...]:
     """The inputs that these columns give, found by encoding a row."""
-    keys, own, sizes = batch_keys(columns), [], []
+    keys, own = batch_keys(columns), []
+    sizes: list[int] = []
     spans: dict[str, dict[str, tuple[int, int]]] = {NUMBERS: {}, CATEGORIES: {}}
     width = 0
     for column in columns:

@@ -1,11 +1,13 @@
 """Fitting a table's input columns to its training rows."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from runner.data.cells import cells, pick
 from runner.data.encoding import image_paths
@@ -41,25 +43,19 @@ def fit_columns(
     # The parent's columns come first and in its order, so that its weights meet the same inputs.
     columns = {each.name: each for each in _inherited(parent, names, declared)}
     inherits_text = any(each.type == "text" for each in columns.values())
-    for name in names:
-        if name not in columns:
-            kind, reason = declared.get(name) or options.input_type, ""
-            if kind == IGNORED or (kind is None and name == group):
-                kind, reason = LEFT_OUT, kind or _GROUPED
-            elif kind is None:
-                kind, reason = infer_type(name, table.arrow[name], train, pick(table.arrow[name], some))
-            if kind == "image" and name not in declared and not _has_images(table, name):
-                kind, reason = LEFT_OUT, "it names image files that are not there"
-            columns[name] = Column(name, kind, reason)
-            if kind not in (LEFT_OUT, "text"):
-                columns[name] = _fit(table, name, kind, train, some, options, notes)
-            if columns[name].state.get("values") == [] and name not in declared:
-                columns[name] = Column(name, LEFT_OUT, "none of its values recurs often enough to be learnt")
+    new = [name for name in names if name not in columns]
+    for name, (kind, reason) in _choose_types(table, new, declared, group, train, some, options).items():
+        columns[name] = Column(name, kind, reason)
+        if kind not in (LEFT_OUT, "text"):
+            columns[name] = _fit(table, name, kind, train, some, options, notes)
+        if columns[name].state.get("values") == [] and name not in declared:
+            columns[name] = Column(name, LEFT_OUT, "none of its values recurs often enough to be learnt")
     if all(each.type == LEFT_OUT for each in columns.values()):
         counters = [each.name for each in columns.values() if each.detail == COUNTER]
         if not counters:
             reasons = "".join(f" {each.name!r} is left out: {each.detail}." for each in list(columns.values())[:5])
-            raise UsageError(f"data.path: {table.path} has no column to learn from.{reasons} data.fields keeps one.")
+            advice = " A type in data.fields keeps a column." if columns else " Check data.read.delimiter."
+            raise UsageError(f"data.path: {table.path} has no column to learn from.{reasons}{advice}")
         columns |= {name: _fit(table, name, "number", train, some, options, notes) for name in counters}
     vocabulary = _fit_texts(table, columns, train, parent.vocabulary if parent and inherits_text else (), notes)
     left_out: dict[str, list[str]] = {}
@@ -78,6 +74,34 @@ def _inherited(parent: Schema | None, names: Sequence[str], declared: Mapping[st
         if each.name in present and declared.get(each.name, each.type) == each.type
         if each.detail not in (IGNORED, _GROUPED)
     ]
+
+
+def _choose_types(
+    table: Table,
+    names: Sequence[str],
+    declared: Mapping[str, str],
+    group: str | None,
+    train: np.ndarray,
+    some: np.ndarray,
+    options: TableOptions,
+) -> dict[str, tuple[str, str]]:
+    """Each column's type, with the reason if it is left out."""
+    chosen, tops = {}, {}
+    for name in names:
+        kind, reason = declared.get(name) or options.input_type, ""
+        if kind == IGNORED or (kind is None and name == group):
+            kind, reason = LEFT_OUT, kind or _GROUPED
+        elif kind is None:
+            values = pick(table.arrow[name], some)
+            kind, reason = infer_type(name, table.arrow[name], train, values)
+            if kind == "image" and not _has_images(table, name):
+                kind, reason = LEFT_OUT, "it names image files that are not there"
+            if kind == CODE:
+                tops[name] = pc.max(values).as_py()
+        chosen[name] = kind, reason
+    # Many columns on one scale are measurements, such as pixels or ratings, and overfit as categories.
+    sharing = Counter(tops.values())
+    return chosen | {name: ("number", "") for name, top in tops.items() if sharing[top] > 10}
 
 
 def _has_images(table: Table, name: str) -> bool:

@@ -88,7 +88,8 @@ def _is_hidden(name: str) -> bool:
 
 def _walk(folder: Path, notes: list[str]) -> list[str]:
     """The images at any depth, in an order that no file system can change."""
-    paths, junk = [], []
+    paths: list[str] = []
+    junk: list[str] = []
     for place, inner, names in os.walk(folder, followlinks=True):
         real = Path(place).resolve()
         junk += [os.path.join(place, name) for name in inner if _is_hidden(name)]

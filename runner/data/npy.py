@@ -182,7 +182,7 @@ def _from_table(path: str, width: int, target: str, labelled: bool) -> tuple[np.
             f"{'and' if labelled else 'perhaps with'} one named {target!r}."
         )
     numbers = np.stack([np.asarray(to_numbers(table, name)) for name in inputs], axis=1)
-    if not labelled:
+    if not labelled or label is None:
         return numbers, None, table.arrow
     try:
         return numbers, np.asarray(to_numbers(table, label)), table.arrow

@@ -63,7 +63,7 @@ def read(source: Any, schema: Schema, options: TextOptions, labelled: bool, warn
     import pyarrow as pa
 
     rows = read_text(source, options.encoding).splitlines() if isinstance(source, str | os.PathLike) else source
-    prompts = [row.get(KEY) if isinstance(row, Mapping) else row for row in rows]
+    prompts: list[Any] = [row.get(KEY) if isinstance(row, Mapping) else row for row in rows]
     if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
         raise UsageError("Expected prompts: a list of strings, or a file with one on each line.")
     fill = next((each for each in "\n " if each in schema.vocabulary), UNKNOWN)

@@ -21,7 +21,7 @@ from runner.data.layout import Split
 from runner.data.options import ColumnName, TableOptions
 from runner.data.schema import LEFT_OUT, PARTS, TARGET, Data, Schema
 from runner.data.splits import sample, shuffled, split_rows
-from runner.data.targets import Answers, are_codes, encode_target, fit_target, strata
+from runner.data.targets import Answers, are_codes, encode_target, find_twins, fit_target, strata
 from runner.errors import UsageError, suggest
 
 _AS_WRITTEN = ("category", "text", "image")
@@ -189,7 +189,7 @@ def _label(
     answers: Answers
     if kind in ("category", "boolean"):
         spellings = pc.unique(written).drop_null().to_pylist() if pa.types.is_boolean(values.type) else []
-        spellings += known.target.labels if known and known.target else ()
+        spellings += list(known.target.labels) if known and known.target else []
         renames = [(each, each) for each in spellings] + [(each.old, each.new) for each in options.relabel]
         answers = labels(cells(table, name, "category"), renames)
         present = np.asarray(values.is_valid())
@@ -197,7 +197,7 @@ def _label(
         raise UsageError(f"data.relabel: maps labels, but the target {name!r} is a number.")
     else:
         answers = _numbers(table, name)
-        present = np.isfinite(answers).reshape(len(answers), -1).all(1)
+        present = np.asarray(np.isfinite(answers).reshape(len(answers), -1).all(1))
     if not present.any():
         raise UsageError(f"data.target: column {name!r} of {table.path} is empty.")
     if lacking := len(present) - int(present.sum()):
@@ -245,6 +245,7 @@ def _fit(
 ) -> Schema:
     table, names = main.table, main.table.arrow.column_names
     target = fit_target(name, main.answers[train], parent, notes)
+    warnings += find_twins(target)
     if len(target.labels) > max(len(train) / 2, 20):
         warnings.append(f"The target {name!r} has {len(target.labels):,} labels in {len(train):,} rows. Is it an id?")
     group = None if options.split.group is None else _resolve(table, options.split.group, "data.split.group")

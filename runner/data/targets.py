@@ -1,6 +1,7 @@
 """Fitting and encoding what is predicted, for every source."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -71,6 +72,8 @@ def fit_target(name: str, answers: Answers, parent: Schema | None, notes: list[s
         numbers = answers.reshape(len(answers), -1).astype(np.float64)
         if old and old.kind == "number" and old.name == name and len(old.center) == numbers.shape[1]:
             return old
+        if (largest := np.abs(numbers).max()) > 1e100:
+            raise UsageError(f"data.target: {name!r} reaches {largest:.3g}, too much to scale. Predict its logarithm.")
         center, scale = numbers.mean(0).tolist(), numbers.std(0).tolist()
         return Target(TARGET, name, "number", center=tuple(center), scale=tuple(each or 1.0 for each in scale))
     counts = answers.counts()
@@ -107,12 +110,25 @@ def encode_target(target: Target, answers: Answers, where: str, warnings: list[s
     return codes
 
 
-def _likely_cause(unseen: list[str], labels: Sequence[str], mappable: bool) -> str:
-    def bare(label: str) -> str:
-        return re.sub(r"[\s_-]+", " ", label.casefold()).strip(" .,;:!'\"")
+def find_twins(target: Target) -> list[str]:
+    """A warning of labels that look like another spelling of a commoner one."""
+    by_count = [label for _, label in sorted(zip(target.counts, target.labels, strict=True))]
+    commonest = {_bare(label): label for label in by_count}
+    twins = [label for label in by_count if _bare(label) and commonest[_bare(label)] != label]
+    if not twins:
+        return []
+    cause = _likely_cause(twins, list(commonest.values()), mappable=True)
+    return [f"Some labels of {target.name!r} may be misspelt ({listing(twins)}), and are classes of their own. {cause}"]
 
-    known = {bare(label): label for label in labels}
-    pairs = [(label, known[bare(label)]) for label in unseen if bare(label) in known]
+
+def _bare(label: str) -> str:
+    spaced = re.sub(r"_|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFKC", label).casefold())
+    return " ".join(spaced.split()).rstrip(" .,;:!").strip("'\"")
+
+
+def _likely_cause(unseen: list[str], labels: Sequence[str], mappable: bool) -> str:
+    known = {_bare(label): label for label in labels}
+    pairs = [(label, known[_bare(label)]) for label in unseen if _bare(label) in known]
     if not pairs:
         advice = " If they are other names for known labels, map them with data.relabel." * mappable
         return f"They may be rare or new classes.{advice}"

@@ -269,3 +269,15 @@ def test_adult_has_all_its_rows(shared_data):
     paths = {"path": str(shared_data / "adult/adult.data"), "test_path": str(shared_data / "adult/adult.test")}
     counts = load_data(parse_data(paths | {"target": -1})).counts
     assert (counts["train"] + counts["val"], counts["test"]) == (32_561, 16_281)
+
+
+def test_labels_that_look_like_misspellings_are_warned_of(load):
+    (warning,) = load({"x": np.sin(range(60)), "y": ["-1", "1", "dog", "dog", "dog", "DOG."] * 10}).warnings
+    assert "data.relabel=[{old:'DOG.',new:'dog'}]" in warning
+
+
+def test_many_small_integers_on_one_scale_are_numbers(load):
+    rng = np.random.default_rng(0)
+    columns = {f"pixel{at}": rng.integers(0, 4, N) for at in range(12)} | {"weekday": rng.integers(0, 7, N)}
+    data = load(columns | {"y": [0, 1] * 100})
+    assert [name for name, kind in types(data).items() if kind == "category"] == ["weekday"]
