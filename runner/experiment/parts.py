@@ -213,7 +213,8 @@ def freeze(module: nn.Module, patterns: list[str]) -> None:
     parameters = dict(module.named_parameters(remove_duplicate=False))
 
     def matches(name: str, pattern: str) -> bool:
-        return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
+        spellings = (name, name.removeprefix("layers."))  # A config calls `layers.head` just `head`.
+        return any(fnmatch.filter(spellings, each) for each in (pattern, f"{pattern}.*"))
 
     for pattern in patterns:
         chosen = [each for name, each in parameters.items() if matches(name, pattern)]
