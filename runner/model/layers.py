@@ -29,25 +29,22 @@ class ConvStages(nn.Sequential):
 
 
 class TextPool(nn.Module):
-    """Token ids, [..., length], to vectors, [..., 2 * width]. Padding has no part in the result.
+    """Token ids, [..., length], to one vector each, [..., width]. Padding has no part in it.
 
-    One half is the mean of the tokens' vectors. The other is the maximum of a convolution, which sees word order.
+    The tokens' vectors are summed and divided by the root of their number, so that long and short texts give
+    vectors of like size. Dropout takes out whole tokens.
     """
 
     def __init__(self, num_embeddings: int, width: int = 128, dropout: float = 0.0) -> None:
         super().__init__()
         self.embedding = nn.Embedding(num_embeddings, width)
-        nn.init.normal_(self.embedding.weight, std=0.1)
+        nn.init.normal_(self.embedding.weight, std=0.02)
         self.dropout = nn.Dropout(dropout)
-        self.conv = nn.Conv1d(width, width, 3, padding=1)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows = tokens.flatten(0, -2)
-        mask = (rows != PAD)[:, None]
-        vectors = self.dropout(self.embedding(rows)).transpose(1, 2) * mask
-        mean = vectors.sum(2) / mask.sum(2).clamp_min(1)
-        peak = (self.conv(vectors).relu() * mask).amax(2)
-        return torch.cat([mean, peak], 1).unflatten(0, tokens.shape[:-1])
+        mask = (tokens != PAD).float()
+        shares = self.dropout(mask) * mask.sum(-1, keepdim=True).clamp_min(1).rsqrt()
+        return (shares.unsqueeze(-2) @ self.embedding(tokens)).squeeze(-2)
 
 
 class Compare(nn.Module):

@@ -98,9 +98,13 @@ class Model:
             return torch.cat([1 - second, second], -1)
         return output if self.gives_probabilities else output.softmax(-1)
 
+    def example(self, batch: Batch | None = None) -> Batch:
+        """On the model's device: `batch`, or else the one that the model was built from, or else a made-up one."""
+        return move_to_device(batch or self._example or stand_in(self.schema), self.device)
+
     def check(self, example: Batch | None = None) -> Any:
         """Try the module on a batch, and refuse an output that does not fit the target. Returns the output."""
-        batch = move_to_device(example or self._example or stand_in(self.schema), self.device)
+        batch = self.example(example)
         if self._caller:
             self._caller.check()
         try:

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from runner.data.layout import UNSEEN, Target
 from runner.errors import UsageError
+from runner.spec.base import first_line
 from runner.task import Loss
 
 log = logging.getLogger(__name__)
@@ -84,6 +85,20 @@ def check_output(loss: Any, output: Any, are_probabilities: bool) -> None:
         raise UsageError("loss: NLLLoss takes log-probabilities. End the model in LogSoftmax, or use CrossEntropyLoss.")
     if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
         log.warning("loss: the parameters of %s are not trained. To train them, move them into the model.", name)
+
+
+def try_loss(evaluate: Callable[[Any, Tensor], Loss], output: Any, truth: Tensor) -> None:
+    try:
+        value = evaluate(output, truth).value
+    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
+        given = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise UsageError(
+            f"loss: fails on an output of {given} and a target of {list(truth.shape)} ({truth.dtype}) "
+            f"with {type(error).__name__}: {first_line(error)}."
+        ) from error
+    if not isinstance(value, Tensor) or value.ndim:
+        given = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise UsageError(f"loss: must give one number, the batch's mean, as a tensor without axes, but gives {given}.")
 
 
 def weighed(loss: Any, target: Target, *, training: bool) -> Callable[[Tensor, Tensor], Loss]:

@@ -63,6 +63,10 @@ def open_model(path: str | Path, *, trust_code: bool = False, device: str | torc
     return Predictor(model, description)
 
 
+load = open_model
+"""Its public name is `runner.load`."""
+
+
 def export(source: str | Path, out: str | Path, *, trust_code: bool = False) -> None:
     """Write a run's or an export's model as one file: ONNX if `out` ends in .onnx, and safetensors otherwise."""
     source, out = Path(source), Path(out)
@@ -80,7 +84,7 @@ def export(source: str | Path, out: str | Path, *, trust_code: bool = False) -> 
     if code := named_code(description):
         log.info("The export names %s. Whoever opens it needs that code, and --trust-code.", ", ".join(code))
     with writing(out, kept), replacing(out) as scratch, scratch.open("wb") as file:
-        file.writelines(serialize(tensors, metadata))
+        file.writelines(serialize(tensors, dict(sorted(metadata.items()))))
 
 
 def is_export(path: str | Path) -> bool:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.errors import UsageError
 from runner.imports import bind
 from runner.model.figures import confusion_figures
 from runner.model.metrics import classification, regression
 from runner.model.model import Model
-from runner.model.objective import check_loss, check_output, weighed
+from runner.model.objective import check_loss, check_output, try_loss, weighed
 from runner.model.sampling import continue_text
 from runner.model.trial import without_trace
 from runner.task import Batch, Figure, Loss
@@ -37,7 +37,6 @@ class Supervised:
             raise UsageError("data.target: the data has no target to predict. Name one, or bring a task: task=custom.")
         self.model, self.target = model, model.schema.target
         check_loss(model.loss, self.target)
-        check_output(model.loss, model.check(example), model.gives_probabilities)
         self.names = ["loss", *_NAMES[self.target.kind]]
         self.metrics: dict[str, Callable[[Tensor, Tensor], Any]] = {}
         for name, node in check(dict[str, Any], {} if metrics is None else metrics, "task.metrics").items():
@@ -48,6 +47,12 @@ class Supervised:
         self.names += self.metrics
         self._training_loss = weighed(model.loss, self.target, training=True)
         self._evaluation_loss = weighed(model.loss, self.target, training=False)
+        batch = model.example(example)
+        output = model.check(batch)
+        check_output(model.loss, output, model.gives_probabilities)
+        if self.target.key in batch:
+            with without_trace(model.loss if isinstance(model.loss, nn.Module) else model.module, model.device):
+                try_loss(self._training_loss, output, batch[self.target.key])
 
     def __call__(self, module: Any, batch: Batch) -> Loss:
         return self._training_loss(self.model.output(module, batch), batch[self.target.key])
@@ -78,8 +83,8 @@ class Supervised:
             scores = regression(predicted.numpy(), truth.numpy(), np.array(self.target.center))
             predicted, truth = predicted.squeeze(1), truth.squeeze(1)
         elif self.target.kind == "sequence":
-            guesses = {"accuracy": predicted, "baseline_accuracy": commonest}
-            scores = {name: float((truth == guess).double().mean()) for name, guess in guesses.items()}
+            guesses: dict[str, Any] = {"accuracy": predicted, "baseline_accuracy": commonest}
+            scores = {name: float(truth.eq(guess).double().mean()) for name, guess in guesses.items()}
         for name, metric in self.metrics.items():
             value = metric(predicted, truth)
             try:

@@ -13,7 +13,7 @@ from runner.task import Batch
 
 
 def stand_in(schema: Schema, rows: int = 2) -> Batch:
-    """Made-up inputs of the right shapes and types, the same each time."""
+    """A made-up batch of the right shapes and types, the same each time."""
     generator = torch.Generator().manual_seed(0)
     batch: Batch = {each.name: [""] * rows for each in schema.columns if each.type == "raw"}
     for each in schema.inputs:
@@ -24,6 +24,10 @@ def stand_in(schema: Schema, rows: int = 2) -> Batch:
             batch[each.key] = torch.randn(shape, generator=generator).to(dtype)
         else:
             batch[each.key] = torch.ones(shape, dtype=dtype)
+    if (target := schema.target) and target.kind == "number":
+        batch[target.key] = torch.zeros(rows, len(target.center))
+    elif target and target.kind == "category":
+        batch[target.key] = torch.arange(rows) % len(target.labels)
     return batch
 
 
