@@ -38,8 +38,9 @@ def parse_json(text: str | bytes, where: str) -> Any:
     def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
-                raise UsageError(f"{where}: the key {key!r} is given twice, with different values. Remove one.")
+            if key in found:
+                raise UsageError(f"{where}: the key {key!r} is given twice. Remove one.")
+            found[key] = value
         return found
 
     try:

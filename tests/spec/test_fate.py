@@ -136,6 +136,7 @@ def test_softmax_before_cross_entropy_gets_a_warning(job, caplog):
         ({"nn_define": None}, "no component_parameters"),
         ({"nn_define": {}}, "no component_parameters"),
         ({"nn_define": {"0-0": {"layer": "Liner"}}}, r"job\.json: .*nn_define\.0-0: there is no layer"),
+        ({"optimizer": {"optimizer": "SGD", "lr": float("nan")}}, r"optimizer\.lr: expected a finite number"),
         ({"loss": None}, r"nn_0\.loss"),
         ({"trainer": {"param": {"batch_size": 0}}}, r"trainer\.param\.batch_size"),
     ],
