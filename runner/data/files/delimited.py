@@ -185,11 +185,12 @@ def _has_stray_quotes(data: bytes) -> bool:
     """Whether tab-separated text was written without quoting, so that a cell may just happen to start with a quote."""
     if not _quoting("\t", '"')[2].fullmatch(data):
         return True
-    # Two stray quotes can pair up by chance. Then what they enclose is whole rows.
-    spans = re.finditer(rb'(?m)^([^\n"]*+)"(?<![^\t\n]")([^"\n]*+)\n[^"]*+"(?![^\t\n])(.*)', data)
-    return any(
-        len(tabs := {line.count(b"\t") for line in span[0].split(b"\n")}) == 1 and 0 not in tabs for span in spans
-    )
+    # Two stray quotes can pair up by chance. Then they enclose whole rows, with their numbers in the same columns.
+    for span in re.finditer(rb'(?m)^[^\n"]*+"(?<![^\t\n]")[^"\n]*+\n[^"]*+"(?![^\t\n]).*', data):
+        shapes = {tuple(map(grid.is_value, line.split("\t"))) for line in span[0].decode().split("\n")}
+        if len(shapes) == 1 and len(shapes.pop()) > 1:
+            return True
+    return False
 
 
 def _mend_quotes(data: bytes, delimiter: str, quote: str, table: Table) -> bytes:

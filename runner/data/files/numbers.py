@@ -50,9 +50,10 @@ def plain(parts: pa.StructArray, decimal: str, thousands: str | None = None) -> 
 def is_code(strings: pa.Array) -> bool:
     """Whether a column of numerals would lose something as numbers: the zeros of 007, or digits beyond int64."""
     lengths = pc.binary_length(strings)
-    suspects = strings.filter(
-        pc.or_(pc.and_(pc.starts_with(strings, "0"), pc.greater(lengths, 1)), pc.greater(lengths, 18))
-    )
+    padded = pc.and_(pc.starts_with(strings, "0"), pc.greater(lengths, pa.scalar(1, lengths.type)))
+    suspects = strings.filter(pc.or_(padded, pc.greater(lengths, pa.scalar(18, lengths.type))))
+    if not len(suspects):
+        return False
     if pc.any(pc.match_substring_regex(suspects, r"^0(?:\d+|[xX]\w+)$")).as_py():
         return True
     whole = suspects.filter(pc.match_substring_regex(suspects, r"^[-+]?\d+$"))

@@ -24,6 +24,7 @@ VALUE_MARKS = sorted(
     {"", "NaN", "NaT", *(case(mark) for mark in _MARKS.split() for case in (str, str.upper, str.title))}
 )
 PADDING = " \t\n\r\0\x1a\xa0\u2009\u200b\u202f\u3000\ufeff"
+_BOOLEANS = pa.array(["true", "false"])
 _SAMPLE = 500
 
 
@@ -171,7 +172,7 @@ def _infer(table: Table, name: str, strings: pa.ChunkedArray) -> pa.ChunkedArray
         sample = _sample(_blank(strings, marks))
     if not len(sample):
         return None
-    if pc.all(pc.is_in(pc.ascii_lower(sample), pa.array(["true", "false"]))).as_py():
+    if pc.all(pc.is_in(pc.ascii_lower(sample), _BOOLEANS)).as_py():
         return numbers.cast(_blank(strings, marks), pa.bool_())
     if pc.all(pc.match_substring_regex(sample, r"^\[[-+\d.eE]+(?:(?:,\s*|\s+)[-+\d.eE]+)*\]$")).as_py():
         items = pc.split_pattern_regex(pc.ascii_trim(_blank(strings, marks), "[] "), r",\s*|\s+")
@@ -336,7 +337,8 @@ def _marks(table: Table) -> list[str]:
 
 
 def _blank(strings: pa.ChunkedArray, marks: list[str]) -> pa.ChunkedArray:
-    missing = pc.is_in(strings, pa.array(marks))
+    # Without a type, Arrow tries to import dateutil at every call, which adds up over thousands of columns.
+    missing = pc.is_in(strings, pa.array(marks, pa.string()))
     return pc.if_else(missing, None, strings) if pc.any(missing).as_py() else strings
 
 

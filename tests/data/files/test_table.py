@@ -1,4 +1,5 @@
 import codecs
+import csv
 import dataclasses
 import gzip
 import json
@@ -10,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from runner.data.files import text
 from runner.data.files.options import ReadOptions
@@ -344,3 +347,13 @@ def test_plain_text_is_decoded_and_its_line_ends_normalised(tmp_path):
 def test_public_files_keep_every_row(shared_data, name, shape, has_header):
     table = read_table(shared_data / name)
     assert (table.arrow.shape, table.has_header) == (shape, has_header)
+
+
+@given(
+    st.lists(st.text('ab ,;\t\n"é#', min_size=1).map("x{}x".format), min_size=1, max_size=6), st.sampled_from(",;\t")
+)
+def test_any_text_comes_back_from_a_csv_writer(tmp_path_factory, texts, delimiter):
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("n", "text"), *enumerate(texts)])
+    assert read_table(path).arrow["text"].to_pylist() == texts

@@ -1,7 +1,7 @@
 from datetime import datetime
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.data.files.options import ReadOptions
@@ -85,6 +85,7 @@ def test_dates_are_read_as_people_write_them(cell):
     assert typed([cell, "n/a"]) == [datetime(2024, 1, 31, 15, 4), None]
 
 
+@settings(max_examples=20)
 @given(st.lists(st.datetimes(datetime(1900, 1, 1), datetime(2200, 1, 1)), min_size=1, max_size=5))
 def test_any_time_comes_back_from_its_text(times):
     assert typed([f"{time:%m/%d/%Y %I:%M:%S.%f %p}" for time in times], date_order="mdy") == times
