@@ -13,6 +13,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
@@ -39,6 +40,13 @@ QUIET_HYDRA = (
     "hydra.sweep.subdir=.",
 )
 
+_LAUNCHERS: dict[str, tuple[str, str, dict[str, int]]] = {
+    # Each one's extra and package, and the defaults that suit runs which resume: a time limit is no reason to fail.
+    "joblib": ("joblib", "hydra-joblib-launcher", {}),
+    "submitit_local": ("slurm", "hydra-submitit-launcher", {"timeout_min": 60 * 24 * 365}),
+    "submitit_slurm": ("slurm", "hydra-submitit-launcher", {"max_num_timeout": 100, "array_parallelism": 16}),
+}
+
 
 class Composer:
     """Finds configs in `folders`, then in ./conf, then among the built-in ones, and leaves Hydra's globals alone."""
@@ -49,6 +57,10 @@ class Composer:
         if not isinstance(version.getbase(), version.Version):
             version.setbase("1.3")
         path = create_config_search_path(f"file://{BUILT_IN}")
+        for name, (_, _, defaults) in _LAUNCHERS.items():
+            # Hydra lets no file take the name of a plugin's config.
+            if stored := ConfigStore.instance().repo["hydra"]["launcher"].get(f"{name}.yaml"):
+                stored.node.merge_with(defaults)
         for folder in folders:
             if not os.path.isdir(folder):
                 raise UsageError(f"There is no config directory {folder}.")
@@ -78,6 +90,10 @@ class Composer:
             group, _, option = str(error.missing_cfg_file).rpartition("/")
             if not group:
                 raise UsageError(str(error).partition("\n")[0]) from error
+            if group == "hydra/launcher" and option in _LAUNCHERS:
+                extra, package, _ = _LAUNCHERS[option]
+                advice = f"Install runner's extra `{extra}`, or `{package}`."
+                raise UsageError(f"{group}={option} needs a plugin. {advice}") from error
             options = self.hydra.config_loader.get_group_options(group)
             raise UsageError(f"{group}: there is no option {option!r}. {suggest(option, options)}") from error
         except HydraException as error:

@@ -1,0 +1,112 @@
+"""Handing trials to Hydra's launchers, one trial a call, so that none of them can take the others with it."""
+
+import contextlib
+import copy
+import functools
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobStatus
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from runner.errors import UsageError
+from runner.record.files import writing
+from runner.record.identity import as_override, escape
+from runner.record.lock import RunLock
+from runner.sweep.pool import Pool
+from runner.sweep.sweep import PATIENCE_SECONDS, Sweep, one_by_one
+from runner.sweep.trials import Outcome, Result, Trial, carry_out
+from runner.sweep.worker import Crew, settle_in, work
+from runner.train.team import Team
+
+_BASIC, _JOBLIB, _LOCAL, _SLURM = "BasicLauncher", "JoblibLauncher", "LocalLauncher", "SlurmLauncher"
+
+
+def _kind(config: DictConfig) -> str:
+    return str(config.hydra.launcher._target_).rpartition(".")[2]
+
+
+def is_remote(config: DictConfig) -> bool:
+    return _kind(config) == _SLURM
+
+
+def check(config: DictConfig, team: Team) -> None:
+    kind, options = _kind(config), config.hydra.launcher
+    if kind not in (_BASIC, _JOBLIB, _LOCAL, _SLURM):
+        raise UsageError(f"hydra/launcher: runner cannot drive {kind}. Use joblib, submitit_local or submitit_slurm.")
+    if kind != _BASIC and team.size > 1:
+        raise UsageError("hydra/launcher: under torchrun, all ranks work on one trial at a time. Leave it out.")
+    if kind == _JOBLIB and not options.n_jobs:
+        raise UsageError("hydra.launcher.n_jobs: give the number of workers, or -1 for one on each GPU or core.")
+    if kind in (_LOCAL, _SLURM) and options.nodes * options.tasks_per_node != 1:
+        raise UsageError("hydra.launcher: nodes and tasks_per_node must be 1. To spread one trial out, use torchrun.")
+
+
+def run(sweep: Sweep, team: Team, train: Callable[[Trial], Result], config: DictConfig, context: HydraContext) -> None:
+    """Go through all of the sweep with the launcher that `config` names."""
+    kind, here = _kind(config), functools.partial(carry_out, train=train)
+    if kind == _BASIC:
+        if config.hydra.callbacks or config.hydra.job.env_set:  # Only these are worth Hydra's composing once more.
+            return one_by_one(sweep, team, functools.partial(_launch, _launcher(config, context), here))
+        return one_by_one(sweep, team, here)
+    while not (first := sweep.take()):  # No worker is started for a sweep that has nothing to train.
+        if not sweep.held:
+            return
+        time.sleep(PATIENCE_SECONDS)
+    if kind == _SLURM and not shutil.which("srun"):
+        raise UsageError("hydra/launcher=submitit_slurm: there is no Slurm here. Try hydra/launcher=submitit_local.")
+    launcher = _launcher(config, context)
+    with contextlib.ExitStack() as cleanup:
+        width, crew = _crew(config, first, sweep.plan.open, cleanup)
+        if kind == _JOBLIB:
+            from joblib.externals.loky import get_reusable_executor
+
+            # With one job, joblib would use no worker. The initializer also reaches a worker that gets no trial.
+            launcher.joblib |= {"n_jobs": max(2, width), "initializer": settle_in, "initargs": (crew,)}
+            cleanup.callback(lambda: get_reusable_executor(reuse=True).shutdown(kill_workers=True))
+        launch = functools.partial(_launch, launcher, functools.partial(work, crew, train))
+        Pool(sweep, crew, width, launch, die_together=kind == _JOBLIB).run(first)
+
+
+def _launcher(config: DictConfig, context: HydraContext) -> Any:
+    config.hydra.sweep.dir = escape(folder := os.path.expanduser(config.hydra.sweep.dir))
+    config.hydra.overrides.hydra.append(as_override("hydra.sweep.dir", folder))
+    with writing(folder):
+        os.makedirs(folder, exist_ok=True)
+    return Plugins.instance().instantiate_launcher(hydra_context=context, task_function=print, config=config)
+
+
+def _launch(launcher: Any, task: Callable[[Trial], Outcome], trial: Trial) -> Outcome:
+    own = copy.copy(launcher)
+    own.task_function = lambda _: task(trial)  # The job as it was checked, even if a config file has changed since.
+    (returned,) = own.launch([trial.job.overrides], initial_job_idx=trial.number)
+    if returned.status != JobStatus.COMPLETED:
+        raise returned._return_value
+    return returned.return_value
+
+
+def _crew(config: DictConfig, first: Trial, trials: int, cleanup: contextlib.ExitStack) -> tuple[int, Crew]:
+    """How many trials run at a time, and what each gets."""
+    options = config.hydra.launcher
+    if is_remote(config):
+        folder = Path(tempfile.mkdtemp(prefix="crew-", dir=config.hydra.sweep.dir)).resolve()
+        cleanup.callback(lambda: os.listdir(folder) or folder.rmdir())  # Jobs still in the queue need the stop file.
+        return max(1, options.array_parallelism), Crew(folder, False, 0, ())
+    import torch
+
+    count = torch.cuda.device_count() if first.job.config.run.device in ("auto", "cuda") else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    asked = options.get("n_jobs", -1)
+    width = max(1, min(asked if asked > 0 else (count or cores) + 1 + asked, trials or cores))
+    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="runner-", ignore_cleanup_errors=True)))
+    cleanup.enter_context(RunLock(folder))
+    threads = max(1, min(torch.get_num_threads(), cores // width))
+    return width, Crew(folder, True, threads, tuple(visible.split(",")[:count]))

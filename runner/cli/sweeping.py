@@ -1,0 +1,141 @@
+"""`python -m runner -m`: from Hydra's sweep grammar to a plan, and from the plan to a leaderboard."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from runner import typed
+from runner.cli import launchers
+from runner.cli.composing import Composer
+from runner.config import Job
+from runner.errors import UsageError
+from runner.experiment.launch import directory_of, launch, settled_result
+from runner.ranks import World
+from runner.sweep.plans import Grid, Plan, Runs
+from runner.sweep.search import Search, SearchOptions
+from runner.sweep.space import Choice, Interval
+from runner.sweep.sweep import Sweep
+from runner.sweep.trials import Result, Trial
+from runner.train.team import join
+
+log = logging.getLogger(__name__)
+
+_GRID, _SEARCH = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper", "runner.sweep.search.Search"
+
+
+def sweep(composer: Composer, overrides: Sequence[str]) -> int:
+    """Returns the exit status: 1 if a trial failed."""
+    config = composer.compose(overrides, RunMode.MULTIRUN)
+    team = join(World.from_environment())
+    launchers.check(config, team)
+    callbacks, made = Callbacks(config), []
+    callbacks.on_multirun_start(config=config, config_name=composer.config_name)
+    with team.failing_as_one(), _saying_things_once():
+        team.from_leader(lambda: made.append(Sweep(_plan(composer, config, overrides))))
+        state: Any = made[0] if team.leads else None
+        launchers.run(state, team, _train, config, HydraContext(composer.hydra.config_loader, callbacks))
+        status = team.from_leader(lambda: _conclude(state))
+    callbacks.on_multirun_end(config=config, config_name=composer.config_name)
+    return status
+
+
+def _plan(composer: Composer, config: DictConfig, given: Sequence[str]) -> Plan:
+    with composer.explaining(given):
+        options: Any = OmegaConf.to_container(config.hydra.sweeper, resolve=False)
+        kind, params = options.pop("_target_", None), options.pop("params", None) or {}
+        lines = [*(f"{key}={value}" for key, value in params.items()), *given]
+        parsed = OverridesParser.create(composer.hydra.config_loader).parse_overrides(lines)
+    # The command line has the last word on a key, however either spells it.
+    named = {(each.key_or_group, each.package) for each in parsed[len(params) :]}
+    parsed = [each for each in parsed[: len(params)] if (each.key_or_group, each.package) not in named] + parsed[
+        len(params) :
+    ]
+    by_key = {each.get_key_element(): each for each in parsed}
+    swept = {key: each for key, each in by_key.items() if each.is_sweep_override()}
+
+    def compose(values: Mapping[str, str]) -> Job:
+        return composer.job([f"{key}={values[key]}" if key in swept else str(by_key[key].input_line) for key in by_key])
+
+    runs = Runs(compose, directory_of, settled_result, functools.partial(_rehearse, launchers.is_remote(config)))
+    if kind not in (_GRID, _SEARCH):
+        raise UsageError(f"hydra/sweeper: {kind} cannot resume. Leave it out for a grid, or use hydra/sweeper=search.")
+    if kind == _SEARCH and swept:
+        space = {key: _dimension(each) for key, each in swept.items()}
+        resolved = {key: config.hydra.sweeper[key] for key in options}
+        plain = OmegaConf.to_container(OmegaConf.create(resolved), resolve=True)
+        return Search(runs, space, typed.parse(SearchOptions, plain, "hydra.sweeper"))
+    return Grid(runs, {key: _choices(each) for key, each in swept.items()})
+
+
+def _choices(override: Override) -> list[str]:
+    if override.is_interval_sweep():
+        raise UsageError(
+            f"{override.input_line}: a grid cannot try all of an interval. Add hydra/sweeper=search, or list values."
+        )
+    if not (values := list(override.sweep_string_iterator())):
+        raise UsageError(f"{override.input_line}: this gives no values to try.")
+    return values
+
+
+def _dimension(override: Override) -> Choice | Interval:
+    """In one order however it was written, so that the same search finds the same study."""
+    span: Any = override.value()
+    logarithmic = "log" in getattr(span, "tags", ())
+    if not override.is_interval_sweep():
+        if logarithmic:
+            raise UsageError(
+                f"{override.input_line}: `log` goes with an interval, as in tag(log,int(interval(8,512)))."
+            )
+        ordered = override.is_range_sweep()
+        return Choice(sorted(set(_choices(override)), key=float if ordered else str), ordered)
+    if not (0 if logarithmic else -float("inf")) < span.start < span.end < float("inf"):
+        raise UsageError(f"{override.input_line}: give the lower end first{', and above 0' if logarithmic else ''}.")
+    return Interval(span.start, span.end, logarithmic, whole=isinstance(span.start, int))
+
+
+def _rehearse(remote: bool, job: Job) -> None:
+    from runner.experiment.inspection import rehearse
+
+    # A cluster's login node need not have the devices that its jobs get.
+    rehearse(Job(job.raw | {"run": job.raw["run"] | {"device": "cpu"}}) if remote else job)
+
+
+def _train(trial: Trial) -> Result:
+    result = launch(trial.job, trial.callbacks, in_sweep=True)
+    if trial.callbacks and result["reason"] == "pause_at" and result["step"] != trial.job.config.run.pause_at:
+        # Several ranks that were pruned together. Taking the run up again puts the right reason on record.
+        trial.keep_progress()
+        return launch(trial.job, trial.callbacks, in_sweep=True)
+    return result
+
+
+def _conclude(state: Sweep) -> int:
+    print(state.leaderboard(), flush=True)
+    if failures := state.failures():
+        log.error("\n%d of %d trials failed:\n%s", len(failures), len(state.outcomes), "\n".join(failures))
+    return 1 if failures else 0
+
+
+@contextlib.contextmanager
+def _saying_things_once() -> Iterator[None]:
+    """Trials mostly say the same about their data. The terminal gets it once; each run.log gets all."""
+    said: set[str] = set()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        message, count = record.getMessage(), len(said)
+        said.add(message)
+        return len(said) > count
+
+    with contextlib.ExitStack() as undo:
+        for handler in logging.getLogger("runner").handlers:
+            handler.addFilter(is_news)
+            undo.callback(handler.removeFilter, is_news)
+        yield

@@ -1,0 +1,103 @@
+"""A plan whose trials are chosen one by one, from the stored outcomes of those before."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated
+
+from runner.errors import UsageError
+from runner.record.directory import RunDirectory
+from runner.record.identity import run_id
+from runner.sweep.halving import Halving, cost
+from runner.sweep.plans import Plan, Runs, label
+from runner.sweep.space import Space, propose
+from runner.sweep.study import Study
+from runner.sweep.trials import Outcome, Trial
+from runner.typed import Count, Rule
+
+log = logging.getLogger(__name__)
+
+Share = Annotated[float, Rule("above 0 and below 1", lambda share: 0 < share < 1)]
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    n_trials: Count
+    seed: int
+    prune_at: list[Share]
+    keep: Share
+
+
+class Search(Plan):
+    def __init__(self, runs: Runs, space: Space, options: SearchOptions) -> None:
+        super().__init__(runs)
+        self.space, self.options, self.size = space, options, options.n_trials
+        self._paused = False
+        # Each option of each key is in one of these. They stand for the space, in checks and in the study's id.
+        first = {key: each.examples()[0] for key, each in space.items()}
+        points = [first, *(first | {key: value} for key, each in space.items() for value in each.examples()[1:])]
+        examples = [self._trial(0, point) for point in points]
+        monitors = {(each.job.config.train.monitor, each.job.config.train.monitor_mode) for each in examples}
+        if len(monitors) > 1 or not examples[0].job.config.train.monitor:
+            raise UsageError("train.monitor: a search needs one metric by which to compare all of its trials.")
+        about = {
+            "space": {key: asdict(each) for key, each in space.items()},
+            "examples": sorted(run_id(each.job.raw) for each in examples),
+            "options": {"seed": options.seed, "prune_at": options.prune_at, "keep": options.keep},
+        }
+        folder = Path(examples[0].directory).parent / ".sweeps" / f"search-{run_id(about)}"
+        self.study = Study(folder / "study.json", about)
+        restart = examples[0].job.config.run.resume == "restart"
+        ended = [] if restart else [trial for trial in self.study.trials()[: self.size] if trial["state"] != "open"]
+        self.open = self.size - len(ended)
+        if self.open:
+            self._check(examples)
+        if restart:
+            RunDirectory(folder).restart()
+        log.info("The search is kept in %s.", self.study.path)
+
+    def __iter__(self) -> Iterator[Trial | Outcome]:
+        for number in range(self.size):
+            if self._paused:  # What comes next depends on how that trial ends.
+                log.info("The search pauses with its trial. Run the same command to continue.")
+                return
+            if (values := self._values(number)) is None:
+                log.info("The search ends early: its %d trials are all that there are to try.", number)
+                return
+            try:
+                trial = self._trial(number, values)
+            except UsageError as error:  # Values that are each sound, but do not go together.
+                yield Outcome(number, label(values), None, error=str(error.__cause__))
+            else:
+                trial.callbacks = [Halving(self.study, number, self.options.prune_at, self.options.keep)]
+                yield trial
+
+    def look_up(self, trial: Trial) -> Trial | Outcome:
+        found = super().look_up(trial)
+        if isinstance(found, Trial) and self.study.trials()[trial.number]["state"] == "pruned":
+            result = RunDirectory(trial.directory).read_result()
+            return trial.ended(result=result | {"reason": "pruned"}) if result else trial
+        return found
+
+    def tell(self, outcome: Outcome) -> None:
+        stored, result = self.study.trials()[outcome.number], outcome.result
+        if stored["state"] in ("finished", "pruned"):
+            return  # Also if a pruned run has been finished since: later trials were chosen by what was known then.
+        if result and not result["monitor"]:
+            raise UsageError("data.split.val: a search compares its trials on validation rows, and there are none.")
+        if result and result["status"] == "paused" and result["reason"] != "pruned":
+            self._paused = True
+            return
+        state = "failed" if not result else "finished" if result["status"] == "finished" else "pruned"
+        own = cost(result["metrics"].get(result["monitor"]), result["monitor_mode"]) if result else None
+        if state != stored["state"]:
+            with self.study.changing() as trials:
+                trials[outcome.number] |= {"state": state, "cost": own, "run": Path(outcome.directory or "").name}
+
+    def _values(self, number: int) -> dict[str, str] | None:
+        if number >= len(trials := self.study.trials()):
+            with self.study.changing() as trials:
+                if number == len(trials) and (values := propose(self.space, trials, self.options.seed)):
+                    trials.append({"values": values, "state": "open", "cost": None, "rungs": {}})
+        return {key: trials[number]["values"][key] for key in self.space} if number < len(trials) else None

@@ -1,0 +1,94 @@
+"""A sweep under way: which trial comes next, and what has become of the others."""
+
+import itertools
+import logging
+import os
+import time
+from collections.abc import Callable
+
+from runner.errors import Interrupted
+from runner.record.lock import is_locked
+from runner.sweep.leaderboard import Leaderboard, read_run
+from runner.sweep.plans import Plan
+from runner.sweep.trials import Outcome, Trial
+from runner.train.team import Team
+
+log = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 0.2
+"""How long to wait before looking again at what other processes do."""
+
+
+class Sweep:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.outcomes: dict[int, Outcome] = {}
+        self.held: dict[int, Trial] = {}
+        """Trials that other processes have. Each is looked at again once its lock is free."""
+        self._fresh = iter(plan)
+
+    def take(self) -> Trial | None:
+        """The next trial to train, if there is one for now."""
+        for item in itertools.chain(list(self.held.values()), self._fresh):
+            if isinstance(item, Trial) and is_locked(item.directory):
+                self._hold(item)
+                continue
+            self.held.pop(item.number, None)
+            item = self.plan.look_up(item) if isinstance(item, Trial) else item
+            if isinstance(item, Trial):
+                log.info("%s: %s", self._name(item), item.label)
+                return item
+            self._record(item, f"{item.label}: " if item.error else f"{item.label}: already ")
+        return None
+
+    def report(self, trial: Trial, outcome: Outcome) -> None:
+        if outcome.held:
+            self._hold(trial)
+        elif not outcome.signum:
+            self._record(outcome, "")
+
+    def leaderboard(self) -> str:
+        paths = dict.fromkeys(outcome.directory for _, outcome in sorted(self.outcomes.items()))
+        return Leaderboard([read_run(path) for path in paths if path and os.path.isdir(path)]).as_text()
+
+    def failures(self) -> list[str]:
+        return [
+            f"{self._name(each)} ({each.label}): {each.error}"
+            for _, each in sorted(self.outcomes.items())
+            if each.error is not None
+        ]
+
+    def _hold(self, trial: Trial) -> None:
+        if trial.number not in self.held:
+            log.info("%s: %s: another process has it.", self._name(trial), trial.label)
+        trial.keep_progress()
+        self.held[trial.number] = trial
+
+    def _record(self, outcome: Outcome, preface: str) -> None:
+        self.plan.tell(outcome)
+        self.outcomes[outcome.number] = outcome
+        if result := outcome.result:
+            state = "pruned" if result["reason"] == "pruned" else result["status"]
+            score = result["metrics"].get(result["monitor"])
+            told = f"{state} at step {result['step']}" + ("" if score is None else f", {result['monitor']} {score:.4g}")
+        else:
+            told = f"failed. {outcome.trace.rstrip() or outcome.error}"
+        log.info("%s: %s%s", self._name(outcome), preface, told)
+
+    def _name(self, trial: Trial | Outcome) -> str:
+        return f"Trial {trial.number + 1}/{self.plan.size}"
+
+
+def one_by_one(sweep: Sweep, team: Team, run: Callable[[Trial], Outcome]) -> None:
+    """Every rank calls this. Rank 0 decides, and the other ranks' `sweep` is not looked at."""
+    while True:
+        trial, waiting = team.from_leader(lambda: (sweep.take(), bool(sweep.held)))
+        if trial:
+            outcome = run(trial)
+            if outcome.signum:
+                raise Interrupted(outcome.signum)
+            team.from_leader(lambda: sweep.report(trial, outcome))  # noqa: B023
+        elif waiting:
+            time.sleep(PATIENCE_SECONDS)
+        else:
+            return

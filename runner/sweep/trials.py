@@ -1,0 +1,77 @@
+"""One trial of a sweep, and how it ended."""
+
+import gc
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from runner.config import Job
+from runner.errors import Interrupted, RunError, TeamError, UsageError
+from runner.ranks import World
+from runner.record.lock import RunLocked
+
+Result: TypeAlias = dict[str, Any]
+
+
+@dataclass
+class Trial:
+    number: int
+    label: str
+    """The overrides that tell it from the other trials."""
+    job: Job
+    directory: str
+    callbacks: Sequence[Any] = ()
+
+    def ended(self, **how: Any) -> "Outcome":
+        return Outcome(self.number, self.label, self.directory, **how)
+
+    def keep_progress(self) -> None:
+        """The run has been started afresh by now, so a further try must not move it aside again."""
+        if self.job.config.run.resume == "restart":
+            raw = self.job.raw | {"run": self.job.raw["run"] | {"resume": "auto"}}
+            self.job = Job(raw, self.job.overrides, self.job.choices)
+
+
+@dataclass
+class Outcome:
+    """Plain values only: an exception would keep its trial's tensors alive, and might not survive pickling."""
+
+    number: int
+    label: str
+    directory: str | None
+    result: Result | None = None
+    error: str | None = None
+    trace: str = ""
+    signum: int | None = None
+    held: bool = False
+    """Another process has the run."""
+
+
+class Pruned(BaseException):
+    """Raised through the loop by a trial that is found, on resuming, to be at its last step already."""
+
+    def __init__(self, result: Result) -> None:
+        self.result = result
+
+
+def carry_out(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
+    """Train, and keep whatever goes wrong from reaching the other trials."""
+    try:
+        return trial.ended(result=train(trial))
+    except Pruned as pruned:
+        return trial.ended(result=pruned.result)
+    except RunLocked:
+        return trial.ended(held=True)
+    except Interrupted as stop:
+        return trial.ended(signum=stop.signum)
+    except TeamError:
+        raise
+    except (UsageError, RunError) as error:
+        return trial.ended(error=str(error))
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and World.from_environment().size > 1:
+            raise  # The other ranks may still be training.
+        return trial.ended(error=f"{type(error).__name__}: {error}", trace=traceback.format_exc())
+    finally:
+        gc.collect()  # A run's parts refer to each other, and the next trial needs their memory.

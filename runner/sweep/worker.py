@@ -1,0 +1,105 @@
+"""A trial in a launcher's process: its share of the machine, and what it does about signals."""
+
+import functools
+import itertools
+import logging
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.errors import Interrupted
+from runner.record.lock import RunLock, RunLocked, is_locked
+from runner.sweep.sweep import PATIENCE_SECONDS
+from runner.sweep.trials import Outcome, Result, Trial, carry_out
+
+
+@dataclass(frozen=True)
+class Crew:
+    """What the workers of one sweep have in common."""
+
+    folder: Path
+    """Locked for as long as the sweep's own process lives."""
+    local: bool
+    """Whether the workers share that process's machine, and so are to end with it."""
+    threads: int
+    gpus: tuple[str, ...]
+
+    @property
+    def stop_file(self) -> Path:
+        """A file reaches workers on any machine, and those that have not started yet."""
+        return self.folder / "stop"
+
+
+class Worker:
+    def __init__(self, crew: Crew) -> None:
+        self.crew, self.training = crew, False
+        self.requeue_signal: int | None = None
+        self.signals: set[int] = set()
+        if crew.local:
+            self._take_share()
+        if os.getcwd() not in sys.path:
+            sys.path.insert(0, os.getcwd())  # The user's own modules.
+        os.environ["TTY_COMPATIBLE"], os.environ["TERM"] = "0", "dumb"  # Progress bars would overwrite each other.
+        handler = logging.StreamHandler()
+        handler.setLevel(logging.WARNING if crew.local else logging.INFO)
+        logging.getLogger("runner").addHandler(handler)
+        if "SUBMITIT_EXECUTOR" in os.environ:
+            import submitit
+
+            self.requeue_signal = getattr(signal, f"SIG{submitit.JobEnvironment.USR_SIG}")
+        # Noted, not obeyed: joblib answers one worker's exit by killing the others, which may be saving.
+        self.handlers = {
+            number: signal.signal(number, lambda number, _: self.signals.add(number))
+            for number in {*Interrupted.SIGNALS, self.requeue_signal or signal.SIGTERM}
+        }
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def run(self, trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
+        while not self.crew.stop_file.exists():
+            self.training = True
+            outcome = carry_out(trial, train)
+            self.training = False
+            if not outcome.signum or not self.requeue_signal:
+                return outcome
+            if self.requeue_signal in {*self.signals, outcome.signum} and not self.crew.stop_file.exists():
+                self.handlers[self.requeue_signal](self.requeue_signal, None)  # submitit requeues the job, and exits.
+            # Slurm sends SIGTERM ahead of a preemption, and a job that left now would count as done. So go on.
+            trial.keep_progress()
+            if outcome.signum != signal.SIGTERM:
+                return outcome
+            time.sleep(PATIENCE_SECONDS)
+        return trial.ended(signum=signal.SIGTERM)
+
+    def _take_share(self) -> None:
+        """Before torch is imported, since it reads these only once."""
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(self.crew.threads)
+        for seat in itertools.count() if self.crew.gpus else ():
+            try:
+                RunLock(self.crew.folder / f"seat-{seat}").__enter__()  # Held until this process ends.
+            except RunLocked:
+                continue
+            os.environ["CUDA_VISIBLE_DEVICES"] = self.crew.gpus[seat % len(self.crew.gpus)]
+            return
+
+    def _watch(self) -> None:
+        while not self.crew.local or is_locked(self.crew.folder):
+            if self.training and (self.requeue_signal in self.signals or self.crew.stop_file.exists()):
+                os.kill(os.getpid(), signal.SIGTERM)  # Again and again, as only the loop answers it.
+            time.sleep(PATIENCE_SECONDS)
+        shutil.rmtree(self.crew.folder, ignore_errors=True)
+        os._exit(1)
+
+
+@functools.cache
+def settle_in(crew: Crew) -> Worker:
+    return Worker(crew)
+
+
+def work(crew: Crew, train: Callable[[Trial], Result], trial: Trial) -> Outcome:
+    return settle_in(crew).run(trial, train)
