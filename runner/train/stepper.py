@@ -3,10 +3,9 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.data.loader import Update
@@ -47,6 +46,8 @@ class Turn:
     scaler: torch.amp.GradScaler | None = None
     unsynced: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """Within this, a backward pass keeps its gradients on this rank."""
+    tally: nn.Parameter | None = None
+    """Its gradient is this rank's loss weight, which so travels with the gradients and needs no collective."""
     parameters: list[nn.Parameter] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -86,7 +87,9 @@ class Stepper:
     def _gradients(self, turn: Turn, batches: list[tuple[Batch, int]], all_rows: int) -> list[Reading]:
         for parameter in turn.parameters:
             parameter.grad = None
-        readings, weights = [], []
+        readings: list[Reading] = []
+        total: Any = None
+        inputs = [*turn.parameters, *([] if turn.tally is None else [turn.tally])] if len(self.turns) > 1 else None
         for position, (batch, rows) in enumerate(batches, start=1):
             with turn.unsynced() if position < len(batches) else _NOTHING:
                 with self.autocast():
@@ -95,22 +98,21 @@ class Stepper:
                 if self.divided:
                     weight = rows if loss.weight is None else loss.weight * bool(rows)
                     value = value * (weight * (self.ranks / all_rows))  # Ranks average their gradients.
-                    if loss.weight is not None:
-                        weights.append(weight)
+                    if loss.weight is not None or turn.tally is not None:
+                        total = (value.new_zeros((), dtype=torch.float32) if total is None else total) + weight
+                        if turn.tally is not None:
+                            turn.tally.grad = total.detach().to(turn.tally.dtype, copy=True)
                 if turn.parameters:
                     value = turn.scaler.scale(value) if turn.scaler else value
-                    value.backward(inputs=turn.parameters if len(self.turns) > 1 else None)
+                    value.backward(inputs=inputs)
             if rows:
                 readings += readings_of(loss, rows, turn.prefix)
-        if weights and turn.parameters:
-            self._reweigh(turn, weights, all_rows)
+        if total is not None and turn.parameters:
+            self._reweigh(turn, total if turn.tally is None else cast(Tensor, turn.tally.grad) * self.ranks, all_rows)
         return readings
 
-    def _reweigh(self, turn: Turn, weights: list[Any], rows: int) -> None:
+    def _reweigh(self, turn: Turn, total: Tensor, rows: int) -> None:
         """The pieces were divided by the rows, as their total weight was not yet known. Now it is."""
-        total = sum(weights, torch.zeros((), device=turn.parameters[0].device))
-        if self.ranks > 1:
-            dist.all_reduce(total)
         gradients = [each.grad for each in turn.parameters if each.grad is not None]
         torch._foreach_mul_(gradients, torch.where(total > 0, rows / total, 0.0))
 
