@@ -20,7 +20,7 @@ from runner.train.control import Control
 from runner.train.evaluation import Evaluator
 from runner.train.meter import Meter, Reading
 from runner.train.optimizers import OptimizerState
-from runner.train.parallel import distribute, share
+from runner.train.parallel import ByRank, distribute, share
 from runner.train.reporter import Reporter
 from runner.train.runner import Runner
 from runner.train.stepper import Stepper, Turn
@@ -109,7 +109,7 @@ class Wiring:
             "scaler": _nested({name: turn.scaler for name, turn in turns.items() if turn.scaler}),
             "ema": self.stepper.average,
             "loss": parts.model.loss,
-            "task": parts.task,
+            "task": ByRank(parts.task, self.team) if _follows_rows(parts.task) else parts.task,
             "callbacks": _nested({f"{index}-{type(each).__name__}": each for index, each in enumerate(stateful)}),
             "scheduler": parts.scheduler,
             "loader": parts.loader if isinstance(parts.data.train.rows, StateDictSource) else None,
@@ -153,7 +153,8 @@ class Wiring:
         share([*parts.module.parameters(), *parts.module.buffers()])
         owners = [each for each in (parts.module, parts.task, parts.model.loss) if isinstance(each, StateDictSource)]
         before = [copy.deepcopy(each.state_dict()) for each in owners]
-        distribute(self.stepper, move_to_device(parts.example, parts.device), rows=2, static=parts.builtin)
+        modules = [each for each in owners if isinstance(each, torch.nn.Module)]
+        distribute(self.stepper, modules, move_to_device(parts.example, parts.device), rows=2, builtin=parts.builtin)
         for owner, state in zip(owners, before, strict=True):
             owner.load_state_dict(state)
 
@@ -170,6 +171,11 @@ class Wiring:
         groups = (group for optimizer in self.parts.optimizers.values() for group in optimizer.param_groups)
         held = (value for group in groups for value in group.values()) if self.callbacks else ()
         return values + [id(value) if isinstance(value, torch.Tensor | list) else value for value in held]
+
+
+def _follows_rows(task: Any) -> bool:
+    """Whether the task has state that may differ between ranks. DDP keeps a module's alike."""
+    return isinstance(task, StateDictSource) and not isinstance(task, torch.nn.Module)
 
 
 def _nested(sources: dict[str, Any]) -> StateManager | None:

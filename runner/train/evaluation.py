@@ -61,19 +61,19 @@ class Evaluator:
         outputs = tuple(torch.cat(parts) for parts in zip(*(batch[3] for batch in batches), strict=True))
         metrics = means.values()
         if batches and hasattr(self.task, "score"):
-            with self._evaluating():
+            with self._evaluating(seed=0):  # All ranks must get the same scores, as they stop and schedule by them.
                 metrics |= {name: float(value) for name, value in self.task.score(*outputs).items()}
         return Scores(metrics, sum(batch[1] for batch in batches), outputs)
 
     def figures(self, scores: Scores | None) -> dict[str, Figure]:
         if not self.team.leads or not hasattr(self.task, "figures") or (hasattr(self.task, "score") and not scores):
             return {}
-        with self._evaluating():
+        with self._evaluating(seed=0):
             return dict(self.task.figures(self.module, *(scores.outputs if scores else ())))
 
     def _own_batches(self, loader: Loader) -> list[tuple[int, int, list[Any], list[Tensor]]]:
         seen = []
-        with self._evaluating(), contextlib.closing(loader.one_pass()) as batches:
+        with self._evaluating(seed=self.team.rank), contextlib.closing(loader.one_pass()) as batches:
             for position, batch, rows in batches:
                 losses = {prefix: as_loss(loss(self.module, batch)) for prefix, loss in self.losses.items()}
                 readings = [each for prefix, loss in losses.items() for each in readings_of(loss, rows, prefix)]
@@ -85,13 +85,13 @@ class Evaluator:
         ]
 
     @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def _evaluating(self, seed: int) -> Iterator[None]:
         """Evaluation draws the same numbers each time, and none of those that training would have drawn."""
         modes = [(each, each.training) for each in self.module.modules()]
         self.module.eval()
         try:
             with rngs_kept(self.device), torch.no_grad():
-                seed_all(self.team.rank)
+                seed_all(seed)
                 yield
         finally:
             for each, training in modes:
