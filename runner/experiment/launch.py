@@ -30,7 +30,7 @@ def launch(job: Job, callbacks: Sequence[Any] = (), *, in_sweep: bool = False) -
     """Train, resume, or look up a finished run. Returns result.json's content plus `dir`, on every rank."""
     began = time.monotonic()
     team = join(World.from_environment())
-    with team.failing_as_one(), contextlib.ExitStack() as held:
+    with team.failing_as_one() as held:
         path, result = team.from_leader(lambda: _claim(job, held, in_sweep))
         if result is None:
             from runner.experiment.attempt import attempt
