@@ -16,6 +16,7 @@ from runner.data.layout import Split
 from runner.data.order import Sharing, batch_bounds, epoch_order, row_bits
 from runner.data.workers import BITS, collate, host_rngs_kept, seed_host, usable_cores
 from runner.errors import UsageError
+from runner.ranks import World
 from runner.seeds import derive_seed
 from runner.task import Batch
 
@@ -70,7 +71,7 @@ class Loader:
         elif placement != "host" and _fits(source, self.device, insist=placement == "device"):
             self._feed = ResidentFeed(self.split, self.device)
         else:
-            self.workers = _useful_workers(source, self.device, self.sharing) if workers == "auto" else workers
+            self.workers = _useful_workers(source, self.device) if workers == "auto" else workers
             self._feed = HostFeed(self.split, self.device, self.workers)
 
     @property
@@ -195,8 +196,8 @@ def _fits(source: Any, device: torch.device, insist: bool) -> bool:
     return size <= _SMALL_BYTES or (device.type == "cpu" and all(map(in_memory, columns)))
 
 
-def _useful_workers(source: Any, device: torch.device, sharing: Sharing) -> int:
+def _useful_workers(source: Any, device: torch.device) -> int:
     if isinstance(source, Mapping) and all(map(in_memory, source.values())):
         return 0  # Indexing an array costs less than sending the result to another process.
-    cores = max(1, usable_cores() // sharing.ranks)
+    cores = max(1, usable_cores() // World.from_environment().local_size)
     return min(8, cores // 4 if device.type == "cpu" else cores - 1)
