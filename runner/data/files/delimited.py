@@ -9,7 +9,9 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
@@ -69,19 +71,26 @@ def make_plan(data: bytes, table: Table, like: Like, as_text: Collection[str] | 
 
 def read_delimited(plan: Plan, reread: Callable[[], bytes], table: Table, like: Like) -> None:
     """Fill `table`. `reread` gives the text again, so that a table need not keep it for the sake of a message."""
-    delimiter, quote, width, first_line = plan.delimiter, plan.quote, plan.width, plan.first_line
+    skipped: list[int] = []
 
-    def records() -> Iterator[tuple[int, Row]]:
+    def line_of(record: int) -> int:
+        if not plan.quote:
+            return plan.first_line + record
         text = _prepare(reread(), dataclasses.replace(table, notes=[]))[0]
-        return ((line, row) for line, row in _records(text, delimiter, quote, table.path) if line >= first_line)
+        reader = _reader(text[_line_start(text, plan.first_line) :], plan.delimiter, plan.quote)
+        collections.deque(itertools.islice(reader, record), maxlen=0)
+        return plan.first_line + reader.line_num
 
     def locate(row: int) -> str:
-        parsed = (line for line, cells in records() if len(cells) in (0, width))
-        return f"line {next(itertools.islice(parsed, row, None), '?')}"
+        for record in sorted(skipped):
+            row += record <= row
+        return f"line {line_of(row)}"
 
     table.locate = locate
     arrow = _parse_regular(plan, table)
-    table.arrow = _parse_irregular(plan, table, records) if arrow is None else arrow
+    if arrow is None:
+        arrow, skipped = _parse_irregular(plan, table, line_of)
+    table.arrow = arrow
     grid.finish(table, plan.frame, like)
 
 
@@ -121,10 +130,14 @@ def _line_start(data: bytes, line: int) -> int:
     return offset
 
 
+def _reader(data: bytes, delimiter: str, quote: str) -> Any:
+    lines = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="\n")
+    return csv.reader(lines, delimiter=delimiter, quotechar=quote or None, quoting=0 if quote else csv.QUOTE_NONE)
+
+
 def _records(data: bytes, delimiter: str, quote: str, path: str) -> Iterator[tuple[int, Row]]:
     """Each row with the line that it starts at. An empty line is a row of no cells."""
-    lines = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="\n")
-    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote or None, quoting=0 if quote else csv.QUOTE_NONE)
+    reader = _reader(data, delimiter, quote)
     line = 1
     try:
         for row in reader:
@@ -181,6 +194,19 @@ def _quoting(delimiter: str, quote: str) -> tuple[bytes, bytes, re.Pattern[bytes
     return edge.encode(), cell.encode(), re.compile(sound.encode())
 
 
+def _quotes_pair_up(data: bytes, delimiter: str, quote: str) -> bool:
+    """Whether quotes open and close cells in turn: the usual case, checked far quicker than a pattern can."""
+    text, is_edge = np.frombuffer(data, np.uint8), np.isin(np.arange(256), list(f"{delimiter}{quote}\n".encode()))
+    count = 0
+    for start in range(0, len(text), 1 << 18):
+        at = start + np.flatnonzero(text[start : start + (1 << 18)] == ord(quote))
+        before, after = at[count % 2 :: 2] - 1, at[1 - count % 2 :: 2] + 1
+        if not (is_edge[text.take(before, mode="clip")].all() and is_edge[text.take(after, mode="clip")].all()):
+            return False
+        count += len(at)
+    return count % 2 == 0
+
+
 def _has_stray_quotes(data: bytes) -> bool:
     """Whether tab-separated text was written without quoting, so that a cell may just happen to start with a quote."""
     if not _quoting("\t", '"')[2].fullmatch(data):
@@ -196,7 +222,7 @@ def _has_stray_quotes(data: bytes) -> bool:
 def _mend_quotes(data: bytes, delimiter: str, quote: str, table: Table) -> bytes:
     """Arrow would run an unclosed quote on to the next, rows and all, and drop the quotes of `"Hi" she said`."""
     edge, cell, sound = _quoting(delimiter, quote)
-    if sound.fullmatch(data):
+    if _quotes_pair_up(data, delimiter, quote) or sound.fullmatch(data):
         return data
     q = quote.encode()
     if b"\\" + q in data and sound.fullmatch(
@@ -264,47 +290,42 @@ def _parse_regular(plan: Plan, table: Table) -> pa.Table | None:
     return arrow
 
 
-def _parse_irregular(plan: Plan, table: Table, records: Callable[[], Iterator[tuple[int, Row]]]) -> pa.Table:
-    """All cells as strings. A row of another width is skipped if it is plainly not data, and is an error otherwise."""
-    width = plan.width
-    skipped: dict[str, list[int]] = collections.defaultdict(list)
-    ragged: list[int] = []
+def _parse_irregular(plan: Plan, table: Table, line_of: Callable[[int], int]) -> tuple[pa.Table, list[int]]:
+    """All cells as strings, and the rows skipped. One of another width is an error unless it is plainly not data."""
+    skipped: dict[str, list[int]] = {"comment": [], "blank": [], "footer": []}
+    odd: dict[int, Row] = {}  # footers and ragged rows
 
     def handle(row: pyarrow.csv.InvalidRow) -> str:
         cells = next(_records(row.text.encode(), plan.delimiter, plan.quote, table.path))[1]
-        remark = sum(map(bool, cells)) == 1 and " " in cells[0] and not grid.is_value(cells[0])
         if not any(cells) or grid.is_comment(cells):
-            skipped["comment" if any(cells) else "blank"].append(row.number)
-        elif (remark or grid.is_total(cells)) and len(skipped["footer"]) < 20:
-            skipped["footer"].append(row.number)
-        else:
-            ragged.append(row.number)
-            return "error"
-        return "skip"
+            skipped["comment" if any(cells) else "blank"].append(row.number - 1)
+            return "skip"
+        odd[row.number - 1] = cells
+        remark = sum(map(bool, cells)) == 1 and " " in cells[0] and not grid.is_value(cells[0])
+        return "skip" if (remark or grid.is_total(cells)) and len(odd) < 20 else "error"
 
-    def record(number: int) -> tuple[int, Row]:
-        return next(itertools.islice(records(), number - 1, None))
+    def ragged() -> UsageError:
+        cells = odd[min(odd)]
+        fix = "Quote any cell that holds the delimiter" if len(cells) > plan.width else "Complete or remove the row"
+        return UsageError(
+            f"{table.path}, line {line_of(min(odd))}, column {min(len(cells), plan.width) + 1}: expected {plan.width} "
+            f"cells, but the row has {len(cells)} ({grid.describe(cells)}). {fix}, or set data.read.delimiter or "
+            "data.read.skip_rows."
+        )
 
     try:
         arrow = _parse(plan, [], [], handle)
     except pa.ArrowInvalid:
-        if not ragged:
-            line = max(records(), key=lambda record: sum(map(len, record[1])))[0]
-            raise _too_long(f"{table.path}, line {line}") from None
-    if skipped["footer"] and not ragged:
-        above = skipped["footer"][0] - 1 - sum(n < skipped["footer"][0] for rows in skipped.values() for n in rows)
-        below = arrow[above:]
-        if len(grid.rows_equal(below, [""] * width)) < len(below):
-            ragged = skipped["footer"]
-    if ragged:
-        line, cells = record(min(ragged + skipped["footer"]))
-        fix = (
-            "Put quotes around a cell that holds the delimiter" if len(cells) > width else "Complete or remove the row"
-        )
-        raise UsageError(
-            f"{table.path}, line {line}, column {min(len(cells), width) + 1}: expected {width} cells, but the row has "
-            f"{len(cells)} ({grid.describe(cells)}). {fix}, or set data.read.delimiter or data.read.skip_rows."
-        )
-    for what, numbers in skipped.items():
-        grid.note_skipped(table, what, len(numbers), lambda numbers=numbers: f"line {record(numbers[0])[0]}")  # type: ignore[misc]
-    return arrow
+        if odd:
+            raise ragged() from None
+        lines = plan.open_rows().read().split(b"\n")
+        raise _too_long(f"{table.path}, line {plan.first_line + lines.index(max(lines, key=len))}") from None
+    if odd:
+        below = arrow[min(odd) - sum(record < min(odd) for records in skipped.values() for record in records) :]
+        if len(grid.rows_equal(below, [""] * plan.width)) < len(below):
+            raise ragged()
+    skipped["footer"] = list(odd)
+    for what, records in skipped.items():
+        if records:
+            grid.note_skipped(table, what, len(records), f"line {line_of(records[0])}")
+    return arrow, [record for records in skipped.values() for record in records]

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -73,7 +73,8 @@ def finish(table: Table, frame: Frame, like: Like) -> tuple[np.ndarray, list[int
     skipped["total or footer"] = _footer(arrow, keep)
     for what, rows in skipped.items():
         keep[rows] = False
-        note_skipped(table, what, len(rows), lambda rows=rows: locate(int(rows[0])))  # type: ignore[misc]
+        if len(rows):
+            note_skipped(table, what, len(rows), locate(int(rows[0])))
     kept = np.flatnonzero(keep)
     if len(kept) < len(keep):
         arrow = arrow[: len(kept)] if keep[: len(kept)].all() else arrow.filter(keep)
@@ -96,10 +97,9 @@ def finish(table: Table, frame: Frame, like: Like) -> tuple[np.ndarray, list[int
     return kept, used
 
 
-def note_skipped(table: Table, what: str, count: int, first: Callable[[], str]) -> None:
-    if count:
-        rows = f"a {what} row," if count == 1 else f"{count:,} {what} rows, the first"
-        table.notes.append(f"Skipped {rows} at {first()}.")
+def note_skipped(table: Table, what: str, count: int, first: str) -> None:
+    rows = f"a {what} row," if count == 1 else f"{count:,} {what} rows, the first"
+    table.notes.append(f"Skipped {rows} at {first}.")
 
 
 def check_width(width: int, path: str) -> None:
