@@ -4,7 +4,7 @@ model:
   width: 128
   dropout: 0.3
   layers:
-    - {name: pool, layer: TextPool, inputs: [texts], width: "${model.width}", dropout: "${model.dropout}"}
+    - {name: pool, layer: TextPool, inputs: [texts], width: "${model.width}"}
     - {name: compare, layer: Compare}
     - {name: hidden, layer: Linear, inputs: [compare, tabular], out_features: 256}
     - {name: activation, layer: ReLU}

@@ -32,18 +32,17 @@ class TextPool(nn.Module):
     """Token ids, [..., length], to one vector each, [..., width]. Padding has no part in it.
 
     The tokens' vectors are summed and divided by the root of their number, so that long and short texts give
-    vectors of like size. Dropout takes out whole tokens.
+    vectors of like size.
     """
 
-    def __init__(self, num_embeddings: int, width: int = 128, dropout: float = 0.0) -> None:
+    def __init__(self, num_embeddings: int, width: int = 128) -> None:
         super().__init__()
         self.embedding = nn.Embedding(num_embeddings, width)
         nn.init.normal_(self.embedding.weight, std=0.02)
-        self.dropout = nn.Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
         mask = (tokens != PAD).float()
-        shares = self.dropout(mask) * mask.sum(-1, keepdim=True).clamp_min(1).rsqrt()
+        shares = mask * mask.sum(-1, keepdim=True).clamp_min(1).rsqrt()
         return (shares.unsqueeze(-2) @ self.embedding(tokens)).squeeze(-2)
 
 
