@@ -121,6 +121,8 @@ class Config:
     def __post_init__(self) -> None:
         self.data_options: DataOptions = parse_data(self.data)
         self.model_options: ModelOptions = parse_model(self.model)
+        if "lr" in self.optimizer:  # First, or a wrong rate would be blamed on the schedule that starts from it.
+            typed.check(NonNegative | None, self.optimizer["lr"], "optimizer.lr")
         self.schedules = parse_schedules(self.scheduler)
         if "_target_" not in self.task:
             typed.parse(SupervisedOptions, self.task, "task")

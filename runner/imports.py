@@ -106,11 +106,13 @@ def bind(node: Mapping[str, Any], where: str, positional: int, **offered: Any) -
         raise UsageError(f"{where}: needs a _target_, the dotted name of a class or a function.")
     target = locate(node["_target_"], f"{where}._target_")
     later = 0 if inspect.isclass(target) else positional
-    wanted = list(parameters(target) or ())[later:]
+    declared = parameters(target)
+    wanted = list(declared or ())[later:]
     extras = {key: value for key, value in offered.items() if key in wanted and key not in node}
     keywords = [key for key in (*node, *extras) if key not in ("_target_", "_partial_", "_args_")]
-    free = [name for name in parameters(target) or () if name not in keywords]
-    if not node.get("_partial_") and (inspect.isclass(target) or len(free) < positional):
+    free = [name for name in declared or () if name not in keywords]
+    open_ended = declared is None or any(each.kind is each.VAR_POSITIONAL for each in declared.values())
+    if not node.get("_partial_") and (inspect.isclass(target) or (len(free) < positional and not open_ended)):
         return instantiate(node, where, **offered)
     check_arguments(target, keywords, where, positional + len(node.get("_args_", [])))
     return functools.partial(instantiate({**node, "_partial_": True}, where), **extras)

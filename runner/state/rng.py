@@ -1,7 +1,9 @@
 """The global random generators."""
 
+import contextlib
 import logging
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -38,3 +40,14 @@ class RandomState:
             log.info("The state was saved on another kind of device, so the %s generator goes on from its seed.", kind)
         elif kind != "cpu":
             torch.get_device_module(self.device).set_rng_state(generators[kind], self.device)
+
+
+@contextlib.contextmanager
+def rngs_kept(device: torch.device) -> Iterator[None]:
+    """Put the generators back afterwards, whatever the block draws."""
+    rngs = RandomState(device)
+    state = rngs.state_dict()
+    try:
+        yield
+    finally:
+        rngs.load_state_dict(state)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.loader import Loader
-from runner.state.rng import RandomState, seed_all
+from runner.state.rng import rngs_kept, seed_all
 from runner.task import Figure, Task
 from runner.train.backend import allow_nondeterminism
 from runner.train.meter import Means, fetched
@@ -23,16 +23,6 @@ class Scores:
     metrics: dict[str, float]
     rows: int
     outputs: tuple[Tensor, ...]
-
-
-@contextlib.contextmanager
-def rngs_kept(device: torch.device) -> Iterator[None]:
-    rngs = RandomState(device)
-    state = rngs.state_dict()
-    try:
-        yield
-    finally:
-        rngs.load_state_dict(state)
 
 
 @dataclass

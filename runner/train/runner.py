@@ -9,11 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner.data.loader import Loader, Update
-from runner.schedule.scheduler import Scheduler
+from runner.schedule.scheduler import Event, Scheduler
 from runner.state.manager import StateManager
+from runner.state.rng import rngs_kept
 from runner.train.checkpointer import Checkpointer
 from runner.train.control import Control
-from runner.train.evaluation import rngs_kept
 from runner.train.events import Events
 from runner.train.meter import Meter, Reading
 from runner.train.progress import Progress
@@ -109,7 +109,7 @@ class Runner:
             self._fire("after_validation")
         return line
 
-    def _fire(self, event: str) -> None:
+    def _fire(self, event: Event) -> None:
         self.scheduler.apply(event, self.progress.step, self.progress.epoch)
         for listener in self.events.listeners[event]:
             listener(self)
