@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +54,10 @@ class Turn:
         self.parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
 
 
+def _total(weights: list[Any], turn: Turn) -> Tensor:
+    return sum(weights, torch.zeros((), device=turn.parameters[0].device)).detach().float()
+
+
 @dataclass
 class Stepper:
     turns: Sequence[Turn]
@@ -88,7 +92,7 @@ class Stepper:
         for parameter in turn.parameters:
             parameter.grad = None
         readings: list[Reading] = []
-        total: Any = None
+        weights, by_rows = [], turn.tally is None
         inputs = [*turn.parameters, *([] if turn.tally is None else [turn.tally])] if len(self.turns) > 1 else None
         for position, (batch, rows) in enumerate(batches, start=1):
             with turn.unsynced() if position < len(batches) else _NOTHING:
@@ -98,20 +102,20 @@ class Stepper:
                 if self.divided:
                     weight = rows if loss.weight is None else loss.weight * bool(rows)
                     value = value * (weight * (self.ranks / all_rows))  # Ranks average their gradients.
-                    if loss.weight is not None or turn.tally is not None:
-                        total = (value.new_zeros((), dtype=torch.float32) if total is None else total) + weight
-                        if turn.tally is not None:
-                            turn.tally.grad = total.detach().to(turn.tally.dtype, copy=True)
+                    weights.append(weight)
+                    by_rows &= loss.weight is None
+                    if turn.tally is not None and position == len(batches):
+                        turn.tally.grad = _total(weights, turn) * self.ranks
                 if turn.parameters:
                     value = turn.scaler.scale(value) if turn.scaler else value
                     value.backward(inputs=inputs)
             if rows:
                 readings += readings_of(loss, rows, turn.prefix)
-        if total is not None and turn.parameters:
-            self._reweigh(turn, total if turn.tally is None else cast(Tensor, turn.tally.grad) * self.ranks, all_rows)
+        if not by_rows and turn.parameters:
+            self._reweigh(turn, _total(weights, turn) if turn.tally is None else turn.tally.grad, all_rows)
         return readings
 
-    def _reweigh(self, turn: Turn, total: Tensor, rows: int) -> None:
+    def _reweigh(self, turn: Turn, total: Any, rows: int) -> None:
         """The pieces were divided by the rows, as their total weight was not yet known. Now it is."""
         gradients = [each.grad for each in turn.parameters if each.grad is not None]
         torch._foreach_mul_(gradients, torch.where(total > 0, rows / total, 0.0))
