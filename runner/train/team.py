@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import pickle
+import re
 import signal
 import threading
 import time
@@ -24,6 +25,8 @@ T = TypeVar("T")
 
 GRACE_SECONDS = 20.0
 """How long a rank that has failed waits for the others to notice."""
+
+_regrouping = threading.Lock()
 
 
 def _dist() -> Any:
@@ -95,12 +98,14 @@ class Team:
             raise
         except Exception as error:
             if not self._all_failing:
-                self._regroup(error)
+                with _regrouping:
+                    self._regroup(error)
             try:
                 self._raise_first(error)
             except RuntimeError as other:
                 if other is not error and _is_lost_contact(other):
-                    self._regroup(other)
+                    with _regrouping:
+                        self._regroup(other)
                 raise
             raise
 
@@ -128,7 +133,7 @@ class Team:
         lost = _is_lost_contact(error)
         message = str(_portable(error, self.rank))
         if lost:
-            cause = str(error).partition("\n")[0].partition(". ")[0]
+            cause = re.sub(r"^\[.*?\] ", "", str(error)).partition("\n")[0].partition(". ")[0]
             message = f"Rank {self.rank} lost contact with another rank ({cause}). Run the command again to resume."
         report, whole = True, False
         with contextlib.suppress(_dist().DistError):  # The store goes down with the node that hosts it.
@@ -165,9 +170,11 @@ class Team:
         def watch() -> None:
             with contextlib.suppress(_dist().DistError):
                 while not left.wait(1):
-                    if self._store.check(["failure"]):
-                        _dist().group.WORLD.abort()
-                    if self._store.check(["verdict"]) and not left.wait(GRACE_SECONDS / 4):
+                    with _regrouping:  # A sweep's thread keeps watch while a trial's failure is dealt with.
+                        if self._store.check(["failure"]):
+                            _dist().group.WORLD.abort()
+                        given_up = self._store.check(["verdict"])
+                    if given_up and not left.wait(GRACE_SECONDS / 4):
                         os._exit(1)
 
         thread = threading.Thread(target=watch, name="team", daemon=True)
