@@ -1,0 +1,70 @@
+"""The manual is true: its `bash` and `python` blocks run, page by page, and its links lead somewhere."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from runner.cli.composing import Composer
+from runner.record.identity import flatten
+from tests.runs import ENV, REPO
+
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_in_shell(code, cli):
+    """A block of plain runner commands runs in this process, which spares each an import of torch."""
+    lines = [line for line in code.replace("\\\n", " ").splitlines() if line.strip() and not line.startswith("#")]
+    if all(line.startswith("python -m runner") and not re.search(r"[$|<>*]|hydra/launcher", line) for line in lines):
+        for line in lines:
+            done = cli(*shlex.split(line, comments=True)[3:])
+            assert done.status == 0, f"{line}\n{done.err}"
+        return
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        ["bash", "-euo", "pipefail", "-c", code], env=ENV | {"PATH": path}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, f"{code}\n{done.stderr}"
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if {"bash", "python"} & dict(blocks(page)).keys()], ids=lambda page: page.name
+)
+def test_a_pages_commands_work(page, cli, project):
+    if page.name == "extending.md":
+        shutil.copytree(REPO / "docs" / "examples", project, dirs_exist_ok=True)
+    names = {"__name__": "__main__"}
+    for language, code in blocks(page):
+        if language == "bash":
+            run_in_shell(code, cli)
+        elif language == "python":
+            exec(compile(code, str(page), "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_every_key_outside_the_groups_is_documented(project):
+    config, text = Composer().job([]).raw, (REPO / "docs" / "configuration.md").read_text()
+    keys = flatten({key: config[key] for key in ("name", "seed", "loss", "callbacks", "train", "init", "run")})
+    assert [key for key in keys if f"`{key}`" not in text] == []
