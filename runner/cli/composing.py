@@ -40,11 +40,11 @@ QUIET_HYDRA = (
     "hydra.sweep.subdir=.",
 )
 
-_LAUNCHERS: dict[str, tuple[str, str, dict[str, int]]] = {
-    # Each one's extra and package, and the defaults that suit runs which resume: a time limit is no reason to fail.
-    "joblib": ("joblib", "hydra-joblib-launcher", {}),
-    "submitit_local": ("slurm", "hydra-submitit-launcher", {"timeout_min": 60 * 24 * 365}),
-    "submitit_slurm": ("slurm", "hydra-submitit-launcher", {"max_num_timeout": 100, "array_parallelism": 16}),
+_LAUNCHERS: dict[str, tuple[str, dict[str, int]]] = {
+    # Each one's extra, and the defaults that suit runs which resume: a time limit is no reason to fail.
+    "joblib": ("joblib", {}),
+    "submitit_local": ("slurm", {"timeout_min": 60 * 24 * 365}),
+    "submitit_slurm": ("slurm", {"max_num_timeout": 100, "array_parallelism": 16}),
 }
 
 
@@ -57,7 +57,7 @@ class Composer:
         if not isinstance(version.getbase(), version.Version):
             version.setbase("1.3")
         path = create_config_search_path(f"file://{BUILT_IN}")
-        for name, (_, _, defaults) in _LAUNCHERS.items():
+        for name, (_, defaults) in _LAUNCHERS.items():
             # Hydra lets no file take the name of a plugin's config.
             if stored := ConfigStore.instance().repo["hydra"]["launcher"].get(f"{name}.yaml"):
                 stored.node.merge_with(defaults)
@@ -91,8 +91,8 @@ class Composer:
             if not group:
                 raise UsageError(str(error).partition("\n")[0]) from error
             if group == "hydra/launcher" and option in _LAUNCHERS:
-                extra, package, _ = _LAUNCHERS[option]
-                advice = f"Install runner's extra `{extra}`, or `{package}`."
+                extra = _LAUNCHERS[option][0]
+                advice = f"Install runner's '{extra}' extra: in its checkout, pip install '.[{extra}]'"
                 raise UsageError(f"{group}={option} needs a plugin. {advice}") from error
             options = self.hydra.config_loader.get_group_options(group)
             raise UsageError(f"{group}: there is no option {option!r}. {suggest(option, options)}") from error

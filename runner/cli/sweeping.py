@@ -19,6 +19,7 @@ from runner.config import Job
 from runner.errors import UsageError
 from runner.experiment.launch import directory_of, launch, settled_result
 from runner.ranks import World
+from runner.record.identity import override_key
 from runner.sweep.plans import Grid, Plan, Runs
 from runner.sweep.search import Search, SearchOptions
 from runner.sweep.space import Choice, Interval
@@ -48,16 +49,14 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> int:
 
 
 def _plan(composer: Composer, config: DictConfig, given: Sequence[str]) -> Plan:
+    options = config.hydra.sweeper
+    if (kind := options.get("_target_")) not in (_GRID, _SEARCH):
+        raise UsageError(f"hydra/sweeper: {kind} cannot resume. Leave it out for a grid, or use hydra/sweeper=search.")
+    named = set(map(override_key, given))  # The command line has the last word on a key.
     with composer.explaining(given):
-        options: Any = OmegaConf.to_container(config.hydra.sweeper, resolve=False)
-        kind, params = options.pop("_target_", None), options.pop("params", None) or {}
-        lines = [*(f"{key}={value}" for key, value in params.items()), *given]
+        params = [f"{key}={value}" for key, value in (options.params or DictConfig({})).items_ex(resolve=False)]
+        lines = [*(each for each in params if override_key(each) not in named), *given]
         parsed = OverridesParser.create(composer.hydra.config_loader).parse_overrides(lines)
-    # The command line has the last word on a key, however either spells it.
-    named = {(each.key_or_group, each.package) for each in parsed[len(params) :]}
-    parsed = [each for each in parsed[: len(params)] if (each.key_or_group, each.package) not in named] + parsed[
-        len(params) :
-    ]
     by_key = {each.get_key_element(): each for each in parsed}
     swept = {key: each for key, each in by_key.items() if each.is_sweep_override()}
 
@@ -65,14 +64,13 @@ def _plan(composer: Composer, config: DictConfig, given: Sequence[str]) -> Plan:
         return composer.job([f"{key}={values[key]}" if key in swept else str(by_key[key].input_line) for key in by_key])
 
     runs = Runs(compose, directory_of, settled_result, functools.partial(_rehearse, launchers.is_remote(config)))
-    if kind not in (_GRID, _SEARCH):
-        raise UsageError(f"hydra/sweeper: {kind} cannot resume. Leave it out for a grid, or use hydra/sweeper=search.")
-    if kind == _SEARCH and swept:
-        space = {key: _dimension(each) for key, each in swept.items()}
-        resolved = {key: config.hydra.sweeper[key] for key in options}
-        plain = OmegaConf.to_container(OmegaConf.create(resolved), resolve=True)
-        return Search(runs, space, typed.parse(SearchOptions, plain, "hydra.sweeper"))
-    return Grid(runs, {key: _choices(each) for key, each in swept.items()})
+    if kind == _GRID or not swept:
+        return Grid(runs, {key: _choices(each) for key, each in swept.items()})
+    with composer.explaining(given):
+        own = {key: options[key] for key in options if key not in ("_target_", "params")}
+        plain = OmegaConf.to_container(OmegaConf.create(own), resolve=True)
+    space = {key: _dimension(each) for key, each in swept.items()}
+    return Search(runs, space, typed.parse(SearchOptions, plain, "hydra.sweeper"))
 
 
 def _choices(override: Override) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from runner.config import Job
 from runner.errors import RunError, UsageError
 from runner.record.directory import RunDirectory
-from runner.sweep.trials import Outcome, Result, Trial
+from runner.sweep.trials import Outcome, Result, Trial, free_memory
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +63,7 @@ class Plan:
                     raise
                 except (Exception, SystemExit):
                     continue  # No mistake in the config: the trial will fail in its turn, and be reported then.
+            free_memory()
 
 
 class Grid(Plan):

@@ -85,7 +85,9 @@ class Pool:
             log.info("Trial %d was cut off by the death of a worker, and will go on alone.", trial.number + 1)
             self.suspects.append(trial)
         else:
-            self.sweep.report(trial, trial.ended(error=f"Its worker was lost, perhaps for lack of memory. {outcome}"))
+            self.sweep.report(
+                trial, trial.ended(error=f"Its worker did not start, or died, as for lack of memory. {outcome}")
+            )
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:

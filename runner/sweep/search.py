@@ -11,7 +11,7 @@ from runner.record.directory import RunDirectory
 from runner.record.identity import run_id
 from runner.sweep.halving import Halving, cost
 from runner.sweep.plans import Plan, Runs, label
-from runner.sweep.space import Space, propose
+from runner.sweep.space import Space, count, propose
 from runner.sweep.study import Study
 from runner.sweep.trials import Outcome, Trial
 from runner.typed import Count, Rule
@@ -32,7 +32,9 @@ class SearchOptions:
 class Search(Plan):
     def __init__(self, runs: Runs, space: Space, options: SearchOptions) -> None:
         super().__init__(runs)
-        self.space, self.options, self.size = space, options, options.n_trials
+        self.space, self.options, self.size = space, options, int(min(options.n_trials, count(space)))
+        if self.size < options.n_trials:
+            log.info("The search will end early: its %d trials are all that there are to try.", self.size)
         self._paused = False
         # Each option of each key is in one of these. They stand for the space, in checks and in the study's id.
         first = {key: each.examples()[0] for key, each in space.items()}
@@ -63,7 +65,7 @@ class Search(Plan):
                 log.info("The search pauses with its trial. Run the same command to continue.")
                 return
             if (values := self._values(number)) is None:
-                log.info("The search ends early: its %d trials are all that there are to try.", number)
+                log.info("The search ends after %d trials, as it finds no values that it has not tried.", number)
                 return
             try:
                 trial = self._trial(number, values)

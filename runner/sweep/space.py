@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from runner.errors import UsageError
+from runner.imports import require
 from runner.seeds import derive_seed
 
 _RANDOM_AT_FIRST = 8
@@ -39,6 +39,10 @@ class Interval:
     log: bool = False
     whole: bool = False
 
+    @property
+    def count(self) -> float:
+        return self.high - self.low + 1 if self.whole else math.inf
+
     def examples(self) -> Sequence[str]:
         # Not the ends, which may be out of bounds, as a rate of 0 is; nor the middle, which may pass for an integer.
         return [self.spell(self.low + (self.high - self.low) / math.e)]
@@ -68,10 +72,7 @@ def propose(space: Space, trials: Sequence[Mapping[str, Any]], seed: int) -> dic
 
 
 def _draws(space: Space, trials: Sequence[Mapping[str, Any]], seed: int) -> Iterator[dict[str, str]]:
-    try:
-        import optuna
-    except ImportError as error:
-        raise UsageError("hydra/sweeper=search needs Optuna. Install runner's extra `search`, or `optuna`.") from error
+    optuna = require("optuna", "search", "hydra/sweeper=search")
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     distributions = {key: each.distribution(optuna.distributions) for key, each in sorted(space.items())}
     past = []
@@ -100,11 +101,16 @@ def _draws(space: Space, trials: Sequence[Mapping[str, Any]], seed: int) -> Iter
         yield {key: each.spell(drawn[key]) for key, each in space.items()}
 
 
+def count(space: Space) -> float:
+    """How many different trials there can be."""
+    return math.prod(len(each.values) if isinstance(each, Choice) else each.count for each in space.values())
+
+
 def _every_point(space: Space) -> Iterator[dict[str, str]]:
     """Of a finite space, in which chance may take long to find the last few."""
-    axes: list[Sequence[str]] = []
-    for each in space.values():
-        if isinstance(each, Interval) and not each.whole:
-            return
-        axes.append(each.values if isinstance(each, Choice) else [*map(str, range(int(each.low), int(each.high) + 1))])
-    yield from (dict(zip(space, values, strict=True)) for values in itertools.product(*axes))
+    if math.isfinite(count(space)):
+        axes = [
+            each.values if isinstance(each, Choice) else map(str, range(int(each.low), int(each.high) + 1))
+            for each in space.values()
+        ]
+        yield from (dict(zip(space, values, strict=True)) for values in itertools.product(*axes))

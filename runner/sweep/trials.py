@@ -1,5 +1,6 @@
 """One trial of a sweep, and how it ended."""
 
+import functools
 import gc
 import traceback
 from collections.abc import Callable, Sequence
@@ -74,4 +75,14 @@ def carry_out(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
             raise  # The other ranks may still be training.
         return trial.ended(error=f"{type(error).__name__}: {error}", trace=traceback.format_exc())
     finally:
-        gc.collect()  # A run's parts refer to each other, and the next trial needs their memory.
+        free_memory()
+
+
+def free_memory() -> None:
+    """A run's parts refer to each other, so only the collector frees them, and the next trial needs the room."""
+    gc.collect()
+    _spare_the_libraries()
+
+
+_spare_the_libraries = functools.cache(gc.freeze)
+"""Once: looking through torch's own objects would cost each later collection a fifth of a second."""

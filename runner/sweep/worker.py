@@ -45,7 +45,7 @@ class Worker:
             self._take_share()
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())  # The user's own modules.
-        os.environ["TTY_COMPATIBLE"], os.environ["TERM"] = "0", "dumb"  # Progress bars would overwrite each other.
+        os.environ["TERM"] = "dumb"  # Progress bars would overwrite each other.
         handler = logging.StreamHandler()
         handler.setLevel(logging.WARNING if crew.local else logging.INFO)
         logging.getLogger("runner").addHandler(handler)
