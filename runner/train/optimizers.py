@@ -1,6 +1,6 @@
 """Optimizers that use the device's fast kernels, and whose state loads with or without them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from runner.errors import UsageError
 from runner.imports import parameters as signature_of
 from runner.spec.optimizers import OptimizerSpec
 
+_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 _OF_THIS_PROCESS = ("params", "param_names", "fused", "foreach", "capturable")
 
 
@@ -35,6 +36,35 @@ def build_optimizer(
         for group in optimizer.param_groups:
             group["lr"] = torch.tensor(float(group["lr"]), device=device)
     return optimizer
+
+
+def quick_step(optimizer: Optimizer) -> Callable[[], object]:
+    """`optimizer.step`, or for fused Adam the same kernel without the Python around it, which a small model feels."""
+    kinds = {(each.dtype, each.device) for group in optimizer.param_groups for each in group["params"]}
+    if type(optimizer) not in (Adam, AdamW) or len(kinds) != 1:
+        return optimizer.step
+
+    def step() -> object:
+        groups, state = optimizer.param_groups, optimizer.state
+        usual = all(
+            group["fused"] and not group["amsgrad"] and each.grad is not None and each in state
+            for group in groups
+            for each in group["params"]
+        )
+        if not usual or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            return optimizer.step()
+        with torch.no_grad():
+            for group in groups:
+                if parameters := group["params"]:
+                    first, second, counts = ([state[each][key] for each in parameters] for key in _ADAM_STATE)
+                    torch._foreach_add_(counts, 1)
+                    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+                    tensors = parameters, [each.grad for each in parameters], first, second, [], counts
+                    settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+                    kernel(*tensors, beta1=group["betas"][0], beta2=group["betas"][1], **settings)
+        return None
+
+    return step
 
 
 class OptimizerState:

@@ -14,6 +14,7 @@ from runner.task import Batch, Loss
 from runner.train.average import Average
 from runner.train.backend import allow_nondeterminism
 from runner.train.meter import Reading
+from runner.train.optimizers import quick_step
 
 _NOTHING = contextlib.nullcontext()
 
@@ -52,6 +53,7 @@ class Turn:
 
     def __post_init__(self) -> None:
         self.parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
+        self.step = quick_step(self.optimizer)
 
 
 def _total(weights: list[Any], turn: Turn) -> Tensor:
@@ -131,4 +133,4 @@ class Stepper:
             turn.scaler.step(turn.optimizer)
             turn.scaler.update()
         else:
-            turn.optimizer.step()
+            turn.step()

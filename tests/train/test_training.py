@@ -243,7 +243,7 @@ def test_running_out_of_memory_names_the_remedy():
 def test_a_profile_is_a_trace_of_real_steps():
     (trace,) = (directory(runner.run([*SHORT, "run.profile=true"])) / "profile").glob("*.json")
     names = [event.get("name", "") for event in json.loads(trace.read_text())["traceEvents"]]
-    assert sum(name.startswith("Optimizer.step") for name in names) == 10
+    assert names.count("aten::cross_entropy_loss") >= names.count("aten::_fused_adamw_") == 10
 
 
 @pytest.mark.parametrize("first", ["true", "false"])

@@ -1,0 +1,85 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from runner import OptimizerSpec, UsageError
+from runner.train.optimizers import OptimizerState, build_optimizer, quick_step
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def build(model, name="AdamW", **arguments):
+    spec = OptimizerSpec.from_dict({"_target_": f"torch.optim.{name}", "lr": 0.01, **arguments})
+    return build_optimizer(spec, list(model.named_parameters()), sparse=False, fp16=False)
+
+
+def train(model, step, rounds=range(5)):
+    for number in rounds:
+        model.zero_grad()
+        used = model[:1] if number == 3 else model  # Once, some parameters have no gradient.
+        used(torch.full((2, 3), number + 1.0, device=model[0].weight.device)).square().sum().backward()
+        step()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"weight_decay": 0.1, "betas": [0.5, 0.9], "eps": 0.01},
+        {"amsgrad": True},
+        {"maximize": True},
+        {"fused": False},
+        {"groups": [{"name": "biases", "match": "*.bias", "lr": 0.1, "weight_decay": 0}]},
+    ],
+)
+def test_the_quick_step_gives_the_bits_of_the_optimizers_own(name, arguments, device):
+    quick = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)).to(device)
+    usual = copy.deepcopy(quick)
+    optimizers = [build(model, name, **arguments) for model in (quick, usual)]
+    train(quick, quick_step(optimizers[0]))
+    train(usual, optimizers[1].step)
+    torch.testing.assert_close(quick.state_dict(), usual.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(*(each.state_dict()["state"] for each in optimizers), rtol=0, atol=0)
+
+
+def test_the_quick_step_still_calls_hooks():
+    model, calls = nn.Sequential(nn.Linear(3, 4)), []
+    optimizer = build(model)
+    step = quick_step(optimizer)
+    optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    train(model, step)
+    assert len(calls) == 5
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fused_first", [True, False])
+def test_state_loads_with_or_without_fusing(fused_first, device):
+    first = nn.Sequential(nn.Linear(3, 4)).to(device)
+    old = build(first, fused=None if fused_first else False)
+    train(first, old.step, range(2))
+    second = copy.deepcopy(first)
+    new = build(second, fused=False if fused_first else None)
+    OptimizerState(new, second).load_state_dict(copy.deepcopy(OptimizerState(old, first).state_dict()))
+    assert bool(new.param_groups[0]["fused"]) is not fused_first
+    train(first, old.step)
+    train(second, new.step)
+    torch.testing.assert_close(second.state_dict(), first.state_dict())
+
+
+def test_a_rate_that_is_a_tensor_stays_the_same_tensor_when_state_is_loaded():
+    model = nn.Sequential(nn.Linear(3, 4))
+    stored = OptimizerState(build(model, lr=0.5), model).state_dict()
+    optimizer = build(model)
+    rate = optimizer.param_groups[0]["lr"] = torch.tensor(0.01)
+    OptimizerState(optimizer, model).load_state_dict(stored)
+    assert optimizer.param_groups[0]["lr"] is rate
+    assert rate.item() == 0.5
+
+
+def test_another_optimizers_state_is_refused():
+    model = nn.Linear(3, 4)
+    with pytest.raises(UsageError, match="stored optimizer is SGD"):
+        OptimizerState(build(model), model).load_state_dict(OptimizerState(build(model, "SGD"), model).state_dict())
