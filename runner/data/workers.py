@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import random
 import signal
 import sys
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -90,8 +92,17 @@ def _start_worker(_: int) -> None:
     # A terminal or a cluster signals the whole process group; the main process alone decides when to stop.
     for number in Interrupted.SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, Interrupted.SIGNALS)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    """For systems without prctl, and for a parent that was killed before this worker could call it."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _unchanged(batch: Any) -> Any:
@@ -110,7 +121,12 @@ def read(split: Split, requests: Iterable[Request], workers: int, pin: bool) -> 
         worker_init_fn=_start_worker,
         generator=torch.Generator(),  # Without one, starting the loader draws from the training RNG.
     )
-    batches = iter(loader)
+    # Workers inherit the mask, which shields them until `_start_worker` runs.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, Interrupted.SIGNALS if workers else ())
+    try:
+        batches = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
         for batch in batches:
             if isinstance(batch, Exception):

@@ -1,6 +1,7 @@
 """What a run tells the world: metrics.jsonl, TensorBoard, result.json and the terminal. Only rank 0 writes."""
 
 import contextlib
+import random
 import resource
 import sys
 import time
@@ -38,7 +39,9 @@ class Reporter:
     @contextlib.contextmanager
     def showing(self) -> Iterator[None]:
         self._mark = time.perf_counter(), self.loader.rows_served, self.loader.waited
+        python = random.getstate()
         with self.display.showing() if self.team.leads else contextlib.nullcontext():
+            random.setstate(python)  # Importing rich draws a number, which a resumed run would then draw twice.
             yield
 
     def due(self) -> bool:
