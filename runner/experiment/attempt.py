@@ -22,8 +22,8 @@ from runner.record.files import write_json
 from runner.record.identity import run_id
 from runner.record.provenance import record_attempt
 from runner.state.checkpoints import Checkpoints
+from runner.state.rng import rngs_kept
 from runner.train import backend
-from runner.train.evaluation import rngs_kept
 from runner.train.profiling import Profiler
 from runner.train.team import Team
 
@@ -43,6 +43,7 @@ def attempt(job: Job, directory: RunDirectory, team: Team, callbacks: Sequence[A
         runner = wiring.runner
         choices = _choose_speed(wiring, threads)
         team.together(lambda: _restore(wiring, stored, parent))
+        runner.control.saving = runner.checkpointer.saver.busy
         cleanup.callback(runner.reporter.history.close)
         cleanup.callback(runner.checkpointer.saver.close)
         team.from_leader(lambda: _record(job, directory, wiring, stored, choices))
@@ -53,7 +54,8 @@ def attempt(job: Job, directory: RunDirectory, team: Team, callbacks: Sequence[A
             stored = parent = None  # They can be as large as the model.
             result = runner.run()
             if signum := runner.control.agree_on_signal():
-                log.info("Saved at step %d in %s. Run the same command to continue.", runner.step, directory)
+                rest = "see its result" if result["status"] == "finished" else "continue"
+                log.info("Saved at step %d in %s. Run the same command to %s.", runner.step, directory, rest)
                 raise Interrupted(signum)
         return result
 
@@ -81,6 +83,11 @@ def build_parts(
     config: Config, device: torch.device, world: World, stored: dict[str, Any] | None, parent: Parent | None
 ) -> Parts:
     schema = Schema.from_dict(stored["schema"]) if stored else None
+    if schema and (foreign := set(schema.named_code()) - set(config.named_code())):
+        raise RunError(
+            f"The checkpoint names code that the config does not: {', '.join(sorted(foreign))}. It was not imported. "
+            "This run did not write that checkpoint, so remove it or start over with run.resume=restart."
+        )
     return Parts(config, device, world, schema, parent.inherited_schema(config) if parent else None)
 
 
@@ -124,7 +131,7 @@ def _restore(wiring: Wiring, stored: dict[str, Any] | None, parent: Parent | Non
         inherit(parent, config, runner.state, runner.model)
     elif stored:
         try:
-            runner.state.load_state_dict(stored, strict=config.run.resume != "force")
+            missing, unexpected = runner.state.load_state_dict(stored, strict=config.run.resume != "force")
         except RuntimeError as error:
             if backend.out_of_memory(error):
                 raise
@@ -133,6 +140,8 @@ def _restore(wiring: Wiring, stored: dict[str, Any] | None, parent: Parent | Non
                 "Undo the change; or run.resume=force leaves out state that only one side has; "
                 "or run.resume=restart moves the run aside and trains afresh."
             ) from error
+        if left_out := ", ".join(missing + unexpected):
+            log.warning("run.resume=force: only the checkpoint or the code has %s, so that is left out.", left_out)
     if runner.step >= runner.progress.steps and not runner.progress.ended:
         raise UsageError(
             f"train.epochs: the run starts at step {runner.step}, but its budget is {runner.progress.steps} steps. "

@@ -28,6 +28,7 @@ _DATA_FILE = re.compile(r"state(\.\w+)?\.json|tensors-[0-9]+(\.\w+)?\.safetensor
 _ADVICE = {
     errno.ENOSPC: "Free some space",
     errno.EDQUOT: "Free some space",
+    errno.EFBIG: "Raise the limit on the size of a file",
     errno.EROFS: "Make the directory writable",
     errno.EACCES: "Make the directory writable",
     errno.EPERM: "Make the directory writable",

@@ -44,6 +44,10 @@ class BackgroundSaver:
         if error is not None:
             raise error
 
+    def busy(self) -> bool:
+        """Whether a save that began now would have to wait for another."""
+        return self._flight is not None and not self._flight[1].is_set()
+
     def poll(self) -> None:
         """Raise the error of a save that has failed, without waiting for one that is under way."""
         if self._error is not None:

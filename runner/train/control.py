@@ -1,6 +1,7 @@
 """When to save and when to leave: steps, clocks and signals, agreed among the ranks."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -31,6 +32,8 @@ class Control:
     pause_at: int | None = None
     deadline: float | None = None
     clock: Callable[[], float] = time.monotonic
+    saving: Callable[[], bool] = lambda: False
+    """Whether a save is in flight. One that the clock asks for is put off meanwhile, so a slow disk stalls nothing."""
     wish: str | None = field(default=None, init=False)
     """Why this rank wants to pause."""
     signum: int | None = field(default=None, init=False)
@@ -45,7 +48,7 @@ class Control:
         now = self.clock()
         if self.deadline is not None and now >= self.deadline:
             self.wish = self.wish or "max_time"
-        save, pause = now >= self._save_at, self.wish
+        save, pause = now >= self._save_at and not self.saving(), self.wish
         if self.team.size > 1:
             save, pause = self._meet(step, now, save) if step >= self._meet_step else _GO_ON
         if step == self.pause_at:
@@ -70,6 +73,9 @@ class Control:
             if self.signum is None:
                 self.signum, self.wish = signum, "signal"
                 signal.signal(signal.SIGINT, before[signal.SIGINT])
+                if signum == signal.SIGINT and self.team.leads:
+                    with contextlib.suppress(OSError):  # Not logged: the signal may have cut into a write to stderr.
+                        os.write(2, b"\nSaving after this step. Press Ctrl-C again to leave at once.\n")
 
         before = {number: signal.getsignal(number) or signal.SIG_DFL for number in Interrupted.SIGNALS}
         for number in Interrupted.SIGNALS:
