@@ -28,6 +28,8 @@ _WITH_PROGRESS = ("meter", "metrics", "notes")
 class Parent:
     state: dict[str, Any]
     """The parts to load, by their names in the state manager."""
+    weights: dict[str, Any]
+    """The weights that these parts belong to, whether or not they are among them."""
     schema: dict[str, Any] | None = None
 
     def inherited_schema(self, config: Config) -> Schema | None:
@@ -47,7 +49,7 @@ def read_parent(config: Config) -> Parent | None:
         raise UsageError(f"init.source: {path} does not exist. Give a run's directory, an export or a weights file.")
     run = RunDirectory(path)
     if path.is_dir() and (found := Checkpoints(run.checkpoints).load(repair=False)):
-        return Parent(_chosen_parts(config, run, found[1]), found[1]["schema"])
+        return Parent(_chosen_parts(config, run, found[1]), found[1]["model"], found[1]["schema"])
     if init.parts != ["model"]:
         raise UsageError(f"init.parts: {path} has no checkpoint, so it can give only [model]. Name a run's directory.")
     if path.is_dir():
@@ -56,9 +58,10 @@ def read_parent(config: Config) -> Parent | None:
             raise UsageError(f"init.source: {run} has no checkpoint and no weights. Is it a run that has trained?")
     if is_export(path):
         description, weights = read_export(path)
-        return Parent({"model": weights}, description["schema"])
+        return Parent({"model": weights}, weights, description["schema"])
     beside = read_json(RunDirectory(path.parent.parent).model) if path.parent.name == "weights" else None
-    return Parent({"model": load_weights(path)}, (beside or {}).get("schema"))
+    weights = load_weights(path)
+    return Parent({"model": weights}, weights, (beside or {}).get("schema"))
 
 
 def _chosen_parts(config: Config, run: RunDirectory, stored: dict[str, Any]) -> dict[str, Any]:
@@ -75,25 +78,46 @@ def _chosen_parts(config: Config, run: RunDirectory, stored: dict[str, Any]) -> 
         state["optimizer"] = {name: each | {"groups": []} for name, each in state["optimizer"].items()}
     if "progress" in state:
         state["progress"] = state["progress"] | {"ended": None}
-    old = run.skim_config() or {}
-    if any(canonical(old.get(key), key) != canonical(getattr(config, key), key) for key in ("data", "loss", "task")):
-        if state.pop("best", None):
-            log.info("init.source: its best score is for other data or another loss, so the best is found anew.")
-        state.pop("loader", None)
+    _leave_out_stale(state, config, run.skim_config() or {})
     return state
+
+
+def _leave_out_stale(state: dict[str, Any], config: Config, old: dict[str, Any]) -> None:
+    """Drop the parts that only have a meaning under the old config."""
+
+    def changed(key: str) -> bool:
+        return canonical(old.get(key), key) != canonical(getattr(config, key), key)
+
+    if changed("data"):
+        _leave_out(state, ["loader"], "the data differs")
+    if changed("data") or changed("loss"):  # Class weights, say, are part of a loss's state.
+        _leave_out(state, ["loss"], "the data or the loss differs")
+    if changed("data") or changed("loss") or changed("task"):
+        _leave_out(state, ["best"], "scores on other data, or of another loss or task, do not compare")
+        for schedule in state.get("scheduler", {}).values():
+            schedule.pop("kind", None)  # A plateau's state is such a score. Without its kind, it is not loaded.
+    if old.get("optimizer", {}).get("_target_") != config.optimizer.get("_target_"):
+        _leave_out(state, ["optimizer"], "the optimizer is of another class")
+    if not set(old.get("init", {}).get("freeze", ())) <= set(config.init.freeze):
+        _leave_out(state, ["optimizer", "ema"], "parameters that were frozen may now train")
+
+
+def _leave_out(state: dict[str, Any], names: list[str], reason: str) -> None:
+    if dropped := [name for name in names if state.pop(name, None)]:
+        log.info("init.source: its state of %s is left out, because %s.", " and ".join(dropped), reason)
 
 
 def inherit(parent: Parent, config: Config, manager: StateManager, module: nn.Module) -> None:
     init, state = config.init, dict(parent.state)
     if "model" in state:
         load_inherited_weights(state.pop("model"), module, init.strict)
+    if _misfits(parent.weights, module.state_dict()):  # A fused optimizer would not even notice a wrong shape.
+        _leave_out(state, ["optimizer", "ema", "best"], "the two models differ")
     if init.parts != "all" and (absent := [name for name in state if name not in manager.names]):
         raise UsageError(f"init.parts: this run has no {absent[0]!r} to load into.")
-    if "best" in state and _misfits(state["best"]["weights"] or module.state_dict(), module.state_dict()):
-        del state["best"]
     missing, unexpected = manager.load_state_dict(state, strict=False, only=state.keys() & manager.names)
-    if missing or unexpected:
-        log.info("init.source: only one of the two runs has %s, so that is left out.", ", ".join(missing + unexpected))
+    if left_out := ", ".join([*missing, *unexpected, *(name for name in state if name not in manager.names)]):
+        log.info("init.source: only one of the two runs has %s, so that is left out.", left_out)
     log.info(
         "Starting from the %s of %s.", "whole state" if init.parts == "all" else ", ".join(init.parts), init.source
     )

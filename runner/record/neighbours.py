@@ -30,9 +30,11 @@ def describe_neighbour(root: AnyPath, config: Mapping[str, Any], overrides: list
     new = settings(config)
     near = _nearly_identical(root, config)
     source = new.get("init.source")
-    if not near or (source and any(os.path.realpath(source) == os.path.realpath(run) for run, _ in near)):
-        return None  # Whoever names that run as the source knows that this is another.
     shorter = [(run, old) for run, old in near if _only_budget_grew(run, old, new)]
+    # Whoever names a run as the source knows that this is another.
+    known = source and any(os.path.realpath(source) == os.path.realpath(run) for run, _ in near)
+    if not near or (known and not shorter):
+        return None
     if shorter:
         run, old = max(shorter, key=lambda pair: (pair[0].read_result() or {}).get("step") or 0)
     else:

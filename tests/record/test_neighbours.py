@@ -47,6 +47,12 @@ def test_a_larger_budget_gets_the_command_that_continues_the_longest_run():
     assert describe_neighbour("out", config(epochs=4, source=f"./{run}"), []) is None
 
 
+def test_a_fine_tuned_run_can_be_continued_although_its_source_is_nearly_identical():
+    source = str(finished(config()))
+    child = finished(config(source=source))
+    assert f"init.source={child} " in describe_neighbour("out", config(epochs=4, source=source), [])
+
+
 @pytest.mark.parametrize(
     ("new", "continues"),
     [(config(max_steps=21), True), (config(max_steps=20), False), (config(1), False), (config(4, lr=0.2), False)],
