@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from runner.data.loader import Loader
-from runner.state.rng import rngs_kept, seed_all
+from runner.state.rng import RandomState, rngs_kept, seed_all
 from runner.task import Figure, Task
 from runner.train.backend import allow_nondeterminism
 from runner.train.meter import Means, fetched
@@ -33,6 +33,8 @@ class Evaluator:
     """What to call on each batch, by the prefix of its metrics."""
     device: torch.device
     team: Team
+    _seeded: dict[int, Any] = field(default_factory=dict, init=False)
+    """The generators' state after each seed. Loading it takes an eighth of the time of seeding."""
 
     def __call__(self, loader: Loader) -> Scores:
         if self.team.size > 1:
@@ -81,7 +83,11 @@ class Evaluator:
         self.module.eval()
         try:
             with rngs_kept(self.device), torch.no_grad():
-                seed_all(seed)
+                rngs = RandomState(self.device)
+                if seed not in self._seeded:
+                    seed_all(seed)
+                    self._seeded[seed] = rngs.state_dict()
+                rngs.load_state_dict(self._seeded[seed])
                 yield
         finally:
             for each, training in modes:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from runner.data.devices import move_to_device
 from runner.state.manager import StateDictSource
 from runner.task import Batch, Loss
 from runner.train.stepper import Stepper, Turn, as_loss
@@ -76,7 +77,7 @@ def distribute(stepper: Stepper, modules: Sequence[nn.Module], example: Batch, r
 def share(tensors: Iterable[Tensor]) -> None:
     """Give every rank the values that rank 0 has."""
     if detached := [each.detach() for each in tensors]:
-        dist._broadcast_coalesced(dist.group.WORLD, detached, _BROADCAST_BYTES, 0)
+        dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), detached, _BROADCAST_BYTES, 0)
 
 
 @dataclass
@@ -88,7 +89,7 @@ class ByRank:
 
     def state_dict(self) -> Any:
         state = self.source.state_dict()
-        return state if self.team.size == 1 else {"__by_rank__": self.team.gather(state)}
+        return state if self.team.size == 1 else {"__by_rank__": self.team.gather(move_to_device(state, "cpu"))}
 
     def load_state_dict(self, state: Any) -> None:
         states = state.get("__by_rank__", [state]) if isinstance(state, dict) else [state]

@@ -26,6 +26,7 @@ T = TypeVar("T")
 GRACE_SECONDS = 20.0
 """How long a rank that has failed waits for the others to notice."""
 
+_GATHER_BYTES = 2**15
 _regrouping = threading.Lock()
 
 
@@ -46,16 +47,27 @@ class Team:
         if self.size == 1:
             return [value]
         self._all_failing = False
-        values: list[Any] = [None] * self.size
-        _dist().all_gather_object(values, value)
-        return values
+        # all_gather_object always sends the lengths first. Most values fit in the same message as their length.
+        data = pickle.dumps(value)
+        parts = self._gather_bytes(len(data).to_bytes(8) + data, max(8, _GATHER_BYTES // self.size))
+        if (longest := max(int.from_bytes(part[:8]) for part in parts) + 8) > len(parts[0]):
+            parts = self._gather_bytes(bytes(8) + data, longest)
+        return [value if rank == self.rank else pickle.loads(part[8:]) for rank, part in enumerate(parts)]
+
+    def _gather_bytes(self, data: bytes, length: int) -> list[memoryview]:
+        import torch
+
+        parts = [torch.empty(length, dtype=torch.uint8) for _ in range(self.size)]
+        own = torch.frombuffer(bytearray(data[:length].ljust(length)), dtype=torch.uint8)
+        self._hosts.allgather([parts], [own]).wait()
+        return [part.numpy().data for part in parts]
 
     def from_leader(self, compute: Callable[[], T]) -> T:
         """Compute on rank 0 alone. Every rank gets the value, or the error."""
         value: Any = self.together(compute if self.leads else lambda: None)
         if self.size > 1:
             box = [value]
-            _dist().broadcast_object_list(box, src=0)
+            _dist().broadcast_object_list(box, src=0, group=self._hosts)
             value = value if self.leads else box[0]
         return value
 
@@ -148,7 +160,9 @@ class Team:
             verdict = "whole" if not int(gone) and self._store.add("arrived", 0) == self.size else "broken"
             whole = self._store.compare_set("verdict", "", verdict) == b"whole"
         if not whole:
-            raise TeamError(message, report) from None if lost or isinstance(error, UsageError | RunError) else error
+            # NCCL's errors give their cause, such as two ranks on one GPU, only in their last lines.
+            plain = isinstance(error, UsageError | RunError) or (lost and "NCCL" not in str(error))
+            raise TeamError(message, report) from None if plain else error
         _dist().destroy_process_group()
         self._connect(_dist().PrefixStore("again", self._store))
 
@@ -156,7 +170,7 @@ class Team:
         """Make the collectives fail in which other ranks wait for this one. gloo closes its sockets at a timeout."""
         import torch
 
-        for group in (_dist().group.WORLD, self._patient):
+        for group in (_dist().group.WORLD, self._hosts, self._patient):
             for other in set(range(self.size)) - {self.rank}:
                 with contextlib.suppress(RuntimeError):
                     group.recv([torch.zeros(1)], other, 0).wait(timedelta(milliseconds=1))
@@ -190,15 +204,16 @@ class Team:
 
         dist, self._store = _dist(), store
         if not dist.is_initialized():  # A Python caller may have done it.
-            # With both, Python objects go over gloo, and NCCL starts only at the first tensor, on that tensor's GPU.
+            # NCCL starts only at the first tensor on a GPU, by when each rank has chosen its own.
             backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+        self._hosts = dist.new_group(backend="gloo")
         # Hashing or fitting the data may take longer than the half hour after which other collectives give up.
         self._patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
     def _leave(self) -> None:
         """Left to the interpreter's exit, a group's threads can abort the process."""
-        del self._patient
+        del self._hosts, self._patient
         if _dist().is_initialized():
             _dist().destroy_process_group()
 

@@ -1,9 +1,11 @@
 """Many runs in one torchrun job, since starting a rank takes far longer than a small run.
 
 `run_cases` starts this file as the job. A case is a list of overrides; one that starts with `@` names a callback of
-subjects.py and its arguments instead, which so stays out of the run's id.
+subjects.py and its arguments instead, which so stays out of the run's id. Composing a config takes longer
+than its run, so the tests' process composes each once, and the ranks are handed the result.
 """
 
+import functools
 import json
 import logging
 import logging.handlers
@@ -13,7 +15,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-import runner
+from runner.cli.composing import Composer
+from runner.config import Job as Composed
+from runner.experiment.launch import launch
 from scripts.elastic_test import Job, torchrun
 from tests.distributed import subjects
 
@@ -32,27 +36,43 @@ def write_data(folder):
         np.savez(folder / f"{name}.npz", x=x, y=x[:, :3].argmax(1))
 
 
-def run_case(case):
-    named = [each[1:].split() for each in case if each.startswith("@")]
+@functools.cache
+def composed(overrides):
+    return Composer().job(list(overrides)).raw
+
+
+def prepared(case):
+    """The config and the callbacks' names."""
+    raw = composed(tuple(each for each in case if not each.startswith(("@", "run.root=", "run.pause_at="))))
+    given = dict(each.split("=", 1) for each in case if "=" in each)
+    run = {"root": given.get("run.root", "outputs"), "pause_at": int(given.get("run.pause_at", 0)) or None}
+    return raw | {"run": raw["run"] | run}, [each[1:].split() for each in case if each.startswith("@")]
+
+
+def run_case(raw, named):
     callbacks = [
         getattr(subjects, name)(*(int(each) if each.isdigit() else each for each in rest)) for name, *rest in named
     ]
     logger, said = logging.getLogger("runner"), logging.handlers.BufferingHandler(10**6)
+    level = logger.level
+    logger.setLevel(logging.INFO)
     logger.addHandler(said)
     outcome = {"result": None, "error": None}
     try:
-        outcome["result"] = runner.run([each for each in case if not each.startswith("@")], callbacks=callbacks)
+        outcome["result"] = launch(Composed(raw), callbacks)
     except (Exception, KeyboardInterrupt) as error:
         outcome["error"] = f"{type(error).__name__}: {error}"
     logger.removeHandler(said)
+    logger.setLevel(level)
     seen = {key: value for each in callbacks for key, value in getattr(each, "seen", {}).items()}
     return outcome | seen | {"said": "\n".join(record.getMessage() for record in said.buffer)}
 
 
 def run_cases(ranks, cases, folder):
     """For each case's name, what each rank made of it. One rank runs in this process, which must be in `folder`."""
+    cases = {name: prepared(case) for name, case in cases.items()}
     if ranks == 1:
-        by_rank = [{name: run_case(case) for name, case in cases.items()}]
+        by_rank = [{name: run_case(*case) for name, case in cases.items()}]
     else:
         (folder / "cases.json").write_text(json.dumps(cases))
         with Job(torchrun(ranks, "-m", "tests.distributed.cases"), folder) as job:
@@ -65,5 +85,5 @@ if __name__ == "__main__":
     outcomes = {}
     for name, case in json.loads(Path("cases.json").read_text()).items():
         print(f"Rank {subjects.RANK}: {name}", file=sys.stderr)
-        outcomes[name] = run_case(case)
+        outcomes[name] = run_case(*case)
     Path(f"outcomes-{subjects.RANK}.json").write_text(json.dumps(outcomes))

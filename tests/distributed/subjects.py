@@ -184,7 +184,8 @@ class Dawdle:
 
     def on_end(self, run):
         team.GRACE_SECONDS = 0.1
-        dist.group.WORLD.set_timeout(timedelta(seconds=3))
+        for group in dist.group.WORLD, run.control.team._hosts:
+            group.set_timeout(timedelta(seconds=3))
         if run.rank == 0:
             time.sleep(4)
 
@@ -197,10 +198,11 @@ class Collectives:
 
     def on_start(self, run):
         run.control.clock = lambda: 0.0  # As if steps took no time: how often the ranks meet depends on the clock.
-        self.count = self.since(0)
+        self.groups = dist.group.WORLD, run.control.team._hosts, run.control.team._patient
+        self.since(0)
 
     def since(self, count):
-        self.count = dist.group.WORLD._get_sequence_number_for_group()
+        self.count = sum(group._get_sequence_number_for_group() for group in self.groups)
         return self.count - count
 
     def on_before_step(self, run):

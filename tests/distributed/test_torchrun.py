@@ -58,22 +58,14 @@ def test_a_rank_that_is_stuck_does_not_keep_a_failed_job_alive(start, tmp_path):
     assert read(tmp_path / "outputs", "result.json")["status"] == "failed"
 
 
-def test_a_sweep_runs_its_trials_in_turn_and_outlives_those_that_fail(start, tmp_path):
-    trials = ["optimizer.lr=1e30,0.01", f"callbacks=[{fault('error', 1)}],[]"]
-    with start("--multirun", *MLP, *trials) as job:
+def test_a_sweep_gives_each_trial_a_directory_outlives_failures_and_leaves_no_process(start, tmp_path):
+    trials = [f"callbacks=[{fault('error', 1)}],[]", "optimizer.lr=1e30,0.01,0.02"]
+    with start("-m", *MLP, "train.epochs=1", *trials) as job:
         ranks = ranks_of(job)
         assert job.wait() == 1
     endings = sorted(result(run)["reason"] for run in tmp_path.glob("outputs/*-*"))
-    assert endings == ["completed", "diverged", "diverged", "error"], job.output
-    assert job.output.count("3 of 4 trials failed") == 1
-    assert not alive(ranks)
-
-
-def test_two_trials_on_two_ranks_give_two_directories_and_leave_no_process(start, tmp_path):
-    with start("-m", *MLP, "seed=1,2") as job:
-        ranks = ranks_of(job)
-        job.succeed()
-    assert [result(run)["status"] for run in tmp_path.glob("outputs/*-*")] == ["finished"] * 2
+    assert endings == ["completed"] * 2 + ["diverged"] * 2 + ["error"] * 2, job.output
+    assert job.output.count("4 of 6 trials failed") == 1
     assert not alive(ranks)
 
 
