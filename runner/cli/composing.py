@@ -64,9 +64,9 @@ class Composer:
         for folder in folders:
             if not os.path.isdir(folder):
                 raise UsageError(f"There is no config directory {folder}.")
-        for folder in map(Path, [*folders, "conf"]):
-            if folder.is_dir() and folder.resolve() != BUILT_IN:
-                path.prepend("user", f"file://{folder.resolve()}", anchor=SearchPathQuery(provider="main"))
+        for found in map(Path, [*folders, "conf"]):
+            if found.is_dir() and found.resolve() != BUILT_IN:
+                path.prepend("user", f"file://{found.resolve()}", anchor=SearchPathQuery(provider="main"))
         self.hydra = Hydra(task_name="runner", config_loader=ConfigLoaderImpl(config_search_path=path))
         self.config_name = config_name
 

@@ -97,7 +97,7 @@ def _crew(config: DictConfig, first: Trial, trials: int, cleanup: contextlib.Exi
     options = config.hydra.launcher
     if is_remote(config):
         folder = Path(tempfile.mkdtemp(prefix="crew-", dir=config.hydra.sweep.dir)).resolve()
-        cleanup.callback(lambda: os.listdir(folder) or folder.rmdir())  # Jobs still in the queue need the stop file.
+        cleanup.callback(lambda: None if os.listdir(folder) else folder.rmdir())  # Queued jobs need the stop file.
         return max(1, options.array_parallelism), Crew(folder, False, 0, ())
     import torch
 

@@ -54,7 +54,7 @@ def _plan(composer: Composer, config: DictConfig, given: Sequence[str]) -> Plan:
         raise UsageError(f"hydra/sweeper: {kind} cannot resume. Leave it out for a grid, or use hydra/sweeper=search.")
     named = set(map(override_key, given))  # The command line has the last word on a key.
     with composer.explaining(given):
-        params = [f"{key}={value}" for key, value in (options.params or DictConfig({})).items_ex(resolve=False)]
+        params = [f"{key!s}={value}" for key, value in (options.params or DictConfig({})).items_ex(resolve=False)]
         lines = [*(each for each in params if override_key(each) not in named), *given]
         parsed = OverridesParser.create(composer.hydra.config_loader).parse_overrides(lines)
     by_key = {each.get_key_element(): each for each in parsed}

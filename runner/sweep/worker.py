@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import multiprocessing
 import os
 import shutil
 import signal
@@ -12,6 +13,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from runner.errors import Interrupted
 from runner.record.lock import RunLock, RunLocked, is_locked
@@ -45,6 +47,7 @@ class Worker:
             self._take_share()
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())  # The user's own modules.
+        multiprocessing.set_start_method(None, force=True)  # Data loaders start as in any run, not in joblib's way.
         os.environ["TERM"] = "dumb"  # Progress bars would overwrite each other.
         handler = logging.StreamHandler()
         handler.setLevel(logging.WARNING if crew.local else logging.INFO)
@@ -54,7 +57,7 @@ class Worker:
 
             self.requeue_signal = getattr(signal, f"SIG{submitit.JobEnvironment.USR_SIG}")
         # Noted, not obeyed: joblib answers one worker's exit by killing the others, which may be saving.
-        self.handlers = {
+        self.handlers: dict[int, Any] = {
             number: signal.signal(number, lambda number, _: self.signals.add(number))
             for number in {*Interrupted.SIGNALS, self.requeue_signal or signal.SIGTERM}
         }

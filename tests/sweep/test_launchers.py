@@ -71,7 +71,12 @@ def test_no_worker_outlives_a_killed_parent_not_even_an_idle_one(small, spawn):
     wait_until(lambda: not alive(process.pid), seconds=60)
 
 
-def test_a_search_runs_in_joblibs_workers(cli, small):
+def test_a_search_runs_in_joblibs_workers_with_the_users_dataset_and_loader_processes(cli, small):
+    Path("rows.py").write_text(
+        "import torch\nclass Rows:\n    def __len__(self): return 100\n"
+        "    def __getitem__(self, index): return torch.tensor([index % 2, 1.0]), index % 2\n"
+    )
+    small += ["data=custom", "data.train._target_=rows.Rows", "run.workers=1", "train.batch_size=20"]
     search = ["hydra/sweeper=search", "hydra.sweeper.n_trials=5", "optimizer.lr=tag(log,interval(1e-4,1e-1))"]
     assert cli(*small, *search, *JOBLIB).status == 0
     assert {each["state"] for each in trials()} == {"finished", "pruned"}
