@@ -103,7 +103,7 @@ class Runner:
             line |= scores
             self.metrics |= scores
             if scores:
-                self.scheduler.observe(scores)
+                self.scheduler.observe(self.validation.undefined | scores)
             if self.validation.best.exhausted:
                 self.stop("early_stop")
             self._fire("after_validation")

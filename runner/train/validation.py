@@ -71,6 +71,11 @@ class Validation:
     every: int
     average: Average | None = None
 
+    @property
+    def undefined(self) -> dict[str, float]:
+        """NaN for each metric that the task names, since it leaves out those that a validation does not define."""
+        return {f"val/{name}": math.nan for name in getattr(self.evaluator.task, "names", None) or ()}
+
     def due(self, progress: Progress) -> bool:
         return progress.step % self.every == 0 or progress.ended is not None
 
@@ -78,6 +83,8 @@ class Validation:
         with self.average.applied() if self.average else contextlib.nullcontext():
             scores = self.evaluator(self.val) if self.val else None
             metrics = _prefixed("val", scores.metrics) if scores else {}
+            if (monitor := self.best.monitor) in self.undefined:
+                metrics.setdefault(monitor, math.nan)
             self.best.consider(progress.step, metrics, self.evaluator.module.state_dict)
             draw = progress.step % _FIGURES_EVERY < self.every or progress.ended or self.best.exhausted
             return metrics, _prefixed("val", self.evaluator.figures(scores)) if draw else {}
