@@ -1,5 +1,4 @@
 import errno
-import io
 import itertools
 import json
 import os
@@ -14,6 +13,7 @@ from runner.errors import RunError
 from runner.state import checkpoints, manifest
 from runner.state.checkpoints import Checkpoints
 from runner.state.tensor_file import serialize
+from tests.disk import contents, intercept
 
 
 def state(value):
@@ -33,30 +33,10 @@ def loaded(store, **options):
     return step, found["value"]
 
 
-def contents(directory):
-    return {path: path.is_file() and path.read_bytes() for path in directory.rglob("*")}
-
-
 def rewrite_manifest(path, **changes):
     fields = json.loads((path / "manifest.json").read_text()) | changes
     del fields["crc32"]
     (path / "manifest.json").write_bytes(manifest.seal(json.dumps(fields)[1:].encode()))
-
-
-def intercept(patch, before):
-    """Call `before(name)` ahead of every operation that changes the file system."""
-
-    def wrap(name, real):
-        return lambda *args, **options: (before(name), real(*args, **options))[1]
-
-    class File(io.FileIO):
-        def write(self, data):
-            before("write")
-            return super().write(data)
-
-    for name in ("mkdir", "fsync", "rename", "replace", "unlink", "rmdir"):
-        patch.setattr(os, name, wrap(name, getattr(os, name)))
-    patch.setattr(manifest, "open", lambda path, mode, **_: File(path, mode), raising=False)
 
 
 def test_there_is_nothing_to_load_before_the_first_commit(tmp_path):
@@ -86,7 +66,7 @@ def test_saving_behind_the_newest_checkpoint_is_refused(tmp_path):
 
 def test_a_save_syncs_its_files_then_renames_then_syncs_and_only_then_prunes(tmp_path, monkeypatch):
     store, seen = filled(tmp_path, 1, 2), []
-    intercept(monkeypatch, seen.append)
+    intercept(monkeypatch, lambda name, _: seen.append(name))
     store.save(3, state(3))
     order = " ".join(name for name in seen if name != "write")
     assert order == "mkdir fsync fsync fsync fsync rename fsync rename fsync unlink unlink unlink rmdir"
@@ -97,7 +77,7 @@ def test_a_save_syncs_its_files_then_renames_then_syncs_and_only_then_prunes(tmp
 def test_a_kill_at_any_instant_of_a_save_leaves_the_old_or_the_new_state(tmp_path, monkeypatch, keep, step):
     store, moments = filled(tmp_path / "live", 1, 2, keep=keep), []
     with monkeypatch.context() as patch:
-        intercept(patch, lambda _: moments.append(contents(store.directory)))
+        intercept(patch, lambda *_: moments.append(contents(store.directory)))
         store.save(step, state(7))
     results = []
     for index, moment in enumerate(moments):
@@ -121,7 +101,7 @@ def test_a_failure_of_each_operation_in_turn_leaves_a_sound_checkpoint(tmp_path,
     for turn in itertools.count():
         store, seen = Checkpoints(shutil.copytree(tmp_path / "start", tmp_path / str(turn)), keep=1), []
 
-        def fail(name, seen=seen, turn=turn):
+        def fail(name, _, seen=seen, turn=turn):
             seen.append(name)
             if len(seen) == turn + 1 or (lasting and len(seen) > turn):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -147,7 +127,7 @@ def test_a_failure_of_each_operation_in_turn_leaves_a_sound_checkpoint(tmp_path,
 def test_a_read_only_directory_is_a_clear_error(tmp_path, monkeypatch):
     store = filled(tmp_path, 1)
 
-    def refuse(name):
+    def refuse(*_):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
     intercept(monkeypatch, refuse)
