@@ -1,0 +1,93 @@
+"""Write tests/fixtures/: a paused run and an export in the current format, and the id of each built-in option.
+
+A released format's fixture is never regenerated: it stands for what users have on their disks. If a test of it fails,
+mend the code. After a release, use only --new-ids, which adds the ids of new options and leaves all else alone.
+"""
+
+import argparse
+import contextlib
+import json
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+import runner
+from runner.cli.composing import BUILT_IN, Composer
+from runner.model.stored import export
+from runner.record.identity import run_id
+from runner.state.manifest import FORMAT
+
+FIXTURES = Path(__file__).resolve().parents[1] / "tests" / "fixtures"
+
+# No dropout, since torch draws its masks differently on other processors; and an eps that keeps Adam from magnifying
+# the rounding noise that is all the gradient of a bias before BatchNorm.
+OVERRIDES = [
+    *["data=table", "data.path=rows.csv", "data.target=label"],
+    *["model.width=4", "model.depth=1", "model.embedding=2", "model.batch_norm=true", "model.dropout=0"],
+    *["optimizer.lr=0.05", "optimizer.eps=0.001", "scheduler=plateau", "scheduler.lr.patience=1"],
+    *["scheduler.lr.threshold=0.9", "train.epochs=5", "train.batch_size=16", "train.ema=0.8"],
+    *["run.root=runs", "run.log_every=3", "run.device=cpu"],
+]
+STAND_INS = {"_target_": "mine.Thing", "lr": "0.1", "layers": "[{layer:Linear}]", "path": "data", "target": "y"}
+
+
+def options() -> list[str]:
+    files = (file.relative_to(BUILT_IN) for file in sorted(BUILT_IN.glob("*/*.yaml")))
+    return [f"{file.parent}={file.stem}" for file in files if file.parent.name != "hydra"]
+
+
+def write_ids(known: dict[str, str]) -> None:
+    composer, covered = Composer(), {overrides.partition(" ")[0] for overrides in known}
+    for option in (each for each in options() if each not in covered):
+        config = OmegaConf.to_container(composer.compose([option]))
+        needed = [f"{key}={STAND_INS[key.rpartition('.')[2]]}" for key in missing({**config, "hydra": None})]
+        known[" ".join([option, *needed])] = run_id(composer.job([option, *needed]).raw)
+    (FIXTURES / "run_ids.json").write_text(json.dumps(known, indent=2) + "\n")
+
+
+def missing(node: object, key: str = "") -> list[str]:
+    if isinstance(node, dict):
+        return [found for name, item in node.items() for found in missing(item, f"{key}.{name}".lstrip("."))]
+    return [key] if node == "???" else []
+
+
+def write_run(fixture: Path) -> None:
+    shutil.rmtree(fixture, ignore_errors=True)
+    rng = random.Random(0)
+    rows = [{"size": round(rng.gauss(5, 2), 2), "colour": rng.choice(["red", "green", "blue"])} for _ in range(80)]
+    labels = ["yes" if row["size"] + len(row["colour"]) + rng.gauss(0, 1) > 9 else "no" for row in rows]
+    lines = [f"{row['size']},{row['colour']},{label}\n" for row, label in zip(rows, labels, strict=True)]
+    Path("rows.csv").write_text("size,colour,label\n" + "".join(lines))
+
+    paused = Path(runner.run([*OVERRIDES, "run.pause_at=10", "run.checkpoint.keep=1"])["dir"])
+    shutil.copytree(".", fixture, ignore=shutil.ignore_patterns(".lock", ".gitignore"))
+    provenance = fixture / paused / "provenance.json"
+    private = {"command": "python -m runner", "host": "host", "platform": "Linux", "git": None}
+    attempts = [attempt | private for attempt in json.loads(provenance.read_text())["attempts"]]
+    provenance.write_text(json.dumps({"attempts": attempts}, indent=2) + "\n")
+
+    shutil.rmtree(paused)
+    result = runner.run(OVERRIDES)
+    shutil.copytree(paused / "weights", fixture / "expected" / "weights")
+    shutil.copy(paused / "metrics.jsonl", fixture / "expected")
+    export(paused, fixture / "export.safetensors")
+    predictions = runner.load(fixture / "export.safetensors").predict(rows[:5])
+    facts = {"overrides": OVERRIDES, "result": result, "rows": rows[:5], "predictions": predictions}
+    (fixture / "expected" / "facts.json").write_text(json.dumps(facts, indent=1) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--new-ids", action="store_true")
+    new_ids = parser.parse_args().new_ids
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        write_ids(json.loads((FIXTURES / "run_ids.json").read_text()) if new_ids else {})
+        if not new_ids:
+            write_run(FIXTURES / f"format-{FORMAT}")
+
+
+if __name__ == "__main__":
+    main()
