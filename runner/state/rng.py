@@ -16,7 +16,10 @@ def seed_all(seed: int) -> None:
     """Seed Python, NumPy, and torch on every device, from a seed of up to 63 bits."""
     random.seed(seed)
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32])  # NumPy takes 32 bits a word.
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    # torch.manual_seed would do, but for each kind of device that is absent it formats a stack trace, in milliseconds.
+    if torch.accelerator.is_available():
+        torch.manual_seed(seed)
 
 
 class RandomState:
