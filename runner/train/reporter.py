@@ -29,7 +29,7 @@ class Reporter:
         self.directory, self.team, self.progress, self.loader, self.every = directory, team, progress, loader, every
         self.history = History(directory)
         self.display = Display(progress)
-        self.result = {"format": RESULT_FORMAT, "status": "running", "reason": None} | facts
+        self.result: dict[str, Any] = {"format": RESULT_FORMAT, "status": "running", "reason": None} | facts
 
     def open(self, config: Mapping[str, Any]) -> None:
         """Cut the history back to the state that was restored."""
