@@ -10,7 +10,7 @@ model:
       layer: Embedding
       embedding_dim: ${model.width}
       initializer: {weight: {init_func: normal, param: {std: 0.02}}}
-    - {name: positions, layer: Positions}
+    - {name: positions, layer: AddPositions}
     - name: blocks
       repeat: ${model.depth}
       layers:
@@ -29,4 +29,6 @@ model:
     - {name: norm, layer: LayerNorm}
     - {name: head, layer: Linear}
 train:
-  epochs: 4
+  epochs: 2
+  batch_size: 16
+  ema: 0.98 # gains what a falling learning rate would, at whichever step the run ends

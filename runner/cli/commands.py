@@ -62,9 +62,9 @@ def _predict(arguments: list[str]) -> None:
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--out", required=True, metavar="OUT.csv")
     flags = parser.parse_args(arguments)
-    from runner.model.stored import open_model
+    from runner.model.stored import load
 
-    open_model(flags.run, trust_code=flags.trust_code, device="auto").write_predictions(flags.file, flags.out)
+    load(flags.run, trust_code=flags.trust_code, device="auto").write_predictions(flags.file, flags.out)
     print(flags.out)
 
 

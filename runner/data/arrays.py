@@ -54,7 +54,7 @@ def load_examples(
         target = Target(TARGET, target_name, "tensor")
         if not raw_target:
             target = fit_target(target_name, main.answers[rows["train"]], parent, notes)
-        schema = Schema((_input(column),), target, (column,))
+        schema = Schema((_input(column, main),), target, (column,))
     if augment != AugmentOptions() and schema.columns[0].type != "image":
         raise UsageError(f"data.augment: crops and flips images, but {main.where} is read as {schema.columns[0].type}.")
     warnings: list[str] = []
@@ -114,11 +114,13 @@ def _fit(examples: Examples, rows: np.ndarray, kind: str, parent: Schema | None)
     return old if old and old.type == kind and old.state["shape"] == column.state["shape"] else column
 
 
-def _input(column: Column) -> Input:
+def _input(column: Column, examples: Examples) -> Input:
     key, shape = _KEYS[column.type], tuple(column.state["shape"])
     if column.type == "vector":
         return Input(key, "numbers", shape, {column.name: (0, shape[0])})
-    return Input(key, "image" if column.type == "image" else "tensor", shape)
+    if column.type == "image":
+        return Input(key, "image", shape)
+    return Input(key, "tensor", shape, dtype=_native(np.empty(0, examples.inputs.dtype)).dtype.name)
 
 
 def _convert(column: Column, where: str, rows: np.ndarray) -> np.ndarray:

@@ -237,7 +237,7 @@ def _schema(batch: Batch, target: Target | None) -> Schema:
         if target and key == target.key:
             continue
         if isinstance(value, Tensor):
-            inputs.append(Input(key, "tensor", tuple(value.shape[1:])))
+            inputs.append(Input(key, "tensor", tuple(value.shape[1:]), dtype=str(value.dtype).removeprefix("torch.")))
         detail = f"{value.dtype} {list(value.shape[1:])}" if isinstance(value, Tensor) else type(value).__name__
         columns.append(Column(key, "raw", detail.removeprefix("torch.")))
     return Schema(tuple(inputs), target, tuple(columns))

@@ -68,7 +68,7 @@ def lay_out(table: Table, columns: Sequence[Column], vocabulary: Sequence[str]) 
                 spans[CATEGORIES][column.name] = (len(sizes), len(sizes) + 1)
                 sizes.append(len(column.state["values"]) + 1)
             if row.own is not None and row.own.dtype != object:
-                own.append(Input(key, "tensor", row.own.shape[1:]))
+                own.append(Input(key, "tensor", row.own.shape[1:], dtype=row.own.dtype.name))
     numbers = Input(NUMBERS, "numbers", (width,), spans[NUMBERS])
     categories = Input(CATEGORIES, "categories", (len(sizes),), spans[CATEGORIES], tuple(sizes))
     return (*(each for each in (numbers, categories) if each.columns), *own)

@@ -43,7 +43,7 @@ class Encoded:
 
 def fit_number(values: pa.Array) -> tuple[State, str]:
     state = fit_scale(floats(values)[:, None])
-    return state, f"median {state['center'][0]:.4g}, scale {state['scale'][0]:.3g}"
+    return state, f"center {state['center'][0]:.4g}, scale {state['scale'][0]:.3g}"
 
 
 def encode_number(values: pa.Array, state: State) -> Encoded:

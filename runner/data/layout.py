@@ -33,6 +33,8 @@ class Input:
     """For numbers and categories: the start and end of each of the user's columns."""
     sizes: tuple[int, ...] = ()
     """The number of codes of each category column, or the one size of a text's or a sequence's vocabulary."""
+    dtype: str = "float32"
+    """torch's name for the type of an input that has no `sizes`."""
 
 
 @dataclass(frozen=True)

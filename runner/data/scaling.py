@@ -14,11 +14,14 @@ def fit_scale(values: np.ndarray) -> dict[str, Any]:
     centers, scales = [], []
     for column in values.T:
         present = column[np.isfinite(column)].astype(np.float64)
-        low, center, high = np.quantile(present, [0.1, 0.5, 0.9]) if len(present) else (0, 0, 0)
+        present = present if len(present) else np.zeros(1)
+        low, median, high = np.quantile(present, [0.1, 0.5, 0.9])
         # Where nearly all rows hold one value, the others set the scale.
-        away = np.abs(present[present != center] - center)
-        scales.append(float(max((high - low) / 2.563, np.median(away) / 2 if len(away) else 0)) or 1.0)
-        centers.append(float(center))
+        away = np.abs(present[present != median] - median)
+        spread = float(max((high - low) / 2.563, np.median(away) / 2 if len(away) else 0)) or 1.0
+        # The mean, with outliers pulled in. About their medians, skewed columns add up to an offset to be unlearnt.
+        centers.append(float(median + (present - median).clip(-4 * spread, 4 * spread).mean()))
+        scales.append(spread)
     return {"center": centers, "scale": scales}
 
 

@@ -8,7 +8,7 @@ from runner.data.options import parse_data
 from runner.data.sources import load_data, load_split
 from runner.errors import UsageError
 from runner.experiment.parts import build_task, evaluation_losses
-from runner.model.stored import open_model
+from runner.model.stored import load
 from runner.record.directory import RunDirectory
 from runner.record.files import read_json
 from runner.record.fingerprints import fingerprint_data
@@ -20,7 +20,7 @@ _ROWS = 128
 
 def evaluate(source: str, file: str | None = None, *, trust_code: bool = False) -> dict[str, Any]:
     """The number of rows and the metrics, on `file` or else on the test split."""
-    predictor = open_model(source, trust_code=trust_code, device="auto")
+    predictor = load(source, trust_code=trust_code, device="auto")
     model, description = predictor.model, predictor.description
     options = parse_data(description["data"])
     if file is not None:

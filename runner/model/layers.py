@@ -12,20 +12,25 @@ from runner.spec.registry import register_layer
 
 
 class ConvStages(nn.Sequential):
-    """Stages of two 3x3 convolutions and a pooling, as many as bring the image's width, `in_features`, to 7 or less.
+    """Stages of `depth` 3x3 convolutions, as many as halve the image's width, `in_features`, down to 7 or less.
 
     The first stage has `width` channels. They double with each further one, up to 8 times `width`.
     """
 
-    def __init__(self, in_channels: int, in_features: int, width: int = 32, batch_norm: bool = True) -> None:
+    def __init__(
+        self, in_channels: int, in_features: int, width: int = 32, depth: int = 1, batch_norm: bool = True
+    ) -> None:
         super().__init__()
+        if depth < 1:
+            raise UsageError(f"model.depth: is the number of convolutions in a stage, so at least 1, not {depth}.")
         for stage in range(max(1, ((in_features - 1) // 7).bit_length())):
             channels = width * min(2**stage, 8)
-            for _ in range(2):
+            for position in range(depth):
                 self.append(nn.Conv2d(in_channels, channels, 3, padding=1, bias=not batch_norm))
+                if position == 0:  # pooling at once leaves the rest of the stage a quarter of the pixels
+                    self.append(nn.MaxPool2d(2, ceil_mode=True))
                 self.extend([nn.BatchNorm2d(channels), nn.ReLU()] if batch_norm else [nn.ReLU()])
                 in_channels = channels
-            self.append(nn.MaxPool2d(2, ceil_mode=True))
 
 
 class TextPool(nn.Module):
@@ -54,17 +59,6 @@ class Compare(nn.Module):
         return torch.cat(parts + [each for u, v in itertools.pairwise(parts) for each in ((u - v).abs(), u * v)], 1)
 
 
-class Positions(nn.Module):
-    """Adds a learnt vector to each position of [rows, length, features]. A shorter sequence uses the first ones."""
-
-    def __init__(self, sequence_length: int, in_features: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(0.02 * torch.randn(sequence_length, in_features))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.weight[: x.shape[1]]
-
-
 class CausalAttention(nn.Module):
     """Self-attention in which a position sees only itself and those before it."""
 
@@ -91,6 +85,5 @@ class FeedForward(nn.Sequential):
 
 
 OWN_LAYERS = {
-    each.__name__: register_layer(each)
-    for each in (ConvStages, TextPool, Compare, Positions, CausalAttention, FeedForward)
+    each.__name__: register_layer(each) for each in (ConvStages, TextPool, Compare, CausalAttention, FeedForward)
 }

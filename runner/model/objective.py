@@ -83,8 +83,6 @@ def check_output(loss: Any, output: Any, are_probabilities: bool) -> None:
         )
     elif isinstance(loss, nn.NLLLoss) and isinstance(output, Tensor) and (output > 0).any():
         raise UsageError("loss: NLLLoss takes log-probabilities. End the model in LogSoftmax, or use CrossEntropyLoss.")
-    if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
-        log.warning("loss: the parameters of %s are not trained. To train them, move them into the model.", name)
 
 
 def try_loss(evaluate: Callable[[Any, Tensor], Loss], output: Any, truth: Tensor) -> None:

@@ -7,10 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.atomic import replacing
+from runner.cells import FORMULA, HARMLESS, NEEDS_QUOTES
 
-_FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"  # noqa: RUF001 (some spreadsheets take the full-width signs too)
-_HARMLESS = r"^ *[+-]((\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?%?)? *$"
-"""A signed number with either decimal mark, or a lone dash."""
 _ROWS_A_WRITE = 65_536
 
 
@@ -32,11 +30,10 @@ def _cells(column: pa.Array) -> pa.Array:
     cells = column.cast(pa.large_string()).fill_null("")
     if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
         return cells
-    formula = pc.and_not(pc.match_substring_regex(cells, _FORMULA), pc.match_substring_regex(cells, _HARMLESS))
+    formula = pc.and_not(pc.match_substring_regex(cells, FORMULA), pc.match_substring_regex(cells, HARMLESS))
     cells = pc.if_else(formula, _join("'", cells), cells)
-    # Semicolons and tabs are quoted too: a spreadsheet that splits on them would find a new cell behind one.
     quoted = _join('"', pc.replace_substring(cells, '"', '""'), '"')
-    return pc.if_else(pc.match_substring_regex(cells, '[",;\t\r\n]'), quoted, cells)
+    return pc.if_else(pc.match_substring_regex(cells, NEEDS_QUOTES), quoted, cells)
 
 
 def _join(*parts: str | pa.Array) -> pa.Array:

@@ -20,10 +20,10 @@ from runner.errors import UsageError
 from runner.model.model import build_model, foreign_layers
 from runner.model.options import parse_model
 from runner.model.predictor import Predictor, writing
-from runner.model.trial import rngs_kept
 from runner.spec.losses import LossSpec
 from runner.spec.network import NetworkSpec
 from runner.spec.registry import BUILTIN
+from runner.state.rng import rngs_kept
 from runner.state.tensor_file import read_tensors, serialize
 from runner.state.weights import load_weights
 
@@ -40,7 +40,7 @@ def describe(config: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
     return {"format": FORMAT, **{group: config.get(group) for group in _GROUPS}, "schema": schema.to_dict()}
 
 
-def open_model(path: str | Path, *, trust_code: bool = False, device: str | torch.device = "cpu") -> Predictor:
+def load(path: str | Path, *, trust_code: bool = False, device: str | torch.device = "cpu") -> Predictor:
     """The best weights of a run directory, or an export. An export that names Python code needs `trust_code`."""
     path = Path(path)
     if path.is_dir():
@@ -63,10 +63,6 @@ def open_model(path: str | Path, *, trust_code: bool = False, device: str | torc
     return Predictor(model, description)
 
 
-load = open_model
-"""Its public name is `runner.load`."""
-
-
 def export(source: str | Path, out: str | Path, *, trust_code: bool = False) -> None:
     """Write a run's or an export's model as one file: ONNX if `out` ends in .onnx, and safetensors otherwise."""
     source, out = Path(source), Path(out)
@@ -75,7 +71,7 @@ def export(source: str | Path, out: str | Path, *, trust_code: bool = False) -> 
         from runner.model.onnx_file import write_onnx
 
         with writing(out, kept):
-            write_onnx(open_model(source, trust_code=trust_code).model, out)
+            write_onnx(load(source, trust_code=trust_code).model, out)
         return
     description = _read_run(source) if source.is_dir() else read_export(source)[0]
     tensors, metadata = _read_file(source / WEIGHTS if source.is_dir() else source)

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from runner.data.layout import Input
 from runner.data.schema import Schema
-from runner.state.rng import RandomState
+from runner.state.rng import rngs_kept
 from runner.task import Batch
 
 
@@ -17,7 +16,7 @@ def stand_in(schema: Schema, rows: int = 2) -> Batch:
     generator = torch.Generator().manual_seed(0)
     batch: Batch = {each.name: [""] * rows for each in schema.columns if each.type == "raw"}
     for each in schema.inputs:
-        dtype, shape = _dtype(each, schema), (rows, *each.shape)
+        dtype, shape = getattr(torch, each.dtype), (rows, *each.shape)
         if each.sizes:
             batch[each.key] = torch.randint(2**31, shape, generator=generator) % torch.tensor(each.sizes)
         elif dtype.is_floating_point:
@@ -29,23 +28,6 @@ def stand_in(schema: Schema, rows: int = 2) -> Batch:
     elif target and target.kind == "category":
         batch[target.key] = torch.arange(rows) % len(target.labels)
     return batch
-
-
-def _dtype(each: Input, schema: Schema) -> torch.dtype:
-    """The detail of a user's own tensor starts with its dtype."""
-    column = schema.column(each.key) if each.kind == "tensor" else None
-    found = getattr(torch, column.detail.partition(" ")[0], None) if column else None
-    return found if isinstance(found, torch.dtype) else torch.float32
-
-
-@contextlib.contextmanager
-def rngs_kept(device: torch.device) -> Iterator[None]:
-    generators = RandomState(device)
-    state = generators.state_dict()
-    try:
-        yield
-    finally:
-        generators.load_state_dict(state)
 
 
 @contextlib.contextmanager

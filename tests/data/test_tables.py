@@ -12,6 +12,7 @@ import torch
 from runner.data import encoding
 from runner.data.layout import PAD, UNSEEN
 from runner.data.options import parse_data
+from runner.data.scaling import fit_scale, scale
 from runner.data.schema import Schema
 from runner.data.sources import load_data, load_split, read_inputs
 from runner.errors import UsageError
@@ -281,3 +282,11 @@ def test_many_small_integers_on_one_scale_are_numbers(load):
     columns = {f"pixel{at}": rng.integers(0, 4, N) for at in range(12)} | {"weekday": rng.integers(0, 7, N)}
     data = load(columns | {"y": [0, 1] * 100})
     assert [name for name, kind in types(data).items() if kind == "category"] == ["weekday"]
+
+
+def test_skewed_numbers_are_centred_and_an_outlier_does_not_move_them():
+    values = np.random.default_rng(0).exponential(size=(1000, 1))
+    state, wild = fit_scale(values), fit_scale(np.vstack([values, [[1e12]]]))
+    assert abs(scale(values, state).mean()) < 0.05
+    assert wild["center"] == pytest.approx(state["center"], abs=0.01)
+    assert wild["scale"] == pytest.approx(state["scale"], abs=0.01)

@@ -1,11 +1,14 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from runner.data.layout import PAD, Input, Target
+from runner.data.options import parse_data
 from runner.data.schema import Schema
+from runner.data.sources import load_data
 from runner.errors import UsageError
 from runner.model.model import build_model
 from runner.model.supervised import Supervised
@@ -198,3 +201,16 @@ def test_imports_register_the_users_layers(own):
 def test_a_model_that_does_not_fit_is_refused_before_training(config, inputs, message):
     with pytest.raises(UsageError, match=message):
         Supervised(build(config, *inputs)[0])
+
+
+@pytest.mark.parametrize("kind", ["arrays", "table"])
+def test_a_made_up_batch_has_the_dtypes_of_a_real_one(kind, tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.ones((40, 3), np.int16), y=np.arange(40) % 2)
+    (tmp_path / "a.csv").write_text("x,y\n" + "".join(f"{row},{row % 2}\n" for row in range(40)))
+    options = {
+        "arrays": {"path": str(tmp_path / "a.npz"), "input_type": "raw"},
+        "table": {"path": str(tmp_path / "a.csv"), "target": "y", "fields": [{"column": "x", "type": "raw"}]},
+    }
+    data = load_data(parse_data({"kind": kind, **options[kind]}))
+    key, stored = data.schema.inputs[0].key, Schema.from_dict(data.schema.to_dict())
+    assert stand_in(stored)[key].dtype == data.example()[key].dtype == torch.int64

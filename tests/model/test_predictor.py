@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from runner.errors import RunError, UsageError
-from runner.model.stored import open_model
+from runner.model.stored import load
 
 
 def read(path):
@@ -14,7 +14,7 @@ def read(path):
 
 
 def test_a_classifier_gives_label_names_and_probabilities(job, table, tmp_path):
-    predictor = open_model(job(table()).train(60).save(tmp_path / "run"))
+    predictor = load(job(table()).train(60).save(tmp_path / "run"))
     found = predictor.predict([{"colour": "blue", "x": 0.3}, {"x": None, "colour": "red"}, {"x": 1, "colour": "pink"}])
     assert [each["prediction"] for each in found[:2]] == ["c", "a"]
     assert all(list(each["probabilities"]) == ["a", "b", "c"] for each in found)
@@ -23,28 +23,28 @@ def test_a_classifier_gives_label_names_and_probabilities(job, table, tmp_path):
 
 def test_one_sigmoid_output_gives_both_labels_probabilities(job, table, tmp_path):
     layers = [{"layer": "Linear", "out_features": 32}, "Linear", "Sigmoid"]
-    predictor = open_model(job(table("flag"), layers, "BCELoss").train(60).save(tmp_path / "run"))
+    predictor = load(job(table("flag"), layers, "BCELoss").train(60).save(tmp_path / "run"))
     low, high = predictor.predict([{"x": -2, "colour": "red"}, {"x": 2, "colour": "red"}])
     assert (low["prediction"], high["prediction"]) == ("no", "yes")
     assert high["probabilities"]["yes"] > 0.9
 
 
 def test_a_number_comes_in_its_own_units(job, table, tmp_path):
-    predictor = open_model(job(table("price")).train(100).save(tmp_path / "run"))
+    predictor = load(job(table("price")).train(100).save(tmp_path / "run"))
     assert predictor.predict([{"x": 1, "colour": "blue"}]) == [{"prediction": pytest.approx(5200, abs=25)}]
 
 
 @pytest.mark.parametrize(("name", "knobs"), [("mlp", {"batch_norm": True}), ("text", {"width": 16})])
 def test_a_rows_prediction_has_the_same_bits_in_any_batch(job, table, tmp_path, name, knobs):
     data = table(text=True)
-    predictor, rows = open_model(job(data, name, **knobs).train(3).save(tmp_path / "run")), read(data["path"])
+    predictor, rows = load(job(data, name, **knobs).train(3).save(tmp_path / "run")), read(data["path"])
     whole = predictor.predict(data["path"])
     for part in slice(1), slice(299, None), slice(7, 136), slice(None, None, -1):
         assert predictor.predict(rows[part]) == whole[part]
 
 
 def test_the_csv_keeps_the_inputs_rows_and_columns(job, table, tmp_path):
-    predictor = open_model(job(table()).train(60).save(tmp_path / "run"))
+    predictor = load(job(table()).train(60).save(tmp_path / "run"))
     source, out = tmp_path / "new.csv", tmp_path / "deep" / "out.csv"
     source.write_text("id,prediction,colour,x\n007,=1+1,green,-0.50\n008,old,red,NA\n")
     assert predictor.write_predictions(source, out) == 2
@@ -57,7 +57,7 @@ def test_the_csv_keeps_the_inputs_rows_and_columns(job, table, tmp_path):
 
 def test_the_input_is_never_overwritten(job, table, tmp_path):
     data = table()
-    predictor, source = open_model(job(data).save(tmp_path / "run")), Path(data["path"])
+    predictor, source = load(job(data).save(tmp_path / "run")), Path(data["path"])
     before = source.read_bytes()
     (tmp_path / "link.csv").symlink_to(source)
     for out, message in (source, "also an input"), (tmp_path / "link.csv", "also an input"), (tmp_path, "a directory"):
@@ -69,7 +69,7 @@ def test_the_input_is_never_overwritten(job, table, tmp_path):
 
 
 def test_a_gpt_continues_each_prompt_whatever_the_others(job, prose, tmp_path):
-    predictor = open_model(job(prose, "gpt", width=32, depth=1).train(120).save(tmp_path / "run"))
+    predictor = load(job(prose, "gpt", width=32, depth=1).train(120).save(tmp_path / "run"))
     (tmp_path / "prompts.txt").write_text("§ the\nthe quick br\n")
     predictor.write_predictions(tmp_path / "prompts.txt", tmp_path / "out.csv")
     [alone] = predictor.predict(["the quick br"])
@@ -83,7 +83,7 @@ def test_raw_integer_arrays_with_several_outputs_are_predicted(job, tmp_path):
     np.save(tmp_path / "new.npy", ids[:3])
     data = {"kind": "arrays", "path": str(tmp_path / "data.npz"), "input": "x", "target": "y", "input_type": "raw"}
     layers = [{"layer": "Embedding", "num_embeddings": 9, "embedding_dim": 3}, "Flatten", "Linear"]
-    predictor = open_model(job(data, layers).save(tmp_path / "run"))
+    predictor = load(job(data, layers).save(tmp_path / "run"))
     predictor.write_predictions(tmp_path / "new.npy", tmp_path / "out.csv")
     written = [[float(row[f"prediction_{index}"]) for index in (0, 1)] for row in read(tmp_path / "out.csv")]
     assert written == [each["prediction"] for each in predictor.predict(ids[:3])]
@@ -93,4 +93,4 @@ def test_nan_is_not_passed_off_as_a_label(job, table, tmp_path):
     broken = job(table())
     broken.module.layers.head.bias.data[0] = float("nan")
     with pytest.raises(RunError, match="NaN or infinity for 1 rows"):
-        open_model(broken.save(tmp_path / "run")).predict([{"x": 1, "colour": "red"}])
+        load(broken.save(tmp_path / "run")).predict([{"x": 1, "colour": "red"}])

@@ -10,7 +10,7 @@ import torch
 
 from runner.data.loader import Loader
 from runner.errors import UsageError
-from runner.model.stored import export, is_export, named_code, open_model, read_export
+from runner.model.stored import export, is_export, load, named_code, read_export
 from runner.state.weights import load_weights
 
 ROWS = [{"x": 0.5, "colour": "red"}, {"x": -1, "colour": "blue"}]
@@ -34,13 +34,13 @@ def test_an_export_needs_neither_the_run_nor_the_data_nor_an_initializers_file(j
     )
     assert made.model.files() == [str(array)]
     run = made.train(3).save(tmp_path / "run")
-    expected = open_model(run).predict(ROWS)
+    expected = load(run).predict(ROWS)
     export(run, out)
     assert (is_export(out), is_export(run / "weights/best.safetensors"), is_export(run)) == (True, False, False)
     shutil.rmtree(run)
     array.unlink()
     Path(data["path"]).unlink()
-    assert open_model(out).predict(ROWS) == expected
+    assert load(out).predict(ROWS) == expected
     export(out, tmp_path / "copy")
     assert (tmp_path / "copy").read_bytes() == out.read_bytes()
     for weights in read_export(out)[1], load_weights(out):
@@ -52,7 +52,7 @@ def test_opening_and_predicting_leave_the_global_generators_alone(run):
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
 
     before = states()
-    open_model(run).predict(ROWS)
+    load(run).predict(ROWS)
     assert states() == before
 
 
@@ -86,7 +86,7 @@ def test_an_export_that_names_code_is_refused_before_any_is_imported(run, tmp_pa
     edit(run, json.loads(json.dumps(change).replace("CODE", name)))
     export(run, tmp_path / "model")
     with pytest.raises(UsageError, match=f"names Python code.*{name}.*--trust-code"):
-        open_model(tmp_path / "model")
+        load(tmp_path / "model")
     with pytest.raises(UsageError, match="--trust-code"):
         export(tmp_path / "model", tmp_path / "model.onnx")
     assert name not in sys.modules
@@ -106,7 +106,7 @@ def test_the_users_module_opens_from_its_run_or_with_trust(job, table, tmp_path,
     )
     run = job(table(), {"_target_": f"{name}.net"}).save(tmp_path / "run")
     export(run, tmp_path / "model")
-    assert open_model(tmp_path / "model", trust_code=True).predict(ROWS) == open_model(run).predict(ROWS)
+    assert load(tmp_path / "model", trust_code=True).predict(ROWS) == load(run).predict(ROWS)
     assert list(load_weights(tmp_path / "model")) == ["bias", "weight"]
 
 
@@ -118,13 +118,13 @@ def test_a_damaged_byte_anywhere_in_an_export_is_noticed(run, tmp_path):
     for content in [*flipped, sound[:-1], b""]:
         out.write_bytes(content)
         with pytest.raises(UsageError, match=r"damaged|Upgrade"):
-            open_model(out)
+            load(out)
 
 
 def test_what_cannot_be_opened_gets_a_clear_message(run, tmp_path):
     def refused(path, message):
         with pytest.raises(UsageError, match=message):
-            open_model(path)
+            load(path)
 
     refused(tmp_path / "absent", "No such file")
     refused(tmp_path, "not a run directory")

@@ -25,6 +25,7 @@ VALUE_MARKS = sorted(
 )
 PADDING = " \t\n\r\0\x1a\xa0\u2009\u200b\u202f\u3000\ufeff"
 _BOOLEANS = pa.array(["true", "false"])
+_NARROW = (pa.int8(), pa.int16(), pa.int32())
 _SAMPLE = 500
 
 
@@ -119,12 +120,13 @@ def type_columns(table: Table, as_text: Collection[str] | bool, fallback: Conven
 
     def convert(index: int) -> list[str]:
         own = dataclasses.replace(table, notes=[])  # so that the notes' order does not depend on the threads
-        columns[index] = _typed(own, names[index], columns[index], is_text[index])
+        columns[index] = _narrow(_typed(own, names[index], columns[index], is_text[index]))
         return own.notes
 
     with ThreadPoolExecutor(min(4, pa.cpu_count())) as pool:
         table.notes += [note for notes in pool.map(convert, range(len(names))) for note in notes]
     table.arrow = pa.table(columns, names)
+    pa.default_memory_pool().release_unused()  # Arrow would keep the strings' memory, which NumPy cannot use
     return table
 
 
@@ -311,6 +313,14 @@ def _whole(values: pa.ChunkedArray) -> pa.ChunkedArray:
     whole = numbers.cast(values, pa.int64()) if values.type == pa.float64() else None
     exact = whole is not None and (pc.max(pc.abs(values)).as_py() or 0) <= 2**53
     return whole if exact else values
+
+
+def _narrow(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Integers in the fewest bytes that hold them: as int64, a column of digits is four times its text."""
+    if values.type != pa.int64():
+        return values
+    largest = max(abs(each.as_py() or 0) for each in pc.min_max(values).values())
+    return values.cast(next((kind for kind in _NARROW if largest < 2 ** (kind.bit_width - 1)), values.type), safe=False)
 
 
 def _finite(table: Table, name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:

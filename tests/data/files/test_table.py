@@ -91,7 +91,7 @@ TWINS = {
 def test_a_messy_file_equals_its_clean_twin(read, content):
     table = read(content, "a.data")
     assert table.arrow.to_pylist() == TYPED
-    assert list(map(str, table.arrow.schema.types)) == ["string", "double", "int64", "timestamp[us]", "string", "bool"]
+    assert list(map(str, table.arrow.schema.types)) == ["string", "double", "int16", "timestamp[us]", "string", "bool"]
 
 
 @pytest.mark.parametrize(
@@ -263,7 +263,7 @@ def test_columns_kept_as_text_are_not_converted(read):
     assert read(LINES, as_text=True).arrow["day"][0].as_py() == "2024-01-15"
 
 
-def test_parquet_types_become_the_usual_ones(tmp_path):
+def test_parquet_types_become_the_usual_ones(read, tmp_path):
     kinds = [
         pa.dictionary(pa.int8(), pa.string()),
         pa.float32(),
@@ -273,7 +273,7 @@ def test_parquet_types_become_the_usual_ones(tmp_path):
     ]
     source = pa.Table.from_pylist(TYPED).cast(pa.schema(zip(TYPED[0], [*kinds, pa.bool_()], strict=True)))
     pyarrow.parquet.write_table(source, tmp_path / "a.bin")
-    assert read_table(tmp_path / "a.bin").arrow.equals(pa.Table.from_pylist(TYPED))
+    assert read_table(tmp_path / "a.bin").arrow.equals(read(TWINS["clean"]).arrow)
 
 
 @pytest.fixture
@@ -357,3 +357,9 @@ def test_any_text_comes_back_from_a_csv_writer(tmp_path_factory, texts, delimite
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([("n", "text"), *enumerate(texts)])
     assert read_table(path).arrow["text"].to_pylist() == texts
+
+
+@pytest.mark.parametrize(("edge", "bits"), [(127, 8), (128, 16), (-32769, 32), (2**31, 64), (-(2**63), 64)])
+def test_integers_take_few_bytes_and_keep_their_values(read, edge, bits):
+    column = read(f"a,b\n1,x\n{edge},y\n,z\n").arrow["a"]
+    assert (column.type.bit_width, column.to_pylist()) == (bits, [1, edge, None])
