@@ -1,6 +1,5 @@
 """Building what a config names. Nothing here touches the run's directory, so it also serves to check a config."""
 
-import fnmatch
 import logging
 from collections.abc import Iterable
 from functools import cached_property
@@ -23,7 +22,7 @@ from runner.ranks import World
 from runner.record.direction import metric_mode
 from runner.schedule.options import build_scheduler
 from runner.seeds import derive_seed
-from runner.spec.optimizers import OptimizerSpec
+from runner.spec.optimizers import OptimizerSpec, matches
 from runner.state.rng import seed_all
 from runner.task import Phase, Task
 from runner.train.events import Events
@@ -187,7 +186,7 @@ class Parts:
 
 def _matches(group: dict[str, Any], names: Iterable[str]) -> bool:
     patterns = [group["match"]] if isinstance(group["match"], str) else group["match"]
-    return any(fnmatch.filter(names, pattern) for pattern in patterns)
+    return any(matches(name, pattern) for name in names for pattern in patterns)
 
 
 def build_task(node: dict[str, Any], model: Model) -> Any:
@@ -211,10 +210,6 @@ def evaluation_losses(task: Any, module: nn.Module) -> dict[str, Task]:
 def freeze(module: nn.Module, patterns: list[str]) -> None:
     """Freeze the parameters that match a pattern, or lie in a layer that does. Their batch statistics freeze too."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
-
-    def matches(name: str, pattern: str) -> bool:
-        spellings = (name, name.removeprefix("layers."))  # A config calls `layers.head` just `head`.
-        return any(fnmatch.filter(spellings, each) for each in (pattern, f"{pattern}.*"))
 
     for pattern in patterns:
         chosen = [each for name, each in parameters.items() if matches(name, pattern)]

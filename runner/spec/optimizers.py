@@ -152,6 +152,12 @@ class OptimizerSpec(Spec):
         return cls.from_dict(raw, where)
 
 
+def matches(name: str, pattern: str) -> bool:
+    """Whether a pattern fits a parameter, or a layer that holds it. A config calls `layers.head` just `head`."""
+    spellings = (name, name.removeprefix("layers."))
+    return any(fnmatch.filter(spellings, each) for each in (pattern, f"{pattern}.*"))
+
+
 def _matching(named: list[tuple[Any, Any]], patterns: str | list[str], where: str) -> list[tuple[Any, Any]]:
     """The parameters that any pattern matches, in the model's order. Frozen ones count, so freezing breaks no group."""
     names = [name for name, _ in named if name is not None]
@@ -159,7 +165,7 @@ def _matching(named: list[tuple[Any, Any]], patterns: str | list[str], where: st
         raise UsageError(f"{where}: these parameters have no names to match. Pass named_parameters().")
     matched: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not (found := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
+        if not (found := [name for name in names if matches(name, pattern)]):
             raise UsageError(f"{where}: {pattern!r} matches no parameter. {suggest(pattern, names)}")
         matched.update(found)
     return [each for each in named if each[0] in matched]

@@ -151,7 +151,7 @@ def test_schedules_run_side_by_side_on_groups_layers_losses_and_setters():
     ramp = "type:mine.curve,unit:epoch,scale"
     overrides = [
         "optimizer.lr=0.01",
-        "optimizer.groups=[{name:head,match:'*head*',lr:0.1}]",
+        "optimizer.groups=[{name:head,match:head,lr:0.1}]",
         "scheduler=exponential",
         "scheduler.lr.gamma=0.5",
         f"+scheduler.decay={{target:optimizer.head.weight_decay,{ramp}:0.25}}",
