@@ -18,6 +18,7 @@ from runner.data.files.values import type_columns
 from runner.data.fitting import IGNORED, fit_columns
 from runner.data.inference import find_leaks
 from runner.data.layout import Split
+from runner.data.matching import find_surprises, match_columns
 from runner.data.options import ColumnName, TableOptions
 from runner.data.schema import LEFT_OUT, PARTS, TARGET, Data, Schema
 from runner.data.splits import sample, shuffled, split_rows
@@ -131,7 +132,7 @@ def _name_rows(rows: Any, schema: Schema) -> Any:
 def _read_further(
     source: Any, schema: Schema, options: TableOptions, where: str, labelled: bool, as_written: bool = False
 ) -> Table:
-    """Another file, or Python's rows, read as the training file was, and checked for the columns that are needed."""
+    """Another file, or Python's rows, read as the training file was, and matched to the model's columns."""
     assert schema.target is not None
     left_out = [column.name for column in schema.columns if column.type == LEFT_OUT]
     as_text: Collection[str] | bool = as_written or [*schema.reading["text"], *left_out, schema.target.name]
@@ -147,14 +148,9 @@ def _read_further(
         table = table_from_rows(source, options.read, as_text=as_text, fallback=fallback)
         if not len(table.arrow):
             raise UsageError("There are no rows to read.")
-    needed = [column.name for column in schema.columns if column.type != LEFT_OUT] + [schema.target.name] * labelled
-    present = dict.fromkeys(table.arrow.column_names)
-    for name in needed:
-        if name not in present:
-            spare = [each for each in present if each not in needed]
-            hint = suggest(name, spare) if spare else ""
-            hint = hint if hint.startswith("Did") else "Add it; its cells may be empty if it is not the target."
-            raise UsageError(f"{where}: {table.path} has no column {name!r}, which the model needs. {hint}")
+    if not as_written:
+        match_columns(table, schema, where, labelled)
+        table.notes += find_surprises(table, schema)
     return table
 
 

@@ -290,3 +290,15 @@ def test_skewed_numbers_are_centred_and_an_outlier_does_not_move_them():
     assert abs(scale(values, state).mean()) < 0.05
     assert wild["center"] == pytest.approx(state["center"], abs=0.01)
     assert wild["scale"] == pytest.approx(state["scale"], abs=0.01)
+
+
+def test_a_further_file_is_matched_without_case_and_its_surprises_are_told(tmp_path, caplog):
+    columns = {"sex": ["male", "female"] * 20, "mass": [row / 3 for row in range(40)], "y": ["a", "a", "b", "b"] * 10}
+    options = parse_data({"kind": "table", "path": write(tmp_path / "a.csv", columns), "target": "y"})
+    schema = load_data(options).schema
+    further = write(tmp_path / "b.csv", {"SEX": ["male", "Male.", ""], "Mass": [1.5, 2.5, "-"]})
+    split, own = read_inputs(further, schema, options)
+    assert (own.column_names, split.rows["categories"][:, 0].tolist()) == (["SEX", "Mass"], [2, 0, 0])
+    assert "'SEX' is read as 'sex'" in caplog.text
+    assert "in 1 of 3 rows (first: 'Male.', line 3). Did you mean 'male'?" in caplog.text
+    assert "1 of 3 rows hold no value that is used (first: line 4)" in caplog.text

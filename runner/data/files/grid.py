@@ -47,9 +47,8 @@ def find_frame(rows: list[Row], lines: Sequence[int], width: int, table: Table, 
         top += 1
     if top == len(rows):
         raise UsageError(f"{table.path} has no rows. Check the file, and data.read.skip_rows if it is set.")
-    if top:
-        first = next((f" ({describe(row)})" for row in rows[:top] if any(row)), "")
-        table.notes.append(f"Skipped what stands above line {lines[top]} as a title{first}.")
+    if title := next(filter(any, rows[:top]), None):
+        table.notes.append(f"Skipped what stands above line {lines[top]} as a title ({describe(title)}).")
     body = [row for row in rows[top + 1 :] if len(row) == width and any(row) and row != rows[top]]
     table.has_header = _is_header(rows[top], body, table.options, like)
     if not table.has_header:

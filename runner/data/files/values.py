@@ -135,7 +135,7 @@ def _settle_conventions(
 ) -> None:
     """Let the columns that prove a decimal mark or date order speak for those that don't."""
     proofs: set[str | None] = {table.conventions.decimal}
-    codes = {name for name in names if name in fallback.na_is_code}
+    codes = {name for name in names if name.casefold() in map(str.casefold, fallback.na_is_code)}
     for name, cells, text in zip(names, columns, is_text, strict=True):
         if not pa.types.is_string(cells.type):
             continue
