@@ -60,12 +60,14 @@ class ParamScheduler:
         """Whether the target is a learning rate, the one value that a captured CUDA graph does not freeze."""
         return getattr(self.setter, "sets_lr", False)
 
-    def apply(self, step: int, epoch: int = 0) -> float:
+    def apply(self, step: int | None = None, epoch: int | None = None) -> float:
         """Set the target to the value that follows this many finished steps and epochs, and return it."""
         n = step if self.unit == "step" else epoch
+        if n is None:
+            raise TypeError(f"This schedule counts {self.unit}s, so call apply({self.unit}=...).")
         if n != self._n or not self._pure:
             self._value, self._n = self._evaluate(self.curve, n), n
-        self._position = step, epoch
+        self._position = step or 0, epoch or 0
         self.setter(self._value)
         return self._value
 

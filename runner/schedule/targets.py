@@ -247,6 +247,9 @@ def _find_attributes(root: str, rest: str, roots: Mapping[str, object], where: s
             raise UsageError(f"{where}: the position {path} could mean any of {labels}. Give the whole path.")
         if slots:
             return [_writable(slot, where) for slot in slots]
+    named = [each for name, each in modules.items() if fnmatch.fnmatchcase(f".{name}", f"*.{rest}")]
+    if named and all("Dropout" in type(each).__name__ and hasattr(each, "p") for each in named):
+        return _find_attributes(root, f"{rest}.p", roots, where)  # `model.dropout`, as the config calls that rate
     raise UsageError(f"{where}: {_explain_miss(root, path, key, exact | nested, modules)}")
 
 
@@ -260,18 +263,29 @@ def _writable(slot: _AttributeSlot, where: str) -> _AttributeSlot:
 
 
 def _explain_miss(root: str, path: str, key: str, owners: Mapping[str, Any], modules: Mapping[str, Any]) -> str:
-    holders = [f"{root}.{name}.{key}" for name, each in modules.items() if name and _is_number(_member(each, key))]
+    keys = (key, "p") if key == "dropout" else (key,)
+    holders = [
+        f"{root}.{name}.{each}"
+        for name, module in modules.items()
+        for each in keys
+        if name and _is_number(_member(module, each))
+    ]
     elsewhere = f" These exist: {', '.join(holders[:6])}." if holders else ""
+
+    def hint(name: str, known: Mapping[str, None]) -> str:
+        text = suggest(name, known)
+        return elsewhere if elsewhere and not text.startswith("Did") else f" {text}{elsewhere}"
+
     if not owners:
         names = dict.fromkeys(each for name in modules if name for each in (name, name.rpartition(".")[2]))
-        return f"{root} has no part {path!r}. {suggest(path, names)}{elsewhere}"
+        return f"{root} has no part {path!r}.{hint(path, names)}"
     numbers = {
         name: None
         for owner in owners.values()
         for name in (owner if isinstance(owner, dict) else dir(owner))
         if not str(name).startswith("_") and _is_number(value := _member(owner, name)) and not isinstance(value, bool)
     }
-    return f"{'.'.join(filter(None, (root, path)))} has no number {key!r} to set. {suggest(key, numbers)}{elsewhere}"
+    return f"{'.'.join(filter(None, (root, path)))} has no number {key!r} to set.{hint(key, numbers)}"
 
 
 def _bind_setter(node: Mapping[str, Any], offered: Mapping[str, Any], where: str) -> Setter:

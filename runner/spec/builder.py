@@ -176,7 +176,8 @@ class Builder:
             if inferred.get(key) is not None:
                 arguments[key] = inferred[key]
             elif declared[key].default is inspect.Parameter.empty:
-                raise UsageError(f"{where}.{key}: {spec.layer} needs this argument: it cannot be inferred here.")
+                why = f", as {values[0].label} holds no token ids or codes" if key == "num_embeddings" else ""
+                raise UsageError(f"{where}.{key}: {spec.layer} needs this argument: it cannot be inferred here{why}.")
         imports.check_arguments(_constructor(spec, where), arguments, where)
         nested = {key: value for key, value in arguments.items() if isinstance(value, LayerSpec | NetworkSpec)}
         arguments = {key: value for key, value in arguments.items() if key not in nested}

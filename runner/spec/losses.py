@@ -71,9 +71,12 @@ class LossSpec(Spec):
         return plain({"loss_fn" if self.name in LOSSES else "_target_": self.name} | self.arguments, self.where)
 
     @classmethod
-    def from_dict(cls, raw: Any, where: str = "loss") -> Self:
+    def from_dict(cls, raw: Any, where: str = "loss", default: str | None = None) -> Self:
+        """Arguments that name no loss are for the one called `default`."""
         raw = check(dict[str, Any] | str, plain(raw, where), where)
         raw = {"loss_fn": raw} if isinstance(raw, str) else raw
+        if default and "_target_" not in raw:
+            raw.setdefault("loss_fn", default)
         if ("loss_fn" in raw) == ("_target_" in raw):
             raise UsageError(f"{where}: needs either loss_fn, with a name such as MSELoss, or _target_.")
         if "_target_" in raw:
@@ -82,7 +85,7 @@ class LossSpec(Spec):
         elif (name := check(str, raw.pop("loss_fn"), f"{where}.loss_fn")) == "CustLoss":
             name, arguments = read_custom(raw, where)
             raw |= arguments
-        elif name not in LOSSES:
+        elif (name := name.removeprefix("torch.nn.")) not in LOSSES:
             hint = suggest(name, LOSSES)
             raise UsageError(f"{where}: torch.nn has no loss {name!r}. {hint} A loss of your own needs _target_.")
         spec = cls(name, raw, where)

@@ -190,6 +190,11 @@ class NetworkSpec(_Item):
     repeat: int | None = None
     residual: bool = False
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.layers, list | tuple) or not all(isinstance(each, _Item) for each in self.layers):
+            raise UsageError("NetworkSpec takes a list of LayerSpec and NetworkSpec. For plain data, use from_dict.")
+        self.layers = list(self.layers)
+
     def parts(self) -> list[LayerSpec | NetworkSpec]:
         return self.layers
 

@@ -147,3 +147,10 @@ def test_an_unknown_metric_is_named_with_a_suggestion():
 def test_a_value_that_is_no_finite_number_is_refused(curve):
     with pytest.raises(UsageError, match="at step 400"):
         ParamScheduler([].append, curve).apply(400, 0)
+
+
+def test_apply_needs_the_count_of_its_own_unit_only():
+    schedule = ParamScheduler([].append, "step", unit="epoch", initial_value=10, gamma=0.99, step_size=5)
+    assert schedule.apply(epoch=10) == pytest.approx(9.801)
+    with pytest.raises(TypeError, match=r"apply\(epoch="):
+        schedule.apply(10)

@@ -102,6 +102,8 @@ def test_one_group_can_be_scheduled_although_all_share_a_tensor():
         ("model.drop.p", [1, 1, 0]),
         ("model.last.p", [0, 0, 1]),
         ("model.0.drop.p", [1, 0, 0]),
+        ("model.drop", [1, 1, 0]),
+        ("model.last", [0, 0, 1]),
     ],
 )
 def test_layers_are_found_by_path_pattern_or_bare_name(target, expected):

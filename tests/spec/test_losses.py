@@ -52,3 +52,8 @@ def test_a_custom_fate_loss_is_user_code(key):
 def test_a_mistake_gives_its_key(raw, message):
     with pytest.raises(UsageError, match=message):
         LossSpec.from_dict(raw)
+
+
+def test_arguments_without_a_name_are_for_the_default_loss():
+    assert LossSpec.from_dict({"delta": 2}, default="HuberLoss") == LossSpec("HuberLoss", {"delta": 2})
+    assert LossSpec.from_dict("torch.nn.L1Loss", default="HuberLoss") == LossSpec("L1Loss")

@@ -163,3 +163,9 @@ def test_a_spec_within_the_limits_builds():
 def test_json_that_is_nested_without_end_is_refused():
     with pytest.raises(UsageError, match="limit"):
         NetworkSpec.from_json("[" * 100_000)
+
+
+@pytest.mark.parametrize("layers", [["ReLU"], LayerSpec("ReLU"), [nn.ReLU()]])
+def test_a_network_is_made_only_from_a_list_of_specs(layers):
+    with pytest.raises(ValueError, match="from_dict"):
+        NetworkSpec(layers)
