@@ -144,7 +144,9 @@ def build_model(
             importlib.import_module(name)
         except ImportError as error:
             raise UsageError(f"model.imports: {error}. Is {name}.py in the working directory?") from error
-    loss = default_loss(schema.target) if loss_config is None else LossSpec.from_dict(loss_config).build()
+    loss: Any = default_loss(schema.target)
+    if loss_config is not None:
+        loss = LossSpec.from_dict(loss_config, default=loss and type(loss).__name__).build()
     size = output_size(schema.target, loss)
     if options.target is None:
         spec = NetworkSpec.from_dict(options.layers, where="model.layers")

@@ -109,8 +109,9 @@ def named_code(description: Mapping[str, Any]) -> list[str]:
     options = parse_model(description["model"])
     found = [*options.imports, *imports.named_code([description[group] for group in _GROUPS])]
     found += [*parse_data(description["data"]).named_code(), *Schema.from_dict(description["schema"]).named_code()]
-    if description["loss"] is not None:
-        found += LossSpec.from_dict(description["loss"]).named_code()
+    loss = description["loss"]
+    if loss is not None and (not isinstance(loss, Mapping) or "loss_fn" in loss):  # A _target_ is found above.
+        found += LossSpec.from_dict(loss).named_code()
     harmless = {f"torch.nn.{name}" for name, layer in BUILTIN.items() if layer.__module__.startswith("torch.nn.")}
     # The layers that the user's code registers cannot be read before it has run.
     if options.target is None and harmless.issuperset(found):
