@@ -20,7 +20,7 @@ from runner.model.options import ModelOptions, parse_model
 from runner.model.trial import stand_in, without_trace
 from runner.spec.base import first_line
 from runner.spec.losses import LossSpec
-from runner.spec.network import NetworkSpec
+from runner.spec.network import LayerSpec, NetworkSpec
 from runner.spec.registry import REGISTERED
 from runner.task import Batch
 
@@ -171,6 +171,9 @@ def _build_spec(
     if not schema.inputs:
         raise UsageError("model.layers: the data has no tensor for a layer to read. Bring a module: model=custom.")
     fields = find_fields(schema.inputs, options.embedding)
+    first = next((item.layer for item in spec.walk() if isinstance(item, LayerSpec)), None)
+    if first == "Linear" and schema.inputs[0].kind == "image":  # It would act on each row of pixels alone.
+        fields.encoders = {"features": fields.encoders["features"]} | fields.encoders
     for item in spec.walk():
         for name, kind, option in ("texts", "text column", "text"), ("images", "image", "cnn"):
             if name in item.inputs and name not in fields.encoders and all(each.name != name for each in spec.walk()):
