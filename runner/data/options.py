@@ -1,6 +1,7 @@
 """The config group `data`, validated. Imports nothing heavy, since a finished run's rerun reads it too."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -163,8 +164,20 @@ class CustomOptions(_Options):
             if (node := getattr(self, key)) is not None and "_target_" not in node:
                 raise UsageError(f"data.{key}: needs a _target_, the dotted name of a class or a function.")
 
+    def paths(self) -> list[str]:
+        """The datasets' arguments that are named as paths, and exist: `path` may also be a data set's name."""
+        return list(dict.fromkeys(path for node in (self.train, self.val, self.test) for path in _paths_in(node)))
+
     def named_code(self) -> list[str]:
         return list(imports.named_code([self.train, self.val, self.test, self.collate]))
+
+
+def _paths_in(node: Any, key: str = "") -> Iterator[str]:
+    if isinstance(node, Mapping | list):
+        for name, item in node.items() if isinstance(node, Mapping) else ((key, item) for item in node):
+            yield from _paths_in(item, str(name))
+    elif isinstance(node, str) and key.rpartition("_")[2] == "path" and os.path.exists(os.path.expanduser(node)):
+        yield node
 
 
 DataOptions: TypeAlias = DigitsOptions | TableOptions | ImagesOptions | ArraysOptions | TextOptions | CustomOptions
