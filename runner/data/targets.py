@@ -82,7 +82,8 @@ def fit_target(name: str, answers: Answers, parent: Schema | None, notes: list[s
     if old and old.kind == "category" and set(labels) <= set(old.labels):
         labels = old.labels
     elif old:
-        notes.append(f"The parent's target does not cover the labels of {name!r}, so the model needs a new head.")
+        fate = "its head must learn them anew" if len(labels) == len(old.labels) else "the model needs a new head"
+        notes.append(f"The parent's target does not cover the labels of {name!r}, so {fate}.")
     if not 2 <= len(labels) <= MOST_LABELS:
         raise UsageError(
             f"data.target: the training rows have {len(labels):,} value{'s' * (len(labels) != 1)} of {name!r} "
