@@ -117,6 +117,10 @@ class Parts:
         if train.batch_size == -1 and rows is None:
             raise UsageError("train.batch_size: -1 is the whole set, but this stream does not tell its length.")
         normalises = any(isinstance(each, _BatchNorm) and each.training for each in self.module.modules())
+        if normalises and train.batch_size == 1:
+            for path, kind, shape, _ in self.model.summary():
+                if kind == "BatchNorm1d" and shape.count(",") == 1:
+                    raise UsageError(f"train.batch_size: {path} ({kind}) cannot normalise a single row. Use 2 or more.")
         return Loader(
             self.data.train,
             rows or 1 if train.batch_size == -1 else train.batch_size,
