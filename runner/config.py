@@ -119,6 +119,13 @@ class Config:
     run: RunOptions = RunOptions()
 
     def __post_init__(self) -> None:
+        if "_target_" in self.data:
+            raise UsageError("data._target_: a dataset of your own goes in data.train._target_, with data=custom.")
+        if self.data.get("kind") == "digits" and "path" in self.data:
+            raise UsageError(
+                "data.path: the default, data=digits, reads no file. Choose data=table, images, arrays or text; "
+                "in an experiment file, with `defaults: [override /data: table]`."
+            )
         self.data_options: DataOptions = parse_data(self.data)
         self.model_options: ModelOptions = parse_model(self.model)
         if "lr" in self.optimizer:  # First, or a wrong rate would be blamed on the schedule that starts from it.
@@ -147,4 +154,6 @@ class Job:
     """The option chosen in each config group."""
 
     def __post_init__(self) -> None:
+        if "experiment" in self.raw and (name := self.choices.get("experiment")):
+            raise UsageError(f"experiment={name}: its file needs the first line `# @package _global_`.")
         self.config = typed.parse(Config, self.raw, "")

@@ -1,0 +1,72 @@
+"""Overrides whose meaning is plain, but which Hydra would refuse or would merge into something else."""
+
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from runner.errors import UsageError
+from runner.record.identity import as_override, override_key
+
+_DEFAULT_OPTIONS = {"model": "mlp", "task": "supervised", "optimizer": "adamw"}
+"""The groups that have an option `custom` for a `_target_`."""
+
+
+class ShorthandLoader(ConfigLoaderImpl):
+    """A run, a sweep's trials and `--cfg` all compose through this, so they agree."""
+
+    def load_configuration(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode, *args: Any, **options: Any
+    ) -> DictConfig:
+        def load(lines: list[str]) -> DictConfig:
+            return ConfigLoaderImpl.load_configuration(self, config_name, lines, run_mode, *args, **options)
+
+        lines = [line for each in overrides if (line := _as_choice(each))]
+        keys = [override_key(each) for each in lines]
+        if arguments := [each for each, key in zip(lines, keys, strict=True) if key.startswith("loss.")]:
+            # Hydra would replace a loss's bare name by the mapping of its arguments.
+            rest = [each for each in lines if each not in arguments]
+            if isinstance(name := load(_forced(rest, list(_DEFAULT_OPTIONS))).get("loss"), str):
+                lines = [*rest, as_override("loss", {"loss_fn": name}), *arguments]
+        named = [group for group in _DEFAULT_OPTIONS if f"{group}._target_" in keys]
+        config = load(_forced(lines, named))
+        # Another class has no use for the default option's keys. Whoever deletes some is sorting them out by hand.
+        deleted = {each[1:].partition(".")[0] for each in lines if each.startswith("~")}
+        custom = [group for group in _DEFAULT_OPTIONS if group not in deleted and self._has_own_class(config, group)]
+        if custom or named:
+            rate = [as_override("optimizer.lr", config.optimizer.lr)] if "optimizer" in custom else []
+            config = load([*rate, *_forced(lines, custom), *(f"{group}=custom" for group in custom)])
+        config.hydra.overrides.task = [each for each in overrides if each not in config.hydra.overrides.hydra]
+        return config
+
+    def keys_of(self, group: str, option: str) -> dict[str, Any]:
+        """What an option's own file sets in its group."""
+        found = self.repository.load_config(f"{group}/{option}.yaml")
+        node = OmegaConf.to_container(found.config) if found else None
+        node = node.get(group) if found and isinstance(node, dict) and found.header["package"] == "_global_" else node
+        return {str(key): value for key, value in node.items()} if isinstance(node, dict) else {}
+
+    def _has_own_class(self, config: DictConfig, group: str) -> bool:
+        option = _DEFAULT_OPTIONS[group]
+        target = OmegaConf.select(config, f"{group}._target_", throw_on_resolution_failure=False)
+        is_default = config.hydra.runtime.choices.get(group) == option
+        return bool(is_default and target and target != self.keys_of(group, option).get("_target_"))
+
+
+def _as_choice(override: str) -> str | None:
+    """`group=null` and `+experiment=name` as Hydra wants them. None for what changes nothing."""
+    key, value = override_key(override), override.partition("=")[2].strip()
+    if key in ("data", "model", "optimizer") and value == "null":
+        raise UsageError(f"{key}: a run cannot do without it. `python -m runner --help` lists the options.")
+    if key in ("scheduler", "task") and value == "null":
+        return f"~{key}"
+    if key == "experiment":
+        return None if value == "null" else override.lstrip("+")
+    return override
+
+
+def _forced(overrides: list[str], groups: list[str]) -> list[str]:
+    """With the keys of these groups set, whether or not their option lists them."""
+    prefixes = tuple(f"{group}." for group in groups)
+    return [f"++{each.lstrip('+')}" if each.lstrip("+").startswith(prefixes) else each for each in overrides]
