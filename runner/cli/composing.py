@@ -1,6 +1,7 @@
 """From overrides to a checked `Job`, by way of Hydra."""
 
 import contextlib
+import logging
 import os
 import re
 import sys
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
@@ -21,10 +21,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
+from runner.cli.shorthands import ShorthandLoader
 from runner.config import Job
 from runner.errors import UsageError, suggest
 from runner.model.options import KNOBS
 from runner.record.identity import flatten, hashed, override_key
+
+log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -67,7 +70,8 @@ class Composer:
         for found in map(Path, [*folders, "conf"]):
             if found.is_dir() and found.resolve() != BUILT_IN:
                 path.prepend("user", f"file://{found.resolve()}", anchor=SearchPathQuery(provider="main"))
-        self.hydra = Hydra(task_name="runner", config_loader=ConfigLoaderImpl(config_search_path=path))
+        self.loader = ShorthandLoader(config_search_path=path)
+        self.hydra = Hydra(task_name="runner", config_loader=self.loader)
         self.config_name = config_name
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
@@ -86,6 +90,10 @@ class Composer:
         """Turn Hydra's complaints into short messages."""
         try:
             yield
+        except (UsageError, BrokenPipeError):
+            raise
+        except RecursionError as error:
+            raise UsageError("The config is nested too deeply, or holds itself. The limit is 64 levels.") from error
         except MissingConfigException as error:
             group, _, option = str(error.missing_cfg_file).rpartition("/")
             if not group:
@@ -105,11 +113,13 @@ class Composer:
                 f"Hydra cannot read {culprit!r}. An override is key=value; put odd text in quotes: 'key=\"a (b)\"'."
             ]
             raise UsageError("\n".join(hint if culprit else dict.fromkeys(filter(None, lines)))) from error
-        except (YAMLError, UnicodeDecodeError, OmegaConfBaseException) as error:
-            raise UsageError(f"A config file cannot be read: {' '.join(str(error).split())}") from error
+        except (YAMLError, ValueError, OSError, OmegaConfBaseException) as error:
+            raise UsageError(f"The config cannot be read: {' '.join(str(error).split())}") from error
 
     def _unknown_key(self, key: str, overrides: Sequence[str]) -> str:
-        groups = self.hydra.list_all_config_groups()
+        groups, group = self.hydra.list_all_config_groups(), key.partition(".")[0]
+        if group == "loss":
+            return f"{key}: there is no such key. To give the loss an argument, write +{key}=..."
         choices = [each for each in overrides if override_key(each) in groups and "," not in each]
         keys: list[str] = []
         with contextlib.suppress(HydraException):
@@ -119,8 +129,14 @@ class Composer:
             ]
         parent, _, last = key.rpartition(".")
         near = [each for each in keys if each.rpartition(".")[2] == last] or [*keys, *groups]
+        if last == "_target_":
+            near = [each for each in near if each.startswith(f"{group}.")] or near
         siblings = [each for each in keys if parent and each.rpartition(".")[0] == parent]
         hint = f"Did you mean {near[0]!r}?" if len(near) == 1 else suggest(key, siblings or near)
+        with contextlib.suppress(HydraException, YAMLError, ValueError, OSError):  # Any of these files may be broken.
+            options = self.loader.get_group_options(group) if group in groups else []
+            if having := [each for each in options if key in flatten({group: self.loader.keys_of(group, each)})]:
+                hint = f"It belongs to {' or '.join(f'{group}={each}' for each in having)}."
         return f"{key}: there is no such key. {hint} To add a key that its option does not list, write +{key}=..."
 
 
@@ -134,7 +150,7 @@ def as_job(config: DictConfig) -> Job:
         HydraConfig.instance().set_config(config)
     hydra = HydraConfig.get()
     written = _plain(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), resolve=False)
-    _check_interpolations(written)
+    _check_interpolations(written, list(hydra.overrides.task))
     try:
         raw = _plain(OmegaConf.create(written), resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
@@ -162,7 +178,7 @@ def _texts(node: Any, key: str) -> Iterator[tuple[str, str]]:
         yield key, node
 
 
-def _check_interpolations(written: dict[str, Any]) -> None:
+def _check_interpolations(written: dict[str, Any], overrides: list[str]) -> None:
     texts = dict(_texts(hashed(written), ""))
     for key, text in texts.items():
         for dots in re.findall(r"(?<!\\)\$\{\s*(?:oc\.select:\s*['\"]?)?(\.*)(?:now:|hydra\b|run\b|name\b)", text):
@@ -172,9 +188,13 @@ def _check_interpolations(written: dict[str, Any]) -> None:
                     "Only `name` and keys under `run` may depend on the clock, on Hydra's runtime or on each other."
                 )
     model = written.get("model")
-    # A stored config.yaml has no interpolations left, and so cannot tell which keys its layers used.
-    if isinstance(model, dict) and "layers" in model and "_target_" not in model and texts:
+    if isinstance(model, dict) and "layers" in model and "_target_" not in model:
         used = set(re.findall(r"\w+", " ".join(texts.values())))
-        for key in model.keys() - {"layers", "imports", "embedding", *used}:
-            if key not in KNOBS:
+        given = {override_key(each): each for each in overrides}
+        for key in sorted(model.keys() - {"layers", "imports", "embedding", *used}, key=str):
+            override = given.get(f"model.{key}", "")
+            # A stored config.yaml has no interpolations left, and so cannot tell which keys its layers used.
+            if override.startswith("+") or (texts and key not in KNOBS):
                 raise UsageError(f"model.{key}: no layer uses this key. {suggest(key, model.keys() - {key})}")
+            if override:
+                log.warning("model.%s: no layer uses this key, so it changes only the run's id.", key)
