@@ -127,6 +127,8 @@ class Composer:
             keys = [
                 each for each in flatten(_plain(config, resolve=False)) if each[:6] != "hydra." or key[:5] == "hydra"
             ]
+        if any(each.startswith(f"{key}.") for each in keys):
+            return f"{key}: this mapping has keys that its option does not list. To add them, write +{key}=..."
         parent, _, last = key.rpartition(".")
         near = [each for each in keys if each.rpartition(".")[2] == last] or [*keys, *groups]
         if last == "_target_":
@@ -150,7 +152,7 @@ def as_job(config: DictConfig) -> Job:
         HydraConfig.instance().set_config(config)
     hydra = HydraConfig.get()
     written = _plain(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), resolve=False)
-    _check_interpolations(written, list(hydra.overrides.task))
+    _check_interpolations(written, _plain(hydra.overrides)["task"])
     try:
         raw = _plain(OmegaConf.create(written), resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:

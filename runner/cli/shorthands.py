@@ -1,6 +1,6 @@
 """Overrides whose meaning is plain, but which Hydra would refuse or would merge into something else."""
 
-from typing import Any
+from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.types import RunMode
@@ -37,7 +37,8 @@ class ShorthandLoader(ConfigLoaderImpl):
         if custom or named:
             rate = [as_override("optimizer.lr", config.optimizer.lr)] if "optimizer" in custom else []
             config = load([*rate, *_forced(lines, custom), *(f"{group}=custom" for group in custom)])
-        config.hydra.overrides.task = [each for each in overrides if each not in config.hydra.overrides.hydra]
+        hydras = cast(list[str], OmegaConf.to_container(config.hydra.overrides.hydra))
+        config.hydra.overrides.task = [each for each in overrides if each not in hydras]  # As they were typed.
         return config
 
     def keys_of(self, group: str, option: str) -> dict[str, Any]:

@@ -1,0 +1,113 @@
+"""What a newcomer writes works, and is the same run as its long spelling."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+import runner
+from runner.cli.composing import Composer
+from runner.record.identity import run_id
+
+WEIGHTS = "[1,1,1,1,1,1,1,1,1,9]"
+
+
+def experiment(text, header="# @package _global_\n"):
+    Path("conf/experiment").mkdir(parents=True, exist_ok=True)
+    Path("conf/experiment/mine.yaml").write_text(header + text)
+    return "experiment=mine"
+
+
+def id_of(overrides):
+    return run_id(Composer().job(overrides.split()).raw)
+
+
+@pytest.mark.parametrize(
+    ("short", "long"),
+    [
+        ("+model._target_=my.Net", "model=custom model._target_=my.Net"),
+        ("model.width=128 model._target_=my.Net", "model=custom model._target_=my.Net +model.width=128"),
+        ("+model._target_=my.Net +model.width=3", "model=custom model._target_=my.Net +model.width=3"),
+        ("+task._target_=my.step", "task=custom task._target_=my.step"),
+        ("optimizer._target_=my.Lion", "optimizer=custom optimizer._target_=my.Lion optimizer.lr=0.002"),
+        ("optimizer._target_=my.Lion optimizer.lr=1", "optimizer=custom optimizer._target_=my.Lion optimizer.lr=1"),
+        ("optimizer._target_=torch.optim.AdamW", ""),
+        ("loss=NLLLoss +loss.ignore_index=3", "loss={loss_fn:NLLLoss,ignore_index:3}"),
+        ("+experiment=digits_cnn", "experiment=digits_cnn"),
+        ("experiment=null", ""),
+        ("scheduler=null", "~scheduler"),
+    ],
+)
+def test_a_shorthand_is_the_same_run_as_its_long_spelling(project, short, long):
+    assert id_of(short) == id_of(long)
+
+
+def test_an_experiments_own_classes_get_only_its_keys(project):
+    mine = experiment("model: {_target_: my.Net, width: 128}\noptimizer: {_target_: torch.optim.SGD}\nloss: NLLLoss")
+    config = Composer().job([mine, "model.width=4", "+loss.ignore_index=3"]).raw
+    assert config["model"] == {"_target_": "my.Net", "width": 4}
+    assert config["optimizer"] == {"_target_": "torch.optim.SGD", "lr": 0.002, "groups": []}
+    assert config["loss"] == {"loss_fn": "NLLLoss", "ignore_index": 3}
+
+
+def test_a_shadowed_default_keeps_its_keys(project):
+    Path("conf/optimizer").mkdir(parents=True)
+    Path("conf/optimizer/adamw.yaml").write_text("_target_: torch.optim.Adam\nlr: 0.1\namsgrad: true\n")
+    assert Composer().job([]).raw["optimizer"]["amsgrad"] is True
+
+
+def test_sweeps_and_cfg_take_shorthands_too(cli):
+    given = ["optimizer._target_=torch.optim.SGD", "train.max_steps=1"]
+    assert "betas" not in yaml.safe_load(cli("--cfg", "job", *given).out)["optimizer"]
+    assert cli("-m", *given, "optimizer.lr=0.1,0.2").status == 0
+    assert "already finished" in cli(*given, "optimizer.lr=0.2").err
+
+
+def test_arguments_alone_go_to_the_default_loss(cli):
+    short = runner.run([f"+loss.weight={WEIGHTS}", "train.max_steps=2"])
+    long = runner.run([f"loss={{loss_fn:CrossEntropyLoss,weight:{WEIGHTS}}}", "train.max_steps=2"])
+    assert short["metrics"] == long["metrics"] != runner.run(["train.max_steps=2"])["metrics"]
+    assert cli("export", short["dir"], "--out", "model").status == 0
+    assert json.loads(cli("evaluate", "model", "--json").out)["loss"] == pytest.approx(long["metrics"]["test/loss"])
+
+
+def test_a_first_linear_layer_reads_an_image_flat_unless_it_names_it(cli):
+    assert "[batch, 5]" in cli("inspect", "model.layers=[{layer:Linear,in_features:64,out_features:5},Linear]").out
+    by_rows = "model.layers=[{layer:Linear,inputs:image,out_features:5},Flatten,Linear]"
+    assert "[batch, 1, 8, 5]" in cli("inspect", by_rows).out
+
+
+def test_a_key_that_other_layers_have_left_unused_gets_a_warning(cli):
+    done = cli("inspect", "model.layers=[Linear]", "model.width=9")
+    assert done.status == 0
+    assert "Warning: model.width: no layer uses this key" in done.err
+    assert "Warning" not in cli("inspect", "model.layers=[Linear]").err
+
+
+@pytest.mark.parametrize(
+    ("text", "header", "words"),
+    [
+        ("train: {epochs: 1}", "", "# @package _global_"),
+        ("data: {path: a.csv, target: y}", "# @package _global_\n", "override /data: table"),
+        ("data: {_target_: my.Rows}", "# @package _global_\n", "data.train._target_"),
+    ],
+)
+def test_an_experiment_is_told_what_it_lacks(cli, text, header, words):
+    done = cli(experiment(text, header))
+    assert done.status == 2
+    assert words in done.err
+
+
+def test_a_file_that_the_users_dataset_reads_is_data(cli):
+    Path("mine.py").write_text(
+        "import torch\n\ndef rows(path, index_path):\n"
+        "    return [(torch.ones(2) * int(each), int(each)) for each in open(path).read()]\n"
+    )
+    Path("rows.txt").write_text("01" * 20)
+    given = ["data=custom", "+data.train={_target_:mine.rows,path:rows.txt,index_path:none}", "train.max_steps=1"]
+    assert cli("evaluate", runner.run(given)["dir"]).status == 0
+    Path("rows.txt").write_text("10" * 20)
+    done = cli(*given)
+    assert done.status == 2
+    assert "rows.txt has changed" in done.err
