@@ -152,7 +152,7 @@ def as_job(config: DictConfig) -> Job:
         HydraConfig.instance().set_config(config)
     hydra = HydraConfig.get()
     written = _plain(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), resolve=False)
-    _check_interpolations(written, _plain(hydra.overrides)["task"])
+    _check_interpolations(written, _plain(cast(DictConfig, hydra.overrides))["task"])
     try:
         raw = _plain(OmegaConf.create(written), resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:

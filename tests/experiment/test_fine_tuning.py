@@ -73,7 +73,6 @@ def test_a_new_head_is_refused_when_strict_and_else_listed(cli):
     assert len(list(Path("outputs").iterdir())) == 2
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_as_many_other_labels_need_no_new_head(cli):
     parent = train(*table("a.csv", "ab"))
     done = cli(*SMALL, *table("b.csv", "xy"), f"init.source={parent['dir']}")
@@ -81,6 +80,7 @@ def test_as_many_other_labels_need_no_new_head(cli):
     assert "its head must learn them anew" in done.err
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 @pytest.mark.parametrize("change", ["new head", "thawed", "other class"])
 def test_continuing_leaves_out_optimizer_state_that_no_longer_fits(caplog, optimizer, change):
     common = [f"optimizer={optimizer}", "train.ema=0.9"]
