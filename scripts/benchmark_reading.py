@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -92,7 +91,7 @@ def tables(folder: Path, flags: argparse.Namespace) -> None:
                 )
                 for _ in range(flags.rounds)
             ]
-            bare, start_up, least, seconds, peak = map(statistics.median, zip(*rounds, strict=True))
+            bare, start_up, least, seconds, peak = map(min, zip(*rounds, strict=True))  # noise only ever adds
             size = large.stat().st_size
             print(
                 f"| {kind} | {rows:,} | {size / 1e6:.0f} | {bare:.2f} | {start_up:.2f} | {seconds:.2f} "
@@ -136,7 +135,7 @@ def main() -> None:
     parser.add_argument("what", nargs="?", choices=("tables", "beyond-memory"), default="tables")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--rows", nargs="+", type=int, default=[100_000, 1_000_000])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
     print(describe_machine(), end="\n\n")
     with tempfile.TemporaryDirectory() as scratch:

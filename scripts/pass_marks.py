@@ -37,7 +37,13 @@ CASES = {
     "wine": Case(
         "wine/winequality-white.csv", "data.target=quality data.fields=[{column:quality,type:number}]", "r2", 0.33
     ),
-    "adult": Case("adult/adult.data", "data.target=-1 data.test_path=DATA_DIR/adult/adult.test", "accuracy", 0.845),
+    "adult": Case(
+        "adult/adult.data",
+        "data.target=-1 data.test_path=DATA_DIR/adult/adult.test "
+        "data.relabel=[{old:'<=50K.',new:'<=50K'},{old:'>50K.',new:'>50K'}]",
+        "accuracy",
+        0.845,
+    ),
     "bike": Case("bike/hour.csv", "data.target=cnt data.ignore=[casual,registered,instant]", "r2", 0.92),
     "ccpp": Case("ccpp/Folds5x2_pp.xlsx", "data.target=PE", "r2", 0.935),
     "banking77": Case(
