@@ -102,7 +102,7 @@ def test_two_processes_share_one_search(search, spawn):
 
 def test_a_study_of_format_1_goes_on_and_a_newer_or_damaged_one_is_left_alone(cli, search):
     cli(*search(1))
-    assert study().parent.name == "search-a1ad6da168a6"
+    assert study().parent.name == "search-079ba2065751"
     rungs = {"0.25": {"step": 2, "cost": -1.0, "go_on": True}}
     stored = [
         {"values": {"optimizer.lr": "0.01", "model.width": "8"}, "state": "finished", "cost": -1.0, "rungs": rungs},

@@ -3,5 +3,5 @@ _target_: runner.sweep.search.Search
 n_trials: 20
 seed: 0
 prune_at: [0.1, 0.3]
-keep: 0.33
+keep: 0.25
 params: null
