@@ -56,12 +56,18 @@ class ResidentFeed:
 
     def stage(self, stretches: Iterable[Stretch]) -> Generator[Batch, None, None]:
         for stretch in stretches:
-            rows = torch.from_numpy(stretch.rows).to(self.device)
+            rows = self._send(stretch.rows)
             if self.wants_bits:
-                bits = torch.from_numpy(stretch.bits).to(self.device)
+                bits = self._send(stretch.bits)
                 yield from ({"rows": rows[start:end], BITS: bits[start:end]} for start, end in stretch.spans)
             else:
                 yield from ({"rows": rows[start:end]} for start, end in stretch.spans)
+
+    def _send(self, array: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cuda":  # A plain copy would wait for all the steps that are queued.
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
 
     def gather(self, staged: Batch) -> Batch:
         rows = staged["rows"]

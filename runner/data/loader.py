@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 import time
 from collections.abc import Generator, Iterator, Mapping, Sized
 from typing import Any, Literal, NamedTuple
@@ -169,7 +170,7 @@ class Loader:
             bits = bits[: len(examples)]
             staged = [collate(self.split, examples[a:b]) | {BITS: bits[a:b]} for a, b in spans if examples]
         self.waited += time.perf_counter() - began
-        return move_to_device(staged, self.device)
+        return move_to_device(staged, self.device, non_blocking=self.device.type == "cuda")
 
 
 def count_rows(source: Any) -> int | None:
@@ -199,5 +200,7 @@ def _fits(source: Any, device: torch.device, insist: bool) -> bool:
 def _useful_workers(source: Any, device: torch.device) -> int:
     if isinstance(source, Mapping) and all(map(in_memory, source.values())):
         return 0  # Indexing an array costs less than sending the result to another process.
+    if sys.platform != "linux":
+        return 0  # Workers are spawned there: each imports torch, for each validation, and the dataset must pickle.
     cores = max(1, usable_cores() // World.from_environment().local_size)
     return min(8, cores // 4 if device.type == "cpu" else cores - 1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import multiprocessing
 import os
 import random
@@ -89,6 +90,7 @@ class Reader(Dataset):
 
 
 def _start_worker(_: int) -> None:
+    gc.freeze()  # The parent's garbage may hold CUDA objects, and freeing one here would abort the worker.
     # A terminal or a cluster signals the whole process group; the main process alone decides when to stop.
     for number in Interrupted.SIGNALS:
         signal.signal(number, signal.SIG_IGN)

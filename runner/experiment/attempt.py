@@ -137,8 +137,8 @@ def _restore(wiring: Wiring, stored: dict[str, Any] | None, parent: Parent | Non
                 raise
             raise UsageError(
                 f"The checkpoint does not fit this run's code: {error}\n"
-                "Undo the change; or run.resume=force leaves out state that only one side has; "
-                "or run.resume=restart moves the run aside and trains afresh."
+                "Undo the change; or, if a whole callback's or task's state came or went, run.resume=force leaves it "
+                "out; or run.resume=restart moves the run aside and trains afresh."
             ) from error
         if left_out := ", ".join(missing + unexpected):
             log.warning("run.resume=force: only the checkpoint or the code has %s, so that is left out.", left_out)

@@ -18,6 +18,7 @@ from runner.errors import UsageError, suggest
 from runner.experiment.loading import cached_data
 from runner.model.model import Model, build_model
 from runner.model.supervised import Supervised
+from runner.model.trial import without_trace
 from runner.ranks import World
 from runner.record.direction import metric_mode
 from runner.schedule.options import build_scheduler
@@ -51,6 +52,7 @@ class Parts:
         self.model = build_model(config.model, config.loss, self.data.schema, self.example, initialize=schema is None)
         self.task = build_task(config.task, self.model)
         self.module: nn.Module = self.model.module
+        self.companions = companions(self.model, self.task)
         self._prepare_module()
         self.loader = self._training_loader()
         self.progress = self._budget()
@@ -102,14 +104,21 @@ class Parts:
         return self.model.builtin and not long and not any(isinstance(each, spread) for each in self.module.modules())
 
     def _prepare_module(self) -> None:
+        everything = nn.ModuleList([self.module, self.companions])
+        if any(map(nn.parameter.is_lazy, (*everything.parameters(), *everything.buffers()))):
+            with without_trace(everything, self.model.device):  # Lazy layers learn their sizes from a first batch.
+                for loss in evaluation_losses(self.task, self.module).values():
+                    loss(self.module, self.model.example())
         self.model.to(self.device)
-        if isinstance(self.task, nn.Module):
-            self.task.to(self.device)
+        self.companions.to(self.device)
         if self.channels_last:
             for each in self.module.modules():
                 if isinstance(each, nn.Conv2d):
                     each.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.module.train()
+        fixed = [each for each in self.module.modules() if not each.training and _frozen(each)]
+        self.module.train()  # A pretrained model comes in eval mode, but a frozen part is in it on purpose.
+        for each in fixed:
+            each.eval()
         freeze(self.module, [str(pattern) for pattern in self.config.init.freeze])
 
     def _training_loader(self) -> Loader:
@@ -160,8 +169,7 @@ class Parts:
 
     def _phases(self) -> list[Phase]:
         if not hasattr(self.task, "phases"):
-            owners = [each for each in (self.module, self.model.loss, self.task) if isinstance(each, nn.Module)]
-            return [Phase(MAIN, self.task, [parameter for each in owners for parameter in each.parameters()])]
+            return [Phase(MAIN, self.task, [*self.module.parameters(), *self.companions.parameters()])]
         phases = list(self.task.phases(self.module))
         if not phases or not all(isinstance(each, Phase) for each in phases):
             raise UsageError("task: phases(model) must return a list of runner.Phase.")
@@ -180,7 +188,7 @@ class Parts:
             others = set(names.values()) - {name for name, _ in named}
             spec.groups = [each for each in spec.groups if _matches(each, dict(named)) or not _matches(each, others)]
         sparse = any(getattr(each, "sparse", False) is True for each in self.module.modules())
-        return build_optimizer(spec, named, sparse=sparse, fp16=self.config.train.precision == "fp16")
+        return build_optimizer(spec, named, sparse=sparse)
 
     def _callback(self, node: dict[str, Any], where: str) -> Any:
         callback = imports.bind({key: value for key, value in node.items() if key != "event"}, where, 1)
@@ -191,6 +199,15 @@ class Parts:
 def _matches(group: dict[str, Any], names: Iterable[str]) -> bool:
     patterns = [group["match"]] if isinstance(group["match"], str) else group["match"]
     return any(matches(name, pattern) for name in names for pattern in patterns)
+
+
+def _frozen(module: nn.Module) -> bool:
+    return {each.requires_grad for each in module.parameters()} == {False}
+
+
+def companions(model: Model, task: Any) -> nn.ModuleDict:
+    """The loss and the task, if they are modules: they may have parameters and modes, as the model has."""
+    return nn.ModuleDict({k: v for k, v in {"loss": model.loss, "task": task}.items() if isinstance(v, nn.Module)})
 
 
 def build_task(node: dict[str, Any], model: Model) -> Any:

@@ -1,5 +1,6 @@
 """Scoring a stored model."""
 
+import logging
 import os
 from typing import Any
 
@@ -7,13 +8,16 @@ from runner.data.loader import Loader
 from runner.data.options import parse_data
 from runner.data.sources import load_data, load_split
 from runner.errors import UsageError
-from runner.experiment.parts import build_task, evaluation_losses
+from runner.experiment.parts import build_task, companions, evaluation_losses
 from runner.model.stored import load
 from runner.record.directory import RunDirectory
 from runner.record.files import read_json
 from runner.record.fingerprints import fingerprint_data
+from runner.train import backend
 from runner.train.evaluation import Evaluator
 from runner.train.team import Team
+
+log = logging.getLogger(__name__)
 
 _ROWS = 128
 
@@ -36,6 +40,13 @@ def evaluate(source: str, file: str | None = None, *, trust_code: bool = False) 
             raise UsageError(f"{source} was trained without a test split. Name a FILE to score.")
         split = test
     task = build_task(description["task"], model)
-    evaluator = Evaluator(model.module, task, evaluation_losses(task, model.module), model.device, Team())
-    scores = evaluator(Loader(split, _ROWS, device=model.device, shuffle=False))
+    others = companions(model, task).to(model.device)
+    for name, each in others.items():
+        if list(each.parameters()):
+            log.warning(
+                "The %s has parameters of its own. A stored model lacks them, so they are untrained here.", name
+            )
+    evaluator = Evaluator(model.module, task, evaluation_losses(task, model.module), model.device, Team(), others)
+    with backend.configured(model.device, deterministic=True, tf32=False):
+        scores = evaluator(Loader(split, _ROWS, device=model.device, shuffle=False))
     return {"rows": scores.rows, **scores.metrics}

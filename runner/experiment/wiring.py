@@ -47,6 +47,8 @@ class Wiring:
         facts = {"id": id, "name": config.name, "steps": progress.steps, "rows": parts.data.counts}
         facts |= {"monitor": parts.monitor, "monitor_mode": parts.mode}
         state, reporter = StateManager(), Reporter(directory, team, progress, parts.loader, run.log_every, facts)
+        losses = evaluation_losses(parts.task, module)
+        learners = parts.companions if list(parts.companions.parameters()) else None
         self.runner = Runner(
             model=module,
             optimizers=parts.optimizers,
@@ -55,10 +57,10 @@ class Wiring:
             loader=parts.loader,
             stepper=self.stepper,
             validation=Validation(
-                Evaluator(module, parts.task, evaluation_losses(parts.task, module), parts.device, team),
+                Evaluator(module, parts.task, losses, parts.device, team, parts.companions),
                 parts.evaluation_loader("val"),
                 parts.evaluation_loader("test"),
-                Best(parts.monitor, parts.mode, train.patience),
+                Best(parts.monitor, parts.mode, train.patience, learners),
                 train.eval_every or progress.steps_per_epoch,
                 self.stepper.average,
             ),
@@ -96,6 +98,7 @@ class Wiring:
             Average(parts.module, train.ema) if train.ema else None,
             divided=train.accumulate > 1 or self.team.size > 1,
             ranks=self.team.size,
+            strictly=backend.Strictly() if parts.config.run.deterministic and parts.device.type == "cuda" else None,
         )
 
     def _register(self, state: StateManager) -> None:
@@ -145,7 +148,7 @@ class Wiring:
                 return False
         torch.compiler.reset()  # What earlier runs of this process compiled must not count against this one.
         for turn in self.stepper.turns:
-            turn.loss = backend.compiled(turn.loss)
+            turn.loss = backend.compiled(turn.loss, untimed=self.stepper.strictly is not None)
         return True
 
     def _distribute(self) -> None:

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import os
 import platform
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -16,6 +17,9 @@ from torch import nn
 from runner.task import Batch
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_NO_KERNEL = "(.*?) does not have a deterministic implementation"
 
 _SMALL_STEP = 20_000_000
 """Parameters times rows. Below this, waking a second thread costs more than it saves."""
@@ -32,30 +36,65 @@ def configured(device: torch.device, *, deterministic: bool, tf32: bool) -> Iter
 
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
-        # Strict, because with warnings alone attention keeps its non-deterministic kernel.
-        torch.set_deterministic_debug_mode("error" if deterministic else "default")
+        torch.set_deterministic_debug_mode("warn" if deterministic else "default")
         swap(torch.utils.deterministic, "fill_uninitialized_memory", False)
         if device.type == "cuda":
             if deterministic:
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.enter_context(torch.cuda.device(device))
+            gc.collect()  # What an earlier run of this process left on the device must count as free.
+            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
             swap(cudnn, "benchmark", not deterministic)
             swap(cudnn, "allow_tf32", tf32)
             swap(torch.backends.cuda.matmul, "allow_tf32", tf32)
-        undo.enter_context(warnings.catch_warnings())
+        undo.enter_context(_tidy_warnings())
         yield
 
 
-def allow_nondeterminism(error: RuntimeError) -> bool:
-    """If `error` is torch refusing an operation that has no deterministic kernel: warn, and allow such from now on."""
-    operation = re.match(r"(.*?) does not have a deterministic implementation", str(error))
-    if not operation or torch.get_deterministic_debug_mode() != 2:
-        return False
-    log.warning("%s has no deterministic kernel. Training goes on, but a rerun may differ in its bits.", operation[1])
-    torch.set_deterministic_debug_mode("warn")
-    warnings.filterwarnings("ignore", re.escape(operation[0]))
-    return True
+@contextlib.contextmanager
+def _tidy_warnings() -> Iterator[None]:
+    """Log each operation that has no deterministic kernel, once."""
+    show_plainly, named = warnings.showwarning, set()
+
+    def show(message: Warning | str, *rest: Any, **more: Any) -> None:
+        if not (found := re.match(_NO_KERNEL, str(message))):
+            show_plainly(message, *rest, **more)
+        elif found[1] not in named:
+            named.add(found[1])
+            log.warning(
+                "%s has no deterministic kernel. The run goes on, but a rerun may differ in its bits.", found[1]
+            )
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.filterwarnings("always", _NO_KERNEL)
+        # Optimizers on CUDA are built alike with and without a graph, so that both give the same bits.
+        warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
+        yield
+
+
+class Strictly:
+    """Does work with non-deterministic kernels refused, until one is. Then it does that work again, and only warns.
+
+    With warnings alone, the backward pass of CUDA's attention keeps its non-deterministic kernel.
+    """
+
+    def __init__(self) -> None:
+        self.refused = False
+
+    def __call__(self, work: Callable[..., T], *arguments: Any) -> T:
+        if not self.refused:
+            torch.set_deterministic_debug_mode("error")
+            try:
+                return work(*arguments)
+            except RuntimeError as error:
+                if not re.match(_NO_KERNEL, str(error)):
+                    raise
+                self.refused = True
+            finally:
+                torch.set_deterministic_debug_mode("warn")
+        return work(*arguments)
 
 
 def autocaster(device: torch.device, precision: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
@@ -71,12 +110,16 @@ def useful_threads(module: nn.Module, rows: int, available: int, dense: bool) ->
     return 1 if dense and rows * sum(each.numel() for each in module.parameters()) < _SMALL_STEP else available
 
 
-def compiled(loss: Callable[[Batch], Any]) -> Callable[[Batch], Any]:
-    """`loss` under torch.compile, or as it is if compiling fails. The module itself stays plain, as do its keys."""
+def compiled(loss: Callable[[Batch], Any], untimed: bool) -> Callable[[Batch], Any]:
+    """`loss` under torch.compile, or as it is if compiling fails. The module itself stays plain, as do its keys.
+
+    `untimed`: do not choose kernels by timing them, as Inductor does on CUDA, since two attempts may then differ.
+    """
     from torch._dynamo.exc import TorchDynamoException
 
+    options: dict[str, Any] | None = {"deterministic": True} if untimed else None
     # With dynamic shapes, the kernels would depend on which shapes came first, and so on where a run resumed.
-    current: Callable[[Batch], Any] = torch.compile(loss, dynamic=False)
+    current: Callable[[Batch], Any] = torch.compile(loss, dynamic=False, options=options)
 
     def call(batch: Batch) -> Any:
         nonlocal current

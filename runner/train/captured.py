@@ -1,8 +1,11 @@
 """The whole step as a CUDA graph, which the device replays without Python in between."""
 
+import contextlib
+import gc
 import logging
+import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -49,14 +52,20 @@ class CudaRecorder:
         return outcome
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        graph, rng, current = torch.cuda.CUDAGraph(), torch.cuda.get_rng_state(self.device), torch.cuda.current_stream()
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        generator = torch.cuda.default_generators[self.stream.device_index]
+        before = generator.clone_state()
+        # "thread_local" lets the threads that pin batches and write checkpoints go on meanwhile.
+        capturing = torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local")
         try:
-            # "thread_local" lets the threads that pin batches and write checkpoints go on meanwhile.
-            with torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"):
+            with capturing, _undisturbed():
                 work()
-        finally:
-            torch.cuda.set_stream(current)  # A capture that fails leaves its own stream current.
-        torch.cuda.set_rng_state(rng, self.device)
+        except RuntimeError:
+            # A capture that CUDA broke off leaves its stream current, and the generator unfit for eager steps.
+            torch.cuda.set_stream(current)
+            generator.graphsafe_set_state(before)
+            raise
+        generator.set_state(before.get_state())
         self.pool = graph.pool()  # Nothing in the pool outlives a step, so all graphs can share it.
         return graph.replay
 
@@ -64,17 +73,31 @@ class CudaRecorder:
         self.pool = None
 
 
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Head off what makes CUDA break off a capture: a wait for the device, and freeing an old graph."""
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():
+            gc.disable()
+            undo.callback(gc.enable)
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        undo.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+        torch.cuda.set_sync_debug_mode("error")  # torch then raises before CUDA is asked.
+        yield
+
+
 def obstacle(stepper: Stepper, device: torch.device) -> str | None:
     """Why this stepper cannot be captured, if it cannot."""
     if stepper.ranks > 1:
         return "there are several ranks"
     if any(turn.scaler for turn in stepper.turns):
-        return "fp16 decides on the host whether to skip a step (bf16 does not)"
+        return "fp16 needs a loss scaler (bf16 does not)"
     if device.type != "cuda":
         return "the device is not a CUDA one"
     for turn in stepper.turns:
         if not all(isinstance(group.get("lr"), Tensor) for group in turn.optimizer.param_groups):
-            return f"{type(turn.optimizer).__name__} is not fused, and so reads its rate on the host"
+            return f"{type(turn.optimizer).__name__} reads its rate on the host, as runner has not fused it"
     return None
 
 

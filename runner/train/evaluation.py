@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.loader import Loader
+from runner.errors import UsageError
 from runner.state.rng import RandomState, rngs_kept, seed_all
 from runner.task import Figure, Task
-from runner.train.backend import allow_nondeterminism
 from runner.train.meter import Means, fetched
 from runner.train.parallel import share
 from runner.train.stepper import as_loss, readings_of
@@ -33,19 +33,16 @@ class Evaluator:
     """What to call on each batch, by the prefix of its metrics."""
     device: torch.device
     team: Team
+    companions: nn.ModuleDict
+    """The loss and the task, if they are modules."""
     _seeded: dict[int, Any] = field(default_factory=dict, init=False)
     """The generators' state after each seed. Loading it takes an eighth of the time of seeding."""
 
     def __call__(self, loader: Loader) -> Scores:
         if self.team.size > 1:
             share(self.module.buffers())  # Each rank has batch statistics of its own, and rank 0's are saved.
-        try:
-            batches = self._own_batches(loader)
-        except RuntimeError as error:
-            if not allow_nondeterminism(error):
-                raise
-            batches = self._own_batches(loader)
-        batches = sorted((batch for own in self.team.gather(batches) for batch in own), key=lambda batch: batch[0])
+        by_rank = self.team.gather(self._own_batches(loader))
+        batches = sorted((batch for own in by_rank for batch in own), key=lambda batch: batch[0])
         means = Means()
         for _, _, readings, _ in batches:
             for reading in readings:
@@ -68,6 +65,8 @@ class Evaluator:
         with self._evaluating(seed=self.team.rank), contextlib.closing(loader.one_pass()) as batches:
             for position, batch, rows in batches:
                 losses = {prefix: as_loss(loss(self.module, batch)) for prefix, loss in self.losses.items()}
+                if any(isinstance(loss.outputs, Tensor) for loss in losses.values()):
+                    raise UsageError("task: Loss.outputs must be a tuple of tensors. For one, write outputs=(tensor,).")
                 readings = [each for prefix, loss in losses.items() for each in readings_of(loss, rows, prefix)]
                 seen.append((position, rows, readings, [each for loss in losses.values() for each in loss.outputs]))
         numbers = iter(fetched([reading for batch in seen for reading in batch[2]]))
@@ -79,8 +78,10 @@ class Evaluator:
     @contextlib.contextmanager
     def _evaluating(self, seed: int) -> Iterator[None]:
         """Evaluation draws the same numbers each time, and none of those that training would have drawn."""
-        modes = [(each, each.training) for each in self.module.modules()]
-        self.module.eval()
+        roots = [self.module, *self.companions.values()]
+        modes = {each: each.training for root in roots for each in root.modules()}
+        for root in roots:
+            root.eval()
         try:
             with rngs_kept(self.device), torch.no_grad():
                 rngs = RandomState(self.device)
@@ -90,5 +91,7 @@ class Evaluator:
                 rngs.load_state_dict(self._seeded[seed])
                 yield
         finally:
-            for each, training in modes:
+            for root in roots:
+                root.train(modes[root])  # A module may act on this call, as one does that merges adapters for eval.
+            for each, training in modes.items():
                 each.training = training

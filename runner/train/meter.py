@@ -23,12 +23,16 @@ class Reading(NamedTuple):
 
 
 def fetched(readings: Sequence[Reading]) -> list[tuple[str, float, float]]:
-    """The readings as plain numbers, for one wait on the device."""
-    tensors = [each for reading in readings for each in reading[1:] if isinstance(each, Tensor) and not each.is_cpu]
-    values = iter(torch.stack(tensors).tolist() if tensors else ())
+    """The readings as plain numbers. Each dtype is fetched in one piece: in a common one, a count might be rounded."""
+    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    for reading in readings:
+        for each in reading[1:]:
+            if isinstance(each, Tensor) and not each.is_cpu:
+                by_dtype.setdefault(each.dtype, []).append(each)
+    values = {dtype: iter(torch.stack(tensors).tolist()) for dtype, tensors in by_dtype.items()}
 
     def number(each: Tensor | float) -> float:
-        return float(next(values) if isinstance(each, Tensor) and not each.is_cpu else each)
+        return float(next(values[each.dtype]) if isinstance(each, Tensor) and not each.is_cpu else each)
 
     return [(name, number(mean), number(weight)) for name, mean, weight in readings]
 

@@ -15,16 +15,14 @@ _ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 _OF_THIS_PROCESS = ("params", "param_names", "fused", "foreach", "capturable")
 
 
-def build_optimizer(
-    spec: OptimizerSpec, named: Sequence[tuple[str, nn.Parameter]], *, sparse: bool, fp16: bool
-) -> Optimizer:
+def build_optimizer(spec: OptimizerSpec, named: Sequence[tuple[str, nn.Parameter]], *, sparse: bool) -> Optimizer:
     """Fuse where torch can. On CUDA the rate then lives on the device, whether or not the step is captured."""
     optimizer = spec.build(named)
     closure = (signature_of(optimizer.step) or {}).get("closure")
     if closure and closure.default is closure.empty:
         raise UsageError(f"optimizer._target_: {type(optimizer).__name__} needs a closure, which a step does not have.")
-    # Fused SGD leaves its momentum unset if the fp16 scaler skips the first step.
-    fusable = type(optimizer) in (Adam, AdamW) or (type(optimizer) is SGD and not fp16)
+    damped = any(group.get("dampening") for group in optimizer.param_groups)
+    fusable = type(optimizer) in (Adam, AdamW, SGD) and not damped
     trained = [each for _, each in named if each.requires_grad]
     suited = all(each.is_floating_point() and each.device.type in ("cpu", "cuda") for each in trained)
     if not (trained and fusable and suited and not sparse and spec.accepts("fused")):
@@ -35,7 +33,20 @@ def build_optimizer(
     if device.type == "cuda":
         for group in optimizer.param_groups:
             group["lr"] = torch.tensor(float(group["lr"]), device=device)
+    if type(optimizer) is SGD:
+        optimizer.register_step_pre_hook(_start_momentum)
     return optimizer
+
+
+def _start_momentum(optimizer: Optimizer, *_: Any) -> None:
+    """Fused SGD fails if a parameter's first gradient comes late, and keeps garbage if fp16 skips the first step.
+
+    Without dampening, momentum that starts from zero gives the same update.
+    """
+    for group in optimizer.param_groups:
+        for each in group["params"] if group["momentum"] else ():
+            if each.grad is not None and optimizer.state[each].get("momentum_buffer") is None:
+                optimizer.state[each]["momentum_buffer"] = torch.zeros_like(each)
 
 
 def quick_step(optimizer: Optimizer) -> Callable[[], object]:
@@ -59,7 +70,7 @@ def quick_step(optimizer: Optimizer) -> Callable[[], object]:
                     first, second, counts = ([state[each][key] for each in parameters] for key in _ADAM_STATE)
                     torch._foreach_add_(counts, 1)
                     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-                    tensors = parameters, [each.grad for each in parameters], first, second, [], counts
+                    tensors: Any = parameters, [each.grad for each in parameters], first, second, [], counts
                     settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
                     kernel(*tensors, beta1=group["betas"][0], beta2=group["betas"][1], **settings)
         return None

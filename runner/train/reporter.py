@@ -65,11 +65,6 @@ class Reporter:
         for name, figure in figures.items():
             self.history.figure(self.progress.step, name, figure)
 
-    def test(self, scores: Mapping[str, float], figures: Mapping[str, Figure]) -> None:
-        if self.team.leads and scores:
-            self.history.scalars(self.progress.step, scores)
-        self.figures(figures)
-
     def sync(self) -> None:
         self.history.sync()
 
@@ -81,6 +76,8 @@ class Reporter:
 
     def conclude(self, status: str, reason: str | None, scores: Mapping[str, float] | None = None) -> dict[str, Any]:
         def write() -> dict[str, Any]:
+            if scores:
+                self.history.scalars(self.progress.step, scores)
             self.history.sync()
             self.result |= {"status": status, "reason": reason, "metrics": self.result["metrics"] | dict(scores or {})}
             self.directory.write_result(self.result)

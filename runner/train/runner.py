@@ -56,9 +56,10 @@ class Runner:
             return self.reporter.conclude("paused", pause)
         scores, figures = self.validation.test_best()
         self.metrics |= scores
-        self.reporter.test(scores, figures)
+        self.reporter.figures(figures)
+        self.notes.clear()
         self._fire_aside("end")
-        return self.reporter.conclude("finished", self.progress.ended, scores)
+        return self.reporter.conclude("finished", self.progress.ended, scores | self.notes)
 
     def _train(self) -> str | None:
         """Return the reason for a pause, or None at the end of training."""

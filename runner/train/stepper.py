@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from runner.data.loader import Update
 from runner.errors import UsageError
 from runner.task import Batch, Loss
 from runner.train.average import Average
-from runner.train.backend import allow_nondeterminism
+from runner.train.backend import Strictly
 from runner.train.meter import Reading
 from runner.train.optimizers import quick_step
 
@@ -30,11 +31,24 @@ def as_loss(outcome: Any) -> Loss:
 
 
 def readings_of(loss: Loss, rows: int, prefix: str = "") -> list[Reading]:
-    weight = rows if loss.weight is None else loss.weight
+    weight = rows if loss.weight is None else _number(loss.weight, "the weight")
     readings = [Reading(prefix + "loss", loss.value.detach(), weight)]
     for name, mean in loss.metrics.items():
-        readings.append(Reading(prefix + name, mean.detach() if isinstance(mean, Tensor) else mean, weight))
+        if name == "loss":
+            raise UsageError("task: 'loss' is the name under which Loss.value is logged. Give the metric another.")
+        value = _number(mean, f"the metric {name!r}")
+        # It is read many steps later, by when a view of a parameter or a buffer would have changed.
+        readings.append(Reading(prefix + name, value.clone() if isinstance(value, Tensor) else value, weight))
     return readings
+
+
+def _number(value: Any, what: str) -> Tensor | float:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.detach().squeeze() if value.ndim or value.requires_grad else value
+    if isinstance(value, Real):
+        return float(value)
+    got = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    raise UsageError(f"task: {what} must be one number for the whole batch, but is {got}.")
 
 
 @dataclass
@@ -53,6 +67,7 @@ class Turn:
 
     def __post_init__(self) -> None:
         self.parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
+        self.groups = len(self.optimizer.param_groups)
         self.step = quick_step(self.optimizer)
 
 
@@ -70,6 +85,7 @@ class Stepper:
     divided: bool = False
     """Whether an update can come in several pieces: accumulation slices, or the shares of ranks."""
     ranks: int = 1
+    strictly: Strictly | None = None
 
     def __call__(self, update: Update) -> list[Reading]:
         batches = [(self.finish(staged), rows) for staged, rows in update.pieces]
@@ -83,11 +99,8 @@ class Stepper:
 
     def gradients(self, turn: Turn, batches: list[tuple[Batch, int]], rows: int) -> list[Reading]:
         """Leave the gradient of the whole update's mean loss on the turn's parameters."""
-        try:
-            return self._gradients(turn, batches, rows)
-        except RuntimeError as error:
-            if not allow_nondeterminism(error):
-                raise
+        if self.strictly:
+            return self.strictly(self._gradients, turn, batches, rows)
         return self._gradients(turn, batches, rows)
 
     def _gradients(self, turn: Turn, batches: list[tuple[Batch, int]], all_rows: int) -> list[Reading]:
@@ -100,9 +113,9 @@ class Stepper:
             with turn.unsynced() if position < len(batches) else _NOTHING:
                 with self.autocast():
                     loss = as_loss(turn.loss(batch))
-                value = loss.value
+                value, own = loss.value, readings_of(loss, rows, turn.prefix)
                 if self.divided:
-                    weight = rows if loss.weight is None else loss.weight * bool(rows)
+                    weight = own[0].weight if rows else 0
                     value = value * (weight * (self.ranks / all_rows))  # Ranks average their gradients.
                     weights.append(weight)
                     by_rows &= loss.weight is None
@@ -112,7 +125,7 @@ class Stepper:
                     value = turn.scaler.scale(value) if turn.scaler else value
                     value.backward(inputs=inputs)
             if rows:
-                readings += readings_of(loss, rows, turn.prefix)
+                readings += own
         if not by_rows and turn.parameters:
             self._reweigh(turn, _total(weights, turn) if turn.tally is None else turn.tally.grad, all_rows)
         return readings
@@ -123,6 +136,11 @@ class Stepper:
         torch._foreach_mul_(gradients, torch.where(total > 0, rows / total, 0.0))
 
     def _descend(self, turn: Turn) -> None:
+        if len(turn.optimizer.param_groups) != turn.groups:
+            raise UsageError(
+                "callbacks: a parameter group was added or removed during the run, which a resume cannot follow. "
+                "Leave the parameters trainable at first, and switch their requires_grad in on_before_step."
+            )
         if not turn.parameters:
             return
         if self.clip_norm is not None:

@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.data.loader import Loader
 from runner.errors import UsageError, suggest
@@ -26,13 +27,16 @@ class Best:
     monitor: str | None
     mode: str
     patience: int | None = None
+    learners: nn.Module | None = None
+    """The loss and the task, if they have parameters. The test needs those that went with the best weights."""
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     weights: dict[str, Any] | None = None
+    learnt: dict[str, Any] | None = None
     bad: int = 0
     """Validations since the best."""
 
-    def consider(self, step: int, metrics: dict[str, float], weights: Any) -> None:
+    def consider(self, step: int, metrics: dict[str, float], weights: Callable[[], Mapping[str, Any]]) -> None:
         """`weights()` is called only if they are to be kept."""
         if self.monitor is None:
             better = unrivalled = True
@@ -46,20 +50,20 @@ class Best:
         self.bad = 0 if better else self.bad + 1
         if better or unrivalled:
             self.step, self.metrics = step, metrics
-            self.weights = {
-                key: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-                for key, value in weights().items()
-            }
+            self.weights = _copied(weights())
+            self.learnt = _copied(self.learners.state_dict()) if self.learners else None
 
     @property
     def exhausted(self) -> bool:
         return self.patience is not None and self.bad >= self.patience
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.step, "metrics": self.metrics, "weights": self.weights, "bad": self.bad}
+        state = {"step": self.step, "metrics": self.metrics, "weights": self.weights, "bad": self.bad}
+        return state | {"learnt": self.learnt} if self.learnt else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.metrics, self.weights, self.bad = (state[key] for key in ("step", "metrics", "weights", "bad"))
+        self.learnt = state.get("learnt")
 
 
 @dataclass
@@ -93,10 +97,19 @@ class Validation:
         """Put the best weights in the module, and score them on the test rows."""
         assert self.best.weights is not None, "the last step is always validated"
         self.evaluator.module.load_state_dict(self.best.weights)
+        if self.best.learners and self.best.learnt:
+            self.best.learners.load_state_dict(self.best.learnt)
         if not self.test:
             return {}, {}
         scores = self.evaluator(self.test)
         return _prefixed("test", scores.metrics), _prefixed("test", self.evaluator.figures(scores))
+
+
+def _copied(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+        for key, value in state.items()
+    }
 
 
 def _prefixed(split: str, values: dict[str, Any]) -> dict[str, Any]:

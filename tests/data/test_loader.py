@@ -124,6 +124,13 @@ def test_loading_draws_nothing_from_the_training_generators(workers):
     assert state() == before
 
 
+@pytest.mark.parametrize(("platform", "workers"), [("linux", 4), ("darwin", 0)])
+def test_workers_are_started_unasked_only_where_they_are_forked(monkeypatch, platform, workers):
+    monkeypatch.setattr("runner.data.loader.usable_cores", lambda: 16)
+    monkeypatch.setattr("sys.platform", platform)
+    assert Loader(Noisy(), 4).workers == workers
+
+
 def test_closing_the_batches_ends_the_workers():
     before = set(multiprocessing.active_children())
     batches = Loader(Noisy(), 4, workers=2).starting_at(0)

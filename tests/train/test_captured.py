@@ -169,3 +169,13 @@ def test_a_cuda_graph_gives_the_bits_of_eager_steps_across_a_resume(project, cap
     runner.run([*SHORT, "run.device=cuda", *options, "run.root=graphed", "run.graph=true", "run.pause_at=19"])
     both_ways(*options, device="cuda")
     assert "training eagerly" not in caplog.text
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("wait", ["loss.item()", "torch.cuda.synchronize()"])
+def test_after_a_failed_capture_on_cuda_dropout_goes_on_as_in_an_eager_run(project, caplog, wait):
+    (project / "mine.py").write_text(
+        f"import torch\ndef task(model, batch):\n    loss = model(batch).square().mean()\n    {wait}\n    return loss\n"
+    )
+    both_ways("task=custom", "task._target_=mine.task", device="cuda")
+    assert caplog.text.count("cannot be captured") == 1

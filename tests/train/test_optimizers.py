@@ -12,7 +12,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 def build(model, name="AdamW", **arguments):
     spec = OptimizerSpec.from_dict({"_target_": f"torch.optim.{name}", "lr": 0.01, **arguments})
-    return build_optimizer(spec, list(model.named_parameters()), sparse=False, fp16=False)
+    return build_optimizer(spec, list(model.named_parameters()), sparse=False)
 
 
 def train(model, step, rounds=range(5)):
@@ -43,6 +43,16 @@ def test_the_quick_step_gives_the_bits_of_the_optimizers_own(name, arguments, de
     train(usual, optimizers[1].step)
     torch.testing.assert_close(quick.state_dict(), usual.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(*(each.state_dict()["state"] for each in optimizers), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("arguments", [{}, {"nesterov": True, "weight_decay": 0.1}, {"dampening": 0.5}])
+def test_sgd_follows_the_unfused_one_when_some_gradients_come_late(arguments, device):
+    fast = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)).to(device)
+    plain = copy.deepcopy(fast)
+    train(fast, build(fast, "SGD", lr=1e-4, momentum=0.9, **arguments).step, range(3, 7))
+    train(plain, torch.optim.SGD(plain.parameters(), lr=1e-4, momentum=0.9, **arguments).step, range(3, 7))
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
 
 
 def test_the_quick_step_still_calls_hooks():

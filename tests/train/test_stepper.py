@@ -71,17 +71,20 @@ def test_a_loss_that_is_no_scalar_is_refused():
         step_once(nn.Linear(4, 3), lambda model, batch: model(batch["x"]))
 
 
-def test_an_operation_without_a_deterministic_kernel_is_named_and_training_goes_on(caplog):
+def test_a_strict_step_that_is_refused_a_kernel_names_it_and_goes_on_with_warnings(caplog):
+    modes, strictly = [], backend.Strictly()
+
     def task(model, batch):
+        modes.append(torch.get_deterministic_debug_mode())
         torch.zeros(3).put_(torch.tensor([0]), torch.ones(1))
         return by_rows(model, batch)
 
     model = nn.Linear(4, 3)
     before = model.weight.detach().clone()
     with caplog.at_level(logging.WARNING), backend.configured(torch.device("cpu"), deterministic=True, tf32=False):
-        assert torch.get_deterministic_debug_mode() == 2
-        step_once(model, task)
-        step_once(model, task)
+        step_once(model, task, strictly=strictly)
+        step_once(model, task, strictly=strictly)
+    assert modes == [2, 1, 1]
     assert caplog.text.count("put_ has no deterministic kernel") == 1
     assert not torch.equal(model.weight, before)
     assert not torch.are_deterministic_algorithms_enabled()

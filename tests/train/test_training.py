@@ -10,11 +10,12 @@ import torch
 
 import runner
 from runner import RunError, UsageError
+from runner.train import backend
 from tests.runs import REPO, assert_same_run, directory, history, weights
 
 pytestmark = pytest.mark.usefixtures("project")
 
-SHORT = ["train.epochs=3", "train.batch_size=128", "model.width=16"]
+SHORT = ["train.epochs=3", "train.batch_size=128", "model.width=16", "run.device=cpu"]
 SCHEDULERS = sorted(path.stem for path in (REPO / "conf" / "scheduler").glob("*.yaml"))
 
 
@@ -234,6 +235,20 @@ def test_an_ordinary_step_never_reads_a_value_back(monkeypatch):
     assert reads - {0} == {10, 20, 30}
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("option", ["run.graph=false", "run.placement=host", "train.precision=bf16", "optimizer=sgd"])
+def test_an_ordinary_step_on_cuda_neither_waits_nor_warns(option, recwarn):
+    def forbid_waiting(run):
+        torch.cuda.set_sync_debug_mode("error" if 3 <= run.step < 25 else "default")  # across two epochs' ends
+
+    quiet = ["run.device=cuda", "train.eval_every=30", "run.checkpoint.every_seconds=null", "scheduler=cosine"]
+    try:
+        assert runner.run([*SHORT, *quiet, option], callbacks=[forbid_waiting])["step"] == 30
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not [each for each in recwarn if "capturable" in str(each.message)]
+
+
 def test_running_out_of_memory_names_the_remedy():
     write("def task(model, batch): return torch.empty(2**60, dtype=torch.uint8).sum()\n")
     with pytest.raises(RunError, match=r"Out of memory.*train\.accumulate"):
@@ -248,7 +263,7 @@ def test_a_profile_is_a_trace_of_real_steps():
 
 @pytest.mark.parametrize("first", ["true", "false"])
 def test_a_checkpoint_loads_with_or_without_channels_last(first, caplog):
-    job = ["model=cnn", "model.width=4", "model.dropout=0", "train.max_steps=6", "optimizer=sgd"]
+    job = ["model=cnn", "model.width=4", "model.dropout=0", "train.max_steps=6", "optimizer=sgd", "run.device=cpu"]
     runner.run([*job, f"run.channels_last={first}", "run.pause_at=3"])
     resumed = runner.run([*job, f"run.channels_last={first == 'false'}"])
     assert "the bits may differ: run.channels_last" in caplog.text
@@ -257,12 +272,16 @@ def test_a_checkpoint_loads_with_or_without_channels_last(first, caplog):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_a_run_that_was_compiled_resumes_uncompiled(caplog):
-    job = ["train.max_steps=8", "model.dropout=0", "model.depth=1", "optimizer=sgd"]
+    job = ["train.max_steps=8", "model.dropout=0", "model.depth=1", "optimizer=sgd", "run.device=cpu"]
     runner.run([*job, "run.compile=true", "run.pause_at=4"])
     resumed = runner.run(job)
     assert "run.compile True -> False" in caplog.text
     assert "uncompiled" not in caplog.text.replace("test_a_run_that_was_compiled_resumes_uncompiled", "")
     torch.testing.assert_close(weights(resumed), weights(runner.run([*job, "run.root=unbroken"])))
+
+
+def test_the_compiler_knows_the_option_against_timing_its_kernels():
+    assert backend.compiled(lambda batch: batch["n"] + 1, untimed=True)({"n": 1}) == 2  # torch refuses unknown ones.
 
 
 def test_a_compiler_that_fails_gives_one_line_and_a_plain_run(monkeypatch, caplog):
