@@ -191,7 +191,7 @@ def test_imports_register_the_users_layers(own):
     ("config", "inputs", "message"),
     [
         ([{"layer": "Linear", "out_features": 7}], [NUMBERS], r"gives \[2, 7\] for 2 rows.*needs \[2, 3\]"),
-        (["Linear"], [PHOTO], r"gives \[2, 3, 5, 3\].*flatten"),
+        ([{"layer": "Linear", "inputs": "photo"}], [PHOTO], r"gives \[2, 3, 5, 3\].*flatten"),
         ({"_target_": "torch.nn.Linear"}, [PHOTO], r"Linear fails on a batch of {'photo': \['batch', 3, 5, 4\]}"),
         ({"_target_": "torch.nn.Linear"}, [NUMBERS, FIRST], "cannot be joined into one tensor"),
         ({"_target_": "collections.OrderedDict"}, [NUMBERS], "not an nn.Module"),
