@@ -1,8 +1,9 @@
 """The command without a name: Hydra's flags, and one run or a sweep."""
 
 import argparse
+import contextlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from hydra._internal.utils import get_args_parser
@@ -61,11 +62,23 @@ def _train_one(config: DictConfig) -> None:
         print(result_text(result))
 
 
+@contextlib.contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """`--info` prints through a handler of its own, which would go on to repeat all later logs of the process."""
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level
+    try:
+        yield
+    finally:
+        root.handlers = handlers
+        root.setLevel(level)
+
+
 def _answer_flags(composer: Composer, flags: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
     """Hydra's flags that only print. False if there is none."""
     hydra, name, given = composer.hydra, composer.config_name, flags.overrides
     quiet = argparse.Namespace(**vars(flags) | {"overrides": [*QUIET_HYDRA, *given]})
-    with composer.explaining(given):
+    with composer.explaining(given), _root_logger_kept():
         if flags.help:
             hydra.app_help(name, parser, quiet)
         elif flags.hydra_help:

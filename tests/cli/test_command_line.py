@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import pty
 import re
@@ -194,7 +195,9 @@ def test_hydras_flags_work(cli):
     )
     assert "scheduler: constant, cosine" in cli("--help").out
     assert "--multirun" in cli("--hydra-help").out
+    handlers = list(logging.getLogger().handlers)
     assert "Config search path" in cli("--info", "searchpath").out
+    assert logging.getLogger().handlers == handlers
     assert cli("scheduler=step", "--cfg", "job", "seed=4").out.count("seed: 4") == 1
 
 
