@@ -107,12 +107,7 @@ def _rehearse(remote: bool, job: Job) -> None:
 
 
 def _train(trial: Trial) -> Result:
-    result = launch(trial.job, trial.callbacks, in_sweep=True)
-    if trial.callbacks and result["reason"] == "pause_at" and result["step"] != trial.job.config.run.pause_at:
-        # Several ranks that were pruned together. Taking the run up again puts the right reason on record.
-        trial.keep_progress()
-        return launch(trial.job, trial.callbacks, in_sweep=True)
-    return result
+    return launch(trial.job, trial.callbacks, in_sweep=True)
 
 
 def _conclude(state: Sweep) -> int:

@@ -69,6 +69,8 @@ def hparams(values: Mapping[str, Any]) -> bytes:
         else:
             # The tab filters by the text as JSON spells it, and so hides a run whose text JSON would escape.
             text = (value if isinstance(value, str) else spell(value)).replace('"', "'")
+            if isinstance(value, list) and len(text) > 60:  # A model's layers would push the metrics off the screen.
+                text = f"{len(value)} items, {zlib.crc32(text.encode()):08x}"
             cell.string_value = re.sub(r"[^ -~]|\\", lambda found: quote(found[0], errors="replace"), text)
     event = _event(0)
     summary = event.summary.value.add(tag="_hparams_/session_start_info")

@@ -52,7 +52,7 @@ class Control:
         if self.team.size > 1:
             save, pause = self._meet(step, now, save) if step >= self._meet_step else _GO_ON
         if step == self.pause_at:
-            pause = pause or "pause_at"
+            pause = pause or self.wish or "pause_at"
         if save or pause or (self.every_steps and step % self.every_steps == 0):
             self._plan_save(now)
             return Decision(True, pause)

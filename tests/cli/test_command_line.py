@@ -221,4 +221,5 @@ def test_tensorboard_serves_the_curves_config_hparams_and_confusion_matrix(proje
         assert board.images(name, "test/confusion_matrix")[0].startswith(b"\x89PNG")
         row = board.hparams()[name]
         assert (row["model.width"], row["scheduler.lr.type"]) == (16, "multistep")
+        assert re.fullmatch(r"2 items, \w{8}", row["model.layers"])
         assert row["val/loss"] == pytest.approx(lines[-1]["val/loss"])
