@@ -11,8 +11,6 @@ import argparse
 import itertools
 import json
 import os
-import platform
-import re
 import statistics
 import tempfile
 import time
@@ -23,6 +21,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from elastic_test import Job, torchrun
+from machine import describe_machine
 from torch import nn
 from torch.nn import functional
 
@@ -121,14 +120,6 @@ def seconds_of_runner(work: Workload, ranks: int, folder: Path) -> float:
     )
 
 
-def hardware() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    gpus = f", {torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
-    processor = named[1] if named else platform.machine()
-    return f"{processor}, {os.cpu_count()} cores{gpus}, torch {torch.__version__}, load {os.getloadavg()[0]:.1f}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ranks", type=int, default=2)
@@ -141,7 +132,7 @@ def main() -> None:
     if options.hand_written:
         hand_written(works[options.hand_written])
         return
-    print(f"{options.ranks} ranks on {hardware()}\n")
+    print(f"{options.ranks} ranks on {describe_machine()}\n")
     print("| Workload | Hand-written, steps/s | runner, steps/s | Ratio, median (range) |\n|---|---|---|---|")
     for name in options.workloads:
         work, hand, ours = works[name], [], []

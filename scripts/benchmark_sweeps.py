@@ -8,7 +8,6 @@ import contextlib
 import io
 import json
 import os
-import platform
 import resource
 import shutil
 import statistics
@@ -18,6 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 from unittest import mock
+
+from machine import describe_machine
 
 REPO = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(REPO))
@@ -139,12 +140,7 @@ def main():
     flags = parser.parse_args()
     if unknown := set(flags.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {min(unknown)}")
-    import torch
-
-    about = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
-    cpu = next((line.partition(": ")[2] for line in about if line.startswith("model name")), platform.machine())
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no CUDA GPU"
-    print(f"{cpu}, {os.cpu_count()} cores, {gpu}; Python {platform.python_version()}, torch {torch.__version__}")
+    print(describe_machine())
     print(f"Median (range) of {flags.rounds} rounds, in {'CPU' if flags.clock is cpu_time else 'wall'} time.")
     for name in flags.names:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
