@@ -30,6 +30,18 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def _cpu_unless_marked(request, monkeypatch):
+    """On a machine with a GPU, `run.device=auto` still means the CPU, except in tests marked `cuda`."""
+    import torch
+
+    if torch.accelerator.is_available() and not request.node.get_closest_marker("cuda"):
+        torch.accelerator.synchronize()  # This starts the device now, before it is hidden from new processes.
+        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+        monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """An empty working directory. Modules that a test writes there are forgotten afterwards."""

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 REPO = Path(__file__).resolve().parents[1]
-ENV = os.environ | {"PYTHONPATH": str(REPO)}
+ENV = os.environ | {"PYTHONPATH": str(REPO), "CUDA_VISIBLE_DEVICES": ""}
 COMMAND = [sys.executable, "-m", "runner"]
 
 

@@ -83,6 +83,9 @@ class BatchBuilder:
 
     def __init__(self, schema: Mapping[str, BatchField]) -> None:
         self.schema = dict(schema)
+        for key, field in self.schema.items():
+            if isinstance(field, type) or not hasattr(field, "batch"):
+                raise TypeError(f"Key {key!r} needs a field, such as LabelField(), but has {field!r}.")
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Batch:
         keys = dict.fromkeys(key for example in examples for key in example)

@@ -20,6 +20,7 @@ from runner.ranks import World
 from runner.record.directory import RunDirectory
 from runner.record.files import write_json
 from runner.record.identity import run_id
+from runner.record.neighbours import describe_neighbour
 from runner.record.provenance import record_attempt
 from runner.state.checkpoints import Checkpoints
 from runner.state.rng import rngs_kept
@@ -30,7 +31,9 @@ from runner.train.team import Team
 log = logging.getLogger(__name__)
 
 
-def attempt(job: Job, directory: RunDirectory, team: Team, callbacks: Sequence[Any], began: float) -> dict[str, Any]:
+def attempt(
+    job: Job, directory: RunDirectory, team: Team, callbacks: Sequence[Any], began: float, in_sweep: bool
+) -> dict[str, Any]:
     """Every rank calls this, while rank 0 holds the lock."""
     config = job.config
     device = team.together(lambda: choose_device(config.run.device, team.world.local_rank))
@@ -46,6 +49,9 @@ def attempt(job: Job, directory: RunDirectory, team: Team, callbacks: Sequence[A
         runner.control.saving = runner.checkpointer.saver.busy
         cleanup.callback(runner.reporter.history.close)
         cleanup.callback(runner.checkpointer.saver.close)
+        is_new = team.leads and not in_sweep and not directory.result.exists()
+        if is_new and (note := describe_neighbour(directory.path.parent, job.raw, job.overrides)):
+            log.info("%s", note)
         team.from_leader(lambda: _record(job, directory, wiring, stored, choices))
         with runner.control.catching_signals():
             if parent:

@@ -18,7 +18,6 @@ from runner.record.files import writing
 from runner.record.fingerprints import check_fingerprints, fingerprint_code, fingerprint_data
 from runner.record.identity import run_id
 from runner.record.lock import RunLock
-from runner.record.neighbours import describe_neighbour
 from runner.train.team import join
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,7 @@ def launch(job: Job, callbacks: Sequence[Any] = (), *, in_sweep: bool = False) -
             _import_torch()
             from runner.experiment.attempt import attempt
 
-            result = attempt(job, RunDirectory(path), team, callbacks, began)
+            result = attempt(job, RunDirectory(path), team, callbacks, began, in_sweep)
     return result | {"dir": path}
 
 
@@ -89,8 +88,6 @@ def _claim(job: Job, held: contextlib.ExitStack, in_sweep: bool) -> tuple[str, d
         for folder in (directory.path, directory.weights):
             atomic.remove_leftovers(folder)
     _check_changes(job, directory, finished=False)
-    if lock.fresh and not in_sweep and (note := describe_neighbour(directory.path.parent, job.raw, job.overrides)):
-        log.info("%s", note)
     return str(directory), None
 
 

@@ -34,6 +34,8 @@ class Predictor:
 
     def predict(self, rows: Any) -> list[dict[str, Any]]:
         """A dict for each of `rows`, a path or Python rows, with `prediction`; a classifier's has `probabilities`."""
+        if isinstance(rows, list | tuple) and not rows:
+            return []
         values, _ = self._run(rows)
         target = self.model.schema.target
         if target and target.kind == "category":
@@ -68,7 +70,12 @@ class Predictor:
     def _run(self, source: Any) -> tuple[np.ndarray, Any]:
         """The decoded outputs, and the source's own columns."""
         model, target = self.model, self.model.schema.target
-        with without_trace(model.module, model.device):
+        # cuDNN uses TF32 unless told not to, and the run's scores were taken without it.
+        exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+        with (
+            without_trace(model.module, model.device),
+            exact if model.device.type == "cuda" else contextlib.nullcontext(),
+        ):
             split, table = read_inputs(source, model.schema, parse_data(self.description["data"]))
             if target and target.kind == "sequence":
                 model.check()

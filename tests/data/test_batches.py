@@ -43,3 +43,8 @@ def test_a_bad_example_is_named_by_key_and_row():
         BatchBuilder({"ids": TokenField()})([{"ids": [1]}, {}])
     with pytest.raises(UsageError, match=r"'ids'.* row 0 ends in 3"):
         BatchBuilder({"ids": TokenField(eos=2, move_eos_to_front=True)})([{"ids": [3]}])
+
+
+def test_a_fields_class_in_place_of_a_field_is_refused():
+    with pytest.raises(TypeError, match="'ids' needs a field"):
+        BatchBuilder({"ids": TokenField})

@@ -19,6 +19,7 @@ def test_a_classifier_gives_label_names_and_probabilities(job, table, tmp_path):
     assert [each["prediction"] for each in found[:2]] == ["c", "a"]
     assert all(list(each["probabilities"]) == ["a", "b", "c"] for each in found)
     assert [sum(each["probabilities"].values()) for each in found] == pytest.approx([1, 1, 1])
+    assert predictor.predict([]) == []
 
 
 def test_one_sigmoid_output_gives_both_labels_probabilities(job, table, tmp_path):
