@@ -41,7 +41,10 @@ class Evaluator:
     def __call__(self, loader: Loader) -> Scores:
         if self.team.size > 1:
             share(self.module.buffers())  # Each rank has batch statistics of its own, and rank 0's are saved.
-        by_rank = self.team.gather(self._own_batches(loader))
+        with self._evaluating():
+            return self._score(self.team.gather(self._own_batches(loader)))
+
+    def _score(self, by_rank: list[list[Any]]) -> Scores:
         batches = sorted((batch for own in by_rank for batch in own), key=lambda batch: batch[0])
         means = Means()
         for _, _, readings, _ in batches:
@@ -50,19 +53,21 @@ class Evaluator:
         outputs = tuple(torch.cat(parts) for parts in zip(*(batch[3] for batch in batches), strict=True))
         metrics = means.values()
         if batches and hasattr(self.task, "score"):
-            with self._evaluating(seed=0):  # All ranks must get the same scores, as they stop and schedule by them.
-                metrics |= {name: float(value) for name, value in self.task.score(*outputs).items()}
+            self._seed(0)  # All ranks must get the same scores, as they stop and schedule by them.
+            metrics |= {name: float(value) for name, value in self.task.score(*outputs).items()}
         return Scores(metrics, sum(batch[1] for batch in batches), outputs)
 
     def figures(self, scores: Scores | None) -> dict[str, Figure]:
         if not self.team.leads or not hasattr(self.task, "figures") or (hasattr(self.task, "score") and not scores):
             return {}
-        with self._evaluating(seed=0):
+        with self._evaluating():
+            self._seed(0)
             return dict(self.task.figures(self.module, *(scores.outputs if scores else ())))
 
     def _own_batches(self, loader: Loader) -> list[tuple[int, int, list[Any], list[Tensor]]]:
         seen = []
-        with self._evaluating(seed=self.team.rank), contextlib.closing(loader.one_pass()) as batches:
+        self._seed(self.team.rank)
+        with contextlib.closing(loader.one_pass()) as batches:
             for position, batch, rows in batches:
                 losses = {prefix: as_loss(loss(self.module, batch)) for prefix, loss in self.losses.items()}
                 if any(isinstance(loss.outputs, Tensor) for loss in losses.values()):
@@ -75,23 +80,27 @@ class Evaluator:
             for position, rows, readings, outputs in seen
         ]
 
+    def _seed(self, seed: int) -> None:
+        """Evaluation draws the same numbers each time."""
+        rngs = RandomState(self.device)
+        if seed not in self._seeded:
+            seed_all(seed)
+            self._seeded[seed] = rngs.state_dict()
+        rngs.load_state_dict(self._seeded[seed])
+
     @contextlib.contextmanager
-    def _evaluating(self, seed: int) -> Iterator[None]:
-        """Evaluation draws the same numbers each time, and none of those that training would have drawn."""
+    def _evaluating(self) -> Iterator[None]:
+        """Evaluation mode without gradients. The modes and the training generators are put back afterwards."""
         roots = [self.module, *self.companions.values()]
         modes = {each: each.training for root in roots for each in root.modules()}
         for root in roots:
             root.eval()
         try:
             with rngs_kept(self.device), torch.no_grad():
-                rngs = RandomState(self.device)
-                if seed not in self._seeded:
-                    seed_all(seed)
-                    self._seeded[seed] = rngs.state_dict()
-                rngs.load_state_dict(self._seeded[seed])
                 yield
         finally:
             for root in roots:
                 root.train(modes[root])  # A module may act on this call, as one does that merges adapters for eval.
             for each, training in modes.items():
-                each.training = training
+                if each.training != training:
+                    each.training = training

@@ -1,6 +1,7 @@
 """Optimizers that use the device's fast kernels, and whose state loads with or without them."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from runner.errors import UsageError
 from runner.imports import parameters as signature_of
 from runner.spec.optimizers import OptimizerSpec
 
-_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
+_ADAM_STATE: Any = itemgetter("exp_avg", "exp_avg_sq", "step")
 _OF_THIS_PROCESS = ("params", "param_names", "fused", "foreach", "capturable")
 
 
@@ -56,23 +57,23 @@ def quick_step(optimizer: Optimizer) -> Callable[[], object]:
         return optimizer.step
 
     def step() -> object:
-        groups, state = optimizer.param_groups, optimizer.state
-        usual = all(
-            group["fused"] and not group["amsgrad"] and each.grad is not None and each in state
-            for group in groups
-            for each in group["params"]
-        )
-        if not usual or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
             return optimizer.step()
-        with torch.no_grad():
-            for group in groups:
-                if parameters := group["params"]:
-                    first, second, counts = ([state[each][key] for each in parameters] for key in _ADAM_STATE)
-                    torch._foreach_add_(counts, 1)
-                    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-                    tensors: Any = parameters, [each.grad for each in parameters], first, second, [], counts
-                    settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-                    kernel(*tensors, beta1=group["betas"][0], beta2=group["betas"][1], **settings)
+        calls: list[tuple[Any, list[Any]]] = []
+        for group in optimizer.param_groups:
+            parameters = group["params"]
+            gradients, states = [each.grad for each in parameters], list(map(optimizer.state.get, parameters))
+            if not group["fused"] or group["amsgrad"] or not all(states) or any(each is None for each in gradients):
+                return optimizer.step()
+            if parameters:
+                first, second, counts = zip(*map(_ADAM_STATE, states), strict=True)
+                calls.append((group, [parameters, gradients, first, second, (), counts]))
+        with torch.set_grad_enabled(False):
+            for group, tensors in calls:
+                torch._foreach_add_(tensors[-1], 1)
+                kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+                settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+                kernel(*tensors, beta1=group["betas"][0], beta2=group["betas"][1], **settings)
         return None
 
     return step

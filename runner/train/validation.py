@@ -16,7 +16,7 @@ from runner.train.average import Average
 from runner.train.evaluation import Evaluator
 from runner.train.progress import Progress
 
-_FIGURES_EVERY = 500
+_FIGURES_EVERY = 1000
 """Figures are drawn at the first validation after each such number of steps, and at the last."""
 
 
