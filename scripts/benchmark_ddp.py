@@ -91,7 +91,8 @@ def hand_written(work: Workload) -> None:
         ends.append(time.perf_counter())
     if rank == 0:
         Path("seconds.json").write_text(json.dumps(ends[-1] - ends[0]))
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads can abort an interpreter that shuts down in the usual way.
 
 
 def seconds_by_hand(name: str, work: Workload, ranks: int, folder: Path) -> float:
