@@ -20,10 +20,10 @@ from runner.data.scaling import SAMPLE
 from runner.data.schema import LEFT_OUT, Column, Schema, listing
 from runner.data.splits import sample
 from runner.data.tokens import fit_length, fit_vocabulary
+from runner.data.training_file import IGNORED
 from runner.data.transforms import fit_pixels
 from runner.errors import UsageError
 
-IGNORED = "it is listed in data.ignore"
 _GROUPED = "it is data.split.group, so held-out rows have other values"
 _TEXT_SAMPLE = 50_000
 

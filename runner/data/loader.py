@@ -105,7 +105,7 @@ class Loader:
             return
         if not self._bounds:
             raise UsageError("There are no rows to make batches of.")
-        plans = {end - start: self.sharing.pieces(end - start) for start, end in self._bounds}
+        plans = {rows: self.sharing.pieces(rows) for rows in {end - start for start, end in self._bounds}}
         with contextlib.closing(self._feed.stage(self._stretches(step, stop, plans))) as feed:
             for each in steps:
                 start, end = self._bounds[each % len(self._bounds)]

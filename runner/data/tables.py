@@ -15,18 +15,16 @@ from runner.data.encoding import encode_rows, lay_out
 from runner.data.fields import vector_width
 from runner.data.files.table import Conventions, Table, read_table, table_from_rows
 from runner.data.files.values import type_columns
-from runner.data.fitting import IGNORED, fit_columns
+from runner.data.fitting import fit_columns
 from runner.data.inference import find_leaks
 from runner.data.layout import Split
 from runner.data.matching import find_surprises, match_columns
-from runner.data.options import ColumnName, TableOptions
+from runner.data.options import TableOptions
 from runner.data.schema import LEFT_OUT, PARTS, TARGET, Data, Schema
 from runner.data.splits import sample, shuffled, split_rows
 from runner.data.targets import Answers, are_codes, encode_target, find_twins, fit_target, strata
-from runner.errors import UsageError, suggest
-
-_AS_WRITTEN = ("category", "text", "image")
-"""Columns that are declared as these are not parsed, so that 007 and 1.10 stay what they are."""
+from runner.data.training_file import read_training_file, resolve
+from runner.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ def load(options: TableOptions, schema: Schema | None, parent: Schema | None) ->
     notes: list[str] = []
     warnings: list[str] = []
     known = schema or parent
-    table, name, declared = _read_main(options, known.reading.get("text", []) if known else [])
+    table, name, declared = read_training_file(options, known.reading.get("text", []) if known else [])
     kind = declared.pop(name, None)
     as_text = kind == "category" or (known is not None and name in known.reading.get("text", []))
     main = _label(table, name, schema.target.kind if schema and schema.target else kind, as_text, known, options, notes)
@@ -66,47 +64,6 @@ def read(source: Any, schema: Schema, options: TableOptions, labelled: bool, war
     warnings += [f"{table.path}: {note}" for note in table.notes]
     rows = encode_rows(table, schema, {"all": np.arange(len(table.arrow))})["all"]
     return rows, _read_further(source, schema, options, "FILE", labelled=False, as_written=True).arrow
-
-
-def _resolve(table: Table, column: ColumnName, key: str) -> str:
-    names = table.arrow.column_names
-    if isinstance(column, int) and str(column) not in names and -len(names) <= column < len(names):
-        return str(names[column])
-    if str(column) in names:
-        return str(column)
-    hint = f"It has {len(names)} columns." if isinstance(column, int) else suggest(column, names)
-    if not table.has_header:
-        hint += " It was read as having no header (data.read.header), so columns go by position: -1 is the last."
-    raise UsageError(f"{key}: {table.path} has no column {column!r}. {hint}")
-
-
-def _read_main(options: TableOptions, as_text: Collection[str]) -> tuple[Table, str, dict[str, str]]:
-    """The training file with its target as text, the target's name, and the declared types by name."""
-    written = [options.target, *options.ignore, *(each.column for each in options.fields if each.type in _AS_WRITTEN)]
-    kept = [*as_text, *(f"column_{each}" if isinstance(each, int) else each for each in written)]
-    table = read_table(options.path, options.read, as_text=kept)
-    target, declared = _resolve(table, options.target, "data.target"), {}
-    for index, each in enumerate(options.fields):
-        if (name := _resolve(table, each.column, f"data.fields[{index}].column")) in declared:
-            raise UsageError(f"data.fields[{index}]: column {name!r} is listed twice.")
-        declared[name] = each.type
-    for index, column in enumerate(options.ignore):
-        if (name := _resolve(table, column, f"data.ignore[{index}]")) == target:
-            raise UsageError(f"data.ignore[{index}]: {name!r} is the target. Take it out of this list.")
-        declared[name] = IGNORED
-    if options.target_type:
-        declared.setdefault(target, options.target_type)
-    if declared.get(target, "number") not in ("number", "category", "boolean", "vector"):
-        raise UsageError(f"data.fields: the target {target!r} can be a number or a category, not {declared[target]}.")
-    # A column that is counted from the end has no name until the file is read. Parsing may have lost its spelling.
-    late = [_resolve(table, each, "data") for each in written if isinstance(each, int) and each < 0]
-    if any(
-        pa.types.is_boolean(table.arrow[name].type)
-        or (pa.types.is_floating(table.arrow[name].type) and declared.get(name) in _AS_WRITTEN)
-        for name in late
-    ):
-        table = read_table(options.path, options.read, as_text=[*kept, *late])
-    return table, target, declared
 
 
 def _layouts(schema: Schema) -> list[list[str]]:
@@ -217,13 +174,13 @@ def _split(main: _Labelled, options: TableOptions, given: Collection[str], notes
     table, rows, split = main.table, main.rows, options.split
     times = groups = None
     if split.time is not None:
-        name = _resolve(table, split.time, "data.split.time")
+        name = resolve(table, split.time, "data.split.time")
         values = cells(table, name, "number" if is_number(table.arrow[name].type) else "date")
         dated = np.asarray(values.is_valid()) | ~np.isin(np.arange(len(values)), rows)
         refuse(table, name, pa.array(dated), "gives no time for data.split.time. Fill it in, or remove the row")
         times = np.asarray(values.take(rows))
     if split.group is not None:
-        codes = labels(cells(table, _resolve(table, split.group, "data.split.group"), "category"), []).codes[rows]
+        codes = labels(cells(table, resolve(table, split.group, "data.split.group"), "category"), []).codes[rows]
         groups = np.unique(codes, return_inverse=True)[1]
     parts = split_rows(len(rows), split, notes, given, strata=strata(main.answers[rows]), times=times, groups=groups)
     return {part: rows[found] for part, found in parts.items()}
@@ -244,7 +201,7 @@ def _fit(
     warnings += find_twins(target)
     if len(target.labels) > max(len(train) / 2, 20):
         warnings.append(f"The target {name!r} has {len(target.labels):,} labels in {len(train):,} rows. Is it an id?")
-    group = None if options.split.group is None else _resolve(table, options.split.group, "data.split.group")
+    group = None if options.split.group is None else resolve(table, options.split.group, "data.split.group")
     inputs = [each for each in names if each != name]
     columns, vocabulary = fit_columns(table, inputs, declared, group, train, options, parent, notes)
     some = sample(train, 5000)

@@ -1,10 +1,8 @@
 """Finding a job's run and taking hold of it. torch is imported only if there is something to train."""
 
 import contextlib
-import gc
 import logging
 import os
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +10,7 @@ from typing import Any
 from runner import atomic
 from runner.config import Job
 from runner.errors import Diverged, RunError, UsageError
+from runner.experiment.warming import warm_up
 from runner.ranks import World
 from runner.record.directory import RESULT_FORMAT, RunDirectory
 from runner.record.files import writing
@@ -34,7 +33,7 @@ def launch(job: Job, callbacks: Sequence[Any] = (), *, in_sweep: bool = False) -
     with team.failing_as_one() as held:
         path, result = team.from_leader(lambda: _claim(job, held, in_sweep))
         if result is None:
-            _import_torch()
+            warm_up(job.config, RunDirectory(path))
             from runner.experiment.attempt import attempt
 
             result = attempt(job, RunDirectory(path), team, callbacks, began, in_sweep)
@@ -55,17 +54,6 @@ def settled_result(job: Job, directory: RunDirectory) -> dict[str, Any] | None:
             f"{result.get('error')} It is not tried again, unless you add run.resume=restart. See {directory}"
         )
     return result
-
-
-def _import_torch() -> None:
-    """Its objects last for good, and the garbage collector would spend half a second looking through them."""
-    if "torch" not in sys.modules and gc.isenabled():
-        gc.disable()
-        try:
-            import torch._dynamo  # noqa: F401  The first optimizer imports this anyway.
-        finally:
-            gc.freeze()
-            gc.enable()
 
 
 def _claim(job: Job, held: contextlib.ExitStack, in_sweep: bool) -> tuple[str, dict[str, Any] | None]:
