@@ -46,6 +46,9 @@ def _prepare(options: TableOptions, meanwhile: contextlib.ExitStack) -> None:
     """Fill the cache on a thread. An error is dropped here, and raised when the run asks for its data."""
     from runner.data.training_file import reading_ahead
 
+    # After each call into Arrow or NumPy the thread needs the interpreter back, and would wait 5 ms for it.
+    meanwhile.callback(sys.setswitchinterval, sys.getswitchinterval())
+    sys.setswitchinterval(1e-4)
     meanwhile.enter_context(reading_ahead(options))
     importlib.import_module("runner.data.tables")  # With it comes torch, which fitting needs and reading does not.
     from runner.experiment.loading import cached_data
