@@ -3,11 +3,19 @@
 import functools
 import importlib
 import inspect
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 from runner.errors import UsageError, suggest
+
+
+def find_users_modules() -> None:
+    """Let imports find the working directory's modules, as they do under `python -m`."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -2,11 +2,10 @@
 
 import argparse
 import json
-import os
-import sys
 from collections.abc import Callable
 
 from runner.cli.console import scores_text
+from runner.imports import find_users_modules
 
 
 def _parser(name: str, description: str, *, model: bool = False) -> argparse.ArgumentParser:
@@ -14,8 +13,7 @@ def _parser(name: str, description: str, *, model: bool = False) -> argparse.Arg
     if model:
         parser.add_argument("run", metavar="RUN", help="a run's directory, or an export")
         parser.add_argument("--trust-code", action="store_true", help="let an export import the Python code it names")
-        if os.getcwd() not in sys.path:
-            sys.path.insert(0, os.getcwd())  # The user's own modules, as `python -m` would find them.
+        find_users_modules()
     return parser
 
 

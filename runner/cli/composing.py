@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -24,6 +23,7 @@ from yaml import YAMLError
 from runner.cli.shorthands import ShorthandLoader
 from runner.config import Job
 from runner.errors import UsageError, suggest
+from runner.imports import find_users_modules
 from runner.model.options import KNOBS
 from runner.record.identity import flatten, hashed, override_key
 
@@ -55,8 +55,7 @@ class Composer:
     """Finds configs in `folders`, then in ./conf, then among the built-in ones, and leaves Hydra's globals alone."""
 
     def __init__(self, folders: Sequence[str] = (), config_name: str = "config") -> None:
-        if os.getcwd() not in sys.path:
-            sys.path.insert(0, os.getcwd())  # The user's own modules, as `python -m` would find them.
+        find_users_modules()
         if not isinstance(version.getbase(), version.Version):
             version.setbase("1.3")
         path = create_config_search_path(f"file://{BUILT_IN}")

@@ -21,8 +21,13 @@ def row_bits(rows: np.ndarray, seed: int, epoch: int) -> np.ndarray:
     return (_scrambled(rows, derive_seed(seed, "augment", epoch)) >> np.uint64(2)).astype(np.int64)
 
 
+def permutation(count: int, seed: int) -> np.ndarray:
+    """The hash is one-to-one, so there are no ties for a sort to break."""
+    return np.argsort(_scrambled(np.arange(count), seed))
+
+
 def epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
-    return np.argsort(_scrambled(np.arange(rows), derive_seed(seed, "shuffle", epoch)))
+    return permutation(rows, derive_seed(seed, "shuffle", epoch))
 
 
 def batch_bounds(rows: int, batch_size: int) -> list[tuple[int, int]]:

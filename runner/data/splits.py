@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from runner.data.options import SplitOptions
+from runner.data.order import permutation
 from runner.data.schema import PARTS
 from runner.errors import UsageError
 from runner.seeds import derive_seed
@@ -13,12 +14,7 @@ TRAIN, VAL, TEST = range(3)
 
 
 def shuffled(count: int, seed: int) -> np.ndarray:
-    """A permutation. The hash is SplitMix64's, which is one-to-one: there are no ties for a sort to break."""
-    keys = np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(derive_seed("split", seed))
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        keys ^= keys >> np.uint64(shift)
-        keys *= np.uint64(factor)
-    return np.argsort(keys)
+    return permutation(count, derive_seed("split", seed))
 
 
 def sample(rows: np.ndarray, most: int) -> np.ndarray:

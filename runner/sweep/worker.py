@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import shutil
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import Interrupted
+from runner.imports import find_users_modules
 from runner.record.lock import RunLock, RunLocked, is_locked
 from runner.sweep.sweep import PATIENCE_SECONDS
 from runner.sweep.trials import Outcome, Result, Trial, carry_out
@@ -45,8 +45,7 @@ class Worker:
         self.signals: set[int] = set()
         if crew.local:
             self._take_share()
-        if os.getcwd() not in sys.path:
-            sys.path.insert(0, os.getcwd())  # The user's own modules.
+        find_users_modules()
         multiprocessing.set_start_method(None, force=True)  # Data loaders start as in any run, not in joblib's way.
         os.environ["TERM"] = "dumb"  # Progress bars would overwrite each other.
         handler = logging.StreamHandler()
