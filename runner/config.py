@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
 
 from runner import imports, typed
-from runner.data.options import DataOptions, parse_data
+from runner.datasets.options import DataOptions, parse_data
 from runner.errors import UsageError
 from runner.model.options import ModelOptions, parse_model
 from runner.schedule.options import parse_schedules

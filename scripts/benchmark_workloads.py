@@ -97,8 +97,8 @@ class Workload:
 
 def digits() -> Workload:
     """runner's default job as it is, with its validation after each epoch. The other contenders do not validate."""
-    from runner.data.options import parse_data
-    from runner.data.sources import load_data
+    from runner.datasets.options import parse_data
+    from runner.datasets.registry import load_data
 
     rows = load_data(parse_data({"kind": "digits"})).train.rows
     inputs, targets = torch.tensor(rows["image"]).flatten(1), torch.tensor(rows["target"])

@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 import runner
 from runner.cli.composing import BUILT_IN, Composer
 from runner.model.stored import export
-from runner.record.identity import run_id
+from runner.rundir.identity import run_id
 from runner.state.manifest import FORMAT
 
 FIXTURES = Path(__file__).resolve().parents[1] / "tests" / "fixtures"

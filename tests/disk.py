@@ -4,7 +4,7 @@ import io
 import os
 from pathlib import Path
 
-from runner.record import history
+from runner.loggers import history
 from runner.state import manifest, weights
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from runner.cli.composing import Composer
-from runner.record.identity import flatten
+from runner.rundir.identity import flatten
 from tests.runs import ENV, REPO
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]

@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Callable
 
-from runner.cli.console import scores_text
+from runner.cli.output import scores_text
 from runner.imports import find_users_modules
 
 
@@ -48,8 +48,8 @@ def _evaluate(arguments: list[str]) -> None:
     parser.add_argument("file", nargs="?", metavar="FILE")
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_intermixed_args(arguments)
-    from runner.experiment.scoring import evaluate
-    from runner.record.files import strict
+    from runner.cli.evaluate import evaluate
+    from runner.rundir.json_files import strict
 
     scores = evaluate(flags.run, flags.file, trust_code=flags.trust_code)
     print(json.dumps(strict(scores)) if flags.json else scores_text(scores))

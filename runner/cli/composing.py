@@ -25,7 +25,7 @@ from runner.config import Job
 from runner.errors import UsageError, suggest
 from runner.imports import find_users_modules
 from runner.model.options import KNOBS
-from runner.record.identity import flatten, hashed, override_key
+from runner.rundir.identity import flatten, hashed, override_key
 
 log = logging.getLogger(__name__)
 

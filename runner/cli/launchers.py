@@ -16,15 +16,15 @@ from hydra.core.utils import JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
+from runner.distributed.context import Team
 from runner.errors import UsageError
-from runner.record.files import writing
-from runner.record.identity import as_override, escape
-from runner.record.lock import RunLock
+from runner.rundir.identity import as_override, escape
+from runner.rundir.json_files import writing
+from runner.rundir.lock import RunLock
 from runner.sweep.pool import Pool
 from runner.sweep.sweep import PATIENCE_SECONDS, Sweep, one_by_one
 from runner.sweep.trials import Outcome, Result, Trial, carry_out
 from runner.sweep.worker import Crew, settle_in, work
-from runner.train.team import Team
 
 _BASIC, _JOBLIB, _LOCAL, _SLURM = "BasicLauncher", "JoblibLauncher", "LocalLauncher", "SlurmLauncher"
 

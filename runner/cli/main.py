@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runner.cli.commands import COMMANDS
-from runner.cli.console import show_logs
+from runner.cli.output import show_logs
+from runner.distributed.world import World
 from runner.errors import Interrupted, RunError, TeamError, UsageError, suggest
-from runner.ranks import World
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

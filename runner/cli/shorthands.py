@@ -7,7 +7,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from runner.errors import UsageError
-from runner.record.identity import as_override, override_key
+from runner.rundir.identity import as_override, override_key
 
 _DEFAULT_OPTIONS = {"model": "mlp", "task": "supervised", "optimizer": "adamw"}
 """The groups that have an option `custom` for a `_target_`."""

@@ -16,16 +16,16 @@ from runner import typed
 from runner.cli import launchers
 from runner.cli.composing import Composer
 from runner.config import Job
+from runner.distributed.context import join
+from runner.distributed.world import World
 from runner.errors import UsageError
 from runner.experiment.launch import directory_of, launch, settled_result
-from runner.ranks import World
-from runner.record.identity import override_key
+from runner.rundir.identity import override_key
 from runner.sweep.plans import Grid, Plan, Runs
 from runner.sweep.search import Search, SearchOptions
 from runner.sweep.space import Choice, Interval
 from runner.sweep.sweep import Sweep
 from runner.sweep.trials import Result, Trial
-from runner.train.team import join
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from runner.cli.composing import QUIET_HYDRA, Composer, as_job
-from runner.cli.console import result_text, show_logs
+from runner.cli.output import result_text, show_logs
+from runner.distributed.world import World
 from runner.errors import UsageError
 from runner.experiment.launch import launch
-from runner.ranks import World
 
 
 def run(overrides: Sequence[str] = (), *, callbacks: Iterable[Any] = ()) -> dict[str, Any]:

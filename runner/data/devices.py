@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from runner.distributed.world import World
 from runner.errors import UsageError, suggest
-from runner.ranks import World
 
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:

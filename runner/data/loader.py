@@ -16,8 +16,8 @@ from runner.data.feeds import HostFeed, ResidentFeed, Stream, Stretch, in_memory
 from runner.data.layout import Split
 from runner.data.order import Sharing, batch_bounds, epoch_order, row_bits
 from runner.data.workers import BITS, collate, host_rngs_kept, seed_host, usable_cores
+from runner.distributed.world import World
 from runner.errors import UsageError
-from runner.ranks import World
 from runner.seeds import derive_seed
 from runner.task import Batch
 

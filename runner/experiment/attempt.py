@@ -10,23 +10,23 @@ import torch
 from runner.config import Config, Job
 from runner.data.devices import choose_device
 from runner.data.schema import Schema
+from runner.distributed.context import Team
+from runner.distributed.world import World
 from runner.errors import Interrupted, RunError, UsageError
-from runner.experiment.overview import data_lines
-from runner.experiment.parent import Parent, inherit, read_parent
 from runner.experiment.parts import Parts
+from runner.experiment.summary import data_lines
+from runner.experiment.warm_start import Parent, inherit, read_parent
 from runner.experiment.wiring import Wiring
 from runner.model.stored import describe
-from runner.ranks import World
-from runner.record.directory import RunDirectory
-from runner.record.files import write_json
-from runner.record.identity import run_id
-from runner.record.neighbours import describe_neighbour
-from runner.record.provenance import record_attempt
+from runner.rundir.directory import RunDirectory
+from runner.rundir.identity import run_id
+from runner.rundir.json_files import write_json
+from runner.rundir.provenance import record_attempt
+from runner.rundir.similar_runs import describe_neighbour
 from runner.state.checkpoints import Checkpoints
 from runner.state.rng import rngs_kept
 from runner.train import backend
 from runner.train.profiling import Profiler
-from runner.train.team import Team
 
 log = logging.getLogger(__name__)
 

@@ -2,13 +2,13 @@
 
 from runner.config import Job
 from runner.data.devices import choose_device
+from runner.distributed.world import World
 from runner.experiment.attempt import build_parts, prepared
 from runner.experiment.launch import directory_of
-from runner.experiment.overview import data_lines, model_lines, schedule_lines
-from runner.experiment.parent import load_inherited_weights, read_parent
 from runner.experiment.parts import Parts
-from runner.ranks import World
-from runner.record.files import read_json
+from runner.experiment.summary import data_lines, model_lines, schedule_lines
+from runner.experiment.warm_start import load_inherited_weights, read_parent
+from runner.rundir.json_files import read_json
 
 
 def rehearse(job: Job) -> Parts:

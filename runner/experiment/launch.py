@@ -9,15 +9,15 @@ from typing import Any
 
 from runner import atomic
 from runner.config import Job
+from runner.distributed.context import join
+from runner.distributed.world import World
 from runner.errors import Diverged, RunError, UsageError
 from runner.experiment.warming import warm_up
-from runner.ranks import World
-from runner.record.directory import RESULT_FORMAT, RunDirectory
-from runner.record.files import writing
-from runner.record.fingerprints import check_fingerprints, fingerprint_code, fingerprint_data
-from runner.record.identity import run_id
-from runner.record.lock import RunLock
-from runner.train.team import join
+from runner.rundir.directory import RESULT_FORMAT, RunDirectory
+from runner.rundir.fingerprints import check_fingerprints, fingerprint_code, fingerprint_data
+from runner.rundir.identity import run_id
+from runner.rundir.json_files import writing
+from runner.rundir.lock import RunLock
 
 log = logging.getLogger(__name__)
 

@@ -14,21 +14,21 @@ from runner.config import Config
 from runner.data.loader import Loader
 from runner.data.order import Sharing
 from runner.data.schema import Data, Schema
+from runner.datasets.cache import cached_data
+from runner.distributed.world import World
 from runner.errors import UsageError, suggest
-from runner.experiment.loading import cached_data
+from runner.model.dry_run import without_trace
 from runner.model.model import Model, build_model
 from runner.model.supervised import Supervised
-from runner.model.trial import without_trace
-from runner.ranks import World
-from runner.record.direction import metric_mode
+from runner.progress import Progress
+from runner.rundir.metric_mode import metric_mode
 from runner.schedule.options import build_scheduler
 from runner.seeds import derive_seed
 from runner.spec.optimizers import OptimizerSpec, matches
 from runner.state.rng import seed_all
 from runner.task import Phase, Task
-from runner.train.events import Events
+from runner.train.callbacks import Events
 from runner.train.optimizers import build_optimizer
-from runner.train.progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from runner.config import Config
-from runner.data.options import TableOptions
-from runner.record.directory import RunDirectory
+from runner.datasets.options import TableOptions
+from runner.rundir.directory import RunDirectory
 
 LARGE_BYTES = 2**20
 
@@ -44,13 +44,13 @@ def _large_new_table(config: Config, directory: RunDirectory) -> TableOptions | 
 
 def _prepare(options: TableOptions, meanwhile: contextlib.ExitStack) -> None:
     """Fill the cache on a thread. An error is dropped here, and raised when the run asks for its data."""
-    from runner.data.training_file import reading_ahead
+    from runner.datasets.tabular.training_file import reading_ahead
 
     # After each call into Arrow or NumPy the thread needs the interpreter back, and would wait 5 ms for it.
     meanwhile.callback(sys.setswitchinterval, sys.getswitchinterval())
     sys.setswitchinterval(1e-4)
     meanwhile.enter_context(reading_ahead(options))
-    importlib.import_module("runner.data.tables")  # With it comes torch, which fitting needs and reading does not.
-    from runner.experiment.loading import cached_data
+    importlib.import_module("runner.datasets.tabular.dataset")
+    from runner.datasets.cache import cached_data
 
     meanwhile.enter_context(ThreadPoolExecutor(1, "fit-ahead")).submit(cached_data, options, None, None)

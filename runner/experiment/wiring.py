@@ -10,21 +10,21 @@ import torch
 
 from runner.data.devices import move_to_device
 from runner.data.loader import Update
+from runner.distributed.context import Team
 from runner.experiment.parts import MAIN, Parts, evaluation_losses
-from runner.record.directory import RunDirectory
+from runner.rundir.directory import RunDirectory
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager
-from runner.train import backend, captured
-from runner.train.average import Average
+from runner.train import backend, cuda_graph
 from runner.train.checkpointer import Checkpointer, RankRngs
-from runner.train.control import Control
+from runner.train.ddp import ByRank, distribute, share
+from runner.train.ema import Average
 from runner.train.evaluation import Evaluator
 from runner.train.meter import Meter, Reading
 from runner.train.optimizers import OptimizerState
-from runner.train.parallel import ByRank, distribute, share
+from runner.train.policy import Control
 from runner.train.reporter import Reporter
 from runner.train.runner import Runner
-from runner.train.stepper import Stepper, Turn
-from runner.train.team import Team
+from runner.train.step import Stepper, Turn
 from runner.train.validation import Best, Validation
 
 log = logging.getLogger(__name__)
@@ -163,10 +163,10 @@ class Wiring:
 
     def _captured(self) -> Callable[[Update], list[Reading]]:
         device = self.parts.device
-        if reason := captured.obstacle(self.stepper, device):
+        if reason := cuda_graph.obstacle(self.stepper, device):
             log.warning("run.graph: training eagerly, because %s.", reason)
             return self.stepper
-        return captured.CapturedStepper(self.stepper, captured.CudaRecorder(device), self._frozen, device)
+        return cuda_graph.CapturedStepper(self.stepper, cuda_graph.CudaRecorder(device), self._frozen, device)
 
     def _frozen(self) -> list[Any]:
         """What a CUDA graph would freeze although it can change: scheduled values, and what a callback may set."""

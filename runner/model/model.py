@@ -13,11 +13,11 @@ from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.imports import instantiate
 from runner.model.calling import Caller, offered
+from runner.model.dry_run import stand_in, without_trace
 from runner.model.encoders import FieldNetwork, find_fields, join
 from runner.model.layers import OWN_LAYERS
 from runner.model.objective import default_loss, output_size
 from runner.model.options import ModelOptions, parse_model
-from runner.model.trial import stand_in, without_trace
 from runner.spec.base import first_line
 from runner.spec.losses import LossSpec
 from runner.spec.network import LayerSpec, NetworkSpec

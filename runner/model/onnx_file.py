@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from runner.atomic import replacing
 from runner.errors import RunError
 from runner.imports import require
+from runner.model.dry_run import stand_in
 from runner.model.model import Model
-from runner.model.trial import stand_in
 from runner.spec.base import first_line
 
 _INSTEAD = "Export it to a file that does not end in .onnx."

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from runner.data.layout import Split
 from runner.data.loader import Loader
-from runner.data.options import parse_data
-from runner.data.sources import read_inputs
+from runner.datasets.options import parse_data
+from runner.datasets.registry import read_inputs
 from runner.errors import RunError, UsageError
+from runner.model.dry_run import without_trace
+from runner.model.generation import continue_text
 from runner.model.model import Model
-from runner.model.sampling import continue_text
-from runner.model.trial import without_trace
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Predictor:
         """Write `file`'s own columns and the predictions as CSV. Returns the number of rows."""
         import pyarrow as pa
 
-        from runner.model.spreadsheet import write_csv
+        from runner.model.csv_output import write_csv
 
         with writing(Path(out), [Path(file)]):
             values, table = self._run(file)

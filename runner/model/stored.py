@@ -14,8 +14,8 @@ from safetensors import SafetensorError
 from runner import imports
 from runner.atomic import replacing
 from runner.data.devices import choose_device
-from runner.data.options import parse_data
 from runner.data.schema import Schema
+from runner.datasets.options import parse_data
 from runner.errors import UsageError
 from runner.model.model import build_model, foreign_layers
 from runner.model.options import parse_model

@@ -10,8 +10,8 @@ from runner import imports
 from runner.errors import UsageError, suggest
 from runner.spec.arguments import convert_arguments, to_tensor, wants_tensor
 from runner.spec.base import Spec, dotted, first_line, plain
+from runner.spec.fate_format import read_custom
 from runner.spec.registry import BUILTIN
-from runner.spec.spelling import read_custom
 from runner.typed import Rule, check
 
 LOSSES = {name: cls for name, cls in BUILTIN.items() if name.endswith("Loss")}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from runner import imports
 from runner.errors import UsageError, suggest
-from runner.spec import spelling
+from runner.spec import fate_format
 from runner.spec.arguments import convert_arguments
 from runner.spec.base import Spec, dotted, plain
 from runner.spec.initializers import read_initializer
@@ -30,7 +30,7 @@ MAX_REPEAT = 1_000
 MAX_LAYERS = 10_000
 
 _Repeat = Annotated[int, Rule(f"from 0 to the limit of {MAX_REPEAT:,}", lambda value: 0 <= value <= MAX_REPEAT)]
-_Name = Annotated[str, Rule("a name without dots, and not a number", spelling.is_layer_name)]
+_Name = Annotated[str, Rule("a name without dots, and not a number", fate_format.is_layer_name)]
 _KINDS = ("layer", "op", "_target_")
 _SHARED = ("name", "inputs", "when", "initializer", "optimizer")
 _RESERVED = (*_KINDS, *_SHARED, "arguments")
@@ -121,7 +121,7 @@ class LayerSpec(_Item):
     @property
     def settings(self) -> dict[str, Any]:
         """The arguments, with our own defaults."""
-        return spelling.defaults(self.layer) | self.arguments
+        return fate_format.defaults(self.layer) | self.arguments
 
     def parts(self) -> list[LayerSpec | NetworkSpec]:
         """The arguments that are themselves layers."""
@@ -149,7 +149,7 @@ class LayerSpec(_Item):
         layer, shared = raw.pop(kinds[0]), cls._read_shared(raw, where)
         arguments = check(dict[str, Any], raw.pop("arguments", {}), f"{where}.arguments")
         if layer == "CustModel":
-            layer, arguments = spelling.read_custom(raw, where)
+            layer, arguments = fate_format.read_custom(raw, where)
         elif kinds == ["_target_"]:
             short = dotted(layer, f"{where}._target_").removeprefix("torch.nn.")
             layer = short if short in BUILTIN else layer
@@ -172,12 +172,12 @@ class LayerSpec(_Item):
         self._check_fate()
         if self._fate is not None and dataclasses.replace(self, name=None) == self.from_fate(self._fate):
             return plain(self._fate, self.layer)  # unchanged since it was read, so it goes back as it came
-        return plain(spelling.write_layer(self.layer, self.settings, self.initializer), self.layer)
+        return plain(fate_format.write_layer(self.layer, self.settings, self.initializer), self.layer)
 
     @classmethod
     def from_fate(cls, raw: Any, where: str = "layer") -> Self:
         raw = plain(raw, where)
-        spec = cls.from_dict(spelling.read_layer(raw, where), where)
+        spec = cls.from_dict(fate_format.read_layer(raw, where), where)
         spec._fate = raw
         return spec
 
@@ -286,7 +286,7 @@ class NetworkSpec(_Item):
         if "keras_version" in check(dict[str, Any], raw, where):
             raise UsageError(f"{where}: this is a Keras network, and only PyTorch networks are supported.")
         spec = cls()
-        for key, name in spelling.read_keys(list(raw)):
+        for key, name in fate_format.read_keys(list(raw)):
             spec.layers.append(LayerSpec.from_fate(raw[key], f"{where}.{key}"))
             spec.layers[-1].name = name
         spec.check_size(where)

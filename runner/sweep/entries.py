@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import UsageError
-from runner.record.directory import RUN_NAME, SET_ASIDE, RunDirectory
-from runner.record.files import AnyPath
-from runner.record.identity import settings
-from runner.record.lock import LOCK_FILE, is_locked
-from runner.record.provenance import read_attempts
+from runner.rundir.directory import RUN_NAME, SET_ASIDE, RunDirectory
+from runner.rundir.identity import settings
+from runner.rundir.json_files import AnyPath
+from runner.rundir.lock import LOCK_FILE, is_locked
+from runner.rundir.provenance import read_attempts
 
 
 @dataclass

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from runner.cells import csv_cell
+from runner.csv_escape import csv_cell
 from runner.errors import UsageError, suggest
-from runner.record.direction import metric_mode
-from runner.record.files import AnyPath, strict
-from runner.record.identity import ABSENT, canonical, command, lasting, spell
+from runner.rundir.identity import ABSENT, canonical, command, lasting, spell
+from runner.rundir.json_files import AnyPath, strict
+from runner.rundir.metric_mode import metric_mode
 from runner.sweep.entries import Entry, read_run, read_runs
-from runner.sweep.varied import varied
+from runner.sweep.hparam_columns import varied
 
 __all__ = ["Entry", "Leaderboard", "list_runs", "read_run", "read_runs"]
 

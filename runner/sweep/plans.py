@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from runner.config import Job
 from runner.errors import RunError, UsageError
-from runner.record.directory import RunDirectory
+from runner.rundir.directory import RunDirectory
 from runner.sweep.trials import Outcome, Result, Trial, free_memory
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.errors import Interrupted
-from runner.record.lock import is_locked
+from runner.rundir.lock import is_locked
 from runner.sweep.sweep import PATIENCE_SECONDS, Sweep
 from runner.sweep.trials import Outcome, Trial
 from runner.sweep.worker import Crew

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Annotated
 
 from runner.errors import UsageError
-from runner.record.directory import RunDirectory
-from runner.record.identity import run_id
+from runner.rundir.directory import RunDirectory
+from runner.rundir.identity import run_id
 from runner.sweep.halving import Halving, cost
 from runner.sweep.plans import Plan, Runs, label
 from runner.sweep.space import Space, count, propose

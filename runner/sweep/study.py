@@ -9,8 +9,8 @@ from typing import Any
 
 from runner import atomic
 from runner.errors import RunError
-from runner.record.files import read_json, write_json
-from runner.record.lock import RunLock, RunLocked
+from runner.rundir.json_files import read_json, write_json
+from runner.rundir.lock import RunLock, RunLocked
 
 STUDY_FORMAT = 1
 

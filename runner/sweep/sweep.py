@@ -6,12 +6,12 @@ import os
 import time
 from collections.abc import Callable
 
+from runner.distributed.context import Team
 from runner.errors import Interrupted
-from runner.record.lock import is_locked
+from runner.rundir.lock import is_locked
 from runner.sweep.leaderboard import Leaderboard, read_run
 from runner.sweep.plans import Plan
 from runner.sweep.trials import Outcome, Trial
-from runner.train.team import Team
 
 log = logging.getLogger(__name__)
 

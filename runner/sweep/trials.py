@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from runner.config import Job
+from runner.distributed.world import World
 from runner.errors import Interrupted, RunError, TeamError, UsageError
-from runner.ranks import World
-from runner.record.lock import RunLocked
+from runner.rundir.lock import RunLocked
 
 Result: TypeAlias = dict[str, Any]
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from runner.errors import Interrupted
 from runner.imports import find_users_modules
-from runner.record.lock import RunLock, RunLocked, is_locked
+from runner.rundir.lock import RunLock, RunLocked, is_locked
 from runner.sweep.sweep import PATIENCE_SECONDS
 from runner.sweep.trials import Outcome, Result, Trial, carry_out
 

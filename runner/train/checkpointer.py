@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.distributed.context import Team
 from runner.errors import Diverged
-from runner.record.directory import RunDirectory
-from runner.record.files import writing
+from runner.rundir.directory import RunDirectory
+from runner.rundir.json_files import writing
 from runner.seeds import derive_seed
 from runner.state.checkpoints import Checkpoints
 from runner.state.manager import StateManager
@@ -17,7 +18,6 @@ from runner.state.rng import RandomState, seed_all
 from runner.state.saver import BackgroundSaver
 from runner.state.weights import save_weights
 from runner.train.reporter import Reporter
-from runner.train.team import Team
 
 
 class RankRngs:

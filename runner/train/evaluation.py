@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.loader import Loader
+from runner.distributed.context import Team
 from runner.errors import UsageError
 from runner.state.rng import RandomState, rngs_kept, seed_all
 from runner.task import Figure, Task
+from runner.train.ddp import share
 from runner.train.meter import Means, fetched
-from runner.train.parallel import share
-from runner.train.stepper import as_loss, readings_of
-from runner.train.team import Team
+from runner.train.step import as_loss, readings_of
 
 
 @dataclass

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from runner.distributed.context import Team
 from runner.errors import Diverged
-from runner.train.team import Team
 
 CAPACITY = 1000
 """The most steps whose readings wait on the device."""

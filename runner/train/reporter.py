@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from runner.data.loader import Loader
-from runner.record.directory import RESULT_FORMAT, RunDirectory
-from runner.record.files import strict
-from runner.record.history import History
+from runner.distributed.context import Team
+from runner.loggers.console import Display
+from runner.loggers.history import History
+from runner.progress import Progress
+from runner.rundir.directory import RESULT_FORMAT, RunDirectory
+from runner.rundir.json_files import strict
 from runner.task import Figure
-from runner.train.display import Display
-from runner.train.progress import Progress
-from runner.train.team import Team
 
 
 class Reporter:

@@ -9,14 +9,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner.data.loader import Loader, Update
+from runner.progress import Progress
 from runner.schedule.scheduler import Event, Scheduler
 from runner.state.manager import StateManager
 from runner.state.rng import rngs_kept
+from runner.train.callbacks import Events
 from runner.train.checkpointer import Checkpointer
-from runner.train.control import Control
-from runner.train.events import Events
 from runner.train.meter import Meter, Reading
-from runner.train.progress import Progress
+from runner.train.policy import Control
 from runner.train.reporter import Reporter
 from runner.train.validation import Validation
 

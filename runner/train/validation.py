@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from runner.data.loader import Loader
 from runner.errors import UsageError, suggest
+from runner.progress import Progress
 from runner.task import Figure
-from runner.train.average import Average
+from runner.train.ema import Average
 from runner.train.evaluation import Evaluator
-from runner.train.progress import Progress
 
 _FIGURES_EVERY = 1000
 """Figures are drawn at the first validation after each such number of steps, and at the last."""

@@ -8,7 +8,7 @@ import yaml
 
 import runner
 from runner.cli.composing import Composer
-from runner.record.identity import run_id
+from runner.rundir.identity import run_id
 
 WEIGHTS = "[1,1,1,1,1,1,1,1,1,9]"
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import runner
-from runner.train import team
+from runner.distributed import context
 
 RANK = int(os.environ.get("RANK", 0))
 
@@ -168,11 +168,11 @@ class Fault:
         run.checkpointer.saver.checkpoints.save = refuse
 
     def hasty_error(self, run):
-        team.GRACE_SECONDS = 1
+        context.GRACE_SECONDS = 1
         self.error(run)
 
     def freeze(self, run):
-        team.GRACE_SECONDS = 1
+        context.GRACE_SECONDS = 1
         time.sleep(3600)
 
 
@@ -183,7 +183,7 @@ class Dawdle:
     """
 
     def on_end(self, run):
-        team.GRACE_SECONDS = 0.1
+        context.GRACE_SECONDS = 0.1
         for group in dist.group.WORLD, run.control.team._hosts:
             group.set_timeout(timedelta(seconds=3))
         if run.rank == 0:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from runner.record.provenance import read_attempts
+from runner.rundir.provenance import read_attempts
 from runner.state.checkpoints import Checkpoints
 from tests.distributed.cases import BASE, MLP, SUBJECTS, TRAIN, run_cases, write_data
 from tests.runs import assert_same_run, history, result, weights

@@ -9,7 +9,7 @@ import torch
 
 import runner
 from runner.cli.composing import Composer
-from runner.record.identity import run_id
+from runner.rundir.identity import run_id
 from runner.state.checkpoints import Checkpoints
 from runner.state.manifest import FORMAT
 from scripts.crash_test import CONFIGS

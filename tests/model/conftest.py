@@ -7,8 +7,8 @@ import torch
 from omegaconf import OmegaConf
 
 from runner.data.loader import Loader
-from runner.data.options import parse_data
-from runner.data.sources import load_data
+from runner.datasets.options import parse_data
+from runner.datasets.registry import load_data
 from runner.model.model import build_model
 from runner.model.stored import describe
 from runner.model.supervised import Supervised

@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from runner.data.layout import PAD, Input, Target
-from runner.data.options import parse_data
 from runner.data.schema import Schema
-from runner.data.sources import load_data
+from runner.datasets.options import parse_data
+from runner.datasets.registry import load_data
 from runner.errors import UsageError
+from runner.model.dry_run import stand_in
 from runner.model.model import build_model
 from runner.model.supervised import Supervised
-from runner.model.trial import stand_in
 from runner.spec import registry
 
 DIGITS = {"kind": "digits"}

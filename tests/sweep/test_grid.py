@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from runner.experiment import loading
+from runner.datasets import cache
 from tests.runs import ENV, assert_same_run, wait_until
 from tests.sweep.sweeps import FINISHED, assert_same_runs, dying_at_write, ended, runs, starts, states
 
@@ -27,8 +27,8 @@ def test_a_trial_is_the_run_that_its_config_gives_alone(cli, small):
 
 
 def test_a_wider_grid_runs_only_what_is_new_and_reads_its_data_once(cli, small, monkeypatch):
-    reads, real = [], loading.load_data
-    monkeypatch.setattr(loading, "load_data", lambda *given, **named: reads.append(1) or real(*given, **named))
+    reads, real = [], cache.load_data
+    monkeypatch.setattr(cache, "load_data", lambda *given, **named: reads.append(1) or real(*given, **named))
     cli(*small, "seed=0,1")
     assert cli(*small, "seed=range(3)").out.count("finished  8") == 3
     assert [each["tag"] for each in starts()] == [0, 1, 2]

@@ -10,10 +10,10 @@ import pytest
 
 import runner
 from runner.errors import UsageError
-from runner.record.directory import RunDirectory
-from runner.record.identity import run_id
-from runner.record.lock import RunLock
-from runner.record.provenance import record_attempt
+from runner.rundir.directory import RunDirectory
+from runner.rundir.identity import run_id
+from runner.rundir.lock import RunLock
+from runner.rundir.provenance import record_attempt
 from runner.sweep.leaderboard import list_runs, read_runs
 
 KEYS = {"lr": "optimizer.lr", "width": "model.width", "model": "model", "seed": "seed", "target": "data.target"}

@@ -1,0 +1,1 @@
+"""The built-in kinds of data: from the user's files to fitted and encoded splits."""

@@ -1,0 +1,1 @@
+"""Data that is one array of inputs and one of targets."""

@@ -1,0 +1,190 @@
+"""`data=arrays`: finding inputs and targets in NumPy files, and in the arrays that a caller wants predicted."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.data.layout import Split
+from runner.data.schema import PARTS, Data, Schema, listing
+from runner.datasets.arrays.examples import Examples, encode_examples, is_image, load_examples
+from runner.datasets.arrays.memory_map import open_arrays
+from runner.datasets.labels import Answers, Labels, are_codes
+from runner.datasets.options import ArraysOptions, DataOptions
+from runner.errors import UsageError, suggest
+
+_NAMES = {
+    "input": ("x", "input", "inputs", "image", "images", "features", "data", "arr_0"),
+    "target": ("y", "target", "targets", "label", "labels", "class", "digit", "arr_1"),
+}
+_PART_NAMES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
+
+
+def load(options: ArraysOptions, schema: Schema | None, parent: Schema | None) -> Data:
+    notes: list[str] = []
+    main = open_arrays(options.path, "data.path")
+    pairs = {}
+    for part in PARTS:
+        prefix = "" if part == "train" else f"{part}_"
+        path, target_path = getattr(options, f"{prefix}path"), getattr(options, f"{prefix}target_path")
+        arrays = open_arrays(path, f"data.{prefix}path") if path and prefix else main
+        if not path and _name(main, "input", options.input, part, marked=True) is None:
+            continue
+        where, marked = path or f"{options.path} ({part})", not path
+        targets = open_arrays(target_path, f"data.{prefix}target_path") if target_path else arrays
+        if "" in targets and not target_path:
+            raise UsageError(f"data.{prefix}target_path: {path} holds only inputs. Name the .npy file of targets.")
+        names = (
+            _need(arrays, "input", options.input, part, where, marked),
+            _need(targets, "target", options.target, part, target_path or where, marked and not target_path),
+        )
+        pairs[part] = where, arrays[names[0]], targets[names[1]]
+        if len(main) > 2 and arrays is targets is main:
+            notes.append(f"Of {options.path}'s arrays, {names[0]!r} and {names[1]!r} are read as the {part} rows.")
+    _, inputs, targets = pairs["train"]
+    kind = schema.target.kind if schema and schema.target else options.target_type or _target_type(targets)
+    found = {part: _examples(*pair, kind) for part, pair in pairs.items()}
+    shape = inputs.shape[1:]
+    return load_examples(
+        found,
+        options.split,
+        options.augment,
+        schema,
+        parent,
+        notes,
+        input_type=options.input_type or ("image" if is_image(shape) else "vector" if len(shape) < 2 else "raw"),
+        target_name=options.target or "target",
+        raw_target=kind in ("raw", "tensor"),
+    )
+
+
+def read(source: Any, schema: Schema, options: DataOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
+    """Rows from a NumPy file, a table with a column for each number, or Python."""
+    assert schema.target is not None
+    given = (options.input, options.target) if isinstance(options, ArraysOptions) else (None, None)
+    shape, where, own, targets = schema.inputs[0].shape, str(source), None, None
+    if not isinstance(source, str | os.PathLike):
+        where, inputs = "The rows", as_array(source, shape)
+    elif where.lower().endswith((".npy", ".npz")):
+        arrays = open_arrays(where, "FILE")
+        inputs = arrays[_need(arrays, "input", given[0], "test", where)]
+        if labelled and "" in arrays:
+            raise UsageError(f"{where} holds no targets. To evaluate, give an .npz file with inputs and targets.")
+        targets = arrays[_need(arrays, "target", given[1], "test", where)] if labelled else None
+    else:
+        inputs, targets, own = _from_table(where, math.prod(shape), schema.target.name, labelled)
+    return encode_examples(_examples(where, inputs, targets, schema.target.kind), schema, warnings), own
+
+
+def as_array(rows: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Python rows as one array. A lone example of `shape` is one row."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            name = _name(value, "input", None, "test")
+            return plain(list(value.values()) if name is None else value[name])
+        if isinstance(value, torch.Tensor):
+            return (value.float() if value.is_floating_point() else value).numpy(force=True)
+        return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+    try:
+        array = np.asarray(plain(rows))
+    except ValueError as error:
+        raise UsageError(f"The rows differ in shape. Each must be {list(shape)}.") from error
+    return array[None] if array.size == math.prod(shape) and array.shape[:1] != (1,) else array
+
+
+def _name(arrays: Mapping[str, Any], role: str, given: str | None, part: str, marked: bool = False) -> str | None:
+    """The array for a role, such as x_test or else x. `marked` insists on the part's name in it."""
+    wanted, mark = "|".join([re.escape(given)] if given else _NAMES[role]), _PART_NAMES[part]
+    if given and part != "train" and "train" in given:
+        wanted += "|" + re.escape(given).replace("train", f"(?:{mark})")
+        if found := [name for name in arrays if name != given and re.fullmatch(wanted, name)]:
+            return found[0]
+    patterns = [f"(?:{wanted})_?(?:{mark})|(?:{mark})_?(?:{wanted})"] + ([] if marked else [f"{wanted}|"])
+    return next((name for each in patterns for name in arrays if re.fullmatch(each, str(name), re.IGNORECASE)), None)
+
+
+def _need(arrays: Mapping[str, Any], role: str, given: str | None, part: str, where: str, marked: bool = False) -> str:
+    name = _name(arrays, role, given, part, marked)
+    if name is not None:
+        return name
+    if given:
+        raise UsageError(f"data.{role}: {where} has no array {given!r}. {suggest(given, arrays)}")
+    raise UsageError(f"data.{role}: cannot tell which array of {where} is the {role}. Name one: {listing([*arrays])}.")
+
+
+def _target_type(targets: Any) -> str:
+    if targets.dtype.kind not in "iuf":
+        return "category" if math.prod(targets.shape[1:]) == 1 else "raw"
+    if math.prod(targets.shape[1:]) > 1:
+        return "raw" if len(targets.shape) > 2 else "category" if _is_one_hot(targets[:]) else "number"
+    values = targets[:].reshape(-1)
+    # Integers that run from 0 or 1 without a gap are class numbers, however many, if each comes up again and again.
+    if targets.dtype.kind != "f" and len(values):
+        distinct, counts = np.unique(values, return_counts=True)
+        if (
+            distinct[0] in (0, 1)
+            and distinct[-1] - distinct[0] < len(distinct)
+            and counts.min() >= counts.mean() / 2 > 1
+        ):
+            return "category"
+    return "category" if are_codes(values) else "number"
+
+
+def _is_one_hot(values: np.ndarray) -> bool:
+    return values.ndim == 2 and bool(((values == 0) | (values == 1)).all() and (values.sum(1) == 1).all())
+
+
+def _examples(where: str, inputs: Any, targets: Any, kind: str) -> Examples:
+    if not inputs.shape or not all(inputs.shape) or inputs.dtype.kind not in "biuf":
+        raise UsageError(f"{where}: expected rows of numbers, but got {inputs.dtype} of shape {list(inputs.shape)}.")
+    if targets is None:
+        return Examples(where, inputs)
+    if targets.shape[:1] != inputs.shape[:1]:
+        raise UsageError(f"{where}: has {inputs.shape[0]:,} rows of inputs, but targets of shape {[*targets.shape]}.")
+    if kind != "category" and targets.dtype.kind not in "biuf":
+        raise UsageError(f"data.target_type: the targets of {where} are {targets.dtype}, which must be a category.")
+    return Examples(where, inputs, targets if kind in ("raw", "tensor") else _answers(where, targets[:], kind))
+
+
+def _answers(where: str, values: np.ndarray, kind: str) -> Answers:
+    values = values.reshape(len(values), -1)
+    if values.dtype.kind == "f" and len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
+        raise UsageError(
+            f"{where}: {len(bad):,} targets are NaN or infinite, first in row {bad[0]}. Remove those rows."
+        )
+    if kind == "number":
+        return values
+    if values.shape[1] > 1 and not _is_one_hot(values):
+        raise UsageError(f"data.target_type: a category is one value a row, or one-hot, but not so in {where}.")
+    return Labels.of(values.argmax(1) if values.shape[1] > 1 else values)
+
+
+def _from_table(path: str, width: int, target: str, labelled: bool) -> tuple[np.ndarray, np.ndarray | None, Any]:
+    from runner.datasets.readers.options import ReadOptions
+    from runner.datasets.readers.table import read_table
+    from runner.datasets.readers.values import to_numbers
+
+    table = read_table(path, ReadOptions(), as_text=True, where="FILE")
+    names: Sequence[str] = table.arrow.column_names
+    label = next((name for name in names if name.lower() in (target.lower(), *_NAMES["target"])), None)
+    inputs = [name for name in names if len(names) == width or (name != label and name.lower() != "id")]
+    if label is None and len(inputs) == width + 1 and not table.has_header:
+        label = inputs.pop()
+    if len(inputs) != width or (labelled and (label is None or label in inputs)):
+        raise UsageError(
+            f"{path} has {len(names)} columns. Expected {width} columns of numbers, "
+            f"{'and' if labelled else 'perhaps with'} one named {target!r}."
+        )
+    numbers = np.stack([np.asarray(to_numbers(table, name)) for name in inputs], axis=1)
+    if not labelled or label is None:
+        return numbers, None, table.arrow
+    try:
+        return numbers, np.asarray(to_numbers(table, label)), table.arrow
+    except UsageError:
+        return numbers, table.arrow[label].to_numpy().astype(str), table.arrow

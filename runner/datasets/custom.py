@@ -1,0 +1,243 @@
+"""`data=custom`: the user's own datasets, probed for what their batches hold."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset, Subset, default_collate
+
+from runner.data.layout import UNSEEN, Input, Split, Target
+from runner.data.schema import PARTS, TARGET, Column, Data, Schema, listing
+from runner.data.workers import host_rngs_kept, seed_host
+from runner.datasets.arrays.memory_map import open_arrays
+from runner.datasets.labels import MOST_LABELS, Labels, fit_target
+from runner.datasets.options import CustomOptions
+from runner.datasets.splits import sample, split_rows
+from runner.errors import UsageError, suggest
+from runner.imports import bind, instantiate
+from runner.seeds import derive_seed
+from runner.task import Batch
+
+_PROBE = 8
+_SCAN = 2_000
+"""The examples that are read for the mean of a number, or for a stream's labels."""
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Whatever a user's code draws in here is the same each time, and unseen by training."""
+    with host_rngs_kept():
+        seed_host(derive_seed("dataset", seed))
+        yield
+
+
+@dataclass(frozen=True)
+class Collate:
+    """Examples to a batch by name, with the target as layout.py has it."""
+
+    function: Callable[[list[Any]], Any] | None
+    target: Target | None = None
+
+    def __call__(self, examples: list[Any]) -> Batch:
+        try:
+            batch = _named((self.function or default_collate)(examples))
+        except (RuntimeError, TypeError, KeyError) as error:
+            if self.function:
+                raise
+            raise UsageError(f"data.collate: these examples need a function to batch them: {error}") from error
+        if not self.function:  # Python's and NumPy's floats are doubles, which no layer takes.
+            batch = {k: v.float() if getattr(v, "dtype", None) is torch.float64 else v for k, v in batch.items()}
+        if self.target and self.target.key in batch:
+            batch[self.target.key] = _encode(self.target, batch[self.target.key])
+        return batch
+
+
+def load(options: CustomOptions, schema: Schema | None, parent: Schema | None) -> Data:
+    notes: list[str] = []
+    sets = {part: _construct(options, part) for part in PARTS if getattr(options, part)}
+    whole = sets["train"]
+    with seeded(options.split.seed):
+        collate = Collate(_function(options))
+        if _is_stream(whole):
+            # A second instance is probed, so that the one to train on stays at its start.
+            spare = list(itertools.islice(_construct(options, "train"), _PROBE if schema else _SCAN))
+            examples, rows, known = spare, np.arange(len(spare)), None
+        else:
+            examples, known = whole, _listed_labels(whole)
+            parts = split_rows(len(whole), options.split, notes, sets, strata=known.codes if known else None)
+            sets |= {part: Subset(whole, rows.tolist()) for part, rows in parts.items() if len(parts) > 1}
+            rows = parts["train"]
+        if not (probe := [examples[row] for row in rows[:_PROBE].tolist()]):
+            raise UsageError(f"data.train: {type(whole).__name__} gives no examples.")
+        if schema is None:
+            batch = collate(probe)
+            key = _target_key(batch, options)
+            target = key and _fit_target(key, batch[key], examples, rows, whole, collate, options, parent, notes)
+            schema = _schema(batch, target or None)
+    splits = {part: Split(dataset, replace(collate, target=schema.target)) for part, dataset in sets.items()}
+    return Data(schema, splits["train"], splits.get("val"), splits.get("test"), notes, probe=probe)
+
+
+def read(source: Any, schema: Schema, options: CustomOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
+    """Examples from Python, or from a NumPy file with an array for each key."""
+    collate = Collate(_function(options), schema.target)
+    keys = [each.key for each in schema.inputs] + ([schema.target.key] if labelled and schema.target else [])
+    if isinstance(source, str | os.PathLike):
+        source = {name or keys[0]: array[:].copy() for name, array in open_arrays(str(source), "FILE").items()}
+        collate = Collate(None, schema.target)
+    if isinstance(source, Mapping):
+        source = [dict(zip(source, values, strict=True)) for values in zip(*source.values(), strict=True)]
+    if not len(source):
+        raise UsageError("There are no rows to read.")
+    if not collate.function:
+        examples = (source[row] for row in range(len(source)))
+        source = [_select(each, keys, row) for row, each in enumerate(examples)]
+    return Split(source, collate), None
+
+
+def _select(example: Any, keys: Sequence[str], row: int) -> Batch:
+    """What the model reads of an example. One that is no dict or tuple is its only input."""
+    named = _named(example) if isinstance(example, Mapping | tuple) else {keys[0]: example}
+    for key in keys:
+        if key not in named:
+            raise UsageError(f"Row {row} has no {key!r}. {suggest(key, named)}")
+    return {
+        key: torch.as_tensor(value) if key in keys and isinstance(value, list) else value
+        for key, value in named.items()
+    }
+
+
+def _function(options: CustomOptions) -> Any:
+    return bind(options.collate, "data.collate", 1) if options.collate else None
+
+
+def _construct(options: CustomOptions, part: str) -> Any:
+    with seeded(derive_seed(part, options.split.seed)):
+        dataset = instantiate(getattr(options, part), f"data.{part}")
+    name = type(dataset).__name__
+    if not _is_stream(dataset):
+        if not len(dataset):
+            raise UsageError(f"data.{part}: {name} has no examples.")
+    elif not hasattr(dataset, "__iter__"):
+        raise UsageError(f"data.{part}: {name} is no dataset. It needs __len__ and __getitem__, or __iter__.")
+    elif part == "train" and not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
+        raise UsageError(
+            f"data.train: the iterable {name} needs state_dict and load_state_dict, so that it can resume."
+        )
+    return dataset
+
+
+def _is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
+
+
+def _named(value: Any) -> Batch:
+    """An example or a batch, with a name for each of its parts."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    if not isinstance(value, tuple | list):
+        return {"input": value}
+    if len(value) not in (1, 2):
+        raise UsageError(f"data.train: an example has {len(value)} parts. Return (input, target), or a dict of names.")
+    inputs = dict(value[0]) if isinstance(value[0], Mapping) else {"input": value[0]}
+    return inputs | dict(zip([TARGET], value[1:], strict=False))
+
+
+def _listed_labels(dataset: Any) -> Labels | None:
+    """The labels that a dataset lists by torchvision's convention, which lets its split be stratified."""
+    listed = getattr(dataset, "targets", None)
+    if not isinstance(listed, list | np.ndarray | Tensor) or len(listed) != len(dataset) or np.ndim(listed[0]):
+        return None
+    values = np.asarray(listed)
+    return Labels.of(values) if values.dtype.kind in "iu" else None
+
+
+def _target_key(batch: Batch, options: CustomOptions) -> str | None:
+    if options.target is not None and options.target not in batch:
+        raise UsageError(f"data.target: the examples have no key {options.target!r}. {suggest(options.target, batch)}")
+    return options.target or next((key for key in (TARGET, "label", "labels") if key in batch), None)
+
+
+def _fit_target(
+    key: str,
+    first: Any,
+    examples: Any,
+    rows: np.ndarray,
+    dataset: Any,
+    collate: Collate,
+    options: CustomOptions,
+    parent: Schema | None,
+    notes: list[str],
+) -> Target:
+    def scan(rows: np.ndarray) -> np.ndarray:
+        chunks = (rows[at : at + 64].tolist() for at in range(0, len(rows), 64))
+        return np.concatenate([np.asarray(collate([examples[row] for row in chunk])[key]) for chunk in chunks])
+
+    worded = isinstance(first, list | tuple) and isinstance(first[0], str)
+    kind = options.target_type or ("category" if worded else _target_type(first, options.classes is not None))
+    if kind == "raw":
+        return Target(key, key, "tensor")
+    if kind == "number":
+        return replace(fit_target(key, scan(sample(rows, _SCAN)), parent, notes), key=key)
+    classes = options.classes or getattr(dataset, "classes", None)
+    classes = list(range(classes) if isinstance(classes, int) else () if classes is None else classes)
+    values = scan(sample(rows, _SCAN) if classes else rows).reshape(-1)
+    if _is_stream(dataset) and not classes:
+        notes.append(f"The classes are those of the stream's first {len(rows):,} examples. data.classes sets them.")
+    if worded and not classes:
+        return replace(fit_target(key, Labels.of(values), parent, notes), key=key)
+    if not classes and not 0 <= values.min() <= values.max() < MOST_LABELS:
+        raise UsageError(
+            f"data.target_type: {key!r} runs from {values.min()} to {values.max()}, but classes are numbered from 0. "
+            "Renumber them, or set this to number or raw."
+        )
+    target = Target(key, key, "category", tuple(map(str, classes or range(max(int(values.max()) + 1, 2)))))
+    codes = _encode(target, values.tolist()).numpy()
+    if len(outside := np.unique(values[codes == UNSEEN])):
+        raise UsageError(
+            f"data.classes: there are {len(classes)} classes, numbered from 0, but training examples have the label "
+            f"{listing([str(label) for label in outside])}. Correct the classes, or the labels."
+        )
+    return replace(target, counts=tuple(np.bincount(codes, minlength=len(target.labels)).tolist()))
+
+
+def _target_type(values: Any, has_classes: bool) -> str:
+    if not isinstance(values, Tensor) or values.ndim > 2:
+        return "raw"
+    if values[0].numel() == 1:
+        return "number" if values.is_floating_point() and not has_classes else "category"
+    # Token ids, and rows of zeros and ones, are for a loss of the user's choice.
+    return "number" if values.is_floating_point() and not ((values == 0) | (values == 1)).all() else "raw"
+
+
+def _encode(target: Target, values: Any) -> Any:
+    if target.kind == "number":
+        numbers = torch.as_tensor(values).double().reshape(len(values), -1)
+        return ((numbers - numbers.new_tensor(target.center)) / numbers.new_tensor(target.scale)).float()
+    if target.kind != "category":
+        return values
+    if isinstance(values[0], str):
+        known = {label: code for code, label in enumerate(target.labels)}
+        return torch.tensor([known.get(value, UNSEEN) for value in values])
+    codes = torch.as_tensor(values).long().reshape(-1)
+    return codes.masked_fill((codes < 0) | (codes >= len(target.labels)), UNSEEN)
+
+
+def _schema(batch: Batch, target: Target | None) -> Schema:
+    inputs, columns = [], []
+    for key, value in batch.items():
+        if target and key == target.key:
+            continue
+        if isinstance(value, Tensor):
+            inputs.append(Input(key, "tensor", tuple(value.shape[1:]), dtype=str(value.dtype).removeprefix("torch.")))
+        detail = f"{value.dtype} {list(value.shape[1:])}" if isinstance(value, Tensor) else type(value).__name__
+        columns.append(Column(key, "raw", detail.removeprefix("torch.")))
+    return Schema(tuple(inputs), target, tuple(columns))

@@ -1,0 +1,198 @@
+"""The config group `data`, validated. Imports nothing heavy, since a finished run's rerun reads it too."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeAlias
+
+from runner import imports, typed
+from runner.datasets.readers.options import Encoding, ReadOptions
+from runner.errors import UsageError, suggest
+from runner.typed import Count, Fraction, Natural, Rule
+
+COLUMN_TYPES = ("number", "category", "boolean", "date", "text", "vector", "image", "raw")
+
+ColumnName: TypeAlias = str | int
+"""A name, or a position: 0 is the first column and -1 the last."""
+Side = Annotated[int, Rule("from 1 to 4096", lambda side: 1 <= side <= 4096)]
+Size = Side | Annotated[list[Side], Rule("[height, width]", lambda sides: len(sides) == 2)]
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    val: Fraction = 0.15
+    test: Fraction = 0.15
+    seed: int = 0
+    stratify: bool = True
+
+    def __post_init__(self) -> None:
+        if self.val + self.test >= 1:
+            raise UsageError(f"data.split: val={self.val} and test={self.test} leave no rows for training.")
+
+
+@dataclass(frozen=True)
+class TableSplitOptions(SplitOptions):
+    time: ColumnName | None = None
+    group: ColumnName | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.time is not None and self.group is not None:
+            raise UsageError("data.split: set time or group, not both.")
+
+
+@dataclass(frozen=True)
+class TextSplitOptions:
+    val: Fraction = 0.05
+    test: Fraction = 0.05
+    seed: int = 0  # has no effect on a split by position, but lets one override serve every source
+
+
+@dataclass(frozen=True)
+class AugmentOptions:
+    crop: Natural = 0
+    flip: bool = False
+
+
+@dataclass(frozen=True)
+class FieldOptions:
+    column: ColumnName
+    type: str
+
+
+@dataclass(frozen=True)
+class Relabel:
+    old: str | int | float | bool
+    new: str | int | float | bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options:
+    def paths(self) -> list[str]:
+        """The files and folders whose content decides the data."""
+        return [path for key, path in vars(self).items() if key.rpartition("_")[2] == "path" and path is not None]
+
+    def named_code(self) -> list[str]:
+        """The dotted names of the user's code that loading this data runs."""
+        return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class DigitsOptions(_Options):
+    kind: Literal["digits"] = "digits"
+    split: SplitOptions = SplitOptions()
+    augment: AugmentOptions = AugmentOptions()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions(_Options):
+    kind: Literal["table"] = "table"
+    path: str
+    target: ColumnName
+    val_path: str | None = None
+    test_path: str | None = None
+    ignore: list[ColumnName] = field(default_factory=list)
+    fields: list[FieldOptions] = field(default_factory=list)
+    relabel: list[Relabel] = field(default_factory=list)
+    input_type: Literal["number"] | None = None
+    target_type: Literal["number", "category"] | None = None
+    size: Size | None = None
+    split: TableSplitOptions = TableSplitOptions()
+    read: ReadOptions = field(default_factory=ReadOptions)
+
+    def __post_init__(self) -> None:
+        for index, each in enumerate(self.fields):
+            if each.type not in COLUMN_TYPES and "." not in each.type:
+                hint = suggest(each.type, COLUMN_TYPES)
+                raise UsageError(f"data.fields[{index}].type: there is no type {each.type!r}. {hint}")
+
+    def named_code(self) -> list[str]:
+        return [each.type for each in self.fields if "." in each.type]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImagesOptions(_Options):
+    kind: Literal["images"] = "images"
+    path: str
+    val_path: str | None = None
+    test_path: str | None = None
+    size: Size | None = None
+    split: SplitOptions = SplitOptions()
+    augment: AugmentOptions = AugmentOptions()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArraysOptions(_Options):
+    kind: Literal["arrays"] = "arrays"
+    path: str
+    input: str | None = None
+    target: str | None = None
+    target_path: str | None = None
+    val_path: str | None = None
+    val_target_path: str | None = None
+    test_path: str | None = None
+    test_target_path: str | None = None
+    input_type: Literal["vector", "image", "raw"] | None = None
+    target_type: Literal["number", "category", "raw"] | None = None
+    split: SplitOptions = SplitOptions()
+    augment: AugmentOptions = AugmentOptions()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions(_Options):
+    kind: Literal["text"] = "text"
+    path: str
+    context: Count = 64
+    encoding: Encoding | None = None
+    split: TextSplitOptions = TextSplitOptions()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomOptions(_Options):
+    kind: Literal["custom"] = "custom"
+    train: dict[str, Any]
+    val: dict[str, Any] | None = None
+    test: dict[str, Any] | None = None
+    collate: dict[str, Any] | None = None
+    target: str | None = None
+    target_type: Literal["number", "category", "raw"] | None = None
+    classes: Count | list[str | int] | None = None
+    split: SplitOptions = SplitOptions()
+
+    def __post_init__(self) -> None:
+        for key in ("train", "val", "test", "collate"):
+            if (node := getattr(self, key)) is not None and "_target_" not in node:
+                raise UsageError(f"data.{key}: needs a _target_, the dotted name of a class or a function.")
+
+    def paths(self) -> list[str]:
+        """The datasets' arguments that are named as paths, and exist: `path` may also be a data set's name."""
+        return list(dict.fromkeys(path for node in (self.train, self.val, self.test) for path in _paths_in(node)))
+
+    def named_code(self) -> list[str]:
+        return list(imports.named_code([self.train, self.val, self.test, self.collate]))
+
+
+def _paths_in(node: Any, key: str = "") -> Iterator[str]:
+    if isinstance(node, Mapping | list):
+        for name, item in node.items() if isinstance(node, Mapping) else ((key, item) for item in node):
+            yield from _paths_in(item, str(name))
+    elif isinstance(node, str) and key.rpartition("_")[2] == "path" and os.path.exists(os.path.expanduser(node)):
+        yield node
+
+
+DataOptions: TypeAlias = DigitsOptions | TableOptions | ImagesOptions | ArraysOptions | TextOptions | CustomOptions
+
+_KINDS: dict[str, type[DataOptions]] = {
+    options.kind: options
+    for options in (DigitsOptions, TableOptions, ImagesOptions, ArraysOptions, TextOptions, CustomOptions)
+}
+
+
+def parse_data(raw: Any) -> DataOptions:
+    """Validate the `data` group. Without a `kind` it is a table, or custom if it names a dataset."""
+    if not isinstance(raw, Mapping):
+        raise UsageError(f"data: expected a mapping, but got {raw!r}. Choose a source with, say, data=table.")
+    kind = raw.get("kind", "custom" if "train" in raw else "table")
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise UsageError(f"data.kind: there is no kind {kind!r}. {suggest(kind, _KINDS)}")
+    return typed.parse(_KINDS[kind], raw, "data")

@@ -1,0 +1,331 @@
+"""CSV and its kin. Python looks at the first rows to learn the dialect, and Arrow parses the file."""
+
+import collections
+import csv
+import dataclasses
+import functools
+import io
+import itertools
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from runner.datasets.readers import grid
+from runner.datasets.readers.grid import Like, Row
+from runner.datasets.readers.values import VALUE_MARKS, Conventions, Table, stays_text
+from runner.errors import UsageError
+
+MAX_ROW_BYTES = 16 << 20
+
+_NONE = "\x1f"  # the delimiter of a file with one column
+_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
+_DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,17})(?:\.\d+)?(?:[eE][-+]?\d+)?")
+_PROVES_POINT = re.compile(r"-?(?:0\.\d+|\d+\.(?:\d\d?|\d{4,}))")
+
+
+@dataclasses.dataclass
+class Plan:
+    """What the first rows say about a file."""
+
+    delimiter: str
+    quote: str
+    width: int
+    frame: grid.Frame
+    first_line: int  # of the data
+    floats: list[int]  # the columns that Arrow may parse as it reads
+    open_rows: Callable[[], pa.NativeFile]
+
+
+def make_plan(data: bytes, table: Table, like: Like, as_text: Collection[str] | bool, on_disk: bool) -> Plan | None:
+    """Study UTF-8 text; None if it has no rows. If the file holds just these bytes, the plan does not keep them."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    if table.options.delimiter is None and [data[: _line_start(data, 2)].decode().strip()] in map(list, like):
+        table.options = dataclasses.replace(table.options, delimiter=_NONE)  # one text a line, commas and all
+    text, delimiter, quote = _prepare(data, table)
+    head = list(itertools.islice(_records(_head(text), delimiter, quote, table.path), grid.SAMPLE_ROWS))
+    lines, rows = [line for line, _ in head], [row for _, row in head]
+    width = _usual_width(rows)[0]
+    frame = grid.find_frame(rows, lines, width, table, like)
+    body = rows[frame.start :]
+    if not body:
+        return None
+    if frame.header:
+        if any(frame.header[width:]) or any(any(row[len(frame.header) :]) for row in body if len(row) == width):
+            width = len(frame.header)  # the rows are ragged, and the first of them will be named
+        frame.header = (frame.header + [""] * width)[:width]
+    names = frame.header or next((names for names in like if len(names) == width), [""] * width)
+    is_text = stays_text(names, as_text)
+    floats = [index for index in _float_columns(body, width, table) if not is_text[index]]
+    start, end = _line_start(text, lines[frame.start]), len(text)
+    while end > start + 1 and text[end - 1] in b"\n\x1a":
+        end -= 1
+    source = pa.OSFile(os.path.expanduser(table.path)) if on_disk and text is data else pa.BufferReader(text)
+    open_rows = functools.partial(source.get_stream, start, end - start)
+    return Plan(delimiter, quote, width, frame, lines[frame.start], floats, open_rows)
+
+
+def read_delimited(plan: Plan, reread: Callable[[], bytes], table: Table, like: Like) -> None:
+    """Fill `table`. `reread` gives the text again, so that a table need not keep it for the sake of a message."""
+    skipped: list[int] = []
+
+    def line_of(record: int) -> int:
+        if not plan.quote:
+            return plan.first_line + record
+        text = _prepare(reread(), dataclasses.replace(table, notes=[]))[0]
+        reader = _reader(text[_line_start(text, plan.first_line) :], plan.delimiter, plan.quote)
+        collections.deque(itertools.islice(reader, record), maxlen=0)
+        return plan.first_line + reader.line_num
+
+    def locate(row: int) -> str:
+        for record in sorted(skipped):
+            row += record <= row
+        return f"line {line_of(row)}"
+
+    table.locate = locate
+    arrow = _parse_regular(plan, table)
+    if arrow is None:
+        arrow, skipped = _parse_irregular(plan, table, line_of)
+    table.arrow = arrow
+    grid.finish(table, plan.frame, like)
+
+
+def _prepare(data: bytes, table: Table) -> tuple[bytes, str, str]:
+    """Text that Arrow can parse, with its lines where they were, and its delimiter and quote."""
+    options = table.options
+    if skip := options.skip_rows:
+        data = b"\n" * skip + data[_line_start(data, skip + 1) :]
+    delimiter = {"tab": "\t", r"\t": "\t"}.get(options.delimiter or "", options.delimiter)
+    if hint := re.match(rb'"?sep=([ -~\t])"?[,;\t]*(?=\n)', data):
+        delimiter, data = delimiter or hint[1].decode(), data[hint.end() :]
+    quote = '"' if options.quote is None else options.quote
+    delimiter = delimiter or ("\t" if options.format == "tsv" else _find_delimiter(_head(data), quote, table.path))
+    if delimiter == "whitespace":
+        delimiter = " "
+        data = re.sub(rb'("[^"\n]*")|( )[ \t]*', rb"\1\2", re.sub(rb"(?m)^ +| +$", b"", data.replace(b"\t", b" ")))
+    if delimiter not in (",", _NONE):
+        table.notes.append(f"Cells are separated by {_NAMES.get(delimiter, repr(delimiter))}.")
+    if not quote or quote.encode() not in data:
+        return data, delimiter, ""
+    if delimiter == "\t" and options.quote is None and _has_stray_quotes(data):
+        table.notes.append("Quotes are read as ordinary characters, as they don't enclose cells (data.read.quote).")
+        return data, delimiter, ""
+    return _mend_quotes(data, delimiter, quote, table), delimiter, quote
+
+
+def _head(data: bytes) -> bytes:
+    """Whole lines from the start: a quarter of a megabyte, or twenty lines if that is more."""
+    start = len(data) - len(data.lstrip(b"\n")) if data.startswith(b"\n") else 0
+    return data[: max(data.find(b"\n", start + (1 << 18)) + 1 or len(data), _line_start(data, start + 21))]
+
+
+def _line_start(data: bytes, line: int) -> int:
+    offset = 0
+    for _ in range(min(line - 1, len(data))):
+        offset = data.find(b"\n", offset) + 1 or len(data)
+    return offset
+
+
+def _reader(data: bytes, delimiter: str, quote: str) -> Any:
+    lines = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="\n")
+    return csv.reader(lines, delimiter=delimiter, quotechar=quote or None, quoting=0 if quote else csv.QUOTE_NONE)
+
+
+def _records(data: bytes, delimiter: str, quote: str, path: str) -> Iterator[tuple[int, Row]]:
+    """Each row with the line that it starts at. An empty line is a row of no cells."""
+    reader = _reader(data, delimiter, quote)
+    line = 1
+    try:
+        for row in reader:
+            yield line, grid.trim(row)
+            line = reader.line_num + 1
+    except csv.Error:
+        raise _too_long(f"{path}, line {line}") from None
+
+
+def _too_long(place: str) -> UsageError:
+    return UsageError(f"{place}: a row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. Shorten or split it.")
+
+
+def _usual_width(rows: list[Row]) -> tuple[int, float]:
+    """The commonest number of cells, and the share of the rows that have it."""
+    rows = [row for row in rows if any(row)]
+    counts = collections.Counter(map(len, [row for row in rows if not grid.is_comment(row)] or rows))
+    # In a short file, the lines of a title can outnumber the rows.
+    width = max(
+        counts, key=lambda width: (counts[width] * (3 if width > 1 and counts[width] > 1 else 1), width), default=1
+    )
+    return width, counts[width] / max(1, counts.total())
+
+
+def _find_delimiter(head: bytes, quote: str, path: str) -> str:
+    shares: dict[str, float] = {}
+    for delimiter in "\t;|,":  # a tie goes to the one that is rarer inside cells
+        if delimiter.encode() not in head:
+            continue
+        spaced = re.sub(re.escape(delimiter).encode() + b' +"', delimiter.encode() + b'"', head)
+        for quoting in {quote, ""} if delimiter == "\t" else {quote}:
+            rows = [row for _, row in itertools.islice(_records(spaced, delimiter, quoting, path), 300) if any(row)]
+            width, share = _usual_width(rows)
+            if width > 1 and (share > 0.5 or len(rows[0]) > 1 or len(rows[-1]) == len(rows[-2]) == width):
+                shares[delimiter] = max(share, shares.get(delimiter, 0))
+    lines = [line for line in head.decode().split("\n") if line.strip() and not line.startswith("#")][:300]
+    if shares and not re.match(r" *[-\d.]+  +[-\d.]+\s", lines[-1] if lines else ""):  # aligned, with a tab somewhere
+        decimals = (
+            len(lines) > 1 and "," not in lines[0] and all(re.fullmatch(r"-?[\d.]+(,\d+)?", x) for x in lines[1:])
+        )
+        return _NONE if decimals else max(shares, key=lambda delimiter: shares[delimiter])
+    rows = [re.findall(r'"[^"]*"|\S+', line) for line in lines]
+    width, share = _usual_width(rows)
+    aligned = width > 1 and share > 0.9 and len(rows[0]) == width
+    return "whitespace" if aligned and sum(map(grid.is_value, rows[-1])) >= width / 2 else _NONE
+
+
+def _quoting(delimiter: str, quote: str) -> tuple[bytes, bytes, re.Pattern[bytes]]:
+    """Patterns for the characters that end a cell, for a quoted cell, and for text as far as its quotes are sound."""
+    edge, q = re.escape(delimiter) + r"\n", re.escape(quote)
+    cell = rf"{q}[^{q}]*+(?:{q}{q}[^{q}]*+)*+{q}"
+    inside = rf"(?<=[^{edge}])(?<![{edge}] ){q}"  # as in 5" disk
+    sound = rf"(?:[^{q}]*+(?:(?<![^{edge}]){cell}(?![^{edge}])|{inside}))*+[^{q}]*+"
+    return edge.encode(), cell.encode(), re.compile(sound.encode())
+
+
+def _quotes_pair_up(data: bytes, delimiter: str, quote: str) -> bool:
+    """Whether quotes open and close cells in turn: the usual case, checked far quicker than a pattern can."""
+    text, is_edge = np.frombuffer(data, np.uint8), np.isin(np.arange(256), list(f"{delimiter}{quote}\n".encode()))
+    count = 0
+    for start in range(0, len(text), 1 << 18):
+        at = start + np.flatnonzero(text[start : start + (1 << 18)] == ord(quote))
+        before, after = at[count % 2 :: 2] - 1, at[1 - count % 2 :: 2] + 1
+        if not (is_edge[text.take(before, mode="clip")].all() and is_edge[text.take(after, mode="clip")].all()):
+            return False
+        count += len(at)
+    return count % 2 == 0
+
+
+def _has_stray_quotes(data: bytes) -> bool:
+    """Whether tab-separated text was written without quoting, so that a cell may just happen to start with a quote."""
+    if not _quoting("\t", '"')[2].fullmatch(data):
+        return True
+    # Two stray quotes can pair up by chance. Then they enclose whole rows, with their numbers in the same columns.
+    for span in re.finditer(rb'(?m)^[^\n"]*+"(?<![^\t\n]")[^"\n]*+\n[^"]*+"(?![^\t\n]).*', data):
+        shapes = {tuple(map(grid.is_value, line.split("\t"))) for line in span[0].decode().split("\n")}
+        if len(shapes) == 1 and len(shapes.pop()) > 1:
+            return True
+    return False
+
+
+def _mend_quotes(data: bytes, delimiter: str, quote: str, table: Table) -> bytes:
+    """Arrow would run an unclosed quote on to the next, rows and all, and drop the quotes of `"Hi" she said`."""
+    edge, cell, sound = _quoting(delimiter, quote)
+    if _quotes_pair_up(data, delimiter, quote) or sound.fullmatch(data):
+        return data
+    q = quote.encode()
+    if b"\\" + q in data and sound.fullmatch(
+        escaped := re.sub(rb"\\\\|\\" + re.escape(q), lambda m: b"\\" if m[0] == b"\\\\" else q + q, data)
+    ):
+        table.notes.append("A backslash before a quote is read as an escape.")
+        return escaped
+    if delimiter != " ":
+        data = re.sub(rb"(?<![^%s]) *+(%s) *+(?![^%s])" % (edge, cell, edge), rb"\1", data)
+    parts, done, rest_of_cell = [], 0, re.compile(rb"[^%s]*" % edge)
+    while (at := sound.match(data, done).end()) < len(data):  # type: ignore[union-attr]
+        text = rest_of_cell.match(data, at)[0]  # type: ignore[index]
+        start = at - (data[at - 1 : at] == b" " and delimiter != " ")
+        comment = data.startswith(b"#", data.rfind(b"\n", 0, at) + 1)
+        if text.count(q) % 2 and not comment:
+            line, shown = data.count(b"\n", 0, at) + 1, text[:40].decode(errors="ignore")
+            column = re.sub(cell, b"", data[data.rfind(b"\n", 0, at) + 1 : at]).count(delimiter.encode()) + 1
+            raise UsageError(
+                f"{table.path}, line {line}, column {column}: the quote that opens {shown!r} "
+                "is not closed at the end of a cell, so it could swallow the rows below. Close it, double any quote "
+                "inside the cell, or set data.read.quote='' if quotes are ordinary characters in this file."
+            )
+        parts += [data[done:start], q, text.replace(q, q + q), q]
+        done = at + len(text)
+    return b"".join([*parts, data[done:]])
+
+
+def _float_columns(rows: list[Row], width: int, table: Table) -> list[int]:
+    """The columns that Arrow may parse as it reads. Integers wait, since a 007 further down would lose its zeros."""
+    if table.options.decimal == "," or table.options.thousands == "." or "%" in (table.options.date_order or ""):
+        return []
+    marks = set(VALUE_MARKS)
+    columns = zip(*[row for row in rows[:200] if len(row) == width], strict=True)
+    return [
+        index
+        for index, cells in enumerate(columns)
+        if any(map(_PROVES_POINT.fullmatch, cells)) and all(cell in marks or _DECIMAL.fullmatch(cell) for cell in cells)
+    ]
+
+
+def _parse(plan: Plan, floats: list[int], marks: list[str], handler: Callable | None = None) -> pa.Table:
+    types = {str(index): pa.string() for index in range(plan.width)} | {str(index): pa.float64() for index in floats}
+    block = MAX_ROW_BYTES if handler else min(MAX_ROW_BYTES, max(1 << 20, plan.width << 13))
+    dialect = {"delimiter": plan.delimiter, "quote_char": plan.quote or False, "newlines_in_values": bool(plan.quote)}
+    return pyarrow.csv.read_csv(
+        plan.open_rows(),
+        # With threads, Arrow does not tell the handler which row it has.
+        pyarrow.csv.ReadOptions(column_names=list(types), block_size=block, use_threads=not handler),
+        pyarrow.csv.ParseOptions(ignore_empty_lines=False, invalid_row_handler=handler, **dialect),
+        pyarrow.csv.ConvertOptions(column_types=types, null_values=marks, check_utf8=False),
+    )
+
+
+def _parse_regular(plan: Plan, table: Table) -> pa.Table | None:
+    """The quick way, for a file that goes on as its first rows promise. None if it does not."""
+    marks = {pad + str(mark) for mark in [*VALUE_MARKS, *(table.options.missing or ())] for pad in ("", " ")}
+    try:
+        arrow = _parse(plan, plan.floats, list(marks))
+    except pa.ArrowInvalid:
+        return None
+    if plan.floats:
+        if len(grid.rows_equal(arrow, [""] * plan.width)):
+            return None  # a row of NA is data and a blank one is not, and only the text tells them apart
+        table.conventions = Conventions(decimal=".")
+    return arrow
+
+
+def _parse_irregular(plan: Plan, table: Table, line_of: Callable[[int], int]) -> tuple[pa.Table, list[int]]:
+    """All cells as strings, and the rows skipped. One of another width is an error unless it is plainly not data."""
+    skipped: dict[str, list[int]] = {"comment": [], "blank": [], "footer": []}
+    odd: dict[int, Row] = {}  # footers and ragged rows
+
+    def handle(row: pyarrow.csv.InvalidRow) -> str:
+        cells = next(_records(row.text.encode(), plan.delimiter, plan.quote, table.path))[1]
+        if not any(cells) or grid.is_comment(cells):
+            skipped["comment" if any(cells) else "blank"].append(row.number - 1)
+            return "skip"
+        odd[row.number - 1] = cells
+        remark = sum(map(bool, cells)) == 1 and " " in cells[0] and not grid.is_value(cells[0])
+        return "skip" if (remark or grid.is_total(cells)) and len(odd) < 20 else "error"
+
+    def ragged() -> UsageError:
+        cells = odd[min(odd)]
+        fix = "Quote any cell that holds the delimiter" if len(cells) > plan.width else "Complete or remove the row"
+        return UsageError(
+            f"{table.path}, line {line_of(min(odd))}, column {min(len(cells), plan.width) + 1}: expected {plan.width} "
+            f"cells, but the row has {len(cells)} ({grid.describe(cells)}). {fix}, or set data.read.delimiter or "
+            "data.read.skip_rows."
+        )
+
+    try:
+        arrow = _parse(plan, [], [], handle)
+    except pa.ArrowInvalid:
+        if odd:
+            raise ragged() from None
+        lines = plan.open_rows().read().split(b"\n")
+        raise _too_long(f"{table.path}, line {plan.first_line + lines.index(max(lines, key=len))}") from None
+    if odd:
+        below = arrow[min(odd) - sum(record < min(odd) for records in skipped.values() for record in records) :]
+        if len(grid.rows_equal(below, [""] * plan.width)) < len(below):
+            raise ragged()
+    skipped["footer"] = list(odd)
+    for what, records in skipped.items():
+        if records:
+            grid.note_skipped(table, what, len(records), f"line {line_of(records[0])}")
+    return arrow, [record for records in skipped.values() for record in records]

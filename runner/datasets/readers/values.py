@@ -1,0 +1,370 @@
+"""What a column holds: missing values, numbers, dates, booleans, lists of numbers or text."""
+
+import contextlib
+import dataclasses
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from runner.datasets.readers import dates, numbers
+from runner.datasets.readers.options import ReadOptions
+from runner.errors import UsageError
+
+# Among words, only marks that are never a real answer: "None" and "-" often are.
+TEXT_MARKS = ["NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "?", "<NA>", r"\N", "#N/A"]
+_MARKS = r"na n/a n.a. #n/a <na> nan -nan nat null (null) none nil missing \n ? . - -- --- " + "\u2013 \u2014 "
+_MARKS += "#div/0! #value! #ref! #name? #num! #null!"
+VALUE_MARKS = sorted(
+    {"", "NaN", "NaT", *(case(mark) for mark in _MARKS.split() for case in (str, str.upper, str.title))}
+)
+PADDING = " \t\n\r\0\x1a\xa0\u2009\u200b\u202f\u3000\ufeff"
+_BOOLEANS = pa.array(["true", "false"])
+_NARROW = (pa.int8(), pa.int16(), pa.int32())
+_SAMPLE = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class Conventions:
+    """What one file settled, for reading another that is too small to settle it. The fields suit JSON."""
+
+    decimal: str | None = None
+    date_order: str | None = None
+    na_is_code: Collection[str] = ()  # the columns in which NA is a value, such as Namibia
+
+
+@dataclasses.dataclass
+class Table:
+    arrow: pa.Table
+    path: str
+    locate: Callable[[int], str]  # a row's position in its file, such as "line 12"
+    has_header: bool = True
+    notes: list[str] = dataclasses.field(default_factory=list)
+    options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
+    conventions: Conventions = dataclasses.field(default_factory=Conventions)
+
+    def place(self, row: int, column: str) -> str:
+        """Where a cell is, for a message. It may read the file again."""
+        return f"{self.path}, {self.locate(row)}, column {column!r}"
+
+
+@dataclasses.dataclass
+class _Reading:
+    """A column read as numbers or as dates, with null for the cells that are not."""
+
+    values: pa.Array
+    proof: str | None = None  # the decimal mark or date order that the cells leave as the only one
+    doubt: int | None = None  # else the first row whose value depends on it
+    mixed: bool = False  # some cells prove one mark or order, and some the other
+    units: Collection[str] = ()
+
+
+def to_numbers(table: Table, column: str) -> pa.Array:
+    """A column that must hold numbers, as float64 with null for missing values."""
+    cells = table.arrow[column]
+    if not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_boolean(cells.type)):
+        cells = _require(table, column, _blank(as_strings(cells), VALUE_MARKS + _marks(table)), "number")
+    return _finite(table, column, cells.cast(pa.float64(), safe=False)).combine_chunks()
+
+
+def to_dates(table: Table, column: str) -> pa.Array:
+    """A column that must hold dates, as microsecond timestamps with null for missing values."""
+    cells = table.arrow[column]
+    if not (pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type)):
+        strings = _blank(as_strings(cells), VALUE_MARKS + _marks(table))
+        if "%" not in (table.options.date_order or ""):
+            strings = pc.replace_substring_regex(strings, r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3")
+        cells = _require(table, column, strings, "date")
+    return cells.cast(dates.TIMESTAMP, safe=False).combine_chunks()
+
+
+def as_strings(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A column of any type as trimmed strings."""
+    if pa.types.is_timestamp(cells.type):
+        return pc.replace_substring_regex(cells.cast(pa.string()), r"( 00:00:00)?\.0+$| 00:00:00$", "")
+    if pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
+        texts = [
+            cell if cell is None else json.dumps(cell, ensure_ascii=False, default=str) for cell in cells.to_pylist()
+        ]
+        return pa.chunked_array([texts], pa.string())
+    cells = cells.cast(pa.string())
+    # Looking at the bytes is several times quicker than trimming a column that needs none.
+    return pc.utf8_trim(cells, PADDING) if any(map(_may_be_padded, cells.chunks)) else cells
+
+
+def tidy_name(name: str) -> str:
+    return unicodedata.normalize("NFC", re.sub(r"[\n\xa0]+", " ", name.strip(PADDING)))
+
+
+def stays_text(names: Sequence[str], as_text: Collection[str] | bool) -> list[bool]:
+    if isinstance(as_text, bool):
+        return [as_text] * len(names)
+    kept = {tidy_name(name).casefold() for name in as_text}
+    return [tidy_name(name).casefold() in kept or f"column_{index}" in kept for index, name in enumerate(names)]
+
+
+def type_columns(table: Table, as_text: Collection[str] | bool, fallback: Conventions | None) -> Table:
+    """Clean and type every column of a table, in place."""
+    names, columns = table.arrow.column_names, table.arrow.columns
+    table.arrow = pa.table({})  # so that each column of strings is freed as soon as it has its type
+    if as_text is True:
+        table.arrow = pa.table([as_strings(cells) for cells in columns], names)
+        return table
+    is_text = stays_text(names, as_text)
+    _settle_conventions(table, names, columns, is_text, fallback or Conventions())
+
+    def convert(index: int) -> list[str]:
+        own = dataclasses.replace(table, notes=[])  # so that the notes' order does not depend on the threads
+        columns[index] = _narrow(_typed(own, names[index], columns[index], is_text[index]))
+        return own.notes
+
+    with ThreadPoolExecutor(min(4, pa.cpu_count())) as pool:
+        table.notes += [note for notes in pool.map(convert, range(len(names))) for note in notes]
+    table.arrow = pa.table(columns, names)
+    pa.default_memory_pool().release_unused()  # Arrow would keep the strings' memory, which NumPy cannot use
+    return table
+
+
+def _settle_conventions(
+    table: Table, names: list[str], columns: list, is_text: list[bool], fallback: Conventions
+) -> None:
+    """Let the columns that prove a decimal mark or date order speak for those that don't."""
+    proofs: set[str | None] = {table.conventions.decimal}
+    codes = {name for name in names if name.casefold() in map(str.casefold, fallback.na_is_code)}
+    for name, cells, text in zip(names, columns, is_text, strict=True):
+        if not pa.types.is_string(cells.type):
+            continue
+        sample = _sample(_blank(as_strings(_sample(cells)), VALUE_MARKS))
+        if not len(sample) or pc.all(pc.ascii_is_decimal(sample)).as_py():
+            continue
+        if pc.all(pc.match_substring_regex(sample, "^[A-Z]{2}$")).as_py() and table.options.missing is None:
+            codes.add(name)
+        if not text and (kind := _kind(table, sample, share=0.9)):
+            proofs.add(_READERS[kind](table, sample).proof)
+    marks, orders = proofs & {".", ","}, proofs & {"dmy", "mdy"}
+    decimal = _stated_decimal(table.options) or (marks.pop() if len(marks) == 1 else fallback.decimal)
+    order = table.options.date_order or (orders.pop() if len(orders) == 1 else fallback.date_order)
+    table.conventions = Conventions(decimal, order, tuple(sorted(codes)))
+
+
+def _typed(table: Table, name: str, cells: pa.ChunkedArray, is_text: bool) -> pa.ChunkedArray:
+    if not (is_text or pa.types.is_string(cells.type)):
+        return _whole(_finite(table, name, cells))
+    strings = as_strings(cells)
+    if not is_text and (values := _infer(table, name, strings)) is not None:
+        return values
+    usual = [mark for mark in TEXT_MARKS if mark != "NA" or name not in table.conventions.na_is_code]
+    strings = _blank(strings, ["", *(usual if table.options.missing is None else _marks(table))])
+    if all(_bytes(chunk).max(initial=0) < 128 for chunk in strings.chunks):
+        return strings
+    # Equal words must be equal bytes: macOS writes an accent apart from its letter, and web pages have no-break spaces.
+    return pc.replace_substring(pc.utf8_normalize(strings, "NFC"), "\xa0", " ")
+
+
+def _infer(table: Table, name: str, strings: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    """The column in the type that its cells have, or None if they are text."""
+    marks = VALUE_MARKS + _marks(table)
+    sample = _sample(_blank(_sample(strings), marks))
+    if not len(sample):
+        sample = _sample(_blank(strings, marks))
+    if not len(sample):
+        return None
+    if pc.all(pc.is_in(pc.ascii_lower(sample), _BOOLEANS)).as_py():
+        return numbers.cast(_blank(strings, marks), pa.bool_())
+    if pc.all(pc.match_substring_regex(sample, r"^\[[-+\d.eE]+(?:(?:,\s*|\s+)[-+\d.eE]+)*\]$")).as_py():
+        items = pc.split_pattern_regex(pc.ascii_trim(_blank(strings, marks), "[] "), r",\s*|\s+")
+        return numbers.cast(items, pa.list_(pa.float64()))
+    if not (kind := _kind(table, sample, share=0.4)):
+        return None
+    if kind == "number" and numbers.is_code(strings):
+        return None
+    if kind == "number" and (whole := numbers.cast(strings, pa.int64())) is not None:
+        return _finite(table, name, whole)
+    strings = _blank(strings, marks)
+    reading = _READERS[kind](table, strings)
+    if reading.values.null_count > strings.null_count:
+        bad = pc.is_null(reading.values)
+        good, strays = strings.filter(pc.invert(bad)), strings.filter(bad).drop_null()
+        few_cells = len(strays) <= max(len(good) / 19, len(good) >= 4)
+        few_words = len(pc.unique(strays)) <= 3 and len(pc.unique(good)) > 20
+        if not (few_cells or few_words or reading.mixed):
+            return None
+    if len(reading.units) > 1:
+        table.notes.append(f"Column {name!r} stays text, as it mixes the units {', '.join(list(reading.units)[:5])}.")
+        return None
+    values = _require(table, name, strings, kind, reading, "or list the column in data.fields as a category")
+    return _whole(_finite(table, name, values))
+
+
+def _kind(table: Table, sample: pa.ChunkedArray, share: float) -> str | None:
+    """Whether at least that share of the sample is numbers or dates."""
+    formatted = "%" in (table.options.date_order or "")  # the format may be all digits, as %Y%m%d is
+    if not formatted and numbers.cast(sample, pa.float64()) is not None:
+        return "number"
+    if pc.mean(pc.match_substring_regex(sample, r"\p{Nd}")).as_py() < share:
+        return None
+    for kind in ("date", "number") if formatted else ("number", "date"):
+        if _READERS[kind](table, sample).values.null_count <= (1 - share) * len(sample):
+            return kind
+    return None
+
+
+def _read_numbers(table: Table, strings: pa.ChunkedArray) -> _Reading:
+    stated = _stated_decimal(table.options)
+    if (whole := numbers.cast(strings, pa.int64())) is not None:
+        return _Reading(whole)
+    for mark, other in (".,", ",."):
+        if stated != other and not pc.any(pc.match_substring(strings, other)).as_py():
+            plain = strings if mark == "." else pc.replace_substring(strings, ",", ".")
+            if (values := numbers.cast(plain, pa.float64())) is not None:
+                proof = rf"^[-+]?(?:0?|\d{{4,}})[{mark}]\d|[{mark}](?:\d\d?|\d{{4,}})(?:$|[eE])"
+                proved = pc.any(pc.match_substring_regex(_sample(strings), proof)).as_py()
+                if proved or stated == mark:
+                    return _Reading(values, mark)
+    parts = numbers.split(strings.combine_chunks())
+    ways = {mark: numbers.plain(parts, mark, table.options.thousands) for mark in stated or ".,"}
+    reading = _choose(ways, table.conventions.decimal)
+    values = numbers.cast(reading.values, pa.int64())
+    if values is None:
+        values = reading.values.cast(pa.float64())
+        infinite = pc.match_substring_regex(strings, "(?i)^[-+]?inf(inity)?$").fill_null(False)
+        values = pc.if_else(infinite, np.inf, values)
+    return dataclasses.replace(reading, values=values, units=numbers.units(parts))
+
+
+def _read_dates(table: Table, strings: pa.ChunkedArray) -> _Reading:
+    if (values := numbers.cast(strings, dates.TIMESTAMP)) is not None and "%" not in (table.options.date_order or ""):
+        return _Reading(values)
+    encoded = strings.combine_chunks().dictionary_encode()  # dates repeat
+    parts, stated = dates.split(encoded.dictionary), table.options.date_order or ""
+    ways = {order: dates.assemble(parts, order) for order in ([stated] if len(stated) == 3 else ["dmy", "mdy"])}
+    if "%" in stated:
+        formatted = pc.strptime(encoded.dictionary, stated, "us", error_is_null=True).cast(dates.TIMESTAMP)
+        ways = {order: pc.coalesce(formatted, values) for order, values in ways.items()}
+    dotted = pc.all(pc.starts_with(pc.struct_field(parts, "mark"), ".")).as_py()  # nobody writes month.day.year
+    ways = {order: values.take(encoded.indices) for order, values in ways.items()}
+    return _choose(ways, "dmy" if dotted else table.conventions.date_order)
+
+
+_READERS = {"number": _read_numbers, "date": _read_dates}
+
+
+def _choose(ways: dict[str, pa.Array], known: str | None) -> _Reading:
+    """The way to read a column that suits the most cells, or else the one known from elsewhere."""
+    best, *others = sorted(ways, key=lambda way: ways[way].null_count)
+    if not others:
+        return _Reading(ways[best], proof=best)
+    mixed = pc.coalesce(*ways.values()).null_count < ways[best].null_count
+    if ways[best].null_count < ways[others[0]].null_count:
+        return _Reading(ways[best], proof=best, mixed=mixed)
+    if known in ways:
+        return _Reading(ways[known], mixed=mixed)
+    row = pc.index(pc.not_equal(*ways.values()), True).as_py()
+    return _Reading(ways[best], doubt=row if row >= 0 else None, mixed=mixed)
+
+
+def _require(
+    table: Table, name: str, strings: pa.ChunkedArray, kind: str, reading: _Reading | None = None, fix: str = ""
+) -> pa.ChunkedArray:
+    """The column's values, if every cell has exactly one."""
+    reading = reading or _READERS[kind](table, strings)
+    if reading.values.null_count > strings.null_count:
+        bad = pc.and_(pc.is_null(reading.values), pc.is_valid(strings))
+        row, count = pc.index(bad, True).as_py(), pc.sum(bad).as_py()
+        like = " written as the others are" if reading.mixed else ""
+        raise UsageError(
+            f"{table.place(row, name)}: {strings[row].as_py()[:80]!r} is not a {kind}{like}, in a column of {kind}s "
+            f"({count:,} of {len(strings):,} cells are not). Correct it, or add it to data.read.missing if it marks "
+            f"a missing value{fix and ', '}{fix}."
+        )
+    if len(reading.units) > 1:
+        row = pc.index(pc.ends_with(strings, list(reading.units)[-1]), True).as_py()
+        units = ", ".join(list(reading.units)[:5])
+        raise UsageError(f"{table.place(max(row, 0), name)}: the column mixes the units {units}. Use one of them.")
+    if reading.doubt is not None:
+        cell = strings[reading.doubt].as_py()
+        if kind == "date":
+            raise UsageError(
+                f"{table.place(reading.doubt, name)}: {cell!r} can have the day or the month first, and no other "
+                "date settles it. Set data.read.date_order to dmy, mdy or ymd."
+            )
+        if "," in cell:  # 1.234 is what it is to every program, unless the file has shown otherwise
+            raise UsageError(
+                f"{table.place(reading.doubt, name)}: the comma in {cell!r} can mark thousands or decimals, and no "
+                "other number settles it. Set data.read.decimal to '.' or ','."
+            )
+    if reading.proof == "," or reading.proof in ("dmy", "mdy"):
+        how = {",": "a decimal comma", "dmy": "the day first", "mdy": "the month first"}[reading.proof]
+        table.notes.append(f"Column {name!r} is read with {how}.")
+    for unit in reading.units:
+        table.notes.append(
+            f"Column {name!r} is read " + ("as fractions: 5% is 0.05." if unit == "%" else f"without its {unit!r}.")
+        )
+    return reading.values if isinstance(reading.values, pa.ChunkedArray) else pa.chunked_array([reading.values])
+
+
+def _whole(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """12.0 is 12: a program that meets one blank writes a whole column of integers so."""
+    whole = numbers.cast(values, pa.int64()) if values.type == pa.float64() else None
+    exact = whole is not None and (pc.max(pc.abs(values)).as_py() or 0) <= 2**53
+    return whole if exact else values
+
+
+def _narrow(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Integers in the fewest bytes that hold them: as int64, a column of digits is four times its text."""
+    if values.type != pa.int64():
+        return values
+    largest = max(abs(each.as_py() or 0) for each in pc.min_max(values).values())
+    return values.cast(next((kind for kind in _NARROW if largest < 2 ** (kind.bit_width - 1)), values.type), safe=False)
+
+
+def _finite(table: Table, name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Numbers with null for NaN, infinity and the user's own marks, such as -999."""
+    if pa.types.is_floating(values.type) and not pc.all(pc.is_finite(values), min_count=0).as_py():
+        if count := pc.sum(pc.is_inf(values)).as_py():
+            table.notes.append(f"Column {name!r} has infinity in {count:,} of its cells, which count as missing.")
+        values = pc.if_else(pc.is_finite(values), values, None)
+    if pa.types.is_floating(values.type) or pa.types.is_integer(values.type):
+        for mark in _marks(table):
+            with contextlib.suppress(ValueError):
+                values = pc.if_else(pc.equal(values.cast(pa.float64(), safe=False), float(mark)), None, values)
+    return values
+
+
+def _stated_decimal(options: ReadOptions) -> str | None:
+    if options.decimal and options.decimal == options.thousands:
+        raise UsageError(f"data.read.thousands: {options.thousands!r} is also data.read.decimal. Change one of them.")
+    return options.decimal or {".": ",", ",": "."}.get(options.thousands or "")
+
+
+def _marks(table: Table) -> list[str]:
+    return [str(mark).strip() for mark in table.options.missing or ()]
+
+
+def _blank(strings: pa.ChunkedArray, marks: list[str]) -> pa.ChunkedArray:
+    # Without a type, Arrow tries to import dateutil at every call, which adds up over thousands of columns.
+    missing = pc.is_in(strings, pa.array(marks, pa.string()))
+    return pc.if_else(missing, None, strings) if pc.any(missing).as_py() else strings
+
+
+def _sample(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Some cells from all over a column, without its nulls."""
+    if len(cells) > _SAMPLE:
+        starts = range(0, len(cells), len(cells) // 10)
+        cells = pa.chunked_array(
+            [pa.concat_arrays([part for at in starts for part in cells.slice(at, _SAMPLE // 10).chunks])]
+        )
+    return cells.drop_null()
+
+
+def _bytes(chunk: pa.Array) -> np.ndarray:
+    return np.frombuffer(chunk.buffers()[2] or b"", np.uint8)
+
+
+def _may_be_padded(chunk: pa.Array) -> bool:
+    return bool(_bytes(chunk).view(np.int8).min(initial=127) <= 32)  # as int8, a byte beyond ASCII is negative

@@ -1,0 +1,48 @@
+"""The way in: options to splits, and further files or rows to what a trained model reads.
+
+Each kind of source is a module with `load` and `read`, imported only when it is used.
+"""
+
+import importlib
+import logging
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from runner.data.layout import Split
+from runner.data.schema import Data, Schema
+from runner.datasets.options import DataOptions
+
+log = logging.getLogger(__name__)
+
+_MODULES = {"table": "tabular.dataset", "arrays": "arrays.npy", "images": "images.folder"}
+
+
+def load_data(options: DataOptions, schema: Schema | None = None, *, inherit: Schema | None = None) -> Data:
+    """Read, split, fit and encode: a pure function of the arguments and the files.
+
+    With `schema` nothing is fitted. With `inherit`, a parent run's schema, only what the parent lacks is.
+    """
+    return _source(options).load(options, schema, inherit)
+
+
+def load_split(path: str | Path, schema: Schema, options: DataOptions) -> Split:
+    """A further file with targets, to evaluate on."""
+    return _read(path, schema, options, labelled=True)[0]
+
+
+def read_inputs(source: Any, schema: Schema, options: DataOptions) -> tuple[Split, Any]:
+    """Rows to predict, from a path or from Python; and their own columns as an Arrow table of text, or None."""
+    return _read(source, schema, options, labelled=False)
+
+
+def _read(source: Any, schema: Schema, options: DataOptions, labelled: bool) -> tuple[Split, Any]:
+    warnings: list[str] = []
+    result = _source(options).read(source, schema, options, labelled, warnings)
+    for warning in warnings:
+        log.warning("%s", warning)
+    return result
+
+
+def _source(options: DataOptions) -> ModuleType:
+    return importlib.import_module(f"runner.datasets.{_MODULES.get(options.kind, options.kind)}")

@@ -1,0 +1,87 @@
+"""Which rows train, validate and test. Order comes from a hash, so no library's generator can change it."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from runner.data.order import permutation
+from runner.data.schema import PARTS
+from runner.datasets.options import SplitOptions
+from runner.errors import UsageError
+from runner.seeds import derive_seed
+
+TRAIN, VAL, TEST = range(3)
+
+
+def shuffled(count: int, seed: int) -> np.ndarray:
+    return permutation(count, derive_seed("split", seed))
+
+
+def sample(rows: np.ndarray, most: int) -> np.ndarray:
+    """At most `most` of the rows, in order: one from each of as many equal stretches, so that no period is missed."""
+    if len(rows) <= most:
+        return rows
+    edges = np.arange(most + 1) * len(rows) // most
+    return rows[edges[:-1] + shuffled(most, 0) % np.diff(edges)]
+
+
+def split_rows(
+    count: int,
+    options: SplitOptions,
+    notes: list[str],
+    given: Collection[str] = (),
+    *,
+    strata: np.ndarray | None = None,
+    times: np.ndarray | None = None,
+    groups: np.ndarray | None = None,
+) -> dict[str, np.ndarray]:
+    """The sorted row numbers of each part that has any. A part that is `given` by a file of its own takes none.
+
+    `strata` are class codes or a number's values. Equal `times`, like equal `groups`, stay together.
+    """
+    val, test = (0.0 if part in given else getattr(options, part) for part in PARTS[1:])
+    if groups is not None:
+        parts = _cut(shuffled(int(groups.max()) + 1, options.seed)[groups], val, test)
+    elif times is not None:
+        parts = _cut(np.unique(times, return_inverse=True)[1], val, test)
+    else:
+        parts = _deal(count, strata if options.stratify else None, val, test, options.seed)
+    rows = {part: found for code, part in enumerate(PARTS) if len(found := np.flatnonzero(parts == code))}
+    if "train" not in rows:
+        raise UsageError(f"data.split: none of the {count} rows is left for training. Hold out less, or add rows.")
+    for part, share in (("val", val), ("test", test)):
+        if share and part not in rows:
+            notes.append(f"data.split.{part}={share} comes to no rows of these {count}, so there is no {part} split.")
+    return rows
+
+
+def _deal(count: int, strata: np.ndarray | None, val: float, test: float, seed: int) -> np.ndarray:
+    """Line the rows up by stratum, shuffled within each, and hold out evenly spaced ones."""
+    order = shuffled(count, seed)
+    if strata is not None:
+        if strata.dtype.kind == "f":
+            strata = np.searchsorted(np.quantile(sample(strata, 10_000), np.arange(1, 10) / 10, method="lower"), strata)
+        strata = strata.astype(np.min_scalar_type(strata.max()))  # a narrow type is sorted by radix
+        order = order[np.argsort(strata[order], kind="stable")]
+    held = order[_spaced(count, round(count * (val + test)))]
+    parts = np.zeros(count, np.int8)
+    parts[held] = VAL
+    parts[held[_spaced(len(held), round(len(held) * test / (val + test or 1)))]] = TEST
+    if strata is not None:
+        # A class that would be held out whole could never be learnt.
+        parts[held[np.bincount(strata[parts == TRAIN], minlength=int(strata.max()) + 1)[strata[held]] == 0]] = TRAIN
+    return parts
+
+
+def _spaced(count: int, chosen: int) -> np.ndarray:
+    return (2 * np.arange(chosen) + 1) * count // max(2 * chosen, 1)
+
+
+def _cut(ranks: np.ndarray, val: float, test: float) -> np.ndarray:
+    """Low ranks train and high ranks test. Each cut falls between two ranks, as near to its share as it can."""
+    ends = np.cumsum(np.bincount(ranks)) / len(ranks)
+    last = len(ends)
+    test_from = min(int(np.abs(ends - (1 - test)).argmin()) + 1, last - 1) if test else last
+    test_from = max(test_from, min(2 if val else 1, last))
+    val_from = max(min(int(np.abs(ends - (1 - test - val)).argmin()) + 1, test_from - 1), 1) if val else test_from
+    return (ranks >= val_from).astype(np.int8) + (ranks >= test_from)

@@ -1,0 +1,1 @@
+"""Tables: the types of their columns, and fitting and encoding them."""

@@ -1,0 +1,133 @@
+"""A table's rows as the arrays of a batch, a block of rows at a time so that little memory is added."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from runner.data.layout import Input, Split
+from runner.data.schema import LEFT_OUT, TARGET, Column, Schema
+from runner.datasets.images.image_io import Pictures
+from runner.datasets.readers.table import Table
+from runner.datasets.tabular.columns import cells, refuse
+from runner.datasets.tabular.fields import encode_field
+from runner.datasets.tabular.tokenizer import encode_texts
+from runner.datasets.transforms import SMALL, Prepare
+
+NUMBERS, CATEGORIES = "numbers", "categories"
+_BLOCK_VALUES = 1 << 21
+
+
+def batch_keys(columns: Sequence[Column]) -> dict[str, str]:
+    """The key of a column that has one to itself is its name, with underscores added if that is taken."""
+    names, keys = {column.name for column in columns}, {}
+    for column in columns:
+        key = column.name
+        while key in (NUMBERS, CATEGORIES, TARGET, "__bits__") or (key != column.name and key in names):
+            key += "_"
+        keys[column.name] = key
+    return keys
+
+
+def column_values(table: Table, column: Column) -> pa.ChunkedArray:
+    """The cells that a fitted column encodes, checked against what was fitted."""
+    name, state = column.name, column.state
+    if column.type == "vector" or (column.type == "raw" and "length" in state):
+        values, width = cells(table, name, "vector"), state.get("length") or len(state["center"])
+        refuse(table, name, pc.equal(pc.list_value_length(values), width), f"is not a list of {width} numbers")
+    elif (column.type == "category" and "center" in state) or (column.type == "raw" and "whole" in state):
+        values = cells(table, name, "number")
+    else:
+        values = cells(table, name, column.type)
+    if state.get("whole"):
+        refuse(table, name, values.is_valid(), "cannot be passed on as a whole number")
+    return values
+
+
+def lay_out(table: Table, columns: Sequence[Column], vocabulary: Sequence[str]) -> tuple[Input, ...]:
+    """The inputs that these columns give, found by encoding a row."""
+    keys, own = batch_keys(columns), []
+    sizes: list[int] = []
+    spans: dict[str, dict[str, tuple[int, int]]] = {NUMBERS: {}, CATEGORIES: {}}
+    width = 0
+    for column in columns:
+        key = keys[column.name]
+        if column.type == "text":
+            own.append(Input(key, "text", (column.state["length"],), sizes=(len(vocabulary),)))
+        elif column.type == "image":
+            own.append(Input(key, "image", tuple(column.state["shape"])))
+        elif column.type != LEFT_OUT:
+            row = encode_field(column, column_values(table, column)[:1].combine_chunks())
+            if row.numbers is not None:
+                spans[NUMBERS][column.name] = (width, width := width + row.numbers.shape[1])
+            if row.codes is not None:
+                spans[CATEGORIES][column.name] = (len(sizes), len(sizes) + 1)
+                sizes.append(len(column.state["values"]) + 1)
+            if row.own is not None and row.own.dtype != object:
+                own.append(Input(key, "tensor", row.own.shape[1:], dtype=row.own.dtype.name))
+    numbers = Input(NUMBERS, "numbers", (width,), spans[NUMBERS])
+    categories = Input(CATEGORIES, "categories", (len(sizes),), spans[CATEGORIES], tuple(sizes))
+    return (*(each for each in (numbers, categories) if each.columns), *own)
+
+
+def image_paths(table: Table, values: Any) -> list[str | None]:
+    """A relative path starts at the table's folder or, if the first one is not there, at the working directory."""
+    names = [name and name.replace("\\", "/") for name in values.to_pylist()]
+    first, folder = next(filter(None, names), ""), Path(table.path).expanduser().parent
+    folder = Path() if not (folder / first).exists() and Path(first).exists() else folder
+    return [str(folder / name) if name else None for name in names]
+
+
+def encode_rows(table: Table, schema: Schema, parts: Mapping[str, np.ndarray]) -> dict[str, Split]:
+    """A split without a target for each part's sorted row numbers."""
+    keys = batch_keys(schema.columns)
+    used = [(each, column_values(table, each)) for each in schema.columns if each.type != LEFT_OUT]
+    arrays: dict[str, dict[str, Any]] = {part: {} for part in parts}
+    for start, stop, block in _blocks([pair for pair in used if pair[0].type != "image"], schema, keys):
+        for part, rows in parts.items():
+            low, high = np.searchsorted(rows, [start, stop])
+            for key, values in block.items():
+                if key not in arrays[part]:
+                    small = values.dtype.kind == "i" and 8 * values[0].size * table.arrow.num_rows <= SMALL
+                    arrays[part][key] = np.empty((len(rows), *values.shape[1:]), np.int64 if small else values.dtype)
+                arrays[part][key][low:high] = values.take(rows[low:high] - start, axis=0)
+    images = {keys[column.name]: column.state for column, _ in used if column.type == "image"}
+    splits = {}
+    for part, rows in parts.items():
+        narrow = tuple(key for key, array in arrays[part].items() if array.dtype in (np.int16, np.int32))
+        for column, values in used:
+            if column.type == "image":
+                arrays[part][keys[column.name]] = Pictures(image_paths(table, values.take(rows)), column.state["shape"])
+        splits[part] = Split(arrays[part], transform=Prepare(narrow, images) if narrow or images else None)
+    return splits
+
+
+def _blocks(
+    used: Sequence[tuple[Column, pa.ChunkedArray]], schema: Schema, keys: Mapping[str, str]
+) -> Iterator[tuple[int, int, dict[str, np.ndarray]]]:
+    vocabulary = pa.array(schema.vocabulary, pa.large_string())
+    width = sum(math.prod(each.shape) for each in schema.inputs if each.kind != "image")
+    step = min(max(_BLOCK_VALUES // max(width, 1), 1024), 1 << 16)
+    for start in range(0, len(used[0][1]) if used else 0, step):
+        block, numbers, codes = {}, [], []
+        for column, whole in used:
+            values = whole.slice(start, step).combine_chunks()
+            if column.type == "text":
+                block[keys[column.name]] = encode_texts(values, vocabulary, column.state["length"])
+                continue
+            encoded = encode_field(column, values)
+            if encoded.numbers is not None:
+                numbers.append(encoded.numbers.T)
+            if encoded.codes is not None:
+                codes.append(encoded.codes[None])
+            if encoded.own is not None:
+                block[keys[column.name]] = encoded.own
+        # Joining columns as rows and turning the block once is much faster than writing each with a stride.
+        for key, pieces, dtype in ((NUMBERS, numbers, np.float32), (CATEGORIES, codes, np.int16)):
+            if pieces:
+                block[key] = np.ascontiguousarray(np.concatenate(pieces, dtype=dtype).T)
+        yield start, start + step, block

@@ -1,0 +1,55 @@
+"""Comparing a further table with the one that a model was trained on."""
+
+import numpy as np
+
+from runner.data.schema import LEFT_OUT, Schema
+from runner.datasets.readers.table import Table
+from runner.datasets.tabular.columns import distinct
+from runner.datasets.tabular.encoding import column_values
+from runner.errors import UsageError, suggest
+
+
+def match_columns(table: Table, schema: Schema, where: str, labelled: bool) -> None:
+    """Refuse a table that lacks a needed column. One whose name differs only in letter case is renamed."""
+    assert schema.target is not None
+    needed = [column.name for column in schema.columns if column.type != LEFT_OUT] + [schema.target.name] * labelled
+    names, known = table.arrow.column_names, {*needed, *schema.reading["columns"]}
+    spare: dict[str, list[str]] = {}
+    for name in names:
+        if name not in known:
+            spare.setdefault(name.casefold(), []).append(name)
+    present, renamed = set(names), {}
+    for name in (each for each in needed if each not in present):
+        if len(spare.get(name.casefold(), ())) != 1:
+            hint = suggest(name, (each for alike in spare.values() for each in alike))
+            hint = hint if hint.startswith("Did") else "Add it; its cells may be empty if it is not the target."
+            raise UsageError(f"{where}: {table.path} has no column {name!r}, which the model needs. {hint}")
+        renamed[spare.pop(name.casefold())[0]] = name
+    if renamed:
+        table.arrow = table.arrow.rename_columns([renamed.get(name, name) for name in names])
+        written, name = next(iter(renamed.items()))
+        table.notes.append(f"Names are matched without their letter case: {written!r} is read as {name!r}.")
+
+
+def find_surprises(table: Table, schema: Schema) -> list[str]:
+    """Notes on the rows that get an answer although the model makes nothing of a value, or is given none."""
+    notes, used = [], [column for column in schema.columns if column.type != LEFT_OUT]
+    for column in (each for each in used if each.type == "category"):
+        codes, names = distinct(column_values(table, column))
+        values, learnt = names.to_pylist(), {*column.state["values"], None}
+        if len(rows := np.flatnonzero(np.array([value not in learnt for value in values])[codes])):
+            first = values[codes[rows[0]]]
+            hint = suggest(first, filter(None, column.state["values"]))
+            notes.append(
+                f"Column {column.name!r} has a value that was rare or absent in training in {len(rows):,} of "
+                f"{len(codes):,} rows (first: {first!r:.60}, {table.locate(int(rows[0]))})."
+                + f" {hint}"
+                * hint.startswith("Did")
+            )
+    cells = [table.arrow[column.name] for column in used]
+    if all(each.null_count for each in cells):
+        empty = np.flatnonzero(np.logical_and.reduce([np.asarray(each.is_null()) for each in cells]))
+        if len(empty):
+            first = table.locate(int(empty[0]))
+            notes.append(f"{len(empty):,} of {len(table.arrow):,} rows hold no value that is used (first: {first}).")
+    return notes

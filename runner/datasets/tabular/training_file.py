@@ -1,0 +1,76 @@
+"""Reading a table's training file. This needs no torch, so it can go on while torch is being imported."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import pyarrow as pa
+
+from runner.datasets.options import ColumnName, TableOptions
+from runner.datasets.readers.table import Table, read_table
+from runner.errors import UsageError, suggest
+
+IGNORED = "it is listed in data.ignore"
+_AS_WRITTEN = ("category", "text", "image")
+"""Columns that are declared as these are not parsed, so that 007 and 1.10 stay what they are."""
+
+_ahead: dict[int, Future[tuple[Table, str, dict[str, str]]]] = {}
+"""Reads that have begun, by the identity of their options."""
+
+
+@contextlib.contextmanager
+def reading_ahead(options: TableOptions) -> Iterator[None]:
+    """Begin to read on a thread. Within the block, `read_training_file` takes the outcome, be it an error."""
+    pool = ThreadPoolExecutor(1, "read-ahead")
+    _ahead[id(options)] = pool.submit(_read, options, ())
+    pool.shutdown(wait=False)
+    try:
+        yield
+    finally:
+        _ahead.pop(id(options), None)
+
+
+def read_training_file(options: TableOptions, as_text: Collection[str]) -> tuple[Table, str, dict[str, str]]:
+    """The training file with its target as text, the target's name, and the declared types by name."""
+    begun = _ahead.pop(id(options), None)
+    return begun.result() if begun and not as_text else _read(options, as_text)
+
+
+def resolve(table: Table, column: ColumnName, key: str) -> str:
+    names = table.arrow.column_names
+    if isinstance(column, int) and str(column) not in names and -len(names) <= column < len(names):
+        return str(names[column])
+    if str(column) in names:
+        return str(column)
+    hint = f"It has {len(names)} columns." if isinstance(column, int) else suggest(column, names)
+    if not table.has_header:
+        hint += " It was read as having no header (data.read.header), so columns go by position: -1 is the last."
+    raise UsageError(f"{key}: {table.path} has no column {column!r}. {hint}")
+
+
+def _read(options: TableOptions, as_text: Collection[str]) -> tuple[Table, str, dict[str, str]]:
+    written = [options.target, *options.ignore, *(each.column for each in options.fields if each.type in _AS_WRITTEN)]
+    kept = [*as_text, *(f"column_{each}" if isinstance(each, int) else each for each in written)]
+    table = read_table(options.path, options.read, as_text=kept)
+    target, declared = resolve(table, options.target, "data.target"), {}
+    for index, each in enumerate(options.fields):
+        if (name := resolve(table, each.column, f"data.fields[{index}].column")) in declared:
+            raise UsageError(f"data.fields[{index}]: column {name!r} is listed twice.")
+        declared[name] = each.type
+    for index, column in enumerate(options.ignore):
+        if (name := resolve(table, column, f"data.ignore[{index}]")) == target:
+            raise UsageError(f"data.ignore[{index}]: {name!r} is the target. Take it out of this list.")
+        declared[name] = IGNORED
+    if options.target_type:
+        declared.setdefault(target, options.target_type)
+    if declared.get(target, "number") not in ("number", "category", "boolean", "vector"):
+        raise UsageError(f"data.fields: the target {target!r} can be a number or a category, not {declared[target]}.")
+    # A column that is counted from the end has no name until the file is read. Parsing may have lost its spelling.
+    late = [resolve(table, each, "data") for each in written if isinstance(each, int) and each < 0]
+    if any(
+        pa.types.is_boolean(table.arrow[name].type)
+        or (pa.types.is_floating(table.arrow[name].type) and declared.get(name) in _AS_WRITTEN)
+        for name in late
+    ):
+        table = read_table(options.path, options.read, as_text=[*kept, *late])
+    return table, target, declared

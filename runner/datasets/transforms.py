@@ -1,0 +1,76 @@
+"""What happens to a batch on the device: compact dtypes are widened, and images scaled and augmented."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from runner.data.schema import Column
+from runner.datasets.options import AugmentOptions
+from runner.errors import UsageError
+from runner.task import Batch
+
+SMALL = 32 << 20
+"""Up to this many bytes, a column is stored as the model reads it, which saves a step some microseconds."""
+
+
+def fit_pixels(name: str, images: np.ndarray) -> Column:
+    """Each channel's mean and spread, from a sample of images with their channels first."""
+    channels = [images[:, channel].astype(np.float64) for channel in range(images.shape[1])]
+    state = {
+        "shape": list(images.shape[1:]),
+        "mean": [float(each.mean()) for each in channels],
+        "std": [float(each.std()) or 1.0 for each in channels],
+    }
+    return Column(name, "image", " x ".join(map(str, images.shape[1:])), state)
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """A `Split.transform`."""
+
+    ids: tuple[str, ...] = ()
+    """The keys to widen to int64."""
+    images: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The state from `fit_pixels`, by key."""
+    augment: AugmentOptions = field(default_factory=AugmentOptions)
+
+    def __post_init__(self) -> None:
+        for state in self.images.values():
+            if self.augment.crop >= (side := min(state["shape"][1:])):
+                raise UsageError(f"data.augment.crop: is the most pixels to shift by, and must be below {side}.")
+
+    def __call__(self, batch: Batch, bits: Tensor) -> Batch:
+        batch = batch | {key: batch[key].long() for key in self.ids}
+        for key, state in self.images.items():
+            mean, inverse = _constants(tuple(state["mean"]), tuple(state["std"]), batch[key].device)
+            batch[key] = (augment(batch[key], bits, self.augment).float() - mean) * inverse
+        return batch
+
+
+@functools.cache
+def _constants(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Cached, because a copy from the host would wait for the device, and cannot be part of a CUDA graph."""
+    with torch.inference_mode(False):
+        both = torch.tensor([mean, [1 / each for each in std]], dtype=torch.float32, device=device)
+        return both[0, :, None, None], both[1, :, None, None]
+
+
+def augment(images: Tensor, bits: Tensor, options: AugmentOptions) -> Tensor:
+    """Shift each image by up to `crop` pixels each way, filling with black, and mirror half of them."""
+    if pad := options.crop:
+        rows, channels, height, width = images.shape
+        top, left = (((bits >> shift) & 0xFFFFFF) % (2 * pad + 1) for shift in (1, 25))
+        down = torch.arange(height, device=images.device) + top[:, None]
+        across = torch.arange(width, device=images.device) + left[:, None]
+        pixels = (down[:, :, None] * (width + 2 * pad) + across[:, None, :]).view(rows, 1, height * width)
+        padded = functional.pad(images, (pad,) * 4).flatten(2)
+        images = padded.gather(2, pixels.expand(-1, channels, -1)).view(images.shape)
+    if options.flip:
+        images = torch.where((bits & 1).bool()[:, None, None, None], images.flip(3), images)
+    return images

@@ -1,0 +1,1 @@
+"""Running on several ranks: their rendezvous, collectives and failures."""

@@ -1,0 +1,1 @@
+"""Where a run's metrics and figures go: metrics.jsonl, TensorBoard and the console."""

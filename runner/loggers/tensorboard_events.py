@@ -1,0 +1,135 @@
+"""TensorBoard's event records, as bytes.
+
+TensorBoard's own writers start a thread and take a third of a second to import; its message classes do neither.
+"""
+
+import html
+import re
+import struct
+import time
+import zlib
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+from tensorboard.compat.proto import event_pb2, types_pb2
+from tensorboard.plugins.hparams import plugin_data_pb2
+
+from runner.errors import UsageError
+from runner.rundir.identity import spell
+from runner.task import Figure
+
+
+def start(first_step: int) -> bytes:
+    """A file's opening, which tells a running server to forget what it has read from `first_step` on."""
+    restart = _event(first_step)
+    restart.session_log.status = event_pb2.SessionLog.START
+    return _record(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")) + _record(restart)
+
+
+def scalars(step: int, values: Mapping[str, Any]) -> bytes:
+    """A point for each value that is a number."""
+    event = _event(step)
+    add = event.summary.value.add
+    for tag, value in values.items():
+        if isinstance(value, float | int) or getattr(value, "ndim", None) == 0:
+            add(tag=tag, simple_value=float(value))
+    return _record(event)
+
+
+def figure(step: int, tag: str, content: Figure) -> bytes:
+    event = _event(step)
+    value = event.summary.value.add(tag=tag)
+    image: Any = content
+    if hasattr(image, "dtype") and getattr(image.dtype, "kind", "") not in ("U", "O"):
+        if image.dtype != "uint8" or image.ndim != 3 or image.shape[2] != 3:
+            found = f"{image.dtype} of shape {list(image.shape)}"
+            raise UsageError(f"Figure {tag!r}: an image is uint8 of shape [height, width, 3], but this is {found}.")
+        value.image.height, value.image.width, value.image.colorspace = image.shape
+        value.image.encoded_image_string = _png(image)
+    else:
+        value.metadata.plugin_data.plugin_name = "text"
+        value.tensor.dtype = types_pb2.DT_STRING
+        value.tensor.string_val.append(_html(content).encode(errors="replace"))
+    return _record(event)
+
+
+def hparams(values: Mapping[str, Any]) -> bytes:
+    """A row of the HParams tab. With no experiment summary, the server takes its columns from all the runs."""
+    data = plugin_data_pb2.HParamsPluginData()
+    data.session_start_info.start_time_secs = time.time()
+    for key, value in values.items():
+        if value is None:
+            continue  # An empty cell. The word "null" in a column of numbers would hide the runs that have a number.
+        cell = data.session_start_info.hparams[key]
+        if isinstance(value, bool):
+            cell.bool_value = value
+        elif isinstance(value, int | float) and abs(value) <= 2**53:
+            cell.number_value = value
+        else:
+            # The tab filters by the text as JSON spells it, and so hides a run whose text JSON would escape.
+            text = (value if isinstance(value, str) else spell(value)).replace('"', "'")
+            if isinstance(value, list) and len(text) > 60:  # A model's layers would push the metrics off the screen.
+                text = f"{len(value)} items, {zlib.crc32(text.encode()):08x}"
+            cell.string_value = re.sub(r"[^ -~]|\\", lambda found: quote(found[0], errors="replace"), text)
+    event = _event(0)
+    summary = event.summary.value.add(tag="_hparams_/session_start_info")
+    summary.metadata.plugin_data.plugin_name = "hparams"
+    summary.metadata.plugin_data.content = data.SerializeToString()
+    summary.tensor.dtype = types_pb2.DT_FLOAT
+    summary.tensor.tensor_shape.dim.add(size=0)
+    return _record(event)
+
+
+def _html(content: Any) -> str:
+    """Text or a table as one block of HTML, which Markdown passes through untouched."""
+
+    def literal(text: object) -> str:
+        # Fenced code is looked for even inside HTML.
+        return re.sub("[`~]", lambda found: f"&#{ord(found[0])};", html.escape(str(text)))
+
+    def row(cells: Any, tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{literal(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    if isinstance(content, str):
+        return f"<pre>{literal(content)}</pre>"
+    head, body = "".join(row(cells, "th") for cells in content[:1]), "".join(row(cells, "td") for cells in content[1:])
+    return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
+
+
+def _png(image: Any) -> bytes:
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    height, width, _ = image.shape
+    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)  # 8 bits a colour, RGB
+    pixels = zlib.compress(b"".join(b"\0" + line.tobytes() for line in image))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+
+
+def _event(step: int) -> Any:
+    return event_pb2.Event(wall_time=time.time(), step=step)
+
+
+def _record(event: Any) -> bytes:
+    data = event.SerializeToString()
+    length = struct.pack("<Q", len(data))
+    return length + _checksum(length) + data + _checksum(data)
+
+
+def _crc_of_byte(crc: int) -> int:
+    for _ in range(8):
+        crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return crc
+
+
+_CRC_TABLE = [_crc_of_byte(byte) for byte in range(256)]
+
+
+def _checksum(data: bytes) -> bytes:
+    """The masked CRC-32C of the TFRecord format."""
+    crc, table = 0xFFFFFFFF, _CRC_TABLE
+    for byte in data:
+        crc = table[crc & 0xFF ^ byte] ^ crc >> 8
+    crc ^= 0xFFFFFFFF
+    return struct.pack("<I", (crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF)

@@ -1,0 +1,160 @@
+"""Hashes of a run's data and of the user's code, and what it means when they change."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import stat
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from runner.errors import RunError, UsageError
+from runner.rundir.directory import RunDirectory
+from runner.rundir.json_files import AnyPath, read_json, write_json
+from runner.rundir.lock import LOCK_FILE
+from runner.rundir.user_code import user_sources
+
+log = logging.getLogger(__name__)
+
+MANY_FILES = 1000
+"""A folder of more files than this gets one hash, not one a file."""
+MANY_BYTES = 64 * 2**20
+"""Data beyond either size has its hash kept in the user's cache, so that a later start reads none of it."""
+SETTLED_SECONDS = 2.0
+"""A file younger than this could change again without its times showing it, so its hash is not kept."""
+
+_JUNK = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
+_known: dict[str, Any] = {}
+
+
+def fingerprint_data(paths: Iterable[AnyPath]) -> dict[str, Any]:
+    """By path as the config gives it: a file's hash, a folder's hashes by relative path, or None if it is missing."""
+    try:
+        return {os.path.normpath(path): _fingerprint(os.path.expanduser(path)) for path in paths}
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename or 'the data'}: {error.strerror}.") from error
+
+
+def fingerprint_code(names: Iterable[str]) -> dict[str, str]:
+    """A hash for each of the user's source files that these dotted names lead to. Line endings do not count."""
+    return {label: _hash(file.read_bytes().replace(b"\r\n", b"\n")) for label, file in user_sources(names).items()}
+
+
+def check_fingerprints(
+    directory: AnyPath, data: Mapping[str, Any], code: Mapping[str, str], *, finished: bool, force: bool
+) -> None:
+    """Refuse a run whose data or code has changed in a way that matters; otherwise store the new fingerprints."""
+    run = RunDirectory(directory)
+    stored = read_json(run.fingerprints) or {}
+    old_data, old_code = stored.get("data"), stored.get("code")
+    if not finished and not run.has_checkpoint():
+        pass  # It starts from nothing, so nothing of the old data or code is left in it.
+    elif not isinstance(old_data, dict) or not isinstance(old_code, dict):
+        log.warning("%s is missing or damaged, so changes to the data or code cannot be seen.", run.fingerprints)
+    else:
+        # A path that was missing at first is one that the run's own dataset went on to download.
+        old_data = {path: value for path, value in old_data.items() if value is not None}
+        _judge(run, "data", old_data, {path: data[path] for path in old_data if path in data}, finished, force)
+        _judge(run, "code", old_code, code, finished, force)
+        data = old_data | {path: value for path, value in data.items() if value is not None}
+        code = old_code if finished and not force else code
+    if stored != {"data": data, "code": code} and run.path.is_dir():
+        # A finished run prints its result even from a directory that is read-only.
+        with contextlib.suppress(RunError) if finished else contextlib.nullcontext():
+            store_fingerprints(run, data, code)
+
+
+def store_fingerprints(directory: AnyPath, data: Mapping[str, Any], code: Mapping[str, str]) -> None:
+    write_json(RunDirectory(directory).fingerprints, {"data": data, "code": code})
+
+
+def _judge(
+    run: RunDirectory, kind: str, old: Mapping[str, Any], new: Mapping[str, Any], finished: bool, force: bool
+) -> None:
+    changes = list(_changes(old, new))
+    if not changes:
+        return
+    more = f" and {len(changes) - 5} more" if len(changes) > 5 else ""
+    what = f"The {kind} of {run} is not what it was: {', '.join(changes[:5])}{more}."
+    restart = "run.resume=restart moves the run aside and trains afresh"
+    only_gone = all(new.get(path) in (None, old.get(path)) for path in {*old, *new})
+    if force:
+        log.warning("%s Going on, because of run.resume=force.", what)
+    elif finished and only_gone:
+        log.warning("%s The result is from when it was there.", what)
+    elif kind == "code" and not finished:
+        log.warning("%s Resuming with the new code, as run.resume=force would; %s.", what, restart)
+    else:
+        keep = "keeps the result" if finished else "resumes"
+        raise UsageError(f"{what} Undo the change, or choose: run.resume=force {keep} all the same; {restart}.")
+
+
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any], folder: str = "") -> Iterator[str]:
+    for name in sorted({*old, *new}):
+        path, before, now = os.path.join(folder, name), old.get(name), new.get(name)
+        if isinstance(before, dict) and isinstance(now, dict):
+            yield from _changes(before, now, path)
+        elif before != now:
+            yield f"{path} {'is gone' if now is None else 'is new' if before is None else 'has changed'}"
+
+
+def _fingerprint(path: str) -> Any:
+    is_folder = os.path.isdir(path)
+    if not is_folder and not os.path.isfile(path):
+        return None  # Also a pipe, which reading would use up.
+    files = dict(_walk(path, "", frozenset())) if is_folder else {"": os.stat(path)}
+    # The time of a file's last change of status cannot be set back, as its time of modification can.
+    stamps = [(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in files.items()]
+    place, stamp = _hash(os.fsencode(os.path.realpath(path))), _hash(ascii(stamps).encode())
+    size = sum(each.st_size for each in files.values())
+    large = size > MANY_BYTES or len(files) > MANY_FILES
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "runner", f"{place}.json")
+    for known in (_known.get(place), read_json(cache) if large else None):
+        if known and known.get("stamp") == stamp:
+            return known.get("value")
+    settled = all(abs(time.time() - each.st_ctime) >= SETTLED_SECONDS for each in files.values())
+    if size > 16 * MANY_BYTES or len(files) > 50 * MANY_FILES:
+        log.info("Reading %s (%.1f GB) once, to tell later whether it has changed.", path, size / 1e9)
+    value: Any = {name: _hash_file(os.path.join(path, name)) for name in files} if is_folder else _hash_file(path)
+    if len(files) > MANY_FILES:
+        value = _hash(os.fsencode("\0".join(f"{name}\0{digest}" for name, digest in value.items())))
+    if settled:
+        _known[place] = {"stamp": stamp, "value": value}
+        if large:
+            with contextlib.suppress(OSError, RunError):  # Without the cache, the next start is only slower.
+                cache.parent.mkdir(parents=True, exist_ok=True)
+                write_json(cache, _known[place])
+    return value
+
+
+def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, os.stat_result]]:
+    """The files below a folder, in a fixed order. Links are followed, but not in circles."""
+    real = os.path.realpath(folder)
+    if real in above or (prefix and os.path.exists(os.path.join(folder, LOCK_FILE))):
+        return  # Run directories that lie among the data are not data.
+    for name in sorted(os.listdir(folder)):
+        if name.startswith(".") or name in _JUNK:
+            continue
+        path = os.path.join(folder, name)
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            continue  # A link to nothing.
+        if stat.S_ISDIR(status.st_mode):
+            yield from _walk(path, f"{prefix}{name}/", above | {real})
+        elif stat.S_ISREG(status.st_mode):
+            yield prefix + name, status
+
+
+def _hash_file(path: str) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(2**18):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

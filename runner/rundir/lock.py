@@ -1,0 +1,139 @@
+"""One writer for a run directory.
+
+This is a POSIX record lock: the kernel releases it when its process dies, forked loader workers do not inherit it, and
+NFS honours it. Its catch is that it belongs to the process, which loses it on closing any descriptor of the file. So
+a process never opens a lock file that it holds, and keeps its own list of those.
+"""
+
+import contextlib
+import errno
+import logging
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Self
+
+from runner.errors import UsageError
+from runner.rundir.json_files import AnyPath, writing
+
+log = logging.getLogger(__name__)
+
+LOCK_FILE = ".lock"
+_BUSY = (errno.EACCES, errno.EAGAIN)
+_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
+
+_held: dict[tuple[int, int], str] = {}
+"""This process's locks: the holder's description, by device and inode."""
+_guard = threading.RLock()
+
+
+def _forget_in_child() -> None:
+    global _guard
+    _guard = threading.RLock()
+    _held.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+class RunLocked(UsageError):
+    """Another process, or another part of this one, is writing to the run."""
+
+
+class RunLock:
+    """Creates a run's directory and holds it for the length of a `with` block."""
+
+    def __init__(self, directory_path: AnyPath) -> None:
+        self.path = Path(directory_path) / LOCK_FILE
+        self.fresh = False
+        """Whether the directory held nothing but hidden files when the lock was taken."""
+        self._descriptor: int | None = None
+
+    def __enter__(self) -> Self:
+        with _guard, writing(self.path.parent):
+            while not self._acquire():
+                pass
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        with _guard:
+            if self._descriptor is not None:
+                descriptor, self._descriptor = self._descriptor, None
+                _held.pop(self._inode, None)
+                with contextlib.suppress(OSError):
+                    os.close(descriptor)
+
+    def _acquire(self) -> bool:
+        """False if the last holder moved or removed the directory meanwhile, so that the lock would guard nothing."""
+        if holder := _held.get(_inode_at(self.path)):
+            raise self._refusal(f"this very {holder}")
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        except FileNotFoundError:
+            if self.path.is_symlink():
+                raise
+            return False
+        with contextlib.ExitStack() as undo:
+            undo.callback(os.close, descriptor)
+            self._lock(descriptor)
+            self._inode = _inode_at(descriptor)
+            if self._inode != _inode_at(self.path):
+                return False
+            holder = f"process {os.getpid()} on {os.uname().nodename}, since {time.strftime('%Y-%m-%d %H:%M:%S %Z')}"
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, holder.encode())
+            os.fsync(descriptor)  # Or another NFS client would not see who it is.
+            self.fresh = all(name.startswith(".") for name in os.listdir(self.path.parent))
+            undo.pop_all()
+        self._descriptor, _held[self._inode] = descriptor, holder
+        return True
+
+    def _lock(self, descriptor: int) -> None:
+        try:
+            os.lockf(descriptor, os.F_TLOCK, 0)
+        except OSError as error:
+            if error.errno in _BUSY:
+                holder = os.read(descriptor, 500).decode(errors="replace")
+                raise self._refusal(holder or "a process that is just starting") from None
+            if error.errno not in _UNSUPPORTED:
+                raise
+            log.warning(
+                "The file system cannot lock %s (%s). Take care not to start this run twice at once.",
+                self.path.parent,
+                error.strerror,
+            )
+
+    def _refusal(self, holder: str) -> RunLocked:
+        return RunLocked(f"{self.path.parent} is in use by {holder}. Wait for it to end, or stop it.")
+
+
+def is_locked(directory_path: AnyPath) -> bool:
+    """Whether a live process holds the run. This only asks the kernel: it takes no lock and writes nothing."""
+    path = os.path.join(directory_path, LOCK_FILE)
+    with _guard:
+        try:
+            if _inode_at(path) in _held:
+                return True
+            descriptor = os.open(path, os.O_RDONLY)
+        except OSError:
+            return False
+        try:
+            os.lockf(descriptor, os.F_TEST, 0)
+        except OSError as error:
+            return error.errno in _BUSY
+        finally:
+            os.close(descriptor)
+    return False
+
+
+def _inode_at(file: AnyPath | int) -> tuple[int, int]:
+    try:
+        status = os.stat(file)
+    except FileNotFoundError:
+        return -1, -1
+    return status.st_dev, status.st_ino

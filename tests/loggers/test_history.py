@@ -1,0 +1,153 @@
+import errno
+import html
+import io
+import json
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from runner.errors import RunError, UsageError
+from runner.loggers.history import History
+from tests.tensorboard_server import TensorBoard
+
+CONFIG = {"name": "a", "optimizer": {"lr": 0.5}, "train": {"clip_norm": None}}
+
+
+def attempt(path, state, first, last, save_at=None, loss=1.0, config=CONFIG):
+    """Log the steps after `first` up to `last`, and stop as a killed run does: with half a record in each file."""
+    history = History(path)
+    history.open(state, first)
+    history.describe(config)
+    for step in range(first + 1, last + 1):
+        history.log(step, {"epoch": step // 4, "train/loss": loss})
+        if step == save_at:
+            state = json.loads(json.dumps(history.state_dict()))
+            history.sync()
+    history.close()
+    if save_at != last:
+        for file in (history.directory.metrics, max(history.directory.tensorboard.iterdir())):
+            with file.open("ab") as torn:
+                torn.write(b'{"step": 9')
+    return state
+
+
+def logged(path):
+    return [json.loads(line)["step"] for line in (path / "metrics.jsonl").read_text().splitlines()]
+
+
+def plotted(path, tag="train/loss"):
+    events = (event for file in sorted(path.glob("tensorboard/*")) for event in LegacyEventFileLoader(str(file)).Load())
+    return [event.step for event in events for value in event.summary.value if value.tag == tag]
+
+
+def test_resuming_from_any_checkpoint_or_none_leaves_each_step_once(tmp_path, caplog):
+    attempt(tmp_path, None, 0, 3)
+    older = attempt(tmp_path, None, 0, 6, save_at=4)
+    attempt(tmp_path, older, 4, 9, save_at=8)
+    attempt(tmp_path, older, 4, 10, save_at=10)
+    assert logged(tmp_path) == plotted(tmp_path) == list(range(1, 11))
+    assert plotted(tmp_path, "config") == plotted(tmp_path, "_hparams_/session_start_info") == [0]
+    assert not caplog.records
+
+
+def test_lines_are_strict_json_and_visible_at_once(tmp_path):
+    history = History(tmp_path)
+    history.open(None, 0)
+    history.log(1, {"epoch": 0, "a": float("nan"), "b": np.float32(0.5), "c": "text", "d": 1e300})
+    history.scalars(1, {"test/a": 1.0})
+    line = '{"step": 1, "epoch": 0, "a": null, "b": 0.5, "c": "text", "d": 1e+300}\n'
+    assert history.directory.metrics.read_text() == line
+    assert [plotted(tmp_path, tag) for tag in ("a", "b", "c", "d", "test/a")] == [[1], [1], [], [1], [1]]
+    with pytest.raises(UsageError, match="uint8"):
+        history.figure(1, "picture", np.zeros((2, 2)))
+    history.close()
+
+
+@pytest.mark.parametrize("harm", [shutil.rmtree, lambda folder: os.truncate(min(folder.iterdir()), 100)])
+def test_lost_events_are_redrawn_even_if_the_recovery_is_killed(tmp_path, caplog, harm):
+    state = attempt(tmp_path, None, 0, 6, save_at=4)
+    harm(tmp_path / "tensorboard")
+    attempt(tmp_path, state, 4, 30)
+    attempt(tmp_path, state, 4, 8, save_at=8)
+    assert plotted(tmp_path) == list(range(1, 9))
+    assert plotted(tmp_path, "config") == [0]
+    assert "Redrawing" in caplog.text
+
+
+@pytest.mark.parametrize(("size", "kept"), [(None, []), (60, [1])])
+def test_lost_lines_get_a_warning_and_no_step_twice(tmp_path, caplog, size, kept):
+    state = attempt(tmp_path, None, 0, 6, save_at=4)
+    metrics = tmp_path / "metrics.jsonl"
+    metrics.unlink() if size is None else os.truncate(metrics, size)
+    attempt(tmp_path, state, 4, 30)
+    attempt(tmp_path, state, 4, 6, save_at=6)
+    assert logged(tmp_path) == [*kept, 5, 6]
+    assert "metrics.jsonl is not as the checkpoint" in caplog.text
+
+
+def test_a_new_event_file_sorts_last_although_the_clock_went_back(tmp_path, monkeypatch):
+    state = attempt(tmp_path, None, 0, 2, save_at=2)
+    monkeypatch.setattr("time.time_ns", lambda: 0)
+    attempt(tmp_path, state, 2, 4, save_at=4)
+    assert plotted(tmp_path) == [1, 2, 3, 4]
+
+
+def test_a_full_disk_is_a_clear_error(tmp_path, monkeypatch):
+    class Full(io.FileIO):
+        def write(self, data):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(io, "FileIO", Full)
+    history = History(tmp_path)
+    with pytest.raises(RunError, match=r"Cannot write .*tfevents.*No space.*Free some"):
+        history.open(None, 0)
+    history.close()
+
+
+def test_both_servers_show_one_point_a_step_during_and_after_three_kills(tmp_path):
+    root, live, curve, state = tmp_path / "root", tmp_path / "root" / "live", {}, None
+    live.mkdir(parents=True)
+    with TensorBoard(root, fast=True) as fast, TensorBoard(root, fast=False) as plain:
+
+        def check(run):
+            for board in (fast, plain):
+                board.wait_for(lambda board=board: board.scalars(run, "train/loss"), list(curve.items()))
+
+        for loss, (first, last, save_at) in enumerate([(0, 3, None), (0, 7, 4), (4, 11, 8), (8, 12, 12)]):
+            state = attempt(live, state, first, last, save_at, loss=float(loss))
+            curve |= dict.fromkeys(range(first + 1, last + 1), loss)
+            check("live/tensorboard")
+
+        # To a server, a run that appears whole is what every run is when the server starts.
+        shutil.copytree(live, tmp_path / "copy").rename(root / "copy")
+        other = {"optimizer": {"lr": 1, "betas": [0.9, "a b"]}, "train": {"clip_norm": 2.0}, "target": 'é"', "on": True}
+        text = "# a *b* <b>c</b> [d](e) &amp; $x$\n\n```\n_f_ \\* `g`\n```\n\n    h | i"
+        picture = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
+        history = History(root / "other")
+        history.open(None, 0)
+        history.describe(other)
+        for name, figure in {"text": text, "table": [["*a*", "b|c"], ["<b>", text]], "picture": picture}.items():
+            history.figure(1, name, figure)
+        history.scalars(1, {"test/accuracy": 0.75})
+        history.close()
+
+        check("copy/tensorboard")
+        row = {"optimizer.lr": 0.5, "epoch": 3, "train/loss": 3}
+        another = {"optimizer.lr": 1, "optimizer.betas": "[0.9,'a b']", "train.clip_norm": 2, "target": "%C3%A9'"}
+        another |= {"on": True, "test/accuracy": 0.75}
+        for board in (fast, plain):
+            board.wait_for(
+                board.hparams, {"live/tensorboard": row, "copy/tensorboard": row, "other/tensorboard": another}
+            )
+            assert len(board.texts("live/tensorboard", "config")) == 1
+            (shown,) = board.texts("other/tensorboard", "text")
+            assert html.unescape(re.fullmatch("<pre>([^<]*)</pre>", shown)[1]) == text
+            cells = re.findall("<t[hd]>([^<]*)</t[hd]>", board.texts("other/tensorboard", "table")[0])
+            assert list(map(html.unescape, cells)) == ["*a*", "b|c", "<b>", text]
+            (png,) = board.images("other/tensorboard", "picture")
+            assert np.array_equal(Image.open(io.BytesIO(png)), picture)

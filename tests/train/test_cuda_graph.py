@@ -1,0 +1,181 @@
+"""The decisions around CUDA graphs, with a recorder that freezes what a graph would; and the real thing, on a GPU."""
+
+import json
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import runner
+from runner.train import cuda_graph
+from tests.runs import assert_same_run, directory, history
+
+SHORT = ["train.epochs=3", "train.batch_size=100", "model.width=16", "run.log_every=5"]
+BY_EPOCH = "+scheduler.drop={target:model.*.p,type:linear,unit:epoch,initial_value:0.1,max_value:0.5}"
+BY_STEP = BY_EPOCH.replace("epoch", "step")
+
+
+class Tape(TorchDispatchMode):
+    """Records operations with their host arguments, and replays them on the very same memory, without Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations, self.overwritten = [], []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        keywords = keywords or {}
+        if operation is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("operation not permitted when stream is capturing\nand more")
+        if operation._schema.is_mutable or "batch_norm" in operation.name():  # Its schema hides what it changes.
+            given = [each for each in tree_leaves((arguments, keywords)) if isinstance(each, torch.Tensor)]
+            self.overwritten += [(each, each.clone()) for each in given]
+        outcome = operation(*arguments, **keywords)
+        if operation.namespace == "aten" and not operation.is_view:
+            self.operations.append((operation, arguments, keywords, outcome))
+        return outcome
+
+    @torch.no_grad()
+    def undo(self):
+        for tensor, before in reversed(self.overwritten):
+            tensor.data.copy_(before)
+
+    @torch.no_grad()
+    def replay(self):
+        for operation, arguments, keywords, outcome in self.operations:
+            again = operation(*arguments, **keywords)
+            for old, new in zip(tree_leaves(outcome), tree_leaves(again), strict=True):
+                if isinstance(old, torch.Tensor) and old is not new:
+                    old.data.copy_(new)
+
+
+class TapeRecorder:
+    def __init__(self):
+        self.recordings = self.replays = 0
+
+    def warm(self, work):
+        return work()
+
+    def record(self, work):
+        tape, rng = Tape(), torch.get_rng_state()
+        try:
+            with tape:
+                work()
+        finally:
+            tape.undo()
+            torch.set_rng_state(rng)
+        self.recordings += 1
+
+        def replay():
+            self.replays += 1
+            tape.replay()
+
+        return replay
+
+    def forget(self):
+        pass
+
+
+@pytest.fixture
+def recorder(project, monkeypatch):
+    recorder = TapeRecorder()
+    monkeypatch.setattr(cuda_graph, "CudaRecorder", lambda device: recorder)
+    monkeypatch.setattr(cuda_graph, "obstacle", lambda stepper, device: None)
+    return recorder
+
+
+def both_ways(*overrides, device="cpu"):
+    common = [*SHORT, f"run.device={device}", *overrides]
+    eager = runner.run([*common, "run.root=eager"])
+    graphed = runner.run([*common, "run.root=graphed", "run.graph=true"])
+    assert_same_run(graphed, eager)
+    return graphed
+
+
+OPTIONS = [
+    [],
+    ["train.accumulate=3", "train.clip_norm=0.5", "train.ema=0.9"],
+    ["model.batch_norm=true", "data.augment.crop=1", "data.augment.flip=true"],
+    ["loss={loss_fn:CrossEntropyLoss,weight:[1,2,3,4,5,6,7,8,9,10]}", "train.accumulate=2"],
+    ["run.placement=host", "run.workers=0"],
+]
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_a_replayed_step_gives_the_bits_of_an_eager_one(recorder, options):
+    both_ways(*options)
+    assert (recorder.recordings, recorder.replays) == (1, 3 * 12 - cuda_graph.WARM_UP)
+
+
+def test_the_short_last_batch_gets_a_graph_of_its_own(recorder):
+    both_ways("train.epochs=6", "train.batch_size=500")
+    assert (recorder.recordings, recorder.replays) == (2, 18 - 2 * cuda_graph.WARM_UP)
+
+
+def test_readings_survive_the_ledgers_wrapping_around(recorder, monkeypatch):
+    monkeypatch.setattr(cuda_graph, "CAPACITY", 7)
+    monkeypatch.setattr("runner.train.meter.CAPACITY", 7)
+    both_ways("run.log_every=100")
+
+
+def test_a_scheduled_dropout_is_captured_again_when_it_changes(recorder):
+    run = both_ways(BY_EPOCH)
+    assert recorder.recordings == 3
+    assert len({line["schedule/drop"] for line in history(run)}) == 3
+
+
+def test_a_value_that_changes_at_every_step_runs_eagerly_and_says_so(recorder, caplog):
+    both_ways(BY_STEP)
+    assert recorder.recordings == 0
+    assert caplog.text.count("steps run eagerly") == 1
+
+
+def test_a_weight_decay_that_a_callback_sets_is_not_frozen(recorder, project):
+    (project / "mine.py").write_text(
+        "def decay(run):\n    run.optimizers['main'].param_groups[0]['weight_decay'] += 1\n"
+    )
+    both_ways("callbacks=[{_target_:mine.decay,event:after_epoch}]")
+    assert recorder.recordings == 3
+
+
+def test_a_resumed_captured_run_has_the_bits_of_an_unbroken_eager_one(recorder):
+    runner.run([*SHORT, "run.device=cpu", BY_EPOCH, "run.root=graphed", "run.graph=true", "run.pause_at=19"])
+    both_ways(BY_EPOCH)
+
+
+def test_a_step_that_waits_for_the_device_says_so_in_one_line_and_trains_eagerly(recorder, project, caplog):
+    (project / "mine.py").write_text(
+        "def task(model, batch):\n    loss = model(batch).square().mean()\n    return loss * loss.item()\n"
+    )
+    both_ways("task=custom", "task._target_=mine.task")
+    (warning,) = [record.getMessage() for record in caplog.records if "run.graph" in record.getMessage()]
+    assert warning.endswith("cannot be captured: operation not permitted when stream is capturing")
+    assert recorder.replays == 0
+
+
+@pytest.mark.parametrize(("option", "reason"), [("run.device=cpu", "not a CUDA one"), ("train.precision=fp16", "fp16")])
+def test_what_cannot_be_captured_says_why(project, caplog, option, reason):
+    run = runner.run([*SHORT, option, "run.graph=true"])
+    assert reason in caplog.text
+    assert json.loads((directory(run) / "provenance.json").read_text())["attempts"][0]["graph"] is False
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "options", [*OPTIONS, [BY_EPOCH], [BY_STEP], ["model=cnn", "train.precision=bf16"], ["optimizer=sgd"]]
+)
+def test_a_cuda_graph_gives_the_bits_of_eager_steps_across_a_resume(project, caplog, options):
+    options = ["scheduler=cosine", *options]
+    runner.run([*SHORT, "run.device=cuda", *options, "run.root=graphed", "run.graph=true", "run.pause_at=19"])
+    both_ways(*options, device="cuda")
+    assert "training eagerly" not in caplog.text
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("wait", ["loss.item()", "torch.cuda.synchronize()"])
+def test_after_a_failed_capture_on_cuda_dropout_goes_on_as_in_an_eager_run(project, caplog, wait):
+    (project / "mine.py").write_text(
+        f"import torch\ndef task(model, batch):\n    loss = model(batch).square().mean()\n    {wait}\n    return loss\n"
+    )
+    both_ways("task=custom", "task._target_=mine.task", device="cuda")
+    assert caplog.text.count("cannot be captured") == 1

@@ -1,0 +1,101 @@
+import copy
+import logging
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from runner import Loader, Loss, UsageError
+from runner.data.order import Sharing
+from runner.train import backend
+from runner.train.ema import Average
+from runner.train.step import Stepper, Turn
+
+CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 5.0])
+
+
+def data():
+    generator = torch.Generator().manual_seed(0)
+    return {"x": torch.randn(11, 4, generator=generator), "y": torch.randint(3, (11,), generator=generator)}
+
+
+def by_rows(model, batch):
+    return Loss(functional.cross_entropy(model(batch["x"]), batch["y"]))
+
+
+def by_class_weights(model, batch):
+    value = functional.cross_entropy(model(batch["x"]), batch["y"], weight=CLASS_WEIGHTS)
+    return Loss(value, CLASS_WEIGHTS[batch["y"]].sum())
+
+
+def step_once(model, task, slices=1, scaler=None, **options):
+    loader = Loader(data(), 11, sharing=Sharing(slices=slices))
+    turn = Turn("", lambda batch: task(model, batch), torch.optim.SGD(model.parameters(), lr=1.0), scaler)
+    return Stepper([turn], loader.finish, divided=slices > 1, **options)(next(loader.updates(0)))
+
+
+@pytest.mark.parametrize("task", [by_rows, by_class_weights])
+@pytest.mark.parametrize("slices", [1, 2, 3, 11, 20])
+def test_slices_add_up_to_the_gradient_of_the_whole_batch(task, slices):
+    model = nn.Linear(4, 3)
+    whole = copy.deepcopy(model)
+    task(whole, data()).value.backward()
+    step_once(model, task, slices)
+    torch.testing.assert_close(model.weight, whole.weight - whole.weight.grad)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_clipping_bounds_the_true_gradient_of_the_whole_update(scaled):
+    model = nn.Linear(4, 3)
+    before = nn.utils.parameters_to_vector(model.parameters()).detach()
+    step_once(model, by_rows, 3, torch.amp.GradScaler("cpu") if scaled else None, clip_norm=0.01)
+    moved = nn.utils.parameters_to_vector(model.parameters()).detach() - before
+    assert moved.norm().item() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_each_phase_moves_only_its_own_parameters():
+    first, second = nn.Parameter(torch.tensor(1.0)), nn.Parameter(torch.tensor(2.0))
+    turns = [
+        Turn(f"{name}/", lambda _: first * second, torch.optim.SGD([each], lr=0.1))
+        for name, each in [("a", first), ("b", second)]
+    ]
+    loader = Loader(data(), 11)
+    readings = Stepper(turns, loader.finish)(next(loader.updates(0)))
+    assert (first.item(), second.item()) == pytest.approx((0.8, 1.92))
+    assert {name: mean.item() for name, mean, _ in readings} == pytest.approx({"a/loss": 2.0, "b/loss": 1.6})
+
+
+def test_a_loss_that_is_no_scalar_is_refused():
+    with pytest.raises(UsageError, match=r"task: expected the batch's mean loss.*shape \[11, 3\]"):
+        step_once(nn.Linear(4, 3), lambda model, batch: model(batch["x"]))
+
+
+def test_a_strict_step_that_is_refused_a_kernel_names_it_and_goes_on_with_warnings(caplog):
+    modes, strictly = [], backend.Strictly()
+
+    def task(model, batch):
+        modes.append(torch.get_deterministic_debug_mode())
+        torch.zeros(3).put_(torch.tensor([0]), torch.ones(1))
+        return by_rows(model, batch)
+
+    model = nn.Linear(4, 3)
+    before = model.weight.detach().clone()
+    with caplog.at_level(logging.WARNING), backend.configured(torch.device("cpu"), deterministic=True, tf32=False):
+        step_once(model, task, strictly=strictly)
+        step_once(model, task, strictly=strictly)
+    assert modes == [2, 1, 1]
+    assert caplog.text.count("put_ has no deterministic kernel") == 1
+    assert not torch.equal(model.weight, before)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_the_average_weighs_each_update_by_its_age_and_ignores_the_initial_weights():
+    model = nn.Linear(1, 1, bias=False)
+    average = Average(model, 0.5)
+    for value in (1.0, 2.0, 4.0):
+        nn.init.constant_(model.weight, value)
+        average.update()
+    with average.applied():
+        assert model.weight.item() == pytest.approx((0.25 * 1 + 0.5 * 2 + 4) / 1.75)
+    assert model.weight.item() == 4.0
