@@ -24,7 +24,7 @@ class Diverged(RunError):
         return f"The run diverged at step {self.step}: {self.cause}. Try a lower optimizer.lr, or train.clip_norm=1."
 
 
-class TeamError(RunError):
+class DistributedError(RunError):
     """One rank failed on its own, so the job cannot go on. Only one rank is to `report` it."""
 
     def __init__(self, message: str, report: bool = True) -> None:
@@ -45,7 +45,7 @@ class Interrupted(KeyboardInterrupt):
         return f"Stopped by {signal.Signals(self.signum).name}."
 
 
-def suggest(name: object, known: Iterable[object], most: int = 12) -> str:
+def suggest(name: object, known: Iterable[object], limit: int = 12) -> str:
     """A sentence that offers the known name nearest to a wrong one, or else lists the known names."""
     names = [str(each) for each in known]
     folded = {each.casefold(): each for each in names}
@@ -53,5 +53,5 @@ def suggest(name: object, known: Iterable[object], most: int = 12) -> str:
         return f"Did you mean {folded[close[0]]!r}?"
     if not names:
         return "There are none to choose from."
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return f"Choose from {', '.join(names[:most])}{more}."
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return f"Choose from {', '.join(names[:limit])}{more}."

@@ -49,7 +49,7 @@ PHASES = {
     "recovery": ["state.checkpoints:Checkpoints.load", "experiment.attempt:_restore", "experiment.attempt:_record"],
     "final test": ["train.validation:Validation.test_best", "train.reporter:Reporter.conclude"],
     "validation": ["train.validation:Validation.validate"],
-    "step": ["train.step:Stepper.__call__"],
+    "step": ["train.step:TrainStep.__call__"],
     "between steps": ["train.runner:Runner.run"],
     "start-up": ["experiment.launch:_claim"],
 }

@@ -49,10 +49,10 @@ def _evaluate(arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_intermixed_args(arguments)
     from runner.cli.evaluate import evaluate
-    from runner.rundir.json_files import strict
+    from runner.rundir.json_files import json_safe
 
     scores = evaluate(flags.run, flags.file, trust_code=flags.trust_code)
-    print(json.dumps(strict(scores)) if flags.json else scores_text(scores))
+    print(json.dumps(json_safe(scores)) if flags.json else scores_text(scores))
 
 
 def _predict(arguments: list[str]) -> None:

@@ -24,8 +24,8 @@ from runner.cli.shorthands import ShorthandLoader
 from runner.config import Job
 from runner.errors import UsageError, suggest
 from runner.imports import find_users_modules
-from runner.model.options import KNOBS
-from runner.rundir.identity import flatten, hashed, override_key
+from runner.model.options import HYPERPARAMETERS
+from runner.rundir.identity import flatten, hashed_config, override_key
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +180,7 @@ def _texts(node: Any, key: str) -> Iterator[tuple[str, str]]:
 
 
 def _check_interpolations(written: dict[str, Any], overrides: list[str]) -> None:
-    texts = dict(_texts(hashed(written), ""))
+    texts = dict(_texts(hashed_config(written), ""))
     for key, text in texts.items():
         for dots in re.findall(r"(?<!\\)\$\{\s*(?:oc\.select:\s*['\"]?)?(\.*)(?:now:|hydra\b|run\b|name\b)", text):
             if len(dots) in (0, 1 + key.count(".") + key.count("[")):
@@ -195,7 +195,7 @@ def _check_interpolations(written: dict[str, Any], overrides: list[str]) -> None
         for key in sorted(model.keys() - {"layers", "imports", "embedding", *used}, key=str):
             override = given.get(f"model.{key}", "")
             # A stored config.yaml has no interpolations left, and so cannot tell which keys its layers used.
-            if override.startswith("+") or (texts and key not in KNOBS):
+            if override.startswith("+") or (texts and key not in HYPERPARAMETERS):
                 raise UsageError(f"model.{key}: no layer uses this key. {suggest(key, model.keys() - {key})}")
             if override:
                 log.warning("model.%s: no layer uses this key, so it changes only the run's id.", key)

@@ -7,9 +7,9 @@ from typing import Any
 from runner.data.loader import Loader
 from runner.datasets.options import parse_data
 from runner.datasets.registry import load_data, load_split
-from runner.distributed.context import Team
+from runner.distributed.context import Distributed
 from runner.errors import UsageError
-from runner.experiment.parts import build_task, companions, evaluation_losses
+from runner.experiment.parts import aux_modules, build_task, evaluation_losses
 from runner.model.stored import load
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import fingerprint_data
@@ -40,13 +40,15 @@ def evaluate(source: str, file: str | None = None, *, trust_code: bool = False) 
             raise UsageError(f"{source} was trained without a test split. Name a FILE to score.")
         split = test
     task = build_task(description["task"], model)
-    others = companions(model, task).to(model.device)
+    others = aux_modules(model, task).to(model.device)
     for name, each in others.items():
         if list(each.parameters()):
             log.warning(
                 "The %s has parameters of its own. A stored model lacks them, so they are untrained here.", name
             )
-    evaluator = Evaluator(model.module, task, evaluation_losses(task, model.module), model.device, Team(), others)
+    evaluator = Evaluator(
+        model.module, task, evaluation_losses(task, model.module), model.device, Distributed(), others
+    )
     with backend.configured(model.device, deterministic=True, tf32=False):
         scores = evaluator(Loader(split, _ROWS, device=model.device, shuffle=False))
     return {"rows": scores.rows, **scores.metrics}

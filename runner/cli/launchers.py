@@ -16,15 +16,15 @@ from hydra.core.utils import JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from runner.distributed.context import Team
+from runner.distributed.context import Distributed
 from runner.errors import UsageError
 from runner.rundir.identity import as_override, escape
 from runner.rundir.json_files import writing
 from runner.rundir.lock import RunLock
 from runner.sweep.pool import Pool
-from runner.sweep.sweep import PATIENCE_SECONDS, Sweep, one_by_one
-from runner.sweep.trials import Outcome, Result, Trial, carry_out
-from runner.sweep.worker import Crew, settle_in, work
+from runner.sweep.sweep import POLL_SECONDS, Sweep, one_by_one
+from runner.sweep.trials import Outcome, Result, Trial, run_trial
+from runner.sweep.worker import WorkerConfig, init_worker, work
 
 _BASIC, _JOBLIB, _LOCAL, _SLURM = "BasicLauncher", "JoblibLauncher", "LocalLauncher", "SlurmLauncher"
 
@@ -37,11 +37,11 @@ def is_remote(config: DictConfig) -> bool:
     return _kind(config) == _SLURM
 
 
-def check(config: DictConfig, team: Team) -> None:
+def check(config: DictConfig, distributed: Distributed) -> None:
     kind, options = _kind(config), config.hydra.launcher
     if kind not in (_BASIC, _JOBLIB, _LOCAL, _SLURM):
         raise UsageError(f"hydra/launcher: runner cannot drive {kind}. Use joblib, submitit_local or submitit_slurm.")
-    if kind != _BASIC and team.size > 1:
+    if kind != _BASIC and distributed.world_size > 1:
         raise UsageError("hydra/launcher: under torchrun, all ranks work on one trial at a time. Leave it out.")
     if kind == _JOBLIB and not options.n_jobs:
         raise UsageError("hydra.launcher.n_jobs: give the number of workers, or -1 for one on each GPU or core.")
@@ -49,30 +49,32 @@ def check(config: DictConfig, team: Team) -> None:
         raise UsageError("hydra.launcher: nodes and tasks_per_node must be 1. To spread one trial out, use torchrun.")
 
 
-def run(sweep: Sweep, team: Team, train: Callable[[Trial], Result], config: DictConfig, context: HydraContext) -> None:
+def run(
+    sweep: Sweep, distributed: Distributed, train: Callable[[Trial], Result], config: DictConfig, context: HydraContext
+) -> None:
     """Go through all of the sweep with the launcher that `config` names."""
-    kind, here = _kind(config), functools.partial(carry_out, train=train)
+    kind, here = _kind(config), functools.partial(run_trial, train=train)
     if kind == _BASIC:
         if config.hydra.callbacks or config.hydra.job.env_set:  # Only these are worth Hydra's composing once more.
-            return one_by_one(sweep, team, functools.partial(_launch, _launcher(config, context), here))
-        return one_by_one(sweep, team, here)
+            return one_by_one(sweep, distributed, functools.partial(_launch, _launcher(config, context), here))
+        return one_by_one(sweep, distributed, here)
     while not (first := sweep.take()):  # No worker is started for a sweep that has nothing to train.
         if not sweep.held:
             return
-        time.sleep(PATIENCE_SECONDS)
+        time.sleep(POLL_SECONDS)
     if kind == _SLURM and not shutil.which("srun"):
         raise UsageError("hydra/launcher=submitit_slurm: there is no Slurm here. Try hydra/launcher=submitit_local.")
     launcher = _launcher(config, context)
     with contextlib.ExitStack() as cleanup:
-        width, crew = _crew(config, first, sweep.plan.open, cleanup)
+        width, worker_config = _worker_config(config, first, sweep.plan.open, cleanup)
         if kind == _JOBLIB:
             from joblib.externals.loky import get_reusable_executor
 
             # With one job, joblib would use no worker. The initializer also reaches a worker that gets no trial.
-            launcher.joblib |= {"n_jobs": max(2, width), "initializer": settle_in, "initargs": (crew,)}
+            launcher.joblib |= {"n_jobs": max(2, width), "initializer": init_worker, "initargs": (worker_config,)}
             cleanup.callback(lambda: get_reusable_executor(reuse=True).shutdown(kill_workers=True))
-        launch = functools.partial(_launch, launcher, functools.partial(work, crew, train))
-        Pool(sweep, crew, width, launch, die_together=kind == _JOBLIB).run(first)
+        launch = functools.partial(_launch, launcher, functools.partial(work, worker_config, train))
+        Pool(sweep, worker_config, width, launch, die_together=kind == _JOBLIB).run(first)
 
 
 def _launcher(config: DictConfig, context: HydraContext) -> Any:
@@ -92,13 +94,15 @@ def _launch(launcher: Any, task: Callable[[Trial], Outcome], trial: Trial) -> Ou
     return returned.return_value
 
 
-def _crew(config: DictConfig, first: Trial, trials: int, cleanup: contextlib.ExitStack) -> tuple[int, Crew]:
+def _worker_config(
+    config: DictConfig, first: Trial, trials: int, cleanup: contextlib.ExitStack
+) -> tuple[int, WorkerConfig]:
     """How many trials run at a time, and what each gets."""
     options = config.hydra.launcher
     if is_remote(config):
         folder = Path(tempfile.mkdtemp(prefix="crew-", dir=config.hydra.sweep.dir)).resolve()
         cleanup.callback(lambda: None if os.listdir(folder) else folder.rmdir())  # Queued jobs need the stop file.
-        return max(1, options.array_parallelism), Crew(folder, False, 0, ())
+        return max(1, options.array_parallelism), WorkerConfig(folder, False, 0, ())
     import torch
 
     count = torch.cuda.device_count() if first.job.config.run.device in ("auto", "cuda") else 0
@@ -109,4 +113,4 @@ def _crew(config: DictConfig, first: Trial, trials: int, cleanup: contextlib.Exi
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="runner-", ignore_cleanup_errors=True)))
     cleanup.enter_context(RunLock(folder))
     threads = max(1, min(torch.get_num_threads(), cores // width))
-    return width, Crew(folder, True, threads, tuple(visible.split(",")[:count]))
+    return width, WorkerConfig(folder, True, threads, tuple(visible.split(",")[:count]))

@@ -12,7 +12,7 @@ from typing import Any
 from runner.cli.commands import COMMANDS
 from runner.cli.output import show_logs
 from runner.distributed.world import World
-from runner.errors import Interrupted, RunError, TeamError, UsageError, suggest
+from runner.errors import DistributedError, Interrupted, RunError, UsageError, suggest
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _say(stop, 128 + stop.signum)
     except UsageError as error:
         return _say(error, 2)
-    except TeamError as error:
+    except DistributedError as error:
         if error.report:
             if error.__cause__:
                 traceback.print_exception(error.__cause__)

@@ -21,7 +21,7 @@ def show_logs() -> None:
     """Send runner's notes to stderr, on rank 0 only. Calling this again changes nothing."""
     logger = logging.getLogger("runner")
     if not any(isinstance(handler, _Stderr) for handler in logger.handlers):
-        handler = _Stderr(logging.INFO if World.from_environment().leads else logging.CRITICAL)
+        handler = _Stderr(logging.INFO if World.from_environment().is_rank_zero else logging.CRITICAL)
         handler.addFilter(lambda record: not getattr(record, "file_only", False))
         logger.addHandler(handler)
         logger.setLevel(logger.level or logging.INFO)

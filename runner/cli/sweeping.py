@@ -16,10 +16,10 @@ from runner import typed
 from runner.cli import launchers
 from runner.cli.composing import Composer
 from runner.config import Job
-from runner.distributed.context import join
+from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import UsageError
-from runner.experiment.launch import directory_of, launch, settled_result
+from runner.experiment.launch import cached_result, directory_of, launch
 from runner.rundir.identity import override_key
 from runner.sweep.plans import Grid, Plan, Runs
 from runner.sweep.search import Search, SearchOptions
@@ -35,15 +35,15 @@ _GRID, _SEARCH = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper", "run
 def sweep(composer: Composer, overrides: Sequence[str]) -> int:
     """Returns the exit status: 1 if a trial failed."""
     config = composer.compose(overrides, RunMode.MULTIRUN)
-    team = join(World.from_environment())
-    launchers.check(config, team)
+    distributed = init_distributed(World.from_environment())
+    launchers.check(config, distributed)
     callbacks, made = Callbacks(config), []
     callbacks.on_multirun_start(config=config, config_name=composer.config_name)
-    with team.failing_as_one(), _saying_things_once():
-        team.from_leader(lambda: made.append(Sweep(_plan(composer, config, overrides))))
-        state: Any = made[0] if team.leads else None
-        launchers.run(state, team, _train, config, HydraContext(composer.hydra.config_loader, callbacks))
-        status = team.from_leader(lambda: _conclude(state))
+    with distributed.propagating_failures(), _saying_things_once():
+        distributed.run_on_rank_zero(lambda: made.append(Sweep(_plan(composer, config, overrides))))
+        state: Any = made[0] if distributed.is_rank_zero else None
+        launchers.run(state, distributed, _train, config, HydraContext(composer.hydra.config_loader, callbacks))
+        status = distributed.run_on_rank_zero(lambda: _conclude(state))
     callbacks.on_multirun_end(config=config, config_name=composer.config_name)
     return status
 
@@ -63,7 +63,7 @@ def _plan(composer: Composer, config: DictConfig, given: Sequence[str]) -> Plan:
     def compose(values: Mapping[str, str]) -> Job:
         return composer.job([f"{key}={values[key]}" if key in swept else str(by_key[key].input_line) for key in by_key])
 
-    runs = Runs(compose, directory_of, settled_result, functools.partial(_rehearse, launchers.is_remote(config)))
+    runs = Runs(compose, directory_of, cached_result, functools.partial(_dry_run, launchers.is_remote(config)))
     if kind == _GRID or not swept:
         return Grid(runs, {key: _choices(each) for key, each in swept.items()})
     with composer.explaining(given):
@@ -99,11 +99,11 @@ def _dimension(override: Override) -> Choice | Interval:
     return Interval(span.start, span.end, logarithmic, whole=isinstance(span.start, int))
 
 
-def _rehearse(remote: bool, job: Job) -> None:
-    from runner.experiment.inspection import rehearse
+def _dry_run(remote: bool, job: Job) -> None:
+    from runner.experiment.inspection import dry_run
 
     # A cluster's login node need not have the devices that its jobs get.
-    rehearse(Job(job.raw | {"run": job.raw["run"] | {"device": "cpu"}}) if remote else job)
+    dry_run(Job(job.raw | {"run": job.raw["run"] | {"device": "cpu"}}) if remote else job)
 
 
 def _train(trial: Trial) -> Result:

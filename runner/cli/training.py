@@ -58,7 +58,7 @@ def train(arguments: list[str]) -> int:
 
 def _train_one(config: DictConfig) -> None:
     result = launch(as_job(config))
-    if World.from_environment().leads:
+    if World.from_environment().is_rank_zero:
         print(result_text(result))
 
 

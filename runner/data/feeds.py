@@ -19,7 +19,7 @@ from runner.task import Batch
 _UPLOAD_BYTES = 2**26
 
 
-class Stretch(NamedTuple):
+class EpochPlan(NamedTuple):
     """Rows in their order, with their random bits, and the spans of them that are wanted as batches."""
 
     rows: np.ndarray
@@ -54,7 +54,7 @@ class ResidentFeed:
         self.columns = {key: _upload(column, device) for key, column in split.rows.items()}
         self.wants_bits = split.transform is not None
 
-    def stage(self, stretches: Iterable[Stretch]) -> Generator[Batch, None, None]:
+    def stage(self, stretches: Iterable[EpochPlan]) -> Generator[Batch, None, None]:
         for stretch in stretches:
             rows = self._send(stretch.rows)
             if self.wants_bits:
@@ -80,7 +80,7 @@ class HostFeed:
     def __init__(self, split: Split, device: torch.device, workers: int) -> None:
         self.split, self.device, self.workers = split, device, workers
 
-    def stage(self, stretches: Iterable[Stretch]) -> Generator[Batch, None, None]:
+    def stage(self, stretches: Iterable[EpochPlan]) -> Generator[Batch, None, None]:
         cuda = self.device.type == "cuda"
         requests = (Request(each.rows[a:b], each.bits[a:b]) for each in stretches for a, b in each.spans)
         with contextlib.closing(read(self.split, requests, self.workers, pin=cuda)) as batches:

@@ -12,10 +12,10 @@ import torch
 from torch.utils.data import IterableDataset
 
 from runner.data.devices import move_to_device
-from runner.data.feeds import HostFeed, ResidentFeed, Stream, Stretch, in_memory
+from runner.data.feeds import EpochPlan, HostFeed, ResidentFeed, Stream, in_memory
 from runner.data.layout import Split
-from runner.data.order import Sharing, batch_bounds, epoch_order, row_bits
-from runner.data.workers import BITS, collate, host_rngs_kept, seed_host, usable_cores
+from runner.data.order import BatchPartition, batch_bounds, epoch_order, row_bits
+from runner.data.workers import BITS, collate, fork_host_rng, seed_host, usable_cores
 from runner.distributed.world import World
 from runner.errors import UsageError
 from runner.seeds import derive_seed
@@ -28,7 +28,7 @@ _SMALL_BYTES = 2**28
 class Update(NamedTuple):
     """This rank's part of one optimizer step."""
 
-    pieces: list[tuple[Batch, int]]
+    micro_batches: list[tuple[Batch, int]]
     """What `Loader.finish` turns into a batch, and the number of its rows that count."""
     rows: int
     """The rows of the whole step, over all ranks."""
@@ -51,13 +51,13 @@ class Loader:
         seed: int = 0,
         workers: int | Literal["auto"] = "auto",
         placement: Literal["auto", "device", "host"] = "auto",
-        sharing: Sharing | None = None,
+        sharing: BatchPartition | None = None,
     ) -> None:
         if batch_size < 1:
             raise UsageError(f"batch_size must be at least 1, but is {batch_size}.")
         self.split = data if isinstance(data, Split) else Split(data)
         self.batch_size, self.device, self.shuffle, self.seed = batch_size, torch.device(device), shuffle, seed
-        self.sharing = sharing or Sharing()
+        self.sharing = sharing or BatchPartition()
         self.waited = 0.0
         """Seconds spent waiting for batches so far."""
         self.rows_served = 0
@@ -87,7 +87,7 @@ class Loader:
     def starting_at(self, step: int, stop: int | None = None) -> Iterator[Batch]:
         """The batches that follow `step` finished ones, across epochs, until `stop` are done or for ever."""
         with contextlib.closing(self.updates(step, stop)) as updates:
-            yield from (self.finish(staged) for update in updates for staged, rows in update.pieces if rows)
+            yield from (self.finish(staged) for update in updates for staged, rows in update.micro_batches if rows)
 
     def __iter__(self) -> Iterator[Batch]:
         """The first epoch."""
@@ -97,15 +97,17 @@ class Loader:
         """As `starting_at`, but with each step's pieces kept together and not yet finished."""
         steps = itertools.count(step) if stop is None else range(step, stop)
         if isinstance(self._feed, Stream):
-            pieces = self.sharing.pieces(self.batch_size)
+            micro_batches = self.sharing.micro_batches(self.batch_size)
             for each in steps:
-                staged = self._from_stream(self._feed, each, [piece[:2] for piece in pieces], again=True)
+                staged = self._from_stream(self._feed, each, [piece[:2] for piece in micro_batches], again=True)
                 self.rows_served += self.batch_size
-                yield Update([(batch, piece[2]) for batch, piece in zip(staged, pieces, strict=True)], self.batch_size)
+                yield Update(
+                    [(batch, piece[2]) for batch, piece in zip(staged, micro_batches, strict=True)], self.batch_size
+                )
             return
         if not self._bounds:
             raise UsageError("There are no rows to make batches of.")
-        plans = {rows: self.sharing.pieces(rows) for rows in {end - start for start, end in self._bounds}}
+        plans = {rows: self.sharing.micro_batches(rows) for rows in {end - start for start, end in self._bounds}}
         with contextlib.closing(self._feed.stage(self._stretches(step, stop, plans))) as feed:
             for each in steps:
                 start, end = self._bounds[each % len(self._bounds)]
@@ -117,20 +119,20 @@ class Loader:
 
     def one_pass(self) -> Generator[tuple[int, Batch, int], None, None]:
         """For evaluation: every row once. Ranks take whole batches in turn; each comes with its position and rows."""
-        rank, ranks = self.sharing.rank, self.sharing.ranks
+        rank, world_size = self.sharing.rank, self.sharing.world_size
         if isinstance(self._feed, Stream):
             self._feed.rewind()
             for position in itertools.count():
                 whole = self._from_stream(self._feed, position, [(0, self.batch_size)], again=False)
                 if not whole:
                     return
-                if position % ranks == rank:
+                if position % world_size == rank:
                     yield position, self.finish(whole[0]), len(whole[0][BITS])
         assert not isinstance(self._feed, Stream)
-        spans = self._bounds[rank::ranks]
+        spans = self._bounds[rank::world_size]
         with contextlib.closing(self._feed.stage([self._stretch(0, spans)])) as feed:
             for turn, (staged, (start, end)) in enumerate(zip(feed, spans, strict=True)):
-                yield turn * ranks + rank, self.finish(staged), end - start
+                yield turn * world_size + rank, self.finish(staged), end - start
 
     def finish(self, staged: Batch) -> Batch:
         """Gather and transform a piece. This runs on the device alone, so a CUDA graph can hold it."""
@@ -148,12 +150,12 @@ class Loader:
             self._feed.dataset.load_state_dict(state)
             self._feed.examples = None
 
-    def _stretch(self, epoch: int, spans: list[tuple[int, int]]) -> Stretch:
+    def _stretch(self, epoch: int, spans: list[tuple[int, int]]) -> EpochPlan:
         assert self.rows is not None
         rows = epoch_order(self.rows, self.seed, epoch) if self.shuffle else np.arange(self.rows)
-        return Stretch(rows, row_bits(rows, self.seed, epoch), spans)
+        return EpochPlan(rows, row_bits(rows, self.seed, epoch), spans)
 
-    def _stretches(self, step: int, stop: int | None, plans: Mapping[int, list[Any]]) -> Iterator[Stretch]:
+    def _stretches(self, step: int, stop: int | None, plans: Mapping[int, list[Any]]) -> Iterator[EpochPlan]:
         while stop is None or step < stop:
             epoch, position = divmod(step, len(self._bounds))
             bounds = self._bounds[position : None if stop is None else position + stop - step]
@@ -164,7 +166,7 @@ class Loader:
         """Every rank reads the whole step's examples and keeps its own, so the stream's state suits any world size."""
         began = time.perf_counter()
         bits = torch.from_numpy(row_bits(np.arange(self.batch_size), self.seed, step))
-        with host_rngs_kept():
+        with fork_host_rng():
             seed_host(derive_seed(self.seed, "stream", step))
             examples = stream.take(self.batch_size, again=again)
             bits = bits[: len(examples)]

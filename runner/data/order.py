@@ -39,25 +39,25 @@ def batch_bounds(rows: int, batch_size: int) -> list[tuple[int, int]]:
 
 
 @dataclass(frozen=True)
-class Sharing:
+class BatchPartition:
     """How the rows of one update are divided: among the ranks, then among each rank's accumulation slices."""
 
     rank: int = 0
-    ranks: int = 1
-    slices: int = 1
-    least: int = 1
+    world_size: int = 1
+    accumulate: int = 1
+    min_rows: int = 1
     """No piece is made smaller than this, where the batch allows. Batch normalisation needs 2."""
 
-    def pieces(self, rows: int) -> list[tuple[int, int, int]]:
+    def micro_batches(self, rows: int) -> list[tuple[int, int, int]]:
         """This rank's pieces of a batch: the start, the end, and the number of rows that count.
 
         A rank that is left without rows must still join the backward pass, so it gets a piece that counts for nothing.
         """
-        shares = self._divide(0, rows, self.ranks)
+        shares = self._divide(0, rows, self.world_size)
         if self.rank >= len(shares):
-            return [(0, min(rows, self.least), 0)]
-        return [(start, end, end - start) for start, end in self._divide(*shares[self.rank], self.slices)]
+            return [(0, min(rows, self.min_rows), 0)]
+        return [(start, end, end - start) for start, end in self._divide(*shares[self.rank], self.accumulate)]
 
     def _divide(self, start: int, end: int, parts: int) -> list[tuple[int, int]]:
-        parts = max(1, min(parts, (end - start) // self.least))
+        parts = max(1, min(parts, (end - start) // self.min_rows))
         return list(itertools.pairwise(start + -(-(end - start) * part // parts) for part in range(parts + 1)))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from runner.data.layout import Input, Split, Target
-from runner.data.workers import as_tensor, host_rngs_kept, seed_host
+from runner.data.workers import as_tensor, fork_host_rng, seed_host
 from runner.errors import UsageError
 from runner.task import Batch
 
@@ -107,7 +107,7 @@ class Data:
     def example(self, rows: int = 2) -> Batch:
         """A batch as the model gets it, on the CPU. It leaves no trace in any RNG or stream."""
         if self.train.collate:
-            with host_rngs_kept():
+            with fork_host_rng():
                 seed_host(0)
                 batch = self.train.collate([self.probe[row % len(self.probe)] for row in range(rows)])
         else:

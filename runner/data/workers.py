@@ -38,7 +38,7 @@ def seed_host(seed: int) -> None:
 
 
 @contextlib.contextmanager
-def host_rngs_kept() -> Iterator[None]:
+def fork_host_rng() -> Iterator[None]:
     """Leave the generators that training draws from as they were."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
@@ -81,7 +81,7 @@ class Reader(Dataset):
         source = self.split.rows
         if isinstance(source, Mapping):
             return {key: as_tensor(column[request.rows]) for key, column in source.items()}
-        with host_rngs_kept():
+        with fork_host_rng():
             examples = []
             for row, bits in zip(request.rows.tolist(), request.bits.tolist(), strict=True):
                 seed_host(bits)

@@ -14,9 +14,9 @@ from torch.utils.data import IterableDataset, Subset, default_collate
 
 from runner.data.layout import UNSEEN, Input, Split, Target
 from runner.data.schema import PARTS, TARGET, Column, Data, Schema, listing
-from runner.data.workers import host_rngs_kept, seed_host
+from runner.data.workers import fork_host_rng, seed_host
 from runner.datasets.arrays.memory_map import open_arrays
-from runner.datasets.labels import MOST_LABELS, Labels, fit_target
+from runner.datasets.labels import MAX_LABELS, Labels, fit_target
 from runner.datasets.options import CustomOptions
 from runner.datasets.splits import sample, split_rows
 from runner.errors import UsageError, suggest
@@ -32,7 +32,7 @@ _SCAN = 2_000
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Whatever a user's code draws in here is the same each time, and unseen by training."""
-    with host_rngs_kept():
+    with fork_host_rng():
         seed_host(derive_seed("dataset", seed))
         yield
 
@@ -194,7 +194,7 @@ def _fit_target(
         notes.append(f"The classes are those of the stream's first {len(rows):,} examples. data.classes sets them.")
     if worded and not classes:
         return replace(fit_target(key, Labels.of(values), parent, notes), key=key)
-    if not classes and not 0 <= values.min() <= values.max() < MOST_LABELS:
+    if not classes and not 0 <= values.min() <= values.max() < MAX_LABELS:
         raise UsageError(
             f"data.target_type: {key!r} runs from {values.min()} to {values.max()}, but classes are numbered from 0. "
             "Renumber them, or set this to number or raw."

@@ -12,9 +12,9 @@ from runner.data.layout import UNSEEN, Target
 from runner.data.schema import TARGET, Schema, listing
 from runner.errors import UsageError
 
-MOST_CODES = 20
+MAX_CODES = 20
 """A whole-number target with at most this many values is a category."""
-MOST_LABELS = 100_000
+MAX_LABELS = 100_000
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def spell(value: Any) -> str:
 def are_codes(values: np.ndarray) -> bool:
     """Whether numbers are whole, and of so few values that they stand for classes."""
     return all(
-        len(distinct := np.unique(some)) <= MOST_CODES and bool((distinct % 1 == 0).all())
+        len(distinct := np.unique(some)) <= MAX_CODES and bool((distinct % 1 == 0).all())
         for some in (values[:1000], values)
     )
 
@@ -84,10 +84,10 @@ def fit_target(name: str, answers: Answers, parent: Schema | None, notes: list[s
     elif old:
         fate = "its head must learn them anew" if len(labels) == len(old.labels) else "the model needs a new head"
         notes.append(f"The parent's target does not cover the labels of {name!r}, so {fate}.")
-    if not 2 <= len(labels) <= MOST_LABELS:
+    if not 2 <= len(labels) <= MAX_LABELS:
         raise UsageError(
             f"data.target: the training rows have {len(labels):,} value{'s' * (len(labels) != 1)} of {name!r} "
-            f"({listing(labels)}), and a classifier takes from 2 to {MOST_LABELS:,}. Check the target and the split."
+            f"({listing(labels)}), and a classifier takes from 2 to {MAX_LABELS:,}. Check the target and the split."
         )
     return Target(TARGET, name, "category", labels, tuple(counts.get(label, 0) for label in labels))
 

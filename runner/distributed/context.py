@@ -17,7 +17,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from runner.distributed.world import World
-from runner.errors import Interrupted, RunError, TeamError, UsageError
+from runner.errors import DistributedError, Interrupted, RunError, UsageError
 
 log = logging.getLogger(__name__)
 
@@ -36,20 +36,20 @@ def _dist() -> Any:
     return torch.distributed
 
 
-class Team:
+class Distributed:
     def __init__(self, world: World | None = None) -> None:
         self.world = world or World()
-        self.rank, self.size, self.leads = self.world.rank, self.world.size, self.world.leads
+        self.rank, self.world_size, self.is_rank_zero = self.world.rank, self.world.size, self.world.is_rank_zero
         self._all_failing = False
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, so that all ranks add them up to the same bits."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [value]
         self._all_failing = False
         # all_gather_object always sends the lengths first. Most values fit in the same message as their length.
         data = pickle.dumps(value)
-        parts = self._gather_bytes(len(data).to_bytes(8) + data, max(8, _GATHER_BYTES // self.size))
+        parts = self._gather_bytes(len(data).to_bytes(8) + data, max(8, _GATHER_BYTES // self.world_size))
         if (longest := max(int.from_bytes(part[:8]) for part in parts) + 8) > len(parts[0]):
             parts = self._gather_bytes(bytes(8) + data, longest)
         return [value if rank == self.rank else pickle.loads(part[8:]) for rank, part in enumerate(parts)]
@@ -57,23 +57,23 @@ class Team:
     def _gather_bytes(self, data: bytes, length: int) -> list[memoryview]:
         import torch
 
-        parts = [torch.empty(length, dtype=torch.uint8) for _ in range(self.size)]
+        parts = [torch.empty(length, dtype=torch.uint8) for _ in range(self.world_size)]
         own = torch.frombuffer(bytearray(data[:length].ljust(length)), dtype=torch.uint8)
         self._hosts.allgather([parts], [own]).wait()
         return [part.numpy().data for part in parts]
 
-    def from_leader(self, compute: Callable[[], T]) -> T:
+    def run_on_rank_zero(self, compute: Callable[[], T]) -> T:
         """Compute on rank 0 alone. Every rank gets the value, or the error."""
-        value: Any = self.together(compute if self.leads else lambda: None)
-        if self.size > 1:
+        value: Any = self.run_on_all_ranks(compute if self.is_rank_zero else lambda: None)
+        if self.world_size > 1:
             box = [value]
             _dist().broadcast_object_list(box, src=0, group=self._hosts)
-            value = value if self.leads else box[0]
+            value = value if self.is_rank_zero else box[0]
         return value
 
-    def together(self, compute: Callable[[], T]) -> T:
+    def run_on_all_ranks(self, compute: Callable[[], T]) -> T:
         """Compute on every rank, for however long, without collectives. If any rank fails, all raise its error."""
-        if self.size == 1:
+        if self.world_size == 1:
             return compute()
         try:
             value = compute()
@@ -83,18 +83,18 @@ class Team:
         self._raise_first(None)
         return value
 
-    def shared(self, error: BaseException) -> BaseException:
+    def raised_on_all_ranks(self, error: BaseException) -> BaseException:
         """Mark an error as one that every rank raises at the same point, so that no collective is left half done."""
         self._all_failing = True
         return error
 
     @contextlib.contextmanager
-    def failing_as_one(self) -> Iterator[contextlib.ExitStack]:
-        """Raise any rank's error on all, and leave the team fit for another run. If a rank is gone, raise `TeamError`.
+    def propagating_failures(self) -> Iterator[contextlib.ExitStack]:
+        """Raise any rank's error on all, and stay fit for another run. If a rank is gone, raise `DistributedError`.
 
         What is put on the stack sees that error, and is closed before any rank leaves: torchrun ends all at one's exit.
         """
-        if self.size == 1:
+        if self.world_size == 1:
             with contextlib.ExitStack() as held:
                 yield held
             return
@@ -106,7 +106,7 @@ class Team:
     def _agreeing(self) -> Iterator[None]:
         try:
             yield
-        except TeamError:
+        except DistributedError:
             raise
         except Exception as error:
             if not self._all_failing:
@@ -130,15 +130,15 @@ class Team:
         while not arrival.is_completed():
             time.sleep(min(0.05, (time.monotonic() - began) / 10))
         arrival.wait()
-        failures = self.gather(_portable(error, self.rank) if error and not _is_lost_contact(error) else None)
+        failures = self.all_gather(_portable(error, self.rank) if error and not _is_lost_contact(error) else None)
         if failed := [(rank, each) for rank, each in enumerate(failures) if each]:
             rank, first = failed[0]
             if error and rank == self.rank:
-                if self.leads:
-                    raise self.shared(error)
+                if self.is_rank_zero:
+                    raise self.raised_on_all_ranks(error)
                 if not isinstance(error, UsageError | RunError):  # Rank 0 reports the error, but lacks the traceback.
                     log.critical("%s", "".join(traceback.format_exception(error)).rstrip())
-            raise self.shared(first) from None
+            raise self.raised_on_all_ranks(first) from None
 
     def _regroup(self, error: Exception) -> None:
         """Get all ranks out of their collectives, and connect them anew."""
@@ -155,14 +155,14 @@ class Team:
             self._hang_up()
             self._store.add("arrived", 1)
             deadline = time.monotonic() + (0 if int(gone) else GRACE_SECONDS)
-            while self._store.add("arrived", 0) < self.size and time.monotonic() < deadline:
+            while self._store.add("arrived", 0) < self.world_size and time.monotonic() < deadline:
                 time.sleep(0.01)
-            verdict = "whole" if not int(gone) and self._store.add("arrived", 0) == self.size else "broken"
+            verdict = "whole" if not int(gone) and self._store.add("arrived", 0) == self.world_size else "broken"
             whole = self._store.compare_set("verdict", "", verdict) == b"whole"
         if not whole:
             # NCCL's errors give their cause, such as two ranks on one GPU, only in their last lines.
             plain = isinstance(error, UsageError | RunError) or (lost and "NCCL" not in str(error))
-            raise TeamError(message, report) from None if plain else error
+            raise DistributedError(message, report) from None if plain else error
         _dist().destroy_process_group()
         self._connect(_dist().PrefixStore("again", self._store))
 
@@ -171,7 +171,7 @@ class Team:
         import torch
 
         for group in (_dist().group.WORLD, self._hosts, self._patient):
-            for other in set(range(self.size)) - {self.rank}:
+            for other in set(range(self.world_size)) - {self.rank}:
                 with contextlib.suppress(RuntimeError):
                     group.recv([torch.zeros(1)], other, 0).wait(timedelta(milliseconds=1))
         _dist().group.WORLD.abort()
@@ -206,7 +206,7 @@ class Team:
         if not dist.is_initialized():  # A Python caller may have done it.
             # NCCL starts only at the first tensor on a GPU, by when each rank has chosen its own.
             backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world_size)
         self._hosts = dist.new_group(backend="gloo")
         # Hashing or fitting the data may take longer than the half hour after which other collectives give up.
         self._patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
@@ -232,20 +232,20 @@ def _portable(error: Exception, rank: int) -> Exception:
 
 
 @functools.cache
-def join(world: World) -> Team:
+def init_distributed(world: World) -> Distributed:
     """Meet the other ranks, once in a process's life."""
-    team = Team(world)
+    distributed = Distributed(world)
     if world.size == 1:
-        return team
+        return distributed
     dist = _dist()
     with contextlib.ExitStack() as undo:
         # A Python handler cannot run while torch waits for the others, and torchrun's signal would go unanswered.
         for number in Interrupted.SIGNALS if threading.current_thread() is threading.main_thread() else ():
             undo.callback(signal.signal, number, signal.signal(number, signal.SIG_DFL) or signal.SIG_DFL)
         store, _, _ = next(dist.rendezvous("env://"))
-        team._connect(dist.PrefixStore(_agree_on_attempt(dist.PrefixStore("runner", store), world), store))
-    atexit.register(team._leave)
-    return team
+        distributed._connect(dist.PrefixStore(_agree_on_attempt(dist.PrefixStore("runner", store), world), store))
+    atexit.register(distributed._leave)
+    return distributed
 
 
 def _agree_on_attempt(store: Any, world: World) -> str:
@@ -255,7 +255,7 @@ def _agree_on_attempt(store: Any, world: World) -> str:
     not do as the name, because each node keeps its own.
     """
     own = uuid.uuid4().hex
-    if not world.leads:
+    if not world.is_rank_zero:
         store.set(f"hello/{world.rank}", own)
         attempt = store.get(f"answer/{own}").decode()
         store.set(f"{attempt}/here/{world.rank}", "")

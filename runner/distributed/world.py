@@ -20,6 +20,6 @@ class World:
         return cls(int(env["RANK"]), int(env["WORLD_SIZE"]), local_rank, local_size)
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         """Whether this is the rank that holds the lock, logs and commits."""
         return self.rank == 0

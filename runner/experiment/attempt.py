@@ -10,7 +10,7 @@ import torch
 from runner.config import Config, Job
 from runner.data.devices import choose_device
 from runner.data.schema import Schema
-from runner.distributed.context import Team
+from runner.distributed.context import Distributed
 from runner.distributed.world import World
 from runner.errors import Interrupted, RunError, UsageError
 from runner.experiment.parts import Parts
@@ -22,9 +22,9 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import run_id
 from runner.rundir.json_files import write_json
 from runner.rundir.provenance import record_attempt
-from runner.rundir.similar_runs import describe_neighbour
+from runner.rundir.similar_runs import describe_similar_run
 from runner.state.checkpoints import Checkpoints
-from runner.state.rng import rngs_kept
+from runner.state.rng import fork_rng
 from runner.train import backend
 from runner.train.profiling import Profiler
 
@@ -32,34 +32,36 @@ log = logging.getLogger(__name__)
 
 
 def attempt(
-    job: Job, directory: RunDirectory, team: Team, callbacks: Sequence[Any], began: float, in_sweep: bool
+    job: Job, directory: RunDirectory, distributed: Distributed, callbacks: Sequence[Any], began: float, in_sweep: bool
 ) -> dict[str, Any]:
     """Every rank calls this, while rank 0 holds the lock."""
     config = job.config
-    device = team.together(lambda: choose_device(config.run.device, team.world.local_rank))
+    device = distributed.run_on_all_ranks(lambda: choose_device(config.run.device, distributed.world.local_rank))
     with prepared(config, device) as threads, contextlib.ExitStack() as cleanup:
-        if config.run.profile and team.leads:
+        if config.run.profile and distributed.is_rank_zero:
             callbacks = [*callbacks, cleanup.enter_context(contextlib.closing(Profiler(directory.path / "profile")))]
-        stored, parent = team.from_leader(lambda: _starting_point(config, directory))
-        parts = team.together(lambda: build_parts(config, device, team.world, stored, parent))
-        wiring = team.together(lambda: Wiring(parts, directory, team, callbacks, run_id(job.raw), began))
+        stored, parent = distributed.run_on_rank_zero(lambda: _starting_point(config, directory))
+        parts = distributed.run_on_all_ranks(lambda: build_parts(config, device, distributed.world, stored, parent))
+        wiring = distributed.run_on_all_ranks(
+            lambda: Wiring(parts, directory, distributed, callbacks, run_id(job.raw), began)
+        )
         runner = wiring.runner
         choices = _choose_speed(wiring, threads)
-        team.together(lambda: _restore(wiring, stored, parent))
-        runner.control.saving = runner.checkpointer.saver.busy
+        distributed.run_on_all_ranks(lambda: _restore(wiring, stored, parent))
+        runner.policy.saving = runner.checkpointer.saver.busy
         cleanup.callback(runner.reporter.history.close)
         cleanup.callback(runner.checkpointer.saver.close)
-        is_new = team.leads and not in_sweep and not directory.result.exists()
-        if is_new and (note := describe_neighbour(directory.path.parent, job.raw, job.overrides)):
+        is_new = distributed.is_rank_zero and not in_sweep and not directory.result.exists()
+        if is_new and (note := describe_similar_run(directory.path.parent, job.raw, job.overrides)):
             log.info("%s", note)
-        team.from_leader(lambda: _record(job, directory, wiring, stored, choices))
-        with runner.control.catching_signals():
+        distributed.run_on_rank_zero(lambda: _record(job, directory, wiring, stored, choices))
+        with runner.policy.catching_signals():
             if parent:
                 runner.checkpointer.save()  # From here on, the run does not need its parent.
                 runner.checkpointer.wait()
             stored = parent = None  # They can be as large as the model.
             result = runner.run()
-            if signum := runner.control.agree_on_signal():
+            if signum := runner.policy.agree_on_signal():
                 rest = "see its result" if result["status"] == "finished" else "continue"
                 log.info("Saved at step %d in %s. Run the same command to %s.", runner.step, directory, rest)
                 raise Interrupted(signum)
@@ -70,7 +72,7 @@ def attempt(
 def prepared(config: Config, device: torch.device) -> Iterator[int]:
     """Set torch up for a run, and leave it and the RNGs as they were afterwards. Yields the threads available."""
     tf32 = config.train.precision != "fp32"
-    with backend.configured(device, deterministic=config.run.deterministic, tf32=tf32), rngs_kept(device):
+    with backend.configured(device, deterministic=config.run.deterministic, tf32=tf32), fork_rng(device):
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # Initial weights must not depend on the machine's size.
         try:
@@ -118,7 +120,7 @@ def _choose_speed(wiring: Wiring, available: int) -> dict[str, Any]:
         "hardware": backend.hardware(parts.device),
         "torch": str(torch.__version__),
         "threads": torch.get_num_threads(),
-        "world size": wiring.team.size,
+        "world size": wiring.distributed.world_size,
         "run.compile": fast["compile"],
         "run.channels_last": parts.channels_last,
         "run.deterministic": run.deterministic,

@@ -11,7 +11,7 @@ from runner.experiment.warm_start import load_inherited_weights, read_parent
 from runner.rundir.json_files import read_json
 
 
-def rehearse(job: Job) -> Parts:
+def dry_run(job: Job) -> Parts:
     """Build the job's parts on the CPU, and raise what a start of it would. Nothing is written."""
     config, directory, cpu = job.config, directory_of(job), choose_device("cpu")
     choose_device(config.run.device)
@@ -26,7 +26,7 @@ def rehearse(job: Job) -> Parts:
 
 
 def inspect(job: Job) -> str:
-    parts, directory = rehearse(job), directory_of(job)
+    parts, directory = dry_run(job), directory_of(job)
     result = directory.read_result()
     state = f"{result['status']} at step {result.get('step')}" if result else "not started"
     notes = [*parts.data.notes, *(f"Warning: {warning}" for warning in parts.data.warnings)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from runner import atomic
 from runner.config import Job
-from runner.distributed.context import join
+from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import Diverged, RunError, UsageError
 from runner.experiment.warming import warm_up
@@ -29,18 +29,18 @@ def directory_of(job: Job) -> RunDirectory:
 def launch(job: Job, callbacks: Sequence[Any] = (), *, in_sweep: bool = False) -> dict[str, Any]:
     """Train, resume, or look up a finished run. Returns result.json's content plus `dir`, on every rank."""
     began = time.monotonic()
-    team = join(World.from_environment())
-    with team.failing_as_one() as held:
-        path, result = team.from_leader(lambda: _claim(job, held, in_sweep))
+    distributed = init_distributed(World.from_environment())
+    with distributed.propagating_failures() as held:
+        path, result = distributed.run_on_rank_zero(lambda: _claim(job, held, in_sweep))
         if result is None:
             warm_up(job.config, RunDirectory(path))
             from runner.experiment.attempt import attempt
 
-            result = attempt(job, RunDirectory(path), team, callbacks, began, in_sweep)
+            result = attempt(job, RunDirectory(path), distributed, callbacks, began, in_sweep)
     return result | {"dir": path}
 
 
-def settled_result(job: Job, directory: RunDirectory) -> dict[str, Any] | None:
+def cached_result(job: Job, directory: RunDirectory) -> dict[str, Any] | None:
     """The result of a run that needs no more work. Raises for one that diverged, or whose data or code has changed."""
     result = directory.read_result() or {}
     if isinstance(result.get("format"), int) and result["format"] > RESULT_FORMAT:
@@ -62,10 +62,10 @@ def _claim(job: Job, held: contextlib.ExitStack, in_sweep: bool) -> tuple[str, d
     if job.config.run.resume == "restart":
         directory.restart()
         directory = directory_of(job)
-    result = settled_result(job, directory)  # Without the lock, so that a read-only directory will do.
+    result = cached_result(job, directory)  # Without the lock, so that a read-only directory will do.
     if result is None:
         lock = held.enter_context(RunLock(directory))
-        result = settled_result(job, directory)  # Another process may have finished it meanwhile.
+        result = cached_result(job, directory)  # Another process may have finished it meanwhile.
     if result is not None:
         if not in_sweep:
             log.info("This run has already finished, so there is nothing to train.")

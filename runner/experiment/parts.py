@@ -12,12 +12,12 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from runner import imports
 from runner.config import Config
 from runner.data.loader import Loader
-from runner.data.order import Sharing
+from runner.data.order import BatchPartition
 from runner.data.schema import Data, Schema
 from runner.datasets.cache import cached_data
 from runner.distributed.world import World
 from runner.errors import UsageError, suggest
-from runner.model.dry_run import without_trace
+from runner.model.dry_run import dry_run_mode
 from runner.model.model import Model, build_model
 from runner.model.supervised import Supervised
 from runner.progress import Progress
@@ -27,7 +27,7 @@ from runner.seeds import derive_seed
 from runner.spec.optimizers import OptimizerSpec, matches
 from runner.state.rng import seed_all
 from runner.task import Phase, Task
-from runner.train.callbacks import Events
+from runner.train.callbacks import Callbacks
 from runner.train.optimizers import build_optimizer
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Parts:
         self.model = build_model(config.model, config.loss, self.data.schema, self.example, initialize=schema is None)
         self.task = build_task(config.task, self.model)
         self.module: nn.Module = self.model.module
-        self.companions = companions(self.model, self.task)
+        self.aux_modules = aux_modules(self.model, self.task)
         self._prepare_module()
         self.loader = self._training_loader()
         self.progress = self._budget()
@@ -69,7 +69,7 @@ class Parts:
             monitor=self.monitor or "val/loss",
             mode=self.mode,
         )
-        self.events = Events()
+        self.events = Callbacks()
         self.callbacks = [self._callback(node, f"callbacks[{index}]") for index, node in enumerate(config.callbacks)]
 
     @property
@@ -92,7 +92,7 @@ class Parts:
         if rows == "auto":  # Without gradients, twice the rows of a training slice fit, and far more if they are small.
             rows = 2 * -(-self.loader.batch_size // (self.config.train.accumulate * self.world.size))
             rows = max(rows, 1024) if self.dense else rows
-        sharing = Sharing(self.world.rank, self.world.size)
+        sharing = BatchPartition(self.world.rank, self.world.size)
         options = {"workers": run.workers, "placement": run.placement, "sharing": sharing}
         return Loader(split, rows, device=self.device, shuffle=False, **options)  # type: ignore[arg-type]
 
@@ -104,13 +104,13 @@ class Parts:
         return self.model.builtin and not long and not any(isinstance(each, spread) for each in self.module.modules())
 
     def _prepare_module(self) -> None:
-        everything = nn.ModuleList([self.module, self.companions])
+        everything = nn.ModuleList([self.module, self.aux_modules])
         if any(map(nn.parameter.is_lazy, (*everything.parameters(), *everything.buffers()))):
-            with without_trace(everything, self.model.device):  # Lazy layers learn their sizes from a first batch.
+            with dry_run_mode(everything, self.model.device):  # Lazy layers learn their sizes from a first batch.
                 for loss in evaluation_losses(self.task, self.module).values():
                     loss(self.module, self.model.example())
         self.model.to(self.device)
-        self.companions.to(self.device)
+        self.aux_modules.to(self.device)
         if self.channels_last:
             for each in self.module.modules():
                 if isinstance(each, nn.Conv2d):
@@ -137,7 +137,7 @@ class Parts:
             seed=self.config.seed,
             workers=run.workers,
             placement=run.placement,
-            sharing=Sharing(self.world.rank, self.world.size, train.accumulate, least=2 if normalises else 1),
+            sharing=BatchPartition(self.world.rank, self.world.size, train.accumulate, min_rows=2 if normalises else 1),
         )
 
     def _budget(self) -> Progress:
@@ -169,7 +169,7 @@ class Parts:
 
     def _phases(self) -> list[Phase]:
         if not hasattr(self.task, "phases"):
-            return [Phase(MAIN, self.task, [*self.module.parameters(), *self.companions.parameters()])]
+            return [Phase(MAIN, self.task, [*self.module.parameters(), *self.aux_modules.parameters()])]
         phases = list(self.task.phases(self.module))
         if not phases or not all(isinstance(each, Phase) for each in phases):
             raise UsageError("task: phases(model) must return a list of runner.Phase.")
@@ -205,7 +205,7 @@ def _frozen(module: nn.Module) -> bool:
     return {each.requires_grad for each in module.parameters()} == {False}
 
 
-def companions(model: Model, task: Any) -> nn.ModuleDict:
+def aux_modules(model: Model, task: Any) -> nn.ModuleDict:
     """The loss and the task, if they are modules: they may have parameters and modes, as the model has."""
     return nn.ModuleDict({k: v for k, v in {"loss": model.loss, "task": task}.items() if isinstance(v, nn.Module)})
 

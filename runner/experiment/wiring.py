@@ -10,21 +10,21 @@ import torch
 
 from runner.data.devices import move_to_device
 from runner.data.loader import Update
-from runner.distributed.context import Team
+from runner.distributed.context import Distributed
 from runner.experiment.parts import MAIN, Parts, evaluation_losses
 from runner.rundir.directory import RunDirectory
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager
 from runner.train import backend, cuda_graph
-from runner.train.checkpointer import Checkpointer, RankRngs
-from runner.train.ddp import ByRank, distribute, share
-from runner.train.ema import Average
+from runner.train.checkpointer import Checkpointer, PerRankRandomState
+from runner.train.ddp import PerRankState, broadcast_tensors, distribute
+from runner.train.ema import EMA
 from runner.train.evaluation import Evaluator
-from runner.train.meter import Meter, Reading
+from runner.train.meter import Meter, WeightedMetric
 from runner.train.optimizers import OptimizerState
-from runner.train.policy import Control
+from runner.train.policy import SaveAndStopPolicy
 from runner.train.reporter import Reporter
 from runner.train.runner import Runner
-from runner.train.step import Stepper, Turn
+from runner.train.step import PhaseStep, TrainStep
 from runner.train.validation import Best, Validation
 
 log = logging.getLogger(__name__)
@@ -34,55 +34,61 @@ class Wiring:
     """`runner` steps eagerly and alone until `speed_up` is called."""
 
     def __init__(
-        self, parts: Parts, directory: RunDirectory, team: Team, callbacks: Sequence[Any], id: str, began: float
+        self,
+        parts: Parts,
+        directory: RunDirectory,
+        distributed: Distributed,
+        callbacks: Sequence[Any],
+        id: str,
+        began: float,
     ) -> None:
-        self.parts, self.team = parts, team
+        self.parts, self.distributed = parts, distributed
         config, module, progress = parts.config, parts.module, parts.progress
         train, run = config.train, config.run
         for callback in callbacks:
             parts.events.attach(callback)
         self.callbacks = [*parts.callbacks, *callbacks]
-        self.stepper = self._stepper()
-        self.rngs = RankRngs(team, parts.device, config.seed)
+        self.train_step = self._train_step()
+        self.rngs = PerRankRandomState(distributed, parts.device, config.seed)
         facts = {"id": id, "name": config.name, "steps": progress.steps, "rows": parts.data.counts}
         facts |= {"monitor": parts.monitor, "monitor_mode": parts.mode}
-        state, reporter = StateManager(), Reporter(directory, team, progress, parts.loader, run.log_every, facts)
+        state, reporter = StateManager(), Reporter(directory, distributed, progress, parts.loader, run.log_every, facts)
         losses = evaluation_losses(parts.task, module)
-        learners = parts.companions if list(parts.companions.parameters()) else None
+        learners = parts.aux_modules if list(parts.aux_modules.parameters()) else None
         self.runner = Runner(
             model=module,
             optimizers=parts.optimizers,
             state=state,
             scheduler=parts.scheduler,
             loader=parts.loader,
-            stepper=self.stepper,
+            train_step=self.train_step,
             validation=Validation(
-                Evaluator(module, parts.task, losses, parts.device, team, parts.companions),
+                Evaluator(module, parts.task, losses, parts.device, distributed, parts.aux_modules),
                 parts.evaluation_loader("val"),
                 parts.evaluation_loader("test"),
                 Best(parts.monitor, parts.mode, train.patience, learners),
                 train.eval_every or progress.steps_per_epoch,
-                self.stepper.average,
+                self.train_step.ema,
             ),
             checkpointer=Checkpointer(state, directory, run.checkpoint.keep, reporter, module),
-            control=Control(
-                team,
+            policy=SaveAndStopPolicy(
+                distributed,
                 run.checkpoint.every_steps,
                 run.checkpoint.every_seconds,
                 run.pause_at,
                 None if run.max_seconds is None else began + run.max_seconds,
             ),
             progress=progress,
-            meter=Meter(team, skips_overflows=train.precision == "fp16"),
+            meter=Meter(distributed, skips_overflows=train.precision == "fp16"),
             reporter=reporter,
             events=parts.events,
         )
         self._register(state)
 
-    def _stepper(self) -> Stepper:
+    def _train_step(self) -> TrainStep:
         parts, train = self.parts, self.parts.config.train
-        turns = [
-            Turn(
+        phase_steps = [
+            PhaseStep(
                 "" if phase.name == MAIN else f"{phase.name}/",
                 functools.partial(phase.loss, parts.module),
                 parts.optimizers[phase.name],
@@ -90,29 +96,35 @@ class Wiring:
             )
             for phase in parts.phases
         ]
-        return Stepper(
-            turns,
+        return TrainStep(
+            phase_steps,
             parts.loader.finish,
             backend.autocaster(parts.device, train.precision),
             train.clip_norm,
-            Average(parts.module, train.ema) if train.ema else None,
-            divided=train.accumulate > 1 or self.team.size > 1,
-            ranks=self.team.size,
-            strictly=backend.Strictly() if parts.config.run.deterministic and parts.device.type == "cuda" else None,
+            EMA(parts.module, train.ema) if train.ema else None,
+            divided=train.accumulate > 1 or self.distributed.world_size > 1,
+            ranks=self.distributed.world_size,
+            determinism_fallback=backend.DeterminismFallback()
+            if parts.config.run.deterministic and parts.device.type == "cuda"
+            else None,
         )
 
     def _register(self, state: StateManager) -> None:
         """These names are part of the checkpoint format."""
         parts, runner = self.parts, self.runner
-        turns = dict(zip(parts.optimizers, self.stepper.turns, strict=True))
+        phase_steps = dict(zip(parts.optimizers, self.train_step.phases, strict=True))
         stateful = [each for each in self.callbacks if isinstance(each, StateDictSource)]
         sources = {
             "model": parts.module,
-            "optimizer": _nested({name: OptimizerState(turn.optimizer, parts.module) for name, turn in turns.items()}),
-            "scaler": _nested({name: turn.scaler for name, turn in turns.items() if turn.scaler}),
-            "ema": self.stepper.average,
+            "optimizer": _nested(
+                {name: OptimizerState(phase_step.optimizer, parts.module) for name, phase_step in phase_steps.items()}
+            ),
+            "scaler": _nested(
+                {name: phase_step.scaler for name, phase_step in phase_steps.items() if phase_step.scaler}
+            ),
+            "ema": self.train_step.ema,
             "loss": parts.model.loss,
-            "task": ByRank(parts.task, self.team) if _follows_rows(parts.task) else parts.task,
+            "task": PerRankState(parts.task, self.distributed) if _follows_rows(parts.task) else parts.task,
             "callbacks": _nested({f"{index}-{type(each).__name__}": each for index, each in enumerate(stateful)}),
             "scheduler": parts.scheduler,
             "loader": parts.loader if isinstance(parts.data.train.rows, StateDictSource) else None,
@@ -136,10 +148,10 @@ class Wiring:
     def speed_up(self) -> dict[str, bool]:
         """Compile, distribute and capture the step, as far as is asked and possible. Returns which were done."""
         compiled = self.parts.config.run.compile and self._compile()
-        if self.team.size > 1:
+        if self.distributed.world_size > 1:
             self._distribute()
-        self.runner.stepper = self._captured() if self.parts.config.run.graph is True else self.stepper
-        return {"compile": compiled, "graph": self.runner.stepper is not self.stepper}
+        self.runner.train_step = self._captured() if self.parts.config.run.graph is True else self.train_step
+        return {"compile": compiled, "graph": self.runner.train_step is not self.train_step}
 
     def _compile(self) -> bool:
         for name, schedule in self.parts.config.schedules.items():
@@ -147,26 +159,28 @@ class Wiring:
                 log.warning("run.compile: training uncompiled, as each value of scheduler.%s would compile anew.", name)
                 return False
         torch.compiler.reset()  # What earlier runs of this process compiled must not count against this one.
-        for turn in self.stepper.turns:
-            turn.loss = backend.compiled(turn.loss, untimed=self.stepper.strictly is not None)
+        for phase_step in self.train_step.phases:
+            phase_step.loss = backend.compiled(
+                phase_step.loss, untimed=self.train_step.determinism_fallback is not None
+            )
         return True
 
     def _distribute(self) -> None:
         parts = self.parts
-        share([*parts.module.parameters(), *parts.module.buffers()])
+        broadcast_tensors([*parts.module.parameters(), *parts.module.buffers()])
         owners = [each for each in (parts.module, parts.task, parts.model.loss) if isinstance(each, StateDictSource)]
         before = [copy.deepcopy(each.state_dict()) for each in owners]
         modules = [each for each in owners if isinstance(each, torch.nn.Module)]
-        distribute(self.stepper, modules, move_to_device(parts.example, parts.device), rows=2, builtin=parts.builtin)
+        distribute(self.train_step, modules, move_to_device(parts.example, parts.device), rows=2, builtin=parts.builtin)
         for owner, state in zip(owners, before, strict=True):
             owner.load_state_dict(state)
 
-    def _captured(self) -> Callable[[Update], list[Reading]]:
+    def _captured(self) -> Callable[[Update], list[WeightedMetric]]:
         device = self.parts.device
-        if reason := cuda_graph.obstacle(self.stepper, device):
+        if reason := cuda_graph.unsupported_reason(self.train_step, device):
             log.warning("run.graph: training eagerly, because %s.", reason)
-            return self.stepper
-        return cuda_graph.CapturedStepper(self.stepper, cuda_graph.CudaRecorder(device), self._frozen, device)
+            return self.train_step
+        return cuda_graph.CudaGraphStep(self.train_step, cuda_graph.CudaRecorder(device), self._frozen, device)
 
     def _frozen(self) -> list[Any]:
         """What a CUDA graph would freeze although it can change: scheduled values, and what a callback may set."""

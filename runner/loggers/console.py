@@ -17,7 +17,7 @@ _SHOWN = ("train/loss", "val/loss", "val/accuracy", "val/r2")
 _LINE_SECONDS = 10
 
 
-class Display:
+class ConsoleLogger:
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
         self._values: dict[str, float] = {}

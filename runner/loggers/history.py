@@ -13,8 +13,8 @@ from typing import Any
 from runner import atomic
 from runner.loggers import tensorboard_events as events
 from runner.rundir.directory import RunDirectory, config_yaml
-from runner.rundir.identity import settings
-from runner.rundir.json_files import AnyPath, strict, write_error, writing
+from runner.rundir.identity import hashed_values
+from runner.rundir.json_files import AnyPath, json_safe, write_error, writing
 from runner.task import Figure
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class History:
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         """Add a line to metrics.jsonl, and a point to TensorBoard for each number in it."""
-        self._last_line = json.dumps(strict({"step": step, **values})) + "\n"
+        self._last_line = json.dumps(json_safe({"step": step, **values})) + "\n"
         _append(self._metrics, self._last_line.encode())
         self.scalars(step, values)
 
@@ -74,7 +74,9 @@ class History:
     def describe(self, config: Mapping[str, Any]) -> None:
         """Show the config as text and in the HParams tab, unless an earlier attempt has."""
         if not self._described:
-            _append(self._events, events.figure(0, "config", config_yaml(config)) + events.hparams(settings(config)))
+            _append(
+                self._events, events.figure(0, "config", config_yaml(config)) + events.hparams(hashed_values(config))
+            )
             self._described = True
 
     def state_dict(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from tensorboard.compat.proto import event_pb2, types_pb2
 from tensorboard.plugins.hparams import plugin_data_pb2
 
 from runner.errors import UsageError
-from runner.rundir.identity import spell
+from runner.rundir.identity import format_value
 from runner.task import Figure
 
 
@@ -68,7 +68,7 @@ def hparams(values: Mapping[str, Any]) -> bytes:
             cell.number_value = value
         else:
             # The tab filters by the text as JSON spells it, and so hides a run whose text JSON would escape.
-            text = (value if isinstance(value, str) else spell(value)).replace('"', "'")
+            text = (value if isinstance(value, str) else format_value(value)).replace('"', "'")
             if isinstance(value, list) and len(text) > 60:  # A model's layers would push the metrics off the screen.
                 text = f"{len(value)} items, {zlib.crc32(text.encode()):08x}"
             cell.string_value = re.sub(r"[^ -~]|\\", lambda found: quote(found[0], errors="replace"), text)

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from runner.data.schema import Schema
-from runner.state.rng import rngs_kept
+from runner.state.rng import fork_rng
 from runner.task import Batch
 
 
-def stand_in(schema: Schema, rows: int = 2) -> Batch:
+def dummy_batch(schema: Schema, rows: int = 2) -> Batch:
     """A made-up batch of the right shapes and types, the same each time."""
     generator = torch.Generator().manual_seed(0)
     batch: Batch = {each.name: [""] * rows for each in schema.columns if each.type == "raw"}
@@ -31,7 +31,7 @@ def stand_in(schema: Schema, rows: int = 2) -> Batch:
 
 
 @contextlib.contextmanager
-def without_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
+def dry_run_mode(module: nn.Module, device: torch.device) -> Iterator[None]:
     """Evaluation mode without gradients. Modes, buffers and the global generators are put back afterwards."""
     modes = [(each, each.training) for each in module.modules()]
     buffers = [
@@ -40,7 +40,7 @@ def without_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
         for name, buffer in owner.named_buffers(recurse=False)
         if not nn.parameter.is_lazy(buffer)
     ]
-    with torch.no_grad(), rngs_kept(device):
+    with torch.no_grad(), fork_rng(device):
         try:
             module.eval()
             yield

@@ -7,8 +7,8 @@ import numpy as np
 from runner.model.metrics import confusion
 from runner.task import Figure
 
-MOST_PICTURED = 1024
-MOST_TABULATED = 30
+MAX_PICTURED = 1024
+MAX_TABULATED = 30
 """With more labels than this, the table lists the commonest mistakes rather than every cell."""
 
 _WHITE, _BLUE = np.array([255, 255, 255]), np.array([8, 48, 107])
@@ -17,17 +17,17 @@ _WHITE, _BLUE = np.array([255, 255, 255]), np.array([8, 48, 107])
 def confusion_figures(predicted: np.ndarray, truth: np.ndarray, labels: Sequence[str]) -> dict[str, Figure]:
     names = [*labels, "(unseen)"]
     figures: dict[str, Figure] = {}
-    if len(labels) <= MOST_PICTURED:
+    if len(labels) <= MAX_PICTURED:
         counts = confusion(predicted, truth, len(labels))
         counts = counts if counts[-1].any() else counts[:-1]
         figures["confusion_matrix"] = _picture(counts)
-    if len(labels) <= MOST_TABULATED:
+    if len(labels) <= MAX_TABULATED:
         rows = [[name, *map(str, row)] for name, row in zip(names, counts, strict=False)]
         figures["confusion_table"] = [["true \\ predicted", *labels], *rows]
     else:
         wrong = np.stack([np.maximum(truth, -1), predicted], 1)[predicted != truth]
         pairs, times = np.unique(wrong, axis=0, return_counts=True)
-        commonest = np.argsort(-times, kind="stable")[:MOST_TABULATED]
+        commonest = np.argsort(-times, kind="stable")[:MAX_TABULATED]
         rows = [[names[pairs[index, 0]], names[pairs[index, 1]], str(times[index])] for index in commonest]
         figures["confusion_table"] = [["true", "predicted", "rows"], *rows]
     return figures

@@ -13,7 +13,7 @@ from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.imports import instantiate
 from runner.model.calling import Caller, offered
-from runner.model.dry_run import stand_in, without_trace
+from runner.model.dry_run import dry_run_mode, dummy_batch
 from runner.model.encoders import FieldNetwork, find_fields, join
 from runner.model.layers import OWN_LAYERS
 from runner.model.objective import default_loss, output_size
@@ -100,7 +100,7 @@ class Model:
 
     def example(self, batch: Batch | None = None) -> Batch:
         """On the model's device: `batch`, or else the one that the model was built from, or else a made-up one."""
-        return move_to_device(batch or self._example or stand_in(self.schema), self.device)
+        return move_to_device(batch or self._example or dummy_batch(self.schema), self.device)
 
     def check(self, example: Batch | None = None) -> Any:
         """Try the module on a batch, and refuse an output that does not fit the target. Returns the output."""
@@ -108,7 +108,7 @@ class Model:
         if self._caller:
             self._caller.check()
         try:
-            with without_trace(self.module, self.device):
+            with dry_run_mode(self.module, self.device):
                 output = self.output(self.module, batch)
         except UsageError:
             raise
@@ -150,7 +150,7 @@ def build_model(
     size = output_size(schema.target, loss)
     if options.target is None:
         spec = NetworkSpec.from_dict(options.layers, where="model.layers")
-        module = _build_spec(spec, options, schema, example or stand_in(schema), size, initialize)
+        module = _build_spec(spec, options, schema, example or dummy_batch(schema), size, initialize)
         return Model(module, schema, loss, example, spec)
     own = instantiate(options.target, "model", **offered(schema, size))
     if not isinstance(own, nn.Module):

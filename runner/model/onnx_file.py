@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from runner.atomic import replacing
 from runner.errors import RunError
 from runner.imports import require
-from runner.model.dry_run import stand_in
+from runner.model.dry_run import dummy_batch
 from runner.model.model import Model
 from runner.spec.base import first_line
 
@@ -29,7 +29,7 @@ class _Graph(nn.Module):
         return self.model.decode(self.model.output(self.module, dict(zip(self.keys, inputs, strict=True))))
 
     def example(self, rows: int) -> list[Tensor]:
-        batch = stand_in(self.model.schema, rows)
+        batch = dummy_batch(self.model.schema, rows)
         return [batch[key] for key in self.keys]
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from runner.errors import UsageError
 from runner.typed import Count, Fraction, Rule, check
 
-KNOBS: dict[str, Any] = {
+HYPERPARAMETERS: dict[str, Any] = {
     "width": Count,
     "depth": Count,
     "heads": Count,
@@ -52,5 +52,5 @@ def parse_model(raw: Any) -> ModelOptions:
             f"model.layers: expected a list of layers, but got {node.get('layers')!r}. "
             "Give one, or name your own module with model=custom model._target_=my_module.Net."
         )
-    knobs = {key: check(kind, node[key], f"model.{key}") for key, kind in KNOBS.items() if key in node}
+    knobs = {key: check(kind, node[key], f"model.{key}") for key, kind in HYPERPARAMETERS.items() if key in node}
     return ModelOptions(None, node["layers"], imports, knobs.get("embedding", ModelOptions.embedding))

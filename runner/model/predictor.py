@@ -16,13 +16,13 @@ from runner.data.loader import Loader
 from runner.datasets.options import parse_data
 from runner.datasets.registry import read_inputs
 from runner.errors import RunError, UsageError
-from runner.model.dry_run import without_trace
+from runner.model.dry_run import dry_run_mode
 from runner.model.generation import continue_text
 from runner.model.model import Model
 
 log = logging.getLogger(__name__)
 
-_MOST_ROWS, _MOST_VALUES = 128, 2**16
+_MAX_ROWS, _MAX_VALUES = 128, 2**16
 """The bounds of a batch."""
 
 
@@ -73,7 +73,7 @@ class Predictor:
         # cuDNN uses TF32 unless told not to, and the run's scores were taken without it.
         exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
         with (
-            without_trace(model.module, model.device),
+            dry_run_mode(model.module, model.device),
             exact if model.device.type == "cuda" else contextlib.nullcontext(),
         ):
             split, table = read_inputs(source, model.schema, parse_data(self.description["data"]))
@@ -94,7 +94,7 @@ class Predictor:
         """A kernel's rounding depends on the batch's size, so the module only ever gets batches of one size."""
         model = self.model
         values = sum(math.prod(each.shape) for each in model.schema.inputs)
-        size = min(_MOST_ROWS, 1 << max(_MOST_VALUES // max(values, 1), 1).bit_length() - 1)
+        size = min(_MAX_ROWS, 1 << max(_MAX_VALUES // max(values, 1), 1).bit_length() - 1)
         for position, batch, rows in Loader(split, size, device=model.device, shuffle=False).one_pass():
             for start in range(0, rows, size):  # The loader's last batch can be one row longer.
                 index = [min(row, rows - 1) for row in range(start, start + size)]

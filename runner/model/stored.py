@@ -23,7 +23,7 @@ from runner.model.predictor import Predictor, writing
 from runner.spec.losses import LossSpec
 from runner.spec.network import NetworkSpec
 from runner.spec.registry import BUILTIN
-from runner.state.rng import rngs_kept
+from runner.state.rng import fork_rng
 from runner.state.tensor_file import read_tensors, serialize
 from runner.state.weights import load_weights
 
@@ -52,7 +52,7 @@ def load(path: str | Path, *, trust_code: bool = False, device: str | torch.devi
                 f"{path} names Python code, which opening it would run: {', '.join(map(repr, code))}. "
                 "If you trust its sender, add --trust-code, or trust_code=True in Python."
             )
-    with rngs_kept(torch.device("cpu")):
+    with fork_rng(torch.device("cpu")):
         schema = Schema.from_dict(description["schema"])
         model = build_model(description["model"], description["loss"], schema, None, initialize=False)
     try:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from runner.errors import UsageError
 from runner.imports import bind
-from runner.model.dry_run import without_trace
+from runner.model.dry_run import dry_run_mode
 from runner.model.figures import confusion_figures
 from runner.model.generation import continue_text
 from runner.model.metrics import classification, regression
@@ -51,7 +51,7 @@ class Supervised:
         output = model.check(batch)
         check_output(model.loss, output, model.gives_probabilities)
         if self.target.key in batch:
-            with without_trace(model.loss if isinstance(model.loss, nn.Module) else model.module, model.device):
+            with dry_run_mode(model.loss if isinstance(model.loss, nn.Module) else model.module, model.device):
                 try_loss(self._training_loss, output, batch[self.target.key])
 
     def __call__(self, module: Any, batch: Batch) -> Loss:
@@ -95,7 +95,7 @@ class Supervised:
 
     def figures(self, module: Any, *outputs: Tensor) -> dict[str, Figure]:
         if self.target.kind == "sequence":
-            with without_trace(module, self.model.device):
+            with dry_run_mode(module, self.model.device):
                 return {"sample": continue_text(self.model, module, "")}
         if self.target.kind != "category" or not outputs:
             return {}

@@ -27,10 +27,10 @@ _KEYWORDS = ("null", "true", "false", "inf", "nan")
 
 
 def run_id(config: Mapping[str, Any]) -> str:
-    return hashlib.sha256(canonical(_without_added(hashed(config), "")).encode()).hexdigest()[:12]
+    return hashlib.sha256(canonical(_without_added(hashed_config(config), "")).encode()).hexdigest()[:12]
 
 
-def hashed(config: Mapping[str, Any]) -> dict[str, Any]:
+def hashed_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a config that says what is computed, without its label and how it is carried out."""
     return {key: value for key, value in config.items() if key not in ("name", "run")}
 
@@ -67,14 +67,14 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def settings(config: Mapping[str, Any]) -> dict[str, Any]:
+def hashed_values(config: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key, the values that decide a run's id."""
-    return flatten(_without_added(hashed(config), ""))
+    return flatten(_without_added(hashed_config(config), ""))
 
 
 def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The keys that give two configs different ids, each with its value in `a` and in `b` (or `ABSENT`)."""
-    old, new = settings(a), settings(b)
+    old, new = hashed_values(a), hashed_values(b)
     pairs = {key: (old.get(key, ABSENT), new.get(key, ABSENT)) for key in old | new}
     return {key: pair for key, pair in pairs.items() if canonical(pair[0], key) != canonical(pair[1], key)}
 
@@ -101,21 +101,26 @@ def _without_added(node: Any, prefix: str) -> Any:
 
 def as_override(key: str, value: Any) -> str:
     """The command-line override from which Hydra reads back this value."""
-    return f"{key}={spell(value)}"
+    return f"{key}={format_value(value)}"
 
 
-def spell(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value in Hydra's override grammar."""
     if value is None:
         return "null"
     if isinstance(value, bool | int | float):
         return str(value).lower()
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(spell, value))}]"
+        return f"[{','.join(map(format_value, value))}]"
     if isinstance(value, Mapping):
         # The grammar has no quoted keys, only escaped characters.
-        keys = (re.sub(r"([\\()\[\]{}:=, \t])", r"\\\1", key) if isinstance(key, str) else spell(key) for key in value)
-        return "{" + ",".join(f"{key}:{spell(item)}" for key, item in zip(keys, value.values(), strict=True)) + "}"
+        keys = (
+            re.sub(r"([\\()\[\]{}:=, \t])", r"\\\1", key) if isinstance(key, str) else format_value(key)
+            for key in value
+        )
+        return (
+            "{" + ",".join(f"{key}:{format_value(item)}" for key, item in zip(keys, value.values(), strict=True)) + "}"
+        )
     text = str(value)
     if re.fullmatch(r"([A-Za-z_/]|\.+/)[\w./-]*", text, re.ASCII) and text.lower() not in _KEYWORDS:
         return text
@@ -137,12 +142,12 @@ def override_key(override: str) -> str:
     return override.partition("=")[0].lstrip("+~").strip()
 
 
-def lasting(overrides: Iterable[str]) -> list[str]:
+def persistent_overrides(overrides: Iterable[str]) -> list[str]:
     """The overrides that belong in a command to be run later: not those for one attempt, or for Hydra's launchers."""
     passing = ("run.pause_at", "run.max_time", "run.resume", "hydra.", "hydra/")
     return [each for each in overrides if not override_key(each).startswith(passing)]
 
 
-def command(arguments: Iterable[str]) -> str:
+def shell_command(arguments: Iterable[str]) -> str:
     """A `python -m runner` command that can be pasted into a shell."""
     return shlex.join(["python", "-m", "runner", *arguments])

@@ -33,22 +33,22 @@ def writing(path: AnyPath) -> Iterator[None]:
         raise write_error(path, error) from error
 
 
-def strict(value: Any) -> Any:
+def json_safe(value: Any) -> Any:
     """A value as strict JSON can hold it: NaN and the infinities become None, and NumPy's numbers become Python's."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, Mapping):
-        return {str(key): strict(item) for key, item in value.items()}
+        return {str(key): json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [strict(item) for item in value]
-    return strict(value.tolist()) if hasattr(value, "tolist") else str(value)
+        return [json_safe(item) for item in value]
+    return json_safe(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
     with writing(path):
-        atomic.write_text(path, json.dumps(strict(value), indent=2) + "\n")
+        atomic.write_text(path, json.dumps(json_safe(value), indent=2) + "\n")
 
 
 def read_json(path: AnyPath) -> dict[str, Any] | None:

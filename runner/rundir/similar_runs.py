@@ -9,25 +9,25 @@ from runner.rundir.identity import (
     ABSENT,
     as_override,
     canonical,
-    command,
     differences,
-    lasting,
+    format_value,
+    hashed_values,
     override_key,
+    persistent_overrides,
     run_id,
-    settings,
-    spell,
+    shell_command,
 )
 from runner.rundir.json_files import AnyPath
 
-MOST_KEYS = 5
+MAX_KEYS = 5
 """Runs that differ in more keys than this are not nearly identical."""
 _BUDGET = ("train.epochs", "train.max_steps")
 _read: dict[str, dict[str, Any]] = {}
 
 
-def describe_neighbour(root: AnyPath, config: Mapping[str, Any], overrides: list[str]) -> str | None:
+def describe_similar_run(root: AnyPath, config: Mapping[str, Any], overrides: list[str]) -> str | None:
     """A note on how a new run differs from the one most like it under `root`, if any is nearly identical."""
-    new = settings(config)
+    new = hashed_values(config)
     near = _nearly_identical(root, config)
     source = new.get("init.source")
     shorter = [(run, old) for run, old in near if _only_budget_grew(run, old, new)]
@@ -42,9 +42,11 @@ def describe_neighbour(root: AnyPath, config: Mapping[str, Any], overrides: list
     lines = [f"This is a new run. It differs from {run} in:"]
     lines += [f"  {key}: {_brief(before)} -> {_brief(now)}" for key, (before, now) in differences(old, new).items()]
     if shorter:
-        kept = [each for each in lasting(overrides) if override_key(each) not in ("init.source", "init.parts")]
+        kept = [
+            each for each in persistent_overrides(overrides) if override_key(each) not in ("init.source", "init.parts")
+        ]
         lines.append("To continue that run instead of starting from the beginning:")
-        lines.append("  " + command([*kept, as_override("init.source", str(run)), "init.parts=all"]))
+        lines.append("  " + shell_command([*kept, as_override("init.source", str(run)), "init.parts=all"]))
     return "\n".join(lines)
 
 
@@ -54,12 +56,12 @@ def _nearly_identical(root: AnyPath, config: Mapping[str, Any]) -> list[tuple[Ru
         names = sorted(os.listdir(root))
     except OSError:
         return []
-    new, own, found = settings(config), f"-{run_id(config)}", []
+    new, own, found = hashed_values(config), f"-{run_id(config)}", []
     for name in names:
         if RUN_NAME.fullmatch(name) and not name.endswith(own):
             path = os.path.join(root, name)
             old = _settings_of(path)
-            if old and 0 < (count := len(_unequal(old, new))) <= MOST_KEYS:
+            if old and 0 < (count := len(_unequal(old, new))) <= MAX_KEYS:
                 found.append((count, path, old))
     return [(RunDirectory(path), old) for _, path, old in sorted(found, key=lambda each: each[0])]
 
@@ -67,7 +69,7 @@ def _nearly_identical(root: AnyPath, config: Mapping[str, Any]) -> list[tuple[Ru
 def _settings_of(path: str) -> dict[str, Any]:
     # A run's settings never change, so the trials of a sweep need read each neighbour only once.
     if not _read.get(path):
-        _read[path] = settings(RunDirectory(path).skim_config() or {})
+        _read[path] = hashed_values(RunDirectory(path).skim_config() or {})
     return _read[path]
 
 
@@ -95,5 +97,5 @@ def _only_budget_grew(run: RunDirectory, old: Mapping[str, Any], new: Mapping[st
 
 
 def _brief(value: Any) -> str:
-    text = ABSENT.value if value is ABSENT else spell(value)
+    text = ABSENT.value if value is ABSENT else format_value(value)
     return text if len(text) <= 60 else text[:57] + "..."

@@ -61,6 +61,6 @@ def constructor(name: str) -> Factory:
             declared.append(inspect.Parameter("nonlinearity", inspect.Parameter.KEYWORD_ONLY, default="tanh"))
     elif cls.__init__ is not nn.Module.__init__:
         return cls
-    stand_in: Any = functools.partial(cls)
-    stand_in.__name__, stand_in.__signature__ = name, inspect.Signature(declared)
-    return stand_in
+    dummy_batch: Any = functools.partial(cls)
+    dummy_batch.__name__, dummy_batch.__signature__ = name, inspect.Signature(declared)
+    return dummy_batch

@@ -46,7 +46,7 @@ class RandomState:
 
 
 @contextlib.contextmanager
-def rngs_kept(device: torch.device) -> Iterator[None]:
+def fork_rng(device: torch.device) -> Iterator[None]:
     """Put the generators back afterwards, whatever the block draws."""
     rngs = RandomState(device)
     state = rngs.state_dict()

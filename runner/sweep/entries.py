@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.errors import UsageError
 from runner.rundir.directory import RUN_NAME, SET_ASIDE, RunDirectory
-from runner.rundir.identity import settings
+from runner.rundir.identity import hashed_values
 from runner.rundir.json_files import AnyPath
 from runner.rundir.lock import LOCK_FILE, is_locked
 from runner.rundir.provenance import read_attempts
@@ -51,7 +51,7 @@ def read_run(path: AnyPath) -> Entry:
     recorded = attempt.get("overrides")
     overrides = [str(each) for each in recorded] if isinstance(recorded, list) else None
     choices = {group: each for group, each in _mapping(attempt.get("choices")).items() if not group.startswith("hydra")}
-    return Entry(run.path, state, result or {}, settings(run.skim_config() or {}), overrides, choices)
+    return Entry(run.path, state, result or {}, hashed_values(run.skim_config() or {}), overrides, choices)
 
 
 def read_runs(root: AnyPath) -> list[Entry]:

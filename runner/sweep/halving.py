@@ -15,7 +15,7 @@ def cost(score: float | None, mode: str) -> float | None:
 
 
 @dataclass
-class Halving:
+class SuccessiveHalving:
     """A trial's callback. A verdict is stored before it takes effect, so a resumed trial meets the same one."""
 
     study: Study
@@ -24,7 +24,7 @@ class Halving:
     keep: float
 
     def on_start(self, runner: Any) -> None:
-        rungs = runner.control.team.from_leader(lambda: self.study.trials()[self.number]["rungs"])
+        rungs = runner.policy.distributed.run_on_rank_zero(lambda: self.study.trials()[self.number]["rungs"])
         if any(not rung["go_on"] and rung["step"] == runner.step for rung in rungs.values()):
             # Cut off between its last checkpoint and its result. `pause` would take one step too many.
             raise Pruned(runner.reporter.conclude("paused", "pruned"))
@@ -35,9 +35,9 @@ class Halving:
         passed = [share for share in self.shares if since < round(share * runner.progress.steps, 6) <= step]
         if passed and not runner.progress.ended:
             own = cost(best.metrics.get(best.monitor), best.mode)
-            if not runner.control.team.from_leader(lambda: self._judge(str(max(passed)), step, own)):
+            if not runner.policy.distributed.run_on_rank_zero(lambda: self._judge(str(max(passed)), step, own)):
                 runner.pause("pruned")
-                runner.control.pause_at = step  # Or several ranks would go on until they next compare wishes.
+                runner.policy.pause_at = step  # Or several ranks would go on until they next compare wishes.
 
     def _judge(self, share: str, step: int, own: float | None) -> bool:
         with self.study.changing() as trials:

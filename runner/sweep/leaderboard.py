@@ -8,8 +8,8 @@ from typing import Any
 
 from runner.csv_escape import csv_cell
 from runner.errors import UsageError, suggest
-from runner.rundir.identity import ABSENT, canonical, command, lasting, spell
-from runner.rundir.json_files import AnyPath, strict
+from runner.rundir.identity import ABSENT, canonical, format_value, persistent_overrides, shell_command
+from runner.rundir.json_files import AnyPath, json_safe
 from runner.rundir.metric_mode import metric_mode
 from runner.sweep.entries import Entry, read_run, read_runs
 from runner.sweep.hparam_columns import varied
@@ -40,7 +40,7 @@ class Leaderboard:
 
     def as_json(self) -> str:
         rows = [{**entry.result, "dir": str(entry.path), "state": entry.state} for entry in self.entries]
-        return json.dumps(strict(rows), indent=2)
+        return json.dumps(json_safe(rows), indent=2)
 
     def as_csv(self) -> str:
         cells = varied(self.entries)
@@ -100,8 +100,8 @@ class Leaderboard:
 
 def _commands(best: Entry) -> str:
     stored = ["--config-path", str(best.path.resolve()), "--config-name", "config"]
-    rerun = command(stored if best.overrides is None else lasting(best.overrides))
-    predict = command(["predict", str(best.path), "FILE", "--out", "predictions.csv"])
+    rerun = shell_command(stored if best.overrides is None else persistent_overrides(best.overrides))
+    predict = shell_command(["predict", str(best.path), "FILE", "--out", "predictions.csv"])
     return f"Run the best config:\n  {rerun}\nPredict with it:\n  {predict}"
 
 
@@ -115,7 +115,7 @@ def _or_blank(score: float | None) -> Any:
 
 
 def _text(value: Any) -> str:
-    return "" if value is ABSENT else value if isinstance(value, str) else spell(value)
+    return "" if value is ABSENT else value if isinstance(value, str) else format_value(value)
 
 
 def _brief(value: Any) -> str:

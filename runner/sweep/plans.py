@@ -22,7 +22,7 @@ class Runs:
     """The job in which the swept keys have these values, spelt as on a command line."""
     directory: Callable[[Job], RunDirectory]
     settled: Callable[[Job, RunDirectory], Result | None]
-    rehearse: Callable[[Job], object]
+    dry_run: Callable[[Job], object]
 
 
 class Plan:
@@ -58,7 +58,7 @@ class Plan:
         for trial in trials:
             with _blaming(trial.label):
                 try:
-                    self.runs.rehearse(trial.job)
+                    self.runs.dry_run(trial.job)
                 except UsageError:
                     raise
                 except (Exception, SystemExit):

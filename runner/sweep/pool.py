@@ -11,9 +11,9 @@ from typing import Any
 
 from runner.errors import Interrupted
 from runner.rundir.lock import is_locked
-from runner.sweep.sweep import PATIENCE_SECONDS, Sweep
+from runner.sweep.sweep import POLL_SECONDS, Sweep
 from runner.sweep.trials import Outcome, Trial
-from runner.sweep.worker import Crew
+from runner.sweep.worker import WorkerConfig
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class Pool:
     """`launch` waits for one trial, and raises if its worker is lost. So each call gets a thread."""
 
     sweep: Sweep
-    crew: Crew
+    worker_config: WorkerConfig
     width: int
     launch: Callable[[Trial], Outcome]
     die_together: bool
@@ -43,10 +43,10 @@ class Pool:
                 self._collect()
                 self._fill()
             if self.signum:
-                self.crew.stop_file.touch()
+                self.worker_config.stop_file.touch()
                 log.info("Saving the running trials. Run the same command to continue.")
                 # A job that waits in a cluster's queue has nothing to save, and will leave when it finds the file.
-                while any(self.crew.local or is_locked(trial.directory) for trial in self.running.values()):
+                while any(self.worker_config.local or is_locked(trial.directory) for trial in self.running.values()):
                     self._collect()
                 raise Interrupted(self.signum)
 
@@ -71,7 +71,7 @@ class Pool:
 
     def _collect(self) -> None:
         try:
-            trial, outcome = self._ended.get(timeout=PATIENCE_SECONDS)
+            trial, outcome = self._ended.get(timeout=POLL_SECONDS)
         except queue.Empty:
             return
         del self.running[trial.number]

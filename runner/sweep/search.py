@@ -9,7 +9,7 @@ from typing import Annotated
 from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import run_id
-from runner.sweep.halving import Halving, cost
+from runner.sweep.halving import SuccessiveHalving, cost
 from runner.sweep.plans import Plan, Runs, label
 from runner.sweep.space import Space, count, propose
 from runner.sweep.study import Study
@@ -72,7 +72,7 @@ class Search(Plan):
             except UsageError as error:  # Values that are each sound, but do not go together.
                 yield Outcome(number, label(values), None, error=str(error.__cause__))
             else:
-                trial.callbacks = [Halving(self.study, number, self.options.prune_at, self.options.keep)]
+                trial.callbacks = [SuccessiveHalving(self.study, number, self.options.prune_at, self.options.keep)]
                 yield trial
 
     def look_up(self, trial: Trial) -> Trial | Outcome:

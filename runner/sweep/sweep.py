@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 
-from runner.distributed.context import Team
+from runner.distributed.context import Distributed
 from runner.errors import Interrupted
 from runner.rundir.lock import is_locked
 from runner.sweep.leaderboard import Leaderboard, read_run
@@ -15,7 +15,7 @@ from runner.sweep.trials import Outcome, Trial
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 0.2
+POLL_SECONDS = 0.2
 """How long to wait before looking again at what other processes do."""
 
 
@@ -79,16 +79,16 @@ class Sweep:
         return f"Trial {trial.number + 1}/{self.plan.size}"
 
 
-def one_by_one(sweep: Sweep, team: Team, run: Callable[[Trial], Outcome]) -> None:
+def one_by_one(sweep: Sweep, distributed: Distributed, run: Callable[[Trial], Outcome]) -> None:
     """Every rank calls this. Rank 0 decides, and the other ranks' `sweep` is not looked at."""
     while True:
-        trial, waiting = team.from_leader(lambda: (sweep.take(), bool(sweep.held)))
+        trial, waiting = distributed.run_on_rank_zero(lambda: (sweep.take(), bool(sweep.held)))
         if trial:
             outcome = run(trial)
             if outcome.signum:
                 raise Interrupted(outcome.signum)
-            team.from_leader(lambda: sweep.report(trial, outcome))  # noqa: B023
+            distributed.run_on_rank_zero(lambda: sweep.report(trial, outcome))  # noqa: B023
         elif waiting:
-            time.sleep(PATIENCE_SECONDS)
+            time.sleep(POLL_SECONDS)
         else:
             return

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from runner.config import Job
 from runner.distributed.world import World
-from runner.errors import Interrupted, RunError, TeamError, UsageError
+from runner.errors import DistributedError, Interrupted, RunError, UsageError
 from runner.rundir.lock import RunLocked
 
 Result: TypeAlias = dict[str, Any]
@@ -56,7 +56,7 @@ class Pruned(BaseException):
         self.result = result
 
 
-def carry_out(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
+def run_trial(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
     """Train, and keep whatever goes wrong from reaching the other trials."""
     try:
         return trial.ended(result=train(trial))
@@ -66,7 +66,7 @@ def carry_out(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
         return trial.ended(held=True)
     except Interrupted as stop:
         return trial.ended(signum=stop.signum)
-    except TeamError:
+    except DistributedError:
         raise
     except (UsageError, RunError) as error:
         return trial.ended(error=str(error))

@@ -17,12 +17,12 @@ from typing import Any
 from runner.errors import Interrupted
 from runner.imports import find_users_modules
 from runner.rundir.lock import RunLock, RunLocked, is_locked
-from runner.sweep.sweep import PATIENCE_SECONDS
-from runner.sweep.trials import Outcome, Result, Trial, carry_out
+from runner.sweep.sweep import POLL_SECONDS
+from runner.sweep.trials import Outcome, Result, Trial, run_trial
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerConfig:
     """What the workers of one sweep have in common."""
 
     folder: Path
@@ -39,17 +39,17 @@ class Crew:
 
 
 class Worker:
-    def __init__(self, crew: Crew) -> None:
-        self.crew, self.training = crew, False
+    def __init__(self, worker_config: WorkerConfig) -> None:
+        self.worker_config, self.training = worker_config, False
         self.requeue_signal: int | None = None
         self.signals: set[int] = set()
-        if crew.local:
+        if worker_config.local:
             self._take_share()
         find_users_modules()
         multiprocessing.set_start_method(None, force=True)  # Data loaders start as in any run, not in joblib's way.
         os.environ["TERM"] = "dumb"  # Progress bars would overwrite each other.
         handler = logging.StreamHandler()
-        handler.setLevel(logging.WARNING if crew.local else logging.INFO)
+        handler.setLevel(logging.WARNING if worker_config.local else logging.INFO)
         logging.getLogger("runner").addHandler(handler)
         if "SUBMITIT_EXECUTOR" in os.environ:
             import submitit
@@ -63,45 +63,45 @@ class Worker:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def run(self, trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
-        while not self.crew.stop_file.exists():
+        while not self.worker_config.stop_file.exists():
             self.training = True
-            outcome = carry_out(trial, train)
+            outcome = run_trial(trial, train)
             self.training = False
             if not outcome.signum or not self.requeue_signal:
                 return outcome
-            if self.requeue_signal in {*self.signals, outcome.signum} and not self.crew.stop_file.exists():
+            if self.requeue_signal in {*self.signals, outcome.signum} and not self.worker_config.stop_file.exists():
                 self.handlers[self.requeue_signal](self.requeue_signal, None)  # submitit requeues the job, and exits.
             # Slurm sends SIGTERM ahead of a preemption, and a job that left now would count as done. So go on.
             trial.keep_progress()
             if outcome.signum != signal.SIGTERM:
                 return outcome
-            time.sleep(PATIENCE_SECONDS)
+            time.sleep(POLL_SECONDS)
         return trial.ended(signum=signal.SIGTERM)
 
     def _take_share(self) -> None:
         """Before torch is imported, since it reads these only once."""
-        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(self.crew.threads)
-        for seat in itertools.count() if self.crew.gpus else ():
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(self.worker_config.threads)
+        for seat in itertools.count() if self.worker_config.gpus else ():
             try:
-                RunLock(self.crew.folder / f"seat-{seat}").__enter__()  # Held until this process ends.
+                RunLock(self.worker_config.folder / f"seat-{seat}").__enter__()  # Held until this process ends.
             except RunLocked:
                 continue
-            os.environ["CUDA_VISIBLE_DEVICES"] = self.crew.gpus[seat % len(self.crew.gpus)]
+            os.environ["CUDA_VISIBLE_DEVICES"] = self.worker_config.gpus[seat % len(self.worker_config.gpus)]
             return
 
     def _watch(self) -> None:
-        while not self.crew.local or is_locked(self.crew.folder):
-            if self.training and (self.requeue_signal in self.signals or self.crew.stop_file.exists()):
+        while not self.worker_config.local or is_locked(self.worker_config.folder):
+            if self.training and (self.requeue_signal in self.signals or self.worker_config.stop_file.exists()):
                 os.kill(os.getpid(), signal.SIGTERM)  # Again and again, as only the loop answers it.
-            time.sleep(PATIENCE_SECONDS)
-        shutil.rmtree(self.crew.folder, ignore_errors=True)
+            time.sleep(POLL_SECONDS)
+        shutil.rmtree(self.worker_config.folder, ignore_errors=True)
         os._exit(1)
 
 
 @functools.cache
-def settle_in(crew: Crew) -> Worker:
-    return Worker(crew)
+def init_worker(worker_config: WorkerConfig) -> Worker:
+    return Worker(worker_config)
 
 
-def work(crew: Crew, train: Callable[[Trial], Result], trial: Trial) -> Outcome:
-    return settle_in(crew).run(trial, train)
+def work(worker_config: WorkerConfig, train: Callable[[Trial], Result], trial: Trial) -> Outcome:
+    return init_worker(worker_config).run(trial, train)

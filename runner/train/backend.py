@@ -74,7 +74,7 @@ def _tidy_warnings() -> Iterator[None]:
         yield
 
 
-class Strictly:
+class DeterminismFallback:
     """Does work with non-deterministic kernels refused, until one is. Then it does that work again, and only warns.
 
     With warnings alone, the backward pass of CUDA's attention keeps its non-deterministic kernel.

@@ -9,7 +9,7 @@ from runner.task import Event
 EVENTS: tuple[str, ...] = get_args(Event)
 
 
-class Events:
+class Callbacks:
     def __init__(self) -> None:
         self.listeners: dict[str, list[Callable[[Any], object]]] = {event: [] for event in EVENTS}
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.distributed.context import Team
+from runner.distributed.context import Distributed
 from runner.errors import Diverged
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import writing
@@ -20,22 +20,22 @@ from runner.state.weights import save_weights
 from runner.train.reporter import Reporter
 
 
-class RankRngs:
+class PerRankRandomState:
     """The random generators of all ranks, as one source."""
 
-    def __init__(self, team: Team, device: torch.device, seed: int) -> None:
-        self.team, self.own, self.seed = team, RandomState(device), seed
+    def __init__(self, distributed: Distributed, device: torch.device, seed: int) -> None:
+        self.distributed, self.own, self.seed = distributed, RandomState(device), seed
 
     def start(self, step: int) -> None:
         """Seed this rank, for the case that no state is loaded for it."""
-        seed_all(derive_seed(self.seed, "train", self.team.rank, step))
+        seed_all(derive_seed(self.seed, "train", self.distributed.rank, step))
 
     def state_dict(self) -> list[Any]:
-        return self.team.gather(self.own.state_dict())
+        return self.distributed.all_gather(self.own.state_dict())
 
     def load_state_dict(self, state: list[Any]) -> None:
-        if self.team.rank < len(state):
-            self.own.load_state_dict(state[self.team.rank])
+        if self.distributed.rank < len(state):
+            self.own.load_state_dict(state[self.distributed.rank])
 
 
 class Checkpointer:
@@ -44,7 +44,7 @@ class Checkpointer:
     def __init__(
         self, state: StateManager, directory: RunDirectory, keep: int, reporter: Reporter, module: torch.nn.Module
     ) -> None:
-        self.state, self.directory, self.reporter, self.team = state, directory, reporter, reporter.team
+        self.state, self.directory, self.reporter, self.distributed = state, directory, reporter, reporter.distributed
         self.saver = BackgroundSaver(Checkpoints(directory.checkpoints, keep), self._check, self.publish)
         # An attention mask, say, holds infinities by design.
         self._masks = {
@@ -53,14 +53,14 @@ class Checkpointer:
 
     def save(self) -> None:
         state = self.state.state_dict()
-        if self.team.leads:
+        if self.distributed.is_rank_zero:
             self.saver.save(state["progress"]["step"], state)
 
     def poll(self) -> None:
         self.saver.poll()
 
     def wait(self) -> None:
-        self.team.together(self.saver.wait)
+        self.distributed.run_on_all_ranks(self.saver.wait)
 
     def publish(self, step: int, state: Mapping[str, Any]) -> None:
         """Bring weights/ and result.json to a committed state."""

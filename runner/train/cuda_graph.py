@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from runner.data.loader import Update
-from runner.train.meter import CAPACITY, Reading
-from runner.train.step import Stepper
+from runner.train.meter import CAPACITY, WeightedMetric
+from runner.train.step import TrainStep
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -22,8 +22,8 @@ T = TypeVar("T")
 WARM_UP = 3
 """Eager steps before a capture. They are real steps, so there is nothing to undo."""
 
-MOST_GRAPHS = 4
-_MOST_READINGS = 256
+MAX_GRAPHS = 4
+_MAX_READINGS = 256
 
 
 class Recorder(Protocol):
@@ -87,17 +87,17 @@ def _undisturbed() -> Iterator[None]:
         yield
 
 
-def obstacle(stepper: Stepper, device: torch.device) -> str | None:
+def unsupported_reason(train_step: TrainStep, device: torch.device) -> str | None:
     """Why this stepper cannot be captured, if it cannot."""
-    if stepper.ranks > 1:
+    if train_step.ranks > 1:
         return "there are several ranks"
-    if any(turn.scaler for turn in stepper.turns):
+    if any(phase.scaler for phase in train_step.phases):
         return "fp16 needs a loss scaler (bf16 does not)"
     if device.type != "cuda":
         return "the device is not a CUDA one"
-    for turn in stepper.turns:
-        if not all(isinstance(group.get("lr"), Tensor) for group in turn.optimizer.param_groups):
-            return f"{type(turn.optimizer).__name__} reads its rate on the host, as runner has not fused it"
+    for phase in train_step.phases:
+        if not all(isinstance(group.get("lr"), Tensor) for group in phase.optimizer.param_groups):
+            return f"{type(phase.optimizer).__name__} reads its rate on the host, as runner has not fused it"
     return None
 
 
@@ -113,14 +113,14 @@ class _Column(int):
     pass
 
 
-class CapturedStepper:
+class CudaGraphStep:
     """Replays a graph for each shape of update that keeps coming, and runs the other updates eagerly.
 
     A graph freezes every number that reaches a kernel from the host. `frozen()` returns those that may change, such
     as a scheduled dropout. When they do, the graphs are dropped; values that change at every step are never captured.
     """
 
-    def __init__(self, eager: Stepper, recorder: Recorder, frozen: Callable[[], Any], device: torch.device) -> None:
+    def __init__(self, eager: TrainStep, recorder: Recorder, frozen: Callable[[], Any], device: torch.device) -> None:
         self.eager, self.recorder, self.frozen = eager, recorder, frozen
         self.graphs: dict[Hashable, _Graph] = {}
         self.failed = False
@@ -129,12 +129,12 @@ class CapturedStepper:
         self._changes_in_a_row = 0
         self._told = False
         # Each replay writes its readings to the ledger's next row, where they stay until the meter fetches them.
-        self._ledger = torch.zeros(CAPACITY, _MOST_READINGS, device=device)
+        self._ledger = torch.zeros(CAPACITY, _MAX_READINGS, device=device)
         self._cursor = (torch.arange(CAPACITY, device=device) == 0)[:, None]
         self._row = 0
 
-    def __call__(self, update: Update) -> list[Reading]:
-        inputs = [column for staged, _ in update.pieces for column in staged.values()]
+    def __call__(self, update: Update) -> list[WeightedMetric]:
+        inputs = [column for staged, _ in update.micro_batches for column in staged.values()]
         if not self.failed and not all(isinstance(column, Tensor) for column in inputs):
             self._give_up("a batch holds something other than tensors")
         if self.failed:
@@ -143,7 +143,7 @@ class CapturedStepper:
         shape = tuple((column.shape, column.dtype) for column in inputs)
         if shape not in self.graphs:
             self._seen[shape] += 1
-            if len(self.graphs) == MOST_GRAPHS:
+            if len(self.graphs) == MAX_GRAPHS:
                 return self.eager(update)
             if self._seen[shape] <= WARM_UP:
                 return self.recorder.warm(lambda: self.eager(update))
@@ -164,7 +164,9 @@ class CapturedStepper:
             log.info("run.graph: steps run eagerly while a scheduled value other than the rate changes at each one.")
 
     def _capture(self, update: Update) -> _Graph:
-        pieces = [({key: column.clone() for key, column in staged.items()}, rows) for staged, rows in update.pieces]
+        micro_batches = [
+            ({key: column.clone() for key, column in staged.items()}, rows) for staged, rows in update.micro_batches
+        ]
         readings: list[tuple[str, Any, Any]] = []
 
         def work() -> None:
@@ -182,18 +184,18 @@ class CapturedStepper:
             torch.where(self._cursor, torch.stack(tensors), rows, out=rows)
             self._cursor.copy_(self._cursor.roll(1, 0))
 
-        static = Update(pieces, update.rows)
+        static = Update(micro_batches, update.rows)
         return _Graph(
-            [column for staged, _ in pieces for column in staged.values()], self.recorder.record(work), readings
+            [column for staged, _ in micro_batches for column in staged.values()], self.recorder.record(work), readings
         )
 
-    def _replay(self, graph: _Graph, inputs: list[Tensor]) -> list[Reading]:
+    def _replay(self, graph: _Graph, inputs: list[Tensor]) -> list[WeightedMetric]:
         for static, given in zip(graph.inputs, inputs, strict=True):
             static.copy_(given)
         graph.replay()
         row, self._row = self._ledger[self._row], (self._row + 1) % CAPACITY
         return [
-            Reading(name, *(row[int(each)] if isinstance(each, _Column) else each for each in pair))
+            WeightedMetric(name, *(row[int(each)] if isinstance(each, _Column) else each for each in pair))
             for name, *pair in graph.readings
         ]
 

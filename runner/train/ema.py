@@ -10,7 +10,7 @@ from torch import nn
 from runner.errors import UsageError
 
 
-class Average:
+class EMA:
     """Starts from zero and is divided by the mass that it has gathered, so the initial weights never count."""
 
     def __init__(self, module: nn.Module, decay: float) -> None:

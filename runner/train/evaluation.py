@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.loader import Loader
-from runner.distributed.context import Team
+from runner.distributed.context import Distributed
 from runner.errors import UsageError
-from runner.state.rng import RandomState, rngs_kept, seed_all
+from runner.state.rng import RandomState, fork_rng, seed_all
 from runner.task import Figure, Task
-from runner.train.ddp import share
+from runner.train.ddp import broadcast_tensors
 from runner.train.meter import Means, fetched
-from runner.train.step import as_loss, readings_of
+from runner.train.step import as_loss, weighted_metrics
 
 
 @dataclass
@@ -32,17 +32,19 @@ class Evaluator:
     losses: dict[str, Task]
     """What to call on each batch, by the prefix of its metrics."""
     device: torch.device
-    team: Team
-    companions: nn.ModuleDict
+    distributed: Distributed
+    aux_modules: nn.ModuleDict
     """The loss and the task, if they are modules."""
     _seeded: dict[int, Any] = field(default_factory=dict, init=False)
     """The generators' state after each seed. Loading it takes an eighth of the time of seeding."""
 
     def __call__(self, loader: Loader) -> Scores:
-        if self.team.size > 1:
-            share(self.module.buffers())  # Each rank has batch statistics of its own, and rank 0's are saved.
+        if self.distributed.world_size > 1:
+            broadcast_tensors(
+                self.module.buffers()
+            )  # Each rank has batch statistics of its own, and rank 0's are saved.
         with self._evaluating():
-            return self._score(self.team.gather(self._own_batches(loader)))
+            return self._score(self.distributed.all_gather(self._own_batches(loader)))
 
     def _score(self, by_rank: list[list[Any]]) -> Scores:
         batches = sorted((batch for own in by_rank for batch in own), key=lambda batch: batch[0])
@@ -58,7 +60,11 @@ class Evaluator:
         return Scores(metrics, sum(batch[1] for batch in batches), outputs)
 
     def figures(self, scores: Scores | None) -> dict[str, Figure]:
-        if not self.team.leads or not hasattr(self.task, "figures") or (hasattr(self.task, "score") and not scores):
+        if (
+            not self.distributed.is_rank_zero
+            or not hasattr(self.task, "figures")
+            or (hasattr(self.task, "score") and not scores)
+        ):
             return {}
         with self._evaluating():
             self._seed(0)
@@ -66,13 +72,13 @@ class Evaluator:
 
     def _own_batches(self, loader: Loader) -> list[tuple[int, int, list[Any], list[Tensor]]]:
         seen = []
-        self._seed(self.team.rank)
+        self._seed(self.distributed.rank)
         with contextlib.closing(loader.one_pass()) as batches:
             for position, batch, rows in batches:
                 losses = {prefix: as_loss(loss(self.module, batch)) for prefix, loss in self.losses.items()}
                 if any(isinstance(loss.outputs, Tensor) for loss in losses.values()):
                     raise UsageError("task: Loss.outputs must be a tuple of tensors. For one, write outputs=(tensor,).")
-                readings = [each for prefix, loss in losses.items() for each in readings_of(loss, rows, prefix)]
+                readings = [each for prefix, loss in losses.items() for each in weighted_metrics(loss, rows, prefix)]
                 seen.append((position, rows, readings, [each for loss in losses.values() for each in loss.outputs]))
         numbers = iter(fetched([reading for batch in seen for reading in batch[2]]))
         return [
@@ -91,12 +97,12 @@ class Evaluator:
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
         """Evaluation mode without gradients. The modes and the training generators are put back afterwards."""
-        roots = [self.module, *self.companions.values()]
+        roots = [self.module, *self.aux_modules.values()]
         modes = {each: each.training for root in roots for each in root.modules()}
         for root in roots:
             root.eval()
         try:
-            with rngs_kept(self.device), torch.no_grad():
+            with fork_rng(self.device), torch.no_grad():
                 yield
         finally:
             for root in roots:

@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from runner.distributed.context import Team
+from runner.distributed.context import Distributed
 from runner.errors import Diverged
 
 CAPACITY = 1000
 """The most steps whose readings wait on the device."""
 
-_MOST_SKIPS = 100
+_MAX_SKIPS = 100
 
 
-class Reading(NamedTuple):
+class WeightedMetric(NamedTuple):
     name: str
     mean: Tensor | float
     weight: Tensor | float
 
 
-def fetched(readings: Sequence[Reading]) -> list[tuple[str, float, float]]:
+def fetched(readings: Sequence[WeightedMetric]) -> list[tuple[str, float, float]]:
     """The readings as plain numbers. Each dtype is fetched in one piece: in a common one, a count might be rounded."""
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for reading in readings:
@@ -58,13 +58,13 @@ class Means:
 class Meter:
     """The training metrics since they were last logged. Every rank holds the sums over all ranks."""
 
-    def __init__(self, team: Team, skips_overflows: bool) -> None:
-        self.team, self.skips_overflows = team, skips_overflows
+    def __init__(self, distributed: Distributed, skips_overflows: bool) -> None:
+        self.distributed, self.skips_overflows = distributed, skips_overflows
         self.means = Means()
         self.skips = 0
-        self._waiting: list[tuple[int, list[Reading]]] = []
+        self._waiting: list[tuple[int, list[WeightedMetric]]] = []
 
-    def add(self, step: int, readings: list[Reading]) -> None:
+    def add(self, step: int, readings: list[WeightedMetric]) -> None:
         self._waiting.append((step, readings))
         if len(self._waiting) == CAPACITY:
             self.settle()
@@ -81,7 +81,7 @@ class Meter:
         waiting, self._waiting = self._waiting, []
         numbers = iter(fetched([reading for _, readings in waiting for reading in readings]))
         own = [[next(numbers) for _ in readings] for _, readings in waiting]
-        for (step, _), *by_rank in zip(waiting, *self.team.gather(own), strict=True):
+        for (step, _), *by_rank in zip(waiting, *self.distributed.all_gather(own), strict=True):
             self._count(step, [reading for readings in by_rank for reading in readings])
 
     def _count(self, step: int, readings: list[tuple[str, float, float]]) -> None:
@@ -89,9 +89,11 @@ class Meter:
             if not math.isfinite(mean) and name.rpartition("/")[2] == "loss":
                 self.skips += 1
                 if not self.skips_overflows:
-                    raise self.team.shared(Diverged(step, f"the training loss is {mean}"))
-                if self.skips == _MOST_SKIPS:
-                    raise self.team.shared(Diverged(step, f"the fp16 loss has overflowed {_MOST_SKIPS} times in a row"))
+                    raise self.distributed.raised_on_all_ranks(Diverged(step, f"the training loss is {mean}"))
+                if self.skips == _MAX_SKIPS:
+                    raise self.distributed.raised_on_all_ranks(
+                        Diverged(step, f"the fp16 loss has overflowed {_MAX_SKIPS} times in a row")
+                    )
                 return
         self.skips = 0
         for reading in readings:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from runner.distributed.context import Team
+from runner.distributed.context import Distributed
 from runner.errors import Interrupted
 
 _FIRST_SECONDS, _USUAL_SECONDS = 2.0, 60.0
-_MEET_SECONDS, _MOST_STEPS_APART = 0.25, 1000
+_MEET_SECONDS, _MAX_STEPS_APART = 0.25, 1000
 
 
 class Decision(NamedTuple):
@@ -25,8 +25,8 @@ _GO_ON = Decision()
 
 
 @dataclass
-class Control:
-    team: Team
+class SaveAndStopPolicy:
+    distributed: Distributed
     every_steps: int | None = None
     every_seconds: float | Literal["auto"] | None = "auto"
     pause_at: int | None = None
@@ -34,7 +34,7 @@ class Control:
     clock: Callable[[], float] = time.monotonic
     saving: Callable[[], bool] = lambda: False
     """Whether a save is in flight. One that the clock asks for is put off meanwhile, so a slow disk stalls nothing."""
-    wish: str | None = field(default=None, init=False)
+    pause_requested: str | None = field(default=None, init=False)
     """Why this rank wants to pause."""
     signum: int | None = field(default=None, init=False)
 
@@ -47,19 +47,19 @@ class Control:
         """What to do after this step. All ranks get the same answer."""
         now = self.clock()
         if self.deadline is not None and now >= self.deadline:
-            self.wish = self.wish or "max_time"
-        save, pause = now >= self._save_at and not self.saving(), self.wish
-        if self.team.size > 1:
+            self.pause_requested = self.pause_requested or "max_time"
+        save, pause = now >= self._save_at and not self.saving(), self.pause_requested
+        if self.distributed.world_size > 1:
             save, pause = self._meet(step, now, save) if step >= self._meet_step else _GO_ON
         if step == self.pause_at:
-            pause = pause or self.wish or "pause_at"
+            pause = pause or self.pause_requested or "pause_at"
         if save or pause or (self.every_steps and step % self.every_steps == 0):
             self._plan_save(now)
             return Decision(True, pause)
         return _GO_ON
 
     def agree_on_signal(self) -> int | None:
-        self.signum = next(filter(None, self.team.gather(self.signum)), None)
+        self.signum = next(filter(None, self.distributed.all_gather(self.signum)), None)
         return self.signum
 
     @contextlib.contextmanager
@@ -71,9 +71,9 @@ class Control:
 
         def catch(signum: int, _: Any) -> None:
             if self.signum is None:
-                self.signum, self.wish = signum, "signal"
+                self.signum, self.pause_requested = signum, "signal"
                 signal.signal(signal.SIGINT, before[signal.SIGINT])
-                if signum == signal.SIGINT and self.team.leads:
+                if signum == signal.SIGINT and self.distributed.is_rank_zero:
                     with contextlib.suppress(OSError):  # Not logged: the signal may have cut into a write to stderr.
                         os.write(2, b"\nSaving after this step. Press Ctrl-C again to leave at once.\n")
 
@@ -97,6 +97,10 @@ class Control:
         """Pool the ranks' wishes. Rank 0's clock decides on saving, and on the step at which they meet again."""
         steps = step - self._met_step
         apart = int(_MEET_SECONDS * steps / max(now - self._met_at, 1e-9))
-        wishes = self.team.gather((save, max(1, min(apart, 2 * steps, _MOST_STEPS_APART)), self.wish))
+        wishes = self.distributed.all_gather(
+            (save, max(1, min(apart, 2 * steps, _MAX_STEPS_APART)), self.pause_requested)
+        )
         self._met_at, self._met_step, self._meet_step = now, step, step + wishes[0][1]
-        return Decision(wishes[0][0], next((wish for _, _, wish in wishes if wish), None))
+        return Decision(
+            wishes[0][0], next((pause_requested for _, _, pause_requested in wishes if pause_requested), None)
+        )

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from runner.data.loader import Loader
-from runner.distributed.context import Team
-from runner.loggers.console import Display
+from runner.distributed.context import Distributed
+from runner.loggers.console import ConsoleLogger
 from runner.loggers.history import History
 from runner.progress import Progress
 from runner.rundir.directory import RESULT_FORMAT, RunDirectory
-from runner.rundir.json_files import strict
+from runner.rundir.json_files import json_safe
 from runner.task import Figure
 
 
@@ -24,11 +24,23 @@ class Reporter:
     """`facts` are the entries of result.json that never change."""
 
     def __init__(
-        self, directory: RunDirectory, team: Team, progress: Progress, loader: Loader, every: int, facts: dict[str, Any]
+        self,
+        directory: RunDirectory,
+        distributed: Distributed,
+        progress: Progress,
+        loader: Loader,
+        every: int,
+        facts: dict[str, Any],
     ) -> None:
-        self.directory, self.team, self.progress, self.loader, self.every = directory, team, progress, loader, every
+        self.directory, self.distributed, self.progress, self.loader, self.every = (
+            directory,
+            distributed,
+            progress,
+            loader,
+            every,
+        )
         self.history = History(directory)
-        self.display = Display(progress)
+        self.display = ConsoleLogger(progress)
         self.result: dict[str, Any] = {"format": RESULT_FORMAT, "status": "running", "reason": None} | facts
 
     def open(self, config: Mapping[str, Any]) -> None:
@@ -40,7 +52,7 @@ class Reporter:
     def showing(self) -> Iterator[None]:
         self._mark = time.perf_counter(), self.loader.rows_served, self.loader.waited
         python = random.getstate()
-        with self.display.showing() if self.team.leads else contextlib.nullcontext():
+        with self.display.showing() if self.distributed.is_rank_zero else contextlib.nullcontext():
             random.setstate(python)  # Importing rich draws a number, which a resumed run would then draw twice.
             yield
 
@@ -48,7 +60,7 @@ class Reporter:
         return self.progress.step % self.every == 0
 
     def line(self, values: Mapping[str, Any]) -> None:
-        if not self.team.leads:
+        if not self.distributed.is_rank_zero:
             return
         before, self._mark = self._mark, (time.perf_counter(), self.loader.rows_served, self.loader.waited)
         seconds, rows, waited = (now - then for now, then in zip(self._mark, before, strict=True))
@@ -81,12 +93,12 @@ class Reporter:
             self.history.sync()
             self.result |= {"status": status, "reason": reason, "metrics": self.result["metrics"] | dict(scores or {})}
             self.directory.write_result(self.result)
-            return dict(strict(self.result))
+            return dict(json_safe(self.result))
 
-        return self.team.from_leader(write)
+        return self.distributed.run_on_rank_zero(write)
 
     def state_dict(self) -> Any:
-        return self.history.state_dict() if self.team.leads else None
+        return self.history.state_dict() if self.distributed.is_rank_zero else None
 
     def load_state_dict(self, state: Any) -> None:
         self.history.load_state_dict(state)

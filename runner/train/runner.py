@@ -12,11 +12,11 @@ from runner.data.loader import Loader, Update
 from runner.progress import Progress
 from runner.schedule.scheduler import Event, Scheduler
 from runner.state.manager import StateManager
-from runner.state.rng import rngs_kept
-from runner.train.callbacks import Events
+from runner.state.rng import fork_rng
+from runner.train.callbacks import Callbacks
 from runner.train.checkpointer import Checkpointer
-from runner.train.meter import Meter, Reading
-from runner.train.policy import Control
+from runner.train.meter import Meter, WeightedMetric
+from runner.train.policy import SaveAndStopPolicy
 from runner.train.reporter import Reporter
 from runner.train.validation import Validation
 
@@ -33,14 +33,14 @@ class Runner:
     state: StateManager
     scheduler: Scheduler
     loader: Loader
-    stepper: Callable[[Update], list[Reading]]
+    train_step: Callable[[Update], list[WeightedMetric]]
     validation: Validation
     checkpointer: Checkpointer
-    control: Control
+    policy: SaveAndStopPolicy
     progress: Progress
     meter: Meter
     reporter: Reporter
-    events: Events
+    events: Callbacks
     metrics: dict[str, float] = field(default_factory=dict)
     """The latest value of everything that was logged."""
     notes: dict[str, float] = field(default_factory=dict)
@@ -64,11 +64,11 @@ class Runner:
     def _train(self) -> str | None:
         """Return the reason for a pause, or None at the end of training."""
         progress = self.progress
-        self.control.begin(progress.step)
+        self.policy.begin(progress.step)
         with self.reporter.showing(), contextlib.closing(self.loader.updates(progress.step, progress.steps)) as updates:
             for update in updates:
                 self._fire("before_step")
-                self.meter.add(progress.step + 1, self.stepper(update))
+                self.meter.add(progress.step + 1, self.train_step(update))
                 scheduled = self.scheduler.values()
                 progress.step += 1
                 if progress.step == progress.steps:
@@ -86,7 +86,7 @@ class Runner:
                     self.reporter.line(line | self.notes)
                     self.notes.clear()
 
-                save, pause = self.control.decide(progress.step)
+                save, pause = self.policy.decide(progress.step)
                 if save or progress.ended:
                     self.checkpointer.save()
                 self.checkpointer.poll()
@@ -117,7 +117,7 @@ class Runner:
 
     def _fire_aside(self, event: str) -> None:
         """For the events that come again in each attempt, and so must not move the training RNGs."""
-        with rngs_kept(self.loader.device):
+        with fork_rng(self.loader.device):
             for listener in self.events.listeners[event]:
                 listener(self)
 
@@ -133,7 +133,7 @@ class Runner:
 
     @property
     def rank(self) -> int:
-        return self.control.team.rank
+        return self.policy.distributed.rank
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add numbers to the next line of metrics.jsonl, and to TensorBoard."""
@@ -147,4 +147,4 @@ class Runner:
 
     def pause(self, reason: str = "paused") -> None:
         """Save and leave after this step. The same command continues from there."""
-        self.control.wish = self.control.wish or reason
+        self.policy.pause_requested = self.policy.pause_requested or reason

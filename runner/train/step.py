@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from runner.data.loader import Update
 from runner.errors import UsageError
 from runner.task import Batch, Loss
-from runner.train.backend import Strictly
-from runner.train.ema import Average
-from runner.train.meter import Reading
+from runner.train.backend import DeterminismFallback
+from runner.train.ema import EMA
+from runner.train.meter import WeightedMetric
 from runner.train.optimizers import quick_step
 
 _NOTHING = contextlib.nullcontext()
@@ -30,15 +30,15 @@ def as_loss(outcome: Any) -> Loss:
     return loss
 
 
-def readings_of(loss: Loss, rows: int, prefix: str = "") -> list[Reading]:
+def weighted_metrics(loss: Loss, rows: int, prefix: str = "") -> list[WeightedMetric]:
     weight = rows if loss.weight is None else _number(loss.weight, "the weight")
-    readings = [Reading(prefix + "loss", loss.value.detach(), weight)]
+    readings = [WeightedMetric(prefix + "loss", loss.value.detach(), weight)]
     for name, mean in loss.metrics.items():
         if name == "loss":
             raise UsageError("task: 'loss' is the name under which Loss.value is logged. Give the metric another.")
         value = _number(mean, f"the metric {name!r}")
         # It is read many steps later, by when a view of a parameter or a buffer would have changed.
-        readings.append(Reading(prefix + name, value.clone() if isinstance(value, Tensor) else value, weight))
+        readings.append(WeightedMetric(prefix + name, value.clone() if isinstance(value, Tensor) else value, weight))
     return readings
 
 
@@ -52,16 +52,16 @@ def _number(value: Any, what: str) -> Tensor | float:
 
 
 @dataclass
-class Turn:
+class PhaseStep:
     """A phase, ready to run."""
 
     prefix: str
     loss: Callable[[Batch], Any]
     optimizer: torch.optim.Optimizer
     scaler: torch.amp.GradScaler | None = None
-    unsynced: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    no_sync: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """Within this, a backward pass keeps its gradients on this rank."""
-    tally: nn.Parameter | None = None
+    denominator_carrier: nn.Parameter | None = None
     """Its gradient is this rank's loss weight, which so travels with the gradients and needs no collective."""
     parameters: list[nn.Parameter] = field(init=False)
 
@@ -71,84 +71,92 @@ class Turn:
         self.step = quick_step(self.optimizer)
 
 
-def _total(weights: list[Any], turn: Turn) -> Tensor:
-    return sum(weights, torch.zeros((), device=turn.parameters[0].device)).detach().float()
+def _total(weights: list[Any], phase: PhaseStep) -> Tensor:
+    return sum(weights, torch.zeros((), device=phase.parameters[0].device)).detach().float()
 
 
 @dataclass
-class Stepper:
-    turns: Sequence[Turn]
+class TrainStep:
+    phases: Sequence[PhaseStep]
     finish: Callable[[Batch], Batch]
     autocast: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     clip_norm: float | None = None
-    average: Average | None = None
+    ema: EMA | None = None
     divided: bool = False
     """Whether an update can come in several pieces: accumulation slices, or the shares of ranks."""
     ranks: int = 1
-    strictly: Strictly | None = None
+    determinism_fallback: DeterminismFallback | None = None
 
-    def __call__(self, update: Update) -> list[Reading]:
-        batches = [(self.finish(staged), rows) for staged, rows in update.pieces]
+    def __call__(self, update: Update) -> list[WeightedMetric]:
+        batches = [(self.finish(staged), rows) for staged, rows in update.micro_batches]
         readings = []
-        for turn in self.turns:
-            readings += self.gradients(turn, batches, update.rows)
-            self._descend(turn)
-        if self.average:
-            self.average.update()
+        for phase in self.phases:
+            readings += self.gradients(phase, batches, update.rows)
+            self.optimizer_step(phase)
+        if self.ema:
+            self.ema.update()
         return readings
 
-    def gradients(self, turn: Turn, batches: list[tuple[Batch, int]], rows: int) -> list[Reading]:
+    def gradients(self, phase: PhaseStep, batches: list[tuple[Batch, int]], rows: int) -> list[WeightedMetric]:
         """Leave the gradient of the whole update's mean loss on the turn's parameters."""
-        if self.strictly:
-            return self.strictly(self._gradients, turn, batches, rows)
-        return self._gradients(turn, batches, rows)
+        if self.determinism_fallback:
+            return self.determinism_fallback(self._gradients, phase, batches, rows)
+        return self._gradients(phase, batches, rows)
 
-    def _gradients(self, turn: Turn, batches: list[tuple[Batch, int]], all_rows: int) -> list[Reading]:
-        for parameter in turn.parameters:
+    def _gradients(self, phase: PhaseStep, batches: list[tuple[Batch, int]], all_rows: int) -> list[WeightedMetric]:
+        for parameter in phase.parameters:
             parameter.grad = None
-        readings: list[Reading] = []
-        weights, by_rows = [], turn.tally is None
-        inputs = [*turn.parameters, *([] if turn.tally is None else [turn.tally])] if len(self.turns) > 1 else None
+        readings: list[WeightedMetric] = []
+        weights, by_rows = [], phase.denominator_carrier is None
+        inputs = (
+            [*phase.parameters, *([] if phase.denominator_carrier is None else [phase.denominator_carrier])]
+            if len(self.phases) > 1
+            else None
+        )
         for position, (batch, rows) in enumerate(batches, start=1):
-            with turn.unsynced() if position < len(batches) else _NOTHING:
+            with phase.no_sync() if position < len(batches) else _NOTHING:
                 with self.autocast():
-                    loss = as_loss(turn.loss(batch))
-                value, own = loss.value, readings_of(loss, rows, turn.prefix)
+                    loss = as_loss(phase.loss(batch))
+                value, own = loss.value, weighted_metrics(loss, rows, phase.prefix)
                 if self.divided:
                     weight = own[0].weight if rows else 0
                     value = value * (weight * (self.ranks / all_rows))  # Ranks average their gradients.
                     weights.append(weight)
                     by_rows &= loss.weight is None
-                    if turn.tally is not None and position == len(batches):
-                        turn.tally.grad = _total(weights, turn) * self.ranks
-                if turn.parameters:
-                    value = turn.scaler.scale(value) if turn.scaler else value
+                    if phase.denominator_carrier is not None and position == len(batches):
+                        phase.denominator_carrier.grad = _total(weights, phase) * self.ranks
+                if phase.parameters:
+                    value = phase.scaler.scale(value) if phase.scaler else value
                     value.backward(inputs=inputs)
             if rows:
                 readings += own
-        if not by_rows and turn.parameters:
-            self._reweigh(turn, _total(weights, turn) if turn.tally is None else turn.tally.grad, all_rows)
+        if not by_rows and phase.parameters:
+            self._reweigh(
+                phase,
+                _total(weights, phase) if phase.denominator_carrier is None else phase.denominator_carrier.grad,
+                all_rows,
+            )
         return readings
 
-    def _reweigh(self, turn: Turn, total: Any, rows: int) -> None:
+    def _reweigh(self, phase: PhaseStep, total: Any, rows: int) -> None:
         """The pieces were divided by the rows, as their total weight was not yet known. Now it is."""
-        gradients = [each.grad for each in turn.parameters if each.grad is not None]
+        gradients = [each.grad for each in phase.parameters if each.grad is not None]
         torch._foreach_mul_(gradients, torch.where(total > 0, rows / total, 0.0))
 
-    def _descend(self, turn: Turn) -> None:
-        if len(turn.optimizer.param_groups) != turn.groups:
+    def optimizer_step(self, phase: PhaseStep) -> None:
+        if len(phase.optimizer.param_groups) != phase.groups:
             raise UsageError(
                 "callbacks: a parameter group was added or removed during the run, which a resume cannot follow. "
                 "Leave the parameters trainable at first, and switch their requires_grad in on_before_step."
             )
-        if not turn.parameters:
+        if not phase.parameters:
             return
         if self.clip_norm is not None:
-            if turn.scaler:
-                turn.scaler.unscale_(turn.optimizer)
-            nn.utils.clip_grad_norm_(turn.parameters, self.clip_norm)
-        if turn.scaler:
-            turn.scaler.step(turn.optimizer)
-            turn.scaler.update()
+            if phase.scaler:
+                phase.scaler.unscale_(phase.optimizer)
+            nn.utils.clip_grad_norm_(phase.parameters, self.clip_norm)
+        if phase.scaler:
+            phase.scaler.step(phase.optimizer)
+            phase.scaler.update()
         else:
-            turn.step()
+            phase.step()

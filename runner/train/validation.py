@@ -13,7 +13,7 @@ from runner.data.loader import Loader
 from runner.errors import UsageError, suggest
 from runner.progress import Progress
 from runner.task import Figure
-from runner.train.ema import Average
+from runner.train.ema import EMA
 from runner.train.evaluation import Evaluator
 
 _FIGURES_EVERY = 1000
@@ -73,7 +73,7 @@ class Validation:
     test: Loader | None
     best: Best
     every: int
-    average: Average | None = None
+    ema: EMA | None = None
 
     @property
     def undefined(self) -> dict[str, float]:
@@ -84,7 +84,7 @@ class Validation:
         return progress.step % self.every == 0 or progress.ended is not None
 
     def validate(self, progress: Progress) -> tuple[dict[str, float], dict[str, Figure]]:
-        with self.average.applied() if self.average else contextlib.nullcontext():
+        with self.ema.applied() if self.ema else contextlib.nullcontext():
             scores = self.evaluator(self.val) if self.val else None
             metrics = _prefixed("val", scores.metrics) if scores else {}
             if (monitor := self.best.monitor) in self.undefined:

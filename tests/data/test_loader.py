@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from runner import Loader, UsageError
 from runner.data.layout import Split
-from runner.data.order import Sharing, batch_bounds, epoch_order
+from runner.data.order import BatchPartition, batch_bounds, epoch_order
 
 COLUMNS = {"row": np.arange(50), "x": np.linspace(0, 1, 150, dtype=np.float32).reshape(50, 3)}
 
@@ -79,12 +79,14 @@ def test_a_last_batch_of_one_row_joins_the_one_before(rows, size, sizes):
 
 
 @given(st.integers(1, 60), st.integers(1, 5), st.integers(1, 5), st.integers(1, 2))
-def test_ranks_and_slices_cover_a_batch_exactly_once(rows, ranks, slices, least):
-    pieces = [Sharing(rank, ranks, slices, least).pieces(rows) for rank in range(ranks)]
-    counted = [(start, end) for own in pieces for start, end, count in own if count]
+def test_ranks_and_slices_cover_a_batch_exactly_once(rows, world_size, accumulate, min_rows):
+    micro_batches = [
+        BatchPartition(rank, world_size, accumulate, min_rows).micro_batches(rows) for rank in range(world_size)
+    ]
+    counted = [(start, end) for own in micro_batches for start, end, count in own if count]
     assert [row for start, end in counted for row in range(start, end)] == list(range(rows))
-    assert all(pieces)
-    assert all(end - start >= min(least, rows) for own in pieces for start, end, _ in own)
+    assert all(micro_batches)
+    assert all(end - start >= min(min_rows, rows) for own in micro_batches for start, end, _ in own)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -152,7 +154,7 @@ def test_a_stream_starts_over_at_its_end_and_resumes_from_its_state(step):
 
 @pytest.mark.parametrize("data", [lambda: {"row": np.arange(10)}, Counting])
 def test_ranks_evaluate_every_row_once_between_them(data):
-    loaders = [Loader(data(), 4, shuffle=False, sharing=Sharing(rank, 4)) for rank in range(4)]
+    loaders = [Loader(data(), 4, shuffle=False, sharing=BatchPartition(rank, 4)) for rank in range(4)]
     for _ in range(2):
         seen = [(at, batch["row"].tolist(), rows) for loader in loaders for at, batch, rows in loader.one_pass()]
         assert seen == [(0, [0, 1, 2, 3], 4), (1, [4, 5, 6, 7], 4), (2, [8, 9], 2)]

@@ -184,7 +184,7 @@ class Dawdle:
 
     def on_end(self, run):
         context.GRACE_SECONDS = 0.1
-        for group in dist.group.WORLD, run.control.team._hosts:
+        for group in dist.group.WORLD, run.policy.distributed._hosts:
             group.set_timeout(timedelta(seconds=3))
         if run.rank == 0:
             time.sleep(4)
@@ -197,8 +197,8 @@ class Collectives:
         self.within, self.between = [], []
 
     def on_start(self, run):
-        run.control.clock = lambda: 0.0  # As if steps took no time: how often the ranks meet depends on the clock.
-        self.groups = dist.group.WORLD, run.control.team._hosts, run.control.team._patient
+        run.policy.clock = lambda: 0.0  # As if steps took no time: how often the ranks meet depends on the clock.
+        self.groups = dist.group.WORLD, run.policy.distributed._hosts, run.policy.distributed._patient
         self.since(0)
 
     def since(self, count):

@@ -10,7 +10,7 @@ from runner.data.schema import Schema
 from runner.datasets.options import parse_data
 from runner.datasets.registry import load_data
 from runner.errors import UsageError
-from runner.model.dry_run import stand_in
+from runner.model.dry_run import dummy_batch
 from runner.model.model import build_model
 from runner.model.supervised import Supervised
 from runner.spec import registry
@@ -27,7 +27,7 @@ def build(config, *inputs):
     config = {"layers": config} if isinstance(config, list) else config
     model = build_model(config, None, Schema(inputs, TARGET), None)
     model.module.eval()
-    return model, stand_in(model.schema, 5)
+    return model, dummy_batch(model.schema, 5)
 
 
 def test_the_mlp_on_the_digits_is_64_128_128_10(job):
@@ -213,4 +213,4 @@ def test_a_made_up_batch_has_the_dtypes_of_a_real_one(kind, tmp_path):
     }
     data = load_data(parse_data({"kind": kind, **options[kind]}))
     key, stored = data.schema.inputs[0].key, Schema.from_dict(data.schema.to_dict())
-    assert stand_in(stored)[key].dtype == data.example()[key].dtype == torch.int64
+    assert dummy_batch(stored)[key].dtype == data.example()[key].dtype == torch.int64

@@ -4,13 +4,13 @@ import sys
 import pytest
 
 from runner.errors import UsageError
-from runner.model.options import KNOBS, parse_model
+from runner.model.options import HYPERPARAMETERS, parse_model
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "text", "gpt"])
 def test_a_built_in_option_has_only_known_knobs(option, name):
     assert parse_model(option(name)).layers
-    assert option(name).keys() - {"layers"} <= KNOBS.keys()
+    assert option(name).keys() - {"layers"} <= HYPERPARAMETERS.keys()
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from runner.rundir import identity
 from runner.rundir.directory import RunDirectory
-from runner.rundir.identity import ABSENT, as_override, command, differences, flatten, run_id
+from runner.rundir.identity import ABSENT, as_override, differences, flatten, run_id, shell_command
 from runner.rundir.metric_mode import metric_mode
 
 AWKWARD = ["1e3", "1_000", "007", "null", "True", "no", "inf", ".5", "", " a ", "a,b", "${x}", r"\${x}", "a\\", '\\"']
@@ -83,7 +83,7 @@ def test_differences_tell_an_absent_key_from_null():
 @given(values)
 @example([*AWKWARD, 1e-5, 1e22, float("-inf")])
 def test_hydra_reads_an_override_back_from_a_shell_command(value):
-    override = shlex.split(command([as_override("a.b", value)]))[-1]
+    override = shlex.split(shell_command([as_override("a.b", value)]))[-1]
     parsed = OverridesParser.create().parse_override(override)
     assert not parsed.is_sweep_override()
     assert repr(OmegaConf.to_container(OmegaConf.create({"b": parsed.value()}), resolve=True)["b"]) == repr(value)

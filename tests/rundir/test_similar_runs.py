@@ -2,7 +2,7 @@ import pytest
 
 from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import run_id
-from runner.rundir.similar_runs import describe_neighbour
+from runner.rundir.similar_runs import describe_similar_run
 
 
 @pytest.fixture(autouse=True)
@@ -25,32 +25,32 @@ def finished(config):
 
 
 def test_nothing_is_said_unless_another_run_is_nearly_identical():
-    assert describe_neighbour("out", config(), []) is None
+    assert describe_similar_run("out", config(), []) is None
     finished(config())
-    assert describe_neighbour("out", config(), []) is None
-    assert describe_neighbour("out", config() | {"model": dict.fromkeys("abcdef", 1)}, []) is None
+    assert describe_similar_run("out", config(), []) is None
+    assert describe_similar_run("out", config() | {"model": dict.fromkeys("abcdef", 1)}, []) is None
 
 
 def test_the_keys_that_differ_from_the_nearest_run_are_given():
     finished(config(epochs=9, lr=0.3))
     run = finished(config())
-    note = describe_neighbour("out", config(lr=0.2), [])
+    note = describe_similar_run("out", config(lr=0.2), [])
     assert note == f"This is a new run. It differs from {run} in:\n  optimizer.lr: 0.1 -> 0.2"
 
 
 def test_a_larger_budget_gets_the_command_that_continues_the_longest_run():
     finished(config())
     run = finished(config(epochs=3))
-    note = describe_neighbour("out", config(epochs=4), ["name='a b'", "train.epochs=4", "init.parts=[model]"])
+    note = describe_similar_run("out", config(epochs=4), ["name='a b'", "train.epochs=4", "init.parts=[model]"])
     assert "train.epochs: 3 -> 4" in note
     assert note.endswith(f"""python -m runner 'name='"'"'a b'"'"'' train.epochs=4 init.source={run} init.parts=all""")
-    assert describe_neighbour("out", config(epochs=4, source=f"./{run}"), []) is None
+    assert describe_similar_run("out", config(epochs=4, source=f"./{run}"), []) is None
 
 
 def test_a_fine_tuned_run_can_be_continued_although_its_source_is_nearly_identical():
     source = str(finished(config()))
     child = finished(config(source=source))
-    assert f"init.source={child} " in describe_neighbour("out", config(epochs=4, source=source), [])
+    assert f"init.source={child} " in describe_similar_run("out", config(epochs=4, source=source), [])
 
 
 @pytest.mark.parametrize(
@@ -59,4 +59,4 @@ def test_a_fine_tuned_run_can_be_continued_although_its_source_is_nearly_identic
 )
 def test_continuing_is_offered_only_if_the_budget_alone_grew(new, continues):
     finished(config())
-    assert ("init.parts=all" in describe_neighbour("out", new, [])) == continues
+    assert ("init.parts=all" in describe_similar_run("out", new, [])) == continues

@@ -48,7 +48,7 @@ class Hook:
                 os.kill(os.getpid(), signal.SIGTERM)
         if runner.step == 5 and once(f"wait-{self.tag}"):
             Path(f"waiting-{self.tag}").touch()
-            while os.path.exists(f"waiting-{self.tag}") and not runner.control.wish:
+            while os.path.exists(f"waiting-{self.tag}") and not runner.policy.pause_requested:
                 time.sleep(0.01)
 '''
 

@@ -80,7 +80,7 @@ class TapeRecorder:
 def recorder(project, monkeypatch):
     recorder = TapeRecorder()
     monkeypatch.setattr(cuda_graph, "CudaRecorder", lambda device: recorder)
-    monkeypatch.setattr(cuda_graph, "obstacle", lambda stepper, device: None)
+    monkeypatch.setattr(cuda_graph, "unsupported_reason", lambda train_step, device: None)
     return recorder
 
 

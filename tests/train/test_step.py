@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn import functional
 
 from runner import Loader, Loss, UsageError
-from runner.data.order import Sharing
+from runner.data.order import BatchPartition
 from runner.train import backend
-from runner.train.ema import Average
-from runner.train.step import Stepper, Turn
+from runner.train.ema import EMA
+from runner.train.step import PhaseStep, TrainStep
 
 CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 5.0])
 
@@ -29,19 +29,19 @@ def by_class_weights(model, batch):
     return Loss(value, CLASS_WEIGHTS[batch["y"]].sum())
 
 
-def step_once(model, task, slices=1, scaler=None, **options):
-    loader = Loader(data(), 11, sharing=Sharing(slices=slices))
-    turn = Turn("", lambda batch: task(model, batch), torch.optim.SGD(model.parameters(), lr=1.0), scaler)
-    return Stepper([turn], loader.finish, divided=slices > 1, **options)(next(loader.updates(0)))
+def step_once(model, task, accumulate=1, scaler=None, **options):
+    loader = Loader(data(), 11, sharing=BatchPartition(accumulate=accumulate))
+    phase = PhaseStep("", lambda batch: task(model, batch), torch.optim.SGD(model.parameters(), lr=1.0), scaler)
+    return TrainStep([phase], loader.finish, divided=accumulate > 1, **options)(next(loader.updates(0)))
 
 
 @pytest.mark.parametrize("task", [by_rows, by_class_weights])
-@pytest.mark.parametrize("slices", [1, 2, 3, 11, 20])
-def test_slices_add_up_to_the_gradient_of_the_whole_batch(task, slices):
+@pytest.mark.parametrize("accumulate", [1, 2, 3, 11, 20])
+def test_micro_batches_add_up_to_the_gradient_of_the_whole_batch(task, accumulate):
     model = nn.Linear(4, 3)
     whole = copy.deepcopy(model)
     task(whole, data()).value.backward()
-    step_once(model, task, slices)
+    step_once(model, task, accumulate)
     torch.testing.assert_close(model.weight, whole.weight - whole.weight.grad)
 
 
@@ -56,12 +56,12 @@ def test_clipping_bounds_the_true_gradient_of_the_whole_update(scaled):
 
 def test_each_phase_moves_only_its_own_parameters():
     first, second = nn.Parameter(torch.tensor(1.0)), nn.Parameter(torch.tensor(2.0))
-    turns = [
-        Turn(f"{name}/", lambda _: first * second, torch.optim.SGD([each], lr=0.1))
+    phases = [
+        PhaseStep(f"{name}/", lambda _: first * second, torch.optim.SGD([each], lr=0.1))
         for name, each in [("a", first), ("b", second)]
     ]
     loader = Loader(data(), 11)
-    readings = Stepper(turns, loader.finish)(next(loader.updates(0)))
+    readings = TrainStep(phases, loader.finish)(next(loader.updates(0)))
     assert (first.item(), second.item()) == pytest.approx((0.8, 1.92))
     assert {name: mean.item() for name, mean, _ in readings} == pytest.approx({"a/loss": 2.0, "b/loss": 1.6})
 
@@ -72,7 +72,7 @@ def test_a_loss_that_is_no_scalar_is_refused():
 
 
 def test_a_strict_step_that_is_refused_a_kernel_names_it_and_goes_on_with_warnings(caplog):
-    modes, strictly = [], backend.Strictly()
+    modes, determinism_fallback = [], backend.DeterminismFallback()
 
     def task(model, batch):
         modes.append(torch.get_deterministic_debug_mode())
@@ -82,8 +82,8 @@ def test_a_strict_step_that_is_refused_a_kernel_names_it_and_goes_on_with_warnin
     model = nn.Linear(4, 3)
     before = model.weight.detach().clone()
     with caplog.at_level(logging.WARNING), backend.configured(torch.device("cpu"), deterministic=True, tf32=False):
-        step_once(model, task, strictly=strictly)
-        step_once(model, task, strictly=strictly)
+        step_once(model, task, determinism_fallback=determinism_fallback)
+        step_once(model, task, determinism_fallback=determinism_fallback)
     assert modes == [2, 1, 1]
     assert caplog.text.count("put_ has no deterministic kernel") == 1
     assert not torch.equal(model.weight, before)
@@ -92,10 +92,10 @@ def test_a_strict_step_that_is_refused_a_kernel_names_it_and_goes_on_with_warnin
 
 def test_the_average_weighs_each_update_by_its_age_and_ignores_the_initial_weights():
     model = nn.Linear(1, 1, bias=False)
-    average = Average(model, 0.5)
+    ema = EMA(model, 0.5)
     for value in (1.0, 2.0, 4.0):
         nn.init.constant_(model.weight, value)
-        average.update()
-    with average.applied():
+        ema.update()
+    with ema.applied():
         assert model.weight.item() == pytest.approx((0.25 * 1 + 0.5 * 2 + 4) / 1.75)
     assert model.weight.item() == 4.0

@@ -12,7 +12,7 @@ import numpy as np
 
 from runner.errors import UsageError
 
-MOST_UNPACKED = 16 << 30
+MAX_UNPACKED = 16 << 30
 """The bytes of one compressed array, which cannot be mapped and so is unpacked into memory."""
 
 
@@ -70,9 +70,9 @@ def _member(path: Path, file: IO[bytes], archive: zipfile.ZipFile, member: zipfi
         return _map(path, file, *_header(file))
     with archive.open(member) as packed:
         shape, _, dtype = _header(packed)
-        if math.prod(shape) * dtype.itemsize > min(MOST_UNPACKED, member.file_size):
+        if math.prod(shape) * dtype.itemsize > min(MAX_UNPACKED, member.file_size):
             raise ValueError(
-                f"{member.filename} is cut short, or unpacks to over {MOST_UNPACKED >> 30} GiB. "
+                f"{member.filename} is cut short, or unpacks to over {MAX_UNPACKED >> 30} GiB. "
                 "Save it with np.savez, whose arrays are mapped and have no limit"
             )
         packed.seek(0)

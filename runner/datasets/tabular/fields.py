@@ -16,7 +16,7 @@ from runner.datasets.tabular.columns import distinct, floats, is_list, is_text, 
 from runner.errors import UsageError
 from runner.imports import locate
 
-MOST_CATEGORIES = 30_000
+MAX_CATEGORIES = 30_000
 _CYCLES = {"day": 1.0, "week": 7.0, "year": 365.2425}
 
 State = dict[str, Any]
@@ -64,7 +64,7 @@ def fit_category(values: Any) -> tuple[State, str]:
     counts = pa.table({"name": names, "rows": np.bincount(codes, minlength=len(names))})
     counts = counts.group_by("name", use_threads=False).aggregate([("rows", "sum")]).filter(pc.field("rows_sum") > 0)
     common = counts.filter(pc.field("rows_sum") >= min(2 + len(values) // 2000, 5))
-    kept = common.sort_by([("rows_sum", "descending"), ("name", "ascending")])["name"][:MOST_CATEGORIES].to_pylist()
+    kept = common.sort_by([("rows_sum", "descending"), ("name", "ascending")])["name"][:MAX_CATEGORIES].to_pylist()
     rare = f", and {len(counts) - len(kept):,} rare ones as one" if len(counts) > len(kept) else ""
     shown = listing(["(missing)" if name is None else name for name in kept], 3)
     return {"values": kept, "rare": len(counts) - len(kept)}, f"{len(kept):,} values ({shown}){rare}"

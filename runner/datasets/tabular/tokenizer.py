@@ -14,7 +14,7 @@ from runner.data.layout import PAD
 
 UNKNOWN = 1
 RESERVED = ("<pad>", "<unknown>")
-MOST_TOKENS = 50_000
+MAX_TOKENS = 50_000
 LONGEST = 1024
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 """Scripts that put no spaces between words. Each of their characters is a token."""
@@ -26,7 +26,7 @@ def fit_vocabulary(columns: Sequence[pa.Array]) -> tuple[str, ...]:
     tokens = pa.chunked_array([tokens for texts in columns for tokens, _ in _tokens(texts)], pa.large_string())
     counts = pa.Table.from_struct_array(pc.value_counts(tokens))
     counts = counts.filter(pc.field("counts") >= 2).sort_by([("counts", "descending"), ("values", "ascending")])
-    return (*RESERVED, *counts["values"][: MOST_TOKENS - len(RESERVED)].to_pylist())
+    return (*RESERVED, *counts["values"][: MAX_TOKENS - len(RESERVED)].to_pylist())
 
 
 def fit_length(texts: pa.Array, vocabulary: pa.Array) -> tuple[int, float]:

@@ -16,7 +16,7 @@ from runner.datasets.tabular.tokenizer import UNSPACED
 CODE = "code"
 """Whole numbers of few values: a category that is given as a number too."""
 COUNTER = "it counts the rows, like an id"
-_MOST_CODES = 32
+_MAX_CODES = 32
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key|index|idx|no|nr)\.?$|^id[\W_]|^unnamed)|[a-z](ID|Id)$")
 
 
@@ -50,7 +50,7 @@ def infer_type(name: str, whole: pa.ChunkedArray, train: np.ndarray, some: pa.Ar
     # A measurement that is all distinct leaves gaps, which a counter does not.
     if count == len(present) >= 20 and np.ptp(numbers) < 1.05 * len(whole):
         return LEFT_OUT, COUNTER
-    if 3 <= count <= min(_MOST_CODES, len(present) / 20):
+    if 3 <= count <= min(_MAX_CODES, len(present) / 20):
         return CODE, ""
     return "category" if count > 2 and re.search(r"(?i:[\W_]id$)|[a-z](ID|Id)$", name) else "number", ""
 
