@@ -12,7 +12,6 @@ from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import Diverged, RunError, UsageError
-from runner.experiment.warming import warm_up
 from runner.rundir.directory import RESULT_FORMAT, RunDirectory
 from runner.rundir.fingerprints import check_fingerprints, fingerprint_code, fingerprint_data
 from runner.rundir.identity import run_id
@@ -33,7 +32,6 @@ def launch(job: Job, callbacks: Sequence[Any] = (), *, in_sweep: bool = False) -
     with distributed.propagating_failures() as held:
         path, result = distributed.run_on_rank_zero(lambda: _claim(job, held, in_sweep))
         if result is None:
-            warm_up(job.config, RunDirectory(path))
             from runner.experiment.attempt import attempt
 
             result = attempt(job, RunDirectory(path), distributed, callbacks, began, in_sweep)

@@ -1,6 +1,5 @@
 """One trial of a sweep, and how it ended."""
 
-import functools
 import gc
 import traceback
 from collections.abc import Callable, Sequence
@@ -81,8 +80,3 @@ def run_trial(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
 def free_memory() -> None:
     """A run's parts refer to each other, so only the collector frees them, and the next trial needs the room."""
     gc.collect()
-    _spare_the_libraries()
-
-
-_spare_the_libraries = functools.cache(gc.freeze)
-"""Once: looking through torch's own objects would cost each later collection a fifth of a second."""

@@ -1,7 +1,6 @@
 """Optimizers that use the device's fast kernels, and whose state loads with or without them."""
 
-from collections.abc import Callable, Sequence
-from operator import itemgetter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from runner.errors import UsageError
 from runner.imports import parameters as signature_of
 from runner.spec.optimizers import OptimizerSpec
 
-_ADAM_STATE: Any = itemgetter("exp_avg", "exp_avg_sq", "step")
 _OF_THIS_PROCESS = ("params", "param_names", "fused", "foreach", "capturable")
 
 
@@ -48,35 +46,6 @@ def _start_momentum(optimizer: Optimizer, *_: Any) -> None:
         for each in group["params"] if group["momentum"] else ():
             if each.grad is not None and optimizer.state[each].get("momentum_buffer") is None:
                 optimizer.state[each]["momentum_buffer"] = torch.zeros_like(each)
-
-
-def quick_step(optimizer: Optimizer) -> Callable[[], object]:
-    """`optimizer.step`, or for fused Adam the same kernel without the Python around it, which a small model feels."""
-    kinds = {(each.dtype, each.device) for group in optimizer.param_groups for each in group["params"]}
-    if type(optimizer) not in (Adam, AdamW) or len(kinds) != 1:
-        return optimizer.step
-
-    def step() -> object:
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-            return optimizer.step()
-        calls: list[tuple[Any, list[Any]]] = []
-        for group in optimizer.param_groups:
-            parameters = group["params"]
-            gradients, states = [each.grad for each in parameters], list(map(optimizer.state.get, parameters))
-            if not group["fused"] or group["amsgrad"] or not all(states) or any(each is None for each in gradients):
-                return optimizer.step()
-            if parameters:
-                first, second, counts = zip(*map(_ADAM_STATE, states), strict=True)
-                calls.append((group, [parameters, gradients, first, second, (), counts]))
-        with torch.set_grad_enabled(False):
-            for group, tensors in calls:
-                torch._foreach_add_(tensors[-1], 1)
-                kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-                settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-                kernel(*tensors, beta1=group["betas"][0], beta2=group["betas"][1], **settings)
-        return None
-
-    return step
 
 
 class OptimizerState:

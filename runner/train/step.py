@@ -15,7 +15,6 @@ from runner.task import Batch, Loss
 from runner.train.backend import DeterminismFallback
 from runner.train.ema import EMA
 from runner.train.meter import WeightedMetric
-from runner.train.optimizers import quick_step
 
 _NOTHING = contextlib.nullcontext()
 
@@ -68,7 +67,6 @@ class PhaseStep:
     def __post_init__(self) -> None:
         self.parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
         self.groups = len(self.optimizer.param_groups)
-        self.step = quick_step(self.optimizer)
 
 
 def _total(weights: list[Any], phase: PhaseStep) -> Tensor:
@@ -159,4 +157,4 @@ class TrainStep:
             phase.scaler.step(phase.optimizer)
             phase.scaler.update()
         else:
-            phase.step()
+            phase.optimizer.step()

@@ -12,8 +12,7 @@ import yaml
 
 import runner
 from runner.cli.composing import Composer
-from runner.experiment.warming import LARGE_BYTES
-from tests.runs import COMMAND, ENV, REPO, assert_same_run, shell
+from tests.runs import COMMAND, ENV, REPO, assert_same_run
 from tests.tensorboard_server import TensorBoard
 
 QUICK = ["train.epochs=2", "model.width=16"]
@@ -226,11 +225,10 @@ def test_tensorboard_serves_the_curves_config_hparams_and_confusion_matrix(proje
         assert row["val/loss"] == pytest.approx(lines[-1]["val/loss"])
 
 
-def test_a_table_that_is_read_while_torch_is_imported_gives_the_same_run_and_the_same_errors(project):
-    Path("t.csv").write_text("x;code;y\n" + "".join(f"{row},5;00{row % 3};{row % 2}\n" for row in range(90_000)))
-    assert Path("t.csv").stat().st_size > LARGE_BYTES
-    job = ["data=table", "data.path=t.csv", "train.max_steps=5"]
-    wrong = shell(*job, "data.target=yy")
-    assert (wrong.returncode, wrong.stderr) == (2, "Error: data.target: t.csv has no column 'yy'. Did you mean 'y'?\n")
-    assert shell(*job, "data.target=y").returncode == 0
-    assert_same_run(only_run(), runner.run([*job, "data.target=y", "run.root=plain"]))
+def test_a_run_freezes_no_objects_which_torch_would_report_as_leaked_at_exit(project):
+    code = "import gc, sys; from runner.cli.main import main; main(sys.argv[1:]); print(gc.get_freeze_count())"
+    for flags in ([], ["-m"]):
+        command = [sys.executable, "-c", code, *flags, "train.max_steps=2", f"seed={len(flags)}"]
+        done = subprocess.run(command, env=ENV, capture_output=True, text=True, check=True)
+        assert int(done.stdout.split()[-1]) < 1000  # Python 3.12 counts a few hundred of its own.
+        assert "leaked" not in done.stderr

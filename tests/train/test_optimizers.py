@@ -3,9 +3,11 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import runner
 from runner import OptimizerSpec, UsageError
-from runner.train.optimizers import OptimizerState, build_optimizer, quick_step
+from runner.train.optimizers import OptimizerState, build_optimizer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -24,28 +26,6 @@ def train(model, step, rounds=range(5)):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["Adam", "AdamW"])
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        {"weight_decay": 0.1, "betas": [0.5, 0.9], "eps": 0.01},
-        {"amsgrad": True},
-        {"maximize": True},
-        {"fused": False},
-        {"groups": [{"name": "biases", "match": "*.bias", "lr": 0.1, "weight_decay": 0}]},
-    ],
-)
-def test_the_quick_step_gives_the_bits_of_the_optimizers_own(name, arguments, device):
-    quick = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)).to(device)
-    usual = copy.deepcopy(quick)
-    optimizers = [build(model, name, **arguments) for model in (quick, usual)]
-    train(quick, quick_step(optimizers[0]))
-    train(usual, optimizers[1].step)
-    torch.testing.assert_close(quick.state_dict(), usual.state_dict(), rtol=0, atol=0)
-    torch.testing.assert_close(*(each.state_dict()["state"] for each in optimizers), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("arguments", [{}, {"nesterov": True, "weight_decay": 0.1}, {"dampening": 0.5}])
 def test_sgd_follows_the_unfused_one_when_some_gradients_come_late(arguments, device):
     fast = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)).to(device)
@@ -53,15 +33,6 @@ def test_sgd_follows_the_unfused_one_when_some_gradients_come_late(arguments, de
     train(fast, build(fast, "SGD", lr=1e-4, momentum=0.9, **arguments).step, range(3, 7))
     train(plain, torch.optim.SGD(plain.parameters(), lr=1e-4, momentum=0.9, **arguments).step, range(3, 7))
     torch.testing.assert_close(fast.state_dict(), plain.state_dict())
-
-
-def test_the_quick_step_still_calls_hooks():
-    model, calls = nn.Sequential(nn.Linear(3, 4)), []
-    optimizer = build(model)
-    step = quick_step(optimizer)
-    optimizer.register_step_post_hook(lambda *_: calls.append(1))
-    train(model, step)
-    assert len(calls) == 5
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -93,3 +64,11 @@ def test_another_optimizers_state_is_refused():
     model = nn.Linear(3, 4)
     with pytest.raises(UsageError, match="stored optimizer is SGD"):
         OptimizerState(build(model), model).load_state_dict(OptimizerState(build(model, "SGD"), model).state_dict())
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adam", "sgd"])
+def test_every_step_of_a_run_calls_torchs_global_optimizer_hooks(project, optimizer):
+    calls = []
+    with register_optimizer_step_post_hook(lambda *_: calls.append(1)):
+        runner.run([f"optimizer={optimizer}", "train.max_steps=5"])
+    assert len(calls) == 5

@@ -1,8 +1,6 @@
-"""Reading a table's training file. This needs no torch, so it can go on while torch is being imported."""
+"""Reading a table's training file, and finding the columns that the config names in it."""
 
-import contextlib
-from collections.abc import Collection, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection
 
 import pyarrow as pa
 
@@ -13,27 +11,6 @@ from runner.errors import UsageError, suggest
 IGNORED = "it is listed in data.ignore"
 _AS_WRITTEN = ("category", "text", "image")
 """Columns that are declared as these are not parsed, so that 007 and 1.10 stay what they are."""
-
-_ahead: dict[int, Future[tuple[Table, str, dict[str, str]]]] = {}
-"""Reads that have begun, by the identity of their options."""
-
-
-@contextlib.contextmanager
-def reading_ahead(options: TableOptions) -> Iterator[None]:
-    """Begin to read on a thread. Within the block, `read_training_file` takes the outcome, be it an error."""
-    pool = ThreadPoolExecutor(1, "read-ahead")
-    _ahead[id(options)] = pool.submit(_read, options, ())
-    pool.shutdown(wait=False)
-    try:
-        yield
-    finally:
-        _ahead.pop(id(options), None)
-
-
-def read_training_file(options: TableOptions, as_text: Collection[str]) -> tuple[Table, str, dict[str, str]]:
-    """The training file with its target as text, the target's name, and the declared types by name."""
-    begun = _ahead.pop(id(options), None)
-    return begun.result() if begun and not as_text else _read(options, as_text)
 
 
 def resolve(table: Table, column: ColumnName, key: str) -> str:
@@ -48,7 +25,8 @@ def resolve(table: Table, column: ColumnName, key: str) -> str:
     raise UsageError(f"{key}: {table.path} has no column {column!r}. {hint}")
 
 
-def _read(options: TableOptions, as_text: Collection[str]) -> tuple[Table, str, dict[str, str]]:
+def read_training_file(options: TableOptions, as_text: Collection[str]) -> tuple[Table, str, dict[str, str]]:
+    """The training file with its target as text, the target's name, and the declared types by name."""
     written = [options.target, *options.ignore, *(each.column for each in options.fields if each.type in _AS_WRITTEN)]
     kept = [*as_text, *(f"column_{each}" if isinstance(each, int) else each for each in written)]
     table = read_table(options.path, options.read, as_text=kept)
