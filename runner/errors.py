@@ -35,8 +35,6 @@ class DistributedError(RunError):
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, and whatever there was to save is saved: exit status 128 + `signum`."""
 
-    SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-
     def __init__(self, signum: int) -> None:
         super().__init__(signum)
         self.signum = signum

@@ -6,13 +6,14 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from runner.cli.commands import COMMANDS
 from runner.cli.output import show_logs
 from runner.distributed.world import World
 from runner.errors import DistributedError, Interrupted, RunError, UsageError, suggest
+from runner.signals import handling_stop_signals
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     show_logs()
     try:
-        with _leaving_at_signals():
+        with handling_stop_signals(_exit_at_once):
             return _dispatch(arguments)
     except Interrupted as stop:
         return _say(stop, 128 + stop.signum)
@@ -63,18 +64,8 @@ def _say(message: BaseException, status: int) -> int:
     return status
 
 
-@contextlib.contextmanager
-def _leaving_at_signals() -> Iterator[None]:
-    """Outside of training there is nothing to save, and a run survives being cut off at any instant. So: just leave."""
-
-    def leave(signum: int, _: Any) -> None:
-        with contextlib.suppress(OSError):
-            os.write(2, f"\n{Interrupted(signum)}\n".encode())
-        os._exit(128 + signum)
-
-    before = {number: signal.signal(number, leave) for number in Interrupted.SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _exit_at_once(signum: int, _: Any) -> None:
+    """Outside the training loop there is nothing to save, and a run survives being cut off at any instant."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"\n{Interrupted(signum)}\n".encode())
+    os._exit(128 + signum)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -36,7 +36,15 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
 
 def has_tensor(obj: Any) -> bool:
     """Whether `obj` is a tensor, or holds one in its mappings, lists, tuples and dataclasses."""
-    return isinstance(obj, torch.Tensor) or any(has_tensor(item) for _, item in _items(obj))
+    return any(named_tensors(obj))
+
+
+def named_tensors(obj: Any, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Every tensor in nested mappings, lists, tuples and dataclasses, with its dotted path."""
+    if isinstance(obj, torch.Tensor):
+        yield prefix.removesuffix("."), obj
+    for key, item in _items(obj):
+        yield from named_tensors(item, f"{prefix}{key}.")
 
 
 def move_to_device(obj: Any, device: torch.device | str | int, non_blocking: bool = False) -> Any:

@@ -4,13 +4,13 @@ import contextlib
 import copy
 import itertools
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from runner.data.devices import move_to_device
+from runner.data.devices import move_to_device, named_tensors
 from runner.data.layout import Split
 from runner.data.workers import BITS, Request, read
 from runner.errors import UsageError
@@ -99,19 +99,9 @@ def _copied_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[Ba
         # The host runs ahead of the device, so this wait is queued behind steps that the copy overlaps.
         current = torch.cuda.current_stream(device)
         current.wait_stream(copies)
-        for tensor in _tensors(batch):
+        for _, tensor in named_tensors(batch):
             tensor.record_stream(current)
         yield batch
-
-
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
-    elif hasattr(value, "__dataclass_fields__"):
-        yield from _tensors([getattr(value, name) for name in value.__dataclass_fields__])
 
 
 class Stream:

@@ -1,11 +1,12 @@
 """What a batch holds and where a split's rows come from: all that models and loaders need to know about data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import Tensor
 
+from runner.errors import UsageError
 from runner.task import Batch
 
 PAD = 0
@@ -83,3 +84,12 @@ class Split:
     Its second argument holds 62 random bits for each row (int64), a function of the seed, the epoch and the row.
     It draws no other random numbers.
     """
+
+    def count_rows(self) -> int | None:
+        """None for an iterable dataset that has no length."""
+        if not isinstance(self.rows, Mapping):
+            return len(self.rows) if isinstance(self.rows, Sized) else None
+        lengths = {key: int(column.shape[0]) for key, column in self.rows.items()}
+        if len(set(lengths.values())) != 1:
+            raise UsageError(f"The columns must be equally long, but their lengths are {lengths}.")
+        return next(iter(lengths.values()))

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import sys
 import time
-from collections.abc import Generator, Iterator, Mapping, Sized
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,10 +15,11 @@ from runner.data.devices import move_to_device
 from runner.data.feeds import EpochPlan, HostFeed, ResidentFeed, Stream, in_memory
 from runner.data.layout import Split
 from runner.data.order import BatchPartition, batch_bounds, epoch_order, row_bits
-from runner.data.workers import BITS, collate, fork_host_rng, seed_host, usable_cores
+from runner.data.workers import BITS, collate, usable_cores
 from runner.distributed.world import World
 from runner.errors import UsageError
 from runner.seeds import derive_seed
+from runner.state.rng import fork_rng, seed_host
 from runner.task import Batch
 
 _SMALL_BYTES = 2**28
@@ -63,7 +64,7 @@ class Loader:
         self.rows_served = 0
         """The rows of all updates so far, over all ranks."""
         source = self.split.rows
-        self.rows = count_rows(source)
+        self.rows = self.split.count_rows()
         self._bounds = batch_bounds(self.rows or 0, batch_size)
         self.workers = 0
         self._feed: ResidentFeed | HostFeed | Stream
@@ -166,23 +167,13 @@ class Loader:
         """Every rank reads the whole step's examples and keeps its own, so the stream's state suits any world size."""
         began = time.perf_counter()
         bits = torch.from_numpy(row_bits(np.arange(self.batch_size), self.seed, step))
-        with fork_host_rng():
+        with fork_rng():
             seed_host(derive_seed(self.seed, "stream", step))
             examples = stream.take(self.batch_size, again=again)
             bits = bits[: len(examples)]
             staged = [collate(self.split, examples[a:b]) | {BITS: bits[a:b]} for a, b in spans if examples]
         self.waited += time.perf_counter() - began
         return move_to_device(staged, self.device, non_blocking=self.device.type == "cuda")
-
-
-def count_rows(source: Any) -> int | None:
-    """The rows of columns or of a dataset. None for a stream that does not tell."""
-    if not isinstance(source, Mapping):
-        return len(source) if isinstance(source, Sized) else None
-    lengths = {key: column.shape[0] for key, column in source.items()}
-    if len(set(lengths.values())) != 1:
-        raise UsageError(f"The columns must be equally long, but their lengths are {lengths}.")
-    return next(iter(lengths.values()))
 
 
 def _fits(source: Any, device: torch.device, insist: bool) -> bool:

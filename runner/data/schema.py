@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from runner.data.layout import Input, Split, Target
-from runner.data.workers import as_tensor, fork_host_rng, seed_host
+from runner.data.workers import as_tensor
 from runner.errors import UsageError
+from runner.state.rng import fork_rng, seed_host
 from runner.task import Batch
 
 TARGET = "target"
@@ -102,26 +103,18 @@ class Data:
     @property
     def counts(self) -> dict[str, int | None]:
         """The rows of each split: 0 for one that is absent, None for a stream of unknown length."""
-        return {part: count_rows(getattr(self, part)) for part in PARTS}
+        return {part: split.count_rows() if (split := getattr(self, part)) else 0 for part in PARTS}
 
     def example(self, rows: int = 2) -> Batch:
         """A batch as the model gets it, on the CPU. It leaves no trace in any RNG or stream."""
         if self.train.collate:
-            with fork_host_rng():
+            with fork_rng():
                 seed_host(0)
                 batch = self.train.collate([self.probe[row % len(self.probe)] for row in range(rows)])
         else:
-            index = np.arange(rows) % (count_rows(self.train) or 1)
+            index = np.arange(rows) % (self.train.count_rows() or 1)
             batch = {key: as_tensor(column[index]) for key, column in self.train.rows.items()}
         return self.train.transform(batch, torch.zeros(rows, dtype=torch.int64)) if self.train.transform else batch
-
-
-def count_rows(split: Split | None) -> int | None:
-    if split is None:
-        return 0
-    if split.collate is None:
-        return int(next(iter(split.rows.values())).shape[0])
-    return len(split.rows) if hasattr(split.rows, "__len__") else None
 
 
 def listing(names: Sequence[str], most: int = 5) -> str:

@@ -1,15 +1,13 @@
 """Reading batches on the host, in this process or in workers, with the same result."""
 
-import contextlib
 import ctypes
 import gc
 import multiprocessing
 import os
-import random
 import signal
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +15,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from runner.data.layout import Split
-from runner.errors import Interrupted, RunError, UsageError
+from runner.errors import RunError, UsageError
+from runner.signals import STOP_SIGNALS
+from runner.state.rng import fork_rng, seed_host
 from runner.task import Batch
 
 BITS = "__bits__"
@@ -29,24 +29,6 @@ _PR_SET_PDEATHSIG = 1
 class Request(NamedTuple):
     rows: np.ndarray
     bits: np.ndarray
-
-
-def seed_host(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-
-
-@contextlib.contextmanager
-def fork_host_rng() -> Iterator[None]:
-    """Leave the generators that training draws from as they were."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
 
 
 def as_tensor(array: Any) -> Any:
@@ -81,7 +63,7 @@ class Reader(Dataset):
         source = self.split.rows
         if isinstance(source, Mapping):
             return {key: as_tensor(column[request.rows]) for key, column in source.items()}
-        with fork_host_rng():
+        with fork_rng():
             examples = []
             for row, bits in zip(request.rows.tolist(), request.bits.tolist(), strict=True):
                 seed_host(bits)
@@ -92,9 +74,9 @@ class Reader(Dataset):
 def _start_worker(_: int) -> None:
     gc.freeze()  # The parent's garbage may hold CUDA objects, and freeing one here would abort the worker.
     # A terminal or a cluster signals the whole process group; the main process alone decides when to stop.
-    for number in Interrupted.SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, Interrupted.SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=_die_with_parent, daemon=True).start()
@@ -124,7 +106,7 @@ def read(split: Split, requests: Iterable[Request], workers: int, pin: bool) -> 
         generator=torch.Generator(),  # Without one, starting the loader draws from the training RNG.
     )
     # Workers inherit the mask, which shields them until `_start_worker` runs.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, Interrupted.SIGNALS if workers else ())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if workers else ())
     try:
         batches = iter(loader)
     finally:

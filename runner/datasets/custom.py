@@ -14,7 +14,6 @@ from torch.utils.data import IterableDataset, Subset, default_collate
 
 from runner.data.layout import UNSEEN, Input, Split, Target
 from runner.data.schema import PARTS, TARGET, Column, Data, Schema, listing
-from runner.data.workers import fork_host_rng, seed_host
 from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.labels import MAX_LABELS, Labels, fit_target
 from runner.datasets.options import CustomOptions
@@ -22,6 +21,7 @@ from runner.datasets.splits import sample, split_rows
 from runner.errors import UsageError, suggest
 from runner.imports import bind, instantiate
 from runner.seeds import derive_seed
+from runner.state.rng import fork_rng, seed_host
 from runner.task import Batch
 
 _PROBE = 8
@@ -32,7 +32,7 @@ _SCAN = 2_000
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Whatever a user's code draws in here is the same each time, and unseen by training."""
-    with fork_host_rng():
+    with fork_rng():
         seed_host(derive_seed("dataset", seed))
         yield
 

@@ -17,7 +17,8 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from runner.distributed.world import World
-from runner.errors import DistributedError, Interrupted, RunError, UsageError
+from runner.errors import DistributedError, RunError, UsageError
+from runner.signals import handling_stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -238,10 +239,8 @@ def init_distributed(world: World) -> Distributed:
     if world.size == 1:
         return distributed
     dist = _dist()
-    with contextlib.ExitStack() as undo:
-        # A Python handler cannot run while torch waits for the others, and torchrun's signal would go unanswered.
-        for number in Interrupted.SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            undo.callback(signal.signal, number, signal.signal(number, signal.SIG_DFL) or signal.SIG_DFL)
+    # A Python handler cannot run while torch waits for the others, and torchrun's signal would go unanswered.
+    with handling_stop_signals(signal.SIG_DFL):
         store, _, _ = next(dist.rendezvous("env://"))
         distributed._connect(dist.PrefixStore(_agree_on_attempt(dist.PrefixStore("runner", store), world), store))
     atexit.register(distributed._leave)

@@ -23,6 +23,7 @@ from runner.rundir.identity import run_id
 from runner.rundir.json_files import write_json
 from runner.rundir.provenance import record_attempt
 from runner.rundir.similar_runs import describe_similar_run
+from runner.signals import deferring_stop_signals
 from runner.state.checkpoints import Checkpoints
 from runner.state.rng import fork_rng
 from runner.train import backend
@@ -55,7 +56,7 @@ def attempt(
         if is_new and (note := describe_similar_run(directory.path.parent, job.raw, job.overrides)):
             log.info("%s", note)
         distributed.run_on_rank_zero(lambda: _record(job, directory, wiring, stored, choices))
-        with runner.policy.catching_signals():
+        with deferring_stop_signals(runner.policy.on_signal):
             if parent:
                 runner.checkpointer.save()  # From here on, the run does not need its parent.
                 runner.checkpointer.wait()

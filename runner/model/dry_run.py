@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from runner.data.schema import Schema
-from runner.state.rng import fork_rng
+from runner.state.eval_mode import eval_mode
 from runner.task import Batch
 
 
@@ -33,19 +33,15 @@ def dummy_batch(schema: Schema, rows: int = 2) -> Batch:
 @contextlib.contextmanager
 def dry_run_mode(module: nn.Module, device: torch.device) -> Iterator[None]:
     """Evaluation mode without gradients. Modes, buffers and the global generators are put back afterwards."""
-    modes = [(each, each.training) for each in module.modules()]
     buffers = [
         (owner, name, buffer, buffer.clone())
         for owner in module.modules()
         for name, buffer in owner.named_buffers(recurse=False)
         if not nn.parameter.is_lazy(buffer)
     ]
-    with torch.no_grad(), fork_rng(device):
+    with eval_mode([module], device, call_train=False):
         try:
-            module.eval()
             yield
         finally:
-            for each, training in modes:
-                each.training = training
             for owner, name, buffer, before in buffers:
                 setattr(owner, name, buffer.copy_(before) if buffer.shape == before.shape else before)

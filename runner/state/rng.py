@@ -15,11 +15,21 @@ log = logging.getLogger(__name__)
 def seed_all(seed: int) -> None:
     """Seed Python, NumPy, and torch on every device, from a seed of up to 63 bits."""
     random.seed(seed)
-    np.random.seed([seed & 0xFFFFFFFF, seed >> 32])  # NumPy takes 32 bits a word.
+    np.random.seed([seed & 0xFFFFFFFF, seed >> 32])  # NumPy takes a seed in words of 32 bits.
     torch.default_generator.manual_seed(seed)
-    # torch.manual_seed would do, but for each kind of device that is absent it formats a stack trace, in milliseconds.
+    # torch.manual_seed alone would do, but it spends milliseconds on a stack trace for each absent kind of device.
     if torch.accelerator.is_available():
         torch.manual_seed(seed)
+
+
+def seed_host(seed: int) -> None:
+    """Seed the generators that a dataset may draw from. This runs for every row, so it leaves the devices alone.
+
+    NumPy is seeded otherwise than in `seed_all`, and stored runs depend on both ways.
+    """
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
 
 
 class RandomState:
@@ -46,8 +56,8 @@ class RandomState:
 
 
 @contextlib.contextmanager
-def fork_rng(device: torch.device) -> Iterator[None]:
-    """Put the generators back afterwards, whatever the block draws."""
+def fork_rng(device: torch.device | str = "cpu") -> Iterator[None]:
+    """Restore the generators afterwards, whatever the block draws. torch's `fork_rng` omits Python's and NumPy's."""
     rngs = RandomState(device)
     state = rngs.state_dict()
     try:

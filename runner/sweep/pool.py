@@ -1,16 +1,14 @@
 """Several trials at a time, each in a worker that a launcher provides."""
 
-import contextlib
 import logging
 import queue
-import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from runner.errors import Interrupted
 from runner.rundir.lock import is_locked
+from runner.signals import deferring_stop_signals
 from runner.sweep.sweep import POLL_SECONDS, Sweep
 from runner.sweep.trials import Outcome, Trial
 from runner.sweep.worker import WorkerConfig
@@ -36,7 +34,7 @@ class Pool:
     _ended: queue.SimpleQueue[tuple[Trial, Outcome | str]] = field(default_factory=queue.SimpleQueue)
 
     def run(self, first: Trial) -> None:
-        with self._catching_signals():
+        with deferring_stop_signals(self._on_signal):
             self._start(first)
             while not self.signum and (self.running or self.suspects or self.sweep.held):
                 self._fill()
@@ -89,17 +87,5 @@ class Pool:
                 trial, trial.ended(error=f"Its worker did not start, or died, as for lack of memory. {outcome}")
             )
 
-    @contextlib.contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        """A Ctrl-C after the first signal is handled as it was before."""
-
-        def catch(signum: int, _: Any) -> None:
-            self.signum = self.signum or signum
-            signal.signal(signal.SIGINT, before[signal.SIGINT])
-
-        before = {number: signal.signal(number, catch) for number in Interrupted.SIGNALS}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def _on_signal(self, signum: int) -> None:
+        self.signum = self.signum or signum

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.errors import Interrupted
 from runner.imports import find_users_modules
 from runner.rundir.lock import RunLock, RunLocked, is_locked
+from runner.signals import STOP_SIGNALS
 from runner.sweep.sweep import POLL_SECONDS
 from runner.sweep.trials import Outcome, Result, Trial, run_trial
 
@@ -58,7 +58,7 @@ class Worker:
         # Noted, not obeyed: joblib answers one worker's exit by killing the others, which may be saving.
         self.handlers: dict[int, Any] = {
             number: signal.signal(number, lambda number, _: self.signals.add(number))
-            for number in {*Interrupted.SIGNALS, self.requeue_signal or signal.SIGTERM}
+            for number in {*STOP_SIGNALS, self.requeue_signal or signal.SIGTERM}
         }
         threading.Thread(target=self._watch, daemon=True).start()
 

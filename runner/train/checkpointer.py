@@ -1,12 +1,13 @@
 """Committing a run's state, and keeping the weights files in step with the commit."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from runner.data.devices import named_tensors
 from runner.distributed.context import Distributed
 from runner.errors import Diverged
 from runner.rundir.directory import RunDirectory
@@ -71,18 +72,10 @@ class Checkpointer:
         self.reporter.committed(step, state["best"])
 
     def _check(self, step: int, state: Mapping[str, Any]) -> None:
-        for name, tensor in _tensors({key: state.get(key) for key in ("model", "optimizer", "ema")}):
+        for name, tensor in named_tensors({key: state.get(key) for key in ("model", "optimizer", "ema")}):
             if name not in self._masks and not _finite(tensor):
                 raise Diverged(step, f"{name} is not finite")
         self.reporter.sync()
-
-
-def _tensors(node: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(node, Tensor):
-        yield prefix[:-1], node
-    elif isinstance(node, Mapping | list | tuple):
-        for key, item in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from _tensors(item, f"{prefix}{key}.")
 
 
 def _finite(tensor: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """Scoring a whole split, with every row counted once however many ranks share it."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +10,8 @@ from torch import Tensor, nn
 from runner.data.loader import Loader
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
-from runner.state.rng import RandomState, fork_rng, seed_all
+from runner.state.eval_mode import eval_mode
+from runner.state.rng import RandomState, seed_all
 from runner.task import Figure, Task
 from runner.train.ddp import broadcast_tensors
 from runner.train.meter import Means, fetched
@@ -94,19 +94,5 @@ class Evaluator:
             self._seeded[seed] = rngs.state_dict()
         rngs.load_state_dict(self._seeded[seed])
 
-    @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        """Evaluation mode without gradients. The modes and the training generators are put back afterwards."""
-        roots = [self.module, *self.aux_modules.values()]
-        modes = {each: each.training for root in roots for each in root.modules()}
-        for root in roots:
-            root.eval()
-        try:
-            with fork_rng(self.device), torch.no_grad():
-                yield
-        finally:
-            for root in roots:
-                root.train(modes[root])  # A module may act on this call, as one does that merges adapters for eval.
-            for each, training in modes.items():
-                if each.training != training:
-                    each.training = training
+    def _evaluating(self) -> contextlib.AbstractContextManager[None]:
+        return eval_mode([self.module, *self.aux_modules.values()], self.device)

@@ -3,14 +3,12 @@
 import contextlib
 import os
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from runner.distributed.context import Distributed
-from runner.errors import Interrupted
 
 _FIRST_SECONDS, _USUAL_SECONDS = 2.0, 60.0
 _MEET_SECONDS, _MAX_STEPS_APART = 0.25, 1000
@@ -62,29 +60,12 @@ class SaveAndStopPolicy:
         self.signum = next(filter(None, self.distributed.all_gather(self.signum)), None)
         return self.signum
 
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Turn a signal into a wish to pause. A Ctrl-C after that is handled as it was before."""
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-
-        def catch(signum: int, _: Any) -> None:
-            if self.signum is None:
-                self.signum, self.pause_requested = signum, "signal"
-                signal.signal(signal.SIGINT, before[signal.SIGINT])
-                if signum == signal.SIGINT and self.distributed.is_rank_zero:
-                    with contextlib.suppress(OSError):  # Not logged: the signal may have cut into a write to stderr.
-                        os.write(2, b"\nSaving after this step. Press Ctrl-C again to leave at once.\n")
-
-        before = {number: signal.getsignal(number) or signal.SIG_DFL for number in Interrupted.SIGNALS}
-        for number in Interrupted.SIGNALS:
-            signal.signal(number, catch)
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def on_signal(self, signum: int) -> None:
+        if self.signum is None:
+            self.signum, self.pause_requested = signum, "signal"
+            if signum == signal.SIGINT and self.distributed.is_rank_zero:
+                with contextlib.suppress(OSError):  # Not logged: the signal may have cut into a write to stderr.
+                    os.write(2, b"\nSaving after this step. Press Ctrl-C again to leave at once.\n")
 
     def _plan_save(self, now: float) -> None:
         seconds = self.every_seconds
