@@ -1,16 +1,17 @@
 """The config's types. Checking a config against them imports neither torch nor the user's code."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeAlias
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from runner import imports, typed
 from runner.datasets.options import DataOptions, parse_data
 from runner.errors import UsageError
 from runner.model.options import ModelOptions, parse_model
-from runner.schedule.options import parse_schedules
+from runner.schedule.options import ScheduleOptions, parse_schedules
 from runner.task import Event
-from runner.typed import Count, Natural, NonNegative, Positive, Rule
+from runner.typed import Count, Natural, NonNegative, ParsedBy, Positive, Rule
 
 Auto: TypeAlias = Literal["auto"]
 Part: TypeAlias = Literal[
@@ -42,7 +43,7 @@ class TrainOptions:
             raise UsageError("train.epochs: a run needs a budget. Set this key, or train.max_steps.")
         if 0 < self.batch_size < self.accumulate:
             raise UsageError(
-                f"train.accumulate: {self.batch_size} rows cannot be cut into {self.accumulate} slices. "
+                f"train.accumulate: {self.batch_size} rows cannot be cut into {self.accumulate} micro-batches. "
                 "train.batch_size is the rows of a whole update, so raise it."
             )
         if self.patience and not self.monitor:
@@ -101,36 +102,43 @@ class SupervisedOptions:
     metrics: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-@dataclass
-class Config:
-    """Groups whose keys depend on the option chosen stay mappings here, and their own packages check them."""
+def _parse_data(raw: Any) -> DataOptions:
+    node = typed.check(dict[str, Any], raw, "data")
+    if "_target_" in node:
+        raise UsageError("data._target_: a dataset of your own goes in data.train._target_, with data=custom.")
+    if node.get("kind") == "digits" and "path" in node:
+        raise UsageError(
+            "data.path: the default, data=digits, reads no file. Choose data=table, images, arrays or text; "
+            "in an experiment file, with `defaults: [override /data: table]`."
+        )
+    return parse_data(node)
 
-    data: dict[str, Any]
-    model: dict[str, Any]
-    optimizer: dict[str, Any]
+
+def _check_optimizer(raw: Any) -> dict[str, Any]:
+    node: dict[str, Any] = typed.check(dict[str, Any], raw, "optimizer")
+    typed.check(NonNegative | None, node.get("lr"), "optimizer.lr")
+    return node
+
+
+@dataclass(frozen=True)
+class Config:
+    """The parsed config. What can be checked only with torch or the user's code stays a mapping until it is built."""
+
+    data: Annotated[DataOptions, ParsedBy(_parse_data)]
+    model: Annotated[ModelOptions, ParsedBy(parse_model)]
+    # Fields are parsed in this order. A wrong optimizer.lr must not be blamed on the schedule that starts from it.
+    optimizer: Annotated[dict[str, Any], ParsedBy(_check_optimizer)]
+    scheduler: Annotated[dict[str, ScheduleOptions], ParsedBy(parse_schedules)] = field(default_factory=dict)
     name: str | int | float | None = None
     seed: int = 0
     task: dict[str, Any] = field(default_factory=dict)
     loss: str | dict[str, Any] | None = None
-    scheduler: dict[str, Any] | None = None
     callbacks: list[dict[str, Any]] = field(default_factory=list)
     train: TrainOptions = TrainOptions()
     init: InitOptions = field(default_factory=InitOptions)
     run: RunOptions = RunOptions()
 
     def __post_init__(self) -> None:
-        if "_target_" in self.data:
-            raise UsageError("data._target_: a dataset of your own goes in data.train._target_, with data=custom.")
-        if self.data.get("kind") == "digits" and "path" in self.data:
-            raise UsageError(
-                "data.path: the default, data=digits, reads no file. Choose data=table, images, arrays or text; "
-                "in an experiment file, with `defaults: [override /data: table]`."
-            )
-        self.data_options: DataOptions = parse_data(self.data)
-        self.model_options: ModelOptions = parse_model(self.model)
-        if "lr" in self.optimizer:  # First, or a wrong rate would be blamed on the schedule that starts from it.
-            typed.check(NonNegative | None, self.optimizer["lr"], "optimizer.lr")
-        self.schedules = parse_schedules(self.scheduler)
         if "_target_" not in self.task:
             typed.parse(SupervisedOptions, self.task, "task")
         for index, callback in enumerate(self.callbacks):
@@ -139,21 +147,35 @@ class Config:
 
     def named_code(self) -> list[str]:
         """The dotted names of all code that the config brings in."""
-        groups = [self.model, self.optimizer, self.task, self.loss, self.callbacks]
-        curves = [name for schedule in self.schedules.values() for name in schedule.code]
-        return [*imports.named_code(groups), *self.data_options.named_code(), *self.model_options.imports, *curves]
+        targets = imports.named_code([self.optimizer, self.task, self.loss, self.callbacks])
+        curves = [name for schedule in self.scheduler.values() for name in schedule.code]
+        return [*self.model.code, *targets, *self.data.named_code(), *curves]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Job:
-    """A resolved config, with how it was asked for."""
+    """A request for a run: its config, and how the user asked for it."""
 
+    config: Config
     raw: dict[str, Any]
-    overrides: list[str] = field(default_factory=list)
-    choices: dict[str, str | None] = field(default_factory=dict)
+    """The same config as plain resolved values, which are hashed into the run's id and stored with the run."""
+    overrides: list[str]
+    choices: dict[str, str | None]
     """The option chosen in each config group."""
 
-    def __post_init__(self) -> None:
-        if "experiment" in self.raw and (name := self.choices.get("experiment")):
-            raise UsageError(f"experiment={name}: its file needs the first line `# @package _global_`.")
-        self.config = typed.parse(Config, self.raw, "")
+    @classmethod
+    def parse(cls, raw: dict[str, Any], overrides: list[str], choices: dict[str, str | None]) -> Self:
+        if "experiment" in raw and (experiment := choices.get("experiment")):
+            raise UsageError(f"experiment={experiment}: its file needs the first line `# @package _global_`.")
+        config = typed.parse(Config, raw, "")
+        if config.name is None:
+            paths = config.data.paths()
+            data = Path(paths[0]).name.partition(".")[0] if paths else choices.get("data")
+            name = choices.get("experiment") or "-".join(filter(None, [data, choices.get("model")]))
+            config, raw = replace(config, name=name), raw | {"name": name}
+        return cls(config, raw, overrides, choices)
+
+    def with_run_options(self, **changes: Any) -> Self:
+        """A copy with other values under `run`, which has the same id."""
+        config = replace(self.config, run=replace(self.config.run, **changes))
+        return replace(self, config=config, raw=self.raw | {"run": self.raw.get("run", {}) | changes})

@@ -1,4 +1,4 @@
-"""Plain config values in, dataclasses out, with errors that name the key."""
+"""Parsing plain config values into dataclasses by their annotations, with errors that name the key."""
 
 import dataclasses
 import functools
@@ -18,6 +18,13 @@ class Rule:
 
     text: str
     holds: Callable[[Any], bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class ParsedBy:
+    """For use in `Annotated`: `function` takes the raw value, checks it, and returns the annotated type."""
+
+    function: Callable[[Any], Any]
 
 
 Count = Annotated[int, Rule("at least 1", lambda value: value >= 1)]
@@ -44,8 +51,10 @@ def parse(cls: type[T], raw: Any, where: str) -> T:
 
 def check(kind: Any, value: Any, where: str) -> Any:
     """`value` as the annotation `kind` wants it."""
+    if get_origin(kind) is Annotated and isinstance(parser := get_args(kind)[1], ParsedBy):
+        return parser.function(value)
     if not _fits(kind, value):
-        choices = [each for option in _options(kind) if get_origin(option) is Literal for each in get_args(option)]
+        choices = [name for option in _options(kind) if get_origin(option) is Literal for name in get_args(option)]
         hint = suggest(value, choices) if choices and isinstance(value, str) else ""
         hint = f" {hint}" if hint.startswith("Did") else ""
         raise UsageError(f"{where}: expected {_describe(kind)}, but got {value!r}.{hint}")
@@ -72,14 +81,14 @@ def _hints(cls: type) -> dict[str, Any]:
 
 
 def _build(cls: Any, raw: Mapping[str, Any], prefix: str) -> Any:
-    fields = {each.name: each for each in dataclasses.fields(cls) if each.init}
+    fields = {field.name: field for field in dataclasses.fields(cls) if field.init}
     for key in raw:
         if key not in fields:
             raise UsageError(f"{prefix}{key}: there is no such key. {suggest(key, fields)}")
-    for name, each in fields.items():
-        if name not in raw and each.default is each.default_factory is dataclasses.MISSING:
+    for name, field in fields.items():
+        if name not in raw and field.default is field.default_factory is dataclasses.MISSING:
             raise UsageError(f"{prefix}{name}: this key needs a value.")
-    return cls(**{key: check(_hints(cls)[key], value, prefix + key) for key, value in raw.items()})
+    return cls(**{key: check(_hints(cls)[key], raw[key], prefix + key) for key in fields if key in raw})
 
 
 def _options(kind: Any) -> tuple[Any, ...]:

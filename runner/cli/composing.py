@@ -161,14 +161,7 @@ def as_job(config: DictConfig) -> Job:
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     choices = {group: option for group, option in hydra.runtime.choices.items() if not group.startswith("hydra/")}
-    job = Job(raw, list(hydra.overrides.task), choices)
-    if job.config.name is None:
-        data = job.config.data_options
-        source = Path(data.paths()[0]).name.partition(".")[0] if data.paths() else choices.get("data")
-        job.config.name = raw["name"] = choices.get("experiment") or "-".join(
-            filter(None, [source, choices.get("model")])
-        )
-    return job
+    return Job.parse(raw, list(hydra.overrides.task), choices)
 
 
 def _texts(node: Any, key: str) -> Iterator[tuple[str, str]]:

@@ -103,7 +103,7 @@ def _dry_run(remote: bool, job: Job) -> None:
     from runner.experiment.inspection import dry_run
 
     # A cluster's login node need not have the devices that its jobs get.
-    dry_run(Job(job.raw | {"run": job.raw["run"] | {"device": "cpu"}}) if remote else job)
+    dry_run(job.with_run_options(device="cpu") if remote else job)
 
 
 def _train(trial: Trial) -> Result:

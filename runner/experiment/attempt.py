@@ -41,7 +41,7 @@ def attempt(
     with prepared(config, device) as threads, contextlib.ExitStack() as cleanup:
         if config.run.profile and distributed.is_rank_zero:
             callbacks = [*callbacks, cleanup.enter_context(contextlib.closing(Profiler(directory.path / "profile")))]
-        stored, parent = distributed.run_on_rank_zero(lambda: _starting_point(config, directory))
+        stored, parent = distributed.run_on_rank_zero(lambda: _starting_point(job, directory))
         parts = distributed.run_on_all_ranks(lambda: build_parts(config, device, distributed.world, stored, parent))
         wiring = distributed.run_on_all_ranks(
             lambda: Wiring(parts, directory, distributed, callbacks, run_id(job.raw), began)
@@ -100,7 +100,7 @@ def build_parts(
     return Parts(config, device, world, schema, parent.inherited_schema(config) if parent else None)
 
 
-def _starting_point(config: Config, directory: RunDirectory) -> tuple[dict[str, Any] | None, Parent | None]:
+def _starting_point(job: Job, directory: RunDirectory) -> tuple[dict[str, Any] | None, Parent | None]:
     if found := Checkpoints(directory.checkpoints).load():
         return found[1], None
     if any(directory.weights.glob("*.safetensors")):
@@ -108,7 +108,7 @@ def _starting_point(config: Config, directory: RunDirectory) -> tuple[dict[str, 
             f"{directory} has weights, but its checkpoints are gone, so it cannot go on. Nothing was changed. "
             "Restore them, or start over with run.resume=restart."
         )
-    return None, read_parent(config)
+    return None, read_parent(job)
 
 
 def _choose_speed(wiring: Wiring, available: int) -> dict[str, Any]:

@@ -18,7 +18,7 @@ def dry_run(job: Job) -> Parts:
     begun = config.run.resume != "restart" and directory.has_checkpoint()
     stored = read_json(directory.model) if begun else None
     with prepared(config, cpu):
-        parent = None if stored else read_parent(config)
+        parent = None if stored else read_parent(job)
         parts = build_parts(config, cpu, World(), stored, parent)
         if parent and "model" in parent.state:
             load_inherited_weights(parent.state["model"], parts.module, config.init.strict)

@@ -79,7 +79,7 @@ def _claim(job: Job, held: contextlib.ExitStack, in_sweep: bool) -> tuple[str, d
 
 def _check_changes(job: Job, directory: RunDirectory, finished: bool) -> None:
     config = job.config
-    data, code = fingerprint_data(config.data_options.paths()), fingerprint_code(config.named_code())
+    data, code = fingerprint_data(config.data.paths()), fingerprint_code(config.named_code())
     check_fingerprints(directory, data, code, finished=finished, force=config.run.resume == "force")
 
 

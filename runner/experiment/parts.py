@@ -46,7 +46,7 @@ class Parts:
         self, config: Config, device: torch.device, world: World, schema: Schema | None, inherit: Schema | None
     ) -> None:
         self.config, self.device, self.world = config, device, world
-        self.data: Data = cached_data(config.data_options, schema, inherit)
+        self.data: Data = cached_data(config.data, schema, inherit)
         self.example = self.data.example()
         seed_all(derive_seed(config.seed, "init"))
         self.model = build_model(config.model, config.loss, self.data.schema, self.example, initialize=schema is None)
@@ -60,7 +60,7 @@ class Parts:
         self.phases = self._phases()
         self.optimizers = {phase.name: self._optimizer(phase) for phase in self.phases}
         self.scheduler = build_scheduler(
-            config.schedules,
+            config.scheduler,
             optimizers=self.optimizers,
             base=config.optimizer,
             roots={"model": self.module, "loss": self.model.loss, "task": self.task},
@@ -165,7 +165,7 @@ class Parts:
         return monitor, metric_mode(monitor or "val/loss") if train.monitor_mode == "auto" else train.monitor_mode
 
     def _plateaus(self) -> list[tuple[str, Any]]:
-        return [(name, each) for name, each in self.config.schedules.items() if each.type == "plateau"]
+        return [(name, each) for name, each in self.config.scheduler.items() if each.type == "plateau"]
 
     def _phases(self) -> list[Phase]:
         if not hasattr(self.task, "phases"):

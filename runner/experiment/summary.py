@@ -27,7 +27,7 @@ def schedule_lines(parts: Parts) -> list[str]:
     steps, per_epoch = parts.progress.steps, parts.progress.steps_per_epoch
     rows = [["schedule", "target", "curve", "first", "highest", "last", ""]]
     for name, curve in parts.scheduler.preview(steps, per_epoch, _POINTS).items():
-        options, values = parts.config.schedules[name], list(curve.values())
+        options, values = parts.config.scheduler[name], list(curve.values())
         low, high = min(0, *values), max(values)
         bars = "".join(_BARS[round((value - low) / (high - low or 1) * (len(_BARS) - 1))] for value in values)
         target = options.target if isinstance(options.target, str) else options.target["_target_"]

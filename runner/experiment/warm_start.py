@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from torch import Tensor, nn
 
-from runner.config import Config, Part
+from runner.config import Config, Job, Part
 from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.model.stored import is_export, read_export
@@ -40,8 +40,8 @@ class Parent:
         return schema
 
 
-def read_parent(config: Config) -> Parent | None:
-    init = config.init
+def read_parent(job: Job) -> Parent | None:
+    init = job.config.init
     if init.source is None:
         return None
     path = Path(os.path.expanduser(init.source))
@@ -49,7 +49,7 @@ def read_parent(config: Config) -> Parent | None:
         raise UsageError(f"init.source: {path} does not exist. Give a run's directory, an export or a weights file.")
     run = RunDirectory(path)
     if path.is_dir() and (found := Checkpoints(run.checkpoints).load(repair=False)):
-        return Parent(_chosen_parts(config, run, found[1]), found[1]["model"], found[1]["schema"])
+        return Parent(_chosen_parts(job, run, found[1]), found[1]["model"], found[1]["schema"])
     if init.parts != ["model"]:
         raise UsageError(f"init.parts: {path} has no checkpoint, so it can give only [model]. Name a run's directory.")
     if path.is_dir():
@@ -64,8 +64,8 @@ def read_parent(config: Config) -> Parent | None:
     return Parent({"model": weights}, weights, (beside or {}).get("schema"))
 
 
-def _chosen_parts(config: Config, run: RunDirectory, stored: dict[str, Any]) -> dict[str, Any]:
-    init = config.init
+def _chosen_parts(job: Job, run: RunDirectory, stored: dict[str, Any]) -> dict[str, Any]:
+    init = job.config.init
     names = [name for name in get_args(Part) if name in stored] if init.parts == "all" else list(init.parts)
     for name in names:
         if name not in stored:
@@ -78,15 +78,15 @@ def _chosen_parts(config: Config, run: RunDirectory, stored: dict[str, Any]) -> 
         state["optimizer"] = {name: each | {"groups": []} for name, each in state["optimizer"].items()}
     if "progress" in state:
         state["progress"] = state["progress"] | {"ended": None}
-    _leave_out_stale(state, config, run.skim_config() or {})
+    _leave_out_stale(state, job, run.skim_config() or {})
     return state
 
 
-def _leave_out_stale(state: dict[str, Any], config: Config, old: dict[str, Any]) -> None:
+def _leave_out_stale(state: dict[str, Any], job: Job, old: dict[str, Any]) -> None:
     """Drop the parts that only have a meaning under the old config."""
 
     def changed(key: str) -> bool:
-        return canonical(old.get(key), key) != canonical(getattr(config, key), key)
+        return canonical(old.get(key), key) != canonical(job.raw.get(key), key)
 
     if changed("data"):
         _leave_out(state, ["loader"], "the data differs")
@@ -96,9 +96,9 @@ def _leave_out_stale(state: dict[str, Any], config: Config, old: dict[str, Any])
         _leave_out(state, ["best"], "scores on other data, or of another loss or task, do not compare")
         for schedule in state.get("scheduler", {}).values():
             schedule.pop("kind", None)  # A plateau's state is such a score. Without its kind, it is not loaded.
-    if old.get("optimizer", {}).get("_target_") != config.optimizer.get("_target_"):
+    if old.get("optimizer", {}).get("_target_") != job.config.optimizer.get("_target_"):
         _leave_out(state, ["optimizer"], "the optimizer is of another class")
-    if not set(old.get("init", {}).get("freeze", ())) <= set(config.init.freeze):
+    if not set(old.get("init", {}).get("freeze", ())) <= set(job.config.init.freeze):
         _leave_out(state, ["optimizer", "ema"], "parameters that were frozen may now train")
 
 

@@ -154,7 +154,7 @@ class Wiring:
         return {"compile": compiled, "graph": self.runner.train_step is not self.train_step}
 
     def _compile(self) -> bool:
-        for name, schedule in self.parts.config.schedules.items():
+        for name, schedule in self.parts.config.scheduler.items():
             if not str(schedule.target).startswith("optimizer."):
                 log.warning("run.compile: training uncompiled, as each value of scheduler.%s would compile anew.", name)
                 return False

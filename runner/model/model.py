@@ -17,7 +17,7 @@ from runner.model.dry_run import dry_run_mode, dummy_batch
 from runner.model.encoders import FieldNetwork, find_fields, join
 from runner.model.layers import OWN_LAYERS
 from runner.model.objective import default_loss, output_size
-from runner.model.options import ModelOptions, parse_model
+from runner.model.options import ModelOptions
 from runner.spec.base import first_line
 from runner.spec.losses import LossSpec
 from runner.spec.network import LayerSpec, NetworkSpec
@@ -135,10 +135,9 @@ class Model:
 
 
 def build_model(
-    model_config: Mapping[str, Any], loss_config: Any, schema: Schema, example: Batch | None, *, initialize: bool = True
+    options: ModelOptions, loss_config: Any, schema: Schema, example: Batch | None, *, initialize: bool = True
 ) -> Model:
     """The model on the CPU. Without `initialize`, a spec's initializers are skipped, since weights will be loaded."""
-    options = parse_model(model_config)
     for name in options.imports:
         try:
             importlib.import_module(name)

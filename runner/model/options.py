@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from runner.errors import UsageError
+from runner.imports import named_code
 from runner.typed import Count, Fraction, Rule, check
 
 HYPERPARAMETERS: dict[str, Any] = {
@@ -32,6 +33,8 @@ class ModelOptions:
     layers: Any
     imports: list[str]
     """The user's modules to import first, so that they can register layers."""
+    code: list[str]
+    """The dotted names of those modules, and of every `_target_` in the group."""
     embedding: int = 64
     """The most features that a category column gets, and the number that a text column gets."""
 
@@ -39,6 +42,7 @@ class ModelOptions:
 def parse_model(raw: Any) -> ModelOptions:
     node = dict(check(dict[str, Any], raw, "model"))
     imports = check(list[_ModuleName], node.pop("imports", []), "model.imports")
+    code = [*named_code(node), *imports]
     if "_target_" in node:
         check(str, node["_target_"], "model._target_")
         # A module may well have an argument called `layers`, but a list of layer specs is another option's leftover.
@@ -46,11 +50,11 @@ def parse_model(raw: Any) -> ModelOptions:
             isinstance(item, Mapping) and ("layer" in item or "layers" in item) for item in layers
         ):
             raise UsageError("model: has both _target_ and a spec in layers. For your own module, choose model=custom.")
-        return ModelOptions(node, None, imports)
+        return ModelOptions(node, None, imports, code)
     if not isinstance(node.get("layers"), list | Mapping):
         raise UsageError(
             f"model.layers: expected a list of layers, but got {node.get('layers')!r}. "
             "Give one, or name your own module with model=custom model._target_=my_module.Net."
         )
     knobs = {key: check(kind, node[key], f"model.{key}") for key, kind in HYPERPARAMETERS.items() if key in node}
-    return ModelOptions(None, node["layers"], imports, knobs.get("embedding", ModelOptions.embedding))
+    return ModelOptions(None, node["layers"], imports, code, knobs.get("embedding", ModelOptions.embedding))

@@ -54,7 +54,7 @@ def load(path: str | Path, *, trust_code: bool = False, device: str | torch.devi
             )
     with fork_rng(torch.device("cpu")):
         schema = Schema.from_dict(description["schema"])
-        model = build_model(description["model"], description["loss"], schema, None, initialize=False)
+        model = build_model(parse_model(description["model"]), description["loss"], schema, None, initialize=False)
     try:
         model.module.load_state_dict(weights)
     except RuntimeError as error:

@@ -29,8 +29,7 @@ class Trial:
     def keep_progress(self) -> None:
         """The run has been started afresh by now, so a further try must not move it aside again."""
         if self.job.config.run.resume == "restart":
-            raw = self.job.raw | {"run": self.job.raw["run"] | {"resume": "auto"}}
-            self.job = Job(raw, self.job.overrides, self.job.choices)
+            self.job = self.job.with_run_options(resume="auto")
 
 
 @dataclass

@@ -59,7 +59,7 @@ def run_case(raw, named):
     logger.addHandler(said)
     outcome = {"result": None, "error": None}
     try:
-        outcome["result"] = launch(Composed(raw), callbacks)
+        outcome["result"] = launch(Composed.parse(raw, [], {}), callbacks)
     except (Exception, KeyboardInterrupt) as error:
         outcome["error"] = f"{type(error).__name__}: {error}"
     logger.removeHandler(said)

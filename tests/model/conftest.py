@@ -10,6 +10,7 @@ from runner.data.loader import Loader
 from runner.datasets.options import parse_data
 from runner.datasets.registry import load_data
 from runner.model.model import build_model
+from runner.model.options import parse_model
 from runner.model.stored import describe
 from runner.model.supervised import Supervised
 from runner.state.weights import save_weights
@@ -33,7 +34,7 @@ class Job:
         self.config = {"data": data, "model": model, "loss": loss, "task": {"metrics": metrics or {}}}
         self.data = load_data(parse_data(data))
         torch.manual_seed(0)
-        self.model = build_model(model, loss, self.data.schema, self.data.example())
+        self.model = build_model(parse_model(model), loss, self.data.schema, self.data.example())
         self.module = self.model.module
         self.task = Supervised(self.model, metrics)
 

@@ -12,6 +12,7 @@ from runner.datasets.registry import load_data
 from runner.errors import UsageError
 from runner.model.dry_run import dummy_batch
 from runner.model.model import build_model
+from runner.model.options import parse_model
 from runner.model.supervised import Supervised
 from runner.spec import registry
 
@@ -25,7 +26,7 @@ PHOTO = Input("photo", "image", (3, 5, 4))
 
 def build(config, *inputs):
     config = {"layers": config} if isinstance(config, list) else config
-    model = build_model(config, None, Schema(inputs, TARGET), None)
+    model = build_model(parse_model(config), None, Schema(inputs, TARGET), None)
     model.module.eval()
     return model, dummy_batch(model.schema, 5)
 

@@ -8,6 +8,7 @@ from runner.data.layout import UNSEEN, Input, Target
 from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.model.model import build_model
+from runner.model.options import parse_model
 from runner.model.supervised import Supervised
 
 THREE = Target("target", "label", "category", ("a", "b", "c"), (1, 5, 1))
@@ -27,7 +28,7 @@ CLASSIFIERS = [
 def make(target, layers=("Linear",), loss=None, metrics=None, width=3):
     torch.manual_seed(0)
     schema = Schema((Input("numbers", "numbers", (width,)),), target)
-    model = build_model({"layers": list(layers)}, loss, schema, None)
+    model = build_model(parse_model({"layers": list(layers)}), loss, schema, None)
     truth = torch.arange(10) % len(target.labels) if target and target.labels else torch.randn(10, 1)
     return Supervised(model, metrics), model.module, {"numbers": torch.randn(10, width), "target": truth}
 
