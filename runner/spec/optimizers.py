@@ -58,24 +58,10 @@ class OptimizerSpec(Spec):
             parameters = parameters.named_parameters(remove_duplicate=False)
         parameters = parameters.items() if isinstance(parameters, dict) else parameters
         named = [each if isinstance(each, tuple) else (None, each) for each in parameters]
-        taken: set[int] = set()
-
-        def take(candidates: Iterable[tuple[Any, nn.Parameter]]) -> list[nn.Parameter]:
-            fresh = {id(tensor): tensor for _, tensor in candidates if id(tensor) not in taken}
-            taken.update(fresh)
-            return list(fresh.values())
-
-        groups = []
-        for index, group in enumerate(self.groups):
-            at = f"{self.where}.groups[{index}].match"
-            if not (members := take(_matching(named, group["match"], at))):
-                raise UsageError(f"{at}: earlier groups take all that it matches. Put the narrower group first.")
-            groups.append({"name": group["name"], "params": members, **own[index]})
-        rest = take(named)
-        if not groups or any(each.requires_grad for each in rest):
-            groups.insert(0, {"name": DEFAULT_GROUP, "params": rest})
-        for group in groups:
-            group["params"] = [each for each in group["params"] if each.requires_grad]
+        options = {DEFAULT_GROUP: {}} | {group["name"]: given for group, given in zip(self.groups, own, strict=True)}
+        groups = [
+            {"name": name, "params": params, **options[name]} for name, params in parameter_groups(self, named).items()
+        ]
         try:
             return self.factory(groups, **imports.instantiate(arguments, self.where) | extra)
         except (ValueError, TypeError) as error:
@@ -150,6 +136,27 @@ class OptimizerSpec(Spec):
     @classmethod
     def from_fate(cls, raw: Any, where: str = "optimizer") -> Self:
         return cls.from_dict(raw, where)
+
+
+def parameter_groups(spec: OptimizerSpec, named: list[tuple[Any, nn.Parameter]]) -> dict[str, list[nn.Parameter]]:
+    """The trainable parameters of each of the spec's groups, in the order in which the optimizer gets them."""
+    taken: set[int] = set()
+
+    def take(candidates: Iterable[tuple[Any, nn.Parameter]]) -> list[nn.Parameter]:
+        fresh = {id(param): param for _, param in candidates if id(param) not in taken}
+        taken.update(fresh)
+        return list(fresh.values())
+
+    groups = {}
+    for index, group in enumerate(spec.groups):
+        at = f"{spec.where}.groups[{index}].match"
+        groups[group["name"]] = take(_matching(named, group["match"], at))
+        if not groups[group["name"]]:
+            raise UsageError(f"{at}: earlier groups take all that it matches. Put the narrower group first.")
+    rest = take(named)
+    if not groups or any(param.requires_grad for param in rest):
+        groups = {DEFAULT_GROUP: rest} | groups
+    return {name: [param for param in params if param.requires_grad] for name, params in groups.items()}
 
 
 def matches(name: str, pattern: str) -> bool:
