@@ -37,18 +37,20 @@ def attempt(
 ) -> dict[str, Any]:
     """Every rank calls this, while rank 0 holds the lock."""
     config = job.config
-    device = distributed.run_on_all_ranks(lambda: choose_device(config.run.device, distributed.world.local_rank))
+    with distributed.run_on_all_ranks():
+        device = choose_device(config.run.device, distributed.world.local_rank)
     with prepared(config, device) as threads, contextlib.ExitStack() as cleanup:
         if config.run.profile and distributed.is_rank_zero:
             callbacks = [*callbacks, cleanup.enter_context(contextlib.closing(Profiler(directory.path / "profile")))]
         stored, parent = distributed.run_on_rank_zero(lambda: _starting_point(job, directory))
-        parts = distributed.run_on_all_ranks(lambda: build_parts(config, device, distributed.world, stored, parent))
-        wiring = distributed.run_on_all_ranks(
-            lambda: Wiring(parts, directory, distributed, callbacks, run_id(job.raw), began)
-        )
+        with distributed.run_on_all_ranks():
+            parts = build_parts(config, device, distributed.world, stored, parent)
+        with distributed.run_on_all_ranks():
+            wiring = Wiring(parts, directory, distributed, callbacks, run_id(job.raw), began)
         runner = wiring.runner
         choices = _choose_speed(wiring, threads)
-        distributed.run_on_all_ranks(lambda: _restore(wiring, stored, parent))
+        with distributed.run_on_all_ranks():
+            _restore(wiring, stored, parent)
         runner.policy.saving = runner.checkpointer.saver.busy
         cleanup.callback(runner.reporter.history.close)
         cleanup.callback(runner.checkpointer.saver.close)

@@ -10,13 +10,14 @@ import torch
 
 from runner.data.devices import move_to_device
 from runner.data.loader import Update
+from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
 from runner.experiment.parts import MAIN, Parts, evaluation_losses
 from runner.rundir.directory import RunDirectory
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager
 from runner.train import backend, cuda_graph
 from runner.train.checkpointer import Checkpointer, PerRankRandomState
-from runner.train.ddp import PerRankState, broadcast_tensors, distribute
+from runner.train.ddp import PerRankState, distribute
 from runner.train.ema import EMA
 from runner.train.evaluation import Evaluator
 from runner.train.meter import Meter, WeightedMetric

@@ -61,7 +61,8 @@ class Checkpointer:
         self.saver.poll()
 
     def wait(self) -> None:
-        self.distributed.run_on_all_ranks(self.saver.wait)
+        with self.distributed.run_on_all_ranks():
+            self.saver.wait()
 
     def publish(self, step: int, state: Mapping[str, Any]) -> None:
         """Bring weights/ and result.json to a committed state."""

@@ -1,11 +1,10 @@
 """DistributedDataParallel around each phase of a step, and the state that differs between ranks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -14,8 +13,6 @@ from runner.distributed.context import Distributed
 from runner.state.manager import StateDictSource
 from runner.task import Batch, Loss
 from runner.train.step import PhaseStep, TrainStep, as_loss
-
-_BROADCAST_BYTES = 2**28
 
 
 class _PhaseModule(nn.Module):
@@ -72,12 +69,6 @@ def distribute(train_step: TrainStep, modules: Sequence[nn.Module], example: Bat
             unused = any(each.grad is None for each in phase.parameters)
             _wrap(phase, () if builtin else modules, find_unused=unused or not builtin)
             train_step.gradients(phase, [(example, rows)], rows)
-
-
-def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
-    """Give every rank the values that rank 0 has."""
-    if detached := [each.detach() for each in tensors]:
-        dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), detached, _BROADCAST_BYTES, 0)
 
 
 @dataclass

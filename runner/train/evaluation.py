@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.loader import Loader
+from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
 from runner.state.eval_mode import eval_mode
 from runner.state.rng import RandomState, seed_all
 from runner.task import Figure, Task
-from runner.train.ddp import broadcast_tensors
 from runner.train.meter import Means, fetched
 from runner.train.step import as_loss, weighted_metrics
 

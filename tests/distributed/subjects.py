@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import runner
-from runner.distributed import context
+from runner.distributed import failures
 
 RANK = int(os.environ.get("RANK", 0))
 
@@ -168,11 +168,11 @@ class Fault:
         run.checkpointer.saver.checkpoints.save = refuse
 
     def hasty_error(self, run):
-        context.GRACE_SECONDS = 1
+        failures.GRACE_SECONDS = 1
         self.error(run)
 
     def freeze(self, run):
-        context.GRACE_SECONDS = 1
+        failures.GRACE_SECONDS = 1
         time.sleep(3600)
 
 
@@ -183,8 +183,8 @@ class Dawdle:
     """
 
     def on_end(self, run):
-        context.GRACE_SECONDS = 0.1
-        for group in dist.group.WORLD, run.policy.distributed._hosts:
+        failures.GRACE_SECONDS = 0.1
+        for group in dist.group.WORLD, run.policy.distributed.groups.object_group:
             group.set_timeout(timedelta(seconds=3))
         if run.rank == 0:
             time.sleep(4)
@@ -198,7 +198,11 @@ class Collectives:
 
     def on_start(self, run):
         run.policy.clock = lambda: 0.0  # As if steps took no time: how often the ranks meet depends on the clock.
-        self.groups = dist.group.WORLD, run.policy.distributed._hosts, run.policy.distributed._patient
+        self.groups = (
+            dist.group.WORLD,
+            run.policy.distributed.groups.object_group,
+            run.policy.distributed.groups.barrier_group,
+        )
         self.since(0)
 
     def since(self, count):
