@@ -1,1 +1,1 @@
-"""From a file to fields, to a batch, to the device."""
+"""The dataloader: the order of rows, workers, batches, devices, and the schema that says what a batch holds."""

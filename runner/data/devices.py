@@ -73,7 +73,7 @@ def move_to_device(obj: Any, device: torch.device | str | int, non_blocking: boo
         if isinstance(result, MutableMapping | list):
             result[key] = item
         else:
-            object.__setattr__(result, key, item)  # a dataclass may be frozen
+            object.__setattr__(result, key, item)  # A dataclass may be frozen.
     return result
 
 
@@ -88,5 +88,6 @@ def _items(obj: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(obj, list | tuple):
         return enumerate(obj)
     if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
-        return [(each.name, getattr(obj, each.name)) for each in dataclasses.fields(obj) if hasattr(obj, each.name)]
+        names = (field.name for field in dataclasses.fields(obj))
+        return [(name, getattr(obj, name)) for name in names if hasattr(obj, name)]
     return ()

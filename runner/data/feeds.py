@@ -1,4 +1,7 @@
-"""The three ways in which rows reach the device: they live there, are read on the host, or come from a stream."""
+"""The three ways in which rows reach the device: they live there, are read on the host, or come from a stream.
+
+A feed *stages* a batch: it does the host's part of the work. `Loader.finish` does the rest on the device.
+"""
 
 import contextlib
 import copy
@@ -12,7 +15,7 @@ import torch
 
 from runner.data.devices import move_to_device, named_tensors
 from runner.data.layout import Split
-from runner.data.workers import BITS, Request, read
+from runner.data.workers import RANDOM_BITS, BatchRequest, read_batches
 from runner.errors import UsageError
 from runner.task import Batch
 
@@ -20,7 +23,7 @@ _UPLOAD_BYTES = 2**26
 
 
 class EpochPlan(NamedTuple):
-    """Rows in their order, with their random bits, and the spans of them that are wanted as batches."""
+    """An epoch's row numbers in their order, their random bits, and the spans of them to be read as batches."""
 
     rows: np.ndarray
     bits: np.ndarray
@@ -40,28 +43,28 @@ def _upload(column: Any, device: torch.device) -> torch.Tensor:
         return tensor(column).to(device).contiguous()
     rows = column.shape[0]
     chunk = max(1, _UPLOAD_BYTES * rows // max(1, column.nbytes))
-    whole = torch.empty(tuple(column.shape), dtype=tensor(column[np.arange(1)]).dtype, device=device)
+    full = torch.empty(tuple(column.shape), dtype=tensor(column[np.arange(1)]).dtype, device=device)
     for start in range(0, rows, chunk):
-        whole[start : start + chunk] = tensor(column[np.arange(start, min(start + chunk, rows))])
-    return whole
+        full[start : start + chunk] = tensor(column[np.arange(start, min(start + chunk, rows))])
+    return full
 
 
-class ResidentFeed:
+class DeviceFeed:
     """Columns that live on the device. All that a step needs from the host is a view of the epoch's order."""
 
     def __init__(self, split: Split, device: torch.device) -> None:
         self.device = device
         self.columns = {key: _upload(column, device) for key, column in split.rows.items()}
-        self.wants_bits = split.transform is not None
+        self.needs_bits = split.transform is not None
 
-    def stage(self, stretches: Iterable[EpochPlan]) -> Generator[Batch, None, None]:
-        for stretch in stretches:
-            rows = self._send(stretch.rows)
-            if self.wants_bits:
-                bits = self._send(stretch.bits)
-                yield from ({"rows": rows[start:end], BITS: bits[start:end]} for start, end in stretch.spans)
+    def stage(self, plans: Iterable[EpochPlan]) -> Generator[Batch, None, None]:
+        for plan in plans:
+            rows = self._send(plan.rows)
+            if self.needs_bits:
+                bits = self._send(plan.bits)
+                yield from ({"rows": rows[start:end], RANDOM_BITS: bits[start:end]} for start, end in plan.spans)
             else:
-                yield from ({"rows": rows[start:end]} for start, end in stretch.spans)
+                yield from ({"rows": rows[start:end]} for start, end in plan.spans)
 
     def _send(self, array: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(array)
@@ -80,17 +83,17 @@ class HostFeed:
     def __init__(self, split: Split, device: torch.device, workers: int) -> None:
         self.split, self.device, self.workers = split, device, workers
 
-    def stage(self, stretches: Iterable[EpochPlan]) -> Generator[Batch, None, None]:
+    def stage(self, plans: Iterable[EpochPlan]) -> Generator[Batch, None, None]:
         cuda = self.device.type == "cuda"
-        requests = (Request(each.rows[a:b], each.bits[a:b]) for each in stretches for a, b in each.spans)
-        with contextlib.closing(read(self.split, requests, self.workers, pin=cuda)) as batches:
+        requests = (BatchRequest(plan.rows[a:b], plan.bits[a:b]) for plan in plans for a, b in plan.spans)
+        with contextlib.closing(read_batches(self.split, requests, self.workers, pin=cuda)) as batches:
             if cuda:
-                yield from _copied_ahead(batches, self.device)
+                yield from _prefetch_to_device(batches, self.device)
             else:
                 yield from (move_to_device(batch, self.device) for batch in batches)
 
 
-def _copied_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
+def _prefetch_to_device(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
     """Copy each pinned batch on a stream of its own, while the device still works on the batch before it."""
     copies = torch.cuda.Stream(device)
     for batch in batches:
@@ -104,7 +107,7 @@ def _copied_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[Ba
         yield batch
 
 
-class Stream:
+class StreamFeed:
     """An iterable dataset, read in this process and never ahead, so that its state is that of the last step."""
 
     def __init__(self, dataset: Any) -> None:
@@ -112,10 +115,10 @@ class Stream:
         self.start = copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None
         self.examples: Iterator[Any] | None = None
 
-    def take(self, rows: int, *, again: bool) -> list[Any]:
-        """The next examples. At the stream's end there are fewer, unless it is to start `again`."""
+    def take(self, rows: int, *, repeat: bool) -> list[Any]:
+        """The next examples. At the stream's end there are fewer, unless it is to `repeat`."""
         taken = self._next(rows)
-        while again and len(taken) < rows:
+        while repeat and len(taken) < rows:
             self.examples = None
             more = self._next(rows - len(taken))
             if not more:  # This dataset does not go back to its start by itself.

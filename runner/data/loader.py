@@ -12,25 +12,25 @@ import torch
 from torch.utils.data import IterableDataset
 
 from runner.data.devices import move_to_device
-from runner.data.feeds import EpochPlan, HostFeed, ResidentFeed, Stream, in_memory
+from runner.data.feeds import DeviceFeed, EpochPlan, HostFeed, StreamFeed, in_memory
 from runner.data.layout import Split
 from runner.data.order import BatchPartition, batch_bounds, epoch_order, row_bits
-from runner.data.workers import BITS, collate, usable_cores
+from runner.data.workers import RANDOM_BITS, collate, usable_cores
 from runner.distributed.world import World
 from runner.errors import UsageError
 from runner.seeds import derive_seed
 from runner.state.rng import fork_rng, seed_host
 from runner.task import Batch
 
-_SMALL_BYTES = 2**28
+_MAX_PRELOADED_BYTES = 2**28
 """Columns on disk are read into the host's memory up to this size."""
 
 
-class Update(NamedTuple):
-    """This rank's part of one optimizer step."""
+class StepBatch(NamedTuple):
+    """This rank's part of one step's batch."""
 
     micro_batches: list[tuple[Batch, int]]
-    """What `Loader.finish` turns into a batch, and the number of its rows that count."""
+    """For each, the staged tensors that `Loader.finish` turns into a batch, and the number of its rows that count."""
     rows: int
     """The rows of the whole step, over all ranks."""
 
@@ -62,23 +62,23 @@ class Loader:
         self.waited = 0.0
         """Seconds spent waiting for batches so far."""
         self.rows_served = 0
-        """The rows of all updates so far, over all ranks."""
+        """The rows of all steps so far, over all ranks."""
         source = self.split.rows
         self.rows = self.split.count_rows()
         self._bounds = batch_bounds(self.rows or 0, batch_size)
         self.workers = 0
-        self._feed: ResidentFeed | HostFeed | Stream
+        self._feed: DeviceFeed | HostFeed | StreamFeed
         if isinstance(source, IterableDataset) or not hasattr(source, "__getitem__"):
-            self._feed = Stream(source)
-        elif placement != "host" and _fits(source, self.device, insist=placement == "device"):
-            self._feed = ResidentFeed(self.split, self.device)
+            self._feed = StreamFeed(source)
+        elif placement != "host" and _fits_on_device(source, self.device, forced=placement == "device"):
+            self._feed = DeviceFeed(self.split, self.device)
         else:
-            self.workers = _useful_workers(source, self.device) if workers == "auto" else workers
+            self.workers = _auto_workers(source, self.device) if workers == "auto" else workers
             self._feed = HostFeed(self.split, self.device, self.workers)
 
     @property
     def placement(self) -> str:
-        return {ResidentFeed: "device", HostFeed: "host", Stream: "stream"}[type(self._feed)]
+        return {DeviceFeed: "device", HostFeed: "host", StreamFeed: "stream"}[type(self._feed)]
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -88,109 +88,110 @@ class Loader:
     def starting_at(self, step: int, stop: int | None = None) -> Iterator[Batch]:
         """The batches that follow `step` finished ones, across epochs, until `stop` are done or for ever."""
         with contextlib.closing(self.updates(step, stop)) as updates:
-            yield from (self.finish(staged) for update in updates for staged, rows in update.micro_batches if rows)
+            yield from (self.finish(staged) for batch in updates for staged, rows in batch.micro_batches if rows)
 
     def __iter__(self) -> Iterator[Batch]:
         """The first epoch."""
         return (batch for _, batch, _ in self.one_pass())
 
-    def updates(self, step: int, stop: int | None = None) -> Generator[Update, None, None]:
-        """As `starting_at`, but with each step's pieces kept together and not yet finished."""
+    def updates(self, step: int, stop: int | None = None) -> Generator[StepBatch, None, None]:
+        """As `starting_at`, but with each step's micro-batches kept together and not yet finished."""
         steps = itertools.count(step) if stop is None else range(step, stop)
-        if isinstance(self._feed, Stream):
-            micro_batches = self.sharing.micro_batches(self.batch_size)
-            for each in steps:
-                staged = self._from_stream(self._feed, each, [piece[:2] for piece in micro_batches], again=True)
+        if isinstance(self._feed, StreamFeed):
+            spans = self.sharing.micro_batches(self.batch_size)
+            for current in steps:
+                staged = self._from_stream(self._feed, current, [span[:2] for span in spans], repeat=True)
                 self.rows_served += self.batch_size
-                yield Update(
-                    [(batch, piece[2]) for batch, piece in zip(staged, micro_batches, strict=True)], self.batch_size
-                )
+                yield StepBatch([(batch, span[2]) for batch, span in zip(staged, spans, strict=True)], self.batch_size)
             return
         if not self._bounds:
             raise UsageError("There are no rows to make batches of.")
-        plans = {rows: self.sharing.micro_batches(rows) for rows in {end - start for start, end in self._bounds}}
-        with contextlib.closing(self._feed.stage(self._stretches(step, stop, plans))) as feed:
-            for each in steps:
-                start, end = self._bounds[each % len(self._bounds)]
+        batch_sizes = {end - start for start, end in self._bounds}
+        spans_by_size = {rows: self.sharing.micro_batches(rows) for rows in batch_sizes}
+        with contextlib.closing(self._feed.stage(self._plan_epochs(step, stop, spans_by_size))) as feed:
+            for current in steps:
+                start, end = self._bounds[current % len(self._bounds)]
                 began = time.perf_counter()
-                update = Update([(next(feed), rows) for _, _, rows in plans[end - start]], end - start)
+                batch = StepBatch([(next(feed), rows) for _, _, rows in spans_by_size[end - start]], end - start)
                 self.waited += time.perf_counter() - began
-                self.rows_served += update.rows
-                yield update
+                self.rows_served += batch.rows
+                yield batch
 
     def one_pass(self) -> Generator[tuple[int, Batch, int], None, None]:
         """For evaluation: every row once. Ranks take whole batches in turn; each comes with its position and rows."""
         rank, world_size = self.sharing.rank, self.sharing.world_size
-        if isinstance(self._feed, Stream):
+        if isinstance(self._feed, StreamFeed):
             self._feed.rewind()
             for position in itertools.count():
-                whole = self._from_stream(self._feed, position, [(0, self.batch_size)], again=False)
-                if not whole:
+                batches = self._from_stream(self._feed, position, [(0, self.batch_size)], repeat=False)
+                if not batches:
                     return
                 if position % world_size == rank:
-                    yield position, self.finish(whole[0]), len(whole[0][BITS])
-        assert not isinstance(self._feed, Stream)
+                    yield position, self.finish(batches[0]), len(batches[0][RANDOM_BITS])
+        assert not isinstance(self._feed, StreamFeed)
         spans = self._bounds[rank::world_size]
-        with contextlib.closing(self._feed.stage([self._stretch(0, spans)])) as feed:
-            for turn, (staged, (start, end)) in enumerate(zip(feed, spans, strict=True)):
-                yield turn * world_size + rank, self.finish(staged), end - start
+        with contextlib.closing(self._feed.stage([self._plan_epoch(0, spans)])) as feed:
+            for index, (staged, (start, end)) in enumerate(zip(feed, spans, strict=True)):
+                yield index * world_size + rank, self.finish(staged), end - start
 
     def finish(self, staged: Batch) -> Batch:
-        """Gather and transform a piece. This runs on the device alone, so a CUDA graph can hold it."""
-        if isinstance(self._feed, ResidentFeed):
+        """Gather and transform a staged micro-batch. This runs on the device alone, so a CUDA graph can hold it."""
+        if isinstance(self._feed, DeviceFeed):
             batch = self._feed.gather(staged)
         else:
-            batch = {key: column for key, column in staged.items() if key != BITS}
-        return self.split.transform(batch, staged[BITS]) if self.split.transform else batch
+            batch = {key: column for key, column in staged.items() if key != RANDOM_BITS}
+        return self.split.transform(batch, staged[RANDOM_BITS]) if self.split.transform else batch
 
     def state_dict(self) -> Any:
-        return self._feed.dataset.state_dict() if isinstance(self._feed, Stream) else None
+        return self._feed.dataset.state_dict() if isinstance(self._feed, StreamFeed) else None
 
     def load_state_dict(self, state: Any) -> None:
-        if isinstance(self._feed, Stream):
+        if isinstance(self._feed, StreamFeed):
             self._feed.dataset.load_state_dict(state)
             self._feed.examples = None
 
-    def _stretch(self, epoch: int, spans: list[tuple[int, int]]) -> EpochPlan:
+    def _plan_epoch(self, epoch: int, spans: list[tuple[int, int]]) -> EpochPlan:
         assert self.rows is not None
         rows = epoch_order(self.rows, self.seed, epoch) if self.shuffle else np.arange(self.rows)
         return EpochPlan(rows, row_bits(rows, self.seed, epoch), spans)
 
-    def _stretches(self, step: int, stop: int | None, plans: Mapping[int, list[Any]]) -> Iterator[EpochPlan]:
+    def _plan_epochs(self, step: int, stop: int | None, spans_by_size: Mapping[int, list[Any]]) -> Iterator[EpochPlan]:
         while stop is None or step < stop:
             epoch, position = divmod(step, len(self._bounds))
             bounds = self._bounds[position : None if stop is None else position + stop - step]
-            yield self._stretch(epoch, [(at + a, at + b) for at, end in bounds for a, b, _ in plans[end - at]])
+            yield self._plan_epoch(
+                epoch, [(at + a, at + b) for at, end in bounds for a, b, _ in spans_by_size[end - at]]
+            )
             step += len(bounds)
 
-    def _from_stream(self, stream: Stream, step: int, spans: list[tuple[int, int]], again: bool) -> list[Batch]:
+    def _from_stream(self, stream: StreamFeed, step: int, spans: list[tuple[int, int]], repeat: bool) -> list[Batch]:
         """Every rank reads the whole step's examples and keeps its own, so the stream's state suits any world size."""
         began = time.perf_counter()
         bits = torch.from_numpy(row_bits(np.arange(self.batch_size), self.seed, step))
         with fork_rng():
             seed_host(derive_seed(self.seed, "stream", step))
-            examples = stream.take(self.batch_size, again=again)
+            examples = stream.take(self.batch_size, repeat=repeat)
             bits = bits[: len(examples)]
-            staged = [collate(self.split, examples[a:b]) | {BITS: bits[a:b]} for a, b in spans if examples]
+            staged = [collate(self.split, examples[a:b]) | {RANDOM_BITS: bits[a:b]} for a, b in spans if examples]
         self.waited += time.perf_counter() - began
         return move_to_device(staged, self.device, non_blocking=self.device.type == "cuda")
 
 
-def _fits(source: Any, device: torch.device, insist: bool) -> bool:
+def _fits_on_device(source: Any, device: torch.device, forced: bool) -> bool:
     if not isinstance(source, Mapping):
         return False
     columns = list(source.values())
     if any(isinstance(column, np.ndarray) and column.dtype.kind in "OUS" for column in columns):
         return False
-    if insist:
+    if forced:
         return True
     size = sum(column.nbytes for column in columns)
     if device.type == "cuda":
         return size <= torch.cuda.mem_get_info(device)[0] // 3  # The rest is for the model and its activations.
-    return size <= _SMALL_BYTES or (device.type == "cpu" and all(map(in_memory, columns)))
+    return size <= _MAX_PRELOADED_BYTES or (device.type == "cpu" and all(map(in_memory, columns)))
 
 
-def _useful_workers(source: Any, device: torch.device) -> int:
+def _auto_workers(source: Any, device: torch.device) -> int:
     if isinstance(source, Mapping) and all(map(in_memory, source.values())):
         return 0  # Indexing an array costs less than sending the result to another process.
     if sys.platform != "linux":

@@ -1,4 +1,4 @@
-"""Which rows go into which step, and to which rank: computed from the step, never stored."""
+"""Which rows go into which step, and to which rank. It is computed from the step, and never stored."""
 
 import itertools
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from runner.seeds import derive_seed
 
 
-def _scrambled(rows: np.ndarray, seed: int) -> np.ndarray:
+def _splitmix64(rows: np.ndarray, seed: int) -> np.ndarray:
     """SplitMix64 of each row number. It is one-to-one and, unlike NumPy's generators, the same in every version."""
     bits = rows.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -18,12 +18,12 @@ def _scrambled(rows: np.ndarray, seed: int) -> np.ndarray:
 
 def row_bits(rows: np.ndarray, seed: int, epoch: int) -> np.ndarray:
     """62 random bits for each row, from which its augmentation in this epoch follows."""
-    return (_scrambled(rows, derive_seed(seed, "augment", epoch)) >> np.uint64(2)).astype(np.int64)
+    return (_splitmix64(rows, derive_seed(seed, "augment", epoch)) >> np.uint64(2)).astype(np.int64)
 
 
 def permutation(count: int, seed: int) -> np.ndarray:
-    """The hash is one-to-one, so there are no ties for a sort to break."""
-    return np.argsort(_scrambled(np.arange(count), seed))
+    """Row numbers sorted by their hashes. The hash is one-to-one, so the sort has no ties to break."""
+    return np.argsort(_splitmix64(np.arange(count), seed))
 
 
 def epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
@@ -40,23 +40,23 @@ def batch_bounds(rows: int, batch_size: int) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class BatchPartition:
-    """How the rows of one update are divided: among the ranks, then among each rank's accumulation slices."""
+    """How the rows of one step are divided: among the ranks, and then into each rank's micro-batches."""
 
     rank: int = 0
     world_size: int = 1
     accumulate: int = 1
     min_rows: int = 1
-    """No piece is made smaller than this, where the batch allows. Batch normalisation needs 2."""
+    """No micro-batch is made smaller than this, where the batch allows. Batch normalisation needs 2."""
 
     def micro_batches(self, rows: int) -> list[tuple[int, int, int]]:
-        """This rank's pieces of a batch: the start, the end, and the number of rows that count.
+        """This rank's micro-batches: the start, the end, and the number of rows that count.
 
-        A rank that is left without rows must still join the backward pass, so it gets a piece that counts for nothing.
+        A rank that is left without rows must still join the backward pass, so it gets rows that count for nothing.
         """
-        shares = self._divide(0, rows, self.world_size)
-        if self.rank >= len(shares):
+        by_rank = self._divide(0, rows, self.world_size)
+        if self.rank >= len(by_rank):
             return [(0, min(rows, self.min_rows), 0)]
-        return [(start, end, end - start) for start, end in self._divide(*shares[self.rank], self.accumulate)]
+        return [(start, end, end - start) for start, end in self._divide(*by_rank[self.rank], self.accumulate)]
 
     def _divide(self, start: int, end: int, parts: int) -> list[tuple[int, int]]:
         parts = max(1, min(parts, (end - start) // self.min_rows))

@@ -1,4 +1,4 @@
-"""What was learnt from the training rows, and the rows that a source hands over with it."""
+"""The schema, which is what was fitted to the training rows, and the splits that come with it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -45,30 +45,30 @@ class Schema:
     def to_dict(self) -> dict[str, Any]:
         # A vocabulary can be long, and asdict would copy it word by word.
         return {
-            "inputs": _lists([asdict(each) for each in self.inputs]),
-            "target": self.target and _lists(asdict(self.target)),
-            "columns": _lists([vars(each) for each in self.columns]),
+            "inputs": _tuples_to_lists(list(map(asdict, self.inputs))),
+            "target": self.target and _tuples_to_lists(asdict(self.target)),
+            "columns": _tuples_to_lists(list(map(vars, self.columns))),
             "vocabulary": list(self.vocabulary),
-            "reading": _lists(self.reading),
+            "reading": _tuples_to_lists(self.reading),
         }
 
     @classmethod
     def from_dict(cls, raw: Mapping[str, Any]) -> "Schema":
         return cls(
-            tuple(Input(**_tuples(each)) for each in raw["inputs"]),
-            raw["target"] and Target(**_tuples(raw["target"])),
-            tuple(Column(**each) for each in raw["columns"]),
+            tuple(Input(**_lists_to_tuples(fields)) for fields in raw["inputs"]),
+            raw["target"] and Target(**_lists_to_tuples(raw["target"])),
+            tuple(Column(**fields) for fields in raw["columns"]),
             tuple(raw["vocabulary"]),
             raw["reading"],
         )
 
     def column(self, name: str) -> Column | None:
         """The column of that name, unless it was left out."""
-        return next((each for each in self.columns if each.name == name and each.type != LEFT_OUT), None)
+        return next((column for column in self.columns if column.name == name and column.type != LEFT_OUT), None)
 
     def describe(self) -> list[list[str]]:
         """A table for people to read, with a header row."""
-        rows = [["column", "type", "detail"], *([each.name, each.type, each.detail] for each in self.columns)]
+        rows = [["column", "type", "detail"], *([column.name, column.type, column.detail] for column in self.columns)]
         if target := self.target:
             means = listing([f"{center:.4g}" for center in target.center])
             detail = f"{len(target.labels)} labels: {listing(target.labels)}" if target.labels else ""
@@ -77,11 +77,11 @@ class Schema:
 
     def named_code(self) -> list[str]:
         """The user's fields: encoding rows imports them."""
-        return [each.type for each in self.columns if "." in each.type]
+        return [column.type for column in self.columns if "." in column.type]
 
     def encode_text(self, text: str) -> list[int]:
         """Running text as ids. A character that training did not see is 0."""
-        if not any(each.kind == "sequence" for each in self.inputs):
+        if not any(model_input.kind == "sequence" for model_input in self.inputs):
             raise UsageError("Only a model that was trained with data=text reads running text.")
         ids = {character: number for number, character in enumerate(self.vocabulary)}
         return [ids.get(character, 0) for character in text]
@@ -117,20 +117,20 @@ class Data:
         return self.train.transform(batch, torch.zeros(rows, dtype=torch.int64)) if self.train.transform else batch
 
 
-def listing(names: Sequence[str], most: int = 5) -> str:
+def listing(names: Sequence[str], limit: int = 5) -> str:
     """The first few names, each on one short line."""
-    shown = [name if name.isprintable() and name == name.strip() else repr(name) for name in names[:most]]
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    shown = [name if name.isprintable() and name == name.strip() else repr(name) for name in names[:limit]]
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(name if len(name) <= 60 else name[:57] + "..." for name in shown) + more
 
 
-def _lists(value: Any) -> Any:
+def _tuples_to_lists(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _lists(item) for key, item in value.items()}
-    return [_lists(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: _tuples_to_lists(item) for key, item in value.items()}
+    return [_tuples_to_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _tuples(value: Any) -> Any:
+def _lists_to_tuples(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _tuples(item) for key, item in value.items()}
+        return {key: _lists_to_tuples(item) for key, item in value.items()}
     return tuple(value) if isinstance(value, list) else value

@@ -20,13 +20,15 @@ from runner.signals import STOP_SIGNALS
 from runner.state.rng import fork_rng, seed_host
 from runner.task import Batch
 
-BITS = "__bits__"
+RANDOM_BITS = "__bits__"
 """The key under which a batch's random bits travel with it to the device."""
 
 _PR_SET_PDEATHSIG = 1
 
 
-class Request(NamedTuple):
+class BatchRequest(NamedTuple):
+    """The row numbers of one batch, and the random bits of each row."""
+
     rows: np.ndarray
     bits: np.ndarray
 
@@ -47,19 +49,19 @@ def collate(split: Split, examples: list[Any]) -> Batch:
     return dict(batch)
 
 
-class Reader(Dataset):
-    """Turns a request into a batch. What a dataset draws for a row follows from that row's bits alone."""
+class BatchReader(Dataset):
+    """Turns a request into a batch. The generators are seeded for each row, so it does not matter who reads it."""
 
     def __init__(self, split: Split) -> None:
         self.split = split
 
-    def __getitem__(self, request: Request) -> Any:
+    def __getitem__(self, request: BatchRequest) -> Any:
         try:
-            return self._batch(request) | {BITS: torch.from_numpy(request.bits.copy())}
+            return self._batch(request) | {RANDOM_BITS: torch.from_numpy(request.bits.copy())}
         except (UsageError, RunError) as error:
             return error  # If it were raised, torch would bury the message in a worker's traceback.
 
-    def _batch(self, request: Request) -> Batch:
+    def _batch(self, request: BatchRequest) -> Batch:
         source = self.split.rows
         if isinstance(source, Mapping):
             return {key: as_tensor(column[request.rows]) for key, column in source.items()}
@@ -71,7 +73,7 @@ class Reader(Dataset):
             return collate(self.split, examples)
 
 
-def _start_worker(_: int) -> None:
+def _init_worker(_: int) -> None:
     gc.freeze()  # The parent's garbage may hold CUDA objects, and freeing one here would abort the worker.
     # A terminal or a cluster signals the whole process group; the main process alone decides when to stop.
     for number in STOP_SIGNALS:
@@ -89,23 +91,25 @@ def _die_with_parent() -> None:
         os._exit(1)
 
 
-def _unchanged(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
 
 
-def read(split: Split, requests: Iterable[Request], workers: int, pin: bool) -> Generator[Batch, None, None]:
+def read_batches(
+    split: Split, requests: Iterable[BatchRequest], workers: int, pin: bool
+) -> Generator[Batch, None, None]:
     """One batch for each request, in order. Closing the iterator ends the workers."""
     loader = DataLoader(
-        Reader(split),
+        BatchReader(split),
         batch_size=None,
         sampler=requests,
-        collate_fn=_unchanged,
+        collate_fn=_identity,
         num_workers=workers,
         pin_memory=pin,
-        worker_init_fn=_start_worker,
+        worker_init_fn=_init_worker,
         generator=torch.Generator(),  # Without one, starting the loader draws from the training RNG.
     )
-    # Workers inherit the mask, which shields them until `_start_worker` runs.
+    # Workers inherit the blocked signals, so none can kill them before `_init_worker` runs.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if workers else ())
     try:
         batches = iter(loader)
@@ -117,6 +121,7 @@ def read(split: Split, requests: Iterable[Request], workers: int, pin: bool) -> 
                 raise batch
             yield batch
     finally:
+        # torch has no public call that ends the workers while a traceback still refers to their iterator.
         shut_down: Callable[[], None] | None = getattr(batches, "_shutdown_workers", None)
         if shut_down:
             shut_down()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from runner.data.devices import move_to_device
-from runner.data.loader import Update
+from runner.data.loader import StepBatch
 from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
 from runner.experiment.parts import MAIN, Parts, evaluation_losses
@@ -176,7 +176,7 @@ class Wiring:
         for owner, state in zip(owners, before, strict=True):
             owner.load_state_dict(state)
 
-    def _captured(self) -> Callable[[Update], list[WeightedMetric]]:
+    def _captured(self) -> Callable[[StepBatch], list[WeightedMetric]]:
         device = self.parts.device
         if reason := cuda_graph.unsupported_reason(self.train_step, device):
             log.warning("run.graph: training eagerly, because %s.", reason)

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from runner.data.loader import Update
+from runner.data.loader import StepBatch
 from runner.train.meter import CAPACITY, WeightedMetric
 from runner.train.step import TrainStep
 
@@ -133,7 +133,7 @@ class CudaGraphStep:
         self._cursor = (torch.arange(CAPACITY, device=device) == 0)[:, None]
         self._row = 0
 
-    def __call__(self, update: Update) -> list[WeightedMetric]:
+    def __call__(self, update: StepBatch) -> list[WeightedMetric]:
         inputs = [column for staged, _ in update.micro_batches for column in staged.values()]
         if not self.failed and not all(isinstance(column, Tensor) for column in inputs):
             self._give_up("a batch holds something other than tensors")
@@ -163,7 +163,7 @@ class CudaGraphStep:
             self._told = True
             log.info("run.graph: steps run eagerly while a scheduled value other than the rate changes at each one.")
 
-    def _capture(self, update: Update) -> _Graph:
+    def _capture(self, update: StepBatch) -> _Graph:
         micro_batches = [
             ({key: column.clone() for key, column in staged.items()}, rows) for staged, rows in update.micro_batches
         ]
@@ -184,7 +184,7 @@ class CudaGraphStep:
             torch.where(self._cursor, torch.stack(tensors), rows, out=rows)
             self._cursor.copy_(self._cursor.roll(1, 0))
 
-        static = Update(micro_batches, update.rows)
+        static = StepBatch(micro_batches, update.rows)
         return _Graph(
             [column for staged, _ in micro_batches for column in staged.values()], self.recorder.record(work), readings
         )

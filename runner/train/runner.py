@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from runner.data.loader import Loader, Update
+from runner.data.loader import Loader, StepBatch
 from runner.progress import Progress
 from runner.schedule.scheduler import Event, Scheduler
 from runner.state.manager import StateManager
@@ -33,7 +33,7 @@ class Runner:
     state: StateManager
     scheduler: Scheduler
     loader: Loader
-    train_step: Callable[[Update], list[WeightedMetric]]
+    train_step: Callable[[StepBatch], list[WeightedMetric]]
     validation: Validation
     checkpointer: Checkpointer
     policy: SaveAndStopPolicy

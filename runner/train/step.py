@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.data.loader import Update
+from runner.data.loader import StepBatch
 from runner.errors import UsageError
 from runner.task import Batch, Loss
 from runner.train.backend import DeterminismFallback
@@ -85,7 +85,7 @@ class TrainStep:
     ranks: int = 1
     determinism_fallback: DeterminismFallback | None = None
 
-    def __call__(self, update: Update) -> list[WeightedMetric]:
+    def __call__(self, update: StepBatch) -> list[WeightedMetric]:
         batches = [(self.finish(staged), rows) for staged, rows in update.micro_batches]
         readings = []
         for phase in self.phases:

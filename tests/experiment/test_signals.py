@@ -103,13 +103,13 @@ def test_a_signal_in_the_last_step_lets_the_run_finish():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="a patch reaches only workers that are forked")
 def test_a_worker_survives_a_signal_that_comes_before_it_is_ready(monkeypatch):
-    def start_late(number, start=workers._start_worker):
+    def start_late(number, start=workers._init_worker):
         subprocess.run(["sh", "-c", f"kill -TERM {os.getpid()}"], check=True)  # torch excuses only the parent's.
         start(number)
 
-    monkeypatch.setattr(workers, "_start_worker", start_late)
+    monkeypatch.setattr(workers, "_init_worker", start_late)
     rows = torch.arange(3).numpy()
-    (batch,) = workers.read(Split({"x": rows}), [workers.Request(rows, rows)], workers=1, pin=False)
+    (batch,) = workers.read_batches(Split({"x": rows}), [workers.BatchRequest(rows, rows)], workers=1, pin=False)
     assert batch["x"].tolist() == [0, 1, 2]
 
 
@@ -118,14 +118,14 @@ import os, time, numpy
 from runner.data import workers
 from runner.data.layout import Split
 
-def start_late(number, start=workers._start_worker, parent=os.getpid()):
+def start_late(number, start=workers._init_worker, parent=os.getpid()):
     os.kill(parent, 9)
     while os.getppid() == parent:
         time.sleep(0.01)
     start(number)
 
-workers._start_worker, rows = start_late, numpy.arange(3)
-next(workers.read(Split({"x": rows}), [workers.Request(rows, rows)], workers=1, pin=False))
+workers._init_worker, rows = start_late, numpy.arange(3)
+next(workers.read_batches(Split({"x": rows}), [workers.BatchRequest(rows, rows)], workers=1, pin=False))
 """
 
 
