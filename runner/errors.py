@@ -25,7 +25,7 @@ class Diverged(RunError):
 
 
 class DistributedError(RunError):
-    """One rank failed on its own, so the job cannot go on. Only one rank is to `report` it."""
+    """One rank failed on its own, so the job cannot go on. `report` is true on the one rank that prints it."""
 
     def __init__(self, message: str, report: bool = True) -> None:
         super().__init__(message)
@@ -45,8 +45,8 @@ class Interrupted(KeyboardInterrupt):
 
 def suggest(name: object, known: Iterable[object], limit: int = 12) -> str:
     """A sentence that offers the known name nearest to a wrong one, or else lists the known names."""
-    names = [str(each) for each in known]
-    folded = {each.casefold(): each for each in names}
+    names = list(map(str, known))
+    folded = {candidate.casefold(): candidate for candidate in names}
     if close := difflib.get_close_matches(str(name).casefold(), folded, n=1):
         return f"Did you mean {folded[close[0]]!r}?"
     if not names:

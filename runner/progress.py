@@ -7,16 +7,21 @@ from typing import Any
 @dataclass
 class Progress:
     steps: int
-    """The budget."""
+    """The budget, in optimizer steps."""
     steps_per_epoch: int
     step: int = 0
-    """Updates done."""
+    """The number of steps done."""
     ended: str | None = None
     """Why training is over, once it is."""
 
+    def advance(self) -> None:
+        self.step += 1
+        if self.step == self.steps:
+            self.ended = "completed"
+
     @property
     def epoch(self) -> int:
-        """Epochs done."""
+        """The number of epochs done."""
         return self.step // self.steps_per_epoch
 
     @property

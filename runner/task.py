@@ -45,7 +45,7 @@ class Loss:
 
 @dataclass
 class Phase:
-    """One optimizer's turn within a step."""
+    """One optimizer's part of a step, such as a GAN's critic update."""
 
     name: str
     loss: Task

@@ -46,12 +46,16 @@ CONFIGS = {
 PHASES = {
     "pruning": ["state.checkpoints:Checkpoints._prune"],
     "save": ["state.checkpoints:Checkpoints._commit", "train.checkpointer:Checkpointer.publish"],
-    "recovery": ["state.checkpoints:Checkpoints.load", "experiment.attempt:_restore", "experiment.attempt:_record"],
-    "final test": ["train.validation:Validation.test_best", "train.reporter:Reporter.conclude"],
+    "recovery": [
+        "state.checkpoints:Checkpoints.load",
+        "experiment.attempt:_restore",
+        "experiment.attempt:_open_directory",
+    ],
+    "final test": ["train.validation:Validation.test_best", "train.reporter:Reporter.finish"],
     "validation": ["train.validation:Validation.validate"],
     "step": ["train.step:TrainStep.__call__"],
     "between steps": ["train.runner:Runner.run"],
-    "start-up": ["experiment.launch:_claim"],
+    "start-up": ["experiment.launch:_find_and_lock"],
 }
 AIMS = ["start-up", "step", "step", "validation", "save", "save", "pruning", "recovery", "final test"]
 KILLS_A_RUN = 6

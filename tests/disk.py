@@ -3,8 +3,9 @@
 import io
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
-from runner.loggers import history
+from runner.loggers import log_file
 from runner.state import manifest, weights
 
 
@@ -37,18 +38,9 @@ def intercept(patch, before):
         with File(path, "w") as file:
             file.write(text.encode(encoding))
 
-    def append(file, data, real=history._append):
-        class Halved:
-            name = file.name
-
-            def write(self, data):
-                return in_halves(file.write, data, file.name)
-
-        real(Halved(), data)
-
     for name in ("mkdir", "fsync", "rename", "replace", "unlink", "rmdir", "truncate"):
         patch.setattr(os, name, wrap(name, getattr(os, name)))
     for module in (manifest, weights):
         patch.setattr(module, "open", lambda path, mode, **_: File(path, mode), raising=False)
     patch.setattr(Path, "write_text", write_text)
-    patch.setattr(history, "_append", append)
+    patch.setattr(log_file, "io", SimpleNamespace(FileIO=File))

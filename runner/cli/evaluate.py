@@ -1,4 +1,4 @@
-"""Scoring a stored model."""
+"""`runner evaluate`: scoring a stored model."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ from runner.datasets.options import parse_data
 from runner.datasets.registry import load_data, load_split
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
-from runner.experiment.parts import aux_modules, build_task, evaluation_losses
+from runner.experiment.model_setup import build_task, find_aux_modules
 from runner.model.stored import load
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import fingerprint_data
@@ -19,7 +19,7 @@ from runner.train.evaluation import Evaluator
 
 log = logging.getLogger(__name__)
 
-_ROWS = 128
+_BATCH_SIZE = 128
 
 
 def evaluate(source: str, file: str | None = None, *, trust_code: bool = False) -> dict[str, Any]:
@@ -34,21 +34,19 @@ def evaluate(source: str, file: str | None = None, *, trust_code: bool = False) 
         then = (read_json(RunDirectory(source).fingerprints) or {}).get("data", {}) if os.path.isdir(source) else {}
         for path, fingerprint in now.items():
             if fingerprint is None or then.get(path, fingerprint) != fingerprint:
-                fate = "is not here" if fingerprint is None else "has changed since training"
-                raise UsageError(f"{path} {fate}, so the test split cannot be found again. Name a FILE to score.")
+                problem = "is not here" if fingerprint is None else "has changed since training"
+                raise UsageError(f"{path} {problem}, so the test split cannot be found again. Name a FILE to score.")
         if (test := load_data(options, model.schema).test) is None:
             raise UsageError(f"{source} was trained without a test split. Name a FILE to score.")
         split = test
     task = build_task(description["task"], model)
-    others = aux_modules(model, task).to(model.device)
-    for name, each in others.items():
-        if list(each.parameters()):
+    aux_modules = find_aux_modules(model, task).to(model.device)
+    for name, module in aux_modules.items():
+        if list(module.parameters()):
             log.warning(
                 "The %s has parameters of its own. A stored model lacks them, so they are untrained here.", name
             )
-    evaluator = Evaluator(
-        model.module, task, evaluation_losses(task, model.module), model.device, Distributed(), others
-    )
-    with backend.configured(model.device, deterministic=True, tf32=False):
-        scores = evaluator(Loader(split, _ROWS, device=model.device, shuffle=False))
+    evaluator = Evaluator(model.module, task, aux_modules, model.device, Distributed())
+    with backend.torch_settings(model.device, deterministic=True, tf32=False):
+        scores = evaluator(Loader(split, _BATCH_SIZE, device=model.device, shuffle=False))
     return {"rows": scores.rows, **scores.metrics}

@@ -1,4 +1,4 @@
-"""Where this process stands among those that torchrun started."""
+"""This process's rank and the world size, as torchrun's environment variables give them."""
 
 import os
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Finding a job's run and taking hold of it. torch is imported only if there is something to train."""
+"""Finding a job's run directory and locking it. torch is imported only if there is something to train."""
 
 import contextlib
 import logging
@@ -29,8 +29,8 @@ def launch(job: Job, callbacks: Sequence[Any] = (), *, in_sweep: bool = False) -
     """Train, resume, or look up a finished run. Returns result.json's content plus `dir`, on every rank."""
     began = time.monotonic()
     distributed = init_distributed(World.from_environment())
-    with distributed.propagating_failures() as held:
-        path, result = distributed.run_on_rank_zero(lambda: _claim(job, held, in_sweep))
+    with distributed.propagating_failures() as cleanup:
+        path, result = distributed.run_on_rank_zero(lambda: _find_and_lock(job, cleanup, in_sweep))
         if result is None:
             from runner.experiment.attempt import attempt
 
@@ -54,22 +54,22 @@ def cached_result(job: Job, directory: RunDirectory) -> dict[str, Any] | None:
     return result
 
 
-def _claim(job: Job, held: contextlib.ExitStack, in_sweep: bool) -> tuple[str, dict[str, Any] | None]:
-    """The run's path, and its result if it has finished. If not, the run is locked until `held` closes."""
+def _find_and_lock(job: Job, cleanup: contextlib.ExitStack, in_sweep: bool) -> tuple[str, dict[str, Any] | None]:
+    """The run's path, and its result if it has finished. If not, the run is locked until `cleanup` closes."""
     directory = directory_of(job)
     if job.config.run.resume == "restart":
         directory.restart()
         directory = directory_of(job)
-    result = cached_result(job, directory)  # Without the lock, so that a read-only directory will do.
+    result = cached_result(job, directory)  # This needs no lock, so a read-only directory will do.
     if result is None:
-        lock = held.enter_context(RunLock(directory))
+        lock = cleanup.enter_context(RunLock(directory))
         result = cached_result(job, directory)  # Another process may have finished it meanwhile.
     if result is not None:
         if not in_sweep:
             log.info("This run has already finished, so there is nothing to train.")
         return str(directory), result
-    held.enter_context(_recording_failure(directory, lock))
-    held.enter_context(_logging_to(directory))
+    cleanup.enter_context(_recording_failure(directory, lock))
+    cleanup.enter_context(_logging_to(directory))
     with writing(directory):
         for folder in (directory.path, directory.weights):
             atomic.remove_leftovers(folder)
@@ -100,16 +100,16 @@ def _recording_failure(directory: RunDirectory, lock: RunLock) -> Iterator[None]
         raise
 
 
-class _RunLog(logging.FileHandler):
+class _RunLogHandler(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported once, by the write that matters."""
+        """Say nothing. If the disk is full, the next checkpoint or line of metrics reports it."""
 
 
 @contextlib.contextmanager
 def _logging_to(directory: RunDirectory) -> Iterator[None]:
     logger = logging.getLogger("runner")
     with writing(directory.log):
-        handler = _RunLog(directory.log, encoding="utf-8", errors="backslashreplace")
+        handler = _RunLogHandler(directory.log, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logger.addHandler(handler)
     level = logger.level

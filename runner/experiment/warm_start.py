@@ -21,35 +21,35 @@ from runner.state.weights import load_weights
 
 log = logging.getLogger(__name__)
 
-_WITH_PROGRESS = ("meter", "metrics", "notes")
+_LOADED_WITH_PROGRESS = ("meter", "metrics", "notes")
 
 
 @dataclass
-class Parent:
+class WarmStart:
     state: dict[str, Any]
     """The parts to load, by their names in the state manager."""
     weights: dict[str, Any]
     """The weights that these parts belong to, whether or not they are among them."""
-    schema: dict[str, Any] | None = None
-
-    def inherited_schema(self, config: Config) -> Schema | None:
-        schema = Schema.from_dict(self.schema) if self.schema else None
-        if schema and not set(schema.named_code()) <= set(config.named_code()):
-            log.warning("init.source: its fields name code that this config does not, so they are fitted anew.")
-            return None
-        return schema
+    schema: Schema | None
 
 
-def read_parent(job: Job) -> Parent | None:
-    init = job.config.init
-    if init.source is None:
+def read_warm_start(job: Job) -> WarmStart | None:
+    if job.config.init.source is None:
         return None
-    path = Path(os.path.expanduser(init.source))
+    state, weights, stored_schema = _read_source(job, Path(os.path.expanduser(job.config.init.source)))
+    schema = Schema.from_dict(stored_schema) if stored_schema else None
+    if schema and not set(schema.named_code()) <= set(job.config.named_code()):
+        log.warning("init.source: its fields name code that this config does not, so they are fitted anew.")
+        schema = None
+    return WarmStart(state, weights, schema)
+
+
+def _read_source(job: Job, path: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any] | None]:
+    init, run = job.config.init, RunDirectory(path)
     if not path.exists():
         raise UsageError(f"init.source: {path} does not exist. Give a run's directory, an export or a weights file.")
-    run = RunDirectory(path)
     if path.is_dir() and (found := Checkpoints(run.checkpoints).load(repair=False)):
-        return Parent(_chosen_parts(job, run, found[1]), found[1]["model"], found[1]["schema"])
+        return _chosen_parts(job, run, found[1]), found[1]["model"], found[1]["schema"]
     if init.parts != ["model"]:
         raise UsageError(f"init.parts: {path} has no checkpoint, so it can give only [model]. Name a run's directory.")
     if path.is_dir():
@@ -58,10 +58,11 @@ def read_parent(job: Job) -> Parent | None:
             raise UsageError(f"init.source: {run} has no checkpoint and no weights. Is it a run that has trained?")
     if is_export(path):
         description, weights = read_export(path)
-        return Parent({"model": weights}, weights, description["schema"])
-    beside = read_json(RunDirectory(path.parent.parent).model) if path.parent.name == "weights" else None
+        return {"model": weights}, weights, description["schema"]
+    # A file in a run's weights/ has its schema in that run's model.json.
+    model_json = read_json(RunDirectory(path.parent.parent).model) if path.parent.name == "weights" else None
     weights = load_weights(path)
-    return Parent({"model": weights}, weights, (beside or {}).get("schema"))
+    return {"model": weights}, weights, (model_json or {}).get("schema")
 
 
 def _chosen_parts(job: Job, run: RunDirectory, stored: dict[str, Any]) -> dict[str, Any]:
@@ -70,12 +71,12 @@ def _chosen_parts(job: Job, run: RunDirectory, stored: dict[str, Any]) -> dict[s
     for name in names:
         if name not in stored:
             raise UsageError(f"init.parts: {run} has no {name!r}.")
-    state = {name: stored[name] for name in (*names, *(_WITH_PROGRESS if "progress" in names else ()))}
+    state = {name: stored[name] for name in (*names, *(_LOADED_WITH_PROGRESS if "progress" in names else ()))}
     # An optimizer's state belongs to the last weights, whichever scored best.
     if "model" in state and init.weights == "best" and "optimizer" not in state:
         state["model"] = stored["best"]["weights"] or stored["model"]
     if "optimizer" in state:  # Without their groups, the optimizers keep the new config's hyperparameters.
-        state["optimizer"] = {name: each | {"groups": []} for name, each in state["optimizer"].items()}
+        state["optimizer"] = {name: saved | {"groups": []} for name, saved in state["optimizer"].items()}
     if "progress" in state:
         state["progress"] = state["progress"] | {"ended": None}
     _leave_out_stale(state, job, run.skim_config() or {})
@@ -107,11 +108,11 @@ def _leave_out(state: dict[str, Any], names: list[str], reason: str) -> None:
         log.info("init.source: its state of %s is left out, because %s.", " and ".join(dropped), reason)
 
 
-def inherit(parent: Parent, config: Config, manager: StateManager, module: nn.Module) -> None:
-    init, state = config.init, dict(parent.state)
+def load_warm_start(warm_start: WarmStart, config: Config, manager: StateManager, module: nn.Module) -> None:
+    init, state = config.init, dict(warm_start.state)
     if "model" in state:
         load_inherited_weights(state.pop("model"), module, init.strict)
-    if _misfits(parent.weights, module.state_dict()):  # A fused optimizer would not even notice a wrong shape.
+    if _mismatches(warm_start.weights, module.state_dict()):  # A fused optimizer would not notice a wrong shape.
         _leave_out(state, ["optimizer", "ema", "best"], "the two models differ")
     if init.parts != "all" and (absent := [name for name in state if name not in manager.names]):
         raise UsageError(f"init.parts: this run has no {absent[0]!r} to load into.")
@@ -123,9 +124,9 @@ def inherit(parent: Parent, config: Config, manager: StateManager, module: nn.Mo
     )
 
 
-def _misfits(given: dict[str, Any], own: dict[str, Any]) -> dict[str, str]:
-    found = {key: "not in the source" for key in own if key not in given}
-    for key, value in given.items():
+def _mismatches(source: dict[str, Any], own: dict[str, Any]) -> dict[str, str]:
+    found = {key: "not in the source" for key in own if key not in source}
+    for key, value in source.items():
         if key not in own:
             found[key] = "not in this model"
         elif isinstance(value, Tensor) and value.shape != own[key].shape:
@@ -133,14 +134,14 @@ def _misfits(given: dict[str, Any], own: dict[str, Any]) -> dict[str, str]:
     return found
 
 
-def load_inherited_weights(given: dict[str, Any], module: nn.Module, strict: bool) -> None:
-    misfits = _misfits(given, module.state_dict())
-    listing = "".join(f"\n  {key}: {reason}" for key, reason in misfits.items())
-    fitting = {key: value for key, value in given.items() if key not in misfits}
-    if given and not fitting:
+def load_inherited_weights(source: dict[str, Any], module: nn.Module, strict: bool) -> None:
+    mismatches = _mismatches(source, module.state_dict())
+    listing = "".join(f"\n  {key}: {reason}" for key, reason in mismatches.items())
+    matching = {key: value for key, value in source.items() if key not in mismatches}
+    if source and not matching:
         raise UsageError(f"init.source: none of its weights fit this model.{listing}")
-    if misfits and strict:
+    if mismatches and strict:
         raise UsageError(f"init.source: some weights do not fit. With init.strict=false they are skipped.{listing}")
-    if misfits:
+    if mismatches:
         log.info("init.source: these weights are skipped:%s", listing)
-    module.load_state_dict(fitting, strict=False)
+    module.load_state_dict(matching, strict=False)

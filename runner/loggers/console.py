@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar on a terminal, plain lines anywhere else."""
+"""Progress on stderr: a bar on a terminal, and plain lines anywhere else."""
 
 import contextlib
 import datetime
@@ -9,35 +9,39 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from runner.loggers.logger import Logger
 from runner.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_SHOWN = ("train/loss", "val/loss", "val/accuracy", "val/r2")
-_LINE_SECONDS = 10
+_SHOWN_METRICS = ("train/loss", "val/loss", "val/accuracy", "val/r2")
+_SECONDS_BETWEEN_LINES = 10
 
 
-class ConsoleLogger:
+class ConsoleLogger(Logger):
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
         self._values: dict[str, float] = {}
-        self._bar = False
+        self._has_bar = False
 
     @contextlib.contextmanager
-    def showing(self) -> Iterator[None]:
-        self._began, self._first_step, self._line_at = time.monotonic(), self.progress.step, 0.0
-        self._bar = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-        with self._live() if self._bar else contextlib.nullcontext():
+    def training(self) -> Iterator[None]:
+        self._began, self._first_step, self._next_line_at = time.monotonic(), self.progress.step, 0.0
+        self._has_bar = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        with self._progress_bar() if self._has_bar else contextlib.nullcontext():
             yield
 
-    def update(self, values: Mapping[str, Any]) -> None:
-        self._values = self._values | {name: values[name] for name in _SHOWN if name in values}
+    def log_metrics(self, step: int, values: Mapping[str, Any]) -> None:
+        self._values = self._values | {name: values[name] for name in _SHOWN_METRICS if name in values}
         now = time.monotonic()
-        if now >= self._line_at or self.progress.ended:
-            self._line_at = now + _LINE_SECONDS
-            log.info("%s  %s  %s", self._place(), self._scores(), self._time_left(), extra={"file_only": self._bar})
+        if now >= self._next_line_at or self.progress.ended:
+            self._next_line_at = now + _SECONDS_BETWEEN_LINES
+            # Beside a bar, the line goes to run.log alone.
+            log.info(
+                "%s  %s  %s", self._position(), self._scores(), self._time_left(), extra={"file_only": self._has_bar}
+            )
 
-    def _place(self) -> str:
+    def _position(self) -> str:
         step, steps, per_epoch = self.progress.step, self.progress.steps, self.progress.steps_per_epoch
         return f"epoch {max(1, -(-step // per_epoch))}/{-(-steps // per_epoch)}  step {step}/{steps}"
 
@@ -52,7 +56,7 @@ class ConsoleLogger:
         return f"{datetime.timedelta(seconds=round(seconds * left / done))} left" if done else ""
 
     @contextlib.contextmanager
-    def _live(self) -> Iterator[None]:
+    def _progress_bar(self) -> Iterator[None]:
         """rich redraws from a thread of its own, so a step pays nothing for the bar."""
         from rich.console import Console, Group
         from rich.live import Live
@@ -63,7 +67,7 @@ class ConsoleLogger:
         def draw() -> Group:
             row = Table.grid(padding=(0, 2))
             bar = ProgressBar(self.progress.steps, self.progress.step, width=30)
-            row.add_row(Text(self._place()), bar, Text(self._time_left()))
+            row.add_row(Text(self._position()), bar, Text(self._time_left()))
             return Group(row, Text(self._scores()))
 
         console = Console(file=sys.stderr)

@@ -1,7 +1,4 @@
-"""TensorBoard's event records, as bytes.
-
-TensorBoard's own writers start a thread and take a third of a second to import; its message classes do neither.
-"""
+"""Scalars, figures and hyperparameters as TensorBoard's Event messages."""
 
 import html
 import re
@@ -12,7 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
-from tensorboard.compat.proto import event_pb2, types_pb2
+from tensorboard.compat.proto import types_pb2
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.hparams import plugin_data_pb2
 
 from runner.errors import UsageError
@@ -20,24 +18,28 @@ from runner.rundir.identity import format_value
 from runner.task import Figure
 
 
-def start(first_step: int) -> bytes:
-    """A file's opening, which tells a running server to forget what it has read from `first_step` on."""
-    restart = _event(first_step)
-    restart.session_log.status = event_pb2.SessionLog.START
-    return _record(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")) + _record(restart)
+def file_version() -> Event:
+    return Event(wall_time=time.time(), file_version="brain.Event:2")
 
 
-def scalars(step: int, values: Mapping[str, Any]) -> bytes:
+def purge_from(step: int) -> Event:
+    """Tells a running server to forget what it has read from `step` on."""
+    event = _event(step)
+    event.session_log.status = SessionLog.START
+    return event
+
+
+def scalars(step: int, values: Mapping[str, Any]) -> Event:
     """A point for each value that is a number."""
     event = _event(step)
     add = event.summary.value.add
     for tag, value in values.items():
         if isinstance(value, float | int) or getattr(value, "ndim", None) == 0:
             add(tag=tag, simple_value=float(value))
-    return _record(event)
+    return event
 
 
-def figure(step: int, tag: str, content: Figure) -> bytes:
+def figure(step: int, tag: str, content: Figure) -> Event:
     event = _event(step)
     value = event.summary.value.add(tag=tag)
     image: Any = content
@@ -51,10 +53,10 @@ def figure(step: int, tag: str, content: Figure) -> bytes:
         value.metadata.plugin_data.plugin_name = "text"
         value.tensor.dtype = types_pb2.DT_STRING
         value.tensor.string_val.append(_html(content).encode(errors="replace"))
-    return _record(event)
+    return event
 
 
-def hparams(values: Mapping[str, Any]) -> bytes:
+def hparams(values: Mapping[str, Any]) -> Event:
     """A row of the HParams tab. With no experiment summary, the server takes its columns from all the runs."""
     data = plugin_data_pb2.HParamsPluginData()
     data.session_start_info.start_time_secs = time.time()
@@ -67,7 +69,7 @@ def hparams(values: Mapping[str, Any]) -> bytes:
         elif isinstance(value, int | float) and abs(value) <= 2**53:
             cell.number_value = value
         else:
-            # The tab filters by the text as JSON spells it, and so hides a run whose text JSON would escape.
+            # The tab filters by the JSON form of a text, and so hides a run whose text JSON would escape.
             text = (value if isinstance(value, str) else format_value(value)).replace('"', "'")
             if isinstance(value, list) and len(text) > 60:  # A model's layers would push the metrics off the screen.
                 text = f"{len(value)} items, {zlib.crc32(text.encode()):08x}"
@@ -78,14 +80,14 @@ def hparams(values: Mapping[str, Any]) -> bytes:
     summary.metadata.plugin_data.content = data.SerializeToString()
     summary.tensor.dtype = types_pb2.DT_FLOAT
     summary.tensor.tensor_shape.dim.add(size=0)
-    return _record(event)
+    return event
 
 
 def _html(content: Any) -> str:
     """Text or a table as one block of HTML, which Markdown passes through untouched."""
 
     def literal(text: object) -> str:
-        # Fenced code is looked for even inside HTML.
+        # TensorBoard's Markdown looks for code fences even inside HTML.
         return re.sub("[`~]", lambda found: f"&#{ord(found[0])};", html.escape(str(text)))
 
     def row(cells: Any, tag: str) -> str:
@@ -107,29 +109,5 @@ def _png(image: Any) -> bytes:
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
 
 
-def _event(step: int) -> Any:
-    return event_pb2.Event(wall_time=time.time(), step=step)
-
-
-def _record(event: Any) -> bytes:
-    data = event.SerializeToString()
-    length = struct.pack("<Q", len(data))
-    return length + _checksum(length) + data + _checksum(data)
-
-
-def _crc_of_byte(crc: int) -> int:
-    for _ in range(8):
-        crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    return crc
-
-
-_CRC_TABLE = [_crc_of_byte(byte) for byte in range(256)]
-
-
-def _checksum(data: bytes) -> bytes:
-    """The masked CRC-32C of the TFRecord format."""
-    crc, table = 0xFFFFFFFF, _CRC_TABLE
-    for byte in data:
-        crc = table[crc & 0xFF ^ byte] ^ crc >> 8
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", (crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF)
+def _event(step: int) -> Event:
+    return Event(wall_time=time.time(), step=step)

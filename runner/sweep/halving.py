@@ -1,12 +1,11 @@
-"""Successive halving: at set shares of its budget, a trial goes on only if it is among the best that got so far."""
+"""Successive halving: at set fractions of its budget, a trial goes on only if it is among the best to get there."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from runner.sweep.study import Study
-from runner.sweep.trials import Pruned
+from runner.train.callbacks import RunControl
 
 
 def cost(score: float | None, mode: str) -> float | None:
@@ -16,35 +15,34 @@ def cost(score: float | None, mode: str) -> float | None:
 
 @dataclass
 class SuccessiveHalving:
-    """A trial's callback. A verdict is stored before it takes effect, so a resumed trial meets the same one."""
+    """The pruner, a callback of each trial. A decision is stored before it takes effect, so a resume repeats it."""
 
     study: Study
     number: int
-    shares: Sequence[float]
+    fractions: Sequence[float]
     keep: float
 
-    def on_start(self, runner: Any) -> None:
-        rungs = runner.policy.distributed.run_on_rank_zero(lambda: self.study.trials()[self.number]["rungs"])
-        if any(not rung["go_on"] and rung["step"] == runner.step for rung in rungs.values()):
-            # Cut off between its last checkpoint and its result. `pause` would take one step too many.
-            raise Pruned(runner.reporter.conclude("paused", "pruned"))
+    def on_start(self, runner: RunControl) -> None:
+        # A trial may have been killed after it was pruned and saved, but before it wrote its result.
+        rungs = runner.distributed.run_on_rank_zero(lambda: self.study.trials()[self.number]["rungs"])
+        if any(not rung["go_on"] and rung["step"] == runner.progress.step for rung in rungs.values()):
+            runner.pause_all_ranks("pruned")
 
-    def on_after_validation(self, runner: Any) -> None:
-        step, best = runner.step, runner.validation.best
-        since = step - runner.validation.every
-        passed = [share for share in self.shares if since < round(share * runner.progress.steps, 6) <= step]
+    def on_after_validation(self, runner: RunControl) -> None:
+        step, steps = runner.progress.step, runner.progress.steps
+        previous = step - runner.validation_interval
+        passed = [fraction for fraction in self.fractions if previous < round(fraction * steps, 6) <= step]
         if passed and not runner.progress.ended:
-            own = cost(best.metrics.get(best.monitor), best.mode)
-            if not runner.policy.distributed.run_on_rank_zero(lambda: self._judge(str(max(passed)), step, own)):
-                runner.pause("pruned")
-                runner.policy.pause_at = step  # Or several ranks would go on until they next compare wishes.
+            own_cost = cost(runner.best_score, runner.monitor_mode)
+            if not runner.distributed.run_on_rank_zero(lambda: self._is_promoted(str(max(passed)), step, own_cost)):
+                runner.pause_all_ranks("pruned")
 
-    def _judge(self, share: str, step: int, own: float | None) -> bool:
+    def _is_promoted(self, rung: str, step: int, own_cost: float | None) -> bool:
         with self.study.changing() as trials:
             rungs = trials[self.number]["rungs"]
-            if share not in rungs:
-                rivals = [trial["rungs"][share]["cost"] for trial in trials if share in trial["rungs"]]
-                better = sum(rival is not None and (own is None or rival < own) for rival in rivals)
-                go_on = better < max(1, round(self.keep * (len(rivals) + 1)))
-                rungs[share] = {"step": step, "cost": own, "go_on": go_on}
-            return bool(rungs[share]["go_on"])
+            if rung not in rungs:
+                costs = [trial["rungs"][rung]["cost"] for trial in trials if rung in trial["rungs"]]
+                better = sum(other is not None and (own_cost is None or other < own_cost) for other in costs)
+                promoted = better < max(1, round(self.keep * (len(costs) + 1)))
+                rungs[rung] = {"step": step, "cost": own_cost, "go_on": promoted}
+            return bool(rungs[rung]["go_on"])

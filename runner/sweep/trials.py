@@ -47,19 +47,10 @@ class Outcome:
     """Another process has the run."""
 
 
-class Pruned(BaseException):
-    """Raised through the loop by a trial that is found, on resuming, to be at its last step already."""
-
-    def __init__(self, result: Result) -> None:
-        self.result = result
-
-
 def run_trial(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
     """Train, and keep whatever goes wrong from reaching the other trials."""
     try:
         return trial.ended(result=train(trial))
-    except Pruned as pruned:
-        return trial.ended(result=pruned.result)
     except RunLocked:
         return trial.ended(held=True)
     except Interrupted as stop:

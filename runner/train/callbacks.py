@@ -1,32 +1,59 @@
-"""The moments at which a user's code is called."""
+"""Calling callbacks at their events, and what the built-in ones may ask of the runner."""
 
-from collections.abc import Callable
-from typing import Any, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, get_args
 
+from runner.distributed.context import Distributed
 from runner.errors import UsageError, suggest
+from runner.progress import Progress
 from runner.task import Event
 
 EVENTS: tuple[str, ...] = get_args(Event)
 
 
+class RunControl(Protocol):
+    """The part of the `Runner` that runner's own callbacks use, such as the profiler and a search's pruner."""
+
+    progress: Progress
+    distributed: Distributed
+
+    @property
+    def validation_interval(self) -> int:
+        """The steps from one validation to the next."""
+
+    @property
+    def best_score(self) -> float | None:
+        """The best value of the monitored metric so far."""
+
+    @property
+    def monitor_mode(self) -> str:
+        """`min` or `max`, whichever is better for that metric."""
+
+    def pause_all_ranks(self, reason: str) -> None:
+        """Pause without taking a further step. Every rank must call this at the same event."""
+
+
 class Callbacks:
-    def __init__(self) -> None:
-        self.listeners: dict[str, list[Callable[[Any], object]]] = {event: [] for event in EVENTS}
+    """Each callback comes with an event, or None. Its `on_<event>` methods are called at theirs in either case."""
 
-    def on(self, event: str, function: Callable[[Any], object]) -> None:
-        if event not in EVENTS:
-            raise UsageError(f"There is no event {event!r}. {suggest(event, EVENTS)}")
-        self.listeners[event].append(function)
+    def __init__(self, callbacks: Sequence[tuple[Any, Event | None]]) -> None:
+        self.objects = [callback for callback, _ in callbacks]
+        self._hooks: dict[str, list[Callable[[Any], object]]] = {event: [] for event in EVENTS}
+        for callback, event in callbacks:
+            self._attach(callback, event)
 
-    def attach(self, callback: Any, event: str | None = None) -> None:
-        """Attach each `on_<event>` method of an object, or a callable at `event` (by default after each step)."""
+    def fire(self, event: Event, runner: RunControl) -> None:
+        for hook in self._hooks[event]:
+            hook(runner)
+
+    def _attach(self, callback: Any, event: Event | None) -> None:
         methods = [name for name in dir(callback) if name.startswith("on_") and callable(getattr(callback, name))]
         for name in methods:
             if name[3:] not in EVENTS:
-                hint = suggest(name, (f"on_{each}" for each in EVENTS))
+                hint = suggest(name, (f"on_{known}" for known in EVENTS))
                 raise UsageError(f"callbacks: {type(callback).__name__}.{name} would never be called. {hint}")
-            self.on(name[3:], getattr(callback, name))
+            self._hooks[name[3:]].append(getattr(callback, name))
         if event or not methods:
             if not callable(callback):
                 raise UsageError(f"callbacks: {type(callback).__name__} is not callable, and has no on_<event> method.")
-            self.on(event or "after_step", callback)
+            self._hooks[event or "after_step"].append(callback)

@@ -1,56 +1,44 @@
-"""Committing a run's state, and keeping the weights files in step with the commit."""
+"""Saving a run's state, and updating weights/ and result.json after each commit."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.data.devices import named_tensors
 from runner.distributed.context import Distributed
 from runner.errors import Diverged
+from runner.loggers.logger import LoggerGroup
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import writing
-from runner.seeds import derive_seed
+from runner.rundir.result import ResultFile
 from runner.state.checkpoints import Checkpoints
 from runner.state.manager import StateManager
-from runner.state.rng import RandomState, seed_all
 from runner.state.saver import BackgroundSaver
 from runner.state.weights import save_weights
-from runner.train.reporter import Reporter
-
-
-class PerRankRandomState:
-    """The random generators of all ranks, as one source."""
-
-    def __init__(self, distributed: Distributed, device: torch.device, seed: int) -> None:
-        self.distributed, self.own, self.seed = distributed, RandomState(device), seed
-
-    def start(self, step: int) -> None:
-        """Seed this rank, for the case that no state is loaded for it."""
-        seed_all(derive_seed(self.seed, "train", self.distributed.rank, step))
-
-    def state_dict(self) -> list[Any]:
-        return self.distributed.all_gather(self.own.state_dict())
-
-    def load_state_dict(self, state: list[Any]) -> None:
-        if self.distributed.rank < len(state):
-            self.own.load_state_dict(state[self.distributed.rank])
 
 
 class Checkpointer:
     """All ranks gather the state, and rank 0 commits it in the background."""
 
     def __init__(
-        self, state: StateManager, directory: RunDirectory, keep: int, reporter: Reporter, module: torch.nn.Module
+        self,
+        state: StateManager,
+        model: nn.Module,
+        directory: RunDirectory,
+        keep: int,
+        loggers: LoggerGroup,
+        result: ResultFile,
+        distributed: Distributed,
     ) -> None:
-        self.state, self.directory, self.reporter, self.distributed = state, directory, reporter, reporter.distributed
-        self.saver = BackgroundSaver(Checkpoints(directory.checkpoints, keep), self._check, self.publish)
-        # An attention mask, say, holds infinities by design.
-        self._masks = {
-            f"model.{name}" for name, each in module.named_buffers(remove_duplicate=False) if not _finite(each)
-        }
+        self.state, self.directory, self.distributed = state, directory, distributed
+        self.loggers, self.result = loggers, result
+        self.saver = BackgroundSaver(Checkpoints(directory.checkpoints, keep), self._before_commit, self.publish)
+        # A buffer that is infinite from the start, such as an attention mask, is no sign of divergence.
+        buffers = model.named_buffers(remove_duplicate=False)
+        self._infinite_buffers = {f"model.{name}" for name, buffer in buffers if not _is_finite(buffer)}
 
     def save(self) -> None:
         state = self.state.state_dict()
@@ -58,6 +46,7 @@ class Checkpointer:
             self.saver.save(state["progress"]["step"], state)
 
     def poll(self) -> None:
+        """Raise the error of a background save that has failed."""
         self.saver.poll()
 
     def wait(self) -> None:
@@ -66,20 +55,21 @@ class Checkpointer:
 
     def publish(self, step: int, state: Mapping[str, Any]) -> None:
         """Bring weights/ and result.json to a committed state."""
+        best = state["best"]
         with writing(self.directory.weights):
             self.directory.weights.mkdir(exist_ok=True)
             save_weights(self.directory.weights / "last.safetensors", state["model"])
-            save_weights(self.directory.weights / "best.safetensors", state["best"]["weights"] or state["model"])
-        self.reporter.committed(step, state["best"])
+            save_weights(self.directory.weights / "best.safetensors", best["weights"] or state["model"])
+        self.result.write_progress(step, best["step"], best["metrics"])
 
-    def _check(self, step: int, state: Mapping[str, Any]) -> None:
+    def _before_commit(self, step: int, state: Mapping[str, Any]) -> None:
         for name, tensor in named_tensors({key: state.get(key) for key in ("model", "optimizer", "ema")}):
-            if name not in self._masks and not _finite(tensor):
+            if name not in self._infinite_buffers and not _is_finite(tensor):
                 raise Diverged(step, f"{name} is not finite")
-        self.reporter.sync()
+        self.loggers.sync()  # The checkpoint records how long the logs are, so that much must be on the disk first.
 
 
-def _finite(tensor: Tensor) -> bool:
+def _is_finite(tensor: Tensor) -> bool:
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     if not tensor.is_floating_point() or not tensor.numel() or tensor.itemsize < 2 or tensor.is_sparse:
         return True

@@ -6,49 +6,51 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from runner.errors import UsageError
 
 
 class EMA:
-    """Starts from zero and is divided by the mass that it has gathered, so the initial weights never count."""
+    """It starts from zero and is bias-corrected as Adam's moments are, so the initial weights never count."""
 
     def __init__(self, module: nn.Module, decay: float) -> None:
-        self.decay = decay
-        self.parameters = {name: each for name, each in module.named_parameters() if each.requires_grad}
-        self.sums = {
-            name: torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float32))
-            for name, each in self.parameters.items()
+        self.params = {name: param for name, param in module.named_parameters() if param.requires_grad}
+        self.biased = {
+            name: torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
+            for name, param in self.params.items()
         }
-        device = next((each.device for each in self.parameters.values()), None)
-        self.mass, self._one = torch.zeros(1, device=device), torch.ones(1, device=device)
+        device = next((param.device for param in self.params.values()), None)
+        # The same average of a constant 1 is 1 - decay ** steps. It is a tensor so that a CUDA graph can update it.
+        self.bias_correction, self._one = torch.zeros(1, device=device), torch.ones(1, device=device)
+        self._lerp = get_ema_multi_avg_fn(decay)
 
     @torch.no_grad()
     def update(self) -> None:
-        current = [each if each.itemsize >= 4 else each.float() for each in self.parameters.values()]
-        torch._foreach_lerp_([*self.sums.values(), self.mass], [*current, self._one], 1 - self.decay)
+        current = [param if param.itemsize >= 4 else param.float() for param in self.params.values()]
+        self._lerp([*self.biased.values(), self.bias_correction], [*current, self._one], None)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Put the average in the module for a while."""
-        kept = [each.detach().clone() for each in self.parameters.values()]
+        """Put the averaged weights in the module for the block."""
+        originals = [param.detach().clone() for param in self.params.values()]
         with torch.no_grad():
-            mass = self.mass[0]
-            for each, total in zip(self.parameters.values(), self.sums.values(), strict=True):
-                each.copy_(torch.where(mass > 0, total / mass, each))
+            correction = self.bias_correction[0]
+            for param, biased in zip(self.params.values(), self.biased.values(), strict=True):
+                param.copy_(torch.where(correction > 0, biased / correction, param))
         try:
             yield
         finally:
             with torch.no_grad():
-                for each, value in zip(self.parameters.values(), kept, strict=True):
-                    each.copy_(value)
+                for param, original in zip(self.params.values(), originals, strict=True):
+                    param.copy_(original)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sums": self.sums, "mass": self.mass}
+        return {"sums": self.biased, "mass": self.bias_correction}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if missing := self.sums.keys() - state["sums"].keys():
+        if missing := self.biased.keys() - state["sums"].keys():
             raise UsageError(f"The stored moving average lacks {', '.join(sorted(missing))}.")
-        self.mass.copy_(state["mass"])
-        for name, total in self.sums.items():
-            total.copy_(state["sums"][name])
+        self.bias_correction.copy_(state["mass"])
+        for name, biased in self.biased.items():
+            biased.copy_(state["sums"][name])

@@ -1,8 +1,8 @@
 """Scoring a whole split, with every row counted once however many ranks share it."""
 
 import contextlib
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,8 @@ from runner.errors import UsageError
 from runner.state.eval_mode import eval_mode
 from runner.state.rng import RandomState, seed_all
 from runner.task import Figure, Task
-from runner.train.meter import Means, fetched
-from runner.train.step import as_loss, weighted_metrics
+from runner.train.meter import WeightedMeans, to_floats
+from runner.train.task_output import as_loss, weighted_metrics
 
 
 @dataclass
@@ -25,74 +25,78 @@ class Scores:
     outputs: tuple[Tensor, ...]
 
 
-@dataclass
+class _BatchResult(NamedTuple):
+    position: int
+    rows: int
+    metrics: list[Any]
+    outputs: list[Tensor]
+
+
+def evaluation_losses(task: Any, module: nn.Module) -> dict[str, Task]:
+    """What evaluation calls on each batch, by the prefix of its metrics."""
+    if hasattr(task, "evaluate"):
+        return {"": task.evaluate}
+    return {f"{phase.name}/": phase.loss for phase in task.phases(module)} if hasattr(task, "phases") else {"": task}
+
+
 class Evaluator:
-    module: nn.Module
-    task: Any
-    losses: dict[str, Task]
-    """What to call on each batch, by the prefix of its metrics."""
-    device: torch.device
-    distributed: Distributed
-    aux_modules: nn.ModuleDict
-    """The loss and the task, if they are modules."""
-    _seeded: dict[int, Any] = field(default_factory=dict, init=False)
-    """The generators' state after each seed. Loading it takes an eighth of the time of seeding."""
+    """`aux_modules` holds the loss and the task, if they are modules."""
+
+    def __init__(
+        self, module: nn.Module, task: Any, aux_modules: nn.ModuleDict, device: torch.device, distributed: Distributed
+    ) -> None:
+        self.module, self.task, self.device, self.distributed = module, task, device, distributed
+        self._modules = [module, *aux_modules.values()]
+        self._losses = evaluation_losses(task, module)
+        self._rng_by_seed: dict[int, Any] = {}
 
     def __call__(self, loader: Loader) -> Scores:
         if self.distributed.world_size > 1:
-            broadcast_tensors(
-                self.module.buffers()
-            )  # Each rank has batch statistics of its own, and rank 0's are saved.
-        with self._evaluating():
-            return self._score(self.distributed.all_gather(self._own_batches(loader)))
-
-    def _score(self, by_rank: list[list[Any]]) -> Scores:
-        batches = sorted((batch for own in by_rank for batch in own), key=lambda batch: batch[0])
-        means = Means()
-        for _, _, readings, _ in batches:
-            for reading in readings:
-                means.add(*reading)
-        outputs = tuple(torch.cat(parts) for parts in zip(*(batch[3] for batch in batches), strict=True))
-        metrics = means.values()
-        if batches and hasattr(self.task, "score"):
-            self._seed(0)  # All ranks must get the same scores, as they stop and schedule by them.
-            metrics |= {name: float(value) for name, value in self.task.score(*outputs).items()}
-        return Scores(metrics, sum(batch[1] for batch in batches), outputs)
+            broadcast_tensors(self.module.buffers())  # Each rank has its own batch statistics, and rank 0's are saved.
+        with eval_mode(self._modules, self.device):
+            by_rank = self.distributed.all_gather(self._evaluate_own_batches(loader))
+            batches = sorted((batch for batches in by_rank for batch in batches), key=lambda batch: batch.position)
+            means = WeightedMeans()
+            for batch in batches:
+                for metric in batch.metrics:
+                    means.add(*metric)
+            outputs = tuple(torch.cat(parts) for parts in zip(*(batch.outputs for batch in batches), strict=True))
+            metrics = means.compute()
+            if batches and hasattr(self.task, "score"):
+                self._seed(0)  # All ranks must get the same scores, since they stop and schedule by them.
+                metrics |= {name: float(value) for name, value in self.task.score(*outputs).items()}
+        return Scores(metrics, sum(batch.rows for batch in batches), outputs)
 
     def figures(self, scores: Scores | None) -> dict[str, Figure]:
-        if (
-            not self.distributed.is_rank_zero
-            or not hasattr(self.task, "figures")
-            or (hasattr(self.task, "score") and not scores)
-        ):
+        lacks_outputs = hasattr(self.task, "score") and not scores
+        if not self.distributed.is_rank_zero or not hasattr(self.task, "figures") or lacks_outputs:
             return {}
-        with self._evaluating():
+        with eval_mode(self._modules, self.device):
             self._seed(0)
             return dict(self.task.figures(self.module, *(scores.outputs if scores else ())))
 
-    def _own_batches(self, loader: Loader) -> list[tuple[int, int, list[Any], list[Tensor]]]:
-        seen = []
+    def _evaluate_own_batches(self, loader: Loader) -> list[_BatchResult]:
+        results = []
         self._seed(self.distributed.rank)
         with contextlib.closing(loader.one_pass()) as batches:
             for position, batch, rows in batches:
-                losses = {prefix: as_loss(loss(self.module, batch)) for prefix, loss in self.losses.items()}
+                losses = {prefix: as_loss(loss(self.module, batch)) for prefix, loss in self._losses.items()}
                 if any(isinstance(loss.outputs, Tensor) for loss in losses.values()):
                     raise UsageError("task: Loss.outputs must be a tuple of tensors. For one, write outputs=(tensor,).")
-                readings = [each for prefix, loss in losses.items() for each in weighted_metrics(loss, rows, prefix)]
-                seen.append((position, rows, readings, [each for loss in losses.values() for each in loss.outputs]))
-        numbers = iter(fetched([reading for batch in seen for reading in batch[2]]))
+                metrics = [metric for prefix, loss in losses.items() for metric in weighted_metrics(loss, rows, prefix)]
+                outputs = [output for loss in losses.values() for output in loss.outputs]
+                results.append(_BatchResult(position, rows, metrics, outputs))
+        # Nothing is read back until all batches are queued, so the device does not idle between them.
+        floats = iter(to_floats([metric for result in results for metric in result.metrics]))
         return [
-            (position, rows, [next(numbers) for _ in readings], [each.cpu() for each in outputs])
-            for position, rows, readings, outputs in seen
+            _BatchResult(position, rows, [next(floats) for _ in metrics], [output.cpu() for output in outputs])
+            for position, rows, metrics, outputs in results
         ]
 
     def _seed(self, seed: int) -> None:
-        """Evaluation draws the same numbers each time."""
-        rngs = RandomState(self.device)
-        if seed not in self._seeded:
+        """Evaluation draws the same numbers each time. The seeded state is kept, since loading it is quicker."""
+        rng = RandomState(self.device)
+        if seed not in self._rng_by_seed:
             seed_all(seed)
-            self._seeded[seed] = rngs.state_dict()
-        rngs.load_state_dict(self._seeded[seed])
-
-    def _evaluating(self) -> contextlib.AbstractContextManager[None]:
-        return eval_mode([self.module, *self.aux_modules.values()], self.device)
+            self._rng_by_seed[seed] = rng.state_dict()
+        rng.load_state_dict(self._rng_by_seed[seed])

@@ -1,4 +1,4 @@
-"""Weighted means of what the steps report, without waiting for the device at each one."""
+"""Weighted means of what the steps report, without waiting for the device at each step."""
 
 import math
 from collections.abc import Sequence
@@ -10,35 +10,37 @@ from torch import Tensor
 from runner.distributed.context import Distributed
 from runner.errors import Diverged
 
-CAPACITY = 1000
-"""The most steps whose readings wait on the device."""
+MAX_PENDING_STEPS = 1000
+"""The most steps whose metrics stay on the device before they are fetched."""
 
-_MAX_SKIPS = 100
+_MAX_OVERFLOWS = 100
 
 
 class WeightedMetric(NamedTuple):
+    """A batch's mean, and what it was taken over: its rows or its tokens, say."""
+
     name: str
     mean: Tensor | float
     weight: Tensor | float
 
 
-def fetched(readings: Sequence[WeightedMetric]) -> list[tuple[str, float, float]]:
-    """The readings as plain numbers. Each dtype is fetched in one piece: in a common one, a count might be rounded."""
+def to_floats(metrics: Sequence[WeightedMetric]) -> list[tuple[str, float, float]]:
+    """This syncs with the device once for each dtype. In a common dtype, a large count might be rounded."""
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
-    for reading in readings:
-        for each in reading[1:]:
-            if isinstance(each, Tensor) and not each.is_cpu:
-                by_dtype.setdefault(each.dtype, []).append(each)
-    values = {dtype: iter(torch.stack(tensors).tolist()) for dtype, tensors in by_dtype.items()}
+    for metric in metrics:
+        for value in metric[1:]:
+            if isinstance(value, Tensor) and not value.is_cpu:
+                by_dtype.setdefault(value.dtype, []).append(value)
+    fetched = {dtype: iter(torch.stack(tensors).tolist()) for dtype, tensors in by_dtype.items()}
 
-    def number(each: Tensor | float) -> float:
-        return float(next(values[each.dtype]) if isinstance(each, Tensor) and not each.is_cpu else each)
+    def to_float(value: Tensor | float) -> float:
+        return float(next(fetched[value.dtype]) if isinstance(value, Tensor) and not value.is_cpu else value)
 
-    return [(name, number(mean), number(weight)) for name, mean, weight in readings]
+    return [(name, to_float(mean), to_float(weight)) for name, mean, weight in metrics]
 
 
-class Means:
-    """Sums in double precision and in a fixed order, so that it does not matter when the terms were fetched."""
+class WeightedMeans:
+    """It sums in double precision and in a fixed order, so that it does not matter when the terms were fetched."""
 
     def __init__(self) -> None:
         self.sums: dict[str, list[float]] = {}
@@ -49,59 +51,58 @@ class Means:
             sums[0] += mean * weight
             sums[1] += weight
 
-    def values(self) -> dict[str, float]:
+    def compute(self) -> dict[str, float]:
+        """The means by name. With several phases, `loss` is the sum of theirs."""
         means = {name: total / weight for name, (total, weight) in self.sums.items()}
-        phases = [mean for name, mean in means.items() if name.endswith("/loss")]
-        return {"loss": sum(phases)} | means if phases else means
+        phase_losses = [mean for name, mean in means.items() if name.endswith("/loss")]
+        return {"loss": sum(phase_losses)} | means if phase_losses else means
 
 
 class Meter:
     """The training metrics since they were last logged. Every rank holds the sums over all ranks."""
 
-    def __init__(self, distributed: Distributed, skips_overflows: bool) -> None:
-        self.distributed, self.skips_overflows = distributed, skips_overflows
-        self.means = Means()
-        self.skips = 0
-        self._waiting: list[tuple[int, list[WeightedMetric]]] = []
+    def __init__(self, distributed: Distributed, skip_overflows: bool) -> None:
+        self.distributed, self.skip_overflows = distributed, skip_overflows
+        self.means = WeightedMeans()
+        self.overflows_in_a_row = 0
+        self._pending: list[tuple[int, list[WeightedMetric]]] = []
 
-    def add(self, step: int, readings: list[WeightedMetric]) -> None:
-        self._waiting.append((step, readings))
-        if len(self._waiting) == CAPACITY:
-            self.settle()
+    def add(self, step: int, metrics: list[WeightedMetric]) -> None:
+        self._pending.append((step, metrics))
+        if len(self._pending) == MAX_PENDING_STEPS:
+            self._flush()
 
-    def take(self) -> dict[str, float]:
-        self.settle()
-        means, self.means = self.means, Means()
-        return means.values()
-
-    def settle(self) -> None:
-        """Fetch the waiting readings, and raise `Diverged` for the first step whose loss is not finite."""
-        if not self._waiting:
-            return
-        waiting, self._waiting = self._waiting, []
-        numbers = iter(fetched([reading for _, readings in waiting for reading in readings]))
-        own = [[next(numbers) for _ in readings] for _, readings in waiting]
-        for (step, _), *by_rank in zip(waiting, *self.distributed.all_gather(own), strict=True):
-            self._count(step, [reading for readings in by_rank for reading in readings])
-
-    def _count(self, step: int, readings: list[tuple[str, float, float]]) -> None:
-        for name, mean, _ in readings:
-            if not math.isfinite(mean) and name.rpartition("/")[2] == "loss":
-                self.skips += 1
-                if not self.skips_overflows:
-                    raise self.distributed.raised_on_all_ranks(Diverged(step, f"the training loss is {mean}"))
-                if self.skips == _MAX_SKIPS:
-                    raise self.distributed.raised_on_all_ranks(
-                        Diverged(step, f"the fp16 loss has overflowed {_MAX_SKIPS} times in a row")
-                    )
-                return
-        self.skips = 0
-        for reading in readings:
-            self.means.add(*reading)
+    def compute_and_reset(self) -> dict[str, float]:
+        self._flush()
+        means, self.means = self.means, WeightedMeans()
+        return means.compute()
 
     def state_dict(self) -> dict[str, Any]:
-        self.settle()
-        return {"sums": self.means.sums, "skips": self.skips}
+        self._flush()
+        return {"sums": self.means.sums, "skips": self.overflows_in_a_row}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.means.sums, self.skips = state["sums"], state["skips"]
+        self.means.sums, self.overflows_in_a_row = state["sums"], state["skips"]
+
+    def _flush(self) -> None:
+        """Fetch the pending metrics, and raise `Diverged` for the first step whose loss is not finite."""
+        if not self._pending:
+            return
+        pending, self._pending = self._pending, []
+        floats = iter(to_floats([metric for _, metrics in pending for metric in metrics]))
+        by_step = [[next(floats) for _ in metrics] for _, metrics in pending]
+        for (step, _), *by_rank in zip(pending, *self.distributed.all_gather(by_step), strict=True):
+            self._add_step(step, [metric for metrics in by_rank for metric in metrics])
+
+    def _add_step(self, step: int, metrics: list[tuple[str, float, float]]) -> None:
+        for name, mean, _ in metrics:
+            if not math.isfinite(mean) and name.rpartition("/")[2] == "loss":
+                self.overflows_in_a_row += 1
+                if self.skip_overflows and self.overflows_in_a_row != _MAX_OVERFLOWS:
+                    return
+                overflow = f"the fp16 loss has overflowed {_MAX_OVERFLOWS} times in a row"
+                cause = overflow if self.skip_overflows else f"the training loss is {mean}"
+                raise self.distributed.raised_on_all_ranks(Diverged(step, cause))
+        self.overflows_in_a_row = 0
+        for metric in metrics:
+            self.means.add(*metric)

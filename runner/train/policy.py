@@ -1,4 +1,4 @@
-"""When to save and when to leave: steps, clocks and signals, agreed among the ranks."""
+"""When to save and when to pause: by steps, clocks and signals, agreed among the ranks."""
 
 import contextlib
 import os
@@ -10,78 +10,86 @@ from typing import Literal, NamedTuple
 
 from runner.distributed.context import Distributed
 
-_FIRST_SECONDS, _USUAL_SECONDS = 2.0, 60.0
-_MEET_SECONDS, _MAX_STEPS_APART = 0.25, 1000
+_MIN_SAVE_SECONDS, _MAX_SAVE_SECONDS = 2.0, 60.0
+_SYNC_SECONDS, _MAX_SYNC_STEPS = 0.25, 1000
 
 
 class Decision(NamedTuple):
     save: bool = False
-    pause: str | None = None
+    pause_reason: str | None = None
 
 
-_GO_ON = Decision()
+_CONTINUE = Decision()
 
 
 @dataclass
 class SaveAndStopPolicy:
     distributed: Distributed
-    every_steps: int | None = None
-    every_seconds: float | Literal["auto"] | None = "auto"
-    pause_at: int | None = None
-    deadline: float | None = None
+    every_steps: int | None
+    every_seconds: float | Literal["auto"] | None
+    pause_at: int | None
+    deadline: float | None
+    is_saving: Callable[[], bool]
+    """A save that the clock asks for is put off while another is in flight, so that a slow disk stalls nothing."""
     clock: Callable[[], float] = time.monotonic
-    saving: Callable[[], bool] = lambda: False
-    """Whether a save is in flight. One that the clock asks for is put off meanwhile, so a slow disk stalls nothing."""
     pause_requested: str | None = field(default=None, init=False)
     """Why this rank wants to pause."""
+    pause_agreed: bool = field(default=False, init=False)
+    """Whether all ranks have requested the pause together, so that it need not wait for their next sync."""
     signum: int | None = field(default=None, init=False)
 
-    def begin(self, step: int) -> None:
-        self._began = self._met_at = self.clock()
-        self._met_step, self._meet_step = step, step + 1
-        self._plan_save(self._began)
+    def start(self, step: int) -> None:
+        self._started_at = self._synced_at = self.clock()
+        self._synced_step, self._next_sync_step = step, step + 1
+        self._plan_save(self._started_at)
 
     def decide(self, step: int) -> Decision:
         """What to do after this step. All ranks get the same answer."""
         now = self.clock()
         if self.deadline is not None and now >= self.deadline:
-            self.pause_requested = self.pause_requested or "max_time"
-        save, pause = now >= self._save_at and not self.saving(), self.pause_requested
+            self.request_pause("max_time")
+        save, pause_reason = now >= self._save_at and not self.is_saving(), self.pause_requested
         if self.distributed.world_size > 1:
-            save, pause = self._meet(step, now, save) if step >= self._meet_step else _GO_ON
-        if step == self.pause_at:
-            pause = pause or self.pause_requested or "pause_at"
-        if save or pause or (self.every_steps and step % self.every_steps == 0):
+            save, pause_reason = self._sync(step, now, save) if step >= self._next_sync_step else _CONTINUE
+        if step == self.pause_at or self.pause_agreed:
+            pause_reason = pause_reason or self.pause_requested or "pause_at"
+        if save or pause_reason or (self.every_steps and step % self.every_steps == 0):
             self._plan_save(now)
-            return Decision(True, pause)
-        return _GO_ON
+            return Decision(True, pause_reason)
+        return _CONTINUE
 
-    def agree_on_signal(self) -> int | None:
-        self.signum = next(filter(None, self.distributed.all_gather(self.signum)), None)
-        return self.signum
+    def request_pause(self, reason: str, *, agreed: bool = False) -> None:
+        self.pause_requested = self.pause_requested or reason
+        self.pause_agreed |= agreed
 
     def on_signal(self, signum: int) -> None:
         if self.signum is None:
             self.signum, self.pause_requested = signum, "signal"
             if signum == signal.SIGINT and self.distributed.is_rank_zero:
-                with contextlib.suppress(OSError):  # Not logged: the signal may have cut into a write to stderr.
+                with contextlib.suppress(OSError):  # This is not logged, as the signal may have cut into another write.
                     os.write(2, b"\nSaving after this step. Press Ctrl-C again to leave at once.\n")
+
+    def agree_on_signal(self) -> int | None:
+        """The stop signal that any rank has received."""
+        self.signum = next(filter(None, self.distributed.all_gather(self.signum)), None)
+        return self.signum
 
     def _plan_save(self, now: float) -> None:
         seconds = self.every_seconds
-        if seconds == "auto":  # A young run saves sooner, so that a crash never costs more than half of the work.
-            young = min(max(now - self._began, _FIRST_SECONDS), _USUAL_SECONDS)
-            seconds = _USUAL_SECONDS if self.every_steps else young
+        if seconds == "auto":  # The interval grows with the attempt's age, so a crash costs at most half of its work.
+            age = min(max(now - self._started_at, _MIN_SAVE_SECONDS), _MAX_SAVE_SECONDS)
+            seconds = _MAX_SAVE_SECONDS if self.every_steps else age
         self._save_at = float("inf") if seconds is None else now + seconds
 
-    def _meet(self, step: int, now: float, save: bool) -> Decision:
-        """Pool the ranks' wishes. Rank 0's clock decides on saving, and on the step at which they meet again."""
-        steps = step - self._met_step
-        apart = int(_MEET_SECONDS * steps / max(now - self._met_at, 1e-9))
-        wishes = self.distributed.all_gather(
-            (save, max(1, min(apart, 2 * steps, _MAX_STEPS_APART)), self.pause_requested)
-        )
-        self._met_at, self._met_step, self._meet_step = now, step, step + wishes[0][1]
-        return Decision(
-            wishes[0][0], next((pause_requested for _, _, pause_requested in wishes if pause_requested), None)
-        )
+    def _sync(self, step: int, now: float, save: bool) -> Decision:
+        """Clocks and signals differ between ranks, and a collective in every step would be slow.
+
+        So the ranks sync about four times a second. Rank 0 decides whether to save, and at which step they sync next.
+        """
+        steps = step - self._synced_step
+        steps_per_sync = int(_SYNC_SECONDS * steps / max(now - self._synced_at, 1e-9))
+        interval = max(1, min(steps_per_sync, 2 * steps, _MAX_SYNC_STEPS))
+        by_rank = self.distributed.all_gather((save, interval, self.pause_requested))
+        save, interval, _ = by_rank[0]
+        self._synced_at, self._synced_step, self._next_sync_step = now, step, step + interval
+        return Decision(save, next((reason for _, _, reason in by_rank if reason), None))

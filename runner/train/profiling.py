@@ -2,13 +2,14 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from torch.profiler import profile, supported_activities
 
+from runner.train.callbacks import RunControl
+
 log = logging.getLogger(__name__)
 
-_SKIPPED, _TRACED = 10, 10
+_SKIPPED_STEPS, _TRACED_STEPS = 10, 10
 
 
 class Profiler:
@@ -18,16 +19,17 @@ class Profiler:
         self.folder = folder
         self.trace: profile | None = None
 
-    def on_start(self, runner: Any) -> None:
-        self.first = max(runner.step, min(runner.step + _SKIPPED, runner.progress.steps - _TRACED))
+    def on_start(self, runner: RunControl) -> None:
+        step, steps = runner.progress.step, runner.progress.steps
+        self.first_step = max(step, min(step + _SKIPPED_STEPS, steps - _TRACED_STEPS))
 
-    def on_before_step(self, runner: Any) -> None:
-        if runner.step == self.first:
+    def on_before_step(self, runner: RunControl) -> None:
+        if runner.progress.step == self.first_step:
             self.trace = profile(activities=supported_activities(), record_shapes=True, acc_events=True)
             self.trace.start()
 
-    def on_after_step(self, runner: Any) -> None:
-        if runner.step == self.first + _TRACED:
+    def on_after_step(self, runner: RunControl) -> None:
+        if runner.progress.step == self.first_step + _TRACED_STEPS:
             self.close()
 
     def close(self) -> None:
@@ -35,6 +37,6 @@ class Profiler:
         if trace:
             trace.stop()
             self.folder.mkdir(exist_ok=True)
-            path = self.folder / f"step-{self.first}.pt.trace.json"
+            path = self.folder / f"step-{self.first_step}.pt.trace.json"
             trace.export_chrome_trace(str(path))
             log.info("run.profile: wrote %s. Perfetto and chrome://tracing open it.", path)

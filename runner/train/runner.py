@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 from torch.optim import Optimizer
 
 from runner.data.loader import Loader, StepBatch
+from runner.distributed.context import Distributed
 from runner.progress import Progress
 from runner.schedule.scheduler import Event, Scheduler
 from runner.state.manager import StateManager
@@ -25,7 +26,8 @@ from runner.train.validation import Validation
 class Runner:
     """Composes a state manager, a scheduler and a loader. Callbacks are handed this object.
 
-    They may rely on `model`, `optimizers`, `step`, `epoch`, `rank`, `metrics`, `log`, `stop` and `pause`.
+    Users' callbacks may rely on `model`, `optimizers`, `step`, `epoch`, `rank`, `metrics`, `log`, `stop` and `pause`.
+    The built-in ones keep to `RunControl`.
     """
 
     model: nn.Module
@@ -40,105 +42,107 @@ class Runner:
     progress: Progress
     meter: Meter
     reporter: Reporter
-    events: Callbacks
+    callbacks: Callbacks
+    distributed: Distributed
     metrics: dict[str, float] = field(default_factory=dict)
     """The latest value of everything that was logged."""
-    notes: dict[str, float] = field(default_factory=dict)
-    """What callbacks have logged since the last line."""
+    callback_metrics: dict[str, float] = field(default_factory=dict)
+    """What callbacks have logged since the last line of metrics."""
 
     def run(self) -> dict[str, Any]:
         """Train from the state that was restored until the run ends or pauses, and return its result."""
-        trained = self.progress.ended is not None
-        self._fire_aside("start")
-        pause = None if trained else self._train()
+        already_trained = self.progress.ended is not None
+        self._fire_per_attempt("start")
+        pause_reason = None if already_trained else self._train()
         self.checkpointer.wait()
-        if pause:
-            return self.reporter.conclude("paused", pause)
+        if pause_reason:
+            return self.reporter.finish("paused", pause_reason, {})
         scores, figures = self.validation.test_best()
         self.metrics |= scores
-        self.reporter.figures(figures)
-        self.notes.clear()
-        self._fire_aside("end")
-        return self.reporter.conclude("finished", self.progress.ended, scores | self.notes)
+        self.reporter.log_figures(figures)
+        self.callback_metrics.clear()
+        self._fire_per_attempt("end")
+        return self.reporter.finish("finished", self.progress.ended, scores | self.callback_metrics)
 
     def _train(self) -> str | None:
         """Return the reason for a pause, or None at the end of training."""
+        if self.policy.pause_agreed:
+            return self.policy.pause_requested
         progress = self.progress
-        self.policy.begin(progress.step)
-        with self.reporter.showing(), contextlib.closing(self.loader.updates(progress.step, progress.steps)) as updates:
-            for update in updates:
+        self.policy.start(progress.step)
+        batches = self.loader.updates(progress.step, progress.steps)
+        with self.reporter.training(), contextlib.closing(batches):
+            for batch in batches:
                 self._fire("before_step")
-                self.meter.add(progress.step + 1, self.train_step(update))
+                self.meter.add(progress.step + 1, self.train_step(batch))
                 scheduled = self.scheduler.values()
-                progress.step += 1
-                if progress.step == progress.steps:
-                    progress.ended = "completed"
+                progress.advance()
                 self._fire("after_step")
 
-                validated = self.validation.due(progress)
-                logged = validated or self.reporter.due()
-                line = self._measure(scheduled, validated) if logged else {}
+                validate = self.validation.due(progress)
+                line = self._train_metrics(scheduled) if validate or self.reporter.due() else {}
+                if validate:
+                    line |= self._validate()
                 if progress.at_epoch_end:
                     self._fire("after_epoch")
-                if progress.ended and not validated:  # A callback has just ended the run.
-                    line = self._measure(scheduled, validate=True) | line
+                if progress.ended and not validate:  # A callback has just ended the run, whose last step is validated.
+                    line = self._train_metrics(scheduled) | self._validate() | line
                 if line:
-                    self.reporter.line(line | self.notes)
-                    self.notes.clear()
+                    self.reporter.log_metrics(line | self.callback_metrics)
+                    self.callback_metrics.clear()
 
-                save, pause = self.policy.decide(progress.step)
+                save, pause_reason = self.policy.decide(progress.step)
                 if save or progress.ended:
                     self.checkpointer.save()
                 self.checkpointer.poll()
-                if progress.ended or pause:
-                    return None if progress.ended else pause
+                if progress.ended or pause_reason:
+                    return None if progress.ended else pause_reason
         raise AssertionError("the last step ends the run")
 
-    def _measure(self, scheduled: Mapping[str, Any], validate: bool) -> dict[str, Any]:
-        line: dict[str, Any] = {f"train/{name}": mean for name, mean in self.meter.take().items()}
+    def _train_metrics(self, scheduled: Mapping[str, Any]) -> dict[str, Any]:
+        line = {f"train/{name}": mean for name, mean in self.meter.compute_and_reset().items()}
         line |= {f"schedule/{name}": value for name, value in scheduled.items()}
         self.metrics |= line
-        if validate:
-            scores, figures = self.validation.validate(self.progress)
-            self.reporter.figures(figures)
-            line |= scores
-            self.metrics |= scores
-            if scores:
-                self.scheduler.observe(self.validation.undefined | scores)
-            if self.validation.best.exhausted:
-                self.stop("early_stop")
-            self._fire("after_validation")
         return line
+
+    def _validate(self) -> dict[str, float]:
+        scores, figures = self.validation.validate(self.progress)
+        self.reporter.log_figures(figures)
+        self.metrics |= scores
+        if scores:
+            self.scheduler.observe(self.validation.nan_metrics | scores)
+        if self.validation.best.out_of_patience:
+            self.stop("early_stop")
+        self._fire("after_validation")
+        return scores
 
     def _fire(self, event: Event) -> None:
         self.scheduler.apply(event, self.progress.step, self.progress.epoch)
-        for listener in self.events.listeners[event]:
-            listener(self)
+        self.callbacks.fire(event, self)
 
-    def _fire_aside(self, event: str) -> None:
-        """For the events that come again in each attempt, and so must not move the training RNGs."""
+    def _fire_per_attempt(self, event: Literal["start", "end"]) -> None:
+        """These events come again after a crash, so what callbacks draw in them must not move the generators."""
         with fork_rng(self.loader.device):
-            for listener in self.events.listeners[event]:
-                listener(self)
+            self.callbacks.fire(event, self)
 
     @property
     def step(self) -> int:
-        """Updates done."""
+        """The number of steps done."""
         return self.progress.step
 
     @property
     def epoch(self) -> int:
-        """Epochs done."""
+        """The number of epochs done."""
         return self.progress.epoch
 
     @property
     def rank(self) -> int:
-        return self.policy.distributed.rank
+        return self.distributed.rank
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add numbers to the next line of metrics.jsonl, and to TensorBoard."""
         numbers = {name: float(value) for name, value in values.items()}
-        self.notes |= numbers
+        self.callback_metrics |= numbers
         self.metrics |= numbers
 
     def stop(self, reason: str = "stopped") -> None:
@@ -147,4 +151,19 @@ class Runner:
 
     def pause(self, reason: str = "paused") -> None:
         """Save and leave after this step. The same command continues from there."""
-        self.policy.pause_requested = self.policy.pause_requested or reason
+        self.policy.request_pause(reason)
+
+    def pause_all_ranks(self, reason: str) -> None:
+        self.policy.request_pause(reason, agreed=True)
+
+    @property
+    def validation_interval(self) -> int:
+        return self.validation.every
+
+    @property
+    def best_score(self) -> float | None:
+        return self.validation.best.metrics.get(self.validation.best.monitor or "")
+
+    @property
+    def monitor_mode(self) -> str:
+        return self.validation.best.mode

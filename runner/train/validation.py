@@ -1,9 +1,9 @@
-"""When to validate, the best weights so far, and patience."""
+"""When to validate, the best weights so far, and early stopping."""
 
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,63 +21,69 @@ _FIGURES_EVERY = 1000
 
 
 @dataclass
-class Best:
-    """The validation with the best monitored value. Without a monitor, that is the latest one."""
+class BestTracker:
+    """Keeps the weights of the validation with the best monitored value. Without a monitor, that is the latest."""
 
+    module: nn.Module
+    aux_modules: nn.ModuleDict
     monitor: str | None
     mode: str
     patience: int | None = None
-    learners: nn.Module | None = None
-    """The loss and the task, if they have parameters. The test needs those that went with the best weights."""
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     weights: dict[str, Any] | None = None
-    learnt: dict[str, Any] | None = None
-    bad: int = 0
-    """Validations since the best."""
+    aux_weights: dict[str, Any] | None = None
+    """Those of the loss and the task, if they have parameters. The test needs the ones that went with `weights`."""
+    validations_since_best: int = 0
 
-    def consider(self, step: int, metrics: dict[str, float], weights: Callable[[], Mapping[str, Any]]) -> None:
-        """`weights()` is called only if they are to be kept."""
+    def update(self, step: int, metrics: dict[str, float]) -> None:
         if self.monitor is None:
-            better = unrivalled = True
+            improved = has_no_best = True
         else:
             if self.monitor not in metrics:
                 hint = suggest(self.monitor, metrics)
                 raise UsageError(f"train.monitor: validation does not report {self.monitor!r}. {hint}")
             value, best = metrics[self.monitor], self.metrics.get(self.monitor, math.nan)
-            unrivalled = math.isnan(best)
-            better = not math.isnan(value) and (unrivalled or (value < best if self.mode == "min" else value > best))
-        self.bad = 0 if better else self.bad + 1
-        if better or unrivalled:
+            has_no_best = math.isnan(best)
+            improved = not math.isnan(value) and (has_no_best or (value < best if self.mode == "min" else value > best))
+        self.validations_since_best = 0 if improved else self.validations_since_best + 1
+        if improved or has_no_best:
             self.step, self.metrics = step, metrics
-            self.weights = _copied(weights())
-            self.learnt = _copied(self.learners.state_dict()) if self.learners else None
+            self.weights = _copy_to_cpu(self.module.state_dict())
+            has_aux_params = bool(list(self.aux_modules.parameters()))
+            self.aux_weights = _copy_to_cpu(self.aux_modules.state_dict()) if has_aux_params else None
 
     @property
-    def exhausted(self) -> bool:
-        return self.patience is not None and self.bad >= self.patience
+    def out_of_patience(self) -> bool:
+        return self.patience is not None and self.validations_since_best >= self.patience
+
+    def load_best_weights(self) -> None:
+        assert self.weights is not None, "the last step is always validated"
+        self.module.load_state_dict(self.weights)
+        if self.aux_weights and list(self.aux_modules.parameters()):
+            self.aux_modules.load_state_dict(self.aux_weights)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"step": self.step, "metrics": self.metrics, "weights": self.weights, "bad": self.bad}
-        return state | {"learnt": self.learnt} if self.learnt else state
+        state = {"step": self.step, "metrics": self.metrics, "weights": self.weights}
+        return state | {"bad": self.validations_since_best} | ({"learnt": self.aux_weights} if self.aux_weights else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step, self.metrics, self.weights, self.bad = (state[key] for key in ("step", "metrics", "weights", "bad"))
-        self.learnt = state.get("learnt")
+        self.step, self.metrics, self.weights = state["step"], state["metrics"], state["weights"]
+        self.validations_since_best, self.aux_weights = state["bad"], state.get("learnt")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Validation:
     evaluator: Evaluator
-    val: Loader | None
-    test: Loader | None
-    best: Best
+    val_loader: Loader | None
+    test_loader: Loader | None
+    best: BestTracker
     every: int
     ema: EMA | None = None
 
     @property
-    def undefined(self) -> dict[str, float]:
-        """NaN for each metric that the task names, since it leaves out those that a validation does not define."""
+    def nan_metrics(self) -> dict[str, float]:
+        """NaN for each metric that the task declares. A task leaves out one that is undefined, as AUC on one class."""
         return {f"val/{name}": math.nan for name in getattr(self.evaluator.task, "names", None) or ()}
 
     def due(self, progress: Progress) -> bool:
@@ -85,27 +91,24 @@ class Validation:
 
     def validate(self, progress: Progress) -> tuple[dict[str, float], dict[str, Figure]]:
         with self.ema.applied() if self.ema else contextlib.nullcontext():
-            scores = self.evaluator(self.val) if self.val else None
+            scores = self.evaluator(self.val_loader) if self.val_loader else None
             metrics = _prefixed("val", scores.metrics) if scores else {}
-            if (monitor := self.best.monitor) in self.undefined:
+            if (monitor := self.best.monitor) in self.nan_metrics:
                 metrics.setdefault(monitor, math.nan)
-            self.best.consider(progress.step, metrics, self.evaluator.module.state_dict)
-            draw = progress.step % _FIGURES_EVERY < self.every or progress.ended or self.best.exhausted
+            self.best.update(progress.step, metrics)
+            draw = progress.step % _FIGURES_EVERY < self.every or progress.ended or self.best.out_of_patience
             return metrics, _prefixed("val", self.evaluator.figures(scores)) if draw else {}
 
     def test_best(self) -> tuple[dict[str, float], dict[str, Figure]]:
         """Put the best weights in the module, and score them on the test rows."""
-        assert self.best.weights is not None, "the last step is always validated"
-        self.evaluator.module.load_state_dict(self.best.weights)
-        if self.best.learners and self.best.learnt:
-            self.best.learners.load_state_dict(self.best.learnt)
-        if not self.test:
+        self.best.load_best_weights()
+        if not self.test_loader:
             return {}, {}
-        scores = self.evaluator(self.test)
+        scores = self.evaluator(self.test_loader)
         return _prefixed("test", scores.metrics), _prefixed("test", self.evaluator.figures(scores))
 
 
-def _copied(state: Mapping[str, Any]) -> dict[str, Any]:
+def _copy_to_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
         for key, value in state.items()

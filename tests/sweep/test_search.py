@@ -42,13 +42,13 @@ def test_killed_at_random_instants_and_extended_it_ends_as_an_unbroken_search(cl
 def test_cut_off_between_its_last_checkpoint_and_its_result_a_pruned_trial_takes_no_further_step(
     cli, search, monkeypatch
 ):
-    def cut(self, status, reason, scores=None, real=Reporter.conclude):
+    def cut(self, status, reason, scores, real=Reporter.finish):
         if reason == "pruned":
             raise KeyboardInterrupt
         return real(self, status, reason, scores)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(Reporter, "conclude", cut)
+        patch.setattr(Reporter, "finish", cut)
         cli(*search(3))
     assert cli(*search(3)).status == cli(*search(3, "run.root=unbroken")).status == 0
     assert_same_runs("outputs", "unbroken")

@@ -1,4 +1,4 @@
-"""The decisions around CUDA graphs, with a recorder that freezes what a graph would; and the real thing, on a GPU."""
+"""The decisions around CUDA graphs, with a capturer that freezes what a graph would; and the real thing, on a GPU."""
 
 import json
 
@@ -49,14 +49,14 @@ class Tape(TorchDispatchMode):
                     old.data.copy_(new)
 
 
-class TapeRecorder:
+class TapeCapturer:
     def __init__(self):
-        self.recordings = self.replays = 0
+        self.captures = self.replays = 0
 
-    def warm(self, work):
+    def warm_up(self, work):
         return work()
 
-    def record(self, work):
+    def capture(self, work):
         tape, rng = Tape(), torch.get_rng_state()
         try:
             with tape:
@@ -64,7 +64,7 @@ class TapeRecorder:
         finally:
             tape.undo()
             torch.set_rng_state(rng)
-        self.recordings += 1
+        self.captures += 1
 
         def replay():
             self.replays += 1
@@ -72,16 +72,16 @@ class TapeRecorder:
 
         return replay
 
-    def forget(self):
+    def release_pool(self):
         pass
 
 
 @pytest.fixture
-def recorder(project, monkeypatch):
-    recorder = TapeRecorder()
-    monkeypatch.setattr(cuda_graph, "CudaRecorder", lambda device: recorder)
+def capturer(project, monkeypatch):
+    capturer = TapeCapturer()
+    monkeypatch.setattr(cuda_graph, "GraphCapturer", lambda device: capturer)
     monkeypatch.setattr(cuda_graph, "unsupported_reason", lambda train_step, device: None)
-    return recorder
+    return capturer
 
 
 def both_ways(*overrides, device="cpu"):
@@ -102,55 +102,55 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-def test_a_replayed_step_gives_the_bits_of_an_eager_one(recorder, options):
+def test_a_replayed_step_gives_the_bits_of_an_eager_one(capturer, options):
     both_ways(*options)
-    assert (recorder.recordings, recorder.replays) == (1, 3 * 12 - cuda_graph.WARM_UP)
+    assert (capturer.captures, capturer.replays) == (1, 3 * 12 - cuda_graph.WARM_UP_STEPS)
 
 
-def test_the_short_last_batch_gets_a_graph_of_its_own(recorder):
+def test_the_short_last_batch_gets_a_graph_of_its_own(capturer):
     both_ways("train.epochs=6", "train.batch_size=500")
-    assert (recorder.recordings, recorder.replays) == (2, 18 - 2 * cuda_graph.WARM_UP)
+    assert (capturer.captures, capturer.replays) == (2, 18 - 2 * cuda_graph.WARM_UP_STEPS)
 
 
-def test_readings_survive_the_ledgers_wrapping_around(recorder, monkeypatch):
-    monkeypatch.setattr(cuda_graph, "CAPACITY", 7)
-    monkeypatch.setattr("runner.train.meter.CAPACITY", 7)
+def test_metrics_survive_the_ring_buffers_wrapping_around(capturer, monkeypatch):
+    monkeypatch.setattr(cuda_graph, "MAX_PENDING_STEPS", 7)
+    monkeypatch.setattr("runner.train.meter.MAX_PENDING_STEPS", 7)
     both_ways("run.log_every=100")
 
 
-def test_a_scheduled_dropout_is_captured_again_when_it_changes(recorder):
+def test_a_scheduled_dropout_is_captured_again_when_it_changes(capturer):
     run = both_ways(BY_EPOCH)
-    assert recorder.recordings == 3
+    assert capturer.captures == 3
     assert len({line["schedule/drop"] for line in history(run)}) == 3
 
 
-def test_a_value_that_changes_at_every_step_runs_eagerly_and_says_so(recorder, caplog):
+def test_a_value_that_changes_at_every_step_runs_eagerly_and_says_so(capturer, caplog):
     both_ways(BY_STEP)
-    assert recorder.recordings == 0
+    assert capturer.captures == 0
     assert caplog.text.count("steps run eagerly") == 1
 
 
-def test_a_weight_decay_that_a_callback_sets_is_not_frozen(recorder, project):
+def test_a_weight_decay_that_a_callback_sets_is_not_frozen(capturer, project):
     (project / "mine.py").write_text(
         "def decay(run):\n    run.optimizers['main'].param_groups[0]['weight_decay'] += 1\n"
     )
     both_ways("callbacks=[{_target_:mine.decay,event:after_epoch}]")
-    assert recorder.recordings == 3
+    assert capturer.captures == 3
 
 
-def test_a_resumed_captured_run_has_the_bits_of_an_unbroken_eager_one(recorder):
+def test_a_resumed_captured_run_has_the_bits_of_an_unbroken_eager_one(capturer):
     runner.run([*SHORT, "run.device=cpu", BY_EPOCH, "run.root=graphed", "run.graph=true", "run.pause_at=19"])
     both_ways(BY_EPOCH)
 
 
-def test_a_step_that_waits_for_the_device_says_so_in_one_line_and_trains_eagerly(recorder, project, caplog):
+def test_a_step_that_waits_for_the_device_says_so_in_one_line_and_trains_eagerly(capturer, project, caplog):
     (project / "mine.py").write_text(
         "def task(model, batch):\n    loss = model(batch).square().mean()\n    return loss * loss.item()\n"
     )
     both_ways("task=custom", "task._target_=mine.task")
     (warning,) = [record.getMessage() for record in caplog.records if "run.graph" in record.getMessage()]
     assert warning.endswith("cannot be captured: operation not permitted when stream is capturing")
-    assert recorder.replays == 0
+    assert capturer.replays == 0
 
 
 @pytest.mark.parametrize(("option", "reason"), [("run.device=cpu", "not a CUDA one"), ("train.precision=fp16", "fp16")])

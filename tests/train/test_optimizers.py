@@ -7,7 +7,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import runner
 from runner import OptimizerSpec, UsageError
-from runner.train.optimizers import OptimizerState, build_optimizer
+from runner.experiment.optimizer_setup import build_optimizer
+from runner.train.optimizer_state import OptimizerState
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

@@ -9,7 +9,9 @@ from torch.nn import functional
 from runner import Loader, Loss, UsageError
 from runner.data.order import BatchPartition
 from runner.train import backend
+from runner.train.determinism import DeterminismFallback
 from runner.train.ema import EMA
+from runner.train.gradients import GradientAccumulator, PhaseLoss
 from runner.train.step import PhaseStep, TrainStep
 
 CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 5.0])
@@ -29,10 +31,12 @@ def by_class_weights(model, batch):
     return Loss(value, CLASS_WEIGHTS[batch["y"]].sum())
 
 
-def step_once(model, task, accumulate=1, scaler=None, **options):
+def step_once(model, task, accumulate=1, scaler=None, clip_norm=None, fallback=None):
     loader = Loader(data(), 11, sharing=BatchPartition(accumulate=accumulate))
-    phase = PhaseStep("", lambda batch: task(model, batch), torch.optim.SGD(model.parameters(), lr=1.0), scaler)
-    return TrainStep([phase], loader.finish, divided=accumulate > 1, **options)(next(loader.updates(0)))
+    loss = PhaseLoss(lambda batch: task(model, batch))
+    phase = PhaseStep(loss, torch.optim.SGD(model.parameters(), lr=1.0), scaler)
+    accumulator = GradientAccumulator(accumulate=accumulate, determinism_fallback=fallback)
+    return TrainStep([phase], loader.finish, accumulator, clip_norm)(next(loader.updates(0)))
 
 
 @pytest.mark.parametrize("task", [by_rows, by_class_weights])
@@ -57,13 +61,13 @@ def test_clipping_bounds_the_true_gradient_of_the_whole_update(scaled):
 def test_each_phase_moves_only_its_own_parameters():
     first, second = nn.Parameter(torch.tensor(1.0)), nn.Parameter(torch.tensor(2.0))
     phases = [
-        PhaseStep(f"{name}/", lambda _: first * second, torch.optim.SGD([each], lr=0.1))
-        for name, each in [("a", first), ("b", second)]
+        PhaseStep(PhaseLoss(lambda _: first * second, f"{name}/"), torch.optim.SGD([param], lr=0.1))
+        for name, param in [("a", first), ("b", second)]
     ]
     loader = Loader(data(), 11)
-    readings = TrainStep(phases, loader.finish)(next(loader.updates(0)))
+    metrics = TrainStep(phases, loader.finish, GradientAccumulator(several_phases=True))(next(loader.updates(0)))
     assert (first.item(), second.item()) == pytest.approx((0.8, 1.92))
-    assert {name: mean.item() for name, mean, _ in readings} == pytest.approx({"a/loss": 2.0, "b/loss": 1.6})
+    assert {name: mean.item() for name, mean, _ in metrics} == pytest.approx({"a/loss": 2.0, "b/loss": 1.6})
 
 
 def test_a_loss_that_is_no_scalar_is_refused():
@@ -72,7 +76,7 @@ def test_a_loss_that_is_no_scalar_is_refused():
 
 
 def test_a_strict_step_that_is_refused_a_kernel_names_it_and_goes_on_with_warnings(caplog):
-    modes, determinism_fallback = [], backend.DeterminismFallback()
+    modes, fallback = [], DeterminismFallback()
 
     def task(model, batch):
         modes.append(torch.get_deterministic_debug_mode())
@@ -81,16 +85,16 @@ def test_a_strict_step_that_is_refused_a_kernel_names_it_and_goes_on_with_warnin
 
     model = nn.Linear(4, 3)
     before = model.weight.detach().clone()
-    with caplog.at_level(logging.WARNING), backend.configured(torch.device("cpu"), deterministic=True, tf32=False):
-        step_once(model, task, determinism_fallback=determinism_fallback)
-        step_once(model, task, determinism_fallback=determinism_fallback)
+    with caplog.at_level(logging.WARNING), backend.torch_settings(torch.device("cpu"), deterministic=True, tf32=False):
+        step_once(model, task, fallback=fallback)
+        step_once(model, task, fallback=fallback)
     assert modes == [2, 1, 1]
     assert caplog.text.count("put_ has no deterministic kernel") == 1
     assert not torch.equal(model.weight, before)
     assert not torch.are_deterministic_algorithms_enabled()
 
 
-def test_the_average_weighs_each_update_by_its_age_and_ignores_the_initial_weights():
+def test_the_ema_weighs_each_update_by_its_age_and_ignores_the_initial_weights():
     model = nn.Linear(1, 1, bias=False)
     ema = EMA(model, 0.5)
     for value in (1.0, 2.0, 4.0):

@@ -10,7 +10,7 @@ import torch
 
 import runner
 from runner import RunError, UsageError
-from runner.train import backend
+from runner.train.compile import compile_loss
 from tests.runs import REPO, assert_same_run, directory, history, weights
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -281,7 +281,7 @@ def test_a_run_that_was_compiled_resumes_uncompiled(caplog):
 
 
 def test_the_compiler_knows_the_option_against_timing_its_kernels():
-    assert backend.compiled(lambda batch: batch["n"] + 1, untimed=True)({"n": 1}) == 2  # torch refuses unknown ones.
+    assert compile_loss(lambda batch: batch["n"] + 1, deterministic=True)({"n": 1}) == 2  # torch refuses unknown ones.
 
 
 def test_a_compiler_that_fails_gives_one_line_and_a_plain_run(monkeypatch, caplog):

@@ -12,25 +12,35 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from runner.errors import RunError, UsageError
-from runner.loggers.history import History
+from runner.loggers.jsonl import JsonlLogger
+from runner.loggers.logger import LoggerGroup
+from runner.loggers.tensorboard import TensorBoardLogger
+from runner.rundir.directory import RunDirectory
 from tests.tensorboard_server import TensorBoard
 
 CONFIG = {"name": "a", "optimizer": {"lr": 0.5}, "train": {"clip_norm": None}}
 
 
-def attempt(path, state, first, last, save_at=None, loss=1.0, config=CONFIG):
+def open_loggers(path, state=None, step=0, config=CONFIG):
+    path.mkdir(exist_ok=True)
+    loggers = LoggerGroup([JsonlLogger(path / "metrics.jsonl"), TensorBoardLogger(RunDirectory(path), config)])
+    loggers.load_state_dict(state)
+    loggers.open(step)
+    return loggers
+
+
+def attempt(path, state, first, last, save_at=None, loss=1.0):
     """Log the steps after `first` up to `last`, and stop as a killed run does: with half a record in each file."""
-    history = History(path)
-    history.open(state, first)
-    history.describe(config)
+    loggers = open_loggers(path, state, first)
     for step in range(first + 1, last + 1):
-        history.log(step, {"epoch": step // 4, "train/loss": loss})
+        for logger in loggers:
+            logger.log_metrics(step, {"epoch": step // 4, "train/loss": loss})
         if step == save_at:
-            state = json.loads(json.dumps(history.state_dict()))
-            history.sync()
-    history.close()
+            state = json.loads(json.dumps(loggers.state_dict()))
+            loggers.sync()
+    loggers.close()
     if save_at != last:
-        for file in (history.directory.metrics, max(history.directory.tensorboard.iterdir())):
+        for file in (path / "metrics.jsonl", max(path.glob("tensorboard/*"))):
             with file.open("ab") as torn:
                 torn.write(b'{"step": 9')
     return state
@@ -56,16 +66,16 @@ def test_resuming_from_any_checkpoint_or_none_leaves_each_step_once(tmp_path, ca
 
 
 def test_lines_are_strict_json_and_visible_at_once(tmp_path):
-    history = History(tmp_path)
-    history.open(None, 0)
-    history.log(1, {"epoch": 0, "a": float("nan"), "b": np.float32(0.5), "c": "text", "d": 1e300})
-    history.scalars(1, {"test/a": 1.0})
+    jsonl, tensorboard = loggers = open_loggers(tmp_path)
+    for logger in loggers:
+        logger.log_metrics(1, {"epoch": 0, "a": float("nan"), "b": np.float32(0.5), "c": "text", "d": 1e300})
+        logger.log_final_scores(1, {"test/a": 1.0})
     line = '{"step": 1, "epoch": 0, "a": null, "b": 0.5, "c": "text", "d": 1e+300}\n'
-    assert history.directory.metrics.read_text() == line
+    assert jsonl.path.read_text() == line
     assert [plotted(tmp_path, tag) for tag in ("a", "b", "c", "d", "test/a")] == [[1], [1], [], [1], [1]]
     with pytest.raises(UsageError, match="uint8"):
-        history.figure(1, "picture", np.zeros((2, 2)))
-    history.close()
+        tensorboard.log_figure(1, "image", np.zeros((2, 2)))
+    loggers.close()
 
 
 @pytest.mark.parametrize("harm", [shutil.rmtree, lambda folder: os.truncate(min(folder.iterdir()), 100)])
@@ -103,10 +113,8 @@ def test_a_full_disk_is_a_clear_error(tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(io, "FileIO", Full)
-    history = History(tmp_path)
     with pytest.raises(RunError, match=r"Cannot write .*tfevents.*No space.*Free some"):
-        history.open(None, 0)
-    history.close()
+        open_loggers(tmp_path)
 
 
 def test_both_servers_show_one_point_a_step_during_and_after_three_kills(tmp_path):
@@ -127,14 +135,12 @@ def test_both_servers_show_one_point_a_step_during_and_after_three_kills(tmp_pat
         shutil.copytree(live, tmp_path / "copy").rename(root / "copy")
         other = {"optimizer": {"lr": 1, "betas": [0.9, "a b"]}, "train": {"clip_norm": 2.0}, "target": 'é"', "on": True}
         text = "# a *b* <b>c</b> [d](e) &amp; $x$\n\n```\n_f_ \\* `g`\n```\n\n    h | i"
-        picture = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
-        history = History(root / "other")
-        history.open(None, 0)
-        history.describe(other)
-        for name, figure in {"text": text, "table": [["*a*", "b|c"], ["<b>", text]], "picture": picture}.items():
-            history.figure(1, name, figure)
-        history.scalars(1, {"test/accuracy": 0.75})
-        history.close()
+        image = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
+        _, tensorboard = loggers = open_loggers(root / "other", config=other)
+        for name, figure in {"text": text, "table": [["*a*", "b|c"], ["<b>", text]], "image": image}.items():
+            tensorboard.log_figure(1, name, figure)
+        tensorboard.log_final_scores(1, {"test/accuracy": 0.75})
+        loggers.close()
 
         check("copy/tensorboard")
         row = {"optimizer.lr": 0.5, "epoch": 3, "train/loss": 3}
@@ -149,5 +155,5 @@ def test_both_servers_show_one_point_a_step_during_and_after_three_kills(tmp_pat
             assert html.unescape(re.fullmatch("<pre>([^<]*)</pre>", shown)[1]) == text
             cells = re.findall("<t[hd]>([^<]*)</t[hd]>", board.texts("other/tensorboard", "table")[0])
             assert list(map(html.unescape, cells)) == ["*a*", "b|c", "<b>", text]
-            (png,) = board.images("other/tensorboard", "picture")
-            assert np.array_equal(Image.open(io.BytesIO(png)), picture)
+            (png,) = board.images("other/tensorboard", "image")
+            assert np.array_equal(Image.open(io.BytesIO(png)), image)

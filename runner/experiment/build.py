@@ -1,0 +1,298 @@
+"""Building a run from its config, top to bottom. Each part is complete when it is made, and is not patched later."""
+
+import contextlib
+import copy
+import functools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner import imports
+from runner.config import Config, Job
+from runner.data.devices import move_to_device
+from runner.data.loader import Loader
+from runner.data.schema import Data, Schema
+from runner.datasets.cache import cached_data
+from runner.distributed.collectives import broadcast_tensors
+from runner.distributed.context import Distributed
+from runner.experiment import loop_setup, model_setup
+from runner.experiment.optimizer_setup import MAIN_PHASE, PhasePlan, build_optimizer, plan_phases
+from runner.loggers.console import ConsoleLogger
+from runner.loggers.jsonl import JsonlLogger
+from runner.loggers.logger import LoggerGroup
+from runner.loggers.tensorboard import TensorBoardLogger
+from runner.model.model import Model, build_model
+from runner.progress import Progress
+from runner.rundir.directory import RunDirectory
+from runner.rundir.identity import run_id
+from runner.rundir.result import ResultFile
+from runner.schedule.options import build_scheduler
+from runner.schedule.scheduler import Scheduler
+from runner.seeds import derive_seed
+from runner.state.manager import AttributeWrapper, StateDictSource, StateManager, WriteOnlyWrapper
+from runner.state.rng import fork_rng, seed_all
+from runner.train import backend, cuda_graph
+from runner.train.callbacks import Callbacks
+from runner.train.checkpointer import Checkpointer
+from runner.train.compile import compile_loss
+from runner.train.ddp import wrap_in_ddp
+from runner.train.determinism import DeterminismFallback
+from runner.train.ema import EMA
+from runner.train.evaluation import Evaluator
+from runner.train.gradients import GradientAccumulator, PhaseLoss
+from runner.train.meter import Meter
+from runner.train.optimizer_state import OptimizerState
+from runner.train.per_rank_state import PerRankRandomState, PerRankState
+from runner.train.policy import SaveAndStopPolicy
+from runner.train.reporter import Reporter
+from runner.train.runner import Runner
+from runner.train.step import PhaseStep, TrainStep
+from runner.train.validation import BestTracker, Validation
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Components:
+    """All that it takes to train, apart from a run directory. That is enough for `inspect` and to check a config."""
+
+    config: Config
+    device: torch.device
+    data: Data
+    model: Model
+    task: Any
+    aux_modules: nn.ModuleDict
+    loader: Loader
+    progress: Progress
+    monitor: str | None
+    monitor_mode: str
+    phases: dict[str, PhaseStep]
+    scheduler: Scheduler
+    callbacks: Callbacks
+    ema: EMA | None
+    compiled: bool
+    train_step: TrainStep | cuda_graph.CudaGraphStep
+
+
+def build_components(
+    config: Config,
+    device: torch.device,
+    distributed: Distributed,
+    schema: Schema | None = None,
+    inherited_schema: Schema | None = None,
+    extra_callbacks: Sequence[Any] = (),
+) -> Components:
+    """With `schema`, the run has begun before: nothing is fitted, and initializers are skipped.
+
+    With `inherited_schema`, that of `init.source`, only the columns that it lacks are fitted.
+    """
+    train = config.train
+
+    # The data and the model. The user's constructors draw from the generators seeded here, so their order is fixed.
+    with distributed.run_on_all_ranks():
+        data = cached_data(config.data, schema, inherited_schema)
+        example = data.example()
+        seed_all(derive_seed(config.seed, "init"))
+        model = build_model(config.model, config.loss, data.schema, example, initialize=schema is None)
+        task = model_setup.build_task(config.task, model)
+        module, aux_modules = model.module, model_setup.find_aux_modules(model, task)
+        model_setup.prepare_model(config, model, task, aux_modules, device)
+        loader = loop_setup.build_train_loader(config, data, model, device, distributed.world)
+        progress = loop_setup.build_progress(config, loader)
+        monitor, monitor_mode = loop_setup.choose_monitor(config, data, task)
+        plans = plan_phases(config.optimizer, task, module, aux_modules)
+
+    # The wrappers around the model: torch.compile, and DDP around that.
+    fallback = DeterminismFallback() if config.run.deterministic and device.type == "cuda" else None
+    autocast = backend.autocast_factory(device, train.precision)
+    accumulator = GradientAccumulator(autocast, train.accumulate, distributed.world_size, len(plans) > 1, fallback)
+    compiled = config.run.compile and _can_compile(config)
+    if compiled:
+        torch.compiler.reset()  # What earlier runs of this process compiled must not count against the cache's limit.
+    losses = [_phase_loss(plan, module, compiled, deterministic=fallback is not None) for plan in plans]
+    if distributed.world_size > 1:
+        broadcast_tensors([*module.parameters(), *module.buffers()])
+        owners, builtin = [module, task, model.loss], model_setup.runs_only_builtin_code(model, task)
+        with _restoring_state(owners), fork_rng(device):  # Wrapping takes trial steps, which must leave no trace.
+            example = move_to_device(example, device)
+            losses = [
+                wrap_in_ddp(loss, plan.trainable, accumulator, example, owners, builtin)
+                for plan, loss in zip(plans, losses, strict=True)
+            ]
+
+    # The optimizers, the schedules, the callbacks and the step.
+    with distributed.run_on_all_ranks():
+        sparse = any(getattr(layer, "sparse", False) is True for layer in module.modules())
+        phases = {
+            plan.name: PhaseStep(
+                loss,
+                build_optimizer(plan.optimizer, plan.named_params, sparse=sparse),
+                torch.amp.GradScaler(device.type) if train.precision == "fp16" else None,
+            )
+            for plan, loss in zip(plans, losses, strict=True)
+        }
+        scheduler = build_scheduler(
+            config.scheduler,
+            optimizers={name: phase.optimizer for name, phase in phases.items()},
+            base=config.optimizer,
+            roots={"model": module, "loss": model.loss, "task": task},
+            steps=progress.steps,
+            steps_per_epoch=progress.steps_per_epoch,
+            monitor=monitor or "val/loss",
+            mode=monitor_mode,
+        )
+        callbacks = Callbacks([*_configured_callbacks(config), *((callback, None) for callback in extra_callbacks)])
+        ema = EMA(module, train.ema) if train.ema else None
+        eager_step = TrainStep(list(phases.values()), loader.finish, accumulator, train.clip_norm, ema)
+        graph_step = _cuda_graph_step(eager_step, scheduler, callbacks, device) if config.run.graph is True else None
+
+    return Components(
+        config=config,
+        device=device,
+        data=data,
+        model=model,
+        task=task,
+        aux_modules=aux_modules,
+        loader=loader,
+        progress=progress,
+        monitor=monitor,
+        monitor_mode=monitor_mode,
+        phases=phases,
+        scheduler=scheduler,
+        callbacks=callbacks,
+        ema=ema,
+        compiled=compiled,
+        train_step=graph_step or eager_step,
+    )
+
+
+def build_runner(
+    components: Components,
+    job: Job,
+    directory: RunDirectory,
+    distributed: Distributed,
+    numerics: Mapping[str, Any],
+    deadline: float | None,
+) -> Runner:
+    """`numerics` is what decides the last bits of the arithmetic. Checkpoints record it, for a resume to compare."""
+    config, data, model, task = components.config, components.data, components.model, components.task
+    module, loader, progress, phases = model.module, components.loader, components.progress, components.phases
+    train, saving = config.train, config.run.checkpoint
+
+    validation = Validation(
+        Evaluator(module, task, components.aux_modules, components.device, distributed),
+        loop_setup.build_eval_loader(config, data.val, model, loader),
+        loop_setup.build_eval_loader(config, data.test, model, loader),
+        BestTracker(module, components.aux_modules, components.monitor, components.monitor_mode, train.patience),
+        train.eval_every or progress.steps_per_epoch,
+        components.ema,
+    )
+    meter = Meter(distributed, skip_overflows=train.precision == "fp16")
+    all_loggers = [JsonlLogger(directory.metrics), TensorBoardLogger(directory, job.raw), ConsoleLogger(progress)]
+    loggers = LoggerGroup(all_loggers if distributed.is_rank_zero else [])
+    constants = {"id": run_id(job.raw), "name": config.name, "steps": progress.steps, "rows": data.counts}
+    constants |= {"monitor": components.monitor, "monitor_mode": components.monitor_mode}
+    result = ResultFile(directory, progress.steps_per_epoch, constants)
+    plain = SimpleNamespace(metrics={}, callback_metrics={}, schema=data.schema.to_dict(), numerics=dict(numerics))
+
+    # Everything that has state. These names are part of the checkpoint format.
+    callbacks = [callback for callback in components.callbacks.objects if isinstance(callback, StateDictSource)]
+    task_differs_by_rank = isinstance(task, StateDictSource) and not isinstance(task, nn.Module)  # DDP syncs a module.
+    sources = {
+        "model": module,
+        "optimizer": _state_manager({name: OptimizerState(phase.optimizer, module) for name, phase in phases.items()}),
+        "scaler": _state_manager({name: phase.scaler for name, phase in phases.items()}),
+        "ema": components.ema,
+        "loss": model.loss,
+        "task": PerRankState(task, distributed) if task_differs_by_rank else task,
+        "callbacks": _state_manager(
+            {f"{n}-{type(callback).__name__}": callback for n, callback in enumerate(callbacks)}
+        ),
+        "scheduler": components.scheduler,
+        "loader": loader if isinstance(data.train.rows, StateDictSource) else None,
+        "progress": progress,
+        "meter": meter,
+        "best": validation.best,
+        "metrics": AttributeWrapper(plain, "metrics"),
+        "notes": AttributeWrapper(plain, "callback_metrics"),
+        "history": loggers,
+        "rng": PerRankRandomState(components.device, distributed),
+        "schema": WriteOnlyWrapper(AttributeWrapper(plain, "schema")),
+        "setting": WriteOnlyWrapper(AttributeWrapper(plain, "numerics")),
+    }
+    state = _state_manager(sources)
+    assert state is not None
+    checkpointer = Checkpointer(state, module, directory, saving.keep, loggers, result, distributed)
+    policy = SaveAndStopPolicy(
+        distributed, saving.every_steps, saving.every_seconds, config.run.pause_at, deadline, checkpointer.saver.busy
+    )
+
+    return Runner(
+        model=module,
+        optimizers={name: phase.optimizer for name, phase in phases.items()},
+        state=state,
+        scheduler=components.scheduler,
+        loader=loader,
+        train_step=components.train_step,
+        validation=validation,
+        checkpointer=checkpointer,
+        policy=policy,
+        progress=progress,
+        meter=meter,
+        reporter=Reporter(loggers, result, config.run.log_every, progress, loader, distributed),
+        callbacks=components.callbacks,
+        distributed=distributed,
+        metrics=plain.metrics,
+        callback_metrics=plain.callback_metrics,
+    )
+
+
+def _can_compile(config: Config) -> bool:
+    for name, schedule in config.scheduler.items():
+        if not str(schedule.target).startswith("optimizer."):
+            log.warning("run.compile: training uncompiled, as each value of scheduler.%s would compile anew.", name)
+            return False
+    return True
+
+
+def _phase_loss(plan: PhasePlan, module: nn.Module, compiled: bool, deterministic: bool) -> PhaseLoss:
+    compute = functools.partial(plan.loss, module)
+    prefix = "" if plan.name == MAIN_PHASE else f"{plan.name}/"
+    return PhaseLoss(compile_loss(compute, deterministic) if compiled else compute, prefix)
+
+
+@contextlib.contextmanager
+def _restoring_state(objects: Sequence[Any]) -> Iterator[None]:
+    saved = [(source, copy.deepcopy(source.state_dict())) for source in objects if isinstance(source, StateDictSource)]
+    yield
+    for source, state in saved:
+        source.load_state_dict(state)
+
+
+def _configured_callbacks(config: Config) -> Iterator[tuple[Any, Any]]:
+    for index, node in enumerate(config.callbacks):
+        arguments = {key: value for key, value in node.items() if key != "event"}
+        yield imports.bind(arguments, f"callbacks[{index}]", 1), node.get("event")
+
+
+def _cuda_graph_step(
+    step: TrainStep, scheduler: Scheduler, callbacks: Callbacks, device: torch.device
+) -> cuda_graph.CudaGraphStep | None:
+    if reason := cuda_graph.unsupported_reason(step, device):
+        log.warning("run.graph: training eagerly, because %s.", reason)
+        return None
+    return cuda_graph.CudaGraphStep(step, scheduler, device, has_callbacks=bool(callbacks.objects))
+
+
+def _state_manager(candidates: Mapping[str, Any]) -> StateManager | None:
+    """A manager of those candidates that have state, or None if none has."""
+    manager = StateManager()
+    for name, candidate in candidates.items():
+        if isinstance(candidate, StateDictSource):
+            manager.register(name, candidate)
+    return manager if manager.names else None

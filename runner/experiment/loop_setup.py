@@ -1,0 +1,82 @@
+"""What the loop needs to know of the data: its loaders, the budget in steps, and the metric to monitor."""
+
+from typing import Any, Literal
+
+import torch
+
+from runner.config import Config
+from runner.data.layout import Split
+from runner.data.loader import Loader
+from runner.data.order import BatchPartition
+from runner.data.schema import Data
+from runner.distributed.world import World
+from runner.errors import UsageError, suggest
+from runner.experiment.model_setup import is_mlp, trains_batch_norm
+from runner.model.model import Model
+from runner.model.supervised import Supervised
+from runner.progress import Progress
+from runner.rundir.metric_mode import metric_mode
+
+
+def build_train_loader(config: Config, data: Data, model: Model, device: torch.device, world: World) -> Loader:
+    train, run, rows = config.train, config.run, data.counts["train"]
+    if train.batch_size == -1 and rows is None:
+        raise UsageError("train.batch_size: -1 is the whole set, but this stream does not tell its length.")
+    has_batch_norm = trains_batch_norm(model)
+    if has_batch_norm and train.batch_size == 1:
+        for path, kind, shape, _ in model.summary():
+            if kind == "BatchNorm1d" and shape.count(",") == 1:
+                raise UsageError(f"train.batch_size: {path} ({kind}) cannot normalise a single row. Use 2 or more.")
+    return Loader(
+        data.train,
+        rows or 1 if train.batch_size == -1 else train.batch_size,
+        device=device,
+        seed=config.seed,
+        workers=run.workers,
+        placement=run.placement,
+        sharing=BatchPartition(world.rank, world.size, train.accumulate, min_rows=2 if has_batch_norm else 1),
+    )
+
+
+def build_eval_loader(config: Config, split: Split | None, model: Model, train_loader: Loader) -> Loader | None:
+    if split is None:
+        return None
+    run, world_size, rows = config.run, train_loader.sharing.world_size, config.run.eval_batch_size
+    if rows == "auto":  # Without gradients, twice the rows of a micro-batch fit, and for an MLP far more.
+        rows = 2 * -(-train_loader.batch_size // (config.train.accumulate * world_size))
+        rows = max(rows, 1024) if is_mlp(model) else rows
+    return Loader(
+        split,
+        rows,
+        device=train_loader.device,
+        shuffle=False,
+        workers=run.workers,
+        placement=run.placement,
+        sharing=BatchPartition(train_loader.sharing.rank, world_size),
+    )
+
+
+def build_progress(config: Config, loader: Loader) -> Progress:
+    train, steps_per_epoch = config.train, loader.steps_per_epoch
+    if steps_per_epoch is None:
+        if train.max_steps is None:
+            raise UsageError("train.max_steps: this stream does not tell its length, so give the budget in steps.")
+        steps_per_epoch = train.eval_every or train.max_steps
+    return Progress(train.max_steps or (train.epochs or 1) * steps_per_epoch, steps_per_epoch)
+
+
+def choose_monitor(config: Config, data: Data, task: Any) -> tuple[str | None, Literal["min", "max"]]:
+    """The metric that picks the best weights, or None without validation rows, and whether lower is better."""
+    train, monitor = config.train, config.train.monitor
+    plateaus = {f"scheduler.{name}": options for name, options in config.scheduler.items() if options.type == "plateau"}
+    if data.val is None:
+        if key := "train.patience" if train.patience else next(iter(plateaus), None):
+            raise UsageError(f"{key}: this needs validation rows, and there are none. Raise data.split.val.")
+        monitor = None
+    elif isinstance(task, Supervised):  # Only the built-in task can tell its metrics before it has run.
+        names = [f"val/{name}" for name in task.names]
+        watched = {f"{where}.metric": options.arguments.get("metric") for where, options in plateaus.items()}
+        for key, metric in {"train.monitor": monitor, **watched}.items():
+            if metric and metric not in names:
+                raise UsageError(f"{key}: validation does not report {metric!r}. {suggest(metric, names)}")
+    return monitor, metric_mode(monitor or "val/loss") if train.monitor_mode == "auto" else train.monitor_mode

@@ -1,0 +1,97 @@
+"""A task's phases, the parameters that each one trains, and its optimizer."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from runner import imports
+from runner.errors import UsageError
+from runner.spec.optimizers import OptimizerSpec, matches, parameter_groups
+from runner.task import Phase, Task
+
+log = logging.getLogger(__name__)
+
+MAIN_PHASE = "main"
+"""The name of the one phase of a task that has no `phases`."""
+
+
+@dataclass(frozen=True)
+class PhasePlan:
+    """A `Phase` with its optimizer's config worked out."""
+
+    name: str
+    loss: Task
+    optimizer: OptimizerSpec
+    named_params: list[tuple[str, nn.Parameter]]
+    trainable: list[nn.Parameter]
+    """In the optimizer's order, which DDP follows. With three ranks or more, another order gives other bits."""
+
+
+def plan_phases(optimizer: dict[str, Any], task: Any, module: nn.Module, aux_modules: nn.Module) -> list[PhasePlan]:
+    if not hasattr(task, "phases"):
+        return [_plan(Phase(MAIN_PHASE, task, [*module.parameters(), *aux_modules.parameters()]), optimizer, module)]
+    phases = list(task.phases(module))
+    if not phases or not all(isinstance(phase, Phase) for phase in phases):
+        raise UsageError("task: phases(model) must return a list of runner.Phase.")
+    if len({phase.name for phase in phases}) < len(phases):
+        raise UsageError(f"task: each phase needs a name of its own, but they are {[phase.name for phase in phases]}.")
+    return [_plan(phase, optimizer, module) for phase in phases]
+
+
+def _plan(phase: Phase, optimizer: dict[str, Any], module: nn.Module) -> PhasePlan:
+    names = {param: name for name, param in module.named_parameters()}
+    named = [(names.get(param, f"#{index}"), param) for index, param in enumerate(dict.fromkeys(phase.parameters))]
+    is_main = phase.name == MAIN_PHASE
+    if not any(param.requires_grad for _, param in named):
+        log.warning("The %s has no parameters to train.", "model" if is_main else f"phase {phase.name}")
+    same_class = phase.optimizer.get("_target_") in (None, optimizer.get("_target_"))
+    spec = OptimizerSpec.from_dict({**(optimizer if same_class else {}), **phase.optimizer})
+    if not is_main:  # Leave out the groups that lie wholly in other phases. One that matches nothing is still an error.
+        own, others = dict(named), set(names.values()) - dict(named).keys()
+        spec.groups = [group for group in spec.groups if _matches_any(group, own) or not _matches_any(group, others)]
+    trainable = [param for params in parameter_groups(spec, named).values() for param in params]
+    return PhasePlan(phase.name, phase.loss, spec, named, trainable)
+
+
+def _matches_any(group: dict[str, Any], names: Iterable[str]) -> bool:
+    patterns = [group["match"]] if isinstance(group["match"], str) else group["match"]
+    return any(matches(name, pattern) for name in names for pattern in patterns)
+
+
+def build_optimizer(spec: OptimizerSpec, named: Sequence[tuple[str, nn.Parameter]], *, sparse: bool) -> Optimizer:
+    """Use torch's fused kernels where it has them. `sparse` says whether some gradients are sparse."""
+    optimizer = spec.build(named)
+    closure = (imports.parameters(optimizer.step) or {}).get("closure")
+    if closure and closure.default is closure.empty:
+        raise UsageError(f"optimizer._target_: {type(optimizer).__name__} needs a closure, which a step does not have.")
+    has_dampening = any(group.get("dampening") for group in optimizer.param_groups)
+    can_fuse = type(optimizer) in (Adam, AdamW, SGD) and not has_dampening and not sparse and spec.accepts("fused")
+    trainable = [param for _, param in named if param.requires_grad]
+    supported = all(param.is_floating_point() and param.device.type in ("cpu", "cuda") for param in trainable)
+    if not (can_fuse and trainable and supported):
+        return optimizer
+    device = trainable[0].device
+    capturable = {"capturable": True} if device.type == "cuda" and spec.accepts("capturable") else {}
+    optimizer = spec.build(named, fused=True, **capturable)
+    if device.type == "cuda":  # A CUDA graph needs a tensor here. Eager steps get one too, so both give the same bits.
+        for group in optimizer.param_groups:
+            group["lr"] = torch.tensor(float(group["lr"]), device=device)
+    if type(optimizer) is SGD:
+        optimizer.register_step_pre_hook(_init_momentum_buffers)
+    return optimizer
+
+
+def _init_momentum_buffers(optimizer: Optimizer, *_: Any) -> None:
+    """Fused SGD fails if a parameter's first gradient comes late, and keeps garbage if fp16 skips the first step.
+
+    Without dampening, momentum that starts from zero gives the same update.
+    """
+    for group in optimizer.param_groups:
+        for param in group["params"] if group["momentum"] else ():
+            if param.grad is not None and optimizer.state[param].get("momentum_buffer") is None:
+                optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)

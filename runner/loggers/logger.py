@@ -1,0 +1,62 @@
+"""What a logger is, and the group of them that a run writes to."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from runner.task import Figure
+
+
+class Logger:
+    """The protocol of all loggers. A subclass overrides the methods that it needs, and the rest do nothing."""
+
+    def open(self, step: int, state: Mapping[str, Any] | None) -> None:
+        """Get ready to write. Discard what was logged after `state` was saved at `step`, or all if there is none."""
+
+    def training(self) -> contextlib.AbstractContextManager[object]:
+        """Entered for as long as the training loop runs."""
+        return contextlib.nullcontext()
+
+    def log_metrics(self, step: int, values: Mapping[str, Any]) -> None: ...
+
+    def log_final_scores(self, step: int, scores: Mapping[str, float]) -> None: ...
+
+    def log_figure(self, step: int, name: str, figure: Figure) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """How much has been written, under keys that no other logger uses."""
+        return {}
+
+    def sync(self) -> None:
+        """Put what was written on the disk, before a checkpoint relies on it. The checkpoint's thread calls this."""
+
+    def close(self) -> None: ...
+
+
+class LoggerGroup:
+    """A run's loggers, as one source of state. On all ranks but rank 0 it is empty."""
+
+    def __init__(self, loggers: Sequence[Logger]) -> None:
+        self._loggers = loggers
+        self._restored: Mapping[str, Any] | None = None
+
+    def __iter__(self) -> Iterator[Logger]:
+        return iter(self._loggers)
+
+    def open(self, step: int) -> None:
+        for logger in self:
+            logger.open(step, self._restored)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: value for logger in self for key, value in logger.state_dict().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._restored = state  # Only `open` truncates files, so that a checkpoint which is refused changes nothing.
+
+    def sync(self) -> None:
+        for logger in self:
+            logger.sync()
+
+    def close(self) -> None:
+        for logger in self:
+            logger.close()

@@ -1,0 +1,82 @@
+"""TensorBoard's event files: one for each attempt, so that a running server shows one clean curve after a resume."""
+
+import logging
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from runner.loggers import tensorboard_events as events
+from runner.loggers.jsonl import read_metrics
+from runner.loggers.log_file import LogFile
+from runner.loggers.logger import Logger
+from runner.rundir.directory import RunDirectory, config_yaml
+from runner.rundir.identity import hashed_values
+from runner.rundir.json_files import writing
+from runner.task import Figure
+
+log = logging.getLogger(__name__)
+
+_EVENT_FILE = "events.out.tfevents.{}.runner"
+
+
+class TensorBoardLogger(Logger):
+    """Open it after the `JsonlLogger`, from whose file it redraws curves that were lost."""
+
+    def __init__(self, directory: RunDirectory, config: Mapping[str, Any]) -> None:
+        self.directory, self.config = directory, config
+
+    def open(self, step: int, state: Mapping[str, Any] | None) -> None:
+        folder, saved_sizes = self.directory.tensorboard, state["event_sizes"] if state else {}
+        with writing(folder):
+            folder.mkdir(exist_ok=True)
+            sizes = {path.name: path.stat().st_size for path in folder.glob(_EVENT_FILE.format("*"))}
+            intact = all(sizes.get(name, 0) >= size for name, size in saved_sizes.items())
+            self._earlier_sizes = dict(saved_sizes) if intact else {}
+            for name, size in sizes.items():
+                # Files are truncated and never deleted, since a running server stops following a run that loses one.
+                if size != self._earlier_sizes.get(name, 0):
+                    os.truncate(folder / name, self._earlier_sizes.get(name, 0))
+        # Servers read the files in order of name, so this one must sort last, whatever the clock says.
+        number = max([time.time_ns() // 10**6, *(_file_number(name) + 1 for name in sizes | saved_sizes)])
+        self._file = LogFile(folder / _EVENT_FILE.format(f"{number:013d}"), "x")
+        self._write(events.file_version(), events.purge_from(step + 1 if self._earlier_sizes else 0))
+        if not intact:
+            log.warning("%s has lost events. Redrawing its curves from metrics.jsonl.", folder)
+            for row in read_metrics(self.directory.metrics):
+                self.log_metrics(row.pop("step"), row)
+        if not (state and state["described"] and intact):
+            self._write(
+                events.figure(0, "config", config_yaml(self.config)), events.hparams(hashed_values(self.config))
+            )
+
+    def log_metrics(self, step: int, values: Mapping[str, Any]) -> None:
+        self._write(events.scalars(step, values))
+
+    def log_final_scores(self, step: int, scores: Mapping[str, float]) -> None:
+        self._write(events.scalars(step, scores))
+
+    def log_figure(self, step: int, name: str, figure: Figure) -> None:
+        self._write(events.figure(step, name, figure))
+
+    def state_dict(self) -> dict[str, Any]:
+        # "described" says that the config's text and the row of the HParams tab are among these events.
+        return {"event_sizes": self._earlier_sizes | {self._file.path.name: self._file.size()}, "described": True}
+
+    def sync(self) -> None:
+        self._file.sync()
+
+    def close(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def _write(self, *messages: Any) -> None:
+        for message in messages:
+            RecordWriter(self._file).write(message.SerializeToString())
+
+
+def _file_number(name: str) -> int:
+    number = name.split(".")[3]
+    return int(number) if number.isdecimal() else 0

@@ -1,0 +1,26 @@
+"""result.json: a run's status and its best scores."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from runner.rundir.directory import RESULT_FORMAT, RunDirectory
+from runner.rundir.json_files import json_safe
+
+
+class ResultFile:
+    """It tells only of what a checkpoint has committed, so that it is still true after a crash."""
+
+    def __init__(self, directory: RunDirectory, steps_per_epoch: int, constants: Mapping[str, Any]) -> None:
+        self.directory, self.steps_per_epoch = directory, steps_per_epoch
+        self.content: dict[str, Any] = {"format": RESULT_FORMAT, "status": "running", "reason": None, **constants}
+
+    def write_progress(self, step: int, best_step: int | None, best_metrics: Mapping[str, float]) -> None:
+        epoch = step // self.steps_per_epoch
+        self.content |= {"step": step, "epoch": epoch, "best_step": best_step, "metrics": dict(best_metrics)}
+        self.directory.write_result(self.content)
+
+    def write_ending(self, status: str, reason: str | None, scores: Mapping[str, float]) -> dict[str, Any]:
+        """Returns what was written."""
+        self.content |= {"status": status, "reason": reason, "metrics": {**self.content["metrics"], **scores}}
+        self.directory.write_result(self.content)
+        return dict(json_safe(self.content))

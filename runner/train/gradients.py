@@ -1,0 +1,104 @@
+"""The forward and backward passes of a step, over its micro-batches and ranks."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from runner.task import Batch
+from runner.train.determinism import DeterminismFallback
+from runner.train.meter import WeightedMetric
+from runner.train.task_output import as_loss, weighted_metrics
+
+ContextFactory: TypeAlias = Callable[[], contextlib.AbstractContextManager[Any]]
+MicroBatches: TypeAlias = Sequence[tuple[Batch, int]]
+"""Each batch with the number of its rows that count."""
+
+
+@dataclass(frozen=True)
+class PhaseLoss:
+    """A phase's loss as a function of the batch, with the model in it: plain, compiled, or wrapped in DDP."""
+
+    compute: Callable[[Batch], Any]
+    metric_prefix: str = ""
+    no_sync: ContextFactory = contextlib.nullcontext
+    """Within this, a backward pass keeps its gradients on this rank."""
+    # DDP all-reduces every gradient. Storing the loss denominator in a dummy parameter's .grad
+    # sums it over ranks in that same all-reduce, without a collective of its own.
+    denominator_carrier: nn.Parameter | None = None
+
+
+@dataclass(frozen=True)
+class GradientAccumulator:
+    """Leaves the gradient of the whole batch's mean loss on the parameters, however the batch was divided.
+
+    A micro-batch's mean loss counts in proportion to its weight, which is its rows unless the task gives another. The
+    sum of those weights, the loss denominator, is known only at the end. So each loss is divided by the batch's rows
+    at first, and the gradients are rescaled afterwards if the denominator turns out to be something else.
+    """
+
+    autocast: ContextFactory = contextlib.nullcontext
+    accumulate: int = 1
+    world_size: int = 1
+    several_phases: bool = False
+    determinism_fallback: DeterminismFallback | None = None
+
+    def __call__(
+        self,
+        loss: PhaseLoss,
+        params: list[nn.Parameter],
+        micro_batches: MicroBatches,
+        batch_rows: int,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> list[WeightedMetric]:
+        """`batch_rows` counts the rows of the whole batch, over all ranks."""
+        if self.determinism_fallback:
+            return self.determinism_fallback(self._accumulate, loss, params, micro_batches, batch_rows, scaler)
+        return self._accumulate(loss, params, micro_batches, batch_rows, scaler)
+
+    def _accumulate(
+        self,
+        phase_loss: PhaseLoss,
+        params: list[nn.Parameter],
+        micro_batches: MicroBatches,
+        batch_rows: int,
+        scaler: torch.amp.GradScaler | None,
+    ) -> list[WeightedMetric]:
+        for param in params:
+            param.grad = None
+        carrier = phase_loss.denominator_carrier
+        # A phase's loss may pass through another phase's parameters, which must get no gradient from it.
+        inputs = [*params, *([] if carrier is None else [carrier])] if self.several_phases else None
+        metrics: list[WeightedMetric] = []
+        weights, needs_rescaling = [], carrier is not None
+        for number, (batch, rows) in enumerate(micro_batches, start=1):
+            is_last = number == len(micro_batches)
+            with contextlib.nullcontext() if is_last else phase_loss.no_sync():
+                with self.autocast():
+                    loss = as_loss(phase_loss.compute(batch))
+                value, batch_metrics = loss.value, weighted_metrics(loss, rows, phase_loss.metric_prefix)
+                if self.accumulate > 1 or self.world_size > 1:
+                    weights.append(batch_metrics[0].weight if rows else 0)
+                    needs_rescaling |= loss.weight is not None
+                    # DDP averages over the ranks, and the factor world_size turns that into a sum.
+                    value = value * (weights[-1] * (self.world_size / batch_rows))
+                    if carrier is not None and is_last:
+                        carrier.grad = _total(weights, carrier.device) * self.world_size
+                if params:
+                    (scaler.scale(value) if scaler else value).backward(inputs=inputs)
+            if rows:
+                metrics += batch_metrics
+        if needs_rescaling and params:
+            denominator: Any = _total(weights, params[0].device) if carrier is None else carrier.grad
+            factor = torch.where(denominator > 0, batch_rows / denominator, 0.0)
+            for param in params:
+                if param.grad is not None:
+                    param.grad.mul_(factor)
+        return metrics
+
+
+def _total(weights: list[Any], device: torch.device) -> Tensor:
+    return sum(weights, torch.zeros((), device=device)).detach().float()

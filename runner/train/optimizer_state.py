@@ -1,0 +1,52 @@
+"""An optimizer's state in a form that loads on any device, with or without fused kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runner.errors import UsageError
+
+_UNSAVED_GROUP_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
+
+
+class OptimizerState:
+    """A state source that stores each parameter's state under the parameter's name, not under its position."""
+
+    def __init__(self, optimizer: Optimizer, module: nn.Module) -> None:
+        self.optimizer = optimizer
+        names = {param: name for name, param in module.named_parameters()}
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        self.names: dict[Any, str] = {index: names.get(param, f"#{index}") for index, param in enumerate(params)}
+
+    def state_dict(self) -> dict[str, Any]:
+        rest = self.optimizer.state_dict()
+        state, groups = rest.pop("state"), rest.pop("param_groups")
+        return {
+            "class": type(self.optimizer).__name__,
+            "state": {self.names.get(index, index): values for index, values in state.items()},
+            "groups": [{k: v for k, v in group.items() if k not in _UNSAVED_GROUP_KEYS} for group in groups],
+            "rest": rest,
+        }
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        """Without "groups" in `stored`, the hyperparameters stay as they are."""
+        if stored["class"] != (own := type(self.optimizer).__name__):
+            raise UsageError(f"The stored optimizer is {stored['class']}, and its state does not suit {own}.")
+        positions = {name: index for index, name in self.names.items()}
+        state = {positions[name]: values for name, values in stored["state"].items() if name in positions}
+        groups = self.optimizer.state_dict()["param_groups"]
+        own_lrs = [group.get("lr") for group in groups]
+        for group, values in zip(groups, stored.get("groups", ()), strict=False):
+            group.update(values)
+        self.optimizer.load_state_dict({**stored["rest"], "state": state, "param_groups": groups})
+        # The learning rate keeps the form that it has here, a tensor on CUDA and a float elsewhere.
+        for group, lr in zip(self.optimizer.param_groups, own_lrs, strict=True):
+            if lr is not None:
+                group["lr"] = lr.fill_(float(group["lr"])) if isinstance(lr, Tensor) else float(group["lr"])
+        # A fused kernel walks a parameter and its state as flat memory, so both need one layout (channels-last, say).
+        for param, values in self.optimizer.state.items():
+            for key, value in values.items():
+                if isinstance(value, Tensor) and value.shape == param.shape and value.stride() != param.stride():
+                    values[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)

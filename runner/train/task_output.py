@@ -1,0 +1,40 @@
+"""Checking what a task returns, and turning it into metrics that can be averaged."""
+
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from runner.errors import UsageError
+from runner.task import Loss
+from runner.train.meter import WeightedMetric
+
+
+def as_loss(output: Any) -> Loss:
+    loss = output if isinstance(output, Loss) else Loss(output)
+    if not isinstance(loss.value, Tensor) or loss.value.ndim:
+        got = f"a tensor of shape {list(loss.value.shape)}" if isinstance(loss.value, Tensor) else type(output).__name__
+        raise UsageError(f"task: expected the batch's mean loss, as a scalar tensor or a runner.Loss, but got {got}.")
+    return loss
+
+
+def weighted_metrics(loss: Loss, rows: int, prefix: str = "") -> list[WeightedMetric]:
+    """The loss first, and then its further metrics."""
+    weight = rows if loss.weight is None else _scalar(loss.weight, "the weight")
+    metrics = [WeightedMetric(prefix + "loss", loss.value.detach(), weight)]
+    for name, mean in loss.metrics.items():
+        if name == "loss":
+            raise UsageError("task: 'loss' is the name under which Loss.value is logged. Give the metric another.")
+        value = _scalar(mean, f"the metric {name!r}")
+        # It is read many steps later, by when a view of a parameter or a buffer would have changed.
+        metrics.append(WeightedMetric(prefix + name, value.clone() if isinstance(value, Tensor) else value, weight))
+    return metrics
+
+
+def _scalar(value: Any, what: str) -> Tensor | float:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.detach().squeeze() if value.ndim or value.requires_grad else value
+    if isinstance(value, Real):
+        return float(value)
+    got = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    raise UsageError(f"task: {what} must be one number for the whole batch, but is {got}.")
