@@ -91,6 +91,16 @@ def _die_with_parent() -> None:
         os._exit(1)
 
 
+def _start_method() -> str | None:
+    """Fork on Linux, unless the program has chosen another method than Python's default.
+
+    From Python 3.14 that default is a fork server. Its workers import torch anew, and need a dataset that pickles.
+    """
+    default = multiprocessing.get_all_start_methods()[0]
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return "fork" if sys.platform == "linux" and chosen in (None, default) else chosen
+
+
 def _identity(batch: Any) -> Any:
     return batch
 
@@ -107,6 +117,7 @@ def read_batches(
         num_workers=workers,
         pin_memory=pin,
         worker_init_fn=_init_worker,
+        multiprocessing_context=_start_method() if workers else None,
         generator=torch.Generator(),  # Without one, starting the loader draws from the training RNG.
     )
     # Workers inherit the blocked signals, so none can kill them before `_init_worker` runs.

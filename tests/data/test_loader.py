@@ -1,6 +1,7 @@
 import itertools
 import multiprocessing
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -131,6 +132,17 @@ def test_workers_are_started_unasked_only_where_they_are_forked(monkeypatch, pla
     monkeypatch.setattr("runner.data.loader.usable_cores", lambda: 16)
     monkeypatch.setattr("sys.platform", platform)
     assert Loader(Noisy(), 4).workers == workers
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+@pytest.mark.parametrize("fixed", [None, "forkserver"])
+def test_a_dataset_that_cannot_be_pickled_has_workers_where_pythons_default_is_a_fork_server(monkeypatch, fixed):
+    # Python 3.14 has this default, and any use of multiprocessing fixes it as if the program had chosen it.
+    monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: ["forkserver", "fork", "spawn"])
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: fixed)
+    dataset = Noisy()
+    dataset.transform = lambda row: row
+    assert rows_of(Loader(dataset, 4, workers=2)) == rows_of(Loader(dataset, 4, workers=0))
 
 
 def test_closing_the_batches_ends_the_workers():
