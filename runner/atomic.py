@@ -1,4 +1,4 @@
-"""Writes that a crash leaves either whole or undone."""
+"""Atomic file writes: after a crash, a file has either its old content or all of its new content."""
 
 import contextlib
 import errno
@@ -23,25 +23,25 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path beside `path`, which takes its place if the block ends well."""
-    scratch = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    """Yield a temporary path beside `path`, and rename it to `path` unless the block raises."""
+    temp_path = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        yield scratch
-        sync(scratch)
-        os.replace(scratch, path)
+        yield temp_path
+        sync(temp_path)
+        os.replace(temp_path, path)
         sync(path.parent)
     finally:
         with contextlib.suppress(OSError):
-            scratch.unlink()
+            temp_path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+    with replacing(path) as temp_path:
+        temp_path.write_text(text, encoding="utf-8")
 
 
 def remove_leftovers(directory: Path) -> None:
-    """Delete the scratch files of a writer that was killed. Only the directory's one writer may call this."""
-    for scratch in directory.glob(".*.partial"):
-        if scratch.is_file():
-            scratch.unlink()
+    """Delete the temporary files of a writer that was killed. Only the directory's one writer may call this."""
+    for temp_path in directory.glob(".*.partial"):
+        if temp_path.is_file():
+            temp_path.unlink()

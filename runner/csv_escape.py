@@ -1,8 +1,8 @@
-"""CSV cells that a spreadsheet shows as they are, and does not compute."""
+"""Escaping CSV cells, so that a spreadsheet shows them as text and does not run them as formulas."""
 
 import re
 
-# Both patterns mean the same to Arrow's engine, for code that treats whole columns.
+# These patterns are also run on whole columns by Arrow's regex engine (RE2), so they must mean the same there.
 FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"  # noqa: RUF001 (some spreadsheets take the full-width signs too)
 HARMLESS = r"^ *[+-]((\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?%?)? *$"
 """A signed number with either decimal mark, or a lone dash."""

@@ -1,4 +1,4 @@
-"""Code that is named in a config, and libraries that are optional."""
+"""Importing and calling the code that a config names with `_target_`, and importing optional libraries."""
 
 import functools
 import importlib
@@ -47,13 +47,13 @@ def locate(name: object, where: str) -> Any:
                 raise UsageError(f"{where}: importing {path} failed: {error}.") from error
             if depth == 1:
                 raise UsageError(f"{where}: no module {part!r} is installed or in the working directory.") from error
-            public = (each for each in dir(found) if not each.startswith("_"))
+            public = (attribute for attribute in dir(found) if not attribute.startswith("_"))
             raise UsageError(f"{where}: {path.rpartition('.')[0]} has no {part!r}. {suggest(part, public)}") from error
     return found
 
 
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
-    """A callable's parameters, or None for one that does not tell."""
+    """A callable's parameters, or None if it has no signature, as with some built-ins."""
     try:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):
@@ -61,7 +61,7 @@ def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] 
 
 
 def check_arguments(function: Callable[..., Any], given: Iterable[str], where: str, positional: int = 0) -> None:
-    """Refuse a keyword that `function` does not take, or the lack of one that it needs.
+    """Raise a UsageError if `given` has a keyword that `function` does not take, or lacks one that it requires.
 
     `positional` counts the leading arguments that the caller supplies itself.
     """
@@ -69,15 +69,15 @@ def check_arguments(function: Callable[..., Any], given: Iterable[str], where: s
     if declared is None:
         return
     given, label = list(given), getattr(function, "__name__", type(function).__name__)
-    named = [each for each in declared.values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    names = [each.name for each in named[positional:]]
-    if not any(each.kind is each.VAR_KEYWORD for each in declared.values()):
+    named = [param for param in declared.values() if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)]
+    names = [param.name for param in named[positional:]]
+    if not any(param.kind is param.VAR_KEYWORD for param in declared.values()):
         for key in given:
             if key not in names:
                 raise UsageError(f"{where}.{key}: {label} has no argument {key!r}. {suggest(key, names)}")
-    for each in named[positional:]:
-        if each.default is each.empty and each.name not in given:
-            raise UsageError(f"{where}.{each.name}: {label} needs this argument.")
+    for param in named[positional:]:
+        if param.default is param.empty and param.name not in given:
+            raise UsageError(f"{where}.{param.name}: {label} needs this argument.")
 
 
 def instantiate(node: Any, where: str, **offered: Any) -> Any:
@@ -95,17 +95,17 @@ def instantiate(node: Any, where: str, **offered: Any) -> Any:
     target = locate(arguments.pop("_target_"), f"{where}._target_")
     if not callable(target):
         raise UsageError(f"{where}._target_: {node['_target_']} is not a class or a function.")
-    leading = arguments.pop("_args_", [])
+    args = arguments.pop("_args_", [])
     if arguments.pop("_partial_", False):
-        return functools.partial(target, *leading, **arguments)
-    wanted = list(parameters(target) or ())[len(leading) :]
-    arguments = {key: value for key, value in offered.items() if key in wanted} | arguments
-    check_arguments(target, arguments, where, len(leading))
-    return target(*leading, **arguments)
+        return functools.partial(target, *args, **arguments)
+    accepted = list(parameters(target) or ())[len(args) :]
+    arguments = {key: value for key, value in offered.items() if key in accepted} | arguments
+    check_arguments(target, arguments, where, len(args))
+    return target(*args, **arguments)
 
 
 def bind(node: Mapping[str, Any], where: str, positional: int, **offered: Any) -> Any:
-    """What a `_target_` node offers for calling later: an instance of a class, or a function with its keywords.
+    """Turn a `_target_` node into a callable: an instance of a class, or a function with its keywords bound.
 
     A function is later given `positional` leading arguments. One that cannot take them is a factory, and is called now.
     Either gets each of `offered` that its signature names and the node leaves out.
@@ -113,14 +113,14 @@ def bind(node: Mapping[str, Any], where: str, positional: int, **offered: Any) -
     if "_target_" not in node:
         raise UsageError(f"{where}: needs a _target_, the dotted name of a class or a function.")
     target = locate(node["_target_"], f"{where}._target_")
-    later = 0 if inspect.isclass(target) else positional
+    skipped = 0 if inspect.isclass(target) else positional
     declared = parameters(target)
-    wanted = list(declared or ())[later:]
-    extras = {key: value for key, value in offered.items() if key in wanted and key not in node}
+    accepted = list(declared or ())[skipped:]
+    extras = {key: value for key, value in offered.items() if key in accepted and key not in node}
     keywords = [key for key in (*node, *extras) if key not in ("_target_", "_partial_", "_args_")]
-    free = [name for name in declared or () if name not in keywords]
-    open_ended = declared is None or any(each.kind is each.VAR_POSITIONAL for each in declared.values())
-    if not node.get("_partial_") and (inspect.isclass(target) or (len(free) < positional and not open_ended)):
+    unbound = [name for name in declared or () if name not in keywords]
+    has_varargs = declared is None or any(param.kind is param.VAR_POSITIONAL for param in declared.values())
+    if not node.get("_partial_") and (inspect.isclass(target) or (len(unbound) < positional and not has_varargs)):
         return instantiate(node, where, **offered)
     check_arguments(target, keywords, where, positional + len(node.get("_args_", [])))
     return functools.partial(instantiate({**node, "_partial_": True}, where), **extras)

@@ -1,1 +1,1 @@
-"""Who has state, and storing it safely."""
+"""Saving and restoring training state: the state manager, checkpoints, weights files and random number generators."""

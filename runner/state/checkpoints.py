@@ -1,4 +1,7 @@
-"""A directory of checkpoints: committing, pruning, and finding the newest sound one."""
+"""A directory of checkpoints: committing, pruning, and finding the newest intact one.
+
+A save writes a hidden temporary directory and commits it with one rename, so a crash leaves it whole or absent.
+"""
 
 import contextlib
 import errno
@@ -17,13 +20,13 @@ from safetensors import SafetensorError
 from runner.atomic import sync
 from runner.errors import RunError
 from runner.state.codec import decode, encode
-from runner.state.manifest import MANIFEST, Damaged, Entry, verify, write_file, write_manifest
+from runner.state.manifest import MANIFEST, DamagedCheckpoint, FileEntry, verify, write_file, write_manifest
 from runner.state.tensor_file import read_tensors, serialize
 
 log = logging.getLogger(__name__)
 
-_COMMITTED = re.compile(r"step-([0-9]+)")
-_LEFTOVER = re.compile(r"\.(saving|pruning)-[0-9]+-\w+")
+_COMMITTED_DIR = re.compile(r"step-([0-9]+)")
+_LEFTOVER_DIR = re.compile(r"\.(saving|pruning)-[0-9]+-\w+")
 _DATA_FILE = re.compile(r"state(\.\w+)?\.json|tensors-[0-9]+(\.\w+)?\.safetensors")
 _ADVICE = {
     errno.ENOSPC: "Free some space",
@@ -44,8 +47,8 @@ class Checkpoints:
         self.directory, self.keep = Path(directory), keep
 
     def committed(self) -> dict[int, Path]:
-        """The committed checkpoints by step, oldest first, whether sound or not."""
-        matches = filter(None, map(_COMMITTED.fullmatch, self._names()))
+        """The committed checkpoints by step, oldest first, whether intact or not."""
+        matches = filter(None, map(_COMMITTED_DIR.fullmatch, self._listdir()))
         return dict(sorted((int(match[1]), self.directory / match[0]) for match in matches))
 
     def save(self, step: int, state: Any) -> Path:
@@ -53,32 +56,32 @@ class Checkpoints:
         if step < 0:
             raise ValueError(f"step must be at least 0, but is {step}.")
         tree, tensors = encode(state)
-        text = json.dumps(tree, ensure_ascii=False, allow_nan=False).encode("utf-8", "surrogatepass")
+        tree_json = json.dumps(tree, ensure_ascii=False, allow_nan=False).encode("utf-8", "surrogatepass")
         try:
-            path = self._commit(step, text, serialize(tensors))
+            path = self._commit(step, tree_json, serialize(tensors))
         except OSError as error:
             raise RunError(
                 f"Cannot save the checkpoint of step {step} in {self.directory}: {error.strerror or error}. "
                 f"Earlier checkpoints are unharmed. {_ADVICE.get(error.errno or 0, 'Check the disk')} and run again."
             ) from error
         finally:
-            self._clear_leftovers()
+            self._remove_leftovers()
         self._prune()
         return path
 
     def load(self, *, repair: bool = True) -> tuple[int, Any] | None:
-        """The step and state of the newest sound checkpoint, or None if there never was a checkpoint.
+        """The step and state of the newest intact checkpoint, or None if there never was a checkpoint.
 
-        With `repair`, damaged checkpoints are set aside and leftovers deleted, but only once a sound one is loaded.
+        With `repair`, damaged checkpoints are renamed and temporary files deleted, but only once an intact one loads.
         """
         try:
             while True:
-                before = self._look()
+                before = self._list_files()
                 try:
-                    return self._load(repair)
+                    return self._load_newest(repair)
                 except (RunError, OSError):
-                    # A reader can lose a race with the writer, who prunes or replaces what is being read.
-                    if repair or self._look() == before:
+                    # A reader can lose a race with the writer, which prunes or replaces files. If so, it retries.
+                    if repair or self._list_files() == before:
                         raise
         except OSError as error:
             raise RunError(
@@ -86,7 +89,7 @@ class Checkpoints:
                 "Nothing was changed. Check the permissions and the disk, and run again."
             ) from error
 
-    def _commit(self, step: int, text: bytes, tensors: Iterable[Any]) -> Path:
+    def _commit(self, step: int, tree_json: bytes, tensors: Iterable[Any]) -> Path:
         committed = self.committed()
         if step < max(committed, default=step):
             raise RunError(
@@ -96,90 +99,90 @@ class Checkpoints:
         if not committed:
             self.directory.mkdir(parents=True, exist_ok=True)
             sync(self.directory.parent)
-        self._clear_leftovers()  # They may hold the space that this save needs.
-        scratch = self.directory / f".saving-{step}-{_token()}"
-        os.mkdir(scratch)
-        suffix = f".{_token()}" if step in committed else ""
+        self._remove_leftovers()  # They may hold the space that this save needs.
+        temp_dir = self.directory / f".saving-{step}-{_random_suffix()}"
+        os.mkdir(temp_dir)
+        suffix = f".{_random_suffix()}" if step in committed else ""  # Never overwrite a committed file.
         entries = [
-            write_file(scratch / f"state{suffix}.json", "state", [text]),
-            write_file(scratch / f"tensors-00000{suffix}.safetensors", "tensors", tensors),
+            write_file(temp_dir / f"state{suffix}.json", "state", [tree_json]),
+            write_file(temp_dir / f"tensors-00000{suffix}.safetensors", "tensors", tensors),
         ]
-        write_manifest(scratch, step, entries)
+        write_manifest(temp_dir, step, entries)
         if step in committed:
-            _replace_contents(committed[step], scratch, entries)
+            _replace_contents(committed[step], temp_dir, entries)
             return committed[step]
         path = self.directory / f"step-{step:09d}"
-        sync(scratch)
-        os.rename(scratch, path)
+        sync(temp_dir)
+        os.rename(temp_dir, path)
         sync(self.directory)
         return path
 
     def _prune(self) -> None:
         try:
             for step, path in list(self.committed().items())[: -self.keep]:
-                os.rename(path, self.directory / f".pruning-{step}-{_token()}")
-                sync(self.directory)  # Or a power cut could leave a half-deleted checkpoint with its committed name.
+                os.rename(path, self.directory / f".pruning-{step}-{_random_suffix()}")
+                sync(self.directory)  # Otherwise a power cut could leave a half-deleted step-* directory.
         except OSError as error:
             log.warning("Cannot prune an old checkpoint in %s: %s. The next save tries again.", self.directory, error)
         else:
-            self._clear_leftovers()
+            self._remove_leftovers()
 
-    def _load(self, repair: bool) -> tuple[int, Any] | None:
-        damaged: dict[Path, Damaged] = {}
+    def _load_newest(self, repair: bool) -> tuple[int, Any] | None:
+        damaged: dict[Path, DamagedCheckpoint] = {}
         for step, path in reversed(self.committed().items()):
             try:
                 entries = verify(path, step)
-            except Damaged as damage:
+            except DamagedCheckpoint as damage:
                 damaged[path] = damage
                 continue
             state = _read_state(path, entries)
             for other, reason in damaged.items():
-                fate = f" It is kept as {_set_aside(other).name}." if repair else ""
-                log.warning("Checkpoint %s is damaged: %s.%s Using step %d instead.", other, reason, fate, step)
+                kept_as = f" It is kept as {_set_aside(other).name}." if repair else ""
+                log.warning("Checkpoint %s is damaged: %s.%s Using step %d instead.", other, reason, kept_as, step)
             if repair:
-                self._clear_leftovers()
-                _drop_unlisted(path, entries)
+                self._remove_leftovers()
+                _delete_unlisted(path, entries)
             return step, state
-        faults = [f"{path.name}: {damage}" for path, damage in damaged.items()]
-        faults += [f"{name}: set aside earlier" for name in self._names() if name.startswith("damaged-")]
-        if faults:
+        problems = [f"{path.name}: {damage}" for path, damage in damaged.items()]
+        problems += [f"{name}: set aside earlier" for name in self._listdir() if name.startswith("damaged-")]
+        if problems:
             raise RunError(
-                f"No checkpoint in {self.directory} is sound ({'; '.join(faults)}). Nothing was deleted. "
+                f"No checkpoint in {self.directory} is intact ({'; '.join(problems)}). Nothing was deleted. "
                 "Restore one from a backup, or start over with run.resume=restart."
             )
         return None
 
-    def _names(self) -> list[str]:
+    def _listdir(self) -> list[str]:
         try:
             return sorted(os.listdir(self.directory))
         except FileNotFoundError:
             return []
 
-    def _look(self) -> list[Any]:
-        """Something that differs after any commit."""
+    def _list_files(self) -> list[Any]:
+        """The files of every committed checkpoint. Any commit changes this list."""
         return [(step, sorted(path.glob("*"))) for step, path in self.committed().items()]
 
-    def _clear_leftovers(self) -> None:
-        with contextlib.suppress(OSError):  # Whoever needs the listing reports that it cannot be had.
-            for name in filter(_LEFTOVER.fullmatch, self._names()):
+    def _remove_leftovers(self) -> None:
+        with contextlib.suppress(OSError):  # If the directory cannot be listed, save() and load() report it.
+            for name in filter(_LEFTOVER_DIR.fullmatch, self._listdir()):
                 _delete(self.directory / name)
 
 
-def _token() -> str:
+def _random_suffix() -> str:
     return uuid.uuid4().hex[:8]
 
 
-def _replace_contents(path: Path, scratch: Path, entries: list[Entry]) -> None:
-    """No rename replaces a directory that has files. So new files join the old ones, and the manifest commits them."""
+def _replace_contents(path: Path, temp_dir: Path, entries: list[FileEntry]) -> None:
+    """A rename cannot replace a full directory, so move the new files in and commit them by replacing the manifest."""
     for entry in entries:
-        os.rename(scratch / entry.name, path / entry.name)
+        os.rename(temp_dir / entry.name, path / entry.name)
     sync(path)
-    os.replace(scratch / MANIFEST, path / MANIFEST)
+    os.replace(temp_dir / MANIFEST, path / MANIFEST)
     sync(path)
-    _drop_unlisted(path, entries)
+    _delete_unlisted(path, entries)
 
 
-def _drop_unlisted(path: Path, entries: list[Entry]) -> None:
+def _delete_unlisted(path: Path, entries: list[FileEntry]) -> None:
     listed = {entry.name for entry in entries}
     for file in path.glob("*"):
         if _DATA_FILE.fullmatch(file.name) and file.name not in listed:
@@ -198,7 +201,7 @@ def _delete(path: Path) -> None:
 
 
 def _set_aside(path: Path) -> Path:
-    aside = path.with_name(f"damaged-{path.name.removeprefix('step-')}-{_token()}")
+    aside = path.with_name(f"damaged-{path.name.removeprefix('step-')}-{_random_suffix()}")
     try:
         os.rename(path, aside)
         sync(path.parent)
@@ -210,9 +213,9 @@ def _set_aside(path: Path) -> Path:
     return aside
 
 
-def _read_state(path: Path, entries: list[Entry]) -> Any:
+def _read_state(path: Path, entries: list[FileEntry]) -> Any:
     try:
-        (tree,) = (json.loads((path / each.name).read_bytes()) for each in entries if each.role == "state")
+        (tree,) = (json.loads((path / entry.name).read_bytes()) for entry in entries if entry.role == "state")
         tensors = {}
         for entry in entries:
             if entry.role == "tensors":

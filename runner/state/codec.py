@@ -1,4 +1,4 @@
-"""Nested state to a JSON tree plus named tensors, and back. Only the types listed here are ever constructed."""
+"""Converts nested state to a JSON tree plus named tensors, and back. Unlike pickle, decoding never runs stored code."""
 
 import math
 from collections import Counter, OrderedDict, deque
@@ -14,8 +14,8 @@ from runner.state.tensor_file import DTYPES, as_bytes
 
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
-_TORCH_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
-_EXACT_IN_JSON = 2**53
+_TORCH_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_MAX_JSON_INT = 2**53
 
 
 def encode(state: Any, root: str = "state") -> tuple[Any, dict[str, torch.Tensor]]:
@@ -39,7 +39,7 @@ def is_dense(value: Any) -> bool:
 class _Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        # Each entry holds its tensor, so that no other can come to have the same address.
+        # Tied tensors are found by address and stored once. Each entry keeps its tensor alive, so no address is reused.
         self._seen: dict[tuple[Any, ...], tuple[torch.Tensor, Any]] = {}
 
     def encode(self, value: Any, path: str) -> Any:
@@ -48,7 +48,7 @@ class _Encoder:
         if value is None or kind is bool or kind is str:
             return value
         if kind is int:
-            return value if abs(value) <= _EXACT_IN_JSON else {"type": "int", "hex": hex(value)}
+            return value if abs(value) <= _MAX_JSON_INT else {"type": "int", "hex": hex(value)}
         if kind is float:
             return value if math.isfinite(value) else {"type": "float", "text": repr(value)}
         if kind is bytes:
@@ -79,9 +79,9 @@ class _Encoder:
         )
 
     def _items(self, items: Any, path: str) -> list[Any]:
-        # Python's generator has 625 integers of state, which are not worth a path and a call each.
+        # Small integers skip the recursive call, for speed: the state of Python's `random` alone has 625 of them.
         return [
-            item if type(item) is int and abs(item) <= _EXACT_IN_JSON else self.encode(item, f"{path}[{index}]")
+            item if type(item) is int and abs(item) <= _MAX_JSON_INT else self.encode(item, f"{path}[{index}]")
             for index, item in enumerate(items)
         ]
 
@@ -96,17 +96,10 @@ class _Encoder:
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> Any:
         strides = tensor.stride()
-        place = (
-            tensor.device,
-            tensor.data_ptr(),
-            tensor.dtype,
-            tensor.shape,
-            strides,
-            tensor.is_conj(),
-            tensor.is_neg(),
-        )
-        if tensor.numel() and place in self._seen:
-            return self._seen[place][1]
+        layout = tensor.dtype, tensor.shape, strides, tensor.is_conj(), tensor.is_neg()
+        view_key = tensor.device, tensor.data_ptr(), *layout
+        if tensor.numel() and view_key in self._seen:
+            return self._seen[view_key][1]
         node: dict[str, Any] = {"type": "tensor"}
         if tensor.dtype in DTYPES:
             node["name"] = self._store(tensor, path)
@@ -115,7 +108,7 @@ class _Encoder:
         if not tensor.is_contiguous():
             # A fused optimizer needs its state laid out like the parameter, which may be channels-last.
             node["order"] = sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
-        self._seen[place] = tensor, node
+        self._seen[view_key] = tensor, node
         return node
 
     def _array(self, value: Any, path: str) -> Any:
@@ -123,7 +116,7 @@ class _Encoder:
         node = {"dtype": self.encode(dtype_to_descr(array.dtype), path)}
         if isinstance(value, np.generic):
             return {"type": "scalar", "hex": array.tobytes().hex(), **node}
-        flat = np.require(array, requirements=["C", "W"]).reshape(-1)  # torch takes no read-only memory.
+        flat = np.require(array, requirements=["C", "W"]).reshape(-1)  # torch needs writable memory.
         name = self._store(torch.from_numpy(flat.view(np.uint8)), path)
         return {"type": "array", "name": name, "shape": list(array.shape), **node}
 
@@ -135,7 +128,7 @@ class _Encoder:
 
 
 def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    """The state that `encode` was given, made of these CPU tensors. What was tied comes back as one tensor."""
+    """The state that `encode` was given, built from these CPU tensors. Tied tensors come back as one tensor."""
     restored: dict[str, torch.Tensor] = {}
 
     def build(node: Any) -> Any:
@@ -185,6 +178,6 @@ def _restore_tensor(node: Mapping[str, Any], tensor: torch.Tensor) -> torch.Tens
 
 def _restore_array(buffer: Any, description: Any, shape: list[int]) -> np.ndarray:
     dtype = descr_to_dtype(description)
-    if dtype.hasobject:  # Its bytes would be taken for pointers.
+    if dtype.hasobject:  # NumPy would treat the stored bytes as pointers.
         raise ValueError("an array of objects")
     return np.frombuffer(buffer, dtype).reshape(shape)

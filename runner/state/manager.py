@@ -11,7 +11,7 @@ from runner.errors import RunError, UsageError, suggest
 
 @runtime_checkable
 class StateDictSource(Protocol):
-    """Anything that can give its state and take it back. The state need not be a dict."""
+    """Anything with `state_dict` and `load_state_dict`, such as a module. The state need not be a dict."""
 
     def state_dict(self) -> Any: ...
 
@@ -19,7 +19,7 @@ class StateDictSource(Protocol):
 
 
 class AttributeWrapper:
-    """Makes a source of `owner.name`, whatever that holds at the time."""
+    """Saves and restores the attribute `owner.name`, which is looked up again on every call."""
 
     def __init__(self, owner: object, name: str) -> None:
         self.owner, self.name = owner, name
@@ -67,14 +67,14 @@ class WriteOnlyWrapper:
 
 
 class Mismatch(NamedTuple):
-    """Names that the state lacks, and names that only the state has. Those of a nested manager are dotted."""
+    """Registered names that the state lacks, and saved names that are not registered. Nested names are dotted."""
 
     missing: list[str]
     unexpected: list[str]
 
 
 class StateManager:
-    """Sources by name. A manager is itself a source, so managers nest."""
+    """Saves and loads named sources as one state dict. A manager is itself a source, so managers nest."""
 
     def __init__(self) -> None:
         self._sources: dict[str, StateDictSource] = {}
@@ -110,23 +110,23 @@ class StateManager:
             sources = {name: source for name, source in sources.items() if name in wanted}
             state = {name: state[name] for name in sources if name in state}
         mismatch = Mismatch([], [])
-        pairs = list(_pair(sources, state, "", mismatch))
+        matched = list(_match_sources(sources, state, "", mismatch))
         if strict and any(mismatch):
             found = (f"{kind}: {', '.join(names)}" for kind, names in mismatch._asdict().items() if names)
             raise RunError(f"The saved state does not fit what is registered ({'; '.join(found)}). Nothing was loaded.")
-        for name, source, part in pairs:
+        for name, source, source_state in matched:
             try:
-                source.load_state_dict(part)
+                source.load_state_dict(source_state)
             except Exception as error:
                 error.add_note(f"This happened while loading the state of {name!r}.")
                 raise
         return mismatch
 
 
-def _pair(
+def _match_sources(
     sources: Mapping[str, StateDictSource], state: Any, prefix: str, mismatch: Mismatch
 ) -> Iterator[tuple[str, StateDictSource, Any]]:
-    """Each source with its state, through nested managers. What has no partner goes into `mismatch`."""
+    """Yield each source with its name and state, through nested managers. Unmatched names are added to `mismatch`."""
     if not isinstance(state, Mapping):
         mismatch.unexpected.append(prefix.removesuffix(".") or f"a {type(state).__name__}")
         state = {}
@@ -138,6 +138,6 @@ def _pair(
         if name not in state:
             mismatch.missing.append(f"{prefix}{name}")
         elif isinstance(inner, StateManager):
-            yield from _pair(inner._sources, state[name], f"{prefix}{name}.", mismatch)
+            yield from _match_sources(inner._sources, state[name], f"{prefix}{name}.", mismatch)
         else:
             yield f"{prefix}{name}", source, state[name]

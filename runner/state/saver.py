@@ -22,7 +22,7 @@ class BackgroundSaver:
     def __init__(self, checkpoints: Checkpoints, check: Hook | None = None, after: Hook | None = None) -> None:
         self.checkpoints, self.check, self.after = checkpoints, check, after
         self._buffers: dict[tuple[Any, ...], torch.Tensor] = {}
-        self._flight: tuple[threading.Thread, threading.Event] | None = None
+        self._in_flight: tuple[threading.Thread, threading.Event] | None = None
         self._error: BaseException | None = None
 
     def save(self, step: int, state: Any) -> None:
@@ -31,22 +31,22 @@ class BackgroundSaver:
         done = threading.Event()
         thread = threading.Thread(target=self._commit, args=(step, self._snapshot(state), done), name="checkpoint")
         thread.start()
-        self._flight = thread, done
+        self._in_flight = thread, done
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its error. An error is raised once."""
-        if self._flight is not None:
-            thread, done = self._flight
-            done.wait()  # A join that Ctrl-C interrupts would take the thread for finished ever after.
+        if self._in_flight is not None:
+            thread, done = self._in_flight
+            done.wait()  # Before join(), which marks a running thread as finished if Ctrl-C interrupts it.
             thread.join()
-            self._flight = None
+            self._in_flight = None
         error, self._error = self._error, None
         if error is not None:
             raise error
 
     def busy(self) -> bool:
         """Whether a save that began now would have to wait for another."""
-        return self._flight is not None and not self._flight[1].is_set()
+        return self._in_flight is not None and not self._in_flight[1].is_set()
 
     def poll(self) -> None:
         """Raise the error of a save that has failed, without waiting for one that is under way."""
@@ -67,9 +67,10 @@ class BackgroundSaver:
         self.close()
 
     def _snapshot(self, state: Any) -> Any:
-        # The codec's round trip is the deep copy. It also finds what cannot be saved while the caller is still here.
+        # Encoding and decoding makes the deep copy. It also reports unsavable state at once, on the caller's thread.
         tree, tensors = encode(state)
-        keys = {name: (name, each.shape, each.stride(), each.dtype, each.device) for name, each in tensors.items()}
+        keys = {name: (name, value.shape, value.stride(), value.dtype, value.device) for name, value in tensors.items()}
+        # CPU buffers are reused from one save to the next, because allocating pinned memory is slow.
         self._buffers = {key: self._buffers[key] for key in keys.values() if key in self._buffers}
         copies = {}
         with torch.inference_mode(False):  # A buffer made in that mode could not be refilled outside it.

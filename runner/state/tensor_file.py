@@ -26,19 +26,20 @@ DTYPES = {
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor's elements in row-major order as flat uint8, without a copy if they already lie so."""
+    """A tensor's elements in row-major order as flat uint8, without a copy if it is contiguous."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
     # An axis of size one may have any stride and still count as contiguous, but a change of dtype needs stride one.
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
 def serialize(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> Iterator[Any]:
-    """The bytes of a safetensors file, piece by piece, as views of the tensors' own memory.
+    """The bytes of a safetensors file, chunk by chunk, as views of the tensors' own memory.
 
-    The library's writer refuses tied and strided tensors, and hides the errno of a full disk. Pieces can also be
-    checksummed as they are written, both without the GIL.
+    The library's writer refuses tied and strided tensors, and hides the errno of a full disk. Chunks can also be
+    checksummed as they are written, and neither step holds the GIL.
     """
-    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # Widest first keeps all aligned.
+    # With the widest dtypes first, every tensor starts at a multiple of its element size.
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
     header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     end = 0
     for name in names:

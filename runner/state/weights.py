@@ -18,25 +18,25 @@ from runner.state.tensor_file import DTYPES, read_tensors, serialize
 
 log = logging.getLogger(__name__)
 
-# Names the metadata entry for all that is not a plain tensor, and starts the name of any tensor inside that.
-_EXTRA = "runner.extra"
+# Whatever is not a plain tensor is encoded under this metadata key. It also prefixes the names of tensors inside that.
+_EXTRA_KEY = "runner.extra"
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 
 
 def save_weights(path: Path | str, state_dict: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
     """Write a safetensors file, whole or not at all. Tied tensors are stored under each of their keys."""
     path, header = Path(path), {"format": "pt", **(metadata or {})}
-    if not all(isinstance(each, str) for each in (*state_dict, *header, *header.values())):
+    if not all(isinstance(text, str) for text in (*state_dict, *header, *header.values())):
         raise TypeError("The keys of a state_dict, and the keys and values of metadata, must be strings.")
     plain = {key: value for key, value in state_dict.items() if is_dense(value) and value.dtype in DTYPES}
     extra: Any = OrderedDict((key, value) for key, value in state_dict.items() if key not in plain)
     if hasattr(state_dict, "_metadata"):
         extra._metadata = state_dict._metadata
-    tree, tensors = encode(extra, _EXTRA)
-    header[_EXTRA] = json.dumps(tree)
+    tree, tensors = encode(extra, _EXTRA_KEY)
+    header[_EXTRA_KEY] = json.dumps(tree)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch, open(scratch, "wb") as file:
+        with replacing(path) as temp_path, open(temp_path, "wb") as file:
             file.writelines(serialize(plain | tensors, header))
     except OSError as error:
         raise RunError(
@@ -48,8 +48,8 @@ def load_weights(path: Path | str) -> dict[str, Any]:
     """The state_dict in a safetensors file, or in a file of `torch.save`, on the CPU. No code in the file is run."""
     path = Path(path)
     try:
-        with open(path, "rb") as file:  # Also because safetensors reports any failure to open as a missing file.
-            is_safetensors = file.read(9)[8:] == b"{"
+        with open(path, "rb") as file:  # Opened here first, as safetensors reports any OS error as a missing file.
+            is_safetensors = file.read(9)[8:] == b"{"  # A JSON header follows its 8-byte length.
         if path.suffix.lower() in _TORCH_SUFFIXES and not is_safetensors:
             return _load_torch(path)
         return _load_safetensors(path)
@@ -62,8 +62,8 @@ def load_weights(path: Path | str) -> dict[str, Any]:
 def _load_safetensors(path: Path) -> dict[str, Any]:
     try:
         tensors, metadata = read_tensors(path)
-        weights = decode(json.loads(metadata[_EXTRA]), tensors) if _EXTRA in metadata else OrderedDict()
-        weights.update((key, value) for key, value in tensors.items() if not key.startswith(f"{_EXTRA}["))
+        weights = decode(json.loads(metadata[_EXTRA_KEY]), tensors) if _EXTRA_KEY in metadata else OrderedDict()
+        weights.update((key, value) for key, value in tensors.items() if not key.startswith(f"{_EXTRA_KEY}["))
     except (SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UsageError(
             f"{path} is damaged, or is not a safetensors file ({error}). "
@@ -84,10 +84,10 @@ def _load_torch(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is damaged, or was not written by torch.save ({error!r}). {advice}") from error
     if not isinstance(weights, dict):
         raise UsageError(f"{path} holds a {type(weights).__name__}, not a state_dict. {advice}")
-    inner = [key for key in ("state_dict", "model_state_dict", "model") if isinstance(weights.get(key), dict)]
-    if len(inner) == 1:
-        log.info("%s holds more than weights. Using its entry %r.", path, inner[0])
-        weights = weights[inner[0]]
+    nested_keys = [key for key in ("state_dict", "model_state_dict", "model") if isinstance(weights.get(key), dict)]
+    if len(nested_keys) == 1:
+        log.info("%s holds more than weights. Using its entry %r.", path, nested_keys[0])
+        weights = weights[nested_keys[0]]
     if not all(isinstance(key, str) for key in weights) or not any(map(torch.is_tensor, weights.values())):
         raise UsageError(f"{path} holds no tensors by name: its first keys are {list(weights)[:8]}. {advice}")
     return weights

@@ -20,7 +20,7 @@ def state(value):
     return {"value": value, "weights": torch.full((2,), float(value))}
 
 
-def filled(directory, *steps, keep=2):
+def store_with(directory, *steps, keep=2):
     store = Checkpoints(directory, keep)
     for step in steps:
         store.save(step, state(step))
@@ -46,13 +46,13 @@ def test_there_is_nothing_to_load_before_the_first_commit(tmp_path):
 
 
 def test_the_newest_are_kept_in_numeric_order(tmp_path):
-    store = filled(tmp_path, 0, 9, 999_999_999, 1_000_000_000)
+    store = store_with(tmp_path, 0, 9, 999_999_999, 1_000_000_000)
     assert set(os.listdir(tmp_path)) == {"step-999999999", "step-1000000000"}
     assert loaded(store) == (10**9, 10**9)
 
 
 def test_saving_a_step_again_replaces_it(tmp_path):
-    store = filled(tmp_path, 1, 2)
+    store = store_with(tmp_path, 1, 2)
     path = store.save(2, state(7))
     assert loaded(store) == (2, 7)
     assert len(os.listdir(path)) == 3
@@ -61,11 +61,11 @@ def test_saving_a_step_again_replaces_it(tmp_path):
 
 def test_saving_behind_the_newest_checkpoint_is_refused(tmp_path):
     with pytest.raises(RunError, match="already holds step 5"):
-        filled(tmp_path, 5, 4)
+        store_with(tmp_path, 5, 4)
 
 
 def test_a_save_syncs_its_files_then_renames_then_syncs_and_only_then_prunes(tmp_path, monkeypatch):
-    store, seen = filled(tmp_path, 1, 2), []
+    store, seen = store_with(tmp_path, 1, 2), []
     intercept(monkeypatch, lambda name, _: seen.append(name))
     store.save(3, state(3))
     order = " ".join(name for name in seen if name != "write")
@@ -75,35 +75,37 @@ def test_a_save_syncs_its_files_then_renames_then_syncs_and_only_then_prunes(tmp
 @pytest.mark.parametrize("keep", [1, 2])
 @pytest.mark.parametrize("step", [2, 3], ids=["same step", "next step"])
 def test_a_kill_at_any_instant_of_a_save_leaves_the_old_or_the_new_state(tmp_path, monkeypatch, keep, step):
-    store, moments = filled(tmp_path / "live", 1, 2, keep=keep), []
+    store, snapshots = store_with(tmp_path / "live", 1, 2, keep=keep), []
     with monkeypatch.context() as patch:
-        intercept(patch, lambda *_: moments.append(contents(store.directory)))
+        intercept(patch, lambda *_: snapshots.append(contents(store.directory)))
         store.save(step, state(7))
     results = []
-    for index, moment in enumerate(moments):
+    for index, snapshot in enumerate(snapshots):
         killed = Checkpoints(tmp_path / str(index), keep)
         killed.directory.mkdir()
-        for path, data in sorted(moment.items()):
+        for path, data in sorted(snapshot.items()):
             copy = killed.directory / path.relative_to(store.directory)
             copy.mkdir() if data is False else copy.write_bytes(data)
-        for each, path in killed.committed().items():
-            assert len(manifest.verify(path, each)) == 2
+        for saved_step, path in killed.committed().items():
+            assert len(manifest.verify(path, saved_step)) == 2
         results.append(loaded(killed))
         assert all(path.name.startswith("step-") and len(os.listdir(path)) == 3 for path in killed.directory.iterdir())
     assert [result for result, _ in itertools.groupby(results)] == [(2, 2), (step, 7)]
 
 
-@pytest.mark.parametrize("lasting", [False, True])
+@pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("step", [2, 3], ids=["same step", "next step"])
-def test_a_failure_of_each_operation_in_turn_leaves_a_sound_checkpoint(tmp_path, monkeypatch, caplog, step, lasting):
-    filled(tmp_path / "start", 2, keep=1)
+def test_a_failure_of_each_operation_in_turn_leaves_an_intact_checkpoint(
+    tmp_path, monkeypatch, caplog, step, persistent
+):
+    store_with(tmp_path / "start", 2, keep=1)
     failed = set()
-    for turn in itertools.count():
-        store, seen = Checkpoints(shutil.copytree(tmp_path / "start", tmp_path / str(turn)), keep=1), []
+    for fail_at in itertools.count():
+        store, seen = Checkpoints(shutil.copytree(tmp_path / "start", tmp_path / str(fail_at)), keep=1), []
 
-        def fail(name, _, seen=seen, turn=turn):
+        def fail(name, _, seen=seen, fail_at=fail_at):
             seen.append(name)
-            if len(seen) == turn + 1 or (lasting and len(seen) > turn):
+            if len(seen) == fail_at + 1 or (persistent and len(seen) > fail_at):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
         caplog.clear()
@@ -115,9 +117,9 @@ def test_a_failure_of_each_operation_in_turn_leaves_a_sound_checkpoint(tmp_path,
             except RunError as error:
                 allowed, report = [(2, 2), (step, 7)], str(error)
         assert loaded(store) in allowed
-        if len(seen) <= turn:
+        if len(seen) <= fail_at:
             break
-        failed.add(seen[turn])
+        failed.add(seen[fail_at])
         assert "No space left" in report
         store.save(4, state(4))
         assert os.listdir(store.directory) == ["step-000000004"]
@@ -125,7 +127,7 @@ def test_a_failure_of_each_operation_in_turn_leaves_a_sound_checkpoint(tmp_path,
 
 
 def test_a_read_only_directory_is_a_clear_error(tmp_path, monkeypatch):
-    store = filled(tmp_path, 1)
+    store = store_with(tmp_path, 1)
 
     def refuse(*_):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
@@ -137,7 +139,7 @@ def test_a_read_only_directory_is_a_clear_error(tmp_path, monkeypatch):
 
 
 def test_any_one_changed_byte_is_damage(tmp_path):
-    path = filled(tmp_path, 1).committed()[1]
+    path = store_with(tmp_path, 1).committed()[1]
     for file in path.iterdir():
         original = file.read_bytes()
         with open(file, "r+b", buffering=0) as stream:
@@ -145,13 +147,13 @@ def test_any_one_changed_byte_is_damage(tmp_path):
                 # Among these are version 1 to 2, a hex digit's case, and one kind of white space for another.
                 for changed in {byte ^ 1, byte ^ 3, byte ^ 0x20, ord("\t"), ord("\n")} - {byte}:
                     os.pwrite(stream.fileno(), bytes([changed]), position)
-                    with pytest.raises(manifest.Damaged):
+                    with pytest.raises(manifest.DamagedCheckpoint):
                         manifest.verify(path, 1)
                 os.pwrite(stream.fileno(), bytes([byte]), position)
     assert len(manifest.verify(path, 1)) == 2
 
 
-HARMS = {
+CORRUPTIONS = {
     "missing": Path.unlink,
     "empty": lambda file: file.write_bytes(b""),
     "cut short": lambda file: file.write_bytes(file.read_bytes()[:-1]),
@@ -160,11 +162,11 @@ HARMS = {
 }
 
 
-@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("corruption", CORRUPTIONS)
 @pytest.mark.parametrize("name", ["manifest.json", "state.json", "tensors-00000.safetensors"])
-def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_used(tmp_path, caplog, name, harm):
-    store = filled(tmp_path, 1, 2)
-    HARMS[harm](store.committed()[2] / name)
+def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_used(tmp_path, caplog, name, corruption):
+    store = store_with(tmp_path, 1, 2)
+    CORRUPTIONS[corruption](store.committed()[2] / name)
     before = contents(tmp_path)
     assert loaded(store, repair=False) == (1, 1)
     assert contents(tmp_path) == before
@@ -177,25 +179,25 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_used(tmp_path, cap
 
 
 def test_a_checkpoint_under_the_name_of_another_step_is_damage(tmp_path):
-    store = filled(tmp_path, 1)
+    store = store_with(tmp_path, 1)
     shutil.copytree(store.committed()[1], tmp_path / "step-000000005")
     assert loaded(store) == (1, 1)
 
 
-def test_with_none_sound_every_load_fails_and_nothing_changes(tmp_path):
-    store = filled(tmp_path, 1, 2)
+def test_with_none_intact_every_load_fails_and_nothing_changes(tmp_path):
+    store = store_with(tmp_path, 1, 2)
     (tmp_path / ".saving-3-abc").mkdir()
     for path in store.committed().values():
         (path / "state.json").unlink()
     before = contents(tmp_path)
     for _ in range(2):
-        with pytest.raises(RunError, match=r"No checkpoint .* is sound"):
+        with pytest.raises(RunError, match=r"No checkpoint .* is intact"):
             store.load()
     assert contents(tmp_path) == before
 
 
 def test_a_checkpoint_that_was_set_aside_rules_out_a_fresh_start(tmp_path):
-    store = filled(tmp_path, 1, 2)
+    store = store_with(tmp_path, 1, 2)
     (store.committed()[2] / "state.json").unlink()
     store.load()
     shutil.rmtree(store.committed()[1])
@@ -204,7 +206,7 @@ def test_a_checkpoint_that_was_set_aside_rules_out_a_fresh_start(tmp_path):
 
 
 def test_a_newer_format_is_not_damage(tmp_path):
-    store = filled(tmp_path, 1, 2)
+    store = store_with(tmp_path, 1, 2)
     rewrite_manifest(store.committed()[2], format=2, files="laid out in a new way")
     before = contents(tmp_path)
     with pytest.raises(RunError, match=r"format 2.*Upgrade"):
@@ -214,7 +216,7 @@ def test_a_newer_format_is_not_damage(tmp_path):
 
 @pytest.mark.parametrize("code", [errno.EIO, errno.EACCES])
 def test_a_read_error_is_not_damage(tmp_path, monkeypatch, code):
-    store = filled(tmp_path, 1, 2)
+    store = store_with(tmp_path, 1, 2)
     before = contents(tmp_path)
 
     def fail(path, mode):
@@ -226,8 +228,8 @@ def test_a_read_error_is_not_damage(tmp_path, monkeypatch, code):
     assert contents(tmp_path) == before
 
 
-def test_a_reader_follows_a_writer_who_prunes_what_it_is_reading(tmp_path, monkeypatch):
-    store = filled(tmp_path, 1, keep=1)
+def test_a_reader_follows_a_writer_that_prunes_what_it_is_reading(tmp_path, monkeypatch):
+    store = store_with(tmp_path, 1, keep=1)
 
     def verify_late(path, step):
         if step == 1:
@@ -239,7 +241,7 @@ def test_a_reader_follows_a_writer_who_prunes_what_it_is_reading(tmp_path, monke
 
 
 def test_loaded_tensors_do_not_depend_on_the_file(tmp_path):
-    store = filled(tmp_path, 1)
+    store = store_with(tmp_path, 1)
     _, found = store.load()
     file = store.committed()[1] / "tensors-00000.safetensors"
     with open(file, "r+b") as stream:
@@ -247,19 +249,19 @@ def test_loaded_tensors_do_not_depend_on_the_file(tmp_path):
     assert found["weights"].tolist() == [1, 1]
 
 
-def assemble(directory, tree, *shards):
-    """A checkpoint with true checksums around any content."""
+def write_checkpoint(directory, tree, *shards):
+    """A checkpoint with valid checksums around any content."""
     path = directory / "step-000000001"
     path.mkdir()
     entries = [manifest.write_file(path / "state.json", "state", [json.dumps(tree).encode()])]
-    entries += [manifest.write_file(path / f"part{index}", "tensors", each) for index, each in enumerate(shards)]
+    entries += [manifest.write_file(path / f"part{index}", "tensors", shard) for index, shard in enumerate(shards)]
     manifest.write_manifest(path, 1, entries)
     return path
 
 
 def test_tensors_may_lie_in_several_shards(tmp_path):
     tree = [{"type": "tensor", "name": name} for name in "ab"]
-    assemble(tmp_path, tree, serialize({"a": torch.tensor(1)}), serialize({"b": torch.tensor(2)}))
+    write_checkpoint(tmp_path, tree, serialize({"a": torch.tensor(1)}), serialize({"b": torch.tensor(2)}))
     assert Checkpoints(tmp_path).load() == (1, [1, 2])
 
 
@@ -277,14 +279,14 @@ def test_a_crafted_checkpoint_runs_no_code(tmp_path, trick):
         "dtype": {"type": "tensor", "name": "a", "dtype": "torch.load", "shape": [1]},
     }.get(trick)
     shard = [pickle.dumps(Payload())] if trick == "pickle" else serialize({"a": torch.ones(8, dtype=torch.uint8)})
-    assemble(tmp_path, tree, shard)
+    write_checkpoint(tmp_path, tree, shard)
     with pytest.raises(RunError, match="cannot be decoded"):
         Checkpoints(tmp_path).load()
     assert not marker.exists()
 
 
 def test_a_manifest_cannot_name_a_file_outside_its_checkpoint(tmp_path):
-    path = assemble(tmp_path, 1)
+    path = write_checkpoint(tmp_path, 1)
     (entry,) = manifest.verify(path, 1)
     (path / entry.name).rename(tmp_path / entry.name)
     rewrite_manifest(path, files=[entry._replace(name=f"../{entry.name}")._asdict()])

@@ -17,7 +17,7 @@ from runner.state.checkpoints import Checkpoints
 from runner.state.codec import decode, encode
 from runner.state.tensor_file import serialize
 
-DTYPES = {each for each in vars(torch).values() if isinstance(each, torch.dtype) and ".q" not in str(each)}
+DTYPES = {dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype) and ".q" not in str(dtype)}
 
 
 def round_trip(state):
