@@ -1,4 +1,4 @@
-"""From a curve's name and arguments to a checked function of n."""
+"""Checks a curve's name and arguments, and binds them into a function of n, the number of finished steps or epochs."""
 
 import bisect
 import functools
@@ -12,7 +12,7 @@ from runner.imports import check_arguments, instantiate, locate
 from runner.schedule.curves import CURVES, Curve, Milestones, chain, cosine, linear
 
 
-def is_dotted(name: object) -> bool:
+def is_dotted_name(name: object) -> bool:
     return isinstance(name, str) and "." in name and all(part.isidentifier() for part in name.split("."))
 
 
@@ -24,7 +24,7 @@ def find_curve(curve: Any, where: str) -> Callable[..., Any]:
     """The callable that a built-in or dotted name stands for. A callable stands for itself."""
     if isinstance(curve, str) and curve in CURVES:
         return CURVES[curve]
-    found = locate(curve, f"{where}.type") if is_dotted(curve) else curve
+    found = locate(curve, f"{where}.type") if is_dotted_name(curve) else curve
     if not callable(found):
         hint = suggest(curve, CURVES)
         raise UsageError(
@@ -62,33 +62,33 @@ def bind_curve(curve: Any, arguments: Mapping[str, Any], where: str) -> Curve:
 
 
 def split_chain(arguments: Mapping[str, Any], where: str) -> tuple[list[tuple[Any, dict[str, Any]]], list[int]]:
-    """A chain's pieces, each as a curve and its arguments, and its boundaries."""
+    """A chain's segments, each as a curve and its arguments, and its boundaries."""
     check_arguments(chain, arguments, where, positional=1)
-    curves = typed.check(list, _listed(arguments["curves"]), f"{where}.curves")
-    boundaries = typed.check(Milestones, _listed(arguments["boundaries"]), f"{where}.boundaries")
+    curves = typed.check(list, _as_list(arguments["curves"]), f"{where}.curves")
+    boundaries = typed.check(Milestones, _as_list(arguments["boundaries"]), f"{where}.boundaries")
     if len(boundaries) != len(curves) - 1:
         raise UsageError(
             f"{where}.boundaries: a chain needs one boundary between each two curves, "
             f"but has {len(curves)} curves and {len(boundaries)} boundaries."
         )
-    pieces = []
-    for index, piece in enumerate(curves):
-        if isinstance(piece, Mapping) and "type" in piece:
-            pieces.append((piece["type"], {key: value for key, value in piece.items() if key != "type"}))
-        elif callable(piece):
-            pieces.append((piece, {}))
+    segments = []
+    for index, segment in enumerate(curves):
+        if isinstance(segment, Mapping) and "type" in segment:
+            segments.append((segment["type"], {key: value for key, value in segment.items() if key != "type"}))
+        elif callable(segment):
+            segments.append((segment, {}))
         else:
-            raise UsageError(f"{where}.curves[{index}]: expected a mapping with a curve's `type`, but got {piece!r}.")
-    return pieces, boundaries
+            raise UsageError(f"{where}.curves[{index}]: expected a mapping with a curve's `type`, but got {segment!r}.")
+    return segments, boundaries
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else value
 
 
 def _check_built_in(function: Callable[..., Any], given: Mapping[str, Any], where: str) -> dict[str, Any]:
     hints = get_type_hints(function, include_extras=True)
-    plain = {key: value.tolist() if hasattr(value, "tolist") else _listed(value) for key, value in given.items()}
+    plain = {key: value.tolist() if hasattr(value, "tolist") else _as_list(value) for key, value in given.items()}
     arguments = {key: typed.check(hints[key], value, f"{where}.{key}") for key, value in plain.items()}
     if function is linear and arguments["step_max_value"] < (start := arguments.get("step_constant", 0)):
         raise UsageError(
@@ -102,15 +102,15 @@ def _check_built_in(function: Callable[..., Any], given: Mapping[str, Any], wher
 
 
 def _bind_chain(arguments: Mapping[str, Any], where: str) -> Curve:
-    pieces, boundaries = split_chain(arguments, where)
-    curves = [bind_curve(*piece, f"{where}.curves[{index}]") for index, piece in enumerate(pieces)]
+    segments, boundaries = split_chain(arguments, where)
+    curves = [bind_curve(*segment, f"{where}.curves[{index}]") for index, segment in enumerate(segments)]
     if any(has_state(curve) or hasattr(curve, "observe") for curve in curves):
         return _StatefulChain(curves, boundaries)
     return functools.partial(chain, curves=curves, boundaries=boundaries)
 
 
 class _StatefulChain:
-    """A chain such as a warm-up and then a plateau. Only the piece in force is told the metrics."""
+    """A chain such as a warm-up and then a plateau. Only the active curve observes the metrics."""
 
     def __init__(self, curves: list[Any], boundaries: list[int]) -> None:
         self.curves, self.boundaries, self.n = curves, boundaries, 0
@@ -125,13 +125,13 @@ class _StatefulChain:
             curve.observe(metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"n": self.n, "curves": {key: curve.state_dict() for key, curve in self._stateful().items()}}
+        return {"n": self.n, "curves": {key: curve.state_dict() for key, curve in self._stateful_curves().items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.n = state["n"]
-        for key, curve in self._stateful().items():
+        for key, curve in self._stateful_curves().items():
             if key in state["curves"]:
                 curve.load_state_dict(state["curves"][key])
 
-    def _stateful(self) -> dict[str, Any]:
-        return {f"{index}:{type(each).__name__}": each for index, each in enumerate(self.curves) if has_state(each)}
+    def _stateful_curves(self) -> dict[str, Any]:
+        return {f"{index}:{type(curve).__name__}": curve for index, curve in enumerate(self.curves) if has_state(curve)}

@@ -1,6 +1,6 @@
 """The built-in curves: values as functions of n, the number of finished steps or epochs.
 
-The annotations are the checks: `binding.bind_curve` holds each argument against them.
+`binding.bind_curve` validates each argument against its type annotation.
 """
 
 import bisect
@@ -51,7 +51,7 @@ def multistep(n: int, *, initial_value: float, gamma: Positive, milestones: Mile
 def cosine(n: int, *, initial_value: float, length: Count, warmup: Natural = 0, final_value: float = 0.0) -> float:
     """A line up to initial_value at warmup, then half a cosine to final_value at length, where it stays.
 
-    The line is initial_value * (n + 1) / (warmup + 1), so that the first update is not wasted on a rate of 0.
+    The line is initial_value * (n + 1) / (warmup + 1), so that the first update does not get a learning rate of 0.
     """
     if n < warmup:
         return initial_value * (n + 1) / (warmup + 1)
@@ -84,6 +84,7 @@ class Plateau:
 
     def __post_init__(self) -> None:
         self.best: float | None = None
+        # `bad` counts the validations without progress, and `cooling` those that are left of the cooldown.
         self.reductions = self.bad = self.cooling = 0
 
     def __call__(self, n: int) -> float:
@@ -114,8 +115,8 @@ class Plateau:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reductions, self.cooling = state["reductions"], state["cooling"]
-        same_goal = (state["metric"], state["mode"]) == (self.metric, self.mode)
-        self.best, self.bad = (state["best"], state["bad"]) if same_goal else (None, 0)
+        same_metric = (state["metric"], state["mode"]) == (self.metric, self.mode)
+        self.best, self.bad = (state["best"], state["bad"]) if same_metric else (None, 0)
 
 
 plateau = Plateau

@@ -1,4 +1,4 @@
-"""Setting targets from curves as training goes on."""
+"""`ParamScheduler` sets one value from a curve during training, and `Scheduler` holds all those of a run."""
 
 import copy
 import json
@@ -41,10 +41,10 @@ class ParamScheduler:
         self.unit: Unit = typed.check(Unit, unit, f"{where}.unit")
         self.event: Event = typed.check(Event, event, f"{where}.event")
         self.curve: Any = bind_curve(curve, arguments, where)
-        self._pure = not has_state(self.curve) and not hasattr(self.curve, "observe")
+        self._stateless = not has_state(self.curve) and not hasattr(self.curve, "observe")
         self._kind = type(self.curve).__name__
-        self._arguments = json.loads(json.dumps(arguments, skipkeys=True, default=lambda each: type(each).__name__))
-        self._position: tuple[int, int] | None = None
+        self._arguments = json.loads(json.dumps(arguments, skipkeys=True, default=lambda value: type(value).__name__))
+        self._position: tuple[int, int] | None = None  # The step and epoch of the last `apply`.
         self._n: int | None = None
         self._value = math.nan
         if event != "before_step":
@@ -52,7 +52,7 @@ class ParamScheduler:
 
     @property
     def value(self) -> float:
-        """The value in force, or the one at 0 if none has been set yet."""
+        """The current value, or the one at 0 if none has been set yet."""
         return self.preview([0])[0] if self._position is None else self._value
 
     @property
@@ -65,19 +65,19 @@ class ParamScheduler:
         n = step if self.unit == "step" else epoch
         if n is None:
             raise TypeError(f"This schedule counts {self.unit}s, so call apply({self.unit}=...).")
-        if n != self._n or not self._pure:
+        if n != self._n or not self._stateless:
             self._value, self._n = self._evaluate(self.curve, n), n
         self._position = step or 0, epoch or 0
         self.setter(self._value)
         return self._value
 
     def reapply(self) -> None:
-        """Set the target to the value in force again, after something else may have overwritten it."""
+        """Set the target to the current value again, after something else may have overwritten it."""
         if self._position is not None:
             self.setter(self._value)
 
     def observe(self, metrics: Mapping[str, Any]) -> None:
-        """Tell the curve a validation's metrics, if it listens. The next `apply` acts on them."""
+        """Pass a validation's metrics to the curve, if it has `observe`. The next `apply` acts on them."""
         if hasattr(self.curve, "observe"):
             try:
                 self.curve.observe(metrics)
@@ -86,23 +86,18 @@ class ParamScheduler:
 
     def preview(self, counts: Iterable[int]) -> list[float]:
         """The values at these n. Neither the target nor the curve's state changes."""
-        curve = self.curve if self._pure else copy.deepcopy(self.curve)
+        curve = self.curve if self._stateless else copy.deepcopy(self.curve)
         return [self._evaluate(curve, n) for n in counts]
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"position": self._position}
         if has_state(self.curve):
             value = None if self._position is None else self._value
-            state |= {
-                "kind": self._kind,
-                "curve": self.curve.state_dict(),
-                "arguments": self._arguments,
-                "value": value,
-            }
+            state.update(kind=self._kind, curve=self.curve.state_dict(), arguments=self._arguments, value=value)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the curve's state, and put back the value that was in force. Changed arguments win over it."""
+        """Restore the curve's state, and set the saved value. If the arguments have changed, recompute the value."""
         same_curve = has_state(self.curve) and state.get("kind") == self._kind
         if same_curve:
             self.curve.load_state_dict(state["curve"])
@@ -137,8 +132,10 @@ class Scheduler:
 
     def __init__(self, schedules: Mapping[str, ParamScheduler]) -> None:
         self._schedules = dict(schedules)
-        self._by_event = {event: [each for _, each in self if each.event == event] for event in get_args(Event)}
-        self._settled = False
+        self._by_event = {
+            event: [schedule for _, schedule in self if schedule.event == event] for event in get_args(Event)
+        }
+        self._needs_reapply = True
 
     def items(self) -> ItemsView[str, ParamScheduler]:
         return self._schedules.items()
@@ -151,9 +148,9 @@ class Scheduler:
 
     def apply(self, event: Event, step: int, epoch: int) -> None:
         """Apply the schedules that act on `event`. `step` and `epoch` count finished units."""
-        if not self._settled:
-            # The optimizer or the model may have been loaded after us, which brings back their stored values.
-            self._settled = True
+        if self._needs_reapply:
+            # If the optimizer or the model was loaded after the scheduler, it has overwritten the scheduled values.
+            self._needs_reapply = False
             for _, schedule in self:
                 schedule.reapply()
         for schedule in self._by_event[event]:
@@ -164,14 +161,14 @@ class Scheduler:
             schedule.observe(metrics)
 
     def values(self) -> dict[str, float]:
-        """The values now in force."""
+        """Each schedule's current value."""
         return {name: schedule.value for name, schedule in self._schedules.items()}
 
     def preview(self, steps: int, steps_per_epoch: int, points: int = 200) -> dict[str, dict[int, float]]:
         """Each schedule's values by n, in its own unit, from a run's first update to its last. Nothing changes."""
         curves = {}
         for name, schedule in self:
-            counts = spread(budget(schedule.unit, steps, steps_per_epoch), points)
+            counts = evenly_spaced(run_length(schedule.unit, steps, steps_per_epoch), points)
             curves[name] = dict(zip(counts, schedule.preview(counts), strict=True))
         return curves
 
@@ -185,15 +182,15 @@ class Scheduler:
         for name, schedule in self:
             if name in state:
                 schedule.load_state_dict(state[name])
-        self._settled = False
+        self._needs_reapply = True
 
 
-def budget(unit: Unit, steps: int, steps_per_epoch: int) -> int:
-    """A run's length in `unit`. An epoch that is only begun counts."""
+def run_length(unit: Unit, steps: int, steps_per_epoch: int) -> int:
+    """A run's length in `unit`. A partial epoch counts as one."""
     return max(1, steps if unit == "step" else -(-steps // max(1, steps_per_epoch)))
 
 
-def spread(length: int, points: int) -> list[int]:
+def evenly_spaced(length: int, points: int) -> list[int]:
     """At most `points` evenly spaced whole numbers from 0 to length - 1."""
     points = min(points, length)
     return [index * (length - 1) // max(1, points - 1) for index in range(points)]

@@ -24,38 +24,38 @@ def test_the_published_values():
 
 
 def warm_cosine(optimizer):
-    pieces = [reference.LinearLR(optimizer, 1 / 6, total_iters=5), reference.CosineAnnealingLR(optimizer, 25)]
-    return reference.SequentialLR(optimizer, pieces, [5])
+    segments = [reference.LinearLR(optimizer, 1 / 6, total_iters=5), reference.CosineAnnealingLR(optimizer, 25)]
+    return reference.SequentialLR(optimizer, segments, [5])
 
 
 @pytest.mark.parametrize(
-    ("name", "arguments", "theirs"),
+    ("name", "arguments", "make_reference"),
     [
-        ("constant", {}, lambda it: reference.ConstantLR(it, 1.0)),
-        ("linear", {"step_max_value": 20, "max_value": 0.05}, lambda it: reference.LinearLR(it, 1.0, 0.1, 20)),
-        ("exponential", {"gamma": 0.9}, lambda it: reference.ExponentialLR(it, 0.9)),
-        ("step", {"gamma": 0.5, "step_size": 7}, lambda it: reference.StepLR(it, 7, 0.5)),
-        ("multistep", {"gamma": 0.3, "milestones": (3, 9, 9)}, lambda it: reference.MultiStepLR(it, [3, 9, 9], 0.3)),
-        ("cosine", {"length": 30, "final_value": 0.01}, lambda it: reference.CosineAnnealingLR(it, 30, 0.01)),
+        ("constant", {}, lambda opt: reference.ConstantLR(opt, 1.0)),
+        ("linear", {"step_max_value": 20, "max_value": 0.05}, lambda opt: reference.LinearLR(opt, 1.0, 0.1, 20)),
+        ("exponential", {"gamma": 0.9}, lambda opt: reference.ExponentialLR(opt, 0.9)),
+        ("step", {"gamma": 0.5, "step_size": 7}, lambda opt: reference.StepLR(opt, 7, 0.5)),
+        ("multistep", {"gamma": 0.3, "milestones": (3, 9, 9)}, lambda opt: reference.MultiStepLR(opt, [3, 9, 9], 0.3)),
+        ("cosine", {"length": 30, "final_value": 0.01}, lambda opt: reference.CosineAnnealingLR(opt, 30, 0.01)),
         ("cosine", {"length": 30, "warmup": 5}, warm_cosine),
     ],
 )
-def test_whole_curves_agree_with_torch(name, arguments, theirs):
+def test_whole_curves_agree_with_torch(name, arguments, make_reference):
     curve, optimizer = bind_curve(name, {"initial_value": 0.5, **arguments}, "s"), sgd()
-    scheduler = theirs(optimizer)
+    scheduler = make_reference(optimizer)
     for n in range(31):
         assert curve(n) == pytest.approx(optimizer.param_groups[0]["lr"], rel=1e-9)
         optimizer.step()
         scheduler.step()
 
 
-def test_a_chain_counts_each_piece_from_its_boundary_and_cosine_holds_its_end():
-    pieces = [
+def test_a_chain_counts_each_segment_from_its_boundary_and_cosine_holds_its_end():
+    segments = [
         {"type": "linear", "initial_value": 0, "max_value": 4, "step_max_value": 2},
         lambda n: 10 + n,
         {"type": "cosine", "initial_value": 2, "length": 2},
     ]
-    curve = bind_curve("chain", {"curves": pieces, "boundaries": [2, 4]}, "s")
+    curve = bind_curve("chain", {"curves": segments, "boundaries": [2, 4]}, "s")
     assert [curve(n) for n in range(9)] == pytest.approx([0, 2, 10, 11, 2, 1, 0, 0, 0])
 
 

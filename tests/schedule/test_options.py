@@ -33,16 +33,16 @@ def values(node, steps=10):
 
 @pytest.mark.parametrize("steps", [1, 5, 120])
 @pytest.mark.parametrize("name", ["constant", "linear", "exponential", "step", "multistep", "cosine", "plateau"])
-def test_every_option_gives_a_usable_rate_under_any_budget(name, steps):
+def test_every_option_gives_a_usable_lr_under_any_budget(name, steps):
     config = OmegaConf.create({"optimizer": {"lr": 0.002}, "s": OmegaConf.load(ROOT / f"conf/scheduler/{name}.yaml")})
     raw = OmegaConf.to_container(config.s, resolve=True)
     assert (list(raw), raw["lr"]["type"]) == (["lr"], name)
     assert build(raw, steps)["lr"].sets_lr
-    rates = values(raw["lr"], steps)
-    assert 0 < min(rates) <= max(rates) <= 0.002
+    lrs = values(raw["lr"], steps)
+    assert 0 < min(lrs) <= max(lrs) <= 0.002
     if steps == 120:
-        assert max(rates) == 0.002
-        assert (rates[-1] < 0.001) == (name not in ("constant", "plateau"))
+        assert max(lrs) == 0.002
+        assert (lrs[-1] < 0.001) == (name not in ("constant", "plateau"))
 
 
 def test_a_null_length_is_the_budget_in_the_schedules_unit():
@@ -53,14 +53,14 @@ def test_a_null_length_is_the_budget_in_the_schedules_unit():
     assert values({**LR, "type": "cosine"}, steps=2) == pytest.approx([1, 0.5])
 
 
-def test_a_null_length_in_a_chain_is_the_pieces_span():
+def test_a_null_length_in_a_chain_is_the_segments_span():
     up, down = ({"type": "linear", "initial_value": start, "max_value": 1 - start} for start in (0, 1))
     node = {"target": "model.*.p", "type": "chain", "curves": [up, down], "boundaries": [2]}
     assert values(node, steps=6) == [0, 0.5, 1, 0.75, 0.5, 0.25]
 
 
 @pytest.mark.parametrize(
-    ("given", "goal"),
+    ("given", "monitor"),
     [
         ({"metric": None, "mode": None}, ("val/accuracy", "max")),
         ({"metric": "val/accuracy"}, ("val/accuracy", "max")),
@@ -68,9 +68,9 @@ def test_a_null_length_in_a_chain_is_the_pieces_span():
         ({"metric": "val/auc", "mode": "max"}, ("val/auc", "max")),
     ],
 )
-def test_plateau_follows_the_monitored_metric_unless_given_its_own(given, goal):
+def test_plateau_follows_the_monitored_metric_unless_given_its_own(given, monitor):
     curve = build({"lr": {**LR, "type": "plateau", **given}})["lr"].curve
-    assert (curve.metric, curve.mode) == goal
+    assert (curve.metric, curve.mode) == monitor
 
 
 def test_a_null_entry_turns_a_schedule_off():

@@ -12,7 +12,7 @@ EVENTS = ["before_step", "after_step", "after_validation", "after_epoch"]
 
 
 class Counting:
-    """A curve whose every call shows."""
+    """A stateful curve whose value is the number of times it has been called."""
 
     def __init__(self):
         self.calls = 0
@@ -91,7 +91,7 @@ CURVES = [
 
 @pytest.mark.parametrize("event", EVENTS)
 @pytest.mark.parametrize(("curve", "arguments"), CURVES)
-def test_a_resume_at_any_step_puts_back_the_value_in_force_and_goes_on_alike(curve, arguments, event):
+def test_a_resume_at_any_step_restores_the_current_value_and_matches_an_unbroken_run(curve, arguments, event):
     def fresh():
         return scheduled(copy.deepcopy(curve), event=event, **arguments)
 
@@ -107,7 +107,7 @@ def test_a_resume_at_any_step_puts_back_the_value_in_force_and_goes_on_alike(cur
 
 
 @pytest.mark.parametrize("event", ["before_step", "after_validation"])
-def test_a_run_continued_with_another_rate_uses_it_and_keeps_its_reductions(event):
+def test_a_run_continued_with_another_lr_uses_it_and_keeps_its_reductions(event):
     target, parent = scheduled("plateau", event=event, **PLATEAU)
     assert train(target, parent, range(7))[-1] == 0.5
     target, child = scheduled("plateau", event=event, **PLATEAU | {"initial_value": 8})
@@ -124,9 +124,9 @@ def test_a_run_may_be_continued_under_another_curve():
         assert train(target, child, [5]) == [1]
 
 
-def test_a_chained_plateau_hears_nothing_during_the_warm_up():
-    pieces = [lambda n: 9, {"type": "plateau", **PLATEAU}]
-    assert train(*scheduled("chain", curves=pieces, boundaries=[7]), range(13)) == [9] * 7 + [1] * 5 + [0.5]
+def test_a_chained_plateau_observes_nothing_during_the_warm_up():
+    segments = [lambda n: 9, {"type": "plateau", **PLATEAU}]
+    assert train(*scheduled("chain", curves=segments, boundaries=[7]), range(13)) == [9] * 7 + [1] * 5 + [0.5]
 
 
 def test_a_preview_changes_nothing():

@@ -22,7 +22,7 @@ def resolve(*targets, optimizers=None, base=None, **roots):
     return [setters[where] for where in named]
 
 
-def column(optimizer, key):
+def group_values(optimizer, key):
     return [group[key] for group in optimizer.param_groups]
 
 
@@ -37,29 +37,29 @@ def test_groups_and_phases_keep_their_ratio_to_the_base_value():
     first, second = adam({}, {"lr": 0.003, "weight_decay": 0}), adam(lr=0.4)
     lr, decay = resolve("optimizer.lr", "optimizer.weight_decay", optimizers={"g": first, "d": second})
     lr(0.1)
-    assert column(first, "lr") + column(second, "lr") == [0.1, 0.003, 0.4]
+    assert group_values(first, "lr") + group_values(second, "lr") == [0.1, 0.003, 0.4]
     lr(0.05)
     decay(0.5)
-    assert column(first, "lr") + column(second, "lr") == [0.05, 0.0015, 0.2]
-    assert column(first, "weight_decay") == [0.5, 0]
+    assert group_values(first, "lr") + group_values(second, "lr") == [0.05, 0.0015, 0.2]
+    assert group_values(first, "weight_decay") == [0.5, 0]
     assert (lr.sets_lr, decay.sets_lr) == (True, False)
 
 
 def test_a_group_with_no_ratio_to_a_base_of_zero_is_left_alone_with_a_warning(caplog):
     optimizer = adam({}, {"name": "head", "weight_decay": 0.3}, weight_decay=0)
     resolve("optimizer.weight_decay", optimizers={"main": optimizer}, base={"weight_decay": 0})[0](0.1)
-    assert column(optimizer, "weight_decay") == [0.1, 0.3]
+    assert group_values(optimizer, "weight_decay") == [0.1, 0.3]
     assert "'head' stays at 0.3" in caplog.text
 
 
-def test_the_closest_target_wins_whatever_the_order():
+def test_the_most_specific_target_wins_whatever_the_order():
     g, d = adam({"name": "rest"}, {"name": "head", "lr": 7}), adam({"name": "rest"}, {"name": "slow", "lr": 0.05})
     targets = ["optimizer.head.lr", "optimizer.d.lr", "optimizer.lr"]
     for value, setter in enumerate(resolve(*targets, optimizers={"g": g, "d": d}), start=1):
         setter(value)
-    assert (column(g, "lr"), column(d, "lr")) == ([3, 1], [2, 1])
+    assert (group_values(g, "lr"), group_values(d, "lr")) == ([3, 1], [2, 1])
     resolve("optimizer.d.rest.lr", optimizers={"g": g, "d": d})[0](9)
-    assert (column(g, "lr"), column(d, "lr")) == ([3, 1], [9, 1])
+    assert (group_values(g, "lr"), group_values(d, "lr")) == ([3, 1], [9, 1])
 
 
 def test_betas_are_set_by_position_in_groups_that_a_load_has_replaced():
@@ -68,29 +68,29 @@ def test_betas_are_set_by_position_in_groups_that_a_load_has_replaced():
     optimizer.load_state_dict(optimizer.state_dict())
     first(0.5)
     second(0.75)
-    assert column(optimizer, "betas") == [(0.5, 0.75)]
+    assert group_values(optimizer, "betas") == [(0.5, 0.75)]
 
 
 def test_a_tensor_is_filled_in_place_and_only_when_it_must_change():
-    rate = torch.tensor(0.1)
-    optimizer = adam({}, {}, lr=rate)
+    lr_tensor = torch.tensor(0.1)
+    optimizer = adam({}, {}, lr=lr_tensor)
     (lr,) = resolve("optimizer.lr", optimizers={"main": optimizer})
     saved = copy.deepcopy(optimizer.state_dict())
     for _ in range(3):
         lr(0.5)
-    assert (rate.item(), rate._version) == (0.5, 1)
-    rate.fill_(9)
+    assert (lr_tensor.item(), lr_tensor._version) == (0.5, 1)
+    lr_tensor.fill_(9)
     lr(0.5)
-    assert rate.item() == 0.5
+    assert lr_tensor.item() == 0.5
     optimizer.load_state_dict(saved)
     lr(0.5)
-    assert [each.item() for each in column(optimizer, "lr")] == [0.5, 0.5]
+    assert [tensor.item() for tensor in group_values(optimizer, "lr")] == [0.5, 0.5]
 
 
 def test_one_group_can_be_scheduled_although_all_share_a_tensor():
     optimizer = adam({}, {"name": "head"}, lr=torch.tensor(0.5))
     resolve("optimizer.head.lr", optimizers={"main": optimizer})[0](2)
-    assert column(optimizer, "lr") == [0.5, 2]
+    assert group_values(optimizer, "lr") == [0.5, 2]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_layers_are_found_by_path_pattern_or_bare_name(target, expected):
     model = network()
     (setter,) = resolve(target, model=model)
     setter(0.5)
-    assert [2 * each.p for each in model.modules() if isinstance(each, nn.Dropout)] == expected
+    assert [2 * module.p for module in model.modules() if isinstance(module, nn.Dropout)] == expected
     assert not setter.sets_lr
 
 
