@@ -1,1 +1,1 @@
-"""The run directory: identity, lock, history, TensorBoard and provenance. Nothing here imports torch."""
+"""The run directory: its id, files, lock, fingerprints and provenance. Nothing here imports torch."""

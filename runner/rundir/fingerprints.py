@@ -1,4 +1,4 @@
-"""Hashes of a run's data and of the user's code, and what it means when they change."""
+"""Hashes of a run's data and of the user's code, and the check that they have not changed when it resumes."""
 
 import contextlib
 import hashlib
@@ -19,14 +19,14 @@ from runner.rundir.user_code import user_sources
 log = logging.getLogger(__name__)
 
 MANY_FILES = 1000
-"""A folder of more files than this gets one hash, not one a file."""
+"""A folder of more files than this gets a single hash instead of one per file."""
 MANY_BYTES = 64 * 2**20
-"""Data beyond either size has its hash kept in the user's cache, so that a later start reads none of it."""
-SETTLED_SECONDS = 2.0
-"""A file younger than this could change again without its times showing it, so its hash is not kept."""
+"""The hash of data above either limit is cached on disk, so that a later start need not read the data."""
+MIN_CACHE_AGE_SECONDS = 2.0
+"""A file younger than this could change again without its timestamps changing, so its hash is not cached."""
 
-_JUNK = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
-_known: dict[str, Any] = {}
+_IGNORED_NAMES = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
+_memory_cache: dict[str, Any] = {}
 
 
 def fingerprint_data(paths: Iterable[AnyPath]) -> dict[str, Any]:
@@ -50,14 +50,15 @@ def check_fingerprints(
     stored = read_json(run.fingerprints) or {}
     old_data, old_code = stored.get("data"), stored.get("code")
     if not finished and not run.has_checkpoint():
-        pass  # It starts from nothing, so nothing of the old data or code is left in it.
+        pass  # Training starts from scratch, so the old data and code do not matter.
     elif not isinstance(old_data, dict) or not isinstance(old_code, dict):
         log.warning("%s is missing or damaged, so changes to the data or code cannot be seen.", run.fingerprints)
     else:
         # A path that was missing at first is one that the run's own dataset went on to download.
         old_data = {path: value for path, value in old_data.items() if value is not None}
-        _judge(run, "data", old_data, {path: data[path] for path in old_data if path in data}, finished, force)
-        _judge(run, "code", old_code, code, finished, force)
+        new_data = {path: data[path] for path in old_data if path in data}
+        _check_unchanged(run, "data", old_data, new_data, finished, force)
+        _check_unchanged(run, "code", old_code, code, finished, force)
         data = old_data | {path: value for path, value in data.items() if value is not None}
         code = old_code if finished and not force else code
     if stored != {"data": data, "code": code} and run.path.is_dir():
@@ -70,32 +71,33 @@ def store_fingerprints(directory: AnyPath, data: Mapping[str, Any], code: Mappin
     write_json(RunDirectory(directory).fingerprints, {"data": data, "code": code})
 
 
-def _judge(
+def _check_unchanged(
     run: RunDirectory, kind: str, old: Mapping[str, Any], new: Mapping[str, Any], finished: bool, force: bool
 ) -> None:
-    changes = list(_changes(old, new))
+    """If the data or the code (`kind`) has changed, warn when the run may go on, and raise when it may not."""
+    changes = list(_describe_changes(old, new))
     if not changes:
         return
     more = f" and {len(changes) - 5} more" if len(changes) > 5 else ""
-    what = f"The {kind} of {run} is not what it was: {', '.join(changes[:5])}{more}."
+    message = f"The {kind} of {run} is not what it was: {', '.join(changes[:5])}{more}."
     restart = "run.resume=restart moves the run aside and trains afresh"
-    only_gone = all(new.get(path) in (None, old.get(path)) for path in {*old, *new})
+    only_deleted = all(new.get(path) in (None, old.get(path)) for path in {*old, *new})
     if force:
-        log.warning("%s Going on, because of run.resume=force.", what)
-    elif finished and only_gone:
-        log.warning("%s The result is from when it was there.", what)
+        log.warning("%s Going on, because of run.resume=force.", message)
+    elif finished and only_deleted:
+        log.warning("%s The result is from when it was there.", message)
     elif kind == "code" and not finished:
-        log.warning("%s Resuming with the new code, as run.resume=force would; %s.", what, restart)
+        log.warning("%s Resuming with the new code, as run.resume=force would; %s.", message, restart)
     else:
         keep = "keeps the result" if finished else "resumes"
-        raise UsageError(f"{what} Undo the change, or choose: run.resume=force {keep} all the same; {restart}.")
+        raise UsageError(f"{message} Undo the change, or choose: run.resume=force {keep} all the same; {restart}.")
 
 
-def _changes(old: Mapping[str, Any], new: Mapping[str, Any], folder: str = "") -> Iterator[str]:
+def _describe_changes(old: Mapping[str, Any], new: Mapping[str, Any], folder: str = "") -> Iterator[str]:
     for name in sorted({*old, *new}):
         path, before, now = os.path.join(folder, name), old.get(name), new.get(name)
         if isinstance(before, dict) and isinstance(now, dict):
-            yield from _changes(before, now, path)
+            yield from _describe_changes(before, now, path)
         elif before != now:
             yield f"{path} {'is gone' if now is None else 'is new' if before is None else 'has changed'}"
 
@@ -103,39 +105,39 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], folder: str = "") -
 def _fingerprint(path: str) -> Any:
     is_folder = os.path.isdir(path)
     if not is_folder and not os.path.isfile(path):
-        return None  # Also a pipe, which reading would use up.
+        return None  # A pipe counts as missing too, because hashing it would consume it.
     files = dict(_walk(path, "", frozenset())) if is_folder else {"": os.stat(path)}
-    # The time of a file's last change of status cannot be set back, as its time of modification can.
-    stamps = [(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in files.items()]
-    place, stamp = _hash(os.fsencode(os.path.realpath(path))), _hash(ascii(stamps).encode())
-    size = sum(each.st_size for each in files.values())
+    # A cached hash is valid while these stay the same. They include ctime because, unlike mtime, it cannot be set back.
+    stamps = [(name, info.st_size, info.st_mtime_ns, info.st_ctime_ns) for name, info in files.items()]
+    cache_key, stamp = _hash(os.fsencode(os.path.realpath(path))), _hash(ascii(stamps).encode())
+    size = sum(info.st_size for info in files.values())
     large = size > MANY_BYTES or len(files) > MANY_FILES
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "runner", f"{place}.json")
-    for known in (_known.get(place), read_json(cache) if large else None):
-        if known and known.get("stamp") == stamp:
-            return known.get("value")
-    settled = all(abs(time.time() - each.st_ctime) >= SETTLED_SECONDS for each in files.values())
+    cache_file = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "runner", f"{cache_key}.json")
+    for cached in (_memory_cache.get(cache_key), read_json(cache_file) if large else None):
+        if cached and cached.get("stamp") == stamp:
+            return cached.get("value")
+    cacheable = all(abs(time.time() - info.st_ctime) >= MIN_CACHE_AGE_SECONDS for info in files.values())
     if size > 16 * MANY_BYTES or len(files) > 50 * MANY_FILES:
         log.info("Reading %s (%.1f GB) once, to tell later whether it has changed.", path, size / 1e9)
     value: Any = {name: _hash_file(os.path.join(path, name)) for name in files} if is_folder else _hash_file(path)
     if len(files) > MANY_FILES:
         value = _hash(os.fsencode("\0".join(f"{name}\0{digest}" for name, digest in value.items())))
-    if settled:
-        _known[place] = {"stamp": stamp, "value": value}
+    if cacheable:
+        _memory_cache[cache_key] = {"stamp": stamp, "value": value}
         if large:
             with contextlib.suppress(OSError, RunError):  # Without the cache, the next start is only slower.
-                cache.parent.mkdir(parents=True, exist_ok=True)
-                write_json(cache, _known[place])
+                cache_file.parent.mkdir(parents=True, exist_ok=True)
+                write_json(cache_file, _memory_cache[cache_key])
     return value
 
 
-def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, os.stat_result]]:
-    """The files below a folder, in a fixed order. Links are followed, but not in circles."""
+def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[tuple[str, os.stat_result]]:
+    """The files below a folder, in a fixed order. Symlinks are followed, except those that form a cycle."""
     real = os.path.realpath(folder)
-    if real in above or (prefix and os.path.exists(os.path.join(folder, LOCK_FILE))):
+    if real in ancestors or (prefix and os.path.exists(os.path.join(folder, LOCK_FILE))):
         return  # Run directories that lie among the data are not data.
     for name in sorted(os.listdir(folder)):
-        if name.startswith(".") or name in _JUNK:
+        if name.startswith(".") or name in _IGNORED_NAMES:
             continue
         path = os.path.join(folder, name)
         try:
@@ -143,7 +145,7 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str
         except FileNotFoundError:
             continue  # A link to nothing.
         if stat.S_ISDIR(status.st_mode):
-            yield from _walk(path, f"{prefix}{name}/", above | {real})
+            yield from _walk(path, f"{prefix}{name}/", ancestors | {real})
         elif stat.S_ISREG(status.st_mode):
             yield prefix + name, status
 

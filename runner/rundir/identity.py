@@ -1,4 +1,4 @@
-"""A run's id, which is a hash of what its config means, and how two configs differ."""
+"""A run's id, which is a hash of its normalized config; comparing configs; and writing values as Hydra overrides."""
 
 import enum
 import hashlib
@@ -27,18 +27,18 @@ _KEYWORDS = ("null", "true", "false", "inf", "nan")
 
 
 def run_id(config: Mapping[str, Any]) -> str:
-    return hashlib.sha256(canonical(_without_added(hashed_config(config), "")).encode()).hexdigest()[:12]
+    return hashlib.sha256(canonical(_without_neutral_keys(hashed_config(config), "")).encode()).hexdigest()[:12]
 
 
 def hashed_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of a config that says what is computed, without its label and how it is carried out."""
+    """The part of a config that says what is computed, without `name` and the execution options under `run`."""
     return {key: value for key, value in config.items() if key not in ("name", "run")}
 
 
 def canonical(value: Any, key: str = "") -> str:
-    """One spelling for all values that mean the same at a dotted key. Every id depends on it, so it must not change."""
+    """Text that is equal for equivalent values, such as 1 and 1.0. Every id depends on it, so it must not change."""
     if isinstance(value, str):
-        return json.dumps(os.path.normpath(value) if value and _is_path(key) else value)
+        return json.dumps(os.path.normpath(value) if value and _is_path_key(key) else value)
     if isinstance(value, float):
         return str(int(value)) if value.is_integer() else repr(float(value))
     if value is None or value is ABSENT or isinstance(value, int):
@@ -69,7 +69,7 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def hashed_values(config: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key, the values that decide a run's id."""
-    return flatten(_without_added(hashed_config(config), ""))
+    return flatten(_without_neutral_keys(hashed_config(config), ""))
 
 
 def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -79,19 +79,20 @@ def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[A
     return {key: pair for key, pair in pairs.items() if canonical(pair[0], key) != canonical(pair[1], key)}
 
 
-def _is_path(key: str) -> bool:
+def _is_path_key(key: str) -> bool:
     *parents, last = key.split(".")
     in_data = parents[:1] == ["data"] and (last == "path" or last.endswith("_path"))
     return in_data or key == "init.source" or (last == "file" and "initializer" in parents)
 
 
-def _without_added(node: Any, prefix: str) -> Any:
+def _without_neutral_keys(node: Any, prefix: str) -> Any:
+    """The config without those `ADDED_KEYS` that have their neutral value."""
     if not isinstance(node, Mapping) or not any(key.startswith(prefix) for key in ADDED_KEYS):
         return node
     kept = {}
     for name, value in node.items():
         key = f"{prefix}{name}"
-        rest = _without_added(value, f"{key}.")
+        rest = _without_neutral_keys(value, f"{key}.")
         neutral = key in ADDED_KEYS and canonical(value, key) == canonical(ADDED_KEYS[key], key)
         # A section that holds only neutral keys is one that older configs lack altogether.
         if not neutral and (rest or not value):
@@ -118,9 +119,8 @@ def format_value(value: Any) -> str:
             re.sub(r"([\\()\[\]{}:=, \t])", r"\\\1", key) if isinstance(key, str) else format_value(key)
             for key in value
         )
-        return (
-            "{" + ",".join(f"{key}:{format_value(item)}" for key, item in zip(keys, value.values(), strict=True)) + "}"
-        )
+        pairs = (f"{key}:{format_value(item)}" for key, item in zip(keys, value.values(), strict=True))
+        return "{" + ",".join(pairs) + "}"
     text = str(value)
     if re.fullmatch(r"([A-Za-z_/]|\.+/)[\w./-]*", text, re.ASCII) and text.lower() not in _KEYWORDS:
         return text
@@ -129,7 +129,7 @@ def format_value(value: Any) -> str:
 
 
 def escape(text: str) -> str:
-    """Text in the form that OmegaConf resolves to the text itself, although it may hold `${`."""
+    """Escape `${`, so that OmegaConf does not take it for an interpolation."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
@@ -144,8 +144,8 @@ def override_key(override: str) -> str:
 
 def persistent_overrides(overrides: Iterable[str]) -> list[str]:
     """The overrides that belong in a command to be run later: not those for one attempt, or for Hydra's launchers."""
-    passing = ("run.pause_at", "run.max_time", "run.resume", "hydra.", "hydra/")
-    return [each for each in overrides if not override_key(each).startswith(passing)]
+    transient = ("run.pause_at", "run.max_time", "run.resume", "hydra.", "hydra/")
+    return [override for override in overrides if not override_key(override).startswith(transient)]
 
 
 def shell_command(arguments: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""The run directory's small JSON files, and what a failed write tells the user."""
+"""The run directory's small JSON files, and the error message for a failed write."""
 
 import contextlib
 import errno
@@ -27,6 +27,7 @@ def write_error(path: AnyPath, error: OSError) -> RunError:
 
 @contextlib.contextmanager
 def writing(path: AnyPath) -> Iterator[None]:
+    """Turn an OSError in the block into a RunError that names `path` and says what to do."""
     try:
         yield
     except OSError as error:

@@ -1,8 +1,8 @@
-"""One writer for a run directory.
+"""The lock that allows only one process to write to a run directory.
 
 This is a POSIX record lock: the kernel releases it when its process dies, forked loader workers do not inherit it, and
-NFS honours it. Its catch is that it belongs to the process, which loses it on closing any descriptor of the file. So
-a process never opens a lock file that it holds, and keeps its own list of those.
+NFS honours it. But a process loses such a lock when it closes any descriptor of the file. So a process never reopens a
+lock file that it holds, and tracks those in `_held`.
 """
 
 import contextlib
@@ -25,16 +25,16 @@ _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, err
 
 _held: dict[tuple[int, int], str] = {}
 """This process's locks: the holder's description, by device and inode."""
-_guard = threading.RLock()
+_mutex = threading.RLock()
 
 
-def _forget_in_child() -> None:
-    global _guard
-    _guard = threading.RLock()
+def _reset_after_fork() -> None:
+    global _mutex
+    _mutex = threading.RLock()
     _held.clear()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 class RunLocked(UsageError):
@@ -51,7 +51,7 @@ class RunLock:
         self._descriptor: int | None = None
 
     def __enter__(self) -> Self:
-        with _guard, writing(self.path.parent):
+        with _mutex, writing(self.path.parent):
             while not self._acquire():
                 pass
         return self
@@ -60,7 +60,7 @@ class RunLock:
         self.release()
 
     def release(self) -> None:
-        with _guard:
+        with _mutex:
             if self._descriptor is not None:
                 descriptor, self._descriptor = self._descriptor, None
                 _held.pop(self._inode, None)
@@ -68,9 +68,9 @@ class RunLock:
                     os.close(descriptor)
 
     def _acquire(self) -> bool:
-        """False if the last holder moved or removed the directory meanwhile, so that the lock would guard nothing."""
+        """Take the lock. Return False, for a retry, if the last holder moved or removed the directory meanwhile."""
         if holder := _held.get(_inode_at(self.path)):
-            raise self._refusal(f"this very {holder}")
+            raise self._locked_error(f"this very {holder}")
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -78,8 +78,8 @@ class RunLock:
             if self.path.is_symlink():
                 raise
             return False
-        with contextlib.ExitStack() as undo:
-            undo.callback(os.close, descriptor)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(os.close, descriptor)
             self._lock(descriptor)
             self._inode = _inode_at(descriptor)
             if self._inode != _inode_at(self.path):
@@ -87,9 +87,9 @@ class RunLock:
             holder = f"process {os.getpid()} on {os.uname().nodename}, since {time.strftime('%Y-%m-%d %H:%M:%S %Z')}"
             os.ftruncate(descriptor, 0)
             os.write(descriptor, holder.encode())
-            os.fsync(descriptor)  # Or another NFS client would not see who it is.
+            os.fsync(descriptor)  # Otherwise another NFS client could not read who holds the lock.
             self.fresh = all(name.startswith(".") for name in os.listdir(self.path.parent))
-            undo.pop_all()
+            cleanup.pop_all()
         self._descriptor, _held[self._inode] = descriptor, holder
         return True
 
@@ -99,7 +99,7 @@ class RunLock:
         except OSError as error:
             if error.errno in _BUSY:
                 holder = os.read(descriptor, 500).decode(errors="replace")
-                raise self._refusal(holder or "a process that is just starting") from None
+                raise self._locked_error(holder or "a process that is just starting") from None
             if error.errno not in _UNSUPPORTED:
                 raise
             log.warning(
@@ -108,14 +108,14 @@ class RunLock:
                 error.strerror,
             )
 
-    def _refusal(self, holder: str) -> RunLocked:
+    def _locked_error(self, holder: str) -> RunLocked:
         return RunLocked(f"{self.path.parent} is in use by {holder}. Wait for it to end, or stop it.")
 
 
 def is_locked(directory_path: AnyPath) -> bool:
     """Whether a live process holds the run. This only asks the kernel: it takes no lock and writes nothing."""
     path = os.path.join(directory_path, LOCK_FILE)
-    with _guard:
+    with _mutex:
         try:
             if _inode_at(path) in _held:
                 return True

@@ -1,4 +1,4 @@
-"""provenance.json: how, where and with what each attempt at a run was made."""
+"""provenance.json: the command, host, library versions and git state of each attempt (start or resume) of a run."""
 
 import functools
 import logging
@@ -39,7 +39,7 @@ def record_attempt(directory: AnyPath, details: Mapping[str, Any]) -> None:
 def read_attempts(directory: AnyPath) -> list[dict[str, Any]]:
     """Oldest first; none if the file is absent or damaged."""
     attempts = (read_json(RunDirectory(directory).provenance) or {}).get("attempts")
-    return [each for each in attempts if isinstance(each, dict)] if isinstance(attempts, list) else []
+    return [attempt for attempt in attempts if isinstance(attempt, dict)] if isinstance(attempts, list) else []
 
 
 @functools.cache

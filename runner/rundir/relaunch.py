@@ -1,4 +1,4 @@
-"""Telling a launcher's restart of a job from a person who gives the same command again."""
+"""Detects whether a launcher (torchrun, Slurm, submitit) restarted this job, or a person ran the command again."""
 
 import os
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ def current_launch() -> dict[str, int | None]:
     env = os.environ
     launch: dict[str, int | None] = {}
     if job := env.get("TORCHELASTIC_RUN_ID"):
-        # An agent's log folder is its own, and outlasts a change of membership, which is not counted as a restart.
+        # torchrun does not count a change of membership as a restart. The agent's log folder stays the same across one.
         agent, found, _ = env.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")
         if found:
             launch[f"torchrun agent {agent}"] = None

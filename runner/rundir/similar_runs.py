@@ -1,4 +1,4 @@
-"""Telling someone who may have meant to resume a run that they are starting a new one."""
+"""Tells a user who may have meant to resume a run that their config starts a new one, and which keys differ."""
 
 import os
 from collections.abc import Mapping
@@ -21,81 +21,82 @@ from runner.rundir.json_files import AnyPath
 
 MAX_KEYS = 5
 """Runs that differ in more keys than this are not nearly identical."""
-_BUDGET = ("train.epochs", "train.max_steps")
-_read: dict[str, dict[str, Any]] = {}
+_BUDGET_KEYS = ("train.epochs", "train.max_steps")
+_values_cache: dict[str, dict[str, Any]] = {}
 
 
 def describe_similar_run(root: AnyPath, config: Mapping[str, Any], overrides: list[str]) -> str | None:
     """A note on how a new run differs from the one most like it under `root`, if any is nearly identical."""
     new = hashed_values(config)
-    near = _nearly_identical(root, config)
+    similar = _nearly_identical(root, config)
     source = new.get("init.source")
-    shorter = [(run, old) for run, old in near if _only_budget_grew(run, old, new)]
-    # Whoever names a run as the source knows that this is another.
-    known = source and any(os.path.realpath(source) == os.path.realpath(run) for run, _ in near)
-    if not near or (known and not shorter):
+    shorter = [(run, old) for run, old in similar if _only_budget_grew(run, old, new)]
+    # A user who names one of these runs as init.source already knows that this run is a new one.
+    deliberate = source and any(os.path.realpath(source) == os.path.realpath(run) for run, _ in similar)
+    if not similar or (deliberate and not shorter):
         return None
     if shorter:
         run, old = max(shorter, key=lambda pair: (pair[0].read_result() or {}).get("step") or 0)
     else:
-        run, old = near[0]
+        run, old = similar[0]
     lines = [f"This is a new run. It differs from {run} in:"]
-    lines += [f"  {key}: {_brief(before)} -> {_brief(now)}" for key, (before, now) in differences(old, new).items()]
+    for key, (before, now) in differences(old, new).items():
+        lines.append(f"  {key}: {_abbreviate(before)} -> {_abbreviate(now)}")
     if shorter:
-        kept = [
-            each for each in persistent_overrides(overrides) if override_key(each) not in ("init.source", "init.parts")
-        ]
+        replaced = ("init.source", "init.parts")
+        kept = [override for override in persistent_overrides(overrides) if override_key(override) not in replaced]
         lines.append("To continue that run instead of starting from the beginning:")
         lines.append("  " + shell_command([*kept, as_override("init.source", str(run)), "init.parts=all"]))
     return "\n".join(lines)
 
 
 def _nearly_identical(root: AnyPath, config: Mapping[str, Any]) -> list[tuple[RunDirectory, dict[str, Any]]]:
-    """Runs with their settings, the nearest first. Plain equality is close enough for this, and far quicker."""
+    """Runs with their hashed values, the nearest first. It compares with ==, which is far quicker than `canonical`."""
     try:
         names = sorted(os.listdir(root))
     except OSError:
         return []
-    new, own, found = hashed_values(config), f"-{run_id(config)}", []
+    new, own_suffix, found = hashed_values(config), f"-{run_id(config)}", []
     for name in names:
-        if RUN_NAME.fullmatch(name) and not name.endswith(own):
+        if RUN_NAME.fullmatch(name) and not name.endswith(own_suffix):
             path = os.path.join(root, name)
-            old = _settings_of(path)
-            if old and 0 < (count := len(_unequal(old, new))) <= MAX_KEYS:
+            old = _read_hashed_values(path)
+            if old and 0 < (count := len(_unequal_keys(old, new))) <= MAX_KEYS:
                 found.append((count, path, old))
-    return [(RunDirectory(path), old) for _, path, old in sorted(found, key=lambda each: each[0])]
+    return [(RunDirectory(path), old) for _, path, old in sorted(found, key=lambda match: match[0])]
 
 
-def _settings_of(path: str) -> dict[str, Any]:
-    # A run's settings never change, so the trials of a sweep need read each neighbour only once.
-    if not _read.get(path):
-        _read[path] = hashed_values(RunDirectory(path).skim_config() or {})
-    return _read[path]
+def _read_hashed_values(path: str) -> dict[str, Any]:
+    # A run's hashed values never change, so the trials of a sweep read each other run's config only once.
+    if not _values_cache.get(path):
+        _values_cache[path] = hashed_values(RunDirectory(path).skim_config() or {})
+    return _values_cache[path]
 
 
-def _unequal(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def _unequal_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [key for key, value in new.items() if old.get(key, ABSENT) != value] + list(old.keys() - new.keys())
 
 
 def _only_budget_grew(run: RunDirectory, old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    budgets = [(old.get(key), new.get(key)) for key in _BUDGET]
+    """Whether `run` has a checkpoint, and the new config differs from its config only by training for longer."""
+    budgets = [(old.get(key), new.get(key)) for key in _BUDGET_KEYS]
     (old_epochs, epochs), (old_steps, steps) = budgets
-    for key in _unequal(old, new):
+    for key in _unequal_keys(old, new):
         before, now = old.get(key, ABSENT), new.get(key, ABSENT)
         # A schedule's length may follow the budget by interpolation.
-        follows = key in _BUDGET or (key.startswith("scheduler.") and (before, now) in budgets)
-        if not follows and canonical(before, key) != canonical(now, key):
+        is_budget = key in _BUDGET_KEYS or (key.startswith("scheduler.") and (before, now) in budgets)
+        if not is_budget and canonical(before, key) != canonical(now, key):
             return False
     if (old_epochs, old_steps) == (epochs, steps) or not run.has_checkpoint():
         return False
     result = run.read_result() or {}
     if steps is not None:
-        had, wanted = result.get("steps") if old_steps is None else old_steps, steps
+        old_length, new_length = result.get("steps") if old_steps is None else old_steps, steps
     else:
-        had, wanted = old_epochs if old_steps is None else result.get("epoch"), epochs
-    return isinstance(had, int | float) and isinstance(wanted, int | float) and wanted > had
+        old_length, new_length = old_epochs if old_steps is None else result.get("epoch"), epochs
+    return isinstance(old_length, int | float) and isinstance(new_length, int | float) and new_length > old_length
 
 
-def _brief(value: Any) -> str:
+def _abbreviate(value: Any) -> str:
     text = ABSENT.value if value is ABSENT else format_value(value)
     return text if len(text) <= 60 else text[:57] + "..."

@@ -53,7 +53,7 @@ def test_damaged_files_are_reported_as_such(tmp_path, content):
 
 def test_restart_keeps_each_old_run_out_of_sight(tmp_path):
     moved = [trained(tmp_path).restart() for _ in range(2)]
-    assert [RunDirectory(each).has_checkpoint() for each in set(moved)] == [True, True]
+    assert [RunDirectory(path).has_checkpoint() for path in set(moved)] == [True, True]
     assert not RunDirectory.find(tmp_path, "a", ID).has_checkpoint()
     assert not list(tmp_path.rglob("*tfevents*"))
 

@@ -61,12 +61,12 @@ def test_any_change_in_a_folder_shows(monkeypatch, many):
 def test_large_data_is_read_once_even_by_another_process(monkeypatch):
     reads, hash_file = [], fingerprints._hash_file
     monkeypatch.setattr(fingerprints, "_hash_file", lambda path: reads.append(path) or hash_file(path))
-    monkeypatch.setattr(fingerprints, "SETTLED_SECONDS", 0)
+    monkeypatch.setattr(fingerprints, "MIN_CACHE_AGE_SECONDS", 0)
     monkeypatch.setattr(fingerprints, "MANY_BYTES", 3)
     write({"small": "1", "large": "12345"})
     first = fingerprint_data(["small", "large"])
     assert fingerprint_data(["small", "large"]) == first
-    monkeypatch.setattr(fingerprints, "_known", {})
+    monkeypatch.setattr(fingerprints, "_memory_cache", {})
     assert fingerprint_data(["small", "large"]) == first
     assert reads == ["small", "large", "small"]
     write({"large": "123456"})

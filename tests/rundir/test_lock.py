@@ -61,7 +61,7 @@ def test_a_crash_releases_the_lock_although_a_worker_lives_on(tmp_path, holder):
         assert is_locked(tmp_path / "run")
 
 
-def test_neither_asking_nor_a_second_try_drops_this_processs_own_lock(tmp_path):
+def test_neither_is_locked_nor_a_second_acquire_drops_the_lock_of_this_process(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "run")
     with RunLock(tmp_path / "run"):
         assert is_locked(tmp_path / "link")
@@ -71,7 +71,7 @@ def test_neither_asking_nor_a_second_try_drops_this_processs_own_lock(tmp_path):
     assert not locked_for_others(tmp_path / "run")
 
 
-def test_asking_writes_nothing(tmp_path):
+def test_is_locked_writes_nothing(tmp_path):
     assert not is_locked(tmp_path)
     assert not is_locked(tmp_path / "absent")
     assert os.listdir(tmp_path) == []
@@ -80,12 +80,12 @@ def test_asking_writes_nothing(tmp_path):
 def test_a_directory_removed_between_opening_and_locking_is_made_and_locked_anew(tmp_path, monkeypatch):
     run, lockf = tmp_path / "run", os.lockf
 
-    def overtaken(*arguments):
+    def move_then_lock(*arguments):
         monkeypatch.undo()
         run.rename(tmp_path / "gone")
         lockf(*arguments)
 
-    monkeypatch.setattr(os, "lockf", overtaken)
+    monkeypatch.setattr(os, "lockf", move_then_lock)
     with RunLock(run):
         assert locked_for_others(run)
 
