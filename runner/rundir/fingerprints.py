@@ -151,11 +151,8 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[tuple
 
 
 def _hash_file(path: str) -> str:
-    digest = hashlib.sha256()
     with open(path, "rb", buffering=0) as file:
-        while block := file.read(2**18):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _hash(data: bytes) -> str:
