@@ -64,11 +64,7 @@ def check_fingerprints(
     if stored != {"data": data, "code": code} and run.path.is_dir():
         # A finished run prints its result even from a directory that is read-only.
         with contextlib.suppress(RunError) if finished else contextlib.nullcontext():
-            store_fingerprints(run, data, code)
-
-
-def store_fingerprints(directory: AnyPath, data: Mapping[str, Any], code: Mapping[str, str]) -> None:
-    write_json(RunDirectory(directory).fingerprints, {"data": data, "code": code})
+            write_json(run.fingerprints, {"data": data, "code": code})
 
 
 def _check_unchanged(

@@ -55,8 +55,7 @@ def write_json(path: Path, value: Mapping[str, Any]) -> None:
 def read_json(path: AnyPath) -> dict[str, Any] | None:
     """The object in a JSON file, or None if the file is absent or damaged."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            value = json.loads(file.read())
+        value = json.loads(Path(path).read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from runner import typed
 from runner.errors import UsageError
@@ -132,9 +132,6 @@ class Scheduler:
 
     def __init__(self, schedules: Mapping[str, ParamScheduler]) -> None:
         self._schedules = dict(schedules)
-        self._by_event = {
-            event: [schedule for _, schedule in self if schedule.event == event] for event in get_args(Event)
-        }
         self._needs_reapply = True
 
     def items(self) -> ItemsView[str, ParamScheduler]:
@@ -153,8 +150,9 @@ class Scheduler:
             self._needs_reapply = False
             for _, schedule in self:
                 schedule.reapply()
-        for schedule in self._by_event[event]:
-            schedule.apply(step, epoch)
+        for schedule in self._schedules.values():
+            if schedule.event == event:
+                schedule.apply(step, epoch)
 
     def observe(self, metrics: Mapping[str, Any]) -> None:
         for _, schedule in self:
