@@ -12,12 +12,12 @@ from runner.data.devices import move_to_device
 from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.imports import instantiate
-from runner.model.calling import Caller, offered
 from runner.model.dry_run import dry_run_mode, dummy_batch
 from runner.model.encoders import FieldNetwork, find_fields, join
 from runner.model.layers import OWN_LAYERS
-from runner.model.objective import default_loss, output_size
+from runner.model.loss import default_loss, output_size
 from runner.model.options import ModelOptions
+from runner.model.user_module import Caller, offered
 from runner.spec.base import first_line
 from runner.spec.losses import LossSpec
 from runner.spec.network import LayerSpec, NetworkSpec

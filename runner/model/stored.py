@@ -68,7 +68,7 @@ def export(source: str | Path, out: str | Path, *, trust_code: bool = False) -> 
     source, out = Path(source), Path(out)
     kept = [source / DESCRIPTION, *source.glob("weights/*")] if source.is_dir() else [source]
     if out.suffix.lower() == ".onnx":
-        from runner.model.onnx_file import write_onnx
+        from runner.model.onnx_export import write_onnx
 
         with writing(out, kept):
             write_onnx(load(source, trust_code=trust_code).model, out)

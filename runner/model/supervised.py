@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from runner.errors import UsageError
 from runner.imports import bind
+from runner.model.confusion_matrix import confusion_figures
 from runner.model.dry_run import dry_run_mode
-from runner.model.figures import confusion_figures
 from runner.model.generation import continue_text
+from runner.model.loss import check_loss, check_output, try_loss, weighed
 from runner.model.metrics import classification, regression
 from runner.model.model import Model
-from runner.model.objective import check_loss, check_output, try_loss, weighed
 from runner.task import Batch, Figure, Loss
 from runner.typed import check
 

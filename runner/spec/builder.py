@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from runner import imports
 from runner.errors import UsageError, suggest
-from runner.spec import initializers, sizes
+from runner.spec import initializers, shapes
 from runner.spec.arguments import convert_arguments
 from runner.spec.base import first_line
 from runner.spec.modules import PREVIOUS, Block, LayerSummary, Network, Wire
@@ -114,8 +114,8 @@ class Builder:
         output = self.fill(block, _items(spec, f"{where}.layers"), value, scope, f"{path}.")
         if spec.residual:
             self.read(value)
-            shapes = [getattr(each.example, "shape", None) for each in (value, output)]
-            if self.rows is not None and (shapes[0] != shapes[1] or None in shapes):
+            start, end = (getattr(each.example, "shape", None) for each in (value, output))
+            if self.rows is not None and (start != end or start is None):
                 raise UsageError(
                     f"{where} is residual, so it must end in the shape that it starts with, "
                     f"but {self.given([value, output])}."
@@ -131,14 +131,14 @@ class Builder:
             values = values + values[-1:] * (3 - len(values))
         fewest, most = _arity(factory, spec.layer in BUILTIN)
         if most == 1:
-            values = [self.join(values, wire, sizes.join_axis(_declared(spec, where)), at)]
+            values = [self.join(values, wire, shapes.join_axis(_declared(spec, where)), at)]
         elif not fewest <= len(values) <= most:
             raise UsageError(f"{at} takes {fewest} inputs, but is given {len(values)}. Name them under inputs.")
         examples = [each.example for each in values]
         if self.rows is not None and spec.layer in BUILTIN and spec.layer not in ("Index", "Identity"):
             if any(isinstance(each, tuple) for each in examples):
                 raise UsageError(f"{at} takes a tensor, but {self.given(values)}. {_TAKE_AN_ITEM}")
-            if (axes := sizes.expected_axes(factory)) and getattr(examples[0], "ndim", None) != len(axes):
+            if (axes := shapes.expected_axes(factory)) and getattr(examples[0], "ndim", None) != len(axes):
                 advice = "Reshape, Unsqueeze or Embedding can add an axis."
                 raise UsageError(f"{at} takes [{', '.join(axes)}], but {self.given(values[:1])}. {advice}")
         module = self.construct(spec, values, where)
@@ -148,13 +148,13 @@ class Builder:
             try:
                 output.example = _try_out(module, examples)
             except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
-                inferred = sizes.input_sizes(_declared(spec, where), examples)
-                problem = sizes.mismatch(spec.arguments, inferred, self.given(values))
+                inferred = shapes.input_sizes(_declared(spec, where), examples)
+                problem = shapes.mismatch(spec.arguments, inferred, self.given(values))
                 problem = problem or f"fails when {self.given(values)}: {first_line(error)}."
                 raise UsageError(f"{at} {problem}") from error
         if not isinstance(output.example, Tensor) or not output.example.is_floating_point():
             output.codes = values[0].codes
-        shape = "" if self.rows is None else sizes.describe(output.example, self.rows)
+        shape = "" if self.rows is None else shapes.describe(output.example, self.rows)
         count = sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
         self.network.summary.append(LayerSummary(path, type(module).__name__, shape, count))
         return module, output
@@ -162,15 +162,15 @@ class Builder:
     def construct(self, spec: LayerSpec, values: list[Value], where: str) -> nn.Module:
         factory, declared = _factory(spec, where), _declared(spec, where)
         inferred: dict[str, int | None] = {"num_embeddings": values[0].codes}
-        inferred |= sizes.input_sizes(declared, [each.example for each in values])
-        inferred |= dict.fromkeys(sizes.OUTPUT_SIZES, self.out_features if spec is self.head else None)
+        inferred |= shapes.input_sizes(declared, [each.example for each in values])
+        inferred |= dict.fromkeys(shapes.OUTPUT_SIZES, self.out_features if spec is self.head else None)
         arguments = {key: value for key, value in spec.settings.items() if getattr(value, "when", True)}
         if (arguments.get("num_embeddings") or float("inf")) < (values[0].codes or 0):
             raise UsageError(
                 f"{where}.num_embeddings: is {arguments['num_embeddings']}, but {values[0].label} has "
                 f"{values[0].codes} codes. Leave it out to have it inferred."
             )
-        for key in sizes.INFERRED:
+        for key in shapes.INFERRED:
             if key not in declared or arguments.get(key) is not None:
                 continue
             if inferred.get(key) is not None:
@@ -242,8 +242,8 @@ class Builder:
         return value.wire.keep
 
     def given(self, values: list[Value]) -> str:
-        shapes = (f"{each.label} gives {sizes.describe(each.example, self.rows)}" for each in dict.fromkeys(values))
-        return " and ".join(shapes)
+        parts = (f"{each.label} gives {shapes.describe(each.example, self.rows)}" for each in dict.fromkeys(values))
+        return " and ".join(parts)
 
 
 _TAKE_AN_ITEM = "Take an item of the tuple with {layer: Index, index: 0}."
@@ -257,7 +257,7 @@ def _sized_from_last(items: Items) -> Iterator[LayerSpec]:
     for where, item in reversed(items):
         if item.when and isinstance(item, NetworkSpec) and item.repeat != 0:
             yield from _sized_from_last(_items(item, f"{where}.layers"))
-        elif item.when and isinstance(item, LayerSpec) and _declared(item, where).keys() & sizes.OUTPUT_SIZES:
+        elif item.when and isinstance(item, LayerSpec) and _declared(item, where).keys() & shapes.OUTPUT_SIZES:
             yield item
 
 

@@ -16,7 +16,7 @@ from runner.spec.base import Spec, dotted, plain
 from runner.spec.initializers import read_initializer
 from runner.spec.optimizers import OptimizerSpec
 from runner.spec.registry import BUILTIN, constructor, find_layer
-from runner.spec.sizes import INFERRED
+from runner.spec.shapes import INFERRED
 from runner.typed import Rule, check
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.data.layout import UNSEEN
-from runner.model.figures import confusion_figures
+from runner.model.confusion_matrix import confusion_figures
 from runner.model.metrics import classification, macro_auc, regression
 
 
