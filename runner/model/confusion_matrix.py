@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runner.model.metrics import confusion
+from runner.model.metrics import confusion_matrix
 from runner.task import Figure
 
-MAX_PICTURED = 1024
-MAX_TABULATED = 30
+MAX_IMAGE_LABELS = 1024
+MAX_TABLE_LABELS = 30
 """With more labels than this, the table lists the commonest mistakes rather than every cell."""
 
 _WHITE, _BLUE = np.array([255, 255, 255]), np.array([8, 48, 107])
@@ -17,23 +17,23 @@ _WHITE, _BLUE = np.array([255, 255, 255]), np.array([8, 48, 107])
 def confusion_figures(predicted: np.ndarray, truth: np.ndarray, labels: Sequence[str]) -> dict[str, Figure]:
     names = [*labels, "(unseen)"]
     figures: dict[str, Figure] = {}
-    if len(labels) <= MAX_PICTURED:
-        counts = confusion(predicted, truth, len(labels))
+    if len(labels) <= MAX_IMAGE_LABELS:
+        counts = confusion_matrix(predicted, truth, len(labels))
         counts = counts if counts[-1].any() else counts[:-1]
-        figures["confusion_matrix"] = _picture(counts)
-    if len(labels) <= MAX_TABULATED:
+        figures["confusion_matrix"] = _heatmap(counts)
+    if len(labels) <= MAX_TABLE_LABELS:
         rows = [[name, *map(str, row)] for name, row in zip(names, counts, strict=False)]
         figures["confusion_table"] = [["true \\ predicted", *labels], *rows]
     else:
         wrong = np.stack([np.maximum(truth, -1), predicted], 1)[predicted != truth]
-        pairs, times = np.unique(wrong, axis=0, return_counts=True)
-        commonest = np.argsort(-times, kind="stable")[:MAX_TABULATED]
-        rows = [[names[pairs[index, 0]], names[pairs[index, 1]], str(times[index])] for index in commonest]
+        pairs, frequency = np.unique(wrong, axis=0, return_counts=True)
+        top = np.argsort(-frequency, kind="stable")[:MAX_TABLE_LABELS]
+        rows = [[names[pairs[index, 0]], names[pairs[index, 1]], str(frequency[index])] for index in top]
         figures["confusion_table"] = [["true", "predicted", "rows"], *rows]
     return figures
 
 
-def _picture(counts: np.ndarray) -> np.ndarray:
+def _heatmap(counts: np.ndarray) -> np.ndarray:
     """Each cell is as dark as its share of its true label's rows. The root keeps rare mistakes visible."""
     shade = np.sqrt(counts / counts.sum(1, keepdims=True).clip(1))[..., None]
     cell = max(1, 320 // len(counts))

@@ -9,15 +9,15 @@ import pyarrow.compute as pc
 from runner.atomic import replacing
 from runner.csv_escape import FORMULA, HARMLESS, NEEDS_QUOTES
 
-_ROWS_A_WRITE = 65_536
+_ROWS_PER_WRITE = 65_536
 
 
 def write_csv(path: Path, names: Sequence[str], columns: Sequence[pa.Array | pa.ChunkedArray]) -> None:
     """Write the columns, whole or not at all. Text that a spreadsheet would compute gets a leading apostrophe."""
     table = pa.table(list(columns), names=list(names))
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(_lines(pa.array([name]) for name in names))
-        for batch in table.to_batches(_ROWS_A_WRITE):
+        for batch in table.to_batches(_ROWS_PER_WRITE):
             file.write(_lines(batch.columns))
 
 

@@ -14,15 +14,15 @@ from runner.task import Batch
 def dummy_batch(schema: Schema, rows: int = 2) -> Batch:
     """A made-up batch of the right shapes and types, the same each time."""
     generator = torch.Generator().manual_seed(0)
-    batch: Batch = {each.name: [""] * rows for each in schema.columns if each.type == "raw"}
-    for each in schema.inputs:
-        dtype, shape = getattr(torch, each.dtype), (rows, *each.shape)
-        if each.sizes:
-            batch[each.key] = torch.randint(2**31, shape, generator=generator) % torch.tensor(each.sizes)
+    batch: Batch = {column.name: [""] * rows for column in schema.columns if column.type == "raw"}
+    for input in schema.inputs:
+        dtype, shape = getattr(torch, input.dtype), (rows, *input.shape)
+        if input.sizes:
+            batch[input.key] = torch.randint(2**31, shape, generator=generator) % torch.tensor(input.sizes)
         elif dtype.is_floating_point:
-            batch[each.key] = torch.randn(shape, generator=generator).to(dtype)
+            batch[input.key] = torch.randn(shape, generator=generator).to(dtype)
         else:
-            batch[each.key] = torch.ones(shape, dtype=dtype)
+            batch[input.key] = torch.ones(shape, dtype=dtype)
     if (target := schema.target) and target.kind == "number":
         batch[target.key] = torch.zeros(rows, len(target.center))
     elif target and target.kind == "category":

@@ -12,7 +12,7 @@ from runner.data.layout import PAD, Input
 from runner.task import Batch
 
 
-class Pick(nn.Module):
+class Encoder(nn.Module):
     """A batch's tensor as it is, or a part of its second axis."""
 
     def __init__(self, key: str, part: int | slice | None = None) -> None:
@@ -23,13 +23,13 @@ class Pick(nn.Module):
         return batch[self.key] if self.part is None else batch[self.key][:, self.part]
 
 
-class Flat(Pick):
+class Flattened(Encoder):
     def forward(self, batch: Batch) -> Tensor:
         tensor = batch[self.key]
         return (tensor.flatten(1) if tensor.ndim > 1 else tensor[:, None]).float()
 
 
-class OneHot(Pick):
+class OneHot(Encoder):
     """Several category columns at once. A value that training did not see is all zeros."""
 
     def __init__(self, key: str, sizes: Mapping[int, int]) -> None:
@@ -42,7 +42,7 @@ class OneHot(Pick):
         return (batch[self.key].index_select(1, self.columns) == self.codes).float()
 
 
-class Embedded(Pick):
+class Embedded(Encoder):
     """A learnt vector for a category column, or the mean of those of a text's tokens. Code 0 stands for nothing."""
 
     def __init__(self, key: str, column: int | None, size: int, width: int) -> None:
@@ -56,7 +56,7 @@ class Embedded(Pick):
         return vectors if codes.ndim == 1 else vectors.sum(1) / (codes != PAD).sum(1, keepdim=True).clamp_min(1)
 
 
-class Padded(Pick):
+class Padded(Encoder):
     """A text column as [rows, 1, length], to be joined with the others."""
 
     def __init__(self, key: str, length: int) -> None:
@@ -68,24 +68,24 @@ class Padded(Pick):
         return functional.pad(tokens, (0, self.length - tokens.shape[1]), value=PAD)[:, None]
 
 
-def join(encoders: Sequence[nn.Module], batch: Batch) -> Tensor:
-    return encoders[0](batch) if len(encoders) == 1 else torch.cat([each(batch) for each in encoders], 1)
+def encode(encoders: Sequence[nn.Module], batch: Batch) -> Tensor:
+    return encoders[0](batch) if len(encoders) == 1 else torch.cat([encoder(batch) for encoder in encoders], 1)
 
 
-def fixed_encoder(each: Input) -> Pick:
+def fixed_encoder(input: Input) -> Encoder:
     """An input as flat features, without parameters."""
-    return OneHot(each.key, dict(enumerate(each.sizes))) if each.kind == "categories" else Flat(each.key)
+    return OneHot(input.key, dict(enumerate(input.sizes))) if input.kind == "categories" else Flattened(input.key)
 
 
 @dataclass
 class Fields:
     """Each field is its encoders' outputs, side by side. The first is what a spec's first layer reads."""
 
-    encoders: dict[str, list[Pick]] = field(default_factory=dict)
+    encoders: dict[str, list[Encoder]] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     """The number of codes of the fields that hold codes."""
 
-    def offer(self, name: str, encoders: list[Pick], size: int | None = None) -> None:
+    def add(self, name: str, encoders: list[Encoder], size: int | None = None) -> None:
         if encoders and name not in self.encoders:
             self.encoders[name] = encoders
             self.sizes |= {name: size} if size else {}
@@ -93,54 +93,54 @@ class Fields:
 
 def find_fields(inputs: Sequence[Input], width: int) -> Fields:
     """`width` is the length of learnt vectors, and the most values that a category can have to be one-hot."""
-    learnt = {each.key: _learnt(each, width) for each in inputs}
-    flat: dict[str, list[Pick]] = {}
-    for each in inputs:
-        flat[each.key] = list(learnt[each.key].values())
-        if each.kind == "categories":
-            few = {column: size for column, size in enumerate(each.sizes) if column not in learnt[each.key]}
-            flat[each.key] += [OneHot(each.key, few)] if few else []
-        elif not flat[each.key]:
-            flat[each.key] = [Flat(each.key)]
-    texts, images = ([each for each in inputs if each.kind == kind] for kind in ("text", "image"))
-    tabular = [each for each in inputs if each.kind in ("numbers", "categories")]
-    longest = max((each.shape[0] for each in texts), default=0)
+    embeddings = {input.key: _embeddings(input, width) for input in inputs}
+    flat: dict[str, list[Encoder]] = {}
+    for input in inputs:
+        flat[input.key] = list(embeddings[input.key].values())
+        if input.kind == "categories":
+            small = {column: size for column, size in enumerate(input.sizes) if column not in embeddings[input.key]}
+            flat[input.key] += [OneHot(input.key, small)] if small else []
+        elif not flat[input.key]:
+            flat[input.key] = [Flattened(input.key)]
+    texts, images = ([input for input in inputs if input.kind == kind] for kind in ("text", "image"))
+    tabular = [input for input in inputs if input.kind in ("numbers", "categories")]
+    longest = max((input.shape[0] for input in texts), default=0)
 
     fields = Fields()
     if len(inputs) == 1 and inputs[0].kind != "categories":
-        fields.offer(inputs[0].key, [Pick(inputs[0].key)], max(inputs[0].sizes, default=None))
-    fields.offer("features", [encoder for encoders in flat.values() for encoder in encoders])
-    fields.offer("tabular", [encoder for each in tabular for encoder in flat[each.key]])
-    fields.offer("texts", [Padded(each.key, longest) for each in texts], texts[0].sizes[0] if texts else None)
-    fields.offer("images", [Pick(each.key) for each in images if each.shape[1:] == images[0].shape[1:]])
-    for each in inputs:
-        for name, (start, end) in each.columns.items():
-            if each.kind == "categories":
-                fields.offer(name, [learnt[each.key].get(start) or OneHot(each.key, {start: each.sizes[start]})])
-                fields.offer(f"codes:{name}", [Pick(each.key, start)], each.sizes[start])
+        fields.add(inputs[0].key, [Encoder(inputs[0].key)], max(inputs[0].sizes, default=None))
+    fields.add("features", [encoder for encoders in flat.values() for encoder in encoders])
+    fields.add("tabular", [encoder for input in tabular for encoder in flat[input.key]])
+    fields.add("texts", [Padded(input.key, longest) for input in texts], texts[0].sizes[0] if texts else None)
+    fields.add("images", [Encoder(input.key) for input in images if input.shape[1:] == images[0].shape[1:]])
+    for input in inputs:
+        for name, (start, end) in input.columns.items():
+            if input.kind == "categories":
+                fields.add(name, [embeddings[input.key].get(start) or OneHot(input.key, {start: input.sizes[start]})])
+                fields.add(f"codes:{name}", [Encoder(input.key, start)], input.sizes[start])
             else:
-                fields.offer(name, [Pick(each.key, slice(start, end))])
-    for each in inputs:
-        fields.offer(each.key, [Pick(each.key)], max(each.sizes, default=None))
-        fields.offer(f"features:{each.key}", flat[each.key])
+                fields.add(name, [Encoder(input.key, slice(start, end))])
+    for input in inputs:
+        fields.add(input.key, [Encoder(input.key)], max(input.sizes, default=None))
+        fields.add(f"features:{input.key}", flat[input.key])
     return fields
 
 
-def _learnt(each: Input, width: int) -> dict[int | None, Pick]:
-    if each.kind in ("text", "sequence"):
-        return {None: Embedded(each.key, None, each.sizes[0], width)}
-    many = [(column, size) for column, size in enumerate(each.sizes) if each.kind == "categories" and size - 1 > width]
-    return {column: Embedded(each.key, column, size, width) for column, size in many}
+def _embeddings(input: Input, width: int) -> dict[int | None, Encoder]:
+    if input.kind in ("text", "sequence"):
+        return {None: Embedded(input.key, None, input.sizes[0], width)}
+    columns = enumerate(input.sizes if input.kind == "categories" else ())
+    return {column: Embedded(input.key, column, size, width) for column, size in columns if size - 1 > width}
 
 
 class FieldNetwork(nn.Module):
     """A built spec behind the encoders of the fields that it reads. It takes a batch."""
 
-    def __init__(self, layers: nn.Module, fields: Mapping[str, list[Pick]]) -> None:
+    def __init__(self, layers: nn.Module, fields: Mapping[str, list[Encoder]]) -> None:
         super().__init__()
         self.fields = dict(fields)
-        self.encoders = nn.ModuleList(dict.fromkeys(each for encoders in fields.values() for each in encoders))
+        self.encoders = nn.ModuleList(dict.fromkeys(encoder for encoders in fields.values() for encoder in encoders))
         self.layers = layers
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.layers({name: join(encoders, batch) for name, encoders in self.fields.items()})
+        return self.layers({name: encode(encoders, batch) for name, encoders in self.fields.items()})

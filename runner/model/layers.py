@@ -47,8 +47,8 @@ class TextPool(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         mask = (tokens != PAD).float()
-        shares = mask * mask.sum(-1, keepdim=True).clamp_min(1).rsqrt()
-        return (shares.unsqueeze(-2) @ self.embedding(tokens)).squeeze(-2)
+        weights = mask * mask.sum(-1, keepdim=True).clamp_min(1).rsqrt()
+        return (weights.unsqueeze(-2) @ self.embedding(tokens)).squeeze(-2)
 
 
 class Compare(nn.Module):
@@ -56,7 +56,7 @@ class Compare(nn.Module):
 
     def forward(self, vectors: Tensor) -> Tensor:
         parts = list(vectors.unbind(1))
-        return torch.cat(parts + [each for u, v in itertools.pairwise(parts) for each in ((u - v).abs(), u * v)], 1)
+        return torch.cat(parts + [term for u, v in itertools.pairwise(parts) for term in ((u - v).abs(), u * v)], 1)
 
 
 class CausalAttention(nn.Module):
@@ -72,8 +72,8 @@ class CausalAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.project(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
-        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        return self.merge(mixed.transpose(1, 2).flatten(2))
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return self.merge(attended.transpose(1, 2).flatten(2))
 
 
 class FeedForward(nn.Sequential):
@@ -84,6 +84,6 @@ class FeedForward(nn.Sequential):
         super().__init__(nn.Linear(in_features, inner), nn.GELU(), nn.Linear(inner, in_features))
 
 
-OWN_LAYERS = {
-    each.__name__: register_layer(each) for each in (ConvStages, TextPool, Compare, CausalAttention, FeedForward)
+LAYERS = {
+    layer.__name__: register_layer(layer) for layer in (ConvStages, TextPool, Compare, CausalAttention, FeedForward)
 }

@@ -16,17 +16,17 @@ from runner.task import Loss
 log = logging.getLogger(__name__)
 
 BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss)
-_BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
-_SUITED: dict[str, tuple[type, ...]] = {
-    "category": (*_BY_CLASS, *BINARY, nn.MultiMarginLoss),
-    "sequence": _BY_CLASS,
+_MULTICLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
+_ALLOWED: dict[str, tuple[type, ...]] = {
+    "category": (*_MULTICLASS, *BINARY, nn.MultiMarginLoss),
+    "sequence": _MULTICLASS,
     "number": (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
 }
 """Those of torch's losses that can serve each kind of target. A number is standardised, which rules out the others."""
 
 
 def default_loss(target: Target | None) -> nn.Module | None:
-    return _SUITED[target.kind][0]() if target and target.kind in _SUITED else None
+    return _ALLOWED[target.kind][0]() if target and target.kind in _ALLOWED else None
 
 
 def output_size(target: Target | None, loss: Any) -> int | None:
@@ -52,17 +52,17 @@ def check_loss(loss: Any, target: Target) -> None:
             f"loss.reduction: is {reduction!r}, but batches, slices and ranks are added up from their means. "
             "Leave it out or set it to mean."
         )
-    if target.kind in _SUITED and not isinstance(loss, _SUITED[target.kind]):
+    if target.kind in _ALLOWED and not isinstance(loss, _ALLOWED[target.kind]):
         raise UsageError(
             f"loss: {name} does not suit {target.name!r}, which is a {target.kind}. Choose from "
-            f"{', '.join(each.__name__ for each in _SUITED[target.kind])}, or set the target's type in data.fields."
+            f"{', '.join(cls.__name__ for cls in _ALLOWED[target.kind])}, or set the target's type in data.fields."
         )
     if isinstance(loss, BINARY) and len(target.labels) > 2:
         raise UsageError(
             f"loss: {name} tells two labels apart, but {target.name!r} has {len(target.labels)}. Use CrossEntropyLoss."
         )
-    by_class = isinstance(loss, _BY_CLASS) and target.labels
-    if by_class and loss.weight is not None and loss.weight.shape != (len(target.labels),):
+    is_multiclass = isinstance(loss, _MULTICLASS) and target.labels
+    if is_multiclass and loss.weight is not None and loss.weight.shape != (len(target.labels),):
         raise UsageError(
             f"loss.weight: has {loss.weight.numel()} values, but needs one for each of the {len(target.labels)} "
             f"labels of {target.name!r}, in this order: {list(target.labels[:12])}."
@@ -75,7 +75,7 @@ def check_output(loss: Any, output: Any, are_probabilities: bool) -> None:
     if isinstance(loss, nn.BCELoss):
         if isinstance(output, Tensor) and ((output < 0) | (output > 1)).any():
             raise UsageError("loss: BCELoss takes probabilities. End the model in Sigmoid, or use BCEWithLogitsLoss.")
-    elif are_probabilities and isinstance(loss, (*_BY_CLASS, *BINARY)):
+    elif are_probabilities and isinstance(loss, (*_MULTICLASS, *BINARY)):
         log.warning(
             "model: ends in Softmax or Sigmoid, but %s takes logits or log-probabilities. "
             "It will learn slowly, and its loss will stay high. Remove that last layer.",
@@ -85,21 +85,21 @@ def check_output(loss: Any, output: Any, are_probabilities: bool) -> None:
         raise UsageError("loss: NLLLoss takes log-probabilities. End the model in LogSoftmax, or use CrossEntropyLoss.")
 
 
-def try_loss(evaluate: Callable[[Any, Tensor], Loss], output: Any, truth: Tensor) -> None:
+def dry_run_loss(loss_fn: Callable[[Any, Tensor], Loss], output: Any, truth: Tensor) -> None:
     try:
-        value = evaluate(output, truth).value
+        value = loss_fn(output, truth).value
     except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
-        given = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        actual = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise UsageError(
-            f"loss: fails on an output of {given} and a target of {list(truth.shape)} ({truth.dtype}) "
+            f"loss: fails on an output of {actual} and a target of {list(truth.shape)} ({truth.dtype}) "
             f"with {type(error).__name__}: {first_line(error)}."
         ) from error
     if not isinstance(value, Tensor) or value.ndim:
-        given = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        raise UsageError(f"loss: must give one number, the batch's mean, as a tensor without axes, but gives {given}.")
+        actual = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise UsageError(f"loss: must give one number, the batch's mean, as a tensor without axes, but gives {actual}.")
 
 
-def weighed(loss: Any, target: Target, *, training: bool) -> Callable[[Tensor, Tensor], Loss]:
+def make_loss_fn(loss: Any, target: Target, *, training: bool) -> Callable[[Tensor, Tensor], Loss]:
     """A function from the network's output and the batch's target to their `Loss`.
 
     Its choices are made here, once, so that a training step makes none. Only evaluation meets unseen labels.
@@ -114,38 +114,38 @@ def weighed(loss: Any, target: Target, *, training: bool) -> Callable[[Tensor, T
         with torch.autocast(output.device.type, enabled=False):
             return plain(output, truth.reshape(output.shape).to(output.dtype))
 
-    def by_class(output: Tensor, truth: Tensor) -> Loss:
-        counted = truth != loss.ignore_index
+    def weighted(output: Tensor, truth: Tensor) -> Loss:
+        mask = truth != loss.ignore_index
         if not training:
-            counted &= truth != UNSEEN
-            truth = truth.masked_fill(~counted, loss.ignore_index)
-        weight = (counted if loss.weight is None else loss.weight[truth * counted] * counted).sum(dtype=output.dtype)
+            mask &= truth != UNSEEN
+            truth = truth.masked_fill(~mask, loss.ignore_index)
+        weight = (mask if loss.weight is None else loss.weight[truth * mask] * mask).sum(dtype=output.dtype)
         # torch's own mean, and its gradient, are NaN where the weight is zero.
-        shared = {"weight": loss.weight, "ignore_index": loss.ignore_index, "reduction": "sum"}
+        kwargs = {"weight": loss.weight, "ignore_index": loss.ignore_index, "reduction": "sum"}
         if type(loss) is nn.NLLLoss:
-            total = functional.nll_loss(output, truth, **shared)
+            total = functional.nll_loss(output, truth, **kwargs)
         else:
-            total = functional.cross_entropy(output, truth, label_smoothing=loss.label_smoothing, **shared)
+            total = functional.cross_entropy(output, truth, label_smoothing=loss.label_smoothing, **kwargs)
         return Loss(torch.where(weight > 0, total / weight.clamp_min(1e-12), 0.0), weight)
 
-    def by_class_or_plain(output: Tensor, truth: Tensor) -> Loss:
+    def multiclass(output: Tensor, truth: Tensor) -> Loss:
         # A user's dataset may give probabilities rather than labels, and their mean is over the rows.
-        return (plain if truth.is_floating_point() else by_class)(output, truth)
+        return (plain if truth.is_floating_point() else weighted)(output, truth)
 
     def seen_only(output: Tensor, truth: Tensor) -> Loss:
         seen = truth != UNSEEN
         if not (count := int(seen.sum())):
             return Loss(output.new_zeros(()), 0.0)
-        result = apply(output[seen], truth[seen])
+        result = base_fn(output[seen], truth[seen])
         return result if result.weight is not None else Loss(result.value, float(count), result.metrics)
 
-    apply = binary if isinstance(loss, BINARY) else plain
-    chosen = apply
-    if type(loss) in _BY_CLASS:
-        every_row_alike = training and target.kind == "category" and loss.weight is None and loss.ignore_index < 0
-        chosen = plain if every_row_alike else by_class_or_plain
+    base_fn = binary if isinstance(loss, BINARY) else plain
+    loss_fn = base_fn
+    if type(loss) in _MULTICLASS:
+        equal_weights = training and target.kind == "category" and loss.weight is None and loss.ignore_index < 0
+        loss_fn = plain if equal_weights else multiclass
     elif target.labels and not training:
-        chosen = seen_only
+        loss_fn = seen_only
     if target.kind == "sequence":
-        return lambda output, truth: chosen(output.flatten(0, 1), truth.flatten())
-    return chosen
+        return lambda output, truth: loss_fn(output.flatten(0, 1), truth.flatten())
+    return loss_fn

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 
-def confusion(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
+def confusion_matrix(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
     """Counts by true label (rows) and predicted label (columns). A further, last row holds the unseen labels."""
     rows = np.where(truth < 0, classes, truth)
     return np.bincount(rows * classes + predicted, minlength=(classes + 1) * classes).reshape(classes + 1, classes)
@@ -14,17 +14,17 @@ def confusion(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndar
 def macro_f1(predicted: np.ndarray, truth: np.ndarray, classes: int) -> float:
     """The mean F1 of the labels that occur or are predicted. The unseen ones count as one more, with an F1 of 0."""
     truth = np.where(truth < 0, classes, truth)
-    hits = np.bincount(truth[predicted == truth], minlength=classes + 1)
-    both = np.bincount(truth, minlength=classes + 1) + np.bincount(predicted, minlength=classes + 1)
-    return float(np.mean(2 * hits[both > 0] / both[both > 0]))
+    true_positives = np.bincount(truth[predicted == truth], minlength=classes + 1)
+    totals = np.bincount(truth, minlength=classes + 1) + np.bincount(predicted, minlength=classes + 1)
+    return float(np.mean(2 * true_positives[totals > 0] / totals[totals > 0]))
 
 
 def macro_auc(probabilities: np.ndarray, truth: np.ndarray) -> float:
     """The mean area under each label's ROC curve against the rest, for the labels that some but not all rows have."""
     areas = []
     for label, scores in enumerate(probabilities.T):
-        own = truth == label
-        positive, negative = scores[own], np.sort(scores[~own])
+        is_positive = truth == label
+        positive, negative = scores[is_positive], np.sort(scores[~is_positive])
         if len(positive) and len(negative):
             # The two searches differ by the ties, so that a tie counts as half a win.
             wins = negative.searchsorted(positive, "left").sum() + negative.searchsorted(positive, "right").sum()
@@ -32,14 +32,14 @@ def macro_auc(probabilities: np.ndarray, truth: np.ndarray) -> float:
     return float(np.mean(areas)) if areas else math.nan
 
 
-def classification(probabilities: np.ndarray, truth: np.ndarray, commonest: int) -> dict[str, float]:
+def classification(probabilities: np.ndarray, truth: np.ndarray, majority_label: int) -> dict[str, float]:
     predicted, classes = probabilities.argmax(1), probabilities.shape[1]
     return {
         "accuracy": float(np.mean(predicted == truth)),
         "f1": macro_f1(predicted, truth, classes),
         "auc": macro_auc(probabilities, truth),
-        "baseline_accuracy": float(np.mean(truth == commonest)),
-        "baseline_f1": macro_f1(np.full_like(truth, commonest), truth, classes),
+        "baseline_accuracy": float(np.mean(truth == majority_label)),
+        "baseline_f1": macro_f1(np.full_like(truth, majority_label), truth, classes),
     }
 
 

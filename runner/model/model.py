@@ -13,11 +13,11 @@ from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.imports import instantiate
 from runner.model.dry_run import dry_run_mode, dummy_batch
-from runner.model.encoders import FieldNetwork, find_fields, join
-from runner.model.layers import OWN_LAYERS
+from runner.model.encoders import FieldNetwork, encode, find_fields
+from runner.model.layers import LAYERS
 from runner.model.loss import default_loss, output_size
 from runner.model.options import ModelOptions
-from runner.model.user_module import Caller, offered
+from runner.model.user_module import ForwardAdapter, inferred_arguments
 from runner.spec.base import first_line
 from runner.spec.losses import LossSpec
 from runner.spec.network import LayerSpec, NetworkSpec
@@ -41,7 +41,7 @@ class Model:
         self.module, self.schema, self.loss = module, schema, loss
         self.device = torch.device("cpu")
         self._example, self._spec = example, spec
-        self._caller = None if spec else Caller(module, schema)
+        self._adapter = None if spec else ForwardAdapter(module, schema)
         self._size = output_size(schema.target, loss)
         self.gives_probabilities = isinstance(loss, nn.BCELoss)
         """Whether the module ends in a softmax or a sigmoid, as far as `check` has found."""
@@ -49,8 +49,8 @@ class Model:
     @property
     def builtin(self) -> bool:
         """Whether a step runs none of the user's code."""
-        own_loss = self.loss is None or type(self.loss).__module__.startswith("torch.nn.")
-        return self._spec is not None and own_loss and not foreign_layers(self._spec)
+        torch_loss = self.loss is None or type(self.loss).__module__.startswith("torch.nn.")
+        return self._spec is not None and torch_loss and not user_layers(self._spec)
 
     def files(self) -> list[str]:
         """The files that initializers read."""
@@ -58,7 +58,7 @@ class Model:
 
     def to(self, device: torch.device | str) -> Self:
         self.device = torch.device(device)
-        for part in self.module, self.loss, self._caller:
+        for part in self.module, self.loss, self._adapter:
             if isinstance(part, nn.Module):
                 part.to(device)
         return self
@@ -68,18 +68,18 @@ class Model:
         rows = [["layer", "type", "output", "parameters"]]
         if isinstance(self.module, FieldNetwork):
             layers: Any = self.module.layers
-            encoders = [(f"encoders.{at}", each) for at, each in enumerate(self.module.encoders) if _count(each)]
-            rows += [[path, type(each).__name__, "", f"{_count(each):,}"] for path, each in encoders]
-            rows += [[f"layers.{each.path}", each.layer, each.shape, f"{each.parameters:,}"] for each in layers.summary]
+            encoders = [(f"encoders.{i}", encoder) for i, encoder in enumerate(self.module.encoders) if _count(encoder)]
+            rows += [[path, type(encoder).__name__, "", f"{_count(encoder):,}"] for path, encoder in encoders]
+            rows += [[f"layers.{row.path}", row.layer, row.shape, f"{row.parameters:,}"] for row in layers.summary]
         else:
             rows += [
-                [path, type(each).__name__, "", f"{_count(each):,}"] for path, each in self.module.named_children()
+                [path, type(child).__name__, "", f"{_count(child):,}"] for path, child in self.module.named_children()
             ]
         return [*rows, ["total", "", "", f"{_count(self.module):,}"]]
 
     def output(self, module: Any, batch: Batch) -> Any:
         """What `module` gives for a batch. It is `self.module`, or a wrapper or a copy of it."""
-        output = module(batch) if self._caller is None else self._caller(module, batch)
+        output = module(batch) if self._adapter is None else self._adapter(module, batch)
         if not isinstance(output, Tensor):
             output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
         if self._size is None or not isinstance(output, Tensor):
@@ -94,8 +94,8 @@ class Model:
         if target.kind == "number":
             return output * output.new_tensor(target.scale) + output.new_tensor(target.center)
         if self._size == 1:
-            second = output if self.gives_probabilities else output.sigmoid()
-            return torch.cat([1 - second, second], -1)
+            positive = output if self.gives_probabilities else output.sigmoid()
+            return torch.cat([1 - positive, positive], -1)
         return output if self.gives_probabilities else output.softmax(-1)
 
     def example(self, batch: Batch | None = None) -> Batch:
@@ -105,15 +105,15 @@ class Model:
     def check(self, example: Batch | None = None) -> Any:
         """Try the module on a batch, and refuse an output that does not fit the target. Returns the output."""
         batch = self.example(example)
-        if self._caller:
-            self._caller.check()
+        if self._adapter:
+            self._adapter.check()
         try:
             with dry_run_mode(self.module, self.device):
                 output = self.output(self.module, batch)
         except UsageError:
             raise
         except (RuntimeError, TypeError, ValueError, LookupError) as error:
-            shapes = {each.key: ["batch", *each.shape] for each in self.schema.inputs}
+            shapes = {input.key: ["batch", *input.shape] for input in self.schema.inputs}
             raise UsageError(
                 f"model: {type(self.module).__name__} fails on a batch of {shapes} "
                 f"with {type(error).__name__}: {first_line(error)}."
@@ -121,13 +121,13 @@ class Model:
         if (target := self.schema.target) and self._size:
             first = self.schema.inputs[0] if self.schema.inputs else None
             rows = len(batch[first.key] if first else next(iter(batch.values())))
-            wanted = (rows, *(first.shape if first and target.kind == "sequence" else ()), self._size)
-            if not isinstance(output, Tensor) or output.shape != wanted:
-                given = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
+            expected = (rows, *(first.shape if first and target.kind == "sequence" else ()), self._size)
+            if not isinstance(output, Tensor) or output.shape != expected:
+                actual = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
                 advice = "Leave the last layer's size out" if self._spec else "Take out_features in its constructor"
                 raise UsageError(
-                    f"model: gives {given} for {rows} rows, but {target.name!r} with {type(self.loss).__name__} needs "
-                    f"{list(wanted)}. {advice} to have it inferred, and flatten any further axes."
+                    f"model: gives {actual} for {rows} rows, but {target.name!r} with {type(self.loss).__name__} needs "
+                    f"{list(expected)}. {advice} to have it inferred, and flatten any further axes."
                 )
             if target.labels and not isinstance(self.loss, nn.BCELoss):
                 self.gives_probabilities = _are_probabilities(self.module, output)
@@ -151,17 +151,17 @@ def build_model(
         spec = NetworkSpec.from_dict(options.layers, where="model.layers")
         module = _build_spec(spec, options, schema, example or dummy_batch(schema), size, initialize)
         return Model(module, schema, loss, example, spec)
-    own = instantiate(options.target, "model", **offered(schema, size))
-    if not isinstance(own, nn.Module):
+    user_module = instantiate(options.target, "model", **inferred_arguments(schema, size))
+    if not isinstance(user_module, nn.Module):
         raise UsageError(
-            f"model._target_: {options.target['_target_']} gives a {type(own).__name__}, not an nn.Module."
+            f"model._target_: {options.target['_target_']} gives a {type(user_module).__name__}, not an nn.Module."
         )
-    return Model(own, schema, loss, example)
+    return Model(user_module, schema, loss, example)
 
 
-def foreign_layers(spec: NetworkSpec) -> list[str]:
+def user_layers(spec: NetworkSpec) -> list[str]:
     """The code that a spec names, apart from torch's layers and ours."""
-    return [name for name in spec.named_code() if name not in OWN_LAYERS or REGISTERED[name] is not OWN_LAYERS[name]]
+    return [name for name in spec.named_code() if name not in LAYERS or REGISTERED[name] is not LAYERS[name]]
 
 
 def _build_spec(
@@ -175,7 +175,7 @@ def _build_spec(
         fields.encoders = {"features": fields.encoders["features"]} | fields.encoders
     for item in spec.walk():
         for name, kind, option in ("texts", "text column", "text"), ("images", "image", "cnn"):
-            if name in item.inputs and name not in fields.encoders and all(each.name != name for each in spec.walk()):
+            if name in item.inputs and name not in fields.encoders and all(other.name != name for other in spec.walk()):
                 raise UsageError(
                     f"model: reads {name}, as model={option} does, but the data has no {kind}. Try model=mlp."
                 )
@@ -184,17 +184,17 @@ def _build_spec(
         if getattr(item, "layer", None) in ("Embedding", "EmbeddingBag"):
             item.inputs = [f"codes:{name}" if f"codes:{name}" in fields.encoders else name for name in item.inputs]
     with torch.no_grad():
-        examples = {name: join(encoders, move_to_device(example, "cpu")) for name, encoders in fields.encoders.items()}
-    network = spec.build(examples, out_features=size, initialize=initialize, sizes=fields.sizes, where="model.layers")
+        inputs = {name: encode(encoders, move_to_device(example, "cpu")) for name, encoders in fields.encoders.items()}
+    network = spec.build(inputs, out_features=size, initialize=initialize, sizes=fields.sizes, where="model.layers")
     module = FieldNetwork(network, {name: fields.encoders[name] for name in network.reads})
-    read = {each.key for each in module.encoders}
-    if initialize and (unread := [each.key for each in schema.inputs if each.key not in read]):
+    read = {encoder.key for encoder in module.encoders}
+    if initialize and (unread := [input.key for input in schema.inputs if input.key not in read]):
         log.warning("model.layers: no layer reads the inputs %s. The field 'features' holds them all.", unread)
     return module
 
 
 def _count(module: nn.Module) -> int:
-    return sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
+    return sum(param.numel() for param in module.parameters() if not nn.parameter.is_lazy(param))
 
 
 def _are_probabilities(module: nn.Module, output: Tensor) -> bool:

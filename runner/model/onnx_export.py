@@ -16,14 +16,14 @@ from runner.model.dry_run import dummy_batch
 from runner.model.model import Model
 from runner.spec.base import first_line
 
-_INSTEAD = "Export it to a file that does not end in .onnx."
+_HINT = "Export it to a file that does not end in .onnx."
 
 
 class _Graph(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.model, self.module = model, model.module
-        self.keys = [each.key for each in model.schema.inputs]
+        self.keys = [input.key for input in model.schema.inputs]
 
     def forward(self, inputs: list[Tensor]) -> Tensor:
         return self.model.decode(self.model.output(self.module, dict(zip(self.keys, inputs, strict=True))))
@@ -38,8 +38,8 @@ def write_onnx(model: Model, out: Path) -> None:
     _, _, runtime = (require(name, "onnx", "Exporting to ONNX") for name in ("onnx", "onnxscript", "onnxruntime"))
     model.check()
     graph, target = _Graph(model).eval(), model.schema.target
-    result = "probabilities" if target and target.labels else "prediction"
-    names = [f"input_{key}" if key == result else key for key in graph.keys]
+    output_name = "probabilities" if target and target.labels else "prediction"
+    names = [f"input_{key}" if key == output_name else key for key in graph.keys]
     disabled = logging.root.manager.disable
     try:
         # The exporter remarks at length on its own workings, and the comparison below is the judge of those.
@@ -49,7 +49,7 @@ def write_onnx(model: Model, out: Path) -> None:
                 graph,
                 (graph.example(3),),
                 input_names=names,
-                output_names=[result],
+                output_names=[output_name],
                 dynamic_shapes=([{0: torch.export.Dim.DYNAMIC} for _ in names],),
                 dynamo=True,
                 verbose=False,
@@ -60,16 +60,16 @@ def write_onnx(model: Model, out: Path) -> None:
         content = program.model_proto.SerializeToString()
         session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
         examples = [graph.example(rows) for rows in (1, 7)]
-        answers = [session.run(None, dict(zip(names, map(Tensor.numpy, each), strict=True)))[0] for each in examples]
+        outputs = [session.run(None, dict(zip(names, map(Tensor.numpy, batch), strict=True)))[0] for batch in examples]
     except Exception as error:  # The exporter and the runtime have no common base for their errors.
         cause = first_line(error.__cause__ or error)
-        raise RunError(f"This model cannot be turned into ONNX: {cause}. {_INSTEAD}") from error
+        raise RunError(f"This model cannot be turned into ONNX: {cause}. {_HINT}") from error
     finally:
         logging.disable(disabled)
-    unit = np.array(target.scale if target and target.scale else 1.0)
-    for example, answer in zip(examples, answers, strict=True):
+    scale = np.array(target.scale if target and target.scale else 1.0)
+    for example, actual in zip(examples, outputs, strict=True):
         expected = graph(example).detach().numpy()
-        if answer.shape != expected.shape or not np.allclose(answer / unit, expected / unit, rtol=1e-3, atol=1e-4):
-            raise RunError(f"onnxruntime and torch give different answers for this model. {_INSTEAD}")
-    with replacing(out) as scratch:
-        scratch.write_bytes(content)
+        if actual.shape != expected.shape or not np.allclose(actual / scale, expected / scale, rtol=1e-3, atol=1e-4):
+            raise RunError(f"onnxruntime and torch give different answers for this model. {_HINT}")
+    with replacing(out) as temporary:
+        temporary.write_bytes(content)

@@ -56,5 +56,5 @@ def parse_model(raw: Any) -> ModelOptions:
             f"model.layers: expected a list of layers, but got {node.get('layers')!r}. "
             "Give one, or name your own module with model=custom model._target_=my_module.Net."
         )
-    knobs = {key: check(kind, node[key], f"model.{key}") for key, kind in HYPERPARAMETERS.items() if key in node}
-    return ModelOptions(None, node["layers"], imports, code, knobs.get("embedding", ModelOptions.embedding))
+    hparams = {key: check(kind, node[key], f"model.{key}") for key, kind in HYPERPARAMETERS.items() if key in node}
+    return ModelOptions(None, node["layers"], imports, code, hparams.get("embedding", ModelOptions.embedding))

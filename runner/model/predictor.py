@@ -56,25 +56,25 @@ class Predictor:
             values, table = self._run(file)
             target = self.model.schema.target
             if target and target.kind == "category":
-                ours = {"prediction": pa.array(target.labels).take(values.argmax(1))}
+                added = {"prediction": pa.array(target.labels).take(values.argmax(1))}
                 for label, column in zip(target.labels, values.T, strict=True):
-                    ours[f"probability_{label}"] = pa.array(column.astype(np.float32))
+                    added[f"probability_{label}"] = pa.array(column.astype(np.float32))
             elif len(flat := values.reshape(len(values), math.prod(values.shape[1:])).T) == 1:
-                ours = {"prediction": pa.array(flat[0])}
+                added = {"prediction": pa.array(flat[0])}
             else:
-                ours = {f"prediction_{index}": pa.array(column) for index, column in enumerate(flat)}
+                added = {f"prediction_{index}": pa.array(column) for index, column in enumerate(flat)}
             names, columns = (table.column_names, table.columns) if table is not None else ([], [])
-            write_csv(Path(out), [*_set_apart(names, ours), *ours], [*columns, *ours.values()])
+            write_csv(Path(out), [*_rename_clashes(names, added), *added], [*columns, *added.values()])
         return len(values)
 
     def _run(self, source: Any) -> tuple[np.ndarray, Any]:
         """The decoded outputs, and the source's own columns."""
         model, target = self.model, self.model.schema.target
         # cuDNN uses TF32 unless told not to, and the run's scores were taken without it.
-        exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+        no_tf32 = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
         with (
             dry_run_mode(model.module, model.device),
-            exact if model.device.type == "cuda" else contextlib.nullcontext(),
+            no_tf32 if model.device.type == "cuda" else contextlib.nullcontext(),
         ):
             split, table = read_inputs(source, model.schema, parse_data(self.description["data"]))
             if target and target.kind == "sequence":
@@ -83,36 +83,36 @@ class Predictor:
                 return np.array(texts, object), table
             output = torch.cat(list(self._outputs(split)))
         values = model.decode(output.double() if output.is_floating_point() else output)
-        if (spoilt := (~values.isfinite()).reshape(len(values), -1).any(1).nonzero()).numel():
+        if (bad_rows := (~values.isfinite()).reshape(len(values), -1).any(1).nonzero()).numel():
             raise RunError(
-                f"The model gives NaN or infinity for {len(spoilt):,} rows, the first being row {int(spoilt[0]) + 1}. "
-                "Check their values, and whether training diverged."
+                f"The model gives NaN or infinity for {len(bad_rows):,} rows, "
+                f"the first being row {int(bad_rows[0]) + 1}. Check their values, and whether training diverged."
             )
         return (values.squeeze(1) if target and target.kind == "number" else values).numpy(), table
 
     def _outputs(self, split: Split) -> Iterator[Tensor]:
         """A kernel's rounding depends on the batch's size, so the module only ever gets batches of one size."""
         model = self.model
-        values = sum(math.prod(each.shape) for each in model.schema.inputs)
+        values = sum(math.prod(input.shape) for input in model.schema.inputs)
         size = min(_MAX_ROWS, 1 << max(_MAX_VALUES // max(values, 1), 1).bit_length() - 1)
         for position, batch, rows in Loader(split, size, device=model.device, shuffle=False).one_pass():
             for start in range(0, rows, size):  # The loader's last batch can be one row longer.
                 index = [min(row, rows - 1) for row in range(start, start + size)]
-                full = batch if rows == size else {key: _take(column, index) for key, column in batch.items()}
-                if position == start == 0 and not isinstance(found := model.check(full), Tensor):
-                    raise UsageError(f"model: to predict, it must give a tensor, not a {type(found).__name__}.")
-                yield model.output(model.module, full)[: rows - start].cpu()
+                padded = batch if rows == size else {key: _take(column, index) for key, column in batch.items()}
+                if position == start == 0 and not isinstance(output := model.check(padded), Tensor):
+                    raise UsageError(f"model: to predict, it must give a tensor, not a {type(output).__name__}.")
+                yield model.output(model.module, padded)[: rows - start].cpu()
 
 
 def _take(column: Any, index: list[int]) -> Any:
     if isinstance(column, dict):
-        return {key: _take(each, index) for key, each in column.items()}
+        return {key: _take(value, index) for key, value in column.items()}
     return column[index] if isinstance(column, Tensor) else [column[row] for row in index]
 
 
-def _set_apart(names: list[str], ours: Iterable[str]) -> Iterator[str]:
+def _rename_clashes(names: list[str], added: Iterable[str]) -> Iterator[str]:
     """The input's column names, with a prefix on those that ours would repeat."""
-    clashing, taken = set(ours), {*names, *ours}
+    clashing, taken = set(added), {*names, *added}
     for name in names:
         new = name
         while name in clashing and new in taken:
@@ -128,7 +128,7 @@ def writing(out: Path, sources: Iterable[Path]) -> Iterator[None]:
     """Refuse an output that would replace one of its sources, make its folder, and explain a failure to write."""
     if out.is_dir():
         raise UsageError(f"--out: {out} is a directory. Name a file.")
-    if out.exists() and any(each.exists() and out.samefile(each) for each in sources):
+    if out.exists() and any(source.exists() and out.samefile(source) for source in sources):
         raise UsageError(f"--out: {out} is also an input, and would be lost. Name another file.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

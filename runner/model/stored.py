@@ -17,7 +17,7 @@ from runner.data.devices import choose_device
 from runner.data.schema import Schema
 from runner.datasets.options import parse_data
 from runner.errors import UsageError
-from runner.model.model import build_model, foreign_layers
+from runner.model.model import build_model, user_layers
 from runner.model.options import parse_model
 from runner.model.predictor import Predictor, writing
 from runner.spec.losses import LossSpec
@@ -66,11 +66,11 @@ def load(path: str | Path, *, trust_code: bool = False, device: str | torch.devi
 def export(source: str | Path, out: str | Path, *, trust_code: bool = False) -> None:
     """Write a run's or an export's model as one file: ONNX if `out` ends in .onnx, and safetensors otherwise."""
     source, out = Path(source), Path(out)
-    kept = [source / DESCRIPTION, *source.glob("weights/*")] if source.is_dir() else [source]
+    sources = [source / DESCRIPTION, *source.glob("weights/*")] if source.is_dir() else [source]
     if out.suffix.lower() == ".onnx":
         from runner.model.onnx_export import write_onnx
 
-        with writing(out, kept):
+        with writing(out, sources):
             write_onnx(load(source, trust_code=trust_code).model, out)
         return
     description = _read_run(source) if source.is_dir() else read_export(source)[0]
@@ -79,7 +79,7 @@ def export(source: str | Path, out: str | Path, *, trust_code: bool = False) -> 
     metadata[_CHECKSUM_KEY] = _checksum(tensors, metadata)
     if code := named_code(description):
         log.info("The export names %s. Whoever opens it needs that code, and --trust-code.", ", ".join(code))
-    with writing(out, kept), replacing(out) as scratch, scratch.open("wb") as file:
+    with writing(out, sources), replacing(out) as temporary, temporary.open("wb") as file:
         file.writelines(serialize(tensors, dict(sorted(metadata.items()))))
 
 
@@ -112,11 +112,11 @@ def named_code(description: Mapping[str, Any]) -> list[str]:
     loss = description["loss"]
     if loss is not None and (not isinstance(loss, Mapping) or "loss_fn" in loss):  # A _target_ is found above.
         found += LossSpec.from_dict(loss).named_code()
-    harmless = {f"torch.nn.{name}" for name, layer in BUILTIN.items() if layer.__module__.startswith("torch.nn.")}
+    trusted = {f"torch.nn.{name}" for name, layer in BUILTIN.items() if layer.__module__.startswith("torch.nn.")}
     # The layers that the user's code registers cannot be read before it has run.
-    if options.target is None and harmless.issuperset(found):
-        found += foreign_layers(NetworkSpec.from_dict(options.layers))
-    return [name for name in dict.fromkeys(found) if name not in harmless]
+    if options.target is None and trusted.issuperset(found):
+        found += user_layers(NetworkSpec.from_dict(options.layers))
+    return [name for name in dict.fromkeys(found) if name not in trusted]
 
 
 def _read_run(run: Path) -> dict[str, Any]:
@@ -160,6 +160,6 @@ def _parse(text: str | bytes, where: str | Path) -> dict[str, Any]:
 
 def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
     digest = hashlib.sha256()
-    for piece in serialize(tensors, {key: metadata[key] for key in sorted(metadata) if key != _CHECKSUM_KEY}):
-        digest.update(piece)
+    for chunk in serialize(tensors, {key: metadata[key] for key in sorted(metadata) if key != _CHECKSUM_KEY}):
+        digest.update(chunk)
     return digest.hexdigest()

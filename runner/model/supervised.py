@@ -12,13 +12,13 @@ from runner.imports import bind
 from runner.model.confusion_matrix import confusion_figures
 from runner.model.dry_run import dry_run_mode
 from runner.model.generation import continue_text
-from runner.model.loss import check_loss, check_output, try_loss, weighed
+from runner.model.loss import check_loss, check_output, dry_run_loss, make_loss_fn
 from runner.model.metrics import classification, regression
 from runner.model.model import Model
 from runner.task import Batch, Figure, Loss
 from runner.typed import check
 
-_NAMES = {
+_METRIC_NAMES = {
     "category": ("accuracy", "f1", "auc", "baseline_accuracy", "baseline_f1"),
     "number": ("rmse", "mae", "r2", "baseline_rmse", "baseline_mae", "baseline_r2"),
     "sequence": ("accuracy", "baseline_accuracy"),
@@ -37,7 +37,7 @@ class Supervised:
             raise UsageError("data.target: the data has no target to predict. Name one, or bring a task: task=custom.")
         self.model, self.target = model, model.schema.target
         check_loss(model.loss, self.target)
-        self.names = ["loss", *_NAMES[self.target.kind]]
+        self.names = ["loss", *_METRIC_NAMES[self.target.kind]]
         self.metrics: dict[str, Callable[[Tensor, Tensor], Any]] = {}
         for name, node in check(dict[str, Any], {} if metrics is None else metrics, "task.metrics").items():
             where = f"task.metrics.{name}"
@@ -45,14 +45,14 @@ class Supervised:
                 raise UsageError(f"{where}: a built-in metric has this name. Choose another.")
             self.metrics[name] = node if callable(node) else bind(check(dict[str, Any], node, where), where, 2)
         self.names += self.metrics
-        self._training_loss = weighed(model.loss, self.target, training=True)
-        self._evaluation_loss = weighed(model.loss, self.target, training=False)
+        self._training_loss = make_loss_fn(model.loss, self.target, training=True)
+        self._evaluation_loss = make_loss_fn(model.loss, self.target, training=False)
         batch = model.example(example)
         output = model.check(batch)
         check_output(model.loss, output, model.gives_probabilities)
         if self.target.key in batch:
             with dry_run_mode(model.loss if isinstance(model.loss, nn.Module) else model.module, model.device):
-                try_loss(self._training_loss, output, batch[self.target.key])
+                dry_run_loss(self._training_loss, output, batch[self.target.key])
 
     def __call__(self, module: Any, batch: Batch) -> Loss:
         return self._training_loss(self.model.output(module, batch), batch[self.target.key])
@@ -70,20 +70,20 @@ class Supervised:
         """The metrics of the whole set, without those that it leaves undefined."""
         if not outputs:
             return {}
-        predicted, truth = (each.detach().cpu() for each in outputs)
-        commonest = int(np.argmax(self.target.counts or [0]))
+        predicted, truth = (output.detach().cpu() for output in outputs)
+        majority_label = int(np.argmax(self.target.counts or [0]))
         scores: dict[str, float] = {}
         if self.target.labels and predicted.isnan().any():
             return scores  # argmax would take a NaN for an answer.
         if self.target.kind == "category":
             predicted = self.model.decode(predicted.double())
-            scores = classification(predicted.numpy(), truth.numpy(), commonest)
+            scores = classification(predicted.numpy(), truth.numpy(), majority_label)
         elif self.target.kind == "number":
             predicted, truth = self.model.decode(predicted.double()), self.model.decode(truth.double())
             scores = regression(predicted.numpy(), truth.numpy(), np.array(self.target.center))
             predicted, truth = predicted.squeeze(1), truth.squeeze(1)
         elif self.target.kind == "sequence":
-            guesses: dict[str, Any] = {"accuracy": predicted, "baseline_accuracy": commonest}
+            guesses: dict[str, Any] = {"accuracy": predicted, "baseline_accuracy": majority_label}
             scores = {name: float(truth.eq(guess).double().mean()) for name, guess in guesses.items()}
         for name, metric in self.metrics.items():
             value = metric(predicted, truth)

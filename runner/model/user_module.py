@@ -11,19 +11,19 @@ from runner.data.layout import PAD, Input
 from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.imports import parameters
-from runner.model.encoders import fixed_encoder, join
+from runner.model.encoders import encode, fixed_encoder
 from runner.task import Batch
 
 log = logging.getLogger(__name__)
 
 
-def offered(schema: Schema, out_features: int | None) -> dict[str, Any]:
+def inferred_arguments(schema: Schema, out_features: int | None) -> dict[str, Any]:
     """The arguments that a constructor gets if it names them. Those that the data leaves open keep their defaults."""
-    image = next((each for each in schema.inputs if each.kind == "image"), None)
-    tokens = next((each for each in schema.inputs if each.kind in ("text", "sequence")), None)
+    image = next((input for input in schema.inputs if input.kind == "image"), None)
+    tokens = next((input for input in schema.inputs if input.kind in ("text", "sequence")), None)
     widths = [
-        sum(each.sizes) - len(each.sizes) if each.kind == "categories" else math.prod(each.shape)
-        for each in schema.inputs
+        sum(input.sizes) - len(input.sizes) if input.kind == "categories" else math.prod(input.shape)
+        for input in schema.inputs
     ]
     known = {
         "schema": schema,
@@ -36,40 +36,40 @@ def offered(schema: Schema, out_features: int | None) -> dict[str, Any]:
     return {name: value for name, value in known.items() if value is not None}
 
 
-class Caller(nn.Module):
+class ForwardAdapter(nn.Module):
     """Calls a module, or a wrapper around it, with as much of a batch as the signature of its `forward` asks for."""
 
     def __init__(self, module: nn.Module, schema: Schema) -> None:
         super().__init__()
         declared = parameters(module.forward) or {}
-        named = [name for name, each in declared.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-        keys = [each.key for each in schema.inputs]
+        named = [name for name, arg in declared.items() if arg.kind not in (arg.VAR_POSITIONAL, arg.VAR_KEYWORD)]
+        keys = [input.key for input in schema.inputs]
         self.inputs: Sequence[Input] = schema.inputs
         self.keywords: list[str] = []
-        self.whole = named[:1] == ["batch"]
-        self.masked = "attention_mask" in named and [each.kind for each in schema.inputs] == ["text"]
-        if set(keys) & set(named) or [each.kind.name for each in declared.values()] == ["VAR_KEYWORD"]:
+        self.takes_batch = named[:1] == ["batch"]
+        self.takes_mask = "attention_mask" in named and [input.kind for input in schema.inputs] == ["text"]
+        if set(keys) & set(named) or [arg.kind.name for arg in declared.values()] == ["VAR_KEYWORD"]:
             # The target is held back: a module that is handed its labels may return its own loss, or learn to copy.
             self.keywords = [name for name in named or keys if not schema.target or name != schema.target.key]
-        self.unread = [key for key in keys if self.keywords and not self.whole and key not in self.keywords]
+        self.unread = [key for key in keys if self.keywords and not self.takes_batch and key not in self.keywords]
         self.encoders = nn.ModuleList(map(fixed_encoder, schema.inputs))
 
     def check(self) -> None:
         if self.unread:
             log.warning("model: forward has no argument for the inputs %s, so it does not see them.", self.unread)
-        tokens = any(each.kind in ("text", "sequence") for each in self.inputs)
-        if not (self.whole or self.keywords) and (not self.inputs or (tokens and len(self.inputs) > 1)):
+        tokens = any(input.kind in ("text", "sequence") for input in self.inputs)
+        if not (self.takes_batch or self.keywords) and (not self.inputs or (tokens and len(self.inputs) > 1)):
             raise UsageError(
-                f"model: the inputs {[each.key for each in self.inputs]} cannot be joined into one tensor. "
+                f"model: the inputs {[input.key for input in self.inputs]} cannot be joined into one tensor. "
                 "Name the arguments of forward after them, or take them all in one argument called batch."
             )
 
     def forward(self, module: Callable[..., Any], batch: Batch) -> Any:
-        if self.whole:
+        if self.takes_batch:
             return module(batch)
         if self.keywords:
             return module(**{name: batch[name] for name in self.keywords if name in batch})
         if len(self.inputs) > 1 or self.inputs[0].kind == "categories":
-            return module(join(list(self.encoders), batch))
+            return module(encode(list(self.encoders), batch))
         tensor = batch[self.inputs[0].key]
-        return module(tensor, attention_mask=tensor != PAD) if self.masked else module(tensor)
+        return module(tensor, attention_mask=tensor != PAD) if self.takes_mask else module(tensor)

@@ -33,7 +33,7 @@ def convert_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]
         elif wants_tensor(annotation):
             converted[key] = to_tensor(value, f"{where}.{key}")
         elif key == "lr" or value not in (math.inf, -math.inf):  # a bound, a fill value or a norm may be infinite
-            value = check(_kind(annotation), value, f"{where}.{key}")
+            value = check(_config_type(annotation), value, f"{where}.{key}")
             converted[key] = tuple(value) if isinstance(value, list) else value
     return converted
 
@@ -56,13 +56,13 @@ def to_tensor(value: Any, where: str) -> torch.Tensor:
         raise UsageError(f"{where}: expected a number or a list of numbers, but got {value!r}.") from error
 
 
-def _kind(annotation: Any) -> Any:
+def _config_type(annotation: Any) -> Any:
     """The nearest annotation that a config value can have: Any, where that is not clear."""
     origin, inner = get_origin(annotation), get_args(annotation)
     if origin is Literal or annotation in (int, float, bool, str, types.NoneType):
         return annotation
     if origin not in (Union, types.UnionType, tuple, list, Sequence):
         return Any
-    kinds = [_kind(each) for each in inner if each not in (torch.Tensor, ...)]
+    kinds = [_config_type(arg) for arg in inner if arg not in (torch.Tensor, ...)]
     kind = Any if not kinds or Any in kinds else functools.reduce(operator.or_, kinds)
     return kind if origin in (Union, types.UnionType) else list[kind]  # type: ignore[valid-type]

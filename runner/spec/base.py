@@ -53,7 +53,7 @@ def parse_json(text: str | bytes, where: str) -> Any:
         raise UsageError(f"{where}: nested more than {MAX_NESTING} levels deep, which is the limit.") from error
 
 
-def plain(raw: Any, where: str) -> Any:
+def plain_copy(raw: Any, where: str) -> Any:
     """A copy made of dicts, lists and JSON's scalars, so that a spec shares nothing with its source."""
     containers = 0
 
@@ -81,7 +81,7 @@ def plain(raw: Any, where: str) -> Any:
     return copy(raw, 0)
 
 
-def dotted(name: Any, where: str) -> str:
+def dotted_name(name: Any, where: str) -> str:
     """The value of a `_target_`, checked without importing it."""
     if not isinstance(name, str) or "." not in name or not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"{where}: expected a dotted name such as my_module.MyClass, but got {name!r}.")

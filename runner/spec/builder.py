@@ -43,14 +43,14 @@ class Builder:
     def __init__(self, inputs: Mapping[str, Tensor], codes: Mapping[str, int], initialize: bool) -> None:
         self.codes, self.initialize = codes, initialize
         self.rows = len(next(iter(inputs.values()))) if inputs else None
-        self.fields = {name: self.field(name, example.detach().cpu()) for name, example in inputs.items()}
-        self.first = next(iter(self.fields.values()), self.field("input"))
+        self.fields = {name: self.field_value(name, example.detach().cpu()) for name, example in inputs.items()}
+        self.first = next(iter(self.fields.values()), self.field_value("input"))
         self.network = Network()
         self.reads: dict[str, int] = {}
         self.slots = itertools.count(1)
         self.head: LayerSpec | None = None
         self.out_features: int | None = None
-        self.pending: list[tuple[nn.Module, dict[str, Any], str]] = []
+        self.pending_inits: list[tuple[nn.Module, dict[str, Any], str]] = []
 
     def build(self, spec: NetworkSpec, out_features: int | None, where: str) -> Network:
         network = self.network
@@ -58,43 +58,44 @@ class Builder:
             items: Items = [(where, spec)]
         else:
             items = _items(spec, where)
-            self.pending.append((network, spec.initializer, where))
-        self.head, self.out_features = next(_sized_from_last(items), None), out_features
-        output = self.fill(network, items, self.first, ChainMap(), "")
+            self.pending_inits.append((network, spec.initializer, where))
+        self.head, self.out_features = next(_head_candidates(items), None), out_features
+        output = self.add_items(network, items, self.first, ChainMap(), "")
         if out_features is not None and isinstance(output.example, tuple):
-            raise UsageError(f"{where} must end in one tensor, but {self.given([output])}. {_TAKE_AN_ITEM}")
-        self.read(output)
+            raise UsageError(f"{where} must end in one tensor, but {self.describe([output])}. {_TUPLE_HINT}")
+        self.mark_read(output)
         network.reads, network._slots = tuple(self.reads), tuple(self.reads.values())
-        if any(isinstance(each, Block) and (each._wires or each._residual) for each in network.modules()):
+        if any(isinstance(module, Block) and (module._wires or module._residual) for module in network.modules()):
             # An activation that works in place would overwrite a tensor that a later layer still reads.
-            for module, _, _ in self.pending:
+            for module, _, _ in self.pending_inits:
                 if type(module).__name__ in BUILTIN and hasattr(module, "inplace"):
                     vars(module)["inplace"] = False
         # Blocks come before their layers here, so a layer's own initializer has the last word.
-        for module, initializer, at in self.pending if self.initialize else ():
+        for module, initializer, at in self.pending_inits if self.initialize else ():
             initializers.initialize(module, initializer, f"{at}.initializer")
         return network
 
-    def fill(self, block: Block, items: Items, previous: Value, outer: ChainMap[str, Value], prefix: str) -> Value:
+    def add_items(self, block: Block, items: Items, previous: Value, outer: ChainMap[str, Value], prefix: str) -> Value:
         """Add the items to a block, and return what the last one gives."""
         scope, wires = outer.new_child(), []
         for position, (where, item) in enumerate(items):
             if not item.when:
                 continue
             name = item.name or str(position)
+            path = prefix + name
             if hasattr(block, name):
                 owner = "an earlier layer" if name in block._modules else "an attribute of every network"
                 raise UsageError(f"{where}.name: {name!r} is the name of {owner}. Choose another.")
-            values = [self.find(each, scope, where) for each in item.inputs] or [previous]
-            wire = Wire(tuple(PREVIOUS if each is previous else self.slot(each) for each in values))
+            values = [self.find_input(source, scope, where) for source in item.inputs] or [previous]
+            wire = Wire(tuple(PREVIOUS if value is previous else self.slot(value) for value in values))
             if isinstance(item, NetworkSpec):
-                module, output = self.block(item, self.join(values, wire, None, where), scope, where, prefix + name)
+                module, output = self.build_block(item, self.join(values, wire, None, where), scope, where, path)
                 wire.nested = bool(module._wires)
                 block.add_module(name, module)
             else:
-                layer, output = self.layer(item, values, wire, where, prefix + name)
+                layer, output = self.build_layer(item, values, wire, where, path)
                 block.add_module(name, layer)
-            self.read(output)
+            self.mark_read(output)
             previous = dataclasses.replace(output, field=None, wire=wire)
             if item.name:
                 scope[item.name] = previous
@@ -103,66 +104,68 @@ class Builder:
             block._wires = wires
         return previous
 
-    def block(
+    def build_block(
         self, spec: NetworkSpec, value: Value, scope: ChainMap[str, Value], where: str, path: str
     ) -> tuple[Block, Value]:
         block = Block(spec.residual and spec.repeat is None)
         if spec.repeat is not None:
             once = NetworkSpec(spec.layers, residual=spec.residual, initializer=spec.initializer)
-            return block, self.fill(block, [(where, once)] * spec.repeat, value, scope, f"{path}.")
-        self.pending.append((block, spec.initializer, where))
-        output = self.fill(block, _items(spec, f"{where}.layers"), value, scope, f"{path}.")
+            return block, self.add_items(block, [(where, once)] * spec.repeat, value, scope, f"{path}.")
+        self.pending_inits.append((block, spec.initializer, where))
+        output = self.add_items(block, _items(spec, f"{where}.layers"), value, scope, f"{path}.")
         if spec.residual:
-            self.read(value)
-            start, end = (getattr(each.example, "shape", None) for each in (value, output))
+            self.mark_read(value)
+            start, end = (getattr(side.example, "shape", None) for side in (value, output))
             if self.rows is not None and (start != end or start is None):
                 raise UsageError(
                     f"{where} is residual, so it must end in the shape that it starts with, "
-                    f"but {self.given([value, output])}."
+                    f"but {self.describe([value, output])}."
                 )
         return block, output
 
-    def layer(self, spec: LayerSpec, values: list[Value], wire: Wire, where: str, path: str) -> tuple[nn.Module, Value]:
+    def build_layer(
+        self, spec: LayerSpec, values: list[Value], wire: Wire, where: str, path: str
+    ) -> tuple[nn.Module, Value]:
         factory, at = _factory(spec, where), f"{where} ({spec.layer})"
         for value in values:
-            self.read(value)
+            self.mark_read(value)
         if factory is nn.MultiheadAttention and len(values) < 3:  # the last input is also the keys and the values
             wire.sources += wire.sources[-1:] * (3 - len(values))
             values = values + values[-1:] * (3 - len(values))
-        fewest, most = _arity(factory, spec.layer in BUILTIN)
-        if most == 1:
+        min_inputs, max_inputs = _arity(factory, spec.layer in BUILTIN)
+        if max_inputs == 1:
             values = [self.join(values, wire, shapes.join_axis(_declared(spec, where)), at)]
-        elif not fewest <= len(values) <= most:
-            raise UsageError(f"{at} takes {fewest} inputs, but is given {len(values)}. Name them under inputs.")
-        examples = [each.example for each in values]
+        elif not min_inputs <= len(values) <= max_inputs:
+            raise UsageError(f"{at} takes {min_inputs} inputs, but is given {len(values)}. Name them under inputs.")
+        examples = [value.example for value in values]
         if self.rows is not None and spec.layer in BUILTIN and spec.layer not in ("Index", "Identity"):
-            if any(isinstance(each, tuple) for each in examples):
-                raise UsageError(f"{at} takes a tensor, but {self.given(values)}. {_TAKE_AN_ITEM}")
+            if any(isinstance(example, tuple) for example in examples):
+                raise UsageError(f"{at} takes a tensor, but {self.describe(values)}. {_TUPLE_HINT}")
             if (axes := shapes.expected_axes(factory)) and getattr(examples[0], "ndim", None) != len(axes):
                 advice = "Reshape, Unsqueeze or Embedding can add an axis."
-                raise UsageError(f"{at} takes [{', '.join(axes)}], but {self.given(values[:1])}. {advice}")
+                raise UsageError(f"{at} takes [{', '.join(axes)}], but {self.describe(values[:1])}. {advice}")
         module = self.construct(spec, values, where)
-        self.pending.append((module, spec.initializer, where))
+        self.pending_inits.append((module, spec.initializer, where))
         output = Value(f"layer {path}")
         if self.rows is not None:
             try:
-                output.example = _try_out(module, examples)
+                output.example = _dry_run(module, examples)
             except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
                 inferred = shapes.input_sizes(_declared(spec, where), examples)
-                problem = shapes.mismatch(spec.arguments, inferred, self.given(values))
-                problem = problem or f"fails when {self.given(values)}: {first_line(error)}."
+                problem = shapes.mismatch(spec.arguments, inferred, self.describe(values))
+                problem = problem or f"fails when {self.describe(values)}: {first_line(error)}."
                 raise UsageError(f"{at} {problem}") from error
         if not isinstance(output.example, Tensor) or not output.example.is_floating_point():
             output.codes = values[0].codes
         shape = "" if self.rows is None else shapes.describe(output.example, self.rows)
-        count = sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
+        count = sum(param.numel() for param in module.parameters() if not nn.parameter.is_lazy(param))
         self.network.summary.append(LayerSummary(path, type(module).__name__, shape, count))
         return module, output
 
     def construct(self, spec: LayerSpec, values: list[Value], where: str) -> nn.Module:
         factory, declared = _factory(spec, where), _declared(spec, where)
         inferred: dict[str, int | None] = {"num_embeddings": values[0].codes}
-        inferred |= shapes.input_sizes(declared, [each.example for each in values])
+        inferred |= shapes.input_sizes(declared, [value.example for value in values])
         inferred |= dict.fromkeys(shapes.OUTPUT_SIZES, self.out_features if spec is self.head else None)
         arguments = {key: value for key, value in spec.settings.items() if getattr(value, "when", True)}
         if (arguments.get("num_embeddings") or float("inf")) < (values[0].codes or 0):
@@ -184,7 +187,7 @@ class Builder:
         if spec.layer in BUILTIN:
             arguments = convert_arguments(constructor(spec.layer), arguments, where)
         arguments = imports.instantiate(arguments, where)
-        arguments |= {key: self.argument(part, values, f"{where}.{key}") for key, part in nested.items()}
+        arguments |= {key: self.build_argument(part, values, f"{where}.{key}") for key, part in nested.items()}
         try:
             module = factory(**arguments)
         except (RuntimeError, ValueError, TypeError, AssertionError, ArithmeticError) as error:
@@ -193,7 +196,7 @@ class Builder:
             raise UsageError(f"{where}: {spec.layer} must make a torch.nn.Module, but made a {type(module).__name__}.")
         return module
 
-    def argument(self, spec: LayerSpec | NetworkSpec, values: list[Value], where: str) -> nn.Module:
+    def build_argument(self, spec: LayerSpec | NetworkSpec, values: list[Value], where: str) -> nn.Module:
         """A layer within a layer. It is initialized at once, because its owner may copy it."""
         if isinstance(spec, NetworkSpec):
             inputs = {} if self.rows is None else {"input": values[0].example}
@@ -207,27 +210,27 @@ class Builder:
         if len(values) == 1:
             return values[0]
         for value in values:
-            self.read(value)
+            self.mark_read(value)
         wire.join, wire.axis = True, axis
-        joined = Value("joining its inputs", codes=max((each.codes or 0 for each in values), default=0) or None)
+        joined = Value("joining its inputs", codes=max((value.codes or 0 for value in values), default=0) or None)
         try:
-            joined.example = None if self.rows is None else concatenate([each.example for each in values], axis)
+            joined.example = None if self.rows is None else concatenate([value.example for value in values], axis)
         except (RuntimeError, IndexError, AttributeError) as error:
-            raise UsageError(f"{where} cannot join its inputs: {self.given(values)}.") from error
+            raise UsageError(f"{where} cannot join its inputs: {self.describe(values)}.") from error
         return joined
 
-    def field(self, name: str, example: Tensor | None = None) -> Value:
+    def field_value(self, name: str, example: Tensor | None = None) -> Value:
         return Value(f"field {name!r}", example, self.codes.get(name), name)
 
-    def find(self, name: str, scope: Mapping[str, Value], where: str) -> Value:
+    def find_input(self, name: str, scope: Mapping[str, Value], where: str) -> Value:
         if found := scope.get(name) or self.fields.get(name):
             return found
         if self.rows is None:
-            return self.field(name)
+            return self.field_value(name)
         hint = suggest(name, [*self.fields, *scope])
         raise UsageError(f"{where}.inputs: there is no field or earlier layer {name!r}. {hint}")
 
-    def read(self, value: Value) -> None:
+    def mark_read(self, value: Value) -> None:
         """Note that the network needs this value, if it is a field."""
         if value.field is not None and value.field not in self.reads:
             self.reads[value.field] = 0 if value.field == self.first.field else next(self.slots)
@@ -235,28 +238,28 @@ class Builder:
     def slot(self, value: Value) -> int:
         """Where a field or a named layer's output is kept during a forward pass."""
         if value.wire is None:
-            self.read(value)
+            self.mark_read(value)
             return self.reads[str(value.field)]
-        if value.wire.keep is None:
-            value.wire.keep = next(self.slots)
-        return value.wire.keep
+        if value.wire.output_slot is None:
+            value.wire.output_slot = next(self.slots)
+        return value.wire.output_slot
 
-    def given(self, values: list[Value]) -> str:
-        parts = (f"{each.label} gives {shapes.describe(each.example, self.rows)}" for each in dict.fromkeys(values))
+    def describe(self, values: list[Value]) -> str:
+        parts = (f"{value.label} gives {shapes.describe(value.example, self.rows)}" for value in dict.fromkeys(values))
         return " and ".join(parts)
 
 
-_TAKE_AN_ITEM = "Take an item of the tuple with {layer: Index, index: 0}."
+_TUPLE_HINT = "Take an item of the tuple with {layer: Index, index: 0}."
 
 
 def _items(spec: NetworkSpec, where: str) -> Items:
     return [(f"{where}[{index}]", item) for index, item in enumerate(spec.layers)]
 
 
-def _sized_from_last(items: Items) -> Iterator[LayerSpec]:
+def _head_candidates(items: Items) -> Iterator[LayerSpec]:
     for where, item in reversed(items):
         if item.when and isinstance(item, NetworkSpec) and item.repeat != 0:
-            yield from _sized_from_last(_items(item, f"{where}.layers"))
+            yield from _head_candidates(_items(item, f"{where}.layers"))
         elif item.when and isinstance(item, LayerSpec) and _declared(item, where).keys() & shapes.OUTPUT_SIZES:
             yield item
 
@@ -278,23 +281,23 @@ def _arity(factory: Any, builtin: bool) -> tuple[int, float]:
     if not hasattr(factory, "forward"):
         return 1, 1
     declared = list((imports.parameters(factory.forward) or {}).values())[1:]
-    named = [each for each in declared if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    fewest = max(sum(each.default is each.empty for each in named), 1)
-    if any(each.kind is each.VAR_POSITIONAL for each in declared):
-        return fewest, float("inf")
-    return fewest, fewest if builtin else max(len(named), 1)
+    named = [param for param in declared if param.kind in (param.POSITIONAL_ONLY, param.POSITIONAL_OR_KEYWORD)]
+    min_inputs = max(sum(param.default is param.empty for param in named), 1)
+    if any(param.kind is param.VAR_POSITIONAL for param in declared):
+        return min_inputs, float("inf")
+    return min_inputs, min_inputs if builtin else max(len(named), 1)
 
 
-def _try_out(module: nn.Module, examples: list[Any]) -> Any:
+def _dry_run(module: nn.Module, examples: list[Any]) -> Any:
     """Run a layer in eval mode, and leave it and its inputs as they were."""
-    modes = [(each, each.training) for each in module.modules()]
-    buffers = {name: each.clone() for name, each in module.named_buffers() if not nn.parameter.is_lazy(each)}
+    modes = [(submodule, submodule.training) for submodule in module.modules()]
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers() if not nn.parameter.is_lazy(buffer)}
     with torch.no_grad():
-        output = module.eval()(*(each.clone() if isinstance(each, Tensor) else each for each in examples))
+        output = module.eval()(*(example.clone() if isinstance(example, Tensor) else example for example in examples))
     for name, saved in buffers.items():
         owner, _, key = name.rpartition(".")
         if not torch.equal(module.get_buffer(name), saved):
             setattr(module.get_submodule(owner), key, saved)
-    for each, training in modes:
-        each.train(training)
+    for submodule, training in modes:
+        submodule.train(training)
     return output

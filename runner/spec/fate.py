@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from runner import imports
 from runner.errors import UsageError
-from runner.spec.base import parse_json, plain
+from runner.spec.base import parse_json, plain_copy
 from runner.spec.losses import LossSpec
 from runner.spec.network import LayerSpec, NetworkSpec
 from runner.spec.optimizers import OptimizerSpec
@@ -35,7 +35,7 @@ def convert_job(path: str | os.PathLike[str]) -> str:
         text = Path(path).read_bytes()
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}. Give the path of a FATE job's JSON file.") from error
-    job = plain(parse_json(text, str(path)), str(path))
+    job = plain_copy(parse_json(text, str(path)), str(path))
     try:
         config, notes = _convert(job)
     except UsageError as error:
@@ -47,7 +47,7 @@ def convert_job(path: str | os.PathLike[str]) -> str:
 
 def _convert(job: Any) -> tuple[dict[str, Any], list[str]]:
     """The config, and notes on what it does not carry over."""
-    _refuse_other_kinds(job)
+    _refuse_unsupported(job)
     name, component = _find_component(job)
     where = f"component_parameters.common.{name}"
     network = NetworkSpec.from_fate(component.pop("nn_define"), f"{where}.nn_define")
@@ -57,21 +57,21 @@ def _convert(job: Any) -> tuple[dict[str, Any], list[str]]:
     options = check(dict[str, Any], trainer.get("param", {}), f"{where}.trainer.param")
     notes = []
 
-    def take(source: dict[str, Any], key: str, kind: Any, at: str, ours: str) -> dict[str, Any]:
+    def take(source: dict[str, Any], key: str, kind: Any, at: str, config_key: str) -> dict[str, Any]:
         value = check(kind | None, source.pop(key, None), f"{at}.{key}")
         if value is None:
             notes.append(f"The job sets no {key}, so runner's default applies.")
-        return {} if value is None else {ours: value}
+        return {} if value is None else {config_key: value}
 
     # Schedules refer to optimizer.lr, so it is always spelt out.
-    rate = {"lr": (imports.parameters(optimizer.factory) or {})["lr"].default}
+    default_lr = {"lr": (imports.parameters(optimizer.factory) or {})["lr"].default}
     config = {
         "defaults": [{"override /data": "table"}, {"override /model": "layers"}, {"override /optimizer": "custom"}],
         **take(component, "torch_seed", Natural, where, "seed"),
         "data": {"input_type": "number"},
-        "model": {"layers": [_tidy(layer.to_dict()) for layer in network.layers]},
+        "model": {"layers": [_drop_unset(layer.to_dict()) for layer in network.layers]},
         "loss": loss.to_dict(),
-        "optimizer": {"_target_": optimizer.target} | rate | optimizer.arguments,
+        "optimizer": {"_target_": optimizer.target} | default_lr | optimizer.arguments,
         "train": take(options, "epochs", Count, f"{where}.trainer.param", "epochs")
         | take(options, "batch_size", _BatchSize, f"{where}.trainer.param", "batch_size"),
     }
@@ -87,21 +87,21 @@ def _convert(job: Any) -> tuple[dict[str, Any], list[str]]:
     if code := network.named_code() + loss.named_code():
         notes.append(f"It names Python code, which must be importable from the working directory: {json.dumps(code)}.")
     unused = [key for key, value in (component | options).items() if value is not None]
-    if any(name in each for each in _mappings(job["component_parameters"].get("role"))):
+    if any(name in role for role in _mappings(job["component_parameters"].get("role"))):
         unused.append("the settings of single parties")
     if unused:
         notes.append(f"Not carried over: {json.dumps(unused)}.")
     return _escape(config), notes
 
 
-def _refuse_other_kinds(job: Any) -> None:
+def _refuse_unsupported(job: Any) -> None:
     mappings = list(_mappings(job))
     kinds = []
-    if any(key.startswith("hetero_") or key == "bottom_nn_define" for each in mappings for key in each):
+    if any(key.startswith("hetero_") or key == "bottom_nn_define" for node in mappings for key in node):
         kinds.append("a federated hetero job, in which several parties each hold some of the columns")
-    if any("keras_version" in each or each.get("config_type") in ("keras", "nn") for each in mappings):
+    if any("keras_version" in node or node.get("config_type") in ("keras", "nn") for node in mappings):
         kinds.append("a Keras job")
-    elif any(isinstance(each.get("nn_define"), list) for each in mappings):
+    elif any(isinstance(node.get("nn_define"), list) for node in mappings):
         kinds.append("a job whose nn_define is a list, the form from before FATE 1.10")
     if kinds:
         raise UsageError(
@@ -115,7 +115,7 @@ def _find_component(job: Any) -> tuple[str, dict[str, Any]]:
     for key in ("component_parameters", "common"):
         common = common.get(key) if isinstance(common, dict) else None
     components = common.items() if isinstance(common, dict) else ()
-    found = {name: each for name, each in components if isinstance(each, dict) and each.get("nn_define")}
+    found = {name: value for name, value in components if isinstance(value, dict) and value.get("nn_define")}
     if not found:
         raise UsageError("it has no component_parameters.common.nn_0.nn_define. Give a job's conf file, not its DSL.")
     if len(found) > 1 and "nn_0" not in found:
@@ -133,7 +133,7 @@ def _mappings(node: Any) -> Iterator[dict[str, Any]]:
         yield from _mappings(item)
 
 
-def _tidy(layer: dict[str, Any]) -> dict[str, Any]:
+def _drop_unset(layer: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in layer.items() if value is not None or key not in ("device", "dtype")}
 
 

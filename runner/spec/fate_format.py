@@ -8,7 +8,7 @@ from typing import Any
 from runner.errors import UsageError
 from runner.imports import parameters
 from runner.spec import operations
-from runner.spec.base import dotted
+from runner.spec.base import dotted_name
 from runner.spec.registry import BUILTIN, REGISTERED, constructor
 from runner.typed import check
 
@@ -34,7 +34,7 @@ def read_custom(raw: dict[str, Any], where: str) -> tuple[str, dict[str, Any]]:
     key = "loss_module_name" if "loss_module_name" in raw else "module_name"
     module = check(str, raw.pop(key, None), f"{where}.{key}").removesuffix(".py")
     name = check(str, raw.pop("class_name", None), f"{where}.class_name")
-    return dotted(f"{module}.{name}", where), check(dict[str, Any], raw.pop("param", None) or {}, f"{where}.param")
+    return dotted_name(f"{module}.{name}", where), check(dict[str, Any], raw.pop("param", None) or {}, f"{where}.param")
 
 
 def read_layer(raw: Any, where: str) -> dict[str, Any]:

@@ -40,22 +40,22 @@ class Assign:
         if file is not None:
             if value is not None:
                 raise UsageError("Assign takes a value or a file, not both.")
-            value = _read(Path(file).expanduser(), key)
+            value = _read_array(Path(file).expanduser(), key)
         elif not isinstance(value, np.ndarray | Tensor | list | tuple):
             raise TypeError(f"Assign takes an array, a list, a tuple or a tensor, but got {type(value).__name__}.")
-        elif _count(value) > MAX_INLINE:
+        elif _numel(value) > MAX_INLINE:
             raise UsageError(f"An inline value may hold at most {MAX_INLINE:,} elements. Put this one in a file.")
         self.value = _to_array(value)
 
     def __call__(self, parameter: Tensor) -> Tensor:
-        have, want = self.value.shape, tuple(parameter.shape)
-        if [size for size in have if size != 1] != [size for size in want if size != 1]:
-            raise UsageError(f"The value has shape {list(have)}, but the parameter has shape {list(want)}.")
+        actual, expected = self.value.shape, tuple(parameter.shape)
+        if [size for size in actual if size != 1] != [size for size in expected if size != 1]:
+            raise UsageError(f"The value has shape {list(actual)}, but the parameter has shape {list(expected)}.")
         with torch.no_grad():
-            return parameter.copy_(_cast(self.value.reshape(want), parameter.dtype))
+            return parameter.copy_(_cast(self.value.reshape(expected), parameter.dtype))
 
 
-def _count(value: Any) -> int:
+def _numel(value: Any) -> int:
     """The number of elements, without making the array: a list may repeat one row a million times."""
     count = 1
     for _ in range(64):  # NumPy's limit on axes, which also ends a list that holds itself
@@ -79,7 +79,7 @@ def _to_array(value: Any) -> np.ndarray:
     if array.dtype.kind == "f" and isinstance(value, list | tuple) and array.size and np.abs(array).max() >= 2**53:
         # NumPy rounds a list to floats when it mixes whole numbers of 64 bits with smaller ones.
         exact = np.array(value, dtype=object)
-        if all(isinstance(each, int) and 0 <= each < 2**64 for each in exact.flat):
+        if all(isinstance(number, int) and 0 <= number < 2**64 for number in exact.flat):
             return exact.astype(np.uint64)
     return array
 
@@ -103,7 +103,7 @@ def _cast(array: np.ndarray, dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(array.astype(name))
 
 
-def _read(path: Path, key: str | None) -> Any:
+def _read_array(path: Path, key: str | None) -> Any:
     from safetensors import SafetensorError, safe_open
 
     def choose(names: list[str]) -> str:
@@ -160,27 +160,27 @@ def read_initializer(raw: Any, where: str) -> dict[str, tuple[str, dict[str, Any
 def initialize(module: nn.Module, initializer: Mapping[str, Any], where: str) -> None:
     """Apply a layer's or a block's `initializer`."""
     for pattern, (name, arguments) in read_initializer(initializer, where).items():
-        chosen = _choose(module, pattern)
-        if not chosen and name != "assign" and pattern in ("weight", "bias"):
+        tensors = _matching_tensors(module, pattern)
+        if not tensors and name != "assign" and pattern in ("weight", "bias"):
             # FATE copies a network's initializer to each of its layers, activations included.
             log.warning("%s.%s has no effect: %s has no %s.", where, pattern, type(module).__name__, pattern)
-        elif not chosen:
+        elif not tensors:
             known = dict(module.named_parameters())
             raise UsageError(f"{where}.{pattern}: {type(module).__name__} has no {pattern}. {suggest(pattern, known)}")
         try:
             function: Callable[..., Any] = Assign(**arguments) if name == "assign" else FUNCTIONS[name]
-            for tensor in chosen:
+            for tensor in tensors:
                 function(tensor, **({} if name == "assign" else arguments))
         except (ValueError, TypeError, RuntimeError, AssertionError) as error:
             raise UsageError(f"{where}.{pattern} ({name}): {first_line(error)}.") from error
 
 
-def _choose(module: nn.Module, pattern: str) -> list[Tensor]:
+def _matching_tensors(module: nn.Module, pattern: str) -> list[Tensor]:
     """The tensors that a pattern names. In an LSTM or a block, `weight` is every matrix and `bias` every bias."""
-    tensors = [*module.named_parameters(), *module.named_buffers()]
-    chosen = [tensor for name, tensor in tensors if fnmatch.fnmatchcase(name, pattern)]
-    if chosen or pattern not in ("weight", "bias"):
-        return chosen
+    named = [*module.named_parameters(), *module.named_buffers()]
+    tensors = [tensor for name, tensor in named if fnmatch.fnmatchcase(name, pattern)]
+    if tensors or pattern not in ("weight", "bias"):
+        return tensors
     return [
         tensor
         for name, tensor in module.named_parameters()

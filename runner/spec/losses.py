@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from runner import imports
 from runner.errors import UsageError, suggest
 from runner.spec.arguments import convert_arguments, to_tensor, wants_tensor
-from runner.spec.base import Spec, dotted, first_line, plain
+from runner.spec.base import Spec, dotted_name, first_line, plain_copy
 from runner.spec.fate_format import read_custom
 from runner.spec.registry import BUILTIN
 from runner.typed import Rule, check
@@ -32,7 +32,7 @@ class LossSpec(Spec):
     where: str = field(default="loss", compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.arguments = plain(self.arguments, self.where)
+        self.arguments = plain_copy(self.arguments, self.where)
 
     def named_code(self) -> list[str]:
         return ([] if self.name in LOSSES else [self.name]) + list(imports.named_code(self.arguments))
@@ -44,7 +44,7 @@ class LossSpec(Spec):
     def build(self) -> Callable[..., Any]:
         """The loss. If it holds tensors, it is a module, and `to(device)` moves them."""
         if self.name in LOSSES:
-            arguments = imports.instantiate(self._checked(), self.where)
+            arguments = imports.instantiate(self._converted_arguments(), self.where)
             try:
                 return LOSSES[self.name](**arguments)
             except (ValueError, TypeError, AssertionError) as error:
@@ -61,26 +61,26 @@ class LossSpec(Spec):
             raise UsageError(f"{self.where}._target_: {self.name} must be callable with an output and a target.")
         return _WithTensors(loss, tensors) if tensors and hasattr(loss, "keywords") else loss
 
-    def _checked(self) -> dict[str, Any]:
+    def _converted_arguments(self) -> dict[str, Any]:
         imports.check_arguments(LOSSES[self.name], self.arguments, self.where)
         for key in self.arguments.keys() & _RULES:
             check(_RULES[key], self.arguments[key], f"{self.where}.{key}")
         return convert_arguments(LOSSES[self.name], self.arguments, self.where)
 
     def to_dict(self) -> dict[str, Any]:
-        return plain({"loss_fn" if self.name in LOSSES else "_target_": self.name} | self.arguments, self.where)
+        return plain_copy({"loss_fn" if self.name in LOSSES else "_target_": self.name} | self.arguments, self.where)
 
     @classmethod
     def from_dict(cls, raw: Any, where: str = "loss", default: str | None = None) -> Self:
         """Arguments that name no loss are for the one called `default`."""
-        raw = check(dict[str, Any] | str, plain(raw, where), where)
+        raw = check(dict[str, Any] | str, plain_copy(raw, where), where)
         raw = {"loss_fn": raw} if isinstance(raw, str) else raw
         if default and "_target_" not in raw:
             raw.setdefault("loss_fn", default)
         if ("loss_fn" in raw) == ("_target_" in raw):
             raise UsageError(f"{where}: needs either loss_fn, with a name such as MSELoss, or _target_.")
         if "_target_" in raw:
-            name = dotted(raw.pop("_target_"), f"{where}._target_")
+            name = dotted_name(raw.pop("_target_"), f"{where}._target_")
             name = short if (short := name.removeprefix("torch.nn.")) in LOSSES else name
         elif (name := check(str, raw.pop("loss_fn"), f"{where}.loss_fn")) == "CustLoss":
             name, arguments = read_custom(raw, where)
@@ -90,7 +90,7 @@ class LossSpec(Spec):
             raise UsageError(f"{where}: torch.nn has no loss {name!r}. {hint} A loss of your own needs _target_.")
         spec = cls(name, raw, where)
         if name in LOSSES:
-            spec._checked()
+            spec._converted_arguments()
         return spec
 
     def to_fate(self) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class LossSpec(Spec):
             return self.to_dict()
         module, _, name = self.name.rpartition(".")
         custom = {"loss_module_name": module, "class_name": name, "param": self.arguments, "loss_fn": "CustLoss"}
-        return plain(custom, self.where)
+        return plain_copy(custom, self.where)
 
     @classmethod
     def from_fate(cls, raw: Any, where: str = "loss") -> Self:

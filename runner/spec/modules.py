@@ -20,7 +20,7 @@ class Wire:
     sources: tuple[int, ...] = (PREVIOUS,)
     join: bool = False
     axis: int | None = None
-    keep: int | None = None
+    output_slot: int | None = None
     nested: bool = False
     """The layer is a block that has wires of its own, and so needs the slots."""
 
@@ -60,8 +60,8 @@ class Block(nn.Module):
                 if wire.join:
                     inputs = [concatenate(inputs, wire.axis)]
                 x = layer(*inputs, slots) if wire.nested else layer(*inputs)
-                if wire.keep is not None:
-                    slots[wire.keep] = x
+                if wire.output_slot is not None:
+                    slots[wire.output_slot] = x
         return skip + x if self._residual else x
 
 

@@ -12,7 +12,7 @@ from runner import imports
 from runner.errors import UsageError, suggest
 from runner.spec import fate_format
 from runner.spec.arguments import convert_arguments
-from runner.spec.base import Spec, dotted, plain
+from runner.spec.base import Spec, dotted_name, plain_copy
 from runner.spec.initializers import read_initializer
 from runner.spec.optimizers import OptimizerSpec
 from runner.spec.registry import BUILTIN, constructor, find_layer
@@ -108,9 +108,9 @@ class LayerSpec(_Item):
     _fate: dict[str, Any] | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.initializer = plain(self.initializer, self.layer)
+        self.initializer = plain_copy(self.initializer, self.layer)
         self.arguments = {
-            key: value if isinstance(value, _Item) else plain(value, key) for key, value in self.arguments.items()
+            key: value if isinstance(value, _Item) else plain_copy(value, key) for key, value in self.arguments.items()
         }
 
     def __eq__(self, other: object) -> bool:
@@ -130,18 +130,18 @@ class LayerSpec(_Item):
     def count(self) -> int:
         """How many layers this comes to. `num_layers` is a repeat by another name."""
         repeats = [value for key, value in self.arguments.items() if key.startswith("num_") and key.endswith("_layers")]
-        copies = sum(int(each) for each in repeats if isinstance(each, int | float) and 0 < each < float("inf"))
+        copies = sum(int(count) for count in repeats if isinstance(count, int | float) and 0 < count < float("inf"))
         return max(copies, 1) * max(sum(part.count() for part in self.parts()), 1)
 
     def to_dict(self) -> dict[str, Any]:
         inline = {key: value for key, value in self.arguments.items() if key not in _RESERVED}
-        apart = {key: value for key, value in self.arguments.items() if key in _RESERVED}
+        nested = {key: value for key, value in self.arguments.items() if key in _RESERVED}
         kind = {"_target_" if "." in self.layer else "layer": self.layer}
-        return plain(kind | inline | ({"arguments": apart} if apart else {}) | self._write_shared(), self.layer)
+        return plain_copy(kind | inline | ({"arguments": nested} if nested else {}) | self._write_shared(), self.layer)
 
     @classmethod
     def from_dict(cls, raw: Any, where: str = "layer") -> Self:
-        raw = check(dict[str, Any] | str, plain(raw, where), where)
+        raw = check(dict[str, Any] | str, plain_copy(raw, where), where)
         raw = {"layer": raw} if isinstance(raw, str) else raw
         kinds = [key for key in _KINDS if key in raw]
         if len(kinds) != 1:
@@ -151,7 +151,7 @@ class LayerSpec(_Item):
         if layer == "CustModel":
             layer, arguments = fate_format.read_custom(raw, where)
         elif kinds == ["_target_"]:
-            short = dotted(layer, f"{where}._target_").removeprefix("torch.nn.")
+            short = dotted_name(layer, f"{where}._target_").removeprefix("torch.nn.")
             layer = short if short in BUILTIN else layer
         else:
             find_layer(layer, where)
@@ -160,7 +160,7 @@ class LayerSpec(_Item):
         raw |= arguments
         if "_target_" in raw:  # it would name code where nothing looks for it
             raise UsageError(f"{where}: _target_ cannot be the name of an argument.")
-        nested = {key: _read(value, f"{where}.{key}") for key, value in raw.items() if _is_spec(value)}
+        nested = {key: _read_item(value, f"{where}.{key}") for key, value in raw.items() if _is_spec(value)}
         if layer in BUILTIN:
             inferred = [key for key in INFERRED if key in (imports.parameters(constructor(layer)) or ())]
             imports.check_arguments(constructor(layer), [*raw, *inferred], where)
@@ -171,12 +171,12 @@ class LayerSpec(_Item):
     def to_fate(self) -> dict[str, Any]:
         self._check_fate()
         if self._fate is not None and dataclasses.replace(self, name=None) == self.from_fate(self._fate):
-            return plain(self._fate, self.layer)  # unchanged since it was read, so it goes back as it came
-        return plain(fate_format.write_layer(self.layer, self.settings, self.initializer), self.layer)
+            return plain_copy(self._fate, self.layer)  # unchanged since it was read, so it goes back as it came
+        return plain_copy(fate_format.write_layer(self.layer, self.settings, self.initializer), self.layer)
 
     @classmethod
     def from_fate(cls, raw: Any, where: str = "layer") -> Self:
-        raw = plain(raw, where)
+        raw = plain_copy(raw, where)
         spec = cls.from_dict(fate_format.read_layer(raw, where), where)
         spec._fate = raw
         return spec
@@ -191,7 +191,7 @@ class NetworkSpec(_Item):
     residual: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.layers, list | tuple) or not all(isinstance(each, _Item) for each in self.layers):
+        if not isinstance(self.layers, list | tuple) or not all(isinstance(item, _Item) for item in self.layers):
             raise UsageError("NetworkSpec takes a list of LayerSpec and NetworkSpec. For plain data, use from_dict.")
         self.layers = list(self.layers)
 
@@ -200,8 +200,8 @@ class NetworkSpec(_Item):
 
     def count(self) -> int:
         """How many layers this comes to, with its repeats. An empty block counts as one."""
-        each = max(sum(part.count() for part in self.layers if part.when), 1)
-        return max(each * (1 if self.repeat is None else self.repeat), 1)
+        per_repeat = max(sum(part.count() for part in self.layers if part.when), 1)
+        return max(per_repeat * (1 if self.repeat is None else self.repeat), 1)
 
     def check_size(self, where: str) -> None:
         if (count := self.count()) > MAX_LAYERS:
@@ -238,17 +238,16 @@ class NetworkSpec(_Item):
         return Builder(inputs or {}, sizes or {}, initialize).build(self, out_features, where)
 
     def to_dict(self) -> dict[str, Any]:
-        options = ({} if self.repeat is None else {"repeat": self.repeat}) | (
-            {"residual": True} if self.residual else {}
-        )
-        return plain({"layers": self.layers} | options | self._write_shared(), "layers")
+        repeat = {} if self.repeat is None else {"repeat": self.repeat}
+        residual = {"residual": True} if self.residual else {}
+        return plain_copy({"layers": self.layers} | repeat | residual | self._write_shared(), "layers")
 
     @classmethod
     def from_dict(cls, raw: Any, where: str = "model.layers") -> Self:
         """From a list of layers, a block, or FATE's `nn_define`."""
-        raw = check(list[Any] | dict[str, Any], plain(raw, where), where)
+        raw = check(list[Any] | dict[str, Any], plain_copy(raw, where), where)
         if isinstance(raw, list):
-            spec = cls([_read(item, f"{where}[{index}]") for index, item in enumerate(raw)])
+            spec = cls([_read_item(item, f"{where}[{index}]") for index, item in enumerate(raw)])
         elif "layers" not in raw or _is_spec(raw["layers"]):
             if not all(isinstance(value, dict) for value in raw.values()):
                 raise UsageError(f"{where}: expected a list of layers such as [Flatten,Linear], but got {raw!r}.")
@@ -280,7 +279,7 @@ class NetworkSpec(_Item):
 
     @classmethod
     def from_fate(cls, raw: Any, where: str = "nn_define") -> Self:
-        raw = plain(raw, where)
+        raw = plain_copy(raw, where)
         if isinstance(raw, list):
             raise UsageError(f"{where}: a list of layers is FATE's form from before 1.10, which is not supported.")
         if "keras_version" in check(dict[str, Any], raw, where):
@@ -299,6 +298,6 @@ def _is_spec(value: Any) -> bool:
     return isinstance(value.get("layer", value.get("op")), str) or isinstance(value.get("layers"), list)
 
 
-def _read(raw: Any, where: str) -> LayerSpec | NetworkSpec:
+def _read_item(raw: Any, where: str) -> LayerSpec | NetworkSpec:
     is_block = isinstance(raw, dict) and "layers" in raw and not any(key in raw for key in _KINDS)
     return (NetworkSpec if is_block else LayerSpec).from_dict(raw, where)

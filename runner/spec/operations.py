@@ -13,7 +13,7 @@ from runner.spec.arguments import to_dtype
 def concatenate(tensors: Sequence[Tensor], dim: int | None) -> Tensor:
     """By default along the channels of images, and along the last axis of anything else."""
     # A column of single values would otherwise be joined along its rows.
-    tensors = [each.unsqueeze(1) if each.ndim == 1 else each for each in tensors]
+    tensors = [tensor.unsqueeze(1) if tensor.ndim == 1 else tensor for tensor in tensors]
     return torch.cat(tensors, (1 if tensors[0].ndim > 3 else -1) if dim is None else dim)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from runner import imports
 from runner.errors import UsageError, suggest
 from runner.spec.arguments import convert_arguments
-from runner.spec.base import Spec, dotted, first_line, plain
+from runner.spec.base import Spec, dotted_name, first_line, plain_copy
 from runner.typed import check
 
 OPTIMIZERS: dict[str, Any] = {
@@ -32,7 +32,7 @@ class OptimizerSpec(Spec):
 
     def __post_init__(self) -> None:
         self.target = f"torch.optim.{self.target}" if self.target in OPTIMIZERS else self.target
-        self.arguments, self.groups = plain(self.arguments, self.where), plain(self.groups, self.where)
+        self.arguments, self.groups = plain_copy(self.arguments, self.where), plain_copy(self.groups, self.where)
 
     @property
     def builtin(self) -> bool:
@@ -44,7 +44,7 @@ class OptimizerSpec(Spec):
 
     def accepts(self, name: str) -> bool:
         """Whether `build` can be given this argument: the class takes it, and the user has not chosen it."""
-        given = [(key, value) for each in (self.arguments, *self.groups) for key, value in each.items()]
+        given = [(key, value) for group in (self.arguments, *self.groups) for key, value in group.items()]
         # torch has three implementations, and a user who asks for one rules out the others.
         if name == "fused" and any(key in ("foreach", "differentiable") and value for key, value in given):
             return False
@@ -53,11 +53,11 @@ class OptimizerSpec(Spec):
 
     def build(self, parameters: nn.Module | Iterable[Any], **extra: Any) -> torch.optim.Optimizer:
         """From a module, named parameters or bare ones. The group of what no pattern matches comes first."""
-        arguments, own = self._checked()
+        arguments, own = self._convert_all()
         if isinstance(parameters, nn.Module):
             parameters = parameters.named_parameters(remove_duplicate=False)
         parameters = parameters.items() if isinstance(parameters, dict) else parameters
-        named = [each if isinstance(each, tuple) else (None, each) for each in parameters]
+        named = [item if isinstance(item, tuple) else (None, item) for item in parameters]
         options = {DEFAULT_GROUP: {}} | {group["name"]: given for group, given in zip(self.groups, own, strict=True)}
         groups = [
             {"name": name, "params": params, **options[name]} for name, params in parameter_groups(self, named).items()
@@ -67,23 +67,23 @@ class OptimizerSpec(Spec):
         except (ValueError, TypeError) as error:
             raise UsageError(f"{self.where} ({self.target}) cannot be built: {first_line(error)}.") from error
 
-    def _checked(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    def _convert_all(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The arguments as the class wants them: the shared ones, and each group's."""
         shared = self._convert(self.arguments, {}, self.where)
-        own = [{key: value for key, value in each.items() if key not in ("name", "match")} for each in self.groups]
-        return shared, [self._convert(each, shared, f"{self.where}.groups[{index}]") for index, each in enumerate(own)]
+        own = [{key: value for key, value in group.items() if key not in ("name", "match")} for group in self.groups]
+        return shared, [self._convert(group, shared, f"{self.where}.groups[{i}]") for i, group in enumerate(own)]
 
     def _convert(self, arguments: dict[str, Any], shared: dict[str, Any], where: str) -> dict[str, Any]:
         imports.check_arguments(self.factory, [*arguments, *shared], where, positional=1)
         arguments = convert_arguments(self.factory, arguments, where)
-        if self.builtin and (complaint := self._complaint(shared | arguments)):
+        if self.builtin and (error := self._error(shared | arguments)):
             # torch checks no group's values and names no argument, so look for the one that it objects to.
             rest = {key: {other: arguments[other] for other in arguments if other != key} for key in arguments}
-            key = next((key for key in reversed(arguments) if self._complaint(shared | rest[key]) != complaint), None)
-            raise UsageError(f"{where}.{key}: {complaint}." if key else f"{where}: {complaint}.")
+            key = next((key for key in reversed(arguments) if self._error(shared | rest[key]) != error), None)
+            raise UsageError(f"{where}.{key}: {error}." if key else f"{where}: {error}.")
         return arguments
 
-    def _complaint(self, arguments: dict[str, Any]) -> str | None:
+    def _error(self, arguments: dict[str, Any]) -> str | None:
         declared = imports.parameters(self.factory) or {}
         for key, value in arguments.items():
             if isinstance(default := declared[key].default, tuple) and len(value) != len(default):
@@ -96,17 +96,17 @@ class OptimizerSpec(Spec):
 
     def to_dict(self) -> dict[str, Any]:
         groups = {"groups": self.groups} if self.groups else {}
-        return plain({"_target_": self.target} | self.arguments | groups, self.where)
+        return plain_copy({"_target_": self.target} | self.arguments | groups, self.where)
 
     @classmethod
     def from_dict(cls, raw: Any, where: str = "optimizer") -> Self:
         """torch's optimizers are checked in full here. Any other is imported and checked by `build`."""
-        raw = check(dict[str, Any] | str, plain(raw, where), where)
+        raw = check(dict[str, Any] | str, plain_copy(raw, where), where)
         raw = {"optimizer": raw} if isinstance(raw, str) else raw
         if ("optimizer" in raw) == ("_target_" in raw):
             raise UsageError(f"{where}: needs either _target_, such as torch.optim.AdamW, or FATE's key optimizer.")
         if "_target_" in raw:
-            target = dotted(raw.pop("_target_"), f"{where}._target_")
+            target = dotted_name(raw.pop("_target_"), f"{where}._target_")
             raw.pop("_partial_", None)  # a habit from Hydra, and true of every optimizer here
         elif (kind := raw.pop("config_type", "pytorch")) != "pytorch":
             raise UsageError(f"{where}.config_type: only pytorch is supported, but this is {kind!r}.")
@@ -124,14 +124,14 @@ class OptimizerSpec(Spec):
             names.append(name)
         spec = cls(target, raw, groups, where)
         if spec.target.rpartition(".")[0] == "torch.optim":
-            spec._checked()
+            spec._convert_all()
         return spec
 
     def to_fate(self) -> dict[str, Any]:
         if self.groups or not self.builtin:
             raise UsageError(f"{self.where}: FATE has only torch.optim's optimizers, and no parameter groups.")
         named = {"optimizer": self.target.removeprefix("torch.optim."), "config_type": "pytorch"}
-        return plain(self.arguments | named, self.where)
+        return plain_copy(self.arguments | named, self.where)
 
     @classmethod
     def from_fate(cls, raw: Any, where: str = "optimizer") -> Self:
@@ -143,9 +143,9 @@ def parameter_groups(spec: OptimizerSpec, named: list[tuple[Any, nn.Parameter]])
     taken: set[int] = set()
 
     def take(candidates: Iterable[tuple[Any, nn.Parameter]]) -> list[nn.Parameter]:
-        fresh = {id(param): param for _, param in candidates if id(param) not in taken}
-        taken.update(fresh)
-        return list(fresh.values())
+        unclaimed = {id(param): param for _, param in candidates if id(param) not in taken}
+        taken.update(unclaimed)
+        return list(unclaimed.values())
 
     groups = {}
     for index, group in enumerate(spec.groups):
@@ -162,7 +162,7 @@ def parameter_groups(spec: OptimizerSpec, named: list[tuple[Any, nn.Parameter]])
 def matches(name: str, pattern: str) -> bool:
     """Whether a pattern fits a parameter, or a layer that holds it. A config calls `layers.head` just `head`."""
     spellings = (name, name.removeprefix("layers."))
-    return any(fnmatch.filter(spellings, each) for each in (pattern, f"{pattern}.*"))
+    return any(fnmatch.filter(spellings, glob) for glob in (pattern, f"{pattern}.*"))
 
 
 def _matching(named: list[tuple[Any, Any]], patterns: str | list[str], where: str) -> list[tuple[Any, Any]]:
@@ -175,4 +175,4 @@ def _matching(named: list[tuple[Any, Any]], patterns: str | list[str], where: st
         if not (found := [name for name in names if matches(name, pattern)]):
             raise UsageError(f"{where}: {pattern!r} matches no parameter. {suggest(pattern, names)}")
         matched.update(found)
-    return [each for each in named if each[0] in matched]
+    return [item for item in named if item[0] in matched]

@@ -56,11 +56,11 @@ def constructor(name: str) -> Factory:
     cls = BUILTIN[name]
     declared: list[inspect.Parameter] = []
     if issubclass(cls, nn.RNNBase):
-        declared = [each for key, each in (parameters(nn.RNNBase) or {}).items() if key != "mode"]
+        declared = [param for key, param in (parameters(nn.RNNBase) or {}).items() if key != "mode"]
         if cls is nn.RNN:
             declared.append(inspect.Parameter("nonlinearity", inspect.Parameter.KEYWORD_ONLY, default="tanh"))
     elif cls.__init__ is not nn.Module.__init__:
         return cls
-    dummy_batch: Any = functools.partial(cls)
-    dummy_batch.__name__, dummy_batch.__signature__ = name, inspect.Signature(declared)
-    return dummy_batch
+    stub: Any = functools.partial(cls)
+    stub.__name__, stub.__signature__ = name, inspect.Signature(declared)
+    return stub

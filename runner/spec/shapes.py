@@ -59,11 +59,11 @@ def expected_axes(factory: Any) -> list[str] | None:
     return None
 
 
-def mismatch(arguments: Mapping[str, Any], inferred: Mapping[str, int], given: str) -> str | None:
+def mismatch(arguments: Mapping[str, Any], inferred: Mapping[str, int], actual: str) -> str | None:
     """The end of a sentence about a layer whose stated size is not its input's."""
     for key, size in inferred.items():
         if arguments.get(key) not in (None, size, [size]):
-            return f"takes {arguments[key]} {INPUT_SIZES[key][2]}, but {given}. Leave {key} out to have it inferred."
+            return f"takes {arguments[key]} {INPUT_SIZES[key][2]}, but {actual}. Leave {key} out to have it inferred."
     return None
 
 
@@ -74,5 +74,5 @@ def describe(value: Any, rows: int | None) -> str:
         kind = "" if value.is_floating_point() else f" of {str(value.dtype).removeprefix('torch.')}"
         return f"[{', '.join(axes)}]{kind}"
     if isinstance(value, tuple | list):
-        return f"({', '.join(describe(each, rows) for each in value)})"
+        return f"({', '.join(describe(item, rows) for item in value)})"
     return "None" if value is None else f"a {type(value).__name__}"

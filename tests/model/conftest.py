@@ -18,18 +18,18 @@ from runner.state.weights import save_weights
 CONF = Path(__file__).resolve().parents[2] / "conf" / "model"
 
 
-def model_option(name, **knobs):
+def model_option(name, **hparams):
     """The resolved `model` group of a built-in option."""
     found = OmegaConf.load(CONF / f"{name}.yaml")
-    root = OmegaConf.merge(found if "model" in found else {"model": found}, {"model": knobs})
+    root = OmegaConf.merge(found if "model" in found else {"model": found}, {"model": hparams})
     return OmegaConf.to_container(root, resolve=True)["model"]
 
 
 class Job:
     """Data, a model and the task, with as much of a training loop as these tests need."""
 
-    def __init__(self, data, model="mlp", loss=None, metrics=None, **knobs):
-        model = model_option(model, **knobs) if isinstance(model, str) else model
+    def __init__(self, data, model="mlp", loss=None, metrics=None, **hparams):
+        model = model_option(model, **hparams) if isinstance(model, str) else model
         model = {"layers": model} if isinstance(model, list) else model
         self.config = {"data": data, "model": model, "loss": loss, "task": {"metrics": metrics or {}}}
         self.data = load_data(parse_data(data))
@@ -50,7 +50,7 @@ class Job:
     def outputs(self, split=None):
         batches = Loader(split or self.data.val, 256, shuffle=False)
         losses = [self.task.evaluate(self.module.eval(), batch) for batch in batches]
-        return [torch.cat(parts) for parts in zip(*(each.outputs for each in losses), strict=True)]
+        return [torch.cat(parts) for parts in zip(*(loss.outputs for loss in losses), strict=True)]
 
     def scores(self, split=None):
         return self.task.score(*self.outputs(split))
@@ -93,8 +93,8 @@ def table(tmp_path):
 
 
 @pytest.fixture
-def prose(tmp_path):
-    path = tmp_path / "prose.txt"
+def text_data(tmp_path):
+    path = tmp_path / "text.txt"
     path.write_text("the quick brown fox\n" * 200)
     return {"kind": "text", "path": str(path), "context": 16}
 

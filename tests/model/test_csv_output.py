@@ -15,7 +15,7 @@ def round_trip(path, names, columns):
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t1", "\r1", "-A1", "-1\n=2", "\uff1d1"])
-def test_a_formula_is_defused_in_cells_and_headers(tmp_path, text):
+def test_a_formula_is_escaped_in_cells_and_headers(tmp_path, text):
     assert round_trip(tmp_path / "out.csv", [text, "n"], [[text], [1]]) == [[f"'{text}", "n"], [f"'{text}", "1"]]
 
 

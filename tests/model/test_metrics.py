@@ -12,7 +12,7 @@ from runner.model.metrics import classification, macro_auc, regression
 
 def test_classification_scores_match_a_worked_example():
     predicted, truth = [0, 0, 1, 1, 1, 2], np.array([0, 1, 1, 1, 2, 2])
-    scores = classification(np.eye(4)[predicted], truth, commonest=1)
+    scores = classification(np.eye(4)[predicted], truth, majority_label=1)
     assert scores["accuracy"] == pytest.approx(4 / 6)
     assert scores["f1"] == pytest.approx(2 / 3)  # The fourth label neither occurs nor is predicted.
     assert scores["baseline_accuracy"] == 0.5
@@ -20,7 +20,7 @@ def test_classification_scores_match_a_worked_example():
 
 
 def test_an_unseen_label_counts_as_wrong():
-    scores = classification(np.eye(2)[[0, 1, 1]], np.array([0, 1, UNSEEN]), commonest=0)
+    scores = classification(np.eye(2)[[0, 1, 1]], np.array([0, 1, UNSEEN]), majority_label=0)
     assert scores["accuracy"] == pytest.approx(2 / 3)
     assert scores["f1"] == pytest.approx((1 + 2 / 3 + 0) / 3)
 
@@ -50,14 +50,14 @@ def test_r2_of_a_constant_target_is_undefined():
 def test_the_confusion_matrix_has_true_labels_as_rows():
     figures = confusion_figures(np.array([0, 1, 1, 0]), np.array([0, 0, 1, UNSEEN]), ["a", "<b>"])
     assert figures["confusion_table"][1:] == [["a", "1", "1"], ["<b>", "0", "1"], ["(unseen)", "1", "0"]]
-    picture = figures["confusion_matrix"]
-    cell = len(picture) // 3
-    assert picture.dtype == np.uint8
-    assert picture[cell, 0].tolist() == [255, 255, 255]
-    assert picture[cell, cell].sum() < picture[0, 0].sum() < picture[cell, 0].sum()
+    image = figures["confusion_matrix"]
+    cell = len(image) // 3
+    assert image.dtype == np.uint8
+    assert image[cell, 0].tolist() == [255, 255, 255]
+    assert image[cell, cell].sum() < image[0, 0].sum() < image[cell, 0].sum()
 
 
-def test_with_many_labels_the_table_lists_the_commonest_mistakes():
+def test_with_many_labels_the_table_lists_the_most_frequent_mistakes():
     labels = [f"l{number}" for number in range(5000)]
     figures = confusion_figures(np.array([7, 4, 4, 9]), np.array([UNSEEN, 3, 3, 9]), labels)
     assert figures == {"confusion_table": [["true", "predicted", "rows"], ["l3", "l4", "2"], ["(unseen)", "l7", "1"]]}

@@ -33,14 +33,14 @@ def build(config, *inputs):
 
 def test_the_mlp_on_the_digits_is_64_128_128_10(job):
     module = job(DIGITS).module
-    assert [tuple(each.shape) for each in module.parameters()][::2] == [(128, 64), (128, 128), (10, 128)]
+    assert [tuple(param.shape) for param in module.parameters()][::2] == [(128, 64), (128, 128), (10, 128)]
     assert module.get_submodule("layers.hidden.1.dropout").p == 0.1
     assert list(module.state_dict())[-1] == "layers.head.bias"
 
 
-@pytest.mark.parametrize(("name", "knobs"), [("mlp", {}), ("mlp", {"batch_norm": True, "depth": 3}), ("cnn", {})])
-def test_a_built_in_model_learns_the_digits(job, name, knobs):
-    trained = job(DIGITS, name, **knobs).train(80)
+@pytest.mark.parametrize(("name", "hparams"), [("mlp", {}), ("mlp", {"batch_norm": True, "depth": 3}), ("cnn", {})])
+def test_a_built_in_model_learns_the_digits(job, name, hparams):
+    trained = job(DIGITS, name, **hparams).train(80)
     assert trained.scores()["accuracy"] > 0.85
     assert trained.model.builtin
 
@@ -49,7 +49,7 @@ def test_a_built_in_model_learns_the_digits(job, name, knobs):
 def test_every_parameter_of_a_model_on_mixed_fields_is_trained(option, name):
     model, batch = build(option(name), NUMBERS, CATEGORIES, FIRST, SECOND, PHOTO)
     model.module(batch).square().sum().backward()
-    assert all(each.grad is not None and each.grad.any() for each in model.module.parameters())
+    assert all(param.grad is not None and param.grad.any() for param in model.module.parameters())
 
 
 @pytest.mark.parametrize(
@@ -75,8 +75,8 @@ def test_an_unseen_category_has_no_features(option):
     assert [int(row.count_nonzero()) for row in features] == [0, 1, 64]
 
 
-def test_a_gpt_does_not_see_the_future(job, prose):
-    module = job(prose, "gpt", width=16, depth=2).module.eval()
+def test_a_gpt_does_not_see_the_future(job, text_data):
+    module = job(text_data, "gpt", width=16, depth=2).module.eval()
     tokens = torch.randint(1, 10, (1, 16))
     torch.testing.assert_close(module({"text": tokens})[:, :5], module({"text": tokens[:, :5]}))
 
@@ -94,10 +94,10 @@ def test_layers_read_the_users_columns_by_name(caplog):
 
 def test_a_copy_of_the_module_uses_its_own_encoders(option):
     model, batch = build(option("mlp"), CATEGORIES, FIRST)
-    before, twin = model.module(batch), copy.deepcopy(model.module)
-    for each in model.module.parameters():
-        nn.init.zeros_(each)
-    assert torch.equal(twin(batch), before)
+    before, copied = model.module(batch), copy.deepcopy(model.module)
+    for param in model.module.parameters():
+        nn.init.zeros_(param)
+    assert torch.equal(copied(batch), before)
 
 
 @pytest.mark.parametrize(("name", "message"), [("cnn", "has no image"), ("text", "has no text column")])
@@ -106,7 +106,7 @@ def test_a_model_for_other_data_says_so(option, name, message):
         build(option(name), NUMBERS)
 
 
-OWN = """
+USER_MODULE = """
 import types
 import torch
 from torch import nn
@@ -145,13 +145,13 @@ class Twice(nn.Module):
 
 
 @pytest.fixture
-def own(user_code):
-    yield user_code(OWN)
+def user_module(user_code):
+    yield user_code(USER_MODULE)
     registry.REGISTERED.pop("Twice", None)
 
 
-def test_a_users_module_is_the_module_and_is_told_its_sizes(own):
-    model, batch = build({"_target_": f"{own}.Net"}, PHOTO)
+def test_a_users_module_is_not_wrapped_and_gets_inferred_sizes(user_module):
+    model, batch = build({"_target_": f"{user_module}.Net"}, PHOTO)
     assert (type(model.module).__name__, model.module.in_channels, model.builtin) == ("Net", 3, False)
     assert model.output(model.module, batch).shape == (5, 3)
     assert model.summary()[1] == ["linear", "Linear", "", "183"]
@@ -163,18 +163,18 @@ def test_a_users_module_gets_a_table_as_flat_features():
     assert model.output(model.module, batch).shape == (5, 3)
 
 
-def test_a_users_module_gets_what_its_signature_asks_for(own):
-    model, batch = build({"_target_": f"{own}.Keywords"}, NUMBERS, FIRST)
+def test_a_users_module_gets_what_its_signature_asks_for(user_module):
+    model, batch = build({"_target_": f"{user_module}.Keywords"}, NUMBERS, FIRST)
     assert torch.equal(model.output(model.module, batch | {"target": 1}), batch["numbers"] + batch["first"][:, :1])
-    model, batch = build({"_target_": f"{own}.Whole"}, NUMBERS, FIRST)
+    model, batch = build({"_target_": f"{user_module}.Whole"}, NUMBERS, FIRST)
     assert model.output(model.module, batch) is batch["numbers"]
-    model, _ = build({"_target_": f"{own}.Masked"}, FIRST)
+    model, _ = build({"_target_": f"{user_module}.Masked"}, FIRST)
     assert model.output(model.module, {"first": torch.tensor([[5, 6, PAD]])}).tolist() == [[1, 1, 0]]
 
 
-def test_building_runs_no_forward_pass_and_the_check_leaves_no_trace(own):
-    assert build({"_target_": f"{own}.Pair"}, PHOTO)[0].summary()[-1] == ["total", "", "", "0"]
-    model, _ = build({"_target_": f"{own}.Net"}, PHOTO)
+def test_building_runs_no_forward_pass_and_the_check_leaves_no_trace(user_module):
+    assert build({"_target_": f"{user_module}.Pair"}, PHOTO)[0].summary()[-1] == ["total", "", "", "0"]
+    model, _ = build({"_target_": f"{user_module}.Net"}, PHOTO)
     model.module.train().linear.eval()
     before = torch.get_rng_state()
     Supervised(model)
@@ -182,8 +182,8 @@ def test_building_runs_no_forward_pass_and_the_check_leaves_no_trace(own):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_imports_register_the_users_layers(own):
-    model, batch = build({"imports": [own], "layers": ["Twice"]}, NUMBERS)
+def test_imports_register_the_users_layers(user_module):
+    model, batch = build({"imports": [user_module], "layers": ["Twice"]}, NUMBERS)
     assert torch.equal(model.module(batch), 2 * batch["numbers"])
     assert not model.builtin
 
@@ -205,7 +205,7 @@ def test_a_model_that_does_not_fit_is_refused_before_training(config, inputs, me
 
 
 @pytest.mark.parametrize("kind", ["arrays", "table"])
-def test_a_made_up_batch_has_the_dtypes_of_a_real_one(kind, tmp_path):
+def test_a_dummy_batch_has_the_dtypes_of_a_real_one(kind, tmp_path):
     np.savez(tmp_path / "a.npz", x=np.ones((40, 3), np.int16), y=np.arange(40) % 2)
     (tmp_path / "a.csv").write_text("x,y\n" + "".join(f"{row},{row % 2}\n" for row in range(40)))
     options = {

@@ -8,7 +8,7 @@ from runner.model.options import HYPERPARAMETERS, parse_model
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "text", "gpt"])
-def test_a_built_in_option_has_only_known_knobs(option, name):
+def test_a_built_in_option_has_only_known_hyperparameters(option, name):
     assert parse_model(option(name)).layers
     assert option(name).keys() - {"layers"} <= HYPERPARAMETERS.keys()
 
@@ -30,7 +30,7 @@ def test_a_mistake_names_its_key(raw, message):
         parse_model(raw)
 
 
-def test_a_module_keeps_arguments_that_look_like_knobs():
+def test_a_module_keeps_arguments_that_look_like_hyperparameters():
     arguments = {"_target_": "a.B", "width": 0.5, "layers": [2, 2]}
     options = parse_model(arguments | {"imports": ["c"]})
     assert (options.target, options.imports) == (arguments, ["c"])

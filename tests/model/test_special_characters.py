@@ -21,16 +21,16 @@ def trained(cli, project):
     return next(project.glob("outputs/*/model.json")).parent, done
 
 
-def test_they_reach_the_terminal_and_an_export_as_written(cli, trained):
+def test_labels_and_names_reach_the_terminal_and_an_export_as_written(cli, trained):
     run, done = trained
-    assert all(each in done.err for each in [*NAMES, *LABELS[:4]])
+    assert all(text in done.err for text in [*NAMES, *LABELS[:4]])
     assert cli("export", run, "--out", "model").status == 0
-    rows = [{"[red]": -at - 0.3, "<i>": label, "=2+2": "<b>"} for at, label in enumerate(LABELS)]
+    rows = [{"[red]": -index - 0.3, "<i>": label, "=2+2": "<b>"} for index, label in enumerate(LABELS)]
     assert [row["prediction"] for row in runner.load("model").predict(rows)] == LABELS
     assert json.loads(cli("evaluate", "model", "rows.csv", "--json").out)["accuracy"] == 1
 
 
-def test_a_spreadsheet_computes_none_of_the_predictions(cli, trained):
+def test_no_prediction_is_a_spreadsheet_formula(cli, trained):
     assert cli("predict", trained[0], "rows.csv", "--out", "out.csv").status == 0
     with open("out.csv", newline="") as file:
         header, *rows = csv.reader(file)
@@ -39,7 +39,7 @@ def test_a_spreadsheet_computes_none_of_the_predictions(cli, trained):
     assert [row[0] for row in rows[:3]] == ["-0.0", "-1.1", "-2.2"]
 
 
-def test_such_a_name_can_be_the_target_by_name(cli, trained):
+def test_a_name_that_looks_like_an_interpolation_can_be_the_target(cli, trained):
     done = cli("data=table", "data.path=rows.csv", r"data.target='\${oc.env:USER}'", "train.max_steps=2")
     assert done.status == 0, done.err
     run = done.out.rpartition("Directory: ")[2].strip()

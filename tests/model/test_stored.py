@@ -29,11 +29,11 @@ def edit(run, change):
 def test_an_export_needs_neither_the_run_nor_the_data_nor_an_initializers_file(job, table, tmp_path):
     data, array, out = table(), tmp_path / "bias.npy", tmp_path / "model.pt"
     np.save(array, [1.0, 2.0, 3.0])
-    made = job(
+    saved = job(
         data, [{"layer": "Linear", "initializer": {"bias": {"init_func": "assign", "param": {"file": str(array)}}}}]
     )
-    assert made.model.files() == [str(array)]
-    run = made.train(3).save(tmp_path / "run")
+    assert saved.model.files() == [str(array)]
+    run = saved.train(3).save(tmp_path / "run")
     expected = load(run).predict(ROWS)
     export(run, out)
     assert (is_export(out), is_export(run / "weights/best.safetensors"), is_export(run)) == (True, False, False)
@@ -44,7 +44,7 @@ def test_an_export_needs_neither_the_run_nor_the_data_nor_an_initializers_file(j
     export(out, tmp_path / "copy")
     assert (tmp_path / "copy").read_bytes() == out.read_bytes()
     for weights in read_export(out)[1], load_weights(out):
-        torch.testing.assert_close(dict(weights), dict(made.module.state_dict()), rtol=0, atol=0)
+        torch.testing.assert_close(dict(weights), dict(saved.module.state_dict()), rtol=0, atol=0)
 
 
 def test_opening_and_predicting_leave_the_global_generators_alone(run):
@@ -113,9 +113,9 @@ def test_the_users_module_opens_from_its_run_or_with_trust(job, table, tmp_path,
 def test_a_damaged_byte_anywhere_in_an_export_is_noticed(run, tmp_path):
     out = tmp_path / "model"
     export(run, out)
-    sound = out.read_bytes()
-    flipped = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in range(0, len(sound), 13)]
-    for content in [*flipped, sound[:-1], b""]:
+    intact = out.read_bytes()
+    flipped = [intact[:index] + bytes([intact[index] ^ 1]) + intact[index + 1 :] for index in range(0, len(intact), 13)]
+    for content in [*flipped, intact[:-1], b""]:
         out.write_bytes(content)
         with pytest.raises(UsageError, match=r"damaged|Upgrade"):
             load(out)
@@ -144,13 +144,13 @@ def test_what_cannot_be_opened_gets_a_clear_message(run, tmp_path):
 @pytest.mark.parametrize(("name", "target"), [("text", "label"), ("mlp", "price")])
 def test_onnxruntime_gives_the_predictors_answers(job, table, tmp_path, name, target):
     runtime = pytest.importorskip("onnxruntime")
-    made = job(table(target, text=True), name, width=8, depth=1).train(3)
-    export(made.save(tmp_path / "run"), tmp_path / "model.onnx")
+    saved = job(table(target, text=True), name, width=8, depth=1).train(3)
+    export(saved.save(tmp_path / "run"), tmp_path / "model.onnx")
     session = runtime.InferenceSession(tmp_path / "model.onnx")
-    batch = next(iter(Loader(made.data.val, 11, shuffle=False)))
-    [found] = session.run(None, {each.name: batch[each.name].numpy() for each in session.get_inputs()})
-    expected = made.model.decode(made.module.eval()(batch)).detach()
-    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    batch = next(iter(Loader(saved.data.val, 11, shuffle=False)))
+    [actual] = session.run(None, {input.name: batch[input.name].numpy() for input in session.get_inputs()})
+    expected = saved.model.decode(saved.module.eval()(batch)).detach()
+    np.testing.assert_allclose(actual, expected, rtol=1e-4)
     metadata = session.get_modelmeta().custom_metadata_map
     assert json.loads(metadata["labels"]) == (["a", "b", "c"] if target == "label" else [])
-    assert json.loads(metadata["schema"]) == made.data.schema.to_dict()
+    assert json.loads(metadata["schema"]) == saved.data.schema.to_dict()

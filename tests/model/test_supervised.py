@@ -38,16 +38,16 @@ def rows(batch, part):
 
 
 @pytest.mark.parametrize(("target", "layers", "loss"), [*CLASSIFIERS, (PRICE, ["Linear"], "HuberLoss")])
-def test_uneven_slices_add_up_to_the_loss_of_the_whole_batch(target, layers, loss):
+def test_uneven_micro_batches_add_up_to_the_loss_of_the_whole_batch(target, layers, loss):
     task, module, batch = make(target, layers, loss)
     output = module(batch)
     truth = batch["target"][:, None].float() if target is TWO else batch["target"]
     whole = task.model.loss(output, truth)
     parts = [(task(module, rows(batch, part)), count) for part, count in ((slice(3), 3), (slice(3, None), 7))]
-    weights = [count if each.weight is None else each.weight for each, count in parts]
-    total = sum(each.value * weight for (each, _), weight in zip(parts, weights, strict=True)) / sum(weights)
+    weights = [count if result.weight is None else result.weight for result, count in parts]
+    total = sum(result.value * weight for (result, _), weight in zip(parts, weights, strict=True)) / sum(weights)
     torch.testing.assert_close(total, whole)
-    torch.testing.assert_close(*(torch.autograd.grad(each, list(module.parameters())) for each in (total, whole)))
+    torch.testing.assert_close(*(torch.autograd.grad(value, list(module.parameters())) for value in (total, whole)))
 
 
 @pytest.mark.parametrize(("target", "layers", "loss"), [*CLASSIFIERS, (PRICE, ["Linear"], None)])
@@ -68,25 +68,25 @@ def test_a_training_step_reads_no_value_on_the_host(target, layers, loss):
 
 
 @pytest.mark.parametrize("option", [{"weight": [0, 1, 1]}, {"ignore_index": 0}])
-def test_a_slice_without_weight_gives_zero_and_no_nan(option):
+def test_a_micro_batch_without_weight_gives_zero_and_no_nan(option):
     task, module, batch = make(THREE, loss={"loss_fn": "CrossEntropyLoss", "label_smoothing": 0.1} | option)
     loss = task(module, rows(batch, batch["target"] == 0))
     loss.value.backward()
     assert (loss.value, loss.weight) == (0, 0)
-    assert not any(each.grad.any() for each in module.parameters())
+    assert not any(param.grad.any() for param in module.parameters())
 
 
 @pytest.mark.parametrize(("target", "layers", "loss"), CLASSIFIERS)
 def test_unseen_labels_are_left_out_of_the_loss_and_count_as_wrong(target, layers, loss):
     task, module, batch = make(target, layers, loss)
     batch["target"][6:] = UNSEEN
-    whole, seen, unseen = (task.evaluate(module, rows(batch, each)) for each in (slice(10), slice(6), slice(6, 10)))
+    whole, seen, unseen = (task.evaluate(module, rows(batch, part)) for part in (slice(10), slice(6), slice(6, 10)))
     torch.testing.assert_close((whole.value, whole.weight), (seen.value, seen.weight))
     assert (unseen.value, unseen.weight) == (0, 0)
     assert task.score(*whole.outputs)["accuracy"] == pytest.approx(0.6 * task.score(*seen.outputs)["accuracy"])
 
 
-def test_a_schedule_can_set_the_losss_attributes():
+def test_a_schedule_can_set_attributes_of_the_loss():
     task, module, batch = make(THREE)
     task.model.loss.label_smoothing = 0.5
     expected = functional.cross_entropy(module(batch), batch["target"], label_smoothing=0.5)
@@ -149,8 +149,8 @@ def test_a_task_that_cannot_work_is_refused(target, options, message):
         make(target, **options)
 
 
-def test_a_gpt_is_scored_by_token_and_samples_without_the_global_generator(job, prose):
-    trained = job(prose, "gpt", width=32, depth=1, dropout=0.1).train(120)
+def test_a_gpt_is_scored_by_token_and_samples_without_the_global_generator(job, text_data):
+    trained = job(text_data, "gpt", width=32, depth=1, dropout=0.1).train(120)
     assert trained.task(trained.module, trained.data.example()).weight == 2 * 16
     assert trained.outputs()[0].dtype == torch.int64
     assert trained.scores()["accuracy"] > 0.9 > trained.scores()["baseline_accuracy"]

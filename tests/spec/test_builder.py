@@ -21,7 +21,7 @@ def build(layers, *shape, **options):
 
 
 @pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
+def empty_registry(monkeypatch):
     monkeypatch.setattr(registry, "REGISTERED", {})
 
 
@@ -59,7 +59,7 @@ def test_a_chain_has_the_keys_weights_and_output_of_the_same_sequential():
         ([{"op": "Slice", "dim": 1, "start": 1}, {"op": "Mean", "dim": [2, 3]}], (4, 2, 2), (3,)),
     ],
 )
-def test_sizes_are_inferred_and_rows_stay_apart(layers, shape, output):
+def test_sizes_are_inferred_and_rows_are_independent(layers, shape, output):
     network, x = build(layers, *shape).eval(), torch.randn(5, *shape)
     assert network(x).shape == (5, *output)
     torch.testing.assert_close(network(x)[:1], network(x[:1]))
@@ -78,7 +78,7 @@ def test_layers_keep_their_position_when_others_are_left_out():
     network = build(layers, 3)
     assert list(network.state_dict()) == ["0.weight", "0.bias", "3.weight", "3.bias"]
     assert network.drop.p == 0.5
-    rows = [(each.path, each.layer, each.shape, each.parameters) for each in network.summary]
+    rows = [(row.path, row.layer, row.shape, row.parameters) for row in network.summary]
     assert rows == [
         ("0", "Linear", "[batch, 4]", 16),
         ("drop", "Dropout", "[batch, 4]", 0),
@@ -105,7 +105,7 @@ def test_a_whole_network_can_be_a_block():
     assert build({"layers": ["ReLU"], "repeat": 2, "residual": True}, 2)(x).tolist() == [[-1, 8]]
 
 
-def test_an_activation_in_place_does_not_spoil_a_skip_connection():
+def test_an_activation_in_place_does_not_overwrite_a_skip_connection():
     network = build([{"layers": [{"layer": "ReLU", "inplace": True}], "residual": True}], 2)
     assert network(torch.tensor([[-1.0, 2.0]])).tolist() == [[-1, 4]]
 

@@ -16,9 +16,9 @@ X = torch.arange(24.0).reshape(2, 3, 4)
 
 def test_layers_are_ordered_by_their_number_or_else_as_in_the_file():
     define = {f"{index}-{index}": LINEAR | {"out_features": index + 1} for index in sorted(range(12), key=str)}
-    assert [each.arguments["out_features"] for each in NetworkSpec.from_dict(define).layers] == list(range(1, 13))
+    assert [item.arguments["out_features"] for item in NetworkSpec.from_dict(define).layers] == list(range(1, 13))
     unnumbered = NetworkSpec.from_fate({"1-b": {"layer": "Tanh"}, "layers": {"layer": "ReLU"}, "0-a": LINEAR})
-    assert [each.layer for each in unnumbered.layers] == ["Tanh", "ReLU", "Linear"]
+    assert [item.layer for item in unnumbered.layers] == ["Tanh", "ReLU", "Linear"]
 
 
 def test_a_network_goes_back_as_it_came_unless_it_was_changed():

@@ -130,7 +130,7 @@ def test_each_function_is_torchs(name):
     assert torch.equal(built[0].weight, getattr(nn.init, f"{name}_")(getattr(nn, layer)(**sizes).weight, **param))
 
 
-def test_a_blocks_initializer_spares_norms_and_yields_to_a_layers_own():
+def test_a_blocks_initializer_skips_norms_and_is_overridden_by_a_layers_own():
     layers = [
         {"layer": "LSTMCell", "input_size": 2, "hidden_size": 2},
         {"layer": "LayerNorm", "normalized_shape": 2},
@@ -142,7 +142,7 @@ def test_a_blocks_initializer_spares_norms_and_yields_to_a_layers_own():
     assert network[2].weight.tolist() == [[1, 0], [0, 1]]
 
 
-def test_an_initializer_without_effect_is_said_aloud(caplog):
+def test_an_initializer_without_effect_gets_a_warning(caplog):
     NetworkSpec.from_dict([{"layer": "ReLU", "initializer": {"weight": "zeros"}}]).build()
     assert "model.layers[0].initializer.weight has no effect" in caplog.text
 

@@ -49,9 +49,11 @@ def test_every_built_in_layer_accepts_its_own_defaults():
     for name in registry.BUILTIN:
         declared = inspect.signature(registry.constructor(name)).parameters.values()
         defaults = {
-            each.name: each.default for each in declared if isinstance(each.default, int | float | str | tuple | None)
+            param.name: param.default
+            for param in declared
+            if isinstance(param.default, int | float | str | tuple | None)
         }
-        if all(each.default is not each.empty for each in declared):
+        if all(param.default is not param.empty for param in declared):
             assert LayerSpec.from_dict({"layer": name, **defaults}).arguments.keys() == defaults.keys()
 
 
@@ -60,7 +62,7 @@ def test_append_takes_layers_and_networks_and_adopts_the_first_optimizer():
     network = NetworkSpec().append(LayerSpec("ReLU"))
     network.append(NetworkSpec([LayerSpec("Tanh")], optimizer=adam)).append(LayerSpec("GELU", optimizer=sgd))
     network.append(network)
-    assert [each.layer for each in network.layers] == ["ReLU", "Tanh", "GELU"] * 2
+    assert [item.layer for item in network.layers] == ["ReLU", "Tanh", "GELU"] * 2
     assert network.optimizer == adam
     assert NetworkSpec.from_json(network.to_json()) == network
     block = NetworkSpec([LayerSpec("ReLU")], residual=True)
@@ -160,7 +162,7 @@ def test_a_spec_within_the_limits_builds():
     assert len(NetworkSpec.from_dict(arguments).build().summary) == 1
 
 
-def test_json_that_is_nested_without_end_is_refused():
+def test_json_that_is_nested_too_deeply_is_refused():
     with pytest.raises(UsageError, match="limit"):
         NetworkSpec.from_json("[" * 100_000)
 

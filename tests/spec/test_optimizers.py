@@ -20,7 +20,7 @@ def model():
 
 def members(optimizer, model):
     names = {tensor: name for name, tensor in model.named_parameters()}
-    return {group["name"]: [names[each] for each in group["params"]] for group in optimizer.param_groups}
+    return {group["name"]: [names[param] for param in group["params"]] for group in optimizer.param_groups}
 
 
 def test_the_first_group_that_matches_takes_a_parameter(model):
@@ -29,7 +29,8 @@ def test_the_first_group_that_matches_takes_a_parameter(model):
     optimizer = spec.build(model)
     expected = {"default": ["body.weight"], "biases": ["body.bias", "head.bias"], "head": ["head.weight"]}
     assert members(optimizer, model) == members(spec.build(model.named_parameters()), model) == expected
-    assert [(each["lr"], each["weight_decay"]) for each in optimizer.param_groups] == [(0.1, 0.5), (0.1, 0), (1, 0.5)]
+    settings = [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups]
+    assert settings == [(0.1, 0.5), (0.1, 0), (1, 0.5)]
     assert OptimizerSpec.from_json(spec.to_json()) == spec
 
 
