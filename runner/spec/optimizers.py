@@ -58,10 +58,9 @@ class OptimizerSpec(Spec):
             parameters = parameters.named_parameters(remove_duplicate=False)
         parameters = parameters.items() if isinstance(parameters, dict) else parameters
         named = [item if isinstance(item, tuple) else (None, item) for item in parameters]
-        options = {DEFAULT_GROUP: {}} | {group["name"]: given for group, given in zip(self.groups, own, strict=True)}
-        groups = [
-            {"name": name, "params": params, **options[name]} for name, params in parameter_groups(self, named).items()
-        ]
+        options = {group["name"]: given for group, given in zip(self.groups, own, strict=True)}
+        members = parameter_groups(self, named)
+        groups = [{"name": name, "params": params, **options.get(name, {})} for name, params in members.items()]
         try:
             return self.factory(groups, **imports.instantiate(arguments, self.where) | extra)
         except (ValueError, TypeError) as error:

@@ -49,11 +49,8 @@ def expected_axes(factory: Any) -> list[str] | None:
     if not isinstance(factory, type) or not factory.__module__.startswith("torch.nn."):
         return None
     if match := re.fullmatch(r"(?:Lazy)?(?:Conv|ConvTranspose|InstanceNorm)([123])d", factory.__name__):
-        return [
-            "batch",
-            "channels",
-            *(["length"], ["height", "width"], ["depth", "height", "width"])[int(match[1]) - 1],
-        ]
+        spatial = {"1": ["length"], "2": ["height", "width"], "3": ["depth", "height", "width"]}
+        return ["batch", "channels", *spatial[match[1]]]
     if issubclass(factory, nn.RNNBase | nn.MultiheadAttention) or factory.__name__.startswith("Transformer"):
         return ["batch", "length", "features"]
     return None
