@@ -20,6 +20,7 @@ from runner.model.options import ModelOptions
 from runner.model.user_module import ForwardAdapter, inferred_arguments
 from runner.spec.base import first_line
 from runner.spec.losses import LossSpec
+from runner.spec.modules import count_parameters
 from runner.spec.network import LayerSpec, NetworkSpec
 from runner.spec.registry import REGISTERED
 from runner.task import Batch
@@ -65,17 +66,19 @@ class Model:
 
     def summary(self) -> list[list[str]]:
         """A table with a header row. Only a spec's has shapes, since a user's forward pass is not run for it."""
-        rows = [["layer", "type", "output", "parameters"]]
+
+        def row(path: str, module: nn.Module) -> list[str]:
+            return [path, type(module).__name__, "", f"{count_parameters(module):,}"]
+
         if isinstance(self.module, FieldNetwork):
             layers: Any = self.module.layers
-            encoders = [(f"encoders.{i}", encoder) for i, encoder in enumerate(self.module.encoders) if _count(encoder)]
-            rows += [[path, type(encoder).__name__, "", f"{_count(encoder):,}"] for path, encoder in encoders]
-            rows += [[f"layers.{row.path}", row.layer, row.shape, f"{row.parameters:,}"] for row in layers.summary]
+            encoders = enumerate(self.module.encoders)
+            rows = [row(f"encoders.{index}", encoder) for index, encoder in encoders if count_parameters(encoder)]
+            rows += [[f"layers.{item.path}", item.layer, item.shape, f"{item.parameters:,}"] for item in layers.summary]
         else:
-            rows += [
-                [path, type(child).__name__, "", f"{_count(child):,}"] for path, child in self.module.named_children()
-            ]
-        return [*rows, ["total", "", "", f"{_count(self.module):,}"]]
+            rows = [row(path, child) for path, child in self.module.named_children()]
+        total = ["total", "", "", f"{count_parameters(self.module):,}"]
+        return [["layer", "type", "output", "parameters"], *rows, total]
 
     def output(self, module: Any, batch: Batch) -> Any:
         """What `module` gives for a batch. It is `self.module`, or a wrapper or a copy of it."""
@@ -191,10 +194,6 @@ def _build_spec(
     if initialize and (unread := [input.key for input in schema.inputs if input.key not in read]):
         log.warning("model.layers: no layer reads the inputs %s. The field 'features' holds them all.", unread)
     return module
-
-
-def _count(module: nn.Module) -> int:
-    return sum(param.numel() for param in module.parameters() if not nn.parameter.is_lazy(param))
 
 
 def _are_probabilities(module: nn.Module, output: Tensor) -> bool:

@@ -16,7 +16,7 @@ from runner.errors import UsageError, suggest
 from runner.spec import initializers, shapes
 from runner.spec.arguments import convert_arguments
 from runner.spec.base import first_line
-from runner.spec.modules import PREVIOUS, Block, LayerSummary, Network, Wire
+from runner.spec.modules import PREVIOUS, Block, LayerSummary, Network, Wire, count_parameters
 from runner.spec.network import LayerSpec, NetworkSpec
 from runner.spec.operations import concatenate
 from runner.spec.registry import BUILTIN, constructor, find_layer
@@ -84,7 +84,8 @@ class Builder:
             name = item.name or str(position)
             path = prefix + name
             if hasattr(block, name):
-                owner = "an earlier layer" if name in block._modules else "an attribute of every network"
+                is_layer = isinstance(getattr(block, name), nn.Module)
+                owner = "an earlier layer" if is_layer else "an attribute of every network"
                 raise UsageError(f"{where}.name: {name!r} is the name of {owner}. Choose another.")
             values = [self.find_input(source, scope, where) for source in item.inputs] or [previous]
             wire = Wire(tuple(PREVIOUS if value is previous else self.slot(value) for value in values))
@@ -158,8 +159,7 @@ class Builder:
         if not isinstance(output.example, Tensor) or not output.example.is_floating_point():
             output.codes = values[0].codes
         shape = "" if self.rows is None else shapes.describe(output.example, self.rows)
-        count = sum(param.numel() for param in module.parameters() if not nn.parameter.is_lazy(param))
-        self.network.summary.append(LayerSummary(path, type(module).__name__, shape, count))
+        self.network.summary.append(LayerSummary(path, type(module).__name__, shape, count_parameters(module)))
         return module, output
 
     def construct(self, spec: LayerSpec, values: list[Value], where: str) -> nn.Module:

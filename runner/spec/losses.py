@@ -115,4 +115,4 @@ class _WithTensors(nn.Module):
             self.register_buffer(name, tensor)
 
     def forward(self, output: Any, target: Any) -> Any:
-        return self.function(output, target, **self._buffers)
+        return self.function(output, target, **dict(self.named_buffers(recurse=False)))

@@ -34,6 +34,10 @@ class LayerSummary:
     parameters: int
 
 
+def count_parameters(module: nn.Module) -> int:
+    return sum(param.numel() for param in module.parameters() if not nn.parameter.is_lazy(param))
+
+
 class Block(nn.Module):
     """Layers in order. Without wires, each reads the one before."""
 
@@ -76,11 +80,7 @@ class Network(Block):
 
     def forward(self, x: Tensor | Mapping[str, Tensor]) -> Any:  # type: ignore[override]
         if not self._wires:
-            layers: Any = self._modules.values()
-            x = x if isinstance(x, Tensor) else x[self.reads[0]]
-            for layer in layers:
-                x = layer(x)
-            return x
+            return super().forward(x if isinstance(x, Tensor) else x[self.reads[0]])
         if isinstance(x, Tensor) and len(self.reads) > 1:
             raise UsageError(f"This network reads the fields {list(self.reads)}. Pass a mapping of them.")
         fields = [x] if isinstance(x, Tensor) else [x[name] for name in self.reads]
