@@ -1,1 +1,1 @@
-"""A fitted schema, a network and the decoding of its output: what is trained, exported and predicts."""
+"""Building a model for a dataset's schema, the supervised task that trains it, and prediction and export."""

@@ -1,4 +1,4 @@
-"""A confusion matrix as a picture and as a table."""
+"""A confusion matrix as an image and as a table."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from runner.task import Figure
 
 MAX_IMAGE_LABELS = 1024
 MAX_TABLE_LABELS = 30
-"""With more labels than this, the table lists the commonest mistakes rather than every cell."""
+"""With more labels than this, the table lists the most frequent mistakes rather than every cell."""
 
 _WHITE, _BLUE = np.array([255, 255, 255]), np.array([8, 48, 107])
 
@@ -34,7 +34,7 @@ def confusion_figures(predicted: np.ndarray, truth: np.ndarray, labels: Sequence
 
 
 def _heatmap(counts: np.ndarray) -> np.ndarray:
-    """Each cell is as dark as its share of its true label's rows. The root keeps rare mistakes visible."""
+    """An RGB image of the row-normalised counts. The square root keeps rare mistakes visible."""
     shade = np.sqrt(counts / counts.sum(1, keepdims=True).clip(1))[..., None]
     cell = max(1, 320 // len(counts))
     return (_WHITE + shade * (_BLUE - _WHITE)).round().astype(np.uint8).repeat(cell, 0).repeat(cell, 1)

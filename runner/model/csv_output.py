@@ -13,7 +13,7 @@ _ROWS_PER_WRITE = 65_536
 
 
 def write_csv(path: Path, names: Sequence[str], columns: Sequence[pa.Array | pa.ChunkedArray]) -> None:
-    """Write the columns, whole or not at all. Text that a spreadsheet would compute gets a leading apostrophe."""
+    """Write the file atomically. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     table = pa.table(list(columns), names=list(names))
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(_lines(pa.array([name]) for name in names))

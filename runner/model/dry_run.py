@@ -1,4 +1,4 @@
-"""Running a module to see what it does, where there may be no data and nothing may change."""
+"""Running a module to check it or to learn its shapes, without real data and without side effects."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from runner.task import Batch
 
 
 def dummy_batch(schema: Schema, rows: int = 2) -> Batch:
-    """A made-up batch of the right shapes and types, the same each time."""
+    """A batch with the schema's shapes and dtypes. It is the same each time, and draws from no global generator."""
     generator = torch.Generator().manual_seed(0)
     batch: Batch = {column.name: [""] * rows for column in schema.columns if column.type == "raw"}
     for input in schema.inputs:
@@ -32,7 +32,7 @@ def dummy_batch(schema: Schema, rows: int = 2) -> Batch:
 
 @contextlib.contextmanager
 def dry_run_mode(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Evaluation mode without gradients. Modes, buffers and the global generators are put back afterwards."""
+    """Evaluation mode without gradients. Modes, buffers and the global generators are restored afterwards."""
     buffers = [
         (owner, name, buffer, buffer.clone())
         for owner in module.modules()

@@ -1,4 +1,4 @@
-"""The fields that a spec's layers can read, and the modules that make them from a batch."""
+"""A field is a named tensor that a spec's layers can list under `inputs`. Encoders compute it from the batch."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from runner.task import Batch
 
 
 class Encoder(nn.Module):
-    """A batch's tensor as it is, or a part of its second axis."""
+    """Takes the tensor `key` from a batch, or `part` of its second axis. Subclasses also transform it."""
 
     def __init__(self, key: str, part: int | slice | None = None) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class Flattened(Encoder):
 
 
 class OneHot(Encoder):
-    """Several category columns at once. A value that training did not see is all zeros."""
+    """One-hot encodes several category columns at once. A value that training did not see is all zeros."""
 
     def __init__(self, key: str, sizes: Mapping[int, int]) -> None:
         super().__init__(key)
@@ -43,11 +43,11 @@ class OneHot(Encoder):
 
 
 class Embedded(Encoder):
-    """A learnt vector for a category column, or the mean of those of a text's tokens. Code 0 stands for nothing."""
+    """The embedding of a category column, or the mean embedding of a text's tokens. Code 0 gives zeros."""
 
     def __init__(self, key: str, column: int | None, size: int, width: int) -> None:
         super().__init__(key, column)
-        # About as long as a one-hot vector, so that it does not drown the other columns at first.
+        # Each vector starts with a norm of about 1, like a one-hot vector, so that it does not dominate the others.
         self.weight = nn.Parameter(torch.randn(size, width) / math.sqrt(width) * (torch.arange(size) != PAD)[:, None])
 
     def forward(self, batch: Batch) -> Tensor:
@@ -57,7 +57,7 @@ class Embedded(Encoder):
 
 
 class Padded(Encoder):
-    """A text column as [rows, 1, length], to be joined with the others."""
+    """A text column padded to [batch, 1, length], so that several can be concatenated along axis 1."""
 
     def __init__(self, key: str, length: int) -> None:
         super().__init__(key)
@@ -73,26 +73,26 @@ def encode(encoders: Sequence[nn.Module], batch: Batch) -> Tensor:
 
 
 def fixed_encoder(input: Input) -> Encoder:
-    """An input as flat features, without parameters."""
+    """An encoder without parameters that turns an input into flat features."""
     return OneHot(input.key, dict(enumerate(input.sizes))) if input.kind == "categories" else Flattened(input.key)
 
 
 @dataclass
 class Fields:
-    """Each field is its encoders' outputs, side by side. The first is what a spec's first layer reads."""
+    """Each field is the concatenation of its encoders' outputs. A spec's first layer reads the first field."""
 
     encoders: dict[str, list[Encoder]] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
-    """The number of codes of the fields that hold codes."""
+    """The vocabulary size of each field that holds token ids or category codes."""
 
     def add(self, name: str, encoders: list[Encoder], size: int | None = None) -> None:
-        if encoders and name not in self.encoders:
+        if encoders and name not in self.encoders:  # If two fields have the same name, the first one keeps it.
             self.encoders[name] = encoders
             self.sizes |= {name: size} if size else {}
 
 
 def find_fields(inputs: Sequence[Input], width: int) -> Fields:
-    """`width` is the length of learnt vectors, and the most values that a category can have to be one-hot."""
+    """All fields of these inputs. `width` is the embedding size; a category with no more values is one-hot encoded."""
     embeddings = {input.key: _embeddings(input, width) for input in inputs}
     flat: dict[str, list[Encoder]] = {}
     for input in inputs:
@@ -134,7 +134,7 @@ def _embeddings(input: Input, width: int) -> dict[int | None, Encoder]:
 
 
 class FieldNetwork(nn.Module):
-    """A built spec behind the encoders of the fields that it reads. It takes a batch."""
+    """Encodes a batch into the fields that a built spec reads, and runs the spec's layers on them."""
 
     def __init__(self, layers: nn.Module, fields: Mapping[str, list[Encoder]]) -> None:
         super().__init__()

@@ -27,17 +27,16 @@ class ConvStages(nn.Sequential):
             channels = width * min(2**stage, 8)
             for position in range(depth):
                 self.append(nn.Conv2d(in_channels, channels, 3, padding=1, bias=not batch_norm))
-                if position == 0:  # pooling at once leaves the rest of the stage a quarter of the pixels
+                if position == 0:  # Pooling early leaves the rest of the stage a quarter of the pixels.
                     self.append(nn.MaxPool2d(2, ceil_mode=True))
                 self.extend([nn.BatchNorm2d(channels), nn.ReLU()] if batch_norm else [nn.ReLU()])
                 in_channels = channels
 
 
 class TextPool(nn.Module):
-    """Token ids, [..., length], to one vector each, [..., width]. Padding has no part in it.
+    """Pools token ids, [..., length], into one vector per text, [..., width]. Padding is ignored.
 
-    The tokens' vectors are summed and divided by the root of their number, so that long and short texts give
-    vectors of like size.
+    The embeddings are summed and divided by sqrt(count), so that long and short texts give vectors of similar norm.
     """
 
     def __init__(self, num_embeddings: int, width: int = 128) -> None:
@@ -52,7 +51,7 @@ class TextPool(nn.Module):
 
 
 class Compare(nn.Module):
-    """[rows, n, width] to flat features: the n vectors, then |u - v| and u * v for each one and the next."""
+    """Turns [batch, n, width] into flat features: the n vectors, then |u - v| and u * v for each adjacent pair."""
 
     def forward(self, vectors: Tensor) -> Tensor:
         parts = list(vectors.unbind(1))
@@ -77,7 +76,7 @@ class CausalAttention(nn.Module):
 
 
 class FeedForward(nn.Sequential):
-    """A transformer's two linear layers: out to `expansion` times the features, and back."""
+    """A transformer's MLP, whose hidden size is `expansion` times `in_features`."""
 
     def __init__(self, in_features: int, expansion: int = 4) -> None:
         inner = expansion * in_features

@@ -1,4 +1,4 @@
-"""A loss joined to a target: what the network's output means, and what the loss's mean is taken over."""
+"""Choosing the loss for a target, checking that it fits, and finding the denominator of its mean."""
 
 import logging
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _ALLOWED: dict[str, tuple[type, ...]] = {
     "sequence": _MULTICLASS,
     "number": (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
 }
-"""Those of torch's losses that can serve each kind of target. A number is standardised, which rules out the others."""
+"""torch's losses for each kind of target, the default first. Numbers are standardised, which rules out the rest."""
 
 
 def default_loss(target: Target | None) -> nn.Module | None:
@@ -49,7 +49,7 @@ def check_loss(loss: Any, target: Target) -> None:
         return
     if (reduction := getattr(loss, "reduction", "mean")) in ("sum", "none"):
         raise UsageError(
-            f"loss.reduction: is {reduction!r}, but batches, slices and ranks are added up from their means. "
+            f"loss.reduction: is {reduction!r}, but batches, micro-batches and ranks are combined from their means. "
             "Leave it out or set it to mean."
         )
     if target.kind in _ALLOWED and not isinstance(loss, _ALLOWED[target.kind]):
@@ -70,7 +70,7 @@ def check_loss(loss: Any, target: Target) -> None:
 
 
 def check_output(loss: Any, output: Any, are_probabilities: bool) -> None:
-    """Compare the loss with what a trial of the network gave."""
+    """Check that the output of a dry run is what the loss takes: logits, probabilities or log-probabilities."""
     name = type(loss).__name__
     if isinstance(loss, nn.BCELoss):
         if isinstance(output, Tensor) and ((output < 0) | (output > 1)).any():
@@ -102,7 +102,7 @@ def dry_run_loss(loss_fn: Callable[[Any, Tensor], Loss], output: Any, truth: Ten
 def make_loss_fn(loss: Any, target: Target, *, training: bool) -> Callable[[Tensor, Tensor], Loss]:
     """A function from the network's output and the batch's target to their `Loss`.
 
-    Its choices are made here, once, so that a training step makes none. Only evaluation meets unseen labels.
+    The variant is chosen here, once, and not in every step. Labels unseen in training occur only in evaluation.
     """
 
     def plain(output: Tensor, truth: Tensor) -> Loss:
@@ -115,12 +115,13 @@ def make_loss_fn(loss: Any, target: Target, *, training: bool) -> Callable[[Tens
             return plain(output, truth.reshape(output.shape).to(output.dtype))
 
     def weighted(output: Tensor, truth: Tensor) -> Loss:
+        """With class weights or ignored labels, the mean's denominator is not the number of rows, so report it."""
         mask = truth != loss.ignore_index
         if not training:
             mask &= truth != UNSEEN
             truth = truth.masked_fill(~mask, loss.ignore_index)
         weight = (mask if loss.weight is None else loss.weight[truth * mask] * mask).sum(dtype=output.dtype)
-        # torch's own mean, and its gradient, are NaN where the weight is zero.
+        # Sum and divide here, because torch's own mean and its gradient are NaN when the total weight is zero.
         kwargs = {"weight": loss.weight, "ignore_index": loss.ignore_index, "reduction": "sum"}
         if type(loss) is nn.NLLLoss:
             total = functional.nll_loss(output, truth, **kwargs)

@@ -1,4 +1,4 @@
-"""Scores of a whole set of predictions. One that is undefined is NaN."""
+"""Metrics over a whole set of predictions. An undefined metric is NaN."""
 
 import math
 
@@ -6,13 +6,13 @@ import numpy as np
 
 
 def confusion_matrix(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
-    """Counts by true label (rows) and predicted label (columns). A further, last row holds the unseen labels."""
+    """Counts by true label (rows) and predicted label (columns). An extra last row counts labels unseen in training."""
     rows = np.where(truth < 0, classes, truth)
     return np.bincount(rows * classes + predicted, minlength=(classes + 1) * classes).reshape(classes + 1, classes)
 
 
 def macro_f1(predicted: np.ndarray, truth: np.ndarray, classes: int) -> float:
-    """The mean F1 of the labels that occur or are predicted. The unseen ones count as one more, with an F1 of 0."""
+    """The mean F1 of the labels that occur or are predicted. Unseen labels are one more class, with an F1 of 0."""
     truth = np.where(truth < 0, classes, truth)
     true_positives = np.bincount(truth[predicted == truth], minlength=classes + 1)
     totals = np.bincount(truth, minlength=classes + 1) + np.bincount(predicted, minlength=classes + 1)
@@ -20,13 +20,13 @@ def macro_f1(predicted: np.ndarray, truth: np.ndarray, classes: int) -> float:
 
 
 def macro_auc(probabilities: np.ndarray, truth: np.ndarray) -> float:
-    """The mean area under each label's ROC curve against the rest, for the labels that some but not all rows have."""
+    """The mean one-vs-rest ROC AUC, over the labels that have both positive and negative rows."""
     areas = []
     for label, scores in enumerate(probabilities.T):
         is_positive = truth == label
         positive, negative = scores[is_positive], np.sort(scores[~is_positive])
         if len(positive) and len(negative):
-            # The two searches differ by the ties, so that a tie counts as half a win.
+            # This is twice the Mann-Whitney U: both searches count a lower negative, and only one counts a tie.
             wins = negative.searchsorted(positive, "left").sum() + negative.searchsorted(positive, "right").sum()
             areas.append(wins / (2 * len(positive) * len(negative)))
     return float(np.mean(areas)) if areas else math.nan

@@ -1,4 +1,4 @@
-"""A module with its schema and its loss: how it is built from a config, called, and read."""
+"""`Model` joins an nn.Module to the data's schema and the loss. `build_model` makes one from the config."""
 
 import importlib
 import logging
@@ -49,7 +49,7 @@ class Model:
 
     @property
     def builtin(self) -> bool:
-        """Whether a step runs none of the user's code."""
+        """Whether the forward pass and the loss run none of the user's code."""
         torch_loss = self.loss is None or type(self.loss).__module__.startswith("torch.nn.")
         return self._spec is not None and torch_loss and not user_layers(self._spec)
 
@@ -65,7 +65,7 @@ class Model:
         return self
 
     def summary(self) -> list[list[str]]:
-        """A table with a header row. Only a spec's has shapes, since a user's forward pass is not run for it."""
+        """A table of the layers, with a header row. A user's module is not run for it, so has no output shapes."""
 
         def row(path: str, module: nn.Module) -> list[str]:
             return [path, type(module).__name__, "", f"{count_parameters(module):,}"]
@@ -81,16 +81,16 @@ class Model:
         return [["layer", "type", "output", "parameters"], *rows, total]
 
     def output(self, module: Any, batch: Batch) -> Any:
-        """What `module` gives for a batch. It is `self.module`, or a wrapper or a copy of it."""
+        """Run a batch through `module`, which is `self.module`, a wrapper of it (such as DDP) or a copy of it."""
         output = module(batch) if self._adapter is None else self._adapter(module, batch)
-        if not isinstance(output, Tensor):
+        if not isinstance(output, Tensor):  # Hugging Face models return an object that holds the logits.
             output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
         if self._size is None or not isinstance(output, Tensor):
             return output
         return (output[:, None] if output.ndim == 1 else output).float()
 
     def decode(self, output: Tensor) -> Tensor:
-        """An output as each label's probability, or as numbers in the target's own units. `check` comes first."""
+        """Turn an output into class probabilities, or into numbers in the target's units. Call `check` first."""
         target = self.schema.target
         if target is None or target.kind == "tensor":
             return output
@@ -102,7 +102,7 @@ class Model:
         return output if self.gives_probabilities else output.softmax(-1)
 
     def example(self, batch: Batch | None = None) -> Batch:
-        """On the model's device: `batch`, or else the one that the model was built from, or else a made-up one."""
+        """A batch on the model's device: `batch`, else the one that the model was built from, else a dummy batch."""
         return move_to_device(batch or self._example or dummy_batch(self.schema), self.device)
 
     def check(self, example: Batch | None = None) -> Any:
@@ -163,7 +163,7 @@ def build_model(
 
 
 def user_layers(spec: NetworkSpec) -> list[str]:
-    """The code that a spec names, apart from torch's layers and ours."""
+    """The user's code that a spec names. It includes a layer that the user registered under one of our names."""
     return [name for name in spec.named_code() if name not in LAYERS or REGISTERED[name] is not LAYERS[name]]
 
 
@@ -174,7 +174,8 @@ def _build_spec(
         raise UsageError("model.layers: the data has no tensor for a layer to read. Bring a module: model=custom.")
     fields = find_fields(schema.inputs, options.embedding)
     first = next((item.layer for item in spec.walk() if isinstance(item, LayerSpec)), None)
-    if first == "Linear" and schema.inputs[0].kind == "image":  # It would act on each row of pixels alone.
+    # Linear would act on each row of pixels separately, so make the flattened image the first layer's input.
+    if first == "Linear" and schema.inputs[0].kind == "image":
         fields.encoders = {"features": fields.encoders["features"]} | fields.encoders
     for item in spec.walk():
         for name, kind, option in ("texts", "text column", "text"), ("images", "image", "cnn"):
@@ -182,9 +183,9 @@ def _build_spec(
                 raise UsageError(
                     f"model: reads {name}, as model={option} does, but the data has no {kind}. Try model=mlp."
                 )
-        if "tabular" not in fields.encoders and len(item.inputs) > 1:
+        if "tabular" not in fields.encoders and len(item.inputs) > 1:  # Beside other inputs, it is optional.
             item.inputs = [name for name in item.inputs if name != "tabular"]
-        if getattr(item, "layer", None) in ("Embedding", "EmbeddingBag"):
+        if getattr(item, "layer", None) in ("Embedding", "EmbeddingBag"):  # These need a column's integer codes.
             item.inputs = [f"codes:{name}" if f"codes:{name}" in fields.encoders else name for name in item.inputs]
     with torch.no_grad():
         inputs = {name: encode(encoders, move_to_device(example, "cpu")) for name, encoders in fields.encoders.items()}
@@ -197,6 +198,6 @@ def _build_spec(
 
 
 def _are_probabilities(module: nn.Module, output: Tensor) -> bool:
-    if output.shape[-1] == 1:  # A single logit can well lie between 0 and 1.
+    if output.shape[-1] == 1:  # A single logit may lie between 0 and 1 too, so look at the last layer.
         return isinstance(list(module.modules())[-1], nn.Sigmoid)
     return bool((output >= 0).all() and ((output.sum(-1) - 1).abs() < 1e-5).all())

@@ -1,4 +1,4 @@
-"""A model as an ONNX graph: encoded inputs in, probabilities or the target's own units out."""
+"""ONNX export. The graph takes encoded inputs, and returns probabilities or numbers in the target's units."""
 
 import json
 import logging
@@ -42,7 +42,7 @@ def write_onnx(model: Model, out: Path) -> None:
     names = [f"input_{key}" if key == output_name else key for key in graph.keys]
     disabled = logging.root.manager.disable
     try:
-        # The exporter remarks at length on its own workings, and the comparison below is the judge of those.
+        # Silence the exporter's many warnings. The comparison with torch below shows whether the graph is right.
         logging.disable(logging.WARNING)
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(

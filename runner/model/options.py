@@ -17,7 +17,7 @@ HYPERPARAMETERS: dict[str, Any] = {
     "activation": str,
     "embedding": Count,
 }
-"""The keys beside `layers` that the built-in options have, and their types."""
+"""The keys that the built-in models (conf/model/) have besides `layers`, and their types."""
 
 _ModuleName = Annotated[
     str, Rule("a module's name, such as my_layers", lambda name: all(map(str.isidentifier, name.split("."))))
@@ -36,7 +36,7 @@ class ModelOptions:
     code: list[str]
     """The dotted names of those modules, and of every `_target_` in the group."""
     embedding: int = 64
-    """The most features that a category column gets, and the number that a text column gets."""
+    """The embedding size of text columns, and of category columns that have more values than this."""
 
 
 def parse_model(raw: Any) -> ModelOptions:
@@ -45,7 +45,7 @@ def parse_model(raw: Any) -> ModelOptions:
     code = [*named_code(node), *imports]
     if "_target_" in node:
         check(str, node["_target_"], "model._target_")
-        # A module may well have an argument called `layers`, but a list of layer specs is another option's leftover.
+        # A module may have an argument called `layers`, but a list of layer specs is left over from a built-in model.
         if isinstance(layers := node.get("layers"), list) and any(
             isinstance(item, Mapping) and ("layer" in item or "layers" in item) for item in layers
         ):

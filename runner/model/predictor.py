@@ -1,4 +1,4 @@
-"""A trained model at work: rows in, labels or numbers out."""
+"""Predicting labels, numbers or text with a trained model."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ from runner.model.model import Model
 log = logging.getLogger(__name__)
 
 _MAX_ROWS, _MAX_VALUES = 128, 2**16
-"""The bounds of a batch."""
+"""A batch has at most this many rows and input values. Its size is the largest power of two that fits."""
 
 
 class Predictor:
@@ -33,7 +33,7 @@ class Predictor:
         self.model, self.description = model, description
 
     def predict(self, rows: Any) -> list[dict[str, Any]]:
-        """A dict for each of `rows`, a path or Python rows, with `prediction`; a classifier's has `probabilities`."""
+        """`rows` is a path or Python rows. Each gets a dict with `prediction`, and a classifier's `probabilities`."""
         if isinstance(rows, list | tuple) and not rows:
             return []
         values, _ = self._run(rows)
@@ -70,7 +70,7 @@ class Predictor:
     def _run(self, source: Any) -> tuple[np.ndarray, Any]:
         """The decoded outputs, and the source's own columns."""
         model, target = self.model, self.model.schema.target
-        # cuDNN uses TF32 unless told not to, and the run's scores were taken without it.
+        # cuDNN uses TF32 by default, but the run's metrics were computed without it.
         no_tf32 = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
         with (
             dry_run_mode(model.module, model.device),
@@ -91,7 +91,7 @@ class Predictor:
         return (values.squeeze(1) if target and target.kind == "number" else values).numpy(), table
 
     def _outputs(self, split: Split) -> Iterator[Tensor]:
-        """A kernel's rounding depends on the batch's size, so the module only ever gets batches of one size."""
+        """Rounding depends on the batch size, so short batches are padded to full size by repeating their last row."""
         model = self.model
         values = sum(math.prod(input.shape) for input in model.schema.inputs)
         size = min(_MAX_ROWS, 1 << max(_MAX_VALUES // max(values, 1), 1).bit_length() - 1)
@@ -111,7 +111,7 @@ def _take(column: Any, index: list[int]) -> Any:
 
 
 def _rename_clashes(names: list[str], added: Iterable[str]) -> Iterator[str]:
-    """The input's column names, with a prefix on those that ours would repeat."""
+    """The input's column names, with a prefix on those that clash with an added column."""
     clashing, taken = set(added), {*names, *added}
     for name in names:
         new = name

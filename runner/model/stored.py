@@ -84,7 +84,7 @@ def export(source: str | Path, out: str | Path, *, trust_code: bool = False) -> 
 
 
 def is_export(path: str | Path) -> bool:
-    """Whether a file is an export rather than plain weights. Its soundness is for `read_export` to judge."""
+    """Whether a file is an export rather than plain weights. `read_export` checks that it is intact."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = file.read(length) if length < 2**27 else b""
@@ -113,7 +113,7 @@ def named_code(description: Mapping[str, Any]) -> list[str]:
     if loss is not None and (not isinstance(loss, Mapping) or "loss_fn" in loss):  # A _target_ is found above.
         found += LossSpec.from_dict(loss).named_code()
     trusted = {f"torch.nn.{name}" for name, layer in BUILTIN.items() if layer.__module__.startswith("torch.nn.")}
-    # The layers that the user's code registers cannot be read before it has run.
+    # Parse the layers only if no user code was found, since layers that it registers are unknown until it is imported.
     if options.target is None and trusted.issuperset(found):
         found += user_layers(NetworkSpec.from_dict(options.layers))
     return [name for name in dict.fromkeys(found) if name not in trusted]

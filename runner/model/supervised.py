@@ -27,7 +27,7 @@ _METRIC_NAMES = {
 
 
 class Supervised:
-    """`metrics` maps further names to functions of (predictions, targets), or to their `_target_` nodes.
+    """`metrics` maps the names of extra metrics to functions of (predictions, targets), or to their `_target_` nodes.
 
     The model is checked on `example`, or else on the batch that it was built from.
     """
@@ -67,14 +67,14 @@ class Supervised:
         return loss
 
     def score(self, *outputs: Tensor) -> dict[str, float]:
-        """The metrics of the whole set, without those that it leaves undefined."""
+        """The metrics of a whole set, from the concatenated `Loss.outputs`. Undefined metrics are left out."""
         if not outputs:
             return {}
         predicted, truth = (output.detach().cpu() for output in outputs)
         majority_label = int(np.argmax(self.target.counts or [0]))
         scores: dict[str, float] = {}
         if self.target.labels and predicted.isnan().any():
-            return scores  # argmax would take a NaN for an answer.
+            return scores  # argmax would treat a NaN as the predicted class.
         if self.target.kind == "category":
             predicted = self.model.decode(predicted.double())
             scores = classification(predicted.numpy(), truth.numpy(), majority_label)

@@ -1,4 +1,4 @@
-"""How a user's module is told about the data, and handed a batch."""
+"""Adapts the data to a user's nn.Module: the sizes that its constructor gets, and the arguments of its `forward`."""
 
 import logging
 import math
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def inferred_arguments(schema: Schema, out_features: int | None) -> dict[str, Any]:
-    """The arguments that a constructor gets if it names them. Those that the data leaves open keep their defaults."""
+    """The arguments that a constructor gets if it declares them. Any that the data does not determine is left out."""
     image = next((input for input in schema.inputs if input.kind == "image"), None)
     tokens = next((input for input in schema.inputs if input.kind in ("text", "sequence")), None)
     widths = [
@@ -37,7 +37,7 @@ def inferred_arguments(schema: Schema, out_features: int | None) -> dict[str, An
 
 
 class ForwardAdapter(nn.Module):
-    """Calls a module, or a wrapper around it, with as much of a batch as the signature of its `forward` asks for."""
+    """Calls a module, or a wrapper around it, with the parts of a batch that its `forward` signature asks for."""
 
     def __init__(self, module: nn.Module, schema: Schema) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class ForwardAdapter(nn.Module):
         self.takes_batch = named[:1] == ["batch"]
         self.takes_mask = "attention_mask" in named and [input.kind for input in schema.inputs] == ["text"]
         if set(keys) & set(named) or [arg.kind.name for arg in declared.values()] == ["VAR_KEYWORD"]:
-            # The target is held back: a module that is handed its labels may return its own loss, or learn to copy.
+            # The target is not passed: a module that gets its labels may return a loss, or learn to copy them.
             self.keywords = [name for name in named or keys if not schema.target or name != schema.target.key]
         self.unread = [key for key in keys if self.keywords and not self.takes_batch and key not in self.keywords]
         self.encoders = nn.ModuleList(map(fixed_encoder, schema.inputs))

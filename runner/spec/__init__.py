@@ -1,1 +1,1 @@
-"""Layers, initializers, losses and optimizers as data."""
+"""Specs describe networks, initializers, losses and optimizers as plain data, from which torch objects are built."""

@@ -1,4 +1,4 @@
-"""Config values as torch's constructors want them, checked against their annotations so that an error has a key."""
+"""Converts config values to the types that torch's constructors are annotated with. An error names the config key."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value
 
 
 def convert_arguments(function: Callable[..., Any], arguments: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """Whole numbers become floats where floats are wanted and the other way round; lists become tuples or tensors."""
+    """Convert between ints and floats, and lists to tuples or tensors, as the function's annotations ask."""
     declared = parameters(function) or {}
     converted = dict(arguments)
     for key, value in arguments.items():
@@ -32,7 +32,7 @@ def convert_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]
             converted[key] = to_dtype(value, f"{where}.dtype")
         elif wants_tensor(annotation):
             converted[key] = to_tensor(value, f"{where}.{key}")
-        elif key == "lr" or value not in (math.inf, -math.inf):  # a bound, a fill value or a norm may be infinite
+        elif key == "lr" or value not in (math.inf, -math.inf):  # A bound, a fill value or a norm may be infinite.
             value = check(_config_type(annotation), value, f"{where}.{key}")
             converted[key] = tuple(value) if isinstance(value, list) else value
     return converted
@@ -57,7 +57,7 @@ def to_tensor(value: Any, where: str) -> torch.Tensor:
 
 
 def _config_type(annotation: Any) -> Any:
-    """The nearest annotation that a config value can have: Any, where that is not clear."""
+    """The closest type to `annotation` that a config value can have, or Any if there is no clear one."""
     origin, inner = get_origin(annotation), get_args(annotation)
     if origin is Literal or annotation in (int, float, bool, str, types.NoneType):
         return annotation

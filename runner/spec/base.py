@@ -1,4 +1,4 @@
-"""What all specs share: they are plain data of a limited size, and so go to JSON and back."""
+"""What all specs share: they are plain data of limited size, which converts to and from JSON."""
 
 import json
 import os
@@ -9,9 +9,9 @@ from typing import Any, Self
 from runner.errors import UsageError
 
 MAX_NESTING = 64
-"""Lists and mappings within each other. A block takes two levels."""
+"""How deeply lists and mappings may nest. A block takes two levels."""
 MAX_CONTAINERS = 200_000
-"""Lists and mappings in all. YAML's anchors let a few lines stand for billions of them."""
+"""How many lists and mappings a spec may hold. With YAML anchors, a few lines can expand to billions."""
 
 
 class Spec(ABC):
@@ -89,5 +89,5 @@ def dotted_name(name: Any, where: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's complaint, cut to fit into one of our sentences."""
+    """The first line of an exception's message without its full stop, to quote within one of our messages."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")

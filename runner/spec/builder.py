@@ -32,7 +32,7 @@ class Value:
     label: str
     example: Any = None
     codes: int | None = None
-    """How many different ids it can hold, which is what an Embedding needs to know."""
+    """The vocabulary size, if it holds token ids or category codes. An Embedding infers its size from this."""
     field: str | None = None
     wire: Wire | None = None
 
@@ -46,9 +46,9 @@ class Builder:
         self.fields = {name: self.field_value(name, example.detach().cpu()) for name, example in inputs.items()}
         self.first = next(iter(self.fields.values()), self.field_value("input"))
         self.network = Network()
-        self.reads: dict[str, int] = {}
+        self.reads: dict[str, int] = {}  # The slot of each field that the network reads.
         self.slots = itertools.count(1)
-        self.head: LayerSpec | None = None
+        self.head: LayerSpec | None = None  # The last layer with an output size, which gets `out_features`.
         self.out_features: int | None = None
         self.pending_inits: list[tuple[nn.Module, dict[str, Any], str]] = []
 
@@ -70,13 +70,13 @@ class Builder:
             for module, _, _ in self.pending_inits:
                 if type(module).__name__ in BUILTIN and hasattr(module, "inplace"):
                     vars(module)["inplace"] = False
-        # Blocks come before their layers here, so a layer's own initializer has the last word.
+        # Blocks come before their layers in this list, so a layer's own initializer overrides its block's.
         for module, initializer, at in self.pending_inits if self.initialize else ():
             initializers.initialize(module, initializer, f"{at}.initializer")
         return network
 
     def add_items(self, block: Block, items: Items, previous: Value, outer: ChainMap[str, Value], prefix: str) -> Value:
-        """Add the items to a block, and return what the last one gives."""
+        """Add the items to a block, and return the last one's output."""
         scope, wires = outer.new_child(), []
         for position, (where, item) in enumerate(items):
             if not item.when:
@@ -130,7 +130,7 @@ class Builder:
         factory, at = _factory(spec, where), f"{where} ({spec.layer})"
         for value in values:
             self.mark_read(value)
-        if factory is nn.MultiheadAttention and len(values) < 3:  # the last input is also the keys and the values
+        if factory is nn.MultiheadAttention and len(values) < 3:  # Repeat the last input as keys and values.
             wire.sources += wire.sources[-1:] * (3 - len(values))
             values = values + values[-1:] * (3 - len(values))
         min_inputs, max_inputs = _arity(factory, spec.layer in BUILTIN)
@@ -197,7 +197,7 @@ class Builder:
         return module
 
     def build_argument(self, spec: LayerSpec | NetworkSpec, values: list[Value], where: str) -> nn.Module:
-        """A layer within a layer. It is initialized at once, because its owner may copy it."""
+        """Build a layer that is another layer's argument. It is initialized now, because its owner may copy it."""
         if isinstance(spec, NetworkSpec):
             inputs = {} if self.rows is None else {"input": values[0].example}
             return spec.build(inputs, initialize=self.initialize, where=f"{where}.layers")
@@ -206,7 +206,7 @@ class Builder:
         return module
 
     def join(self, values: list[Value], wire: Wire, axis: int | None, where: str) -> Value:
-        """The one input of a layer that takes one, however many it is given."""
+        """Concatenate the inputs of a layer that takes only one, and record that in its wire."""
         if len(values) == 1:
             return values[0]
         for value in values:
@@ -231,7 +231,7 @@ class Builder:
         raise UsageError(f"{where}.inputs: there is no field or earlier layer {name!r}. {hint}")
 
     def mark_read(self, value: Value) -> None:
-        """Note that the network needs this value, if it is a field."""
+        """If the value is a field, record that the network reads it, and give it a slot."""
         if value.field is not None and value.field not in self.reads:
             self.reads[value.field] = 0 if value.field == self.first.field else next(self.slots)
 
@@ -277,7 +277,7 @@ def _declared(spec: LayerSpec, where: str) -> Mapping[str, inspect.Parameter]:
 
 
 def _arity(factory: Any, builtin: bool) -> tuple[int, float]:
-    """The fewest and the most inputs of a layer. Those that torch's layers can do without are states and masks."""
+    """How many inputs a layer takes, at least and at most. torch's optional ones (states, masks) are not counted."""
     if not hasattr(factory, "forward"):
         return 1, 1
     declared = list((imports.parameters(factory.forward) or {}).values())[1:]
@@ -289,7 +289,8 @@ def _arity(factory: Any, builtin: bool) -> tuple[int, float]:
 
 
 def _dry_run(module: nn.Module, examples: list[Any]) -> Any:
-    """Run a layer in eval mode, and leave it and its inputs as they were."""
+    """Run a layer in eval mode, and restore its modes and buffers. The inputs are cloned."""
+    # Do not fork the random generators here: a lazy layer draws its initial weights in this forward pass.
     modes = [(submodule, submodule.training) for submodule in module.modules()]
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers() if not nn.parameter.is_lazy(buffer)}
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""A FATE job file as an experiment config."""
+"""Converts a job file of FATE, a federated learning framework, into an experiment config."""
 
 import json
 import logging
@@ -138,7 +138,7 @@ def _drop_unset(layer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _escape(node: Any) -> Any:
-    """Keep OmegaConf from expanding the job's strings. Backslashes before `${` have to be doubled."""
+    """Keep OmegaConf from interpolating the job's strings. Backslashes before `${` have to be doubled."""
     if isinstance(node, dict):
         return {key: _escape(value) for key, value in node.items()}
     if isinstance(node, list):

@@ -1,4 +1,4 @@
-"""FATE's spelling of layers and networks, turned into ours and back. Both sides are plain data."""
+"""Converts layers and networks between our format and that of FATE, a federated learning framework."""
 
 import collections
 import re
@@ -16,7 +16,7 @@ OPERATIONS = ("Astype", "Flatten", "Reshape", "Index", "Select", "SelectRange", 
 
 
 def defaults(layer: str, *, fate: bool = False) -> dict[str, Any]:
-    """The arguments whose defaults differ between the two spellings: ours keep the rows on axis 0."""
+    """The defaults that differ between the two formats. Ours keep the batch on axis 0."""
     if layer == "Flatten":
         return {"start_dim": 0 if fate else 1}
     if layer in BUILTIN and "batch_first" in (parameters(constructor(layer)) or ()):
@@ -25,12 +25,12 @@ def defaults(layer: str, *, fate: bool = False) -> dict[str, Any]:
 
 
 def is_layer_name(name: str) -> bool:
-    """Digits stand for positions, and a dot parts the levels of a path."""
+    """Numbers are reserved for unnamed layers, and a dot separates the levels of a parameter path."""
     return bool(name) and not name.isdigit() and "." not in name
 
 
 def read_custom(raw: dict[str, Any], where: str) -> tuple[str, dict[str, Any]]:
-    """The dotted name and the arguments of a CustModel or a CustLoss, whose keys are taken out of `raw`."""
+    """The dotted name and the arguments of a CustModel or a CustLoss, whose keys are popped from `raw`."""
     key = "loss_module_name" if "loss_module_name" in raw else "module_name"
     module = check(str, raw.pop(key, None), f"{where}.{key}").removesuffix(".py")
     name = check(str, raw.pop("class_name", None), f"{where}.class_name")
@@ -41,7 +41,7 @@ def read_layer(raw: Any, where: str) -> dict[str, Any]:
     layer = check(dict[str, Any], raw, where)
     if "layer" not in layer and "op" not in layer:
         raise UsageError(f"{where}: needs layer or op, with a name such as Linear.")
-    if layer.get("layer") == "Flatten":  # only the operation starts at axis 0
+    if layer.get("layer") == "Flatten":  # In FATE, only `op: Flatten` starts at axis 0.
         return layer
     given = defaults(str(layer.get("layer", layer.get("op"))), fate=True)
     return layer | {key: value for key, value in given.items() if key not in layer}
@@ -62,7 +62,7 @@ def write_layer(layer: str, arguments: dict[str, Any], initializer: dict[str, An
 
 
 def read_keys(keys: Sequence[str]) -> list[tuple[str, str | None]]:
-    """The keys of an `nn_define` in the order of its layers, each with its name, if that can serve as one."""
+    """The keys of an `nn_define` ("0-name") in layer order, each with its name, or None if invalid or repeated."""
     matches = [match for key in keys if (match := re.fullmatch(r"(\d{1,9})(?:-(.*))?", key))]
     if len(matches) == len(keys):
         names = {match[0]: match[2] or "" for match in sorted(matches, key=lambda match: int(match[1]))}

@@ -58,7 +58,7 @@ class Assign:
 def _numel(value: Any) -> int:
     """The number of elements, without making the array: a list may repeat one row a million times."""
     count = 1
-    for _ in range(64):  # NumPy's limit on axes, which also ends a list that holds itself
+    for _ in range(64):  # This is NumPy's limit on axes. It also stops at a list that contains itself.
         if not isinstance(value, list | tuple) or not value:
             break
         count, value = count * len(value), value[0]
@@ -77,7 +77,7 @@ def _to_array(value: Any) -> np.ndarray:
     if array.dtype.kind not in "biufc":
         raise UsageError(f"The value must hold numbers, but holds strings or objects (dtype {array.dtype}).")
     if array.dtype.kind == "f" and isinstance(value, list | tuple) and array.size and np.abs(array).max() >= 2**53:
-        # NumPy rounds a list to floats when it mixes whole numbers of 64 bits with smaller ones.
+        # NumPy rounds a list to floats when it mixes integers beyond int64 with smaller ones.
         exact = np.array(value, dtype=object)
         if all(isinstance(number, int) and 0 <= number < 2**64 for number in exact.flat):
             return exact.astype(np.uint64)

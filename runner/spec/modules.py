@@ -1,4 +1,4 @@
-"""The modules that a spec is built into. All wiring is settled beforehand, so a forward pass only follows it."""
+"""The modules that a spec is built into. The builder resolves all inputs, so a forward pass looks up no names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,19 +10,21 @@ from runner.errors import UsageError
 from runner.spec.operations import concatenate
 
 PREVIOUS = -1
-"""The slot of the layer before. Fields and named layers have slots from 0, and 0 is the first field."""
+"""As a source, this means the previous layer's output."""
 
 
 @dataclass
 class Wire:
-    """Where a layer's inputs come from, and where its output is kept for later layers."""
+    """Where a layer's inputs come from, and where its output is kept for later layers.
+
+    During a forward pass, numbered slots hold the fields and the outputs that are read later. 0 is the first field.
+    """
 
     sources: tuple[int, ...] = (PREVIOUS,)
-    join: bool = False
+    join: bool = False  # Whether to concatenate the sources along `axis` into one input.
     axis: int | None = None
     output_slot: int | None = None
-    nested: bool = False
-    """The layer is a block that has wires of its own, and so needs the slots."""
+    nested: bool = False  # Whether the layer is a block with wires of its own, which needs the slots too.
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def count_parameters(module: nn.Module) -> int:
 
 
 class Block(nn.Module):
-    """Layers in order. Without wires, each reads the one before."""
+    """A sequence of layers, with one `Wire` for each. Without wires, it works like nn.Sequential."""
 
     def __init__(self, residual: bool = False) -> None:
         super().__init__()
@@ -53,7 +55,7 @@ class Block(nn.Module):
         return "residual=True" if self._residual else ""
 
     def forward(self, x: Any, slots: Any = None) -> Any:
-        layers: Any = self._modules.values()
+        layers: Any = self._modules.values()  # children() would skip a module that is used a second time.
         skip = x
         if not self._wires:
             for layer in layers:

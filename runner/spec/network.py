@@ -38,7 +38,7 @@ _RESERVED = (*_KINDS, *_SHARED, "arguments")
 
 @dataclass(kw_only=True)
 class _Item(Spec):
-    """What both a layer and a block can have."""
+    """The options that layers and blocks share. An item with `when: false` is left out of the network."""
 
     name: str | None = None
     inputs: list[str] = field(default_factory=list)
@@ -52,7 +52,7 @@ class _Item(Spec):
 
     @staticmethod
     def _read_shared(raw: dict[str, Any], where: str) -> dict[str, Any]:
-        """Takes its keys out of `raw`."""
+        """Pop the shared keys from `raw`, and return their checked values."""
         inputs = check(list[str] | str | None, raw.pop("inputs", None), f"{where}.inputs")
         initializer, optimizer = raw.pop("initializer", None) or {}, raw.pop("optimizer", None)
         read_initializer(initializer, f"{where}.initializer")
@@ -68,7 +68,7 @@ class _Item(Spec):
         raise NotImplementedError
 
     def walk(self) -> Iterator[_Item]:
-        """This item and all within it, in order, apart from those that are left out."""
+        """This item and all within it, in order, apart from those with `when: false` or `repeat: 0`."""
         if self.when and getattr(self, "repeat", None) != 0:
             yield self
             for part in self.parts():
@@ -120,7 +120,7 @@ class LayerSpec(_Item):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The arguments, with our own defaults."""
+        """The arguments, plus the defaults in which we differ from torch or FATE, such as batch_first=True."""
         return fate_format.defaults(self.layer) | self.arguments
 
     def parts(self) -> list[LayerSpec | NetworkSpec]:
@@ -128,7 +128,7 @@ class LayerSpec(_Item):
         return [value for value in self.arguments.values() if isinstance(value, LayerSpec | NetworkSpec)]
 
     def count(self) -> int:
-        """How many layers this comes to. `num_layers` is a repeat by another name."""
+        """The number of layers, for the size limit. An argument such as `num_layers` multiplies it."""
         repeats = [value for key, value in self.arguments.items() if key.startswith("num_") and key.endswith("_layers")]
         copies = sum(int(count) for count in repeats if isinstance(count, int | float) and 0 < count < float("inf"))
         return max(copies, 1) * max(sum(part.count() for part in self.parts()), 1)
@@ -158,7 +158,7 @@ class LayerSpec(_Item):
         if layer == "Select" and "idx" in raw and "index" not in raw:
             raw["index"] = raw.pop("idx")
         raw |= arguments
-        if "_target_" in raw:  # it would name code where nothing looks for it
+        if "_target_" in raw:  # It would run code that `named_code` does not report.
             raise UsageError(f"{where}: _target_ cannot be the name of an argument.")
         nested = {key: _read_item(value, f"{where}.{key}") for key, value in raw.items() if _is_spec(value)}
         if layer in BUILTIN:
@@ -171,7 +171,7 @@ class LayerSpec(_Item):
     def to_fate(self) -> dict[str, Any]:
         self._check_fate()
         if self._fate is not None and dataclasses.replace(self, name=None) == self.from_fate(self._fate):
-            return plain_copy(self._fate, self.layer)  # unchanged since it was read, so it goes back as it came
+            return plain_copy(self._fate, self.layer)  # The layer is unchanged, so return what was read.
         return plain_copy(fate_format.write_layer(self.layer, self.settings, self.initializer), self.layer)
 
     @classmethod
@@ -199,7 +199,7 @@ class NetworkSpec(_Item):
         return self.layers
 
     def count(self) -> int:
-        """How many layers this comes to, with its repeats. An empty block counts as one."""
+        """The number of layers, including repeats. An empty block counts as one."""
         per_repeat = max(sum(part.count() for part in self.layers if part.when), 1)
         return max(per_repeat * (1 if self.repeat is None else self.repeat), 1)
 
@@ -228,13 +228,13 @@ class NetworkSpec(_Item):
     ) -> Network:
         """The module, on the CPU. Missing sizes come from the example `inputs`; the first layer reads the first.
 
-        `out_features` is for the last layer that has an output size, and `sizes` has the number of codes of each field.
+        `out_features` is for the last layer that has an output size, and `sizes` has each field's vocabulary size.
         """
         from runner.spec.builder import Builder
 
         self.check_size(where)
         if any(item.optimizer not in (None, self.optimizer) for item in self.walk()):
-            log.warning("%s: a layer's own optimizer has no effect here. optimizer.groups sets rates by layer.", where)
+            log.warning("%s: a layer's optimizer has no effect. optimizer.groups sets learning rates by layer.", where)
         return Builder(inputs or {}, sizes or {}, initialize).build(self, out_features, where)
 
     def to_dict(self) -> dict[str, Any]:

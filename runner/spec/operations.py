@@ -1,4 +1,4 @@
-"""Tensor operations as layers. Axes count as in torch: axis 0 holds the rows."""
+"""Tensor operations as layers. Axes count as in torch: axis 0 is the batch."""
 
 import functools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from runner.spec.arguments import to_dtype
 
 def concatenate(tensors: Sequence[Tensor], dim: int | None) -> Tensor:
     """By default along the channels of images, and along the last axis of anything else."""
-    # A column of single values would otherwise be joined along its rows.
+    # A tensor of shape [batch] would otherwise be joined along the batch axis.
     tensors = [tensor.unsqueeze(1) if tensor.ndim == 1 else tensor for tensor in tensors]
     return torch.cat(tensors, (1 if tensors[0].ndim > 3 else -1) if dim is None else dim)
 
@@ -46,7 +46,7 @@ class Astype(nn.Module):
 
 
 class Reshape(nn.Module):
-    """`shape` includes the axis of rows, usually as -1."""
+    """`shape` includes the batch axis, usually as -1."""
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
@@ -155,7 +155,7 @@ class MaskedMean(nn.Module):
 
 
 class AddPositions(nn.Module):
-    """Adds a learned vector to each position of [batch, length, features], since attention is blind to order."""
+    """Adds a learned vector to each position of [batch, length, features], since attention ignores order."""
 
     def __init__(self, sequence_length: int, embed_dim: int) -> None:
         super().__init__()

@@ -45,14 +45,14 @@ class OptimizerSpec(Spec):
     def accepts(self, name: str) -> bool:
         """Whether `build` can be given this argument: the class takes it, and the user has not chosen it."""
         given = [(key, value) for group in (self.arguments, *self.groups) for key, value in group.items()]
-        # torch has three implementations, and a user who asks for one rules out the others.
+        # torch does not allow fused together with foreach or differentiable.
         if name == "fused" and any(key in ("foreach", "differentiable") and value for key, value in given):
             return False
         chosen = any(key == name and value is not None for key, value in given)
         return name in (imports.parameters(self.factory) or ()) and not chosen
 
     def build(self, parameters: nn.Module | Iterable[Any], **extra: Any) -> torch.optim.Optimizer:
-        """From a module, named parameters or bare ones. The group of what no pattern matches comes first."""
+        """Takes a module, named parameters or unnamed ones. Those that no pattern matches form the first group."""
         arguments, own = self._convert_all()
         if isinstance(parameters, nn.Module):
             parameters = parameters.named_parameters(remove_duplicate=False)
@@ -67,7 +67,7 @@ class OptimizerSpec(Spec):
             raise UsageError(f"{self.where} ({self.target}) cannot be built: {first_line(error)}.") from error
 
     def _convert_all(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """The arguments as the class wants them: the shared ones, and each group's."""
+        """Check and convert the arguments. Returns the shared ones, and each group's own."""
         shared = self._convert(self.arguments, {}, self.where)
         own = [{key: value for key, value in group.items() if key not in ("name", "match")} for group in self.groups]
         return shared, [self._convert(group, shared, f"{self.where}.groups[{i}]") for i, group in enumerate(own)]
@@ -76,13 +76,14 @@ class OptimizerSpec(Spec):
         imports.check_arguments(self.factory, [*arguments, *shared], where, positional=1)
         arguments = convert_arguments(self.factory, arguments, where)
         if self.builtin and (error := self._error(shared | arguments)):
-            # torch checks no group's values and names no argument, so look for the one that it objects to.
+            # torch's message names no argument, so find the one whose removal changes the error.
             rest = {key: {other: arguments[other] for other in arguments if other != key} for key in arguments}
             key = next((key for key in reversed(arguments) if self._error(shared | rest[key]) != error), None)
             raise UsageError(f"{where}.{key}: {error}." if key else f"{where}: {error}.")
         return arguments
 
     def _error(self, arguments: dict[str, Any]) -> str | None:
+        """Build the optimizer on a dummy parameter and return any error. torch does not check a group's values."""
         declared = imports.parameters(self.factory) or {}
         for key, value in arguments.items():
             if isinstance(default := declared[key].default, tuple) and len(value) != len(default):
@@ -106,7 +107,7 @@ class OptimizerSpec(Spec):
             raise UsageError(f"{where}: needs either _target_, such as torch.optim.AdamW, or FATE's key optimizer.")
         if "_target_" in raw:
             target = dotted_name(raw.pop("_target_"), f"{where}._target_")
-            raw.pop("_partial_", None)  # a habit from Hydra, and true of every optimizer here
+            raw.pop("_partial_", None)  # Hydra users often add this key. It has no effect here.
         elif (kind := raw.pop("config_type", "pytorch")) != "pytorch":
             raise UsageError(f"{where}.config_type: only pytorch is supported, but this is {kind!r}.")
         elif (target := check(str, raw.pop("optimizer"), f"{where}.optimizer")) not in OPTIMIZERS:
@@ -159,7 +160,7 @@ def parameter_groups(spec: OptimizerSpec, named: list[tuple[Any, nn.Parameter]])
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether a pattern fits a parameter, or a layer that holds it. A config calls `layers.head` just `head`."""
+    """Whether a pattern matches a parameter, or a layer that holds it. A config calls `layers.head` just `head`."""
     spellings = (name, name.removeprefix("layers."))
     return any(fnmatch.filter(spellings, glob) for glob in (pattern, f"{pattern}.*"))
 

@@ -1,4 +1,4 @@
-"""The names that a layer can go by. A name is only ever looked up in these tables."""
+"""The layer names that a spec can use. A name is only looked up in these tables, never imported or evaluated."""
 
 import functools
 import inspect
@@ -52,7 +52,7 @@ def find_layer(name: Any, where: str) -> Factory:
 
 @functools.cache
 def constructor(name: str) -> Factory:
-    """A stand-in with the true signature of a built-in layer, where torch's own shows only *args and **kwargs."""
+    """A built-in layer's class, or a stub with its real signature if torch's shows only *args and **kwargs."""
     cls = BUILTIN[name]
     declared: list[inspect.Parameter] = []
     if issubclass(cls, nn.RNNBase):

@@ -1,4 +1,4 @@
-"""Which of a layer's arguments follow from its input, and what to say when the input does not fit."""
+"""Shape inference: which of a layer's arguments follow from its input, and the messages for a mismatch."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -27,13 +27,13 @@ INFERRED = (*INPUT_SIZES, *OUTPUT_SIZES, "num_embeddings")
 
 
 def input_sizes(declared: Collection[str], examples: Sequence[Any]) -> dict[str, int]:
-    """The values that example inputs call for, among the arguments that a layer declares."""
+    """Infer from example inputs the size arguments that a layer's constructor declares."""
     found = {}
     for key, (position, axis, _) in INPUT_SIZES.items():
         example = examples[position] if key in declared and position < len(examples) else None
         if not isinstance(example, Tensor) or example.ndim < 2:
             continue
-        # A layer that reads token ids chooses the width of their vectors itself.
+        # A layer that reads token ids chooses its embedding size itself.
         if example.is_floating_point() or key not in ("embed_dim", "d_model"):
             found[key] = example.shape[axis]
     return found
@@ -45,7 +45,7 @@ def join_axis(declared: Collection[str]) -> int | None:
 
 
 def expected_axes(factory: Any) -> list[str] | None:
-    """The axes of layers that would silently take a batch with one axis less for a single row, and so mix its rows."""
+    """The input axes of layers that also accept unbatched input. With one axis too few, they silently mix rows."""
     if not isinstance(factory, type) or not factory.__module__.startswith("torch.nn."):
         return None
     if match := re.fullmatch(r"(?:Lazy)?(?:Conv|ConvTranspose|InstanceNorm)([123])d", factory.__name__):
@@ -57,7 +57,7 @@ def expected_axes(factory: Any) -> list[str] | None:
 
 
 def mismatch(arguments: Mapping[str, Any], inferred: Mapping[str, int], actual: str) -> str | None:
-    """The end of a sentence about a layer whose stated size is not its input's."""
+    """The end of an error message if a size in the spec differs from the inferred one, and None otherwise."""
     for key, size in inferred.items():
         if arguments.get(key) not in (None, size, [size]):
             return f"takes {arguments[key]} {INPUT_SIZES[key][2]}, but {actual}. Leave {key} out to have it inferred."
