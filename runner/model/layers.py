@@ -83,6 +83,4 @@ class FeedForward(nn.Sequential):
         super().__init__(nn.Linear(in_features, inner), nn.GELU(), nn.Linear(inner, in_features))
 
 
-LAYERS = {
-    layer.__name__: register_layer(layer) for layer in (ConvStages, TextPool, Compare, CausalAttention, FeedForward)
-}
+LAYERS = {cls.__name__: register_layer(cls) for cls in (ConvStages, TextPool, Compare, CausalAttention, FeedForward)}
