@@ -8,17 +8,17 @@ from runner.datasets.options import DataOptions
 from runner.datasets.registry import load_data
 from runner.rundir.fingerprints import fingerprint_data
 
-_KEPT = 2
-_recent: list[tuple[Any, Data]] = []
+_MAX_ENTRIES = 2
+_entries: list[tuple[Any, Data]] = []
 
 
 def cached_data(options: DataOptions, schema: Schema | None, inherit: Schema | None) -> Data:
     if options.named_code():
         return load_data(options, schema, inherit=inherit)  # The user's objects may change as they are used.
     source = (os.getcwd(), options, fingerprint_data(options.paths()))
-    for (known, *fitted_with), data in _recent:
-        if known == source and (data.schema == schema if schema else fitted_with == [None, inherit]):
+    for (cached_source, *fitted_with), data in _entries:
+        if cached_source == source and (data.schema == schema if schema else fitted_with == [None, inherit]):
             return data
-    del _recent[: 1 - _KEPT]
-    _recent.append(((source, schema, inherit), load_data(options, schema, inherit=inherit)))
-    return _recent[-1][1]
+    del _entries[: 1 - _MAX_ENTRIES]
+    _entries.append(((source, schema, inherit), load_data(options, schema, inherit=inherit)))
+    return _entries[-1][1]

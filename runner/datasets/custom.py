@@ -24,8 +24,8 @@ from runner.seeds import derive_seed
 from runner.state.rng import fork_rng, seed_host
 from runner.task import Batch
 
-_PROBE = 8
-_SCAN = 2_000
+_PROBE_ROWS = 8
+_SCAN_ROWS = 2_000
 """The examples that are read for the mean of a number, or for a stream's labels."""
 
 
@@ -46,7 +46,7 @@ class Collate:
 
     def __call__(self, examples: list[Any]) -> Batch:
         try:
-            batch = _named((self.function or default_collate)(examples))
+            batch = _as_dict((self.function or default_collate)(examples))
         except (RuntimeError, TypeError, KeyError) as error:
             if self.function:
                 raise
@@ -58,36 +58,36 @@ class Collate:
         return batch
 
 
-def load(options: CustomOptions, schema: Schema | None, parent: Schema | None) -> Data:
+def load(options: CustomOptions, schema: Schema | None, inherited: Schema | None) -> Data:
     notes: list[str] = []
-    sets = {part: _construct(options, part) for part in PARTS if getattr(options, part)}
-    whole = sets["train"]
+    datasets = {part: _construct(options, part) for part in PARTS if getattr(options, part)}
+    full = datasets["train"]
     with seeded(options.split.seed):
-        collate = Collate(_function(options))
-        if _is_stream(whole):
+        collate = Collate(_collate_fn(options))
+        if _is_stream(full):
             # A second instance is probed, so that the one to train on stays at its start.
-            spare = list(itertools.islice(_construct(options, "train"), _PROBE if schema else _SCAN))
-            examples, rows, known = spare, np.arange(len(spare)), None
+            head = list(itertools.islice(_construct(options, "train"), _PROBE_ROWS if schema else _SCAN_ROWS))
+            examples, rows, labels = head, np.arange(len(head)), None
         else:
-            examples, known = whole, _listed_labels(whole)
-            parts = split_rows(len(whole), options.split, notes, sets, strata=known.codes if known else None)
-            sets |= {part: Subset(whole, rows.tolist()) for part, rows in parts.items() if len(parts) > 1}
+            examples, labels = full, _listed_labels(full)
+            parts = split_rows(len(full), options.split, notes, datasets, strata=labels.codes if labels else None)
+            datasets |= {part: Subset(full, rows.tolist()) for part, rows in parts.items() if len(parts) > 1}
             rows = parts["train"]
-        if not (probe := [examples[row] for row in rows[:_PROBE].tolist()]):
-            raise UsageError(f"data.train: {type(whole).__name__} gives no examples.")
+        if not (probe := [examples[row] for row in rows[:_PROBE_ROWS].tolist()]):
+            raise UsageError(f"data.train: {type(full).__name__} gives no examples.")
         if schema is None:
             batch = collate(probe)
             key = _target_key(batch, options)
-            target = key and _fit_target(key, batch[key], examples, rows, whole, collate, options, parent, notes)
+            target = key and _fit_target(key, batch[key], examples, rows, full, collate, options, inherited, notes)
             schema = _schema(batch, target or None)
-    splits = {part: Split(dataset, replace(collate, target=schema.target)) for part, dataset in sets.items()}
+    splits = {part: Split(dataset, replace(collate, target=schema.target)) for part, dataset in datasets.items()}
     return Data(schema, splits["train"], splits.get("val"), splits.get("test"), notes, probe=probe)
 
 
 def read(source: Any, schema: Schema, options: CustomOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
     """Examples from Python, or from a NumPy file with an array for each key."""
-    collate = Collate(_function(options), schema.target)
-    keys = [each.key for each in schema.inputs] + ([schema.target.key] if labelled and schema.target else [])
+    collate = Collate(_collate_fn(options), schema.target)
+    keys = [spec.key for spec in schema.inputs] + ([schema.target.key] if labelled and schema.target else [])
     if isinstance(source, str | os.PathLike):
         source = {name or keys[0]: array[:].copy() for name, array in open_arrays(str(source), "FILE").items()}
         collate = Collate(None, schema.target)
@@ -97,13 +97,13 @@ def read(source: Any, schema: Schema, options: CustomOptions, labelled: bool, wa
         raise UsageError("There are no rows to read.")
     if not collate.function:
         examples = (source[row] for row in range(len(source)))
-        source = [_select(each, keys, row) for row, each in enumerate(examples)]
+        source = [_select(example, keys, row) for row, example in enumerate(examples)]
     return Split(source, collate), None
 
 
 def _select(example: Any, keys: Sequence[str], row: int) -> Batch:
     """What the model reads of an example. One that is no dict or tuple is its only input."""
-    named = _named(example) if isinstance(example, Mapping | tuple) else {keys[0]: example}
+    named = _as_dict(example) if isinstance(example, Mapping | tuple) else {keys[0]: example}
     for key in keys:
         if key not in named:
             raise UsageError(f"Row {row} has no {key!r}. {suggest(key, named)}")
@@ -113,7 +113,7 @@ def _select(example: Any, keys: Sequence[str], row: int) -> Batch:
     }
 
 
-def _function(options: CustomOptions) -> Any:
+def _collate_fn(options: CustomOptions) -> Any:
     return bind(options.collate, "data.collate", 1) if options.collate else None
 
 
@@ -137,7 +137,7 @@ def _is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
 
 
-def _named(value: Any) -> Batch:
+def _as_dict(value: Any) -> Batch:
     """An example or a batch, with a name for each of its parts."""
     if isinstance(value, Mapping):
         return dict(value)
@@ -174,26 +174,26 @@ def _fit_target(
     dataset: Any,
     collate: Collate,
     options: CustomOptions,
-    parent: Schema | None,
+    inherited: Schema | None,
     notes: list[str],
 ) -> Target:
     def scan(rows: np.ndarray) -> np.ndarray:
-        chunks = (rows[at : at + 64].tolist() for at in range(0, len(rows), 64))
+        chunks = (rows[start : start + 64].tolist() for start in range(0, len(rows), 64))
         return np.concatenate([np.asarray(collate([examples[row] for row in chunk])[key]) for chunk in chunks])
 
-    worded = isinstance(first, list | tuple) and isinstance(first[0], str)
-    kind = options.target_type or ("category" if worded else _target_type(first, options.classes is not None))
+    is_string = isinstance(first, list | tuple) and isinstance(first[0], str)
+    kind = options.target_type or ("category" if is_string else _target_type(first, options.classes is not None))
     if kind == "raw":
         return Target(key, key, "tensor")
     if kind == "number":
-        return replace(fit_target(key, scan(sample(rows, _SCAN)), parent, notes), key=key)
+        return replace(fit_target(key, scan(sample(rows, _SCAN_ROWS)), inherited, notes), key=key)
     classes = options.classes or getattr(dataset, "classes", None)
     classes = list(range(classes) if isinstance(classes, int) else () if classes is None else classes)
-    values = scan(sample(rows, _SCAN) if classes else rows).reshape(-1)
+    values = scan(sample(rows, _SCAN_ROWS) if classes else rows).reshape(-1)
     if _is_stream(dataset) and not classes:
         notes.append(f"The classes are those of the stream's first {len(rows):,} examples. data.classes sets them.")
-    if worded and not classes:
-        return replace(fit_target(key, Labels.of(values), parent, notes), key=key)
+    if is_string and not classes:
+        return replace(fit_target(key, Labels.of(values), inherited, notes), key=key)
     if not classes and not 0 <= values.min() <= values.max() < MAX_LABELS:
         raise UsageError(
             f"data.target_type: {key!r} runs from {values.min()} to {values.max()}, but classes are numbered from 0. "
@@ -201,10 +201,10 @@ def _fit_target(
         )
     target = Target(key, key, "category", tuple(map(str, classes or range(max(int(values.max()) + 1, 2)))))
     codes = _encode(target, values.tolist()).numpy()
-    if len(outside := np.unique(values[codes == UNSEEN])):
+    if len(invalid := np.unique(values[codes == UNSEEN])):
         raise UsageError(
             f"data.classes: there are {len(classes)} classes, numbered from 0, but training examples have the label "
-            f"{listing([str(label) for label in outside])}. Correct the classes, or the labels."
+            f"{listing([str(label) for label in invalid])}. Correct the classes, or the labels."
         )
     return replace(target, counts=tuple(np.bincount(codes, minlength=len(target.labels)).tolist()))
 

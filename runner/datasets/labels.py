@@ -12,7 +12,7 @@ from runner.data.layout import UNSEEN, Target
 from runner.data.schema import TARGET, Schema, listing
 from runner.errors import UsageError
 
-MAX_CODES = 20
+MAX_INFERRED_CLASSES = 20
 """A whole-number target with at most this many values is a category."""
 MAX_LABELS = 100_000
 
@@ -27,7 +27,7 @@ class Labels:
     @classmethod
     def of(cls, values: np.ndarray) -> "Labels":
         distinct, codes = np.unique(values, return_inverse=True)
-        return cls(codes.reshape(-1), [spell(value) for value in distinct.tolist()])
+        return cls(codes.reshape(-1), [to_label(value) for value in distinct.tolist()])
 
     def __getitem__(self, rows: np.ndarray) -> "Labels":
         return Labels(self.codes[rows], self.names)
@@ -40,11 +40,11 @@ class Labels:
         return counts
 
 
-Answers = Labels | np.ndarray
+TargetValues = Labels | np.ndarray
 """A target's values: labels, or numbers with one row each."""
 
 
-def spell(value: Any) -> str:
+def to_label(value: Any) -> str:
     """A value's one spelling as a label, whichever type its file gave it."""
     if isinstance(value, bool):
         return str(value).lower()
@@ -53,37 +53,37 @@ def spell(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def are_codes(values: np.ndarray) -> bool:
+def look_like_classes(values: np.ndarray) -> bool:
     """Whether numbers are whole, and of so few values that they stand for classes."""
     return all(
-        len(distinct := np.unique(some)) <= MAX_CODES and bool((distinct % 1 == 0).all())
-        for some in (values[:1000], values)
+        len(distinct := np.unique(subset)) <= MAX_INFERRED_CLASSES and bool((distinct % 1 == 0).all())
+        for subset in (values[:1000], values)
     )
 
 
-def strata(answers: Answers) -> np.ndarray:
-    return answers.codes if isinstance(answers, Labels) else answers.reshape(len(answers), -1)[:, 0].astype(float)
+def strata(targets: TargetValues) -> np.ndarray:
+    return targets.codes if isinstance(targets, Labels) else targets.reshape(len(targets), -1)[:, 0].astype(float)
 
 
-def fit_target(name: str, answers: Answers, parent: Schema | None, notes: list[str]) -> Target:
+def fit_target(name: str, targets: TargetValues, inherited: Schema | None, notes: list[str]) -> Target:
     """Fit to the training rows. A parent's labels or scale are kept where they serve, so that its head still fits."""
-    old = parent.target if parent else None
-    if not isinstance(answers, Labels):
-        numbers = answers.reshape(len(answers), -1).astype(np.float64)
+    old = inherited.target if inherited else None
+    if not isinstance(targets, Labels):
+        numbers = targets.reshape(len(targets), -1).astype(np.float64)
         if old and old.kind == "number" and old.name == name and len(old.center) == numbers.shape[1]:
             return old
         if (largest := np.abs(numbers).max()) > 1e100:
             raise UsageError(f"data.target: {name!r} reaches {largest:.3g}, too much to scale. Predict its logarithm.")
         center, scale = numbers.mean(0).tolist(), numbers.std(0).tolist()
-        return Target(TARGET, name, "number", center=tuple(center), scale=tuple(each or 1.0 for each in scale))
-    counts = answers.counts()
+        return Target(TARGET, name, "number", center=tuple(center), scale=tuple(std or 1.0 for std in scale))
+    counts = targets.counts()
     numeric = all(re.fullmatch(r"-?\d+(\.\d+)?", label) for label in counts)
     labels = tuple(sorted(counts, key=lambda label: (float(label) if numeric else 0, label)))
     if old and old.kind == "category" and set(labels) <= set(old.labels):
         labels = old.labels
     elif old:
-        fate = "its head must learn them anew" if len(labels) == len(old.labels) else "the model needs a new head"
-        notes.append(f"The parent's target does not cover the labels of {name!r}, so {fate}.")
+        effect = "its head must learn them anew" if len(labels) == len(old.labels) else "the model needs a new head"
+        notes.append(f"The parent's target does not cover the labels of {name!r}, so {effect}.")
     if not 2 <= len(labels) <= MAX_LABELS:
         raise UsageError(
             f"data.target: the training rows have {len(labels):,} value{'s' * (len(labels) != 1)} of {name!r} "
@@ -92,18 +92,18 @@ def fit_target(name: str, answers: Answers, parent: Schema | None, notes: list[s
     return Target(TARGET, name, "category", labels, tuple(counts.get(label, 0) for label in labels))
 
 
-def encode_target(target: Target, answers: Answers, where: str, warnings: list[str], mappable: bool = False) -> Any:
+def encode_target(target: Target, values: TargetValues, where: str, warnings: list[str], mappable: bool = False) -> Any:
     """The target's column of a split. `mappable` says that the source has `data.relabel`."""
-    if not isinstance(answers, Labels):
+    if not isinstance(values, Labels):
         if target.kind != "number":
-            return answers
-        numbers = answers.reshape(len(answers), -1)
+            return values
+        numbers = values.reshape(len(values), -1)
         if numbers.shape[1] != len(target.center):
             raise UsageError(f"{where}: the target has {numbers.shape[1]} numbers a row, not {len(target.center)}.")
         return ((numbers - np.array(target.center)) / np.array(target.scale)).astype(np.float32)
     known = {label: code for code, label in enumerate(target.labels)}
-    codes = np.array([known.get(name, UNSEEN) for name in answers.names], np.int64)[answers.codes]
-    if unseen := answers[codes == UNSEEN].counts():
+    codes = np.array([known.get(name, UNSEEN) for name in values.names], np.int64)[values.codes]
+    if unseen := values[codes == UNSEEN].counts():
         warnings.append(
             f"{where}: {sum(unseen.values()):,} of {len(codes):,} rows have a label that no training row has "
             f"({listing(list(unseen))}), and count as wrong. {_likely_cause(list(unseen), target.labels, mappable)}"
@@ -111,25 +111,25 @@ def encode_target(target: Target, answers: Answers, where: str, warnings: list[s
     return codes
 
 
-def find_twins(target: Target) -> list[str]:
+def find_label_typos(target: Target) -> list[str]:
     """A warning of labels that look like another spelling of a commoner one."""
     by_count = [label for _, label in sorted(zip(target.counts, target.labels, strict=True))]
-    commonest = {_bare(label): label for label in by_count}
-    twins = [label for label in by_count if _bare(label) and commonest[_bare(label)] != label]
-    if not twins:
+    commonest = {_simplify(label): label for label in by_count}
+    typos = [label for label in by_count if _simplify(label) and commonest[_simplify(label)] != label]
+    if not typos:
         return []
-    cause = _likely_cause(twins, list(commonest.values()), mappable=True)
-    return [f"Some labels of {target.name!r} may be misspelt ({listing(twins)}), and are classes of their own. {cause}"]
+    cause = _likely_cause(typos, list(commonest.values()), mappable=True)
+    return [f"Some labels of {target.name!r} may be misspelt ({listing(typos)}), and are classes of their own. {cause}"]
 
 
-def _bare(label: str) -> str:
+def _simplify(label: str) -> str:
     spaced = re.sub(r"_|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFKC", label).casefold())
     return " ".join(spaced.split()).rstrip(" .,;:!").strip("'\"")
 
 
 def _likely_cause(unseen: list[str], labels: Sequence[str], mappable: bool) -> str:
-    known = {_bare(label): label for label in labels}
-    pairs = [(label, known[_bare(label)]) for label in unseen if _bare(label) in known]
+    known = {_simplify(label): label for label in labels}
+    pairs = [(label, known[_simplify(label)]) for label in unseen if _simplify(label) in known]
     if not pairs:
         advice = " If they are other names for known labels, map them with data.relabel." * mappable
         return f"They may be rare or new classes.{advice}"

@@ -101,13 +101,13 @@ class TableOptions(_Options):
     read: ReadOptions = field(default_factory=ReadOptions)
 
     def __post_init__(self) -> None:
-        for index, each in enumerate(self.fields):
-            if each.type not in COLUMN_TYPES and "." not in each.type:
-                hint = suggest(each.type, COLUMN_TYPES)
-                raise UsageError(f"data.fields[{index}].type: there is no type {each.type!r}. {hint}")
+        for index, option in enumerate(self.fields):
+            if option.type not in COLUMN_TYPES and "." not in option.type:
+                hint = suggest(option.type, COLUMN_TYPES)
+                raise UsageError(f"data.fields[{index}].type: there is no type {option.type!r}. {hint}")
 
     def named_code(self) -> list[str]:
-        return [each.type for each in self.fields if "." in each.type]
+        return [option.type for option in self.fields if "." in option.type]
 
 
 @dataclass(frozen=True, kw_only=True)

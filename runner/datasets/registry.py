@@ -23,7 +23,7 @@ def load_data(options: DataOptions, schema: Schema | None = None, *, inherit: Sc
 
     With `schema` nothing is fitted. With `inherit`, a parent run's schema, only what the parent lacks is.
     """
-    return _source(options).load(options, schema, inherit)
+    return _module(options).load(options, schema, inherit)
 
 
 def load_split(path: str | Path, schema: Schema, options: DataOptions) -> Split:
@@ -38,11 +38,11 @@ def read_inputs(source: Any, schema: Schema, options: DataOptions) -> tuple[Spli
 
 def _read(source: Any, schema: Schema, options: DataOptions, labelled: bool) -> tuple[Split, Any]:
     warnings: list[str] = []
-    result = _source(options).read(source, schema, options, labelled, warnings)
+    result = _module(options).read(source, schema, options, labelled, warnings)
     for warning in warnings:
         log.warning("%s", warning)
     return result
 
 
-def _source(options: DataOptions) -> ModuleType:
+def _module(options: DataOptions) -> ModuleType:
     return importlib.import_module(f"runner.datasets.{_MODULES.get(options.kind, options.kind)}")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-SAMPLE = 20_000
+SAMPLE_SIZE = 20_000
 """The training rows that statistics are taken from."""
 
 
@@ -17,8 +17,8 @@ def fit_scale(values: np.ndarray) -> dict[str, Any]:
         present = present if len(present) else np.zeros(1)
         low, median, high = np.quantile(present, [0.1, 0.5, 0.9])
         # Where nearly all rows hold one value, the others set the scale.
-        away = np.abs(present[present != median] - median)
-        spread = float(max((high - low) / 2.563, np.median(away) / 2 if len(away) else 0)) or 1.0
+        deviations = np.abs(present[present != median] - median)
+        spread = float(max((high - low) / 2.563, np.median(deviations) / 2 if len(deviations) else 0)) or 1.0
         # The mean, with outliers pulled in. About their medians, skewed columns add up to an offset to be unlearnt.
         centers.append(float(median + (present - median).clip(-4 * spread, 4 * spread).mean()))
         scales.append(spread)
@@ -32,6 +32,6 @@ def scale(values: np.ndarray, state: Mapping[str, Any]) -> np.ndarray:
         half *= 0.5 / np.array(state["scale"])
         half = half.astype(np.float32).clip(-500, 500)
     np.copyto(half, 0, where=np.isnan(half))
-    size = np.abs(half)  # np.arcsinh takes several times as long as its formula
-    size += np.sqrt(half * half + 1)
-    return 2 * np.copysign(np.log(size, out=size), half, out=size)
+    magnitude = np.abs(half)  # np.arcsinh takes several times as long as its formula
+    magnitude += np.sqrt(half * half + 1)
+    return 2 * np.copysign(np.log(magnitude, out=magnitude), half, out=magnitude)

@@ -17,19 +17,19 @@ def shuffled(count: int, seed: int) -> np.ndarray:
     return permutation(count, derive_seed("split", seed))
 
 
-def sample(rows: np.ndarray, most: int) -> np.ndarray:
+def sample(rows: np.ndarray, limit: int) -> np.ndarray:
     """At most `most` of the rows, in order: one from each of as many equal stretches, so that no period is missed."""
-    if len(rows) <= most:
+    if len(rows) <= limit:
         return rows
-    edges = np.arange(most + 1) * len(rows) // most
-    return rows[edges[:-1] + shuffled(most, 0) % np.diff(edges)]
+    edges = np.arange(limit + 1) * len(rows) // limit
+    return rows[edges[:-1] + shuffled(limit, 0) % np.diff(edges)]
 
 
 def split_rows(
     count: int,
     options: SplitOptions,
     notes: list[str],
-    given: Collection[str] = (),
+    predefined: Collection[str] = (),
     *,
     strata: np.ndarray | None = None,
     times: np.ndarray | None = None,
@@ -39,23 +39,23 @@ def split_rows(
 
     `strata` are class codes or a number's values. Equal `times`, like equal `groups`, stay together.
     """
-    val, test = (0.0 if part in given else getattr(options, part) for part in PARTS[1:])
+    val, test = (0.0 if part in predefined else getattr(options, part) for part in PARTS[1:])
     if groups is not None:
-        parts = _cut(shuffled(int(groups.max()) + 1, options.seed)[groups], val, test)
+        parts = _ordered_split(shuffled(int(groups.max()) + 1, options.seed)[groups], val, test)
     elif times is not None:
-        parts = _cut(np.unique(times, return_inverse=True)[1], val, test)
+        parts = _ordered_split(np.unique(times, return_inverse=True)[1], val, test)
     else:
-        parts = _deal(count, strata if options.stratify else None, val, test, options.seed)
+        parts = _random_split(count, strata if options.stratify else None, val, test, options.seed)
     rows = {part: found for code, part in enumerate(PARTS) if len(found := np.flatnonzero(parts == code))}
     if "train" not in rows:
         raise UsageError(f"data.split: none of the {count} rows is left for training. Hold out less, or add rows.")
-    for part, share in (("val", val), ("test", test)):
-        if share and part not in rows:
-            notes.append(f"data.split.{part}={share} comes to no rows of these {count}, so there is no {part} split.")
+    for part, ratio in (("val", val), ("test", test)):
+        if ratio and part not in rows:
+            notes.append(f"data.split.{part}={ratio} comes to no rows of these {count}, so there is no {part} split.")
     return rows
 
 
-def _deal(count: int, strata: np.ndarray | None, val: float, test: float, seed: int) -> np.ndarray:
+def _random_split(count: int, strata: np.ndarray | None, val: float, test: float, seed: int) -> np.ndarray:
     """Line the rows up by stratum, shuffled within each, and hold out evenly spaced ones."""
     order = shuffled(count, seed)
     if strata is not None:
@@ -63,21 +63,21 @@ def _deal(count: int, strata: np.ndarray | None, val: float, test: float, seed: 
             strata = np.searchsorted(np.quantile(sample(strata, 10_000), np.arange(1, 10) / 10, method="lower"), strata)
         strata = strata.astype(np.min_scalar_type(strata.max()))  # a narrow type is sorted by radix
         order = order[np.argsort(strata[order], kind="stable")]
-    held = order[_spaced(count, round(count * (val + test)))]
+    held = order[_evenly_spaced(count, round(count * (val + test)))]
     parts = np.zeros(count, np.int8)
     parts[held] = VAL
-    parts[held[_spaced(len(held), round(len(held) * test / (val + test or 1)))]] = TEST
+    parts[held[_evenly_spaced(len(held), round(len(held) * test / (val + test or 1)))]] = TEST
     if strata is not None:
         # A class that would be held out whole could never be learnt.
         parts[held[np.bincount(strata[parts == TRAIN], minlength=int(strata.max()) + 1)[strata[held]] == 0]] = TRAIN
     return parts
 
 
-def _spaced(count: int, chosen: int) -> np.ndarray:
+def _evenly_spaced(count: int, chosen: int) -> np.ndarray:
     return (2 * np.arange(chosen) + 1) * count // max(2 * chosen, 1)
 
 
-def _cut(ranks: np.ndarray, val: float, test: float) -> np.ndarray:
+def _ordered_split(ranks: np.ndarray, val: float, test: float) -> np.ndarray:
     """Low ranks train and high ranks test. Each cut falls between two ranks, as near to its share as it can."""
     ends = np.cumsum(np.bincount(ranks)) / len(ranks)
     last = len(ends)

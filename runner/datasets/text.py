@@ -24,7 +24,7 @@ _CHUNK = 1 << 22
 
 
 @dataclass(frozen=True)
-class Crop:
+class RandomWindow:
     """Takes `context` characters and their successors from each window, at a random offset if it has room."""
 
     context: int
@@ -37,17 +37,17 @@ class Crop:
         return {KEY: windows[:, :-1].contiguous(), TARGET: following.masked_fill(following == 0, UNSEEN).contiguous()}
 
 
-def load(options: TextOptions, schema: Schema | None, parent: Schema | None) -> Data:
+def load(options: TextOptions, schema: Schema | None, inherited: Schema | None) -> Data:
     text, context = read_text(options.path, options.encoding), options.context
     test_from = len(text) - round(len(text) * options.split.test)
     val_from = max(test_from - round(len(text) * options.split.val), 0)
     notes: list[str] = []
     warnings: list[str] = []
-    schema = schema or _fit(text[:val_from], context, parent, notes)
+    schema = schema or _fit(text[:val_from], context, inherited, notes)
     train = _windows(text[:val_from], 2 * context, schema, f"The training part of {options.path}", warnings)
     val, test = (
-        _windows(part, context + 1, schema, f"The {name} part of {options.path}", warnings) if share else None
-        for name, part, share in (
+        _windows(part, context + 1, schema, f"The {name} part of {options.path}", warnings) if fraction else None
+        for name, part, fraction in (
             ("val", text[val_from:test_from], options.split.val),
             ("test", text[test_from:], options.split.test),
         )
@@ -66,16 +66,16 @@ def read(source: Any, schema: Schema, options: TextOptions, labelled: bool, warn
     prompts: list[Any] = [row.get(KEY) if isinstance(row, Mapping) else row for row in rows]
     if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
         raise UsageError("Expected prompts: a list of strings, or a file with one on each line.")
-    fill = next((each for each in "\n " if each in schema.vocabulary), UNKNOWN)
+    fill = next((char for char in "\n " if char in schema.vocabulary), UNKNOWN)
     ids = _encode("".join(prompt[-context:].rjust(context, fill) for prompt in prompts), schema.vocabulary)
     return Split({KEY: ids.reshape(-1, context).astype(np.int64)}), pa.table({KEY: prompts})
 
 
-def _fit(text: str, context: int, parent: Schema | None, notes: list[str]) -> Schema:
+def _fit(text: str, context: int, inherited: Schema | None, notes: list[str]) -> Schema:
     vocabulary = (UNKNOWN, *sorted(set(text) - {UNKNOWN}))
-    if parent and parent.target and parent.target.kind == "sequence":
-        if set(vocabulary) <= set(parent.vocabulary):
-            vocabulary = parent.vocabulary
+    if inherited and inherited.target and inherited.target.kind == "sequence":
+        if set(vocabulary) <= set(inherited.vocabulary):
+            vocabulary = inherited.vocabulary
         else:
             notes.append("The text has characters that the parent's lacks, so the model needs new embeddings and head.")
     counts = np.bincount(_encode(text, vocabulary), minlength=len(vocabulary))
@@ -89,7 +89,7 @@ def _fit(text: str, context: int, parent: Schema | None, notes: list[str]) -> Sc
 
 def _encode(text: str, vocabulary: Sequence[str]) -> np.ndarray:
     table = np.zeros(0x110000, np.uint8 if len(vocabulary) <= 256 else np.int32)
-    table[[ord(each) for each in vocabulary]] = np.arange(len(vocabulary))
+    table[[ord(char) for char in vocabulary]] = np.arange(len(vocabulary))
     chunks = (text[at : at + _CHUNK].encode("utf-32-le", "surrogatepass") for at in range(0, len(text) + 1, _CHUNK))
     return np.concatenate([table[np.frombuffer(chunk, "<u4")] for chunk in chunks])
 
@@ -106,4 +106,4 @@ def _windows(text: str, length: int, schema: Schema, where: str, warnings: list[
     if unknown := int((ids == 0).sum()):
         names = listing(sorted(set(text) - set(schema.vocabulary[1:])))
         warnings.append(f"{where} has {unknown:,} characters that are not in the vocabulary ({names}).")
-    return Split({KEY: sliding_window_view(ids, length)[::context].copy()}, transform=Crop(context))
+    return Split({KEY: sliding_window_view(ids, length)[::context].copy()}, transform=RandomWindow(context))

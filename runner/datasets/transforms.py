@@ -15,7 +15,7 @@ from runner.datasets.options import AugmentOptions
 from runner.errors import UsageError
 from runner.task import Batch
 
-SMALL = 32 << 20
+SMALL_BYTES = 32 << 20
 """Up to this many bytes, a column is stored as the model reads it, which saves a step some microseconds."""
 
 
@@ -24,14 +24,14 @@ def fit_pixels(name: str, images: np.ndarray) -> Column:
     channels = [images[:, channel].astype(np.float64) for channel in range(images.shape[1])]
     state = {
         "shape": list(images.shape[1:]),
-        "mean": [float(each.mean()) for each in channels],
-        "std": [float(each.std()) or 1.0 for each in channels],
+        "mean": [float(channel.mean()) for channel in channels],
+        "std": [float(channel.std()) or 1.0 for channel in channels],
     }
     return Column(name, "image", " x ".join(map(str, images.shape[1:])), state)
 
 
 @dataclass(frozen=True)
-class Prepare:
+class DeviceTransform:
     """A `Split.transform`."""
 
     ids: tuple[str, ...] = ()
@@ -48,16 +48,16 @@ class Prepare:
     def __call__(self, batch: Batch, bits: Tensor) -> Batch:
         batch = batch | {key: batch[key].long() for key in self.ids}
         for key, state in self.images.items():
-            mean, inverse = _constants(tuple(state["mean"]), tuple(state["std"]), batch[key].device)
+            mean, inverse = _pixel_stats(tuple(state["mean"]), tuple(state["std"]), batch[key].device)
             batch[key] = (augment(batch[key], bits, self.augment).float() - mean) * inverse
         return batch
 
 
 @functools.cache
-def _constants(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+def _pixel_stats(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor]:
     """Cached, because a copy from the host would wait for the device, and cannot be part of a CUDA graph."""
     with torch.inference_mode(False):
-        both = torch.tensor([mean, [1 / each for each in std]], dtype=torch.float32, device=device)
+        both = torch.tensor([mean, [1 / value for value in std]], dtype=torch.float32, device=device)
         return both[0, :, None, None], both[1, :, None, None]
 
 
@@ -66,9 +66,9 @@ def augment(images: Tensor, bits: Tensor, options: AugmentOptions) -> Tensor:
     if pad := options.crop:
         rows, channels, height, width = images.shape
         top, left = (((bits >> shift) & 0xFFFFFF) % (2 * pad + 1) for shift in (1, 25))
-        down = torch.arange(height, device=images.device) + top[:, None]
-        across = torch.arange(width, device=images.device) + left[:, None]
-        pixels = (down[:, :, None] * (width + 2 * pad) + across[:, None, :]).view(rows, 1, height * width)
+        ys = torch.arange(height, device=images.device) + top[:, None]
+        xs = torch.arange(width, device=images.device) + left[:, None]
+        pixels = (ys[:, :, None] * (width + 2 * pad) + xs[:, None, :]).view(rows, 1, height * width)
         padded = functional.pad(images, (pad,) * 4).flatten(2)
         images = padded.gather(2, pixels.expand(-1, channels, -1)).view(images.shape)
     if options.flip:

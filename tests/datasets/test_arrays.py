@@ -56,8 +56,8 @@ def test_augmentation_shifts_and_mirrors_by_each_rows_bits_alone():
     results = augment(image.expand(300, 1, 3, 4), bits, options)
     padded = torch.nn.functional.pad(image[0], (1, 1, 1, 1))
     crops = [padded[:, top : top + 3, left : left + 4] for top in range(3) for left in range(3)]
-    possible = {str(each.tolist()) for crop in crops for each in (crop, crop.flip(2))}
-    assert {str(each.tolist()) for each in results} == possible
+    possible = {str(view.tolist()) for crop in crops for view in (crop, crop.flip(2))}
+    assert {str(view.tolist()) for view in results} == possible
     assert torch.equal(augment(image, bits[7:8], options), results[7:8])
 
 
@@ -82,7 +82,7 @@ def test_every_way_of_saving_gives_the_same_images(tmp_path):
 def test_large_arrays_stay_in_their_file_even_when_pickled(tmp_path, monkeypatch):
     np.savez(tmp_path / "a.npz", x=RNG.normal(size=(100, 500)), y=RNG.normal(size=(100, 2)))
     eager = load(tmp_path / "a.npz")
-    monkeypatch.setattr(examples, "SMALL", 0)
+    monkeypatch.setattr(examples, "SMALL_BYTES", 0)
     pickled = pickle.dumps(load(tmp_path / "a.npz").train)
     assert len(pickled) < (tmp_path / "a.npz").stat().st_size / 10
     assert np.array_equal(pickle.loads(pickled).rows["numbers"][np.array([5, 2])], eager.train.rows["numbers"][[5, 2]])

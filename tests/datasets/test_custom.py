@@ -48,15 +48,15 @@ def pad(examples):
 
 
 @pytest.fixture(autouse=True)
-def own_sets(tmp_path, monkeypatch):
-    (tmp_path / "own_sets.py").write_text(CODE)
+def user_datasets(tmp_path, monkeypatch):
+    (tmp_path / "user_datasets.py").write_text(CODE)
     monkeypatch.syspath_prepend(tmp_path)
-    yield importlib.import_module("own_sets")
-    del sys.modules["own_sets"]
+    yield importlib.import_module("user_datasets")
+    del sys.modules["user_datasets"]
 
 
 def options(name="Points", arguments=None, **keys):
-    return parse_data({"train": {"_target_": f"own_sets.{name}", **(arguments or {})}} | keys)
+    return parse_data({"train": {"_target_": f"user_datasets.{name}", **(arguments or {})}} | keys)
 
 
 def test_a_dataset_is_seeded_split_and_scanned_and_leaves_the_rngs_alone():
@@ -84,7 +84,7 @@ def test_too_few_classes_are_refused():
         load_data(options(classes=2))
 
 
-def test_a_dict_keeps_its_keys_and_a_lone_tensor_has_no_target():
+def test_a_dict_keeps_its_keys_and_a_bare_tensor_has_no_target():
     chosen = options(arguments={"form": "dict"}, target="price")
     data = load_data(chosen)
     batch = data.example(8)
@@ -98,7 +98,7 @@ def test_a_dict_keeps_its_keys_and_a_lone_tensor_has_no_target():
 def test_ragged_examples_need_a_collate_function():
     with pytest.raises(UsageError, match=r"^data.collate"):
         load_data(options(arguments={"form": "ragged"}))
-    data = load_data(options(arguments={"form": "ragged"}, collate={"_target_": "own_sets.pad"}))
+    data = load_data(options(arguments={"form": "ragged"}, collate={"_target_": "user_datasets.pad"}))
     assert data.example(3)["input"][0, -1] == 0
 
 

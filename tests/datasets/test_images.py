@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from runner.datasets.arrays import examples
-from runner.datasets.images.image_io import Pictures
+from runner.datasets.images.image_io import LazyImages
 from runner.datasets.options import parse_data
 from runner.datasets.registry import load_data, load_split, read_inputs
 from runner.errors import UsageError
@@ -21,7 +21,7 @@ def fill(root, count=10):
     return parse_data({"kind": "images", "path": str(root), "size": [4, 6]})
 
 
-def test_mixed_images_are_resized_and_junk_is_told(tmp_path):
+def test_mixed_images_are_resized_and_other_files_are_reported(tmp_path):
     options = fill(tmp_path)
     for junk in ("car/Thumbs.db", "car/._0.png"):
         (tmp_path / junk).write_text("junk")
@@ -41,7 +41,7 @@ def test_a_corrupt_image_is_named(tmp_path):
 def test_train_and_test_folders_are_the_splits_and_large_ones_are_read_lazily(tmp_path, monkeypatch):
     fill(tmp_path / "train")
     fill(tmp_path / "test", 2)
-    monkeypatch.setattr(examples, "SMALL", 0)
+    monkeypatch.setattr(examples, "SMALL_BYTES", 0)
     data = load_data(parse_data({"kind": "images", "path": str(tmp_path)}))
     assert data.counts == {"train": 17, "val": 3, "test": 4}
     column = pickle.loads(pickle.dumps(data.test)).rows["image"]
@@ -55,14 +55,14 @@ def test_rotation_and_sixteen_bits_are_undone(tmp_path):
     exif[0x0112] = 6
     Image.fromarray(np.rot90(upright).copy()).save(tmp_path / "turned.png", exif=exif)
     Image.fromarray(upright.astype(np.uint16) * 257).save(tmp_path / "deep.png")
-    assert (Pictures([tmp_path / "turned.png", tmp_path / "deep.png"], (1, 2, 3))[[0, 1]] == upright).all()
+    assert (LazyImages([tmp_path / "turned.png", tmp_path / "deep.png"], (1, 2, 3))[[0, 1]] == upright).all()
 
 
 def test_files_folders_and_pillow_images_are_predicted(tmp_path):
     options = fill(tmp_path)
     schema, path = load_data(options).schema, tmp_path / "car/0.png"
-    split, own = read_inputs(tmp_path / "car", schema, options)
-    assert (list(split.rows), len(own), own["path"][0].as_py()) == (["image"], 10, str(path))
+    split, source_table = read_inputs(tmp_path / "car", schema, options)
+    assert (list(split.rows), len(source_table), source_table["path"][0].as_py()) == (["image"], 10, str(path))
     with Image.open(path) as image:
         for source in (path, [str(path)], image, [np.asarray(image)]):
             assert np.array_equal(read_inputs(source, schema, options)[0].rows["image"], split.rows["image"][:1])

@@ -14,7 +14,7 @@ TABLE = {"path": "a.csv", "target": "y"}
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "conf" / "data").glob("*.yaml")), ids=lambda file: file.stem)
-def test_each_config_file_spells_out_every_key_with_its_default(file):
+def test_each_config_file_lists_every_key_with_its_default(file):
     raw = yaml.safe_load(file.read_text())
     required = {key: value for key, value in raw.items() if "???" in str(value) or key == "kind"}
     assert dataclasses.asdict(parse_data(required)) == raw

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from runner.datasets.options import SplitOptions
 from runner.datasets.splits import sample, shuffled, split_rows
 
-SHARES = st.sampled_from([0, 0.1, 0.15, 0.4])
+FRACTIONS = st.sampled_from([0, 0.1, 0.15, 0.4])
 CODES = st.lists(st.integers(0, 6), min_size=3, max_size=200).map(np.array)
 
 
@@ -14,18 +14,18 @@ def test_the_order_is_the_same_in_every_release():
     assert shuffled(8, 1).tolist() != shuffled(8, 0).tolist()
 
 
-@given(CODES, SHARES, SHARES, st.integers(0, 9))
+@given(CODES, FRACTIONS, FRACTIONS, st.integers(0, 9))
 def test_a_stratified_split_covers_each_row_once_and_trains_on_every_class(classes, val, test, seed):
     parts = split_rows(len(classes), SplitOptions(val, test, seed), [], strata=classes)
     assert sorted(np.concatenate(list(parts.values()))) == list(range(len(classes)))
     assert set(classes[parts["train"]]) == set(classes)
-    for part, share in (("val", val), ("test", test)):
-        assert share or part not in parts
+    for part, fraction in (("val", val), ("test", test)):
+        assert fraction or part not in parts
         found = np.bincount(classes[parts.get(part, [])], minlength=7)
-        assert np.abs(found - share * np.bincount(classes, minlength=7)).max() <= 3
+        assert np.abs(found - fraction * np.bincount(classes, minlength=7)).max() <= 3
 
 
-@given(CODES, SHARES, SHARES)
+@given(CODES, FRACTIONS, FRACTIONS)
 def test_equal_times_and_groups_stay_together(values, val, test):
     codes = np.unique(values, return_inverse=True)[1]
     for how in ("groups", "times"):

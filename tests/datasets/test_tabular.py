@@ -63,7 +63,7 @@ def types(data):
     return {column.name: column.type for column in data.schema.columns}
 
 
-def test_types_are_inferred_and_what_is_left_out_is_told(load):
+def test_types_are_inferred_and_what_is_left_out_is_reported(load):
     data = load(mixed())
     assert types(data) == {
         **dict.fromkeys(["id", "token", "same", "blank"], "left out"),
@@ -80,9 +80,9 @@ def test_types_are_inferred_and_what_is_left_out_is_told(load):
     assert set(data.schema.column("zip").state["values"]) == {"007", "A12", "010", None}
     assert (data.counts, data.warnings, data.train.transform) == ({"train": 140, "val": 30, "test": 30}, [], None)
     batch = data.example(3)
-    for each in data.schema.inputs:
-        assert batch[each.key].shape == (3, *each.shape)
-        assert batch[each.key].dtype == (torch.float32 if each.kind == "numbers" else torch.int64)
+    for spec in data.schema.inputs:
+        assert batch[spec.key].shape == (3, *spec.shape)
+        assert batch[spec.key].dtype == (torch.float32 if spec.kind == "numbers" else torch.int64)
     widths = {name: end - start for name, (start, end) in data.schema.inputs[0].columns.items()}
     assert widths == {"mass": 1, "length": 2, "hour": 1, "paid": 1, "day": 9, "place": 2}
 
@@ -115,9 +115,9 @@ def test_a_row_is_encoded_alike_in_a_file_alone_or_from_python(load, tmp_path):
     data = load(columns, split={"val": 0, "test": 0})
     expected = {key: values for key, values in data.train.rows.items() if key != "target"}
     inputs = {name: values for name, values in reversed(columns.items()) if name not in ("y", "id")}
-    split, own = read_inputs(write(tmp_path / "new.csv", inputs), data.schema, load.options)
+    split, source_table = read_inputs(write(tmp_path / "new.csv", inputs), data.schema, load.options)
     assert same(split.rows, expected)
-    assert (own.column_names, own["length"][0].as_py()) == (list(inputs), "NA")
+    assert (source_table.column_names, source_table["length"][0].as_py()) == (list(inputs), "NA")
     for row in (0, 1, 2, 3):
         alone, _ = read_inputs([{name: values[row] for name, values in inputs.items()}], data.schema, load.options)
         assert same(alone.rows, {key: values[row : row + 1] for key, values in expected.items()})
@@ -126,7 +126,7 @@ def test_a_row_is_encoded_alike_in_a_file_alone_or_from_python(load, tmp_path):
 def test_large_tables_are_stored_narrow_and_blocks_change_nothing(load, monkeypatch):
     columns = {name: list(values) * 6 for name, values in mixed().items()}
     small = load(columns)
-    monkeypatch.setattr(encoding, "SMALL", 0)
+    monkeypatch.setattr(encoding, "SMALL_BYTES", 0)
     monkeypatch.setattr(encoding, "_BLOCK_VALUES", 1)
     large = load(columns)
     assert large.train.rows["note"].dtype == large.train.rows["categories"].dtype == np.int16
@@ -144,7 +144,7 @@ def test_a_missing_column_or_a_bad_cell_is_named(load, tmp_path):
         load({"length": [1.5, 2.5], "y": [0, 1]}, target="lenght")
 
 
-def test_a_category_has_one_spelling_in_every_format(load, tmp_path):
+def test_a_category_has_one_canonical_form_in_every_format(load, tmp_path):
     fields = [{"column": name, "type": "category"} for name in "ab"]
     data = load({"a": [1, 2] * 20, "b": ["TRUE", "FALSE"] * 20, "y": ["True", "False"] * 20}, fields=fields)
     assert data.schema.target.labels == ("False", "True")
@@ -155,7 +155,7 @@ def test_a_category_has_one_spelling_in_every_format(load, tmp_path):
     assert split.rows["categories"].tolist() == [[1, 2], [0, 0]]
 
 
-def test_outliers_do_not_wreck_scaling_and_rare_values_stay_apart(load):
+def test_outliers_do_not_distort_scaling_and_rare_values_stay_apart(load):
     columns = {"x": [*np.linspace(-2, 2, N - 1), 1e30], "gain": [0] * 190 + [100.5 * 2**k for k in range(10)]}
     numbers = load(columns | {"y": [0, 1] * 100}, split={"val": 0, "test": 0}).train.rows["numbers"]
     assert 0.7 < numbers[:-1, 0].std() < 1.3
@@ -163,7 +163,7 @@ def test_outliers_do_not_wreck_scaling_and_rare_values_stay_apart(load):
     assert (np.diff(numbers[189:, 1]) > 0.05).all()
 
 
-def test_a_number_target_is_scaled_and_rows_without_one_are_told(load):
+def test_a_number_target_is_scaled_and_rows_without_one_are_reported(load):
     data = load({"x": np.sin(np.arange(N)), "y": ["", *(np.arange(1, N) * 3.5)]}, split={"val": 0, "test": 0})
     target = data.schema.target
     assert np.allclose(data.train.rows["target"][:, 0] * target.scale + target.center, np.arange(1, N) * 3.5, atol=1e-4)
@@ -195,7 +195,7 @@ def test_unseen_labels_are_reported_with_a_cause_and_can_be_mapped(load, tmp_pat
     assert (data.test.rows["target"].tolist(), data.warnings, data.counts["train"]) == ([1, 0], [], 34)
 
 
-def test_a_column_that_gives_the_target_away_is_warned_of(load):
+def test_a_column_that_leaks_the_target_is_warned_of(load):
     a, b, noise = np.random.default_rng(0).normal(size=(3, N))
     assert "weighted sum of a, b," in load({"a": a, "b": b, "noise": noise, "y": a + b}).warnings[0]
     warnings = load({"a": a, "b": b, "word": np.where(a > 0, "up", "down"), "y": (a > 0) * 1}).warnings
@@ -234,17 +234,17 @@ def test_text_of_any_script_shares_one_vocabulary(load):
     assert (rows["b"][0, 0], rows["a"][0, -1]) == (1, PAD)
 
 
-def test_a_child_keeps_its_parents_fields_and_labels_that_cover_its_own(load):
-    parent = load({"x": np.sin(range(90)), "c": ["p", "q"] * 45, "y": ["a", "b", "c"] * 30}).schema
+def test_inherited_columns_are_kept_and_so_are_labels_that_cover_the_new_ones(load):
+    inherited = load({"x": np.sin(range(90)), "c": ["p", "q"] * 45, "y": ["a", "b", "c"] * 30}).schema
     columns = {"new": np.cos(range(90)), "c": ["q", "r"] * 45, "x": 9 * np.sin(range(90))}
-    child = load(columns | {"y": ["b", "c", "c"] * 30}, inherit=parent)
-    assert child.schema.columns[:2] == parent.columns
-    assert (child.schema.target.labels, child.schema.target.counts) == (("a", "b", "c"), (0, 21, 42))
-    assert same(load(columns | {"y": ["b", "c", "c"] * 30}, child.schema).test.rows, child.test.rows)
-    assert load(columns | {"y": ["b", "z"] * 45}, inherit=parent).schema.target.labels == ("b", "z")
+    tuned = load(columns | {"y": ["b", "c", "c"] * 30}, inherit=inherited)
+    assert tuned.schema.columns[:2] == inherited.columns
+    assert (tuned.schema.target.labels, tuned.schema.target.counts) == (("a", "b", "c"), (0, 21, 42))
+    assert same(load(columns | {"y": ["b", "c", "c"] * 30}, tuned.schema).test.rows, tuned.test.rows)
+    assert load(columns | {"y": ["b", "z"] * 45}, inherit=inherited).schema.target.labels == ("b", "z")
 
 
-def test_a_users_field_is_fitted_once_and_its_state_stored(load, tmp_path, monkeypatch):
+def test_a_custom_field_is_fitted_once_and_its_state_stored(load, tmp_path, monkeypatch):
     (tmp_path / "length_field.py").write_text("""
 class Length:
     def fit(self, values): return max(map(len, values))
@@ -286,19 +286,19 @@ def test_many_small_integers_on_one_scale_are_numbers(load):
 
 def test_skewed_numbers_are_centred_and_an_outlier_does_not_move_them():
     values = np.random.default_rng(0).exponential(size=(1000, 1))
-    state, wild = fit_scale(values), fit_scale(np.vstack([values, [[1e12]]]))
+    state, with_outlier = fit_scale(values), fit_scale(np.vstack([values, [[1e12]]]))
     assert abs(scale(values, state).mean()) < 0.05
-    assert wild["center"] == pytest.approx(state["center"], abs=0.01)
-    assert wild["scale"] == pytest.approx(state["scale"], abs=0.01)
+    assert with_outlier["center"] == pytest.approx(state["center"], abs=0.01)
+    assert with_outlier["scale"] == pytest.approx(state["scale"], abs=0.01)
 
 
-def test_a_further_file_is_matched_without_case_and_its_surprises_are_told(tmp_path, caplog):
+def test_a_new_file_is_matched_ignoring_case_and_its_unusable_values_are_reported(tmp_path, caplog):
     columns = {"sex": ["male", "female"] * 20, "mass": [row / 3 for row in range(40)], "y": ["a", "a", "b", "b"] * 10}
     options = parse_data({"kind": "table", "path": write(tmp_path / "a.csv", columns), "target": "y"})
     schema = load_data(options).schema
-    further = write(tmp_path / "b.csv", {"SEX": ["male", "Male.", ""], "Mass": [1.5, 2.5, "-"]})
-    split, own = read_inputs(further, schema, options)
-    assert (own.column_names, split.rows["categories"][:, 0].tolist()) == (["SEX", "Mass"], [2, 0, 0])
+    new_file = write(tmp_path / "b.csv", {"SEX": ["male", "Male.", ""], "Mass": [1.5, 2.5, "-"]})
+    split, source_table = read_inputs(new_file, schema, options)
+    assert (source_table.column_names, split.rows["categories"][:, 0].tolist()) == (["SEX", "Mass"], [2, 0, 0])
     assert "'SEX' is read as 'sex'" in caplog.text
     assert "in 1 of 3 rows (first: 'Male.', line 3). Did you mean 'male'?" in caplog.text
     assert "1 of 3 rows hold no value that is used (first: line 4)" in caplog.text

@@ -11,12 +11,12 @@ import torch
 
 from runner.data.layout import Input, Split, Target
 from runner.data.schema import PARTS, TARGET, Column, Data, Schema
-from runner.datasets.arrays.memory_map import Rows
-from runner.datasets.labels import Answers, Labels, encode_target, fit_target, strata
+from runner.datasets.arrays.memory_map import RowView
+from runner.datasets.labels import Labels, TargetValues, encode_target, fit_target, strata
 from runner.datasets.options import AugmentOptions, SplitOptions
-from runner.datasets.scaling import SAMPLE, fit_scale, scale
+from runner.datasets.scaling import SAMPLE_SIZE, fit_scale, scale
 from runner.datasets.splits import sample, split_rows
-from runner.datasets.transforms import SMALL, Prepare, fit_pixels
+from runner.datasets.transforms import SMALL_BYTES, DeviceTransform, fit_pixels
 from runner.errors import UsageError
 
 _KEYS = {"image": "image", "vector": "numbers", "raw": "input"}
@@ -29,15 +29,15 @@ class Examples:
 
     where: str
     inputs: Any
-    answers: Answers | None = None
+    targets: TargetValues | None = None
 
 
 def load_examples(
-    found: Mapping[str, Examples],
+    by_part: Mapping[str, Examples],
     split: SplitOptions,
     augment: AugmentOptions,
     schema: Schema | None,
-    parent: Schema | None,
+    inherited: Schema | None,
     notes: list[str],
     *,
     input_type: str = "image",
@@ -45,23 +45,23 @@ def load_examples(
     raw_target: bool = False,
 ) -> Data:
     """Split, fit and encode. `found` has the training examples, and those of any part that has its own."""
-    main = found["train"]
-    assert main.answers is not None
-    classes = None if raw_target else strata(main.answers)
-    rows = split_rows(main.inputs.shape[0], split, notes, found, strata=classes)
+    main = by_part["train"]
+    assert main.targets is not None
+    classes = None if raw_target else strata(main.targets)
+    rows = split_rows(main.inputs.shape[0], split, notes, by_part, strata=classes)
     if schema is None:
-        column = _fit(main, rows["train"], input_type, parent)
+        column = _fit(main, rows["train"], input_type, inherited)
         target = Target(TARGET, target_name, "tensor")
         if not raw_target:
-            target = fit_target(target_name, main.answers[rows["train"]], parent, notes)
+            target = fit_target(target_name, main.targets[rows["train"]], inherited, notes)
         schema = Schema((_input(column, main),), target, (column,))
     if augment != AugmentOptions() and schema.columns[0].type != "image":
         raise UsageError(f"data.augment: crops and flips images, but {main.where} is read as {schema.columns[0].type}.")
     warnings: list[str] = []
     splits = {
-        part: encode_examples(found.get(part, main), schema, warnings, rows.get(part), augment, part == "train")
+        part: encode_examples(by_part.get(part, main), schema, warnings, rows.get(part), augment, part == "train")
         for part in PARTS
-        if part in rows or part in found
+        if part in rows or part in by_part
     }
     return Data(schema, splits["train"], splits.get("val"), splits.get("test"), notes, warnings)
 
@@ -76,20 +76,22 @@ def encode_examples(
 ) -> Split:
     column, key = schema.columns[0], schema.inputs[0].key
     rows = np.arange(examples.inputs.shape[0]) if rows is None else rows
-    inputs: Any = Rows(examples.inputs, rows, functools.partial(_convert, column, examples.where))
+    inputs: Any = RowView(examples.inputs, rows, functools.partial(_convert, column, examples.where))
     transform = None
     if column.type == "image":
-        transform = Prepare(images={key: column.state}, augment=augment if augment and training else AugmentOptions())
-    if 4 * math.prod(inputs.shape) <= SMALL:
+        transform = DeviceTransform(
+            images={key: column.state}, augment=augment if augment and training else AugmentOptions()
+        )
+    if 4 * math.prod(inputs.shape) <= SMALL_BYTES:
         inputs = inputs[:]
         if transform and transform.augment == AugmentOptions():
             inputs, transform = transform({key: torch.from_numpy(inputs)}, torch.zeros(0))[key].numpy(), None
     columns = {key: inputs}
-    if schema.target and examples.answers is not None:
-        if isinstance(examples.answers, Labels) or schema.target.kind == "number":
-            columns[TARGET] = encode_target(schema.target, examples.answers[rows], examples.where, warnings)
+    if schema.target and examples.targets is not None:
+        if isinstance(examples.targets, Labels) or schema.target.kind == "number":
+            columns[TARGET] = encode_target(schema.target, examples.targets[rows], examples.where, warnings)
         else:
-            columns[TARGET] = Rows(examples.answers, rows, _native)
+            columns[TARGET] = RowView(examples.targets, rows, _to_model_dtype)
     return Split(columns, transform=transform)
 
 
@@ -98,19 +100,19 @@ def is_image(shape: tuple[int, ...]) -> bool:
     return (len(shape) == 2 and min(shape) > 1) or (len(shape) == 3 and min(shape[0], shape[2]) <= 4)
 
 
-def _fit(examples: Examples, rows: np.ndarray, kind: str, parent: Schema | None) -> Column:
+def _fit(examples: Examples, rows: np.ndarray, kind: str, inherited: Schema | None) -> Column:
     shape = examples.inputs.shape[1:]
-    some = examples.inputs[sample(rows, min(SAMPLE, max(_SAMPLE_VALUES // math.prod(shape), 16)))]
+    sampled = examples.inputs[sample(rows, min(SAMPLE_SIZE, max(_SAMPLE_VALUES // math.prod(shape), 16)))]
     if kind == "image":
         if len(shape) not in (2, 3):
             raise UsageError(f"data.input_type: rows of shape {list(shape)} in {examples.where} are not images.")
-        column = fit_pixels("image", _finite(_channels_first(some), examples.where))
+        column = fit_pixels("image", _check_finite(_channels_first(sampled), examples.where))
     elif kind == "vector":
-        state = fit_scale(some.reshape(len(some), -1)) | {"shape": [math.prod(shape)]}
+        state = fit_scale(sampled.reshape(len(sampled), -1)) | {"shape": [math.prod(shape)]}
         column = Column("input", kind, f"{math.prod(shape)} numbers", state)
     else:
-        column = Column("input", kind, f"{_native(some).dtype} {list(shape)}", {"shape": list(shape)})
-    old = parent.column(column.name) if parent else None
+        column = Column("input", kind, f"{_to_model_dtype(sampled).dtype} {list(shape)}", {"shape": list(shape)})
+    old = inherited.column(column.name) if inherited else None
     return old if old and old.type == kind and old.state["shape"] == column.state["shape"] else column
 
 
@@ -120,7 +122,7 @@ def _input(column: Column, examples: Examples) -> Input:
         return Input(key, "numbers", shape, {column.name: (0, shape[0])})
     if column.type == "image":
         return Input(key, "image", shape)
-    return Input(key, "tensor", shape, dtype=_native(np.empty(0, examples.inputs.dtype)).dtype.name)
+    return Input(key, "tensor", shape, dtype=_to_model_dtype(np.empty(0, examples.inputs.dtype)).dtype.name)
 
 
 def _convert(column: Column, where: str, rows: np.ndarray) -> np.ndarray:
@@ -135,8 +137,8 @@ def _convert(column: Column, where: str, rows: np.ndarray) -> np.ndarray:
     if column.type == "vector":
         return scale(rows, column.state)
     if column.type == "image" and rows.dtype != np.uint8:
-        rows = _finite(rows.astype(np.float32), where)
-    return np.ascontiguousarray(rows) if column.type == "image" else _native(rows)
+        rows = _check_finite(rows.astype(np.float32), where)
+    return np.ascontiguousarray(rows) if column.type == "image" else _to_model_dtype(rows)
 
 
 def _channels_first(images: np.ndarray) -> np.ndarray:
@@ -145,12 +147,12 @@ def _channels_first(images: np.ndarray) -> np.ndarray:
     return np.moveaxis(images, -1, 1) if images.shape[-1] < images.shape[1] else images
 
 
-def _finite(images: np.ndarray, where: str) -> np.ndarray:
+def _check_finite(images: np.ndarray, where: str) -> np.ndarray:
     if not np.isfinite(images).all():
         raise UsageError(f"{where}: some pixels are NaN or infinite. Fill them in, or set data.input_type=vector.")
     return images
 
 
-def _native(values: np.ndarray) -> np.ndarray:
+def _to_model_dtype(values: np.ndarray) -> np.ndarray:
     """In the types that layers and losses take on every device."""
     return np.ascontiguousarray(values, {"f": np.float32, "b": np.bool_}.get(values.dtype.kind, np.int64))

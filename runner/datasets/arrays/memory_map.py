@@ -12,26 +12,26 @@ import numpy as np
 
 from runner.errors import UsageError
 
-MAX_UNPACKED = 16 << 30
+MAX_DECOMPRESSED_BYTES = 16 << 30
 """The bytes of one compressed array, which cannot be mapped and so is unpacked into memory."""
 
 
-class Mapped:
+class MappedArray:
     """An array in a file. Unlike `np.memmap`, it is pickled as its place rather than its content."""
 
     def __init__(self, path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, fortran: bool) -> None:
-        self._place = (path.absolute(), offset, shape, dtype, fortran)
+        self._location = (path.absolute(), offset, shape, dtype, fortran)
         self._array = np.memmap(path, dtype, "r", offset, shape, "F" if fortran else "C")
         self.shape, self.dtype = shape, dtype
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mapped, self._place
+        return MappedArray, self._location
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         return np.asarray(self._array[rows])
 
 
-class Rows:
+class RowView:
     """Some rows of an array, converted as they are read."""
 
     def __init__(self, array: Any, rows: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) -> None:
@@ -53,35 +53,35 @@ def open_arrays(path: str | Path, where: str) -> dict[str, Any]:
         with path.open("rb") as file:
             if file.read(2) != b"PK":
                 file.seek(0)
-                return {"": _map(path, file, *_header(file))}
+                return {"": _map(path, file, *_read_header(file))}
             with zipfile.ZipFile(file) as archive:
-                members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
-                return {each.filename[:-4]: _member(path, file, archive, each) for each in members}
+                members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+                return {member.filename[:-4]: _open_member(path, file, archive, member) for member in members}
     except OSError as error:
         raise UsageError(f"{where}: cannot read {path}: {error.strerror or error}.") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(f"{where}: {path} is not a usable .npy or .npz file: {error}.") from error
 
 
-def _member(path: Path, file: IO[bytes], archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
+def _open_member(path: Path, file: IO[bytes], archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
     if member.compress_type == zipfile.ZIP_STORED:
         file.seek(member.header_offset + 26)  # the lengths of the name and the extra field, which precede the data
         file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
-        return _map(path, file, *_header(file))
-    with archive.open(member) as packed:
-        shape, _, dtype = _header(packed)
-        if math.prod(shape) * dtype.itemsize > min(MAX_UNPACKED, member.file_size):
+        return _map(path, file, *_read_header(file))
+    with archive.open(member) as stream:
+        shape, _, dtype = _read_header(stream)
+        if math.prod(shape) * dtype.itemsize > min(MAX_DECOMPRESSED_BYTES, member.file_size):
             raise ValueError(
-                f"{member.filename} is cut short, or unpacks to over {MAX_UNPACKED >> 30} GiB. "
+                f"{member.filename} is cut short, or unpacks to over {MAX_DECOMPRESSED_BYTES >> 30} GiB. "
                 "Save it with np.savez, whose arrays are mapped and have no limit"
             )
-        packed.seek(0)
-        return np.lib.format.read_array(packed)
+        stream.seek(0)
+        return np.lib.format.read_array(stream)
 
 
-def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    first = np.lib.format.read_magic(file) == (1, 0)
-    shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    is_v1 = np.lib.format.read_magic(file) == (1, 0)
+    shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if is_v1 else np.lib.format.read_array_header_2_0)(
         file
     )
     if dtype.hasobject:
@@ -90,4 +90,4 @@ def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 def _map(path: Path, file: IO[bytes], shape: tuple[int, ...], fortran: bool, dtype: np.dtype) -> Any:
-    return Mapped(path, file.tell(), shape, dtype, fortran) if shape and all(shape) else np.empty(shape, dtype)
+    return MappedArray(path, file.tell(), shape, dtype, fortran) if shape and all(shape) else np.empty(shape, dtype)

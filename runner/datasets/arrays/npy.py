@@ -13,7 +13,7 @@ from runner.data.layout import Split
 from runner.data.schema import PARTS, Data, Schema, listing
 from runner.datasets.arrays.examples import Examples, encode_examples, is_image, load_examples
 from runner.datasets.arrays.memory_map import open_arrays
-from runner.datasets.labels import Answers, Labels, are_codes
+from runner.datasets.labels import Labels, TargetValues, look_like_classes
 from runner.datasets.options import ArraysOptions, DataOptions
 from runner.errors import UsageError, suggest
 
@@ -24,7 +24,7 @@ _NAMES = {
 _PART_NAMES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
 
 
-def load(options: ArraysOptions, schema: Schema | None, parent: Schema | None) -> Data:
+def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None) -> Data:
     notes: list[str] = []
     main = open_arrays(options.path, "data.path")
     pairs = {}
@@ -32,15 +32,15 @@ def load(options: ArraysOptions, schema: Schema | None, parent: Schema | None) -
         prefix = "" if part == "train" else f"{part}_"
         path, target_path = getattr(options, f"{prefix}path"), getattr(options, f"{prefix}target_path")
         arrays = open_arrays(path, f"data.{prefix}path") if path and prefix else main
-        if not path and _name(main, "input", options.input, part, marked=True) is None:
+        if not path and _find_name(main, "input", options.input, part, strict=True) is None:
             continue
-        where, marked = path or f"{options.path} ({part})", not path
+        where, strict = path or f"{options.path} ({part})", not path
         targets = open_arrays(target_path, f"data.{prefix}target_path") if target_path else arrays
         if "" in targets and not target_path:
             raise UsageError(f"data.{prefix}target_path: {path} holds only inputs. Name the .npy file of targets.")
         names = (
-            _need(arrays, "input", options.input, part, where, marked),
-            _need(targets, "target", options.target, part, target_path or where, marked and not target_path),
+            _require(arrays, "input", options.input, part, where, strict),
+            _require(targets, "target", options.target, part, target_path or where, strict and not target_path),
         )
         pairs[part] = where, arrays[names[0]], targets[names[1]]
         if len(main) > 2 and arrays is targets is main:
@@ -54,7 +54,7 @@ def load(options: ArraysOptions, schema: Schema | None, parent: Schema | None) -
         options.split,
         options.augment,
         schema,
-        parent,
+        inherited,
         notes,
         input_type=options.input_type or ("image" if is_image(shape) else "vector" if len(shape) < 2 else "raw"),
         target_name=options.target or "target",
@@ -66,55 +66,55 @@ def read(source: Any, schema: Schema, options: DataOptions, labelled: bool, warn
     """Rows from a NumPy file, a table with a column for each number, or Python."""
     assert schema.target is not None
     given = (options.input, options.target) if isinstance(options, ArraysOptions) else (None, None)
-    shape, where, own, targets = schema.inputs[0].shape, str(source), None, None
+    shape, where, source_table, targets = schema.inputs[0].shape, str(source), None, None
     if not isinstance(source, str | os.PathLike):
         where, inputs = "The rows", as_array(source, shape)
     elif where.lower().endswith((".npy", ".npz")):
         arrays = open_arrays(where, "FILE")
-        inputs = arrays[_need(arrays, "input", given[0], "test", where)]
+        inputs = arrays[_require(arrays, "input", given[0], "test", where)]
         if labelled and "" in arrays:
             raise UsageError(f"{where} holds no targets. To evaluate, give an .npz file with inputs and targets.")
-        targets = arrays[_need(arrays, "target", given[1], "test", where)] if labelled else None
+        targets = arrays[_require(arrays, "target", given[1], "test", where)] if labelled else None
     else:
-        inputs, targets, own = _from_table(where, math.prod(shape), schema.target.name, labelled)
-    return encode_examples(_examples(where, inputs, targets, schema.target.kind), schema, warnings), own
+        inputs, targets, source_table = _from_table(where, math.prod(shape), schema.target.name, labelled)
+    return encode_examples(_examples(where, inputs, targets, schema.target.kind), schema, warnings), source_table
 
 
 def as_array(rows: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Python rows as one array. A lone example of `shape` is one row."""
 
-    def plain(value: Any) -> Any:
+    def unwrap(value: Any) -> Any:
         if isinstance(value, Mapping):
-            name = _name(value, "input", None, "test")
-            return plain(list(value.values()) if name is None else value[name])
+            name = _find_name(value, "input", None, "test")
+            return unwrap(list(value.values()) if name is None else value[name])
         if isinstance(value, torch.Tensor):
             return (value.float() if value.is_floating_point() else value).numpy(force=True)
-        return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+        return [unwrap(item) for item in value] if isinstance(value, list | tuple) else value
 
     try:
-        array = np.asarray(plain(rows))
+        array = np.asarray(unwrap(rows))
     except ValueError as error:
         raise UsageError(f"The rows differ in shape. Each must be {list(shape)}.") from error
     return array[None] if array.size == math.prod(shape) and array.shape[:1] != (1,) else array
 
 
-def _name(arrays: Mapping[str, Any], role: str, given: str | None, part: str, marked: bool = False) -> str | None:
+def _find_name(arrays: Mapping[str, Any], role: str, given: str | None, part: str, strict: bool = False) -> str | None:
     """The array for a role, such as x_test or else x. `marked` insists on the part's name in it."""
-    wanted, mark = "|".join([re.escape(given)] if given else _NAMES[role]), _PART_NAMES[part]
+    wanted, part_name = "|".join([re.escape(given)] if given else _NAMES[role]), _PART_NAMES[part]
     if given and part != "train" and "train" in given:
-        wanted += "|" + re.escape(given).replace("train", f"(?:{mark})")
+        wanted += "|" + re.escape(given).replace("train", f"(?:{part_name})")
         if found := [name for name in arrays if name != given and re.fullmatch(wanted, name)]:
             return found[0]
-    patterns = [f"(?:{wanted})_?(?:{mark})|(?:{mark})_?(?:{wanted})"] + ([] if marked else [f"{wanted}|"])
-    return next((name for each in patterns for name in arrays if re.fullmatch(each, str(name), re.IGNORECASE)), None)
+    patterns = [f"(?:{wanted})_?(?:{part_name})|(?:{part_name})_?(?:{wanted})"] + ([] if strict else [f"{wanted}|"])
+    return next((name for regex in patterns for name in arrays if re.fullmatch(regex, str(name), re.IGNORECASE)), None)
 
 
-def _need(arrays: Mapping[str, Any], role: str, given: str | None, part: str, where: str, marked: bool = False) -> str:
-    name = _name(arrays, role, given, part, marked)
+def _require(arrays: Mapping[str, Any], role: str, key: str | None, part: str, where: str, strict: bool = False) -> str:
+    name = _find_name(arrays, role, key, part, strict)
     if name is not None:
         return name
-    if given:
-        raise UsageError(f"data.{role}: {where} has no array {given!r}. {suggest(given, arrays)}")
+    if key:
+        raise UsageError(f"data.{role}: {where} has no array {key!r}. {suggest(key, arrays)}")
     raise UsageError(f"data.{role}: cannot tell which array of {where} is the {role}. Name one: {listing([*arrays])}.")
 
 
@@ -133,7 +133,7 @@ def _target_type(targets: Any) -> str:
             and counts.min() >= counts.mean() / 2 > 1
         ):
             return "category"
-    return "category" if are_codes(values) else "number"
+    return "category" if look_like_classes(values) else "number"
 
 
 def _is_one_hot(values: np.ndarray) -> bool:
@@ -149,10 +149,10 @@ def _examples(where: str, inputs: Any, targets: Any, kind: str) -> Examples:
         raise UsageError(f"{where}: has {inputs.shape[0]:,} rows of inputs, but targets of shape {[*targets.shape]}.")
     if kind != "category" and targets.dtype.kind not in "biuf":
         raise UsageError(f"data.target_type: the targets of {where} are {targets.dtype}, which must be a category.")
-    return Examples(where, inputs, targets if kind in ("raw", "tensor") else _answers(where, targets[:], kind))
+    return Examples(where, inputs, targets if kind in ("raw", "tensor") else _target_values(where, targets[:], kind))
 
 
-def _answers(where: str, values: np.ndarray, kind: str) -> Answers:
+def _target_values(where: str, values: np.ndarray, kind: str) -> TargetValues:
     values = values.reshape(len(values), -1)
     if values.dtype.kind == "f" and len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
         raise UsageError(

@@ -11,7 +11,7 @@ from runner.data.layout import Split
 from runner.data.schema import Data, Schema, listing
 from runner.datasets.arrays import npy
 from runner.datasets.arrays.examples import Examples, encode_examples, load_examples
-from runner.datasets.images.image_io import SUFFIXES, Pictures, choose_shape
+from runner.datasets.images.image_io import SUFFIXES, LazyImages, choose_shape
 from runner.datasets.labels import Labels
 from runner.datasets.options import ImagesOptions
 from runner.datasets.splits import sample, split_rows
@@ -22,21 +22,21 @@ _PARTS = {"train": "train", "training": "train", "test": "test", "testing": "tes
 _PARTS |= dict.fromkeys(("val", "valid", "validation"), "val")
 
 
-def load(options: ImagesOptions, schema: Schema | None, parent: Schema | None) -> Data:
+def load(options: ImagesOptions, schema: Schema | None, inherited: Schema | None) -> Data:
     notes: list[str] = []
     root = _folder(options.path, "data.path")
-    inner = sorted(each for each in root.iterdir() if each.is_dir() and not _is_hidden(each.name))
-    folders = {_PARTS[each.name.lower()]: each for each in inner if each.name.lower() in _PARTS}
+    children = sorted(child for child in root.iterdir() if child.is_dir() and not _is_hidden(child.name))
+    folders = {_PARTS[child.name.lower()]: child for child in children if child.name.lower() in _PARTS}
     # Beside plane/ and car/, train/ is a class like the others.
-    if "train" not in folders or not any(each.is_dir() for each in folders["train"].iterdir()):
+    if "train" not in folders or not any(child.is_dir() for child in folders["train"].iterdir()):
         folders = {"train": root}
-    elif others := [each.name for each in inner if each not in folders.values()]:
+    elif others := [child.name for child in children if child not in folders.values()]:
         notes.append(f"{root} has a train folder, so these folders beside it are not read: {listing(others)}.")
     for part, path in (("val", options.val_path), ("test", options.test_path)):
         if path:
             folders[part] = _folder(path, f"data.{part}_path")
-    listed = {part: _classes(folder, notes) for part, folder in folders.items()}
-    known = schema or (parent if options.size is None else None)
+    listed = {part: _labelled_images(folder, notes) for part, folder in folders.items()}
+    known = schema or (inherited if options.size is None else None)
     if known and (column := known.column("image")) and column.type == "image":
         shape = column.state["shape"]
     else:
@@ -44,9 +44,9 @@ def load(options: ImagesOptions, schema: Schema | None, parent: Schema | None) -
         rows = split_rows(len(paths), options.split, [], folders, strata=labels.codes)["train"]
         shape = choose_shape([paths[row] for row in sample(rows, 200)], options.size, notes)
     found = {
-        part: Examples(str(folders[part]), Pictures(paths, shape), labels) for part, (paths, labels) in listed.items()
+        part: Examples(str(folders[part]), LazyImages(paths, shape), labels) for part, (paths, labels) in listed.items()
     }
-    return load_examples(found, options.split, options.augment, schema, parent, notes)
+    return load_examples(found, options.split, options.augment, schema, inherited, notes)
 
 
 def read(source: Any, schema: Schema, options: ImagesOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
@@ -54,22 +54,22 @@ def read(source: Any, schema: Schema, options: ImagesOptions, labelled: bool, wa
     import pyarrow as pa
 
     items = list(source) if isinstance(source, list | tuple) else [source]
-    if isinstance(source, list | tuple) and all(map(_is_picture, items)):
+    if isinstance(source, list | tuple) and all(map(_is_image_array, items)):
         items = [require("PIL.Image", "images", "Resizing images").fromarray(item) for item in items]
     named = bool(items) and all(isinstance(item, str | os.PathLike) for item in items)
     if not (named or (items and hasattr(items[0], "getexif"))) or str(source).lower().endswith((".npy", ".npz")):
         return npy.read(source, schema, options, labelled, warnings)
     labels = None
     if labelled:
-        items, labels = _classes(_folder(source, "FILE"), warnings)
+        items, labels = _labelled_images(_folder(source, "FILE"), warnings)
     elif named:
-        items = [path for item in items for path in (_walk(Path(item), warnings) if Path(item).is_dir() else [item])]
-    examples = Examples(str(source) if labelled else "The images", Pictures(items, schema.inputs[0].shape), labels)
-    own = pa.table({"path": [os.fsencode(item).decode(errors="replace") for item in items]}) if named else None
-    return encode_examples(examples, schema, warnings), own
+        items = [path for item in items for path in (_scan(Path(item), warnings) if Path(item).is_dir() else [item])]
+    examples = Examples(str(source) if labelled else "The images", LazyImages(items, schema.inputs[0].shape), labels)
+    source_table = pa.table({"path": [os.fsencode(item).decode(errors="replace") for item in items]}) if named else None
+    return encode_examples(examples, schema, warnings), source_table
 
 
-def _is_picture(item: Any) -> bool:
+def _is_image_array(item: Any) -> bool:
     """Whether it is an array as Pillow has them, which may be of any size."""
     return (
         isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.ndim > 1 and item.shape[2:] in ((), (3,), (4,))
@@ -86,28 +86,28 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def _walk(folder: Path, notes: list[str]) -> list[str]:
+def _scan(folder: Path, notes: list[str]) -> list[str]:
     """The images at any depth, in an order that no file system can change."""
     paths: list[str] = []
-    junk: list[str] = []
-    for place, inner, names in os.walk(folder, followlinks=True):
-        real = Path(place).resolve()
-        junk += [os.path.join(place, name) for name in inner if _is_hidden(name)]
+    skipped: list[str] = []
+    for directory, dirs, names in os.walk(folder, followlinks=True):
+        real = Path(directory).resolve()
+        skipped += [os.path.join(directory, name) for name in dirs if _is_hidden(name)]
         # A link to a folder above would never end.
-        inner[:] = [name for name in inner if not _is_hidden(name) and not real.is_relative_to((real / name).resolve())]
+        dirs[:] = [name for name in dirs if not _is_hidden(name) and not real.is_relative_to((real / name).resolve())]
         for name in names:
             wanted = name.lower().endswith(SUFFIXES) and not _is_hidden(name)
-            (paths if wanted else junk).append(os.path.join(place, name))
-    if junk:
-        names = sorted(os.path.relpath(path, folder) for path in junk)
+            (paths if wanted else skipped).append(os.path.join(directory, name))
+    if skipped:
+        names = sorted(os.path.relpath(path, folder) for path in skipped)
         notes.append(f"{folder}: skipped what is hidden or not an image: {listing(names)}.")
     if not paths:
         raise UsageError(f"{folder} holds no images ({', '.join(SUFFIXES)}).")
     return sorted(paths, key=lambda path: unicodedata.normalize("NFC", path))
 
 
-def _classes(folder: Path, notes: list[str]) -> tuple[list[str], Labels]:
-    paths, start = _walk(folder, notes), len(os.path.join(folder, ""))
+def _labelled_images(folder: Path, notes: list[str]) -> tuple[list[str], Labels]:
+    paths, start = _scan(folder, notes), len(os.path.join(folder, ""))
     if loose := [path[start:] for path in paths if os.sep not in path[start:]]:
         if len(loose) == len(paths):
             raise UsageError(f"{folder} has images but no class folders. Put each in a folder named after its class.")

@@ -11,12 +11,12 @@ from runner.errors import UsageError
 from runner.imports import require
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-_LONGEST_SIDE = 64
+_MAX_DEFAULT_SIDE = 64
 _GREY = ("1", "L", "LA", "I", "F")
 _EXIF_ORIENTATION = 0x0112
 
 
-class Pictures:
+class LazyImages:
     """Paths, or Pillow images, read when they are indexed. None is a missing picture, and black."""
 
     dtype = np.dtype(np.uint8)
@@ -29,7 +29,7 @@ class Pictures:
         pixels = np.zeros((len(rows), *self.shape[1:]), np.uint8)
         for out, row in zip(pixels, np.asarray(rows).tolist(), strict=True):
             if self.sources[row] is not None:
-                out[:] = _pixels(self.sources[row], *self.shape[1:])
+                out[:] = _read_pixels(self.sources[row], *self.shape[1:])
         return pixels
 
 
@@ -37,13 +37,13 @@ def choose_shape(paths: Sequence[str], size: int | list[int] | None, notes: list
     """Channels, height and width for pictures like these."""
     sizes, grey = [], True
     for path in paths:
-        with _opened(path) as image:
-            sideways = image.getexif().get(_EXIF_ORIENTATION, 1) in (5, 6, 7, 8)
-            sizes.append(image.size if sideways else image.size[::-1])
+        with _open_image(path) as image:
+            rotated = image.getexif().get(_EXIF_ORIENTATION, 1) in (5, 6, 7, 8)
+            sizes.append(image.size if rotated else image.size[::-1])
             grey &= image.mode.partition(";")[0] in _GREY
     if size is None:
-        usual = np.median(sizes, axis=0)
-        size = [max(round(side * min(1, _LONGEST_SIDE / usual.max())), 1) for side in usual]
+        median = np.median(sizes, axis=0)
+        size = [max(round(side * min(1, _MAX_DEFAULT_SIDE / median.max())), 1) for side in median]
         if set(sizes) != {tuple(size)}:
             notes.append(f"Images are resized to {size[0]} x {size[1]} pixels. data.size sets another size.")
     height, width = (size, size) if isinstance(size, int) else size
@@ -51,7 +51,7 @@ def choose_shape(paths: Sequence[str], size: int | list[int] | None, notes: list
 
 
 @contextlib.contextmanager
-def _opened(source: Any) -> Iterator[Any]:
+def _open_image(source: Any) -> Iterator[Any]:
     pillow = require("PIL.Image", "images", "Reading images")
     try:
         with pillow.open(source) if isinstance(source, str | os.PathLike) else contextlib.nullcontext(source) as image:
@@ -60,8 +60,8 @@ def _opened(source: Any) -> Iterator[Any]:
         raise UsageError(f"{source} cannot be read as an image: {error}. Repair it, or remove it.") from error
 
 
-def _pixels(source: Any, channels: int, height: int, width: int) -> np.ndarray:
-    with _opened(source) as image:
+def _read_pixels(source: Any, channels: int, height: int, width: int) -> np.ndarray:
+    with _open_image(source) as image:
         from PIL import Image, ImageOps
 
         if image is not source:

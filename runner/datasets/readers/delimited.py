@@ -16,16 +16,16 @@ import pyarrow as pa
 import pyarrow.csv
 
 from runner.datasets.readers import grid
-from runner.datasets.readers.grid import Like, Row
-from runner.datasets.readers.values import VALUE_MARKS, Conventions, Table, stays_text
+from runner.datasets.readers.grid import Layouts, Row
+from runner.datasets.readers.values import NA_VALUES, Conventions, Table, stays_text
 from runner.errors import UsageError
 
 MAX_ROW_BYTES = 16 << 20
 
-_NONE = "\x1f"  # the delimiter of a file with one column
-_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
+_NO_DELIMITER = "\x1f"  # the delimiter of a file with one column
+_DELIMITER_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 _DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,17})(?:\.\d+)?(?:[eE][-+]?\d+)?")
-_PROVES_POINT = re.compile(r"-?(?:0\.\d+|\d+\.(?:\d\d?|\d{4,}))")
+_CLEAR_DECIMAL = re.compile(r"-?(?:0\.\d+|\d+\.(?:\d\d?|\d{4,}))")
 
 
 @dataclasses.dataclass
@@ -35,41 +35,41 @@ class Plan:
     delimiter: str
     quote: str
     width: int
-    frame: grid.Frame
+    preamble: grid.Preamble
     first_line: int  # of the data
     floats: list[int]  # the columns that Arrow may parse as it reads
     open_rows: Callable[[], pa.NativeFile]
 
 
-def make_plan(data: bytes, table: Table, like: Like, as_text: Collection[str] | bool, on_disk: bool) -> Plan | None:
+def sniff(data: bytes, table: Table, layouts: Layouts, as_text: Collection[str] | bool, on_disk: bool) -> Plan | None:
     """Study UTF-8 text; None if it has no rows. If the file holds just these bytes, the plan does not keep them."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    if table.options.delimiter is None and [data[: _line_start(data, 2)].decode().strip()] in map(list, like):
-        table.options = dataclasses.replace(table.options, delimiter=_NONE)  # one text a line, commas and all
+    if table.options.delimiter is None and [data[: _line_start(data, 2)].decode().strip()] in map(list, layouts):
+        table.options = dataclasses.replace(table.options, delimiter=_NO_DELIMITER)  # one text a line, commas and all
     text, delimiter, quote = _prepare(data, table)
     head = list(itertools.islice(_records(_head(text), delimiter, quote, table.path), grid.SAMPLE_ROWS))
     lines, rows = [line for line, _ in head], [row for _, row in head]
     width = _usual_width(rows)[0]
-    frame = grid.find_frame(rows, lines, width, table, like)
-    body = rows[frame.start :]
+    preamble = grid.find_preamble(rows, lines, width, table, layouts)
+    body = rows[preamble.start :]
     if not body:
         return None
-    if frame.header:
-        if any(frame.header[width:]) or any(any(row[len(frame.header) :]) for row in body if len(row) == width):
-            width = len(frame.header)  # the rows are ragged, and the first of them will be named
-        frame.header = (frame.header + [""] * width)[:width]
-    names = frame.header or next((names for names in like if len(names) == width), [""] * width)
+    if preamble.header:
+        if any(preamble.header[width:]) or any(any(row[len(preamble.header) :]) for row in body if len(row) == width):
+            width = len(preamble.header)  # the rows are ragged, and the first of them will be named
+        preamble.header = (preamble.header + [""] * width)[:width]
+    names = preamble.header or next((names for names in layouts if len(names) == width), [""] * width)
     is_text = stays_text(names, as_text)
     floats = [index for index in _float_columns(body, width, table) if not is_text[index]]
-    start, end = _line_start(text, lines[frame.start]), len(text)
+    start, end = _line_start(text, lines[preamble.start]), len(text)
     while end > start + 1 and text[end - 1] in b"\n\x1a":
         end -= 1
     source = pa.OSFile(os.path.expanduser(table.path)) if on_disk and text is data else pa.BufferReader(text)
     open_rows = functools.partial(source.get_stream, start, end - start)
-    return Plan(delimiter, quote, width, frame, lines[frame.start], floats, open_rows)
+    return Plan(delimiter, quote, width, preamble, lines[preamble.start], floats, open_rows)
 
 
-def read_delimited(plan: Plan, reread: Callable[[], bytes], table: Table, like: Like) -> None:
+def read_delimited(plan: Plan, reread: Callable[[], bytes], table: Table, layouts: Layouts) -> None:
     """Fill `table`. `reread` gives the text again, so that a table need not keep it for the sake of a message."""
     skipped: list[int] = []
 
@@ -91,7 +91,7 @@ def read_delimited(plan: Plan, reread: Callable[[], bytes], table: Table, like: 
     if arrow is None:
         arrow, skipped = _parse_irregular(plan, table, line_of)
     table.arrow = arrow
-    grid.finish(table, plan.frame, like)
+    grid.drop_non_data(table, plan.preamble, layouts)
 
 
 def _prepare(data: bytes, table: Table) -> tuple[bytes, str, str]:
@@ -107,14 +107,14 @@ def _prepare(data: bytes, table: Table) -> tuple[bytes, str, str]:
     if delimiter == "whitespace":
         delimiter = " "
         data = re.sub(rb'("[^"\n]*")|( )[ \t]*', rb"\1\2", re.sub(rb"(?m)^ +| +$", b"", data.replace(b"\t", b" ")))
-    if delimiter not in (",", _NONE):
-        table.notes.append(f"Cells are separated by {_NAMES.get(delimiter, repr(delimiter))}.")
+    if delimiter not in (",", _NO_DELIMITER):
+        table.notes.append(f"Cells are separated by {_DELIMITER_NAMES.get(delimiter, repr(delimiter))}.")
     if not quote or quote.encode() not in data:
         return data, delimiter, ""
     if delimiter == "\t" and options.quote is None and _has_stray_quotes(data):
         table.notes.append("Quotes are read as ordinary characters, as they don't enclose cells (data.read.quote).")
         return data, delimiter, ""
-    return _mend_quotes(data, delimiter, quote, table), delimiter, quote
+    return _fix_quotes(data, delimiter, quote, table), delimiter, quote
 
 
 def _head(data: bytes) -> bytes:
@@ -163,35 +163,35 @@ def _usual_width(rows: list[Row]) -> tuple[int, float]:
 
 
 def _find_delimiter(head: bytes, quote: str, path: str) -> str:
-    shares: dict[str, float] = {}
+    scores: dict[str, float] = {}
     for delimiter in "\t;|,":  # a tie goes to the one that is rarer inside cells
         if delimiter.encode() not in head:
             continue
         spaced = re.sub(re.escape(delimiter).encode() + b' +"', delimiter.encode() + b'"', head)
         for quoting in {quote, ""} if delimiter == "\t" else {quote}:
             rows = [row for _, row in itertools.islice(_records(spaced, delimiter, quoting, path), 300) if any(row)]
-            width, share = _usual_width(rows)
-            if width > 1 and (share > 0.5 or len(rows[0]) > 1 or len(rows[-1]) == len(rows[-2]) == width):
-                shares[delimiter] = max(share, shares.get(delimiter, 0))
+            width, fraction = _usual_width(rows)
+            if width > 1 and (fraction > 0.5 or len(rows[0]) > 1 or len(rows[-1]) == len(rows[-2]) == width):
+                scores[delimiter] = max(fraction, scores.get(delimiter, 0))
     lines = [line for line in head.decode().split("\n") if line.strip() and not line.startswith("#")][:300]
-    if shares and not re.match(r" *[-\d.]+  +[-\d.]+\s", lines[-1] if lines else ""):  # aligned, with a tab somewhere
+    if scores and not re.match(r" *[-\d.]+  +[-\d.]+\s", lines[-1] if lines else ""):  # aligned, with a tab somewhere
         decimals = (
             len(lines) > 1 and "," not in lines[0] and all(re.fullmatch(r"-?[\d.]+(,\d+)?", x) for x in lines[1:])
         )
-        return _NONE if decimals else max(shares, key=lambda delimiter: shares[delimiter])
+        return _NO_DELIMITER if decimals else max(scores, key=lambda delimiter: scores[delimiter])
     rows = [re.findall(r'"[^"]*"|\S+', line) for line in lines]
-    width, share = _usual_width(rows)
-    aligned = width > 1 and share > 0.9 and len(rows[0]) == width
-    return "whitespace" if aligned and sum(map(grid.is_value, rows[-1])) >= width / 2 else _NONE
+    width, fraction = _usual_width(rows)
+    aligned = width > 1 and fraction > 0.9 and len(rows[0]) == width
+    return "whitespace" if aligned and sum(map(grid.is_value, rows[-1])) >= width / 2 else _NO_DELIMITER
 
 
-def _quoting(delimiter: str, quote: str) -> tuple[bytes, bytes, re.Pattern[bytes]]:
+def _quote_patterns(delimiter: str, quote: str) -> tuple[bytes, bytes, re.Pattern[bytes]]:
     """Patterns for the characters that end a cell, for a quoted cell, and for text as far as its quotes are sound."""
     edge, q = re.escape(delimiter) + r"\n", re.escape(quote)
     cell = rf"{q}[^{q}]*+(?:{q}{q}[^{q}]*+)*+{q}"
     inside = rf"(?<=[^{edge}])(?<![{edge}] ){q}"  # as in 5" disk
-    sound = rf"(?:[^{q}]*+(?:(?<![^{edge}]){cell}(?![^{edge}])|{inside}))*+[^{q}]*+"
-    return edge.encode(), cell.encode(), re.compile(sound.encode())
+    well_formed = rf"(?:[^{q}]*+(?:(?<![^{edge}]){cell}(?![^{edge}])|{inside}))*+[^{q}]*+"
+    return edge.encode(), cell.encode(), re.compile(well_formed.encode())
 
 
 def _quotes_pair_up(data: bytes, delimiter: str, quote: str) -> bool:
@@ -209,7 +209,7 @@ def _quotes_pair_up(data: bytes, delimiter: str, quote: str) -> bool:
 
 def _has_stray_quotes(data: bytes) -> bool:
     """Whether tab-separated text was written without quoting, so that a cell may just happen to start with a quote."""
-    if not _quoting("\t", '"')[2].fullmatch(data):
+    if not _quote_patterns("\t", '"')[2].fullmatch(data):
         return True
     # Two stray quotes can pair up by chance. Then they enclose whole rows, with their numbers in the same columns.
     for span in re.finditer(rb'(?m)^[^\n"]*+"(?<![^\t\n]")[^"\n]*+\n[^"]*+"(?![^\t\n]).*', data):
@@ -219,13 +219,13 @@ def _has_stray_quotes(data: bytes) -> bool:
     return False
 
 
-def _mend_quotes(data: bytes, delimiter: str, quote: str, table: Table) -> bytes:
+def _fix_quotes(data: bytes, delimiter: str, quote: str, table: Table) -> bytes:
     """Arrow would run an unclosed quote on to the next, rows and all, and drop the quotes of `"Hi" she said`."""
-    edge, cell, sound = _quoting(delimiter, quote)
-    if _quotes_pair_up(data, delimiter, quote) or sound.fullmatch(data):
+    edge, cell, well_formed = _quote_patterns(delimiter, quote)
+    if _quotes_pair_up(data, delimiter, quote) or well_formed.fullmatch(data):
         return data
     q = quote.encode()
-    if b"\\" + q in data and sound.fullmatch(
+    if b"\\" + q in data and well_formed.fullmatch(
         escaped := re.sub(rb"\\\\|\\" + re.escape(q), lambda m: b"\\" if m[0] == b"\\\\" else q + q, data)
     ):
         table.notes.append("A backslash before a quote is read as an escape.")
@@ -233,7 +233,7 @@ def _mend_quotes(data: bytes, delimiter: str, quote: str, table: Table) -> bytes
     if delimiter != " ":
         data = re.sub(rb"(?<![^%s]) *+(%s) *+(?![^%s])" % (edge, cell, edge), rb"\1", data)
     parts, done, rest_of_cell = [], 0, re.compile(rb"[^%s]*" % edge)
-    while (at := sound.match(data, done).end()) < len(data):  # type: ignore[union-attr]
+    while (at := well_formed.match(data, done).end()) < len(data):  # type: ignore[union-attr]
         text = rest_of_cell.match(data, at)[0]  # type: ignore[index]
         start = at - (data[at - 1 : at] == b" " and delimiter != " ")
         comment = data.startswith(b"#", data.rfind(b"\n", 0, at) + 1)
@@ -254,16 +254,17 @@ def _float_columns(rows: list[Row], width: int, table: Table) -> list[int]:
     """The columns that Arrow may parse as it reads. Integers wait, since a 007 further down would lose its zeros."""
     if table.options.decimal == "," or table.options.thousands == "." or "%" in (table.options.date_order or ""):
         return []
-    marks = set(VALUE_MARKS)
+    na_values = set(NA_VALUES)
     columns = zip(*[row for row in rows[:200] if len(row) == width], strict=True)
     return [
         index
         for index, cells in enumerate(columns)
-        if any(map(_PROVES_POINT.fullmatch, cells)) and all(cell in marks or _DECIMAL.fullmatch(cell) for cell in cells)
+        if any(map(_CLEAR_DECIMAL.fullmatch, cells))
+        and all(cell in na_values or _DECIMAL.fullmatch(cell) for cell in cells)
     ]
 
 
-def _parse(plan: Plan, floats: list[int], marks: list[str], handler: Callable | None = None) -> pa.Table:
+def _parse(plan: Plan, floats: list[int], na_values: list[str], handler: Callable | None = None) -> pa.Table:
     types = {str(index): pa.string() for index in range(plan.width)} | {str(index): pa.float64() for index in floats}
     block = MAX_ROW_BYTES if handler else min(MAX_ROW_BYTES, max(1 << 20, plan.width << 13))
     dialect = {"delimiter": plan.delimiter, "quote_char": plan.quote or False, "newlines_in_values": bool(plan.quote)}
@@ -272,15 +273,15 @@ def _parse(plan: Plan, floats: list[int], marks: list[str], handler: Callable | 
         # With threads, Arrow does not tell the handler which row it has.
         pyarrow.csv.ReadOptions(column_names=list(types), block_size=block, use_threads=not handler),
         pyarrow.csv.ParseOptions(ignore_empty_lines=False, invalid_row_handler=handler, **dialect),
-        pyarrow.csv.ConvertOptions(column_types=types, null_values=marks, check_utf8=False),
+        pyarrow.csv.ConvertOptions(column_types=types, null_values=na_values, check_utf8=False),
     )
 
 
 def _parse_regular(plan: Plan, table: Table) -> pa.Table | None:
     """The quick way, for a file that goes on as its first rows promise. None if it does not."""
-    marks = {pad + str(mark) for mark in [*VALUE_MARKS, *(table.options.missing or ())] for pad in ("", " ")}
+    na_values = {pad + str(mark) for mark in [*NA_VALUES, *(table.options.missing or ())] for pad in ("", " ")}
     try:
-        arrow = _parse(plan, plan.floats, list(marks))
+        arrow = _parse(plan, plan.floats, list(na_values))
     except pa.ArrowInvalid:
         return None
     if plan.floats:

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from runner.datasets.readers import grid
-from runner.datasets.readers.text_file import check_unpacked_size
+from runner.datasets.readers.text_file import check_decompressed_size
 from runner.datasets.readers.values import Table
 from runner.errors import UsageError, suggest
 
@@ -18,7 +18,7 @@ from runner.errors import UsageError, suggest
 _UNCALCULATED = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
 
-def read_excel(data: bytes, table: Table, like: grid.Like) -> None:
+def read_excel(data: bytes, table: Table, layouts: grid.Layouts) -> None:
     skip = table.options.skip_rows or 0
     cells = _load(data, table)[skip:]
     used = sorted({index for row in cells for index, cell in enumerate(row) if cell is not None})
@@ -26,13 +26,13 @@ def read_excel(data: bytes, table: Table, like: grid.Like) -> None:
     columns = [[row[index] if index < len(row) else None for row in cells] for index in span]
     texts = [["" if cell is None else str(cell).removesuffix(" 00:00:00") for cell in column] for column in columns]
     head = [grid.trim(row) for row in zip(*(column[: grid.SAMPLE_ROWS] for column in texts), strict=True)]
-    frame = grid.find_frame(head, range(skip + 1, skip + 1 + len(head)), len(span), table, like)
-    table.locate = lambda row: f"row {skip + frame.start + row + 1}"
-    table.arrow = pa.table([pa.array(column[frame.start :], pa.string()) for column in texts], list(map(str, span)))
-    kept, positions = grid.finish(table, frame, like)
+    preamble = grid.find_preamble(head, range(skip + 1, skip + 1 + len(head)), len(span), table, layouts)
+    table.locate = lambda row: f"row {skip + preamble.start + row + 1}"
+    table.arrow = pa.table([pa.array(column[preamble.start :], pa.string()) for column in texts], list(map(str, span)))
+    kept, positions = grid.drop_non_data(table, preamble, layouts)
     # A cell that holds a number is that number, whatever decimal mark the sheet's text has.
     for index, position in enumerate(positions):
-        values = [columns[position][frame.start + row] for row in kept]
+        values = [columns[position][preamble.start + row] for row in kept]
         kinds = set(map(type, values))
         if float in kinds and kinds <= {int, float, type(None)}:
             numbers = pa.array([value if value is None else float(value) for value in values])
@@ -46,7 +46,7 @@ def _load(data: bytes, table: Table) -> list[tuple[Any, ...]]:
         raise UsageError(f"{table.path}: reading xlsx needs openpyxl. Run `pip install openpyxl`.") from None
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
-        check_unpacked_size(sum(member.file_size for member in archive.infolist()), len(data), table.path)
+        check_decompressed_size(sum(member.file_size for member in archive.infolist()), len(data), table.path)
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which we don't read
             sheet = _choose_sheet(openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True), table)
             sheet.reset_dimensions()  # some programs store a wrong size, which would cut rows off

@@ -10,16 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.datasets.readers.options import ReadOptions
-from runner.datasets.readers.values import PADDING, VALUE_MARKS, Table, as_strings
+from runner.datasets.readers.values import NA_VALUES, PADDING, Table, as_strings
 from runner.errors import UsageError
 
 MAX_COLUMNS = 100_000
 SAMPLE_ROWS = 2000
 
 Row = list[str]
-Like = Sequence[Sequence[str]]
+Layouts = Sequence[Sequence[str]]
 
-_MARKS = frozenset(VALUE_MARKS)
+_NA_SET = frozenset(NA_VALUES)
 _VALUE = re.compile(  # roughly a number, a date or a boolean
     r"[-+(\u2212$€£¥ ]*[.,]?\d[\d.,:/'\u2019\s+-]*(?:e[-+]?\d+|t[\d:.+-]+z?|z|[ap]m)?[%€$£) ]*|true|false"
     r"|\d\d?[ -][a-z]{3,9}[ -]\d{2,4}|[a-z]{3,9} \d\d?, \d{4}",
@@ -34,15 +34,15 @@ _TOTAL = re.compile(
 
 
 @dataclasses.dataclass
-class Frame:
+class Preamble:
     header: Row | None
     start: int  # the first row of data
 
 
-def find_frame(rows: list[Row], lines: Sequence[int], width: int, table: Table, like: Like) -> Frame:
+def find_preamble(rows: list[Row], lines: Sequence[int], width: int, table: Table, layouts: Layouts) -> Preamble:
     """Where the data starts among a file's first rows, which begin at `lines`. Skipped rows go into the notes."""
     check_width(width, table.path)
-    top = 0 if table.options.skip_rows is not None else _count_titles(rows, width, like)
+    top = 0 if table.options.skip_rows is not None else _count_titles(rows, width, layouts)
     while top < len(rows) and not any(rows[top]):
         top += 1
     if top == len(rows):
@@ -50,26 +50,26 @@ def find_frame(rows: list[Row], lines: Sequence[int], width: int, table: Table, 
     if title := next(filter(any, rows[:top]), None):
         table.notes.append(f"Skipped what stands above line {lines[top]} as a title ({describe(title)}).")
     body = [row for row in rows[top + 1 :] if len(row) == width and any(row) and row != rows[top]]
-    table.has_header = _is_header(rows[top], body, table.options, like)
+    table.has_header = _is_header(rows[top], body, table.options, layouts)
     if not table.has_header:
         table.notes.append(f"Line {lines[top]} is read as data, not as column names (data.read.header).")
-        return Frame(None, top)
+        return Preamble(None, top)
     if body and body[0] is rows[top + 1] and _is_units(body[0], body[1:]):
         table.notes.append(f"Skipped line {lines[top + 1]} as a row of units ({describe(body[0])}).")
-        return Frame(rows[top], top + 2)
-    return Frame(rows[top], top + 1)
+        return Preamble(rows[top], top + 2)
+    return Preamble(rows[top], top + 1)
 
 
-def finish(table: Table, frame: Frame, like: Like) -> tuple[np.ndarray, list[int]]:
+def drop_non_data(table: Table, preamble: Preamble, layouts: Layouts) -> tuple[np.ndarray, list[int]]:
     """Drop rows that are not data and unnamed empty columns, and name the rest. Returns what it kept of each."""
     arrow, locate = table.arrow, table.locate
     keep = np.ones(len(arrow), bool)
     skipped = {"blank": rows_equal(arrow, [""] * arrow.num_columns)}
-    if frame.header and arrow.num_columns > 1:
-        skipped["repeated header"] = rows_equal(arrow, frame.header)
+    if preamble.header and arrow.num_columns > 1:
+        skipped["repeated header"] = rows_equal(arrow, preamble.header)
     for rows in skipped.values():
         keep[rows] = False
-    skipped["total or footer"] = _footer(arrow, keep)
+    skipped["total or footer"] = _footer_rows(arrow, keep)
     for what, rows in skipped.items():
         keep[rows] = False
         if len(rows):
@@ -83,15 +83,15 @@ def finish(table: Table, frame: Frame, like: Like) -> tuple[np.ndarray, list[int
         return len(rows_equal(arrow.select([index]), [""])) == len(arrow)
 
     used = list(range(arrow.num_columns))
-    if frame.header:
-        used = [index for index in used if frame.header[index] or not is_empty(index)]
-        names = [frame.header[index] for index in used]
+    if preamble.header:
+        used = [index for index in used if preamble.header[index] or not is_empty(index)]
+        names = [preamble.header[index] for index in used]
         names[0] = names[0].removeprefix("# ")  # as NumPy writes a header
     else:
-        known = {len(names): list(names) for names in reversed(like)}
-        while len(used) > 1 and len(used) not in known and is_empty(used[-1]):
+        by_width = {len(names): list(names) for names in reversed(layouts)}
+        while len(used) > 1 and len(used) not in by_width and is_empty(used[-1]):
             used.pop()
-        names = known.get(len(used), [""] * len(used))
+        names = by_width.get(len(used), [""] * len(used))
     table.arrow = arrow.select(used).rename_columns(names)
     return kept, used
 
@@ -129,7 +129,7 @@ def describe(row: Row) -> str:
 
 
 def is_comment(row: Row) -> bool:
-    return bool(row) and row[0].startswith(("#", "//", "```")) and row[0] not in _MARKS
+    return bool(row) and row[0].startswith(("#", "//", "```")) and row[0] not in _NA_SET
 
 
 def is_value(cell: str) -> bool:
@@ -137,95 +137,95 @@ def is_value(cell: str) -> bool:
 
 
 def is_total(row: Row) -> bool:
-    words = [cell for cell in row if cell not in _MARKS and not is_value(cell)]
+    words = [cell for cell in row if cell not in _NA_SET and not is_value(cell)]
     return len(words) == 1 and bool(_TOTAL.fullmatch(words[0])) and any(map(is_value, row))
 
 
-def _filled(row: Row) -> int:
+def _count_filled(row: Row) -> int:
     return len(row) - row.count("")
 
 
-def _over_values(row: Row, body: list[Row]) -> list[str]:
+def _above_values(row: Row, body: list[Row]) -> list[str]:
     """The row's cells in the columns that hold numbers or dates further down, without the missing ones."""
     cells = []
     for cell, *below in zip(row, *body[: max(5, min(40, 4000 // len(row or [""])))], strict=False):
-        below = [each for each in below if each not in _MARKS]
-        if cell not in _MARKS and sum(map(is_value, below)) > len(below) / 2:
+        below = [value for value in below if value not in _NA_SET]
+        if cell not in _NA_SET and sum(map(is_value, below)) > len(below) / 2:
             cells.append(cell)
     return cells
 
 
-def _names_values(row: Row, body: list[Row]) -> bool:
+def _header_like(row: Row, body: list[Row]) -> bool:
     """Whether the row has words, and only words, above the columns of numbers."""
-    cells = _over_values(row, body)
+    cells = _above_values(row, body)
     return bool(cells) and not any(map(is_value, cells))
 
 
 def _is_units(row: Row, body: list[Row]) -> bool:
-    cells = [cell for cell in row if cell not in _MARKS]
-    return _names_values(row, body) and sum(bool(_UNIT.fullmatch(cell)) for cell in cells) > len(cells) / 2
+    cells = [cell for cell in row if cell not in _NA_SET]
+    return _header_like(row, body) and sum(bool(_UNIT.fullmatch(cell)) for cell in cells) > len(cells) / 2
 
 
-def _count_titles(rows: list[Row], width: int, like: Like) -> int:
+def _count_titles(rows: list[Row], width: int, layouts: Layouts) -> int:
     """How many rows stand above the table. One that could be data counts only if a clear header follows it."""
 
     def is_title(row: Row) -> bool:
         if not any(row) or (is_comment(row) and (len(row) != width or row[0].startswith(("# ", "```")))):
             return True
-        return len(row) < width and _filled(row) <= max(1, width // 3) and not is_value(row[0])
+        return len(row) < width and _count_filled(row) <= max(1, width // 3) and not is_value(row[0])
 
     titles = len(list(itertools.takewhile(is_title, rows)))
     for index, row in enumerate(rows[: titles + 20]):
-        if _filled(row) <= width / 2 or abs(len(row) - width) > (_filled(row) > 1):
+        if _count_filled(row) <= width / 2 or abs(len(row) - width) > (_count_filled(row) > 1):
             continue
         below = rows[index + 1 : index + 60]
-        body = [each for each in below if len(each) == width and any(each)]
-        if _is_known(row, like):
+        body = [other for other in below if len(other) == width and any(other)]
+        if _is_known(row, layouts):
             return index
-        if _names_values(row, body):
+        if _header_like(row, body):
             # Names of column groups have gaps or repeats, and a header's details end with a blank line.
             outranked = len({*row, ""}) < len({*body[0], ""}) or is_comment(row) or not any(below[0])
-            if not (outranked and body[0] != row and _names_values(body[0], body[1:])) or _is_units(body[0], body[1:]):
+            if not (outranked and body[0] != row and _header_like(body[0], body[1:])) or _is_units(body[0], body[1:]):
                 return index
         elif not is_title(row):
-            under_titles = all(each[0] and not is_value(each[0]) for each in rows[titles:index] if any(each))
-            clear = all(row) and not any(map(is_value, row)) and not _over_values(row, body) and not _recurs(row, body)
-            if body and clear and under_titles and all(_filled(each) < width for each in rows[titles:index]):
+            under_titles = all(other[0] and not is_value(other[0]) for other in rows[titles:index] if any(other))
+            clear = all(row) and not any(map(is_value, row)) and not _above_values(row, body) and not _recurs(row, body)
+            if body and clear and under_titles and all(_count_filled(other) < width for other in rows[titles:index]):
                 return index
             if width > 2 or all(map(any, below[:8])):  # two cells may yet be a detail, such as "Exported, 2024"
                 break
     return titles
 
 
-def _is_known(row: Row, like: Like) -> bool:
+def _is_known(row: Row, layouts: Layouts) -> bool:
     """Whether the row has the names that the training file had."""
-    names = {name.casefold() for names in like for name in names}
+    names = {name.casefold() for names in layouts for name in names}
     return sum(cell.casefold() in names for cell in row) > min(len(row), len(names)) / 2
 
 
 def _recurs(row: Row, body: list[Row]) -> bool:
     """Whether one of the row's words is found again in its column, and that column holds categories."""
     for cell, *below in zip(row, *body, strict=False):
-        if cell not in _MARKS and cell in below and (len(below) < 20 or len(set(below)) <= len(below) * 0.8):
+        if cell not in _NA_SET and cell in below and (len(below) < 20 or len(set(below)) <= len(below) * 0.8):
             return True
     return False
 
 
-def _is_header(row: Row, body: list[Row], options: ReadOptions, like: Like) -> bool:
+def _is_header(row: Row, body: list[Row], options: ReadOptions, layouts: Layouts) -> bool:
     if options.header is not None:
         return options.header
-    if _is_known(row, like):
+    if _is_known(row, layouts):
         return True
-    marks = {str(mark) for mark in options.missing or ()}
-    cells = [cell for cell in _over_values(row, body) if cell not in marks]
+    na_values = {str(mark) for mark in options.missing or ()}
+    cells = [cell for cell in _above_values(row, body) if cell not in na_values]
     words = [cell for cell in cells if not is_value(cell)]
     if len(words) > len(cells) / 2:
         return True
-    counted = [int(cell) for cell in cells if cell.isascii() and cell.isdigit()]
-    if len(counted) == len(cells) - len(words) >= 3 and counted == list(range(counted[0], counted[0] + len(counted))):
+    ints = [int(cell) for cell in cells if cell.isascii() and cell.isdigit()]
+    if len(ints) == len(cells) - len(words) >= 3 and ints == list(range(ints[0], ints[0] + len(ints))):
         # Years, or the 0, 1, 2 of a DataFrame without names, unless the rows below look the same.
-        years = 1900 <= counted[0] <= 2100
-        if years or (counted[0] == 0 and (len(counted) > 5 or any("." in cell for cell in body[0]))):
+        years = 1900 <= ints[0] <= 2100
+        if years or (ints[0] == 0 and (len(ints) > 5 or any("." in cell for cell in body[0]))):
             return True
     if _recurs(row, body):
         return False
@@ -233,10 +233,10 @@ def _is_header(row: Row, body: list[Row], options: ReadOptions, like: Like) -> b
         return bool(words)
     if not body and any(map(is_value, row)):
         return False
-    return not any(len(names) == len(row) for names in like)
+    return not any(len(names) == len(row) for names in layouts)
 
 
-def _footer(arrow: pa.Table, keep: np.ndarray) -> np.ndarray:
+def _footer_rows(arrow: pa.Table, keep: np.ndarray) -> np.ndarray:
     """The last rows, where they are totals or a remark such as "Source: …"."""
     last = np.flatnonzero(keep)[-30:]
     if arrow.num_columns == 1 or len(last) < 3:
@@ -250,10 +250,10 @@ def _footer(arrow: pa.Table, keep: np.ndarray) -> np.ndarray:
     while end > 2:
         row, above = rows[end - 1], rows[: end - 1]
         set_apart = not keep[last[end - 1] - 1] and last[1] - last[0] == 1
-        remark = _filled(row) == 1 and " " in row[0] and not is_value(row[0])
+        remark = _count_filled(row) == 1 and " " in row[0] and not is_value(row[0])
         if not (is_total(row) or remark) or _recurs([cell * (not is_value(cell)) for cell in row], above):
             break
-        if remark and not (set_apart or _names_values(row, above) or re.match(r"(?i)(source|note)s?:", row[0])):
+        if remark and not (set_apart or _header_like(row, above) or re.match(r"(?i)(source|note)s?:", row[0])):
             break
         end -= 1
     return last[end:]

@@ -28,26 +28,26 @@ def units(parts: pa.StructArray) -> list[str]:
     return sorted({unit.strip() for unit in pc.unique(found).to_pylist() if unit})
 
 
-def plain(parts: pa.StructArray, decimal: str, thousands: str | None = None) -> pa.Array:
+def normalize(parts: pa.StructArray, decimal: str, thousands: str | None = None) -> pa.Array:
     """Each number as a program writes it, given the decimal mark; null where the cell is no such number."""
     part = {field.name: pc.struct_field(parts, field.name) for field in parts.type}
     group = "[" + (thousands or ".,' ".replace(decimal, "")) + "]"
     grouped = "" if thousands == "" else rf"|[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}"
-    fits = pc.match_substring_regex(part["digits"], rf"^(?:\d*{grouped})(?:[{decimal}]\d*)?$")
-    fits = pc.and_(fits, pc.less_equal(pc.count_substring(part["digits"], decimal), 1))
+    valid = pc.match_substring_regex(part["digits"], rf"^(?:\d*{grouped})(?:[{decimal}]\d*)?$")
+    valid = pc.and_(valid, pc.less_equal(pc.count_substring(part["digits"], decimal), 1))
     signs = pc.binary_join_element_wise(part["open"], part["sign"], part["inner"], "n", part["close"], "")
-    fits = pc.and_(fits, pc.is_in(signs, pa.array(["n", "+n", "-n", "n-", "(n)"])))
+    valid = pc.and_(valid, pc.is_in(signs, pa.array(["n", "+n", "-n", "n-", "(n)"])))
     digits = part["digits"]
     for mark in ".,' ".replace(decimal, ""):
         digits = pc.replace_substring(digits, mark, "")
     percent = pc.ends_with(part["unit"], "%")
-    fits = pc.and_not(fits, pc.and_(percent, pc.not_equal(part["power"], "")))
+    valid = pc.and_not(valid, pc.and_(percent, pc.not_equal(part["power"], "")))
     sign = pc.if_else(pc.is_in(signs, pa.array(["n", "+n"])), "", "-")
     power = pc.if_else(percent, "e-2", part["power"])  # dividing by 100 would round a second time
-    return pc.if_else(fits, pc.binary_join_element_wise(sign, pc.replace_substring(digits, ",", "."), power, ""), None)
+    return pc.if_else(valid, pc.binary_join_element_wise(sign, pc.replace_substring(digits, ",", "."), power, ""), None)
 
 
-def is_code(strings: pa.Array) -> bool:
+def is_identifier(strings: pa.Array) -> bool:
     """Whether a column of numerals would lose something as numbers: the zeros of 007, or digits beyond int64."""
     lengths = pc.binary_length(strings)
     padded = pc.and_(pc.starts_with(strings, "0"), pc.greater(lengths, pa.scalar(1, lengths.type)))
@@ -57,10 +57,10 @@ def is_code(strings: pa.Array) -> bool:
     if pc.any(pc.match_substring_regex(suspects, r"^0(?:\d+|[xX]\w+)$")).as_py():
         return True
     whole = suspects.filter(pc.match_substring_regex(suspects, r"^[-+]?\d+$"))
-    return cast(pc.ascii_ltrim(whole, "+"), pa.int64()) is None
+    return try_cast(pc.ascii_ltrim(whole, "+"), pa.int64()) is None
 
 
-def cast(strings: pa.Array, kind: pa.DataType) -> pa.Array | None:
+def try_cast(strings: pa.Array, kind: pa.DataType) -> pa.Array | None:
     """The column as Arrow parses it, or None if it cannot."""
     try:
         strings[:100].cast(kind)  # a failing cast is slow, since it words an error for every cell

@@ -14,16 +14,16 @@ def _is_encoding(name: str) -> bool:
     return True
 
 
-def _is_mark(text: str) -> bool:
+def _is_char(text: str) -> bool:
     return len(text) == 1 and text.isascii() and text not in "\r\n\0"
 
 
 Encoding = Annotated[str, Rule("an encoding such as utf-8, cp1252 or shift_jis", _is_encoding)]
 Delimiter = Annotated[
     str,
-    Rule("one ASCII character, tab or whitespace", lambda text: _is_mark(text) or text in ("tab", r"\t", "whitespace")),
+    Rule("one ASCII character, tab or whitespace", lambda text: _is_char(text) or text in ("tab", r"\t", "whitespace")),
 ]
-Quote = Annotated[str, Rule("one ASCII character, or '' for no quoting", lambda text: _is_mark(text) or not text)]
+Quote = Annotated[str, Rule("one ASCII character, or '' for no quoting", lambda text: _is_char(text) or not text)]
 DateOrder = Annotated[
     str, Rule("dmy, mdy, ymd or a format such as %d/%m/%Y", lambda text: text in ("dmy", "mdy", "ymd") or "%" in text)
 ]

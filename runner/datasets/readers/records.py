@@ -29,13 +29,13 @@ def read_json(data: bytes, table: Table) -> None:
         table.arrow, table.locate = arrow, lambda row: f"line {row + 1}"
         return
     text, decoder, rows, lines = data.decode(), json.JSONDecoder(strict=False), [], []
-    at, line, counted = 0, 1, 0
-    while (gap := _GAP.match(text, at)) and (at := gap.end()) < len(text):
-        line, counted = line + text.count("\n", counted, at), at
+    offset, line, counted = 0, 1, 0
+    while (gap := _GAP.match(text, offset)) and (offset := gap.end()) < len(text):
+        line, counted = line + text.count("\n", counted, offset), offset
         if gap[0].strip(", \t\n\ufeff"):
             table.notes.append(f"Skipped a comment above line {line}.")
         try:
-            row, at = decoder.raw_decode(text, at)
+            row, offset = decoder.raw_decode(text, offset)
         except ValueError as error:
             where = f"line {getattr(error, 'lineno', line)}, column {getattr(error, 'colno', 1)}"
             cause = getattr(error, "msg", "a number is too long")
@@ -93,13 +93,13 @@ def standardise(arrow: pa.Table) -> pa.Table:
     """Nested objects become columns such as `user.age`, and each family of types becomes one type."""
     while any(pa.types.is_struct(kind) for kind in arrow.schema.types):
         arrow = arrow.flatten()
-    return pa.table([_standard(cells) for cells in arrow.columns], arrow.column_names)
+    return pa.table([_standard_column(cells) for cells in arrow.columns], arrow.column_names)
 
 
-def _standard(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+def _standard_column(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     kind, types = cells.type, pa.types
     if types.is_dictionary(kind):
-        return _standard(cells.cast(kind.value_type))
+        return _standard_column(cells.cast(kind.value_type))
     if types.is_integer(kind):
         too_big = kind == pa.uint64() and (pc.max(cells).as_py() or 0) >= 2**63
         return cells.cast(pa.string() if too_big else pa.int64())

@@ -9,12 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 from runner.datasets.readers import records
-from runner.datasets.readers.delimited import make_plan, read_delimited
+from runner.datasets.readers.delimited import read_delimited, sniff
 from runner.datasets.readers.excel import read_excel
-from runner.datasets.readers.grid import Like, check_width
+from runner.datasets.readers.grid import Layouts, check_width
 from runner.datasets.readers.options import ReadOptions
-from runner.datasets.readers.text_file import is_packed, read_bytes, to_utf8
-from runner.datasets.readers.values import Conventions, Table, tidy_name, type_columns
+from runner.datasets.readers.text_file import is_gzip, read_bytes, to_utf8
+from runner.datasets.readers.values import Conventions, Table, normalize_name, type_columns
 from runner.errors import UsageError
 
 __all__ = ["Conventions", "Table", "read_table", "table_from_rows"]
@@ -24,7 +24,7 @@ def read_table(
     path: str | os.PathLike[str],
     options: ReadOptions = ReadOptions(),  # noqa: B008 (it is frozen)
     *,
-    like: Like = (),
+    layouts: Layouts = (),
     as_text: Collection[str] | bool = (),
     fallback: Conventions | None = None,
     where: str = "data.path",
@@ -36,7 +36,7 @@ def read_table(
     ambiguous. `where` is the config key that named the file.
     """
     table = Table(pa.table({}), str(path), lambda row: f"row {row + 1}", options=options)
-    _fill(table, where, like, as_text)
+    _read_into(table, where, layouts, as_text)
     if not len(table.arrow):
         raise UsageError(f"{where}: {path} has no rows of data. If its one row is data, set data.read.header=false.")
     return _clean(table, as_text, fallback)
@@ -55,14 +55,14 @@ def table_from_rows(
     return _clean(table, as_text, fallback)
 
 
-def _fill(table: Table, where: str, like: Like, as_text: Collection[str] | bool) -> None:
+def _read_into(table: Table, where: str, layouts: Layouts, as_text: Collection[str] | bool) -> None:
     path, options, label = Path(table.path), table.options, f"{where}: {table.path}"
     data = read_bytes(path, where)
     kind = options.format or _binary_format(data)
     if kind == "parquet":
         return records.read_parquet(data, table)
     if kind == "xlsx":
-        return read_excel(data, table, like)
+        return read_excel(data, table, layouts)
     raw = data
     data, encoding = to_utf8(raw, options.encoding, label)
     unchanged = data == raw
@@ -75,12 +75,12 @@ def _fill(table: Table, where: str, like: Like, as_text: Collection[str] | bool)
     if kind in ("json", "jsonl") or (not kind and (named_json or re.match(rb'\s*(\[\s*)?\{\s*"', data))):
         return records.read_json(data, table)
     file = path.expanduser().absolute()
-    on_disk = unchanged and file.is_file() and not is_packed(file)
-    plan = make_plan(data, table, like, as_text, on_disk)
-    held = None if file.is_file() else data  # a pipe can be read only once
+    on_disk = unchanged and file.is_file() and not is_gzip(file)
+    plan = sniff(data, table, layouts, as_text, on_disk)
+    piped = None if file.is_file() else data  # a pipe can be read only once
     del data  # it would otherwise lie beside the table that Arrow builds
     if plan:
-        read_delimited(plan, lambda: held or to_utf8(read_bytes(file, where), encoding, label)[0], table, like)
+        read_delimited(plan, lambda: piped or to_utf8(read_bytes(file, where), encoding, label)[0], table, layouts)
 
 
 def _binary_format(data: bytes) -> str | None:
@@ -93,13 +93,13 @@ def _binary_format(data: bytes) -> str | None:
 def _clean(table: Table, as_text: Collection[str] | bool, fallback: Conventions | None) -> Table:
     table.arrow = records.standardise(table.arrow)
     check_width(table.arrow.num_columns, table.path)
-    written = [tidy_name(name) or f"column_{index}" for index, name in enumerate(table.arrow.column_names)]
-    names, taken, last = [], set(written), dict.fromkeys(written, 0)
+    written = [normalize_name(name) or f"column_{index}" for index, name in enumerate(table.arrow.column_names)]
+    names, taken, counts = [], set(written), dict.fromkeys(written, 0)
     for name in written:
-        last[name] += 1
-        while last[name] > 1 and f"{name}_{last[name]}" in taken:
-            last[name] += 1
-        names.append(name if last[name] == 1 else f"{name}_{last[name]}")
+        counts[name] += 1
+        while counts[name] > 1 and f"{name}_{counts[name]}" in taken:
+            counts[name] += 1
+        names.append(name if counts[name] == 1 else f"{name}_{counts[name]}")
         if names[-1] != name:
             table.notes.append(f"Another column is also named {name!r}, and is now {names[-1]!r}.")
     table.arrow = table.arrow.rename_columns(names)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from runner.errors import UsageError, suggest
 
-MAX_UNPACKED = 16 << 30
-MAX_PACKING_RATIO = 200  # tables pack by 3 to 30; this binds only above ALWAYS_UNPACKED
-ALWAYS_UNPACKED = 256 << 20
+MAX_DECOMPRESSED_BYTES = 16 << 30
+MAX_COMPRESSION_RATIO = 200  # tables pack by 3 to 30; this binds only above ALWAYS_UNPACKED
+MIN_DECOMPRESSION_LIMIT = 256 << 20
 
 _GZIP = b"\x1f\x8b"
 _BOMS = {
@@ -43,7 +43,7 @@ def read_bytes(path: Path, where: str) -> bytes:
     try:
         data = path.expanduser().read_bytes()
         if data.startswith(_GZIP):
-            data = _unpack(path.expanduser(), len(data), label)
+            data = _decompress(path.expanduser(), len(data), label)
     except FileNotFoundError:
         folder = path.expanduser().parent
         hint = suggest(path.name, sorted(os.listdir(folder))) if folder.is_dir() else f"Nor does the folder {folder}."
@@ -58,13 +58,13 @@ def read_bytes(path: Path, where: str) -> bytes:
     return data
 
 
-def is_packed(path: Path) -> bool:
+def is_gzip(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(2) == _GZIP
 
 
-def check_unpacked_size(size: int, packed_size: int, label: str) -> None:
-    limit = min(MAX_UNPACKED, max(ALWAYS_UNPACKED, MAX_PACKING_RATIO * packed_size))
+def check_decompressed_size(size: int, compressed_size: int, label: str) -> None:
+    limit = min(MAX_DECOMPRESSED_BYTES, max(MIN_DECOMPRESSION_LIMIT, MAX_COMPRESSION_RATIO * compressed_size))
     if size > limit:
         raise UsageError(
             f"{label} unpacks to more than {limit >> 20:,} MiB, the limit for a packed file of its size. "
@@ -90,13 +90,13 @@ def to_utf8(data: bytes, encoding: str | None, label: str) -> tuple[bytes, str]:
     return data, encoding
 
 
-def _unpack(path: Path, packed_size: int, label: str) -> bytes:
+def _decompress(path: Path, compressed_size: int, label: str) -> bytes:
     parts, size = [], 0
     with gzip.open(path) as stream:
         while part := stream.read(1 << 22):
             parts.append(part)
             size += len(part)
-            check_unpacked_size(size, packed_size, label)
+            check_decompressed_size(size, compressed_size, label)
     return b"".join(parts)
 
 

@@ -17,16 +17,16 @@ from runner.datasets.readers.options import ReadOptions
 from runner.errors import UsageError
 
 # Among words, only marks that are never a real answer: "None" and "-" often are.
-TEXT_MARKS = ["NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "?", "<NA>", r"\N", "#N/A"]
-_MARKS = r"na n/a n.a. #n/a <na> nan -nan nat null (null) none nil missing \n ? . - -- --- " + "\u2013 \u2014 "
-_MARKS += "#div/0! #value! #ref! #name? #num! #null!"
-VALUE_MARKS = sorted(
-    {"", "NaN", "NaT", *(case(mark) for mark in _MARKS.split() for case in (str, str.upper, str.title))}
+TEXT_NA_VALUES = ["NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "?", "<NA>", r"\N", "#N/A"]
+_NA_WORDS = r"na n/a n.a. #n/a <na> nan -nan nat null (null) none nil missing \n ? . - -- --- " + "\u2013 \u2014 "
+_NA_WORDS += "#div/0! #value! #ref! #name? #num! #null!"
+NA_VALUES = sorted(
+    {"", "NaN", "NaT", *(case(mark) for mark in _NA_WORDS.split() for case in (str, str.upper, str.title))}
 )
 PADDING = " \t\n\r\0\x1a\xa0\u2009\u200b\u202f\u3000\ufeff"
 _BOOLEANS = pa.array(["true", "false"])
-_NARROW = (pa.int8(), pa.int16(), pa.int32())
-_SAMPLE = 500
+_INTS = (pa.int8(), pa.int16(), pa.int32())
+_SAMPLE_CELLS = 500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,12 +54,12 @@ class Table:
 
 
 @dataclasses.dataclass
-class _Reading:
+class _Parsed:
     """A column read as numbers or as dates, with null for the cells that are not."""
 
     values: pa.Array
-    proof: str | None = None  # the decimal mark or date order that the cells leave as the only one
-    doubt: int | None = None  # else the first row whose value depends on it
+    detected: str | None = None  # the decimal mark or date order that the cells leave as the only one
+    ambiguous: int | None = None  # else the first row whose value depends on it
     mixed: bool = False  # some cells prove one mark or order, and some the other
     units: Collection[str] = ()
 
@@ -68,18 +68,18 @@ def to_numbers(table: Table, column: str) -> pa.Array:
     """A column that must hold numbers, as float64 with null for missing values."""
     cells = table.arrow[column]
     if not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_boolean(cells.type)):
-        cells = _require(table, column, _blank(as_strings(cells), VALUE_MARKS + _marks(table)), "number")
-    return _finite(table, column, cells.cast(pa.float64(), safe=False)).combine_chunks()
+        cells = _parse_strictly(table, column, _mask_na(as_strings(cells), NA_VALUES + _user_na(table)), "number")
+    return _mask_invalid(table, column, cells.cast(pa.float64(), safe=False)).combine_chunks()
 
 
 def to_dates(table: Table, column: str) -> pa.Array:
     """A column that must hold dates, as microsecond timestamps with null for missing values."""
     cells = table.arrow[column]
     if not (pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type)):
-        strings = _blank(as_strings(cells), VALUE_MARKS + _marks(table))
+        strings = _mask_na(as_strings(cells), NA_VALUES + _user_na(table))
         if "%" not in (table.options.date_order or ""):
             strings = pc.replace_substring_regex(strings, r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3")
-        cells = _require(table, column, strings, "date")
+        cells = _parse_strictly(table, column, strings, "date")
     return cells.cast(dates.TIMESTAMP, safe=False).combine_chunks()
 
 
@@ -97,15 +97,15 @@ def as_strings(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.utf8_trim(cells, PADDING) if any(map(_may_be_padded, cells.chunks)) else cells
 
 
-def tidy_name(name: str) -> str:
+def normalize_name(name: str) -> str:
     return unicodedata.normalize("NFC", re.sub(r"[\n\xa0]+", " ", name.strip(PADDING)))
 
 
 def stays_text(names: Sequence[str], as_text: Collection[str] | bool) -> list[bool]:
     if isinstance(as_text, bool):
         return [as_text] * len(names)
-    kept = {tidy_name(name).casefold() for name in as_text}
-    return [tidy_name(name).casefold() in kept or f"column_{index}" in kept for index, name in enumerate(names)]
+    kept = {normalize_name(name).casefold() for name in as_text}
+    return [normalize_name(name).casefold() in kept or f"column_{index}" in kept for index, name in enumerate(names)]
 
 
 def type_columns(table: Table, as_text: Collection[str] | bool, fallback: Conventions | None) -> Table:
@@ -116,12 +116,12 @@ def type_columns(table: Table, as_text: Collection[str] | bool, fallback: Conven
         table.arrow = pa.table([as_strings(cells) for cells in columns], names)
         return table
     is_text = stays_text(names, as_text)
-    _settle_conventions(table, names, columns, is_text, fallback or Conventions())
+    _detect_conventions(table, names, columns, is_text, fallback or Conventions())
 
     def convert(index: int) -> list[str]:
-        own = dataclasses.replace(table, notes=[])  # so that the notes' order does not depend on the threads
-        columns[index] = _narrow(_typed(own, names[index], columns[index], is_text[index]))
-        return own.notes
+        local = dataclasses.replace(table, notes=[])  # so that the notes' order does not depend on the threads
+        columns[index] = _downcast(_convert_column(local, names[index], columns[index], is_text[index]))
+        return local.notes
 
     with ThreadPoolExecutor(min(4, pa.cpu_count())) as pool:
         table.notes += [note for notes in pool.map(convert, range(len(names))) for note in notes]
@@ -130,36 +130,36 @@ def type_columns(table: Table, as_text: Collection[str] | bool, fallback: Conven
     return table
 
 
-def _settle_conventions(
+def _detect_conventions(
     table: Table, names: list[str], columns: list, is_text: list[bool], fallback: Conventions
 ) -> None:
     """Let the columns that prove a decimal mark or date order speak for those that don't."""
-    proofs: set[str | None] = {table.conventions.decimal}
+    detected: set[str | None] = {table.conventions.decimal}
     codes = {name for name in names if name.casefold() in map(str.casefold, fallback.na_is_code)}
     for name, cells, text in zip(names, columns, is_text, strict=True):
         if not pa.types.is_string(cells.type):
             continue
-        sample = _sample(_blank(as_strings(_sample(cells)), VALUE_MARKS))
+        sample = _sample(_mask_na(as_strings(_sample(cells)), NA_VALUES))
         if not len(sample) or pc.all(pc.ascii_is_decimal(sample)).as_py():
             continue
         if pc.all(pc.match_substring_regex(sample, "^[A-Z]{2}$")).as_py() and table.options.missing is None:
             codes.add(name)
-        if not text and (kind := _kind(table, sample, share=0.9)):
-            proofs.add(_READERS[kind](table, sample).proof)
-    marks, orders = proofs & {".", ","}, proofs & {"dmy", "mdy"}
-    decimal = _stated_decimal(table.options) or (marks.pop() if len(marks) == 1 else fallback.decimal)
+        if not text and (kind := _guess_kind(table, sample, fraction=0.9)):
+            detected.add(_READERS[kind](table, sample).detected)
+    marks, orders = detected & {".", ","}, detected & {"dmy", "mdy"}
+    decimal = _given_decimal(table.options) or (marks.pop() if len(marks) == 1 else fallback.decimal)
     order = table.options.date_order or (orders.pop() if len(orders) == 1 else fallback.date_order)
     table.conventions = Conventions(decimal, order, tuple(sorted(codes)))
 
 
-def _typed(table: Table, name: str, cells: pa.ChunkedArray, is_text: bool) -> pa.ChunkedArray:
+def _convert_column(table: Table, name: str, cells: pa.ChunkedArray, is_text: bool) -> pa.ChunkedArray:
     if not (is_text or pa.types.is_string(cells.type)):
-        return _whole(_finite(table, name, cells))
+        return _int_if_whole(_mask_invalid(table, name, cells))
     strings = as_strings(cells)
     if not is_text and (values := _infer(table, name, strings)) is not None:
         return values
-    usual = [mark for mark in TEXT_MARKS if mark != "NA" or name not in table.conventions.na_is_code]
-    strings = _blank(strings, ["", *(usual if table.options.missing is None else _marks(table))])
+    usual = [mark for mark in TEXT_NA_VALUES if mark != "NA" or name not in table.conventions.na_is_code]
+    strings = _mask_na(strings, ["", *(usual if table.options.missing is None else _user_na(table))])
     if all(_bytes(chunk).max(initial=0) < 128 for chunk in strings.chunks):
         return strings
     # Equal words must be equal bytes: macOS writes an accent apart from its letter, and web pages have no-break spaces.
@@ -168,196 +168,198 @@ def _typed(table: Table, name: str, cells: pa.ChunkedArray, is_text: bool) -> pa
 
 def _infer(table: Table, name: str, strings: pa.ChunkedArray) -> pa.ChunkedArray | None:
     """The column in the type that its cells have, or None if they are text."""
-    marks = VALUE_MARKS + _marks(table)
-    sample = _sample(_blank(_sample(strings), marks))
+    na_values = NA_VALUES + _user_na(table)
+    sample = _sample(_mask_na(_sample(strings), na_values))
     if not len(sample):
-        sample = _sample(_blank(strings, marks))
+        sample = _sample(_mask_na(strings, na_values))
     if not len(sample):
         return None
     if pc.all(pc.is_in(pc.ascii_lower(sample), _BOOLEANS)).as_py():
-        return numbers.cast(_blank(strings, marks), pa.bool_())
+        return numbers.try_cast(_mask_na(strings, na_values), pa.bool_())
     if pc.all(pc.match_substring_regex(sample, r"^\[[-+\d.eE]+(?:(?:,\s*|\s+)[-+\d.eE]+)*\]$")).as_py():
-        items = pc.split_pattern_regex(pc.ascii_trim(_blank(strings, marks), "[] "), r",\s*|\s+")
-        return numbers.cast(items, pa.list_(pa.float64()))
-    if not (kind := _kind(table, sample, share=0.4)):
+        items = pc.split_pattern_regex(pc.ascii_trim(_mask_na(strings, na_values), "[] "), r",\s*|\s+")
+        return numbers.try_cast(items, pa.list_(pa.float64()))
+    if not (kind := _guess_kind(table, sample, fraction=0.4)):
         return None
-    if kind == "number" and numbers.is_code(strings):
+    if kind == "number" and numbers.is_identifier(strings):
         return None
-    if kind == "number" and (whole := numbers.cast(strings, pa.int64())) is not None:
-        return _finite(table, name, whole)
-    strings = _blank(strings, marks)
-    reading = _READERS[kind](table, strings)
-    if reading.values.null_count > strings.null_count:
-        bad = pc.is_null(reading.values)
-        good, strays = strings.filter(pc.invert(bad)), strings.filter(bad).drop_null()
-        few_cells = len(strays) <= max(len(good) / 19, len(good) >= 4)
-        few_words = len(pc.unique(strays)) <= 3 and len(pc.unique(good)) > 20
-        if not (few_cells or few_words or reading.mixed):
+    if kind == "number" and (whole := numbers.try_cast(strings, pa.int64())) is not None:
+        return _mask_invalid(table, name, whole)
+    strings = _mask_na(strings, na_values)
+    parsed = _READERS[kind](table, strings)
+    if parsed.values.null_count > strings.null_count:
+        bad = pc.is_null(parsed.values)
+        good, invalid = strings.filter(pc.invert(bad)), strings.filter(bad).drop_null()
+        few_cells = len(invalid) <= max(len(good) / 19, len(good) >= 4)
+        few_words = len(pc.unique(invalid)) <= 3 and len(pc.unique(good)) > 20
+        if not (few_cells or few_words or parsed.mixed):
             return None
-    if len(reading.units) > 1:
-        table.notes.append(f"Column {name!r} stays text, as it mixes the units {', '.join(list(reading.units)[:5])}.")
+    if len(parsed.units) > 1:
+        table.notes.append(f"Column {name!r} stays text, as it mixes the units {', '.join(list(parsed.units)[:5])}.")
         return None
-    values = _require(table, name, strings, kind, reading, "or list the column in data.fields as a category")
-    return _whole(_finite(table, name, values))
+    values = _parse_strictly(table, name, strings, kind, parsed, "or list the column in data.fields as a category")
+    return _int_if_whole(_mask_invalid(table, name, values))
 
 
-def _kind(table: Table, sample: pa.ChunkedArray, share: float) -> str | None:
+def _guess_kind(table: Table, sample: pa.ChunkedArray, fraction: float) -> str | None:
     """Whether at least that share of the sample is numbers or dates."""
     formatted = "%" in (table.options.date_order or "")  # the format may be all digits, as %Y%m%d is
-    if not formatted and numbers.cast(sample, pa.float64()) is not None:
+    if not formatted and numbers.try_cast(sample, pa.float64()) is not None:
         return "number"
-    if pc.mean(pc.match_substring_regex(sample, r"\p{Nd}")).as_py() < share:
+    if pc.mean(pc.match_substring_regex(sample, r"\p{Nd}")).as_py() < fraction:
         return None
     for kind in ("date", "number") if formatted else ("number", "date"):
-        if _READERS[kind](table, sample).values.null_count <= (1 - share) * len(sample):
+        if _READERS[kind](table, sample).values.null_count <= (1 - fraction) * len(sample):
             return kind
     return None
 
 
-def _read_numbers(table: Table, strings: pa.ChunkedArray) -> _Reading:
-    stated = _stated_decimal(table.options)
-    if (whole := numbers.cast(strings, pa.int64())) is not None:
-        return _Reading(whole)
+def _read_numbers(table: Table, strings: pa.ChunkedArray) -> _Parsed:
+    given = _given_decimal(table.options)
+    if (whole := numbers.try_cast(strings, pa.int64())) is not None:
+        return _Parsed(whole)
     for mark, other in (".,", ",."):
-        if stated != other and not pc.any(pc.match_substring(strings, other)).as_py():
+        if given != other and not pc.any(pc.match_substring(strings, other)).as_py():
             plain = strings if mark == "." else pc.replace_substring(strings, ",", ".")
-            if (values := numbers.cast(plain, pa.float64())) is not None:
-                proof = rf"^[-+]?(?:0?|\d{{4,}})[{mark}]\d|[{mark}](?:\d\d?|\d{{4,}})(?:$|[eE])"
-                proved = pc.any(pc.match_substring_regex(_sample(strings), proof)).as_py()
-                if proved or stated == mark:
-                    return _Reading(values, mark)
+            if (values := numbers.try_cast(plain, pa.float64())) is not None:
+                unambiguous = rf"^[-+]?(?:0?|\d{{4,}})[{mark}]\d|[{mark}](?:\d\d?|\d{{4,}})(?:$|[eE])"
+                certain = pc.any(pc.match_substring_regex(_sample(strings), unambiguous)).as_py()
+                if certain or given == mark:
+                    return _Parsed(values, mark)
     parts = numbers.split(strings.combine_chunks())
-    ways = {mark: numbers.plain(parts, mark, table.options.thousands) for mark in stated or ".,"}
-    reading = _choose(ways, table.conventions.decimal)
-    values = numbers.cast(reading.values, pa.int64())
+    parses = {mark: numbers.normalize(parts, mark, table.options.thousands) for mark in given or ".,"}
+    parsed = _choose(parses, table.conventions.decimal)
+    values = numbers.try_cast(parsed.values, pa.int64())
     if values is None:
-        values = reading.values.cast(pa.float64())
+        values = parsed.values.cast(pa.float64())
         infinite = pc.match_substring_regex(strings, "(?i)^[-+]?inf(inity)?$").fill_null(False)
         values = pc.if_else(infinite, np.inf, values)
-    return dataclasses.replace(reading, values=values, units=numbers.units(parts))
+    return dataclasses.replace(parsed, values=values, units=numbers.units(parts))
 
 
-def _read_dates(table: Table, strings: pa.ChunkedArray) -> _Reading:
-    if (values := numbers.cast(strings, dates.TIMESTAMP)) is not None and "%" not in (table.options.date_order or ""):
-        return _Reading(values)
+def _read_dates(table: Table, strings: pa.ChunkedArray) -> _Parsed:
+    if (values := numbers.try_cast(strings, dates.TIMESTAMP)) is not None and "%" not in (
+        table.options.date_order or ""
+    ):
+        return _Parsed(values)
     encoded = strings.combine_chunks().dictionary_encode()  # dates repeat
-    parts, stated = dates.split(encoded.dictionary), table.options.date_order or ""
-    ways = {order: dates.assemble(parts, order) for order in ([stated] if len(stated) == 3 else ["dmy", "mdy"])}
-    if "%" in stated:
-        formatted = pc.strptime(encoded.dictionary, stated, "us", error_is_null=True).cast(dates.TIMESTAMP)
-        ways = {order: pc.coalesce(formatted, values) for order, values in ways.items()}
+    parts, given = dates.split(encoded.dictionary), table.options.date_order or ""
+    parses = {order: dates.assemble(parts, order) for order in ([given] if len(given) == 3 else ["dmy", "mdy"])}
+    if "%" in given:
+        formatted = pc.strptime(encoded.dictionary, given, "us", error_is_null=True).cast(dates.TIMESTAMP)
+        parses = {order: pc.coalesce(formatted, values) for order, values in parses.items()}
     dotted = pc.all(pc.starts_with(pc.struct_field(parts, "mark"), ".")).as_py()  # nobody writes month.day.year
-    ways = {order: values.take(encoded.indices) for order, values in ways.items()}
-    return _choose(ways, "dmy" if dotted else table.conventions.date_order)
+    parses = {order: values.take(encoded.indices) for order, values in parses.items()}
+    return _choose(parses, "dmy" if dotted else table.conventions.date_order)
 
 
 _READERS = {"number": _read_numbers, "date": _read_dates}
 
 
-def _choose(ways: dict[str, pa.Array], known: str | None) -> _Reading:
+def _choose(parses: dict[str, pa.Array], known: str | None) -> _Parsed:
     """The way to read a column that suits the most cells, or else the one known from elsewhere."""
-    best, *others = sorted(ways, key=lambda way: ways[way].null_count)
+    best, *others = sorted(parses, key=lambda key: parses[key].null_count)
     if not others:
-        return _Reading(ways[best], proof=best)
-    mixed = pc.coalesce(*ways.values()).null_count < ways[best].null_count
-    if ways[best].null_count < ways[others[0]].null_count:
-        return _Reading(ways[best], proof=best, mixed=mixed)
-    if known in ways:
-        return _Reading(ways[known], mixed=mixed)
-    row = pc.index(pc.not_equal(*ways.values()), True).as_py()
-    return _Reading(ways[best], doubt=row if row >= 0 else None, mixed=mixed)
+        return _Parsed(parses[best], detected=best)
+    mixed = pc.coalesce(*parses.values()).null_count < parses[best].null_count
+    if parses[best].null_count < parses[others[0]].null_count:
+        return _Parsed(parses[best], detected=best, mixed=mixed)
+    if known in parses:
+        return _Parsed(parses[known], mixed=mixed)
+    row = pc.index(pc.not_equal(*parses.values()), True).as_py()
+    return _Parsed(parses[best], ambiguous=row if row >= 0 else None, mixed=mixed)
 
 
-def _require(
-    table: Table, name: str, strings: pa.ChunkedArray, kind: str, reading: _Reading | None = None, fix: str = ""
+def _parse_strictly(
+    table: Table, name: str, strings: pa.ChunkedArray, kind: str, parsed: _Parsed | None = None, fix: str = ""
 ) -> pa.ChunkedArray:
     """The column's values, if every cell has exactly one."""
-    reading = reading or _READERS[kind](table, strings)
-    if reading.values.null_count > strings.null_count:
-        bad = pc.and_(pc.is_null(reading.values), pc.is_valid(strings))
+    parsed = parsed or _READERS[kind](table, strings)
+    if parsed.values.null_count > strings.null_count:
+        bad = pc.and_(pc.is_null(parsed.values), pc.is_valid(strings))
         row, count = pc.index(bad, True).as_py(), pc.sum(bad).as_py()
-        like = " written as the others are" if reading.mixed else ""
+        hint = " written as the others are" if parsed.mixed else ""
         raise UsageError(
-            f"{table.place(row, name)}: {strings[row].as_py()[:80]!r} is not a {kind}{like}, in a column of {kind}s "
+            f"{table.place(row, name)}: {strings[row].as_py()[:80]!r} is not a {kind}{hint}, in a column of {kind}s "
             f"({count:,} of {len(strings):,} cells are not). Correct it, or add it to data.read.missing if it marks "
             f"a missing value{fix and ', '}{fix}."
         )
-    if len(reading.units) > 1:
-        row = pc.index(pc.ends_with(strings, list(reading.units)[-1]), True).as_py()
-        units = ", ".join(list(reading.units)[:5])
+    if len(parsed.units) > 1:
+        row = pc.index(pc.ends_with(strings, list(parsed.units)[-1]), True).as_py()
+        units = ", ".join(list(parsed.units)[:5])
         raise UsageError(f"{table.place(max(row, 0), name)}: the column mixes the units {units}. Use one of them.")
-    if reading.doubt is not None:
-        cell = strings[reading.doubt].as_py()
+    if parsed.ambiguous is not None:
+        cell = strings[parsed.ambiguous].as_py()
         if kind == "date":
             raise UsageError(
-                f"{table.place(reading.doubt, name)}: {cell!r} can have the day or the month first, and no other "
+                f"{table.place(parsed.ambiguous, name)}: {cell!r} can have the day or the month first, and no other "
                 "date settles it. Set data.read.date_order to dmy, mdy or ymd."
             )
         if "," in cell:  # 1.234 is what it is to every program, unless the file has shown otherwise
             raise UsageError(
-                f"{table.place(reading.doubt, name)}: the comma in {cell!r} can mark thousands or decimals, and no "
+                f"{table.place(parsed.ambiguous, name)}: the comma in {cell!r} can mark thousands or decimals, and no "
                 "other number settles it. Set data.read.decimal to '.' or ','."
             )
-    if reading.proof == "," or reading.proof in ("dmy", "mdy"):
-        how = {",": "a decimal comma", "dmy": "the day first", "mdy": "the month first"}[reading.proof]
+    if parsed.detected == "," or parsed.detected in ("dmy", "mdy"):
+        how = {",": "a decimal comma", "dmy": "the day first", "mdy": "the month first"}[parsed.detected]
         table.notes.append(f"Column {name!r} is read with {how}.")
-    for unit in reading.units:
+    for unit in parsed.units:
         table.notes.append(
             f"Column {name!r} is read " + ("as fractions: 5% is 0.05." if unit == "%" else f"without its {unit!r}.")
         )
-    return reading.values if isinstance(reading.values, pa.ChunkedArray) else pa.chunked_array([reading.values])
+    return parsed.values if isinstance(parsed.values, pa.ChunkedArray) else pa.chunked_array([parsed.values])
 
 
-def _whole(values: pa.ChunkedArray) -> pa.ChunkedArray:
+def _int_if_whole(values: pa.ChunkedArray) -> pa.ChunkedArray:
     """12.0 is 12: a program that meets one blank writes a whole column of integers so."""
-    whole = numbers.cast(values, pa.int64()) if values.type == pa.float64() else None
+    whole = numbers.try_cast(values, pa.int64()) if values.type == pa.float64() else None
     exact = whole is not None and (pc.max(pc.abs(values)).as_py() or 0) <= 2**53
     return whole if exact else values
 
 
-def _narrow(values: pa.ChunkedArray) -> pa.ChunkedArray:
+def _downcast(values: pa.ChunkedArray) -> pa.ChunkedArray:
     """Integers in the fewest bytes that hold them: as int64, a column of digits is four times its text."""
     if values.type != pa.int64():
         return values
-    largest = max(abs(each.as_py() or 0) for each in pc.min_max(values).values())
-    return values.cast(next((kind for kind in _NARROW if largest < 2 ** (kind.bit_width - 1)), values.type), safe=False)
+    largest = max(abs(bound.as_py() or 0) for bound in pc.min_max(values).values())
+    return values.cast(next((kind for kind in _INTS if largest < 2 ** (kind.bit_width - 1)), values.type), safe=False)
 
 
-def _finite(table: Table, name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
+def _mask_invalid(table: Table, name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
     """Numbers with null for NaN, infinity and the user's own marks, such as -999."""
     if pa.types.is_floating(values.type) and not pc.all(pc.is_finite(values), min_count=0).as_py():
         if count := pc.sum(pc.is_inf(values)).as_py():
             table.notes.append(f"Column {name!r} has infinity in {count:,} of its cells, which count as missing.")
         values = pc.if_else(pc.is_finite(values), values, None)
     if pa.types.is_floating(values.type) or pa.types.is_integer(values.type):
-        for mark in _marks(table):
+        for mark in _user_na(table):
             with contextlib.suppress(ValueError):
                 values = pc.if_else(pc.equal(values.cast(pa.float64(), safe=False), float(mark)), None, values)
     return values
 
 
-def _stated_decimal(options: ReadOptions) -> str | None:
+def _given_decimal(options: ReadOptions) -> str | None:
     if options.decimal and options.decimal == options.thousands:
         raise UsageError(f"data.read.thousands: {options.thousands!r} is also data.read.decimal. Change one of them.")
     return options.decimal or {".": ",", ",": "."}.get(options.thousands or "")
 
 
-def _marks(table: Table) -> list[str]:
+def _user_na(table: Table) -> list[str]:
     return [str(mark).strip() for mark in table.options.missing or ()]
 
 
-def _blank(strings: pa.ChunkedArray, marks: list[str]) -> pa.ChunkedArray:
+def _mask_na(strings: pa.ChunkedArray, na_values: list[str]) -> pa.ChunkedArray:
     # Without a type, Arrow tries to import dateutil at every call, which adds up over thousands of columns.
-    missing = pc.is_in(strings, pa.array(marks, pa.string()))
+    missing = pc.is_in(strings, pa.array(na_values, pa.string()))
     return pc.if_else(missing, None, strings) if pc.any(missing).as_py() else strings
 
 
 def _sample(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Some cells from all over a column, without its nulls."""
-    if len(cells) > _SAMPLE:
+    if len(cells) > _SAMPLE_CELLS:
         starts = range(0, len(cells), len(cells) // 10)
         cells = pa.chunked_array(
-            [pa.concat_arrays([part for at in starts for part in cells.slice(at, _SAMPLE // 10).chunks])]
+            [pa.concat_arrays([part for start in starts for part in cells.slice(start, _SAMPLE_CELLS // 10).chunks])]
         )
     return cells.drop_null()
 

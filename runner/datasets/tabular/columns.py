@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.datasets.labels import Labels, spell
+from runner.datasets.labels import Labels, to_label
 from runner.datasets.readers.table import Table
 from runner.datasets.readers.values import as_strings, to_dates, to_numbers
 from runner.errors import UsageError
@@ -26,7 +26,7 @@ def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def cells(table: Table, name: str, kind: str) -> pa.ChunkedArray:
+def column_as(table: Table, name: str, kind: str) -> pa.ChunkedArray:
     """The column as `kind` needs it, or an error that names the first cell that does not fit."""
     values = table.arrow[name]
     if kind == "number":
@@ -42,23 +42,23 @@ def cells(table: Table, name: str, kind: str) -> pa.ChunkedArray:
     if kind in ("category", "boolean", "text", "image") and is_list(values.type):
         values = as_strings(values)
     if kind == "boolean" and not pa.types.is_boolean(values.type):
-        words = pc.utf8_lower(spelling(values))
-        fits = pc.or_(pc.is_in(words, pa.array(_TRUE + _FALSE)), words.is_null())
-        refuse(table, name, fits, "is neither true nor false. Correct it, or make the column a category in data.fields")
+        words = pc.utf8_lower(canonical(values))
+        valid = pc.or_(pc.is_in(words, pa.array(_TRUE + _FALSE)), words.is_null())
+        check(table, name, valid, "is neither true nor false. Correct it, or make the column a category in data.fields")
         return pc.if_else(words.is_null(), None, pc.is_in(words, pa.array(_TRUE)))
     return as_strings(values) if kind in ("text", "image") and not is_text(values.type) else values
 
 
-def refuse(table: Table, name: str, fits: Any, problem: str) -> None:
+def check(table: Table, name: str, valid: Any, problem: str) -> None:
     """Raise for the first row that `fits` is false for."""
-    if (row := pc.index(fits, False).as_py()) >= 0:
+    if (row := pc.index(valid, False).as_py()) >= 0:
         value = table.arrow[name][row].as_py()
         raise UsageError(
             f"{table.place(row, name)}: {'an empty cell' if value is None else f'{value!r:.60}'} {problem}."
         )
 
 
-def pick(values: pa.ChunkedArray, rows: np.ndarray) -> pa.Array:
+def take(values: pa.ChunkedArray, rows: np.ndarray) -> pa.Array:
     """The cells of sorted rows."""
     return values.take(rows).combine_chunks()
 
@@ -68,7 +68,7 @@ def floats(values: Any) -> np.ndarray:
     return np.asarray(values.cast(pa.float64(), safe=False))
 
 
-def spelling(values: Any) -> Any:
+def canonical(values: Any) -> Any:
     """Each value's one spelling, so that 1, 1.0 and "1" are the same category, as are True and "TRUE"."""
     if pa.types.is_floating(values.type):
         whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**63))
@@ -80,20 +80,20 @@ def spelling(values: Any) -> Any:
     return pc.if_else(pc.is_in(lower, pa.array(["true", "false"], pa.string())), lower, words)
 
 
-def distinct(values: Any) -> tuple[np.ndarray, pa.Array]:
+def factorize(values: Any) -> tuple[np.ndarray, pa.Array]:
     """Each row's position among the column's spelt values, which end with a null. Only distinct values are spelt."""
     encoded = pc.dictionary_encode(values)
     encoded = encoded.combine_chunks() if isinstance(encoded, pa.ChunkedArray) else encoded
-    names = pa.concat_arrays([spelling(encoded.dictionary), pa.nulls(1, pa.string())])
+    names = pa.concat_arrays([canonical(encoded.dictionary), pa.nulls(1, pa.string())])
     return encoded.indices.fill_null(len(names) - 1).to_numpy(), names
 
 
 def labels(values: Any, renames: list[tuple[Any, Any]]) -> Labels:
     """Numbered in the order of their names, so that a split does not depend on the file's format. Missing is ""."""
-    codes, names = distinct(values)
-    olds = spelling(pa.array([spell(old) for old, _ in renames], pa.string())).to_pylist()
-    spelt = dict(zip(olds, (spell(new) for _, new in renames), strict=True))
-    renamed = np.array([spelt.get(name, name) for name in names.fill_null("").to_pylist()], object)
+    codes, names = factorize(values)
+    olds = canonical(pa.array([to_label(old) for old, _ in renames], pa.string())).to_pylist()
+    mapping = dict(zip(olds, (to_label(new) for _, new in renames), strict=True))
+    renamed = np.array([mapping.get(name, name) for name in names.fill_null("").to_pylist()], object)
     ordered, positions = np.unique(renamed, return_inverse=True)
     return Labels(positions.astype(np.int32)[codes], ordered.tolist())
 

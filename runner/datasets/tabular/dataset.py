@@ -12,16 +12,16 @@ import pyarrow.compute as pc
 
 from runner.data.layout import Split
 from runner.data.schema import LEFT_OUT, PARTS, TARGET, Data, Schema
-from runner.datasets.labels import Answers, are_codes, encode_target, find_twins, fit_target, strata
+from runner.datasets.labels import TargetValues, encode_target, find_label_typos, fit_target, look_like_classes, strata
 from runner.datasets.options import TableOptions
 from runner.datasets.readers.table import Conventions, Table, read_table, table_from_rows
 from runner.datasets.readers.values import type_columns
 from runner.datasets.splits import sample, shuffled, split_rows
-from runner.datasets.tabular.columns import cells, floats, is_list, is_number, is_text, labels, matrix, pick, refuse
-from runner.datasets.tabular.encoding import encode_rows, lay_out
+from runner.datasets.tabular.columns import check, column_as, floats, is_list, is_number, is_text, labels, matrix, take
+from runner.datasets.tabular.encoding import describe_inputs, encode_rows
 from runner.datasets.tabular.fields import vector_width
 from runner.datasets.tabular.fitting import fit_columns
-from runner.datasets.tabular.schema_matching import find_surprises, match_columns
+from runner.datasets.tabular.schema_matching import find_unusable_values, match_columns
 from runner.datasets.tabular.training_file import read_training_file, resolve
 from runner.datasets.tabular.type_inference import find_leaks
 from runner.errors import UsageError
@@ -32,23 +32,25 @@ class _Labelled:
     """A table with its target's values, and the rows that have one."""
 
     table: Table
-    answers: Answers
+    targets: TargetValues
     rows: np.ndarray
 
 
-def load(options: TableOptions, schema: Schema | None, parent: Schema | None) -> Data:
+def load(options: TableOptions, schema: Schema | None, inherited: Schema | None) -> Data:
     notes: list[str] = []
     warnings: list[str] = []
-    known = schema or parent
+    known = schema or inherited
     table, name, declared = read_training_file(options, known.reading.get("text", []) if known else [])
     kind = declared.pop(name, None)
     as_text = kind == "category" or (known is not None and name in known.reading.get("text", []))
-    main = _label(table, name, schema.target.kind if schema and schema.target else kind, as_text, known, options, notes)
+    main = _parse_target(
+        table, name, schema.target.kind if schema and schema.target else kind, as_text, known, options, notes
+    )
     notes[:0] = [f"{table.path}: {note}" for note in table.notes]
     given = {part: path for part, path in (("val", options.val_path), ("test", options.test_path)) if path}
     parts = _split(main, options, given, notes)
     if schema is None:
-        schema = _fit(main, name, declared, parts["train"], options, parent, notes, warnings)
+        schema = _fit(main, name, declared, parts["train"], options, inherited, notes, warnings)
     splits = _encode(main, schema, parts, warnings)
     for part, path in given.items():
         splits[part] = _read_labelled(path, schema, options, f"data.{part}_path", notes, warnings)
@@ -60,10 +62,10 @@ def read(source: Any, schema: Schema, options: TableOptions, labelled: bool, war
         return _read_labelled(source, schema, options, "FILE", warnings, warnings), None
     if not isinstance(source, str | os.PathLike):
         source = _name_rows(source, schema)
-    table = _read_further(source, schema, options, "FILE", labelled=False)
+    table = _read_new_data(source, schema, options, "FILE", labelled=False)
     warnings += [f"{table.path}: {note}" for note in table.notes]
     rows = encode_rows(table, schema, {"all": np.arange(len(table.arrow))})["all"]
-    return rows, _read_further(source, schema, options, "FILE", labelled=False, as_written=True).arrow
+    return rows, _read_new_data(source, schema, options, "FILE", labelled=False, as_written=True).arrow
 
 
 def _layouts(schema: Schema) -> list[list[str]]:
@@ -86,7 +88,7 @@ def _name_rows(rows: Any, schema: Schema) -> Any:
     return [dict(zip(by_width[len(row)], row, strict=True)) for row in rows]
 
 
-def _read_further(
+def _read_new_data(
     source: Any, schema: Schema, options: TableOptions, where: str, labelled: bool, as_written: bool = False
 ) -> Table:
     """Another file, or Python's rows, read as the training file was, and matched to the model's columns."""
@@ -96,18 +98,20 @@ def _read_further(
     fallback = Conventions(**schema.reading["conventions"])
     if isinstance(source, str | os.PathLike):
         # What was said of the training file's layout says nothing of a file of another kind.
-        alike = Path(source).suffix.lower() == Path(options.path).suffix.lower() or where != "FILE"
-        how = options.read
-        if not alike:
-            how = replace(how, format=None, encoding=None, delimiter=None, skip_rows=None, header=None, sheet=None)
-        table = read_table(source, how, like=_layouts(schema), as_text=as_text, fallback=fallback, where=where)
+        same_format = Path(source).suffix.lower() == Path(options.path).suffix.lower() or where != "FILE"
+        read_as = options.read
+        if not same_format:
+            read_as = replace(
+                read_as, format=None, encoding=None, delimiter=None, skip_rows=None, header=None, sheet=None
+            )
+        table = read_table(source, read_as, layouts=_layouts(schema), as_text=as_text, fallback=fallback, where=where)
     else:
         table = table_from_rows(source, options.read, as_text=as_text, fallback=fallback)
         if not len(table.arrow):
             raise UsageError("There are no rows to read.")
     if not as_written:
         match_columns(table, schema, where, labelled)
-        table.notes += find_surprises(table, schema)
+        table.notes += find_unusable_values(table, schema)
     return table
 
 
@@ -115,13 +119,13 @@ def _read_labelled(
     path: Any, schema: Schema, options: TableOptions, where: str, notes: list[str], warnings: list[str]
 ) -> Split:
     assert schema.target is not None
-    table, name = _read_further(path, schema, options, where, labelled=True), schema.target.name
-    labelled = _label(table, name, schema.target.kind, name in schema.reading["text"], schema, options, notes)
+    table, name = _read_new_data(path, schema, options, where, labelled=True), schema.target.name
+    labelled = _parse_target(table, name, schema.target.kind, name in schema.reading["text"], schema, options, notes)
     notes += [f"{table.path}: {note}" for note in table.notes]
     return _encode(labelled, schema, {"all": labelled.rows}, warnings)["all"]
 
 
-def _label(
+def _parse_target(
     table: Table,
     name: str,
     kind: str | None,
@@ -137,36 +141,36 @@ def _label(
         table.arrow = table.arrow.set_column(table.arrow.column_names.index(name), name, alone.arrow[name])
     values = table.arrow[name]
     if kind is None:
-        measured = is_number(values.type) and not options.relabel and not are_codes(floats(values.drop_null()))
-        kind = "number" if measured or (is_list(values.type) and is_number(values.type.value_type)) else "category"
-    answers: Answers
+        numeric = is_number(values.type) and not options.relabel and not look_like_classes(floats(values.drop_null()))
+        kind = "number" if numeric or (is_list(values.type) and is_number(values.type.value_type)) else "category"
+    targets: TargetValues
     if kind in ("category", "boolean"):
         spellings = pc.unique(written).drop_null().to_pylist() if pa.types.is_boolean(values.type) else []
         spellings += list(known.target.labels) if known and known.target else []
-        renames = [(each, each) for each in spellings] + [(each.old, each.new) for each in options.relabel]
-        answers = labels(cells(table, name, "category"), renames)
+        renames = [(label, label) for label in spellings] + [(rule.old, rule.new) for rule in options.relabel]
+        targets = labels(column_as(table, name, "category"), renames)
         present = np.asarray(values.is_valid())
     elif options.relabel:
         raise UsageError(f"data.relabel: maps labels, but the target {name!r} is a number.")
     else:
-        answers = _numbers(table, name)
-        present = np.asarray(np.isfinite(answers).reshape(len(answers), -1).all(1))
+        targets = _number_targets(table, name)
+        present = np.asarray(np.isfinite(targets).reshape(len(targets), -1).all(1))
     if not present.any():
         raise UsageError(f"data.target: column {name!r} of {table.path} is empty.")
-    if lacking := len(present) - int(present.sum()):
+    if missing := len(present) - int(present.sum()):
         first = table.locate(int(present.argmin()))
         notes.append(
-            f"{table.path}: dropped {lacking:,} of {len(present):,} rows for having no {name!r} (first: {first})."
+            f"{table.path}: dropped {missing:,} of {len(present):,} rows for having no {name!r} (first: {first})."
         )
-    return _Labelled(table, answers, np.flatnonzero(present))
+    return _Labelled(table, targets, np.flatnonzero(present))
 
 
-def _numbers(table: Table, name: str) -> np.ndarray:
+def _number_targets(table: Table, name: str) -> np.ndarray:
     if not is_list(table.arrow[name].type):
-        return floats(cells(table, name, "number"))
-    values = cells(table, name, "vector").combine_chunks()
+        return floats(column_as(table, name, "number"))
+    values = column_as(table, name, "vector").combine_chunks()
     width = vector_width(values)
-    refuse(table, name, pc.equal(pc.list_value_length(values), width), f"is not a list of {width} numbers")
+    check(table, name, pc.equal(pc.list_value_length(values), width), f"is not a list of {width} numbers")
     return matrix(values, width)
 
 
@@ -175,14 +179,14 @@ def _split(main: _Labelled, options: TableOptions, given: Collection[str], notes
     times = groups = None
     if split.time is not None:
         name = resolve(table, split.time, "data.split.time")
-        values = cells(table, name, "number" if is_number(table.arrow[name].type) else "date")
+        values = column_as(table, name, "number" if is_number(table.arrow[name].type) else "date")
         dated = np.asarray(values.is_valid()) | ~np.isin(np.arange(len(values)), rows)
-        refuse(table, name, pa.array(dated), "gives no time for data.split.time. Fill it in, or remove the row")
+        check(table, name, pa.array(dated), "gives no time for data.split.time. Fill it in, or remove the row")
         times = np.asarray(values.take(rows))
     if split.group is not None:
-        codes = labels(cells(table, resolve(table, split.group, "data.split.group"), "category"), []).codes[rows]
+        codes = labels(column_as(table, resolve(table, split.group, "data.split.group"), "category"), []).codes[rows]
         groups = np.unique(codes, return_inverse=True)[1]
-    parts = split_rows(len(rows), split, notes, given, strata=strata(main.answers[rows]), times=times, groups=groups)
+    parts = split_rows(len(rows), split, notes, given, strata=strata(main.targets[rows]), times=times, groups=groups)
     return {part: rows[found] for part, found in parts.items()}
 
 
@@ -192,28 +196,30 @@ def _fit(
     declared: dict[str, str],
     train: np.ndarray,
     options: TableOptions,
-    parent: Schema | None,
+    inherited: Schema | None,
     notes: list[str],
     warnings: list[str],
 ) -> Schema:
     table, names = main.table, main.table.arrow.column_names
-    target = fit_target(name, main.answers[train], parent, notes)
-    warnings += find_twins(target)
+    target = fit_target(name, main.targets[train], inherited, notes)
+    warnings += find_label_typos(target)
     if len(target.labels) > max(len(train) / 2, 20):
         warnings.append(f"The target {name!r} has {len(target.labels):,} labels in {len(train):,} rows. Is it an id?")
     group = None if options.split.group is None else resolve(table, options.split.group, "data.split.group")
-    inputs = [each for each in names if each != name]
-    columns, vocabulary = fit_columns(table, inputs, declared, group, train, options, parent, notes)
-    some = sample(train, 5000)
-    order = shuffled(len(some), 0)
-    plain = [each.name for each in columns if each.type in ("number", "category", "boolean")]
-    samples = {each: pick(table.arrow[each], some).take(order) for each in plain}
-    warnings += find_leaks({k: v for k, v in samples.items() if not is_list(v.type)}, main.answers[some[order]], name)
+    inputs = [key for key in names if key != name]
+    columns, vocabulary = fit_columns(table, inputs, declared, group, train, options, inherited, notes)
+    sampled = sample(train, 5000)
+    order = shuffled(len(sampled), 0)
+    plain = [column.name for column in columns if column.type in ("number", "category", "boolean")]
+    samples = {key: take(table.arrow[key], sampled).take(order) for key in plain}
+    warnings += find_leaks(
+        {k: v for k, v in samples.items() if not is_list(v.type)}, main.targets[sampled[order]], name
+    )
     conventions = asdict(table.conventions) | {"na_is_code": list(table.conventions.na_is_code)}
-    used = [*(each.name for each in columns if each.type != LEFT_OUT), name]
-    text = [each for each in used if is_text(table.arrow[each].type)]
+    used = [*(column.name for column in columns if column.type != LEFT_OUT), name]
+    text = [key for key in used if is_text(table.arrow[key].type)]
     reading = {"columns": names, "text": text, "conventions": conventions}
-    return Schema(lay_out(table, columns, vocabulary), target, columns, vocabulary, reading)
+    return Schema(describe_inputs(table, columns, vocabulary), target, columns, vocabulary, reading)
 
 
 def _encode(source: _Labelled, schema: Schema, parts: dict[str, np.ndarray], warnings: list[str]) -> dict[str, Split]:
@@ -221,5 +227,5 @@ def _encode(source: _Labelled, schema: Schema, parts: dict[str, np.ndarray], war
     splits = encode_rows(source.table, schema, parts)
     for part, rows in parts.items():
         where = source.table.path + f" ({part} rows)" * (part in PARTS)
-        splits[part].rows[TARGET] = encode_target(schema.target, source.answers[rows], where, warnings, mappable=True)
+        splits[part].rows[TARGET] = encode_target(schema.target, source.targets[rows], where, warnings, mappable=True)
     return splits

@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 
 from runner.data.layout import Input, Split
 from runner.data.schema import LEFT_OUT, TARGET, Column, Schema
-from runner.datasets.images.image_io import Pictures
+from runner.datasets.images.image_io import LazyImages
 from runner.datasets.readers.table import Table
-from runner.datasets.tabular.columns import cells, refuse
+from runner.datasets.tabular.columns import check, column_as
 from runner.datasets.tabular.fields import encode_field
 from runner.datasets.tabular.tokenizer import encode_texts
-from runner.datasets.transforms import SMALL, Prepare
+from runner.datasets.transforms import SMALL_BYTES, DeviceTransform
 
 NUMBERS, CATEGORIES = "numbers", "categories"
 _BLOCK_VALUES = 1 << 21
@@ -37,29 +37,29 @@ def column_values(table: Table, column: Column) -> pa.ChunkedArray:
     """The cells that a fitted column encodes, checked against what was fitted."""
     name, state = column.name, column.state
     if column.type == "vector" or (column.type == "raw" and "length" in state):
-        values, width = cells(table, name, "vector"), state.get("length") or len(state["center"])
-        refuse(table, name, pc.equal(pc.list_value_length(values), width), f"is not a list of {width} numbers")
+        values, width = column_as(table, name, "vector"), state.get("length") or len(state["center"])
+        check(table, name, pc.equal(pc.list_value_length(values), width), f"is not a list of {width} numbers")
     elif (column.type == "category" and "center" in state) or (column.type == "raw" and "whole" in state):
-        values = cells(table, name, "number")
+        values = column_as(table, name, "number")
     else:
-        values = cells(table, name, column.type)
+        values = column_as(table, name, column.type)
     if state.get("whole"):
-        refuse(table, name, values.is_valid(), "cannot be passed on as a whole number")
+        check(table, name, values.is_valid(), "cannot be passed on as a whole number")
     return values
 
 
-def lay_out(table: Table, columns: Sequence[Column], vocabulary: Sequence[str]) -> tuple[Input, ...]:
+def describe_inputs(table: Table, columns: Sequence[Column], vocabulary: Sequence[str]) -> tuple[Input, ...]:
     """The inputs that these columns give, found by encoding a row."""
-    keys, own = batch_keys(columns), []
+    keys, separate = batch_keys(columns), []
     sizes: list[int] = []
     spans: dict[str, dict[str, tuple[int, int]]] = {NUMBERS: {}, CATEGORIES: {}}
     width = 0
     for column in columns:
         key = keys[column.name]
         if column.type == "text":
-            own.append(Input(key, "text", (column.state["length"],), sizes=(len(vocabulary),)))
+            separate.append(Input(key, "text", (column.state["length"],), sizes=(len(vocabulary),)))
         elif column.type == "image":
-            own.append(Input(key, "image", tuple(column.state["shape"])))
+            separate.append(Input(key, "image", tuple(column.state["shape"])))
         elif column.type != LEFT_OUT:
             row = encode_field(column, column_values(table, column)[:1].combine_chunks())
             if row.numbers is not None:
@@ -67,11 +67,11 @@ def lay_out(table: Table, columns: Sequence[Column], vocabulary: Sequence[str]) 
             if row.codes is not None:
                 spans[CATEGORIES][column.name] = (len(sizes), len(sizes) + 1)
                 sizes.append(len(column.state["values"]) + 1)
-            if row.own is not None and row.own.dtype != object:
-                own.append(Input(key, "tensor", row.own.shape[1:], dtype=row.own.dtype.name))
+            if row.separate is not None and row.separate.dtype != object:
+                separate.append(Input(key, "tensor", row.separate.shape[1:], dtype=row.separate.dtype.name))
     numbers = Input(NUMBERS, "numbers", (width,), spans[NUMBERS])
     categories = Input(CATEGORIES, "categories", (len(sizes),), spans[CATEGORIES], tuple(sizes))
-    return (*(each for each in (numbers, categories) if each.columns), *own)
+    return (*(spec for spec in (numbers, categories) if spec.columns), *separate)
 
 
 def image_paths(table: Table, values: Any) -> list[str | None]:
@@ -85,14 +85,14 @@ def image_paths(table: Table, values: Any) -> list[str | None]:
 def encode_rows(table: Table, schema: Schema, parts: Mapping[str, np.ndarray]) -> dict[str, Split]:
     """A split without a target for each part's sorted row numbers."""
     keys = batch_keys(schema.columns)
-    used = [(each, column_values(table, each)) for each in schema.columns if each.type != LEFT_OUT]
+    used = [(column, column_values(table, column)) for column in schema.columns if column.type != LEFT_OUT]
     arrays: dict[str, dict[str, Any]] = {part: {} for part in parts}
     for start, stop, block in _blocks([pair for pair in used if pair[0].type != "image"], schema, keys):
         for part, rows in parts.items():
             low, high = np.searchsorted(rows, [start, stop])
             for key, values in block.items():
                 if key not in arrays[part]:
-                    small = values.dtype.kind == "i" and 8 * values[0].size * table.arrow.num_rows <= SMALL
+                    small = values.dtype.kind == "i" and 8 * values[0].size * table.arrow.num_rows <= SMALL_BYTES
                     arrays[part][key] = np.empty((len(rows), *values.shape[1:]), np.int64 if small else values.dtype)
                 arrays[part][key][low:high] = values.take(rows[low:high] - start, axis=0)
     images = {keys[column.name]: column.state for column, _ in used if column.type == "image"}
@@ -101,8 +101,10 @@ def encode_rows(table: Table, schema: Schema, parts: Mapping[str, np.ndarray]) -
         narrow = tuple(key for key, array in arrays[part].items() if array.dtype in (np.int16, np.int32))
         for column, values in used:
             if column.type == "image":
-                arrays[part][keys[column.name]] = Pictures(image_paths(table, values.take(rows)), column.state["shape"])
-        splits[part] = Split(arrays[part], transform=Prepare(narrow, images) if narrow or images else None)
+                arrays[part][keys[column.name]] = LazyImages(
+                    image_paths(table, values.take(rows)), column.state["shape"]
+                )
+        splits[part] = Split(arrays[part], transform=DeviceTransform(narrow, images) if narrow or images else None)
     return splits
 
 
@@ -110,12 +112,12 @@ def _blocks(
     used: Sequence[tuple[Column, pa.ChunkedArray]], schema: Schema, keys: Mapping[str, str]
 ) -> Iterator[tuple[int, int, dict[str, np.ndarray]]]:
     vocabulary = pa.array(schema.vocabulary, pa.large_string())
-    width = sum(math.prod(each.shape) for each in schema.inputs if each.kind != "image")
+    width = sum(math.prod(spec.shape) for spec in schema.inputs if spec.kind != "image")
     step = min(max(_BLOCK_VALUES // max(width, 1), 1024), 1 << 16)
     for start in range(0, len(used[0][1]) if used else 0, step):
         block, numbers, codes = {}, [], []
-        for column, whole in used:
-            values = whole.slice(start, step).combine_chunks()
+        for column, full in used:
+            values = full.slice(start, step).combine_chunks()
             if column.type == "text":
                 block[keys[column.name]] = encode_texts(values, vocabulary, column.state["length"])
                 continue
@@ -124,10 +126,10 @@ def _blocks(
                 numbers.append(encoded.numbers.T)
             if encoded.codes is not None:
                 codes.append(encoded.codes[None])
-            if encoded.own is not None:
-                block[keys[column.name]] = encoded.own
+            if encoded.separate is not None:
+                block[keys[column.name]] = encoded.separate
         # Joining columns as rows and turning the block once is much faster than writing each with a stride.
-        for key, pieces, dtype in ((NUMBERS, numbers, np.float32), (CATEGORIES, codes, np.int16)):
-            if pieces:
-                block[key] = np.ascontiguousarray(np.concatenate(pieces, dtype=dtype).T)
+        for key, chunks, dtype in ((NUMBERS, numbers, np.float32), (CATEGORIES, codes, np.int16)):
+            if chunks:
+                block[key] = np.ascontiguousarray(np.concatenate(chunks, dtype=dtype).T)
         yield start, start + step, block

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from runner.data.schema import Column, listing
 from runner.datasets.custom import seeded
 from runner.datasets.scaling import fit_scale, scale
-from runner.datasets.tabular.columns import distinct, floats, is_list, is_text, matrix
+from runner.datasets.tabular.columns import factorize, floats, is_list, is_text, matrix
 from runner.errors import UsageError
 from runner.imports import locate
 
@@ -38,7 +38,7 @@ class Encoded:
 
     numbers: np.ndarray | None = None
     codes: np.ndarray | None = None
-    own: np.ndarray | None = None
+    separate: np.ndarray | None = None
 
 
 def fit_number(values: pa.Array) -> tuple[State, str]:
@@ -60,7 +60,7 @@ def encode_boolean(values: pa.Array, state: State) -> Encoded:
 
 def fit_category(values: Any) -> tuple[State, str]:
     """Rare values share code 0 with the unseen ones, so that it is trained. Missing is a value like any other."""
-    codes, names = distinct(values)
+    codes, names = factorize(values)
     counts = pa.table({"name": names, "rows": np.bincount(codes, minlength=len(names))})
     counts = counts.group_by("name", use_threads=False).aggregate([("rows", "sum")]).filter(pc.field("rows_sum") > 0)
     common = counts.filter(pc.field("rows_sum") >= min(2 + len(values) // 2000, 5))
@@ -71,7 +71,7 @@ def fit_category(values: Any) -> tuple[State, str]:
 
 
 def encode_category(values: pa.Array, state: State) -> Encoded:
-    codes, names = distinct(values)
+    codes, names = factorize(values)
     known = pc.index_in(names, pa.array(state["values"], pa.string())).fill_null(-1).to_numpy() + 1
     numbers = encode_number(values, state).numbers if "center" in state else None
     return Encoded(numbers, known.astype(np.int16)[codes])
@@ -91,8 +91,8 @@ def fit_date(values: pa.Array) -> tuple[State, str]:
 
 def encode_date(values: pa.Array, state: State) -> Encoded:
     days = _days(values)
-    turns = [(days / _CYCLES[name] % 1).astype(np.float32) for name in state["cycles"]]
-    waves = [wave(2 * np.pi * times * turn) for turn in turns for times in (1, 2) for wave in (np.sin, np.cos)]
+    phases = [(days / _CYCLES[name] % 1).astype(np.float32) for name in state["cycles"]]
+    waves = [wave(2 * np.pi * harmonic * phase) for phase in phases for harmonic in (1, 2) for wave in (np.sin, np.cos)]
     return Encoded(np.nan_to_num(np.stack([scale(days[:, None], state)[:, 0], *waves])).T)
 
 
@@ -126,11 +126,11 @@ def fit_raw(values: pa.Array) -> tuple[State, str]:
 
 def encode_raw(values: pa.Array, state: State) -> Encoded:
     if state.get("objects"):
-        return Encoded(own=np.fromiter(values.to_pylist(), object, len(values)))
+        return Encoded(separate=np.fromiter(values.to_pylist(), object, len(values)))
     if state["whole"] and "length" not in state:
-        return Encoded(own=np.asarray(values.cast(pa.int64(), safe=False)))
+        return Encoded(separate=np.asarray(values.cast(pa.int64(), safe=False)))
     numbers = matrix(values, state["length"]) if "length" in state else floats(values)
-    return Encoded(own=numbers.astype(np.int64 if state["whole"] else np.float32))
+    return Encoded(separate=numbers.astype(np.int64 if state["whole"] else np.float32))
 
 
 BUILT_IN: dict[str, tuple[Callable[[Any], tuple[State, str]], Callable[[Any, State], Encoded]]] = {
@@ -147,7 +147,7 @@ def fit_field(kind: str, values: Any) -> tuple[State, str]:
     if kind in BUILT_IN:
         return BUILT_IN[kind][0](values)
     with seeded(0):
-        fitted = _users_field(kind).fit(values.to_pylist())
+        fitted = _custom_field(kind).fit(values.to_pylist())
     try:
         # Through JSON now, so that this run encodes with the very state that a resumed one will have.
         return {"fitted": json.loads(json.dumps(fitted, default=lambda value: value.tolist()))}, "your own field"
@@ -158,19 +158,19 @@ def fit_field(kind: str, values: Any) -> tuple[State, str]:
 def encode_field(column: Column, values: pa.Array) -> Encoded:
     if column.type not in BUILT_IN:
         with seeded(0):
-            rows = np.asarray(_users_field(column.type).encode(values.to_pylist(), column.state["fitted"]))
+            rows = np.asarray(_custom_field(column.type).encode(values.to_pylist(), column.state["fitted"]))
         if rows.shape[:1] != (len(values),) or rows.dtype.kind not in "biuf" or not np.isfinite(rows).all():
             raise UsageError(f"data.fields: {column.type}.encode must give a row of finite numbers for each value.")
         if rows.dtype.kind == "f" and rows.ndim <= 2:
             return Encoded(rows.reshape(len(rows), -1))
-        return Encoded(own=rows.astype(np.float32 if rows.dtype.kind == "f" else np.int64))
+        return Encoded(separate=rows.astype(np.float32 if rows.dtype.kind == "f" else np.int64))
     encoded = BUILT_IN[column.type][1](values, column.state)
     if column.state.get("indicator") and encoded.numbers is not None:
         encoded.numbers = np.column_stack([encoded.numbers, np.asarray(values.is_null(nan_is_null=True))])
     return encoded
 
 
-def _users_field(name: str) -> Field:
+def _custom_field(name: str) -> Field:
     field = locate(name, "data.fields")
     if not (isinstance(field, type) and hasattr(field, "fit") and hasattr(field, "encode")):
         raise UsageError(f"data.fields: {name} must be a class with fit(values) and encode(values, state).")

@@ -10,17 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.data.schema import LEFT_OUT, Column, Schema, listing
-from runner.datasets.images.image_io import Pictures, choose_shape
+from runner.datasets.images.image_io import LazyImages, choose_shape
 from runner.datasets.options import TableOptions
 from runner.datasets.readers.table import Table
-from runner.datasets.scaling import SAMPLE
+from runner.datasets.scaling import SAMPLE_SIZE
 from runner.datasets.splits import sample
-from runner.datasets.tabular.columns import cells, pick
+from runner.datasets.tabular.columns import column_as, take
 from runner.datasets.tabular.encoding import image_paths
 from runner.datasets.tabular.fields import BUILT_IN, fit_field
 from runner.datasets.tabular.tokenizer import fit_length, fit_vocabulary
 from runner.datasets.tabular.training_file import IGNORED
-from runner.datasets.tabular.type_inference import CODE, COUNTER, infer_type
+from runner.datasets.tabular.type_inference import INTEGER_CODE, ROW_COUNTER, infer_type
 from runner.datasets.transforms import fit_pixels
 from runner.errors import UsageError
 
@@ -35,44 +35,44 @@ def fit_columns(
     group: str | None,
     train: np.ndarray,
     options: TableOptions,
-    parent: Schema | None,
+    inherited: Schema | None,
     notes: list[str],
 ) -> tuple[tuple[Column, ...], tuple[str, ...]]:
     """The columns, and the vocabulary of those that are text."""
-    some = sample(train, SAMPLE)
+    sampled = sample(train, SAMPLE_SIZE)
     # The parent's columns come first and in its order, so that its weights meet the same inputs.
-    columns = {each.name: each for each in _inherited(parent, names, declared)}
-    inherits_text = any(each.type == "text" for each in columns.values())
+    columns = {column.name: column for column in _inherited_columns(inherited, names, declared)}
+    inherits_text = any(column.type == "text" for column in columns.values())
     new = [name for name in names if name not in columns]
-    for name, (kind, reason) in _choose_types(table, new, declared, group, train, some, options).items():
+    for name, (kind, reason) in _choose_types(table, new, declared, group, train, sampled, options).items():
         columns[name] = Column(name, kind, reason)
         if kind not in (LEFT_OUT, "text"):
-            columns[name] = _fit(table, name, kind, train, some, options, notes)
+            columns[name] = _fit(table, name, kind, train, sampled, options, notes)
         if columns[name].state.get("values") == [] and name not in declared:
             columns[name] = Column(name, LEFT_OUT, "none of its values recurs often enough to be learnt")
-    if all(each.type == LEFT_OUT for each in columns.values()):
-        counters = [each.name for each in columns.values() if each.detail == COUNTER]
+    if all(column.type == LEFT_OUT for column in columns.values()):
+        counters = [column.name for column in columns.values() if column.detail == ROW_COUNTER]
         if not counters:
-            reasons = "".join(f" {each.name!r} is left out: {each.detail}." for each in list(columns.values())[:5])
+            reasons = "".join(f" {col.name!r} is left out: {col.detail}." for col in list(columns.values())[:5])
             advice = " A type in data.fields keeps a column." if columns else " Check data.read.delimiter."
             raise UsageError(f"data.path: {table.path} has no column to learn from.{reasons}{advice}")
-        columns |= {name: _fit(table, name, "number", train, some, options, notes) for name in counters}
-    vocabulary = _fit_texts(table, columns, train, parent.vocabulary if parent and inherits_text else (), notes)
+        columns |= {name: _fit(table, name, "number", train, sampled, options, notes) for name in counters}
+    vocabulary = _fit_texts(table, columns, train, inherited.vocabulary if inherited and inherits_text else (), notes)
     left_out: dict[str, list[str]] = {}
-    for each in columns.values():
-        if each.type == LEFT_OUT and each.detail != IGNORED:
-            left_out.setdefault(each.detail, []).append(repr(each.name))
-    notes += [f"Left out {listing(some, 10)}: {why}. A type in data.fields keeps it." for why, some in left_out.items()]
+    for column in columns.values():
+        if column.type == LEFT_OUT and column.detail != IGNORED:
+            left_out.setdefault(column.detail, []).append(repr(column.name))
+    notes += [f"Left out {listing(keys, 10)}: {why}. A type in data.fields keeps it." for why, keys in left_out.items()]
     return tuple(columns.values()), vocabulary
 
 
-def _inherited(parent: Schema | None, names: Sequence[str], declared: Mapping[str, str]) -> list[Column]:
-    present = set(names) if parent and parent.reading else set()
+def _inherited_columns(inherited: Schema | None, names: Sequence[str], declared: Mapping[str, str]) -> list[Column]:
+    present = set(names) if inherited and inherited.reading else set()
     return [
-        each
-        for each in (parent.columns if parent else ())
-        if each.name in present and declared.get(each.name, each.type) == each.type
-        if each.detail not in (IGNORED, _GROUPED)
+        column
+        for column in (inherited.columns if inherited else ())
+        if column.name in present and declared.get(column.name, column.type) == column.type
+        if column.detail not in (IGNORED, _GROUPED)
     ]
 
 
@@ -82,26 +82,26 @@ def _choose_types(
     declared: Mapping[str, str],
     group: str | None,
     train: np.ndarray,
-    some: np.ndarray,
+    sampled: np.ndarray,
     options: TableOptions,
 ) -> dict[str, tuple[str, str]]:
     """Each column's type, with the reason if it is left out."""
-    chosen, tops = {}, {}
+    chosen, maxima = {}, {}
     for name in names:
         kind, reason = declared.get(name) or options.input_type, ""
         if kind == IGNORED or (kind is None and name == group):
             kind, reason = LEFT_OUT, kind or _GROUPED
         elif kind is None:
-            values = pick(table.arrow[name], some)
+            values = take(table.arrow[name], sampled)
             kind, reason = infer_type(name, table.arrow[name], train, values)
             if kind == "image" and not _has_images(table, name):
                 kind, reason = LEFT_OUT, "it names image files that are not there"
-            if kind == CODE:
-                tops[name] = pc.max(values).as_py()
+            if kind == INTEGER_CODE:
+                maxima[name] = pc.max(values).as_py()
         chosen[name] = kind, reason
     # Many columns on one scale are measurements, such as pixels or ratings, and overfit as categories.
-    sharing = Counter(tops.values())
-    return chosen | {name: ("number", "") for name, top in tops.items() if sharing[top] > 10}
+    sharing = Counter(maxima.values())
+    return chosen | {name: ("number", "") for name, maximum in maxima.items() if sharing[maximum] > 10}
 
 
 def _has_images(table: Table, name: str) -> bool:
@@ -109,21 +109,21 @@ def _has_images(table: Table, name: str) -> bool:
 
 
 def _fit(
-    table: Table, name: str, kind: str, train: np.ndarray, some: np.ndarray, options: TableOptions, notes: list[str]
+    table: Table, name: str, kind: str, train: np.ndarray, sampled: np.ndarray, options: TableOptions, notes: list[str]
 ) -> Column:
-    whole = cells(table, name, "number" if kind == CODE else kind)
+    full = column_as(table, name, "number" if kind == INTEGER_CODE else kind)
     if kind == "image":
-        paths = [path for path in image_paths(table, pick(whole, sample(train, 200))) if path]
+        paths = [path for path in image_paths(table, take(full, sample(train, 200))) if path]
         if not paths:
             raise UsageError(f"data.fields: column {name!r} names no images in the training rows.")
-        return fit_pixels(name, Pictures(paths, choose_shape(paths, options.size, notes))[np.arange(len(paths))])
-    values = pick(whole, some if kind in BUILT_IN or kind == CODE else train)
-    state, detail = fit_field("category" if kind == CODE else kind, values)
-    if len(some) < len(train) and kind == "category" and (state["rare"] or len(state["values"]) < 2):
-        state, detail = fit_field(kind, pick(whole, train))  # what is rare in a sample may be common enough in all
-    if kind == CODE:
+        return fit_pixels(name, LazyImages(paths, choose_shape(paths, options.size, notes))[np.arange(len(paths))])
+    values = take(full, sampled if kind in BUILT_IN or kind == INTEGER_CODE else train)
+    state, detail = fit_field("category" if kind == INTEGER_CODE else kind, values)
+    if len(sampled) < len(train) and kind == "category" and (state["rare"] or len(state["values"]) < 2):
+        state, detail = fit_field(kind, take(full, train))  # what is rare in a sample may be common enough in all
+    if kind == INTEGER_CODE:
         kind, state, detail = "category", state | fit_field("number", values)[0], f"{detail}; also as a number"
-    missing = np.asarray(whole.is_null())[train].mean() if whole.null_count else 0
+    missing = np.asarray(full.is_null())[train].mean() if full.null_count else 0
     if missing and kind in ("number", "boolean", "date", "vector") and not options.input_type:
         state, detail = state | {"indicator": True}, f"{detail}; {missing:.1%} missing, with an indicator"
     return Column(name, kind, detail, state)
@@ -133,8 +133,8 @@ def _fit_texts(
     table: Table, columns: dict[str, Column], train: np.ndarray, vocabulary: tuple[str, ...], notes: list[str]
 ) -> tuple[str, ...]:
     """Fit the new text columns in place, with one vocabulary for all."""
-    names = [each.name for each in columns.values() if each.type == "text" and not each.state]
-    texts = {name: pick(cells(table, name, "text"), sample(train, _TEXT_SAMPLE)) for name in names}
+    names = [column.name for column in columns.values() if column.type == "text" and not column.state]
+    texts = {name: take(column_as(table, name, "text"), sample(train, _TEXT_SAMPLE)) for name in names}
     vocabulary = vocabulary or (fit_vocabulary(list(texts.values())) if texts else ())
     for name, values in texts.items():
         length, cut = fit_length(values, pa.array(vocabulary, pa.large_string()))

@@ -4,7 +4,7 @@ import numpy as np
 
 from runner.data.schema import LEFT_OUT, Schema
 from runner.datasets.readers.table import Table
-from runner.datasets.tabular.columns import distinct
+from runner.datasets.tabular.columns import factorize
 from runner.datasets.tabular.encoding import column_values
 from runner.errors import UsageError, suggest
 
@@ -14,30 +14,30 @@ def match_columns(table: Table, schema: Schema, where: str, labelled: bool) -> N
     assert schema.target is not None
     needed = [column.name for column in schema.columns if column.type != LEFT_OUT] + [schema.target.name] * labelled
     names, known = table.arrow.column_names, {*needed, *schema.reading["columns"]}
-    spare: dict[str, list[str]] = {}
+    unmatched: dict[str, list[str]] = {}
     for name in names:
         if name not in known:
-            spare.setdefault(name.casefold(), []).append(name)
+            unmatched.setdefault(name.casefold(), []).append(name)
     present, renamed = set(names), {}
-    for name in (each for each in needed if each not in present):
-        if len(spare.get(name.casefold(), ())) != 1:
-            hint = suggest(name, (each for alike in spare.values() for each in alike))
+    for name in (name for name in needed if name not in present):
+        if len(unmatched.get(name.casefold(), ())) != 1:
+            hint = suggest(name, (other for alike in unmatched.values() for other in alike))
             hint = hint if hint.startswith("Did") else "Add it; its cells may be empty if it is not the target."
             raise UsageError(f"{where}: {table.path} has no column {name!r}, which the model needs. {hint}")
-        renamed[spare.pop(name.casefold())[0]] = name
+        renamed[unmatched.pop(name.casefold())[0]] = name
     if renamed:
         table.arrow = table.arrow.rename_columns([renamed.get(name, name) for name in names])
         written, name = next(iter(renamed.items()))
         table.notes.append(f"Names are matched without their letter case: {written!r} is read as {name!r}.")
 
 
-def find_surprises(table: Table, schema: Schema) -> list[str]:
+def find_unusable_values(table: Table, schema: Schema) -> list[str]:
     """Notes on the rows that get an answer although the model makes nothing of a value, or is given none."""
     notes, used = [], [column for column in schema.columns if column.type != LEFT_OUT]
-    for column in (each for each in used if each.type == "category"):
-        codes, names = distinct(column_values(table, column))
-        values, learnt = names.to_pylist(), {*column.state["values"], None}
-        if len(rows := np.flatnonzero(np.array([value not in learnt for value in values])[codes])):
+    for column in (column for column in used if column.type == "category"):
+        codes, names = factorize(column_values(table, column))
+        values, known = names.to_pylist(), {*column.state["values"], None}
+        if len(rows := np.flatnonzero(np.array([value not in known for value in values])[codes])):
             first = values[codes[rows[0]]]
             hint = suggest(first, filter(None, column.state["values"]))
             notes.append(
@@ -46,9 +46,9 @@ def find_surprises(table: Table, schema: Schema) -> list[str]:
                 + f" {hint}"
                 * hint.startswith("Did")
             )
-    cells = [table.arrow[column.name] for column in used]
-    if all(each.null_count for each in cells):
-        empty = np.flatnonzero(np.logical_and.reduce([np.asarray(each.is_null()) for each in cells]))
+    arrays = [table.arrow[column.name] for column in used]
+    if all(array.null_count for array in arrays):
+        empty = np.flatnonzero(np.logical_and.reduce([np.asarray(array.is_null()) for array in arrays]))
         if len(empty):
             first = table.locate(int(empty[0]))
             notes.append(f"{len(empty):,} of {len(table.arrow):,} rows hold no value that is used (first: {first}).")

@@ -14,11 +14,11 @@ from runner.data.layout import PAD
 
 UNKNOWN = 1
 RESERVED = ("<pad>", "<unknown>")
-MAX_TOKENS = 50_000
-LONGEST = 1024
+MAX_VOCABULARY = 50_000
+MAX_LENGTH = 1024
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 """Scripts that put no spaces between words. Each of their characters is a token."""
-_STEMS = (3, 5)
+_PREFIX_LENGTHS = (3, 5)
 
 
 def fit_vocabulary(columns: Sequence[pa.Array]) -> tuple[str, ...]:
@@ -26,23 +26,23 @@ def fit_vocabulary(columns: Sequence[pa.Array]) -> tuple[str, ...]:
     tokens = pa.chunked_array([tokens for texts in columns for tokens, _ in _tokens(texts)], pa.large_string())
     counts = pa.Table.from_struct_array(pc.value_counts(tokens))
     counts = counts.filter(pc.field("counts") >= 2).sort_by([("counts", "descending"), ("values", "ascending")])
-    return (*RESERVED, *counts["values"][: MAX_TOKENS - len(RESERVED)].to_pylist())
+    return (*RESERVED, *counts["values"][: MAX_VOCABULARY - len(RESERVED)].to_pylist())
 
 
 def fit_length(texts: pa.Array, vocabulary: pa.Array) -> tuple[int, float]:
     """A length that nearly all texts fit into, and the share of them that do not."""
     lengths = np.bincount(_ids(texts, vocabulary)[1], minlength=len(texts))
-    length = int(np.clip(np.quantile(lengths, 0.99, method="higher"), 1, LONGEST))
+    length = int(np.clip(np.quantile(lengths, 0.99, method="higher"), 1, MAX_LENGTH))
     return length, float((lengths > length).mean())
 
 
 def encode_texts(texts: pa.Array, vocabulary: pa.Array, length: int) -> np.ndarray:
     ids, rows = _ids(texts, vocabulary)
-    places = np.arange(len(rows)) - np.searchsorted(rows, np.arange(len(texts)))[rows]
-    fits = places < length
+    positions = np.arange(len(rows)) - np.searchsorted(rows, np.arange(len(texts)))[rows]
+    fits = positions < length
     encoded = np.full((len(texts), length), PAD, np.int16 if len(vocabulary) <= 2**15 else np.int32)
     encoded[:, 0] = UNKNOWN  # an empty text is one unknown word, so that no pooling divides by zero
-    encoded[rows[fits], places[fits]] = ids[fits]
+    encoded[rows[fits], positions[fits]] = ids[fits]
     return encoded
 
 
@@ -58,17 +58,17 @@ def _ids(texts: pa.Array, vocabulary: pa.Array) -> tuple[np.ndarray, np.ndarray]
 
 def _tokens(texts: pa.Array) -> list[tuple[pa.Array, np.ndarray]]:
     """Each kind of token, with the row of each."""
-    texts = pc.utf8_slice_codeunits(texts.cast(pa.large_string()).fill_null(""), 0, 16 * LONGEST)
+    texts = pc.utf8_slice_codeunits(texts.cast(pa.large_string()).fill_null(""), 0, 16 * MAX_LENGTH)
     texts = pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
     lists = pc.utf8_split_whitespace(pc.replace_substring_regex(texts, rf"({UNSPACED}|[^\pL\pM\pN\s])", r" \1 "))
     filled = pc.not_equal(lists.flatten(), "")
     words, rows = lists.flatten().filter(filled), pc.list_parent_indices(lists).filter(filled).to_numpy()
     space, dash, nothing = (pa.scalar(text, pa.large_string()) for text in (" ", "-", ""))
-    together = rows[:-1] == rows[1:]
-    pairs = pc.binary_join_element_wise(words[:-1], words[1:], space).filter(together)
-    kinds = [(words, rows), (pairs, rows[1:][together])]
-    for size in _STEMS:
+    same_row = rows[:-1] == rows[1:]
+    pairs = pc.binary_join_element_wise(words[:-1], words[1:], space).filter(same_row)
+    kinds = [(words, rows), (pairs, rows[1:][same_row])]
+    for size in _PREFIX_LENGTHS:
         long = pc.utf8_length(words).to_numpy() >= size
-        stems = pc.utf8_slice_codeunits(words.filter(long), 0, size)
-        kinds.append((pc.binary_join_element_wise(stems, dash, nothing), rows[long]))
+        prefixes = pc.utf8_slice_codeunits(words.filter(long), 0, size)
+        kinds.append((pc.binary_join_element_wise(prefixes, dash, nothing), rows[long]))
     return kinds

@@ -27,14 +27,18 @@ def resolve(table: Table, column: ColumnName, key: str) -> str:
 
 def read_training_file(options: TableOptions, as_text: Collection[str]) -> tuple[Table, str, dict[str, str]]:
     """The training file with its target as text, the target's name, and the declared types by name."""
-    written = [options.target, *options.ignore, *(each.column for each in options.fields if each.type in _AS_WRITTEN)]
-    kept = [*as_text, *(f"column_{each}" if isinstance(each, int) else each for each in written)]
-    table = read_table(options.path, options.read, as_text=kept)
+    unparsed = [
+        options.target,
+        *options.ignore,
+        *(field.column for field in options.fields if field.type in _AS_WRITTEN),
+    ]
+    text_names = [*as_text, *(f"column_{column}" if isinstance(column, int) else column for column in unparsed)]
+    table = read_table(options.path, options.read, as_text=text_names)
     target, declared = resolve(table, options.target, "data.target"), {}
-    for index, each in enumerate(options.fields):
-        if (name := resolve(table, each.column, f"data.fields[{index}].column")) in declared:
+    for index, field in enumerate(options.fields):
+        if (name := resolve(table, field.column, f"data.fields[{index}].column")) in declared:
             raise UsageError(f"data.fields[{index}]: column {name!r} is listed twice.")
-        declared[name] = each.type
+        declared[name] = field.type
     for index, column in enumerate(options.ignore):
         if (name := resolve(table, column, f"data.ignore[{index}]")) == target:
             raise UsageError(f"data.ignore[{index}]: {name!r} is the target. Take it out of this list.")
@@ -44,11 +48,11 @@ def read_training_file(options: TableOptions, as_text: Collection[str]) -> tuple
     if declared.get(target, "number") not in ("number", "category", "boolean", "vector"):
         raise UsageError(f"data.fields: the target {target!r} can be a number or a category, not {declared[target]}.")
     # A column that is counted from the end has no name until the file is read. Parsing may have lost its spelling.
-    late = [resolve(table, each, "data") for each in written if isinstance(each, int) and each < 0]
+    from_end = [resolve(table, column, "data") for column in unparsed if isinstance(column, int) and column < 0]
     if any(
         pa.types.is_boolean(table.arrow[name].type)
         or (pa.types.is_floating(table.arrow[name].type) and declared.get(name) in _AS_WRITTEN)
-        for name in late
+        for name in from_end
     ):
-        table = read_table(options.path, options.read, as_text=[*kept, *late])
+        table = read_table(options.path, options.read, as_text=[*text_names, *from_end])
     return table, target, declared

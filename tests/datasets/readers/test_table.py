@@ -48,7 +48,7 @@ def read(tmp_path):
     return read
 
 
-TWINS = {
+VARIANTS = {
     "clean": CLEAN,
     "bom": codecs.BOM_UTF8 + CLEAN.encode(),
     "utf-16": CLEAN.encode("utf-16"),
@@ -87,15 +87,15 @@ TWINS = {
 }
 
 
-@pytest.mark.parametrize("content", TWINS.values(), ids=TWINS)
-def test_a_messy_file_equals_its_clean_twin(read, content):
+@pytest.mark.parametrize("content", VARIANTS.values(), ids=VARIANTS)
+def test_a_messy_file_equals_the_clean_file(read, content):
     table = read(content, "a.data")
     assert table.arrow.to_pylist() == TYPED
     assert list(map(str, table.arrow.schema.types)) == ["string", "double", "int16", "timestamp[us]", "string", "bool"]
 
 
 @pytest.mark.parametrize(
-    ("twin", "note"),
+    ("variant", "note"),
     [
         ("title", "above line 3 as a title ('Sales, by name')"),
         ("units", "line 2 as a row of units"),
@@ -107,8 +107,8 @@ def test_a_messy_file_equals_its_clean_twin(read, content):
         ("cp1252", "cp1252"),
     ],
 )
-def test_what_is_skipped_or_detected_is_told(read, twin, note):
-    assert note in " ".join(read(TWINS[twin]).notes)
+def test_what_is_skipped_or_detected_is_reported(read, variant, note):
+    assert note in " ".join(read(VARIANTS[variant]).notes)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_limits_are_refused(read, monkeypatch):
         read("a,b\n1," + "x" * (17 << 20) + "\n")
     with pytest.raises(UsageError, match="64 levels"):
         read('{"a": 1}\n{"a": ' + "[" * 100_000 + "]" * 100_000 + "}\n")
-    monkeypatch.setattr(text_file, "ALWAYS_UNPACKED", 1 << 20)
+    monkeypatch.setattr(text_file, "MIN_DECOMPRESSION_LIMIT", 1 << 20)
     with pytest.raises(UsageError, match="unpacks to more than"):
         read(gzip.compress(b"1,2\n" * (1 << 20)))
 
@@ -211,7 +211,7 @@ def test_a_cell_longer_than_a_parsing_block_is_read(read):
     ("last", "expected"),
     [("007,1.25", ["007", 1.25]), ("1.5,n/a", [1.5, None]), ('7,"1,234.5"', [7, 1234.5]), ("0x1F,1.5", ["0x1F", 1.5])],
 )
-def test_a_surprise_far_below_the_sample_is_read_right(read, last, expected):
+def test_an_unusual_cell_far_below_the_sample_is_read_correctly(read, last, expected):
     table = read("code,x\n" + "12,0.25\n" * 5000 + last + "\n")
     assert [column[-1].as_py() for column in table.arrow.columns] == expected
 
@@ -235,18 +235,18 @@ def test_options_import_no_heavy_library():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_training_columns_name_a_small_file(read):
-    like = [["text", "town", "label"], ["text", "town"]]
-    assert read("fine,Oslo\n", like=like).arrow.to_pylist() == [{"text": "fine", "town": "Oslo"}]
-    assert read("fine,Oslo,a\nbad,Rome,b\n", like=like).arrow["label"].to_pylist() == ["a", "b"]
-    assert read("town,text\nOslo,fine\n", like=like).arrow.to_pylist() == [{"town": "Oslo", "text": "fine"}]
-    assert read("fine,\n", like=like).arrow.to_pylist() == [{"text": "fine", "town": None}]
-    assert read("text\ngood, or not\nbad, too\n", like=[["text"]]).arrow["text"][1].as_py() == "bad, too"
+def test_the_training_columns_name_those_of_a_file_without_a_header(read):
+    layouts = [["text", "town", "label"], ["text", "town"]]
+    assert read("fine,Oslo\n", layouts=layouts).arrow.to_pylist() == [{"text": "fine", "town": "Oslo"}]
+    assert read("fine,Oslo,a\nbad,Rome,b\n", layouts=layouts).arrow["label"].to_pylist() == ["a", "b"]
+    assert read("town,text\nOslo,fine\n", layouts=layouts).arrow.to_pylist() == [{"town": "Oslo", "text": "fine"}]
+    assert read("fine,\n", layouts=layouts).arrow.to_pylist() == [{"text": "fine", "town": None}]
+    assert read("text\ngood, or not\nbad, too\n", layouts=[["text"]]).arrow["text"][1].as_py() == "bad, too"
 
 
-def test_conventions_settle_only_what_a_small_file_leaves_open(read):
-    proved = read(GERMAN).conventions
-    fallback = type(proved)(**json.loads(json.dumps(dataclasses.asdict(proved))))
+def test_fallback_conventions_apply_only_to_ambiguous_values(read):
+    detected = read(GERMAN).conventions
+    fallback = type(detected)(**json.loads(json.dumps(dataclasses.asdict(detected))))
     small = read("day;x\n01/02/2024;1,234\n", fallback=fallback)
     assert small.arrow.to_pylist() == [{"day": datetime(2024, 2, 1), "x": 1.234}]
     other = read("day;x\n01/22/2024;1,234.5\n", fallback=fallback)
@@ -273,7 +273,7 @@ def test_parquet_types_become_the_usual_ones(read, tmp_path):
     ]
     source = pa.Table.from_pylist(TYPED).cast(pa.schema(zip(TYPED[0], [*kinds, pa.bool_()], strict=True)))
     pyarrow.parquet.write_table(source, tmp_path / "a.bin")
-    assert read_table(tmp_path / "a.bin").arrow.equals(read(TWINS["clean"]).arrow)
+    assert read_table(tmp_path / "a.bin").arrow.equals(read(VARIANTS["clean"]).arrow)
 
 
 @pytest.fixture

@@ -108,19 +108,19 @@ def test_a_stray_or_ambiguous_value_is_named(cells, message):
         typed(cells)
 
 
-def test_options_settle_values():
+def test_options_resolve_ambiguous_values():
     assert typed(["1,234"], thousands=",") == typed(["1.234"], decimal=",") == [1234]
     assert typed(["01/02/03"], date_order="ymd") == typed(["20010203"], date_order="%Y%m%d") == [datetime(2001, 2, 3)]
     assert typed(["1.5", "-999.0", "gone", "NA"], missing=[-999, "gone"]) == [1.5, None, None, None]
     assert typed(["red", "NA", "gone"], missing=["gone"]) == ["red", "NA", None]
 
 
-def test_one_column_settles_another():
+def test_one_column_resolves_the_ambiguity_of_another():
     table = table_from_rows({"a": ["0,5"], "b": ["1.234"], "c": ["31/01/2024"], "d": ["01/02/2024"]})
     assert table.arrow.select(["b", "d"]).to_pylist() == [{"b": 1234, "d": datetime(2024, 2, 1)}]
 
 
-def test_a_column_is_made_the_kind_that_training_found():
+def test_a_column_is_converted_to_the_type_that_training_found():
     rows = {"code": ["007", "None"], "none": [None, None], "day": [20240131, None], "word": ["1", "two"]}
     table = table_from_rows(rows)
     assert to_numbers(table, "code").to_pylist() == [7.0, None]
