@@ -1,4 +1,4 @@
-"""Reading and fitting data once for all runs of a process that share it."""
+"""A per-process cache of loaded data, so that the trials of a sweep read and fit it only once."""
 
 import os
 from typing import Any
@@ -14,7 +14,7 @@ _entries: list[tuple[Any, Data]] = []
 
 def cached_data(options: DataOptions, schema: Schema | None, inherit: Schema | None) -> Data:
     if options.named_code():
-        return load_data(options, schema, inherit=inherit)  # The user's objects may change as they are used.
+        return load_data(options, schema, inherit=inherit)  # Not cached: the user's objects may be stateful.
     source = (os.getcwd(), options, fingerprint_data(options.paths()))
     for (cached_source, *fitted_with), data in _entries:
         if cached_source == source and (data.schema == schema if schema else fitted_with == [None, inherit]):

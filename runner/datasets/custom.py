@@ -1,4 +1,4 @@
-"""`data=custom`: the user's own datasets, probed for what their batches hold."""
+"""`data=custom`: the user's own torch datasets. Their schema is inferred from a few examples."""
 
 import contextlib
 import itertools
@@ -26,12 +26,12 @@ from runner.task import Batch
 
 _PROBE_ROWS = 8
 _SCAN_ROWS = 2_000
-"""The examples that are read for the mean of a number, or for a stream's labels."""
+"""How many examples are read to find a numeric target's mean, or an iterable dataset's labels."""
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Whatever a user's code draws in here is the same each time, and unseen by training."""
+    """Run the user's code with seeded global RNGs, and restore them afterwards so that training is not affected."""
     with fork_rng():
         seed_host(derive_seed("dataset", seed))
         yield
@@ -39,7 +39,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Collate:
-    """Examples to a batch by name, with the target as layout.py has it."""
+    """Collates examples into a dict of tensors, and encodes the target as `Target` describes."""
 
     function: Callable[[list[Any]], Any] | None
     target: Target | None = None
@@ -65,7 +65,7 @@ def load(options: CustomOptions, schema: Schema | None, inherited: Schema | None
     with seeded(options.split.seed):
         collate = Collate(_collate_fn(options))
         if _is_stream(full):
-            # A second instance is probed, so that the one to train on stays at its start.
+            # A second instance is probed, so that the one used for training is not advanced.
             head = list(itertools.islice(_construct(options, "train"), _PROBE_ROWS if schema else _SCAN_ROWS))
             examples, rows, labels = head, np.arange(len(head)), None
         else:
@@ -102,7 +102,7 @@ def read(source: Any, schema: Schema, options: CustomOptions, labelled: bool, wa
 
 
 def _select(example: Any, keys: Sequence[str], row: int) -> Batch:
-    """What the model reads of an example. One that is no dict or tuple is its only input."""
+    """An example as a dict that has all `keys`. One that is neither a dict nor a tuple is the model's only input."""
     named = _as_dict(example) if isinstance(example, Mapping | tuple) else {keys[0]: example}
     for key in keys:
         if key not in named:
@@ -138,7 +138,7 @@ def _is_stream(dataset: Any) -> bool:
 
 
 def _as_dict(value: Any) -> Batch:
-    """An example or a batch, with a name for each of its parts."""
+    """An example or a batch as a dict. A pair is read as (input, target)."""
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "_asdict"):
@@ -152,7 +152,7 @@ def _as_dict(value: Any) -> Batch:
 
 
 def _listed_labels(dataset: Any) -> Labels | None:
-    """The labels that a dataset lists by torchvision's convention, which lets its split be stratified."""
+    """The labels in `dataset.targets` (torchvision's convention), which let the split be stratified."""
     listed = getattr(dataset, "targets", None)
     if not isinstance(listed, list | np.ndarray | Tensor) or len(listed) != len(dataset) or np.ndim(listed[0]):
         return None
@@ -214,7 +214,7 @@ def _target_type(values: Any, has_classes: bool) -> str:
         return "raw"
     if values[0].numel() == 1:
         return "number" if values.is_floating_point() and not has_classes else "category"
-    # Token ids, and rows of zeros and ones, are for a loss of the user's choice.
+    # Token ids and multi-hot rows are passed on unchanged, for a loss of the user's choice.
     return "number" if values.is_floating_point() and not ((values == 0) | (values == 1)).all() else "raw"
 
 

@@ -1,4 +1,4 @@
-"""Fitting and encoding what is predicted, for every source."""
+"""Fitting and encoding the target, for every kind of data."""
 
 import re
 import unicodedata
@@ -41,11 +41,11 @@ class Labels:
 
 
 TargetValues = Labels | np.ndarray
-"""A target's values: labels, or numbers with one row each."""
+"""A target's value for each row: class labels, or an array of numbers."""
 
 
 def to_label(value: Any) -> str:
-    """A value's one spelling as a label, whichever type its file gave it."""
+    """A value as a label. It does not depend on the type that the file gave it: 1 and 1.0 both give "1"."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, bytes):
@@ -54,7 +54,7 @@ def to_label(value: Any) -> str:
 
 
 def look_like_classes(values: np.ndarray) -> bool:
-    """Whether numbers are whole, and of so few values that they stand for classes."""
+    """Whether the values are a few distinct integers. The first 1,000 are tried first, to fail quickly."""
     return all(
         len(distinct := np.unique(subset)) <= MAX_INFERRED_CLASSES and bool((distinct % 1 == 0).all())
         for subset in (values[:1000], values)
@@ -66,7 +66,7 @@ def strata(targets: TargetValues) -> np.ndarray:
 
 
 def fit_target(name: str, targets: TargetValues, inherited: Schema | None, notes: list[str]) -> Target:
-    """Fit to the training rows. A parent's labels or scale are kept where they serve, so that its head still fits."""
+    """Fit to the training rows. Inherited labels or scaling are kept if they apply, so the pretrained head fits."""
     old = inherited.target if inherited else None
     if not isinstance(targets, Labels):
         numbers = targets.reshape(len(targets), -1).astype(np.float64)
@@ -93,7 +93,7 @@ def fit_target(name: str, targets: TargetValues, inherited: Schema | None, notes
 
 
 def encode_target(target: Target, values: TargetValues, where: str, warnings: list[str], mappable: bool = False) -> Any:
-    """The target's column of a split. `mappable` says that the source has `data.relabel`."""
+    """Class indices or standardised numbers. `mappable` lets the warning suggest `data.relabel`."""
     if not isinstance(values, Labels):
         if target.kind != "number":
             return values
@@ -112,7 +112,7 @@ def encode_target(target: Target, values: TargetValues, where: str, warnings: li
 
 
 def find_label_typos(target: Target) -> list[str]:
-    """A warning of labels that look like another spelling of a commoner one."""
+    """A warning about labels that differ from a more frequent one only in case, spaces or punctuation."""
     by_count = [label for _, label in sorted(zip(target.counts, target.labels, strict=True))]
     commonest = {_simplify(label): label for label in by_count}
     typos = [label for label in by_count if _simplify(label) and commonest[_simplify(label)] != label]

@@ -1,4 +1,4 @@
-"""The config group `data`, validated. Imports nothing heavy, since a finished run's rerun reads it too."""
+"""The config group `data`, validated. It imports no heavy library, so that rerunning a finished run is quick."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -69,7 +69,7 @@ class Relabel:
 @dataclass(frozen=True, kw_only=True)
 class _Options:
     def paths(self) -> list[str]:
-        """The files and folders whose content decides the data."""
+        """The files and folders that the data's fingerprint covers."""
         return [path for key, path in vars(self).items() if key.rpartition("_")[2] == "path" and path is not None]
 
     def named_code(self) -> list[str]:
@@ -165,7 +165,7 @@ class CustomOptions(_Options):
                 raise UsageError(f"data.{key}: needs a _target_, the dotted name of a class or a function.")
 
     def paths(self) -> list[str]:
-        """The datasets' arguments that are named as paths, and exist: `path` may also be a data set's name."""
+        """The datasets' `path` and `*_path` arguments that exist on disk. Others may be names, as on a model hub."""
         return list(dict.fromkeys(path for node in (self.train, self.val, self.test) for path in _paths_in(node)))
 
     def named_code(self) -> list[str]:

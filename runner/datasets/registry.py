@@ -1,4 +1,4 @@
-"""The way in: options to splits, and further files or rows to what a trained model reads.
+"""The package's entry points: load the training data, and encode new files or rows for a trained model.
 
 Each kind of source is a module with `load` and `read`, imported only when it is used.
 """
@@ -21,18 +21,18 @@ _MODULES = {"table": "tabular.dataset", "arrays": "arrays.npy", "images": "image
 def load_data(options: DataOptions, schema: Schema | None = None, *, inherit: Schema | None = None) -> Data:
     """Read, split, fit and encode: a pure function of the arguments and the files.
 
-    With `schema` nothing is fitted. With `inherit`, a parent run's schema, only what the parent lacks is.
+    With `schema`, nothing is fitted. `inherit` is the schema of the run being fine-tuned: only what it lacks is fitted.
     """
     return _module(options).load(options, schema, inherit)
 
 
 def load_split(path: str | Path, schema: Schema, options: DataOptions) -> Split:
-    """A further file with targets, to evaluate on."""
+    """Encode another file that has targets, to evaluate on."""
     return _read(path, schema, options, labelled=True)[0]
 
 
 def read_inputs(source: Any, schema: Schema, options: DataOptions) -> tuple[Split, Any]:
-    """Rows to predict, from a path or from Python; and their own columns as an Arrow table of text, or None."""
+    """Encode rows to predict, from a path or from Python. Also returns them as an Arrow table of text, or None."""
     return _read(source, schema, options, labelled=False)
 
 

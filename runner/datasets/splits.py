@@ -1,4 +1,4 @@
-"""Which rows train, validate and test. Order comes from a hash, so no library's generator can change it."""
+"""The train/val/test split. Shuffling uses a hash, so that a new version of NumPy or torch cannot change it."""
 
 from collections.abc import Collection
 
@@ -18,7 +18,7 @@ def shuffled(count: int, seed: int) -> np.ndarray:
 
 
 def sample(rows: np.ndarray, limit: int) -> np.ndarray:
-    """At most `most` of the rows, in order: one from each of as many equal stretches, so that no period is missed."""
+    """At most `limit` rows, in order: a random one from each equal interval. A fixed stride would alias with cycles."""
     if len(rows) <= limit:
         return rows
     edges = np.arange(limit + 1) * len(rows) // limit
@@ -35,9 +35,9 @@ def split_rows(
     times: np.ndarray | None = None,
     groups: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
-    """The sorted row numbers of each part that has any. A part that is `given` by a file of its own takes none.
+    """The sorted row numbers of each non-empty split. A `predefined` split has its own file, and gets no rows.
 
-    `strata` are class codes or a number's values. Equal `times`, like equal `groups`, stay together.
+    `strata` are class indices or a numeric target. Rows with equal `times` or `groups` stay in the same split.
     """
     val, test = (0.0 if part in predefined else getattr(options, part) for part in PARTS[1:])
     if groups is not None:
@@ -56,7 +56,7 @@ def split_rows(
 
 
 def _random_split(count: int, strata: np.ndarray | None, val: float, test: float, seed: int) -> np.ndarray:
-    """Line the rows up by stratum, shuffled within each, and hold out evenly spaced ones."""
+    """Each row's split. Rows are sorted by stratum and shuffled within it, and evenly spaced ones are held out."""
     order = shuffled(count, seed)
     if strata is not None:
         if strata.dtype.kind == "f":
@@ -68,7 +68,7 @@ def _random_split(count: int, strata: np.ndarray | None, val: float, test: float
     parts[held] = VAL
     parts[held[_evenly_spaced(len(held), round(len(held) * test / (val + test or 1)))]] = TEST
     if strata is not None:
-        # A class that would be held out whole could never be learnt.
+        # A class with no training row could never be learnt, so its held-out rows go back to training.
         parts[held[np.bincount(strata[parts == TRAIN], minlength=int(strata.max()) + 1)[strata[held]] == 0]] = TRAIN
     return parts
 
@@ -78,7 +78,7 @@ def _evenly_spaced(count: int, chosen: int) -> np.ndarray:
 
 
 def _ordered_split(ranks: np.ndarray, val: float, test: float) -> np.ndarray:
-    """Low ranks train and high ranks test. Each cut falls between two ranks, as near to its share as it can."""
+    """Each row's split, by rank: low ranks train and high ranks test. Rows of equal rank are never separated."""
     ends = np.cumsum(np.bincount(ranks)) / len(ranks)
     last = len(ends)
     test_from = min(int(np.abs(ends - (1 - test)).argmin()) + 1, last - 1) if test else last

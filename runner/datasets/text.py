@@ -25,7 +25,7 @@ _CHUNK = 1 << 22
 
 @dataclass(frozen=True)
 class RandomWindow:
-    """Takes `context` characters and their successors from each window, at a random offset if it has room."""
+    """Crops `context` characters from each window, at a random offset, with the next characters as targets."""
 
     context: int
 
@@ -56,7 +56,7 @@ def load(options: TextOptions, schema: Schema | None, inherited: Schema | None) 
 
 
 def read(source: Any, schema: Schema, options: TextOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
-    """A text to score; or prompts, as a list or a file's lines, each cut or filled on the left to one window."""
+    """A text to evaluate on, or prompts (a list, or a file's lines), each cut or padded on the left to one window."""
     context = schema.inputs[0].shape[0]
     if labelled:
         return _windows(read_text(source, options.encoding), context + 1, schema, str(source), warnings), None

@@ -1,4 +1,4 @@
-"""What happens to a batch on the device: compact dtypes are widened, and images scaled and augmented."""
+"""Batch transforms that run on the device: casting ids to int64, and normalising and augmenting images."""
 
 import functools
 from collections.abc import Mapping
@@ -16,11 +16,11 @@ from runner.errors import UsageError
 from runner.task import Batch
 
 SMALL_BYTES = 32 << 20
-"""Up to this many bytes, a column is stored as the model reads it, which saves a step some microseconds."""
+"""A column up to this size is stored in the model's dtype, so that steps need not convert it."""
 
 
 def fit_pixels(name: str, images: np.ndarray) -> Column:
-    """Each channel's mean and spread, from a sample of images with their channels first."""
+    """Each channel's mean and std, from a sample of images with their channels first."""
     channels = [images[:, channel].astype(np.float64) for channel in range(images.shape[1])]
     state = {
         "shape": list(images.shape[1:]),
@@ -32,7 +32,7 @@ def fit_pixels(name: str, images: np.ndarray) -> Column:
 
 @dataclass(frozen=True)
 class DeviceTransform:
-    """A `Split.transform`."""
+    """The `Split.transform` of tables, arrays and images. `bits` holds a random int64 for each row."""
 
     ids: tuple[str, ...] = ()
     """The keys to widen to int64."""
@@ -65,6 +65,7 @@ def augment(images: Tensor, bits: Tensor, options: AugmentOptions) -> Tensor:
     """Shift each image by up to `crop` pixels each way, filling with black, and mirror half of them."""
     if pad := options.crop:
         rows, channels, height, width = images.shape
+        # Bit 0 of a row's random bits decides its flip, and the next two groups of 24 bits its offsets.
         top, left = (((bits >> shift) & 0xFFFFFF) % (2 * pad + 1) for shift in (1, 25))
         ys = torch.arange(height, device=images.device) + top[:, None]
         xs = torch.arange(width, device=images.device) + left[:, None]

@@ -1,4 +1,4 @@
-"""One array of inputs and one of targets, as splits. The digits, NumPy files and image folders all end here."""
+"""Splits from one array of inputs and one of targets. The digits, NumPy files and image folders share this code."""
 
 import functools
 import math
@@ -25,7 +25,7 @@ _SAMPLE_VALUES = 1 << 22
 
 @dataclass(frozen=True)
 class Examples:
-    """The inputs and answers from one place. `inputs` has `shape` and `dtype`, and takes an array of row numbers."""
+    """The inputs and targets of one file or folder. `inputs` has `shape` and `dtype`, and is indexed by row numbers."""
 
     where: str
     inputs: Any
@@ -44,7 +44,7 @@ def load_examples(
     target_name: str = "label",
     raw_target: bool = False,
 ) -> Data:
-    """Split, fit and encode. `found` has the training examples, and those of any part that has its own."""
+    """Split, fit and encode. `by_part` has the training examples, and those of any split with its own file."""
     main = by_part["train"]
     assert main.targets is not None
     classes = None if raw_target else strata(main.targets)
@@ -96,7 +96,7 @@ def encode_examples(
 
 
 def is_image(shape: tuple[int, ...]) -> bool:
-    """Whether a row of this shape is a grey picture, or one with its few channels first or last."""
+    """Whether a row of this shape is a greyscale image, or one with up to four channels first or last."""
     return (len(shape) == 2 and min(shape) > 1) or (len(shape) == 3 and min(shape[0], shape[2]) <= 4)
 
 
@@ -154,5 +154,5 @@ def _check_finite(images: np.ndarray, where: str) -> np.ndarray:
 
 
 def _to_model_dtype(values: np.ndarray) -> np.ndarray:
-    """In the types that layers and losses take on every device."""
+    """As float32, bool or int64, which layers and losses take on every device."""
     return np.ascontiguousarray(values, {"f": np.float32, "b": np.bool_}.get(values.dtype.kind, np.int64))

@@ -13,11 +13,11 @@ import numpy as np
 from runner.errors import UsageError
 
 MAX_DECOMPRESSED_BYTES = 16 << 30
-"""The bytes of one compressed array, which cannot be mapped and so is unpacked into memory."""
+"""The limit for one compressed array, which cannot be memory-mapped and so is loaded whole."""
 
 
 class MappedArray:
-    """An array in a file. Unlike `np.memmap`, it is pickled as its place rather than its content."""
+    """A memory-mapped array. Unlike `np.memmap`, it pickles as its path and offset, so workers get no copy."""
 
     def __init__(self, path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, fortran: bool) -> None:
         self._location = (path.absolute(), offset, shape, dtype, fortran)

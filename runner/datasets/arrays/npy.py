@@ -81,7 +81,7 @@ def read(source: Any, schema: Schema, options: DataOptions, labelled: bool, warn
 
 
 def as_array(rows: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Python rows as one array. A lone example of `shape` is one row."""
+    """Python rows as one array. A single example of `shape` becomes a batch of one."""
 
     def unwrap(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -99,7 +99,7 @@ def as_array(rows: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _find_name(arrays: Mapping[str, Any], role: str, given: str | None, part: str, strict: bool = False) -> str | None:
-    """The array for a role, such as x_test or else x. `marked` insists on the part's name in it."""
+    """The name of a split's input or target array, such as x_test or else x. `strict` accepts only the former."""
     wanted, part_name = "|".join([re.escape(given)] if given else _NAMES[role]), _PART_NAMES[part]
     if given and part != "train" and "train" in given:
         wanted += "|" + re.escape(given).replace("train", f"(?:{part_name})")
@@ -124,7 +124,7 @@ def _target_type(targets: Any) -> str:
     if math.prod(targets.shape[1:]) > 1:
         return "raw" if len(targets.shape) > 2 else "category" if _is_one_hot(targets[:]) else "number"
     values = targets[:].reshape(-1)
-    # Integers that run from 0 or 1 without a gap are class numbers, however many, if each comes up again and again.
+    # Consecutive integers from 0 or 1 are class indices, however many there are, if the classes are about balanced.
     if targets.dtype.kind != "f" and len(values):
         distinct, counts = np.unique(values, return_counts=True)
         if (

@@ -1,4 +1,4 @@
-"""`data=images`: a folder with one folder of pictures for each class."""
+"""`data=images`: a folder with one folder of images for each class."""
 
 import os
 import unicodedata
@@ -27,7 +27,7 @@ def load(options: ImagesOptions, schema: Schema | None, inherited: Schema | None
     root = _folder(options.path, "data.path")
     children = sorted(child for child in root.iterdir() if child.is_dir() and not _is_hidden(child.name))
     folders = {_PARTS[child.name.lower()]: child for child in children if child.name.lower() in _PARTS}
-    # Beside plane/ and car/, train/ is a class like the others.
+    # A train/ folder without subfolders is a class (as beside plane/ and car/), not a split.
     if "train" not in folders or not any(child.is_dir() for child in folders["train"].iterdir()):
         folders = {"train": root}
     elif others := [child.name for child in children if child not in folders.values()]:
@@ -50,7 +50,7 @@ def load(options: ImagesOptions, schema: Schema | None, inherited: Schema | None
 
 
 def read(source: Any, schema: Schema, options: ImagesOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
-    """Pictures from a folder, files, Pillow images or arrays."""
+    """Images to evaluate or predict, from a folder, files, Pillow images or arrays."""
     import pyarrow as pa
 
     items = list(source) if isinstance(source, list | tuple) else [source]
@@ -70,7 +70,7 @@ def read(source: Any, schema: Schema, options: ImagesOptions, labelled: bool, wa
 
 
 def _is_image_array(item: Any) -> bool:
-    """Whether it is an array as Pillow has them, which may be of any size."""
+    """Whether it is a uint8 array in Pillow's layout (height, width and perhaps channels), which can be resized."""
     return (
         isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.ndim > 1 and item.shape[2:] in ((), (3,), (4,))
     )
@@ -87,13 +87,13 @@ def _is_hidden(name: str) -> bool:
 
 
 def _scan(folder: Path, notes: list[str]) -> list[str]:
-    """The images at any depth, in an order that no file system can change."""
+    """The paths of the images at any depth, sorted so that their order is the same on every file system."""
     paths: list[str] = []
     skipped: list[str] = []
     for directory, dirs, names in os.walk(folder, followlinks=True):
         real = Path(directory).resolve()
         skipped += [os.path.join(directory, name) for name in dirs if _is_hidden(name)]
-        # A link to a folder above would never end.
+        # A symlink to an ancestor is skipped, as it would recurse forever.
         dirs[:] = [name for name in dirs if not _is_hidden(name) and not real.is_relative_to((real / name).resolve())]
         for name in names:
             wanted = name.lower().endswith(SUFFIXES) and not _is_hidden(name)
@@ -113,6 +113,6 @@ def _labelled_images(folder: Path, notes: list[str]) -> tuple[list[str], Labels]
             raise UsageError(f"{folder} has images but no class folders. Put each in a folder named after its class.")
         notes.append(f"{folder}: skipped images that are in no class folder: {listing(loose)}.")
     paths = [path for path in paths if os.sep in path[start:]]
-    # macOS spells accents in file names differently from Linux.
+    # macOS stores accents in file names decomposed (NFD), and Linux usually does not.
     names = [unicodedata.normalize("NFC", path[start:].partition(os.sep)[0]) for path in paths]
     return paths, Labels.of(np.array(names))

@@ -17,7 +17,7 @@ _EXIF_ORIENTATION = 0x0112
 
 
 class LazyImages:
-    """Paths, or Pillow images, read when they are indexed. None is a missing picture, and black."""
+    """An array of paths or Pillow images, decoded when indexed. None stands for a missing image, which is black."""
 
     dtype = np.dtype(np.uint8)
 
@@ -34,7 +34,7 @@ class LazyImages:
 
 
 def choose_shape(paths: Sequence[str], size: int | list[int] | None, notes: list[str]) -> tuple[int, int, int]:
-    """Channels, height and width for pictures like these."""
+    """The channels, height and width to resize to. Without `size`, the median size is scaled down to a limit."""
     sizes, grey = [], True
     for path in paths:
         with _open_image(path) as image:

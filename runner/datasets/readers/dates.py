@@ -19,7 +19,7 @@ _PARTS = (
 
 
 def split(strings: pa.Array) -> pa.StructArray:
-    """Each cell's three date fields, time and zone; null where it has no such shape."""
+    """Each cell's three date fields, time and zone; null where the cell does not match."""
     return pc.extract_regex(pc.utf8_lower(strings), _PARTS)
 
 

@@ -1,4 +1,4 @@
-"""CSV and its kin. Python looks at the first rows to learn the dialect, and Arrow parses the file."""
+"""CSV, TSV and the like. Python sniffs the dialect from the first rows, and Arrow parses the file."""
 
 import collections
 import csv
@@ -30,7 +30,7 @@ _CLEAR_DECIMAL = re.compile(r"-?(?:0\.\d+|\d+\.(?:\d\d?|\d{4,}))")
 
 @dataclasses.dataclass
 class Plan:
-    """What the first rows say about a file."""
+    """How to parse a file, as sniffed from its first rows."""
 
     delimiter: str
     quote: str
@@ -42,10 +42,10 @@ class Plan:
 
 
 def sniff(data: bytes, table: Table, layouts: Layouts, as_text: Collection[str] | bool, on_disk: bool) -> Plan | None:
-    """Study UTF-8 text; None if it has no rows. If the file holds just these bytes, the plan does not keep them."""
+    """Plan the parsing of UTF-8 text; None if it has no rows. `on_disk` lets Arrow read the file instead of `data`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     if table.options.delimiter is None and [data[: _line_start(data, 2)].decode().strip()] in map(list, layouts):
-        table.options = dataclasses.replace(table.options, delimiter=_NO_DELIMITER)  # one text a line, commas and all
+        table.options = dataclasses.replace(table.options, delimiter=_NO_DELIMITER)  # each line is one cell
     text, delimiter, quote = _prepare(data, table)
     head = list(itertools.islice(_records(_head(text), delimiter, quote, table.path), grid.SAMPLE_ROWS))
     lines, rows = [line for line, _ in head], [row for _, row in head]
@@ -56,7 +56,7 @@ def sniff(data: bytes, table: Table, layouts: Layouts, as_text: Collection[str] 
         return None
     if preamble.header:
         if any(preamble.header[width:]) or any(any(row[len(preamble.header) :]) for row in body if len(row) == width):
-            width = len(preamble.header)  # the rows are ragged, and the first of them will be named
+            width = len(preamble.header)  # The rows are ragged, so parsing will report the first that differs.
         preamble.header = (preamble.header + [""] * width)[:width]
     names = preamble.header or next((names for names in layouts if len(names) == width), [""] * width)
     is_text = stays_text(names, as_text)
@@ -70,7 +70,7 @@ def sniff(data: bytes, table: Table, layouts: Layouts, as_text: Collection[str] 
 
 
 def read_delimited(plan: Plan, reread: Callable[[], bytes], table: Table, layouts: Layouts) -> None:
-    """Fill `table`. `reread` gives the text again, so that a table need not keep it for the sake of a message."""
+    """Fill `table`. `reread` gives the text again, for finding the line number of an error message."""
     skipped: list[int] = []
 
     def line_of(record: int) -> int:
@@ -95,7 +95,7 @@ def read_delimited(plan: Plan, reread: Callable[[], bytes], table: Table, layout
 
 
 def _prepare(data: bytes, table: Table) -> tuple[bytes, str, str]:
-    """Text that Arrow can parse, with its lines where they were, and its delimiter and quote."""
+    """The text rewritten so that Arrow can parse it, with line numbers unchanged, and its delimiter and quote."""
     options = table.options
     if skip := options.skip_rows:
         data = b"\n" * skip + data[_line_start(data, skip + 1) :]
@@ -152,10 +152,10 @@ def _too_long(place: str) -> UsageError:
 
 
 def _usual_width(rows: list[Row]) -> tuple[int, float]:
-    """The commonest number of cells, and the share of the rows that have it."""
+    """The most common number of cells, and the fraction of the rows that have it."""
     rows = [row for row in rows if any(row)]
     counts = collections.Counter(map(len, [row for row in rows if not grid.is_comment(row)] or rows))
-    # In a short file, the lines of a title can outnumber the rows.
+    # In a short file, title lines can outnumber the rows, so a repeated width above 1 counts three times.
     width = max(
         counts, key=lambda width: (counts[width] * (3 if width > 1 and counts[width] > 1 else 1), width), default=1
     )
@@ -186,7 +186,7 @@ def _find_delimiter(head: bytes, quote: str, path: str) -> str:
 
 
 def _quote_patterns(delimiter: str, quote: str) -> tuple[bytes, bytes, re.Pattern[bytes]]:
-    """Patterns for the characters that end a cell, for a quoted cell, and for text as far as its quotes are sound."""
+    """Patterns for the characters that end a cell, for a quoted cell, and for text whose quoting is valid."""
     edge, q = re.escape(delimiter) + r"\n", re.escape(quote)
     cell = rf"{q}[^{q}]*+(?:{q}{q}[^{q}]*+)*+{q}"
     inside = rf"(?<=[^{edge}])(?<![{edge}] ){q}"  # as in 5" disk
@@ -220,7 +220,7 @@ def _has_stray_quotes(data: bytes) -> bool:
 
 
 def _fix_quotes(data: bytes, delimiter: str, quote: str, table: Table) -> bytes:
-    """Arrow would run an unclosed quote on to the next, rows and all, and drop the quotes of `"Hi" she said`."""
+    """Fix or refuse bad quoting. Arrow would merge rows after an unclosed quote, and unquote `"Hi" she said`."""
     edge, cell, well_formed = _quote_patterns(delimiter, quote)
     if _quotes_pair_up(data, delimiter, quote) or well_formed.fullmatch(data):
         return data
@@ -251,7 +251,7 @@ def _fix_quotes(data: bytes, delimiter: str, quote: str, table: Table) -> bytes:
 
 
 def _float_columns(rows: list[Row], width: int, table: Table) -> list[int]:
-    """The columns that Arrow may parse as it reads. Integers wait, since a 007 further down would lose its zeros."""
+    """The columns that Arrow may parse as floats. Integers are read as text, since a later 007 would lose its zeros."""
     if table.options.decimal == "," or table.options.thousands == "." or "%" in (table.options.date_order or ""):
         return []
     na_values = set(NA_VALUES)
@@ -278,7 +278,7 @@ def _parse(plan: Plan, floats: list[int], na_values: list[str], handler: Callabl
 
 
 def _parse_regular(plan: Plan, table: Table) -> pa.Table | None:
-    """The quick way, for a file that goes on as its first rows promise. None if it does not."""
+    """The fast path, for a file whose rows all look like its first ones. Returns None for any other."""
     na_values = {pad + str(mark) for mark in [*NA_VALUES, *(table.options.missing or ())] for pad in ("", " ")}
     try:
         arrow = _parse(plan, plan.floats, list(na_values))
@@ -292,7 +292,7 @@ def _parse_regular(plan: Plan, table: Table) -> pa.Table | None:
 
 
 def _parse_irregular(plan: Plan, table: Table, line_of: Callable[[int], int]) -> tuple[pa.Table, list[int]]:
-    """All cells as strings, and the rows skipped. One of another width is an error unless it is plainly not data."""
+    """The slow path: all cells as strings, and the rows skipped. A ragged row is an error unless clearly not data."""
     skipped: dict[str, list[int]] = {"comment": [], "blank": [], "footer": []}
     odd: dict[int, Row] = {}  # footers and ragged rows
 

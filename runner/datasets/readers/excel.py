@@ -55,15 +55,13 @@ def _load(data: bytes, table: Table) -> list[tuple[Any, ...]]:
     except UsageError:
         raise
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, SyntaxError, OSError) as error:
-        raise UsageError(
-            f"{table.path} is not a sound xlsx workbook ({error}). Save it again as xlsx or CSV."
-        ) from None
+        raise UsageError(f"{table.path} is a damaged xlsx workbook ({error}). Save it again as xlsx or CSV.") from None
     if formula:
         raise UsageError(
             f"{table.path}, cell {formula[1].decode()}: the formula has no stored result. "
             "Open the workbook in a spreadsheet program and save it."
         )
-    while rows and all(cell is None for cell in rows[-1]):  # formatted, but never filled
+    while rows and all(cell is None for cell in rows[-1]):  # Rows that only have formatting.
         rows.pop()
     return rows
 

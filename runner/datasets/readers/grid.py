@@ -35,6 +35,8 @@ _TOTAL = re.compile(
 
 @dataclasses.dataclass
 class Preamble:
+    """What precedes the data in a file."""
+
     header: Row | None
     start: int  # the first row of data
 
@@ -61,7 +63,7 @@ def find_preamble(rows: list[Row], lines: Sequence[int], width: int, table: Tabl
 
 
 def drop_non_data(table: Table, preamble: Preamble, layouts: Layouts) -> tuple[np.ndarray, list[int]]:
-    """Drop rows that are not data and unnamed empty columns, and name the rest. Returns what it kept of each."""
+    """Drop rows that are not data and unnamed empty columns, and name the rest. Returns the kept positions."""
     arrow, locate = table.arrow, table.locate
     keep = np.ones(len(arrow), bool)
     skipped = {"blank": rows_equal(arrow, [""] * arrow.num_columns)}
@@ -107,7 +109,7 @@ def check_width(width: int, path: str) -> None:
 
 
 def rows_equal(arrow: pa.Table, cells: Row) -> np.ndarray:
-    """The rows that hold just these cells."""
+    """The positions of the rows that equal `cells`."""
     pairs = list(zip(arrow.columns, cells, strict=True))
     if any(not pa.types.is_string(column.type) and not column.null_count for column, _ in pairs):
         return np.arange(0)
@@ -167,7 +169,7 @@ def _is_units(row: Row, body: list[Row]) -> bool:
 
 
 def _count_titles(rows: list[Row], width: int, layouts: Layouts) -> int:
-    """How many rows stand above the table. One that could be data counts only if a clear header follows it."""
+    """The number of title rows above the table. One that could be data counts only if a clear header follows it."""
 
     def is_title(row: Row) -> bool:
         if not any(row) or (is_comment(row) and (len(row) != width or row[0].startswith(("# ", "```")))):
@@ -183,7 +185,8 @@ def _count_titles(rows: list[Row], width: int, layouts: Layouts) -> int:
         if _is_known(row, layouts):
             return index
         if _header_like(row, body):
-            # Names of column groups have gaps or repeats, and a header's details end with a blank line.
+            # Prefer the next header-like row if this one names column groups (it has gaps or repeats), is a comment,
+            # or is followed by a blank line, as export details are.
             outranked = len({*row, ""}) < len({*body[0], ""}) or is_comment(row) or not any(below[0])
             if not (outranked and body[0] != row and _header_like(body[0], body[1:])) or _is_units(body[0], body[1:]):
                 return index
@@ -192,7 +195,7 @@ def _count_titles(rows: list[Row], width: int, layouts: Layouts) -> int:
             clear = all(row) and not any(map(is_value, row)) and not _above_values(row, body) and not _recurs(row, body)
             if body and clear and under_titles and all(_count_filled(other) < width for other in rows[titles:index]):
                 return index
-            if width > 2 or all(map(any, below[:8])):  # two cells may yet be a detail, such as "Exported, 2024"
+            if width > 2 or all(map(any, below[:8])):  # Two cells may be metadata, such as "Exported, 2024".
                 break
     return titles
 

@@ -13,7 +13,7 @@ _PARTS = (
 
 
 def split(strings: pa.Array) -> pa.StructArray:
-    """Each cell's signs, digits, exponent, currency and unit; null where it has no such shape."""
+    """Each cell's signs, digits, exponent, currency and unit; null where the cell does not match."""
     if not pc.all(pc.string_is_ascii(strings)).as_py():
         # Full-width digits and no-break spaces fold to ASCII. So would the 2 of 10², which must not.
         strings = pc.utf8_normalize(pc.replace_substring_regex(strings, r"(\d)\p{No}", r"\1^"), "NFKC")
@@ -29,7 +29,7 @@ def units(parts: pa.StructArray) -> list[str]:
 
 
 def normalize(parts: pa.StructArray, decimal: str, thousands: str | None = None) -> pa.Array:
-    """Each number as a program writes it, given the decimal mark; null where the cell is no such number."""
+    """Each number in a form that Arrow parses, such as -1234.5; null where it does not fit the given separators."""
     part = {field.name: pc.struct_field(parts, field.name) for field in parts.type}
     group = "[" + (thousands or ".,' ".replace(decimal, "")) + "]"
     grouped = "" if thousands == "" else rf"|[1-9]\d{{0,2}}(?:{group}\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}"
@@ -63,7 +63,7 @@ def is_identifier(strings: pa.Array) -> bool:
 def try_cast(strings: pa.Array, kind: pa.DataType) -> pa.Array | None:
     """The column as Arrow parses it, or None if it cannot."""
     try:
-        strings[:100].cast(kind)  # a failing cast is slow, since it words an error for every cell
+        strings[:100].cast(kind)  # a failing cast is slow, since it formats an error for every cell
         return strings.cast(kind)
     except pa.ArrowInvalid:
         return None

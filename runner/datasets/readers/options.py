@@ -1,4 +1,4 @@
-"""What a user can say about a file, under the config key `data.read`."""
+"""The options for reading a file, under the config key `data.read`."""
 
 import dataclasses
 from typing import Annotated, Literal
@@ -41,6 +41,6 @@ class ReadOptions:
     thousands: Literal[",", ".", " ", "'", ""] | None = None
     skip_rows: Natural | None = None  # lines above the header
     header: bool | None = None
-    missing: list[str | int | float] | None = None  # in text columns these replace the usual marks
+    missing: list[str | int | float] | None = None  # in text columns these replace the default NA values
     sheet: str | int | None = None  # a name, or a position from 0
     date_order: DateOrder | None = None

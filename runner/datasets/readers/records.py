@@ -55,7 +55,7 @@ def read_parquet(data: bytes, table: Table) -> None:
     try:
         table.arrow = pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read()
     except (pa.ArrowException, OSError) as error:
-        raise UsageError(f"{table.path} is not a sound Parquet file ({error}). Copy or write it again.") from None
+        raise UsageError(f"{table.path} is a damaged Parquet file ({error}). Copy or write it again.") from None
     if index := [name for name in table.arrow.column_names if name.startswith("__index_level_")]:
         table.arrow = table.arrow.drop_columns(index)
         table.notes.append("Left out the index that pandas stored.")
@@ -120,7 +120,7 @@ def _standard_column(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _read_regular_lines(data: bytes) -> pa.Table | None:
-    """The quick way, for one object a line and one type a key. None if the file is otherwise."""
+    """The fast path, for a file with one object per line and one type per key. Returns None for any other."""
     import pyarrow.json
 
     lines = data.count(b"\n") + (not data.endswith(b"\n"))
@@ -176,5 +176,5 @@ def _column(cells: Any) -> pa.Array:
         except (pa.ArrowException, OverflowError, UnicodeError):
             pass
     texts = [json.dumps(cell, default=str) if isinstance(cell, list | dict) else cell for cell in cells]
-    # JSON can spell half of an emoji, which UTF-8 cannot.
+    # JSON can hold a lone surrogate, which UTF-8 cannot encode.
     return pa.array([text if text is None else str(text).encode(errors="replace") for text in texts], pa.string())

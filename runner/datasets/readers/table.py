@@ -31,9 +31,9 @@ def read_table(
 ) -> Table:
     """Read a CSV, TSV, JSON, JSON Lines, Parquet or xlsx file.
 
-    `like` holds the lists of names that a file without a header may have. The columns in `as_text` stay strings;
-    True means all of them, with their missing-value marks as written. `fallback` settles what this file leaves
-    ambiguous. `where` is the config key that named the file.
+    `layouts` holds the lists of column names that a file without a header may have. The columns in `as_text` stay
+    strings; True means all of them, with NA values as written. `fallback` applies where this file's numbers or dates
+    are ambiguous. `where` is the config key that named the file.
     """
     table = Table(pa.table({}), str(path), lambda row: f"row {row + 1}", options=options)
     _read_into(table, where, layouts, as_text)
@@ -78,13 +78,13 @@ def _read_into(table: Table, where: str, layouts: Layouts, as_text: Collection[s
     on_disk = unchanged and file.is_file() and not is_gzip(file)
     plan = sniff(data, table, layouts, as_text, on_disk)
     piped = None if file.is_file() else data  # a pipe can be read only once
-    del data  # it would otherwise lie beside the table that Arrow builds
+    del data  # Free the text before Arrow builds the table, to lower peak memory.
     if plan:
         read_delimited(plan, lambda: piped or to_utf8(read_bytes(file, where), encoding, label)[0], table, layouts)
 
 
 def _binary_format(data: bytes) -> str | None:
-    """By content, since an extension often lies."""
+    """Parquet or xlsx, recognised by content, since extensions are often wrong."""
     if data.startswith(b"PAR1\x15") or (data.startswith(b"PAR1") and data.endswith(b"PAR1")):
         return "parquet"
     return "xlsx" if data.startswith(b"PK\x03\x04") and b"xl/workbook.xml" in data else None

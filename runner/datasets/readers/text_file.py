@@ -11,7 +11,7 @@ from pathlib import Path
 from runner.errors import UsageError, suggest
 
 MAX_DECOMPRESSED_BYTES = 16 << 30
-MAX_COMPRESSION_RATIO = 200  # tables pack by 3 to 30; this binds only above ALWAYS_UNPACKED
+MAX_COMPRESSION_RATIO = 200  # This stops zip bombs. Real tables compress by a factor of 3 to 30.
 MIN_DECOMPRESSION_LIMIT = 256 << 20
 
 _GZIP = b"\x1f\x8b"
@@ -38,7 +38,7 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None, where: 
 
 
 def read_bytes(path: Path, where: str) -> bytes:
-    """The content of a file, unpacked if it is gzip."""
+    """The content of a file, decompressed if it is gzip."""
     label = f"{where}: {path}"
     try:
         data = path.expanduser().read_bytes()

@@ -1,4 +1,4 @@
-"""What a column holds: missing values, numbers, dates, booleans, lists of numbers or text."""
+"""Type inference for a column of strings: missing values, numbers, dates, booleans, lists of numbers or text."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ from runner.datasets.readers import dates, numbers
 from runner.datasets.readers.options import ReadOptions
 from runner.errors import UsageError
 
-# Among words, only marks that are never a real answer: "None" and "-" often are.
+# Text columns have fewer NA values than others, since "None" and "-" are often real categories.
 TEXT_NA_VALUES = ["NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "?", "<NA>", r"\N", "#N/A"]
 _NA_WORDS = r"na n/a n.a. #n/a <na> nan -nan nat null (null) none nil missing \n ? . - -- --- " + "\u2013 \u2014 "
 _NA_WORDS += "#div/0! #value! #ref! #name? #num! #null!"
@@ -31,7 +31,7 @@ _SAMPLE_CELLS = 500
 
 @dataclasses.dataclass(frozen=True)
 class Conventions:
-    """What one file settled, for reading another that is too small to settle it. The fields suit JSON."""
+    """The formats detected in the training file. The schema stores them, for later files that are ambiguous."""
 
     decimal: str | None = None
     date_order: str | None = None
@@ -58,9 +58,9 @@ class _Parsed:
     """A column read as numbers or as dates, with null for the cells that are not."""
 
     values: pa.Array
-    detected: str | None = None  # the decimal mark or date order that the cells leave as the only one
-    ambiguous: int | None = None  # else the first row whose value depends on it
-    mixed: bool = False  # some cells prove one mark or order, and some the other
+    detected: str | None = None  # the decimal mark or date order, if only one fits the cells
+    ambiguous: int | None = None  # otherwise, the first row whose value depends on that choice
+    mixed: bool = False  # some cells need one mark or order, and some the other
     units: Collection[str] = ()
 
 
@@ -133,7 +133,7 @@ def type_columns(table: Table, as_text: Collection[str] | bool, fallback: Conven
 def _detect_conventions(
     table: Table, names: list[str], columns: list, is_text: list[bool], fallback: Conventions
 ) -> None:
-    """Let the columns that prove a decimal mark or date order speak for those that don't."""
+    """Set `table.conventions` from the unambiguous columns, so that the ambiguous ones can follow them."""
     detected: set[str | None] = {table.conventions.decimal}
     codes = {name for name in names if name.casefold() in map(str.casefold, fallback.na_is_code)}
     for name, cells, text in zip(names, columns, is_text, strict=True):
@@ -190,6 +190,7 @@ def _infer(table: Table, name: str, strings: pa.ChunkedArray) -> pa.ChunkedArray
     if parsed.values.null_count > strings.null_count:
         bad = pc.is_null(parsed.values)
         good, invalid = strings.filter(pc.invert(bad)), strings.filter(bad).drop_null()
+        # A few invalid cells are mistakes, which are reported below. With more, the column is text.
         few_cells = len(invalid) <= max(len(good) / 19, len(good) >= 4)
         few_words = len(pc.unique(invalid)) <= 3 and len(pc.unique(good)) > 20
         if not (few_cells or few_words or parsed.mixed):
@@ -202,7 +203,7 @@ def _infer(table: Table, name: str, strings: pa.ChunkedArray) -> pa.ChunkedArray
 
 
 def _guess_kind(table: Table, sample: pa.ChunkedArray, fraction: float) -> str | None:
-    """Whether at least that share of the sample is numbers or dates."""
+    """Returns "number" or "date" if at least `fraction` of the sample parses as one, and None otherwise."""
     formatted = "%" in (table.options.date_order or "")  # the format may be all digits, as %Y%m%d is
     if not formatted and numbers.try_cast(sample, pa.float64()) is not None:
         return "number"
@@ -257,7 +258,7 @@ _READERS = {"number": _read_numbers, "date": _read_dates}
 
 
 def _choose(parses: dict[str, pa.Array], known: str | None) -> _Parsed:
-    """The way to read a column that suits the most cells, or else the one known from elsewhere."""
+    """The parse that fits the most cells. A tie goes to `known`, the convention of other columns or files."""
     best, *others = sorted(parses, key=lambda key: parses[key].null_count)
     if not others:
         return _Parsed(parses[best], detected=best)
@@ -273,7 +274,7 @@ def _choose(parses: dict[str, pa.Array], known: str | None) -> _Parsed:
 def _parse_strictly(
     table: Table, name: str, strings: pa.ChunkedArray, kind: str, parsed: _Parsed | None = None, fix: str = ""
 ) -> pa.ChunkedArray:
-    """The column's values, if every cell has exactly one."""
+    """The column as numbers or dates. Raises for a cell that is invalid or ambiguous."""
     parsed = parsed or _READERS[kind](table, strings)
     if parsed.values.null_count > strings.null_count:
         bad = pc.and_(pc.is_null(parsed.values), pc.is_valid(strings))
@@ -295,7 +296,7 @@ def _parse_strictly(
                 f"{table.place(parsed.ambiguous, name)}: {cell!r} can have the day or the month first, and no other "
                 "date settles it. Set data.read.date_order to dmy, mdy or ymd."
             )
-        if "," in cell:  # 1.234 is what it is to every program, unless the file has shown otherwise
+        if "," in cell:  # An ambiguous 1.234 is not refused: it has a decimal point by default.
             raise UsageError(
                 f"{table.place(parsed.ambiguous, name)}: the comma in {cell!r} can mark thousands or decimals, and no "
                 "other number settles it. Set data.read.decimal to '.' or ','."
@@ -311,7 +312,7 @@ def _parse_strictly(
 
 
 def _int_if_whole(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """12.0 is 12: a program that meets one blank writes a whole column of integers so."""
+    """Floats as int64 if all are whole. pandas writes an integer column with one missing value as 12.0."""
     whole = numbers.try_cast(values, pa.int64()) if values.type == pa.float64() else None
     exact = whole is not None and (pc.max(pc.abs(values)).as_py() or 0) <= 2**53
     return whole if exact else values
@@ -326,7 +327,7 @@ def _downcast(values: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _mask_invalid(table: Table, name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Numbers with null for NaN, infinity and the user's own marks, such as -999."""
+    """Numbers with null for NaN, infinity and the values in `data.read.missing`, such as -999."""
     if pa.types.is_floating(values.type) and not pc.all(pc.is_finite(values), min_count=0).as_py():
         if count := pc.sum(pc.is_inf(values)).as_py():
             table.notes.append(f"Column {name!r} has infinity in {count:,} of its cells, which count as missing.")

@@ -1,4 +1,4 @@
-"""A table's column as the values that a type works on, whichever type the file gave it."""
+"""Conversions of a table's column to the values that a field type needs, whichever type the file gave it."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ def column_as(table: Table, name: str, kind: str) -> pa.ChunkedArray:
 
 
 def check(table: Table, name: str, valid: Any, problem: str) -> None:
-    """Raise for the first row that `fits` is false for."""
+    """Raise a UsageError that names the first row where `valid` is false."""
     if (row := pc.index(valid, False).as_py()) >= 0:
         value = table.arrow[name][row].as_py()
         raise UsageError(
@@ -69,7 +69,7 @@ def floats(values: Any) -> np.ndarray:
 
 
 def canonical(values: Any) -> Any:
-    """Each value's one spelling, so that 1, 1.0 and "1" are the same category, as are True and "TRUE"."""
+    """Each value as a canonical string, so that 1, 1.0 and "1" are the same category, as are True and "TRUE"."""
     if pa.types.is_floating(values.type):
         whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**63))
         return pc.if_else(whole, values.cast(pa.int64(), safe=False).cast(pa.string()), values.cast(pa.string()))
@@ -81,7 +81,7 @@ def canonical(values: Any) -> Any:
 
 
 def factorize(values: Any) -> tuple[np.ndarray, pa.Array]:
-    """Each row's position among the column's spelt values, which end with a null. Only distinct values are spelt."""
+    """Each row's code, and the canonical string of each code. The last code stands for a missing value."""
     encoded = pc.dictionary_encode(values)
     encoded = encoded.combine_chunks() if isinstance(encoded, pa.ChunkedArray) else encoded
     names = pa.concat_arrays([canonical(encoded.dictionary), pa.nulls(1, pa.string())])
@@ -89,7 +89,7 @@ def factorize(values: Any) -> tuple[np.ndarray, pa.Array]:
 
 
 def labels(values: Any, renames: list[tuple[Any, Any]]) -> Labels:
-    """Numbered in the order of their names, so that a split does not depend on the file's format. Missing is ""."""
+    """Labels numbered in sorted order, so that a split does not depend on the file's format. A null becomes ""."""
     codes, names = factorize(values)
     olds = canonical(pa.array([to_label(old) for old, _ in renames], pa.string())).to_pylist()
     mapping = dict(zip(olds, (to_label(new) for _, new in renames), strict=True))

@@ -97,7 +97,7 @@ def _read_new_data(
     as_text: Collection[str] | bool = as_written or [*schema.reading["text"], *left_out, schema.target.name]
     fallback = Conventions(**schema.reading["conventions"])
     if isinstance(source, str | os.PathLike):
-        # What was said of the training file's layout says nothing of a file of another kind.
+        # The options that describe the training file's layout do not apply to a file of another format.
         same_format = Path(source).suffix.lower() == Path(options.path).suffix.lower() or where != "FILE"
         read_as = options.read
         if not same_format:

@@ -23,7 +23,7 @@ _BLOCK_VALUES = 1 << 21
 
 
 def batch_keys(columns: Sequence[Column]) -> dict[str, str]:
-    """The key of a column that has one to itself is its name, with underscores added if that is taken."""
+    """The batch key of each column, should it need a separate one: its name, plus underscores if that is reserved."""
     names, keys = {column.name for column in columns}, {}
     for column in columns:
         key = column.name
@@ -49,7 +49,7 @@ def column_values(table: Table, column: Column) -> pa.ChunkedArray:
 
 
 def describe_inputs(table: Table, columns: Sequence[Column], vocabulary: Sequence[str]) -> tuple[Input, ...]:
-    """The inputs that these columns give, found by encoding a row."""
+    """The model's inputs for these columns. Their shapes are found by encoding one row."""
     keys, separate = batch_keys(columns), []
     sizes: list[int] = []
     spans: dict[str, dict[str, tuple[int, int]]] = {NUMBERS: {}, CATEGORIES: {}}
@@ -83,7 +83,7 @@ def image_paths(table: Table, values: Any) -> list[str | None]:
 
 
 def encode_rows(table: Table, schema: Schema, parts: Mapping[str, np.ndarray]) -> dict[str, Split]:
-    """A split without a target for each part's sorted row numbers."""
+    """Encode the inputs, but not the target, of each split. `parts` holds sorted row numbers."""
     keys = batch_keys(schema.columns)
     used = [(column, column_values(table, column)) for column in schema.columns if column.type != LEFT_OUT]
     arrays: dict[str, dict[str, Any]] = {part: {} for part in parts}
@@ -128,7 +128,7 @@ def _blocks(
                 codes.append(encoded.codes[None])
             if encoded.separate is not None:
                 block[keys[column.name]] = encoded.separate
-        # Joining columns as rows and turning the block once is much faster than writing each with a stride.
+        # Stacking columns as rows and transposing once is much faster than writing each with a stride.
         for key, chunks, dtype in ((NUMBERS, numbers, np.float32), (CATEGORIES, codes, np.int16)):
             if chunks:
                 block[key] = np.ascontiguousarray(np.concatenate(chunks, dtype=dtype).T)

@@ -34,7 +34,7 @@ class Field(Protocol):
 
 @dataclass
 class Encoded:
-    """A column's share of the batch's numbers (rows x n) and categories (rows), or an array under its own key."""
+    """A column's part of the batch's numbers (rows x n) and categories (rows), or an array under a separate key."""
 
     numbers: np.ndarray | None = None
     codes: np.ndarray | None = None
@@ -80,7 +80,7 @@ def encode_category(values: pa.Array, state: State) -> Encoded:
 def fit_date(values: pa.Array) -> tuple[State, str]:
     days = _days(values)
     present = days[np.isfinite(days)]
-    # A cycle says something only if the dates go round it, and fall on more than one place in it.
+    # A cycle is a useful feature only if the dates span about a full period, and their phase in it varies.
     cycles = [
         name
         for name, period in _CYCLES.items()
@@ -102,7 +102,7 @@ def _days(values: pa.Array) -> np.ndarray:
 
 def fit_vector(values: pa.Array) -> tuple[State, str]:
     width = vector_width(values)
-    values = values.filter(pc.equal(pc.list_value_length(values), width))  # encoding names a row of another length
+    values = values.filter(pc.equal(pc.list_value_length(values), width))  # Encoding reports rows of another length.
     return fit_scale(matrix(values, width)), f"{width} numbers"
 
 
@@ -149,7 +149,7 @@ def fit_field(kind: str, values: Any) -> tuple[State, str]:
     with seeded(0):
         fitted = _custom_field(kind).fit(values.to_pylist())
     try:
-        # Through JSON now, so that this run encodes with the very state that a resumed one will have.
+        # Through JSON now, so that this run encodes with exactly the state that a resumed one will have.
         return {"fitted": json.loads(json.dumps(fitted, default=lambda value: value.tolist()))}, "your own field"
     except (TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"data.fields: {kind}.fit must return JSON data, but gave {fitted!r:.80}.") from error

@@ -40,7 +40,7 @@ def fit_columns(
 ) -> tuple[tuple[Column, ...], tuple[str, ...]]:
     """The columns, and the vocabulary of those that are text."""
     sampled = sample(train, SAMPLE_SIZE)
-    # The parent's columns come first and in its order, so that its weights meet the same inputs.
+    # Inherited columns come first and in their old order, so that the pretrained weights get the same inputs.
     columns = {column.name: column for column in _inherited_columns(inherited, names, declared)}
     inherits_text = any(column.type == "text" for column in columns.values())
     new = [name for name in names if name not in columns]
@@ -99,7 +99,7 @@ def _choose_types(
             if kind == INTEGER_CODE:
                 maxima[name] = pc.max(values).as_py()
         chosen[name] = kind, reason
-    # Many columns on one scale are measurements, such as pixels or ratings, and overfit as categories.
+    # Many integer columns with the same maximum are measurements, such as pixels, and would overfit as categories.
     sharing = Counter(maxima.values())
     return chosen | {name: ("number", "") for name, maximum in maxima.items() if sharing[maximum] > 10}
 

@@ -1,4 +1,4 @@
-"""Comparing a further table with the one that a model was trained on."""
+"""Comparing a new table with the one that a model was trained on."""
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def match_columns(table: Table, schema: Schema, where: str, labelled: bool) -> N
 
 
 def find_unusable_values(table: Table, schema: Schema) -> list[str]:
-    """Notes on the rows that get an answer although the model makes nothing of a value, or is given none."""
+    """Notes on rows that get a prediction although they have an unknown category, or no input value at all."""
     notes, used = [], [column for column in schema.columns if column.type != LEFT_OUT]
     for column in (column for column in used if column.type == "category"):
         codes, names = factorize(column_values(table, column))

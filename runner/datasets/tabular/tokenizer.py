@@ -1,6 +1,6 @@
-"""Texts as token ids, by Arrow's kernels: the words in order, then pairs of words, then the words' beginnings.
+"""A tokenizer built on Arrow's kernels. A text becomes its words in order, then its bigrams, then its word prefixes.
 
-Pairs and beginnings let an average of embeddings see word order and word forms. They come last, so that a text
+Bigrams and prefixes let an average of embeddings see word order and word forms. They come last, so that a text
 that is cut to its column's length loses them before it loses a word.
 """
 
@@ -30,7 +30,7 @@ def fit_vocabulary(columns: Sequence[pa.Array]) -> tuple[str, ...]:
 
 
 def fit_length(texts: pa.Array, vocabulary: pa.Array) -> tuple[int, float]:
-    """A length that nearly all texts fit into, and the share of them that do not."""
+    """A length that nearly all texts fit into, and the fraction of them that do not."""
     lengths = np.bincount(_ids(texts, vocabulary)[1], minlength=len(texts))
     length = int(np.clip(np.quantile(lengths, 0.99, method="higher"), 1, MAX_LENGTH))
     return length, float((lengths > length).mean())
@@ -47,7 +47,7 @@ def encode_texts(texts: pa.Array, vocabulary: pa.Array, length: int) -> np.ndarr
 
 
 def _ids(texts: pa.Array, vocabulary: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Every token's id and row, by row. An unknown pair or beginning says nothing, and is dropped."""
+    """Every token's id and row, sorted by row. Unknown bigrams and prefixes are dropped."""
     kinds = _tokens(texts)
     ids = np.concatenate([pc.index_in(tokens, vocabulary).fill_null(UNKNOWN).to_numpy() for tokens, _ in kinds])
     rows = np.concatenate([rows for _, rows in kinds])
@@ -57,7 +57,7 @@ def _ids(texts: pa.Array, vocabulary: pa.Array) -> tuple[np.ndarray, np.ndarray]
 
 
 def _tokens(texts: pa.Array) -> list[tuple[pa.Array, np.ndarray]]:
-    """Each kind of token, with the row of each."""
+    """The words, the bigrams and the prefixes of each length, as pairs of tokens and their row numbers."""
     texts = pc.utf8_slice_codeunits(texts.cast(pa.large_string()).fill_null(""), 0, 16 * MAX_LENGTH)
     texts = pc.utf8_lower(pc.utf8_normalize(texts, "NFKC"))
     lists = pc.utf8_split_whitespace(pc.replace_substring_regex(texts, rf"({UNSPACED}|[^\pL\pM\pN\s])", r" \1 "))

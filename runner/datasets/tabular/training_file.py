@@ -47,7 +47,7 @@ def read_training_file(options: TableOptions, as_text: Collection[str]) -> tuple
         declared.setdefault(target, options.target_type)
     if declared.get(target, "number") not in ("number", "category", "boolean", "vector"):
         raise UsageError(f"data.fields: the target {target!r} can be a number or a category, not {declared[target]}.")
-    # A column that is counted from the end has no name until the file is read. Parsing may have lost its spelling.
+    # A column that is counted from the end has no name until the file is read. If parsing changed it, read again.
     from_end = [resolve(table, column, "data") for column in unparsed if isinstance(column, int) and column < 0]
     if any(
         pa.types.is_boolean(table.arrow[name].type)

@@ -1,4 +1,4 @@
-"""What type a column is, whether to leave it out, and whether it gives the target away."""
+"""What type a column is, whether to leave it out, and whether it leaks the target."""
 
 import re
 from collections.abc import Mapping
@@ -14,14 +14,14 @@ from runner.datasets.tabular.columns import factorize, floats, is_list, is_numbe
 from runner.datasets.tabular.tokenizer import UNSPACED
 
 INTEGER_CODE = "code"
-"""Whole numbers of few values: a category that is given as a number too."""
+"""Integers with few distinct values. The model gets them both as a category and as a number."""
 ROW_COUNTER = "it counts the rows, like an id"
 _MAX_CODES = 32
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key|index|idx|no|nr)\.?$|^id[\W_]|^unnamed)|[a-z](ID|Id)$")
 
 
 def infer_type(name: str, full: pa.ChunkedArray, train: np.ndarray, sampled: pa.Array) -> tuple[str, str]:
-    """A type, or `LEFT_OUT` with the reason. `some` is a sample of the rows `train` of the column `whole`."""
+    """A type, or `LEFT_OUT` with the reason. `sampled` is a sample of the `train` rows of the column `full`."""
     present = sampled.drop_null()
     if len(present) < len(sampled) / 20 or (not is_list(sampled.type) and len(pc.unique(sampled[:1000])) == 1):
         sampled = full.take(train).combine_chunks()  # a sample may have missed the few rows that differ
@@ -69,7 +69,7 @@ def _text_type(name: str, present: pa.Array, count: int) -> tuple[str, str]:
 
 
 def find_leaks(columns: Mapping[str, pa.Array], targets: TargetValues, target: str) -> list[str]:
-    """Warnings of columns that all but equal the target. The rows are a sample, in a shuffled order."""
+    """Warnings about columns that nearly determine the target. The rows must be a shuffled sample."""
     y = targets.codes if isinstance(targets, Labels) else targets
     if len(y) < 50 or y.ndim > 1:
         return []
@@ -88,20 +88,20 @@ def find_leaks(columns: Mapping[str, pa.Array], targets: TargetValues, target: s
 
 
 def _predicts_target(values: np.ndarray, y: np.ndarray, classes: bool) -> bool:
-    """Whether rows that are neighbours by this column differ in their target far less than any two rows do."""
+    """Whether rows that are adjacent when sorted by this column have far more similar targets than random pairs."""
     order = np.argsort(values, kind="stable")
     paired = np.ones(len(order) - 1, bool) if values.dtype.kind == "f" else np.diff(values[order]) == 0
     near, baseline = np.diff(y[order])[paired].astype(float), np.diff(y).astype(float)
     if classes:
         near, baseline = np.sign(near), np.sign(baseline)
-    # Neighbours on a number line must differ where one class ends and the next begins.
+    # Even a number that determines the class has one differing pair at each class boundary, so those are discounted.
     borders = len(np.unique(y)) - 1 if classes and values.dtype.kind == "f" else 0
     enough = paired.mean() > 0.5 and borders < len(order) / 10
     return bool(enough and max(np.sum(near**2) - borders, 0) / len(near) < 0.02 * np.mean(baseline**2))
 
 
 def _linear_terms(numbers: Mapping[str, np.ndarray], y: np.ndarray) -> list[str]:
-    """The columns that add up to the target exactly, if there are such."""
+    """The columns of which the target is an exact linear combination, if any."""
     names = [name for name, values in numbers.items() if np.abs(values).max() < 1e100 and values.std() > 0]
     if not 0 < len(names) <= min(200, len(y) / 5) or not y.std():
         return []

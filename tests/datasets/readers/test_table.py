@@ -168,7 +168,7 @@ def test_the_table_is_found_in_the_text(read, content, expected):
         (bytes(range(256)) * 4, "binary file"),
         (b"\xd0\xcf\x11\xe0" + bytes(99), r"old \.xls"),
         (b"PK\x03\x04" + bytes(99), "zip archive"),
-        (b"PAR1\x15" + bytes(99), "not a sound Parquet"),
+        (b"PAR1\x15" + bytes(99), "damaged Parquet"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "damaged gzip"),
         ("<!DOCTYPE html><html>", "web page"),
         ("x,y\n1,привет\n".encode("cp1251"), "line 2: .* data.read.encoding"),
