@@ -107,10 +107,7 @@ def _select(example: Any, keys: Sequence[str], row: int) -> Batch:
     for key in keys:
         if key not in named:
             raise UsageError(f"Row {row} has no {key!r}. {suggest(key, named)}")
-    return {
-        key: torch.as_tensor(value) if key in keys and isinstance(value, list) else value
-        for key, value in named.items()
-    }
+    return named | {key: torch.as_tensor(named[key]) for key in keys if isinstance(named[key], list)}
 
 
 def _collate_fn(options: CustomOptions) -> Any:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 from runner import imports, typed
 from runner.datasets.readers.options import Encoding, ReadOptions
@@ -182,10 +182,7 @@ def _paths_in(node: Any, key: str = "") -> Iterator[str]:
 
 DataOptions: TypeAlias = DigitsOptions | TableOptions | ImagesOptions | ArraysOptions | TextOptions | CustomOptions
 
-_KINDS: dict[str, type[DataOptions]] = {
-    options.kind: options
-    for options in (DigitsOptions, TableOptions, ImagesOptions, ArraysOptions, TextOptions, CustomOptions)
-}
+_KINDS: dict[str, type[DataOptions]] = {options.kind: options for options in get_args(DataOptions)}
 
 
 def parse_data(raw: Any) -> DataOptions:

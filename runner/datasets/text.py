@@ -38,20 +38,16 @@ class RandomWindow:
 
 
 def load(options: TextOptions, schema: Schema | None, inherited: Schema | None) -> Data:
-    text, context = read_text(options.path, options.encoding), options.context
-    test_from = len(text) - round(len(text) * options.split.test)
-    val_from = max(test_from - round(len(text) * options.split.val), 0)
+    text, context, split = read_text(options.path, options.encoding), options.context, options.split
+    test_from = len(text) - round(len(text) * split.test)
+    val_from = max(test_from - round(len(text) * split.val), 0)
     notes: list[str] = []
     warnings: list[str] = []
     schema = schema or _fit(text[:val_from], context, inherited, notes)
-    train = _windows(text[:val_from], 2 * context, schema, f"The training part of {options.path}", warnings)
-    val, test = (
-        _windows(part, context + 1, schema, f"The {name} part of {options.path}", warnings) if fraction else None
-        for name, part, fraction in (
-            ("val", text[val_from:test_from], options.split.val),
-            ("test", text[test_from:], options.split.test),
-        )
-    )
+    where = f"part of {options.path}"
+    train = _windows(text[:val_from], 2 * context, schema, f"The training {where}", warnings)
+    val = _windows(text[val_from:test_from], context + 1, schema, f"The val {where}", warnings) if split.val else None
+    test = _windows(text[test_from:], context + 1, schema, f"The test {where}", warnings) if split.test else None
     return Data(schema, train, val, test, notes, warnings)
 
 

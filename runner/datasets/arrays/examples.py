@@ -33,7 +33,7 @@ class Examples:
 
 
 def load_examples(
-    by_part: Mapping[str, Examples],
+    examples: Mapping[str, Examples],
     split: SplitOptions,
     augment: AugmentOptions,
     schema: Schema | None,
@@ -44,11 +44,11 @@ def load_examples(
     target_name: str = "label",
     raw_target: bool = False,
 ) -> Data:
-    """Split, fit and encode. `by_part` has the training examples, and those of any split with its own file."""
-    main = by_part["train"]
+    """Split, fit and encode. `examples` has the training examples, and those of any split with its own file."""
+    main = examples["train"]
     assert main.targets is not None
     classes = None if raw_target else strata(main.targets)
-    rows = split_rows(main.inputs.shape[0], split, notes, by_part, strata=classes)
+    rows = split_rows(main.inputs.shape[0], split, notes, examples, strata=classes)
     if schema is None:
         column = _fit(main, rows["train"], input_type, inherited)
         target = Target(TARGET, target_name, "tensor")
@@ -58,10 +58,11 @@ def load_examples(
     if augment != AugmentOptions() and schema.columns[0].type != "image":
         raise UsageError(f"data.augment: crops and flips images, but {main.where} is read as {schema.columns[0].type}.")
     warnings: list[str] = []
+    augments = {"train": augment}
     splits = {
-        part: encode_examples(by_part.get(part, main), schema, warnings, rows.get(part), augment, part == "train")
+        part: encode_examples(examples.get(part, main), schema, warnings, rows.get(part), augments.get(part))
         for part in PARTS
-        if part in rows or part in by_part
+        if part in rows or part in examples
     }
     return Data(schema, splits["train"], splits.get("val"), splits.get("test"), notes, warnings)
 
@@ -72,16 +73,13 @@ def encode_examples(
     warnings: list[str],
     rows: np.ndarray | None = None,
     augment: AugmentOptions | None = None,
-    training: bool = False,
 ) -> Split:
     column, key = schema.columns[0], schema.inputs[0].key
     rows = np.arange(examples.inputs.shape[0]) if rows is None else rows
     inputs: Any = RowView(examples.inputs, rows, functools.partial(_convert, column, examples.where))
     transform = None
     if column.type == "image":
-        transform = DeviceTransform(
-            images={key: column.state}, augment=augment if augment and training else AugmentOptions()
-        )
+        transform = DeviceTransform(images={key: column.state}, augment=augment or AugmentOptions())
     if 4 * math.prod(inputs.shape) <= SMALL_BYTES:
         inputs = inputs[:]
         if transform and transform.augment == AugmentOptions():

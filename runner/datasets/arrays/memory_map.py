@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy_format
 
+from runner.datasets.readers.text_file import MAX_DECOMPRESSED_BYTES
 from runner.errors import UsageError
-
-MAX_DECOMPRESSED_BYTES = 16 << 30
-"""The limit for one compressed array, which cannot be memory-mapped and so is loaded whole."""
 
 
 class MappedArray:
@@ -68,7 +67,7 @@ def _open_member(path: Path, file: IO[bytes], archive: zipfile.ZipFile, member: 
         file.seek(member.header_offset + 26)  # the lengths of the name and the extra field, which precede the data
         file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
         return _map(path, file, *_read_header(file))
-    with archive.open(member) as stream:
+    with archive.open(member) as stream:  # A compressed array cannot be memory-mapped, so it is loaded whole.
         shape, _, dtype = _read_header(stream)
         if math.prod(shape) * dtype.itemsize > min(MAX_DECOMPRESSED_BYTES, member.file_size):
             raise ValueError(
@@ -76,14 +75,12 @@ def _open_member(path: Path, file: IO[bytes], archive: zipfile.ZipFile, member: 
                 "Save it with np.savez, whose arrays are mapped and have no limit"
             )
         stream.seek(0)
-        return np.lib.format.read_array(stream)
+        return npy_format.read_array(stream)
 
 
 def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    is_v1 = np.lib.format.read_magic(file) == (1, 0)
-    shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if is_v1 else np.lib.format.read_array_header_2_0)(
-        file
-    )
+    is_v1 = npy_format.read_magic(file) == (1, 0)
+    shape, fortran, dtype = (npy_format.read_array_header_1_0 if is_v1 else npy_format.read_array_header_2_0)(file)
     if dtype.hasobject:
         raise ValueError("it holds pickled objects, which could run code. Save numbers, or strings by astype(str)")
     return shape, fortran, dtype

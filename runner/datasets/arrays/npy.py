@@ -127,11 +127,8 @@ def _target_type(targets: Any) -> str:
     # Consecutive integers from 0 or 1 are class indices, however many there are, if the classes are about balanced.
     if targets.dtype.kind != "f" and len(values):
         distinct, counts = np.unique(values, return_counts=True)
-        if (
-            distinct[0] in (0, 1)
-            and distinct[-1] - distinct[0] < len(distinct)
-            and counts.min() >= counts.mean() / 2 > 1
-        ):
+        consecutive = distinct[0] in (0, 1) and distinct[-1] - distinct[0] < len(distinct)
+        if consecutive and counts.min() >= counts.mean() / 2 > 1:
             return "category"
     return "category" if look_like_classes(values) else "number"
 
@@ -155,9 +152,8 @@ def _examples(where: str, inputs: Any, targets: Any, kind: str) -> Examples:
 def _target_values(where: str, values: np.ndarray, kind: str) -> TargetValues:
     values = values.reshape(len(values), -1)
     if values.dtype.kind == "f" and len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
-        raise UsageError(
-            f"{where}: {len(bad):,} targets are NaN or infinite, first in row {bad[0]}. Remove those rows."
-        )
+        problem = f"{len(bad):,} targets are NaN or infinite, first in row {bad[0]}"
+        raise UsageError(f"{where}: {problem}. Remove those rows.")
     if kind == "number":
         return values
     if values.shape[1] > 1 and not _is_one_hot(values):
@@ -166,11 +162,10 @@ def _target_values(where: str, values: np.ndarray, kind: str) -> TargetValues:
 
 
 def _from_table(path: str, width: int, target: str, labelled: bool) -> tuple[np.ndarray, np.ndarray | None, Any]:
-    from runner.datasets.readers.options import ReadOptions
     from runner.datasets.readers.table import read_table
     from runner.datasets.readers.values import to_numbers
 
-    table = read_table(path, ReadOptions(), as_text=True, where="FILE")
+    table = read_table(path, as_text=True, where="FILE")
     names: Sequence[str] = table.arrow.column_names
     label = next((name for name in names if name.lower() in (target.lower(), *_NAMES["target"])), None)
     inputs = [name for name in names if len(names) == width or (name != label and name.lower() != "id")]

@@ -71,9 +71,8 @@ def read(source: Any, schema: Schema, options: ImagesOptions, labelled: bool, wa
 
 def _is_image_array(item: Any) -> bool:
     """Whether it is a uint8 array in Pillow's layout (height, width and perhaps channels), which can be resized."""
-    return (
-        isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.ndim > 1 and item.shape[2:] in ((), (3,), (4,))
-    )
+    is_uint8 = isinstance(item, np.ndarray) and item.dtype == np.uint8
+    return is_uint8 and item.ndim > 1 and item.shape[2:] in ((), (3,), (4,))
 
 
 def _folder(path: str | Path, where: str) -> Path:

@@ -156,9 +156,8 @@ def _usual_width(rows: list[Row]) -> tuple[int, float]:
     rows = [row for row in rows if any(row)]
     counts = collections.Counter(map(len, [row for row in rows if not grid.is_comment(row)] or rows))
     # In a short file, title lines can outnumber the rows, so a repeated width above 1 counts three times.
-    width = max(
-        counts, key=lambda width: (counts[width] * (3 if width > 1 and counts[width] > 1 else 1), width), default=1
-    )
+    votes = {width: count * (3 if width > 1 and count > 1 else 1) for width, count in counts.items()}
+    width = max(votes, key=lambda width: (votes[width], width), default=1)
     return width, counts[width] / max(1, counts.total())
 
 
@@ -175,10 +174,9 @@ def _find_delimiter(head: bytes, quote: str, path: str) -> str:
                 scores[delimiter] = max(fraction, scores.get(delimiter, 0))
     lines = [line for line in head.decode().split("\n") if line.strip() and not line.startswith("#")][:300]
     if scores and not re.match(r" *[-\d.]+  +[-\d.]+\s", lines[-1] if lines else ""):  # aligned, with a tab somewhere
-        decimals = (
-            len(lines) > 1 and "," not in lines[0] and all(re.fullmatch(r"-?[\d.]+(,\d+)?", x) for x in lines[1:])
-        )
-        return _NO_DELIMITER if decimals else max(scores, key=lambda delimiter: scores[delimiter])
+        if len(lines) > 1 and "," not in lines[0] and all(re.fullmatch(r"-?[\d.]+(,\d+)?", x) for x in lines[1:]):
+            return _NO_DELIMITER  # one column of numbers with decimal commas
+        return max(scores, key=lambda delimiter: scores[delimiter])
     rows = [re.findall(r'"[^"]*"|\S+', line) for line in lines]
     width, fraction = _usual_width(rows)
     aligned = width > 1 and fraction > 0.9 and len(rows[0]) == width
@@ -225,11 +223,11 @@ def _fix_quotes(data: bytes, delimiter: str, quote: str, table: Table) -> bytes:
     if _quotes_pair_up(data, delimiter, quote) or well_formed.fullmatch(data):
         return data
     q = quote.encode()
-    if b"\\" + q in data and well_formed.fullmatch(
-        escaped := re.sub(rb"\\\\|\\" + re.escape(q), lambda m: b"\\" if m[0] == b"\\\\" else q + q, data)
-    ):
-        table.notes.append("A backslash before a quote is read as an escape.")
-        return escaped
+    if b"\\" + q in data:
+        escaped = re.sub(rb"\\\\|\\" + re.escape(q), lambda m: b"\\" if m[0] == b"\\\\" else q + q, data)
+        if well_formed.fullmatch(escaped):
+            table.notes.append("A backslash before a quote is read as an escape.")
+            return escaped
     if delimiter != " ":
         data = re.sub(rb"(?<![^%s]) *+(%s) *+(?![^%s])" % (edge, cell, edge), rb"\1", data)
     parts, done, rest_of_cell = [], 0, re.compile(rb"[^%s]*" % edge)

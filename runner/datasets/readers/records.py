@@ -135,9 +135,8 @@ def _read_regular_lines(data: bytes) -> pa.Table | None:
     except pa.ArrowException:
         return None
     arrow = standardise(arrow)
-    rounded = any(
-        (pc.max(pc.abs(cells)).as_py() or 0) >= 2**63 for cells in arrow.columns if cells.type == pa.float64()
-    )
+    floats = [cells for cells in arrow.columns if cells.type == pa.float64()]
+    rounded = any((pc.max(pc.abs(cells)).as_py() or 0) >= 2**63 for cells in floats)  # Integers beyond int64.
     return None if rounded or len(arrow) != lines else arrow
 
 

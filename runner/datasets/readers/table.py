@@ -17,8 +17,6 @@ from runner.datasets.readers.text_file import is_gzip, read_bytes, to_utf8
 from runner.datasets.readers.values import Conventions, Table, normalize_name, type_columns
 from runner.errors import UsageError
 
-__all__ = ["Conventions", "Table", "read_table", "table_from_rows"]
-
 
 def read_table(
     path: str | os.PathLike[str],

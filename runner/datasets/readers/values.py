@@ -88,9 +88,8 @@ def as_strings(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_timestamp(cells.type):
         return pc.replace_substring_regex(cells.cast(pa.string()), r"( 00:00:00)?\.0+$| 00:00:00$", "")
     if pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
-        texts = [
-            cell if cell is None else json.dumps(cell, ensure_ascii=False, default=str) for cell in cells.to_pylist()
-        ]
+        encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
+        texts = [cell if cell is None else encode(cell) for cell in cells.to_pylist()]
         return pa.chunked_array([texts], pa.string())
     cells = cells.cast(pa.string())
     # Looking at the bytes is several times quicker than trimming a column that needs none.
@@ -239,12 +238,11 @@ def _read_numbers(table: Table, strings: pa.ChunkedArray) -> _Parsed:
 
 
 def _read_dates(table: Table, strings: pa.ChunkedArray) -> _Parsed:
-    if (values := numbers.try_cast(strings, dates.TIMESTAMP)) is not None and "%" not in (
-        table.options.date_order or ""
-    ):
+    given = table.options.date_order or ""
+    if (values := numbers.try_cast(strings, dates.TIMESTAMP)) is not None and "%" not in given:
         return _Parsed(values)
     encoded = strings.combine_chunks().dictionary_encode()  # dates repeat
-    parts, given = dates.split(encoded.dictionary), table.options.date_order or ""
+    parts = dates.split(encoded.dictionary)
     parses = {order: dates.assemble(parts, order) for order in ([given] if len(given) == 3 else ["dmy", "mdy"])}
     if "%" in given:
         formatted = pc.strptime(encoded.dictionary, given, "us", error_is_null=True).cast(dates.TIMESTAMP)
@@ -301,13 +299,11 @@ def _parse_strictly(
                 f"{table.place(parsed.ambiguous, name)}: the comma in {cell!r} can mark thousands or decimals, and no "
                 "other number settles it. Set data.read.decimal to '.' or ','."
             )
-    if parsed.detected == "," or parsed.detected in ("dmy", "mdy"):
-        how = {",": "a decimal comma", "dmy": "the day first", "mdy": "the month first"}[parsed.detected]
+    if how := {",": "a decimal comma", "dmy": "the day first", "mdy": "the month first"}.get(parsed.detected or ""):
         table.notes.append(f"Column {name!r} is read with {how}.")
     for unit in parsed.units:
-        table.notes.append(
-            f"Column {name!r} is read " + ("as fractions: 5% is 0.05." if unit == "%" else f"without its {unit!r}.")
-        )
+        how = "as fractions: 5% is 0.05" if unit == "%" else f"without its {unit!r}"
+        table.notes.append(f"Column {name!r} is read {how}.")
     return parsed.values if isinstance(parsed.values, pa.ChunkedArray) else pa.chunked_array([parsed.values])
 
 
@@ -359,9 +355,8 @@ def _sample(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Some cells from all over a column, without its nulls."""
     if len(cells) > _SAMPLE_CELLS:
         starts = range(0, len(cells), len(cells) // 10)
-        cells = pa.chunked_array(
-            [pa.concat_arrays([part for start in starts for part in cells.slice(start, _SAMPLE_CELLS // 10).chunks])]
-        )
+        chunks = [chunk for start in starts for chunk in cells.slice(start, _SAMPLE_CELLS // 10).chunks]
+        cells = pa.chunked_array([pa.concat_arrays(chunks)])
     return cells.drop_null()
 
 

@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.datasets.labels import Labels, to_label
-from runner.datasets.readers.table import Table
-from runner.datasets.readers.values import as_strings, to_dates, to_numbers
+from runner.datasets.readers.values import Table, as_strings, to_dates, to_numbers
 from runner.errors import UsageError
 
 _TRUE, _FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
@@ -30,11 +29,8 @@ def column_as(table: Table, name: str, kind: str) -> pa.ChunkedArray:
     """The column as `kind` needs it, or an error that names the first cell that does not fit."""
     values = table.arrow[name]
     if kind == "number":
-        return (
-            values
-            if is_number(values.type) or pa.types.is_boolean(values.type)
-            else pa.chunked_array([to_numbers(table, name)])
-        )
+        numeric = is_number(values.type) or pa.types.is_boolean(values.type)
+        return values if numeric else pa.chunked_array([to_numbers(table, name)])
     if kind == "date":
         return pa.chunked_array([to_dates(table, name)])
     if kind == "vector":
@@ -53,9 +49,8 @@ def check(table: Table, name: str, valid: Any, problem: str) -> None:
     """Raise a UsageError that names the first row where `valid` is false."""
     if (row := pc.index(valid, False).as_py()) >= 0:
         value = table.arrow[name][row].as_py()
-        raise UsageError(
-            f"{table.place(row, name)}: {'an empty cell' if value is None else f'{value!r:.60}'} {problem}."
-        )
+        shown = "an empty cell" if value is None else f"{value!r:.60}"
+        raise UsageError(f"{table.place(row, name)}: {shown} {problem}.")
 
 
 def take(values: pa.ChunkedArray, rows: np.ndarray) -> pa.Array:

@@ -14,8 +14,8 @@ from runner.data.layout import Split
 from runner.data.schema import LEFT_OUT, PARTS, TARGET, Data, Schema
 from runner.datasets.labels import TargetValues, encode_target, find_label_typos, fit_target, look_like_classes, strata
 from runner.datasets.options import TableOptions
-from runner.datasets.readers.table import Conventions, Table, read_table, table_from_rows
-from runner.datasets.readers.values import type_columns
+from runner.datasets.readers.table import read_table, table_from_rows
+from runner.datasets.readers.values import Conventions, Table, type_columns
 from runner.datasets.splits import sample, shuffled, split_rows
 from runner.datasets.tabular.columns import check, column_as, floats, is_list, is_number, is_text, labels, matrix, take
 from runner.datasets.tabular.encoding import describe_inputs, encode_rows
@@ -43,9 +43,8 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
     table, name, declared = read_training_file(options, known.reading.get("text", []) if known else [])
     kind = declared.pop(name, None)
     as_text = kind == "category" or (known is not None and name in known.reading.get("text", []))
-    main = _parse_target(
-        table, name, schema.target.kind if schema and schema.target else kind, as_text, known, options, notes
-    )
+    kind = schema.target.kind if schema and schema.target else kind
+    main = _parse_target(table, name, kind, as_text, known, options, notes)
     notes[:0] = [f"{table.path}: {note}" for note in table.notes]
     given = {part: path for part, path in (("val", options.val_path), ("test", options.test_path)) if path}
     parts = _split(main, options, given, notes)
@@ -158,10 +157,8 @@ def _parse_target(
     if not present.any():
         raise UsageError(f"data.target: column {name!r} of {table.path} is empty.")
     if missing := len(present) - int(present.sum()):
-        first = table.locate(int(present.argmin()))
-        notes.append(
-            f"{table.path}: dropped {missing:,} of {len(present):,} rows for having no {name!r} (first: {first})."
-        )
+        total, first = len(present), table.locate(int(present.argmin()))
+        notes.append(f"{table.path}: dropped {missing:,} of {total:,} rows for having no {name!r} (first: {first}).")
     return _Labelled(table, targets, np.flatnonzero(present))
 
 
@@ -211,10 +208,8 @@ def _fit(
     sampled = sample(train, 5000)
     order = shuffled(len(sampled), 0)
     plain = [column.name for column in columns if column.type in ("number", "category", "boolean")]
-    samples = {key: take(table.arrow[key], sampled).take(order) for key in plain}
-    warnings += find_leaks(
-        {k: v for k, v in samples.items() if not is_list(v.type)}, main.targets[sampled[order]], name
-    )
+    samples = {key: take(table.arrow[key], sampled).take(order) for key in plain if not is_list(table.arrow[key].type)}
+    warnings += find_leaks(samples, main.targets[sampled[order]], name)
     conventions = asdict(table.conventions) | {"na_is_code": list(table.conventions.na_is_code)}
     used = [*(column.name for column in columns if column.type != LEFT_OUT), name]
     text = [key for key in used if is_text(table.arrow[key].type)]

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from runner.data.layout import Input, Split
 from runner.data.schema import LEFT_OUT, TARGET, Column, Schema
 from runner.datasets.images.image_io import LazyImages
-from runner.datasets.readers.table import Table
+from runner.datasets.readers.values import Table
 from runner.datasets.tabular.columns import check, column_as
 from runner.datasets.tabular.fields import encode_field
 from runner.datasets.tabular.tokenizer import encode_texts
@@ -101,9 +101,8 @@ def encode_rows(table: Table, schema: Schema, parts: Mapping[str, np.ndarray]) -
         narrow = tuple(key for key, array in arrays[part].items() if array.dtype in (np.int16, np.int32))
         for column, values in used:
             if column.type == "image":
-                arrays[part][keys[column.name]] = LazyImages(
-                    image_paths(table, values.take(rows)), column.state["shape"]
-                )
+                paths = image_paths(table, values.take(rows))
+                arrays[part][keys[column.name]] = LazyImages(paths, column.state["shape"])
         splits[part] = Split(arrays[part], transform=DeviceTransform(narrow, images) if narrow or images else None)
     return splits
 

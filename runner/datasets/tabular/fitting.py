@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from runner.data.schema import LEFT_OUT, Column, Schema, listing
 from runner.datasets.images.image_io import LazyImages, choose_shape
 from runner.datasets.options import TableOptions
-from runner.datasets.readers.table import Table
+from runner.datasets.readers.values import Table
 from runner.datasets.scaling import SAMPLE_SIZE
 from runner.datasets.splits import sample
 from runner.datasets.tabular.columns import column_as, take

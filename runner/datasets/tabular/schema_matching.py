@@ -3,7 +3,7 @@
 import numpy as np
 
 from runner.data.schema import LEFT_OUT, Schema
-from runner.datasets.readers.table import Table
+from runner.datasets.readers.values import Table
 from runner.datasets.tabular.columns import factorize
 from runner.datasets.tabular.encoding import column_values
 from runner.errors import UsageError, suggest
@@ -40,11 +40,10 @@ def find_unusable_values(table: Table, schema: Schema) -> list[str]:
         if len(rows := np.flatnonzero(np.array([value not in known for value in values])[codes])):
             first = values[codes[rows[0]]]
             hint = suggest(first, filter(None, column.state["values"]))
+            hint = f" {hint}" if hint.startswith("Did") else ""
             notes.append(
                 f"Column {column.name!r} has a value that was rare or absent in training in {len(rows):,} of "
-                f"{len(codes):,} rows (first: {first!r:.60}, {table.locate(int(rows[0]))})."
-                + f" {hint}"
-                * hint.startswith("Did")
+                f"{len(codes):,} rows (first: {first!r:.60}, {table.locate(int(rows[0]))}).{hint}"
             )
     arrays = [table.arrow[column.name] for column in used]
     if all(array.null_count for array in arrays):

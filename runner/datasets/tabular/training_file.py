@@ -5,7 +5,8 @@ from collections.abc import Collection
 import pyarrow as pa
 
 from runner.datasets.options import ColumnName, TableOptions
-from runner.datasets.readers.table import Table, read_table
+from runner.datasets.readers.table import read_table
+from runner.datasets.readers.values import Table
 from runner.errors import UsageError, suggest
 
 IGNORED = "it is listed in data.ignore"
@@ -27,11 +28,8 @@ def resolve(table: Table, column: ColumnName, key: str) -> str:
 
 def read_training_file(options: TableOptions, as_text: Collection[str]) -> tuple[Table, str, dict[str, str]]:
     """The training file with its target as text, the target's name, and the declared types by name."""
-    unparsed = [
-        options.target,
-        *options.ignore,
-        *(field.column for field in options.fields if field.type in _AS_WRITTEN),
-    ]
+    unparsed = [options.target, *options.ignore]
+    unparsed += [field.column for field in options.fields if field.type in _AS_WRITTEN]
     text_names = [*as_text, *(f"column_{column}" if isinstance(column, int) else column for column in unparsed)]
     table = read_table(options.path, options.read, as_text=text_names)
     target, declared = resolve(table, options.target, "data.target"), {}

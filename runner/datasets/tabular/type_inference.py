@@ -75,12 +75,8 @@ def find_leaks(columns: Mapping[str, pa.Array], targets: TargetValues, target: s
         return []
     advice = "If that is not known when predicting, the scores are too good: add it to data.ignore."
     numbers = {name: floats(values) for name, values in columns.items() if is_number(values.type)}
-    leaks = [
-        name
-        for name, values in columns.items()
-        if _predicts_target(numbers[name] if name in numbers else factorize(values)[0], y, isinstance(targets, Labels))
-    ]
-    if leaks:
+    features = {name: numbers[name] if name in numbers else factorize(values)[0] for name, values in columns.items()}
+    if leaks := [name for name, values in features.items() if _predicts_target(values, y, isinstance(targets, Labels))]:
         return [f"Column {name!r} all but gives the target {target!r} away. {advice}" for name in leaks]
     if not isinstance(targets, Labels) and (terms := _linear_terms(numbers, y)):
         return [f"The target {target!r} is a weighted sum of {listing(terms)}, which gives it away. {advice}"]
