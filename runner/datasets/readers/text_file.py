@@ -15,16 +15,12 @@ MAX_COMPRESSION_RATIO = 200  # This stops zip bombs. Real tables compress by a f
 MIN_DECOMPRESSION_LIMIT = 256 << 20
 
 _GZIP = b"\x1f\x8b"
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _NOT_TEXT = {
     rb"\xd0\xcf\x11\xe0": "an old .xls or a password-protected workbook. Save it as a plain .xlsx or as CSV",
     rb"PK\x03\x04": "a zip archive. Unpack it, and name the file inside",
     rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|(?s:.{257})ustar[\0 ]": "an archive, and not plain gzip. Unpack it first",
+    rb"\x93NUMPY": "a binary NumPy file. Read it with data=arrays",
     rb"%PDF-": "a PDF. Export its content as CSV or text",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
@@ -77,7 +73,7 @@ def to_utf8(data: bytes, encoding: str | None, label: str) -> tuple[bytes, str]:
     for magic, what in _NOT_TEXT.items():
         if re.match(magic, data):
             raise UsageError(f"{label} is {what}.")
-    encoding = codecs.lookup(encoding or _detect(data, label)).name
+    encoding = codecs.lookup(encoding or _guess_encoding(data, label)).name
     if encoding != "utf-8" or not data.isascii():
         try:
             data = data.decode(encoding).lstrip("\ufeff").encode()
@@ -100,28 +96,27 @@ def _decompress(path: Path, compressed_size: int, label: str) -> bytes:
     return b"".join(parts)
 
 
-def _detect(data: bytes, label: str) -> str:
-    for mark, name in _BOMS.items():
-        if data.startswith(mark):
-            return name
+def _guess_encoding(data: bytes, label: str) -> str:
+    """The encoding to decode with. For an unsupported one this is UTF-8, so that decoding names the first bad byte."""
+    # UTF-8 goes first, since the library can take a short file of symbols for something else. A file with many
+    # zero bytes skips this, since UTF-16 without a byte-order mark is often valid UTF-8 too.
     head = data[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) / 8, 20 * min(even, odd)) and not re.search(rb"[\1-\10]\0|\0\0\0", head):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if len(re.findall(rb"[\0-\10\16-\31]", head)) > 1 + len(head) / 30:
+    if head.count(0) <= len(head) / 30:
+        try:
+            if not data.isascii():
+                data.decode()
+            return "utf-8"
+        except UnicodeDecodeError as error:
+            if not data[: error.start].isascii():  # This is damaged UTF-8, which cp1252 would garble.
+                return "utf-8"
+    from charset_normalizer import from_bytes
+
+    # The high threshold admits tables full of symbols. koi8_r is a decoy: it outscores cp1252 on non-Latin text.
+    match = from_bytes(data, cp_isolation=[*_ENCODINGS, "koi8_r"], threshold=1.5, preemptive_behaviour=False).best()
+    if match is not None and match.encoding in _ENCODINGS:
+        return match.encoding
+    if b"\0" in head:
         raise UsageError(f"{label} is a binary file, not text. Check the path, or save the data as CSV.")
-    try:
-        if not data.isascii():
-            data.decode()
-    except UnicodeDecodeError as error:
-        # Western text has lone accented letters. Long runs of high bytes are another script, and UTF-8 sequences
-        # are a file of two encodings: cp1252 would read either as nonsense without complaint.
-        runs = re.findall(rb"[\x80-\xff]+", data[max(0, error.start - 65536) : error.start + 65536])
-        foreign = sum(len(run) for run in runs if len(run) > 3) > sum(map(len, runs)) / 3
-        mixed = not data[: error.start].isascii() or any(re.fullmatch(rb"[\xc2\xc3][\x80-\xbf]", run) for run in runs)
-        if foreign or mixed or data.startswith(codecs.BOM_UTF8):
-            raise _not_decoded(data, error.start, "utf-8", label) from None
-        return "cp1252"
     return "utf-8"
 
 
