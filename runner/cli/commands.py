@@ -4,13 +4,13 @@ import argparse
 import json
 from collections.abc import Callable
 
-from runner.cli.output import scores_text
+from runner.cli.output import format_metrics
 from runner.imports import find_users_modules
 
 
-def _parser(name: str, description: str, *, model: bool = False) -> argparse.ArgumentParser:
+def _parser(name: str, description: str, *, takes_model: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"runner {name}", description=description)
-    if model:
+    if takes_model:
         parser.add_argument("run", metavar="RUN", help="a run's directory, or an export")
         parser.add_argument("--trust-code", action="store_true", help="let an export import the Python code it names")
         find_users_modules()
@@ -21,13 +21,13 @@ def _list(arguments: list[str]) -> None:
     parser = _parser("list", "Rank the runs under a folder, best first.")
     parser.add_argument("root", nargs="?", default="outputs", metavar="ROOT")
     parser.add_argument("--sort", metavar="METRIC", help="such as test/accuracy; by default, the monitored metric")
-    forms = parser.add_mutually_exclusive_group()
-    for form in ("json", "csv"):
-        forms.add_argument(f"--{form}", dest="form", action="store_const", const=form)
+    formats = parser.add_mutually_exclusive_group()
+    for output_format in ("json", "csv"):
+        formats.add_argument(f"--{output_format}", dest="output_format", action="store_const", const=output_format)
     flags = parser.parse_args(arguments)
     from runner.sweep.leaderboard import list_runs
 
-    print(list_runs(flags.root, sort=flags.sort, form=flags.form or "text").rstrip("\n"))
+    print(list_runs(flags.root, sort=flags.sort, output_format=flags.output_format or "text").rstrip("\n"))
 
 
 def _inspect(arguments: list[str]) -> None:
@@ -44,7 +44,7 @@ def _inspect(arguments: list[str]) -> None:
 
 
 def _evaluate(arguments: list[str]) -> None:
-    parser = _parser("evaluate", "Score the best weights on the test split, or on a file.", model=True)
+    parser = _parser("evaluate", "Score the best weights on the test split, or on a file.", takes_model=True)
     parser.add_argument("file", nargs="?", metavar="FILE")
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_intermixed_args(arguments)
@@ -52,11 +52,11 @@ def _evaluate(arguments: list[str]) -> None:
     from runner.rundir.json_files import json_safe
 
     scores = evaluate(flags.run, flags.file, trust_code=flags.trust_code)
-    print(json.dumps(json_safe(scores)) if flags.json else scores_text(scores))
+    print(json.dumps(json_safe(scores)) if flags.json else format_metrics(scores))
 
 
 def _predict(arguments: list[str]) -> None:
-    parser = _parser("predict", "Write a prediction for each row of a file.", model=True)
+    parser = _parser("predict", "Write a prediction for each row of a file.", takes_model=True)
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--out", required=True, metavar="OUT.csv")
     flags = parser.parse_args(arguments)
@@ -67,7 +67,7 @@ def _predict(arguments: list[str]) -> None:
 
 
 def _export(arguments: list[str]) -> None:
-    parser = _parser("export", "Write a model that needs neither its run nor its training files.", model=True)
+    parser = _parser("export", "Write a model that needs neither its run nor its training files.", takes_model=True)
     parser.add_argument("--out", required=True, metavar="PATH", help="ONNX, if it ends in .onnx")
     flags = parser.parse_args(arguments)
     from runner.model.stored import export

@@ -78,14 +78,14 @@ class Composer:
         for override in overrides:
             if (key := override_key(override)) in ("hydra.run.dir", "hydra.job.chdir"):
                 raise UsageError(f"{key}: a run's directory follows from its config. To move all runs, set run.root.")
-        with self.explaining(overrides):
+        with self.translating_errors(overrides):
             return self.hydra.compose_config(self.config_name, [*QUIET_HYDRA, *overrides], mode)
 
     def job(self, overrides: Sequence[str]) -> Job:
         return as_job(self.compose(overrides))
 
     @contextlib.contextmanager
-    def explaining(self, overrides: Sequence[str]) -> Iterator[None]:
+    def translating_errors(self, overrides: Sequence[str]) -> Iterator[None]:
         """Turn Hydra's complaints into short messages."""
         try:
             yield
@@ -106,12 +106,11 @@ class Composer:
         except HydraException as error:
             if found := re.match(r"Could not override '([^']+)'", str(error)):
                 raise UsageError(self._unknown_key(found[1], overrides)) from error
+            if override := getattr(error, "override", None):
+                advice = "An override is key=value; put odd text in quotes: 'key=\"a (b)\"'."
+                raise UsageError(f"Hydra cannot read {override!r}. {advice}") from error
             lines = [line for line in f"{error}\n{error.__cause__ or ''}".splitlines() if not line.startswith("See ")]
-            culprit = getattr(error, "override", None)
-            hint = [
-                f"Hydra cannot read {culprit!r}. An override is key=value; put odd text in quotes: 'key=\"a (b)\"'."
-            ]
-            raise UsageError("\n".join(hint if culprit else dict.fromkeys(filter(None, lines)))) from error
+            raise UsageError("\n".join(dict.fromkeys(filter(None, lines)))) from error
         except (YAMLError, ValueError, OSError, OmegaConfBaseException) as error:
             raise UsageError(f"The config cannot be read: {' '.join(str(error).split())}") from error
 
@@ -119,29 +118,28 @@ class Composer:
         groups, group = self.hydra.list_all_config_groups(), key.partition(".")[0]
         if group == "loss":
             return f"{key}: there is no such key. To give the loss an argument, write +{key}=..."
-        choices = [each for each in overrides if override_key(each) in groups and "," not in each]
+        choices = [override for override in overrides if override_key(override) in groups and "," not in override]
         keys: list[str] = []
         with contextlib.suppress(HydraException):
             config = self.hydra.compose_config(self.config_name, choices, RunMode.RUN)
-            keys = [
-                each for each in flatten(_plain(config, resolve=False)) if each[:6] != "hydra." or key[:5] == "hydra"
-            ]
-        if any(each.startswith(f"{key}.") for each in keys):
+            keys = list(flatten(_to_dict(config, resolve=False)))
+            keys = [known for known in keys if not known.startswith("hydra.") or key.startswith("hydra")]
+        if any(known.startswith(f"{key}.") for known in keys):
             return f"{key}: this mapping has keys that its option does not list. To add them, write +{key}=..."
         parent, _, last = key.rpartition(".")
-        near = [each for each in keys if each.rpartition(".")[2] == last] or [*keys, *groups]
+        candidates = [known for known in keys if known.rpartition(".")[2] == last] or [*keys, *groups]
         if last == "_target_":
-            near = [each for each in near if each.startswith(f"{group}.")] or near
-        siblings = [each for each in keys if parent and each.rpartition(".")[0] == parent]
-        hint = f"Did you mean {near[0]!r}?" if len(near) == 1 else suggest(key, siblings or near)
+            candidates = [known for known in candidates if known.startswith(f"{group}.")] or candidates
+        siblings = [known for known in keys if parent and known.rpartition(".")[0] == parent]
+        hint = f"Did you mean {candidates[0]!r}?" if len(candidates) == 1 else suggest(key, siblings or candidates)
         with contextlib.suppress(HydraException, YAMLError, ValueError, OSError):  # Any of these files may be broken.
             options = self.loader.get_group_options(group) if group in groups else []
-            if having := [each for each in options if key in flatten({group: self.loader.keys_of(group, each)})]:
-                hint = f"It belongs to {' or '.join(f'{group}={each}' for each in having)}."
+            if owners := [option for option in options if key in flatten({group: self.loader.keys_of(group, option)})]:
+                hint = f"It belongs to {' or '.join(f'{group}={option}' for option in owners)}."
         return f"{key}: there is no such key. {hint} To add a key that its option does not list, write +{key}=..."
 
 
-def _plain(config: DictConfig, **options: bool) -> dict[str, Any]:
+def _to_dict(config: DictConfig, **options: bool) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(config, **options))  # type: ignore[arg-type]
 
 
@@ -150,10 +148,10 @@ def as_job(config: DictConfig) -> Job:
     if "hydra" in config:
         HydraConfig.instance().set_config(config)
     hydra = HydraConfig.get()
-    written = _plain(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), resolve=False)
-    _check_interpolations(written, _plain(cast(DictConfig, hydra.overrides))["task"])
+    unresolved = _to_dict(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), resolve=False)
+    _check_interpolations(unresolved, _to_dict(cast(DictConfig, hydra.overrides))["task"])
     try:
-        raw = _plain(OmegaConf.create(written), resolve=True, throw_on_missing=True)
+        raw = _to_dict(OmegaConf.create(unresolved), resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise UsageError(
             f"{error.full_key}: this key needs a value. Add {error.full_key}=... to the command."
@@ -164,31 +162,32 @@ def as_job(config: DictConfig) -> Job:
     return Job.parse(raw, list(hydra.overrides.task), choices)
 
 
-def _texts(node: Any, key: str) -> Iterator[tuple[str, str]]:
+def _walk_interpolations(node: Any, key: str) -> Iterator[tuple[str, str]]:
     if isinstance(node, dict | list):
         for name, item in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _texts(item, f"{key}.{name}".lstrip(".") if isinstance(node, dict) else f"{key}[{name}]")
+            path = f"{key}.{name}".lstrip(".") if isinstance(node, dict) else f"{key}[{name}]"
+            yield from _walk_interpolations(item, path)
     elif isinstance(node, str) and "${" in node:
         yield key, node
 
 
-def _check_interpolations(written: dict[str, Any], overrides: list[str]) -> None:
-    texts = dict(_texts(hashed_config(written), ""))
-    for key, text in texts.items():
+def _check_interpolations(unresolved: dict[str, Any], overrides: list[str]) -> None:
+    interpolations = dict(_walk_interpolations(hashed_config(unresolved), ""))
+    for key, text in interpolations.items():
         for dots in re.findall(r"(?<!\\)\$\{\s*(?:oc\.select:\s*['\"]?)?(\.*)(?:now:|hydra\b|run\b|name\b)", text):
             if len(dots) in (0, 1 + key.count(".") + key.count("[")):
                 raise UsageError(
                     f"{key}: {text} may differ from one start to the next, so a rerun would not find its run. "
                     "Only `name` and keys under `run` may depend on the clock, on Hydra's runtime or on each other."
                 )
-    model = written.get("model")
+    model = unresolved.get("model")
     if isinstance(model, dict) and "layers" in model and "_target_" not in model:
-        used = set(re.findall(r"\w+", " ".join(texts.values())))
-        given = {override_key(each): each for each in overrides}
+        used = set(re.findall(r"\w+", " ".join(interpolations.values())))
+        given = {override_key(override): override for override in overrides}
         for key in sorted(model.keys() - {"layers", "imports", "embedding", *used}, key=str):
             override = given.get(f"model.{key}", "")
             # A stored config.yaml has no interpolations left, and so cannot tell which keys its layers used.
-            if override.startswith("+") or (texts and key not in HYPERPARAMETERS):
+            if override.startswith("+") or (interpolations and key not in HYPERPARAMETERS):
                 raise UsageError(f"model.{key}: no layer uses this key. {suggest(key, model.keys() - {key})}")
             if override:
                 log.warning("model.%s: no layer uses this key, so it changes only the run's id.", key)

@@ -22,23 +22,23 @@ from runner.rundir.identity import as_override, escape
 from runner.rundir.json_files import writing
 from runner.rundir.lock import RunLock
 from runner.sweep.pool import Pool
-from runner.sweep.sweep import POLL_SECONDS, Sweep, one_by_one
+from runner.sweep.sweep import POLL_SECONDS, Sweep, run_sequentially
 from runner.sweep.trials import Outcome, Result, Trial, run_trial
-from runner.sweep.worker import WorkerConfig, init_worker, work
+from runner.sweep.worker import WorkerConfig, init_worker, run_in_worker
 
 _BASIC, _JOBLIB, _LOCAL, _SLURM = "BasicLauncher", "JoblibLauncher", "LocalLauncher", "SlurmLauncher"
 
 
-def _kind(config: DictConfig) -> str:
+def _launcher_class(config: DictConfig) -> str:
     return str(config.hydra.launcher._target_).rpartition(".")[2]
 
 
 def is_remote(config: DictConfig) -> bool:
-    return _kind(config) == _SLURM
+    return _launcher_class(config) == _SLURM
 
 
 def check(config: DictConfig, distributed: Distributed) -> None:
-    kind, options = _kind(config), config.hydra.launcher
+    kind, options = _launcher_class(config), config.hydra.launcher
     if kind not in (_BASIC, _JOBLIB, _LOCAL, _SLURM):
         raise UsageError(f"hydra/launcher: runner cannot drive {kind}. Use joblib, submitit_local or submitit_slurm.")
     if kind != _BASIC and distributed.world_size > 1:
@@ -53,31 +53,32 @@ def run(
     sweep: Sweep, distributed: Distributed, train: Callable[[Trial], Result], config: DictConfig, context: HydraContext
 ) -> None:
     """Go through all of the sweep with the launcher that `config` names."""
-    kind, here = _kind(config), functools.partial(run_trial, train=train)
+    kind = _launcher_class(config)
     if kind == _BASIC:
+        task = functools.partial(run_trial, train=train)
         if config.hydra.callbacks or config.hydra.job.env_set:  # Only these are worth Hydra's composing once more.
-            return one_by_one(sweep, distributed, functools.partial(_launch, _launcher(config, context), here))
-        return one_by_one(sweep, distributed, here)
-    while not (first := sweep.take()):  # No worker is started for a sweep that has nothing to train.
-        if not sweep.held:
+            task = functools.partial(_launch, _make_launcher(config, context), task)
+        return run_sequentially(sweep, distributed, task)
+    while not (first := sweep.next_trial()):  # No worker is started for a sweep that has nothing to train.
+        if not sweep.locked:
             return
         time.sleep(POLL_SECONDS)
     if kind == _SLURM and not shutil.which("srun"):
         raise UsageError("hydra/launcher=submitit_slurm: there is no Slurm here. Try hydra/launcher=submitit_local.")
-    launcher = _launcher(config, context)
+    launcher = _make_launcher(config, context)
     with contextlib.ExitStack() as cleanup:
-        width, worker_config = _worker_config(config, first, sweep.plan.open, cleanup)
+        num_workers, worker_config = _worker_config(config, first, sweep.plan.remaining, cleanup)
         if kind == _JOBLIB:
             from joblib.externals.loky import get_reusable_executor
 
             # With one job, joblib would use no worker. The initializer also reaches a worker that gets no trial.
-            launcher.joblib |= {"n_jobs": max(2, width), "initializer": init_worker, "initargs": (worker_config,)}
+            launcher.joblib |= {"n_jobs": max(2, num_workers), "initializer": init_worker, "initargs": (worker_config,)}
             cleanup.callback(lambda: get_reusable_executor(reuse=True).shutdown(kill_workers=True))
-        launch = functools.partial(_launch, launcher, functools.partial(work, worker_config, train))
-        Pool(sweep, worker_config, width, launch, die_together=kind == _JOBLIB).run(first)
+        launch = functools.partial(_launch, launcher, functools.partial(run_in_worker, worker_config, train))
+        Pool(sweep, worker_config, num_workers, launch, workers_die_together=kind == _JOBLIB).run(first)
 
 
-def _launcher(config: DictConfig, context: HydraContext) -> Any:
+def _make_launcher(config: DictConfig, context: HydraContext) -> Any:
     config.hydra.sweep.dir = escape(folder := os.path.expanduser(config.hydra.sweep.dir))
     config.hydra.overrides.hydra.append(as_override("hydra.sweep.dir", folder))
     with writing(folder):
@@ -86,31 +87,31 @@ def _launcher(config: DictConfig, context: HydraContext) -> Any:
 
 
 def _launch(launcher: Any, task: Callable[[Trial], Outcome], trial: Trial) -> Outcome:
-    own = copy.copy(launcher)
-    own.task_function = lambda _: task(trial)  # The job as it was checked, even if a config file has changed since.
-    (returned,) = own.launch([trial.job.overrides], initial_job_idx=trial.number)
+    launcher = copy.copy(launcher)
+    launcher.task_function = lambda _: task(trial)  # The job as it was checked, even if a config file has changed.
+    (returned,) = launcher.launch([trial.job.overrides], initial_job_idx=trial.number)
     if returned.status != JobStatus.COMPLETED:
         raise returned._return_value
     return returned.return_value
 
 
 def _worker_config(
-    config: DictConfig, first: Trial, trials: int, cleanup: contextlib.ExitStack
+    config: DictConfig, first: Trial, num_trials: int, cleanup: contextlib.ExitStack
 ) -> tuple[int, WorkerConfig]:
     """How many trials run at a time, and what each gets."""
     options = config.hydra.launcher
     if is_remote(config):
-        folder = Path(tempfile.mkdtemp(prefix="crew-", dir=config.hydra.sweep.dir)).resolve()
+        folder = Path(tempfile.mkdtemp(prefix="workers-", dir=config.hydra.sweep.dir)).resolve()
         cleanup.callback(lambda: None if os.listdir(folder) else folder.rmdir())  # Queued jobs need the stop file.
         return max(1, options.array_parallelism), WorkerConfig(folder, False, 0, ())
     import torch
 
-    count = torch.cuda.device_count() if first.job.config.run.device in ("auto", "cuda") else 0
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+    num_gpus = torch.cuda.device_count() if first.job.config.run.device in ("auto", "cuda") else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(num_gpus)))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    asked = options.get("n_jobs", -1)
-    width = max(1, min(asked if asked > 0 else (count or cores) + 1 + asked, trials or cores))
+    n_jobs = options.get("n_jobs", -1)
+    num_workers = max(1, min(n_jobs if n_jobs > 0 else (num_gpus or cores) + 1 + n_jobs, num_trials or cores))
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="runner-", ignore_cleanup_errors=True)))
     cleanup.enter_context(RunLock(folder))
-    threads = max(1, min(torch.get_num_threads(), cores // width))
-    return width, WorkerConfig(folder, True, threads, tuple(visible.split(",")[:count]))
+    threads = max(1, min(torch.get_num_threads(), cores // num_workers))
+    return num_workers, WorkerConfig(folder, True, threads, tuple(visible.split(",")[:num_gpus]))

@@ -24,9 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with handling_stop_signals(_exit_at_once):
             return _dispatch(arguments)
     except Interrupted as stop:
-        return _say(stop, 128 + stop.signum)
+        return _print_error(stop, 128 + stop.signum)
     except UsageError as error:
-        return _say(error, 2)
+        return _print_error(error, 2)
     except DistributedError as error:
         if error.report:
             if error.__cause__:
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             time.sleep(1)  # torchrun ends all ranks as soon as one exits, so let the reporting one speak first.
         os._exit(1)  # Tearing down a broken process group can hang.
     except RunError as error:
-        return _say(error, 1)
+        return _print_error(error, 1)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # `runner list | head`
         return 128 + signal.SIGPIPE
@@ -54,7 +54,7 @@ def _dispatch(arguments: list[str]) -> int:
     return train(arguments)
 
 
-def _say(message: BaseException, status: int) -> int:
+def _print_error(message: BaseException, status: int) -> int:
     """All ranks come here with the same message."""
     world = World.from_environment()
     if world.local_rank == 0:

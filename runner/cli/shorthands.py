@@ -22,23 +22,23 @@ class ShorthandLoader(ConfigLoaderImpl):
         def load(lines: list[str]) -> DictConfig:
             return ConfigLoaderImpl.load_configuration(self, config_name, lines, run_mode, *args, **options)
 
-        lines = [line for each in overrides if (line := _as_choice(each))]
-        keys = [override_key(each) for each in lines]
-        if arguments := [each for each, key in zip(lines, keys, strict=True) if key.startswith("loss.")]:
+        lines = [line for override in overrides if (line := _normalize(override))]
+        keys = [override_key(line) for line in lines]
+        if loss_arguments := [line for line, key in zip(lines, keys, strict=True) if key.startswith("loss.")]:
             # Hydra would replace a loss's bare name by the mapping of its arguments.
-            rest = [each for each in lines if each not in arguments]
-            if isinstance(name := load(_forced(rest, list(_DEFAULT_OPTIONS))).get("loss"), str):
-                lines = [*rest, as_override("loss", {"loss_fn": name}), *arguments]
-        named = [group for group in _DEFAULT_OPTIONS if f"{group}._target_" in keys]
-        config = load(_forced(lines, named))
+            rest = [line for line in lines if line not in loss_arguments]
+            if isinstance(name := load(_force_add(rest, list(_DEFAULT_OPTIONS))).get("loss"), str):
+                lines = [*rest, as_override("loss", {"loss_fn": name}), *loss_arguments]
+        targeted = [group for group in _DEFAULT_OPTIONS if f"{group}._target_" in keys]
+        config = load(_force_add(lines, targeted))
         # Another class has no use for the default option's keys. Whoever deletes some is sorting them out by hand.
-        deleted = {each[1:].partition(".")[0] for each in lines if each.startswith("~")}
-        custom = [group for group in _DEFAULT_OPTIONS if group not in deleted and self._has_own_class(config, group)]
-        if custom or named:
-            rate = [as_override("optimizer.lr", config.optimizer.lr)] if "optimizer" in custom else []
-            config = load([*rate, *_forced(lines, custom), *(f"{group}=custom" for group in custom)])
-        hydras = cast(list[str], OmegaConf.to_container(config.hydra.overrides.hydra))
-        config.hydra.overrides.task = [each for each in overrides if each not in hydras]  # As they were typed.
+        deleted = {line[1:].partition(".")[0] for line in lines if line.startswith("~")}
+        custom = [group for group in _DEFAULT_OPTIONS if group not in deleted and self._is_custom(config, group)]
+        if custom or targeted:
+            keep_lr = [as_override("optimizer.lr", config.optimizer.lr)] if "optimizer" in custom else []
+            config = load([*keep_lr, *_force_add(lines, custom), *(f"{group}=custom" for group in custom)])
+        hydra_overrides = cast(list[str], OmegaConf.to_container(config.hydra.overrides.hydra))
+        config.hydra.overrides.task = [line for line in overrides if line not in hydra_overrides]  # As they were typed.
         return config
 
     def keys_of(self, group: str, option: str) -> dict[str, Any]:
@@ -48,14 +48,14 @@ class ShorthandLoader(ConfigLoaderImpl):
         node = node.get(group) if found and isinstance(node, dict) and found.header["package"] == "_global_" else node
         return {str(key): value for key, value in node.items()} if isinstance(node, dict) else {}
 
-    def _has_own_class(self, config: DictConfig, group: str) -> bool:
+    def _is_custom(self, config: DictConfig, group: str) -> bool:
         option = _DEFAULT_OPTIONS[group]
         target = OmegaConf.select(config, f"{group}._target_", throw_on_resolution_failure=False)
         is_default = config.hydra.runtime.choices.get(group) == option
         return bool(is_default and target and target != self.keys_of(group, option).get("_target_"))
 
 
-def _as_choice(override: str) -> str | None:
+def _normalize(override: str) -> str | None:
     """`group=null` and `+experiment=name` as Hydra wants them. None for what changes nothing."""
     key, value = override_key(override), override.partition("=")[2].strip()
     if key in ("data", "model", "optimizer") and value == "null":
@@ -67,7 +67,7 @@ def _as_choice(override: str) -> str | None:
     return override
 
 
-def _forced(overrides: list[str], groups: list[str]) -> list[str]:
+def _force_add(overrides: list[str], groups: list[str]) -> list[str]:
     """With the keys of these groups set, whether or not their option lists them."""
     prefixes = tuple(f"{group}." for group in groups)
-    return [f"++{each.lstrip('+')}" if each.lstrip("+").startswith(prefixes) else each for each in overrides]
+    return [f"++{line.lstrip('+')}" if line.lstrip("+").startswith(prefixes) else line for line in overrides]

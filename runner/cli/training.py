@@ -11,7 +11,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from runner.cli.composing import QUIET_HYDRA, Composer, as_job
-from runner.cli.output import result_text, show_logs
+from runner.cli.output import format_result, show_logs
 from runner.distributed.world import World
 from runner.errors import UsageError
 from runner.experiment.launch import launch
@@ -42,11 +42,11 @@ def parse_flags(arguments: list[str]) -> tuple[Composer, argparse.Namespace, arg
 
 def train(arguments: list[str]) -> int:
     composer, flags, parser = parse_flags(arguments)
-    if _answer_flags(composer, flags, parser):
+    if _handle_info_flags(composer, flags, parser):
         return 0
     config = None if flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides else composer.compose(flags.overrides)
     if config is None or config.hydra.mode == RunMode.MULTIRUN:
-        from runner.cli.sweeping import sweep
+        from runner.cli.multirun import sweep
 
         return sweep(composer, flags.overrides)
     if config.hydra.callbacks or config.hydra.job.env_set:  # Only these are worth Hydra's composing once more.
@@ -59,11 +59,11 @@ def train(arguments: list[str]) -> int:
 def _train_one(config: DictConfig) -> None:
     result = launch(as_job(config))
     if World.from_environment().is_rank_zero:
-        print(result_text(result))
+        print(format_result(result))
 
 
 @contextlib.contextmanager
-def _root_logger_kept() -> Iterator[None]:
+def _restoring_root_logger() -> Iterator[None]:
     """`--info` prints through a handler of its own, which would go on to repeat all later logs of the process."""
     root = logging.getLogger()
     handlers, level = list(root.handlers), root.level
@@ -74,11 +74,11 @@ def _root_logger_kept() -> Iterator[None]:
         root.setLevel(level)
 
 
-def _answer_flags(composer: Composer, flags: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
+def _handle_info_flags(composer: Composer, flags: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
     """Hydra's flags that only print. False if there is none."""
-    hydra, name, given = composer.hydra, composer.config_name, flags.overrides
-    quiet = argparse.Namespace(**vars(flags) | {"overrides": [*QUIET_HYDRA, *given]})
-    with composer.explaining(given), _root_logger_kept():
+    hydra, name, overrides = composer.hydra, composer.config_name, flags.overrides
+    quiet = argparse.Namespace(**vars(flags) | {"overrides": [*QUIET_HYDRA, *overrides]})
+    with composer.translating_errors(overrides), _restoring_root_logger():
         if flags.help:
             hydra.app_help(name, parser, quiet)
         elif flags.hydra_help:
@@ -86,9 +86,9 @@ def _answer_flags(composer: Composer, flags: argparse.Namespace, parser: argpars
         elif flags.cfg:
             hydra.show_cfg(name, quiet.overrides, flags.cfg, flags.package, flags.resolve)
         elif flags.shell_completion:
-            hydra.shell_completion(name, given)
+            hydra.shell_completion(name, overrides)
         elif flags.info:
-            hydra.show_info(flags.info, name, given)
+            hydra.show_info(flags.info, name, overrides)
         elif flags.resolve:
             raise UsageError("--resolve goes with --cfg or --help.")
         else:

@@ -20,7 +20,7 @@ class Entry:
     state: str
     """finished, paused, pruned, failed, running, crashed or damaged."""
     result: dict[str, Any]
-    settings: dict[str, Any]
+    hparams: dict[str, Any]
     """By dotted key, the values that decide the run's id; empty if its config cannot be read."""
     overrides: list[str] | None
     """Those of the latest attempt; None if they are not on record."""
@@ -49,8 +49,8 @@ def read_run(path: AnyPath) -> Entry:
         state = _state(result)
     attempt = (read_attempts(run) or [{}])[-1]
     recorded = attempt.get("overrides")
-    overrides = [str(each) for each in recorded] if isinstance(recorded, list) else None
-    choices = {group: each for group, each in _mapping(attempt.get("choices")).items() if not group.startswith("hydra")}
+    overrides = [str(override) for override in recorded] if isinstance(recorded, list) else None
+    choices = {group: name for group, name in _mapping(attempt.get("choices")).items() if not group.startswith("hydra")}
     return Entry(run.path, state, result or {}, hashed_values(run.skim_config() or {}), overrides, choices)
 
 
@@ -60,11 +60,11 @@ def read_runs(root: AnyPath) -> list[Entry]:
         raise UsageError(f"{os.fspath(root)} is not a directory. Give the folder that holds the runs, as in run.root.")
     entries, seen = [], set()
     for folder, folders, files in os.walk(root, followlinks=True):
-        status = os.stat(folder)
-        again = (status.st_dev, status.st_ino) in seen
-        seen.add((status.st_dev, status.st_ino))
-        if again or _is_run(folder, files):
-            entries += [] if again else [read_run(folder)]
+        stat = os.stat(folder)
+        visited = (stat.st_dev, stat.st_ino) in seen
+        seen.add((stat.st_dev, stat.st_ino))
+        if visited or _is_run(folder, files):
+            entries += [] if visited else [read_run(folder)]
             folders.clear()
         folders[:] = sorted(name for name in folders if not name.startswith(".") and not SET_ASIDE.search(name))
     return entries

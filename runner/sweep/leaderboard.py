@@ -11,20 +11,18 @@ from runner.errors import UsageError, suggest
 from runner.rundir.identity import ABSENT, canonical, format_value, persistent_overrides, shell_command
 from runner.rundir.json_files import AnyPath, json_safe
 from runner.rundir.metric_mode import metric_mode
-from runner.sweep.entries import Entry, read_run, read_runs
-from runner.sweep.hparam_columns import varied
+from runner.sweep.entries import Entry, read_runs
+from runner.sweep.hparam_columns import hparam_columns
 
-__all__ = ["Entry", "Leaderboard", "list_runs", "read_run", "read_runs"]
-
-SEEDS = ("seed", "data.split.seed")
+SEED_KEYS = ("seed", "data.split.seed")
 
 
-def list_runs(root: AnyPath, sort: str | None = None, form: str = "text") -> str:
+def list_runs(root: AnyPath, sort: str | None = None, output_format: str = "text") -> str:
     """The leaderboard of the runs under `root`, as `text`, `json` or `csv`, without a final newline."""
     board = Leaderboard(read_runs(root), sort)
-    if form == "text" and not board.entries:
+    if output_format == "text" and not board.entries:
         return f"There are no runs under {root}."
-    return {"text": board.as_text, "json": board.as_json, "csv": board.as_csv}[form]()
+    return {"text": board.as_text, "json": board.as_json, "csv": board.as_csv}[output_format]()
 
 
 class Leaderboard:
@@ -33,19 +31,19 @@ class Leaderboard:
         self.metrics = list({name: None for entry in entries for name in entry.metrics})
         if sort and self.metrics and sort not in self.metrics:
             raise UsageError(f"--sort: no run has a metric {sort!r}. {suggest(sort, self.metrics)}")
-        self.metric = sort or _commonest([entry.result.get("monitor") for entry in entries]) or "val/loss"
+        self.metric = sort or _most_common([entry.result.get("monitor") for entry in entries]) or "val/loss"
         modes = [entry.result.get("monitor_mode") for entry in entries if entry.result.get("monitor") == self.metric]
-        self.mode = _commonest([mode for mode in modes if mode in ("min", "max")]) or metric_mode(self.metric)
-        self.entries = sorted(entries, key=self._place)
+        self.mode = _most_common([mode for mode in modes if mode in ("min", "max")]) or metric_mode(self.metric)
+        self.entries = sorted(entries, key=self._sort_key)
 
     def as_json(self) -> str:
         rows = [{**entry.result, "dir": str(entry.path), "state": entry.state} for entry in self.entries]
         return json.dumps(json_safe(rows), indent=2)
 
     def as_csv(self) -> str:
-        cells = varied(self.entries)
-        rows: list[list[Any]] = [["dir", "state", "step", *(cells[0] if cells else ()), *self.metrics]]
-        for entry, row in zip(self.entries, cells, strict=True):
+        hparams = hparam_columns(self.entries)
+        rows: list[list[Any]] = [["dir", "state", "step", *(hparams[0] if hparams else ()), *self.metrics]]
+        for entry, row in zip(self.entries, hparams, strict=True):
             scores = [_or_blank(entry.score(name)) for name in self.metrics]
             rows.append([str(entry.path), entry.state, entry.result.get("step", ABSENT), *row.values(), *scores])
         return "\n".join(",".join(csv_cell(_text(value)) for value in row) for row in rows)
@@ -53,29 +51,29 @@ class Leaderboard:
     def as_text(self) -> str:
         if not self.entries:
             return "There are no runs."
-        cells, metrics = varied(self.entries), self._shown_metrics()
-        rows = [["#", *metrics, *cells[0], "state", "step", "dir"]]
-        for place, (entry, row) in enumerate(zip(self.entries, cells, strict=True), start=1):
-            scores = [_score(entry.score(name)) for name in metrics]
-            ends = [entry.state, _text(entry.result.get("step", ABSENT)), str(entry.path)]
-            rows.append([str(place), *scores, *map(_brief, row.values()), *ends])
+        hparams, metrics = hparam_columns(self.entries), self._shown_metrics()
+        rows = [["#", *metrics, *hparams[0], "state", "step", "dir"]]
+        for rank, (entry, row) in enumerate(zip(self.entries, hparams, strict=True), start=1):
+            scores = [_format_score(entry.score(name)) for name in metrics]
+            last_cells = [entry.state, _text(entry.result.get("step", ABSENT)), str(entry.path)]
+            rows.append([str(rank), *scores, *map(_short_text, row.values()), *last_cells])
         parts = [f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:\n{_aligned(rows)}"]
-        groups = self._over_seeds(cells)
+        groups = self._group_by_config(hparams)
         if any(len(runs) > 1 for _, runs in groups):
             rows = [["#", *metrics, *groups[0][0], "seeds"]]
-            for place, (row, runs) in enumerate(groups, start=1):
-                scores = [_spread([run.score(name) for run in runs]) for name in metrics]
-                rows.append([str(place), *scores, *map(_brief, row.values()), str(len(runs))])
+            for rank, (row, runs) in enumerate(groups, start=1):
+                scores = [_mean_and_std([run.score(name) for run in runs]) for name in metrics]
+                rows.append([str(rank), *scores, *map(_short_text, row.values()), str(len(runs))])
             parts.append(f"Mean ± standard deviation over seeds, of finished runs:\n{_aligned(rows)}")
         if groups:
             parts.append(_commands(groups[0][1][0]))
         return "\n\n".join(parts)
 
-    def _place(self, entry: Entry) -> tuple[bool, bool, float]:
+    def _sort_key(self, entry: Entry) -> tuple[bool, bool, float]:
         score = entry.score(self.metric)
-        return score is None, entry.state == "failed", self._badness(score or 0)
+        return score is None, entry.state == "failed", self._cost(score or 0)
 
-    def _badness(self, score: float) -> float:
+    def _cost(self, score: float) -> float:
         return score if self.mode == "min" else -score
 
     def _shown_metrics(self) -> list[str]:
@@ -84,18 +82,18 @@ class Leaderboard:
         same_on_test = [name for name in self.metrics if name == self.metric.replace("val/", "test/")]
         return list(dict.fromkeys([self.metric, *(headline or same_on_test)]))
 
-    def _over_seeds(self, cells: list[dict[str, Any]]) -> list[tuple[dict[str, Any], list[Entry]]]:
+    def _group_by_config(self, hparams: list[dict[str, Any]]) -> list[tuple[dict[str, Any], list[Entry]]]:
         """Finished runs that differ only in their seeds, the best mean first, and within each the best run first."""
         groups: dict[str, tuple[dict[str, Any], list[Entry]]] = {}
-        for entry, row in zip(self.entries, cells, strict=True):
-            if entry.state == "finished" and entry.settings and entry.score(self.metric) is not None:
-                shared = {key: value for key, value in row.items() if key not in SEEDS}
+        for entry, row in zip(self.entries, hparams, strict=True):
+            if entry.state == "finished" and entry.hparams and entry.score(self.metric) is not None:
+                shared = {key: value for key, value in row.items() if key not in SEED_KEYS}
                 groups.setdefault(canonical(shared), (shared, []))[1].append(entry)
 
         def mean(runs: list[Entry]) -> float:
             return statistics.fmean(run.metrics[self.metric] for run in runs)
 
-        return sorted(groups.values(), key=lambda group: self._badness(mean(group[1])))
+        return sorted(groups.values(), key=lambda group: self._cost(mean(group[1])))
 
 
 def _commands(best: Entry) -> str:
@@ -105,7 +103,7 @@ def _commands(best: Entry) -> str:
     return f"Run the best config:\n  {rerun}\nPredict with it:\n  {predict}"
 
 
-def _commonest(values: list[Any]) -> str | None:
+def _most_common(values: list[Any]) -> str | None:
     counts = Counter(value for value in values if isinstance(value, str))
     return counts.most_common(1)[0][0] if counts else None
 
@@ -118,19 +116,19 @@ def _text(value: Any) -> str:
     return "" if value is ABSENT else value if isinstance(value, str) else format_value(value)
 
 
-def _brief(value: Any) -> str:
+def _short_text(value: Any) -> str:
     text = f"{value:.6g}" if isinstance(value, float) else _text(value)
     # The middle goes, since paths tend to differ at their ends.
     return text if len(text) <= 48 else f"{text[:20]}...{text[-25:]}"
 
 
-def _score(value: float | None) -> str:
+def _format_score(value: float | None) -> str:
     return "" if value is None else f"{value:.4f}" if 0.01 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
-def _spread(scores: list[float | None]) -> str:
+def _mean_and_std(scores: list[float | None]) -> str:
     known = [score for score in scores if score is not None]
-    mean = _score(statistics.fmean(known) if known else None)
+    mean = _format_score(statistics.fmean(known) if known else None)
     return f"{mean} ± {statistics.stdev(known):.2g}" if len(known) > 1 else mean
 
 

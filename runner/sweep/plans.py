@@ -15,48 +15,48 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Runs:
+class RunOperations:
     """All that a plan needs to know of single runs."""
 
     compose: Callable[[Mapping[str, str]], Job]
     """The job in which the swept keys have these values, spelt as on a command line."""
     directory: Callable[[Job], RunDirectory]
-    settled: Callable[[Job, RunDirectory], Result | None]
+    cached_result: Callable[[Job, RunDirectory], Result | None]
     dry_run: Callable[[Job], object]
 
 
 class Plan:
     size: int
-    open: int
+    remaining: int
     """About how many trials are left to train."""
 
-    def __init__(self, runs: Runs) -> None:
+    def __init__(self, runs: RunOperations) -> None:
         self.runs = runs
 
     def __iter__(self) -> Iterator[Trial | Outcome]:
         raise NotImplementedError
 
-    def tell(self, outcome: Outcome) -> None:
+    def record_outcome(self, outcome: Outcome) -> None:
         """Learn how a trial ended."""
 
-    def look_up(self, trial: Trial) -> Trial | Outcome:
+    def skip_if_done(self, trial: Trial) -> Trial | Outcome:
         """The trial's outcome, if it needs no training."""
         if trial.job.config.run.resume == "restart":
             return trial
         try:
-            result = self.runs.settled(trial.job, RunDirectory(trial.directory))
+            result = self.runs.cached_result(trial.job, RunDirectory(trial.directory))
         except RunError as error:
-            return trial.ended(error=str(error))
-        return trial.ended(result=result) if result else trial
+            return trial.outcome(error=str(error))
+        return trial.outcome(result=result) if result else trial
 
-    def _trial(self, number: int, values: Mapping[str, str]) -> Trial:
-        with _blaming(label(values)):
+    def _make_trial(self, number: int, values: Mapping[str, str]) -> Trial:
+        with _naming_trial_in_errors(label(values)):
             job = self.runs.compose(values)
         return Trial(number, label(values), job, str(self.runs.directory(job)))
 
-    def _check(self, trials: Iterable[Trial]) -> None:
+    def _dry_run(self, trials: Iterable[Trial]) -> None:
         for trial in trials:
-            with _blaming(trial.label):
+            with _naming_trial_in_errors(trial.label):
                 try:
                     self.runs.dry_run(trial.job)
                 except UsageError:
@@ -69,19 +69,19 @@ class Plan:
 class Grid(Plan):
     """Every combination of the choices, all checked before the first one trains."""
 
-    def __init__(self, runs: Runs, choices: Mapping[str, Sequence[str]]) -> None:
+    def __init__(self, runs: RunOperations, choices: Mapping[str, Sequence[str]]) -> None:
         super().__init__(runs)
         trials: dict[tuple[str, str], Trial] = {}
         points = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
         for point in points:
-            trial = self._trial(len(trials), point)
+            trial = self._make_trial(len(trials), point)
             trials.setdefault((trial.job.config.run.root, trial.directory.rpartition("-")[2]), trial)
         if len(trials) < len(points):
             log.info("Equal configs run once, which leaves %d of %d trials.", len(trials), len(points))
-        self.items = [self.look_up(trial) for trial in trials.values()]
-        left = [item for item in self.items if isinstance(item, Trial)]
-        self.size, self.open = len(trials), len(left)
-        self._check(left)
+        self.items = [self.skip_if_done(trial) for trial in trials.values()]
+        to_train = [item for item in self.items if isinstance(item, Trial)]
+        self.size, self.remaining = len(trials), len(to_train)
+        self._dry_run(to_train)
 
     def __iter__(self) -> Iterator[Trial | Outcome]:
         return iter(self.items)
@@ -92,7 +92,7 @@ def label(values: Mapping[str, str]) -> str:
 
 
 @contextlib.contextmanager
-def _blaming(label: str) -> Iterator[None]:
+def _naming_trial_in_errors(label: str) -> Iterator[None]:
     try:
         yield
     except UsageError as error:

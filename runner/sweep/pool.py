@@ -22,21 +22,21 @@ class Pool:
 
     sweep: Sweep
     worker_config: WorkerConfig
-    width: int
+    num_workers: int
     launch: Callable[[Trial], Outcome]
-    die_together: bool
+    workers_die_together: bool
     """Whether the launcher kills all workers when one dies, as joblib does."""
     running: dict[int, Trial] = field(default_factory=dict)
-    suspects: list[Trial] = field(default_factory=list)
+    retry_alone: list[Trial] = field(default_factory=list)
     """Trials that went down together. Each is run alone, to find the one at fault."""
     signum: int | None = None
-    _alone: bool = False
-    _ended: queue.SimpleQueue[tuple[Trial, Outcome | str]] = field(default_factory=queue.SimpleQueue)
+    _running_alone: bool = False
+    _outcomes: queue.SimpleQueue[tuple[Trial, Outcome | str]] = field(default_factory=queue.SimpleQueue)
 
     def run(self, first: Trial) -> None:
         with deferring_stop_signals(self._on_signal):
             self._start(first)
-            while not self.signum and (self.running or self.suspects or self.sweep.held):
+            while not self.signum and (self.running or self.retry_alone or self.sweep.locked):
                 self._fill()
                 self._collect()
                 self._fill()
@@ -49,42 +49,42 @@ class Pool:
                 raise Interrupted(self.signum)
 
     def _fill(self) -> None:
-        if self.suspects and not self.running and not self.signum:
-            self._start(self.suspects.pop(0))
-            self._alone = True
-        while not (self.signum or self.suspects or self._alone) and len(self.running) < self.width:
-            if not (trial := self.sweep.take()):
+        if self.retry_alone and not self.running and not self.signum:
+            self._start(self.retry_alone.pop(0))
+            self._running_alone = True
+        while not (self.signum or self.retry_alone or self._running_alone) and len(self.running) < self.num_workers:
+            if not (trial := self.sweep.next_trial()):
                 return
             self._start(trial)
 
     def _start(self, trial: Trial) -> None:
         def wait() -> None:
             try:
-                self._ended.put((trial, self.launch(trial)))
+                self._outcomes.put((trial, self.launch(trial)))
             except BaseException as error:
-                self._ended.put((trial, f"{type(error).__name__}: {str(error).strip()}"))
+                self._outcomes.put((trial, f"{type(error).__name__}: {str(error).strip()}"))
 
         self.running[trial.number] = trial
         threading.Thread(target=wait, daemon=True).start()
 
     def _collect(self) -> None:
         try:
-            trial, outcome = self._ended.get(timeout=POLL_SECONDS)
+            trial, outcome = self._outcomes.get(timeout=POLL_SECONDS)
         except queue.Empty:
             return
         del self.running[trial.number]
-        alone, self._alone = self._alone or self.width == 1, False
+        alone, self._running_alone = self._running_alone or self.num_workers == 1, False
         if isinstance(outcome, Outcome):
             self.signum = self.signum or outcome.signum
             self.sweep.report(trial, outcome)
         elif self.signum:
             pass
-        elif self.die_together and not alone:
+        elif self.workers_die_together and not alone:
             log.info("Trial %d was cut off by the death of a worker, and will go on alone.", trial.number + 1)
-            self.suspects.append(trial)
+            self.retry_alone.append(trial)
         else:
             self.sweep.report(
-                trial, trial.ended(error=f"Its worker did not start, or died, as for lack of memory. {outcome}")
+                trial, trial.outcome(error=f"Its worker did not start, or died, as for lack of memory. {outcome}")
             )
 
     def _on_signal(self, signum: int) -> None:

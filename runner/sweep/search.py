@@ -10,51 +10,51 @@ from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import run_id
 from runner.sweep.halving import SuccessiveHalving, cost
-from runner.sweep.plans import Plan, Runs, label
-from runner.sweep.space import Space, count, propose
+from runner.sweep.plans import Plan, RunOperations, label
+from runner.sweep.space import Space, propose, space_size
 from runner.sweep.study import Study
 from runner.sweep.trials import Outcome, Trial
 from runner.typed import Count, Rule
 
 log = logging.getLogger(__name__)
 
-Share = Annotated[float, Rule("above 0 and below 1", lambda share: 0 < share < 1)]
+Fraction = Annotated[float, Rule("above 0 and below 1", lambda fraction: 0 < fraction < 1)]
 
 
 @dataclass(frozen=True)
 class SearchOptions:
     n_trials: Count
     seed: int
-    prune_at: list[Share]
-    keep: Share
+    prune_at: list[Fraction]
+    keep: Fraction
 
 
 class Search(Plan):
-    def __init__(self, runs: Runs, space: Space, options: SearchOptions) -> None:
+    def __init__(self, runs: RunOperations, space: Space, options: SearchOptions) -> None:
         super().__init__(runs)
-        self.space, self.options, self.size = space, options, int(min(options.n_trials, count(space)))
+        self.space, self.options, self.size = space, options, int(min(options.n_trials, space_size(space)))
         if self.size < options.n_trials:
             log.info("The search will end early: its %d trials are all that there are to try.", self.size)
         self._paused = False
         # Each option of each key is in one of these. They stand for the space, in checks and in the study's id.
-        first = {key: each.examples()[0] for key, each in space.items()}
-        points = [first, *(first | {key: value} for key, each in space.items() for value in each.examples()[1:])]
-        examples = [self._trial(0, point) for point in points]
-        monitors = {(each.job.config.train.monitor, each.job.config.train.monitor_mode) for each in examples}
+        first = {key: dim.examples()[0] for key, dim in space.items()}
+        points = [first, *(first | {key: value} for key, dim in space.items() for value in dim.examples()[1:])]
+        examples = [self._make_trial(0, point) for point in points]
+        monitors = {(trial.job.config.train.monitor, trial.job.config.train.monitor_mode) for trial in examples}
         if len(monitors) > 1 or not examples[0].job.config.train.monitor:
             raise UsageError("train.monitor: a search needs one metric by which to compare all of its trials.")
-        about = {
-            "space": {key: asdict(each) for key, each in space.items()},
-            "examples": sorted(run_id(each.job.raw) for each in examples),
+        metadata = {
+            "space": {key: asdict(dim) for key, dim in space.items()},
+            "examples": sorted(run_id(trial.job.raw) for trial in examples),
             "options": {"seed": options.seed, "prune_at": options.prune_at, "keep": options.keep},
         }
-        folder = Path(examples[0].directory).parent / ".sweeps" / f"search-{run_id(about)}"
-        self.study = Study(folder / "study.json", about)
+        folder = Path(examples[0].directory).parent / ".sweeps" / f"search-{run_id(metadata)}"
+        self.study = Study(folder / "study.json", metadata)
         restart = examples[0].job.config.run.resume == "restart"
         ended = [] if restart else [trial for trial in self.study.trials()[: self.size] if trial["state"] != "open"]
-        self.open = self.size - len(ended)
-        if self.open:
-            self._check(examples)
+        self.remaining = self.size - len(ended)
+        if self.remaining:
+            self._dry_run(examples)
         if restart:
             RunDirectory(folder).restart()
         log.info("The search is kept in %s.", self.study.path)
@@ -68,21 +68,21 @@ class Search(Plan):
                 log.info("The search ends after %d trials, as it finds no values that it has not tried.", number)
                 return
             try:
-                trial = self._trial(number, values)
+                trial = self._make_trial(number, values)
             except UsageError as error:  # Values that are each sound, but do not go together.
                 yield Outcome(number, label(values), None, error=str(error.__cause__))
             else:
                 trial.callbacks = [SuccessiveHalving(self.study, number, self.options.prune_at, self.options.keep)]
                 yield trial
 
-    def look_up(self, trial: Trial) -> Trial | Outcome:
-        found = super().look_up(trial)
+    def skip_if_done(self, trial: Trial) -> Trial | Outcome:
+        found = super().skip_if_done(trial)
         if isinstance(found, Trial) and self.study.trials()[trial.number]["state"] == "pruned":
             result = RunDirectory(trial.directory).read_result()
-            return trial.ended(result=result | {"reason": "pruned"}) if result else trial
+            return trial.outcome(result=result | {"reason": "pruned"}) if result else trial
         return found
 
-    def tell(self, outcome: Outcome) -> None:
+    def record_outcome(self, outcome: Outcome) -> None:
         stored, result = self.study.trials()[outcome.number], outcome.result
         if stored["state"] in ("finished", "pruned"):
             return  # Also if a pruned run has been finished since: later trials were chosen by what was known then.
@@ -92,10 +92,11 @@ class Search(Plan):
             self._paused = True
             return
         state = "failed" if not result else "finished" if result["status"] == "finished" else "pruned"
-        own = cost(result["metrics"].get(result["monitor"]), result["monitor_mode"]) if result else None
+        trial_cost = cost(result["metrics"].get(result["monitor"]), result["monitor_mode"]) if result else None
         if state != stored["state"]:
+            run_name = Path(outcome.directory or "").name
             with self.study.changing() as trials:
-                trials[outcome.number] |= {"state": state, "cost": own, "run": Path(outcome.directory or "").name}
+                trials[outcome.number] |= {"state": state, "cost": trial_cost, "run": run_name}
 
     def _values(self, number: int) -> dict[str, str] | None:
         if number >= len(trials := self.study.trials()):

@@ -18,7 +18,7 @@ STUDY_FORMAT = 1
 @dataclass
 class Study:
     path: Path
-    about: dict[str, Any]
+    metadata: dict[str, Any]
     """What is searched, for whoever reads the file."""
 
     def trials(self) -> list[dict[str, Any]]:
@@ -28,7 +28,7 @@ class Study:
         if isinstance(stored.get("format"), int) and stored["format"] > STUDY_FORMAT:
             raise RunError(f"{self.path} was written by a newer release of runner. Upgrade to open it.")
         trials, keys = stored.get("trials"), {"values", "state", "cost", "rungs"}
-        if not isinstance(trials, list) or not all(isinstance(each, dict) and keys <= each.keys() for each in trials):
+        if not isinstance(trials, list) or not all(isinstance(item, dict) and keys <= item.keys() for item in trials):
             raise RunError(f"{self.path} is damaged. Restore it, or delete it to search anew; the runs are kept.")
         return trials
 
@@ -44,4 +44,4 @@ class Study:
             atomic.remove_leftovers(self.path.parent)
             trials = self.trials()
             yield trials
-            write_json(self.path, {"format": STUDY_FORMAT, **self.about, "trials": trials})
+            write_json(self.path, {"format": STUDY_FORMAT, **self.metadata, "trials": trials})

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from runner.distributed.context import Distributed
 from runner.errors import Interrupted
 from runner.rundir.lock import is_locked
-from runner.sweep.leaderboard import Leaderboard, read_run
+from runner.sweep.entries import read_run
+from runner.sweep.leaderboard import Leaderboard
 from runner.sweep.plans import Plan
 from runner.sweep.trials import Outcome, Trial
 
@@ -23,18 +24,18 @@ class Sweep:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.outcomes: dict[int, Outcome] = {}
-        self.held: dict[int, Trial] = {}
+        self.locked: dict[int, Trial] = {}
         """Trials that other processes have. Each is looked at again once its lock is free."""
-        self._fresh = iter(plan)
+        self._unstarted = iter(plan)
 
-    def take(self) -> Trial | None:
+    def next_trial(self) -> Trial | None:
         """The next trial to train, if there is one for now."""
-        for item in itertools.chain(list(self.held.values()), self._fresh):
+        for item in itertools.chain(list(self.locked.values()), self._unstarted):
             if isinstance(item, Trial) and is_locked(item.directory):
-                self._hold(item)
+                self._postpone(item)
                 continue
-            self.held.pop(item.number, None)
-            item = self.plan.look_up(item) if isinstance(item, Trial) else item
+            self.locked.pop(item.number, None)
+            item = self.plan.skip_if_done(item) if isinstance(item, Trial) else item
             if isinstance(item, Trial):
                 log.info("%s: %s", self._name(item), item.label)
                 return item
@@ -42,8 +43,8 @@ class Sweep:
         return None
 
     def report(self, trial: Trial, outcome: Outcome) -> None:
-        if outcome.held:
-            self._hold(trial)
+        if outcome.locked:
+            self._postpone(trial)
         elif not outcome.signum:
             self._record(outcome, "")
 
@@ -53,36 +54,37 @@ class Sweep:
 
     def failures(self) -> list[str]:
         return [
-            f"{self._name(each)} ({each.label}): {each.error}"
-            for _, each in sorted(self.outcomes.items())
-            if each.error is not None
+            f"{self._name(outcome)} ({outcome.label}): {outcome.error}"
+            for _, outcome in sorted(self.outcomes.items())
+            if outcome.error is not None
         ]
 
-    def _hold(self, trial: Trial) -> None:
-        if trial.number not in self.held:
+    def _postpone(self, trial: Trial) -> None:
+        if trial.number not in self.locked:
             log.info("%s: %s: another process has it.", self._name(trial), trial.label)
-        trial.keep_progress()
-        self.held[trial.number] = trial
+        trial.resume_on_retry()
+        self.locked[trial.number] = trial
 
-    def _record(self, outcome: Outcome, preface: str) -> None:
-        self.plan.tell(outcome)
+    def _record(self, outcome: Outcome, prefix: str) -> None:
+        self.plan.record_outcome(outcome)
         self.outcomes[outcome.number] = outcome
         if result := outcome.result:
             state = "pruned" if result["reason"] == "pruned" else result["status"]
             score = result["metrics"].get(result["monitor"])
-            told = f"{state} at step {result['step']}" + ("" if score is None else f", {result['monitor']} {score:.4g}")
+            summary = f"{state} at step {result['step']}"
+            summary += "" if score is None else f", {result['monitor']} {score:.4g}"
         else:
-            told = f"failed. {outcome.trace.rstrip() or outcome.error}"
-        log.info("%s: %s%s", self._name(outcome), preface, told)
+            summary = f"failed. {outcome.trace.rstrip() or outcome.error}"
+        log.info("%s: %s%s", self._name(outcome), prefix, summary)
 
     def _name(self, trial: Trial | Outcome) -> str:
         return f"Trial {trial.number + 1}/{self.plan.size}"
 
 
-def one_by_one(sweep: Sweep, distributed: Distributed, run: Callable[[Trial], Outcome]) -> None:
+def run_sequentially(sweep: Sweep, distributed: Distributed, run: Callable[[Trial], Outcome]) -> None:
     """Every rank calls this. Rank 0 decides, and the other ranks' `sweep` is not looked at."""
     while True:
-        trial, waiting = distributed.run_on_rank_zero(lambda: (sweep.take(), bool(sweep.held)))
+        trial, waiting = distributed.run_on_rank_zero(lambda: (sweep.next_trial(), bool(sweep.locked)))
         if trial:
             outcome = run(trial)
             if outcome.signum:

@@ -23,10 +23,10 @@ class Trial:
     directory: str
     callbacks: Sequence[Any] = ()
 
-    def ended(self, **how: Any) -> "Outcome":
-        return Outcome(self.number, self.label, self.directory, **how)
+    def outcome(self, **fields: Any) -> "Outcome":
+        return Outcome(self.number, self.label, self.directory, **fields)
 
-    def keep_progress(self) -> None:
+    def resume_on_retry(self) -> None:
         """The run has been started afresh by now, so a further try must not move it aside again."""
         if self.job.config.run.resume == "restart":
             self.job = self.job.with_run_options(resume="auto")
@@ -43,26 +43,26 @@ class Outcome:
     error: str | None = None
     trace: str = ""
     signum: int | None = None
-    held: bool = False
+    locked: bool = False
     """Another process has the run."""
 
 
 def run_trial(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
     """Train, and keep whatever goes wrong from reaching the other trials."""
     try:
-        return trial.ended(result=train(trial))
+        return trial.outcome(result=train(trial))
     except RunLocked:
-        return trial.ended(held=True)
+        return trial.outcome(locked=True)
     except Interrupted as stop:
-        return trial.ended(signum=stop.signum)
+        return trial.outcome(signum=stop.signum)
     except DistributedError:
         raise
     except (UsageError, RunError) as error:
-        return trial.ended(error=str(error))
+        return trial.outcome(error=str(error))
     except (Exception, SystemExit) as error:
         if isinstance(error, SystemExit) and World.from_environment().size > 1:
             raise  # The other ranks may still be training.
-        return trial.ended(error=f"{type(error).__name__}: {error}", trace=traceback.format_exc())
+        return trial.outcome(error=f"{type(error).__name__}: {error}", trace=traceback.format_exc())
     finally:
         free_memory()
 

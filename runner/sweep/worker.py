@@ -44,7 +44,7 @@ class Worker:
         self.requeue_signal: int | None = None
         self.signals: set[int] = set()
         if worker_config.local:
-            self._take_share()
+            self._claim_cores_and_gpu()
         find_users_modules()
         multiprocessing.set_start_method(None, force=True)  # Data loaders start as in any run, not in joblib's way.
         os.environ["TERM"] = "dumb"  # Progress bars would overwrite each other.
@@ -72,21 +72,21 @@ class Worker:
             if self.requeue_signal in {*self.signals, outcome.signum} and not self.worker_config.stop_file.exists():
                 self.handlers[self.requeue_signal](self.requeue_signal, None)  # submitit requeues the job, and exits.
             # Slurm sends SIGTERM ahead of a preemption, and a job that left now would count as done. So go on.
-            trial.keep_progress()
+            trial.resume_on_retry()
             if outcome.signum != signal.SIGTERM:
                 return outcome
             time.sleep(POLL_SECONDS)
-        return trial.ended(signum=signal.SIGTERM)
+        return trial.outcome(signum=signal.SIGTERM)
 
-    def _take_share(self) -> None:
+    def _claim_cores_and_gpu(self) -> None:
         """Before torch is imported, since it reads these only once."""
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(self.worker_config.threads)
-        for seat in itertools.count() if self.worker_config.gpus else ():
+        for gpu_slot in itertools.count() if self.worker_config.gpus else ():
             try:
-                RunLock(self.worker_config.folder / f"seat-{seat}").__enter__()  # Held until this process ends.
+                RunLock(self.worker_config.folder / f"gpu-slot-{gpu_slot}").__enter__()  # Held until this process ends.
             except RunLocked:
                 continue
-            os.environ["CUDA_VISIBLE_DEVICES"] = self.worker_config.gpus[seat % len(self.worker_config.gpus)]
+            os.environ["CUDA_VISIBLE_DEVICES"] = self.worker_config.gpus[gpu_slot % len(self.worker_config.gpus)]
             return
 
     def _watch(self) -> None:
@@ -103,5 +103,5 @@ def init_worker(worker_config: WorkerConfig) -> Worker:
     return Worker(worker_config)
 
 
-def work(worker_config: WorkerConfig, train: Callable[[Trial], Result], trial: Trial) -> Outcome:
+def run_in_worker(worker_config: WorkerConfig, train: Callable[[Trial], Result], trial: Trial) -> Outcome:
     return init_worker(worker_config).run(trial, train)

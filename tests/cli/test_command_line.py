@@ -42,7 +42,7 @@ def test_a_finished_run_prints_its_result_and_changes_no_file(cli):
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--cfg", "job"], QUICK, ["list"], ["train.epochs=0"]])
-def test_what_trains_nothing_imports_no_torch(project, arguments):
+def test_a_command_that_does_not_train_does_not_import_torch(project, arguments):
     runner.run(QUICK)
     command = [sys.executable, "-X", "importtime", "-m", "runner", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, env=ENV)
@@ -173,7 +173,7 @@ def test_a_stored_config_is_enough_to_run_it_again(cli):
     assert_same_run(Path("again", only_run().name), only_run())
 
 
-def test_name_and_run_may_follow_the_clock(project):
+def test_name_and_run_keys_may_interpolate_the_time(project):
     first = runner.run([*QUICK, "name=at-${now:%f}", "run.root=${oc.env:NOWHERE,out}"])
     assert runner.run([*QUICK, "name=later-${now:%f}", "run.root=out"]) == first
 

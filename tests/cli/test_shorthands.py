@@ -43,7 +43,7 @@ def test_a_shorthand_is_the_same_run_as_its_long_spelling(project, short, long):
     assert id_of(short) == id_of(long)
 
 
-def test_an_experiments_own_classes_get_only_its_keys(project):
+def test_a_custom_target_in_an_experiment_gets_none_of_the_default_options_keys(project):
     mine = experiment("model: {_target_: my.Net, width: 128}\noptimizer: {_target_: torch.optim.SGD}\nloss: NLLLoss")
     config = Composer().job([mine, "model.width=4", "+loss.ignore_index=3"]).raw
     assert config["model"] == {"_target_": "my.Net", "width": 4}
@@ -58,10 +58,10 @@ def test_a_shadowed_default_keeps_its_keys(project):
 
 
 def test_sweeps_and_cfg_take_shorthands_too(cli):
-    given = ["optimizer._target_=torch.optim.SGD", "train.max_steps=1"]
-    assert "betas" not in yaml.safe_load(cli("--cfg", "job", *given).out)["optimizer"]
-    assert cli("-m", *given, "optimizer.lr=0.1,0.2").status == 0
-    assert "already finished" in cli(*given, "optimizer.lr=0.2").err
+    overrides = ["optimizer._target_=torch.optim.SGD", "train.max_steps=1"]
+    assert "betas" not in yaml.safe_load(cli("--cfg", "job", *overrides).out)["optimizer"]
+    assert cli("-m", *overrides, "optimizer.lr=0.1,0.2").status == 0
+    assert "already finished" in cli(*overrides, "optimizer.lr=0.2").err
 
 
 def test_arguments_alone_go_to_the_default_loss(cli):
@@ -93,21 +93,21 @@ def test_a_key_that_other_layers_have_left_unused_gets_a_warning(cli):
         ("data: {_target_: my.Rows}", "# @package _global_\n", "data.train._target_"),
     ],
 )
-def test_an_experiment_is_told_what_it_lacks(cli, text, header, words):
+def test_the_error_for_an_incomplete_experiment_file_says_what_to_add(cli, text, header, words):
     done = cli(experiment(text, header))
     assert done.status == 2
     assert words in done.err
 
 
-def test_a_file_that_the_users_dataset_reads_is_data(cli):
+def test_a_file_that_the_users_dataset_reads_is_fingerprinted(cli):
     Path("mine.py").write_text(
         "import torch\n\ndef rows(path, index_path):\n"
-        "    return [(torch.ones(2) * int(each), int(each)) for each in open(path).read()]\n"
+        "    return [(torch.ones(2) * int(digit), int(digit)) for digit in open(path).read()]\n"
     )
     Path("rows.txt").write_text("01" * 20)
-    given = ["data=custom", "+data.train={_target_:mine.rows,path:rows.txt,index_path:none}", "train.max_steps=1"]
-    assert cli("evaluate", runner.run(given)["dir"]).status == 0
+    overrides = ["data=custom", "+data.train={_target_:mine.rows,path:rows.txt,index_path:none}", "train.max_steps=1"]
+    assert cli("evaluate", runner.run(overrides)["dir"]).status == 0
     Path("rows.txt").write_text("10" * 20)
-    done = cli(*given)
+    done = cli(*overrides)
     assert done.status == 2
     assert "rows.txt has changed" in done.err

@@ -10,7 +10,7 @@ from hydra.types import RunMode
 
 from runner.cli.composing import Composer
 from tests.runs import ENV, wait_until
-from tests.sweep.sweeps import FINISHED, assert_same_runs, ended, starts, states, trials
+from tests.sweep.sweep_helpers import FINISHED, assert_same_runs, exit_code, starts, states, trials
 
 pytest.importorskip("joblib")
 pytest.importorskip("submitit")
@@ -23,16 +23,16 @@ def _workers_find_runner(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ENV["PYTHONPATH"])
 
 
-def waiting(*tags):
+def wait_for_trials(*tags):
     wait_until(lambda: all(Path(f"waiting-{tag}").exists() for tag in tags))
 
 
-def alive(group):
+def live_processes(group):
     table = subprocess.run(["ps", "-A", "-o", "pgid=,stat="], capture_output=True, text=True).stdout
     return [row for row in map(str.split, table.splitlines()) if row[0] == str(group) and row[1][0] != "Z"]
 
 
-def test_joblib_shares_out_gpus_and_cores_and_a_dead_worker_fails_only_its_trial(cli, small, monkeypatch):
+def test_joblib_divides_gpus_and_cores_and_a_dead_worker_fails_only_its_trial(cli, small, monkeypatch):
     for name in ("wait-0", "die-1"):
         Path(name).touch()
     with monkeypatch.context() as patch:
@@ -44,8 +44,8 @@ def test_joblib_shares_out_gpus_and_cores_and_a_dead_worker_fails_only_its_trial
     assert swept.status == 1
     assert "1 of 3 trials failed:\nTrial 2/3 (seed=1): Its worker" in swept.err
     assert states().count(FINISHED) == 2
-    assert {each["OMP_NUM_THREADS"] for each in starts()} == {"3"}
-    assert {each["CUDA_VISIBLE_DEVICES"] for each in starts()} == {"14", "15"}
+    assert {start["OMP_NUM_THREADS"] for start in starts()} == {"3"}
+    assert {start["CUDA_VISIBLE_DEVICES"] for start in starts()} == {"14", "15"}
 
 
 @pytest.mark.parametrize(("send", "signum"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)])
@@ -53,9 +53,9 @@ def test_a_signal_saves_the_trials_of_joblibs_workers_and_stops(cli, small, spaw
     for name in ("wait-0", "wait-1"):
         Path(name).touch()
     process = spawn(*small, "seed=0,1,2", *JOBLIB)
-    waiting(0, 1)
+    wait_for_trials(0, 1)
     send(process.pid, signum)
-    assert ended(process) == 128 + signum
+    assert exit_code(process) == 128 + signum
     assert states() == [("paused", "signal", 5)] * 2
     assert "Traceback" not in Path("process.err").read_text()
     assert cli(*small, "seed=0,1,2").status == cli(*small, "seed=0,1,2", "run.root=unbroken").status == 0
@@ -65,10 +65,10 @@ def test_a_signal_saves_the_trials_of_joblibs_workers_and_stops(cli, small, spaw
 def test_no_worker_outlives_a_killed_parent_not_even_an_idle_one(small, spawn):
     Path("wait-0").touch()
     process = spawn(*small, "seed=0", *JOBLIB)
-    waiting(0)
-    assert len(alive(process.pid)) >= 3
+    wait_for_trials(0)
+    assert len(live_processes(process.pid)) >= 3
     process.kill()
-    wait_until(lambda: not alive(process.pid), seconds=60)
+    wait_until(lambda: not live_processes(process.pid), seconds=60)
 
 
 def test_a_search_runs_in_joblibs_workers_with_the_users_dataset_and_loader_processes(cli, small):
@@ -79,20 +79,20 @@ def test_a_search_runs_in_joblibs_workers_with_the_users_dataset_and_loader_proc
     small += ["data=custom", "data.train._target_=rows.Rows", "run.workers=1", "train.batch_size=20"]
     search = ["hydra/sweeper=search", "hydra.sweeper.n_trials=5", "optimizer.lr=tag(log,interval(1e-4,1e-1))"]
     assert cli(*small, *search, *JOBLIB).status == 0
-    assert {each["state"] for each in trials()} == {"finished", "pruned"}
+    assert {trial["state"] for trial in trials()} == {"finished", "pruned"}
     assert len(trials()) == len(starts()) == 5
-    assert os.getpid() not in {each["pid"] for each in starts()}
+    assert os.getpid() not in {start["pid"] for start in starts()}
 
 
 def test_a_preempted_submitit_job_saves_and_is_requeued(cli, small, spawn):
     for name in ("term-0", "wait-0"):  # As on Slurm: SIGTERM first, which alone must not end the job.
         Path(name).touch()
     process = spawn(*small, "seed=0", "hydra/launcher=submitit_local")
-    waiting(0)
+    wait_for_trials(0)
     os.kill(starts()[-1]["pid"], signal.SIGUSR2)
-    assert ended(process) == 0
+    assert exit_code(process) == 0
     first, same, requeued = starts()
-    assert [each["step"] for each in starts()] == [0, 3, 5]
+    assert [start["step"] for start in starts()] == [0, 3, 5]
     assert first["pid"] == same["pid"] != requeued["pid"]
     cli(*small, "seed=0", "run.root=unbroken")
     assert_same_runs("outputs", "unbroken")

@@ -24,9 +24,9 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def make(loss, root="out", result=None, typed=True, **given):
-    """A run whose config interpolates as the built-in ones do. With `typed`, its values came from overrides."""
-    chosen = {"lr": 0.1, "width": 64, "model": "mlp", "seed": 0, "target": "y"} | given
+def make_run(loss, root="out", result=None, as_overrides=True, **values):
+    """A run whose config interpolates as the built-in ones do. With `as_overrides`, its values came from overrides."""
+    chosen = {"lr": 0.1, "width": 64, "model": "mlp", "seed": 0, "target": "y"} | values
     models = {"mlp": {"width": chosen["width"], "layers": [{"out": chosen["width"]}]}, "cnn": {"layers": [], "pool": 2}}
     config = {
         "seed": chosen["seed"],
@@ -38,7 +38,7 @@ def make(loss, root="out", result=None, typed=True, **given):
     run = RunDirectory.find(root, "t", run_id(config))
     run.path.mkdir(parents=True)
     run.write_config(config)
-    overrides = [f"{KEYS[key]}={value}" for key, value in given.items() if typed]
+    overrides = [f"{KEYS[key]}={value}" for key, value in values.items() if as_overrides]
     record_attempt(run, {"overrides": [*overrides, "run.pause_at=5"], "choices": {"model": chosen["model"]}})
     metrics = {"val/loss": loss, "val/accuracy": loss / 2, "val/rmse": 1 - loss}
     base = {"status": "finished", "step": 9, "monitor": "val/loss", "monitor_mode": "min", "metrics": metrics}
@@ -61,39 +61,39 @@ def order(sort=None):
 
 def test_the_best_comes_first_by_the_monitored_or_a_given_metric():
     for seed, loss in enumerate([0.5, float("nan"), 0.0, 0.9]):
-        make(loss, seed=seed)
+        make_run(loss, seed=seed)
     assert order() == [0.0, 0.5, 0.9, None]
     assert order("val/accuracy") == order("val/rmse") == [0.9, 0.5, 0.0, None]
     with pytest.raises(UsageError, match="Did you mean 'val/accuracy'"):
         order("accuracy")
 
 
-def test_the_recorded_direction_wins_over_the_name():
+def test_the_recorded_monitor_mode_wins_over_the_metrics_name():
     for loss in (0.1, 0.2):
-        make(loss, lr=loss, result={"monitor_mode": "max"})
+        make_run(loss, lr=loss, result={"monitor_mode": "max"})
     assert order() == order("val/loss") == [0.2, 0.1]
 
 
-@pytest.mark.parametrize("typed", [True, False])
-def test_keys_that_follow_others_are_left_out_but_none_that_moved_by_itself(typed):
-    make(0.1, lr=0.1, width=64, typed=typed)
-    make(0.2, lr=0.2, width=32, typed=typed)
+@pytest.mark.parametrize("as_overrides", [True, False])
+def test_interpolated_keys_get_no_column_but_independent_ones_do(as_overrides):
+    make_run(0.1, lr=0.1, width=64, as_overrides=as_overrides)
+    make_run(0.2, lr=0.2, width=32, as_overrides=as_overrides)
     assert columns() == ["model.width", "optimizer.lr"]
 
 
 def test_a_group_is_shown_by_its_option():
     for lr in (0.1, 0.2):
-        make(0.1, lr=lr, model="cnn")
-        make(0.2, lr=lr, width=32)
-        make(0.3, lr=lr, width=64)
+        make_run(0.1, lr=lr, model="cnn")
+        make_run(0.2, lr=lr, width=32)
+        make_run(0.3, lr=lr, width=64)
     assert columns() == ["model", "model.width", "optimizer.lr"]
     assert [(row["model"], row["model.width"]) for row in table()[::2]] == [("cnn", "-"), ("mlp", "32"), ("mlp", "64")]
 
 
 def test_the_best_config_is_the_best_mean_of_finished_seeds():
-    make(0.1, lr=0.1, seed=0), make(0.9, lr=0.1, seed=1), make(0.4, lr=0.2, seed=0)
-    make(0.0, lr=0.3, result={"status": "paused", "reason": "pruned"})
-    best = make(0.2, lr=0.2, seed=1)
+    make_run(0.1, lr=0.1, seed=0), make_run(0.9, lr=0.1, seed=1), make_run(0.4, lr=0.2, seed=0)
+    make_run(0.0, lr=0.3, result={"status": "paused", "reason": "pruned"})
+    best = make_run(0.2, lr=0.2, seed=1)
     means = [(row["optimizer.lr"], row["val/loss"], row["seeds"]) for row in table(1)]
     assert means == [("0.2", "0.3000 ± 0.14", "2"), ("0.1", "0.5000 ± 0.57", "2")]
     assert "  python -m runner optimizer.lr=0.2 seed=1\n" in list_runs("out")
@@ -102,41 +102,47 @@ def test_the_best_config_is_the_best_mean_of_finished_seeds():
 
 def test_every_state_is_marked_and_damage_hides_no_run():
     results = [{"status": "running"}, {"status": "running"}, {"status": "paused"}, {"reason": "pruned"}]
-    live, *_ = (make(0.1 * (seed + 1), seed=seed, result=result) for seed, result in enumerate(results))
-    make(0.01, seed=4, result={"status": "failed"})
-    make(0.5, seed=5, result={"metrics": [1], "monitor": {}, "step": "x"}).provenance.write_text('{"attempts": 3}')
-    for file in make(0.6, seed=6).path.iterdir():
+    live, *_ = (make_run(0.1 * (seed + 1), seed=seed, result=result) for seed, result in enumerate(results))
+    make_run(0.01, seed=4, result={"status": "failed"})
+    make_run(0.5, seed=5, result={"metrics": [1], "monitor": {}, "step": "x"}).provenance.write_text('{"attempts": 3}')
+    for file in make_run(0.6, seed=6).path.iterdir():
         file.write_bytes(b"\xff{")
     with RunLock(live):
         states = [row["state"] for row in table()]
     assert states[:5] == ["running", "crashed", "paused", "pruned", "failed"]
     assert sorted(states[5:]) == ["damaged", "finished"]
-    assert len(json.loads(list_runs("out", form="json"))) == len(list_runs("out", form="csv").splitlines()) - 1 == 7
+    assert (
+        len(json.loads(list_runs("out", output_format="json")))
+        == len(list_runs("out", output_format="csv").splitlines()) - 1
+        == 7
+    )
 
 
-def test_runs_are_found_at_any_depth_but_not_once_set_aside():
-    deep, old = make(0.1, root="out/a/b"), make(0.2, seed=1)
+def test_runs_are_found_at_any_depth_but_not_the_backups_of_restarted_runs():
+    deep, old = make_run(0.1, root="out/a/b"), make_run(0.2, seed=1)
     old.restart()
     Path("out/a/circle").symlink_to("..")
     assert [entry.path for entry in read_runs("out") if entry.result] == [deep.path]
-    assert json.loads(list_runs(deep, form="json")) == [deep.read_result() | {"dir": str(deep), "state": "finished"}]
+    assert json.loads(list_runs(deep, output_format="json")) == [
+        deep.read_result() | {"dir": str(deep), "state": "finished"}
+    ]
     Path("empty").mkdir()
-    assert [list_runs("empty"), list_runs("empty", form="json")] == ["There are no runs under empty.", "[]"]
+    assert [list_runs("empty"), list_runs("empty", output_format="json")] == ["There are no runs under empty.", "[]"]
     with pytest.raises(UsageError, match="absent is not a directory"):
         list_runs("absent")
 
 
 def test_labels_stay_text_in_a_spreadsheet_and_on_a_terminal():
     for index, target in enumerate(["=1+1", "-3.5", '@a,"b"\n', "\x1b[2J"]):
-        make(index - 2.5, target=target)
-    rows = list(csv.DictReader(io.StringIO(list_runs("out", form="csv"))))
+        make_run(index - 2.5, target=target)
+    rows = list(csv.DictReader(io.StringIO(list_runs("out", output_format="csv"))))
     assert [row["data.target"] for row in rows] == ["'=1+1", "-3.5", '\'@a,"b"\n', "\x1b[2J"]
     assert rows[0]["val/loss"] == "-2.5"
     assert "\x1b" not in list_runs("out")
 
 
 def test_listing_imports_nothing_heavy(tmp_path):
-    make(0.1)
+    make_run(0.1)
     code = "import sys; from runner.sweep.leaderboard import list_runs; list_runs(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=Path(runner.__file__).parents[1])
     assert not {b"torch", b"numpy", b"yaml", b"hydra", b"tensorboard"} & set(modules.split())

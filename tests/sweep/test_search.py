@@ -9,7 +9,16 @@ import pytest
 from runner.sweep.space import Choice, Interval, propose
 from runner.train.reporter import Reporter
 from tests.runs import assert_same_run, result
-from tests.sweep.sweeps import assert_same_runs, dying_at_write, ended, runs, starts, states, study, trials
+from tests.sweep.sweep_helpers import (
+    assert_same_runs,
+    exit_code,
+    kill_before_write,
+    runs,
+    starts,
+    states,
+    study,
+    trials,
+)
 
 pytest.importorskip("optuna")
 
@@ -29,13 +38,13 @@ def search(small):
 
 
 def test_killed_at_random_instants_and_extended_it_ends_as_an_unbroken_search(cli, search, spawn):
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(5):
-        assert ended(spawn(*search(9), first=dying_at_write(chance.randrange(8, 30)))) == -signal.SIGKILL
+        assert exit_code(spawn(*search(9), first=kill_before_write(rng.randrange(8, 30)))) == -signal.SIGKILL
     assert cli(*search(9)).status == cli(*search(11)).status == cli(*search(11, "run.root=unbroken")).status == 0
     assert trials() == trials("unbroken")
     assert len(trials()) == 11
-    assert {each["state"] for each in trials()} == {"finished", "pruned"}
+    assert {trial["state"] for trial in trials()} == {"finished", "pruned"}
     assert_same_runs("outputs", "unbroken")
 
 
@@ -57,7 +66,7 @@ def test_cut_off_between_its_last_checkpoint_and_its_result_a_pruned_trial_takes
 def test_a_pruned_trial_can_be_finished_alone_and_the_study_stays_as_it_was(cli, search, small):
     cli(*search(3))
     before = trials()
-    pruned = next(each for each in before if each["state"] == "pruned")
+    pruned = next(trial for trial in before if trial["state"] == "pruned")
     path = runs()[pruned["run"]]
     assert (result(path)["status"], result(path)["reason"], result(path)["step"]) == ("paused", "pruned", 2)
     alone = [small[1], "train.eval_every=2", *(f"{key}={value}" for key, value in pruned["values"].items())]
@@ -68,39 +77,39 @@ def test_a_pruned_trial_can_be_finished_alone_and_the_study_stays_as_it_was(cli,
     assert (trials(), len(starts())) == (before, count)
 
 
-def test_a_metric_that_is_better_high_is_searched_upward(cli, search):
+def test_a_metric_for_which_higher_is_better_is_maximized(cli, search):
     cli(*search(3, "train.monitor=val/accuracy"))
-    first, *later = (each["rungs"]["0.25"] for each in trials())
+    first, *later = (trial["rungs"]["0.25"] for trial in trials())
     assert trials()[0]["cost"] == -result(runs()[trials()[0]["run"]])["metrics"]["val/accuracy"]
     assert later[0]["go_on"] == (later[0]["cost"] <= first["cost"])
 
 
-def test_a_paused_trial_pauses_the_search_and_restart_begins_it_anew(cli, search):
+def test_a_paused_trial_pauses_the_search_and_restart_starts_it_over(cli, search):
     assert cli(*search(2, "run.pause_at=3")).status == 0
     assert states() == [("paused", "pause_at", 3)]
     cli(*search(2))
     before = trials()
     assert cli(*search(2, "run.resume=restart")).status == 0
-    assert [each["step"] for each in starts()] == [0, 3, 0, 0, 0]
+    assert [start["step"] for start in starts()] == [0, 3, 0, 0, 0]
     assert trials() == before
 
 
-def test_a_small_space_is_tried_once_over_and_a_failed_trial_counts(cli, small):
+def test_each_point_of_a_small_space_is_tried_once_and_a_failed_trial_counts(cli, small):
     Path("raise-1").touch()
     swept = cli(*small, "hydra/sweeper=search", "seed=range(3)", "hydra.sweeper.prune_at=[]")
     assert swept.status == 1
     assert "its 3 trials are all" in swept.err
-    by_seed = {each["values"]["seed"]: each["state"] for each in trials()}
+    by_seed = {trial["values"]["seed"]: trial["state"] for trial in trials()}
     assert by_seed == {"0": "finished", "1": "failed", "2": "finished"}
 
 
 def test_two_processes_share_one_search(search, spawn):
-    assert [ended(each) for each in [spawn(*search(5), name=name) for name in "ab"]] == [0, 0]
-    assert len(trials()) == len(runs()) == sum(each["step"] == 0 for each in starts()) == 5
+    assert [exit_code(process) for process in [spawn(*search(5), name=name) for name in "ab"]] == [0, 0]
+    assert len(trials()) == len(runs()) == sum(start["step"] == 0 for start in starts()) == 5
     assert Path("a.out").read_text() == Path("b.out").read_text()
 
 
-def test_a_study_of_format_1_goes_on_and_a_newer_or_damaged_one_is_left_alone(cli, search):
+def test_a_study_of_format_1_resumes_and_a_newer_or_damaged_one_is_left_alone(cli, search):
     cli(*search(1))
     assert study().parent.name == "search-079ba2065751"
     rungs = {"0.25": {"step": 2, "cost": -1.0, "go_on": True}}
@@ -148,5 +157,5 @@ def test_proposals_stay_in_the_space_and_move_toward_low_cost():
         assert 0.999 <= float(values["x"]) <= 0.9999
         assert 1 <= int(values["n"]) <= 1000
         past.append({"values": values, "state": "finished", "cost": abs(float(values["x"]) - 0.9992), "rungs": {}})
-    costs = [each["cost"] for each in past]
+    costs = [trial["cost"] for trial in past]
     assert sum(costs[-8:]) < sum(costs[:8]) / 2

@@ -11,7 +11,7 @@ def runs(root="outputs"):
 
 
 def states(root="outputs"):
-    return sorted((each["status"], each["reason"], each["step"]) for each in map(result, runs(root).values()))
+    return sorted((run["status"], run["reason"], run["step"]) for run in map(result, runs(root).values()))
 
 
 def starts():
@@ -28,7 +28,7 @@ def trials(root="outputs"):
     return json.loads(study(root).read_text())["trials"]
 
 
-def ended(process):
+def exit_code(process):
     process.join(240)
     return process.exitcode
 
@@ -39,7 +39,7 @@ def assert_same_runs(root, other):
         assert_same_run(path, runs(other)[name])
 
 
-def dying_at_write(count):
+def kill_before_write(count):
     """Code after which a process gets SIGKILL just before its `count`th commit of a file."""
     return f"""
 import itertools, signal

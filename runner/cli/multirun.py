@@ -21,7 +21,7 @@ from runner.distributed.world import World
 from runner.errors import UsageError
 from runner.experiment.launch import cached_result, directory_of, launch
 from runner.rundir.identity import override_key
-from runner.sweep.plans import Grid, Plan, Runs
+from runner.sweep.plans import Grid, Plan, RunOperations
 from runner.sweep.search import Search, SearchOptions
 from runner.sweep.space import Choice, Interval
 from runner.sweep.sweep import Sweep
@@ -37,39 +37,39 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> int:
     config = composer.compose(overrides, RunMode.MULTIRUN)
     distributed = init_distributed(World.from_environment())
     launchers.check(config, distributed)
-    callbacks, made = Callbacks(config), []
+    callbacks, created = Callbacks(config), []
     callbacks.on_multirun_start(config=config, config_name=composer.config_name)
-    with distributed.propagating_failures(), _saying_things_once():
-        distributed.run_on_rank_zero(lambda: made.append(Sweep(_plan(composer, config, overrides))))
-        state: Any = made[0] if distributed.is_rank_zero else None
+    with distributed.propagating_failures(), _deduplicating_logs():
+        distributed.run_on_rank_zero(lambda: created.append(Sweep(_make_plan(composer, config, overrides))))
+        state: Any = created[0] if distributed.is_rank_zero else None
         launchers.run(state, distributed, _train, config, HydraContext(composer.hydra.config_loader, callbacks))
-        status = distributed.run_on_rank_zero(lambda: _conclude(state))
+        status = distributed.run_on_rank_zero(lambda: _print_summary(state))
     callbacks.on_multirun_end(config=config, config_name=composer.config_name)
     return status
 
 
-def _plan(composer: Composer, config: DictConfig, given: Sequence[str]) -> Plan:
+def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str]) -> Plan:
     options = config.hydra.sweeper
     if (kind := options.get("_target_")) not in (_GRID, _SEARCH):
         raise UsageError(f"hydra/sweeper: {kind} cannot resume. Leave it out for a grid, or use hydra/sweeper=search.")
-    named = set(map(override_key, given))  # The command line has the last word on a key.
-    with composer.explaining(given):
+    overridden = set(map(override_key, overrides))  # The command line has the last word on a key.
+    with composer.translating_errors(overrides):
         params = [f"{key!s}={value}" for key, value in (options.params or DictConfig({})).items_ex(resolve=False)]
-        lines = [*(each for each in params if override_key(each) not in named), *given]
+        lines = [*(param for param in params if override_key(param) not in overridden), *overrides]
         parsed = OverridesParser.create(composer.hydra.config_loader).parse_overrides(lines)
-    by_key = {each.get_key_element(): each for each in parsed}
-    swept = {key: each for key, each in by_key.items() if each.is_sweep_override()}
+    by_key = {override.get_key_element(): override for override in parsed}
+    swept = {key: override for key, override in by_key.items() if override.is_sweep_override()}
 
     def compose(values: Mapping[str, str]) -> Job:
         return composer.job([f"{key}={values[key]}" if key in swept else str(by_key[key].input_line) for key in by_key])
 
-    runs = Runs(compose, directory_of, cached_result, functools.partial(_dry_run, launchers.is_remote(config)))
+    runs = RunOperations(compose, directory_of, cached_result, functools.partial(_dry_run, launchers.is_remote(config)))
     if kind == _GRID or not swept:
-        return Grid(runs, {key: _choices(each) for key, each in swept.items()})
-    with composer.explaining(given):
-        own = {key: options[key] for key in options if key not in ("_target_", "params")}
-        plain = OmegaConf.to_container(OmegaConf.create(own), resolve=True)
-    space = {key: _dimension(each) for key, each in swept.items()}
+        return Grid(runs, {key: _choices(override) for key, override in swept.items()})
+    with composer.translating_errors(overrides):
+        search_options = {key: options[key] for key in options if key not in ("_target_", "params")}
+        plain = OmegaConf.to_container(OmegaConf.create(search_options), resolve=True)
+    space = {key: _dimension(override) for key, override in swept.items()}
     return Search(runs, space, typed.parse(SearchOptions, plain, "hydra.sweeper"))
 
 
@@ -85,8 +85,8 @@ def _choices(override: Override) -> list[str]:
 
 def _dimension(override: Override) -> Choice | Interval:
     """In one order however it was written, so that the same search finds the same study."""
-    span: Any = override.value()
-    logarithmic = "log" in getattr(span, "tags", ())
+    interval: Any = override.value()
+    logarithmic = "log" in getattr(interval, "tags", ())
     if not override.is_interval_sweep():
         if logarithmic:
             raise UsageError(
@@ -94,9 +94,9 @@ def _dimension(override: Override) -> Choice | Interval:
             )
         ordered = override.is_range_sweep()
         return Choice(sorted(set(_choices(override)), key=float if ordered else str), ordered)
-    if not (0 if logarithmic else -float("inf")) < span.start < span.end < float("inf"):
+    if not (0 if logarithmic else -float("inf")) < interval.start < interval.end < float("inf"):
         raise UsageError(f"{override.input_line}: give the lower end first{', and above 0' if logarithmic else ''}.")
-    return Interval(span.start, span.end, logarithmic, whole=isinstance(span.start, int))
+    return Interval(interval.start, interval.end, logarithmic, whole=isinstance(interval.start, int))
 
 
 def _dry_run(remote: bool, job: Job) -> None:
@@ -110,7 +110,7 @@ def _train(trial: Trial) -> Result:
     return launch(trial.job, trial.callbacks, in_sweep=True)
 
 
-def _conclude(state: Sweep) -> int:
+def _print_summary(state: Sweep) -> int:
     print(state.leaderboard(), flush=True)
     if failures := state.failures():
         log.error("\n%d of %d trials failed:\n%s", len(failures), len(state.outcomes), "\n".join(failures))
@@ -118,17 +118,17 @@ def _conclude(state: Sweep) -> int:
 
 
 @contextlib.contextmanager
-def _saying_things_once() -> Iterator[None]:
+def _deduplicating_logs() -> Iterator[None]:
     """Trials mostly say the same about their data. The terminal gets it once; each run.log gets all."""
-    said: set[str] = set()
+    seen: set[str] = set()
 
-    def is_news(record: logging.LogRecord) -> bool:
-        message, count = record.getMessage(), len(said)
-        said.add(message)
-        return len(said) > count
+    def is_new(record: logging.LogRecord) -> bool:
+        message, count = record.getMessage(), len(seen)
+        seen.add(message)
+        return len(seen) > count
 
     with contextlib.ExitStack() as undo:
         for handler in logging.getLogger("runner").handlers:
-            handler.addFilter(is_news)
-            undo.callback(handler.removeFilter, is_news)
+            handler.addFilter(is_new)
+            undo.callback(handler.removeFilter, is_new)
         yield
