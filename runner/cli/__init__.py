@@ -1,1 +1,1 @@
-"""Arguments, Hydra and its plugins, exit status."""
+"""The command line: argument parsing, everything that calls Hydra, and the exit status."""

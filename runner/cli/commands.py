@@ -1,4 +1,4 @@
-"""The commands that have a name. Each imports only what it needs."""
+"""The subcommands, such as `list` and `predict`. Each imports only what it needs, so that it starts fast."""
 
 import argparse
 import json

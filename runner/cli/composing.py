@@ -1,4 +1,4 @@
-"""From overrides to a checked `Job`, by way of Hydra."""
+"""Composes a config with Hydra and validates it into a `Job`."""
 
 import contextlib
 import logging
@@ -44,7 +44,7 @@ QUIET_HYDRA = (
 )
 
 _LAUNCHERS: dict[str, tuple[str, dict[str, int]]] = {
-    # Each one's extra, and the defaults that suit runs which resume: a time limit is no reason to fail.
+    # The extra that installs each launcher, and our defaults for it. Runs resume, so a time limit must not fail them.
     "joblib": ("joblib", {}),
     "submitit_local": ("slurm", {"timeout_min": 60 * 24 * 365}),
     "submitit_slurm": ("slurm", {"max_num_timeout": 100, "array_parallelism": 16}),
@@ -60,7 +60,7 @@ class Composer:
             version.setbase("1.3")
         path = create_config_search_path(f"file://{BUILT_IN}")
         for name, (_, defaults) in _LAUNCHERS.items():
-            # Hydra lets no file take the name of a plugin's config.
+            # A YAML file cannot shadow a plugin's config, so our defaults are merged into Hydra's config store.
             if stored := ConfigStore.instance().repo["hydra"]["launcher"].get(f"{name}.yaml"):
                 stored.node.merge_with(defaults)
         for folder in folders:
@@ -86,7 +86,7 @@ class Composer:
 
     @contextlib.contextmanager
     def translating_errors(self, overrides: Sequence[str]) -> Iterator[None]:
-        """Turn Hydra's complaints into short messages."""
+        """Re-raise Hydra's, OmegaConf's and YAML's exceptions as a `UsageError` with a short message."""
         try:
             yield
         except (UsageError, BrokenPipeError):
@@ -115,6 +115,7 @@ class Composer:
             raise UsageError(f"The config cannot be read: {' '.join(str(error).split())}") from error
 
     def _unknown_key(self, key: str, overrides: Sequence[str]) -> str:
+        """The message for an override of a key that does not exist, with our best guess at what was meant."""
         groups, group = self.hydra.list_all_config_groups(), key.partition(".")[0]
         if group == "loss":
             return f"{key}: there is no such key. To give the loss an argument, write +{key}=..."
@@ -172,10 +173,11 @@ def _walk_interpolations(node: Any, key: str) -> Iterator[tuple[str, str]]:
 
 
 def _check_interpolations(unresolved: dict[str, Any], overrides: list[str]) -> None:
+    """Refuse interpolations that would make the run id unstable, and `model` keys that no layer refers to."""
     interpolations = dict(_walk_interpolations(hashed_config(unresolved), ""))
     for key, text in interpolations.items():
         for dots in re.findall(r"(?<!\\)\$\{\s*(?:oc\.select:\s*['\"]?)?(\.*)(?:now:|hydra\b|run\b|name\b)", text):
-            if len(dots) in (0, 1 + key.count(".") + key.count("[")):
+            if len(dots) in (0, 1 + key.count(".") + key.count("[")):  # The path starts at the config's root.
                 raise UsageError(
                     f"{key}: {text} may differ from one start to the next, so a rerun would not find its run. "
                     "Only `name` and keys under `run` may depend on the clock, on Hydra's runtime or on each other."

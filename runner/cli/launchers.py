@@ -1,4 +1,4 @@
-"""Handing trials to Hydra's launchers, one trial a call, so that none of them can take the others with it."""
+"""Runs trials through Hydra's launchers. Each trial gets its own `launch` call, so a crash fails only that trial."""
 
 import contextlib
 import copy
@@ -52,11 +52,11 @@ def check(config: DictConfig, distributed: Distributed) -> None:
 def run(
     sweep: Sweep, distributed: Distributed, train: Callable[[Trial], Result], config: DictConfig, context: HydraContext
 ) -> None:
-    """Go through all of the sweep with the launcher that `config` names."""
+    """Run all of the sweep's trials with the launcher that `config` names."""
     kind = _launcher_class(config)
     if kind == _BASIC:
         task = functools.partial(run_trial, train=train)
-        if config.hydra.callbacks or config.hydra.job.env_set:  # Only these are worth Hydra's composing once more.
+        if config.hydra.callbacks or config.hydra.job.env_set:  # Only these need the launcher, which is slower.
             task = functools.partial(_launch, _make_launcher(config, context), task)
         return run_sequentially(sweep, distributed, task)
     while not (first := sweep.next_trial()):  # No worker is started for a sweep that has nothing to train.
@@ -71,7 +71,7 @@ def run(
         if kind == _JOBLIB:
             from joblib.externals.loky import get_reusable_executor
 
-            # With one job, joblib would use no worker. The initializer also reaches a worker that gets no trial.
+            # With n_jobs=1, joblib would train in this process. The initializer lets idle workers exit with us too.
             launcher.joblib |= {"n_jobs": max(2, num_workers), "initializer": init_worker, "initargs": (worker_config,)}
             cleanup.callback(lambda: get_reusable_executor(reuse=True).shutdown(kill_workers=True))
         launch = functools.partial(_launch, launcher, functools.partial(run_in_worker, worker_config, train))
@@ -87,8 +87,8 @@ def _make_launcher(config: DictConfig, context: HydraContext) -> Any:
 
 
 def _launch(launcher: Any, task: Callable[[Trial], Outcome], trial: Trial) -> Outcome:
-    launcher = copy.copy(launcher)
-    launcher.task_function = lambda _: task(trial)  # The job as it was checked, even if a config file has changed.
+    launcher = copy.copy(launcher)  # Several threads launch at once, each with its own task function.
+    launcher.task_function = lambda _: task(trial)  # Ignore Hydra's recomposed config: a file may have changed since.
     (returned,) = launcher.launch([trial.job.overrides], initial_job_idx=trial.number)
     if returned.status != JobStatus.COMPLETED:
         raise returned._return_value
@@ -98,7 +98,7 @@ def _launch(launcher: Any, task: Callable[[Trial], Outcome], trial: Trial) -> Ou
 def _worker_config(
     config: DictConfig, first: Trial, num_trials: int, cleanup: contextlib.ExitStack
 ) -> tuple[int, WorkerConfig]:
-    """How many trials run at a time, and what each gets."""
+    """The number of workers, and the threads and GPUs that they get. As in joblib, n_jobs=-2 means all but one."""
     options = config.hydra.launcher
     if is_remote(config):
         folder = Path(tempfile.mkdtemp(prefix="workers-", dir=config.hydra.sweep.dir)).resolve()

@@ -1,4 +1,4 @@
-"""The entry point: which command was asked for, and the exit status."""
+"""The entry point. It dispatches to a command, and turns exceptions into an exit status."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 traceback.print_exception(error.__cause__)
             print(error, file=sys.stderr, flush=True)
         else:
-            time.sleep(1)  # torchrun ends all ranks as soon as one exits, so let the reporting one speak first.
+            time.sleep(1)  # torchrun ends all ranks as soon as one exits, so let the failed rank print first.
         os._exit(1)  # Tearing down a broken process group can hang.
     except RunError as error:
         return _print_error(error, 1)
@@ -55,17 +55,17 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _print_error(message: BaseException, status: int) -> int:
-    """All ranks come here with the same message."""
+    """Every rank has the same error, so only local rank 0 prints it."""
     world = World.from_environment()
     if world.local_rank == 0:
         print(message if status > 128 else f"Error: {message}", file=sys.stderr, flush=True)
     else:
-        time.sleep(3)  # As above: rank 0 may still be on its way here.
+        time.sleep(3)  # torchrun would kill rank 0 before it has printed if this rank exited first.
     return status
 
 
 def _exit_at_once(signum: int, _: Any) -> None:
-    """Outside the training loop there is nothing to save, and a run survives being cut off at any instant."""
+    """Outside the training loop there is nothing to save, and a run survives being killed at any time."""
     with contextlib.suppress(OSError):
         os.write(2, f"\n{Interrupted(signum)}\n".encode())
     os._exit(128 + signum)

@@ -1,4 +1,4 @@
-"""`python -m runner -m`: from Hydra's sweep grammar to a plan, and from the plan to a leaderboard."""
+"""`python -m runner -m`: parses Hydra's sweep grammar into a grid or a search, runs it, and prints a leaderboard."""
 
 import contextlib
 import functools
@@ -52,7 +52,7 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str])
     options = config.hydra.sweeper
     if (kind := options.get("_target_")) not in (_GRID, _SEARCH):
         raise UsageError(f"hydra/sweeper: {kind} cannot resume. Leave it out for a grid, or use hydra/sweeper=search.")
-    overridden = set(map(override_key, overrides))  # The command line has the last word on a key.
+    overridden = set(map(override_key, overrides))  # The command line wins over hydra.sweeper.params.
     with composer.translating_errors(overrides):
         params = [f"{key!s}={value}" for key, value in (options.params or DictConfig({})).items_ex(resolve=False)]
         lines = [*(param for param in params if override_key(param) not in overridden), *overrides]
@@ -84,7 +84,7 @@ def _choices(override: Override) -> list[str]:
 
 
 def _dimension(override: Override) -> Choice | Interval:
-    """In one order however it was written, so that the same search finds the same study."""
+    """One dimension of the search space. Choices are sorted, so that their order does not change the study's id."""
     interval: Any = override.value()
     logarithmic = "log" in getattr(interval, "tags", ())
     if not override.is_interval_sweep():
@@ -119,7 +119,7 @@ def _print_summary(state: Sweep) -> int:
 
 @contextlib.contextmanager
 def _deduplicating_logs() -> Iterator[None]:
-    """Trials mostly say the same about their data. The terminal gets it once; each run.log gets all."""
+    """Trials log mostly the same messages about their data. Print each only once; every run.log still gets all."""
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:

@@ -13,12 +13,12 @@ class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         with contextlib.suppress(OSError):  # A closed terminal is no reason to stop training.
-            # Looked up now, as the progress bar puts itself in between while it runs.
+            # sys.stderr is looked up for each record, because the progress bar redirects it while it is shown.
             print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
 def show_logs() -> None:
-    """Send runner's notes to stderr, on rank 0 only. Calling this again changes nothing."""
+    """Send runner's log messages to stderr, on rank 0 only. Calling this again changes nothing."""
     logger = logging.getLogger("runner")
     if not any(isinstance(handler, _StderrHandler) for handler in logger.handlers):
         handler = _StderrHandler(logging.INFO if World.from_environment().is_rank_zero else logging.CRITICAL)

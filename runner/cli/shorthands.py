@@ -1,4 +1,4 @@
-"""Overrides whose meaning is plain, but which Hydra would refuse or would merge into something else."""
+"""Rewrites convenient overrides, such as `model._target_=my.Net`, that Hydra would refuse or merge wrongly."""
 
 from typing import Any, cast
 
@@ -10,7 +10,7 @@ from runner.errors import UsageError
 from runner.rundir.identity import as_override, override_key
 
 _DEFAULT_OPTIONS = {"model": "mlp", "task": "supervised", "optimizer": "adamw"}
-"""The groups that have an option `custom` for a `_target_`."""
+"""The default option of each config group that also has a `custom` option for a user's own `_target_`."""
 
 
 class ShorthandLoader(ConfigLoaderImpl):
@@ -31,7 +31,8 @@ class ShorthandLoader(ConfigLoaderImpl):
                 lines = [*rest, as_override("loss", {"loss_fn": name}), *loss_arguments]
         targeted = [group for group in _DEFAULT_OPTIONS if f"{group}._target_" in keys]
         config = load(_force_add(lines, targeted))
-        # Another class has no use for the default option's keys. Whoever deletes some is sorting them out by hand.
+        # A user's own class would reject the default option's keys, so its group is switched to `custom`.
+        # A group in which the user deletes keys with `~` is left as it is.
         deleted = {line[1:].partition(".")[0] for line in lines if line.startswith("~")}
         custom = [group for group in _DEFAULT_OPTIONS if group not in deleted and self._is_custom(config, group)]
         if custom or targeted:
@@ -56,7 +57,7 @@ class ShorthandLoader(ConfigLoaderImpl):
 
 
 def _normalize(override: str) -> str | None:
-    """`group=null` and `+experiment=name` as Hydra wants them. None for what changes nothing."""
+    """Rewrite `group=null` and `+experiment=name` for Hydra. Returns None if the override has no effect."""
     key, value = override_key(override), override.partition("=")[2].strip()
     if key in ("data", "model", "optimizer") and value == "null":
         raise UsageError(f"{key}: a run cannot do without it. `python -m runner --help` lists the options.")
@@ -68,6 +69,6 @@ def _normalize(override: str) -> str | None:
 
 
 def _force_add(overrides: list[str], groups: list[str]) -> list[str]:
-    """With the keys of these groups set, whether or not their option lists them."""
+    """Prefix the overrides of these groups' keys with `++`, which sets a key whether or not it exists."""
     prefixes = tuple(f"{group}." for group in groups)
     return [f"++{line.lstrip('+')}" if line.lstrip("+").startswith(prefixes) else line for line in overrides]

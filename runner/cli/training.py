@@ -1,4 +1,4 @@
-"""The command without a name: Hydra's flags, and one run or a sweep."""
+"""The default command, `python -m runner [OVERRIDES]`: it trains one run or a sweep, and handles Hydra's flags."""
 
 import argparse
 import contextlib
@@ -49,7 +49,7 @@ def train(arguments: list[str]) -> int:
         from runner.cli.multirun import sweep
 
         return sweep(composer, flags.overrides)
-    if config.hydra.callbacks or config.hydra.job.env_set:  # Only these are worth Hydra's composing once more.
+    if config.hydra.callbacks or config.hydra.job.env_set:  # Only these need `Hydra.run`, which composes again.
         composer.hydra.run(composer.config_name, _train_one, [*QUIET_HYDRA, *flags.overrides])
     else:
         _train_one(config)
@@ -64,7 +64,7 @@ def _train_one(config: DictConfig) -> None:
 
 @contextlib.contextmanager
 def _restoring_root_logger() -> Iterator[None]:
-    """`--info` prints through a handler of its own, which would go on to repeat all later logs of the process."""
+    """`--info` adds a handler to the root logger. Left there, it would duplicate all later log messages."""
     root = logging.getLogger()
     handlers, level = list(root.handlers), root.level
     try:
@@ -75,7 +75,7 @@ def _restoring_root_logger() -> Iterator[None]:
 
 
 def _handle_info_flags(composer: Composer, flags: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
-    """Hydra's flags that only print. False if there is none."""
+    """Handle Hydra's flags that only print, such as `--help` and `--cfg`. Returns False if none was given."""
     hydra, name, overrides = composer.hydra, composer.config_name, flags.overrides
     quiet = argparse.Namespace(**vars(flags) | {"overrides": [*QUIET_HYDRA, *overrides]})
     with composer.translating_errors(overrides), _restoring_root_logger():

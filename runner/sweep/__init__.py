@@ -1,1 +1,1 @@
-"""Many runs: failure isolation, search and the leaderboard."""
+"""Sweeps: grids, hyperparameter search, parallel workers and the leaderboard."""

@@ -1,4 +1,4 @@
-"""Runs as they are found on the disk, in whatever state."""
+"""Reads run directories, including unfinished and damaged ones, as entries of the leaderboard."""
 
 import math
 import os
@@ -23,7 +23,7 @@ class Entry:
     hparams: dict[str, Any]
     """By dotted key, the values that decide the run's id; empty if its config cannot be read."""
     overrides: list[str] | None
-    """Those of the latest attempt; None if they are not on record."""
+    """The overrides of the run's latest start, or None if they were not recorded."""
     choices: dict[str, Any]
     """The option chosen in each config group."""
 
@@ -43,7 +43,7 @@ def read_run(path: AnyPath) -> Entry:
         if is_locked(run):
             state = "running"
         else:
-            result = run.read_result()  # It may have ended between the two looks.
+            result = run.read_result()  # It may have ended between the first read and the lock check.
             state = _state(result) if result else "damaged" if run.result.exists() else "crashed"
     else:
         state = _state(result)
@@ -71,13 +71,13 @@ def read_runs(root: AnyPath) -> list[Entry]:
 
 
 def _is_run(folder: str, files: list[str]) -> bool:
-    """By its name and any one of its files, so that damage does not hide it; once renamed, by two of them."""
+    """A folder with a run's name needs only one of a run's files, as it may be damaged. A renamed one needs two."""
     count = len({"config.yaml", "result.json", "provenance.json", "metrics.jsonl", LOCK_FILE}.intersection(files))
     return count >= (1 if RUN_NAME.fullmatch(os.path.basename(folder)) else 2)
 
 
 def _state(result: dict[str, Any]) -> str:
-    """For a run that nobody holds."""
+    """The state of a run that no process has locked."""
     if result["status"] == "running":
         return "crashed"
     return "pruned" if result.get("reason") == "pruned" else result["status"]

@@ -1,4 +1,4 @@
-"""The few columns that tell some runs apart, out of the many keys in which their resolved configs differ."""
+"""Chooses the leaderboard's hyperparameter columns: the few config keys that tell the runs apart."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -8,10 +8,10 @@ from runner.sweep.entries import Entry
 
 
 def hparam_columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:
-    """For each run, its value in each column: the groups whose option differs, then the keys that differ besides.
+    """For each run, its value in each column: the groups whose option differs, then the other keys that differ.
 
-    A resolved config no longer shows its interpolations. So a key counts as following others when nobody set it on a
-    command line, the columns so far determine it, and it repeats the value of one of them.
+    A resolved config no longer shows its interpolations. So a key that nobody set on a command line gets no column if
+    the groups' options determine it, or if the columns so far determine it and it copies one of them.
     """
     runs = [entry for entry in entries if entry.hparams]
     columns: dict[str, list[Any]] = {}
@@ -46,7 +46,7 @@ def _has_lists(column: list[Any]) -> bool:
 
 
 def _canonical_values(column: list[Any], key: str) -> list[str]:
-    """Each value's canonical spelling, worked out once for each distinct value."""
+    """Each value as canonical text. That is slow, so it is computed once for each distinct value."""
     texts = list(map(repr, column))
     by_repr = {text: canonical(value, key) for text, value in dict(zip(texts, column, strict=True)).items()}
     return [by_repr[text] for text in texts]
@@ -57,7 +57,7 @@ def _determines(causes: Sequence[Hashable], effects: Sequence[Hashable]) -> bool
 
 
 def _copies_a_column(column: list[Any], sources: Iterable[list[Any]], options: Sequence[Hashable]) -> bool:
-    """Whether, among the runs of each option, the column is constant or holds the value of one leader that varies."""
+    """Whether, among the runs of each option, the column is constant or contains the value of a varying source."""
     sources = list(sources)
     members: dict[Hashable, list[int]] = {}
     for index, option in enumerate(options):

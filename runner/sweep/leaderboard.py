@@ -118,7 +118,7 @@ def _text(value: Any) -> str:
 
 def _short_text(value: Any) -> str:
     text = f"{value:.6g}" if isinstance(value, float) else _text(value)
-    # The middle goes, since paths tend to differ at their ends.
+    # Cut out the middle, since paths tend to differ at their ends.
     return text if len(text) <= 48 else f"{text[:20]}...{text[-25:]}"
 
 

@@ -1,4 +1,4 @@
-"""Which trials a sweep has: what every plan can do, and the plain grid."""
+"""A plan decides which trials a sweep runs. This has the base class and the grid; search.py has the search."""
 
 import contextlib
 import itertools
@@ -16,10 +16,10 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class RunOperations:
-    """All that a plan needs to know of single runs."""
+    """The functions that a plan needs for single runs. The command line supplies them, so plans do not need Hydra."""
 
     compose: Callable[[Mapping[str, str]], Job]
-    """The job in which the swept keys have these values, spelt as on a command line."""
+    """Makes the job in which the swept keys have these values, written as on a command line."""
     directory: Callable[[Job], RunDirectory]
     cached_result: Callable[[Job, RunDirectory], Result | None]
     dry_run: Callable[[Job], object]
@@ -37,10 +37,10 @@ class Plan:
         raise NotImplementedError
 
     def record_outcome(self, outcome: Outcome) -> None:
-        """Learn how a trial ended."""
+        """Called when a trial has ended. A search uses this to choose later trials."""
 
     def skip_if_done(self, trial: Trial) -> Trial | Outcome:
-        """The trial's outcome, if it needs no training."""
+        """The stored outcome if the trial needs no more training, and otherwise the trial itself."""
         if trial.job.config.run.resume == "restart":
             return trial
         try:
@@ -62,7 +62,7 @@ class Plan:
                 except UsageError:
                     raise
                 except (Exception, SystemExit):
-                    continue  # No mistake in the config: the trial will fail in its turn, and be reported then.
+                    continue  # This is no config error. The trial will fail when it runs, and is reported then.
             free_memory()
 
 
@@ -75,7 +75,8 @@ class Grid(Plan):
         points = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
         for point in points:
             trial = self._make_trial(len(trials), point)
-            trials.setdefault((trial.job.config.run.root, trial.directory.rpartition("-")[2]), trial)
+            run_id = trial.directory.rpartition("-")[2]
+            trials.setdefault((trial.job.config.run.root, run_id), trial)
         if len(trials) < len(points):
             log.info("Equal configs run once, which leaves %d of %d trials.", len(trials), len(points))
         self.items = [self.skip_if_done(trial) for trial in trials.values()]

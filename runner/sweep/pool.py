@@ -1,4 +1,4 @@
-"""Several trials at a time, each in a worker that a launcher provides."""
+"""Runs several trials in parallel, each in a worker process that a Hydra launcher starts."""
 
 import logging
 import queue
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Pool:
-    """`launch` waits for one trial, and raises if its worker is lost. So each call gets a thread."""
+    """`launch` blocks until its trial ends, and raises if the worker dies, so each call runs in its own thread."""
 
     sweep: Sweep
     worker_config: WorkerConfig
@@ -28,7 +28,7 @@ class Pool:
     """Whether the launcher kills all workers when one dies, as joblib does."""
     running: dict[int, Trial] = field(default_factory=dict)
     retry_alone: list[Trial] = field(default_factory=list)
-    """Trials that went down together. Each is run alone, to find the one at fault."""
+    """Trials whose workers died together. Each is retried alone, to find the one that caused it."""
     signum: int | None = None
     _running_alone: bool = False
     _outcomes: queue.SimpleQueue[tuple[Trial, Outcome | str]] = field(default_factory=queue.SimpleQueue)

@@ -1,4 +1,4 @@
-"""A plan whose trials are chosen one by one, from the stored outcomes of those before."""
+"""Hyperparameter search: a plan that chooses each trial from the stored outcomes of the earlier ones."""
 
 import logging
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ class Search(Plan):
         if self.size < options.n_trials:
             log.info("The search will end early: its %d trials are all that there are to try.", self.size)
         self._paused = False
-        # Each option of each key is in one of these. They stand for the space, in checks and in the study's id.
+        # These example points cover every choice of every key. They are dry-run, and hashed into the study's id.
         first = {key: dim.examples()[0] for key, dim in space.items()}
         points = [first, *(first | {key: value} for key, dim in space.items() for value in dim.examples()[1:])]
         examples = [self._make_trial(0, point) for point in points]
@@ -69,7 +69,7 @@ class Search(Plan):
                 return
             try:
                 trial = self._make_trial(number, values)
-            except UsageError as error:  # Values that are each sound, but do not go together.
+            except UsageError as error:  # The values are each valid, but their combination is not.
                 yield Outcome(number, label(values), None, error=str(error.__cause__))
             else:
                 trial.callbacks = [SuccessiveHalving(self.study, number, self.options.prune_at, self.options.keep)]
@@ -85,7 +85,7 @@ class Search(Plan):
     def record_outcome(self, outcome: Outcome) -> None:
         stored, result = self.study.trials()[outcome.number], outcome.result
         if stored["state"] in ("finished", "pruned"):
-            return  # Also if a pruned run has been finished since: later trials were chosen by what was known then.
+            return  # Even if a pruned run was finished later, keep the outcome from which later trials were chosen.
         if result and not result["monitor"]:
             raise UsageError("data.split.val: a search compares its trials on validation rows, and there are none.")
         if result and result["status"] == "paused" and result["reason"] != "pruned":
@@ -99,6 +99,7 @@ class Search(Plan):
                 trials[outcome.number] |= {"state": state, "cost": trial_cost, "run": run_name}
 
     def _values(self, number: int) -> dict[str, str] | None:
+        """A trial's values from the study. A new proposal is stored first, so a rerun gets the same one."""
         if number >= len(trials := self.study.trials()):
             with self.study.changing() as trials:
                 if number == len(trials) and (values := propose(self.space, trials, self.options.seed)):

@@ -1,4 +1,7 @@
-"""The values that a search may try, and Optuna's choice among them. Values are spelt as on a command line."""
+"""The search space, and sampling from it with Optuna. Values are text, written as on a command line.
+
+The field names of `Choice` and `Interval` are stored in study.json and hashed into its id, so they cannot change.
+"""
 
 import itertools
 import math
@@ -38,14 +41,14 @@ class Interval:
     low: float
     high: float
     log: bool = False
-    whole: bool = False
+    whole: bool = False  # Only integers.
 
     @property
     def count(self) -> float:
         return self.high - self.low + 1 if self.whole else math.inf
 
     def examples(self) -> Sequence[str]:
-        # Not the ends, which may be out of bounds, as a rate of 0 is; nor the middle, which may pass for an integer.
+        # An end may be invalid (a learning rate of 0), and the midpoint may be an integer, which hides a type error.
         return [self.to_text(self.low + (self.high - self.low) / math.e)]
 
     def distribution(self, optuna: Any) -> Any:
@@ -55,7 +58,7 @@ class Interval:
     def to_text(self, drawn: float) -> str:
         if self.whole:
             return str(round(drawn))
-        # Few enough digits to read and type, and enough to tell a thousand values of even a narrow interval apart.
+        # Round to few digits, but keep enough to distinguish a thousand values even in a narrow interval.
         digits = 4 + max(0, round(math.log10(max(abs(self.low), abs(self.high)) / (self.high - self.low))))
         return repr(min(max(float(f"{drawn:.{digits}g}"), self.low), self.high))
 
@@ -67,7 +70,7 @@ Space: TypeAlias = Mapping[str, Choice | Interval]
 
 
 def propose(space: Space, trials: Sequence[Mapping[str, Any]], seed: int) -> dict[str, str] | None:
-    """Values that no trial has had, as a function of the trials so far. None if there are none left."""
+    """An untried point, determined by the seed and the trials so far. Returns None if all have been tried."""
     tried = [trial["values"] for trial in trials]
     candidates = itertools.chain(_draws(space, trials, seed), _all_points(space))
     return next((values for values in candidates if values not in tried), None)
@@ -94,7 +97,7 @@ def _draws(space: Space, trials: Sequence[Mapping[str, Any]], seed: int) -> Iter
             history.append(frozen)
     for draw in range(_MAX_DRAWS):
         draw_seed = derive_seed(seed, "search", len(trials), draw) % 2**32
-        use_history = draw < 3  # A sampler that keeps to what has been tried gives way to chance.
+        use_history = draw < 3  # If TPE keeps proposing points that were tried, fall back to random sampling.
         study = optuna.create_study(
             sampler=optuna.samplers.TPESampler(seed=draw_seed, n_startup_trials=_STARTUP_TRIALS)
         )
@@ -109,7 +112,7 @@ def space_size(space: Space) -> float:
 
 
 def _all_points(space: Space) -> Iterator[dict[str, str]]:
-    """Of a finite space, in which chance may take long to find the last few."""
+    """Enumerate a finite space, because random draws may never hit its last few untried points."""
     if math.isfinite(space_size(space)):
         axes = [
             dim.values if isinstance(dim, Choice) else map(str, range(int(dim.low), int(dim.high) + 1))

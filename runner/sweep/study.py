@@ -1,4 +1,4 @@
-"""A search's memory: one JSON file, replaced whole under a lock. docs/sweeps.md gives its format."""
+"""A search's stored state: one JSON file, replaced atomically under a lock. docs/sweeps.md gives its format."""
 
 import contextlib
 import time
@@ -19,7 +19,7 @@ STUDY_FORMAT = 1
 class Study:
     path: Path
     metadata: dict[str, Any]
-    """What is searched, for whoever reads the file."""
+    """The search space and options. They are written for human readers, and never read back."""
 
     def trials(self) -> list[dict[str, Any]]:
         if not self.path.exists():
@@ -34,7 +34,7 @@ class Study:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[list[dict[str, Any]]]:
-        """The trials, to be changed in place by one process at a time."""
+        """Lock the study, yield its trials to be modified in place, and write them back."""
         with contextlib.ExitStack() as stack:
             while True:
                 with contextlib.suppress(RunLocked):

@@ -1,4 +1,4 @@
-"""A sweep under way: which trial comes next, and what has become of the others."""
+"""A running sweep: it hands out the plan's trials and collects their outcomes."""
 
 import itertools
 import logging
@@ -17,7 +17,7 @@ from runner.sweep.trials import Outcome, Trial
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
-"""How long to wait before looking again at what other processes do."""
+"""The interval at which other processes' locks and files are polled."""
 
 
 class Sweep:
@@ -25,11 +25,11 @@ class Sweep:
         self.plan = plan
         self.outcomes: dict[int, Outcome] = {}
         self.locked: dict[int, Trial] = {}
-        """Trials that other processes have. Each is looked at again once its lock is free."""
+        """Trials that another process is training. Each is checked again once its lock is free."""
         self._unstarted = iter(plan)
 
     def next_trial(self) -> Trial | None:
-        """The next trial to train, if there is one for now."""
+        """The next trial to train. Returns None if none is left, or if all that are left are locked."""
         for item in itertools.chain(list(self.locked.values()), self._unstarted):
             if isinstance(item, Trial) and is_locked(item.directory):
                 self._postpone(item)
@@ -82,7 +82,7 @@ class Sweep:
 
 
 def run_sequentially(sweep: Sweep, distributed: Distributed, run: Callable[[Trial], Outcome]) -> None:
-    """Every rank calls this. Rank 0 decides, and the other ranks' `sweep` is not looked at."""
+    """Train one trial after another, on all ranks. Rank 0 picks the trials; `sweep` is unused on the others."""
     while True:
         trial, waiting = distributed.run_on_rank_zero(lambda: (sweep.next_trial(), bool(sweep.locked)))
         if trial:

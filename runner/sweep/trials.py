@@ -18,7 +18,7 @@ Result: TypeAlias = dict[str, Any]
 class Trial:
     number: int
     label: str
-    """The overrides that tell it from the other trials."""
+    """The overrides that distinguish it from the other trials."""
     job: Job
     directory: str
     callbacks: Sequence[Any] = ()
@@ -27,7 +27,7 @@ class Trial:
         return Outcome(self.number, self.label, self.directory, **fields)
 
     def resume_on_retry(self) -> None:
-        """The run has been started afresh by now, so a further try must not move it aside again."""
+        """`run.resume=restart` applies only to the first try. A retry must resume what that try has trained."""
         if self.job.config.run.resume == "restart":
             self.job = self.job.with_run_options(resume="auto")
 
@@ -44,11 +44,11 @@ class Outcome:
     trace: str = ""
     signum: int | None = None
     locked: bool = False
-    """Another process has the run."""
+    """Whether another process had locked the run."""
 
 
 def run_trial(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
-    """Train, and keep whatever goes wrong from reaching the other trials."""
+    """Train one trial. An exception becomes its outcome, so that the other trials still run."""
     try:
         return trial.outcome(result=train(trial))
     except RunLocked:
@@ -68,5 +68,5 @@ def run_trial(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
 
 
 def free_memory() -> None:
-    """A run's parts refer to each other, so only the collector frees them, and the next trial needs the room."""
+    """A run's objects form reference cycles, so its tensors are freed for the next trial only by a collection."""
     gc.collect()

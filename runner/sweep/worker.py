@@ -1,4 +1,4 @@
-"""A trial in a launcher's process: its share of the machine, and what it does about signals."""
+"""The worker process of a parallel sweep: its cores and GPU, and its handling of signals and requeues."""
 
 import functools
 import itertools
@@ -26,15 +26,15 @@ class WorkerConfig:
     """What the workers of one sweep have in common."""
 
     folder: Path
-    """Locked for as long as the sweep's own process lives."""
+    """In a local sweep, the parent process locks this folder, so that workers can tell when it has died."""
     local: bool
-    """Whether the workers share that process's machine, and so are to end with it."""
+    """Whether the workers run on the parent's machine, in which case they exit when it does."""
     threads: int
     gpus: tuple[str, ...]
 
     @property
     def stop_file(self) -> Path:
-        """A file reaches workers on any machine, and those that have not started yet."""
+        """Tells workers to stop. Unlike a signal, a file reaches other machines and jobs that are still queued."""
         return self.folder / "stop"
 
 
@@ -46,7 +46,7 @@ class Worker:
         if worker_config.local:
             self._claim_cores_and_gpu()
         find_users_modules()
-        multiprocessing.set_start_method(None, force=True)  # Data loaders start as in any run, not in joblib's way.
+        multiprocessing.set_start_method(None, force=True)  # Undo joblib's start method, for dataloader workers.
         os.environ["TERM"] = "dumb"  # Progress bars would overwrite each other.
         handler = logging.StreamHandler()
         handler.setLevel(logging.WARNING if worker_config.local else logging.INFO)
@@ -55,7 +55,7 @@ class Worker:
             import submitit
 
             self.requeue_signal = getattr(signal, f"SIG{submitit.JobEnvironment.USR_SIG}")
-        # Noted, not obeyed: joblib answers one worker's exit by killing the others, which may be saving.
+        # Only record signals. If this worker exited, joblib would kill the others, which may be saving checkpoints.
         self.handlers: dict[int, Any] = {
             number: signal.signal(number, lambda number, _: self.signals.add(number))
             for number in {*STOP_SIGNALS, self.requeue_signal or signal.SIGTERM}
@@ -71,7 +71,7 @@ class Worker:
                 return outcome
             if self.requeue_signal in {*self.signals, outcome.signum} and not self.worker_config.stop_file.exists():
                 self.handlers[self.requeue_signal](self.requeue_signal, None)  # submitit requeues the job, and exits.
-            # Slurm sends SIGTERM ahead of a preemption, and a job that left now would count as done. So go on.
+            # Slurm sends SIGTERM before a preemption. A job that exited now would not be requeued, so keep training.
             trial.resume_on_retry()
             if outcome.signum != signal.SIGTERM:
                 return outcome
@@ -79,7 +79,7 @@ class Worker:
         return trial.outcome(signum=signal.SIGTERM)
 
     def _claim_cores_and_gpu(self) -> None:
-        """Before torch is imported, since it reads these only once."""
+        """This must run before torch is imported, because torch reads these variables only once."""
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(self.worker_config.threads)
         for gpu_slot in itertools.count() if self.worker_config.gpus else ():
             try:
@@ -90,9 +90,10 @@ class Worker:
             return
 
     def _watch(self) -> None:
+        """Interrupt training on a stop or requeue request, and exit if the parent process has died."""
         while not self.worker_config.local or is_locked(self.worker_config.folder):
             if self.training and (self.requeue_signal in self.signals or self.worker_config.stop_file.exists()):
-                os.kill(os.getpid(), signal.SIGTERM)  # Again and again, as only the loop answers it.
+                os.kill(os.getpid(), signal.SIGTERM)  # Repeated, since only the training loop acts on it.
             time.sleep(POLL_SECONDS)
         shutil.rmtree(self.worker_config.folder, ignore_errors=True)
         os._exit(1)

@@ -1,4 +1,4 @@
-"""What a newcomer writes works, and is the same run as its long spelling."""
+"""A shorthand override gives the same run as its long form."""
 
 import json
 from pathlib import Path

@@ -21,7 +21,7 @@ def once(name):
 
 
 class Hook:
-    """Does what the test asks for with files, which are no part of a run's id."""
+    """Injects faults on request. Tests ask by creating files, because those do not change a run's id."""
 
     def __init__(self, tag):
         self.tag = tag
@@ -72,7 +72,7 @@ sys.exit(main(arguments))
 
 @pytest.fixture
 def small(project):
-    """The start of a sweep's command. A trial has 8 steps, and the user's own conf/ and module."""
+    """The first arguments of a sweep whose trials take 8 steps and use a user's own conf/ and callback."""
     Path("hooks.py").write_text(HOOKS)
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/small.yaml").write_text(SMALL)

@@ -1,4 +1,4 @@
-"""What sweeps leave behind."""
+"""Helpers that read a sweep's runs and study, and that kill its process."""
 
 import json
 from pathlib import Path
