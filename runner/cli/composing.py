@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from hydra import version
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
@@ -20,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
+from runner.cli import hydra_compat
 from runner.cli.shorthands import ShorthandLoader
 from runner.config import Job
 from runner.errors import UsageError, suggest
@@ -56,8 +56,7 @@ class Composer:
 
     def __init__(self, folders: Sequence[str] = (), config_name: str = "config") -> None:
         find_users_modules()
-        if not isinstance(version.getbase(), version.Version):
-            version.setbase("1.3")
+        hydra_compat.set_version_base()
         path = create_config_search_path(f"file://{BUILT_IN}")
         for name, (_, defaults) in _LAUNCHERS.items():
             # A YAML file cannot shadow a plugin's config, so our defaults are merged into Hydra's config store.

@@ -73,6 +73,7 @@ def run(
 
             # With n_jobs=1, joblib would train in this process. The initializer lets idle workers exit with us too.
             launcher.joblib |= {"n_jobs": max(2, num_workers), "initializer": init_worker, "initargs": (worker_config,)}
+            launcher.joblib["backend"] = "loky"  # We depend on its workers. Hydra 1.4 would allow another backend.
             cleanup.callback(lambda: get_reusable_executor(reuse=True).shutdown(kill_workers=True))
         launch = functools.partial(_launch, launcher, functools.partial(run_in_worker, worker_config, train))
         Pool(sweep, worker_config, num_workers, launch, workers_die_together=kind == _JOBLIB).run(first)

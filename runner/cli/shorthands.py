@@ -3,9 +3,9 @@
 from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from runner.cli import hydra_compat
 from runner.errors import UsageError
 from runner.rundir.identity import as_override, override_key
 
@@ -14,13 +14,11 @@ _DEFAULT_OPTIONS = {"model": "mlp", "task": "supervised", "optimizer": "adamw"}
 
 
 class ShorthandLoader(ConfigLoaderImpl):
-    """A run, a sweep's trials and `--cfg` all compose through this, so they agree."""
+    """A run, a sweep's trials and `--cfg` all pass through this private method. Hydra 1.4 bypasses the public one."""
 
-    def load_configuration(
-        self, config_name: str | None, overrides: list[str], run_mode: RunMode, *args: Any, **options: Any
-    ) -> DictConfig:
+    def _load_configuration_impl(self, *, overrides: list[str], **options: Any) -> DictConfig:  # type: ignore[override]
         def load(lines: list[str]) -> DictConfig:
-            return ConfigLoaderImpl.load_configuration(self, config_name, lines, run_mode, *args, **options)
+            return hydra_compat.load_config(self, lines, **options)
 
         lines = [line for override in overrides if (line := _normalize(override))]
         keys = [override_key(line) for line in lines]

@@ -6,10 +6,10 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from runner.cli import hydra_compat
 from runner.cli.composing import QUIET_HYDRA, Composer, as_job
 from runner.cli.output import format_result, show_logs
 from runner.distributed.world import World
@@ -31,7 +31,7 @@ def run(overrides: Sequence[str] = (), *, callbacks: Iterable[Any] = ()) -> dict
 
 
 def parse_flags(arguments: list[str]) -> tuple[Composer, argparse.Namespace, argparse.ArgumentParser]:
-    parser = get_args_parser()
+    parser = hydra_compat.args_parser()
     parser.prog = "runner"
     flags = parser.parse_intermixed_args(arguments)
     if flags.experimental_rerun:

@@ -84,6 +84,11 @@ def test_a_search_runs_in_joblibs_workers_with_the_users_dataset_and_loader_proc
     assert os.getpid() not in {start["pid"] for start in starts()}
 
 
+def test_joblib_uses_loky_whatever_backend_is_configured(cli, small):
+    assert cli(*small, "seed=0", *JOBLIB, "hydra.launcher.backend=multiprocessing").status == 0
+    assert states() == [FINISHED]
+
+
 def test_a_preempted_submitit_job_saves_and_is_requeued(cli, small, spawn):
     for name in ("term-0", "wait-0"):  # As on Slurm: SIGTERM first, which alone must not end the job.
         Path(name).touch()

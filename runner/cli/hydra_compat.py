@@ -1,0 +1,30 @@
+"""Everything that differs between Hydra 1.3 and 1.4."""
+
+import argparse
+from typing import Any
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import get_args_parser
+from omegaconf import DictConfig
+
+
+def set_version_base() -> None:
+    """Hydra 1.3 behaves like 1.1 while its version base is an unset sentinel. Hydra 1.4 deprecates setting it."""
+    if type(version.getbase()) is object:
+        version.setbase("1.3")
+
+
+def args_parser() -> argparse.ArgumentParser:
+    """Python 3.14's argparse rejects a lazy help text in Hydra 1.3's parser. Skip that check, as Hydra 1.4 does."""
+    parser_class: Any = argparse.ArgumentParser
+    check_help, parser_class._check_help = getattr(parser_class, "_check_help", None), lambda *_: None
+    try:
+        return get_args_parser()
+    finally:
+        parser_class._check_help = check_help
+
+
+def load_config(loader: Any, overrides: list[str], parsed_overrides: Any = None, **options: Any) -> DictConfig:
+    """Compose with `overrides`. Hydra 1.4's `parsed_overrides` is dropped, because it would be used instead."""
+    return ConfigLoaderImpl._load_configuration_impl(loader, overrides=overrides, **options)
