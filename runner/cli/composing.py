@@ -153,9 +153,8 @@ def as_job(config: DictConfig) -> Job:
     try:
         raw = _to_dict(OmegaConf.create(unresolved), resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
-        raise UsageError(
-            f"{error.full_key}: this key needs a value. Add {error.full_key}=... to the command."
-        ) from error
+        key = error.full_key
+        raise UsageError(f"{key}: this key needs a value. Add {key}=... to the command.") from error
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     choices = {group: option for group, option in hydra.runtime.choices.items() if not group.startswith("hydra/")}

@@ -44,7 +44,7 @@ class Leaderboard:
         hparams = hparam_columns(self.entries)
         rows: list[list[Any]] = [["dir", "state", "step", *(hparams[0] if hparams else ()), *self.metrics]]
         for entry, row in zip(self.entries, hparams, strict=True):
-            scores = [_or_blank(entry.score(name)) for name in self.metrics]
+            scores = [ABSENT if score is None else score for score in map(entry.score, self.metrics)]
             rows.append([str(entry.path), entry.state, entry.result.get("step", ABSENT), *row.values(), *scores])
         return "\n".join(",".join(csv_cell(_text(value)) for value in row) for row in rows)
 
@@ -106,10 +106,6 @@ def _commands(best: Entry) -> str:
 def _most_common(values: list[Any]) -> str | None:
     counts = Counter(value for value in values if isinstance(value, str))
     return counts.most_common(1)[0][0] if counts else None
-
-
-def _or_blank(score: float | None) -> Any:
-    return ABSENT if score is None else score
 
 
 def _text(value: Any) -> str:

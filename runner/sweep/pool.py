@@ -83,9 +83,8 @@ class Pool:
             log.info("Trial %d was cut off by the death of a worker, and will go on alone.", trial.number + 1)
             self.retry_alone.append(trial)
         else:
-            self.sweep.report(
-                trial, trial.outcome(error=f"Its worker did not start, or died, as for lack of memory. {outcome}")
-            )
+            error = f"Its worker did not start, or died, as for lack of memory. {outcome}"
+            self.sweep.report(trial, trial.outcome(error=error))
 
     def _on_signal(self, signum: int) -> None:
         self.signum = self.signum or signum

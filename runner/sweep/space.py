@@ -1,7 +1,4 @@
-"""The search space, and sampling from it with Optuna. Values are text, written as on a command line.
-
-The field names of `Choice` and `Interval` are stored in study.json and hashed into its id, so they cannot change.
-"""
+"""The search space, and sampling from it with Optuna. Values are text, written as on a command line."""
 
 import itertools
 import math
@@ -41,7 +38,7 @@ class Interval:
     low: float
     high: float
     log: bool = False
-    whole: bool = False  # Only integers.
+    whole: bool = False  # Only integers. The field names here and in `Choice` are hashed into a study's id.
 
     @property
     def count(self) -> float:

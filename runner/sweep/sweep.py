@@ -53,11 +53,8 @@ class Sweep:
         return Leaderboard([read_run(path) for path in paths if path and os.path.isdir(path)]).as_text()
 
     def failures(self) -> list[str]:
-        return [
-            f"{self._name(outcome)} ({outcome.label}): {outcome.error}"
-            for _, outcome in sorted(self.outcomes.items())
-            if outcome.error is not None
-        ]
+        failed = [outcome for _, outcome in sorted(self.outcomes.items()) if outcome.error is not None]
+        return [f"{self._name(outcome)} ({outcome.label}): {outcome.error}" for outcome in failed]
 
     def _postpone(self, trial: Trial) -> None:
         if trial.number not in self.locked:

@@ -64,9 +64,4 @@ def run_trial(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
             raise  # The other ranks may still be training.
         return trial.outcome(error=f"{type(error).__name__}: {error}", trace=traceback.format_exc())
     finally:
-        free_memory()
-
-
-def free_memory() -> None:
-    """A run's objects form reference cycles, so its tensors are freed for the next trial only by a collection."""
-    gc.collect()
+        gc.collect()  # A run's objects form reference cycles. Free their tensors before the next trial.
