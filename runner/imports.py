@@ -12,7 +12,7 @@ from typing import Any
 from runner.errors import UsageError, suggest
 
 
-def find_users_modules() -> None:
+def add_cwd_to_path() -> None:
     """Let imports find the working directory's modules, as they do under `python -m`."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
@@ -80,10 +80,10 @@ def check_arguments(function: Callable[..., Any], given: Iterable[str], where: s
             raise UsageError(f"{where}.{param.name}: {label} needs this argument.")
 
 
-def instantiate(node: Any, where: str, **offered: Any) -> Any:
+def instantiate(node: Any, where: str, **inferred: Any) -> Any:
     """Call every `_target_` in a config node, innermost first. `_args_` and `_partial_` work as in Hydra.
 
-    The outermost one also gets each of `offered` that its signature names and the node leaves out.
+    The outermost one also gets each of `inferred` that its signature names and the node leaves out.
     """
     if isinstance(node, list):
         return [instantiate(item, f"{where}[{index}]") for index, item in enumerate(node)]
@@ -99,16 +99,16 @@ def instantiate(node: Any, where: str, **offered: Any) -> Any:
     if arguments.pop("_partial_", False):
         return functools.partial(target, *args, **arguments)
     accepted = list(parameters(target) or ())[len(args) :]
-    arguments = {key: value for key, value in offered.items() if key in accepted} | arguments
+    arguments = {key: value for key, value in inferred.items() if key in accepted} | arguments
     check_arguments(target, arguments, where, len(args))
     return target(*args, **arguments)
 
 
-def bind(node: Mapping[str, Any], where: str, positional: int, **offered: Any) -> Any:
+def bind(node: Mapping[str, Any], where: str, positional: int, **inferred: Any) -> Any:
     """Turn a `_target_` node into a callable: an instance of a class, or a function with its keywords bound.
 
     A function is later given `positional` leading arguments. One that cannot take them is a factory, and is called now.
-    Either gets each of `offered` that its signature names and the node leaves out.
+    Either gets each of `inferred` that its signature names and the node leaves out.
     """
     if "_target_" not in node:
         raise UsageError(f"{where}: needs a _target_, the dotted name of a class or a function.")
@@ -116,12 +116,12 @@ def bind(node: Mapping[str, Any], where: str, positional: int, **offered: Any) -
     skipped = 0 if inspect.isclass(target) else positional
     declared = parameters(target)
     accepted = list(declared or ())[skipped:]
-    extras = {key: value for key, value in offered.items() if key in accepted and key not in node}
+    extras = {key: value for key, value in inferred.items() if key in accepted and key not in node}
     keywords = [key for key in (*node, *extras) if key not in ("_target_", "_partial_", "_args_")]
     unbound = [name for name in declared or () if name not in keywords]
     has_varargs = declared is None or any(param.kind is param.VAR_POSITIONAL for param in declared.values())
     if not node.get("_partial_") and (inspect.isclass(target) or (len(unbound) < positional and not has_varargs)):
-        return instantiate(node, where, **offered)
+        return instantiate(node, where, **inferred)
     check_arguments(target, keywords, where, positional + len(node.get("_args_", [])))
     return functools.partial(instantiate({**node, "_partial_": True}, where), **extras)
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 
 from runner.cli.output import format_metrics
-from runner.imports import find_users_modules
+from runner.imports import add_cwd_to_path
 
 
 def _parser(name: str, description: str, *, takes_model: bool = False) -> argparse.ArgumentParser:
@@ -13,7 +13,7 @@ def _parser(name: str, description: str, *, takes_model: bool = False) -> argpar
     if takes_model:
         parser.add_argument("run", metavar="RUN", help="a run's directory, or an export")
         parser.add_argument("--trust-code", action="store_true", help="let an export import the Python code it names")
-        find_users_modules()
+        add_cwd_to_path()
     return parser
 
 

@@ -23,9 +23,10 @@ from runner.cli import hydra_compat
 from runner.cli.shorthands import ShorthandLoader
 from runner.config import Job
 from runner.errors import UsageError, suggest
-from runner.imports import find_users_modules
+from runner.imports import add_cwd_to_path
 from runner.model.options import HYPERPARAMETERS
-from runner.rundir.identity import flatten, hashed_config, override_key
+from runner.rundir.identity import flatten, hashed_config
+from runner.rundir.overrides import override_key
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Composer:
     """Finds configs in `folders`, then in ./conf, then among the built-in ones, and leaves Hydra's globals alone."""
 
     def __init__(self, folders: Sequence[str] = (), config_name: str = "config") -> None:
-        find_users_modules()
+        add_cwd_to_path()
         hydra_compat.set_version_base()
         path = create_config_search_path(f"file://{BUILT_IN}")
         for name, (_, defaults) in _LAUNCHERS.items():

@@ -18,9 +18,9 @@ from omegaconf import DictConfig
 
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
-from runner.rundir.identity import as_override, escape
-from runner.rundir.json_files import writing
+from runner.rundir.json_files import explain_write_errors
 from runner.rundir.lock import RunLock
+from runner.rundir.overrides import as_override, escape_interpolation
 from runner.sweep.pool import Pool
 from runner.sweep.sweep import POLL_SECONDS, Sweep, run_sequentially
 from runner.sweep.trials import Outcome, Result, Trial, run_trial
@@ -80,9 +80,9 @@ def run(
 
 
 def _make_launcher(config: DictConfig, context: HydraContext) -> Any:
-    config.hydra.sweep.dir = escape(folder := os.path.expanduser(config.hydra.sweep.dir))
+    config.hydra.sweep.dir = escape_interpolation(folder := os.path.expanduser(config.hydra.sweep.dir))
     config.hydra.overrides.hydra.append(as_override("hydra.sweep.dir", folder))
-    with writing(folder):
+    with explain_write_errors(folder):
         os.makedirs(folder, exist_ok=True)
     return Plugins.instance().instantiate_launcher(hydra_context=context, task_function=print, config=config)
 

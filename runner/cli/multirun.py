@@ -20,7 +20,7 @@ from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import UsageError
 from runner.experiment.launch import cached_result, directory_of, launch
-from runner.rundir.identity import override_key
+from runner.rundir.overrides import override_key
 from runner.sweep.plans import Grid, Plan, RunOperations
 from runner.sweep.search import Search, SearchOptions
 from runner.sweep.space import Choice, Interval

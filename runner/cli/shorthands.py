@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.cli import hydra_compat
 from runner.errors import UsageError
-from runner.rundir.identity import as_override, override_key
+from runner.rundir.overrides import as_override, override_key
 
 _DEFAULT_OPTIONS = {"model": "mlp", "task": "supervised", "optimizer": "adamw"}
 """The default option of each config group that also has a `custom` option for a user's own `_target_`."""

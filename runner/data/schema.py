@@ -16,7 +16,7 @@ from runner.task import Batch
 TARGET = "target"
 """The target's key in the batches of built-in sources."""
 LEFT_OUT = "left out"
-PARTS = ("train", "val", "test")
+SPLITS = ("train", "val", "test")
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ class Schema:
         """A table for people to read, with a header row."""
         rows = [["column", "type", "detail"], *([column.name, column.type, column.detail] for column in self.columns)]
         if target := self.target:
-            means = listing([f"{center:.4g}" for center in target.center])
-            detail = f"{len(target.labels)} labels: {listing(target.labels)}" if target.labels else ""
+            means = abbreviate([f"{center:.4g}" for center in target.center])
+            detail = f"{len(target.labels)} labels: {abbreviate(target.labels)}" if target.labels else ""
             rows.append([target.name, f"target: {target.kind}", f"mean {means}" if means else detail])
         return rows
 
@@ -88,7 +88,7 @@ class Schema:
 
 
 @dataclass(frozen=True)
-class Data:
+class FittedData:
     """A source's splits with their schema. `notes` and `warnings` are sentences for the caller to log."""
 
     schema: Schema
@@ -97,27 +97,27 @@ class Data:
     test: Split | None = None
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
-    probe: Sequence[Any] = ()
+    first_examples: Sequence[Any] = ()
     """A user's dataset's first examples, kept so that `example` need not touch the dataset again."""
 
     @property
     def counts(self) -> dict[str, int | None]:
         """The rows of each split: 0 for one that is absent, None for a stream of unknown length."""
-        return {part: split.count_rows() if (split := getattr(self, part)) else 0 for part in PARTS}
+        return {part: split.count_rows() if (split := getattr(self, part)) else 0 for part in SPLITS}
 
     def example(self, rows: int = 2) -> Batch:
         """A batch as the model gets it, on the CPU. It leaves no trace in any RNG or stream."""
         if self.train.collate:
             with fork_rng():
                 seed_host(0)
-                batch = self.train.collate([self.probe[row % len(self.probe)] for row in range(rows)])
+                batch = self.train.collate([self.first_examples[row % len(self.first_examples)] for row in range(rows)])
         else:
             index = np.arange(rows) % (self.train.count_rows() or 1)
             batch = {key: as_tensor(column[index]) for key, column in self.train.rows.items()}
         return self.train.transform(batch, torch.zeros(rows, dtype=torch.int64)) if self.train.transform else batch
 
 
-def listing(names: Sequence[str], limit: int = 5) -> str:
+def abbreviate(names: Sequence[str], limit: int = 5) -> str:
     """The first few names, each on one short line."""
     shown = [name if name.isprintable() and name == name.strip() else repr(name) for name in names[:limit]]
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""

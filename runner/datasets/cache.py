@@ -3,16 +3,16 @@
 import os
 from typing import Any
 
-from runner.data.schema import Data, Schema
+from runner.data.schema import FittedData, Schema
 from runner.datasets.options import DataOptions
 from runner.datasets.registry import load_data
 from runner.rundir.fingerprints import fingerprint_data
 
 _MAX_ENTRIES = 2
-_entries: list[tuple[Any, Data]] = []
+_entries: list[tuple[Any, FittedData]] = []
 
 
-def cached_data(options: DataOptions, schema: Schema | None, inherit: Schema | None) -> Data:
+def cached_data(options: DataOptions, schema: Schema | None, inherit: Schema | None) -> FittedData:
     if options.named_code():
         return load_data(options, schema, inherit=inherit)  # Not cached: the user's objects may be stateful.
     source = (os.getcwd(), options, fingerprint_data(options.paths()))

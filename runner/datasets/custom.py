@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, default_collate
 
 from runner.data.layout import UNSEEN, Input, Split, Target
-from runner.data.schema import PARTS, TARGET, Column, Data, Schema, listing
+from runner.data.schema import SPLITS, TARGET, Column, FittedData, Schema, abbreviate
 from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.labels import MAX_LABELS, Labels, fit_target
 from runner.datasets.options import CustomOptions
@@ -58,9 +58,9 @@ class Collate:
         return batch
 
 
-def load(options: CustomOptions, schema: Schema | None, inherited: Schema | None) -> Data:
+def load(options: CustomOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
     notes: list[str] = []
-    datasets = {part: _construct(options, part) for part in PARTS if getattr(options, part)}
+    datasets = {part: _construct(options, part) for part in SPLITS if getattr(options, part)}
     full = datasets["train"]
     with seeded(options.split.seed):
         collate = Collate(_collate_fn(options))
@@ -81,7 +81,7 @@ def load(options: CustomOptions, schema: Schema | None, inherited: Schema | None
             target = key and _fit_target(key, batch[key], examples, rows, full, collate, options, inherited, notes)
             schema = _schema(batch, target or None)
     splits = {part: Split(dataset, replace(collate, target=schema.target)) for part, dataset in datasets.items()}
-    return Data(schema, splits["train"], splits.get("val"), splits.get("test"), notes, probe=probe)
+    return FittedData(schema, splits["train"], splits.get("val"), splits.get("test"), notes, first_examples=probe)
 
 
 def read(source: Any, schema: Schema, options: CustomOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
@@ -201,7 +201,7 @@ def _fit_target(
     if len(invalid := np.unique(values[codes == UNSEEN])):
         raise UsageError(
             f"data.classes: there are {len(classes)} classes, numbered from 0, but training examples have the label "
-            f"{listing([str(label) for label in invalid])}. Correct the classes, or the labels."
+            f"{abbreviate([str(label) for label in invalid])}. Correct the classes, or the labels."
         )
     return replace(target, counts=tuple(np.bincount(codes, minlength=len(target.labels)).tolist()))
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.data.schema import Data, Schema
+from runner.data.schema import FittedData, Schema
 from runner.datasets.arrays.examples import Examples, load_examples
 from runner.datasets.arrays.npy import read
 from runner.datasets.labels import Labels
@@ -13,7 +13,7 @@ from runner.datasets.options import DigitsOptions
 __all__ = ["load", "read"]
 
 
-def load(options: DigitsOptions, schema: Schema | None, inherited: Schema | None) -> Data:
+def load(options: DigitsOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
     with np.load(Path(__file__).with_suffix(".npz")) as file:
         found = {"train": Examples("the digits", file["images"], Labels.of(file["labels"]))}
     return load_examples(found, options.split, options.augment, schema, inherited, [], target_name="digit")

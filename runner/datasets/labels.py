@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from runner.data.layout import UNSEEN, Target
-from runner.data.schema import TARGET, Schema, listing
+from runner.data.schema import TARGET, Schema, abbreviate
 from runner.errors import UsageError
 
 MAX_INFERRED_CLASSES = 20
@@ -87,7 +87,7 @@ def fit_target(name: str, targets: TargetValues, inherited: Schema | None, notes
     if not 2 <= len(labels) <= MAX_LABELS:
         raise UsageError(
             f"data.target: the training rows have {len(labels):,} value{'s' * (len(labels) != 1)} of {name!r} "
-            f"({listing(labels)}), and a classifier takes from 2 to {MAX_LABELS:,}. Check the target and the split."
+            f"({abbreviate(labels)}), and a classifier takes from 2 to {MAX_LABELS:,}. Check the target and the split."
         )
     return Target(TARGET, name, "category", labels, tuple(counts.get(label, 0) for label in labels))
 
@@ -106,7 +106,7 @@ def encode_target(target: Target, values: TargetValues, where: str, warnings: li
     if unseen := values[codes == UNSEEN].counts():
         warnings.append(
             f"{where}: {sum(unseen.values()):,} of {len(codes):,} rows have a label that no training row has "
-            f"({listing(list(unseen))}), and count as wrong. {_likely_cause(list(unseen), target.labels, mappable)}"
+            f"({abbreviate(list(unseen))}), and count as wrong. {_likely_cause(list(unseen), target.labels, mappable)}"
         )
     return codes
 
@@ -119,7 +119,9 @@ def find_label_typos(target: Target) -> list[str]:
     if not typos:
         return []
     cause = _likely_cause(typos, list(commonest.values()), mappable=True)
-    return [f"Some labels of {target.name!r} may be misspelt ({listing(typos)}), and are classes of their own. {cause}"]
+    return [
+        f"Some labels of {target.name!r} may be misspelt ({abbreviate(typos)}), and are classes of their own. {cause}"
+    ]
 
 
 def _simplify(label: str) -> str:

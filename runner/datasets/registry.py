@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from runner.data.layout import Split
-from runner.data.schema import Data, Schema
+from runner.data.schema import FittedData, Schema
 from runner.datasets.options import DataOptions
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _MODULES = {"table": "tabular.dataset", "arrays": "arrays.npy", "images": "images.folder"}
 
 
-def load_data(options: DataOptions, schema: Schema | None = None, *, inherit: Schema | None = None) -> Data:
+def load_data(options: DataOptions, schema: Schema | None = None, *, inherit: Schema | None = None) -> FittedData:
     """Read, split, fit and encode: a pure function of the arguments and the files.
 
     With `schema`, nothing is fitted. `inherit` is the schema of the run being fine-tuned: only what it lacks is fitted.

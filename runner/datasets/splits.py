@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from runner.data.order import permutation
-from runner.data.schema import PARTS
+from runner.data.schema import SPLITS
 from runner.datasets.options import SplitOptions
 from runner.errors import UsageError
 from runner.seeds import derive_seed
@@ -39,14 +39,14 @@ def split_rows(
 
     `strata` are class indices or a numeric target. Rows with equal `times` or `groups` stay in the same split.
     """
-    val, test = (0.0 if part in predefined else getattr(options, part) for part in PARTS[1:])
+    val, test = (0.0 if part in predefined else getattr(options, part) for part in SPLITS[1:])
     if groups is not None:
         parts = _ordered_split(shuffled(int(groups.max()) + 1, options.seed)[groups], val, test)
     elif times is not None:
         parts = _ordered_split(np.unique(times, return_inverse=True)[1], val, test)
     else:
         parts = _random_split(count, strata if options.stratify else None, val, test, options.seed)
-    rows = {part: found for code, part in enumerate(PARTS) if len(found := np.flatnonzero(parts == code))}
+    rows = {part: found for code, part in enumerate(SPLITS) if len(found := np.flatnonzero(parts == code))}
     if "train" not in rows:
         raise UsageError(f"data.split: none of the {count} rows is left for training. Hold out less, or add rows.")
     for part, ratio in (("val", val), ("test", test)):

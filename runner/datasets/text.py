@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from runner.data.layout import UNSEEN, Input, Split, Target
-from runner.data.schema import TARGET, Column, Data, Schema, listing
+from runner.data.schema import TARGET, Column, FittedData, Schema, abbreviate
 from runner.datasets.options import TextOptions
 from runner.datasets.readers.text_file import read_text
 from runner.errors import UsageError
@@ -37,7 +37,7 @@ class RandomWindow:
         return {KEY: windows[:, :-1].contiguous(), TARGET: following.masked_fill(following == 0, UNSEEN).contiguous()}
 
 
-def load(options: TextOptions, schema: Schema | None, inherited: Schema | None) -> Data:
+def load(options: TextOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
     text, context, split = read_text(options.path, options.encoding), options.context, options.split
     test_from = len(text) - round(len(text) * split.test)
     val_from = max(test_from - round(len(text) * split.val), 0)
@@ -48,7 +48,7 @@ def load(options: TextOptions, schema: Schema | None, inherited: Schema | None) 
     train = _windows(text[:val_from], 2 * context, schema, f"The training {where}", warnings)
     val = _windows(text[val_from:test_from], context + 1, schema, f"The val {where}", warnings) if split.val else None
     test = _windows(text[test_from:], context + 1, schema, f"The test {where}", warnings) if split.test else None
-    return Data(schema, train, val, test, notes, warnings)
+    return FittedData(schema, train, val, test, notes, warnings)
 
 
 def read(source: Any, schema: Schema, options: TextOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
@@ -100,6 +100,6 @@ def _windows(text: str, length: int, schema: Schema, where: str, warnings: list[
         )
     ids = _encode(text, schema.vocabulary)
     if unknown := int((ids == 0).sum()):
-        names = listing(sorted(set(text) - set(schema.vocabulary[1:])))
+        names = abbreviate(sorted(set(text) - set(schema.vocabulary[1:])))
         warnings.append(f"{where} has {unknown:,} characters that are not in the vocabulary ({names}).")
     return Split({KEY: sliding_window_view(ids, length)[::context].copy()}, transform=RandomWindow(context))

@@ -16,7 +16,7 @@ from runner.experiment.build import Components, build_components, build_runner
 from runner.experiment.model_setup import is_mlp, use_channels_last
 from runner.experiment.summary import data_lines
 from runner.experiment.warm_start import WarmStart, load_warm_start, read_warm_start
-from runner.model.stored import describe
+from runner.model.stored import describe_model
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import write_json
 from runner.rundir.provenance import record_attempt
@@ -173,7 +173,7 @@ def _open_directory(
 ) -> None:
     """Bring the run's files to the restored state, and say what is about to happen."""
     directory.write_config(job.raw)
-    write_json(directory.model, describe(job.raw, components.data.schema))
+    write_json(directory.model, describe_model(job.raw, components.data.schema))
     details = {
         "step": runner.step,
         "overrides": job.overrides,

@@ -16,7 +16,7 @@ from runner import imports
 from runner.config import Config, Job
 from runner.data.devices import move_to_device
 from runner.data.loader import Loader
-from runner.data.schema import Data, Schema
+from runner.data.schema import FittedData, Schema
 from runner.datasets.cache import cached_data
 from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
@@ -63,7 +63,7 @@ class Components:
 
     config: Config
     device: torch.device
-    data: Data
+    data: FittedData
     model: Model
     task: Any
     aux_modules: nn.ModuleDict

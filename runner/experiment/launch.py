@@ -15,7 +15,7 @@ from runner.errors import Diverged, RunError, UsageError
 from runner.rundir.directory import RESULT_FORMAT, RunDirectory
 from runner.rundir.fingerprints import check_fingerprints, fingerprint_code, fingerprint_data
 from runner.rundir.identity import run_id
-from runner.rundir.json_files import writing
+from runner.rundir.json_files import explain_write_errors
 from runner.rundir.lock import RunLock
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def _find_and_lock(job: Job, cleanup: contextlib.ExitStack, in_sweep: bool) -> t
         return str(directory), result
     cleanup.enter_context(_recording_failure(directory, lock))
     cleanup.enter_context(_logging_to(directory))
-    with writing(directory):
+    with explain_write_errors(directory):
         for folder in (directory.path, directory.weights):
             atomic.remove_leftovers(folder)
     _check_changes(job, directory, finished=False)
@@ -108,7 +108,7 @@ class _RunLogHandler(logging.FileHandler):
 @contextlib.contextmanager
 def _logging_to(directory: RunDirectory) -> Iterator[None]:
     logger = logging.getLogger("runner")
-    with writing(directory.log):
+    with explain_write_errors(directory.log):
         handler = _RunLogHandler(directory.log, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logger.addHandler(handler)

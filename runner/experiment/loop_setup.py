@@ -8,7 +8,7 @@ from runner.config import Config
 from runner.data.layout import Split
 from runner.data.loader import Loader
 from runner.data.order import BatchPartition
-from runner.data.schema import Data
+from runner.data.schema import FittedData
 from runner.distributed.world import World
 from runner.errors import UsageError, suggest
 from runner.experiment.model_setup import is_mlp, trains_batch_norm
@@ -18,7 +18,7 @@ from runner.progress import Progress
 from runner.rundir.metric_mode import metric_mode
 
 
-def build_train_loader(config: Config, data: Data, model: Model, device: torch.device, world: World) -> Loader:
+def build_train_loader(config: Config, data: FittedData, model: Model, device: torch.device, world: World) -> Loader:
     train, run, rows = config.train, config.run, data.counts["train"]
     if train.batch_size == -1 and rows is None:
         raise UsageError("train.batch_size: -1 is the whole set, but this stream does not tell its length.")
@@ -65,7 +65,7 @@ def build_progress(config: Config, loader: Loader) -> Progress:
     return Progress(train.max_steps or (train.epochs or 1) * steps_per_epoch, steps_per_epoch)
 
 
-def choose_monitor(config: Config, data: Data, task: Any) -> tuple[str | None, Literal["min", "max"]]:
+def choose_monitor(config: Config, data: FittedData, task: Any) -> tuple[str | None, Literal["min", "max"]]:
     """The metric that picks the best weights, or None without validation rows, and whether lower is better."""
     train, monitor = config.train, config.train.monitor
     plateaus = {f"scheduler.{name}": options for name, options in config.scheduler.items() if options.type == "plateau"}

@@ -12,7 +12,7 @@ from runner.errors import UsageError, suggest
 from runner.model.dry_run import dry_run_mode
 from runner.model.model import Model
 from runner.model.supervised import Supervised
-from runner.spec.optimizers import matches
+from runner.spec.optimizers import matches_parameter
 from runner.train.evaluation import evaluation_losses
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -86,11 +86,13 @@ def _freeze(module: nn.Module, patterns: list[str]) -> None:
     """Freeze the parameters that match a pattern, or lie in a layer that does. Their batch statistics freeze too."""
     params = dict(module.named_parameters(remove_duplicate=False))
     for pattern in patterns:
-        chosen = [param for name, param in params.items() if matches(name, pattern)]
+        chosen = [param for name, param in params.items() if matches_parameter(name, pattern)]
         if not chosen:
             raise UsageError(f"init.freeze: no parameter matches {pattern!r}. {suggest(pattern, params)}")
         for param in chosen:
             param.requires_grad_(False)
     for name, layer in module.named_modules():
-        if isinstance(layer, _NormBase) and any(matches(f"{name}.running_mean", pattern) for pattern in patterns):
+        if isinstance(layer, _NormBase) and any(
+            matches_parameter(f"{name}.running_mean", pattern) for pattern in patterns
+        ):
             layer.eval()

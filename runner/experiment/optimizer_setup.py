@@ -11,7 +11,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from runner import imports
 from runner.errors import UsageError
-from runner.spec.optimizers import OptimizerSpec, matches, parameter_groups
+from runner.spec.optimizers import OptimizerSpec, matches_parameter, parameter_groups
 from runner.task import Phase, Task
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def _plan(phase: Phase, optimizer: dict[str, Any], module: nn.Module) -> PhasePl
 
 def _matches_any(group: dict[str, Any], names: Iterable[str]) -> bool:
     patterns = [group["match"]] if isinstance(group["match"], str) else group["match"]
-    return any(matches(name, pattern) for name in names for pattern in patterns)
+    return any(matches_parameter(name, pattern) for name in names for pattern in patterns)
 
 
 def build_optimizer(spec: OptimizerSpec, named: Sequence[tuple[str, nn.Parameter]], *, sparse: bool) -> Optimizer:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runner.data.schema import Data
+from runner.data.schema import FittedData
 from runner.experiment.build import Components
 from runner.model.model import Model
 
@@ -10,7 +10,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 _POINTS = 40
 
 
-def data_lines(data: Data, max_columns: int | None = None) -> list[str]:
+def data_lines(data: FittedData, max_columns: int | None = None) -> list[str]:
     counts = {part: "a stream for" if rows is None else f"{rows:,}" for part, rows in data.counts.items()}
     header, *columns = data.schema.describe()
     if max_columns and len(columns) > max_columns:

@@ -79,7 +79,7 @@ def _chosen_parts(job: Job, run: RunDirectory, stored: dict[str, Any]) -> dict[s
         state["optimizer"] = {name: saved | {"groups": []} for name, saved in state["optimizer"].items()}
     if "progress" in state:
         state["progress"] = state["progress"] | {"ended": None}
-    _leave_out_stale(state, job, run.skim_config() or {})
+    _leave_out_stale(state, job, run.read_config_fast() or {})
     return state
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from runner import atomic
 from runner.loggers.log_file import LogFile
 from runner.loggers.logger import Logger
-from runner.rundir.json_files import json_safe, writing
+from runner.rundir.json_files import explain_write_errors, json_safe
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ class JsonlLogger(Logger):
         self.path = path
 
     def open(self, step: int, state: Mapping[str, Any] | None) -> None:
-        with writing(self.path):
+        with explain_write_errors(self.path):
             self._truncate(step, *((state["metrics_size"], state["last_line"]) if state else (0, "")))
         self._file = LogFile(self.path, "a")
 

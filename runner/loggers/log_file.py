@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 from runner import atomic
-from runner.rundir.json_files import writing
+from runner.rundir.json_files import explain_write_errors
 
 
 class LogFile:
@@ -13,11 +13,11 @@ class LogFile:
 
     def __init__(self, path: Path, mode: str) -> None:
         self.path = path
-        with writing(path):
+        with explain_write_errors(path):
             self._file = io.FileIO(path, mode)
 
     def write(self, data: bytes) -> None:
-        with writing(self.path):
+        with explain_write_errors(self.path):
             while data:
                 data = data[self._file.write(data) :]
 
@@ -27,9 +27,9 @@ class LogFile:
     def sync(self) -> None:
         for path in (self.path, self.path.parent):
             # A log that someone deleted is no reason to lose the checkpoint. The next resume reports it.
-            with writing(path), contextlib.suppress(FileNotFoundError):
+            with explain_write_errors(path), contextlib.suppress(FileNotFoundError):
                 atomic.sync(path)
 
     def close(self) -> None:
-        with writing(self.path):
+        with explain_write_errors(self.path):
             self._file.close()

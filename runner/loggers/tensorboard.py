@@ -14,7 +14,7 @@ from runner.loggers.log_file import LogFile
 from runner.loggers.logger import Logger
 from runner.rundir.directory import RunDirectory, config_yaml
 from runner.rundir.identity import hashed_values
-from runner.rundir.json_files import writing
+from runner.rundir.json_files import explain_write_errors
 from runner.task import Figure
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class TensorBoardLogger(Logger):
 
     def open(self, step: int, state: Mapping[str, Any] | None) -> None:
         folder, saved_sizes = self.directory.tensorboard, state["event_sizes"] if state else {}
-        with writing(folder):
+        with explain_write_errors(folder):
             folder.mkdir(exist_ok=True)
             sizes = {path.name: path.stat().st_size for path in folder.glob(_EVENT_FILE.format("*"))}
             intact = all(sizes.get(name, 0) >= size for name, size in saved_sizes.items())

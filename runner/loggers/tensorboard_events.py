@@ -14,7 +14,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.hparams import plugin_data_pb2
 
 from runner.errors import UsageError
-from runner.rundir.identity import format_value
+from runner.rundir.overrides import format_value
 from runner.task import Figure
 
 

@@ -35,7 +35,7 @@ _GROUPS = ("model", "loss", "task", "data")
 _DESCRIPTION_KEY, _CHECKSUM_KEY = "runner.model", "runner.sha256"
 
 
-def describe(config: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
+def describe_model(config: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
     """All that is needed to build a run's model again, as JSON. `config` is resolved; the schema has the shapes."""
     return {"format": FORMAT, **{group: config.get(group) for group in _GROUPS}, "schema": schema.to_dict()}
 

@@ -13,16 +13,16 @@ from typing import Any, Self
 
 from runner import atomic
 from runner.errors import UsageError
-from runner.rundir.identity import escape, unescape
-from runner.rundir.json_files import AnyPath, read_json, write_json, writing
+from runner.rundir.json_files import AnyPath, explain_write_errors, read_json, write_json
 from runner.rundir.lock import RunLock
+from runner.rundir.overrides import escape_interpolation, unescape_interpolation
 from runner.rundir.relaunch import current_launch, is_relaunch
 
 log = logging.getLogger(__name__)
 
 RESULT_FORMAT = 1
 RUN_NAME = re.compile(r"[^.].*-[0-9a-f]{12}")
-SET_ASIDE = re.compile(r"\.old-\d+$")
+OLD_RUN_SUFFIX = re.compile(r"\.old-\d+$")
 """How the name of a directory ends once `restart` has moved it."""
 
 
@@ -67,8 +67,8 @@ class RunDirectory:
         return any(self.checkpoints.glob("step-*"))
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        with writing(self.config):
-            atomic.write_text(self.config, config_yaml(_map_strings(config, escape)))
+        with explain_write_errors(self.config):
+            atomic.write_text(self.config, config_yaml(_map_strings(config, escape_interpolation)))
             atomic.write_text(self._config_json, json.dumps(config, default=str))
 
     def read_config(self) -> dict[str, Any]:
@@ -81,9 +81,9 @@ class RunDirectory:
             raise UsageError(f"Cannot read {self.config}: {reason}. Is {self} a run's directory?") from error
         if not isinstance(config, dict):
             raise UsageError(f"{self.config} does not hold a config. Is {self} a run's directory?")
-        return _map_strings(config, unescape)
+        return _map_strings(config, unescape_interpolation)
 
-    def skim_config(self) -> dict[str, Any] | None:
+    def read_config_fast(self) -> dict[str, Any] | None:
         """The config for comparing many runs, from a copy that is far quicker to read. None if there is none."""
         try:
             return read_json(self._config_json) or json.loads(json.dumps(self.read_config(), default=str))
@@ -101,7 +101,7 @@ class RunDirectory:
     def restart(self) -> Path | None:
         """Move the run aside and return where to, unless a launcher restarted this job. Call it before locking."""
         launch, aside = current_launch(), None
-        with RunLock(self) as lock, writing(self):
+        with RunLock(self) as lock, explain_write_errors(self):
             if is_relaunch(read_json(self._launch_file) or {}, launch):
                 log.info("run.resume=restart: the launcher has restarted this job, so it goes on where it was.")
             elif not lock.fresh:

@@ -26,7 +26,7 @@ def write_error(path: AnyPath, error: OSError) -> RunError:
 
 
 @contextlib.contextmanager
-def writing(path: AnyPath) -> Iterator[None]:
+def explain_write_errors(path: AnyPath) -> Iterator[None]:
     """Turn an OSError in the block into a RunError that names `path` and says what to do."""
     try:
         yield
@@ -48,7 +48,7 @@ def json_safe(value: Any) -> Any:
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
-    with writing(path):
+    with explain_write_errors(path):
         atomic.write_text(path, json.dumps(json_safe(value), indent=2) + "\n")
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Self
 
 from runner.errors import UsageError
-from runner.rundir.json_files import AnyPath, writing
+from runner.rundir.json_files import AnyPath, explain_write_errors
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class RunLock:
         self._descriptor: int | None = None
 
     def __enter__(self) -> Self:
-        with _mutex, writing(self.path.parent):
+        with _mutex, explain_write_errors(self.path.parent):
             while not self._acquire():
                 pass
         return self

@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Any
 
 from runner.rundir.directory import RunDirectory
-from runner.rundir.json_files import AnyPath, read_json, write_json, writing
+from runner.rundir.json_files import AnyPath, explain_write_errors, read_json, write_json
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _LIBRARIES = ("runner", "torch", "numpy", "hydra-core", "pyarrow")
 def record_attempt(directory: AnyPath, details: Mapping[str, Any]) -> None:
     path, attempts = RunDirectory(directory).provenance, read_attempts(directory)
     if not attempts and path.exists():
-        with writing(path):
+        with explain_write_errors(path):
             aside = path.replace(path.with_suffix(".damaged"))
         log.warning("%s cannot be read. It is kept as %s, and a new one is begun.", path, aside.name)
     system = os.uname()

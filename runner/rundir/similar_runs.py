@@ -5,19 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.rundir.directory import RUN_NAME, RunDirectory
-from runner.rundir.identity import (
-    ABSENT,
-    as_override,
-    canonical,
-    differences,
-    format_value,
-    hashed_values,
-    override_key,
-    persistent_overrides,
-    run_id,
-    shell_command,
-)
+from runner.rundir.identity import ABSENT, canonical, config_diff, hashed_values, run_id
 from runner.rundir.json_files import AnyPath
+from runner.rundir.overrides import as_override, format_value, override_key, persistent_overrides, shell_command
 
 MAX_KEYS = 5
 """Runs that differ in more keys than this are not nearly identical."""
@@ -40,7 +30,7 @@ def describe_similar_run(root: AnyPath, config: Mapping[str, Any], overrides: li
     else:
         run, old = similar[0]
     lines = [f"This is a new run. It differs from {run} in:"]
-    for key, (before, now) in differences(old, new).items():
+    for key, (before, now) in config_diff(old, new).items():
         lines.append(f"  {key}: {_abbreviate(before)} -> {_abbreviate(now)}")
     if shorter:
         replaced = ("init.source", "init.parts")
@@ -69,7 +59,7 @@ def _nearly_identical(root: AnyPath, config: Mapping[str, Any]) -> list[tuple[Ru
 def _read_hashed_values(path: str) -> dict[str, Any]:
     # A run's hashed values never change, so the trials of a sweep read each other run's config only once.
     if not _values_cache.get(path):
-        _values_cache[path] = hashed_values(RunDirectory(path).skim_config() or {})
+        _values_cache[path] = hashed_values(RunDirectory(path).read_config_fast() or {})
     return _values_cache[path]
 
 

@@ -159,7 +159,7 @@ def parameter_groups(spec: OptimizerSpec, named: list[tuple[Any, nn.Parameter]])
     return {name: [param for param in params if param.requires_grad] for name, params in groups.items()}
 
 
-def matches(name: str, pattern: str) -> bool:
+def matches_parameter(name: str, pattern: str) -> bool:
     """Whether a pattern matches a parameter, or a layer that holds it. A config calls `layers.head` just `head`."""
     spellings = (name, name.removeprefix("layers."))
     return any(fnmatch.filter(spellings, glob) for glob in (pattern, f"{pattern}.*"))
@@ -172,7 +172,7 @@ def _matching(named: list[tuple[Any, Any]], patterns: str | list[str], where: st
         raise UsageError(f"{where}: these parameters have no names to match. Pass named_parameters().")
     matched: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not (found := [name for name in names if matches(name, pattern)]):
+        if not (found := [name for name in names if matches_parameter(name, pattern)]):
             raise UsageError(f"{where}: {pattern!r} matches no parameter. {suggest(pattern, names)}")
         matched.update(found)
     return [item for item in named if item[0] in matched]

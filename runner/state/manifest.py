@@ -37,7 +37,7 @@ def write_file(path: Path, role: str, chunks: Iterable[Any]) -> FileEntry:
     return FileEntry(path.name, role, size, f"{checksum:08x}")
 
 
-def seal(body: bytes) -> bytes:
+def prepend_checksum(body: bytes) -> bytes:
     """Prepend the manifest's first line, which opens its JSON object and holds the checksum of `body`.
 
     Every format keeps this line, so that a manifest of a newer format can be told from a damaged one.
@@ -47,7 +47,7 @@ def seal(body: bytes) -> bytes:
 
 def write_manifest(directory: Path, step: int, entries: Iterable[FileEntry]) -> None:
     text = json.dumps({"format": FORMAT, "step": step, "files": [entry._asdict() for entry in entries]}, indent=1)
-    write_file(directory / MANIFEST, "manifest", [seal(text.removeprefix("{\n").encode() + b"\n")])
+    write_file(directory / MANIFEST, "manifest", [prepend_checksum(text.removeprefix("{\n").encode() + b"\n")])
 
 
 def verify(directory: Path, step: int) -> list[FileEntry]:
@@ -63,7 +63,7 @@ def verify(directory: Path, step: int) -> list[FileEntry]:
 
 def _read_manifest(directory: Path, step: int) -> list[FileEntry]:
     data = (directory / MANIFEST).read_bytes()
-    if data != seal(data.partition(b"\n")[2]):
+    if data != prepend_checksum(data.partition(b"\n")[2]):
         raise DamagedCheckpoint(f"{MANIFEST} does not match its checksum")
     try:
         manifest = json.loads(data)

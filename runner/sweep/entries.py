@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import UsageError
-from runner.rundir.directory import RUN_NAME, SET_ASIDE, RunDirectory
+from runner.rundir.directory import OLD_RUN_SUFFIX, RUN_NAME, RunDirectory
 from runner.rundir.identity import hashed_values
 from runner.rundir.json_files import AnyPath
 from runner.rundir.lock import LOCK_FILE, is_locked
@@ -51,7 +51,7 @@ def read_run(path: AnyPath) -> Entry:
     recorded = attempt.get("overrides")
     overrides = [str(override) for override in recorded] if isinstance(recorded, list) else None
     choices = {group: name for group, name in _mapping(attempt.get("choices")).items() if not group.startswith("hydra")}
-    return Entry(run.path, state, result or {}, hashed_values(run.skim_config() or {}), overrides, choices)
+    return Entry(run.path, state, result or {}, hashed_values(run.read_config_fast() or {}), overrides, choices)
 
 
 def read_runs(root: AnyPath) -> list[Entry]:
@@ -66,7 +66,7 @@ def read_runs(root: AnyPath) -> list[Entry]:
         if visited or _is_run(folder, files):
             entries += [] if visited else [read_run(folder)]
             folders.clear()
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and not SET_ASIDE.search(name))
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and not OLD_RUN_SUFFIX.search(name))
     return entries
 
 

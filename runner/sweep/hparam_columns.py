@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from runner.rundir.identity import ABSENT, canonical, override_key
+from runner.rundir.identity import ABSENT, canonical
+from runner.rundir.overrides import override_key
 from runner.sweep.entries import Entry
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from runner.csv_escape import csv_cell
 from runner.errors import UsageError, suggest
-from runner.rundir.identity import ABSENT, canonical, format_value, persistent_overrides, shell_command
+from runner.rundir.identity import ABSENT, canonical
 from runner.rundir.json_files import AnyPath, json_safe
 from runner.rundir.metric_mode import metric_mode
+from runner.rundir.overrides import format_value, persistent_overrides, shell_command
 from runner.sweep.entries import Entry, read_runs
 from runner.sweep.hparam_columns import hparam_columns
 

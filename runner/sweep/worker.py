@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.imports import find_users_modules
+from runner.imports import add_cwd_to_path
 from runner.rundir.lock import RunLock, RunLocked, is_locked
 from runner.signals import STOP_SIGNALS
 from runner.sweep.sweep import POLL_SECONDS
@@ -45,7 +45,7 @@ class Worker:
         self.signals: set[int] = set()
         if worker_config.local:
             self._claim_cores_and_gpu()
-        find_users_modules()
+        add_cwd_to_path()
         multiprocessing.set_start_method(None, force=True)  # Undo joblib's start method, for dataloader workers.
         os.environ["TERM"] = "dumb"  # Progress bars would overwrite each other.
         handler = logging.StreamHandler()

@@ -12,7 +12,7 @@ from runner.distributed.context import Distributed
 from runner.errors import Diverged
 from runner.loggers.logger import LoggerGroup
 from runner.rundir.directory import RunDirectory
-from runner.rundir.json_files import writing
+from runner.rundir.json_files import explain_write_errors
 from runner.rundir.result import ResultFile
 from runner.state.checkpoints import Checkpoints
 from runner.state.manager import StateManager
@@ -56,7 +56,7 @@ class Checkpointer:
     def publish(self, step: int, state: Mapping[str, Any]) -> None:
         """Bring weights/ and result.json to a committed state."""
         best = state["best"]
-        with writing(self.directory.weights):
+        with explain_write_errors(self.directory.weights):
             self.directory.weights.mkdir(exist_ok=True)
             save_weights(self.directory.weights / "last.safetensors", state["model"])
             save_weights(self.directory.weights / "best.safetensors", best["weights"] or state["model"])

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from runner.errors import RunError
 from runner.state.checkpoints import Checkpoints
-from runner.state.manifest import seal
+from runner.state.manifest import prepend_checksum
 from scripts.crash_test import outcome
 from tests.disk import contents, intercept
 from tests.resuming import SMALL, at_step, train
@@ -107,7 +107,7 @@ def test_with_no_sound_checkpoint_every_rerun_fails_and_nothing_is_deleted(cli):
     before = training(run)
     for resume in ("auto", "force"):
         ended = cli(*TINY, f"run.resume={resume}")
-        assert (ended.status, "is sound" in ended.err, "Traceback" in ended.err) == (1, True, False)
+        assert (ended.status, "is intact" in ended.err, "Traceback" in ended.err) == (1, True, False)
     assert training(run) == before
     assert cli(*TINY, "run.resume=restart").status == 0
 
@@ -122,7 +122,7 @@ def test_a_run_whose_checkpoints_are_gone_does_not_start_afresh(cli):
 
 def test_a_newer_format_is_reported_as_that(cli):
     run = paused_at_2_and_4()
-    (run / "checkpoints/step-000000004/manifest.json").write_bytes(seal(b'"format": 2}'))
+    (run / "checkpoints/step-000000004/manifest.json").write_bytes(prepend_checksum(b'"format": 2}'))
     before, ended = training(run), cli(*TINY)
     assert (ended.status, "Upgrade" in ended.err, "damaged" in ended.err) == (1, True, False)
     assert training(run) == before

@@ -11,7 +11,7 @@ from runner.datasets.options import parse_data
 from runner.datasets.registry import load_data
 from runner.model.model import build_model
 from runner.model.options import parse_model
-from runner.model.stored import describe
+from runner.model.stored import describe_model
 from runner.model.supervised import Supervised
 from runner.state.weights import save_weights
 
@@ -57,7 +57,7 @@ class Job:
 
     def save(self, run):
         save_weights(run / "weights" / "best.safetensors", self.module.state_dict())
-        (run / "model.json").write_text(json.dumps(describe(self.config, self.data.schema)))
+        (run / "model.json").write_text(json.dumps(describe_model(self.config, self.data.schema)))
         return run
 
 

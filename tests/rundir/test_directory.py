@@ -46,7 +46,7 @@ def test_damaged_files_are_reported_as_such(tmp_path, content):
     run.result.write_bytes(content)
     run.config.write_bytes(content)
     assert run.read_result() is None
-    assert run.skim_config() is None
+    assert run.read_config_fast() is None
     with pytest.raises(UsageError, match=r"config\.yaml"):
         run.read_config()
 

@@ -9,8 +9,9 @@ from omegaconf import OmegaConf
 
 from runner.rundir import identity
 from runner.rundir.directory import RunDirectory
-from runner.rundir.identity import ABSENT, as_override, differences, flatten, run_id, shell_command
+from runner.rundir.identity import ABSENT, config_diff, flatten, run_id
 from runner.rundir.metric_mode import metric_mode
+from runner.rundir.overrides import as_override, shell_command
 
 AWKWARD = ["1e3", "1_000", "007", "null", "True", "no", "inf", ".5", "", " a ", "a,b", "${x}", r"\${x}", "a\\", '\\"']
 AWKWARD += ["${", r"\\${a}\b", "it's", "2024-01-01", "1:30", "a\nb\n", "größe", "~", "=", "#", "./a.csv", "a=[1]"]
@@ -41,7 +42,7 @@ def test_an_id_never_changes_between_releases():
 )
 def test_other_spellings_of_a_config_have_its_id(a, b):
     assert run_id(a) == run_id(b)
-    assert differences(a, b) == {}
+    assert config_diff(a, b) == {}
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_other_spellings_of_a_config_have_its_id(a, b):
 )
 def test_values_that_mean_something_else_have_another_id(a, b):
     assert run_id({"x": a}) != run_id({"x": b})
-    assert differences({"x": a}, {"x": b})
+    assert config_diff({"x": a}, {"x": b})
 
 
 def test_a_key_added_later_counts_only_when_it_is_not_neutral(monkeypatch):
@@ -70,14 +71,14 @@ def test_a_key_added_later_counts_only_when_it_is_not_neutral(monkeypatch):
     monkeypatch.setattr(identity, "ADDED_KEYS", {"train.noise": 0, "extra.on": False})
     new = {"train": {"epochs": 2, "noise": 0.0}, "loss": {}, "extra": {"on": False}}
     assert run_id(old) == run_id(new) == before
-    assert differences(old, new) == {}
+    assert config_diff(old, new) == {}
     assert run_id(new | {"extra": {"on": 0}}) != before
     assert run_id(new | {"train": {"epochs": 2, "noise": 0.1}}) != before
 
 
 def test_differences_tell_an_absent_key_from_null():
     assert flatten({"a": {"b": [1], "c": {}}}) == {"a.b": [1], "a.c": {}}
-    assert differences({"a": {"b": 1}}, {"a": {"b": 2, "c": None}}) == {"a.b": (1, 2), "a.c": (ABSENT, None)}
+    assert config_diff({"a": {"b": 1}}, {"a": {"b": 2, "c": None}}) == {"a.b": (1, 2), "a.c": (ABSENT, None)}
 
 
 @given(values)

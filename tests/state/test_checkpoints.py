@@ -36,7 +36,7 @@ def loaded(store, **options):
 def rewrite_manifest(path, **changes):
     fields = json.loads((path / "manifest.json").read_text()) | changes
     del fields["crc32"]
-    (path / "manifest.json").write_bytes(manifest.seal(json.dumps(fields)[1:].encode()))
+    (path / "manifest.json").write_bytes(manifest.prepend_checksum(json.dumps(fields)[1:].encode()))
 
 
 def test_there_is_nothing_to_load_before_the_first_commit(tmp_path):

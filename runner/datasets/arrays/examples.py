@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from runner.data.layout import Input, Split, Target
-from runner.data.schema import PARTS, TARGET, Column, Data, Schema
+from runner.data.schema import SPLITS, TARGET, Column, FittedData, Schema
 from runner.datasets.arrays.memory_map import RowView
 from runner.datasets.labels import Labels, TargetValues, encode_target, fit_target, strata
 from runner.datasets.options import AugmentOptions, SplitOptions
@@ -43,7 +43,7 @@ def load_examples(
     input_type: str = "image",
     target_name: str = "label",
     raw_target: bool = False,
-) -> Data:
+) -> FittedData:
     """Split, fit and encode. `examples` has the training examples, and those of any split with its own file."""
     main = examples["train"]
     assert main.targets is not None
@@ -61,10 +61,10 @@ def load_examples(
     augments = {"train": augment}
     splits = {
         part: encode_examples(examples.get(part, main), schema, warnings, rows.get(part), augments.get(part))
-        for part in PARTS
+        for part in SPLITS
         if part in rows or part in examples
     }
-    return Data(schema, splits["train"], splits.get("val"), splits.get("test"), notes, warnings)
+    return FittedData(schema, splits["train"], splits.get("val"), splits.get("test"), notes, warnings)
 
 
 def encode_examples(

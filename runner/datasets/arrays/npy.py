@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from runner.data.layout import Split
-from runner.data.schema import PARTS, Data, Schema, listing
+from runner.data.schema import SPLITS, FittedData, Schema, abbreviate
 from runner.datasets.arrays.examples import Examples, encode_examples, is_image, load_examples
 from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.labels import Labels, TargetValues, look_like_classes
@@ -24,11 +24,11 @@ _NAMES = {
 _PART_NAMES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
 
 
-def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None) -> Data:
+def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
     notes: list[str] = []
     main = open_arrays(options.path, "data.path")
     pairs = {}
-    for part in PARTS:
+    for part in SPLITS:
         prefix = "" if part == "train" else f"{part}_"
         path, target_path = getattr(options, f"{prefix}path"), getattr(options, f"{prefix}target_path")
         arrays = open_arrays(path, f"data.{prefix}path") if path and prefix else main
@@ -115,7 +115,9 @@ def _require(arrays: Mapping[str, Any], role: str, key: str | None, part: str, w
         return name
     if key:
         raise UsageError(f"data.{role}: {where} has no array {key!r}. {suggest(key, arrays)}")
-    raise UsageError(f"data.{role}: cannot tell which array of {where} is the {role}. Name one: {listing([*arrays])}.")
+    raise UsageError(
+        f"data.{role}: cannot tell which array of {where} is the {role}. Name one: {abbreviate([*arrays])}."
+    )
 
 
 def _target_type(targets: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from runner.data.layout import Split
-from runner.data.schema import Data, Schema, listing
+from runner.data.schema import FittedData, Schema, abbreviate
 from runner.datasets.arrays import npy
 from runner.datasets.arrays.examples import Examples, encode_examples, load_examples
 from runner.datasets.images.image_io import SUFFIXES, LazyImages, choose_shape
@@ -22,7 +22,7 @@ _PARTS = {"train": "train", "training": "train", "test": "test", "testing": "tes
 _PARTS |= dict.fromkeys(("val", "valid", "validation"), "val")
 
 
-def load(options: ImagesOptions, schema: Schema | None, inherited: Schema | None) -> Data:
+def load(options: ImagesOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
     notes: list[str] = []
     root = _folder(options.path, "data.path")
     children = sorted(child for child in root.iterdir() if child.is_dir() and not _is_hidden(child.name))
@@ -31,7 +31,7 @@ def load(options: ImagesOptions, schema: Schema | None, inherited: Schema | None
     if "train" not in folders or not any(child.is_dir() for child in folders["train"].iterdir()):
         folders = {"train": root}
     elif others := [child.name for child in children if child not in folders.values()]:
-        notes.append(f"{root} has a train folder, so these folders beside it are not read: {listing(others)}.")
+        notes.append(f"{root} has a train folder, so these folders beside it are not read: {abbreviate(others)}.")
     for part, path in (("val", options.val_path), ("test", options.test_path)):
         if path:
             folders[part] = _folder(path, f"data.{part}_path")
@@ -99,7 +99,7 @@ def _scan(folder: Path, notes: list[str]) -> list[str]:
             (paths if wanted else skipped).append(os.path.join(directory, name))
     if skipped:
         names = sorted(os.path.relpath(path, folder) for path in skipped)
-        notes.append(f"{folder}: skipped what is hidden or not an image: {listing(names)}.")
+        notes.append(f"{folder}: skipped what is hidden or not an image: {abbreviate(names)}.")
     if not paths:
         raise UsageError(f"{folder} holds no images ({', '.join(SUFFIXES)}).")
     return sorted(paths, key=lambda path: unicodedata.normalize("NFC", path))
@@ -110,7 +110,7 @@ def _labelled_images(folder: Path, notes: list[str]) -> tuple[list[str], Labels]
     if loose := [path[start:] for path in paths if os.sep not in path[start:]]:
         if len(loose) == len(paths):
             raise UsageError(f"{folder} has images but no class folders. Put each in a folder named after its class.")
-        notes.append(f"{folder}: skipped images that are in no class folder: {listing(loose)}.")
+        notes.append(f"{folder}: skipped images that are in no class folder: {abbreviate(loose)}.")
     paths = [path for path in paths if os.sep in path[start:]]
     # macOS stores accents in file names decomposed (NFD), and Linux usually does not.
     names = [unicodedata.normalize("NFC", path[start:].partition(os.sep)[0]) for path in paths]

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.data.layout import Split
-from runner.data.schema import LEFT_OUT, PARTS, TARGET, Data, Schema
+from runner.data.schema import LEFT_OUT, SPLITS, TARGET, FittedData, Schema
 from runner.datasets.labels import TargetValues, encode_target, find_label_typos, fit_target, look_like_classes, strata
 from runner.datasets.options import TableOptions
 from runner.datasets.readers.table import read_table, table_from_rows
@@ -36,7 +36,7 @@ class _Labelled:
     rows: np.ndarray
 
 
-def load(options: TableOptions, schema: Schema | None, inherited: Schema | None) -> Data:
+def load(options: TableOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
     notes: list[str] = []
     warnings: list[str] = []
     known = schema or inherited
@@ -53,7 +53,7 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
     splits = _encode(main, schema, parts, warnings)
     for part, path in given.items():
         splits[part] = _read_labelled(path, schema, options, f"data.{part}_path", notes, warnings)
-    return Data(schema, splits["train"], splits.get("val"), splits.get("test"), notes, warnings)
+    return FittedData(schema, splits["train"], splits.get("val"), splits.get("test"), notes, warnings)
 
 
 def read(source: Any, schema: Schema, options: TableOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
@@ -221,6 +221,6 @@ def _encode(source: _Labelled, schema: Schema, parts: dict[str, np.ndarray], war
     assert schema.target is not None
     splits = encode_rows(source.table, schema, parts)
     for part, rows in parts.items():
-        where = source.table.path + f" ({part} rows)" * (part in PARTS)
+        where = source.table.path + f" ({part} rows)" * (part in SPLITS)
         splits[part].rows[TARGET] = encode_target(schema.target, source.targets[rows], where, warnings, mappable=True)
     return splits

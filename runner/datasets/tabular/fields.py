@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.data.schema import Column, listing
+from runner.data.schema import Column, abbreviate
 from runner.datasets.custom import seeded
 from runner.datasets.scaling import fit_scale, scale
 from runner.datasets.tabular.columns import factorize, floats, is_list, is_text, matrix
@@ -66,7 +66,7 @@ def fit_category(values: Any) -> tuple[State, str]:
     common = counts.filter(pc.field("rows_sum") >= min(2 + len(values) // 2000, 5))
     kept = common.sort_by([("rows_sum", "descending"), ("name", "ascending")])["name"][:MAX_CATEGORIES].to_pylist()
     rare = f", and {len(counts) - len(kept):,} rare ones as one" if len(counts) > len(kept) else ""
-    shown = listing(["(missing)" if name is None else name for name in kept], 3)
+    shown = abbreviate(["(missing)" if name is None else name for name in kept], 3)
     return {"values": kept, "rare": len(counts) - len(kept)}, f"{len(kept):,} values ({shown}){rare}"
 
 

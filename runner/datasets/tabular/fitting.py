@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.data.schema import LEFT_OUT, Column, Schema, listing
+from runner.data.schema import LEFT_OUT, Column, Schema, abbreviate
 from runner.datasets.images.image_io import LazyImages, choose_shape
 from runner.datasets.options import TableOptions
 from runner.datasets.readers.values import Table
@@ -62,7 +62,9 @@ def fit_columns(
     for column in columns.values():
         if column.type == LEFT_OUT and column.detail != IGNORED:
             left_out.setdefault(column.detail, []).append(repr(column.name))
-    notes += [f"Left out {listing(keys, 10)}: {why}. A type in data.fields keeps it." for why, keys in left_out.items()]
+    notes += [
+        f"Left out {abbreviate(keys, 10)}: {why}. A type in data.fields keeps it." for why, keys in left_out.items()
+    ]
     return tuple(columns.values()), vocabulary
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.data.schema import LEFT_OUT, listing
+from runner.data.schema import LEFT_OUT, abbreviate
 from runner.datasets.images.image_io import SUFFIXES
 from runner.datasets.labels import Labels, TargetValues
 from runner.datasets.tabular.columns import factorize, floats, is_list, is_number, is_text
@@ -79,7 +79,7 @@ def find_leaks(columns: Mapping[str, pa.Array], targets: TargetValues, target: s
     if leaks := [name for name, values in features.items() if _predicts_target(values, y, isinstance(targets, Labels))]:
         return [f"Column {name!r} all but gives the target {target!r} away. {advice}" for name in leaks]
     if not isinstance(targets, Labels) and (terms := _linear_terms(numbers, y)):
-        return [f"The target {target!r} is a weighted sum of {listing(terms)}, which gives it away. {advice}"]
+        return [f"The target {target!r} is a weighted sum of {abbreviate(terms)}, which gives it away. {advice}"]
     return []
 
 
