@@ -38,7 +38,7 @@ def _inspect(arguments: list[str]) -> None:
         print("usage: runner inspect [OVERRIDES]\n\nShow a config's data, layers, schedules and directory, untrained.")
         return
     job = composer.job(flags.overrides)
-    from runner.experiment.inspection import inspect
+    from runner.cli.inspection import inspect
 
     print(inspect(job))
 

@@ -100,7 +100,7 @@ def _dimension(override: Override) -> Choice | Interval:
 
 
 def _dry_run(remote: bool, job: Job) -> None:
-    from runner.experiment.inspection import dry_run
+    from runner.cli.inspection import dry_run
 
     # A cluster's login node need not have the devices that its jobs get.
     dry_run(job.with_run_options(device="cpu") if remote else job)

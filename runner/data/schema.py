@@ -11,6 +11,7 @@ from runner.data.layout import Input, Split, Target
 from runner.data.workers import as_tensor
 from runner.errors import UsageError
 from runner.state.rng import fork_rng, seed_host
+from runner.tables import aligned_lines
 from runner.task import Batch
 
 TARGET = "target"
@@ -104,6 +105,15 @@ class FittedData:
     def counts(self) -> dict[str, int | None]:
         """The rows of each split: 0 for one that is absent, None for a stream of unknown length."""
         return {part: split.count_rows() if (split := getattr(self, part)) else 0 for part in SPLITS}
+
+    def describe(self, max_columns: int | None = None) -> list[str]:
+        """Lines for people to read: the size of each split, and a table of the columns."""
+        counts = (f"{'a stream for' if rows is None else f'{rows:,}'} {part}" for part, rows in self.counts.items())
+        header, *columns = self.schema.describe()
+        if max_columns and len(columns) > max_columns:
+            hidden = [f"({len(columns) - max_columns} more)", "", "`inspect` shows them all"]
+            columns = [*columns[: max_columns - 1], hidden, columns[-1]]
+        return [f"Rows: {', '.join(counts)}", *(aligned_lines([header, *columns], indent="  ") if columns else [])]
 
     def example(self, rows: int = 2) -> Batch:
         """A batch as the model gets it, on the CPU. It leaves no trace in any RNG or stream."""

@@ -14,7 +14,6 @@ from runner.distributed.context import Distributed
 from runner.errors import Interrupted, RunError, UsageError
 from runner.experiment.build import Components, build_components, build_runner
 from runner.experiment.model_setup import is_mlp, use_channels_last
-from runner.experiment.summary import data_lines
 from runner.experiment.warm_start import WarmStart, load_warm_start, read_warm_start
 from runner.model.stored import describe_model
 from runner.rundir.directory import RunDirectory
@@ -198,5 +197,5 @@ def _open_directory(
         log.info("%s", note)
     for warning in components.data.warnings:
         log.warning("%s", warning)
-    log.info("%s", "\n".join(data_lines(components.data, max_columns=20)))
+    log.info("%s", "\n".join(components.data.describe(max_columns=20)))
     log.info("Training in %s on %s.", directory, components.device)

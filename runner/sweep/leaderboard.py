@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from runner.csv_escape import csv_cell
 from runner.errors import UsageError, suggest
 from runner.rundir.identity import ABSENT, canonical
 from runner.rundir.json_files import AnyPath, json_safe
@@ -14,6 +13,7 @@ from runner.rundir.metric_mode import metric_mode
 from runner.rundir.overrides import format_value, persistent_overrides, shell_command
 from runner.sweep.entries import Entry, read_runs
 from runner.sweep.hparam_columns import hparam_columns
+from runner.tables import aligned_lines, csv_cell
 
 SEED_KEYS = ("seed", "data.split.seed")
 
@@ -130,7 +130,4 @@ def _mean_and_std(scores: list[float | None]) -> str:
 
 
 def _aligned(rows: list[list[str]]) -> str:
-    # A control character in someone's label must not reach the terminal.
-    rows = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, (cell or "-" for cell in row), widths)).rstrip() for row in rows)
+    return "\n".join(aligned_lines([[cell or "-" for cell in row] for row in rows]))

@@ -83,7 +83,7 @@ def small(project):
 def spawn(project):
     """The command line in a real process with a group of its own, forked from a server that has imported torch."""
     context, processes = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(["runner.experiment.inspection", "runner.cli.multirun", "torch._dynamo", "optuna"])
+    context.set_forkserver_preload(["runner.cli.inspection", "runner.cli.multirun", "torch._dynamo", "optuna"])
 
     def start(*arguments, name="process", first=""):
         scope = {"arguments": list(arguments), "name": name, "first": first}

@@ -1,6 +1,7 @@
-"""Escaping CSV cells, so that a spreadsheet shows them as text and does not run them as formulas."""
+"""Users' text in tables, where neither a terminal nor a spreadsheet may act on it."""
 
 import re
+from collections.abc import Sequence
 
 # These patterns are also run on whole columns by Arrow's regex engine (RE2), so they must mean the same there.
 FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"  # noqa: RUF001 (some spreadsheets take the full-width signs too)
@@ -15,3 +16,10 @@ def csv_cell(text: str) -> str:
     if re.search(FORMULA, text) and not re.search(HARMLESS, text):
         text = "'" + text
     return '"' + text.replace('"', '""') + '"' if re.search(NEEDS_QUOTES, text) else text
+
+
+def aligned_lines(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
+    """Rows as lines of aligned columns. Control characters are escaped."""
+    cells = [[cell if cell.isprintable() else ascii(cell) for cell in map(str, row)] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

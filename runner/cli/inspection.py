@@ -1,0 +1,68 @@
+"""`runner inspect`, and a sweep's check of its trials: building a run without training it."""
+
+from runner.config import Job
+from runner.data.devices import choose_device
+from runner.distributed.context import Distributed
+from runner.experiment.attempt import isolated_torch, stored_schema
+from runner.experiment.build import Components, build_components
+from runner.experiment.launch import directory_of
+from runner.experiment.warm_start import load_inherited_weights, read_warm_start
+from runner.model.model import Model
+from runner.rundir.json_files import read_json
+from runner.tables import aligned_lines
+
+_BARS = "▁▂▃▄▅▆▇█"
+_POINTS = 40
+
+
+def dry_run(job: Job) -> Components:
+    """Build the job on the CPU, and raise what a start of it would. Nothing is written."""
+    config = job.with_run_options(compile=False, graph=False).config
+    directory, cpu = directory_of(job), choose_device("cpu")
+    choose_device(config.run.device)
+    resumes = config.run.resume != "restart" and directory.has_checkpoint()
+    stored = read_json(directory.model) if resumes else None
+    with isolated_torch(config, cpu):
+        warm_start = None if stored else read_warm_start(job)
+        inherited_schema = warm_start.schema if warm_start else None
+        components = build_components(config, cpu, Distributed(), stored_schema(config, stored), inherited_schema)
+        if warm_start and "model" in warm_start.state:
+            load_inherited_weights(warm_start.state["model"], components.model.module, config.init.strict)
+    return components
+
+
+def inspect(job: Job) -> str:
+    components, directory = dry_run(job), directory_of(job)
+    data, result = components.data, directory.read_result()
+    status = f"{result['status']} at step {result.get('step')}" if result else "not started"
+    blocks = [
+        [*data.describe(), *data.notes, *(f"Warning: {warning}" for warning in data.warnings)],
+        _model_lines(components.model),
+        _schedule_lines(components),
+        [f"Directory: {directory} ({status})"],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in blocks)
+
+
+def _model_lines(model: Model) -> list[str]:
+    params = list(model.module.parameters())
+    total = sum(param.numel() for param in params)
+    frozen = sum(param.numel() for param in params if not param.requires_grad)
+    return [f"Model: {total:,} parameters" + (f", {frozen:,} frozen" if frozen else ""), *_table(model.summary())]
+
+
+def _schedule_lines(components: Components) -> list[str]:
+    steps, per_epoch = components.progress.steps, components.progress.steps_per_epoch
+    rows = [["schedule", "target", "curve", "first", "highest", "last", ""]]
+    for name, curve in components.scheduler.preview(steps, per_epoch, _POINTS).items():
+        options, values = components.config.scheduler[name], list(curve.values())
+        low, high = min(0, *values), max(values)
+        bars = "".join(_BARS[round((value - low) / (high - low or 1) * (len(_BARS) - 1))] for value in values)
+        target = options.target if isinstance(options.target, str) else options.target["_target_"]
+        numbers = [f"{value:.4g}" for value in (values[0], high, values[-1])]
+        rows.append([name, target, f"{options.type} by {options.unit}", *numbers, bars])
+    return [f"Budget: {steps:,} steps of {components.loader.batch_size} rows, {per_epoch:,} in an epoch", *_table(rows)]
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    return aligned_lines(rows, indent="  ") if len(rows) > 1 else []
