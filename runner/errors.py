@@ -1,8 +1,11 @@
 """The ways in which a command ends early, and the wording that their messages share."""
 
+import contextlib
 import difflib
+import errno
+import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class UsageError(ValueError):
@@ -53,3 +56,21 @@ def suggest(name: object, known: Iterable[object], limit: int = 12) -> str:
         return "There are none to choose from."
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return f"Choose from {', '.join(names[:limit])}{more}."
+
+
+def write_advice(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "Free some space on that disk"
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return "Make the directory writable"
+    return "Raise the limit on the size of a file" if error.errno == errno.EFBIG else "Check that path and its disk"
+
+
+@contextlib.contextmanager
+def explain_write_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn an OSError in the block into a RunError that names `path` and says what to do."""
+    try:
+        yield
+    except OSError as error:
+        reason, advice = error.strerror or error, write_advice(error)
+        raise RunError(f"Cannot write {os.fspath(path)}: {reason}. {advice}, then run the command again.") from error

@@ -49,7 +49,9 @@ PHASES = {
     "recovery": [
         "state.checkpoints:Checkpoints.load",
         "experiment.attempt:_restore",
-        "experiment.attempt:_open_directory",
+        "experiment.attempt:_record_attempt",
+        "loggers.logger:LoggerGroup.open",
+        "experiment.attempt:_announce",
     ],
     "final test": ["train.validation:Validation.test_best", "train.reporter:Reporter.finish"],
     "validation": ["train.validation:Validation.validate"],

@@ -17,8 +17,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from runner.distributed.context import Distributed
-from runner.errors import UsageError
-from runner.rundir.json_files import explain_write_errors
+from runner.errors import UsageError, explain_write_errors
 from runner.rundir.lock import RunLock
 from runner.rundir.overrides import as_override, escape_interpolation
 from runner.sweep.pool import Pool

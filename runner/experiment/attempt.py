@@ -53,13 +53,15 @@ def attempt(
         with distributed.run_on_all_ranks():
             runner = build_runner(components, job, directory, distributed, numerics, deadline)
             _restore(runner, config, checkpoint, warm_start)
-        cleanup.callback(runner.reporter.loggers.close)
         cleanup.callback(runner.checkpointer.saver.close)
-
-        is_new = distributed.is_rank_zero and not in_sweep and not directory.result.exists()
-        if is_new and (note := describe_similar_run(directory.path.parent, job.raw, job.overrides)):
-            log.info("%s", note)
-        distributed.run_on_rank_zero(lambda: _open_directory(job, directory, components, runner, checkpoint, numerics))
+        with distributed.run_on_all_ranks():
+            if distributed.is_rank_zero:
+                is_new = not in_sweep and not directory.result.exists()
+                if is_new and (note := describe_similar_run(directory.path.parent, job.raw, job.overrides)):
+                    log.info("%s", note)
+                _record_attempt(job, directory, components, runner.step, numerics)
+                runner.reporter.loggers.open(runner.step, cleanup)
+                _announce(directory, components, runner, checkpoint, numerics)
         with deferring_stop_signals(runner.policy.on_signal):
             if warm_start:
                 runner.checkpointer.save()  # From here on, the run does not need its init.source.
@@ -162,29 +164,28 @@ def _restore(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, 
         )
 
 
-def _open_directory(
-    job: Job,
-    directory: RunDirectory,
-    components: Components,
-    runner: Runner,
-    checkpoint: dict[str, Any] | None,
-    numerics: dict[str, Any],
+def _record_attempt(
+    job: Job, directory: RunDirectory, components: Components, step: int, numerics: dict[str, Any]
 ) -> None:
-    """Bring the run's files to the restored state, and say what is about to happen."""
     directory.write_config(job.raw)
     write_json(directory.model, describe_model(job.raw, components.data.schema))
     details = {
-        "step": runner.step,
+        "step": step,
         "overrides": job.overrides,
         "choices": job.choices,
         **{key.removeprefix("run.").replace(" ", "_"): value for key, value in numerics.items()},
         "graph": isinstance(components.train_step, CudaGraphStep),
         "device": str(components.device),
-        "placement": runner.loader.placement,
-        "workers": runner.loader.workers,
+        "placement": components.loader.placement,
+        "workers": components.loader.workers,
     }
     record_attempt(directory, details)
-    runner.reporter.loggers.open(runner.step)
+
+
+def _announce(
+    directory: RunDirectory, components: Components, runner: Runner, checkpoint: Any, numerics: dict[str, Any]
+) -> None:
+    """Bring result.json and weights/ to the restored state, and say what is about to happen."""
     if checkpoint:
         runner.checkpointer.publish(runner.step, checkpoint)
         log.info("Resuming %s at step %d of %d.", directory, runner.step, runner.progress.steps)

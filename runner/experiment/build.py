@@ -66,11 +66,9 @@ class Components:
     data: FittedData
     model: Model
     task: Any
-    aux_modules: nn.ModuleDict
     loader: Loader
     progress: Progress
-    monitor: str | None
-    monitor_mode: str
+    best: BestTracker
     phases: dict[str, PhaseStep]
     scheduler: Scheduler
     callbacks: Callbacks
@@ -105,6 +103,7 @@ def build_components(
         loader = loop_setup.build_train_loader(config, data, model, device, distributed.world)
         progress = loop_setup.build_progress(config, loader)
         monitor, monitor_mode = loop_setup.choose_monitor(config, data, task)
+        best = BestTracker(module, aux_modules, monitor, monitor_mode, train.patience)
         plans = plan_phases(config.optimizer, task, module, aux_modules)
 
     # The wrappers around the model: torch.compile, and DDP around that.
@@ -157,11 +156,9 @@ def build_components(
         data=data,
         model=model,
         task=task,
-        aux_modules=aux_modules,
         loader=loader,
         progress=progress,
-        monitor=monitor,
-        monitor_mode=monitor_mode,
+        best=best,
         phases=phases,
         scheduler=scheduler,
         callbacks=callbacks,
@@ -182,13 +179,13 @@ def build_runner(
     """`numerics` is what decides the last bits of the arithmetic. Checkpoints record it, for a resume to compare."""
     config, data, model, task = components.config, components.data, components.model, components.task
     module, loader, progress, phases = model.module, components.loader, components.progress, components.phases
-    train, saving = config.train, config.run.checkpoint
+    train, saving, best = config.train, config.run.checkpoint, components.best
 
     validation = Validation(
-        Evaluator(module, task, components.aux_modules, components.device, distributed),
+        Evaluator(module, task, best.aux_modules, components.device, distributed),
         loop_setup.build_eval_loader(config, data.val, model, loader),
         loop_setup.build_eval_loader(config, data.test, model, loader),
-        BestTracker(module, components.aux_modules, components.monitor, components.monitor_mode, train.patience),
+        best,
         train.eval_every or progress.steps_per_epoch,
         components.ema,
     )
@@ -196,12 +193,14 @@ def build_runner(
     all_loggers = [JsonlLogger(directory.metrics), TensorBoardLogger(directory, job.raw), ConsoleLogger(progress)]
     loggers = LoggerGroup(all_loggers if distributed.is_rank_zero else [])
     constants = {"id": run_id(job.raw), "name": config.name, "steps": progress.steps, "rows": data.counts}
-    constants |= {"monitor": components.monitor, "monitor_mode": components.monitor_mode}
+    constants |= {"monitor": best.monitor, "monitor_mode": best.mode}
     result = ResultFile(directory, progress.steps_per_epoch, constants)
+    # The runner and the state manager share these objects, and the dicts among them are restored in place.
     plain = SimpleNamespace(metrics={}, callback_metrics={}, schema=data.schema.to_dict(), numerics=dict(numerics))
 
     # Everything that has state. These names are part of the checkpoint format.
-    callbacks = [callback for callback in components.callbacks.objects if isinstance(callback, StateDictSource)]
+    stateful = [callback for callback in components.callbacks.objects if isinstance(callback, StateDictSource)]
+    callbacks = {f"{index}-{type(callback).__name__}": callback for index, callback in enumerate(stateful)}
     task_differs_by_rank = isinstance(task, StateDictSource) and not isinstance(task, nn.Module)  # DDP syncs a module.
     sources = {
         "model": module,
@@ -210,14 +209,12 @@ def build_runner(
         "ema": components.ema,
         "loss": model.loss,
         "task": PerRankState(task, distributed) if task_differs_by_rank else task,
-        "callbacks": _state_manager(
-            {f"{n}-{type(callback).__name__}": callback for n, callback in enumerate(callbacks)}
-        ),
+        "callbacks": _state_manager(callbacks),
         "scheduler": components.scheduler,
         "loader": loader if isinstance(data.train.rows, StateDictSource) else None,
         "progress": progress,
         "meter": meter,
-        "best": validation.best,
+        "best": best,
         "metrics": AttributeWrapper(plain, "metrics"),
         "notes": AttributeWrapper(plain, "callback_metrics"),
         "history": loggers,
@@ -225,8 +222,7 @@ def build_runner(
         "schema": WriteOnlyWrapper(AttributeWrapper(plain, "schema")),
         "setting": WriteOnlyWrapper(AttributeWrapper(plain, "numerics")),
     }
-    state = _state_manager(sources)
-    assert state is not None
+    state = _state_manager(sources) or StateManager()
     checkpointer = Checkpointer(state, module, directory, saving.keep, loggers, result, distributed)
     policy = SaveAndStopPolicy(
         distributed, saving.every_steps, saving.every_seconds, config.run.pause_at, deadline, checkpointer.saver.busy

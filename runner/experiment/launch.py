@@ -11,11 +11,10 @@ from runner import atomic
 from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
-from runner.errors import Diverged, RunError, UsageError
+from runner.errors import Diverged, RunError, UsageError, explain_write_errors
 from runner.rundir.directory import RESULT_FORMAT, RunDirectory
 from runner.rundir.fingerprints import check_fingerprints, fingerprint_code, fingerprint_data
 from runner.rundir.identity import run_id
-from runner.rundir.json_files import explain_write_errors
 from runner.rundir.lock import RunLock
 
 log = logging.getLogger(__name__)

@@ -3,13 +3,15 @@
 import json
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from runner import atomic
+from runner.errors import explain_write_errors
 from runner.loggers.log_file import LogFile
 from runner.loggers.logger import Logger
-from runner.rundir.json_files import explain_write_errors, json_safe
+from runner.rundir.json_files import json_safe
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +20,11 @@ class JsonlLogger(Logger):
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def open(self, step: int, state: Mapping[str, Any] | None) -> None:
+    def open(self, step: int, state: Mapping[str, Any] | None, cleanup: ExitStack) -> None:
         with explain_write_errors(self.path):
             self._truncate(step, *((state["metrics_size"], state["last_line"]) if state else (0, "")))
         self._file = LogFile(self.path, "a")
+        cleanup.callback(self._file.close)
 
     def log_metrics(self, step: int, values: Mapping[str, Any]) -> None:
         self._last_line = json.dumps(json_safe({"step": step, **values})) + "\n"
@@ -32,10 +35,6 @@ class JsonlLogger(Logger):
 
     def sync(self) -> None:
         self._file.sync()
-
-    def close(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
 
     def _truncate(self, step: int, size: int, last_line: str) -> None:
         # The checkpoint holds its last line, so that the file can be checked without reading all of it.

@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 from runner import atomic
-from runner.rundir.json_files import explain_write_errors
+from runner.errors import explain_write_errors
 
 
 class LogFile:

@@ -10,7 +10,7 @@ from runner.task import Figure
 class Logger:
     """The protocol of all loggers. A subclass overrides the methods that it needs, and the rest do nothing."""
 
-    def open(self, step: int, state: Mapping[str, Any] | None) -> None:
+    def open(self, step: int, state: Mapping[str, Any] | None, cleanup: contextlib.ExitStack) -> None:
         """Get ready to write. Discard what was logged after `state` was saved at `step`, or all if there is none."""
 
     def training(self) -> contextlib.AbstractContextManager[object]:
@@ -30,8 +30,6 @@ class Logger:
     def sync(self) -> None:
         """Put what was written on the disk, before a checkpoint relies on it. The checkpoint's thread calls this."""
 
-    def close(self) -> None: ...
-
 
 class LoggerGroup:
     """A run's loggers, as one source of state. On all ranks but rank 0 it is empty."""
@@ -43,9 +41,10 @@ class LoggerGroup:
     def __iter__(self) -> Iterator[Logger]:
         return iter(self._loggers)
 
-    def open(self, step: int) -> None:
+    def open(self, step: int, cleanup: contextlib.ExitStack) -> None:
+        """The loggers stay open until `cleanup` is closed."""
         for logger in self:
-            logger.open(step, self._restored)
+            logger.open(step, self._restored, cleanup)
 
     def state_dict(self) -> dict[str, Any]:
         return {key: value for logger in self for key, value in logger.state_dict().items()}
@@ -56,7 +55,3 @@ class LoggerGroup:
     def sync(self) -> None:
         for logger in self:
             logger.sync()
-
-    def close(self) -> None:
-        for logger in self:
-            logger.close()

@@ -4,17 +4,18 @@ import logging
 import os
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from runner.errors import explain_write_errors
 from runner.loggers import tensorboard_events as events
 from runner.loggers.jsonl import read_metrics
 from runner.loggers.log_file import LogFile
 from runner.loggers.logger import Logger
 from runner.rundir.directory import RunDirectory, config_yaml
 from runner.rundir.identity import hashed_values
-from runner.rundir.json_files import explain_write_errors
 from runner.task import Figure
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class TensorBoardLogger(Logger):
     def __init__(self, directory: RunDirectory, config: Mapping[str, Any]) -> None:
         self.directory, self.config = directory, config
 
-    def open(self, step: int, state: Mapping[str, Any] | None) -> None:
+    def open(self, step: int, state: Mapping[str, Any] | None, cleanup: ExitStack) -> None:
         folder, saved_sizes = self.directory.tensorboard, state["event_sizes"] if state else {}
         with explain_write_errors(folder):
             folder.mkdir(exist_ok=True)
@@ -42,6 +43,7 @@ class TensorBoardLogger(Logger):
         # Servers read the files in order of name, so this one must sort last, whatever the clock says.
         number = max([time.time_ns() // 10**6, *(_file_number(name) + 1 for name in sizes | saved_sizes)])
         self._file = LogFile(folder / _EVENT_FILE.format(f"{number:013d}"), "x")
+        cleanup.callback(self._file.close)
         self._write(events.file_version(), events.purge_from(step + 1 if self._earlier_sizes else 0))
         if not intact:
             log.warning("%s has lost events. Redrawing its curves from metrics.jsonl.", folder)
@@ -67,10 +69,6 @@ class TensorBoardLogger(Logger):
 
     def sync(self) -> None:
         self._file.sync()
-
-    def close(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
 
     def _write(self, *messages: Any) -> None:
         for message in messages:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from runner import atomic
-from runner.errors import UsageError
-from runner.rundir.json_files import AnyPath, explain_write_errors, read_json, write_json
+from runner.errors import UsageError, explain_write_errors
+from runner.rundir.json_files import AnyPath, read_json, write_json
 from runner.rundir.lock import RunLock
 from runner.rundir.overrides import escape_interpolation, unescape_interpolation
 from runner.rundir.relaunch import current_launch, is_relaunch

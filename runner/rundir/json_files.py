@@ -1,37 +1,16 @@
-"""The run directory's small JSON files, and the error message for a failed write."""
+"""The run directory's small JSON files."""
 
-import contextlib
-import errno
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from runner import atomic
-from runner.errors import RunError
+from runner.errors import explain_write_errors
 
 AnyPath: TypeAlias = str | os.PathLike[str]
-
-
-def write_error(path: AnyPath, error: OSError) -> RunError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        advice = "Free some space on that disk"
-    elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-        advice = "Make the directory writable, or choose another run.root"
-    else:
-        advice = "Check that path and its disk"
-    return RunError(f"Cannot write {os.fspath(path)}: {error.strerror or error}. {advice}, then run the command again.")
-
-
-@contextlib.contextmanager
-def explain_write_errors(path: AnyPath) -> Iterator[None]:
-    """Turn an OSError in the block into a RunError that names `path` and says what to do."""
-    try:
-        yield
-    except OSError as error:
-        raise write_error(path, error) from error
 
 
 def json_safe(value: Any) -> Any:

@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 from typing import Self
 
-from runner.errors import UsageError
-from runner.rundir.json_files import AnyPath, explain_write_errors
+from runner.errors import UsageError, explain_write_errors
+from runner.rundir.json_files import AnyPath
 
 log = logging.getLogger(__name__)
 

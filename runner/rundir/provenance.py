@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from runner.errors import explain_write_errors
 from runner.rundir.directory import RunDirectory
-from runner.rundir.json_files import AnyPath, explain_write_errors, read_json, write_json
+from runner.rundir.json_files import AnyPath, read_json, write_json
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from runner.rundir.overrides import as_override, format_value, override_key, per
 MAX_KEYS = 5
 """Runs that differ in more keys than this are not nearly identical."""
 _BUDGET_KEYS = ("train.epochs", "train.max_steps")
-_values_cache: dict[str, dict[str, Any]] = {}
 
 
 def describe_similar_run(root: AnyPath, config: Mapping[str, Any], overrides: list[str]) -> str | None:
@@ -49,18 +48,11 @@ def _nearly_identical(root: AnyPath, config: Mapping[str, Any]) -> list[tuple[Ru
     new, own_suffix, found = hashed_values(config), f"-{run_id(config)}", []
     for name in names:
         if RUN_NAME.fullmatch(name) and not name.endswith(own_suffix):
-            path = os.path.join(root, name)
-            old = _read_hashed_values(path)
+            run = RunDirectory(os.path.join(root, name))
+            old = hashed_values(run.read_config_fast() or {})
             if old and 0 < (count := len(_unequal_keys(old, new))) <= MAX_KEYS:
-                found.append((count, path, old))
-    return [(RunDirectory(path), old) for _, path, old in sorted(found, key=lambda match: match[0])]
-
-
-def _read_hashed_values(path: str) -> dict[str, Any]:
-    # A run's hashed values never change, so the trials of a sweep read each other run's config only once.
-    if not _values_cache.get(path):
-        _values_cache[path] = hashed_values(RunDirectory(path).read_config_fast() or {})
-    return _values_cache[path]
+                found.append((count, run, old))
+    return [(run, old) for _, run, old in sorted(found, key=lambda match: match[0])]
 
 
 def _unequal_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

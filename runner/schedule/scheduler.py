@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 import math
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from runner import typed
@@ -134,14 +134,8 @@ class Scheduler:
         self._schedules = dict(schedules)
         self._needs_reapply = True
 
-    def items(self) -> ItemsView[str, ParamScheduler]:
-        return self._schedules.items()
-
     def __iter__(self) -> Iterator[tuple[str, ParamScheduler]]:
-        return iter(self.items())
-
-    def __getitem__(self, name: str) -> ParamScheduler:
-        return self._schedules[name]
+        return iter(self._schedules.items())
 
     def apply(self, event: Event, step: int, epoch: int) -> None:
         """Apply the schedules that act on `event`. `step` and `epoch` count finished units."""

@@ -4,7 +4,6 @@ A save writes a hidden temporary directory and commits it with one rename, so a 
 """
 
 import contextlib
-import errno
 import json
 import logging
 import os
@@ -18,7 +17,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from runner.atomic import sync
-from runner.errors import RunError
+from runner.errors import RunError, write_advice
 from runner.state.codec import decode, encode
 from runner.state.manifest import MANIFEST, DamagedCheckpoint, FileEntry, verify, write_file, write_manifest
 from runner.state.tensor_file import read_tensors, serialize
@@ -28,14 +27,6 @@ log = logging.getLogger(__name__)
 _COMMITTED_DIR = re.compile(r"step-([0-9]+)")
 _LEFTOVER_DIR = re.compile(r"\.(saving|pruning)-[0-9]+-\w+")
 _DATA_FILE = re.compile(r"state(\.\w+)?\.json|tensors-[0-9]+(\.\w+)?\.safetensors")
-_ADVICE = {
-    errno.ENOSPC: "Free some space",
-    errno.EDQUOT: "Free some space",
-    errno.EFBIG: "Raise the limit on the size of a file",
-    errno.EROFS: "Make the directory writable",
-    errno.EACCES: "Make the directory writable",
-    errno.EPERM: "Make the directory writable",
-}
 
 
 class Checkpoints:
@@ -62,7 +53,7 @@ class Checkpoints:
         except OSError as error:
             raise RunError(
                 f"Cannot save the checkpoint of step {step} in {self.directory}: {error.strerror or error}. "
-                f"Earlier checkpoints are unharmed. {_ADVICE.get(error.errno or 0, 'Check the disk')} and run again."
+                f"Earlier checkpoints are unharmed. {write_advice(error)}, then run the command again."
             ) from error
         finally:
             self._remove_leftovers()

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -59,12 +59,6 @@ class BackgroundSaver:
             self.wait()
         finally:
             self._buffers = {}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _snapshot(self, state: Any) -> Any:
         # Encoding and decoding makes the deep copy. It also reports unsavable state at once, on the caller's thread.

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 
 from runner.atomic import replacing
-from runner.errors import RunError, UsageError
+from runner.errors import RunError, UsageError, explain_write_errors
 from runner.state.codec import decode, encode, is_dense
 from runner.state.tensor_file import DTYPES, read_tensors, serialize
 
@@ -34,14 +34,10 @@ def save_weights(path: Path | str, state_dict: Mapping[str, Any], metadata: Mapp
         extra._metadata = state_dict._metadata
     tree, tensors = encode(extra, _EXTRA_KEY)
     header[_EXTRA_KEY] = json.dumps(tree)
-    try:
+    with explain_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temp_path, open(temp_path, "wb") as file:
             file.writelines(serialize(plain | tensors, header))
-    except OSError as error:
-        raise RunError(
-            f"Cannot write {path}: {error.strerror or error}. Check the free space and the permissions, and run again."
-        ) from error
 
 
 def load_weights(path: Path | str) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from runner.distributed.context import Distributed
 from runner.errors import Diverged
 from runner.loggers.logger import LoggerGroup
 from runner.rundir.directory import RunDirectory
-from runner.rundir.json_files import explain_write_errors
 from runner.rundir.result import ResultFile
 from runner.state.checkpoints import Checkpoints
 from runner.state.manager import StateManager
@@ -56,10 +55,8 @@ class Checkpointer:
     def publish(self, step: int, state: Mapping[str, Any]) -> None:
         """Bring weights/ and result.json to a committed state."""
         best = state["best"]
-        with explain_write_errors(self.directory.weights):
-            self.directory.weights.mkdir(exist_ok=True)
-            save_weights(self.directory.weights / "last.safetensors", state["model"])
-            save_weights(self.directory.weights / "best.safetensors", best["weights"] or state["model"])
+        save_weights(self.directory.weights / "last.safetensors", state["model"])
+        save_weights(self.directory.weights / "best.safetensors", best["weights"] or state["model"])
         self.result.write_progress(step, best["step"], best["metrics"])
 
     def _before_commit(self, step: int, state: Mapping[str, Any]) -> None:

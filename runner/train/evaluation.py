@@ -12,7 +12,7 @@ from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
 from runner.state.eval_mode import eval_mode
-from runner.state.rng import RandomState, seed_all
+from runner.state.rng import seed_all
 from runner.task import Figure, Task
 from runner.train.meter import WeightedMeans, to_floats
 from runner.train.task_output import as_loss, weighted_metrics
@@ -48,7 +48,6 @@ class Evaluator:
         self.module, self.task, self.device, self.distributed = module, task, device, distributed
         self._modules = [module, *aux_modules.values()]
         self._losses = evaluation_losses(task, module)
-        self._rng_by_seed: dict[int, Any] = {}
 
     def __call__(self, loader: Loader) -> Scores:
         if self.distributed.world_size > 1:
@@ -63,7 +62,7 @@ class Evaluator:
             outputs = tuple(torch.cat(parts) for parts in zip(*(batch.outputs for batch in batches), strict=True))
             metrics = means.compute()
             if batches and hasattr(self.task, "score"):
-                self._seed(0)  # All ranks must get the same scores, since they stop and schedule by them.
+                seed_all(0)  # All ranks must get the same scores, since they stop and schedule by them.
                 metrics |= {name: float(value) for name, value in self.task.score(*outputs).items()}
         return Scores(metrics, sum(batch.rows for batch in batches), outputs)
 
@@ -72,12 +71,12 @@ class Evaluator:
         if not self.distributed.is_rank_zero or not hasattr(self.task, "figures") or lacks_outputs:
             return {}
         with eval_mode(self._modules, self.device):
-            self._seed(0)
+            seed_all(0)
             return dict(self.task.figures(self.module, *(scores.outputs if scores else ())))
 
     def _evaluate_own_batches(self, loader: Loader) -> list[_BatchResult]:
         results = []
-        self._seed(self.distributed.rank)
+        seed_all(self.distributed.rank)  # Every evaluation draws the same numbers.
         with contextlib.closing(loader.one_pass()) as batches:
             for position, batch, rows in batches:
                 losses = {prefix: as_loss(loss(self.module, batch)) for prefix, loss in self._losses.items()}
@@ -92,11 +91,3 @@ class Evaluator:
             _BatchResult(position, rows, [next(floats) for _ in metrics], [output.cpu() for output in outputs])
             for position, rows, metrics, outputs in results
         ]
-
-    def _seed(self, seed: int) -> None:
-        """Evaluation draws the same numbers each time. The seeded state is kept, since loading it is quicker."""
-        rng = RandomState(self.device)
-        if seed not in self._rng_by_seed:
-            seed_all(seed)
-            self._rng_by_seed[seed] = rng.state_dict()
-        rng.load_state_dict(self._rng_by_seed[seed])

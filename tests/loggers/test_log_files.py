@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -21,24 +22,24 @@ from tests.tensorboard_server import TensorBoard
 CONFIG = {"name": "a", "optimizer": {"lr": 0.5}, "train": {"clip_norm": None}}
 
 
-def open_loggers(path, state=None, step=0, config=CONFIG):
+def open_loggers(path, cleanup, state=None, step=0, config=CONFIG):
     path.mkdir(exist_ok=True)
     loggers = LoggerGroup([JsonlLogger(path / "metrics.jsonl"), TensorBoardLogger(RunDirectory(path), config)])
     loggers.load_state_dict(state)
-    loggers.open(step)
+    loggers.open(step, cleanup)
     return loggers
 
 
 def attempt(path, state, first, last, save_at=None, loss=1.0):
     """Log the steps after `first` up to `last`, and stop as a killed run does: with half a record in each file."""
-    loggers = open_loggers(path, state, first)
+    loggers = open_loggers(path, cleanup := ExitStack(), state, first)
     for step in range(first + 1, last + 1):
         for logger in loggers:
             logger.log_metrics(step, {"epoch": step // 4, "train/loss": loss})
         if step == save_at:
             state = json.loads(json.dumps(loggers.state_dict()))
             loggers.sync()
-    loggers.close()
+    cleanup.close()
     if save_at != last:
         for file in (path / "metrics.jsonl", max(path.glob("tensorboard/*"))):
             with file.open("ab") as torn:
@@ -66,7 +67,7 @@ def test_resuming_from_any_checkpoint_or_none_leaves_each_step_once(tmp_path, ca
 
 
 def test_lines_are_strict_json_and_visible_at_once(tmp_path):
-    jsonl, tensorboard = loggers = open_loggers(tmp_path)
+    jsonl, tensorboard = loggers = open_loggers(tmp_path, cleanup := ExitStack())
     for logger in loggers:
         logger.log_metrics(1, {"epoch": 0, "a": float("nan"), "b": np.float32(0.5), "c": "text", "d": 1e300})
         logger.log_final_scores(1, {"test/a": 1.0})
@@ -75,7 +76,7 @@ def test_lines_are_strict_json_and_visible_at_once(tmp_path):
     assert [plotted(tmp_path, tag) for tag in ("a", "b", "c", "d", "test/a")] == [[1], [1], [], [1], [1]]
     with pytest.raises(UsageError, match="uint8"):
         tensorboard.log_figure(1, "image", np.zeros((2, 2)))
-    loggers.close()
+    cleanup.close()
 
 
 @pytest.mark.parametrize("harm", [shutil.rmtree, lambda folder: os.truncate(min(folder.iterdir()), 100)])
@@ -113,8 +114,8 @@ def test_a_full_disk_is_a_clear_error(tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(io, "FileIO", Full)
-    with pytest.raises(RunError, match=r"Cannot write .*tfevents.*No space.*Free some"):
-        open_loggers(tmp_path)
+    with pytest.raises(RunError, match=r"Cannot write .*tfevents.*No space.*Free some"), ExitStack() as cleanup:
+        open_loggers(tmp_path, cleanup)
 
 
 def test_both_servers_show_one_point_a_step_during_and_after_three_kills(tmp_path):
@@ -136,11 +137,11 @@ def test_both_servers_show_one_point_a_step_during_and_after_three_kills(tmp_pat
         other = {"optimizer": {"lr": 1, "betas": [0.9, "a b"]}, "train": {"clip_norm": 2.0}, "target": 'é"', "on": True}
         text = "# a *b* <b>c</b> [d](e) &amp; $x$\n\n```\n_f_ \\* `g`\n```\n\n    h | i"
         image = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
-        _, tensorboard = loggers = open_loggers(root / "other", config=other)
+        _, tensorboard = open_loggers(root / "other", cleanup := ExitStack(), config=other)
         for name, figure in {"text": text, "table": [["*a*", "b|c"], ["<b>", text]], "image": image}.items():
             tensorboard.log_figure(1, name, figure)
         tensorboard.log_final_scores(1, {"test/accuracy": 0.75})
-        loggers.close()
+        cleanup.close()
 
         check("copy/tensorboard")
         row = {"optimizer.lr": 0.5, "epoch": 3, "train/loss": 3}

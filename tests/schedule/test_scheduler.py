@@ -133,7 +133,7 @@ def test_a_preview_changes_nothing():
     target, scheduler = scheduled(Counting, unit="epoch")
     assert scheduler.preview(steps=9, steps_per_epoch=4) == {"x": {0: 1, 1: 2, 2: 3}}
     assert scheduler.values() == {"x": 1}
-    assert (target.value, scheduler["x"].curve.calls) == (None, 0)
+    assert (target.value, dict(scheduler)["x"].curve.calls) == (None, 0)
     assert scheduled(lambda n: -n)[1].preview(1001, 4, points=3) == {"x": {0: 0, 500: -500, 1000: -1000}}
 
 

@@ -1,4 +1,5 @@
 import threading
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ def test_the_snapshot_is_safe_from_the_next_update(tmp_path, device):
     store, release = Checkpoints(tmp_path), threading.Event()
     weight = torch.nn.Parameter(torch.zeros(2, 3, 2, 2, device=device).to(memory_format=torch.channels_last))
     state = {"weight": weight, "array": np.zeros(2), "history": [[0]], "waves": torch.zeros(1, dtype=torch.cdouble)}
-    with BackgroundSaver(store, check=lambda *_: release.wait(30)) as saver:
+    with closing(BackgroundSaver(store, check=lambda *_: release.wait(30))) as saver:
         saver.save(1, state)
         saver.poll()
         assert not store.committed()
@@ -31,7 +32,7 @@ def test_the_snapshot_is_safe_from_the_next_update(tmp_path, device):
 
 def test_buffers_are_reused_until_the_shape_changes(tmp_path):
     seen = []
-    with BackgroundSaver(Checkpoints(tmp_path), after=lambda _, snapshot: seen.append(snapshot["a"])) as saver:
+    with closing(BackgroundSaver(Checkpoints(tmp_path), after=lambda _, snapshot: seen.append(snapshot["a"]))) as saver:
         with torch.inference_mode():
             saver.save(1, {"a": torch.zeros(2)})
         saver.save(2, {"a": torch.ones(2)})
@@ -46,7 +47,7 @@ def test_saves_go_one_at_a_time_with_the_hooks_around_the_commit(tmp_path):
     def note(step, snapshot):
         seen.append((step, snapshot, list(store.committed())))
 
-    with BackgroundSaver(store, check=note, after=note) as saver:
+    with closing(BackgroundSaver(store, check=note, after=note)) as saver:
         saver.save(1, "a")
         saver.save(2, "b")
     assert seen == [(1, "a", []), (1, "a", [1]), (2, "b", [1]), (2, "b", [1, 2])]
