@@ -53,10 +53,6 @@ class Model:
         torch_loss = self.loss is None or type(self.loss).__module__.startswith("torch.nn.")
         return self._spec is not None and torch_loss and not user_layers(self._spec)
 
-    def files(self) -> list[str]:
-        """The files that initializers read."""
-        return self._spec.files() if self._spec else []
-
     def to(self, device: torch.device | str) -> Self:
         self.device = torch.device(device)
         for part in self.module, self.loss, self._adapter:
@@ -101,13 +97,13 @@ class Model:
             return torch.cat([1 - positive, positive], -1)
         return output if self.gives_probabilities else output.softmax(-1)
 
-    def example(self, batch: Batch | None = None) -> Batch:
-        """A batch on the model's device: `batch`, else the one that the model was built from, else a dummy batch."""
-        return move_to_device(batch or self._example or dummy_batch(self.schema), self.device)
+    def example(self) -> Batch:
+        """A batch on the model's device: the one that the model was built from, or else a dummy batch."""
+        return move_to_device(self._example or dummy_batch(self.schema), self.device)
 
-    def check(self, example: Batch | None = None) -> Any:
+    def check(self, batch: Batch | None = None) -> Any:
         """Try the module on a batch, and refuse an output that does not fit the target. Returns the output."""
-        batch = self.example(example)
+        batch = batch or self.example()
         if self._adapter:
             self._adapter.check()
         try:

@@ -27,12 +27,9 @@ _METRIC_NAMES = {
 
 
 class Supervised:
-    """`metrics` maps the names of extra metrics to functions of (predictions, targets), or to their `_target_` nodes.
+    """`metrics` maps extra metrics' names to functions of (predictions, targets), or to their `_target_` nodes."""
 
-    The model is checked on `example`, or else on the batch that it was built from.
-    """
-
-    def __init__(self, model: Model, metrics: Mapping[str, Any] | None = None, example: Batch | None = None) -> None:
+    def __init__(self, model: Model, metrics: Mapping[str, Any] | None = None) -> None:
         if model.schema.target is None:
             raise UsageError("data.target: the data has no target to predict. Name one, or bring a task: task=custom.")
         self.model, self.target = model, model.schema.target
@@ -47,7 +44,7 @@ class Supervised:
         self.names += self.metrics
         self._training_loss = make_loss_fn(model.loss, self.target, training=True)
         self._evaluation_loss = make_loss_fn(model.loss, self.target, training=False)
-        batch = model.example(example)
+        batch = model.example()
         output = model.check(batch)
         check_output(model.loss, output, model.gives_probabilities)
         if self.target.key in batch:

@@ -32,7 +32,7 @@ def test_an_export_needs_neither_the_run_nor_the_data_nor_an_initializers_file(j
     saved = job(
         data, [{"layer": "Linear", "initializer": {"bias": {"init_func": "assign", "param": {"file": str(array)}}}}]
     )
-    assert saved.model.files() == [str(array)]
+    assert saved.module.layers[0].bias.tolist() == [1.0, 2.0, 3.0]
     run = saved.train(3).save(tmp_path / "run")
     expected = load(run).predict(ROWS)
     export(run, out)
