@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runner.model.metrics import confusion_matrix
 from runner.task import Figure
 
 MAX_IMAGE_LABELS = 1024
@@ -18,8 +17,7 @@ def confusion_figures(predicted: np.ndarray, truth: np.ndarray, labels: Sequence
     names = [*labels, "(unseen)"]
     figures: dict[str, Figure] = {}
     if len(labels) <= MAX_IMAGE_LABELS:
-        counts = confusion_matrix(predicted, truth, len(labels))
-        counts = counts if counts[-1].any() else counts[:-1]
+        counts = _confusion_matrix(predicted, truth, len(labels))
         figures["confusion_matrix"] = _heatmap(counts)
     if len(labels) <= MAX_TABLE_LABELS:
         rows = [[name, *map(str, row)] for name, row in zip(names, counts, strict=False)]
@@ -31,6 +29,13 @@ def confusion_figures(predicted: np.ndarray, truth: np.ndarray, labels: Sequence
         rows = [[names[pairs[index, 0]], names[pairs[index, 1]], str(frequency[index])] for index in top]
         figures["confusion_table"] = [["true", "predicted", "rows"], *rows]
     return figures
+
+
+def _confusion_matrix(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
+    """Counts by true label (rows) and predicted label (columns). Any labels unseen in training get an extra row."""
+    rows = np.where(truth < 0, classes, truth)
+    counts = np.bincount(rows * classes + predicted, minlength=(classes + 1) * classes).reshape(classes + 1, classes)
+    return counts if counts[-1].any() else counts[:-1]
 
 
 def _heatmap(counts: np.ndarray) -> np.ndarray:

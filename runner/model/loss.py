@@ -116,6 +116,8 @@ def make_loss_fn(loss: Any, target: Target, *, training: bool) -> Callable[[Tens
 
     def weighted(output: Tensor, truth: Tensor) -> Loss:
         """With class weights or ignored labels, the mean's denominator is not the number of rows, so report it."""
+        if truth.is_floating_point():  # A user's dataset may give probabilities, whose mean is over the rows.
+            return plain(output, truth)
         mask = truth != loss.ignore_index
         if not training:
             mask &= truth != UNSEEN
@@ -129,10 +131,6 @@ def make_loss_fn(loss: Any, target: Target, *, training: bool) -> Callable[[Tens
             total = functional.cross_entropy(output, truth, label_smoothing=loss.label_smoothing, **kwargs)
         return Loss(torch.where(weight > 0, total / weight.clamp_min(1e-12), 0.0), weight)
 
-    def multiclass(output: Tensor, truth: Tensor) -> Loss:
-        # A user's dataset may give probabilities rather than labels, and their mean is over the rows.
-        return (plain if truth.is_floating_point() else weighted)(output, truth)
-
     def seen_only(output: Tensor, truth: Tensor) -> Loss:
         seen = truth != UNSEEN
         if not (count := int(seen.sum())):
@@ -144,7 +142,7 @@ def make_loss_fn(loss: Any, target: Target, *, training: bool) -> Callable[[Tens
     loss_fn = base_fn
     if type(loss) in _MULTICLASS:
         equal_weights = training and target.kind == "category" and loss.weight is None and loss.ignore_index < 0
-        loss_fn = plain if equal_weights else multiclass
+        loss_fn = plain if equal_weights else weighted
     elif target.labels and not training:
         loss_fn = seen_only
     if target.kind == "sequence":

@@ -5,12 +5,6 @@ import math
 import numpy as np
 
 
-def confusion_matrix(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
-    """Counts by true label (rows) and predicted label (columns). An extra last row counts labels unseen in training."""
-    rows = np.where(truth < 0, classes, truth)
-    return np.bincount(rows * classes + predicted, minlength=(classes + 1) * classes).reshape(classes + 1, classes)
-
-
 def macro_f1(predicted: np.ndarray, truth: np.ndarray, classes: int) -> float:
     """The mean F1 of the labels that occur or are predicted. Unseen labels are one more class, with an F1 of 0."""
     truth = np.where(truth < 0, classes, truth)
