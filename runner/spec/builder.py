@@ -63,7 +63,6 @@ class Builder:
         output = self.add_items(network, items, self.first, ChainMap(), "")
         if out_features is not None and isinstance(output.example, tuple):
             raise UsageError(f"{where} must end in one tensor, but {self.describe([output])}. {_TUPLE_HINT}")
-        self.mark_read(output)
         network.reads, network._slots = tuple(self.reads), tuple(self.reads.values())
         if any(isinstance(module, Block) and (module._wires or module._residual) for module in network.modules()):
             # An activation that works in place would overwrite a tensor that a later layer still reads.
@@ -96,13 +95,13 @@ class Builder:
             else:
                 layer, output = self.build_layer(item, values, wire, where, path)
                 block.add_module(name, layer)
-            self.mark_read(output)
             previous = dataclasses.replace(output, field=None, wire=wire)
             if item.name:
                 scope[item.name] = previous
             wires.append(wire)
         if any(wire != Wire() for wire in wires):
             block._wires = wires
+        self.mark_read(previous)  # A block without layers passes on its input, which may be a field.
         return previous
 
     def build_block(
@@ -212,7 +211,7 @@ class Builder:
         for value in values:
             self.mark_read(value)
         wire.join, wire.axis = True, axis
-        joined = Value("joining its inputs", codes=max((value.codes or 0 for value in values), default=0) or None)
+        joined = Value("joining its inputs", codes=max(value.codes or 0 for value in values) or None)
         try:
             joined.example = None if self.rows is None else concatenate([value.example for value in values], axis)
         except (RuntimeError, IndexError, AttributeError) as error:

@@ -118,12 +118,12 @@ def _find_component(job: Any) -> tuple[str, dict[str, Any]]:
     found = {name: value for name, value in components if isinstance(value, dict) and value.get("nn_define")}
     if not found:
         raise UsageError("it has no component_parameters.common.nn_0.nn_define. Give a job's conf file, not its DSL.")
-    if len(found) > 1 and "nn_0" not in found:
+    if len(found) == 1:
+        return found.popitem()
+    if "nn_0" not in found:
         raise UsageError(f"it has several networks, {list(found)}. Name the one to convert nn_0.")
-    name = "nn_0" if "nn_0" in found else next(iter(found))
-    if len(found) > 1:
-        log.warning("The job has the networks %s. Only nn_0 is converted.", list(found))
-    return name, found[name]
+    log.warning("The job has the networks %s. Only nn_0 is converted.", list(found))
+    return "nn_0", found["nn_0"]
 
 
 def _mappings(node: Any) -> Iterator[dict[str, Any]]:

@@ -5,12 +5,14 @@ import logging
 import math
 import os
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from runner.errors import UsageError, suggest
@@ -104,8 +106,6 @@ def _cast(array: np.ndarray, dtype: torch.dtype) -> Tensor:
 
 
 def _read_array(path: Path, key: str | None) -> Any:
-    from safetensors import SafetensorError, safe_open
-
     def choose(names: list[str]) -> str:
         if key is None and len(names) == 1:
             return names[0]
@@ -168,9 +168,9 @@ def initialize(module: nn.Module, initializer: Mapping[str, Any], where: str) ->
             known = dict(module.named_parameters())
             raise UsageError(f"{where}.{pattern}: {type(module).__name__} has no {pattern}. {suggest(pattern, known)}")
         try:
-            function: Callable[..., Any] = Assign(**arguments) if name == "assign" else FUNCTIONS[name]
+            fill = Assign(**arguments) if name == "assign" else partial(FUNCTIONS[name], **arguments)
             for tensor in tensors:
-                function(tensor, **({} if name == "assign" else arguments))
+                fill(tensor)
         except (ValueError, TypeError, RuntimeError, AssertionError) as error:
             raise UsageError(f"{where}.{pattern} ({name}): {first_line(error)}.") from error
 

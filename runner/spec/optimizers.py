@@ -140,23 +140,20 @@ class OptimizerSpec(Spec):
 
 def parameter_groups(spec: OptimizerSpec, named: list[tuple[Any, nn.Parameter]]) -> dict[str, list[nn.Parameter]]:
     """The trainable parameters of each of the spec's groups, in the order in which the optimizer gets them."""
-    taken: set[int] = set()
-
-    def take(candidates: Iterable[tuple[Any, nn.Parameter]]) -> list[nn.Parameter]:
-        unclaimed = {id(param): param for _, param in candidates if id(param) not in taken}
-        taken.update(unclaimed)
-        return list(unclaimed.values())
-
     groups = {}
+    taken: set[nn.Parameter] = set()
     for index, group in enumerate(spec.groups):
         at = f"{spec.where}.groups[{index}].match"
-        groups[group["name"]] = take(_matching(named, group["match"], at))
-        if not groups[group["name"]]:
+        members = [param for param in _matching(named, group["match"], at) if param not in taken]
+        if not members:
             raise UsageError(f"{at}: earlier groups take all that it matches. Put the narrower group first.")
-    rest = take(named)
+        groups[group["name"]] = members
+        taken.update(members)
+    rest = [param for _, param in named if param not in taken]
     if not groups or any(param.requires_grad for param in rest):
         groups = {DEFAULT_GROUP: rest} | groups
-    return {name: [param for param in params if param.requires_grad] for name, params in groups.items()}
+    # A tied parameter has several names, but the optimizer must get it only once.
+    return {name: [param for param in dict.fromkeys(params) if param.requires_grad] for name, params in groups.items()}
 
 
 def matches_parameter(name: str, pattern: str) -> bool:
@@ -165,7 +162,7 @@ def matches_parameter(name: str, pattern: str) -> bool:
     return any(fnmatch.filter(spellings, glob) for glob in (pattern, f"{pattern}.*"))
 
 
-def _matching(named: list[tuple[Any, Any]], patterns: str | list[str], where: str) -> list[tuple[Any, Any]]:
+def _matching(named: list[tuple[Any, Any]], patterns: str | list[str], where: str) -> list[nn.Parameter]:
     """The parameters that any pattern matches, in the model's order. Frozen ones count, so freezing breaks no group."""
     names = [name for name, _ in named if name is not None]
     if named and not names:
@@ -175,4 +172,4 @@ def _matching(named: list[tuple[Any, Any]], patterns: str | list[str], where: st
         if not (found := [name for name in names if matches_parameter(name, pattern)]):
             raise UsageError(f"{where}: {pattern!r} matches no parameter. {suggest(pattern, names)}")
         matched.update(found)
-    return [item for item in named if item[0] in matched]
+    return [param for name, param in named if name in matched]
