@@ -192,7 +192,7 @@ def outcome(run: Path) -> dict[str, Any]:
 
 def finished(folder: Path) -> Path | None:
     results = folder.glob("outputs/*/result.json")
-    return next((each.parent for each in results if json.loads(each.read_text())["status"] == "finished"), None)
+    return next((file.parent for file in results if json.loads(file.read_text())["status"] == "finished"), None)
 
 
 def crash_test(kills: int, seed: int, scratch: Path) -> bool:
@@ -210,7 +210,7 @@ def crash_test(kills: int, seed: int, scratch: Path) -> bool:
     for runs, name in enumerate(itertools.cycle(CONFIGS), start=1):
         (reference, expected), overrides = unbroken(name), CONFIGS[name].split()
         folder, landed = Path(tempfile.mkdtemp(dir=scratch)), []
-        # Enough runs that each config gets its turn; and nothing but the end can follow the final test.
+        # Enough runs that every config is used; and nothing but the end can follow the final test.
         share = min(KILLS_A_RUN, max(3, kills // len(CONFIGS)), kills - landings.total())
         for phase in sorted(
             itertools.islice(aims, share), key=lambda phase: (phase == "final test", phase == "recovery")

@@ -29,7 +29,7 @@ ENV = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
-PATIENCE = 400
+TIMEOUT_SECONDS = 400
 """Seconds after which a wait counts as a hang."""
 STRIDE = 100
 """The steps between two kills, on average."""
@@ -102,7 +102,7 @@ class Job:
             self.process.wait()
 
     def until(self, condition: Callable[[], Any]) -> Any:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not (value := condition()):
             assert self.process.poll() is None or condition(), f"The job ended too early:\n{self.output}"
             assert time.monotonic() < deadline, f"The job hangs:\n{self.output}"
@@ -210,11 +210,11 @@ def main() -> None:
             print("a replaced node: the same weights, history and result as the unbroken run")
         if "shrink" in options.nodes:
             lose_node(folder / "shrunk", run, replace=False)
-            rates = [
+            learning_rates = [
                 [(line["step"], line["schedule/lr"]) for line in outcome(folder / name)["history"]]
                 for name in ("shrunk", "unbroken")
             ]
-            assert rates[0] == rates[1], rates
+            assert learning_rates[0] == learning_rates[1], learning_rates
             print("one node fewer: the same steps and schedule as the unbroken run")
 
 

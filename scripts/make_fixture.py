@@ -1,7 +1,7 @@
 """Write tests/fixtures/: a paused run and an export in the current format, and the id of each built-in option.
 
 A released format's fixture is never regenerated: it stands for what users have on their disks. If a test of it fails,
-mend the code. After a release, use only --new-ids, which adds the ids of new options and leaves all else alone.
+fix the code. After a release, use only --new-ids, which adds the ids of new options and leaves all else alone.
 """
 
 import argparse
@@ -41,7 +41,7 @@ def options() -> list[str]:
 
 def write_ids(known: dict[str, str]) -> None:
     composer, covered = Composer(), {overrides.partition(" ")[0] for overrides in known}
-    for option in (each for each in options() if each not in covered):
+    for option in (name for name in options() if name not in covered):
         config = OmegaConf.to_container(composer.compose([option]))
         needed = [f"{key}={STAND_INS[key.rpartition('.')[2]]}" for key in missing({**config, "hydra": None})]
         known[" ".join([option, *needed])] = run_id(composer.job([option, *needed]).raw)

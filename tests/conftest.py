@@ -62,7 +62,7 @@ def cli(project, capsys):
     def call(*arguments):
         capsys.readouterr()
         try:
-            status = main([str(each) for each in arguments])
+            status = main([str(argument) for argument in arguments])
         except SystemExit as stop:
             status = stop.code
         out, err = capsys.readouterr()

@@ -31,8 +31,8 @@ def intercept(patch, before):
         def write(self, data):
             return in_halves(super().write, data, self.name)
 
-        def writelines(self, pieces):
-            self.write(b"".join(pieces))
+        def writelines(self, chunks):
+            self.write(b"".join(chunks))
 
     def write_text(path, text, encoding):
         with File(path, "w") as file:

@@ -88,14 +88,15 @@ class TensorBoard:
         """The HParams table as {run: {column: value}}, metrics included, under the filters that the page sets."""
         columns = self.get("plugin/hparams/experiment", {"experimentName": ""}).get("hparamInfos", [])
         filters = [
-            {"hparam": each["name"]} | ({"filterDiscrete": each["domainDiscrete"]} if "domainDiscrete" in each else {})
-            for each in columns
+            {"hparam": column["name"]}
+            | ({"filterDiscrete": column["domainDiscrete"]} if "domainDiscrete" in column else {})
+            for column in columns
         ]
         request = {"allowedStatuses": ["STATUS_UNKNOWN"], "colParams": filters, "sliceSize": 10_000}
-        names = {each["name"] for each in columns}
+        names = {column["name"] for column in columns}
         return {
             row["name"]: {name: value for name, value in row["hparams"].items() if name in names}
-            | {each["name"]["tag"]: each["value"] for each in row.get("metricValues", [])}
+            | {metric["name"]["tag"]: metric["value"] for metric in row.get("metricValues", [])}
             for row in self.get("plugin/hparams/session_groups", request).get("sessionGroups", [])
         }
 

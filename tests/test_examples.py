@@ -37,24 +37,24 @@ def test_every_example_is_tested():
 
 @pytest.mark.parametrize("name", CASES)
 def test_an_example_learns_and_resumes_exactly(examples, name, caplog):
-    overrides, learnt = CASES[name]
+    overrides, has_learned = CASES[name]
     job = [f"experiment={name}", *overrides]
     kill_after_a_checkpoint([*COMMAND, *job, "run.checkpoint.every_steps=7"], examples, "outputs/*/checkpoints/step-*")
     resumed = runner.run(job)
     assert "Resuming" in caplog.text
     assert_same_run(resumed, runner.run([*job, "run.root=unbroken"]))
-    assert learnt(resumed)
+    assert has_learned(resumed)
 
 
-def test_a_phase_keeps_its_own_rate_under_the_schedule(examples):
-    rates = []
+def test_a_phase_keeps_its_own_learning_rate_under_the_schedule(examples):
+    learning_rates = []
 
     def look(run):
-        rates.append({name: each.param_groups[0]["lr"] for name, each in run.optimizers.items()})
+        learning_rates.append({name: optimizer.param_groups[0]["lr"] for name, optimizer in run.optimizers.items()})
 
     halving = ["scheduler=exponential", "scheduler.lr.unit=step", "scheduler.lr.gamma=0.5", "train.max_steps=2"]
     runner.run(["experiment=gan", *halving], callbacks=[look])
-    assert rates == [{"critic": 0.002, "generator": 0.001}, {"critic": 0.001, "generator": 0.0005}]
+    assert learning_rates == [{"critic": 0.002, "generator": 0.001}, {"critic": 0.001, "generator": 0.0005}]
 
 
 def test_a_hand_written_loop_resumes_exactly(examples):

@@ -80,7 +80,7 @@ def test_a_last_batch_of_one_row_joins_the_one_before(rows, size, sizes):
 
 
 @given(st.integers(1, 60), st.integers(1, 5), st.integers(1, 5), st.integers(1, 2))
-def test_ranks_and_slices_cover_a_batch_exactly_once(rows, world_size, accumulate, min_rows):
+def test_ranks_and_micro_batches_cover_a_batch_exactly_once(rows, world_size, accumulate, min_rows):
     micro_batches = [
         BatchPartition(rank, world_size, accumulate, min_rows).micro_batches(rows) for rank in range(world_size)
     ]
@@ -111,7 +111,7 @@ def test_a_rows_augmentation_follows_from_seed_epoch_and_row_alone():
     def noise(size, workers, epoch=0):
         loader = Loader(Noisy(), size, workers=workers)
         batches = loader.starting_at(epoch * loader.steps_per_epoch, (epoch + 1) * loader.steps_per_epoch)
-        return {row: each for b in batches for row, each in zip(b["row"].tolist(), b["noise"].tolist(), strict=True)}
+        return {row: drawn for b in batches for row, drawn in zip(b["row"].tolist(), b["noise"].tolist(), strict=True)}
 
     assert noise(4, 0) == noise(5, 2)
     assert len({value for epoch in (0, 1) for values in noise(4, 0, epoch).values() for value in values}) == 120

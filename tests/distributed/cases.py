@@ -43,15 +43,15 @@ def composed(overrides):
 
 def prepared(case):
     """The config and the callbacks' names."""
-    raw = composed(tuple(each for each in case if not each.startswith(("@", "run.root=", "run.pause_at="))))
-    given = dict(each.split("=", 1) for each in case if "=" in each)
+    raw = composed(tuple(item for item in case if not item.startswith(("@", "run.root=", "run.pause_at="))))
+    given = dict(item.split("=", 1) for item in case if "=" in item)
     run = {"root": given.get("run.root", "outputs"), "pause_at": int(given.get("run.pause_at", 0)) or None}
-    return raw | {"run": raw["run"] | run}, [each[1:].split() for each in case if each.startswith("@")]
+    return raw | {"run": raw["run"] | run}, [item[1:].split() for item in case if item.startswith("@")]
 
 
 def run_case(raw, named):
     callbacks = [
-        getattr(subjects, name)(*(int(each) if each.isdigit() else each for each in rest)) for name, *rest in named
+        getattr(subjects, name)(*(int(arg) if arg.isdigit() else arg for arg in rest)) for name, *rest in named
     ]
     logger, said = logging.getLogger("runner"), logging.handlers.BufferingHandler(10**6)
     level = logger.level
@@ -64,7 +64,7 @@ def run_case(raw, named):
         outcome["error"] = f"{type(error).__name__}: {error}"
     logger.removeHandler(said)
     logger.setLevel(level)
-    seen = {key: value for each in callbacks for key, value in getattr(each, "seen", {}).items()}
+    seen = {key: value for callback in callbacks for key, value in getattr(callback, "seen", {}).items()}
     return outcome | seen | {"said": "\n".join(record.getMessage() for record in said.buffer)}
 
 

@@ -81,7 +81,7 @@ class TwoPhases:
 
 
 class Counting:
-    """Its weight is a count that is zero for many pieces, and where it is, there is no weight at all."""
+    """Its weight is a count that is zero for many micro-batches, and where it is, there is no weight at all."""
 
     def __init__(self, schema):
         self.input, self.target = schema.inputs[0].key, schema.target.key
@@ -223,4 +223,4 @@ class Sums:
     """Keeps each rank's own view of the end of a run."""
 
     def on_end(self, run):
-        self.seen = {"metrics": run.metrics, "weights": [each.tolist() for each in run.model.parameters()]}
+        self.seen = {"metrics": run.metrics, "weights": [param.tolist() for param in run.model.parameters()]}

@@ -112,8 +112,8 @@ def on(made, monkeypatch):
 
 
 def run_of(outcomes):
-    assert [each.error for each in outcomes] == [None] * len(outcomes)
-    assert all(each.result == outcomes[0].result for each in outcomes)
+    assert [outcome.error for outcome in outcomes] == [None] * len(outcomes)
+    assert all(outcome.result == outcomes[0].result for outcome in outcomes)
     return outcomes[0].result
 
 
@@ -138,7 +138,7 @@ def test_eleven_validation_rows_give_the_same_metric(on, ranks):
     assert run["rows"]["val"] == 11
     accuracies = [line["val/accuracy"] for line in history(run) if "val/accuracy" in line]
     assert accuracies == [line["val/accuracy"] for line in history(run_of(on[1]["plain"])) if "val/accuracy" in line]
-    assert all(math.isclose(11 * each, round(11 * each)) for each in accuracies)
+    assert all(math.isclose(11 * accuracy, round(11 * accuracy)) for accuracy in accuracies)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -154,7 +154,7 @@ def test_a_resume_at_the_same_world_size_is_exact(on, case, ranks):
 @pytest.mark.parametrize("case", RESUMING)
 def test_every_rank_sees_the_same_weights_and_metrics(on, case):
     first, *others = on[3][f"{case}, unbroken"]
-    assert all((each.weights, each.metrics) == (first.weights, first.metrics) for each in others)
+    assert all((outcome.weights, outcome.metrics) == (first.weights, first.metrics) for outcome in others)
 
 
 def test_an_fp16_overflow_is_skipped_and_the_run_goes_on(on):
@@ -169,7 +169,7 @@ def test_another_world_size_goes_on_from_the_same_row_and_says_so(on, before, af
     assert_close_runs(run_of(outcomes), run_of(on[1]["plain"]))
     assert f"the bits may differ: world size {before} -> {after}" in outcomes[0].said
     attempts = read_attempts(outcomes[0].result["dir"])
-    assert [(each["step"], each["world_size"]) for each in attempts] == [(0, before), (17, after)]
+    assert [(attempt["step"], attempt["world_size"]) for attempt in attempts] == [(0, before), (17, after)]
 
 
 @pytest.mark.parametrize("case", [name for name in ON_TWO if name.startswith("counted")])
@@ -187,7 +187,7 @@ def test_a_finished_run_is_not_trained_again(on):
 
 
 def test_sigterm_to_one_rank_makes_both_save_and_leave(on):
-    assert [each.error for each in on[2]["sigterm"]] == ["Interrupted: Stopped by SIGTERM."] * 2
+    assert [outcome.error for outcome in on[2]["sigterm"]] == ["Interrupted: Stopped by SIGTERM."] * 2
     (run,) = Path("sigterm").glob("*-*")
     ending = result(run)
     assert (ending["status"], ending["reason"]) == ("paused", "signal")
@@ -213,7 +213,7 @@ def test_ranks_wait_for_a_slow_rank_0_however_long_it_takes(on):
 @pytest.mark.parametrize("case", FAILING)
 def test_a_failure_is_raised_on_every_rank_and_recorded(on, case, ranks):
     message = FAILING[case][1]
-    assert all(message in str(each.error) for each in on[ranks][case]), on[ranks][case]
+    assert all(message in str(outcome.error) for outcome in on[ranks][case]), on[ranks][case]
     runs = list(Path(root(case, ranks)).glob("*-*"))
     if case in ("set-up", "config", "mistake in a step"):
         assert not runs
@@ -225,4 +225,4 @@ def test_a_failure_is_raised_on_every_rank_and_recorded(on, case, ranks):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_a_diverged_run_is_not_tried_again(on, ranks):
-    assert all("not tried again" in each.error for each in on[ranks]["divergence again"])
+    assert all("not tried again" in outcome.error for outcome in on[ranks]["divergence again"])

@@ -32,7 +32,7 @@ def write_code(text):
 
 def assert_offers_both(ended, status, what):
     assert ended.status == status
-    assert all(each in ended.err for each in (what, "run.resume=force", "run.resume=restart"))
+    assert all(text in ended.err for text in (what, "run.resume=force", "run.resume=restart"))
 
 
 @pytest.mark.parametrize("pause", [1, "null"], ids=["paused", "finished"])
@@ -50,7 +50,7 @@ def test_changed_data_is_refused_until_it_is_forced(cli, pause):
 def test_changed_code_warns_in_an_unfinished_run_and_is_refused_in_a_finished_one(cli):
     write_code(COUNTER)
     train(*CODED, "run.pause_at=5")
-    write_code(COUNTER + "# mended\n")
+    write_code(COUNTER + "# fixed\n")
     assert_offers_both(cli(*CODED), 0, "mine.py has changed")
     write_code(COUNTER)
     assert_offers_both(cli(*CODED), 2, "mine.py has changed")
@@ -69,7 +69,7 @@ def test_restart_moves_the_run_aside_each_time_that_a_person_asks():
     first = train(*SMALL)
     for _ in range(2):
         again = train(*SMALL, "run.resume=restart")
-    assert sorted(os.listdir("outputs")) == [directory(first).name + each for each in ("", ".old-1", ".old-2")]
+    assert sorted(os.listdir("outputs")) == [directory(first).name + suffix for suffix in ("", ".old-1", ".old-2")]
     assert_same_run(again, f"{first['dir']}.old-1")
 
 

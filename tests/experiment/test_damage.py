@@ -42,13 +42,13 @@ def test_a_failure_of_each_file_operation_in_turn_leaves_a_run_that_resumes_exac
     expected, run = outcome(directory(train(*config, "run.root=unbroken"))), paused_at_2_and_4(*config)
     shutil.copytree(run, "start")
     failed = set()
-    for turn in itertools.count():
+    for fail_at in itertools.count():
         put_back("start", run)
         seen = []
 
-        def fail(name, target, seen=seen, turn=turn):
+        def fail(name, target, seen=seen, fail_at=fail_at):
             seen.append(f"{name} {target}")
-            if len(seen) == turn + 1:
+            if len(seen) == fail_at + 1:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
         with monkeypatch.context() as patch:
@@ -58,15 +58,15 @@ def test_a_failure_of_each_file_operation_in_turn_leaves_a_run_that_resumes_exac
                 message = None
             except RunError as error:
                 message = str(error)
-        if len(seen) <= turn:
+        if len(seen) <= fail_at:
             break
-        failed.add(seen[turn])
-        assert message is None or ("No space left" in message and message.endswith("again.")), seen[turn]
-        assert outcome(directory(train(*config))) == expected, seen[turn]
-        assert not [*run.rglob("*.partial"), *run.glob("checkpoints/damaged-*")], seen[turn]
-    assert {each.split()[0] for each in failed} >= {"mkdir", "write", "fsync", "rename", "replace", "unlink", "rmdir"}
+        failed.add(seen[fail_at])
+        assert message is None or ("No space left" in message and message.endswith("again.")), seen[fail_at]
+        assert outcome(directory(train(*config))) == expected, seen[fail_at]
+        assert not [*run.rglob("*.partial"), *run.glob("checkpoints/damaged-*")], seen[fail_at]
+    assert {call.split()[0] for call in failed} >= {"mkdir", "write", "fsync", "rename", "replace", "unlink", "rmdir"}
     for name in ("manifest.json", "tensors-", "last.safe", "best.safe", "result.json", "metrics.jsonl", "tfevents"):
-        assert any(each.startswith("write") and name in each for each in failed), name
+        assert any(call.startswith("write") and name in call for call in failed), name
 
 
 def test_any_damaged_byte_or_missing_file_in_the_newest_checkpoint_leads_to_the_unbroken_result(caplog):
@@ -100,7 +100,7 @@ def training(run):
     return {path: data for path, data in contents(run).items() if path.name not in ("run.log", ".lock")}
 
 
-def test_with_no_sound_checkpoint_every_rerun_fails_and_nothing_is_deleted(cli):
+def test_with_no_intact_checkpoint_every_rerun_fails_and_nothing_is_deleted(cli):
     run = paused_at_2_and_4()
     for file in run.glob("checkpoints/*/state.json"):
         file.write_text("{}")
@@ -184,8 +184,8 @@ def test_a_disk_that_really_fills_up_is_a_clear_error_wherever_it_does(small_dis
             assert "damaged" not in ended.err
             messages.append(ended.err)
             ballast.truncate(os.fstat(ballast.fileno()).st_size - 3 * 4096)
-    assert any("Cannot write" in each for each in messages)
-    assert any("Cannot save the checkpoint" in each for each in messages)
+    assert any("Cannot write" in message for message in messages)
+    assert any("Cannot save the checkpoint" in message for message in messages)
     assert outcome(directory(train(*TINY))) == outcome(directory(train(*TINY, "run.root=unbroken")))
 
 
@@ -225,13 +225,13 @@ def test_a_diverged_run_fails_at_its_step_commits_nothing_bad_and_is_not_retried
     (run,) = Path("outputs").iterdir()
     assert result(run).items() >= {"status": "failed", "reason": "diverged", "step": named}.items()
     assert list(Checkpoints(run / "checkpoints").committed()) == [2, 4]
-    assert all(each.isfinite().all() for which in ("last", "best") for each in weights(run, which).values())
+    assert all(tensor.isfinite().all() for which in ("last", "best") for tensor in weights(run, which).values())
     before, again = contents(run), cli(*TINY)
     assert (again.status, f"step {named}" in again.err, "run.resume=restart" in again.err) == (1, True, True)
     assert contents(run) == before
 
 
-def test_too_high_a_rate_ends_with_status_1_however_often_the_run_saves(cli):
+def test_too_high_a_learning_rate_ends_with_status_1_however_often_the_run_saves(cli):
     config = [*SMALL, "optimizer=sgd", "optimizer.lr=1e9"]
     rare, often = cli(*config), cli(*config, "run.root=often", "run.checkpoint.every_steps=1")
     assert (rare.status, often.status, "Traceback" in rare.err) == (1, 1, False)

@@ -28,8 +28,8 @@ class Tape(TorchDispatchMode):
         if operation is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("operation not permitted when stream is capturing\nand more")
         if operation._schema.is_mutable or "batch_norm" in operation.name():  # Its schema hides what it changes.
-            given = [each for each in tree_leaves((arguments, keywords)) if isinstance(each, torch.Tensor)]
-            self.overwritten += [(each, each.clone()) for each in given]
+            given = [leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor)]
+            self.overwritten += [(tensor, tensor.clone()) for tensor in given]
         outcome = operation(*arguments, **keywords)
         if operation.namespace == "aten" and not operation.is_view:
             self.operations.append((operation, arguments, keywords, outcome))

@@ -51,14 +51,14 @@ def test_state_loads_with_or_without_fusing(fused_first, device):
     torch.testing.assert_close(second.state_dict(), first.state_dict())
 
 
-def test_a_rate_that_is_a_tensor_stays_the_same_tensor_when_state_is_loaded():
+def test_a_learning_rate_that_is_a_tensor_stays_the_same_tensor_when_state_is_loaded():
     model = nn.Sequential(nn.Linear(3, 4))
     stored = OptimizerState(build(model, lr=0.5), model).state_dict()
     optimizer = build(model)
-    rate = optimizer.param_groups[0]["lr"] = torch.tensor(0.01)
+    lr = optimizer.param_groups[0]["lr"] = torch.tensor(0.01)
     OptimizerState(optimizer, model).load_state_dict(stored)
-    assert optimizer.param_groups[0]["lr"] is rate
-    assert rate.item() == 0.5
+    assert optimizer.param_groups[0]["lr"] is lr
+    assert lr.item() == 0.5
 
 
 def test_another_optimizers_state_is_refused():

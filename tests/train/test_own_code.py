@@ -155,7 +155,7 @@ def test_what_is_logged_at_the_end_reaches_the_result():
     assert result(run)["metrics"]["test/mine"] == 7
 
 
-def test_tied_weights_stay_tied_under_an_average_and_across_a_resume():
+def test_tied_weights_stay_tied_under_ema_and_across_a_resume():
     write("""
 def Net():
     net = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 10))

@@ -53,7 +53,7 @@ def test_a_regression_is_scored_in_the_targets_own_units():
     assert 1 < metrics["test/rmse"] < 600 < metrics["test/baseline_rmse"]
 
 
-def test_each_line_holds_the_rate_that_its_update_used():
+def test_each_line_holds_the_learning_rate_that_its_update_used():
     run = runner.run(
         [
             *SHORT,
@@ -71,11 +71,11 @@ def test_each_line_holds_the_rate_that_its_update_used():
 
 
 def test_a_logged_loss_is_the_mean_over_the_rows_since_the_last_line():
-    each = [line["train/loss"] for line in history(runner.run([*SHORT, "run.log_every=1", "run.root=a"]))]
+    losses = [line["train/loss"] for line in history(runner.run([*SHORT, "run.log_every=1", "run.root=a"]))]
     by_epoch = history(runner.run([*SHORT, "run.root=b"]))
     rows = [128] * 9 + [1258 - 9 * 128]
     assert by_epoch[0]["train/loss"] == pytest.approx(
-        sum(map(math.prod, zip(each, rows, strict=False))) / 1258, rel=1e-12
+        sum(map(math.prod, zip(losses, rows, strict=False))) / 1258, rel=1e-12
     )
 
 
@@ -99,7 +99,7 @@ def test_accumulation_trains_as_the_whole_batch_does():
     torch.testing.assert_close(weights(runner.run([*plain, "train.accumulate=3"])), weights(runner.run(plain)))
 
 
-def test_batch_norm_is_never_given_a_slice_of_one_row():
+def test_batch_norm_is_never_given_a_micro_batch_of_one_row():
     run = runner.run([*SHORT, "model.batch_norm=true", "train.batch_size=251", "train.accumulate=4"])  # 3 rows are left
     assert run["step"] == 18
 
@@ -120,10 +120,10 @@ def test_a_monitored_accuracy_is_best_when_highest():
     assert run["metrics"]["val/accuracy"] == max(line["val/accuracy"] for line in history(run))
 
 
-def test_the_best_weights_are_the_average_while_training_goes_on_with_the_plain_ones():
-    plain, averaged = runner.run(SHORT), runner.run([*SHORT, "train.ema=0.9"])
-    torch.testing.assert_close(weights(averaged), weights(plain), rtol=0, atol=0)
-    assert all(not torch.equal(each, weights(averaged)[key]) for key, each in weights(averaged, "best").items())
+def test_the_best_weights_are_the_ema_while_training_goes_on_with_the_plain_ones():
+    plain, with_ema = runner.run(SHORT), runner.run([*SHORT, "train.ema=0.9"])
+    torch.testing.assert_close(weights(with_ema), weights(plain), rtol=0, atol=0)
+    assert all(not torch.equal(tensor, weights(with_ema)[key]) for key, tensor in weights(with_ema, "best").items())
 
 
 def test_without_validation_rows_the_last_weights_are_the_best():
@@ -146,7 +146,7 @@ def test_schedules_run_side_by_side_on_groups_layers_losses_and_setters():
 
     def look(run):
         groups = {group["name"]: group for group in run.optimizers["main"].param_groups}
-        dropouts = {each.p for each in run.model.modules() if isinstance(each, torch.nn.Dropout)}
+        dropouts = {module.p for module in run.model.modules() if isinstance(module, torch.nn.Dropout)}
         found.append((groups["default"]["lr"], groups["head"]["lr"], groups["head"]["weight_decay"], dropouts))
 
     ramp = "type:mine.curve,unit:epoch,scale"
@@ -246,7 +246,7 @@ def test_an_ordinary_step_on_cuda_neither_waits_nor_warns(option, recwarn):
         assert runner.run([*SHORT, *quiet, option], callbacks=[forbid_waiting])["step"] == 30
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert not [each for each in recwarn if "capturable" in str(each.message)]
+    assert not [warning for warning in recwarn if "capturable" in str(warning.message)]
 
 
 def test_running_out_of_memory_names_the_remedy():
