@@ -52,3 +52,10 @@ class Phase:
     parameters: Iterable[nn.Parameter]
     optimizer: Mapping[str, Any] = field(default_factory=dict)
     """Keys that replace those of the config's `optimizer` in this phase."""
+
+
+def evaluation_losses(task: Any, module: nn.Module) -> dict[str, Task]:
+    """What evaluation calls on each batch, by the prefix of its metrics."""
+    if hasattr(task, "evaluate"):
+        return {"": task.evaluate}
+    return {f"{phase.name}/": phase.loss for phase in task.phases(module)} if hasattr(task, "phases") else {"": task}

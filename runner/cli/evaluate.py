@@ -9,7 +9,7 @@ from runner.datasets.options import parse_data
 from runner.datasets.registry import load_data, load_split
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
-from runner.experiment.model_setup import build_task, find_aux_modules
+from runner.model.preparation import build_task, find_aux_modules
 from runner.model.stored import load
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import fingerprint_data

@@ -6,7 +6,7 @@ from runner.distributed.context import Distributed
 from runner.experiment.attempt import isolated_torch, stored_schema
 from runner.experiment.build import Components, build_components
 from runner.experiment.launch import directory_of
-from runner.experiment.warm_start import load_inherited_weights, read_warm_start
+from runner.finetune.warm_start import load_inherited_weights, read_warm_start
 from runner.model.model import Model
 from runner.rundir.json_files import read_json
 from runner.tables import aligned_lines

@@ -107,7 +107,7 @@ def _dry_run(remote: bool, job: Job) -> None:
 
 
 def _train(trial: Trial) -> Result:
-    return launch(trial.job, trial.callbacks, in_sweep=True)
+    return launch(trial.job, trial.callbacks)
 
 
 def _print_summary(state: Sweep) -> int:

@@ -12,9 +12,13 @@ from omegaconf import DictConfig
 from runner.cli import hydra_compat
 from runner.cli.composing import QUIET_HYDRA, Composer, as_job
 from runner.cli.output import format_result, show_logs
+from runner.cli.similar_runs import describe_similar_run
+from runner.config import Job
 from runner.distributed.world import World
 from runner.errors import UsageError
-from runner.experiment.launch import launch
+from runner.experiment.launch import directory_of, launch
+
+log = logging.getLogger(__name__)
 
 
 def run(overrides: Sequence[str] = (), *, callbacks: Iterable[Any] = ()) -> dict[str, Any]:
@@ -27,7 +31,7 @@ def run(overrides: Sequence[str] = (), *, callbacks: Iterable[Any] = ()) -> dict
         raise TypeError(f"overrides must be a list, such as {overrides.split()}.")
     if not logging.getLogger().handlers:
         show_logs()
-    return launch(Composer().job(list(overrides)), list(callbacks))
+    return launch(Composer().job(list(overrides)), list(callbacks), on_new_run=_log_similar_run)
 
 
 def parse_flags(arguments: list[str]) -> tuple[Composer, argparse.Namespace, argparse.ArgumentParser]:
@@ -57,9 +61,14 @@ def train(arguments: list[str]) -> int:
 
 
 def _train_one(config: DictConfig) -> None:
-    result = launch(as_job(config))
+    result = launch(as_job(config), on_new_run=_log_similar_run)
     if World.from_environment().is_rank_zero:
         print(format_result(result))
+
+
+def _log_similar_run(job: Job) -> None:
+    if note := describe_similar_run(directory_of(job).path.parent, job.raw, job.overrides):
+        log.info("%s", note)
 
 
 @contextlib.contextmanager

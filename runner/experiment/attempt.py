@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,12 @@ from runner.data.schema import Schema
 from runner.distributed.context import Distributed
 from runner.errors import Interrupted, RunError, UsageError
 from runner.experiment.build import Components, build_components, build_runner
-from runner.experiment.model_setup import is_mlp, use_channels_last
-from runner.experiment.warm_start import WarmStart, load_warm_start, read_warm_start
+from runner.finetune.warm_start import WarmStart, load_warm_start, read_warm_start
+from runner.model.preparation import is_mlp
 from runner.model.stored import describe_model
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import write_json
 from runner.rundir.provenance import record_attempt
-from runner.rundir.similar_runs import describe_similar_run
 from runner.seeds import derive_seed
 from runner.signals import deferring_stop_signals
 from runner.state.checkpoints import Checkpoints
@@ -33,7 +32,12 @@ log = logging.getLogger(__name__)
 
 
 def attempt(
-    job: Job, directory: RunDirectory, distributed: Distributed, callbacks: Sequence[Any], began: float, in_sweep: bool
+    job: Job,
+    directory: RunDirectory,
+    distributed: Distributed,
+    callbacks: Sequence[Any],
+    began: float,
+    on_new_run: Callable[[Job], None] | None,
 ) -> dict[str, Any]:
     """Every rank calls this, while rank 0 holds the lock. `run.max_time` counts from `began`."""
     config, run = job.config, job.config.run
@@ -56,9 +60,8 @@ def attempt(
         cleanup.callback(runner.checkpointer.saver.close)
         with distributed.run_on_all_ranks():
             if distributed.is_rank_zero:
-                is_new = not in_sweep and not directory.result.exists()
-                if is_new and (note := describe_similar_run(directory.path.parent, job.raw, job.overrides)):
-                    log.info("%s", note)
+                if on_new_run and not directory.result.exists():
+                    on_new_run(job)
                 _record_attempt(job, directory, components, runner.step, numerics)
                 runner.reporter.loggers.open(runner.step, cleanup)
                 _announce(directory, components, runner, checkpoint, numerics)
@@ -126,15 +129,14 @@ def _choose_threads(components: Components, available: int) -> int:
 
 def _numerics(components: Components, world_size: int) -> dict[str, Any]:
     """What decides the last bits of the arithmetic, although it is no part of the run's id."""
-    config, device = components.config, components.device
     return {
-        "hardware": backend.hardware_name(device),
+        "hardware": backend.hardware_name(components.device),
         "torch": str(torch.__version__),
         "threads": torch.get_num_threads(),
         "world size": world_size,
         "run.compile": components.compiled,
-        "run.channels_last": use_channels_last(config, components.model, components.task, device),
-        "run.deterministic": config.run.deterministic,
+        "run.channels_last": components.channels_last,
+        "run.deterministic": components.config.run.deterministic,
     }
 
 

@@ -20,12 +20,14 @@ from runner.data.schema import FittedData, Schema
 from runner.datasets.cache import cached_data
 from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
-from runner.experiment import loop_setup, model_setup
+from runner.experiment import loop_setup
 from runner.experiment.optimizer_setup import MAIN_PHASE, PhasePlan, build_optimizer, plan_phases
+from runner.finetune.freeze import freeze
 from runner.loggers.console import ConsoleLogger
 from runner.loggers.jsonl import JsonlLogger
 from runner.loggers.logger import LoggerGroup
 from runner.loggers.tensorboard import TensorBoardLogger
+from runner.model import preparation
 from runner.model.model import Model, build_model
 from runner.progress import Progress
 from runner.rundir.directory import RunDirectory
@@ -74,6 +76,7 @@ class Components:
     callbacks: Callbacks
     ema: EMA | None
     compiled: bool
+    channels_last: bool
     train_step: TrainStep | cuda_graph.CudaGraphStep
 
 
@@ -97,9 +100,11 @@ def build_components(
         example = data.example()
         seed_all(derive_seed(config.seed, "init"))
         model = build_model(config.model, config.loss, data.schema, example, initialize=schema is None)
-        task = model_setup.build_task(config.task, model)
-        module, aux_modules = model.module, model_setup.find_aux_modules(model, task)
-        model_setup.prepare_model(config, model, task, aux_modules, device)
+        task = preparation.build_task(config.task, model)
+        module, aux_modules = model.module, preparation.find_aux_modules(model, task)
+        channels_last = preparation.use_channels_last(config.run.channels_last, model, task, device)
+        preparation.prepare_model(model, task, aux_modules, device, channels_last)
+        freeze(module, [str(pattern) for pattern in config.init.freeze])
         loader = loop_setup.build_train_loader(config, data, model, device, distributed.world)
         progress = loop_setup.build_progress(config, loader)
         monitor, monitor_mode = loop_setup.choose_monitor(config, data, task)
@@ -116,7 +121,7 @@ def build_components(
     losses = [_phase_loss(plan, module, compiled, deterministic=fallback is not None) for plan in plans]
     if distributed.world_size > 1:
         broadcast_tensors([*module.parameters(), *module.buffers()])
-        owners, builtin = [module, task, model.loss], model_setup.runs_only_builtin_code(model, task)
+        owners, builtin = [module, task, model.loss], preparation.runs_only_builtin_code(model, task)
         with _restoring_state(owners), fork_rng(device):  # Wrapping takes trial steps, which must leave no trace.
             example = move_to_device(example, device)
             losses = [
@@ -164,6 +169,7 @@ def build_components(
         callbacks=callbacks,
         ema=ema,
         compiled=compiled,
+        channels_last=channels_last,
         train_step=graph_step or eager_step,
     )
 

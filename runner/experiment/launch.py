@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from runner import atomic
@@ -24,16 +24,19 @@ def directory_of(job: Job) -> RunDirectory:
     return RunDirectory.find(os.path.expanduser(job.config.run.root), job.config.name, run_id(job.raw))
 
 
-def launch(job: Job, callbacks: Sequence[Any] = (), *, in_sweep: bool = False) -> dict[str, Any]:
-    """Train, resume, or look up a finished run. Returns result.json's content plus `dir`, on every rank."""
+def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], None] | None = None) -> dict[str, Any]:
+    """Train, resume, or look up a finished run. Returns result.json's content plus `dir`, on every rank.
+
+    `on_new_run` is called on rank 0 if this starts a run, once the config has been built without error.
+    """
     began = time.monotonic()
     distributed = init_distributed(World.from_environment())
     with distributed.propagating_failures() as cleanup:
-        path, result = distributed.run_on_rank_zero(lambda: _find_and_lock(job, cleanup, in_sweep))
+        path, result = distributed.run_on_rank_zero(lambda: _find_and_lock(job, cleanup))
         if result is None:
             from runner.experiment.attempt import attempt
 
-            result = attempt(job, RunDirectory(path), distributed, callbacks, began, in_sweep)
+            result = attempt(job, RunDirectory(path), distributed, callbacks, began, on_new_run)
     return result | {"dir": path}
 
 
@@ -53,7 +56,7 @@ def cached_result(job: Job, directory: RunDirectory) -> dict[str, Any] | None:
     return result
 
 
-def _find_and_lock(job: Job, cleanup: contextlib.ExitStack, in_sweep: bool) -> tuple[str, dict[str, Any] | None]:
+def _find_and_lock(job: Job, cleanup: contextlib.ExitStack) -> tuple[str, dict[str, Any] | None]:
     """The run's path, and its result if it has finished. If not, the run is locked until `cleanup` closes."""
     directory = directory_of(job)
     if job.config.run.resume == "restart":
@@ -64,8 +67,7 @@ def _find_and_lock(job: Job, cleanup: contextlib.ExitStack, in_sweep: bool) -> t
         lock = cleanup.enter_context(RunLock(directory))
         result = cached_result(job, directory)  # Another process may have finished it meanwhile.
     if result is not None:
-        if not in_sweep:
-            log.info("This run has already finished, so there is nothing to train.")
+        log.info("This run has already finished, so there is nothing to train.")
         return str(directory), result
     cleanup.enter_context(_recording_failure(directory, lock))
     cleanup.enter_context(_logging_to(directory))

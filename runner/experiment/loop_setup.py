@@ -11,8 +11,8 @@ from runner.data.order import BatchPartition
 from runner.data.schema import FittedData
 from runner.distributed.world import World
 from runner.errors import UsageError, suggest
-from runner.experiment.model_setup import is_mlp, trains_batch_norm
 from runner.model.model import Model
+from runner.model.preparation import is_mlp, trains_batch_norm
 from runner.model.supervised import Supervised
 from runner.progress import Progress
 from runner.rundir.metric_mode import metric_mode

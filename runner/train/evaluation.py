@@ -13,7 +13,7 @@ from runner.distributed.context import Distributed
 from runner.errors import UsageError
 from runner.state.eval_mode import eval_mode
 from runner.state.rng import seed_all
-from runner.task import Figure, Task
+from runner.task import Figure, evaluation_losses
 from runner.train.meter import WeightedMeans, to_floats
 from runner.train.task_output import as_loss, weighted_metrics
 
@@ -30,13 +30,6 @@ class _BatchResult(NamedTuple):
     rows: int
     metrics: list[Any]
     outputs: list[Tensor]
-
-
-def evaluation_losses(task: Any, module: nn.Module) -> dict[str, Task]:
-    """What evaluation calls on each batch, by the prefix of its metrics."""
-    if hasattr(task, "evaluate"):
-        return {"": task.evaluate}
-    return {f"{phase.name}/": phase.loss for phase in task.phases(module)} if hasattr(task, "phases") else {"": task}
 
 
 class Evaluator:

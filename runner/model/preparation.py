@@ -1,19 +1,17 @@
-"""Getting a model and its task ready to train: lazy layers, the device, the modes and frozen parameters."""
+"""Getting a model and its task ready to train: lazy layers, the device, the memory format and the modes."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase  # Users subclass these, and torch has no public base.
+from torch.nn.modules.batchnorm import _BatchNorm  # Users subclass it, and it has no public name.
 
 from runner import imports
-from runner.config import Config
-from runner.errors import UsageError, suggest
+from runner.errors import UsageError
 from runner.model.dry_run import dry_run_mode
 from runner.model.model import Model
 from runner.model.supervised import Supervised
-from runner.spec.optimizers import matches_parameter
-from runner.train.evaluation import evaluation_losses
+from runner.task import evaluation_losses
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -50,14 +48,13 @@ def trains_batch_norm(model: Model) -> bool:
     return any(isinstance(layer, _BatchNorm) and layer.training for layer in model.module.modules())
 
 
-def use_channels_last(config: Config, model: Model, task: Any, device: torch.device) -> bool:
-    wanted = config.run.channels_last
+def use_channels_last(wanted: bool | Literal["auto"], model: Model, task: Any, device: torch.device) -> bool:
     if wanted == "auto":  # A user's forward pass may call `view`, which channels-last tensors refuse.
         wanted = runs_only_builtin_code(model, task) and device.type != "mps"
     return wanted and any(isinstance(layer, nn.Conv2d) for layer in model.module.modules())
 
 
-def prepare_model(config: Config, model: Model, task: Any, aux_modules: nn.ModuleDict, device: torch.device) -> None:
+def prepare_model(model: Model, task: Any, aux_modules: nn.Module, device: torch.device, channels_last: bool) -> None:
     module = model.module
     all_modules = nn.ModuleList([module, aux_modules])
     if any(map(nn.parameter.is_lazy, (*all_modules.parameters(), *all_modules.buffers()))):
@@ -66,7 +63,7 @@ def prepare_model(config: Config, model: Model, task: Any, aux_modules: nn.Modul
                 loss(module, model.example())
     model.to(device)
     aux_modules.to(device)
-    if use_channels_last(config, model, task, device):
+    if channels_last:
         for layer in module.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -75,24 +72,7 @@ def prepare_model(config: Config, model: Model, task: Any, aux_modules: nn.Modul
     module.train()
     for layer in keep_in_eval:
         layer.eval()
-    _freeze(module, [str(pattern) for pattern in config.init.freeze])
 
 
 def _is_frozen(module: nn.Module) -> bool:
     return {param.requires_grad for param in module.parameters()} == {False}
-
-
-def _freeze(module: nn.Module, patterns: list[str]) -> None:
-    """Freeze the parameters that match a pattern, or lie in a layer that does. Their batch statistics freeze too."""
-    params = dict(module.named_parameters(remove_duplicate=False))
-    for pattern in patterns:
-        chosen = [param for name, param in params.items() if matches_parameter(name, pattern)]
-        if not chosen:
-            raise UsageError(f"init.freeze: no parameter matches {pattern!r}. {suggest(pattern, params)}")
-        for param in chosen:
-            param.requires_grad_(False)
-    for name, layer in module.named_modules():
-        if isinstance(layer, _NormBase) and any(
-            matches_parameter(f"{name}.running_mean", pattern) for pattern in patterns
-        ):
-            layer.eval()

@@ -1,8 +1,8 @@
 import pytest
 
+from runner.cli.similar_runs import describe_similar_run
 from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import run_id
-from runner.rundir.similar_runs import describe_similar_run
 
 
 @pytest.fixture(autouse=True)
