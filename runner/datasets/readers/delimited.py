@@ -35,7 +35,7 @@ class Plan:
     delimiter: str
     quote: str
     width: int
-    preamble: grid.Preamble
+    header: Row | None
     first_line: int  # of the data
     floats: list[int]  # the columns that Arrow may parse as it reads
     open_rows: Callable[[], pa.NativeFile]
@@ -50,23 +50,23 @@ def sniff(data: bytes, table: Table, layouts: Layouts, as_text: Collection[str] 
     head = list(itertools.islice(_records(_head(text), delimiter, quote, table.path), grid.SAMPLE_ROWS))
     lines, rows = [line for line, _ in head], [row for _, row in head]
     width = _usual_width(rows)[0]
-    preamble = grid.find_preamble(rows, lines, width, table, layouts)
-    body = rows[preamble.start :]
+    header, first_row = grid.find_header(rows, lines, width, table, layouts)
+    body = rows[first_row:]
     if not body:
         return None
-    if preamble.header:
-        if any(preamble.header[width:]) or any(any(row[len(preamble.header) :]) for row in body if len(row) == width):
-            width = len(preamble.header)  # The rows are ragged, so parsing will report the first that differs.
-        preamble.header = (preamble.header + [""] * width)[:width]
-    names = preamble.header or next((names for names in layouts if len(names) == width), [""] * width)
+    if header:
+        if any(header[width:]) or any(any(row[len(header) :]) for row in body if len(row) == width):
+            width = len(header)  # The rows are ragged, so parsing will report the first that differs.
+        header = (header + [""] * width)[:width]
+    names = header or next((names for names in layouts if len(names) == width), [""] * width)
     is_text = stays_text(names, as_text)
     floats = [index for index in _float_columns(body, width, table) if not is_text[index]]
-    start, end = _line_start(text, lines[preamble.start]), len(text)
+    start, end = _line_start(text, lines[first_row]), len(text)
     while end > start + 1 and text[end - 1] in b"\n\x1a":
         end -= 1
     source = pa.OSFile(os.path.expanduser(table.path)) if on_disk and text is data else pa.BufferReader(text)
     open_rows = functools.partial(source.get_stream, start, end - start)
-    return Plan(delimiter, quote, width, preamble, lines[preamble.start], floats, open_rows)
+    return Plan(delimiter, quote, width, header, lines[first_row], floats, open_rows)
 
 
 def read_delimited(plan: Plan, reread: Callable[[], bytes], table: Table, layouts: Layouts) -> None:
@@ -91,7 +91,7 @@ def read_delimited(plan: Plan, reread: Callable[[], bytes], table: Table, layout
     if arrow is None:
         arrow, skipped = _parse_irregular(plan, table, line_of)
     table.arrow = arrow
-    grid.drop_non_data(table, plan.preamble, layouts)
+    grid.drop_non_data(table, plan.header, layouts)
 
 
 def _prepare(data: bytes, table: Table) -> tuple[bytes, str, str]:

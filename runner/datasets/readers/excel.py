@@ -26,13 +26,13 @@ def read_excel(data: bytes, table: Table, layouts: grid.Layouts) -> None:
     columns = [[row[index] if index < len(row) else None for row in cells] for index in span]
     texts = [["" if cell is None else str(cell).removesuffix(" 00:00:00") for cell in column] for column in columns]
     head = [grid.trim(row) for row in zip(*(column[: grid.SAMPLE_ROWS] for column in texts), strict=True)]
-    preamble = grid.find_preamble(head, range(skip + 1, skip + 1 + len(head)), len(span), table, layouts)
-    table.locate = lambda row: f"row {skip + preamble.start + row + 1}"
-    table.arrow = pa.table([pa.array(column[preamble.start :], pa.string()) for column in texts], list(map(str, span)))
-    kept, positions = grid.drop_non_data(table, preamble, layouts)
+    header, start = grid.find_header(head, range(skip + 1, skip + 1 + len(head)), len(span), table, layouts)
+    table.locate = lambda row: f"row {skip + start + row + 1}"
+    table.arrow = pa.table([pa.array(column[start:], pa.string()) for column in texts], list(map(str, span)))
+    kept, positions = grid.drop_non_data(table, header, layouts)
     # A cell that holds a number is that number, whatever decimal mark the sheet's text has.
     for index, position in enumerate(positions):
-        values = [columns[position][preamble.start + row] for row in kept]
+        values = [columns[position][start + row] for row in kept]
         kinds = set(map(type, values))
         if float in kinds and kinds <= {int, float, type(None)}:
             numbers = pa.array([value if value is None else float(value) for value in values])

@@ -1,6 +1,5 @@
 """Find the table among the cells of a CSV file or a sheet: under titles, above totals, with or without a header."""
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Sequence
@@ -33,16 +32,10 @@ _TOTAL = re.compile(
 )
 
 
-@dataclasses.dataclass
-class Preamble:
-    """What precedes the data in a file."""
-
-    header: Row | None
-    start: int  # the first row of data
-
-
-def find_preamble(rows: list[Row], lines: Sequence[int], width: int, table: Table, layouts: Layouts) -> Preamble:
-    """Where the data starts among a file's first rows, which begin at `lines`. Skipped rows go into the notes."""
+def find_header(
+    rows: list[Row], lines: Sequence[int], width: int, table: Table, layouts: Layouts
+) -> tuple[Row | None, int]:
+    """The header among a file's first rows, which begin at `lines`, and where the data starts. Notes what it skips."""
     check_width(width, table.path)
     top = 0 if table.options.skip_rows is not None else _count_titles(rows, width, layouts)
     while top < len(rows) and not any(rows[top]):
@@ -55,20 +48,20 @@ def find_preamble(rows: list[Row], lines: Sequence[int], width: int, table: Tabl
     table.has_header = _is_header(rows[top], body, table.options, layouts)
     if not table.has_header:
         table.notes.append(f"Line {lines[top]} is read as data, not as column names (data.read.header).")
-        return Preamble(None, top)
+        return None, top
     if body and body[0] is rows[top + 1] and _is_units(body[0], body[1:]):
         table.notes.append(f"Skipped line {lines[top + 1]} as a row of units ({describe(body[0])}).")
-        return Preamble(rows[top], top + 2)
-    return Preamble(rows[top], top + 1)
+        return rows[top], top + 2
+    return rows[top], top + 1
 
 
-def drop_non_data(table: Table, preamble: Preamble, layouts: Layouts) -> tuple[np.ndarray, list[int]]:
+def drop_non_data(table: Table, header: Row | None, layouts: Layouts) -> tuple[np.ndarray, list[int]]:
     """Drop rows that are not data and unnamed empty columns, and name the rest. Returns the kept positions."""
     arrow, locate = table.arrow, table.locate
     keep = np.ones(len(arrow), bool)
     skipped = {"blank": rows_equal(arrow, [""] * arrow.num_columns)}
-    if preamble.header and arrow.num_columns > 1:
-        skipped["repeated header"] = rows_equal(arrow, preamble.header)
+    if header and arrow.num_columns > 1:
+        skipped["repeated header"] = rows_equal(arrow, header)
     for rows in skipped.values():
         keep[rows] = False
     skipped["total or footer"] = _footer_rows(arrow, keep)
@@ -85,9 +78,9 @@ def drop_non_data(table: Table, preamble: Preamble, layouts: Layouts) -> tuple[n
         return len(rows_equal(arrow.select([index]), [""])) == len(arrow)
 
     used = list(range(arrow.num_columns))
-    if preamble.header:
-        used = [index for index in used if preamble.header[index] or not is_empty(index)]
-        names = [preamble.header[index] for index in used]
+    if header:
+        used = [index for index in used if header[index] or not is_empty(index)]
+        names = [header[index] for index in used]
         names[0] = names[0].removeprefix("# ")  # as NumPy writes a header
     else:
         by_width = {len(names): list(names) for names in reversed(layouts)}
