@@ -95,8 +95,6 @@ def fit_target(name: str, targets: TargetValues, inherited: Schema | None, notes
 def encode_target(target: Target, values: TargetValues, where: str, warnings: list[str], mappable: bool = False) -> Any:
     """Class indices or standardised numbers. `mappable` lets the warning suggest `data.relabel`."""
     if not isinstance(values, Labels):
-        if target.kind != "number":
-            return values
         numbers = values.reshape(len(values), -1)
         if numbers.shape[1] != len(target.center):
             raise UsageError(f"{where}: the target has {numbers.shape[1]} numbers a row, not {len(target.center)}.")

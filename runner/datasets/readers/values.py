@@ -64,30 +64,30 @@ class _Parsed:
     units: Collection[str] = ()
 
 
-def to_numbers(table: Table, column: str) -> pa.Array:
+def to_numbers(table: Table, column: str) -> pa.ChunkedArray:
     """A column that must hold numbers, as float64 with null for missing values."""
     cells = table.arrow[column]
     if not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_boolean(cells.type)):
         cells = _parse_strictly(table, column, _mask_na(as_strings(cells), NA_VALUES + _user_na(table)), "number")
-    return _mask_invalid(table, column, cells.cast(pa.float64(), safe=False)).combine_chunks()
+    return _mask_invalid(table, column, cells.cast(pa.float64(), safe=False))
 
 
-def to_dates(table: Table, column: str) -> pa.Array:
+def to_dates(table: Table, column: str) -> pa.ChunkedArray:
     """A column that must hold dates, as microsecond timestamps with null for missing values."""
     cells = table.arrow[column]
-    if not (pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type)):
+    if not pa.types.is_timestamp(cells.type):
         strings = _mask_na(as_strings(cells), NA_VALUES + _user_na(table))
         if "%" not in (table.options.date_order or ""):
             strings = pc.replace_substring_regex(strings, r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3")
         cells = _parse_strictly(table, column, strings, "date")
-    return cells.cast(dates.TIMESTAMP, safe=False).combine_chunks()
+    return cells
 
 
 def as_strings(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """A column of any type as trimmed strings."""
     if pa.types.is_timestamp(cells.type):
         return pc.replace_substring_regex(cells.cast(pa.string()), r"( 00:00:00)?\.0+$| 00:00:00$", "")
-    if pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
+    if pa.types.is_nested(cells.type):
         encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
         texts = [cell if cell is None else encode(cell) for cell in cells.to_pylist()]
         return pa.chunked_array([texts], pa.string())

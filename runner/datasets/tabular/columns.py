@@ -21,21 +21,17 @@ def is_text(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
-
-
 def column_as(table: Table, name: str, kind: str) -> pa.ChunkedArray:
     """The column as `kind` needs it, or an error that names the first cell that does not fit."""
     values = table.arrow[name]
     if kind == "number":
         numeric = is_number(values.type) or pa.types.is_boolean(values.type)
-        return values if numeric else pa.chunked_array([to_numbers(table, name)])
+        return values if numeric else to_numbers(table, name)
     if kind == "date":
-        return pa.chunked_array([to_dates(table, name)])
+        return to_dates(table, name)
     if kind == "vector":
         return _vectors(table, name)
-    if kind in ("category", "boolean", "text", "image") and is_list(values.type):
+    if kind in ("category", "boolean", "text", "image") and pa.types.is_list(values.type):
         values = as_strings(values)
     if kind == "boolean" and not pa.types.is_boolean(values.type):
         words = pc.utf8_lower(canonical(values))
@@ -96,7 +92,7 @@ def labels(values: Any, renames: list[tuple[Any, Any]]) -> Labels:
 def _vectors(table: Table, name: str) -> pa.ChunkedArray:
     values = table.arrow[name]
     try:
-        if not is_list(values.type):
+        if not pa.types.is_list(values.type):
             values = pc.split_pattern_regex(pc.utf8_trim(values.cast(pa.string()), "[]() "), r"[\s,;]+")
         return values.cast(pa.list_(pa.float64()), safe=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

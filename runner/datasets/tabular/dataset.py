@@ -17,7 +17,7 @@ from runner.datasets.options import TableOptions
 from runner.datasets.readers.table import read_table, table_from_rows
 from runner.datasets.readers.values import Conventions, Table, type_columns
 from runner.datasets.splits import sample, shuffled, split_rows
-from runner.datasets.tabular.columns import check, column_as, floats, is_list, is_number, is_text, labels, matrix, take
+from runner.datasets.tabular.columns import check, column_as, floats, is_number, is_text, labels, matrix, take
 from runner.datasets.tabular.encoding import describe_inputs, encode_rows
 from runner.datasets.tabular.fields import vector_width
 from runner.datasets.tabular.fitting import fit_columns
@@ -141,7 +141,8 @@ def _parse_target(
     values = table.arrow[name]
     if kind is None:
         numeric = is_number(values.type) and not options.relabel and not look_like_classes(floats(values.drop_null()))
-        kind = "number" if numeric or (is_list(values.type) and is_number(values.type.value_type)) else "category"
+        vectors = pa.types.is_list(values.type) and is_number(values.type.value_type)
+        kind = "number" if numeric or vectors else "category"
     targets: TargetValues
     if kind in ("category", "boolean"):
         spellings = pc.unique(written).drop_null().to_pylist() if pa.types.is_boolean(values.type) else []
@@ -163,7 +164,7 @@ def _parse_target(
 
 
 def _number_targets(table: Table, name: str) -> np.ndarray:
-    if not is_list(table.arrow[name].type):
+    if not pa.types.is_list(table.arrow[name].type):
         return floats(column_as(table, name, "number"))
     values = column_as(table, name, "vector").combine_chunks()
     width = vector_width(values)
@@ -208,7 +209,9 @@ def _fit(
     sampled = sample(train, 5000)
     order = shuffled(len(sampled), 0)
     plain = [column.name for column in columns if column.type in ("number", "category", "boolean")]
-    samples = {key: take(table.arrow[key], sampled).take(order) for key in plain if not is_list(table.arrow[key].type)}
+    samples = {
+        key: take(table.arrow[key], sampled).take(order) for key in plain if not pa.types.is_list(table.arrow[key].type)
+    }
     warnings += find_leaks(samples, main.targets[sampled[order]], name)
     conventions = asdict(table.conventions) | {"na_is_code": list(table.conventions.na_is_code)}
     used = [*(column.name for column in columns if column.type != LEFT_OUT), name]

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from runner.data.schema import Column, abbreviate
 from runner.datasets.custom import seeded
 from runner.datasets.scaling import fit_scale, scale
-from runner.datasets.tabular.columns import factorize, floats, is_list, is_text, matrix
+from runner.datasets.tabular.columns import factorize, floats, is_text, matrix
 from runner.errors import UsageError
 from runner.imports import locate
 
@@ -116,10 +116,10 @@ def vector_width(values: pa.Array) -> int:
 
 
 def fit_raw(values: pa.Array) -> tuple[State, str]:
-    if is_list(values.type) and not is_text(values.type.value_type):
+    if pa.types.is_list(values.type) and not is_text(values.type.value_type):
         whole = pa.types.is_integer(values.type.value_type)
         return {"whole": whole, "length": vector_width(values)}, "lists of numbers, unchanged"
-    if is_text(values.type) or is_list(values.type) or pa.types.is_timestamp(values.type):
+    if is_text(values.type) or pa.types.is_list(values.type) or pa.types.is_timestamp(values.type):
         return {"objects": True}, "a list in each batch, which built-in models do not read"
     return {"whole": pa.types.is_integer(values.type) and not values.null_count}, "numbers, unchanged"
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from runner.data.schema import LEFT_OUT, abbreviate
 from runner.datasets.images.image_io import SUFFIXES
 from runner.datasets.labels import Labels, TargetValues
-from runner.datasets.tabular.columns import factorize, floats, is_list, is_number, is_text
+from runner.datasets.tabular.columns import factorize, floats, is_number, is_text
 from runner.datasets.tabular.tokenizer import UNSPACED
 
 INTEGER_CODE = "code"
@@ -23,12 +23,12 @@ _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key|index|idx|no|nr)\.?$|^id[
 def infer_type(name: str, full: pa.ChunkedArray, train: np.ndarray, sampled: pa.Array) -> tuple[str, str]:
     """A type, or `LEFT_OUT` with the reason. `sampled` is a sample of the `train` rows of the column `full`."""
     present = sampled.drop_null()
-    if len(present) < len(sampled) / 20 or (not is_list(sampled.type) and len(pc.unique(sampled[:1000])) == 1):
+    if len(present) < len(sampled) / 20 or (not pa.types.is_list(sampled.type) and len(pc.unique(sampled[:1000])) == 1):
         sampled = full.take(train).combine_chunks()  # a sample may have missed the few rows that differ
         present = sampled.drop_null()
     if len(present) < min(len(sampled) / 20, 1000):
         return LEFT_OUT, f"only {len(present):,} of {len(sampled):,} training rows have a value"
-    if is_list(sampled.type):
+    if pa.types.is_list(sampled.type):
         lengths = pc.unique(pc.list_value_length(present)).to_pylist()
         if is_number(sampled.type.value_type) and len(lengths) == 1 and lengths[0]:
             return "vector", ""
