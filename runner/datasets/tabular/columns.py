@@ -1,4 +1,4 @@
-"""Conversions of a table's column to the values that a field type needs, whichever type the file gave it."""
+"""Finding a table's column, and converting it to what a field type needs, whichever type the file gave it."""
 
 from typing import Any
 
@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.datasets.labels import Labels, to_label
+from runner.datasets.options import ColumnName
 from runner.datasets.readers.values import Table, as_strings, to_dates, to_numbers
-from runner.errors import UsageError
+from runner.errors import UsageError, suggest
 
 _TRUE, _FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
 
@@ -19,6 +20,18 @@ def is_number(kind: pa.DataType) -> bool:
 
 def is_text(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def resolve(table: Table, column: ColumnName, key: str) -> str:
+    names = table.arrow.column_names
+    if isinstance(column, int) and str(column) not in names and -len(names) <= column < len(names):
+        return str(names[column])
+    if str(column) in names:
+        return str(column)
+    hint = f"It has {len(names)} columns." if isinstance(column, int) else suggest(column, names)
+    if not table.has_header:
+        hint += " It was read as having no header (data.read.header), so columns go by position: -1 is the last."
+    raise UsageError(f"{key}: {table.path} has no column {column!r}. {hint}")
 
 
 def column_as(table: Table, name: str, kind: str) -> pa.ChunkedArray:

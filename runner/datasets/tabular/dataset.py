@@ -17,14 +17,16 @@ from runner.datasets.options import TableOptions
 from runner.datasets.readers.table import read_table, table_from_rows
 from runner.datasets.readers.values import Conventions, Table, type_columns
 from runner.datasets.splits import sample, shuffled, split_rows
-from runner.datasets.tabular.columns import check, column_as, floats, is_number, is_text, labels, matrix, take
+from runner.datasets.tabular.columns import check, column_as, floats, is_number, is_text, labels, matrix, resolve, take
 from runner.datasets.tabular.encoding import describe_inputs, encode_rows
 from runner.datasets.tabular.fields import vector_width
-from runner.datasets.tabular.fitting import fit_columns
+from runner.datasets.tabular.fitting import IGNORED, fit_columns
 from runner.datasets.tabular.schema_matching import find_unusable_values, match_columns
-from runner.datasets.tabular.training_file import read_training_file, resolve
 from runner.datasets.tabular.type_inference import find_leaks
 from runner.errors import UsageError
+
+_AS_WRITTEN = ("category", "text", "image")
+"""Columns that are declared as these are not parsed, so that 007 and 1.10 stay what they are."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
     notes: list[str] = []
     warnings: list[str] = []
     known = schema or inherited
-    table, name, declared = read_training_file(options, known.reading.get("text", []) if known else [])
+    table, name, declared = _read_training_file(options, known.reading.get("text", []) if known else [])
     kind = declared.pop(name, None)
     as_text = kind == "category" or (known is not None and name in known.reading.get("text", []))
     kind = schema.target.kind if schema and schema.target else kind
@@ -65,6 +67,36 @@ def read(source: Any, schema: Schema, options: TableOptions, labelled: bool, war
     warnings += [f"{table.path}: {note}" for note in table.notes]
     rows = encode_rows(table, schema, {"all": np.arange(len(table.arrow))})["all"]
     return rows, _read_new_data(source, schema, options, "FILE", labelled=False, as_written=True).arrow
+
+
+def _read_training_file(options: TableOptions, as_text: Collection[str]) -> tuple[Table, str, dict[str, str]]:
+    """The training file with its target as text, the target's name, and the declared types by name."""
+    unparsed = [options.target, *options.ignore]
+    unparsed += [field.column for field in options.fields if field.type in _AS_WRITTEN]
+    text_names = [*as_text, *(f"column_{column}" if isinstance(column, int) else column for column in unparsed)]
+    table = read_table(options.path, options.read, as_text=text_names)
+    target, declared = resolve(table, options.target, "data.target"), {}
+    for index, field in enumerate(options.fields):
+        if (name := resolve(table, field.column, f"data.fields[{index}].column")) in declared:
+            raise UsageError(f"data.fields[{index}]: column {name!r} is listed twice.")
+        declared[name] = field.type
+    for index, column in enumerate(options.ignore):
+        if (name := resolve(table, column, f"data.ignore[{index}]")) == target:
+            raise UsageError(f"data.ignore[{index}]: {name!r} is the target. Take it out of this list.")
+        declared[name] = IGNORED
+    if options.target_type:
+        declared.setdefault(target, options.target_type)
+    if declared.get(target, "number") not in ("number", "category", "boolean", "vector"):
+        raise UsageError(f"data.fields: the target {target!r} can be a number or a category, not {declared[target]}.")
+    # A column that is counted from the end has no name until the file is read. If parsing changed it, read again.
+    from_end = [resolve(table, column, "data") for column in unparsed if isinstance(column, int) and column < 0]
+    if any(
+        pa.types.is_boolean(table.arrow[name].type)
+        or (pa.types.is_floating(table.arrow[name].type) and declared.get(name) in _AS_WRITTEN)
+        for name in from_end
+    ):
+        table = read_table(options.path, options.read, as_text=[*text_names, *from_end])
+    return table, target, declared
 
 
 def _layouts(schema: Schema) -> list[list[str]]:

@@ -19,11 +19,11 @@ from runner.datasets.tabular.columns import column_as, take
 from runner.datasets.tabular.encoding import image_paths
 from runner.datasets.tabular.fields import BUILT_IN, fit_field
 from runner.datasets.tabular.tokenizer import fit_length, fit_vocabulary
-from runner.datasets.tabular.training_file import IGNORED
 from runner.datasets.tabular.type_inference import INTEGER_CODE, ROW_COUNTER, infer_type
 from runner.datasets.transforms import fit_pixels
 from runner.errors import UsageError
 
+IGNORED = "it is listed in data.ignore"
 _GROUPED = "it is data.split.group, so held-out rows have other values"
 _TEXT_SAMPLE = 50_000
 
