@@ -1,7 +1,7 @@
 """`data=table`: reading the files, finding the target, and splitting the rows."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.data.layout import Split
-from runner.data.schema import LEFT_OUT, SPLITS, TARGET, FittedData, Schema
+from runner.data.layout import Split, Target
+from runner.data.schema import LEFT_OUT, SPLITS, TARGET, Column, FittedData, Schema
 from runner.datasets.labels import TargetValues, encode_target, find_label_typos, fit_target, look_like_classes, strata
 from runner.datasets.options import TableOptions
 from runner.datasets.readers.table import read_table, table_from_rows
@@ -20,7 +20,7 @@ from runner.datasets.splits import sample, shuffled, split_rows
 from runner.datasets.tabular.columns import check, column_as, floats, is_number, is_text, labels, matrix, resolve, take
 from runner.datasets.tabular.encoding import describe_inputs, encode_rows
 from runner.datasets.tabular.fields import vector_width
-from runner.datasets.tabular.fitting import IGNORED, fit_columns
+from runner.datasets.tabular.fitting import IGNORED, ColumnFitter
 from runner.datasets.tabular.schema_matching import find_unusable_values, match_columns
 from runner.datasets.tabular.type_inference import find_leaks
 from runner.errors import UsageError
@@ -51,7 +51,13 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
     given = {part: path for part, path in (("val", options.val_path), ("test", options.test_path)) if path}
     parts = _split(main, options, given, notes)
     if schema is None:
-        schema = _fit(main, name, declared, parts["train"], options, inherited, notes, warnings)
+        train = parts["train"]
+        target = fit_target(name, main.targets[train], inherited, notes)
+        fitter = ColumnFitter(table, train, options, notes)
+        columns, vocabulary = fitter.fit([key for key in table.arrow.column_names if key != name], declared, inherited)
+        inputs = describe_inputs(table, columns, vocabulary)
+        schema = Schema(inputs, target, columns, vocabulary, _describe_reading(table, columns, name))
+        warnings += _find_problems(main, train, target, columns)
     splits = _encode(main, schema, parts, warnings)
     for part, path in given.items():
         splits[part] = _read_labelled(path, schema, options, f"data.{part}_path", notes, warnings)
@@ -220,36 +226,25 @@ def _split(main: _Labelled, options: TableOptions, given: Collection[str], notes
     return {part: rows[found] for part, found in parts.items()}
 
 
-def _fit(
-    main: _Labelled,
-    name: str,
-    declared: dict[str, str],
-    train: np.ndarray,
-    options: TableOptions,
-    inherited: Schema | None,
-    notes: list[str],
-    warnings: list[str],
-) -> Schema:
-    table, names = main.table, main.table.arrow.column_names
-    target = fit_target(name, main.targets[train], inherited, notes)
-    warnings += find_label_typos(target)
+def _describe_reading(table: Table, columns: Sequence[Column], target: str) -> dict[str, Any]:
+    """What the schema stores about the training file, so that later files are read alike."""
+    conventions = asdict(table.conventions) | {"na_is_code": list(table.conventions.na_is_code)}
+    used = [*(column.name for column in columns if column.type != LEFT_OUT), target]
+    text = [name for name in used if is_text(table.arrow[name].type)]
+    return {"columns": table.arrow.column_names, "text": text, "conventions": conventions}
+
+
+def _find_problems(main: _Labelled, train: np.ndarray, target: Target, columns: Sequence[Column]) -> list[str]:
+    """Warnings about misspelt labels, a target that looks like an id, and columns that leak the target."""
+    arrow, name = main.table.arrow, target.name
+    warnings = find_label_typos(target)
     if len(target.labels) > max(len(train) / 2, 20):
         warnings.append(f"The target {name!r} has {len(target.labels):,} labels in {len(train):,} rows. Is it an id?")
-    group = None if options.split.group is None else resolve(table, options.split.group, "data.split.group")
-    inputs = [key for key in names if key != name]
-    columns, vocabulary = fit_columns(table, inputs, declared, group, train, options, inherited, notes)
     sampled = sample(train, 5000)
     order = shuffled(len(sampled), 0)
     plain = [column.name for column in columns if column.type in ("number", "category", "boolean")]
-    samples = {
-        key: take(table.arrow[key], sampled).take(order) for key in plain if not pa.types.is_list(table.arrow[key].type)
-    }
-    warnings += find_leaks(samples, main.targets[sampled[order]], name)
-    conventions = asdict(table.conventions) | {"na_is_code": list(table.conventions.na_is_code)}
-    used = [*(column.name for column in columns if column.type != LEFT_OUT), name]
-    text = [key for key in used if is_text(table.arrow[key].type)]
-    reading = {"columns": names, "text": text, "conventions": conventions}
-    return Schema(describe_inputs(table, columns, vocabulary), target, columns, vocabulary, reading)
+    samples = {key: take(arrow[key], sampled).take(order) for key in plain if not pa.types.is_list(arrow[key].type)}
+    return warnings + find_leaks(samples, main.targets[sampled[order]], name)
 
 
 def _encode(source: _Labelled, schema: Schema, parts: dict[str, np.ndarray], warnings: list[str]) -> dict[str, Split]:
