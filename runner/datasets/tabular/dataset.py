@@ -21,7 +21,7 @@ from runner.datasets.tabular.columns import check, column_as, floats, is_number,
 from runner.datasets.tabular.encoding import describe_inputs, encode_rows
 from runner.datasets.tabular.fields import vector_width
 from runner.datasets.tabular.fitting import IGNORED, ColumnFitter
-from runner.datasets.tabular.schema_matching import find_unusable_values, match_columns
+from runner.datasets.tabular.schema_matching import match_columns
 from runner.datasets.tabular.type_inference import find_leaks
 from runner.errors import UsageError
 
@@ -69,10 +69,11 @@ def read(source: Any, schema: Schema, options: TableOptions, labelled: bool, war
         return _read_labelled(source, schema, options, "FILE", warnings, warnings), None
     if not isinstance(source, str | os.PathLike):
         source = _name_rows(source, schema)
-    table = _read_new_data(source, schema, options, "FILE", labelled=False)
+    table = _read_new_data(source, schema, options, "FILE")
+    match_columns(table, schema, "FILE", labelled=False)
     warnings += [f"{table.path}: {note}" for note in table.notes]
     rows = encode_rows(table, schema, {"all": np.arange(len(table.arrow))})["all"]
-    return rows, _read_new_data(source, schema, options, "FILE", labelled=False, as_written=True).arrow
+    return rows, _read_new_data(source, schema, options, "FILE", as_written=True).arrow
 
 
 def _read_training_file(options: TableOptions, as_text: Collection[str]) -> tuple[Table, str, dict[str, str]]:
@@ -125,38 +126,30 @@ def _name_rows(rows: Any, schema: Schema) -> Any:
     return [dict(zip(by_width[len(row)], row, strict=True)) for row in rows]
 
 
-def _read_new_data(
-    source: Any, schema: Schema, options: TableOptions, where: str, labelled: bool, as_written: bool = False
-) -> Table:
-    """Another file, or Python's rows, read as the training file was, and matched to the model's columns."""
+def _read_new_data(source: Any, schema: Schema, options: TableOptions, where: str, as_written: bool = False) -> Table:
+    """Another file, or Python's rows, read as the training file was."""
     assert schema.target is not None
     left_out = [column.name for column in schema.columns if column.type == LEFT_OUT]
     as_text: Collection[str] | bool = as_written or [*schema.reading["text"], *left_out, schema.target.name]
     fallback = Conventions(**schema.reading["conventions"])
-    if isinstance(source, str | os.PathLike):
-        # The options that describe the training file's layout do not apply to a file of another format.
-        same_format = Path(source).suffix.lower() == Path(options.path).suffix.lower() or where != "FILE"
-        read_as = options.read
-        if not same_format:
-            read_as = replace(
-                read_as, format=None, encoding=None, delimiter=None, skip_rows=None, header=None, sheet=None
-            )
-        table = read_table(source, read_as, layouts=_layouts(schema), as_text=as_text, fallback=fallback, where=where)
-    else:
-        table = table_from_rows(source, options.read, as_text=as_text, fallback=fallback)
+    read_as = options.read
+    if not isinstance(source, str | os.PathLike):
+        table = table_from_rows(source, read_as, as_text=as_text, fallback=fallback)
         if not len(table.arrow):
             raise UsageError("There are no rows to read.")
-    if not as_written:
-        match_columns(table, schema, where, labelled)
-        table.notes += find_unusable_values(table, schema)
-    return table
+        return table
+    # The options that describe the training file's layout do not apply to a file of another format.
+    if where == "FILE" and Path(source).suffix.lower() != Path(options.path).suffix.lower():
+        read_as = replace(read_as, format=None, encoding=None, delimiter=None, skip_rows=None, header=None, sheet=None)
+    return read_table(source, read_as, layouts=_layouts(schema), as_text=as_text, fallback=fallback, where=where)
 
 
 def _read_labelled(
     path: Any, schema: Schema, options: TableOptions, where: str, notes: list[str], warnings: list[str]
 ) -> Split:
     assert schema.target is not None
-    table, name = _read_new_data(path, schema, options, where, labelled=True), schema.target.name
+    table, name = _read_new_data(path, schema, options, where), schema.target.name
+    match_columns(table, schema, where, labelled=True)
     labelled = _parse_target(table, name, schema.target.kind, name in schema.reading["text"], schema, options, notes)
     notes += [f"{table.path}: {note}" for note in table.notes]
     return _encode(labelled, schema, {"all": labelled.rows}, warnings)["all"]

@@ -10,7 +10,7 @@ from runner.errors import UsageError, suggest
 
 
 def match_columns(table: Table, schema: Schema, where: str, labelled: bool) -> None:
-    """Refuse a table that lacks a needed column. One whose name differs only in letter case is renamed."""
+    """Refuse a table that lacks a needed column, and note unusable values. Names may differ in letter case."""
     assert schema.target is not None
     needed = [column.name for column in schema.columns if column.type != LEFT_OUT] + [schema.target.name] * labelled
     names, known = table.arrow.column_names, {*needed, *schema.reading["columns"]}
@@ -29,9 +29,10 @@ def match_columns(table: Table, schema: Schema, where: str, labelled: bool) -> N
         table.arrow = table.arrow.rename_columns([renamed.get(name, name) for name in names])
         written, name = next(iter(renamed.items()))
         table.notes.append(f"Names are matched without their letter case: {written!r} is read as {name!r}.")
+    table.notes += _find_unusable_values(table, schema)
 
 
-def find_unusable_values(table: Table, schema: Schema) -> list[str]:
+def _find_unusable_values(table: Table, schema: Schema) -> list[str]:
     """Notes on rows that get a prediction although they have an unknown category, or no input value at all."""
     notes, used = [], [column for column in schema.columns if column.type != LEFT_OUT]
     for column in (column for column in used if column.type == "category"):
