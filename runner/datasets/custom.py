@@ -96,8 +96,7 @@ def read(source: Any, schema: Schema, options: CustomOptions, labelled: bool, wa
     if not len(source):
         raise UsageError("There are no rows to read.")
     if not collate.function:
-        examples = (source[row] for row in range(len(source)))
-        source = [_select(example, keys, row) for row, example in enumerate(examples)]
+        source = [_select(source[row], keys, row) for row in range(len(source))]
     return Split(source, collate), None
 
 

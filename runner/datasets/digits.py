@@ -16,4 +16,4 @@ __all__ = ["load", "read"]
 def load(options: DigitsOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
     with np.load(Path(__file__).with_suffix(".npz")) as file:
         found = {"train": Examples("the digits", file["images"], Labels.of(file["labels"]))}
-    return load_examples(found, options.split, options.augment, schema, inherited, [], target_name="digit")
+    return load_examples(found, options, schema, inherited, [], target_name="digit")

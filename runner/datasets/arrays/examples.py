@@ -13,13 +13,12 @@ from runner.data.layout import Input, Split, Target
 from runner.data.schema import SPLITS, TARGET, Column, FittedData, Schema
 from runner.datasets.arrays.memory_map import RowView
 from runner.datasets.labels import Labels, TargetValues, encode_target, fit_target, strata
-from runner.datasets.options import AugmentOptions, SplitOptions
+from runner.datasets.options import ArraysOptions, AugmentOptions, DigitsOptions, ImagesOptions
 from runner.datasets.scaling import SAMPLE_SIZE, fit_scale, scale
 from runner.datasets.splits import sample, split_rows
 from runner.datasets.transforms import SMALL_BYTES, DeviceTransform, fit_pixels
 from runner.errors import UsageError
 
-_KEYS = {"image": "image", "vector": "numbers", "raw": "input"}
 _SAMPLE_VALUES = 1 << 22
 
 
@@ -34,8 +33,7 @@ class Examples:
 
 def load_examples(
     examples: Mapping[str, Examples],
-    split: SplitOptions,
-    augment: AugmentOptions,
+    options: ArraysOptions | DigitsOptions | ImagesOptions,
     schema: Schema | None,
     inherited: Schema | None,
     notes: list[str],
@@ -45,10 +43,10 @@ def load_examples(
     raw_target: bool = False,
 ) -> FittedData:
     """Split, fit and encode. `examples` has the training examples, and those of any split with its own file."""
-    main = examples["train"]
+    main, augment = examples["train"], options.augment
     assert main.targets is not None
     classes = None if raw_target else strata(main.targets)
-    rows = split_rows(main.inputs.shape[0], split, notes, examples, strata=classes)
+    rows = split_rows(main.inputs.shape[0], options.split, notes, examples, strata=classes)
     if schema is None:
         column = _fit(main, rows["train"], input_type, inherited)
         target = Target(TARGET, target_name, "tensor")
@@ -115,12 +113,12 @@ def _fit(examples: Examples, rows: np.ndarray, kind: str, inherited: Schema | No
 
 
 def _input(column: Column, examples: Examples) -> Input:
-    key, shape = _KEYS[column.type], tuple(column.state["shape"])
+    shape = tuple(column.state["shape"])
     if column.type == "vector":
-        return Input(key, "numbers", shape, {column.name: (0, shape[0])})
+        return Input("numbers", "numbers", shape, {column.name: (0, shape[0])})
     if column.type == "image":
-        return Input(key, "image", shape)
-    return Input(key, "tensor", shape, dtype=_to_model_dtype(np.empty(0, examples.inputs.dtype)).dtype.name)
+        return Input("image", "image", shape)
+    return Input("input", "tensor", shape, dtype=_to_model_dtype(np.empty(0, examples.inputs.dtype)).dtype.name)
 
 
 def _convert(column: Column, where: str, rows: np.ndarray) -> np.ndarray:

@@ -51,8 +51,7 @@ def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None
     shape = inputs.shape[1:]
     return load_examples(
         found,
-        options.split,
-        options.augment,
+        options,
         schema,
         inherited,
         notes,

@@ -46,7 +46,7 @@ def load(options: ImagesOptions, schema: Schema | None, inherited: Schema | None
     found = {
         part: Examples(str(folders[part]), LazyImages(paths, shape), labels) for part, (paths, labels) in listed.items()
     }
-    return load_examples(found, options.split, options.augment, schema, inherited, notes)
+    return load_examples(found, options, schema, inherited, notes)
 
 
 def read(source: Any, schema: Schema, options: ImagesOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
