@@ -38,9 +38,6 @@ class RowView:
         first = self[np.arange(1)]
         self.shape, self.dtype, self.nbytes = (len(rows), *first.shape[1:]), first.dtype, first.nbytes * len(rows)
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
     def __getitem__(self, index: Any) -> np.ndarray:
         return self.convert(self.array[self.rows[index if isinstance(index, slice) else np.asarray(index)]])
 

@@ -65,10 +65,9 @@ class _Parsed:
 
 
 def to_numbers(table: Table, column: str) -> pa.ChunkedArray:
-    """A column that must hold numbers, as float64 with null for missing values."""
-    cells = table.arrow[column]
-    if not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_boolean(cells.type)):
-        cells = _parse_strictly(table, column, _mask_na(as_strings(cells), NA_VALUES + _user_na(table)), "number")
+    """A column of text that must hold numbers, as float64 with null for missing values."""
+    strings = _mask_na(as_strings(table.arrow[column]), NA_VALUES + _user_na(table))
+    cells = _parse_strictly(table, column, strings, "number")
     return _mask_invalid(table, column, cells.cast(pa.float64(), safe=False))
 
 
