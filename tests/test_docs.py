@@ -12,7 +12,7 @@ import pytest
 
 from runner.cli.composing import Composer
 from runner.rundir.identity import flatten
-from tests.runs import ENV, REPO
+from tests.runs import ENV, REPO, history
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 
@@ -30,9 +30,8 @@ def run_in_shell(code, cli):
             assert done.status == 0, f"{line}\n{done.err}"
         return
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(
-        ["bash", "-euo", "pipefail", "-c", code], env=ENV | {"PATH": path}, capture_output=True, text=True
-    )
+    command = ["bash", "-euo", "pipefail", "-c", code]
+    done = subprocess.run(command, env=ENV | {"PATH": path}, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, f"{code}\n{done.stderr}"
 
 
@@ -48,6 +47,10 @@ def test_a_pages_commands_work(page, cli, project):
             run_in_shell(code, cli)
         elif language == "python":
             exec(compile(code, str(page), "exec"), names)
+    if page.name == "tutorial.md":  # Its comparison would also pass if the kill had come too late.
+        (crashed,) = project.glob("outputs/crash-*")
+        assert "Resuming" in (crashed / "run.log").read_text()
+        assert history(crashed) == history(*project.glob("unbroken/mine-*"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
