@@ -1,5 +1,5 @@
 # docs/configuration.md explains each key. Every key but `name` and `run` is part of a run's id, so changing a default
-# here would orphan users' runs: add an option instead, and list a new key in ADDED_KEYS (runner/rundir/identity.py).
+# here would change users' run ids. Add an option instead; list a new key in ADDED_KEYS (runner/rundir/identity.py).
 defaults:
   - _self_
   - data: digits

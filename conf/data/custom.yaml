@@ -4,8 +4,8 @@ train:
   _target_: ???
 val: null # {_target_: ...}; null: split from a map-style train
 test: null
-collate: null # {_target_: ...}: a list of examples to a batch
+collate: null # {_target_: ...}: a function from a list of examples to a batch
 target: null # the target's key in examples that are dicts; null: target, label or labels
 target_type: null # number, category or raw
-classes: null # their number or their names; null: the dataset's `classes`, or a scan of its labels
+classes: null # the number of classes, or their names; null: the dataset's `classes`, or a scan of its labels
 split: {val: 0.15, test: 0.15, seed: 0, stratify: true}

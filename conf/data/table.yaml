@@ -9,7 +9,7 @@ fields: [] # [{column: zip, type: category}]; what is not listed is inferred
 relabel: [] # [{old: "yes.", new: "yes"}]
 input_type: null # number: every column is exactly one scaled number
 target_type: null # number or category
-size: null # of the pictures in an image column: a side, or [height, width]
+size: null # of the images in an image column: a side, or [height, width]
 split:
   val: 0.15
   test: 0.15
@@ -17,7 +17,7 @@ split:
   stratify: true
   time: null # a column: the latest rows are held out
   group: null # a column: rows that share a value stay together
-read: # null is detected
+read: # a key that is null is detected from the file
   format: null
   encoding: null
   delimiter: null

@@ -1,5 +1,5 @@
 # @package _global_
-# Convolutions over an image, with more stages for a larger one. A table's other columns join in behind them.
+# Convolutions over an image, with more stages for a larger one. A table's other columns go into the hidden layer.
 model:
   width: 32
   depth: 1 # convolutions in each stage

@@ -31,4 +31,4 @@ model:
 train:
   epochs: 2
   batch_size: 16
-  ema: 0.98 # gains what a falling learning rate would, at whichever step the run ends
+  ema: 0.98 # an EMA helps as learning rate decay would, at whichever step the run ends

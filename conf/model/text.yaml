@@ -1,5 +1,5 @@
 # @package _global_
-# One encoder reads every text column, and a pair's vectors are compared. The other columns join in behind that.
+# One encoder reads every text column, and a pair's vectors are compared. The other columns go into the hidden layer.
 model:
   width: 128
   dropout: 0.3

@@ -1,4 +1,4 @@
-# The learning rate warms up, then falls along half a cosine.
+# The learning rate warms up, then follows a cosine decay.
 lr:
   target: optimizer.lr
   type: cosine

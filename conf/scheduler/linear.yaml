@@ -1,10 +1,10 @@
-# The learning rate falls in a straight line.
+# The learning rate decays linearly.
 lr:
   target: optimizer.lr
   type: linear
   unit: step
   event: before_step
   initial_value: ${optimizer.lr}
-  step_constant: 0  # held until here
-  step_max_value: null  # where the line ends; null is the end of the run
-  max_value: 0.0  # the value at the end of the line
+  step_constant: 0  # constant until this step
+  step_max_value: null  # the step at which the decay ends; null is the end of the run
+  max_value: 0.0  # the final value, which may be below the initial one

@@ -6,8 +6,8 @@ lr:
   event: before_step
   initial_value: ${optimizer.lr}
   factor: 0.5
-  patience: 3  # validations without progress that are let pass
-  threshold: 1.0e-4  # progress is a gain of more than this share of the best score
+  patience: 3  # how many validations without improvement are tolerated
+  threshold: 1.0e-4  # an improvement must beat the best score by more than this fraction of it
   cooldown: 0
   min_value: 0.0
   metric: null  # null is train.monitor
