@@ -1,11 +1,12 @@
 """Everything that differs between Hydra 1.3 and 1.4."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig
 
 
@@ -15,12 +16,13 @@ def set_version_base() -> None:
         version.setbase("1.3")
 
 
-def args_parser() -> argparse.ArgumentParser:
+@contextlib.contextmanager
+def allowing_lazy_help() -> Iterator[None]:
     """Python 3.14's argparse rejects a lazy help text in Hydra 1.3's parser. Skip that check, as Hydra 1.4 does."""
     parser_class: Any = argparse.ArgumentParser
     check_help, parser_class._check_help = getattr(parser_class, "_check_help", None), lambda *_: None
     try:
-        return get_args_parser()
+        yield
     finally:
         parser_class._check_help = check_help
 

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
@@ -35,7 +36,8 @@ def run(overrides: Sequence[str] = (), *, callbacks: Iterable[Any] = ()) -> dict
 
 
 def parse_flags(arguments: list[str]) -> tuple[Composer, argparse.Namespace, argparse.ArgumentParser]:
-    parser = hydra_compat.args_parser()
+    with hydra_compat.allowing_lazy_help():
+        parser = get_args_parser()
     parser.prog = "runner"
     flags = parser.parse_intermixed_args(arguments)
     if flags.experimental_rerun:
@@ -87,7 +89,7 @@ def _handle_info_flags(composer: Composer, flags: argparse.Namespace, parser: ar
     """Handle Hydra's flags that only print, such as `--help` and `--cfg`. Returns False if none was given."""
     hydra, name, overrides = composer.hydra, composer.config_name, flags.overrides
     quiet = argparse.Namespace(**vars(flags) | {"overrides": [*QUIET_HYDRA, *overrides]})
-    with composer.translating_errors(overrides), _restoring_root_logger():
+    with composer.translating_errors(overrides), _restoring_root_logger(), hydra_compat.allowing_lazy_help():
         if flags.help:
             hydra.app_help(name, parser, quiet)
         elif flags.hydra_help:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from runner.cli import hydra_compat
 from runner.cli.composing import Composer
 from tests.runs import shell
 
@@ -24,8 +23,8 @@ def test_hydras_parser_is_built_with_its_lazy_help_text(cli):
 
 
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="argparse checks help texts since Python 3.14")
-def test_argparse_still_checks_the_help_texts_of_other_parsers():
-    hydra_compat.args_parser()
+def test_argparse_still_checks_the_help_texts_of_other_parsers(cli):
+    assert cli("--help").status == 0
     with pytest.raises(ValueError, match="badly formed help"):
         argparse.ArgumentParser().add_argument("--flag", help="100%")
 
