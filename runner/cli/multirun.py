@@ -75,9 +75,8 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str])
 
 def _choices(override: Override) -> list[str]:
     if override.is_interval_sweep():
-        raise UsageError(
-            f"{override.input_line}: a grid cannot try all of an interval. Add hydra/sweeper=search, or list values."
-        )
+        advice = "Add hydra/sweeper=search, or list values."
+        raise UsageError(f"{override.input_line}: a grid cannot try all of an interval. {advice}")
     if not (values := list(override.sweep_string_iterator())):
         raise UsageError(f"{override.input_line}: this gives no values to try.")
     return values
@@ -89,9 +88,8 @@ def _dimension(override: Override) -> Choice | Interval:
     logarithmic = "log" in getattr(interval, "tags", ())
     if not override.is_interval_sweep():
         if logarithmic:
-            raise UsageError(
-                f"{override.input_line}: `log` goes with an interval, as in tag(log,int(interval(8,512)))."
-            )
+            example = "tag(log,int(interval(8,512)))"
+            raise UsageError(f"{override.input_line}: `log` goes with an interval, as in {example}.")
         ordered = override.is_range_sweep()
         return Choice(sorted(set(_choices(override)), key=float if ordered else str), ordered)
     if not (0 if logarithmic else -float("inf")) < interval.start < interval.end < float("inf"):

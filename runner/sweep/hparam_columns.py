@@ -60,9 +60,7 @@ def _determines(causes: Sequence[Hashable], effects: Sequence[Hashable]) -> bool
 def _copies_a_column(column: list[Any], sources: Iterable[list[Any]], options: Sequence[Hashable]) -> bool:
     """Whether, among the runs of each option, the column is constant or contains the value of a varying source."""
     sources = list(sources)
-    members: dict[Hashable, list[int]] = {}
-    for index, option in enumerate(options):
-        members.setdefault(option, []).append(index)
+    members = {option: [i for i, other in enumerate(options) if other == option] for option in set(options)}
 
     def varies(values: list[Any], indices: list[int]) -> bool:
         return any(values[index] != values[indices[0]] for index in indices)
