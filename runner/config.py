@@ -102,18 +102,6 @@ class SupervisedOptions:
     metrics: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-def _parse_data(raw: Any) -> DataOptions:
-    node = typed.check(dict[str, Any], raw, "data")
-    if "_target_" in node:
-        raise UsageError("data._target_: a dataset of your own goes in data.train._target_, with data=custom.")
-    if node.get("kind") == "digits" and "path" in node:
-        raise UsageError(
-            "data.path: the default, data=digits, reads no file. Choose data=table, images, arrays or text; "
-            "in an experiment file, with `defaults: [override /data: table]`."
-        )
-    return parse_data(node)
-
-
 def _check_optimizer(raw: Any) -> dict[str, Any]:
     node: dict[str, Any] = typed.check(dict[str, Any], raw, "optimizer")
     typed.check(NonNegative | None, node.get("lr"), "optimizer.lr")
@@ -124,7 +112,7 @@ def _check_optimizer(raw: Any) -> dict[str, Any]:
 class Config:
     """The parsed config. What can be checked only with torch or the user's code stays a mapping until it is built."""
 
-    data: Annotated[DataOptions, ParsedBy(_parse_data)]
+    data: Annotated[DataOptions, ParsedBy(parse_data)]
     model: Annotated[ModelOptions, ParsedBy(parse_model)]
     # Fields are parsed in this order. A wrong optimizer.lr must not be blamed on the schedule that starts from it.
     optimizer: Annotated[dict[str, Any], ParsedBy(_check_optimizer)]

@@ -46,12 +46,18 @@ class Interrupted(KeyboardInterrupt):
         return f"Stopped by {signal.Signals(self.signum).name}."
 
 
+def did_you_mean(name: object, known: Iterable[object]) -> str:
+    """A sentence that offers the known name nearest to a wrong one, or "" if none is near."""
+    folded = {str(candidate).casefold(): str(candidate) for candidate in known}
+    close = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    return f"Did you mean {folded[close[0]]!r}?" if close else ""
+
+
 def suggest(name: object, known: Iterable[object], limit: int = 12) -> str:
-    """A sentence that offers the known name nearest to a wrong one, or else lists the known names."""
+    """`did_you_mean`, or else a sentence that lists the known names."""
     names = list(map(str, known))
-    folded = {candidate.casefold(): candidate for candidate in names}
-    if close := difflib.get_close_matches(str(name).casefold(), folded, n=1):
-        return f"Did you mean {folded[close[0]]!r}?"
+    if hint := did_you_mean(name, names):
+        return hint
     if not names:
         return "There are none to choose from."
     more = f" and {len(names) - limit} more" if len(names) > limit else ""

@@ -29,11 +29,19 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         ) from error
 
 
+def is_dotted_name(name: object) -> bool:
+    return isinstance(name, str) and "." in name and all(part.isidentifier() for part in name.split("."))
+
+
+def check_dotted_name(name: object, where: str) -> str:
+    if not is_dotted_name(name):
+        raise UsageError(f"{where}: expected a dotted name such as my_module.MyClass, but got {name!r}.")
+    return str(name)
+
+
 def locate(name: object, where: str) -> Any:
     """The object that a dotted name such as `my_module.Net` stands for."""
-    parts = str(name).split(".")
-    if not isinstance(name, str) or len(parts) < 2 or not all(part.isidentifier() for part in parts):
-        raise UsageError(f"{where}: expected a dotted name such as my_module.MyClass, but got {name!r}.")
+    parts = check_dotted_name(name, where).split(".")
     found: Any = None
     for depth, part in enumerate(parts, start=1):
         path = ".".join(parts[:depth])

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
-from runner.errors import UsageError, suggest
+from runner.errors import UsageError, did_you_mean, suggest
 
 T = TypeVar("T")
 
@@ -55,9 +55,8 @@ def check(kind: Any, value: Any, where: str) -> Any:
         return parser.function(value)
     if not _fits(kind, value):
         choices = [name for option in _options(kind) if get_origin(option) is Literal for name in get_args(option)]
-        hint = suggest(value, choices) if choices and isinstance(value, str) else ""
-        hint = f" {hint}" if hint.startswith("Did") else ""
-        raise UsageError(f"{where}: expected {_describe(kind)}, but got {value!r}.{hint}")
+        hint = did_you_mean(value, choices) if isinstance(value, str) else ""
+        raise UsageError(f"{where}: expected {_describe(kind)}, but got {value!r}. {hint}".rstrip())
     kind = next(option for option in _options(kind) if _fits(option, value))
     origin, inner = get_origin(kind), get_args(kind)
     if origin is Annotated:
@@ -106,9 +105,8 @@ def _fits(kind: Any, value: Any) -> bool:
         return any(type(value) is type(option) and value == option for option in inner)
     if kind in (int, float):
         # 3.0 passes as 3, because the two have one run id.
-        return type(value) is int or (
-            type(value) is float and math.isfinite(value) and (kind is float or value % 1 == 0)
-        )
+        is_finite_float = type(value) is float and math.isfinite(value)
+        return type(value) is int or (is_finite_float and (kind is float or value % 1 == 0))
     if dataclasses.is_dataclass(kind):
         return isinstance(value, Mapping)
     return kind is Any or isinstance(value, origin or kind)

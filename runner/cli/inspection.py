@@ -1,6 +1,6 @@
 """`runner inspect`, and a sweep's check of its trials: building a run without training it."""
 
-from runner.config import Job
+from runner.config import Config, Job
 from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
 from runner.experiment.attempt import isolated_torch, stored_schema
@@ -38,7 +38,7 @@ def inspect(job: Job) -> str:
     blocks = [
         [*data.describe(), *data.notes, *(f"Warning: {warning}" for warning in data.warnings)],
         _model_lines(components.model),
-        _schedule_lines(components),
+        _schedule_lines(job.config, components),
         [f"Directory: {directory} ({status})"],
     ]
     return "\n\n".join("\n".join(lines) for lines in blocks)
@@ -51,11 +51,11 @@ def _model_lines(model: Model) -> list[str]:
     return [f"Model: {total:,} parameters" + (f", {frozen:,} frozen" if frozen else ""), *_table(model.summary())]
 
 
-def _schedule_lines(components: Components) -> list[str]:
+def _schedule_lines(config: Config, components: Components) -> list[str]:
     steps, per_epoch = components.progress.steps, components.progress.steps_per_epoch
     rows = [["schedule", "target", "curve", "first", "highest", "last", ""]]
     for name, curve in components.scheduler.preview(steps, per_epoch, _POINTS).items():
-        options, values = components.config.scheduler[name], list(curve.values())
+        options, values = config.scheduler[name], list(curve.values())
         low, high = min(0, *values), max(values)
         bars = "".join(_BARS[round((value - low) / (high - low or 1) * (len(_BARS) - 1))] for value in values)
         target = options.target if isinstance(options.target, str) else options.target["_target_"]

@@ -17,6 +17,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from runner.distributed.context import Distributed
+from runner.distributed.world import usable_cores
 from runner.errors import UsageError, explain_write_errors
 from runner.rundir.lock import RunLock
 from runner.rundir.overrides import as_override, escape_interpolation
@@ -108,7 +109,7 @@ def _worker_config(
 
     num_gpus = torch.cuda.device_count() if first.job.config.run.device in ("auto", "cuda") else 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(num_gpus)))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     n_jobs = options.get("n_jobs", -1)
     num_workers = max(1, min(n_jobs if n_jobs > 0 else (num_gpus or cores) + 1 + n_jobs, num_trials or cores))
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="runner-", ignore_cleanup_errors=True)))

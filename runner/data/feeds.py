@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from runner.data.devices import move_to_device, named_tensors
-from runner.data.layout import Split
+from runner.data.schema import Split
 from runner.data.workers import RANDOM_BITS, BatchRequest, read_batches
 from runner.errors import UsageError
 from runner.task import Batch

@@ -13,10 +13,10 @@ from torch.utils.data import IterableDataset
 
 from runner.data.devices import move_to_device
 from runner.data.feeds import DeviceFeed, EpochPlan, HostFeed, StreamFeed, in_memory
-from runner.data.layout import Split
 from runner.data.order import BatchPartition, batch_bounds, epoch_order, row_bits
-from runner.data.workers import RANDOM_BITS, collate, usable_cores
-from runner.distributed.world import World
+from runner.data.schema import Split
+from runner.data.workers import RANDOM_BITS, collate
+from runner.distributed.world import World, usable_cores
 from runner.errors import UsageError
 from runner.seeds import derive_seed
 from runner.state.rng import fork_rng, seed_host
@@ -30,7 +30,7 @@ class StepBatch(NamedTuple):
     """This rank's part of one step's batch."""
 
     micro_batches: list[tuple[Batch, int]]
-    """For each, the staged tensors that `Loader.finish` turns into a batch, and the number of its rows that count."""
+    """Each with the number of its rows that count. The loader gives them staged, for `Loader.finish`."""
     rows: int
     """The rows of the whole step, over all ranks."""
 
@@ -159,9 +159,8 @@ class Loader:
         while stop is None or step < stop:
             epoch, position = divmod(step, len(self._bounds))
             bounds = self._bounds[position : None if stop is None else position + stop - step]
-            yield self._plan_epoch(
-                epoch, [(at + a, at + b) for at, end in bounds for a, b, _ in spans_by_size[end - at]]
-            )
+            spans = [(at + a, at + b) for at, end in bounds for a, b, _ in spans_by_size[end - at]]
+            yield self._plan_epoch(epoch, spans)
             step += len(bounds)
 
     def _from_stream(self, stream: StreamFeed, step: int, spans: list[tuple[int, int]], repeat: bool) -> list[Batch]:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from runner.data.layout import Split
+from runner.data.schema import Split, as_tensor
 from runner.errors import RunError, UsageError
 from runner.signals import STOP_SIGNALS
 from runner.state.rng import fork_rng, seed_host
@@ -31,15 +31,6 @@ class BatchRequest(NamedTuple):
 
     rows: np.ndarray
     bits: np.ndarray
-
-
-def as_tensor(array: Any) -> Any:
-    """An array as a tensor that shares its memory where it can; one of strings or objects as a list."""
-    if not isinstance(array, np.ndarray):
-        return array
-    if array.dtype.kind in "OUS":
-        return array.tolist()
-    return torch.from_numpy(np.require(array, requirements=["C", "W", "E"]))
 
 
 def collate(split: Split, examples: list[Any]) -> Batch:
@@ -139,7 +130,3 @@ def read_batches(
             for worker in getattr(batches, "_workers", ()):
                 worker.kill()  # One that is stuck in a dataset's code has ignored torch's SIGTERM.
                 worker.join()
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

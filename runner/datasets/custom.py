@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, default_collate
 
-from runner.data.layout import UNSEEN, Input, Split, Target
-from runner.data.schema import SPLITS, TARGET, Column, FittedData, Schema, abbreviate
+from runner.data.schema import SPLITS, TARGET, UNSEEN, Column, FittedData, Input, Schema, Split, Target, abbreviate
 from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.labels import MAX_LABELS, Labels, fit_target
 from runner.datasets.options import CustomOptions

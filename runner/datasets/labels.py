@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.data.layout import UNSEEN, Target
-from runner.data.schema import TARGET, Schema, abbreviate
+from runner.data.schema import TARGET, UNSEEN, Schema, Target, abbreviate
 from runner.errors import UsageError
 
 MAX_INFERRED_CLASSES = 20

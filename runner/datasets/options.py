@@ -189,6 +189,13 @@ def parse_data(raw: Any) -> DataOptions:
     """Validate the `data` group. Without a `kind` it is a table, or custom if it names a dataset."""
     if not isinstance(raw, Mapping):
         raise UsageError(f"data: expected a mapping, but got {raw!r}. Choose a source with, say, data=table.")
+    if "_target_" in raw:
+        raise UsageError("data._target_: a dataset of your own goes in data.train._target_, with data=custom.")
+    if raw.get("kind") == "digits" and "path" in raw:
+        raise UsageError(
+            "data.path: the default, data=digits, reads no file. Choose data=table, images, arrays or text; "
+            "in an experiment file, with `defaults: [override /data: table]`."
+        )
     kind = raw.get("kind", "custom" if "train" in raw else "table")
     if not isinstance(kind, str) or kind not in _KINDS:
         raise UsageError(f"data.kind: there is no kind {kind!r}. {suggest(kind, _KINDS)}")

@@ -9,8 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from runner.data.layout import Split
-from runner.data.schema import FittedData, Schema
+from runner.data.schema import FittedData, Schema, Split
 from runner.datasets.options import DataOptions
 
 log = logging.getLogger(__name__)

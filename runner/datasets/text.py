@@ -10,8 +10,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from runner.data.layout import UNSEEN, Input, Split, Target
-from runner.data.schema import TARGET, Column, FittedData, Schema, abbreviate
+from runner.data.schema import TARGET, UNSEEN, Column, FittedData, Input, Schema, Split, Target, abbreviate
 from runner.datasets.options import TextOptions
 from runner.datasets.readers.text_file import read_text
 from runner.errors import UsageError

@@ -23,3 +23,7 @@ class World:
     def is_rank_zero(self) -> bool:
         """Whether this is the rank that holds the lock, logs and commits."""
         return self.rank == 0
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

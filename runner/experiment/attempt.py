@@ -14,7 +14,6 @@ from runner.distributed.context import Distributed
 from runner.errors import Interrupted, RunError, UsageError
 from runner.experiment.build import Components, build_components, build_runner
 from runner.finetune.warm_start import WarmStart, load_warm_start, read_warm_start
-from runner.model.preparation import is_mlp
 from runner.model.stored import describe_model
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import write_json
@@ -39,32 +38,27 @@ def attempt(
     began: float,
     on_new_run: Callable[[Job], None] | None,
 ) -> dict[str, Any]:
-    """Every rank calls this, while rank 0 holds the lock. `run.max_time` counts from `began`."""
+    """Every rank calls this, while rank 0 holds the lock."""
     config, run = job.config, job.config.run
     with distributed.run_on_all_ranks():
         device = choose_device(run.device, distributed.world.local_rank)
-    with isolated_torch(config, device) as available_threads, contextlib.ExitStack() as cleanup:
+    with isolated_torch(config, device), contextlib.ExitStack() as cleanup:
         if run.profile and distributed.is_rank_zero:
             callbacks = [*callbacks, cleanup.enter_context(contextlib.closing(Profiler(directory.path / "profile")))]
         checkpoint, warm_start = distributed.run_on_rank_zero(lambda: _read_starting_point(job, directory))
-        inherited_schema = warm_start.schema if warm_start else None
-        components = build_components(
-            config, device, distributed, stored_schema(config, checkpoint), inherited_schema, callbacks
-        )
-        torch.set_num_threads(_choose_threads(components, available_threads))
-        numerics = _numerics(components, distributed.world_size)
-        deadline = None if run.max_seconds is None else began + run.max_seconds
+        schema, inherited = stored_schema(config, checkpoint), warm_start.schema if warm_start else None
+        components = build_components(config, device, distributed, schema, inherited, callbacks)
         with distributed.run_on_all_ranks():
-            runner = build_runner(components, job, directory, distributed, numerics, deadline)
+            runner = build_runner(job, components, directory, distributed, began)
             _restore(runner, config, checkpoint, warm_start)
         cleanup.callback(runner.checkpointer.saver.close)
         with distributed.run_on_all_ranks():
             if distributed.is_rank_zero:
                 if on_new_run and not directory.result.exists():
                     on_new_run(job)
-                _record_attempt(job, directory, components, runner.step, numerics)
+                _record_attempt(job, directory, components, runner.step)
                 runner.reporter.loggers.open(runner.step, cleanup)
-                _announce(directory, components, runner, checkpoint, numerics)
+                _announce(directory, components, runner, checkpoint)
         with deferring_stop_signals(runner.policy.on_signal):
             if warm_start:
                 runner.checkpointer.save()  # From here on, the run does not need its init.source.
@@ -79,14 +73,12 @@ def attempt(
 
 
 @contextlib.contextmanager
-def isolated_torch(config: Config, device: torch.device) -> Iterator[int]:
-    """Set torch up for a run, and restore it and the generators afterwards. Yields the number of threads available."""
+def isolated_torch(config: Config, device: torch.device) -> Iterator[None]:
+    """Set torch up for a run, and restore it and the generators afterwards."""
     tf32 = config.train.precision != "fp32"
     with backend.torch_settings(device, deterministic=config.run.deterministic, tf32=tf32), fork_rng(device):
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # Initial weights must not depend on the machine's size.
         try:
-            yield threads
+            yield
         except (RuntimeError, MemoryError) as error:
             if not backend.is_out_of_memory(error):
                 raise
@@ -120,26 +112,6 @@ def _read_starting_point(job: Job, directory: RunDirectory) -> tuple[dict[str, A
     return None, read_warm_start(job)
 
 
-def _choose_threads(components: Components, available: int) -> int:
-    model, threads = components.model, components.config.run.threads
-    if threads != "auto":
-        return threads
-    return backend.auto_threads(model.module, components.loader.batch_size, available, is_mlp(model))
-
-
-def _numerics(components: Components, world_size: int) -> dict[str, Any]:
-    """What decides the last bits of the arithmetic, although it is no part of the run's id."""
-    return {
-        "hardware": backend.hardware_name(components.device),
-        "torch": str(torch.__version__),
-        "threads": torch.get_num_threads(),
-        "world size": world_size,
-        "run.compile": components.compiled,
-        "run.channels_last": components.channels_last,
-        "run.deterministic": components.config.run.deterministic,
-    }
-
-
 def _restore(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None) -> None:
     state = checkpoint or (warm_start.state if warm_start else {})
     # This seed holds for a new run, and for a rank whose generators the loaded state lacks.
@@ -166,18 +138,16 @@ def _restore(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, 
         )
 
 
-def _record_attempt(
-    job: Job, directory: RunDirectory, components: Components, step: int, numerics: dict[str, Any]
-) -> None:
+def _record_attempt(job: Job, directory: RunDirectory, components: Components, step: int) -> None:
     directory.write_config(job.raw)
     write_json(directory.model, describe_model(job.raw, components.data.schema))
     details = {
         "step": step,
         "overrides": job.overrides,
         "choices": job.choices,
-        **{key.removeprefix("run.").replace(" ", "_"): value for key, value in numerics.items()},
+        **{key.removeprefix("run.").replace(" ", "_"): value for key, value in components.numerics.items()},
         "graph": isinstance(components.train_step, CudaGraphStep),
-        "device": str(components.device),
+        "device": str(components.loader.device),
         "placement": components.loader.placement,
         "workers": components.loader.workers,
     }
@@ -185,13 +155,13 @@ def _record_attempt(
 
 
 def _announce(
-    directory: RunDirectory, components: Components, runner: Runner, checkpoint: Any, numerics: dict[str, Any]
+    directory: RunDirectory, components: Components, runner: Runner, checkpoint: dict[str, Any] | None
 ) -> None:
     """Bring result.json and weights/ to the restored state, and say what is about to happen."""
     if checkpoint:
         runner.checkpointer.publish(runner.step, checkpoint)
         log.info("Resuming %s at step %d of %d.", directory, runner.step, runner.progress.steps)
-        before = checkpoint["setting"]
+        before, numerics = checkpoint["setting"], components.numerics
         if changes := [f"{key} {before[key]} -> {now}" for key, now in numerics.items() if before.get(key, now) != now]:
             log.warning("The rows and the schedule go on as before, but the bits may differ: %s.", "; ".join(changes))
         return
@@ -201,4 +171,4 @@ def _announce(
     for warning in components.data.warnings:
         log.warning("%s", warning)
     log.info("%s", "\n".join(components.data.describe(max_columns=20)))
-    log.info("Training in %s on %s.", directory, components.device)
+    log.info("Training in %s on %s.", directory, components.loader.device)

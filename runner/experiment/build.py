@@ -63,8 +63,6 @@ log = logging.getLogger(__name__)
 class Components:
     """All that it takes to train, apart from a run directory. That is enough for `inspect` and to check a config."""
 
-    config: Config
-    device: torch.device
     data: FittedData
     model: Model
     task: Any
@@ -75,9 +73,9 @@ class Components:
     scheduler: Scheduler
     callbacks: Callbacks
     ema: EMA | None
-    compiled: bool
-    channels_last: bool
     train_step: TrainStep | cuda_graph.CudaGraphStep
+    numerics: dict[str, Any]
+    """What decides the last bits of the arithmetic, although it is no part of the run's id. A resume compares it."""
 
 
 def build_components(
@@ -91,8 +89,10 @@ def build_components(
     """With `schema`, the run has begun before: nothing is fitted, and initializers are skipped.
 
     With `inherited_schema`, that of `init.source`, only the columns that it lacks are fitted.
+    This seeds the generators and sets torch's threads, so call it within `isolated_torch`.
     """
-    train = config.train
+    train, available_threads = config.train, torch.get_num_threads()
+    torch.set_num_threads(1)  # Initial weights must not depend on the machine's size.
 
     # The data and the model. The user's constructors draw from the generators seeded here, so their order is fixed.
     with distributed.run_on_all_ranks():
@@ -121,13 +121,11 @@ def build_components(
     losses = [_phase_loss(plan, module, compiled, deterministic=fallback is not None) for plan in plans]
     if distributed.world_size > 1:
         broadcast_tensors([*module.parameters(), *module.buffers()])
-        owners, builtin = [module, task, model.loss], preparation.runs_only_builtin_code(model, task)
-        with _restoring_state(owners), fork_rng(device):  # Wrapping takes trial steps, which must leave no trace.
-            example = move_to_device(example, device)
-            losses = [
-                wrap_in_ddp(loss, plan.trainable, accumulator, example, owners, builtin)
-                for plan, loss in zip(plans, losses, strict=True)
-            ]
+        user_code = [] if preparation.runs_only_builtin_code(model, task) else [module, task, model.loss]
+        example = move_to_device(example, device)
+        with _restoring_state([module, task, model.loss]), fork_rng(device):  # Wrapping takes trial steps.
+            pairs = zip(plans, losses, strict=True)
+            losses = [wrap_in_ddp(loss, plan.trainable, accumulator, example, user_code) for plan, loss in pairs]
 
     # The optimizers, the schedules, the callbacks and the step.
     with distributed.run_on_all_ranks():
@@ -155,9 +153,9 @@ def build_components(
         eager_step = TrainStep(list(phases.values()), loader.finish, accumulator, train.clip_norm, ema)
         graph_step = _cuda_graph_step(eager_step, scheduler, callbacks, device) if config.run.graph is True else None
 
+    threads = backend.auto_threads(module, loader.batch_size, available_threads, preparation.is_mlp(model))
+    torch.set_num_threads(threads if config.run.threads == "auto" else config.run.threads)
     return Components(
-        config=config,
-        device=device,
         data=data,
         model=model,
         task=task,
@@ -168,27 +166,29 @@ def build_components(
         scheduler=scheduler,
         callbacks=callbacks,
         ema=ema,
-        compiled=compiled,
-        channels_last=channels_last,
         train_step=graph_step or eager_step,
+        numerics={
+            "hardware": backend.hardware_name(device),
+            "torch": str(torch.__version__),
+            "threads": torch.get_num_threads(),
+            "world size": distributed.world_size,
+            "run.compile": compiled,
+            "run.channels_last": channels_last,
+            "run.deterministic": config.run.deterministic,
+        },
     )
 
 
 def build_runner(
-    components: Components,
-    job: Job,
-    directory: RunDirectory,
-    distributed: Distributed,
-    numerics: Mapping[str, Any],
-    deadline: float | None,
+    job: Job, components: Components, directory: RunDirectory, distributed: Distributed, began: float
 ) -> Runner:
-    """`numerics` is what decides the last bits of the arithmetic. Checkpoints record it, for a resume to compare."""
-    config, data, model, task = components.config, components.data, components.model, components.task
+    """`run.max_time` counts from `began`."""
+    config, data, model, task = job.config, components.data, components.model, components.task
     module, loader, progress, phases = model.module, components.loader, components.progress, components.phases
-    train, saving, best = config.train, config.run.checkpoint, components.best
+    train, run, best = config.train, config.run, components.best
 
     validation = Validation(
-        Evaluator(module, task, best.aux_modules, components.device, distributed),
+        Evaluator(module, task, best.aux_modules, loader.device, distributed),
         loop_setup.build_eval_loader(config, data.val, model, loader),
         loop_setup.build_eval_loader(config, data.test, model, loader),
         best,
@@ -202,7 +202,7 @@ def build_runner(
     constants |= {"monitor": best.monitor, "monitor_mode": best.mode}
     result = ResultFile(directory, progress.steps_per_epoch, constants)
     # The runner and the state manager share these objects, and the dicts among them are restored in place.
-    plain = SimpleNamespace(metrics={}, callback_metrics={}, schema=data.schema.to_dict(), numerics=dict(numerics))
+    plain = SimpleNamespace(metrics={}, callback_metrics={}, schema=data.schema.to_dict(), numerics=components.numerics)
 
     # Everything that has state. These names are part of the checkpoint format.
     stateful = [callback for callback in components.callbacks.objects if isinstance(callback, StateDictSource)]
@@ -224,15 +224,15 @@ def build_runner(
         "metrics": AttributeWrapper(plain, "metrics"),
         "notes": AttributeWrapper(plain, "callback_metrics"),
         "history": loggers,
-        "rng": PerRankRandomState(components.device, distributed),
+        "rng": PerRankRandomState(loader.device, distributed),
         "schema": WriteOnlyWrapper(AttributeWrapper(plain, "schema")),
         "setting": WriteOnlyWrapper(AttributeWrapper(plain, "numerics")),
     }
     state = _state_manager(sources) or StateManager()
-    checkpointer = Checkpointer(state, module, directory, saving.keep, loggers, result, distributed)
-    policy = SaveAndStopPolicy(
-        distributed, saving.every_steps, saving.every_seconds, config.run.pause_at, deadline, checkpointer.saver.busy
-    )
+    checkpointer = Checkpointer(state, module, directory, run.checkpoint.keep, loggers, result, distributed)
+    deadline = None if run.max_seconds is None else began + run.max_seconds
+    intervals = run.checkpoint.every_steps, run.checkpoint.every_seconds
+    policy = SaveAndStopPolicy(distributed, *intervals, run.pause_at, deadline, checkpointer.saver.busy)
 
     return Runner(
         model=module,
@@ -246,7 +246,7 @@ def build_runner(
         policy=policy,
         progress=progress,
         meter=meter,
-        reporter=Reporter(loggers, result, config.run.log_every, progress, loader, distributed),
+        reporter=Reporter(loggers, result, run.log_every, progress, loader, distributed),
         callbacks=components.callbacks,
         distributed=distributed,
         metrics=plain.metrics,

@@ -5,10 +5,9 @@ from typing import Any, Literal
 import torch
 
 from runner.config import Config
-from runner.data.layout import Split
 from runner.data.loader import Loader
 from runner.data.order import BatchPartition
-from runner.data.schema import FittedData
+from runner.data.schema import FittedData, Split
 from runner.distributed.world import World
 from runner.errors import UsageError, suggest
 from runner.model.model import Model

@@ -36,10 +36,8 @@ class ConsoleLogger(Logger):
         now = time.monotonic()
         if now >= self._next_line_at or self.progress.ended:
             self._next_line_at = now + _SECONDS_BETWEEN_LINES
-            # Beside a bar, the line goes to run.log alone.
-            log.info(
-                "%s  %s  %s", self._position(), self._scores(), self._time_left(), extra={"file_only": self._has_bar}
-            )
+            line = f"{self._position()}  {self._scores()}  {self._time_left()}"
+            log.info("%s", line, extra={"file_only": self._has_bar})  # Beside a bar, it goes to run.log alone.
 
     def _position(self) -> str:
         step, steps, per_epoch = self.progress.step, self.progress.steps, self.progress.steps_per_epoch

@@ -1,7 +1,7 @@
 """What a logger is, and the group of them that a run writes to."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from runner.task import Figure
@@ -31,15 +31,10 @@ class Logger:
         """Put what was written on the disk, before a checkpoint relies on it. The checkpoint's thread calls this."""
 
 
-class LoggerGroup:
+class LoggerGroup(list[Logger]):
     """A run's loggers, as one source of state. On all ranks but rank 0 it is empty."""
 
-    def __init__(self, loggers: Sequence[Logger]) -> None:
-        self._loggers = loggers
-        self._restored: Mapping[str, Any] | None = None
-
-    def __iter__(self) -> Iterator[Logger]:
-        return iter(self._loggers)
+    _restored: Mapping[str, Any] | None = None
 
     def open(self, step: int, cleanup: contextlib.ExitStack) -> None:
         """The loggers stay open until `cleanup` is closed."""

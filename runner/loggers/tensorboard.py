@@ -50,9 +50,8 @@ class TensorBoardLogger(Logger):
             for row in read_metrics(self.directory.metrics):
                 self.log_metrics(row.pop("step"), row)
         if not (state and state["described"] and intact):
-            self._write(
-                events.figure(0, "config", config_yaml(self.config)), events.hparams(hashed_values(self.config))
-            )
+            self.log_figure(0, "config", config_yaml(self.config))
+            self._write(events.hparams(hashed_values(self.config)))
 
     def log_metrics(self, step: int, values: Mapping[str, Any]) -> None:
         self._write(events.scalars(step, values))

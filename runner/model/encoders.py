@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.data.layout import PAD, Input
+from runner.data.schema import PAD, Input
 from runner.task import Batch
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.data.layout import PAD
+from runner.data.schema import PAD
 from runner.errors import UsageError
 from runner.spec.registry import register_layer
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.data.layout import UNSEEN, Target
+from runner.data.schema import UNSEEN, Target
 from runner.errors import UsageError
 from runner.spec.base import first_line
 from runner.task import Loss

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.data.layout import Split
 from runner.data.loader import Loader
+from runner.data.schema import Split
 from runner.datasets.options import parse_data
 from runner.datasets.registry import read_inputs
-from runner.errors import RunError, UsageError
+from runner.errors import RunError, UsageError, explain_write_errors
 from runner.model.dry_run import dry_run_mode
 from runner.model.generation import continue_text
 from runner.model.model import Model
@@ -130,8 +130,6 @@ def writing(out: Path, sources: Iterable[Path]) -> Iterator[None]:
         raise UsageError(f"--out: {out} is a directory. Name a file.")
     if out.exists() and any(source.exists() and out.samefile(source) for source in sources):
         raise UsageError(f"--out: {out} is also an input, and would be lost. Name another file.")
-    try:
+    with explain_write_errors(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         yield
-    except OSError as error:
-        raise RunError(f"Cannot write {out}: {error}. Check the free space and the permissions.") from error

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from runner.data.layout import PAD, Input
-from runner.data.schema import Schema
+from runner.data.schema import PAD, Input, Schema
 from runner.errors import UsageError
 from runner.imports import parameters
 from runner.model.encoders import encode, fixed_encoder

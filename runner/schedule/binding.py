@@ -7,13 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_type_hints
 
 from runner import typed
-from runner.errors import UsageError, suggest
-from runner.imports import check_arguments, instantiate, locate
+from runner.errors import UsageError, did_you_mean
+from runner.imports import check_arguments, instantiate, is_dotted_name, locate
 from runner.schedule.curves import CURVES, Curve, Milestones, chain, cosine, linear
-
-
-def is_dotted_name(name: object) -> bool:
-    return isinstance(name, str) and "." in name and all(part.isidentifier() for part in name.split("."))
 
 
 def has_state(curve: object) -> bool:
@@ -26,10 +22,9 @@ def find_curve(curve: Any, where: str) -> Callable[..., Any]:
         return CURVES[curve]
     found = locate(curve, f"{where}.type") if is_dotted_name(curve) else curve
     if not callable(found):
-        hint = suggest(curve, CURVES)
+        problem = f"{where}.type: {curve!r} is not a curve. {did_you_mean(curve, CURVES)}".rstrip()
         raise UsageError(
-            f"{where}.type: {curve!r} is not a curve. {hint + ' ' if hint.startswith('Did') else ''}"
-            f"The curves are {', '.join(CURVES)}, or your own by a dotted name such as my_module.my_curve."
+            f"{problem} The curves are {', '.join(CURVES)}, or your own by a dotted name such as my_module.my_curve."
         )
     return found
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from runner import typed
-from runner.errors import UsageError, suggest
-from runner.imports import named_code, parameters
-from runner.schedule.binding import bind_curve, find_curve, is_dotted_name, split_chain
+from runner.errors import UsageError, did_you_mean, suggest
+from runner.imports import is_dotted_name, named_code, parameters
+from runner.schedule.binding import bind_curve, find_curve, split_chain
 from runner.schedule.scheduler import Event, ParamScheduler, Scheduler, Unit, evenly_spaced, run_length
 
 if TYPE_CHECKING:
@@ -91,8 +91,8 @@ def _parse_schedule(node: Any, where: str) -> ScheduleOptions:
         )
     arguments = {key: value for key, value in node.items() if key not in _SCHEDULE_KEYS}
     for key in arguments:
-        suggestion = suggest(key, [name for name in _SCHEDULE_KEYS if name not in node])
-        misspelt = suggestion.startswith("Did") and not is_dotted_name(node.get("type"))
+        suggestion = did_you_mean(key, [name for name in _SCHEDULE_KEYS if name not in node])
+        misspelt = suggestion and not is_dotted_name(node.get("type"))
         # These three names are ParamScheduler's own arguments, so they could never reach a curve.
         if key in ("setter", "curve", "where") or (misspelt and not _accepts(node.get("type"), key, where)):
             raise UsageError(f"{where}.{key}: there is no such key. {suggest(key, _SCHEDULE_KEYS)}")

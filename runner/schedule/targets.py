@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from runner.errors import UsageError, suggest
+from runner.errors import UsageError, did_you_mean, suggest
 from runner.imports import check_arguments, instantiate, locate, parameters
 from runner.schedule.scheduler import Setter
 from runner.typed import Rule
@@ -275,8 +275,7 @@ def _not_found_message(root: str, path: str, key: str, owners: Mapping[str, Any]
     elsewhere = f" These exist: {', '.join(candidates[:6])}." if candidates else ""
 
     def hint(name: str, known: Mapping[str, None]) -> str:
-        text = suggest(name, known)
-        return elsewhere if elsewhere and not text.startswith("Did") else f" {text}{elsewhere}"
+        return elsewhere if elsewhere and not did_you_mean(name, known) else f" {suggest(name, known)}{elsewhere}"
 
     if not owners:
         names = dict.fromkeys(alias for name in modules if name for alias in (name, name.rpartition(".")[2]))

@@ -81,13 +81,6 @@ def plain_copy(raw: Any, where: str) -> Any:
     return copy(raw, 0)
 
 
-def dotted_name(name: Any, where: str) -> str:
-    """The value of a `_target_`, checked without importing it."""
-    if not isinstance(name, str) or "." not in name or not all(part.isidentifier() for part in name.split(".")):
-        raise UsageError(f"{where}: expected a dotted name such as my_module.MyClass, but got {name!r}.")
-    return name
-
-
 def first_line(error: BaseException) -> str:
     """The first line of an exception's message without its full stop, to quote within one of our messages."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.errors import UsageError
-from runner.imports import parameters
+from runner.imports import check_dotted_name, parameters
 from runner.spec import operations
-from runner.spec.base import dotted_name
 from runner.spec.registry import BUILTIN, REGISTERED, constructor
 from runner.typed import check
 
@@ -34,7 +33,9 @@ def read_custom(raw: dict[str, Any], where: str) -> tuple[str, dict[str, Any]]:
     key = "loss_module_name" if "loss_module_name" in raw else "module_name"
     module = check(str, raw.pop(key, None), f"{where}.{key}").removesuffix(".py")
     name = check(str, raw.pop("class_name", None), f"{where}.class_name")
-    return dotted_name(f"{module}.{name}", where), check(dict[str, Any], raw.pop("param", None) or {}, f"{where}.param")
+    return check_dotted_name(f"{module}.{name}", where), check(
+        dict[str, Any], raw.pop("param", None) or {}, f"{where}.param"
+    )
 
 
 def read_layer(raw: Any, where: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from runner import imports
 from runner.errors import UsageError, suggest
 from runner.spec.arguments import convert_arguments, to_tensor, wants_tensor
-from runner.spec.base import Spec, dotted_name, first_line, plain_copy
+from runner.spec.base import Spec, first_line, plain_copy
 from runner.spec.fate_format import read_custom
 from runner.spec.registry import BUILTIN
 from runner.typed import Rule, check
@@ -80,7 +80,7 @@ class LossSpec(Spec):
         if ("loss_fn" in raw) == ("_target_" in raw):
             raise UsageError(f"{where}: needs either loss_fn, with a name such as MSELoss, or _target_.")
         if "_target_" in raw:
-            name = dotted_name(raw.pop("_target_"), f"{where}._target_")
+            name = imports.check_dotted_name(raw.pop("_target_"), f"{where}._target_")
             name = short if (short := name.removeprefix("torch.nn.")) in LOSSES else name
         elif (name := check(str, raw.pop("loss_fn"), f"{where}.loss_fn")) == "CustLoss":
             name, arguments = read_custom(raw, where)

@@ -12,7 +12,7 @@ from runner import imports
 from runner.errors import UsageError, suggest
 from runner.spec import fate_format
 from runner.spec.arguments import convert_arguments
-from runner.spec.base import Spec, dotted_name, plain_copy
+from runner.spec.base import Spec, plain_copy
 from runner.spec.initializers import read_initializer
 from runner.spec.optimizers import OptimizerSpec
 from runner.spec.registry import BUILTIN, constructor, find_layer
@@ -151,7 +151,7 @@ class LayerSpec(_Item):
         if layer == "CustModel":
             layer, arguments = fate_format.read_custom(raw, where)
         elif kinds == ["_target_"]:
-            short = dotted_name(layer, f"{where}._target_").removeprefix("torch.nn.")
+            short = imports.check_dotted_name(layer, f"{where}._target_").removeprefix("torch.nn.")
             layer = short if short in BUILTIN else layer
         else:
             find_layer(layer, where)

@@ -12,7 +12,7 @@ from torch import nn
 from runner import imports
 from runner.errors import UsageError, suggest
 from runner.spec.arguments import convert_arguments
-from runner.spec.base import Spec, dotted_name, first_line, plain_copy
+from runner.spec.base import Spec, first_line, plain_copy
 from runner.typed import check
 
 OPTIMIZERS: dict[str, Any] = {
@@ -106,7 +106,7 @@ class OptimizerSpec(Spec):
         if ("optimizer" in raw) == ("_target_" in raw):
             raise UsageError(f"{where}: needs either _target_, such as torch.optim.AdamW, or FATE's key optimizer.")
         if "_target_" in raw:
-            target = dotted_name(raw.pop("_target_"), f"{where}._target_")
+            target = imports.check_dotted_name(raw.pop("_target_"), f"{where}._target_")
             raw.pop("_partial_", None)  # Hydra users often add this key. It has no effect here.
         elif (kind := raw.pop("config_type", "pytorch")) != "pytorch":
             raise UsageError(f"{where}.config_type: only pytorch is supported, but this is {kind!r}.")

@@ -79,11 +79,7 @@ class _Encoder:
         )
 
     def _items(self, items: Any, path: str) -> list[Any]:
-        # Small integers skip the recursive call, for speed: the state of Python's `random` alone has 625 of them.
-        return [
-            item if type(item) is int and abs(item) <= _MAX_JSON_INT else self.encode(item, f"{path}[{index}]")
-            for index, item in enumerate(items)
-        ]
+        return [self.encode(item, f"{path}[{index}]") for index, item in enumerate(items)]
 
     def _mapping(self, value: Any, path: str) -> Any:
         items = [
@@ -133,7 +129,7 @@ def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
 
     def build(node: Any) -> Any:
         if type(node) is list:
-            return [build(item) if type(item) in (list, dict) else item for item in node]
+            return list(map(build, node))
         if type(node) is not dict:
             return node
         match node["type"]:

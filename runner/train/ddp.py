@@ -1,12 +1,13 @@
 """DistributedDataParallel around each phase's loss."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from runner.data.loader import StepBatch
 from runner.task import Batch, Loss
 from runner.train.gradients import GradientAccumulator, PhaseLoss
 from runner.train.task_output import as_loss
@@ -15,28 +16,22 @@ _EXAMPLE_ROWS = 2
 
 
 def wrap_in_ddp(
-    loss: PhaseLoss,
-    params: list[nn.Parameter],
-    accumulate_gradients: GradientAccumulator,
-    example: Batch,
-    buffer_owners: Sequence[Any],
-    builtin: bool,
+    loss: PhaseLoss, params: list[nn.Parameter], backward: GradientAccumulator, example: Batch, user_code: list[Any]
 ) -> PhaseLoss:
     """A loss whose backward pass averages the gradients of `params` over the ranks. It runs the model on `example`.
 
-    `builtin` promises that every step uses the same parameters, and that training reads no buffer that it changes.
-    Otherwise DDP looks for unused parameters in each step, and broadcasts the buffers of `buffer_owners` before it.
+    `user_code` is the model, the task and the loss, or nothing if all are built in. A user's code may skip parameters
+    in some steps, or read a buffer that it changes. So DDP then looks for unused ones, and broadcasts the buffers.
     """
     if not params:
         return loss
-    micro_batches = [(example, _EXAMPLE_ROWS)]
-    accumulate_gradients(loss, params, micro_batches, _EXAMPLE_ROWS)  # This shows which gradients are sparse or absent.
-    with accumulate_gradients.autocast():
-        may_have_weight = not builtin or as_loss(loss.compute(example)).weight is not None
+    trial_batch = StepBatch([(example, _EXAMPLE_ROWS)], _EXAMPLE_ROWS)
+    backward(loss, params, trial_batch)  # This shows which gradients are sparse or absent.
+    with backward.autocast():
+        may_have_weight = bool(user_code) or as_loss(loss.compute(example)).weight is not None
     carrier = nn.Parameter(torch.zeros((), device=params[0].device)) if may_have_weight else None
-    owners = [] if builtin else [owner for owner in buffer_owners if isinstance(owner, nn.Module)]
-    module = _PhaseModule(loss.compute, params, carrier, owners)
-    find_unused = not builtin or any(param.grad is None for param in params)
+    module = _PhaseModule(loss, params, carrier, user_code)
+    find_unused = bool(user_code) or any(param.grad is None for param in params)
     ddp = DistributedDataParallel(module, find_unused_parameters=find_unused, gradient_as_bucket_view=True)
 
     def compute(batch: Batch) -> Loss:
@@ -46,22 +41,17 @@ def wrap_in_ddp(
     wrapped = PhaseLoss(compute, loss.metric_prefix, ddp.no_sync, carrier)
     # DDP lays its buckets out anew after its first backward pass, and the layout decides the order in which three or
     # more ranks are added up. If that pass were a real step, a resumed run would differ from an unbroken one.
-    accumulate_gradients(wrapped, params, micro_batches, _EXAMPLE_ROWS)
+    backward(wrapped, params, trial_batch)
     return wrapped
 
 
 class _PhaseModule(nn.Module):
     """Shows DDP one phase's parameters and its loss, so that a task may call the model in any way that it likes."""
 
-    def __init__(
-        self,
-        compute: Callable[[Batch], Any],
-        params: list[nn.Parameter],
-        denominator_carrier: nn.Parameter | None,
-        buffer_owners: Sequence[nn.Module],
-    ) -> None:
+    def __init__(self, loss: PhaseLoss, params: list[nn.Parameter], carrier: Tensor | None, owners: list[Any]) -> None:
         super().__init__()
-        self.compute, self.denominator_carrier, self.buffer_owners = compute, denominator_carrier, tuple(buffer_owners)
+        self.compute, self.denominator_carrier = loss.compute, carrier
+        self.buffer_owners = [owner for owner in owners if isinstance(owner, nn.Module)]
         self.holders = nn.ModuleList(map(_holder, params))
 
     def named_buffers(self, *_: Any, **__: Any) -> Iterator[tuple[str, Tensor]]:

@@ -1,21 +1,20 @@
 """The forward and backward passes of a step, over its micro-batches and ranks."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from runner.data.loader import StepBatch
 from runner.task import Batch
 from runner.train.determinism import DeterminismFallback
 from runner.train.meter import WeightedMetric
 from runner.train.task_output import as_loss, weighted_metrics
 
 ContextFactory: TypeAlias = Callable[[], contextlib.AbstractContextManager[Any]]
-MicroBatches: TypeAlias = Sequence[tuple[Batch, int]]
-"""Each batch with the number of its rows that count."""
 
 
 @dataclass(frozen=True)
@@ -47,53 +46,42 @@ class GradientAccumulator:
     determinism_fallback: DeterminismFallback | None = None
 
     def __call__(
-        self,
-        loss: PhaseLoss,
-        params: list[nn.Parameter],
-        micro_batches: MicroBatches,
-        batch_rows: int,
-        scaler: torch.amp.GradScaler | None = None,
+        self, loss: PhaseLoss, params: list[nn.Parameter], batch: StepBatch, scaler: torch.amp.GradScaler | None = None
     ) -> list[WeightedMetric]:
-        """`batch_rows` counts the rows of the whole batch, over all ranks."""
         if self.determinism_fallback:
-            return self.determinism_fallback(self._accumulate, loss, params, micro_batches, batch_rows, scaler)
-        return self._accumulate(loss, params, micro_batches, batch_rows, scaler)
+            return self.determinism_fallback(self._accumulate, loss, params, batch, scaler)
+        return self._accumulate(loss, params, batch, scaler)
 
     def _accumulate(
-        self,
-        phase_loss: PhaseLoss,
-        params: list[nn.Parameter],
-        micro_batches: MicroBatches,
-        batch_rows: int,
-        scaler: torch.amp.GradScaler | None,
+        self, phase: PhaseLoss, params: list[nn.Parameter], batch: StepBatch, scaler: torch.amp.GradScaler | None
     ) -> list[WeightedMetric]:
         for param in params:
             param.grad = None
-        carrier = phase_loss.denominator_carrier
+        carrier = phase.denominator_carrier
         # A phase's loss may pass through another phase's parameters, which must get no gradient from it.
         inputs = [*params, *([] if carrier is None else [carrier])] if self.several_phases else None
         metrics: list[WeightedMetric] = []
         weights, needs_rescaling = [], carrier is not None
-        for number, (batch, rows) in enumerate(micro_batches, start=1):
-            is_last = number == len(micro_batches)
-            with contextlib.nullcontext() if is_last else phase_loss.no_sync():
+        for number, (micro_batch, rows) in enumerate(batch.micro_batches, start=1):
+            is_last = number == len(batch.micro_batches)
+            with contextlib.nullcontext() if is_last else phase.no_sync():
                 with self.autocast():
-                    loss = as_loss(phase_loss.compute(batch))
-                value, batch_metrics = loss.value, weighted_metrics(loss, rows, phase_loss.metric_prefix)
+                    loss = as_loss(phase.compute(micro_batch))
+                value, new_metrics = loss.value, weighted_metrics(loss, rows, phase.metric_prefix)
                 if self.accumulate > 1 or self.world_size > 1:
-                    weights.append(batch_metrics[0].weight if rows else 0)
+                    weights.append(new_metrics[0].weight if rows else 0)
                     needs_rescaling |= loss.weight is not None
                     # DDP averages over the ranks, and the factor world_size turns that into a sum.
-                    value = value * (weights[-1] * (self.world_size / batch_rows))
+                    value = value * (weights[-1] * (self.world_size / batch.rows))
                     if carrier is not None and is_last:
                         carrier.grad = _total(weights, carrier.device) * self.world_size
                 if params:
                     (scaler.scale(value) if scaler else value).backward(inputs=inputs)
             if rows:
-                metrics += batch_metrics
+                metrics += new_metrics
         if needs_rescaling and params:
             denominator: Any = _total(weights, params[0].device) if carrier is None else carrier.grad
-            factor = torch.where(denominator > 0, batch_rows / denominator, 0.0)
+            factor = torch.where(denominator > 0, batch.rows / denominator, 0.0)
             for param in params:
                 if param.grad is not None:
                     param.grad.mul_(factor)

@@ -54,10 +54,10 @@ class TrainStep:
     ema: EMA | None = None
 
     def __call__(self, batch: StepBatch) -> list[WeightedMetric]:
-        micro_batches = [(self.finish_batch(staged), rows) for staged, rows in batch.micro_batches]
+        batch = StepBatch([(self.finish_batch(staged), rows) for staged, rows in batch.micro_batches], batch.rows)
         metrics = []
         for phase in self.phases:
-            metrics += self.accumulate_gradients(phase.loss, phase.params, micro_batches, batch.rows, phase.scaler)
+            metrics += self.accumulate_gradients(phase.loss, phase.params, batch, phase.scaler)
             phase.optimizer_step(self.clip_norm)
         if self.ema:
             self.ema.update()

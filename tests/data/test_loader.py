@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.utils.data import IterableDataset
 
 from runner import Loader, UsageError
-from runner.data.layout import Split
 from runner.data.order import BatchPartition, batch_bounds, epoch_order
+from runner.data.schema import Split
 
 COLUMNS = {"row": np.arange(50), "x": np.linspace(0, 1, 150, dtype=np.float32).reshape(50, 3)}
 

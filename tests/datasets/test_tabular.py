@@ -9,8 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from runner.data.layout import PAD, UNSEEN
-from runner.data.schema import Schema
+from runner.data.schema import PAD, UNSEEN, Schema
 from runner.datasets.options import parse_data
 from runner.datasets.registry import load_data, load_split, read_inputs
 from runner.datasets.scaling import fit_scale, scale

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from runner.data.layout import UNSEEN
+from runner.data.schema import UNSEEN
 from runner.datasets.options import parse_data
 from runner.datasets.registry import load_data, read_inputs
 from runner.errors import UsageError

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from runner.data import workers
-from runner.data.layout import Split
+from runner.data.schema import Split
 from runner.errors import Interrupted
 from scripts.crash_test import CONFIGS, outcome
 from tests.resuming import SMALL, at_step, train
@@ -116,7 +116,7 @@ def test_a_worker_survives_a_signal_that_comes_before_it_is_ready(monkeypatch):
 ORPHAN = """
 import os, time, numpy
 from runner.data import workers
-from runner.data.layout import Split
+from runner.data.schema import Split
 
 def start_late(number, start=workers._init_worker, parent=os.getpid()):
     os.kill(parent, 9)

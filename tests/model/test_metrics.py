@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.data.layout import UNSEEN
+from runner.data.schema import UNSEEN
 from runner.model.confusion_matrix import confusion_figures
 from runner.model.metrics import classification, macro_auc, regression
 

@@ -5,8 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from runner.data.layout import PAD, Input, Target
-from runner.data.schema import Schema
+from runner.data.schema import PAD, Input, Schema, Target
 from runner.datasets.options import parse_data
 from runner.datasets.registry import load_data
 from runner.errors import UsageError

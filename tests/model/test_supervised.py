@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from runner.data.layout import UNSEEN, Input, Target
-from runner.data.schema import Schema
+from runner.data.schema import UNSEEN, Input, Schema, Target
 from runner.errors import UsageError
 from runner.model.model import build_model
 from runner.model.options import parse_model

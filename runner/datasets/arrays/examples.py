@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.data.layout import Input, Split, Target
-from runner.data.schema import SPLITS, TARGET, Column, FittedData, Schema
+from runner.data.schema import SPLITS, TARGET, Column, FittedData, Input, Schema, Split, Target
 from runner.datasets.arrays.memory_map import RowView
 from runner.datasets.labels import Labels, TargetValues, encode_target, fit_target, strata
 from runner.datasets.options import ArraysOptions, AugmentOptions, DigitsOptions, ImagesOptions

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.data.layout import Split
-from runner.data.schema import SPLITS, FittedData, Schema, abbreviate
+from runner.data.schema import SPLITS, FittedData, Schema, Split, abbreviate
 from runner.datasets.arrays.examples import Examples, encode_examples, is_image, load_examples
 from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.labels import Labels, TargetValues, look_like_classes

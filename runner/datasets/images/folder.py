@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.data.layout import Split
-from runner.data.schema import FittedData, Schema, abbreviate
+from runner.data.schema import FittedData, Schema, Split, abbreviate
 from runner.datasets.arrays import npy
 from runner.datasets.arrays.examples import Examples, encode_examples, load_examples
 from runner.datasets.images.image_io import SUFFIXES, LazyImages, choose_shape

@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.data.layout import Split, Target
-from runner.data.schema import LEFT_OUT, SPLITS, TARGET, Column, FittedData, Schema
+from runner.data.schema import LEFT_OUT, SPLITS, TARGET, Column, FittedData, Schema, Split, Target
 from runner.datasets.labels import TargetValues, encode_target, find_label_typos, fit_target, look_like_classes, strata
 from runner.datasets.options import TableOptions
 from runner.datasets.readers.table import read_table, table_from_rows

@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.data.layout import Input, Split
-from runner.data.schema import LEFT_OUT, TARGET, Column, Schema
+from runner.data.schema import LEFT_OUT, TARGET, Column, Input, Schema, Split
 from runner.datasets.images.image_io import LazyImages
 from runner.datasets.readers.values import Table
 from runner.datasets.tabular.columns import check, column_as

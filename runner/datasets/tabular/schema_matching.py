@@ -6,7 +6,7 @@ from runner.data.schema import LEFT_OUT, Schema
 from runner.datasets.readers.values import Table
 from runner.datasets.tabular.columns import factorize
 from runner.datasets.tabular.encoding import column_values
-from runner.errors import UsageError, suggest
+from runner.errors import UsageError, did_you_mean
 
 
 def match_columns(table: Table, schema: Schema, where: str, labelled: bool) -> None:
@@ -21,8 +21,8 @@ def match_columns(table: Table, schema: Schema, where: str, labelled: bool) -> N
     present, renamed = set(names), {}
     for name in (name for name in needed if name not in present):
         if len(unmatched.get(name.casefold(), ())) != 1:
-            hint = suggest(name, (other for alike in unmatched.values() for other in alike))
-            hint = hint if hint.startswith("Did") else "Add it; its cells may be empty if it is not the target."
+            hint = did_you_mean(name, (other for alike in unmatched.values() for other in alike))
+            hint = hint or "Add it; its cells may be empty if it is not the target."
             raise UsageError(f"{where}: {table.path} has no column {name!r}, which the model needs. {hint}")
         renamed[unmatched.pop(name.casefold())[0]] = name
     if renamed:
@@ -40,11 +40,10 @@ def _find_unusable_values(table: Table, schema: Schema) -> list[str]:
         values, known = names.to_pylist(), {*column.state["values"], None}
         if len(rows := np.flatnonzero(np.array([value not in known for value in values])[codes])):
             first = values[codes[rows[0]]]
-            hint = suggest(first, filter(None, column.state["values"]))
-            hint = f" {hint}" if hint.startswith("Did") else ""
+            hint = did_you_mean(first, filter(None, column.state["values"]))
             notes.append(
                 f"Column {column.name!r} has a value that was rare or absent in training in {len(rows):,} of "
-                f"{len(codes):,} rows (first: {first!r:.60}, {table.locate(int(rows[0]))}).{hint}"
+                f"{len(codes):,} rows (first: {first!r:.60}, {table.locate(int(rows[0]))}). {hint}".rstrip()
             )
     arrays = [table.arrow[column.name] for column in used]
     if all(array.null_count for array in arrays):

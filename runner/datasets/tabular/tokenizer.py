@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.data.layout import PAD
+from runner.data.schema import PAD
 
 UNKNOWN = 1
 RESERVED = ("<pad>", "<unknown>")
