@@ -27,7 +27,7 @@ from safetensors.torch import load_file
 
 import runner
 
-ENV = os.environ | {"PYTHONPATH": os.pathsep.join(str(each) for each in Path(__file__).resolve().parents[:2])}
+ENV = os.environ | {"PYTHONPATH": os.pathsep.join(str(folder) for folder in Path(__file__).resolve().parents[:2])}
 RUNNER = [sys.executable, "-m", "runner"]
 
 BARE_SCRIPT = """
@@ -66,7 +66,7 @@ def race(work: workloads.Workload, device: str, rounds: int, *overrides: str, **
         print("Lightning is left out: install the `benchmark` extra.")
     contenders = {"runner": lambda: loops.with_runner(work, device, *overrides)}
     contenders |= {name: functools.partial(loop, work, device) for name, loop in others.items()}
-    speeds = interleaved(contenders | {name.replace("_", " "): each for name, each in more.items()}, rounds)
+    speeds = interleaved(contenders | {name.replace("_", " "): loop for name, loop in more.items()}, rounds)
     print(f"\n{work.name} on {device}, {work.steps} steps of {work.batch_size} rows")
     print(f"  {'':30}{'steps/s':>9}  runner's speed over this one's")
     for name, values in speeds.items():
@@ -110,10 +110,10 @@ def checkpoint(flags: argparse.Namespace, folder: Path) -> None:
 
         def on_after_step(self, run: Any) -> None:
             run.checkpointer.wait()
-            moments = (each for state in run.optimizers["main"].state.values() for each in state.values())
-            state = [each.detach() for each in (*run.model.parameters(), *moments)]
+            moments = (tensor for state in run.optimizers["main"].state.values() for tensor in state.values())
+            state = [tensor.detach() for tensor in (*run.model.parameters(), *moments)]
             began = loops.now(device)
-            self.spare = self.spare or [torch.empty_like(each) for each in state]
+            self.spare = self.spare or [torch.empty_like(tensor) for tensor in state]
             torch._foreach_copy_(self.spare, state)
             copies.append(loops.now(device) - began)
             began = loops.now(device)
@@ -148,7 +148,7 @@ def large(flags: argparse.Namespace, folder: Path) -> None:
 
 
 def resume(flags: argparse.Namespace, folder: Path) -> None:
-    print(f"\nSIGKILL and resume on {flags.device}, with schedules on the rate and on dropout")
+    print(f"\nSIGKILL and resume on {flags.device}, with schedules on the lr and on dropout")
     dropout = "+scheduler.drop={target:model.*.p,type:linear,unit:epoch,initial_value:0.1,max_value:0.3}"
     for work in workloads.large(folder, flags.tiny):
         work = dataclasses.replace(work, steps=work.steps if flags.tiny else 600)
@@ -165,12 +165,12 @@ def resume(flags: argparse.Namespace, folder: Path) -> None:
         for root in killed, unbroken:
             subprocess.run([*job, f"run.root={root}"], env=ENV, capture_output=True, check=True)
             weights.append(load_file(next(root.glob("*/weights/last.safetensors"))))
-        same = all(torch.equal(each, weights[1][key]) for key, each in weights[0].items())
+        same = all(torch.equal(tensor, weights[1][key]) for key, tensor in weights[0].items())
         print(f"  {work.name}: {'bit-identical' if same else 'DIFFERENT'}")
 
 
 def main() -> None:
-    sections = {each.__name__: each for each in (cpu, launch, checkpoint, large, resume)}
+    sections = {section.__name__: section for section in (cpu, launch, checkpoint, large, resume)}
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=list(sections)[: None if gpu else 3])

@@ -147,7 +147,7 @@ def main() -> None:
                     else:
                         ours.append(steps / seconds_of_runner(work, options.ranks, folder))
         ratios = [one / other for one, other in zip(ours, hand, strict=True)]
-        speeds = " | ".join(f"{statistics.median(each):.0f}" for each in (hand, ours))
+        speeds = " | ".join(f"{statistics.median(values):.0f}" for values in (hand, ours))
         print(f"| {name} | {speeds} | {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |")
 
 

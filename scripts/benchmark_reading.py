@@ -37,7 +37,7 @@ def write_table(path: Path, kind: str, rows: int) -> None:
         "dates": lambda: pa.array(rng.integers(15_000, 20_000, rows, np.int32), pa.date32()),
     }
     mix = ["floats"] * 8 + ["integers"] * 3 + ["codes"] * 3 + ["words"] * 4 + ["dates"]
-    columns = {f"x{at}": makers[each]() for at, each in enumerate(mix if kind == "mixed" else [kind] * (COLUMNS - 1))}
+    columns = {f"x{at}": makers[maker]() for at, maker in enumerate(mix if kind == "mixed" else [kind] * (COLUMNS - 1))}
     table = pa.table(columns | {"y": rng.integers(0, 3, rows)})
     pyarrow.csv.write_csv(table, path, pyarrow.csv.WriteOptions(quoting_style="none"))
 

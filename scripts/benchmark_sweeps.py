@@ -1,4 +1,4 @@
-"""Measure sweeps against their targets: python scripts/benchmark_sweeps.py [overhead rerun pruning list]
+"""Measure sweeps: python scripts/benchmark_sweeps.py [overhead rerun pruning list]
 
 Timed things take turns within each round, and the median over rounds is reported.
 """
@@ -70,13 +70,13 @@ def overhead(flags):
             training.append(flags.clock() - began)
 
     sweep("train.epochs=1", "run.root=warm")
-    each = []
+    overheads = []
     for turn in range(flags.rounds):
         training, began = [], flags.clock()
         with mock.patch.object(Runner, "_train", train):
             sweep("train.epochs=1", "seed=range(20)", f"run.root=round-{turn}")
-        each.append((flags.clock() - began - sum(training)) / len(training))
-    return f"{spread(each)} s a trial; target: under 0.3"
+        overheads.append((flags.clock() - began - sum(training)) / len(training))
+    return f"{spread(overheads)} s a trial"
 
 
 def rerun(flags):
@@ -88,7 +88,7 @@ def rerun(flags):
     ]
     ours, hydras = zip(*rounds, strict=True)
     ratios = [a / b for a, b in rounds]
-    return f"{spread(ours)} s; Hydra's empty jobs {spread(hydras)} s; ratio {spread(ratios)}; target: under 1.5"
+    return f"{spread(ours)} s; Hydra's empty jobs {spread(hydras)} s; ratio {spread(ratios)}"
 
 
 def pruning(flags):
@@ -109,7 +109,7 @@ def pruning(flags):
         gaps.append(full - pruned)
         shares.append(steps / all_steps)
     lost = f"{spread(gaps)} points lost, mean {statistics.fmean(gaps):.2f}"
-    return f"{lost}; share of steps {spread(shares)}; target: at most 1 point and 0.5"
+    return f"{lost}; share of steps {spread(shares)}"
 
 
 def listing(flags):
@@ -123,7 +123,7 @@ def listing(flags):
             content[section][key] *= 1 + index / 1000
             (copy / name).unlink()
             (copy / name).write_text(json.dumps(content))
-    return f"{spread([timed(flags, '-m', 'runner', 'list') for _ in range(flags.rounds)])} s; target: under 2"
+    return f"{spread([timed(flags, '-m', 'runner', 'list') for _ in range(flags.rounds)])} s"
 
 
 BENCHMARKS = {"overhead": overhead, "rerun": rerun, "pruning": pruning, "list": listing}

@@ -71,7 +71,7 @@ class Ballast(nn.Module):
         self.load = nn.ParameterList(torch.zeros(2**28 // 3 // 16) for _ in range(16))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(images.flatten(1)) + sum(each.mean() for each in self.load)
+        return self.head(images.flatten(1)) + sum(param.mean() for param in self.load)
 
 
 def loss_of(output: Tensor, target: Tensor) -> Tensor:
@@ -121,6 +121,6 @@ def large(folder: Path, tiny: bool) -> list[Workload]:
     batch, steps, context = (2, 24, 8) if tiny else (64, 600, 256)
     text = random.integers(64, size=200 * batch * context + 1)
     (path := folder / "text.txt").write_bytes(bytes((text + 48).astype(np.uint8)))
-    inputs, targets = (torch.tensor(each).view(-1, context) for each in (text[:-1], text[1:]))
+    inputs, targets = (torch.tensor(tokens).view(-1, context) for tokens in (text[:-1], text[1:]))
     overrides = ["data=text", f"data.path={path}", f"data.context={context}", *own, f"model._target_={__name__}.GPT"]
     return [*workloads, Workload("GPT", GPT, inputs, targets, batch, steps, overrides, bf16=True)]

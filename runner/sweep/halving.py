@@ -38,7 +38,7 @@ class SuccessiveHalving:
                 runner.pause_all_ranks("pruned")
 
     def _is_promoted(self, rung: str, step: int, own_cost: float | None) -> bool:
-        with self.study.changing() as trials:
+        with self.study.transaction() as trials:
             rungs = trials[self.number]["rungs"]
             if rung not in rungs:
                 costs = [trial["rungs"][rung]["cost"] for trial in trials if rung in trial["rungs"]]

@@ -95,13 +95,13 @@ class Search(Plan):
         trial_cost = cost(result["metrics"].get(result["monitor"]), result["monitor_mode"]) if result else None
         if state != stored["state"]:
             run_name = Path(outcome.directory or "").name
-            with self.study.changing() as trials:
+            with self.study.transaction() as trials:
                 trials[outcome.number] |= {"state": state, "cost": trial_cost, "run": run_name}
 
     def _values(self, number: int) -> dict[str, str] | None:
         """A trial's values from the study. A new proposal is stored first, so a rerun gets the same one."""
         if number >= len(trials := self.study.trials()):
-            with self.study.changing() as trials:
+            with self.study.transaction() as trials:
                 if number == len(trials) and (values := propose(self.space, trials, self.options.seed)):
                     trials.append({"values": values, "state": "open", "cost": None, "rungs": {}})
         return {key: trials[number]["values"][key] for key in self.space} if number < len(trials) else None

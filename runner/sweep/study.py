@@ -33,7 +33,7 @@ class Study:
         return trials
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[list[dict[str, Any]]]:
+    def transaction(self) -> Iterator[list[dict[str, Any]]]:
         """Lock the study, yield its trials to be modified in place, and write them back."""
         with contextlib.ExitStack() as stack:
             while True:
