@@ -77,9 +77,12 @@ class Search(Plan):
 
     def skip_if_done(self, trial: Trial) -> Trial | Outcome:
         found = super().skip_if_done(trial)
-        if isinstance(found, Trial) and self.study.trials()[trial.number]["state"] == "pruned":
-            result = RunDirectory(trial.directory).read_result()
-            return trial.outcome(result=result | {"reason": "pruned"}) if result else trial
+        if isinstance(found, Trial) and (result := RunDirectory(trial.directory).read_result()):
+            stored = self.study.trials()[trial.number]
+            # A process that has just pruned the trial releases the run before it records that in the study.
+            lost = any(not rung["go_on"] for rung in stored["rungs"].values())
+            if stored["state"] == "pruned" or (lost and result.get("reason") == "pruned"):
+                return trial.outcome(result=result | {"reason": "pruned"})
         return found
 
     def record_outcome(self, outcome: Outcome) -> None:

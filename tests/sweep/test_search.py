@@ -63,6 +63,15 @@ def test_cut_off_between_its_last_checkpoint_and_its_result_a_pruned_trial_takes
     assert_same_runs("outputs", "unbroken")
 
 
+def test_a_pruned_trial_whose_outcome_the_study_still_lacks_is_not_started_again(cli, search):
+    cli(*search(3))
+    recorded, started, stored = trials(), starts(), json.loads(study().read_text())
+    next(trial for trial in stored["trials"] if trial["state"] == "pruned")["state"] = "open"
+    study().write_text(json.dumps(stored))
+    assert cli(*search(3)).status == 0
+    assert (trials(), starts()) == (recorded, started)
+
+
 def test_a_pruned_trial_can_be_finished_alone_and_the_study_stays_as_it_was(cli, search, small):
     cli(*search(3))
     before = trials()
