@@ -37,7 +37,7 @@ def test_every_option_gives_a_usable_lr_under_any_budget(name, steps):
     config = OmegaConf.create({"optimizer": {"lr": 0.002}, "s": OmegaConf.load(ROOT / f"conf/scheduler/{name}.yaml")})
     raw = OmegaConf.to_container(config.s, resolve=True)
     assert (list(raw), raw["lr"]["type"]) == (["lr"], name)
-    assert build(raw, steps)["lr"].sets_lr
+    assert dict(build(raw, steps))["lr"].sets_lr
     lrs = values(raw["lr"], steps)
     assert 0 < min(lrs) <= max(lrs) <= 0.002
     if steps == 120:
@@ -69,7 +69,7 @@ def test_a_null_length_in_a_chain_is_the_segments_span():
     ],
 )
 def test_plateau_follows_the_monitored_metric_unless_given_its_own(given, monitor):
-    curve = build({"lr": {**LR, "type": "plateau", **given}})["lr"].curve
+    curve = dict(build({"lr": {**LR, "type": "plateau", **given}}))["lr"].curve
     assert (curve.metric, curve.mode) == monitor
 
 
