@@ -15,7 +15,6 @@ MAX_COMPRESSION_RATIO = 200  # This stops zip bombs. Real tables compress by a f
 MIN_DECOMPRESSION_LIMIT = 256 << 20
 
 _GZIP = b"\x1f\x8b"
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _NOT_TEXT = {
     rb"\xd0\xcf\x11\xe0": "an old .xls or a password-protected workbook. Save it as a plain .xlsx or as CSV",
     rb"PK\x03\x04": "a zip archive. Unpack it, and name the file inside",
@@ -98,26 +97,26 @@ def _decompress(path: Path, compressed_size: int, label: str) -> bytes:
 
 def _guess_encoding(data: bytes, label: str) -> str:
     """The encoding to decode with. For an unsupported one this is UTF-8, so that decoding names the first bad byte."""
-    # UTF-8 goes first, since the library can take a short file of symbols for something else. A file with many
-    # zero bytes skips this, since UTF-16 without a byte-order mark is often valid UTF-8 too.
     head = data[:4096]
-    if head.count(0) <= len(head) / 30:
+    is_wide = head.count(0) > len(head) / 30 or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    candidates = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if is_wide else ["cp1252"]
+    if not is_wide:  # The library is not asked about UTF-8, since it takes many a short file for something else.
         try:
             if not data.isascii():
                 data.decode()
             return "utf-8"
         except UnicodeDecodeError as error:
-            if not data[: error.start].isascii():  # This is damaged UTF-8, which cp1252 would garble.
-                return "utf-8"
+            # cp1252 would garble damaged UTF-8, and other scripts, whose letters are long runs of high bytes.
+            runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", data[error.start : error.start + 65536])]
+            if not data[: error.start].isascii() or sum(run for run in runs if run > 3) > sum(runs) / 3:
+                candidates = ["utf_8"]
     from charset_normalizer import from_bytes
 
-    # The high threshold admits tables full of symbols. koi8_r is a decoy: it outscores cp1252 on non-Latin text.
-    match = from_bytes(data, cp_isolation=[*_ENCODINGS, "koi8_r"], threshold=1.5, preemptive_behaviour=False).best()
-    if match is not None and match.encoding in _ENCODINGS:
-        return match.encoding
-    if b"\0" in head:
+    # The high threshold admits tables full of symbols and lone letters.
+    match = from_bytes(data, cp_isolation=candidates, threshold=4, preemptive_behaviour=False).best()
+    if match is None and b"\0" in head:
         raise UsageError(f"{label} is a binary file, not text. Check the path, or save the data as CSV.")
-    return "utf-8"
+    return "utf-8" if match is None else match.encoding
 
 
 def _not_decoded(data: bytes, offset: int, encoding: str, label: str) -> UsageError:

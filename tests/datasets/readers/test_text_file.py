@@ -38,14 +38,23 @@ def test_other_encodings_are_detected_and_named(text, encoding):
     assert to_utf8(text.encode(encoding), None, "a.csv") == (text.encode(), encoding)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "cp1252"])
+@pytest.mark.parametrize("rows", [1, 200])
+@pytest.mark.parametrize("cell", ["£5", "5°", "µg", "à", "ÅÄÖ"])
+def test_a_table_of_symbols_or_lone_letters_is_text(cell, rows, encoding):
+    text = "name,x\n" + f"{cell},1\n" * rows
+    assert to_utf8(text.encode(encoding), None, "a.csv") == (text.encode(), encoding)
+
+
 @pytest.mark.parametrize(
     ("data", "line"),
     [
         (codecs.BOM_UTF8 + WESTERN.encode("cp1252"), 2),
         (WESTERN.encode() + "é".encode()[:1], 4),
         ("город,цена".encode("cp1251"), 1),
+        (("名前,値\n" + "東京,1\nおおさか,2\n" * 50).encode("shift_jis"), 1),
     ],
-    ids=["cp1252 after a utf-8 bom", "truncated utf-8", "cp1251"],
+    ids=["cp1252 after a utf-8 bom", "truncated utf-8", "cp1251", "shift_jis"],
 )
 def test_damaged_or_unsupported_text_is_refused_with_its_line(data, line):
     with pytest.raises(UsageError, match=rf"a.csv, line {line}: .* not utf-8 .* data.read.encoding"):
