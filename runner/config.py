@@ -14,7 +14,7 @@ from runner.task import Event
 from runner.typed import Count, Natural, NonNegative, ParsedBy, Positive, Rule
 
 Auto: TypeAlias = Literal["auto"]
-Part: TypeAlias = Literal[
+StatePart: TypeAlias = Literal[
     "model", "optimizer", "scaler", "ema", "scheduler", "progress", "best", "rng", "loader", "task", "loss", "callbacks"
 ]
 
@@ -44,7 +44,7 @@ class TrainOptions:
         if 0 < self.batch_size < self.accumulate:
             raise UsageError(
                 f"train.accumulate: {self.batch_size} rows cannot be cut into {self.accumulate} micro-batches. "
-                "train.batch_size is the rows of a whole update, so raise it."
+                "train.batch_size is the rows of a whole step, so raise it."
             )
         if self.patience and not self.monitor:
             raise UsageError("train.patience: early stopping needs a metric to watch. Set train.monitor.")
@@ -54,7 +54,7 @@ class TrainOptions:
 class InitOptions:
     source: str | None = None
     weights: Literal["best", "last"] = "best"
-    parts: Literal["all"] | list[Part] = field(default_factory=lambda: ["model"])
+    parts: Literal["all"] | list[StatePart] = field(default_factory=lambda: ["model"])
     strict: bool = True
     freeze: list[str | int] = field(default_factory=list)
 

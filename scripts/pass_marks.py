@@ -1,4 +1,4 @@
-"""Train on public data with default settings, and print the table of docs/scores.md. Exits 1 if a mark is missed."""
+"""Train on public data with default settings, and print the scores of docs/scores.md. Exits 1 if one is too low."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""Everything that differs between Hydra 1.3 and 1.4."""
+"""Calls that differ between Hydra 1.3 and 1.4."""
 
 import argparse
 import contextlib

@@ -9,7 +9,7 @@ from runner.experiment.launch import directory_of
 from runner.finetune.warm_start import load_inherited_weights, read_warm_start
 from runner.model.model import Model
 from runner.rundir.json_files import read_json
-from runner.tables import aligned_lines
+from runner.text_tables import aligned_lines
 
 _BARS = "▁▂▃▄▅▆▇█"
 _POINTS = 40

@@ -30,7 +30,8 @@ class StepBatch(NamedTuple):
     """This rank's part of one step's batch."""
 
     micro_batches: list[tuple[Batch, int]]
-    """Each with the number of its rows that count. The loader gives them staged, for `Loader.finish`."""
+    """Each with the number of its rows that count. They are staged: on the device, but not yet gathered by index or
+    transformed, which `Loader.finish` does."""
     rows: int
     """The rows of the whole step, over all ranks."""
 
@@ -87,14 +88,14 @@ class Loader:
 
     def starting_at(self, step: int, stop: int | None = None) -> Iterator[Batch]:
         """The batches that follow `step` finished ones, across epochs, until `stop` are done or for ever."""
-        with contextlib.closing(self.updates(step, stop)) as updates:
-            yield from (self.finish(staged) for batch in updates for staged, rows in batch.micro_batches if rows)
+        with contextlib.closing(self.step_batches(step, stop)) as batches:
+            yield from (self.finish(staged) for batch in batches for staged, rows in batch.micro_batches if rows)
 
     def __iter__(self) -> Iterator[Batch]:
         """The first epoch."""
         return (batch for _, batch, _ in self.one_pass())
 
-    def updates(self, step: int, stop: int | None = None) -> Generator[StepBatch, None, None]:
+    def step_batches(self, step: int, stop: int | None = None) -> Generator[StepBatch, None, None]:
         """As `starting_at`, but with each step's micro-batches kept together and not yet finished."""
         steps = itertools.count(step) if stop is None else range(step, stop)
         if isinstance(self._feed, StreamFeed):
@@ -116,6 +117,8 @@ class Loader:
                 self.waited += time.perf_counter() - began
                 self.rows_served += batch.rows
                 yield batch
+
+    updates = step_batches  # Release 1's name.
 
     def one_pass(self) -> Generator[tuple[int, Batch, int], None, None]:
         """For evaluation: every row once. Ranks take whole batches in turn; each comes with its position and rows."""

@@ -9,8 +9,8 @@ import torch
 
 from runner.errors import UsageError
 from runner.state.rng import fork_rng, seed_host
-from runner.tables import aligned_lines
 from runner.task import Batch
+from runner.text_tables import aligned_lines
 
 PAD = 0
 """The token id that fills a text up to its column's length."""

@@ -86,8 +86,9 @@ def build_components(
     inherited_schema: Schema | None = None,
     extra_callbacks: Sequence[Any] = (),
 ) -> Components:
-    """With `schema`, the run has begun before: nothing is fitted, and initializers are skipped.
+    """Build the data, the model, its wrappers, the optimizers, the schedules and the step.
 
+    With `schema`, the run has begun before: nothing is fitted, and initializers are skipped.
     With `inherited_schema`, that of `init.source`, only the columns that it lacks are fitted.
     This seeds the generators and sets torch's threads, so call it within `isolated_torch`.
     """
@@ -123,7 +124,7 @@ def build_components(
         broadcast_tensors([*module.parameters(), *module.buffers()])
         user_code = [] if preparation.runs_only_builtin_code(model, task) else [module, task, model.loss]
         example = move_to_device(example, device)
-        with _restoring_state([module, task, model.loss]), fork_rng(device):  # Wrapping takes trial steps.
+        with _restoring_state([module, task, model.loss]), fork_rng(device):  # Wrapping does dry runs.
             pairs = zip(plans, losses, strict=True)
             losses = [wrap_in_ddp(loss, plan.trainable, accumulator, example, user_code) for plan, loss in pairs]
 
@@ -182,7 +183,7 @@ def build_components(
 def build_runner(
     job: Job, components: Components, directory: RunDirectory, distributed: Distributed, began: float
 ) -> Runner:
-    """`run.max_time` counts from `began`."""
+    """Add validation, logging and checkpoints to the components. `run.max_time` counts from `began`."""
     config, data, model, task = job.config, components.data, components.model, components.task
     module, loader, progress, phases = model.module, components.loader, components.progress, components.phases
     train, run, best = config.train, config.run, components.best
@@ -202,9 +203,11 @@ def build_runner(
     constants |= {"monitor": best.monitor, "monitor_mode": best.mode}
     result = ResultFile(directory, progress.steps_per_epoch, constants)
     # The runner and the state manager share these objects, and the dicts among them are restored in place.
-    plain = SimpleNamespace(metrics={}, callback_metrics={}, schema=data.schema.to_dict(), numerics=components.numerics)
+    plain_state = SimpleNamespace(
+        metrics={}, callback_metrics={}, schema=data.schema.to_dict(), numerics=components.numerics
+    )
 
-    # Everything that has state. These names are part of the checkpoint format.
+    # Everything that has state. These names are part of the checkpoint format, so some differ from the code's.
     stateful = [callback for callback in components.callbacks.objects if isinstance(callback, StateDictSource)]
     callbacks = {f"{index}-{type(callback).__name__}": callback for index, callback in enumerate(stateful)}
     task_differs_by_rank = isinstance(task, StateDictSource) and not isinstance(task, nn.Module)  # DDP syncs a module.
@@ -221,12 +224,12 @@ def build_runner(
         "progress": progress,
         "meter": meter,
         "best": best,
-        "metrics": AttributeWrapper(plain, "metrics"),
-        "notes": AttributeWrapper(plain, "callback_metrics"),
+        "metrics": AttributeWrapper(plain_state, "metrics"),
+        "notes": AttributeWrapper(plain_state, "callback_metrics"),
         "history": loggers,
         "rng": PerRankRandomState(loader.device, distributed),
-        "schema": WriteOnlyWrapper(AttributeWrapper(plain, "schema")),
-        "setting": WriteOnlyWrapper(AttributeWrapper(plain, "numerics")),
+        "schema": WriteOnlyWrapper(AttributeWrapper(plain_state, "schema")),
+        "setting": WriteOnlyWrapper(AttributeWrapper(plain_state, "numerics")),
     }
     state = _state_manager(sources) or StateManager()
     checkpointer = Checkpointer(state, module, directory, run.checkpoint.keep, loggers, result, distributed)
@@ -249,8 +252,8 @@ def build_runner(
         reporter=Reporter(loggers, result, run.log_every, progress, loader, distributed),
         callbacks=components.callbacks,
         distributed=distributed,
-        metrics=plain.metrics,
-        callback_metrics=plain.callback_metrics,
+        metrics=plain_state.metrics,
+        callback_metrics=plain_state.callback_metrics,
     )
 
 

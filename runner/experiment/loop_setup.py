@@ -28,7 +28,7 @@ def build_train_loader(config: Config, data: FittedData, model: Model, device: t
                 raise UsageError(f"train.batch_size: {path} ({kind}) cannot normalise a single row. Use 2 or more.")
     return Loader(
         data.train,
-        rows or 1 if train.batch_size == -1 else train.batch_size,
+        (rows or 1) if train.batch_size == -1 else train.batch_size,
         device=device,
         seed=config.seed,
         workers=run.workers,

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from torch import Tensor, nn
 
-from runner.config import Config, Job, Part
+from runner.config import Config, Job, StatePart
 from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.model.stored import is_export, read_export
@@ -67,7 +67,7 @@ def _read_source(job: Job, path: Path) -> tuple[dict[str, Any], dict[str, Any], 
 
 def _chosen_parts(job: Job, run: RunDirectory, stored: dict[str, Any]) -> dict[str, Any]:
     init = job.config.init
-    names = [name for name in get_args(Part) if name in stored] if init.parts == "all" else list(init.parts)
+    names = [name for name in get_args(StatePart) if name in stored] if init.parts == "all" else list(init.parts)
     for name in names:
         if name not in stored:
             raise UsageError(f"init.parts: {run} has no {name!r}.")

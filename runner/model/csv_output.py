@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.atomic import replacing
-from runner.tables import FORMULA, HARMLESS, NEEDS_QUOTES
+from runner.text_tables import FORMULA, HARMLESS, NEEDS_QUOTES
 
 _ROWS_PER_WRITE = 65_536
 

@@ -1,4 +1,4 @@
-"""A run's id, which is a hash of its normalized config; comparing configs; and writing values as Hydra overrides."""
+"""A run's id, which is a hash of its normalized config, and how two configs differ."""
 
 import enum
 import hashlib

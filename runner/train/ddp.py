@@ -16,7 +16,7 @@ _EXAMPLE_ROWS = 2
 
 
 def wrap_in_ddp(
-    loss: PhaseLoss, params: list[nn.Parameter], backward: GradientAccumulator, example: Batch, user_code: list[Any]
+    loss: PhaseLoss, params: list[nn.Parameter], accumulator: GradientAccumulator, example: Batch, user_code: list[Any]
 ) -> PhaseLoss:
     """A loss whose backward pass averages the gradients of `params` over the ranks. It runs the model on `example`.
 
@@ -25,9 +25,9 @@ def wrap_in_ddp(
     """
     if not params:
         return loss
-    trial_batch = StepBatch([(example, _EXAMPLE_ROWS)], _EXAMPLE_ROWS)
-    backward(loss, params, trial_batch)  # This shows which gradients are sparse or absent.
-    with backward.autocast():
+    dry_run_batch = StepBatch([(example, _EXAMPLE_ROWS)], _EXAMPLE_ROWS)
+    accumulator(loss, params, dry_run_batch)  # This shows which gradients are sparse or absent.
+    with accumulator.autocast():
         may_have_weight = bool(user_code) or as_loss(loss.compute(example)).weight is not None
     carrier = nn.Parameter(torch.zeros((), device=params[0].device)) if may_have_weight else None
     module = _PhaseModule(loss, params, carrier, user_code)
@@ -41,7 +41,7 @@ def wrap_in_ddp(
     wrapped = PhaseLoss(compute, loss.metric_prefix, ddp.no_sync, carrier)
     # DDP lays its buckets out anew after its first backward pass, and the layout decides the order in which three or
     # more ranks are added up. If that pass were a real step, a resumed run would differ from an unbroken one.
-    backward(wrapped, params, trial_batch)
+    accumulator(wrapped, params, dry_run_batch)
     return wrapped
 
 

@@ -53,21 +53,21 @@ class GradientAccumulator:
         return self._accumulate(loss, params, batch, scaler)
 
     def _accumulate(
-        self, phase: PhaseLoss, params: list[nn.Parameter], batch: StepBatch, scaler: torch.amp.GradScaler | None
+        self, phase_loss: PhaseLoss, params: list[nn.Parameter], batch: StepBatch, scaler: torch.amp.GradScaler | None
     ) -> list[WeightedMetric]:
         for param in params:
             param.grad = None
-        carrier = phase.denominator_carrier
+        carrier = phase_loss.denominator_carrier
         # A phase's loss may pass through another phase's parameters, which must get no gradient from it.
         inputs = [*params, *([] if carrier is None else [carrier])] if self.several_phases else None
         metrics: list[WeightedMetric] = []
         weights, needs_rescaling = [], carrier is not None
         for number, (micro_batch, rows) in enumerate(batch.micro_batches, start=1):
             is_last = number == len(batch.micro_batches)
-            with contextlib.nullcontext() if is_last else phase.no_sync():
+            with contextlib.nullcontext() if is_last else phase_loss.no_sync():
                 with self.autocast():
-                    loss = as_loss(phase.compute(micro_batch))
-                value, new_metrics = loss.value, weighted_metrics(loss, rows, phase.metric_prefix)
+                    loss = as_loss(phase_loss.compute(micro_batch))
+                value, new_metrics = loss.value, weighted_metrics(loss, rows, phase_loss.metric_prefix)
                 if self.accumulate > 1 or self.world_size > 1:
                     weights.append(new_metrics[0].weight if rows else 0)
                     needs_rescaling |= loss.weight is not None

@@ -70,7 +70,7 @@ class Runner:
             return self.policy.pause_requested
         progress = self.progress
         self.policy.start(progress.step)
-        batches = self.loader.updates(progress.step, progress.steps)
+        batches = self.loader.step_batches(progress.step, progress.steps)
         with self.reporter.training(), contextlib.closing(batches):
             for batch in batches:
                 self._fire("before_step")

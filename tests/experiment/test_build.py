@@ -41,7 +41,7 @@ def test_the_components_can_take_a_step_without_a_run_directory():
     components = dry_run(Composer().job(BUSY))
     weight = next(components.model.module.parameters())
     before = weight.detach().clone()
-    (loss,) = components.train_step(next(components.loader.updates(0)))
+    (loss,) = components.train_step(next(components.loader.step_batches(0)))
     assert (loss.name, loss.mean.item() > 0, weight.equal(before)) == ("loss", True, False)
     assert list(Path().iterdir()) == []
 

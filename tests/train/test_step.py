@@ -36,7 +36,7 @@ def step_once(model, task, accumulate=1, scaler=None, clip_norm=None, fallback=N
     loss = PhaseLoss(lambda batch: task(model, batch))
     phase = PhaseStep(loss, torch.optim.SGD(model.parameters(), lr=1.0), scaler)
     accumulator = GradientAccumulator(accumulate=accumulate, determinism_fallback=fallback)
-    return TrainStep([phase], loader.finish, accumulator, clip_norm)(next(loader.updates(0)))
+    return TrainStep([phase], loader.finish, accumulator, clip_norm)(next(loader.step_batches(0)))
 
 
 @pytest.mark.parametrize("task", [by_rows, by_class_weights])
@@ -65,7 +65,7 @@ def test_each_phase_moves_only_its_own_parameters():
         for name, param in [("a", first), ("b", second)]
     ]
     loader = Loader(data(), 11)
-    metrics = TrainStep(phases, loader.finish, GradientAccumulator(several_phases=True))(next(loader.updates(0)))
+    metrics = TrainStep(phases, loader.finish, GradientAccumulator(several_phases=True))(next(loader.step_batches(0)))
     assert (first.item(), second.item()) == pytest.approx((0.8, 1.92))
     assert {name: mean.item() for name, mean, _ in metrics} == pytest.approx({"a/loss": 2.0, "b/loss": 1.6})
 
