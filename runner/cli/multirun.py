@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -44,6 +45,7 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> int:
         state: Any = created[0] if distributed.is_rank_zero else None
         launchers.run(state, distributed, _train, config, HydraContext(composer.hydra.config_loader, callbacks))
         status = distributed.run_on_rank_zero(lambda: _print_summary(state))
+    gc.collect()  # The caller may go on, and need the memory of the last trials.
     callbacks.on_multirun_end(config=config, config_name=composer.config_name)
     return status
 

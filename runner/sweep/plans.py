@@ -1,7 +1,6 @@
 """A plan decides which trials a sweep runs. This has the base class and the grid; search.py has the search."""
 
 import contextlib
-import gc
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from runner.config import Job
 from runner.errors import RunError, UsageError
 from runner.rundir.directory import RunDirectory
+from runner.sweep.memory import collect_garbage
 from runner.sweep.trials import Outcome, Result, Trial
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Plan:
                     raise
                 except (Exception, SystemExit):
                     continue  # This is no config error. The trial will fail when it runs, and is reported then.
-            gc.collect()  # Free this trial's model before building the next.
+            collect_garbage()
 
 
 class Grid(Plan):

@@ -1,6 +1,5 @@
 """One trial of a sweep, and how it ended."""
 
-import gc
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from runner.config import Job
 from runner.distributed.world import World
 from runner.errors import DistributedError, Interrupted, RunError, UsageError
 from runner.rundir.lock import RunLocked
+from runner.sweep.memory import collect_garbage
 
 Result: TypeAlias = dict[str, Any]
 
@@ -64,4 +64,4 @@ def run_trial(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
             raise  # The other ranks may still be training.
         return trial.outcome(error=f"{type(error).__name__}: {error}", trace=traceback.format_exc())
     finally:
-        gc.collect()  # A run's objects form reference cycles. Free their tensors before the next trial.
+        collect_garbage()
