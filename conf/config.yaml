@@ -29,6 +29,7 @@ train:
 
 init:
   source: null
+  step: null
   weights: best
   parts: [model]
   strict: true

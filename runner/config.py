@@ -12,6 +12,7 @@ from runner.model.options import ModelOptions, parse_model
 from runner.schedule.options import ScheduleOptions, parse_schedules
 from runner.task import Event
 from runner.typed import Count, Natural, NonNegative, ParsedBy, Positive, Rule
+from runner.user_code.snapshot import CodeReader, CodeSnapshot
 
 Auto: TypeAlias = Literal["auto"]
 StatePart: TypeAlias = Literal[
@@ -53,6 +54,7 @@ class TrainOptions:
 @dataclass(frozen=True)
 class InitOptions:
     source: str | None = None
+    step: Natural | None = None
     weights: Literal["best", "last"] = "best"
     parts: Literal["all"] | list[StatePart] = field(default_factory=lambda: ["model"])
     strict: bool = True
@@ -83,7 +85,7 @@ class RunOptions:
     compile: bool = False
     channels_last: bool | Auto = "auto"
     profile: bool = False
-    resume: Literal["auto", "force", "restart"] = "auto"
+    resume: Literal["auto", "fork", "force", "restart"] = "auto"
     pause_at: Count | None = None
     max_time: Positive | Duration | None = None
     log_every: Count = 100
@@ -150,6 +152,8 @@ class Job:
     overrides: list[str]
     choices: dict[str, str | None]
     """The option chosen in each config group."""
+    code: CodeSnapshot | None = None
+    """The user's code as it was submitted. Without it, the code is read when the job is launched."""
 
     @classmethod
     def parse(cls, raw: dict[str, Any], overrides: list[str], choices: dict[str, str | None]) -> Self:
@@ -162,6 +166,10 @@ class Job:
             name = choices.get("experiment") or "-".join(filter(None, [data, choices.get("model")]))
             config, raw = replace(config, name=name), raw | {"name": name}
         return cls(config, raw, overrides, choices)
+
+    def with_code(self, reader: CodeReader | None = None) -> Self:
+        """A copy that runs the user's code as it is now, or as `reader` first saw it, whatever is edited later."""
+        return self if self.code else replace(self, code=(reader or CodeReader()).snapshot(self.config.named_code()))
 
     def with_run_options(self, **changes: Any) -> Self:
         """A copy with other values under `run`, which has the same id."""

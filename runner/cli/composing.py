@@ -151,6 +151,8 @@ def as_job(config: DictConfig) -> Job:
     hydra = HydraConfig.get()
     unresolved = _to_dict(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), resolve=False)
     _check_interpolations(unresolved, _to_dict(cast(DictConfig, hydra.overrides))["task"])
+    if _follows_clock("run.root", dict(_walk_interpolations(unresolved, ""))):
+        log.warning("run.root depends on the clock, so this run cannot resume: each start looks in another folder.")
     try:
         raw = _to_dict(OmegaConf.create(unresolved), resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
@@ -169,6 +171,16 @@ def _walk_interpolations(node: Any, key: str) -> Iterator[tuple[str, str]]:
             yield from _walk_interpolations(item, path)
     elif isinstance(node, str) and "${" in node:
         yield key, node
+
+
+def _follows_clock(key: str, interpolations: dict[str, str]) -> bool:
+    """Whether a key's value has `${now:...}` in it, directly or through other keys."""
+    others = {name: text for name, text in interpolations.items() if name != key}
+    for dots, name in re.findall(r"(?<!\\)\$\{\s*(\.*)([\w.]+:?)", interpolations.get(key, "")):
+        parents = key.split(".")[: -len(dots)] if dots else []
+        if name == "now:" or _follows_clock(".".join([*parents, name]), others):
+            return True
+    return False
 
 
 def _check_interpolations(unresolved: dict[str, Any], overrides: list[str]) -> None:

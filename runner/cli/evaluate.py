@@ -12,7 +12,7 @@ from runner.errors import UsageError
 from runner.model.preparation import build_task, find_aux_modules
 from runner.model.stored import load
 from runner.rundir.directory import RunDirectory
-from runner.rundir.fingerprints import fingerprint_data
+from runner.rundir.file_hashes import fingerprint_data
 from runner.rundir.json_files import read_json
 from runner.train import backend
 from runner.train.evaluation import Evaluator

@@ -5,11 +5,12 @@ from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
 from runner.experiment.attempt import isolated_torch, stored_schema
 from runner.experiment.build import Components, build_components
-from runner.experiment.launch import directory_of
+from runner.experiment.launch import directory_of, version_of
 from runner.finetune.warm_start import load_inherited_weights, read_warm_start
 from runner.model.model import Model
 from runner.rundir.json_files import read_json
 from runner.text_tables import aligned_lines
+from runner.user_code.importing import importing_from
 
 _BARS = "▁▂▃▄▅▆▇█"
 _POINTS = 40
@@ -17,12 +18,12 @@ _POINTS = 40
 
 def dry_run(job: Job) -> Components:
     """Build the job on the CPU, and raise what a start of it would. Nothing is written."""
-    config = job.with_run_options(compile=False, graph=False).config
-    directory, cpu = directory_of(job), choose_device("cpu")
+    config, version = job.with_run_options(compile=False, graph=False).config, version_of(job)
+    directory, cpu = directory_of(job, version), choose_device("cpu")
     choose_device(config.run.device)
     resumes = config.run.resume != "restart" and directory.has_checkpoint()
     stored = read_json(directory.model) if resumes else None
-    with isolated_torch(config, cpu):
+    with importing_from(version.code), isolated_torch(config, cpu):
         warm_start = None if stored else read_warm_start(job)
         inherited_schema = warm_start.schema if warm_start else None
         components = build_components(config, cpu, Distributed(), stored_schema(config, stored), inherited_schema)
@@ -32,6 +33,7 @@ def dry_run(job: Job) -> Components:
 
 
 def inspect(job: Job) -> str:
+    job = job.with_code()
     components, directory = dry_run(job), directory_of(job)
     data, result = components.data, directory.read_result()
     status = f"{result['status']} at step {result.get('step')}" if result else "not started"

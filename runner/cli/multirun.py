@@ -20,13 +20,14 @@ from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import UsageError
-from runner.experiment.launch import cached_result, directory_of, launch
+from runner.experiment.launch import cached_result, directory_of, launch, version_of
 from runner.rundir.overrides import override_key
 from runner.sweep.plans import Grid, Plan, RunOperations
 from runner.sweep.search import Search, SearchOptions
 from runner.sweep.space import Choice, Interval
 from runner.sweep.sweep import Sweep
 from runner.sweep.trials import Result, Trial
+from runner.user_code.snapshot import CodeReader
 
 log = logging.getLogger(__name__)
 
@@ -62,10 +63,14 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str])
     by_key = {override.get_key_element(): override for override in parsed}
     swept = {key: override for key, override in by_key.items() if override.is_sweep_override()}
 
-    def compose(values: Mapping[str, str]) -> Job:
-        return composer.job([f"{key}={values[key]}" if key in swept else str(by_key[key].input_line) for key in by_key])
+    code = CodeReader()
 
-    runs = RunOperations(compose, directory_of, cached_result, functools.partial(_dry_run, launchers.is_remote(config)))
+    def compose(values: Mapping[str, str]) -> Job:
+        lines = [f"{key}={values[key]}" if key in swept else str(by_key[key].input_line) for key in by_key]
+        return composer.job(lines).with_code(code)
+
+    dry_run = functools.partial(_dry_run, launchers.is_remote(config))
+    runs = RunOperations(compose, version_of, directory_of, cached_result, dry_run)
     if kind == _GRID or not swept:
         return Grid(runs, {key: _choices(override) for key, override in swept.items()})
     with composer.translating_errors(overrides):

@@ -180,6 +180,8 @@ class FittedData:
     warnings: Sequence[str] = ()
     first_examples: Sequence[Any] = ()
     """A user's dataset's first examples, kept so that `example` need not touch the dataset again."""
+    files: Sequence[str] = ()
+    """The files that the rows name, such as a table's images."""
 
     @property
     def counts(self) -> dict[str, int | None]:

@@ -6,19 +6,21 @@ from typing import Any
 from runner.data.schema import FittedData, Schema
 from runner.datasets.options import DataOptions
 from runner.datasets.registry import load_data
-from runner.rundir.fingerprints import fingerprint_data
+from runner.rundir.file_hashes import fingerprint_data, fingerprint_files
 
 _MAX_ENTRIES = 2
-_entries: list[tuple[Any, FittedData]] = []
+_entries: list[tuple[Any, FittedData, str]] = []
 
 
 def cached_data(options: DataOptions, schema: Schema | None, inherit: Schema | None) -> FittedData:
     if options.named_code():
         return load_data(options, schema, inherit=inherit)  # Not cached: the user's objects may be stateful.
     source = (os.getcwd(), options, fingerprint_data(options.paths()))
-    for (cached_source, *fitted_with), data in _entries:
-        if cached_source == source and (data.schema == schema if schema else fitted_with == [None, inherit]):
+    for (cached_source, *fitted_with), data, images in _entries:
+        fits = data.schema == schema if schema else fitted_with == [None, inherit]
+        if cached_source == source and fits and images == fingerprint_files(data.files):
             return data
     del _entries[: 1 - _MAX_ENTRIES]
-    _entries.append(((source, schema, inherit), load_data(options, schema, inherit=inherit)))
-    return _entries[-1][1]
+    data = load_data(options, schema, inherit=inherit)
+    _entries.append(((source, schema, inherit), data, fingerprint_files(data.files)))
+    return data

@@ -11,13 +11,14 @@ from runner.config import Config, Job
 from runner.data.devices import choose_device
 from runner.data.schema import Schema
 from runner.distributed.context import Distributed
-from runner.errors import Interrupted, RunError, UsageError
+from runner.errors import Diverged, Interrupted, RunError, UsageError
 from runner.experiment.build import Components, build_components, build_runner
 from runner.finetune.warm_start import WarmStart, load_warm_start, read_warm_start
 from runner.model.stored import describe_model
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import write_json
 from runner.rundir.provenance import record_attempt
+from runner.rundir.recorder import Recorder
 from runner.seeds import derive_seed
 from runner.signals import deferring_stop_signals
 from runner.state.checkpoints import Checkpoints
@@ -33,12 +34,13 @@ log = logging.getLogger(__name__)
 def attempt(
     job: Job,
     directory: RunDirectory,
+    recorder: Recorder | None,
     distributed: Distributed,
     callbacks: Sequence[Any],
     began: float,
     on_new_run: Callable[[Job], None] | None,
 ) -> dict[str, Any]:
-    """Every rank calls this, while rank 0 holds the lock."""
+    """Every rank calls this, while rank 0 holds the lock and has the recorder."""
     config, run = job.config, job.config.run
     with distributed.run_on_all_ranks():
         device = choose_device(run.device, distributed.world.local_rank)
@@ -49,11 +51,12 @@ def attempt(
         schema, inherited = stored_schema(config, checkpoint), warm_start.schema if warm_start else None
         components = build_components(config, device, distributed, schema, inherited, callbacks)
         with distributed.run_on_all_ranks():
-            runner = build_runner(job, components, directory, distributed, began)
+            runner = build_runner(job, components, directory, recorder, distributed, began)
             _restore(runner, config, checkpoint, warm_start)
         cleanup.callback(runner.checkpointer.saver.close)
         with distributed.run_on_all_ranks():
-            if distributed.is_rank_zero:
+            if recorder:
+                runner.reporter.result.note_changes(recorder.begin(runner.step, components.data.files))
                 if on_new_run and not directory.result.exists():
                     on_new_run(job)
                 _record_attempt(job, directory, components, runner.step)
@@ -64,7 +67,11 @@ def attempt(
                 runner.checkpointer.save()  # From here on, the run does not need its init.source.
                 runner.checkpointer.wait()
             checkpoint = warm_start = None  # This frees them, and they can be as large as the model.
-            result = runner.run()
+            try:
+                result = runner.run()
+            except Diverged:
+                runner.reporter.loggers.sync()  # A rerun reports this outcome, so it needs its version on record.
+                raise
             if signum := runner.policy.agree_on_signal():
                 advice = "see its result" if result["status"] == "finished" else "continue"
                 log.info("Saved at step %d in %s. Run the same command to %s.", runner.step, directory, advice)

@@ -27,11 +27,12 @@ from runner.loggers.console import ConsoleLogger
 from runner.loggers.jsonl import JsonlLogger
 from runner.loggers.logger import LoggerGroup
 from runner.loggers.tensorboard import TensorBoardLogger
+from runner.loggers.version import VersionLogger
 from runner.model import preparation
 from runner.model.model import Model, build_model
 from runner.progress import Progress
 from runner.rundir.directory import RunDirectory
-from runner.rundir.identity import run_id
+from runner.rundir.recorder import Recorder
 from runner.rundir.result import ResultFile
 from runner.schedule.options import build_scheduler
 from runner.schedule.scheduler import Scheduler
@@ -181,7 +182,12 @@ def build_components(
 
 
 def build_runner(
-    job: Job, components: Components, directory: RunDirectory, distributed: Distributed, began: float
+    job: Job,
+    components: Components,
+    directory: RunDirectory,
+    recorder: Recorder | None,
+    distributed: Distributed,
+    began: float,
 ) -> Runner:
     """Add validation, logging and checkpoints to the components. `run.max_time` counts from `began`."""
     config, data, model, task = job.config, components.data, components.model, components.task
@@ -198,8 +204,8 @@ def build_runner(
     )
     meter = Meter(distributed, skip_overflows=train.precision == "fp16")
     all_loggers = [JsonlLogger(directory.metrics), TensorBoardLogger(directory, job.raw), ConsoleLogger(progress)]
-    loggers = LoggerGroup(all_loggers if distributed.is_rank_zero else [])
-    constants = {"id": run_id(job.raw), "name": config.name, "steps": progress.steps, "rows": data.counts}
+    loggers = LoggerGroup([VersionLogger(recorder), *all_loggers] if recorder else [])  # Only rank 0 writes.
+    constants = {"id": directory.id, "name": config.name, "steps": progress.steps, "rows": data.counts}
     constants |= {"monitor": best.monitor, "monitor_mode": best.mode}
     result = ResultFile(directory, progress.steps_per_epoch, constants)
     # The runner and the state manager share these objects, and the dicts among them are restored in place.

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from runner import atomic
@@ -12,16 +13,30 @@ from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import Diverged, RunError, UsageError, explain_write_errors
+from runner.rundir.changes import check_finished, check_resume
 from runner.rundir.directory import RESULT_FORMAT, RunDirectory
-from runner.rundir.fingerprints import check_fingerprints, fingerprint_code, fingerprint_data
+from runner.rundir.forks import find_run
 from runner.rundir.identity import run_id
 from runner.rundir.lock import RunLock
+from runner.rundir.overrides import shell_command
+from runner.rundir.recorder import Recorder
+from runner.rundir.version import Version
+from runner.user_code.importing import importing_from
+from runner.user_code.snapshot import CodeSnapshot
 
 log = logging.getLogger(__name__)
 
 
-def directory_of(job: Job) -> RunDirectory:
-    return RunDirectory.find(os.path.expanduser(job.config.run.root), job.config.name, run_id(job.raw))
+def version_of(job: Job) -> Version:
+    code = job.with_code().code
+    assert code is not None
+    return Version(job.raw, code, job.config.data.paths())
+
+
+def directory_of(job: Job, version: Version | None = None) -> RunDirectory:
+    run = job.config.run
+    root = os.path.expanduser(run.root)
+    return find_run(root, job.config.name, version or version_of(job), may_fork=run.resume == "fork")
 
 
 def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], None] | None = None) -> dict[str, Any]:
@@ -32,15 +47,25 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
     began = time.monotonic()
     distributed = init_distributed(World.from_environment())
     with distributed.propagating_failures() as cleanup:
-        path, result = distributed.run_on_rank_zero(lambda: _find_and_lock(job, cleanup))
+        recorder: Recorder | None = None
+
+        def open_run() -> tuple[str, dict[str, Any] | None, CodeSnapshot]:
+            nonlocal recorder
+            version = version_of(job)
+            directory, result, recorder = _find_and_lock(job, version, cleanup)
+            return str(directory), result, version.code
+
+        path, result, code = distributed.run_on_rank_zero(open_run)
         if result is None:
             from runner.experiment.attempt import attempt
 
-            result = attempt(job, RunDirectory(path), distributed, callbacks, began, on_new_run)
+            with importing_from(code):  # All ranks run the code that rank 0 has read.
+                job = replace(job, code=code)
+                result = attempt(job, RunDirectory(path), recorder, distributed, callbacks, began, on_new_run)
     return result | {"dir": path}
 
 
-def cached_result(job: Job, directory: RunDirectory) -> dict[str, Any] | None:
+def cached_result(job: Job, directory: RunDirectory, version: Version | None = None) -> dict[str, Any] | None:
     """The result of a run that needs no more work. Raises for one that diverged, or whose data or code has changed."""
     result = directory.read_result() or {}
     if isinstance(result.get("format"), int) and result["format"] > RESULT_FORMAT:
@@ -48,7 +73,7 @@ def cached_result(job: Job, directory: RunDirectory) -> dict[str, Any] | None:
     finished, diverged = result.get("status") == "finished", result.get("reason") == "diverged"
     if not finished and not diverged:
         return None
-    _check_changes(job, directory, finished=True)
+    check_finished(directory, version or version_of(job), job.config.run.resume)
     if diverged:
         raise RunError(
             f"{result.get('error')} It is not tried again, unless you add run.resume=restart. See {directory}"
@@ -56,32 +81,35 @@ def cached_result(job: Job, directory: RunDirectory) -> dict[str, Any] | None:
     return result
 
 
-def _find_and_lock(job: Job, cleanup: contextlib.ExitStack) -> tuple[str, dict[str, Any] | None]:
-    """The run's path, and its result if it has finished. If not, the run is locked until `cleanup` closes."""
-    directory = directory_of(job)
-    if job.config.run.resume == "restart":
+def _find_and_lock(
+    job: Job, version: Version, cleanup: contextlib.ExitStack
+) -> tuple[RunDirectory, dict[str, Any] | None, Recorder | None]:
+    """The run and its result, if it has finished. If not, it has a recorder, and is locked until `cleanup` closes."""
+    directory, resume = directory_of(job, version), job.config.run.resume
+    if resume == "restart":
         directory.restart()
-        directory = directory_of(job)
-    result = cached_result(job, directory)  # This needs no lock, so a read-only directory will do.
+        directory = RunDirectory.find(directory.path.parent, job.config.name, directory.id)
+    result = cached_result(job, directory, version)  # This needs no lock, so a read-only directory will do.
     if result is None:
         lock = cleanup.enter_context(RunLock(directory))
-        result = cached_result(job, directory)  # Another process may have finished it meanwhile.
+        result = cached_result(job, directory, version)  # Another process may have finished it meanwhile.
     if result is not None:
         log.info("This run has already finished, so there is nothing to train.")
-        return str(directory), result
+        return directory, result, None
     cleanup.enter_context(_recording_failure(directory, lock))
     cleanup.enter_context(_logging_to(directory))
     with explain_write_errors(directory):
         for folder in (directory.path, directory.weights):
             atomic.remove_leftovers(folder)
-    _check_changes(job, directory, finished=False)
-    return str(directory), None
-
-
-def _check_changes(job: Job, directory: RunDirectory, finished: bool) -> None:
-    config = job.config
-    data, code = fingerprint_data(config.data.paths()), fingerprint_code(config.named_code())
-    check_fingerprints(directory, data, code, finished=finished, force=config.run.resume == "force")
+    if lock.fresh and directory.id != (first_id := run_id(job.raw)):
+        first = RunDirectory.find(directory.path.parent, job.config.name, first_id)
+        log.info(
+            "This is a fork of %s. To see how they differ:\n  %s",
+            first,
+            shell_command(["diff", str(first), str(directory)]),
+        )
+    changes = check_resume(directory, version, resume) if directory.has_checkpoint() else []
+    return directory, None, Recorder(lock, version, changes)
 
 
 @contextlib.contextmanager

@@ -43,6 +43,8 @@ class RunDirectory:
     result: Path = _subpath("result.json")
     provenance: Path = _subpath("provenance.json")
     fingerprints: Path = _subpath("fingerprints.json")
+    code: Path = _subpath("code")
+    image_list: Path = _subpath(".images.json")
     _config_json: Path = _subpath(".config.json")
     _launch_file: Path = _subpath(".launch.json")
 
@@ -65,8 +67,18 @@ class RunDirectory:
         label = re.sub(r"[^\w.-]+", "_", str(name or ""))[:48].strip("._-") or "run"
         return cls(next(found, Path(root, f"{label}-{id}")))
 
+    @property
+    def id(self) -> str:
+        """The id of a directory that `find` gave."""
+        return self.path.name.rpartition("-")[2]
+
     def has_checkpoint(self) -> bool:
         return any(self.checkpoints.glob("step-*"))
+
+    def has_trained(self) -> bool:
+        """Whether there is work here that a new start would lose or a rerun would report."""
+        result = self.read_result() or {}
+        return self.has_checkpoint() or result.get("status") == "finished" or result.get("reason") == "diverged"
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         with explain_write_errors(self.config):

@@ -4,10 +4,10 @@ import enum
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-ADDED_KEYS: dict[str, Any] = {}
+ADDED_KEYS: dict[str, Any] = {"init.step": None}
 """Dotted keys added since the first release, each with the value at which it changes nothing.
 
 A key that has this value is left out of the hash, so that older runs keep their ids.
@@ -62,6 +62,17 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def walk_mappings(node: Any, where: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Every mapping in a config node, the node included, with its dotted key."""
+    if isinstance(node, Mapping):
+        yield where, node
+        for key, value in node.items():
+            yield from walk_mappings(value, f"{where}.{key}")
+    elif isinstance(node, list | tuple):
+        for index, item in enumerate(node):
+            yield from walk_mappings(item, f"{where}[{index}]")
 
 
 def hashed_values(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Self
 
-from runner.errors import UsageError, explain_write_errors
+from runner.errors import RunError, UsageError, explain_write_errors
 from runner.rundir.json_files import AnyPath
 
 log = logging.getLogger(__name__)
@@ -67,6 +67,15 @@ class RunLock:
                 with contextlib.suppress(OSError):
                     os.close(descriptor)
 
+    def check_in_place(self) -> None:
+        """Raise if the locked directory is no longer at its path, where any further write would start a new one."""
+        if _inode_at(self.path) != self._inode and _inode_at(self.path.parent) != self._directory_inode:
+            raise RunError(
+                f"{self.path.parent} was moved, renamed or deleted while the run was training, so it has stopped. "
+                "If it was moved, it is whole up to its last checkpoint. To continue it, put it under the same root "
+                "with the id at the end of its name, and run the same command."
+            )
+
     def _acquire(self) -> bool:
         """Take the lock. Return False, for a retry, if the last holder moved or removed the directory meanwhile."""
         if holder := _held.get(_inode_at(self.path)):
@@ -81,7 +90,7 @@ class RunLock:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(os.close, descriptor)
             self._lock(descriptor)
-            self._inode = _inode_at(descriptor)
+            self._inode, self._directory_inode = _inode_at(descriptor), _inode_at(self.path.parent)
             if self._inode != _inode_at(self.path):
                 return False
             holder = f"process {os.getpid()} on {os.uname().nodename}, since {time.strftime('%Y-%m-%d %H:%M:%S %Z')}"

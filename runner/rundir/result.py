@@ -14,6 +14,10 @@ class ResultFile:
         self.directory, self.steps_per_epoch = directory, steps_per_epoch
         self.content: dict[str, Any] = {"format": RESULT_FORMAT, "status": "running", "reason": None, **constants}
 
+    def note_changes(self, changes: list[dict[str, Any]]) -> None:
+        """The changes of code or data that the run was resumed across."""
+        self.content |= {"changes": changes} if changes else {}
+
     def write_progress(self, step: int, best_step: int | None, best_metrics: Mapping[str, float]) -> None:
         epoch = step // self.steps_per_epoch
         self.content |= {"step": step, "epoch": epoch, "best_step": best_step, "metrics": dict(best_metrics)}

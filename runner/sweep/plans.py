@@ -9,6 +9,10 @@ from dataclasses import dataclass
 from runner.config import Job
 from runner.errors import RunError, UsageError
 from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import digest
+from runner.rundir.identity import run_id
+from runner.rundir.key_order import key_order
+from runner.rundir.version import Version
 from runner.sweep.memory import collect_garbage
 from runner.sweep.trials import Outcome, Result, Trial
 
@@ -21,6 +25,7 @@ class RunOperations:
 
     compose: Callable[[Mapping[str, str]], Job]
     """Makes the job in which the swept keys have these values, written as on a command line."""
+    version: Callable[[Job], Version]
     directory: Callable[[Job], RunDirectory]
     cached_result: Callable[[Job, RunDirectory], Result | None]
     dry_run: Callable[[Job], object]
@@ -44,6 +49,7 @@ class Plan:
         """The stored outcome if the trial needs no more training, and otherwise the trial itself."""
         if trial.job.config.run.resume == "restart":
             return trial
+        trial.directory = str(self.runs.directory(trial.job))  # Since it was planned, the data may have been replaced.
         try:
             result = self.runs.cached_result(trial.job, RunDirectory(trial.directory))
         except RunError as error:
@@ -72,12 +78,12 @@ class Grid(Plan):
 
     def __init__(self, runs: RunOperations, choices: Mapping[str, Sequence[str]]) -> None:
         super().__init__(runs)
-        trials: dict[tuple[str, str], Trial] = {}
+        trials: dict[tuple[str, str, str], Trial] = {}
         points = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
         for point in points:
             trial = self._make_trial(len(trials), point)
-            run_id = trial.directory.rpartition("-")[2]
-            trials.setdefault((trial.job.config.run.root, run_id), trial)
+            job = trial.job
+            trials.setdefault((job.config.run.root, run_id(job.raw), digest(key_order(job.raw))), trial)
         if len(trials) < len(points):
             log.info("Equal configs run once, which leaves %d of %d trials.", len(trials), len(points))
         self.items = [self.skip_if_done(trial) for trial in trials.values()]

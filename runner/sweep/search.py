@@ -4,10 +4,11 @@ import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import digest
 from runner.rundir.identity import run_id
 from runner.sweep.halving import SuccessiveHalving, cost
 from runner.sweep.plans import Plan, RunOperations, label
@@ -48,15 +49,14 @@ class Search(Plan):
             "examples": sorted(run_id(trial.job.raw) for trial in examples),
             "options": {"seed": options.seed, "prune_at": options.prune_at, "keep": options.keep},
         }
-        folder = Path(examples[0].directory).parent / ".sweeps" / f"search-{run_id(metadata)}"
-        self.study = Study(folder / "study.json", metadata)
+        self.study = self._find_study(examples, metadata)
         restart = examples[0].job.config.run.resume == "restart"
         ended = [] if restart else [trial for trial in self.study.trials()[: self.size] if trial["state"] != "open"]
         self.remaining = self.size - len(ended)
         if self.remaining:
             self._dry_run(examples)
         if restart:
-            RunDirectory(folder).restart()
+            RunDirectory(self.study.path.parent).restart()
         log.info("The search is kept in %s.", self.study.path)
 
     def __iter__(self) -> Iterator[Trial | Outcome]:
@@ -100,6 +100,28 @@ class Search(Plan):
             run_name = Path(outcome.directory or "").name
             with self.study.transaction() as trials:
                 trials[outcome.number] |= {"state": state, "cost": trial_cost, "run": run_name}
+
+    def _find_study(self, examples: list[Trial], metadata: dict[str, Any]) -> Study:
+        """Scores of other code or data must not steer this search, so a study forks as a run does."""
+
+        def study(identity: dict[str, Any]) -> Study:
+            return Study(Path(examples[0].directory).parent / f".sweeps/search-{run_id(identity)}/study.json", identity)
+
+        versions = [self.runs.version(trial.job) for trial in examples]
+        hashes = {digest([version.code.hashes, version.data, version.inputs]) for version in versions}
+        first, fork = study(metadata), study(metadata | {"versions": sorted(hashes)})
+        if fork.path.exists():
+            return fork
+        may_fork = examples[0].job.config.run.resume == "fork"
+        return fork if may_fork and not all(map(self._has_same_run, first.trials())) else first
+
+    def _has_same_run(self, stored: dict[str, Any]) -> bool:
+        """Whether a stored trial's values still lead to the run that its scores came from."""
+        try:
+            trial = self._make_trial(0, stored["values"])
+        except UsageError:
+            return True
+        return RunDirectory(trial.directory).id == RunDirectory(stored.get("run") or run_id(trial.job.raw)).id
 
     def _values(self, number: int) -> dict[str, str] | None:
         """A trial's values from the study. A new proposal is stored first, so a rerun gets the same one."""

@@ -50,7 +50,8 @@ class Outcome:
 def run_trial(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
     """Train one trial. An exception becomes its outcome, so that the other trials still run."""
     try:
-        return trial.outcome(result=train(trial))
+        result = train(trial)
+        return Outcome(trial.number, trial.label, result["dir"], result)  # A queued trial may have forked.
     except RunLocked:
         return trial.outcome(locked=True)
     except Interrupted as stop:

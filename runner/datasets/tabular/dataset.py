@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.data.schema import LEFT_OUT, SPLITS, TARGET, Column, FittedData, Schema, Split, Target
+from runner.datasets.images.image_io import LazyImages
 from runner.datasets.labels import TargetValues, encode_target, find_label_typos, fit_target, look_like_classes, strata
 from runner.datasets.options import TableOptions
 from runner.datasets.readers.table import read_table, table_from_rows
@@ -60,7 +61,9 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
     splits = _encode(main, schema, parts, warnings)
     for part, path in given.items():
         splits[part] = _read_labelled(path, schema, options, f"data.{part}_path", notes, warnings)
-    return FittedData(schema, splits["train"], splits.get("val"), splits.get("test"), notes, warnings)
+    images = (column for split in splits.values() for column in split.rows.values() if isinstance(column, LazyImages))
+    files = sorted({path for column in images for path in column.sources if path})
+    return FittedData(schema, splits["train"], splits.get("val"), splits.get("test"), notes, warnings, files=files)
 
 
 def read(source: Any, schema: Schema, options: TableOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:

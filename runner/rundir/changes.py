@@ -1,0 +1,93 @@
+"""What a rerun does when the code, the data or another input is not what the run recorded: refuse, or warn."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from runner.errors import RunError, UsageError
+from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import Change, Fingerprints, digest
+from runner.rundir.recorder import code_fingerprints, sources_of
+from runner.rundir.stored_code import store_code
+from runner.rundir.version import Version, describe
+
+log = logging.getLogger(__name__)
+
+_FORK = "run.resume=fork trains a run for the present version beside it"
+_RESTART = "run.resume=restart moves the run aside and trains afresh"
+
+
+def check_finished(directory: RunDirectory, version: Version, resume: str) -> None:
+    """Raise if the result must not be printed for this version, and warn if it is not this version's alone."""
+    if (stored := _read(directory)) is None:
+        return
+    changes = version.changes_since(directory, stored)
+    serious = [change for change in changes if change.kind in ("code", "data", "config")]
+    key = digest([version.code.hashes, version.data, list(map(str, serious))])
+    updated = stored
+    if not changes:
+        updated = stored if stored.syntax is not None else code_fingerprints(stored, version.code)
+    elif all(change.is_missing for change in changes):
+        log.warning("%s The result is from when it was there.", _summary(directory, changes))
+    elif all(change.is_missing for change in serious):
+        log.warning("%s The result is from before that. %s.", _summary(directory, changes), _FORK)
+    elif resume == "force" or key in stored.accepted:
+        log.warning(
+            "%s The result is from before that, and run.resume=force has kept it.", _summary(directory, changes)
+        )
+        updated = replace(stored, accepted=sorted({*stored.accepted, key}))
+    else:
+        raise _refusal(directory, changes, "keeps the result")
+    _warn_if_mixed(directory, stored)
+    with contextlib.suppress(RunError):  # A finished run prints its result even from a directory that is read-only.
+        store_code(directory, sources_of(version.code), updated.code)
+        if updated != stored and (updated.syntax or updated.accepted):
+            updated.write(directory)
+
+
+def check_resume(directory: RunDirectory, version: Version, resume: str) -> list[Change]:
+    """Raise if the run must not go on under this version. Returns the changes that will affect its further steps."""
+    if (stored := _read(directory)) is None:
+        return [Change("data", "fingerprints.json", "was lost")] if version.code.hashes or version.data else []
+    changes = version.changes_since(directory, stored)
+    # A resume does not read again what the first weights came from.
+    effective = [change for change in changes if change.kind != "input"]
+    if changes and resume == "force":
+        log.warning("%s Going on, because of run.resume=force.", _summary(directory, changes))
+    elif any(change.kind in ("data", "config") for change in changes):
+        raise _refusal(directory, changes, "resumes")
+    elif effective:
+        advice = f"{_FORK}; {_RESTART}"
+        log.warning("%s Resuming with the change, as run.resume=force would; %s.", _summary(directory, changes), advice)
+    elif changes:
+        log.warning("%s The run goes on from what it started with. %s.", _summary(directory, changes), _FORK)
+    _warn_if_mixed(directory, stored)
+    return effective
+
+
+def _read(directory: RunDirectory) -> Fingerprints | None:
+    if (stored := Fingerprints.read(directory)) is None:
+        log.warning("%s is missing or damaged, so changes to the data or code cannot be seen.", directory.fingerprints)
+    return stored
+
+
+def _summary(directory: RunDirectory, changes: Sequence[Change]) -> str:
+    kind = {"images": "data", "argument": "config"}.get(changes[0].kind, changes[0].kind)
+    return f"The {kind} of {directory} is not what it was: {describe(changes)}."
+
+
+def _refusal(directory: RunDirectory, changes: Sequence[Change], forced: str) -> UsageError:
+    order = " That order decides the first weights, but is no part of the id." * (changes[0].kind == "config")
+    return UsageError(
+        f"{_summary(directory, changes)}{order} Undo the change, or choose: "
+        f"{_FORK}; run.resume=force {forced} all the same; {_RESTART}."
+    )
+
+
+def _warn_if_mixed(directory: RunDirectory, stored: Fingerprints) -> None:
+    if stored.changes:
+        history = describe([f"{change['what']} at step {change['step']}" for change in stored.changes])
+        log.warning(
+            "The scores of %s belong to no single version of its code and data: %s. %s.", directory, history, _FORK
+        )

@@ -1,0 +1,42 @@
+"""Which of a config's runs belongs to the present code and data.
+
+The first run has the config's id. A fork's id is a hash of that id and of the fingerprints, so no search is needed.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import Fingerprints, digest
+from runner.rundir.identity import run_id
+from runner.rundir.lock import is_locked
+from runner.rundir.version import Version
+
+
+def find_run(root: str, name: object, version: Version, *, may_fork: bool) -> RunDirectory:
+    """The fork that has this version, or else the first run. With `may_fork`, a new fork if that one has another."""
+    first = RunDirectory.find(root, name, run_id(version.config))
+    for fork_id in _fork_ids(first.id, version):
+        fork = RunDirectory.find(root, name, fork_id)
+        if not fork.path.is_dir():
+            break
+        if _has_version(fork, version) or (may_fork and _is_unused(fork)):
+            return fork
+    return fork if may_fork and not _is_unused(first) and not _has_version(first, version, first=True) else first
+
+
+def _fork_ids(config_id: str, version: Version) -> Iterator[str]:
+    """Versions that differ only in what a run finds out as it starts, such as a table's images, are numbered."""
+    return (digest([config_id, version.code.hashes, version.data, number]) for number in itertools.count())
+
+
+def _is_unused(directory: RunDirectory) -> bool:
+    return not directory.has_trained() and not is_locked(directory)
+
+
+def _has_version(directory: RunDirectory, version: Version, first: bool = False) -> bool:
+    """Whether the run was trained with this version alone."""
+    stored = Fingerprints.read(directory)
+    if stored is None:
+        return not first or not (version.code.hashes or version.data or version.inputs)
+    return not stored.changes and all(change.is_missing for change in version.changes_since(directory, stored))

@@ -1,0 +1,58 @@
+"""The mappings of a config whose order has a meaning. A run's id does not see it, so it is compared separately."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from runner.rundir.fingerprints import Change, Kind
+from runner.rundir.identity import walk_mappings
+
+_NO_DRAWS = ("constant", "ones", "zeros", "eye", "dirac", "assign")
+
+
+def key_order(config: Mapping[str, Any]) -> dict[str, list[str]]:
+    """By dotted key, the order of each initializer and mapping of layers in which another order gives other weights."""
+    found = {}
+    for where, node in walk_mappings(config.get("model"), "model"):
+        if where.endswith(".initializer"):
+            entries = {str(pattern): entry for pattern, entry in node.items() if entry}
+            may_overlap = any(_overlap(*pair) for pair in itertools.permutations(entries, 2))
+            if may_overlap or sum(map(_draws, entries.values())) > 1:
+                found[where] = list(entries)
+        elif where.endswith(".layers") and all(isinstance(layer, Mapping) for layer in node.values()):
+            is_numbered = all(re.fullmatch(r"\d+(-.*)?", str(key)) for key in node)  # FATE's layers are then sorted.
+            found |= {} if is_numbered else {where: list(map(str, node))}
+    return found
+
+
+def order_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Change]:
+    for kind, orders in _ORDERS.items():
+        before = orders(old)
+        for where, keys in orders(new).items():
+            if before.get(where, keys) != keys:
+                yield Change(kind, where, f"has the order {', '.join(keys)}, and had {', '.join(before[where])}")
+
+
+def _arguments(config: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The order of the mappings that are passed to the user's model, loss, task or datasets, which may heed it."""
+    return {
+        where: list(map(str, argument))
+        for group in ("model", "loss", "task", "data")
+        for owner, node in walk_mappings(config.get(group), group)
+        if "_target_" in node
+        for where, argument in walk_mappings(node, owner)
+        if "_target_" not in argument and ".initializer" not in where
+    }
+
+
+def _draws(entry: Any) -> bool:
+    return str(entry.get("init_func") if isinstance(entry, Mapping) else entry).removesuffix("_") not in _NO_DRAWS
+
+
+def _overlap(pattern: str, other: str) -> bool:
+    """Whether two patterns could name one tensor. `weight` also stands for such names as `weight_hh_l0`."""
+    return bool(re.search(r"[*?\[]", pattern)) or pattern in other
+
+
+_ORDERS: dict[Kind, Callable[[Mapping[str, Any]], dict[str, list[str]]]] = {"config": key_order, "argument": _arguments}

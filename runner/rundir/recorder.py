@@ -1,0 +1,98 @@
+"""Writing down the version that an attempt trains with: fingerprints.json, and the copy of the code."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from runner.errors import RunError, explain_write_errors
+from runner.rundir.directory import RunDirectory
+from runner.rundir.file_hashes import fingerprint_data, fingerprint_files
+from runner.rundir.fingerprints import Change, Fingerprints
+from runner.rundir.json_files import write_json
+from runner.rundir.lock import RunLock
+from runner.rundir.stored_code import store_code
+from runner.rundir.version import Version, describe, late_files_now
+from runner.user_code.snapshot import MAIN_FILE, CodeSnapshot
+from runner.user_code.syntax import hash_bytes
+
+
+class Recorder:
+    """A resume's changes are written only with its first commit. An edit that crashes and is undone leaves no trace."""
+
+    def __init__(self, lock: RunLock, version: Version, changes: Sequence[Change]) -> None:
+        self.directory = directory = RunDirectory(lock.path.parent)
+        self._lock, self._version, self._changes = lock, version, changes
+        self._written = stored = Fingerprints.read(directory) if directory.has_checkpoint() else None
+        self._copied: dict[str, str] | None = None
+        self.fingerprints = stored or Fingerprints({}, {}, inputs=version.inputs)
+        code_changed = any(change.kind == "code" for change in changes)
+        if stored:
+            version.code.late_files = late_files_now(stored, version.code) | version.code.late_files
+        if not stored or stored.syntax is None or code_changed:
+            self.fingerprints = code_fingerprints(self.fingerprints, version.code)
+        present = {path: value for path, value in version.data.items() if value is not None}
+        self.fingerprints = replace(self.fingerprints, data=version.data | self.fingerprints.data | present)
+        if not directory.has_checkpoint():
+            self._write()  # Another start must see at once which version this directory is for.
+
+    def begin(self, step: int, images: Sequence[str]) -> list[dict[str, Any]]:
+        """Call this when the data is loaded and the state restored. Returns the run's changes, for its result."""
+        files = [path for path in self._version.data_paths if os.path.isfile(os.path.expanduser(path))]
+        for path, now in fingerprint_data(files).items():
+            if self._version.data[path] not in (now, None):
+                raise RunError(f"{path} changed while the run was starting. Run the command again.")
+        if images:
+            write_json(self.directory.image_list, {"paths": images})
+        kinds = dict.fromkeys(change.kind for change in self._changes)
+        by_kind = {kind: [change for change in self._changes if change.kind == kind] for kind in kinds}
+        changes = [{"step": step, "kind": kind, "what": describe(found)} for kind, found in by_kind.items()]
+        self.fingerprints = replace(
+            self.fingerprints,
+            images=fingerprint_files(images) if images else None,
+            changes=[*self.fingerprints.changes, *changes],
+        )
+        if not self.directory.has_checkpoint():
+            self._write()
+        return self.fingerprints.changes
+
+    def commit(self) -> None:
+        """Call this before each checkpoint and before the result."""
+        self._lock.check_in_place()
+        self._set_old_code_aside()
+        self._write()
+        if self._copied != self.fingerprints.code:
+            store_code(self.directory, sources_of(self._version.code), self.fingerprints.code)
+            self._copied = self.fingerprints.code
+
+    def _set_old_code_aside(self) -> None:
+        for change in self.fingerprints.changes[len(self._written.changes) if self._written else 0 :]:
+            kept = self.directory.path / f"code-until-{change['step']}"
+            if change["kind"] == "code" and self.directory.code.is_dir() and not kept.exists():
+                with explain_write_errors(kept):
+                    self.directory.code.rename(kept)
+
+    def _write(self) -> None:
+        known, late = self.fingerprints, dict(self._version.code.late_files)  # Training may be importing right now.
+        if new := {label: file for label, file in late.items() if label not in known.late_files}:
+            self.fingerprints = replace(
+                known,
+                code=known.code | {label: file.byte_hash for label, file in new.items()},
+                syntax=(known.syntax or {}) | {label: file.syntax_hash for label, file in new.items()},
+                late_files=known.late_files | {label: os.path.relpath(file.path) for label, file in new.items()},
+            )
+        if self.fingerprints != self._written:
+            self.fingerprints.write(self.directory)
+            self._written = self.fingerprints
+
+
+def code_fingerprints(fingerprints: Fingerprints, code: CodeSnapshot) -> Fingerprints:
+    """A copy that has this code, without its late files."""
+    byte_hashes = {label: file.byte_hash for label, file in code.files.items()}
+    byte_hashes |= {MAIN_FILE: hash_bytes(code.main_source)} if code.main_source else {}
+    return replace(fingerprints, code=byte_hashes, syntax=code.hashes, late_files={})
+
+
+def sources_of(code: CodeSnapshot) -> dict[str, bytes]:
+    sources = {label: file.source for label, file in (code.files | code.late_files).items()}
+    return {label: text for label, text in (sources | {MAIN_FILE: code.main_source}).items() if text is not None}

@@ -1,0 +1,105 @@
+"""The code, data and other inputs that a job would train with now, and how they differ from a run's record."""
+
+import functools
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from runner.rundir.directory import RunDirectory
+from runner.rundir.file_hashes import fingerprint_data, fingerprint_files
+from runner.rundir.fingerprints import Change, Fingerprints, Kind
+from runner.rundir.inputs import fingerprint_inputs
+from runner.rundir.json_files import read_json
+from runner.rundir.key_order import order_changes
+from runner.user_code.discovery import module_of
+from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
+from runner.user_code.source_file import SourceFile, read_if_there
+from runner.user_code.syntax import hash_bytes
+
+
+@dataclass(frozen=True)
+class Version:
+    """Each part is hashed when it is first needed, and only once."""
+
+    config: Mapping[str, Any]
+    code: CodeSnapshot
+    data_paths: Sequence[str]
+
+    @functools.cached_property
+    def data(self) -> dict[str, Any]:
+        return fingerprint_data(self.data_paths)
+
+    @functools.cached_property
+    def inputs(self) -> dict[str, dict[str, Any]]:
+        return fingerprint_inputs(self.config)
+
+    def changes_since(self, directory: RunDirectory, stored: Fingerprints) -> list[Change]:
+        # A path that was missing at first is one that the run's own dataset went on to download.
+        old_data = {path: value for path, value in stored.data.items() if value is not None}
+        changes = [
+            *differences("data", old_data, {path: self.data.get(path) for path in old_data}),
+            *order_changes(directory.read_config_fast() or {}, self.config),
+            *code_changes(stored, self.code),
+        ]
+        if stored.images and images_now(directory) not in (stored.images, None):
+            changes.append(Change("images", "an image that the table names"))
+        for key, then in stored.inputs.items():
+            if (now := self.inputs.get(key, then))["hash"] != then["hash"]:
+                steps = then.get("step"), now.get("step")
+                how = "was at step {} and is now at step {}".format(*steps) if len(set(steps)) > 1 else "has changed"
+                changes.append(Change("input", f"{then['path']} ({key})", how))
+        return changes
+
+
+def code_changes(stored: Fingerprints, code: CodeSnapshot) -> list[Change]:
+    if stored.syntax is None:
+        return list(differences("code", *_release_1_hashes(stored, code)))
+    late = {label: file.syntax_hash for label, file in late_files_now(stored, code).items()}
+    return list(differences("code", stored.syntax, code.hashes | late))
+
+
+def late_files_now(stored: Fingerprints, code: CodeSnapshot) -> dict[str, SourceFile]:
+    """The present state of the files that the run imported without an import statement."""
+    reader = CodeReader()
+    found = {
+        label: code.late_files.get(label) or reader.read(module_of(label), os.path.abspath(path))
+        for label, path in stored.late_files.items()
+    }
+    return {label: file for label, file in found.items() if file}
+
+
+def images_now(directory: RunDirectory) -> str | None:
+    """The present hash of the images that the run's table named, or None if the list of them is lost."""
+    paths = (read_json(directory.image_list) or {}).get("paths")
+    return fingerprint_files(list(map(str, paths))) if isinstance(paths, list) else None
+
+
+def differences(kind: Kind, old: Mapping[str, Any], new: Mapping[str, Any], folder: str = "") -> Iterator[Change]:
+    for name in sorted({*old, *new}):
+        path, before, now = os.path.join(folder, name), old.get(name), new.get(name)
+        if isinstance(before, dict) and isinstance(now, dict):
+            yield from differences(kind, before, now, path)
+        elif before != now:
+            how = "is gone" if now is None else "is new" if before is None else "has changed"
+            yield Change(kind, path, how, is_missing=now is None and not folder)
+
+
+def describe(changes: Sequence[object]) -> str:
+    return ", ".join(map(str, changes[:5])) + (f" and {len(changes) - 5} more" if len(changes) > 5 else "")
+
+
+def _release_1_hashes(stored: Fingerprints, code: CodeSnapshot) -> tuple[dict[str, str], dict[str, str | None]]:
+    """Release 1 hashed bytes, and more files: all of a script, and the installed libraries on PYTHONPATH."""
+    reader, then, now = CodeReader(), dict(stored.code), {}
+    for label in stored.code:
+        spec = reader.locator.find(module_of(label))
+        path = getattr(sys.modules["__main__"], "__file__", None) if label == MAIN_FILE else spec and spec.origin
+        if label in code.files:
+            now[label] = code.files[label].byte_hash
+        elif path and (source := read_if_there(path)) is not None:
+            now[label] = hash_bytes(source)
+        elif reader.locator.is_installed(module_of(label)):
+            del then[label]
+    return then, dict(now)

@@ -1,0 +1,175 @@
+"""Hashes of the definitions in `__main__` (a script or a notebook) that a run uses.
+
+They are taken from the live objects, since a notebook has no file, and a script's other lines have no part in the run.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import dis
+import enum
+import functools
+import hashlib
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from runner.user_code.bytecode import hash_code, nested_code
+from runner.user_code.main_source import MainSource
+from runner.user_code.syntax import hash_tree
+
+_MAX_DEPTH = 40
+_WRAPPERS: dict[Any, tuple[str, ...]] = {
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    MethodType: ("__func__", "__self__"),
+    enum.Enum: ("value",),
+}
+
+_before_runs: dict[tuple[str, str], str] = {}
+"""By a global's name and the hash that a run left it with, its hash before that run."""
+
+
+class Definitions:
+    """The globals that `names` lead to. One that is a class or a function leads to those that its code reads."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.globals, self.source = vars(sys.modules["__main__"]), MainSource()
+        self.hashes: dict[str, str] = {}
+        self.modules: set[str] = set()
+        """The other modules that these definitions use, among which may be the user's."""
+        self._pending = list(names)
+        while self._pending:
+            name = self._pending.pop()
+            head, _, attribute = name.partition(".")
+            if name not in self.hashes and head in self.globals:
+                value = getattr(self.globals[head], attribute, None) if attribute else self.globals[head]
+                self._seen: dict[int, tuple[int, Any]] = {}
+                found = hashlib.sha256(" ".join(self._tokens(value, 0)).encode()).hexdigest()
+                self.hashes[name] = _before_runs.get((name, found), found)
+
+    def _tokens(self, value: Any, depth: int) -> Iterator[str]:
+        if value is None or isinstance(value, int | float | complex | str | bytes | range | os.PathLike):
+            yield ascii(value)
+        elif isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
+            yield f"module {value.__name__}"
+        elif id(value) in self._seen and not isinstance(value, tuple):
+            yield f"again {self._seen[id(value)][0]}"
+        elif depth < _MAX_DEPTH:
+            if not isinstance(value, tuple):  # Whether equal tuples are one object is up to the compiler.
+                self._seen[id(value)] = len(self._seen), value  # Holding the value keeps its id from being reused.
+            yield "("
+            for part in self._parts(value):
+                yield from self._tokens(part, depth + 1)
+            yield ")"
+
+    def _parts(self, value: Any) -> Iterable[Any]:
+        """What a value is made of. Of a library's object, such as an open file, only the class counts."""
+        if isinstance(value, FunctionType) and value.__globals__ is self.globals:
+            return self._function_parts(value)
+        if isinstance(value, type) and value.__module__ == "__main__":
+            return self._class_parts(value)
+        for kind, attributes in _WRAPPERS.items():
+            if isinstance(value, kind):
+                return [getattr(value, attribute) for attribute in attributes]
+        if isinstance(value, list | tuple):
+            return value
+        if isinstance(value, set | frozenset):
+            return sorted(item if isinstance(item, str) else ascii(item) for item in value if _is_plain(item))
+        if isinstance(value, Mapping) and value is not os.environ:
+            return itertools.chain.from_iterable(list(value.items()))
+        if isinstance(name := getattr(value, "__name__", None), str) and callable(value):
+            module = str(getattr(value, "__module__", None))
+            self.modules.add(module)
+            return [module.partition(".")[0], name, getattr(value, "__wrapped__", None)]  # Libraries move their names.
+        if hasattr(value, "__array__"):
+            return _array_parts(value)
+        return [type(value), self._state(value)]
+
+    def _function_parts(self, function: FunctionType) -> Iterator[Any]:
+        code = function.__code__
+        nodes = self.source.function_nodes(code)
+        yield from map(hash_tree, nodes) if nodes else [hash_code(code)]
+        yield from (function.__defaults__, function.__kwdefaults__)
+        for name, cell in sorted(
+            zip(code.co_freevars, function.__closure__ or (), strict=True), key=lambda pair: pair[0]
+        ):
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                yield name, cell.cell_contents
+        for name, attribute in _globals_read(code):
+            value = self.globals.get(name)
+            # Of a script's parsed arguments, only those count that this code reads.
+            is_option = isinstance(value, argparse.Namespace | SimpleNamespace) and attribute in vars(value)
+            self._pending.append(f"{name}.{attribute}" if is_option else name)
+            if isinstance(value, ModuleType) and attribute:
+                self.modules.add(f"{value.__name__}.{attribute}")
+
+    def _class_parts(self, cls: type) -> Iterator[Any]:
+        yield from (cls.__name__, cls.__bases__)
+        for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
+            yield field.name, field.default_factory if callable(field.default_factory) else None
+        for name, member in sorted(vars(cls).items()):
+            code = getattr(getattr(member, "__func__", member), "__code__", None)
+            # Python adds methods and attributes of its own to a class, and other ones in each version.
+            is_written = code and f"{cls.__name__}." in code.co_qualname and not name.startswith("__annotate")
+            if is_written or not (name.startswith("_") and (name.endswith("_") or name == "_abc_impl")):
+                yield name, member
+
+    def _state(self, value: Any) -> Any:
+        attributes = getattr(value, "__dict__", {})
+        if type(value).__module__ == "__main__" or isinstance(value, argparse.Namespace | SimpleNamespace):
+            return attributes
+        if type(value).__module__.partition(".")[0] in sys.stdlib_module_names:
+            return None
+        # These are the settings of a transform, the tensors of a dataset, or the layers and weights of a module.
+        private = ("_modules", "_parameters", "_buffers")
+        return {name: part for name, part in attributes.items() if not name.startswith("_") or name in private}
+
+
+@contextlib.contextmanager
+def discounting_own_changes(names: list[str]) -> Iterator[None]:
+    """What a run does to a global, such as appending its losses to a list, is not an edit."""
+    before = Definitions(names).hashes if names else {}
+    try:
+        yield
+    finally:
+        for name, after in (Definitions(names).hashes if names else {}).items():
+            if before.get(name, after) != after:
+                _before_runs[name, after] = before[name]
+
+
+def _globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
+    """Each global that the code reads, with the attribute that it takes from it, if any."""
+    for part in nested_code(code):
+        operations = [op for op in dis.get_instructions(part) if op.opname != "EXTENDED_ARG"]
+        for op, following in itertools.pairwise(operations):
+            if op.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not op.argval.startswith("__"):
+                yield op.argval, following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+
+
+def _array_parts(value: Any) -> list[Any]:
+    """The content of a NumPy array, a tensor or a data frame."""
+    import numpy as np
+
+    try:
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+            value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError):  # A sparse tensor, for one, has no such form.
+        return [type(value)]
+    if isinstance(value, np.memmap):
+        return [array.shape, str(array.dtype)]  # It can be larger than the memory.
+    content = array.ravel().tolist() if array.dtype.hasobject else hashlib.sha256(array.tobytes()).hexdigest()
+    return [array.shape, str(array.dtype), content]
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, int | float | str | bytes) or (isinstance(value, tuple) and all(map(_is_plain, value)))

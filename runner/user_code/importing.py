@@ -1,0 +1,88 @@
+"""Importing from a snapshot instead of from the disk, so that the code that runs is the code that was recorded."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+from runner.user_code.definitions import discounting_own_changes
+from runner.user_code.snapshot import CodeReader, CodeSnapshot
+from runner.user_code.source_file import SourceFile, SourceLoader
+
+_late_imports: dict[str, tuple[set[str], SourceFile]] = {}
+"""The late files of this process, each with the paths of the snapshot that led to it. They are imported only once."""
+
+
+class SourceFinder:
+    """A finder for `sys.meta_path` that serves these files, by their labels."""
+
+    def __init__(self, files: Mapping[str, SourceFile], cache_bytecode: bool = True) -> None:
+        self.files = {file.module: file for file in files.values() if file.source is not None}
+        self.packages = {name[:at] for name in self.files for at, letter in enumerate(name) if letter == "."}
+        self.cache_bytecode = cache_bytecode
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if file := self.files.get(name):
+            location = file.path
+            if not os.path.exists(location):  # Another machine may have the project in another folder.
+                location = getattr(PathFinder.find_spec(name, path), "origin", None) or location
+            loader = SourceLoader(file, location, self.cache_bytecode and os.path.exists(location))
+            folders = [os.path.dirname(location)] if file.is_package else None
+            return importlib.util.spec_from_file_location(
+                name, location, loader=loader, submodule_search_locations=folders
+            )
+        if name in self.packages:  # This was a folder without an __init__.py.
+            spec = PathFinder.find_spec(name, path)
+            return spec if spec and not spec.has_location else ModuleSpec(name, None, is_package=True)
+        return None
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+
+
+class _RecordingFinder(SourceFinder):
+    """Also adds to the snapshot any other file of the project that gets imported."""
+
+    def __init__(self, snapshot: CodeSnapshot) -> None:
+        self.snapshot, self.reader = snapshot, CodeReader()
+        self.locator = self.reader.locator  # Making it imports modules, so it cannot wait for the first import.
+        self.paths = {file.path for file in snapshot.files.values()} | set(snapshot.main_names)
+        self.roots = {os.getcwd(), *(file.path.removesuffix(label) for label, file in snapshot.files.items())}
+        for label, (paths, file) in _late_imports.items():
+            if paths & self.paths and label not in snapshot.files and file.module in sys.modules:
+                snapshot.late_files[label] = self.reader.read(file.module, file.path) or file
+        super().__init__(snapshot.files | snapshot.late_files)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in self.files and (spec := self.locator.find(name)) and self._is_in_project(spec):
+            for label, file in self.reader.reachable_files([name]).items():
+                if label not in self.snapshot.files and label not in self.snapshot.late_files:
+                    self.snapshot.late_files[label] = file
+                    self.files |= {file.module: file} if file.source is not None else {}
+        for label, file in self.snapshot.late_files.items() if name in self.files else ():
+            _late_imports[label] = self.paths, file
+        return super().find_spec(name, path, target)
+
+    def _is_in_project(self, spec: ModuleSpec) -> bool:
+        """Libraries import modules that they have generated or downloaded, from temporary and hidden folders."""
+        file = Path(spec.origin or "")
+        inside = (file.relative_to(root) for root in self.roots if spec.has_location and file.is_relative_to(root))
+        return any(not any(part.startswith(".") for part in relative.parts) for relative in inside)
+
+
+@contextlib.contextmanager
+def importing_from(snapshot: CodeSnapshot) -> Iterator[None]:
+    if not snapshot.hashes:
+        yield
+        return
+    with _RecordingFinder(snapshot).installed(), discounting_own_changes(snapshot.main_names):
+        yield

@@ -1,0 +1,119 @@
+"""The source of definitions in `__main__`, from the script's file or the notebook's cells."""
+
+import argparse
+import ast
+import contextlib
+import functools
+import inspect
+import linecache
+import os
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator
+from types import CodeType, ModuleType, SimpleNamespace
+from typing import Any
+
+from runner.user_code.bytecode import CompiledSource, first_line, nested_code
+
+_MAX_LITERAL = 10_000
+
+
+class MainSource:
+    def __init__(self) -> None:
+        self._globals = vars(sys.modules["__main__"])
+        self._lines = functools.cache(linecache.getlines)
+        self._compiled = functools.cache(lambda file: CompiledSource("".join(self._lines(file)), file))
+
+    def function_nodes(self, code: CodeType) -> list[Any]:
+        """A function's syntax tree; several for lambdas on one line; none if its source is gone or was edited."""
+        compiled = self._compiled(code.co_filename)
+        # A notebook's cell is no file and cannot change, and its statements are compiled one by one, to other bytecode.
+        same = compiled.find(code) if os.path.isfile(code.co_filename) else code
+        kinds = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+        nodes = (node for node in ast.walk(compiled.tree) if isinstance(node, kinds))
+        place = (same.co_name, same.co_firstlineno) if same else None
+        return [node for node in nodes if (getattr(node, "name", "<lambda>"), first_line(node)) == place]
+
+    def module_text(self, names: Iterable[str]) -> str:
+        """A module that defines these globals and those that they mention, and runs nothing else of the script."""
+        statements: dict[str, str] = {}
+        seen: set[str] = set()
+
+        def add(name: str) -> None:
+            if name not in seen and name in self._globals and not name.startswith("__"):
+                seen.add(name)
+                text = self._statement(name, self._globals[name])
+                for node in ast.walk(ast.parse(text)):
+                    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id not in _bound(text):
+                        add(node.id)
+                statements[name] = text
+
+        for name in sorted(names):
+            add(name)
+        return "\n\n".join(dict.fromkeys(statements.values())) + "\n"
+
+    def _statement(self, name: str, value: Any) -> str:
+        if isinstance(value, ModuleType):
+            return f"import {name}" if value.__name__ == name else f"import {value.__name__} as {name}"
+        module, own_name = getattr(value, "__module__", None), getattr(value, "__name__", "")
+        if module == "__main__" and own_name and (text := self._definition(value)):
+            if own_name == "<lambda>":
+                return f"{name} = {text}"
+            return text if own_name == name else f"{text}\n\n{name} = {own_name}"
+        if module != "__main__" and own_name and getattr(sys.modules.get(str(module)), own_name, None) is value:
+            return f"from {module} import {own_name}" + f" as {name}" * (own_name != name)
+        if isinstance(value, argparse.Namespace | SimpleNamespace):
+            options = {key: item for key, item in vars(value).items() if _is_literal(item)}
+            return f"import types\n{name} = types.SimpleNamespace(**{options!r})"
+        if _is_literal(value):
+            return f"{name} = {value!r}"
+        return f"# {name} is of type {type(value).__name__}, and is not stored."
+
+    def _definition(self, value: Any) -> str | None:
+        if not isinstance(value, type):
+            code = getattr(inspect.unwrap(value), "__code__", None)
+            nodes = self.function_nodes(code) if code else []
+            return self._text(code.co_filename, nodes[0]) if code and len(nodes) == 1 else None
+        # `inspect` cannot find a class in a notebook, but each of its methods knows where it was written.
+        methods = list(_methods(value))
+        if not all(map(self.function_nodes, methods)):
+            return None
+        file = methods[0].co_filename if methods else str(self._globals.get("__file__"))
+        within = self.function_nodes(methods[0])[0] if methods else None
+        for node in ast.walk(self._compiled(file).tree):
+            if isinstance(node, ast.ClassDef) and node.name == value.__name__ and within in (None, *ast.walk(node)):
+                return self._text(file, node)
+        return None
+
+    def _text(self, file: str, node: Any) -> str:
+        if not isinstance(node, ast.Lambda):
+            text = textwrap.dedent("".join(self._lines(file)[first_line(node) - 1 : node.end_lineno])).rstrip()
+            with contextlib.suppress(SyntaxError):  # Moving an indented definition to the left can alter its strings.
+                if ast.dump(ast.parse(text).body[0]) == ast.dump(node):
+                    return text
+        return ast.unparse(node)
+
+
+def _methods(cls: type) -> Iterator[CodeType]:
+    for name, member in vars(cls).items():
+        code = getattr(inspect.unwrap(member), "__code__", None) if callable(member) else None
+        if code and code.co_qualname.endswith(f"{cls.__name__}.{name}"):
+            yield code
+
+
+@functools.lru_cache(maxsize=64)
+def _bound(text: str) -> set[str]:
+    """The names that a definition only uses for its own arguments and variables."""
+    code = compile(text, "", "exec", dont_inherit=True)
+    read = {name for part in nested_code(code) for name in part.co_names}
+    return {name for part in nested_code(code) for name in (*part.co_varnames, *part.co_cellvars)} - read
+
+
+def _is_literal(value: Any) -> bool:
+    if not isinstance(value, int | float | str | bytes | list | tuple | dict | set | None):
+        return False
+    try:
+        ast.literal_eval(text := repr(value))
+    except (ValueError, SyntaxError, TypeError):
+        return False
+    return len(text) <= _MAX_LITERAL

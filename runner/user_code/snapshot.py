@@ -1,0 +1,140 @@
+"""The user's code as a run will execute it: read once, before anything is imported."""
+
+import functools
+import hashlib
+import importlib.util
+import logging
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from importlib.machinery import ModuleSpec, SourceFileLoader
+
+from runner.user_code import bytecode
+from runner.user_code.definitions import Definitions
+from runner.user_code.discovery import ModuleLocator, label_of
+from runner.user_code.source_file import SourceFile, SourceLoader, read_if_there
+from runner.user_code.syntax import hash_bytes
+from runner.user_code.syntax_cache import SyntaxCache
+
+log = logging.getLogger(__name__)
+
+MAIN_FILE = "__main__.py"
+
+_imported_by_user: dict[str, tuple[ModuleSpec, SourceFile]] = {}
+"""The modules that the user's program imported itself, as they were first seen. A reload gives a module a new spec."""
+
+
+@dataclass
+class CodeSnapshot:
+    files: dict[str, SourceFile] = field(default_factory=dict)
+    """By label, the modules that the config names, and those that their import statements reach."""
+    late_files: dict[str, SourceFile] = field(default_factory=dict)
+    """Those that only running the code has shown, such as a module that is loaded with `importlib`."""
+    main_names: list[str] = field(default_factory=list)
+    """What the config names in `__main__`."""
+    main_hashes: dict[str, str] = field(default_factory=dict)
+    main_source: bytes | None = None
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        """The hashes that are known before the code runs."""
+        files = {label: file.syntax_hash for label, file in self.files.items()}
+        return files | {f"__main__.{name}": value for name, value in sorted(self.main_hashes.items())}
+
+
+class CodeReader:
+    """It reads each file once, so all the snapshots of one sweep hold the code as it was submitted."""
+
+    def __init__(self) -> None:
+        self._snapshots: dict[frozenset[str], CodeSnapshot] = {}
+        self._files: dict[str, SourceFile | None] = {}
+
+    @functools.cached_property
+    def locator(self) -> ModuleLocator:
+        return ModuleLocator()
+
+    @functools.cached_property
+    def _syntax(self) -> SyntaxCache:
+        return SyntaxCache()
+
+    def snapshot(self, names: Iterable[str]) -> CodeSnapshot:
+        """The code behind some dotted names, such as my_models.Net."""
+        if (key := frozenset(names)) not in self._snapshots:
+            snapshot, names = CodeSnapshot(), set(key)
+            if in_main := sorted({name.split(".")[1] for name in names if name.startswith("__main__.")}):
+                definitions = Definitions(in_main)
+                source = definitions.source.module_text(in_main).encode()
+                snapshot = CodeSnapshot(main_names=in_main, main_hashes=definitions.hashes, main_source=source)
+                names |= definitions.modules
+            self._snapshots[key] = replace(snapshot, files=self.reachable_files(names))
+        return self._snapshots[key]
+
+    def reachable_files(self, names: Iterable[str]) -> dict[str, SourceFile]:
+        found: dict[str, SourceFile] = {}
+        pending, seen = list(names), set()
+        while pending:
+            if (name := pending.pop()) and name not in seen:
+                seen.add(name)
+                pending.append(name.rpartition(".")[0])  # Importing a.b runs a too.
+                if file := self._module_file(name):
+                    found[file.label] = file
+                    pending += file.imports
+        if found:
+            self._syntax.save()
+        return dict(sorted(found.items()))
+
+    def read(self, module: str, path: str) -> SourceFile | None:
+        """A module's code: what this process has imported, if it has, and otherwise the file at `path`."""
+        on_disk = self._read_disk(module, path)
+        imported = _imported_version(module, on_disk)
+        if imported and on_disk and imported.syntax_hash != on_disk.syntax_hash:
+            log.warning(
+                "%s is not what this process has imported, and the imported code is what runs and is recorded. "
+                "To use the file, reload the module or restart Python.",
+                imported.label,
+            )
+        return imported or on_disk
+
+    def _module_file(self, name: str) -> SourceFile | None:
+        if name not in self._files:
+            spec = self.locator.find(name)
+            self._files[name] = self.read(name, spec.origin) if spec and spec.has_location and spec.origin else None
+        return self._files[name]
+
+    def _read_disk(self, module: str, path: str) -> SourceFile | None:
+        if (source := read_if_there(path)) is None:
+            return None
+        label, byte_hash = label_of(module, path), hash_bytes(source)
+        if not label.endswith(".py"):
+            return SourceFile(label, path, None, byte_hash, byte_hash)
+        syntax = self._syntax.read(source)
+        package = label.rpartition("/")[0].replace("/", ".")
+        imports = tuple(filter(None, (_absolute(name, package) for name in syntax.imports)))
+        return SourceFile(label, path, source, byte_hash, syntax.hash, imports)
+
+
+def _absolute(name: str, package: str) -> str | None:
+    try:
+        return importlib.util.resolve_name(name, package)
+    except ImportError:
+        return None
+
+
+def _imported_version(name: str, on_disk: SourceFile | None) -> SourceFile | None:
+    module = sys.modules.get(name)
+    if module is None or (spec := getattr(module, "__spec__", None)) is None:
+        return None
+    if isinstance(spec.loader, SourceLoader):
+        return spec.loader.file
+    if name in _imported_by_user and _imported_by_user[name][0] is spec:
+        return _imported_by_user[name][1]
+    if on_disk is None:
+        return None
+    # Nobody saw which source this was imported from, so the module itself must vouch for the file.
+    file = on_disk
+    is_plain = type(spec.loader) is SourceFileLoader  # Another loader, such as pytest's, may rewrite the code.
+    if is_plain and on_disk.source and (differences := bytecode.differences(module, on_disk.source)):
+        digest = hashlib.sha256(ascii([on_disk.syntax_hash, sorted(differences.items())]).encode()).hexdigest()
+        file = replace(on_disk, source=None, byte_hash=digest, syntax_hash=digest)
+    _imported_by_user[name] = spec, file
+    return file
