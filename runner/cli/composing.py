@@ -1,7 +1,6 @@
 """Composes a config with Hydra and validates it into a `Job`."""
 
 import contextlib
-import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -20,15 +19,13 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
 from runner.cli import hydra_compat
+from runner.cli.interpolations import check_interpolations
 from runner.cli.shorthands import ShorthandLoader
 from runner.config import Job
 from runner.errors import UsageError, suggest
 from runner.imports import add_cwd_to_path
-from runner.model.options import HYPERPARAMETERS
-from runner.rundir.identity import flatten, hashed_config
+from runner.rundir.identity import flatten
 from runner.rundir.overrides import override_key
-
-log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -150,9 +147,7 @@ def as_job(config: DictConfig) -> Job:
         HydraConfig.instance().set_config(config)
     hydra = HydraConfig.get()
     unresolved = _to_dict(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), resolve=False)
-    _check_interpolations(unresolved, _to_dict(cast(DictConfig, hydra.overrides))["task"])
-    if _follows_clock("run.root", dict(_walk_interpolations(unresolved, ""))):
-        log.warning("run.root depends on the clock, so this run cannot resume: each start looks in another folder.")
+    check_interpolations(unresolved, _to_dict(cast(DictConfig, hydra.overrides))["task"])
     try:
         raw = _to_dict(OmegaConf.create(unresolved), resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
@@ -162,45 +157,3 @@ def as_job(config: DictConfig) -> Job:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     choices = {group: option for group, option in hydra.runtime.choices.items() if not group.startswith("hydra/")}
     return Job.parse(raw, list(hydra.overrides.task), choices)
-
-
-def _walk_interpolations(node: Any, key: str) -> Iterator[tuple[str, str]]:
-    if isinstance(node, dict | list):
-        for name, item in node.items() if isinstance(node, dict) else enumerate(node):
-            path = f"{key}.{name}".lstrip(".") if isinstance(node, dict) else f"{key}[{name}]"
-            yield from _walk_interpolations(item, path)
-    elif isinstance(node, str) and "${" in node:
-        yield key, node
-
-
-def _follows_clock(key: str, interpolations: dict[str, str]) -> bool:
-    """Whether a key's value has `${now:...}` in it, directly or through other keys."""
-    others = {name: text for name, text in interpolations.items() if name != key}
-    for dots, name in re.findall(r"(?<!\\)\$\{\s*(\.*)([\w.]+:?)", interpolations.get(key, "")):
-        parents = key.split(".")[: -len(dots)] if dots else []
-        if name == "now:" or _follows_clock(".".join([*parents, name]), others):
-            return True
-    return False
-
-
-def _check_interpolations(unresolved: dict[str, Any], overrides: list[str]) -> None:
-    """Refuse interpolations that would make the run id unstable, and `model` keys that no layer refers to."""
-    interpolations = dict(_walk_interpolations(hashed_config(unresolved), ""))
-    for key, text in interpolations.items():
-        for dots in re.findall(r"(?<!\\)\$\{\s*(?:oc\.select:\s*['\"]?)?(\.*)(?:now:|hydra\b|run\b|name\b)", text):
-            if len(dots) in (0, 1 + key.count(".") + key.count("[")):  # The path starts at the config's root.
-                raise UsageError(
-                    f"{key}: {text} may differ from one start to the next, so a rerun would not find its run. "
-                    "Only `name` and keys under `run` may depend on the clock, on Hydra's runtime or on each other."
-                )
-    model = unresolved.get("model")
-    if isinstance(model, dict) and "layers" in model and "_target_" not in model:
-        used = set(re.findall(r"\w+", " ".join(interpolations.values())))
-        given = {override_key(override): override for override in overrides}
-        for key in sorted(model.keys() - {"layers", "imports", "embedding", *used}, key=str):
-            override = given.get(f"model.{key}", "")
-            # A stored config.yaml has no interpolations left, and so cannot tell which keys its layers used.
-            if override.startswith("+") or (interpolations and key not in HYPERPARAMETERS):
-                raise UsageError(f"model.{key}: no layer uses this key. {suggest(key, model.keys() - {key})}")
-            if override:
-                log.warning("model.%s: no layer uses this key, so it changes only the run's id.", key)

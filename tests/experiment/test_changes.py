@@ -50,7 +50,7 @@ def test_changed_data_is_refused_until_it_is_forced(cli, pause):
 def test_changed_code_warns_in_an_unfinished_run_and_is_refused_in_a_finished_one(cli):
     write_code(COUNTER)
     train(*CODED, "run.pause_at=5")
-    write_code(COUNTER + "# fixed\n")
+    write_code(COUNTER + "FIXED = True\n")
     assert_offers_both(cli(*CODED), 0, "mine.py has changed")
     write_code(COUNTER)
     assert_offers_both(cli(*CODED), 2, "mine.py has changed")
