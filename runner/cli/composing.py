@@ -147,7 +147,8 @@ def as_job(config: DictConfig) -> Job:
         HydraConfig.instance().set_config(config)
     hydra = HydraConfig.get()
     unresolved = _to_dict(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), resolve=False)
-    check_interpolations(unresolved, _to_dict(cast(DictConfig, hydra.overrides))["task"])
+    overrides = _to_dict(cast(DictConfig, hydra.overrides))["task"]
+    check_interpolations(unresolved, overrides)
     try:
         raw = _to_dict(OmegaConf.create(unresolved), resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
@@ -156,4 +157,4 @@ def as_job(config: DictConfig) -> Job:
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     choices = {group: option for group, option in hydra.runtime.choices.items() if not group.startswith("hydra/")}
-    return Job.parse(raw, list(hydra.overrides.task), choices)
+    return Job.parse(raw, overrides, choices)

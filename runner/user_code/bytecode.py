@@ -63,8 +63,10 @@ def differences(module: ModuleType, source: bytes) -> dict[str, str]:
     # Only the names in the source count, since a reload leaves behind those that were deleted from it.
     written = {node.name: node for node in compiled.tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     members = {name: value for name, value in vars(module).items() if name in written}
-    for function in _functions(members, module):
+    for function in functions_in(members):
         code, values = function.__code__, function.__defaults__ or ()
+        if code.co_filename != module.__file__:
+            continue
         same = compiled.find(code)
         if not same or any(map(_contradicts, defaults.get((same.co_name, same.co_firstlineno), ()), values)):
             found[code.co_qualname] = hash_code(code) + ascii([value for value in values if _is_scalar(value)])
@@ -80,16 +82,16 @@ def first_line(node: Any) -> int:
     return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
 
 
-def _functions(members: Mapping[str, Any], module: ModuleType) -> Iterator[FunctionType]:
+def functions_in(members: Mapping[str, Any], within: str = "") -> Iterator[FunctionType]:
+    """The functions among a module's or a class's members, without their decorators, and its classes' methods."""
     for name, member in members.items():
         member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
         member = member.fget if isinstance(member, property) else member
         if isinstance(member, FunctionType) and not name.startswith("__annotate"):  # Python 3.14 writes those itself.
-            function = inspect.unwrap(member)
-            if isinstance(function, FunctionType) and function.__code__.co_filename == module.__file__:
+            if isinstance(function := inspect.unwrap(member), FunctionType):
                 yield function
-        elif isinstance(member, type) and member.__module__ == module.__name__ and member.__name__ == name:
-            yield from _functions({key: value for key, value in vars(member).items() if value is not member}, module)
+        elif isinstance(member, type) and member.__qualname__ == within + name:
+            yield from functions_in(vars(member), f"{member.__qualname__}.")
 
 
 def _changed_constants(module: ModuleType, tree: ast.Module) -> Iterator[tuple[str, Any]]:

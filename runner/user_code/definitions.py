@@ -65,13 +65,17 @@ class Definitions:
         elif depth < _MAX_DEPTH:
             if not isinstance(value, tuple):  # Whether equal tuples are one object is up to the compiler.
                 self._seen[id(value)] = len(self._seen), value  # Holding the value keeps its id from being reused.
+            try:
+                parts = list(self._parts(value))
+            except Exception:  # Looking at an object runs its code, and a sparse tensor, for one, is no array.
+                parts = [type(value).__name__]
             yield "("
-            for part in self._parts(value):
+            for part in parts:
                 yield from self._tokens(part, depth + 1)
             yield ")"
 
     def _parts(self, value: Any) -> Iterable[Any]:
-        """What a value is made of. Of a library's object, such as an open file, only the class counts."""
+        """What a value is made of."""
         if isinstance(value, FunctionType) and value.__globals__ is self.globals:
             return self._function_parts(value)
         if isinstance(value, type) and value.__module__ == "__main__":
@@ -89,7 +93,8 @@ class Definitions:
             module = str(getattr(value, "__module__", None))
             self.modules.add(module)
             return [module.partition(".")[0], name, getattr(value, "__wrapped__", None)]  # Libraries move their names.
-        if hasattr(value, "__array__"):
+        libraries = {base.__module__.partition(".")[0] for base in type(value).__mro__}
+        if libraries & {"numpy", "torch", "pandas"} and hasattr(value, "__array__"):
             return _array_parts(value)
         return [type(value), self._state(value)]
 
@@ -123,11 +128,12 @@ class Definitions:
                 yield name, member
 
     def _state(self, value: Any) -> Any:
-        attributes = getattr(value, "__dict__", {})
+        if (attributes := getattr(value, "__dict__", None)) is None:  # Such as a dtype, a date or a pattern.
+            return None if "0x" in (text := repr(value)) else text
         if type(value).__module__ == "__main__" or isinstance(value, argparse.Namespace | SimpleNamespace):
             return attributes
         if type(value).__module__.partition(".")[0] in sys.stdlib_module_names:
-            return None
+            return None  # An open file or a logger is no part of what is computed.
         # These are the settings of a transform, the tensors of a dataset, or the layers and weights of a module.
         private = ("_modules", "_parameters", "_buffers")
         return {name: part for name, part in attributes.items() if not name.startswith("_") or name in private}
@@ -158,16 +164,14 @@ def _array_parts(value: Any) -> list[Any]:
     """The content of a NumPy array, a tensor or a data frame."""
     import numpy as np
 
-    try:
-        if hasattr(value, "detach"):
-            value = value.detach().cpu()
-            value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError):  # A sparse tensor, for one, has no such form.
-        return [type(value)]
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
+    array = np.asarray(value)
     if isinstance(value, np.memmap):
         return [array.shape, str(array.dtype)]  # It can be larger than the memory.
-    content = array.ravel().tolist() if array.dtype.hasobject else hashlib.sha256(array.tobytes()).hexdigest()
+    flat = array.ravel()
+    content = flat.tolist() if array.dtype.hasobject else hashlib.sha256(flat.view(np.uint8).data).hexdigest()
     return [array.shape, str(array.dtype), content]
 
 

@@ -9,11 +9,11 @@ import linecache
 import os
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
-from runner.user_code.bytecode import CompiledSource, first_line, nested_code
+from runner.user_code.bytecode import CompiledSource, first_line, functions_in, nested_code
 
 _MAX_LITERAL = 10_000
 
@@ -75,15 +75,21 @@ class MainSource:
             nodes = self.function_nodes(code) if code else []
             return self._text(code.co_filename, nodes[0]) if code and len(nodes) == 1 else None
         # `inspect` cannot find a class in a notebook, but each of its methods knows where it was written.
-        methods = list(_methods(value))
+        codes = (function.__code__ for function in functions_in(vars(value)))
+        methods = [code for code in codes if code.co_qualname.startswith(f"{value.__qualname__}.")]
         if not all(map(self.function_nodes, methods)):
             return None
-        file = methods[0].co_filename if methods else str(self._globals.get("__file__"))
         within = self.function_nodes(methods[0])[0] if methods else None
-        for node in ast.walk(self._compiled(file).tree):
-            if isinstance(node, ast.ClassDef) and node.name == value.__name__ and within in (None, *ast.walk(node)):
-                return self._text(file, node)
+        for file in [methods[0].co_filename] if methods else self._files():
+            for node in ast.walk(self._compiled(file).tree):
+                if isinstance(node, ast.ClassDef) and node.name == value.__name__ and within in (None, *ast.walk(node)):
+                    return self._text(file, node)
         return None
+
+    def _files(self) -> list[str]:
+        """The script, or else the notebook's cells, the latest first."""
+        script = self._globals.get("__file__")
+        return [script] if script else [name for name in reversed(linecache.cache) if not os.path.exists(name)]
 
     def _text(self, file: str, node: Any) -> str:
         if not isinstance(node, ast.Lambda):
@@ -92,13 +98,6 @@ class MainSource:
                 if ast.dump(ast.parse(text).body[0]) == ast.dump(node):
                     return text
         return ast.unparse(node)
-
-
-def _methods(cls: type) -> Iterator[CodeType]:
-    for name, member in vars(cls).items():
-        code = getattr(inspect.unwrap(member), "__code__", None) if callable(member) else None
-        if code and code.co_qualname.endswith(f"{cls.__name__}.{name}"):
-            yield code
 
 
 @functools.lru_cache(maxsize=64)

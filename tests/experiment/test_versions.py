@@ -1,0 +1,361 @@
+"""A score belongs to the code and data that it names."""
+
+import errno
+import json
+import os
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from runner import atomic
+from runner.errors import RunError, UsageError
+from runner.rundir.directory import RunDirectory
+from runner.user_code.syntax import hash_bytes
+from tests.editing import JOB, NET, OWN_TABLE, forget_imports, write, write_net, write_table
+from tests.resuming import Killed, at_step, kill_at, train
+from tests.runs import assert_same_run, directory, result
+
+FORK = "run.resume=fork"
+EDITS = {
+    "code": lambda undo=False: write_net("ReLU" if undo else "Tanh"),
+    "data": lambda undo=False: write_table(not undo),
+}
+
+
+@pytest.fixture(autouse=True)
+def _files(project):
+    write_net()
+    write_table()
+
+
+def warnings_in(caplog):
+    found = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    caplog.clear()
+    return "\n".join(found)
+
+
+def test_a_comment_is_no_change_and_the_copy_stays_the_code_that_ran(caplog):
+    train(*JOB, "run.pause_at=3")
+    write_net(comment="# One.\n")
+    first = train(*JOB)
+    write_net(comment='"""Two."""\n')
+    assert (train(*JOB), train(*JOB, FORK), warnings_in(caplog)) == (first, first, "")
+    assert (directory(first) / "code/net.py").read_text() == NET
+
+
+@pytest.mark.parametrize("pause", [3, "null"], ids=["paused", "finished"])
+@pytest.mark.parametrize("kind", EDITS)
+def test_an_edit_forks_and_undoing_it_finds_the_first_run_again(caplog, kind, pause):
+    first = train(*JOB, f"run.pause_at={pause}")
+    EDITS[kind]()
+    forked = train(*JOB, FORK, "run.pause_at=2")
+    assert directory(forked).name == f"d-custom-{forked['id']}" != directory(first).name
+    assert result(first)["step"] == first["step"]
+    forked, fresh = train(*JOB), train(*JOB, "run.root=fresh")  # `auto` finds the fork too.
+    assert (forked["metrics"], forked["dir"] != first["dir"]) == (fresh["metrics"], True)
+    EDITS[kind](undo=True)
+    assert train(*JOB, FORK)["dir"] == train(*JOB)["dir"] == first["dir"]
+    assert_same_run(first, train(*JOB, "run.root=undone"))
+    assert (warnings_in(caplog), len(os.listdir("outputs"))) == ("", 2)
+
+
+def test_a_fork_is_found_under_another_name_without_the_first_run_and_is_what_restart_restarts():
+    first = train(*JOB)
+    write_net("Tanh")
+    forked = train(*JOB, FORK)
+    shutil.rmtree(first["dir"])
+    assert train(*JOB, "name=other") == forked
+    assert train(*JOB, "run.resume=restart")["dir"] == forked["dir"]
+    assert os.path.isdir(forked["dir"] + ".old-1")
+
+
+def test_a_run_that_failed_before_its_first_checkpoint_is_reused_and_not_forked():
+    kill_at(1, *JOB)
+    write_net("Tanh")
+    train(*JOB, FORK)
+    assert len(os.listdir("outputs")) == 1
+
+
+def test_a_run_that_is_starting_in_another_version_is_forked():
+    found = []
+
+    def start_another(_):
+        write_net("Tanh")
+        found.append(train(*JOB, FORK))
+
+    assert train(*JOB, callbacks=[at_step(1, start_another)])["dir"] != found[0]["dir"]
+
+
+@pytest.mark.parametrize("kind", EDITS)
+def test_the_refusal_offers_a_fork_first_and_a_forced_result_is_never_printed_without_a_warning(cli, caplog, kind):
+    first = train(*JOB)
+    EDITS[kind]()
+    refused = cli(*JOB)
+    assert (refused.status, refused.err.split("run.resume=")[1][:4]) == (2, "fork")
+    for resume in ("force", "auto"):
+        assert train(*JOB, f"run.resume={resume}") == first
+        assert "The result is from before that" in warnings_in(caplog)
+    assert train(*JOB, FORK)["dir"] != first["dir"]
+    EDITS[kind](undo=True)
+    assert (train(*JOB), warnings_in(caplog)) == (first, "")
+
+
+def test_a_resume_under_edited_code_is_on_record_with_both_versions(caplog):
+    train(*JOB, "run.pause_at=3")
+    write_net("Tanh")
+    mixed = train(*JOB)
+    assert result(mixed)["changes"] == [{"step": 3, "kind": "code", "what": "net.py has changed"}]
+    assert (directory(mixed) / "code-until-3/net.py").read_text() == NET
+    assert "Tanh" in (directory(mixed) / "code/net.py").read_text()
+    caplog.clear()
+    assert train(*JOB) == mixed
+    assert "net.py has changed at step 3" in warnings_in(caplog)
+    assert train(*JOB, FORK)["metrics"] == train(*JOB, "run.root=fresh")["metrics"] != mixed["metrics"]
+
+
+def test_an_edit_that_crashes_before_a_commit_and_is_undone_leaves_no_trace():
+    train(*JOB, "run.pause_at=2")
+    write_net("Tanh")
+    kill_at(3, *JOB)
+    write_net()
+    assert_same_run(train(*JOB), train(*JOB, "run.root=unbroken"))
+
+
+def test_a_file_that_is_saved_during_a_run_is_not_recorded_as_what_ran():
+    run = train(*JOB, callbacks=[at_step(1, lambda _: write_net("Tanh"))])
+    assert (directory(run) / "code/net.py").read_text() == NET
+    with pytest.raises(UsageError, match=r"net\.py has changed"):
+        train(*JOB)
+
+
+def test_data_that_is_replaced_while_a_run_starts_is_not_trained_on_under_the_old_hash():
+    write({"net.py": NET + "open('d.csv', 'a').write('1,1\\n')"})
+    with pytest.raises(RunError, match=r"d\.csv changed while the run was starting"):
+        train(*JOB)
+
+
+def test_a_module_that_is_loaded_by_name_counts_too():
+    def save(activation):
+        forget_imports()
+        write({"plugins/act.py": "from base import *", "base.py": f"from torch.nn import {activation} as Layer"})
+
+    write({"net.py": "import importlib\n" + NET.replace("nn.ReLU", "importlib.import_module('plugins.act').Layer")})
+    runs = {}
+    for activation in ("ReLU", "Tanh", "ELU") * 2:
+        save(activation)
+        run = train(*JOB, FORK)
+        assert runs.setdefault(activation, run) == run
+        assert activation in (directory(run) / "code/base.py").read_text()
+    assert (directory(train(*JOB, "seed=1")) / "code/base.py").exists()  # This run finds it already imported.
+    save("GELU")
+    with pytest.raises(UsageError, match=r"base\.py has changed"):
+        train(*JOB)
+
+
+@pytest.mark.parametrize("pause", [3, "null"], ids=["paused", "finished"])
+def test_release_1s_byte_hashes_are_honoured_and_then_upgraded(caplog, monkeypatch, project, pause):
+    write({"libs/library.py": "", "libs/library-1.dist-info/RECORD": "library.py,,"})
+    monkeypatch.syspath_prepend(project / "libs")
+    run = RunDirectory(train(*JOB, f"run.pause_at={pause}")["dir"])
+    shutil.rmtree(run.code)
+    code = {"net.py": hash_bytes(NET.encode()), "library.py": hash_bytes(b"")}
+    run.fingerprints.write_text(json.dumps({"data": json.loads(run.fingerprints.read_text())["data"], "code": code}))
+    write_net("Tanh")
+    assert train(*JOB, FORK)["dir"] != str(run)
+    write_net()
+    assert train(*JOB)["dir"] == str(run)
+    write_net(comment="# Now this is no change.\n")
+    assert (train(*JOB)["dir"], warnings_in(caplog), (run.code / "net.py").read_text()) == (str(run), "", NET)
+
+
+def test_a_finished_run_outlives_its_data_and_needs_no_write_access(caplog, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    first = train(*JOB)
+    monkeypatch.setattr(atomic, "write_text", refuse)
+    os.remove("d.csv")
+    assert train(*JOB) == train(*JOB, FORK) == first
+    assert "d.csv is gone" in warnings_in(caplog)
+    write_table(1)
+    assert train(*JOB, "run.resume=force") == first
+
+
+@pytest.mark.parametrize("damage", ["", '{"data": 1, "code": {}}', '{"data": {}, "code": {}, "changes": [{}]}'])
+def test_a_run_whose_fingerprints_were_lost_vouches_for_nothing(caplog, damage):
+    run = RunDirectory(train(*JOB, "run.pause_at=3")["dir"])
+    run.fingerprints.write_text(damage)
+    for _ in range(2):
+        assert train(*JOB)["dir"] == str(run)
+        assert "fingerprints.json" in warnings_in(caplog)
+    assert train(*JOB, FORK)["dir"] != str(run)
+
+
+def test_a_file_that_is_taken_out_of_a_data_folder_is_a_change():
+    write({"d/a": "", "d/b": ""})
+    job = ["data=custom", "data.train._target_=rows.rows", "+data.train.path=d", "train.epochs=1", "run.workers=0"]
+    write({"rows.py": "import torch\ndef rows(path): return [(torch.ones(2) * n, n % 2) for n in range(20)]"})
+    first = train(*job)
+    os.remove("d/a")
+    with pytest.raises(UsageError, match="d/a is gone"):
+        train(*job)
+    assert train(*job, FORK)["dir"] != first["dir"]
+
+
+def assigned(value):
+    np.save("w.npy", np.full((2, 1), value))
+    return [*OWN_TABLE, "model.layers=[{layer:Linear,initializer:{weight:{init_func:assign,param:{file:w.npy}}}}]"]
+
+
+def pretrained(value):
+    from safetensors.numpy import save_file
+
+    save_file({"0.bias": np.full(8, value, np.float32)}, "w.safetensors")
+    return [*JOB, "init.source=w.safetensors", "init.strict=false"]
+
+
+def pictured(value):
+    image = pytest.importorskip("PIL.Image")
+    for row in range(20):
+        image.new("L", (4, 4), 100 * (row % 2) + row + 50 * value * (row < 9)).save(f"{row}.png")
+    write({"p.csv": "picture,y\n" + "".join(f"{row}.png,{row % 2}\n" for row in range(20))})
+    return ["data=table", "data.path=p.csv", "data.target=y", "run.workers=0"]
+
+
+def parent(value):
+    source = train(*JOB, "run.root=parents", f"run.pause_at={2 + 2 * value}")
+    return [*JOB, f"init.source={source['dir']}", "init.weights=last"]
+
+
+@pytest.mark.parametrize(
+    ("prepare", "named"),
+    [(assigned, "w.npy"), (pretrained, "w.safetensors"), (pictured, "an image"), (parent, "now at step 4")],
+)
+def test_a_rerun_warns_of_any_other_input_that_has_changed_and_can_fork(caplog, prepare, named):
+    job = [*prepare(0), "train.epochs=1"]
+    first = train(*job)
+    caplog.clear()
+    assert (train(*job), warnings_in(caplog)) == (first, "")
+    prepare(1)
+    assert train(*job) == first
+    assert named in warnings_in(caplog)
+    forked = train(*job, FORK)
+    assert forked["metrics"] == train(*job, "run.root=fresh")["metrics"] != first["metrics"]
+    caplog.clear()
+    assert (train(*job), warnings_in(caplog)) == (forked, "")
+
+
+def test_a_run_that_has_started_does_not_need_its_first_weights(caplog):
+    job = pretrained(1)
+    train(*job, "run.pause_at=2")
+    os.remove("w.safetensors")
+    assert ("changes" in train(*job), warnings_in(caplog)) == (False, "")
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "status"),
+    [
+        ("'*': zeros", "weight: ones", 2),
+        ("weight: normal", "bias: uniform", 2),
+        ("weight: normal", "bias: zeros", 0),
+    ],
+)
+def test_an_initializer_in_another_order_never_gets_the_other_orders_result(cli, one, other, status):
+    def run(first, second, *more):
+        layers = f"model: {{layers: [{{layer: Linear, out_features: 4, initializer: {{{first}, {second}}}}}, Linear]}}"
+        write({"conf/experiment/e.yaml": f"# @package _global_\n{layers}"})
+        return cli(*OWN_TABLE, "experiment=e", "train.epochs=1", *more)
+
+    first, swapped = run(one, other), run(other, one)
+    assert (swapped.status, "model.layers[0].initializer has the order" in swapped.err) == (status, bool(status))
+    scores = run(other, one, "run.root=fresh").out.partition("Directory")[0]
+    assert run(other, one, FORK).out.startswith(scores)
+    assert first.out.startswith(scores) == (status == 0)
+    assert os.listdir("fresh")[0] in first.out  # The id is the same.
+
+
+def test_layers_as_a_mapping_and_mappings_for_the_users_code_have_an_order_too(caplog):
+    layers = ["a:{layer:Linear,out_features:2}", "b:{layer:Tanh}"]
+    train(*OWN_TABLE, "train.epochs=1", "~model.layers", f"+model.layers={{{','.join(layers)}}}")
+    with pytest.raises(UsageError, match=r"model\.layers has the order b, a"):
+        train(*OWN_TABLE, "train.epochs=1", "~model.layers", f"+model.layers={{{','.join(layers[::-1])}}}")
+    write({"net.py": NET.replace("out_features):", "out_features, heads, other):")})
+    train(*JOB, "+model.heads={a:1,b:2}", "+model.other=1")
+    caplog.clear()
+    train(*JOB, "+model.other=1", "+model.heads={a:1,b:2}")
+    assert not warnings_in(caplog)
+    train(*JOB, "+model.heads={b:2,a:1}", "+model.other=1")
+    assert "model.heads has the order b, a" in warnings_in(caplog)
+
+
+@pytest.mark.parametrize("step", [3, 6])
+def test_a_live_run_that_is_renamed_stops_whole_and_can_go_on(step):
+    def rename(runner):
+        runner.checkpointer.wait()
+        (run,) = Path("outputs").iterdir()
+        run.rename(run.with_name(f"renamed-{run.name}"))
+
+    with pytest.raises(RunError, match="was moved, renamed or deleted while the run was training"):
+        train(*JOB, callbacks=[at_step(step, rename)])
+    (name,) = os.listdir("outputs")
+    assert name.startswith("renamed-")
+    assert_same_run(train(*JOB), train(*JOB, "run.root=unbroken"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warns"),
+    [
+        (["run.root=out/${now:%H%M%S}"], True),
+        (["name=${now:%H}", "run.root=out/${name}"], True),
+        (["name=${now:%H}", "run.root=out/${..name}"], True),
+        (["name=${now:%H}", "run.root=out/${seed}"], False),
+    ],
+)
+def test_a_root_that_follows_the_clock_gets_a_warning(cli, overrides, warns):
+    assert ("cannot resume" in cli("inspect", *overrides).err) == warns
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_score_that_is_printed_without_a_warning_is_that_of_a_fresh_root(caplog, seed):
+    def fresh_scores():
+        if (key := (activation, rule)) not in expected:
+            expected[key] = train(*JOB, f"run.root=fresh-{len(expected)}")["metrics"]
+        return expected[key]
+
+    def kill(_):
+        raise Killed
+
+    def save_another_version(_):
+        nonlocal saved
+        write_net(saved := draw.choice(["ReLU", "Tanh", "ELU"]), f"# {draw.random()}\n")
+
+    draw, expected, saved, rule, checked = random.Random(seed), {}, "ReLU", 0, set()
+    refusals = set()
+    for _ in range(40):
+        if draw.random() < 0.4:
+            save_another_version(None)  # This may be an edit, an undo, or only another comment.
+        if draw.random() < 0.2:
+            write_table(rule := 1 - rule)
+        activation = saved
+        fresh = fresh_scores()
+        resume = draw.choice(["auto", "auto", "auto", "fork", "fork", "force", "restart"])
+        action = draw.choice([kill, kill, lambda runner: runner.pause(), save_another_version, lambda _: None])
+        caplog.clear()
+        try:
+            ended = train(*JOB, f"run.resume={resume}", callbacks=[at_step(draw.randint(1, 6), action)])
+        except Killed:
+            continue
+        except UsageError as error:
+            refusals.add((resume, FORK in str(error)))
+            continue
+        warned = warnings_in(caplog)
+        assert not (warned and resume in ("fork", "restart"))
+        if ended["status"] == "finished" and not warned:
+            assert ended["metrics"] == fresh
+            checked.add((activation, rule))
+    assert len(checked) >= 3
+    assert refusals <= {("auto", True)}
+    assert len({str(scores) for scores in expected.values()}) == len(expected)

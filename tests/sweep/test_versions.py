@@ -1,0 +1,95 @@
+"""Sweeps while code and data change."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.editing import JOB, NET, forget_imports, write, write_net, write_table
+from tests.runs import ENV
+
+SAVE_DURING_TRIAL = """
+from pathlib import Path
+from hydra.experimental.callback import Callback
+
+def save(runner):
+    if Path("edit").exists():
+        Path("edit").unlink()
+        Path("net.py").write_text(Path("net.py").read_text().replace("Dropout(0.1)", "Dropout(0.9)"))
+        Path("layers.py").write_text("raise SystemExit")
+"""
+SEARCH = ["hydra/sweeper=search", "hydra.sweeper.n_trials=3", "hydra.sweeper.prune_at=[0.5]"]
+
+
+@pytest.fixture(autouse=True)
+def _files(project, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ENV["PYTHONPATH"])
+    write_net()
+    write_table()
+
+
+def scores(root):
+    results = [json.loads(path.read_text()) for path in Path(root).glob("*/result.json")]
+    return sorted(result["metrics"]["val/loss"] for result in results)
+
+
+@pytest.mark.parametrize("launcher", ["basic", "joblib", "submitit_local"])
+def test_queued_trials_run_the_code_as_it_was_submitted(cli, launcher):
+    pytest.importorskip({"basic": "hydra"}.get(launcher, launcher.removesuffix("_local")))
+    net = "import importlib\n" + NET.replace("nn.ReLU", "importlib.import_module('layers').ReLU")
+    write({"net.py": net, "layers.py": "from torch.nn import ReLU"})
+    sweep = ["-m", *JOB, "seed=0,1"]
+    assert cli(*sweep, "run.root=undisturbed").status == 0
+    forget_imports()
+    # This edit comes after the trials are planned, and before any worker has imported anything.
+    write(
+        {
+            "hook.py": SAVE_DURING_TRIAL + "class Hook(Callback):\n    def on_job_start(self, **_): save(None)",
+            "edit": "",
+        }
+    )
+    hook = "+hydra.callbacks.edit._target_=hook.Hook"
+    assert cli(*sweep, f"hydra/launcher={launcher}", hook).status == 0
+    assert scores("outputs") == scores("undisturbed")
+    assert [path.read_text() for path in Path("outputs").glob("*/code/net.py")] == [net] * 2
+    forget_imports()
+    alone = cli(*JOB, "seed=1")
+    assert (alone.status, "net.py has changed" in alone.err) == (2, True)
+
+
+def test_a_file_that_is_saved_during_the_first_trial_is_not_recorded_for_the_second(cli):
+    write({"editor.py": SAVE_DURING_TRIAL, "edit": ""})
+    assert cli("-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH, "callbacks=[{_target_:editor.save}]").status == 0
+    assert [path.read_text() for path in Path("outputs").glob("*/code/net.py")] == [NET] * 3
+
+
+@pytest.mark.parametrize(
+    ("space", "edit"),
+    [(["seed=0,1"], lambda: write_table(1)), (["optimizer.lr=interval(0.01,0.1)", *SEARCH], lambda: write_net("Tanh"))],
+    ids=["grid", "search"],
+)
+def test_a_sweep_forks_and_undoing_the_edit_finds_the_first_again(cli, space, edit):
+    sweep = ["-m", *JOB, *space]
+    first = cli(*sweep, "run.resume=fork")
+    edit()
+    assert cli(*sweep).status == 2
+    forked = cli(*sweep, "run.resume=fork")
+    assert (forked.status, cli(*sweep, "run.root=fresh").status) == (0, 0)
+    assert set(scores("fresh")) < set(scores("outputs"))
+    assert not {word for word in forked.out.split() if word.startswith("outputs/")} & set(first.out.split())
+    before = scores("outputs")
+    assert cli(*sweep).out == forked.out
+    write_net()
+    write_table()
+    assert cli(*sweep, "run.resume=fork").out == cli(*sweep).out == first.out
+    assert scores("outputs") == before
+
+
+def test_a_grid_does_not_take_an_initializer_in_another_order_for_the_same_trial(cli):
+    for name, keys in ("a", "'*': zeros, weight: ones"), ("b", "weight: ones, '*': zeros"):
+        layers = f"[Flatten, {{layer: Linear, initializer: {{{keys}}}}}]"
+        write({f"conf/experiment/{name}.yaml": f"# @package _global_\nmodel: {{layers: {layers}}}"})
+    swept = cli("-m", "experiment=a,b", "train.max_steps=2")
+    assert (swept.status, "initializer has the order" in swept.err) == (2, True)
+    assert cli("-m", "experiment=a,b", "train.max_steps=2", "run.resume=fork").status == 0
+    assert len(scores("outputs")) == 2

@@ -1,0 +1,180 @@
+import ast
+import itertools
+import linecache
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+import torch
+
+import runner
+from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import digest
+from runner.rundir.stored_code import running_stored_code
+from runner.user_code.snapshot import CodeReader
+from tests.editing import JOB, write, write_table
+
+CELL = """
+import argparse, dataclasses, enum, functools, typing
+import numpy as np
+import torch
+from torch import nn
+from helper import scale
+
+WIDTH = 8
+args = argparse.Namespace(depth=1, unrelated=1)
+offsets = np.zeros(2)
+calls = []
+activation = lambda x: torch.relu(x)
+class Kind(enum.Enum):
+    PLAIN = 1
+class Pair(typing.NamedTuple):
+    a: int = 1
+@dataclasses.dataclass
+class Options:
+    bias: bool = True
+    sizes: list = dataclasses.field(default_factory=lambda: [1])
+@functools.cache
+def make(rate):
+    return lambda: nn.Dropout(rate)
+dropout = make(0.25)
+def unused():
+    return 1
+class Base(nn.Module):
+    gain = 1.0
+    @property
+    def factor(self):
+        return self.gain * Pair().a * Kind.PLAIN.value
+class Net(Base):
+    def __init__(self, in_features, out_features, shift=0):
+        super().__init__()
+        self.a, self.b = nn.Linear(in_features, WIDTH * args.depth, Options().bias), nn.Linear(WIDTH, out_features)
+        self.dropout = dropout()
+    @torch.enable_grad()
+    def forward(self, x):
+        calls.append(f"{len(x):>{WIDTH}}")
+        return scale(self.b(self.dropout(activation(self.a(x))))) * self.factor + offsets.sum()
+"""
+IN_MAIN = [*JOB, "model._target_=__main__.Net"]
+NUMBERS = itertools.count()
+
+
+@pytest.fixture(params=["notebook", "script", "prompt"])
+def execute(request, project, monkeypatch):
+    """Runs code in a new `__main__`, whose source is kept as IPython keeps a cell's, is in a file, or is lost."""
+    monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
+    write({"helper.py": "def scale(x): return x"})
+    write_table()
+
+    def run(text):
+        name = f"<cell {next(NUMBERS)}>"
+        if request.param == "notebook":
+            monkeypatch.setitem(linecache.cache, name, (len(text), None, text.splitlines(keepends=True), name))
+            for statement in ast.parse(text).body:
+                exec(compile(ast.Module([statement], []), name, "exec"), vars(main))
+            return
+        if request.param == "script":
+            Path(name := str(project / f"script{next(NUMBERS)}.py")).write_text(text)
+            main.__file__ = name
+        exec(compile(text, name, "exec"), vars(main))
+
+    run.kind = request.param
+    return run
+
+
+def hashes():
+    return CodeReader().snapshot(["__main__.Net"]).hashes
+
+
+def test_each_definition_and_value_that_the_model_uses_counts(execute):
+    execute(CELL)
+    before = hashes()
+    assert "helper.py" in before
+    edits = {
+        "WIDTH": ("WIDTH = 8", "WIDTH = 9"),
+        "args.depth": ("depth=1", "depth=2"),
+        "offsets": ("zeros", "ones"),
+        "activation": ("relu", "tanh"),
+        "Kind": ("PLAIN = 1", "PLAIN = 2"),
+        "Pair": ("int = 1", "int = 2"),
+        "Options": ("[1]", "[2]"),
+        "dropout": ("0.25", "0.5"),
+    }
+    in_class = [
+        ("gain = 1.0", "gain = 2.0"),
+        ("self.gain *", "self.gain /"),
+        ("shift=0", "shift=1"),
+        ("+ off", "- off"),
+    ]
+    for name, edit in [*edits.items(), *(("Net", edit) for edit in in_class)]:
+        execute(CELL.replace(*edit))
+        assert [key for key, value in hashes().items() if before[key] != value] == [f"__main__.{name}"]
+
+
+def test_other_definitions_comments_and_docstrings_do_not_count(execute):
+    execute(CELL)
+    before = hashes()
+    edited = CELL.replace("return 1", "return 2").replace("unrelated=1", "unrelated=2")
+    execute("# A comment.\n" + edited.replace("(self, x):", '(self, x):\n        "A docstring."\n'))
+    assert hashes() == before
+
+
+@pytest.mark.parametrize("execute", ["notebook", "script"], indirect=True)
+def test_the_hashes_are_the_same_on_every_python(execute):
+    execute(CELL)
+    assert digest(hashes()) == "4b7fce20ee1c"
+
+
+def test_a_redefined_class_is_a_change_and_what_the_run_did_to_a_global_is_not(execute):
+    execute(CELL)
+    runner.run([*IN_MAIN, "run.pause_at=3"])
+    first = runner.run(IN_MAIN)
+    assert ("changes" in first, runner.run(IN_MAIN)) == (False, first)
+    execute(CELL.replace("relu", "tanh"))
+    with pytest.raises(runner.UsageError, match=r"__main__\.activation has changed"):
+        runner.run(IN_MAIN)
+    assert runner.run([*IN_MAIN, "run.resume=fork"])["metrics"] != first["metrics"]
+
+
+@pytest.mark.parametrize("execute", ["notebook", "script"], indirect=True)
+def test_the_stored_copy_defines_the_model_and_runs_nothing_else(execute):
+    cell = CELL.replace("offsets.sum()", "0").replace("dropout()", "make(0.25)()")
+    execute(cell + "open('ran', 'x').close()\n")
+    run, original = RunDirectory(runner.run(IN_MAIN)["dir"]), sys.modules["__main__"]
+    assert "unused" not in (run.code / "__main__.py").read_text()
+    with running_stored_code(run):
+        stored = sys.modules["__main__"].Net
+        assert (stored is not original.Net, stored(1, 2)(torch.ones(3, 1)).shape) == (True, (3, 2))
+    assert sys.modules["__main__"] is original
+
+
+@pytest.mark.parametrize("execute", ["script"], indirect=True)
+def test_a_script_that_is_edited_while_it_runs_is_not_recorded_as_what_ran(execute):
+    edited = CELL.replace("+ off", "- off")
+    execute(CELL)
+    Path(sys.modules["__main__"].__file__).write_text(edited)
+    stale = hashes()
+    execute(edited)
+    assert stale != hashes()
+
+
+@pytest.mark.parametrize("execute", ["notebook"], indirect=True)
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("torch.float16", "torch.bfloat16"),
+        ("torch.ones(2, dtype=torch.bfloat16)", "torch.zeros(2, dtype=torch.bfloat16)"),
+        ("nn.Sequential(nn.Dropout(0.1))", "nn.Sequential(nn.Dropout(0.2))"),
+        ("functools.partial(nn.Linear, bias=True)", "functools.partial(nn.Linear, bias=False)"),
+        ("nn.functional.relu", "nn.functional.gelu"),
+        ("{'a': [{1, 2}]}", "{'a': [{1, 3}]}"),
+        ("[torch.eye(2).to_sparse(), threading.Lock(), logging.getLogger(), 1]", "[2]"),
+    ],
+)
+def test_a_global_of_any_kind_counts_by_its_value(execute, one, other):
+    def with_value(value):
+        execute(f"import functools, logging, threading, torch\nfrom torch import nn\nx = {value}\ndef Net(): return x")
+        return hashes()
+
+    assert with_value(one) == with_value(one) != with_value(other)

@@ -1,0 +1,126 @@
+import importlib
+import inspect
+import pickle
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from runner.user_code.importing import importing_from
+from runner.user_code.snapshot import CodeReader
+from tests.editing import forget_imports, write
+
+MODULE = """
+WIDTH = 1
+CALLS = 0
+def count():
+    global CALLS
+    CALLS += 1
+class Net:
+    def forward(self, scale=2):
+        return 3
+"""
+
+
+@pytest.fixture(autouse=True)
+def _own_imports(project):
+    yield
+    forget_imports()
+
+
+def snapshot(*names):
+    return CodeReader().snapshot(names)
+
+
+def test_the_users_code_and_its_imports_are_found_without_running_them():
+    write(
+        {
+            "mine/__init__.py": "raise SystemExit",
+            "mine/net.py": "import os, numpy.linalg\nfrom . import blocks\ndef f():\n    from .deep.act import relu",
+            "mine/blocks.py": "import helper\nfrom runner.task import Loss\nfrom mine.net import *",
+            "mine/deep/act.py": "from ..broken import x\nfrom .... import beyond",
+            "mine/broken.py": "def (",
+            "mine/unused.py": "",
+            "helper.py": "a = 1\n",
+        }
+    )
+    found = snapshot("mine.net.Net.build", "torch.nn.Linear", "runner.task.Loss", "nowhere.Thing", "no name")
+    in_package = [f"mine/{name}.py" for name in ("__init__", "blocks", "broken", "deep/act", "net")]
+    assert list(found.hashes) == ["helper.py", *in_package]
+    assert "mine" not in sys.modules
+
+
+@pytest.mark.parametrize("folder", ["libs", "."])
+def test_an_installed_distribution_is_not_the_users_code_but_an_editable_one_is(project, monkeypatch, folder):
+    installed = {
+        "library/__init__.py": "import library.part",
+        "library/part.py": "",
+        "company/shared.py": "",
+        "library-1.0.dist-info/RECORD": "library/__init__.py,sha256=a,1\nlibrary/part.py,,\ncompany/shared.py,,\n",
+        "edited.py": "",
+        "edited-1.0.dist-info/RECORD": "__editable__.edited-1.0.pth,,\n",
+    }
+    write({f"{folder}/{name}": text for name, text in installed.items()})
+    write({"net.py": "import library, edited, company.shared, company.own", "company/own.py": ""})
+    monkeypatch.syspath_prepend(project / folder)
+    assert list(snapshot("net.Net").hashes) == ["company/own.py", "edited.py", "net.py"]
+
+
+@pytest.mark.parametrize("edit", [lambda: write({"pack/deep/late.py": "VALUE = 2"}), lambda: shutil.rmtree("pack")])
+def test_a_snapshot_is_what_gets_imported_whatever_happens_to_the_files(monkeypatch, edit):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    write(
+        {"pack/__init__.py": "def f():\n    from .deep import late\n    return late", "pack/deep/late.py": "VALUE = 1"}
+    )
+    taken = pickle.loads(pickle.dumps(snapshot("pack.f")))
+    edit()
+    with importing_from(taken):
+        late = importlib.import_module("pack").f()
+    assert (late.VALUE, inspect.getsource(late).strip()) == (1, "VALUE = 1")
+
+
+def test_cached_bytecode_never_hides_a_quick_edit_of_the_same_size(monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    for value in (1, 2, 1):
+        write({"net.py": f"VALUE = {value}"})
+        with importing_from(snapshot("net.VALUE")):
+            assert value == importlib.import_module("net").VALUE
+        forget_imports()
+    assert any(Path("__pycache__").iterdir())
+
+
+def test_a_module_that_a_run_imported_is_recorded_as_it_was_until_it_is_reloaded(caplog):
+    write({"net.py": MODULE})
+    with importing_from(first := snapshot("net.Net")):
+        net = importlib.import_module("net")
+    write({"net.py": MODULE.replace("def count", "def renamed")})
+    assert snapshot("net.Net") == first
+    assert "net.py is not what this process has imported" in caplog.text
+    caplog.clear()
+    importlib.reload(net)
+    reloaded = snapshot("net.Net")
+    forget_imports()
+    assert (reloaded, caplog.text) == (snapshot("net.Net"), "")
+    assert reloaded.hashes != first.hashes
+
+
+@pytest.mark.parametrize(
+    "edit", [("= 1\nC", "= 5\nC"), ("=2", "=5"), ("3", "5"), ("3", "3\n    def extra(self): pass")]
+)
+def test_a_file_that_was_edited_after_the_user_imported_it_is_not_recorded_as_what_ran(caplog, edit):
+    write({"net.py": MODULE})
+    importlib.import_module("net")
+    write({"net.py": MODULE.replace(*edit)})
+    stale = snapshot("net.Net")
+    assert "net.py is not what this process has imported" in caplog.text
+    forget_imports()
+    assert (stale.hashes != snapshot("net.Net").hashes, stale.files["net.py"].source) == (True, None)
+
+
+def test_a_module_that_the_user_imported_and_used_and_commented_is_its_file(caplog):
+    write({"net.py": MODULE})
+    expected = snapshot("net.Net").hashes
+    importlib.import_module("net").count()
+    write({"net.py": "# A comment.\n" + MODULE.replace("return", '"""A docstring."""\n        return')})
+    assert (snapshot("net.Net").hashes, caplog.text) == (expected, "")
