@@ -10,6 +10,7 @@ import dis
 import enum
 import functools
 import hashlib
+import inspect
 import itertools
 import os
 import sys
@@ -124,7 +125,9 @@ class Definitions:
             code = getattr(getattr(member, "__func__", member), "__code__", None)
             # Python adds methods and attributes of its own to a class, and other ones in each version.
             is_written = code and f"{cls.__name__}." in code.co_qualname and not name.startswith("__annotate")
-            if is_written or not (name.startswith("_") and (name.endswith("_") or name == "_abc_impl")):
+            is_special = name.startswith("_") and (name.endswith("_") or name == "_abc_impl")
+            is_slot = inspect.isdatadescriptor(member) and not isinstance(member, property)
+            if is_written or not (is_special or is_slot):
                 yield name, member
 
     def _state(self, value: Any) -> Any:

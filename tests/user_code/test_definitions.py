@@ -123,7 +123,7 @@ def test_other_definitions_comments_and_docstrings_do_not_count(execute):
 @pytest.mark.parametrize("execute", ["notebook", "script"], indirect=True)
 def test_the_hashes_are_the_same_on_every_python(execute):
     execute(CELL)
-    assert digest(hashes()) == "4b7fce20ee1c"
+    assert digest(hashes()) == "3cf31f2d8ae4"
 
 
 def test_a_redefined_class_is_a_change_and_what_the_run_did_to_a_global_is_not(execute):
