@@ -42,6 +42,16 @@ def _cpu_unless_marked(request, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.fixture(autouse=True)
+def _same_threads():
+    """The number of threads decides the last bits, so no test may hand another number on to the next."""
+    import torch
+
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """An empty working directory. Modules that a test writes there are forgotten afterwards."""

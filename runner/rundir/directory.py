@@ -11,8 +11,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
-
 from runner import atomic
 from runner.errors import UsageError, explain_write_errors
 from runner.rundir.json_files import AnyPath, read_json, write_json
@@ -86,6 +84,8 @@ class RunDirectory:
             atomic.write_text(self._config_json, json.dumps(config, default=str))
 
     def read_config(self) -> dict[str, Any]:
+        import yaml  # `list` starts sooner without it.
+
         try:
             config = yaml.load(self.config.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         except (OSError, ValueError, yaml.YAMLError) as error:
@@ -143,6 +143,8 @@ class RunDirectory:
 
 
 def config_yaml(config: Mapping[str, Any]) -> str:
+    import yaml
+
     class Dumper(yaml.SafeDumper):
         def represent_data(self, data: Any) -> yaml.Node:
             # PyYAML leaves strings such as 1e3 unquoted, which OmegaConf would read back as numbers.

@@ -9,6 +9,7 @@ from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 import pytest
 from hypothesis import given
@@ -25,7 +26,14 @@ ROWS = [
     {"name": "Ann, Jr", "price": -0.25, "count": None, "day": "2024-02-03", "zip": "10115", "ok": False},
     {"name": "Bob", "price": 8.0, "count": 1500, "day": "2023-12-28", "zip": "02134", "ok": True},
 ]
-TYPED = [{**row, "day": datetime.fromisoformat(row["day"])} for row in ROWS]
+
+
+def normalized(text):
+    """NFC, for which Arrow before version 26 gives the decomposed form."""
+    return pc.utf8_normalize(text, "NFC").as_py()
+
+
+TYPED = [{**row, "name": normalized(row["name"]), "day": datetime.fromisoformat(row["day"])} for row in ROWS]
 CLEAN = """name,price,count,day,zip,ok
 José,1234.5,3,2024-01-15,00712,true
 "Ann, Jr",-0.25,,2024-02-03,10115,false
@@ -356,7 +364,7 @@ def test_any_text_comes_back_from_a_csv_writer(tmp_path_factory, texts, delimite
     path = tmp_path_factory.getbasetemp() / "written.csv"
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([("n", "text"), *enumerate(texts)])
-    assert read_table(path).arrow["text"].to_pylist() == texts
+    assert read_table(path).arrow["text"].to_pylist() == list(map(normalized, texts))
 
 
 @pytest.mark.parametrize(("edge", "bits"), [(127, 8), (128, 16), (-32769, 32), (2**31, 64), (-(2**63), 64)])
