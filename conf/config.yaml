@@ -55,3 +55,5 @@ run:
     every_steps: null
     every_seconds: auto
     keep: 2
+    keep_every: null
+    keep_best: null

@@ -63,13 +63,17 @@ class InitOptions:
     def __post_init__(self) -> None:
         if self.source is None and self.parts != ["model"]:
             raise UsageError("init.parts: there is nothing to take them from. Set init.source to a run's directory.")
+        if self.source is None and self.step is not None:
+            raise UsageError("init.step: there is no run to take that step from. Set init.source to a run's directory.")
 
 
 @dataclass(frozen=True)
 class CheckpointOptions:
     every_steps: Count | None = None
     every_seconds: NonNegative | Auto | None = "auto"
-    keep: Count = 2
+    keep: Count | Literal["all"] = 2
+    keep_every: Count | None = None
+    keep_best: Count | None = None
 
 
 @dataclass(frozen=True)

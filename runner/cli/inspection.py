@@ -3,11 +3,14 @@
 from runner.config import Config, Job
 from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
-from runner.experiment.attempt import isolated_torch, stored_schema
 from runner.experiment.build import Components, build_components
+from runner.experiment.isolation import isolated_torch
 from runner.experiment.launch import directory_of, version_of
-from runner.finetune.warm_start import load_inherited_weights, read_warm_start
+from runner.experiment.restoring import stored_schema
+from runner.finetune.replay_plan import needs_plan, plan_replay, preview_warm_start
+from runner.finetune.warm_start import load_inherited_weights, source_path
 from runner.model.model import Model
+from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
 from runner.text_tables import aligned_lines
 from runner.user_code.importing import importing_from
@@ -17,14 +20,14 @@ _POINTS = 40
 
 
 def dry_run(job: Job) -> Components:
-    """Build the job on the CPU, and raise what a start of it would. Nothing is written."""
+    """Build the job on the CPU, and raise what a start of it would. Nothing is written or replayed."""
     config, version = job.with_run_options(compile=False, graph=False).config, version_of(job)
     directory, cpu = directory_of(job, version), choose_device("cpu")
     choose_device(config.run.device)
     resumes = config.run.resume != "restart" and directory.has_checkpoint()
     stored = read_json(directory.model) if resumes else None
     with importing_from(version.code), isolated_torch(config, cpu):
-        warm_start = None if stored else read_warm_start(job)
+        warm_start = None if stored else preview_warm_start(job.with_code())
         inherited_schema = warm_start.schema if warm_start else None
         components = build_components(config, cpu, Distributed(), stored_schema(config, stored), inherited_schema)
         if warm_start and "model" in warm_start.state:
@@ -43,6 +46,8 @@ def inspect(job: Job) -> str:
         _schedule_lines(job.config, components),
         [f"Directory: {directory} ({status})"],
     ]
+    if job.config.init.step is not None and needs_plan(job) and not directory.has_checkpoint():
+        blocks[-1].append(f"Start: {plan_replay(RunDirectory(source_path(job)), job.config.init.step, job.code)}")
     return "\n\n".join("\n".join(lines) for lines in blocks)
 
 

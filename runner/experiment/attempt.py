@@ -2,28 +2,26 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
-
-import torch
 
 from runner.config import Config, Job
 from runner.data.devices import choose_device
-from runner.data.schema import Schema
 from runner.distributed.context import Distributed
 from runner.errors import Diverged, Interrupted, RunError, UsageError
 from runner.experiment.build import Components, build_components, build_runner
-from runner.finetune.warm_start import WarmStart, load_warm_start, read_warm_start
+from runner.experiment.isolation import isolated_torch
+from runner.experiment.replay import read_warm_start
+from runner.experiment.restoring import load_state, stored_schema
+from runner.finetune.warm_start import WarmStart
 from runner.model.stored import describe_model
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import write_json
 from runner.rundir.provenance import record_attempt
 from runner.rundir.recorder import Recorder
-from runner.seeds import derive_seed
 from runner.signals import deferring_stop_signals
 from runner.state.checkpoints import Checkpoints
-from runner.state.rng import fork_rng, seed_all
-from runner.train import backend
 from runner.train.cuda_graph import CudaGraphStep
 from runner.train.profiling import Profiler
 from runner.train.runner import Runner
@@ -47,7 +45,8 @@ def attempt(
     with isolated_torch(config, device), contextlib.ExitStack() as cleanup:
         if run.profile and distributed.is_rank_zero:
             callbacks = [*callbacks, cleanup.enter_context(contextlib.closing(Profiler(directory.path / "profile")))]
-        checkpoint, warm_start = distributed.run_on_rank_zero(lambda: _read_starting_point(job, directory))
+        checkpoint = distributed.run_on_rank_zero(lambda: _read_checkpoint(directory))
+        warm_start = None if checkpoint else read_warm_start(job, device, distributed, directory.path)
         schema, inherited = stored_schema(config, checkpoint), warm_start.schema if warm_start else None
         components = build_components(config, device, distributed, schema, inherited, callbacks)
         with distributed.run_on_all_ranks():
@@ -56,11 +55,15 @@ def attempt(
         cleanup.callback(runner.checkpointer.saver.close)
         with distributed.run_on_all_ranks():
             if recorder:
+                if warm_start and warm_start.fingerprint:
+                    _record_source(recorder, warm_start.fingerprint)
                 runner.reporter.result.note_changes(recorder.begin(runner.step, components.data.files))
                 if on_new_run and not directory.result.exists():
                     on_new_run(job)
                 _record_attempt(job, directory, components, runner.step)
                 runner.reporter.loggers.open(runner.step, cleanup)
+                for logger in runner.reporter.loggers:
+                    logger.log_history(warm_start.history if warm_start else [])
                 _announce(directory, components, runner, checkpoint)
         with deferring_stop_signals(runner.policy.on_signal):
             if warm_start:
@@ -79,70 +82,31 @@ def attempt(
         return result
 
 
-@contextlib.contextmanager
-def isolated_torch(config: Config, device: torch.device) -> Iterator[None]:
-    """Set torch up for a run, and restore it and the generators afterwards."""
-    tf32 = config.train.precision != "fp32"
-    with backend.torch_settings(device, deterministic=config.run.deterministic, tf32=tf32), fork_rng(device):
-        try:
-            yield
-        except (RuntimeError, MemoryError) as error:
-            if not backend.is_out_of_memory(error):
-                raise
-            raise RunError(
-                f"Out of memory on {device}. Raise train.accumulate (now {config.train.accumulate}) to work through "
-                "each batch in smaller micro-batches, or lower train.batch_size. run.placement=host keeps the data "
-                f"off the device, and run.eval_batch_size makes validation smaller. {error}"
-            ) from error
-
-
-def stored_schema(config: Config, stored: dict[str, Any] | None) -> Schema | None:
-    """The schema in a checkpoint or in model.json. Encoding rows imports its fields, so the config must name them."""
-    schema = Schema.from_dict(stored["schema"]) if stored else None
-    if schema and (unknown := set(schema.named_code()) - set(config.named_code())):
-        raise RunError(
-            f"The checkpoint names code that the config does not: {', '.join(sorted(unknown))}. It was not imported. "
-            "This run did not write that checkpoint, so remove it or start over with run.resume=restart."
-        )
-    return schema
-
-
-def _read_starting_point(job: Job, directory: RunDirectory) -> tuple[dict[str, Any] | None, WarmStart | None]:
-    """The state in the newest checkpoint, or else what `init.source` gives, or neither."""
+def _read_checkpoint(directory: RunDirectory) -> dict[str, Any] | None:
+    """The state in the newest checkpoint, or None for a run that starts afresh."""
     if found := Checkpoints(directory.checkpoints).load():
-        return found[1], None
+        return dict(found[1])
     if any(directory.weights.glob("*.safetensors")):
         raise RunError(
             f"{directory} has weights, but its checkpoints are gone, so it cannot go on. Nothing was changed. "
             "Restore them, or start over with run.resume=restart."
         )
-    return None, read_warm_start(job)
+    return None
 
 
 def _restore(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None) -> None:
-    state = checkpoint or (warm_start.state if warm_start else {})
-    # This seed holds for a new run, and for a rank whose generators the loaded state lacks.
-    seed_all(derive_seed(config.seed, "train", runner.rank, state.get("progress", {}).get("step", 0)))
-    if warm_start:
-        load_warm_start(warm_start, config, runner.state, runner.model)
-    elif checkpoint:
-        try:
-            missing, unexpected = runner.state.load_state_dict(checkpoint, strict=config.run.resume != "force")
-        except RuntimeError as error:
-            if backend.is_out_of_memory(error):
-                raise
-            raise UsageError(
-                f"The checkpoint does not fit this run's code: {error}\n"
-                "Undo the change; or, if a whole callback's or task's state came or went, run.resume=force leaves it "
-                "out; or run.resume=restart moves the run aside and trains afresh."
-            ) from error
-        if left_out := ", ".join(missing + unexpected):
-            log.warning("run.resume=force: only the checkpoint or the code has %s, so that is left out.", left_out)
+    load_state(runner, config, checkpoint, warm_start)
     if runner.step >= runner.progress.steps and not runner.progress.ended:
         raise UsageError(
             f"train.epochs: the run starts at step {runner.step}, but its budget is {runner.progress.steps} steps. "
             "The budget counts the steps already done, so raise train.epochs or train.max_steps."
         )
+
+
+def _record_source(recorder: Recorder, loaded: dict[str, Any]) -> None:
+    """The checkpoint that was fingerprinted may have turned out damaged, or a live source may have saved since."""
+    inputs = recorder.fingerprints.inputs
+    recorder.fingerprints = replace(recorder.fingerprints, inputs=inputs | {"init.source": loaded})
 
 
 def _record_attempt(job: Job, directory: RunDirectory, components: Components, step: int) -> None:
@@ -157,6 +121,7 @@ def _record_attempt(job: Job, directory: RunDirectory, components: Components, s
         "device": str(components.loader.device),
         "placement": components.loader.placement,
         "workers": components.loader.workers,
+        "log_every": job.config.run.log_every,
     }
     record_attempt(directory, details)
 
@@ -167,6 +132,8 @@ def _announce(
     """Bring result.json and weights/ to the restored state, and say what is about to happen."""
     if checkpoint:
         runner.checkpointer.publish(runner.step, checkpoint)
+        if runner.progress.ended:
+            runner.checkpointer.checkpoints.finish_pruning()
         log.info("Resuming %s at step %d of %d.", directory, runner.step, runner.progress.steps)
         before, numerics = checkpoint["setting"], components.numerics
         if changes := [f"{key} {before[key]} -> {now}" for key, now in numerics.items() if before.get(key, now) != now]:

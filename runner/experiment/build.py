@@ -53,6 +53,7 @@ from runner.train.optimizer_state import OptimizerState
 from runner.train.per_rank_state import PerRankRandomState, PerRankState
 from runner.train.policy import SaveAndStopPolicy
 from runner.train.reporter import Reporter
+from runner.train.retention import RetainedCheckpoints
 from runner.train.runner import Runner
 from runner.train.step import PhaseStep, TrainStep
 from runner.train.validation import BestTracker, Validation
@@ -238,10 +239,12 @@ def build_runner(
         "setting": WriteOnlyWrapper(AttributeWrapper(plain_state, "numerics")),
     }
     state = _state_manager(sources) or StateManager()
-    checkpointer = Checkpointer(state, module, directory, run.checkpoint.keep, loggers, result, distributed)
+    saves = run.checkpoint
+    checkpoints = RetainedCheckpoints(directory, saves.keep, saves.keep_every, saves.keep_best, best)
+    checkpointer = Checkpointer(state, module, directory, checkpoints, loggers, result, distributed)
     deadline = None if run.max_seconds is None else began + run.max_seconds
-    intervals = run.checkpoint.every_steps, run.checkpoint.every_seconds
-    policy = SaveAndStopPolicy(distributed, *intervals, run.pause_at, deadline, checkpointer.saver.busy)
+    limits = saves.every_steps, saves.every_seconds, run.pause_at, deadline
+    policy = SaveAndStopPolicy(distributed, *limits, checkpointer.saver.busy, keep_every=saves.keep_every)
 
     return Runner(
         model=module,

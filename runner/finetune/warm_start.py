@@ -2,20 +2,21 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
 from torch import Tensor, nn
 
 from runner.config import Config, Job, StatePart
+from runner.data.loader import Loader
 from runner.data.schema import Schema
 from runner.errors import UsageError
+from runner.finetune.differences import leave_out, leave_out_stale, warn_if_rows_shift, warn_if_splits_mix
+from runner.finetune.parent import ParentState, is_checkpoint, read_history, read_named_checkpoint, read_newest
 from runner.model.stored import is_export, read_export
 from runner.rundir.directory import RunDirectory
-from runner.rundir.identity import canonical
 from runner.rundir.json_files import read_json
-from runner.state.checkpoints import Checkpoints
 from runner.state.manager import StateManager
 from runner.state.weights import load_weights
 
@@ -31,97 +32,106 @@ class WarmStart:
     weights: dict[str, Any]
     """The weights that these parts belong to, whether or not they are among them."""
     schema: Schema | None
+    config: dict[str, Any] | None = None
+    """That of the run whose state this is, if it is known."""
+    fingerprint: dict[str, Any] | None = None
+    """The `path`, `hash` and `step` of the checkpoint that was read, unless `init.step` chose it."""
+    history: list[dict[str, Any]] = field(default_factory=list)
+    """The lines of metrics that the new run's curves begin with."""
 
 
-def read_warm_start(job: Job) -> WarmStart | None:
-    if job.config.init.source is None:
-        return None
-    state, weights, stored_schema = _read_source(job, Path(os.path.expanduser(job.config.init.source)))
-    schema = Schema.from_dict(stored_schema) if stored_schema else None
-    if schema and not set(schema.named_code()) <= set(job.config.named_code()):
-        log.warning("init.source: its fields name code that this config does not, so they are fitted anew.")
-        schema = None
-    return WarmStart(state, weights, schema)
-
-
-def _read_source(job: Job, path: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any] | None]:
-    init, run = job.config.init, RunDirectory(path)
+def source_path(job: Job) -> Path:
+    path = Path(os.path.expanduser(job.config.init.source or ""))
     if not path.exists():
         raise UsageError(f"init.source: {path} does not exist. Give a run's directory, an export or a weights file.")
-    if path.is_dir() and (found := Checkpoints(run.checkpoints).load(repair=False)):
-        return _chosen_parts(job, run, found[1]), found[1]["model"], found[1]["schema"]
+    return path
+
+
+def from_stored(job: Job) -> WarmStart:
+    """The warm start from what `init.source` has on the disk. A run gives its newest checkpoint."""
+    init, path = job.config.init, source_path(job)
+    if is_checkpoint(path):
+        return from_state(job, read_named_checkpoint(path, init.step))
+    if path.is_dir() and (parent := read_newest(RunDirectory(path))):
+        return from_state(job, parent, best=init.weights == "best")
     if init.parts != ["model"]:
         raise UsageError(f"init.parts: {path} has no checkpoint, so it can give only [model]. Name a run's directory.")
     if path.is_dir():
-        path = run.weights / f"{init.weights}.safetensors"
+        run, path = path, RunDirectory(path).weights / f"{init.weights}.safetensors"
         if not path.exists():
             raise UsageError(f"init.source: {run} has no checkpoint and no weights. Is it a run that has trained?")
     if is_export(path):
         description, weights = read_export(path)
-        return {"model": weights}, weights, description["schema"]
-    # A file in a run's weights/ has its schema in that run's model.json.
-    model_json = read_json(RunDirectory(path.parent.parent).model) if path.parent.name == "weights" else None
-    weights = load_weights(path)
-    return {"model": weights}, weights, (model_json or {}).get("schema")
+        return WarmStart({"model": weights}, weights, inherited_schema(job, description))
+    weights, model_json = load_weights(path), None
+    if path.parent.name == "weights":  # A file in a run's weights/ has its schema in that run's model.json.
+        model_json = read_json(RunDirectory(path.parent.parent).model)
+        warn_if_splits_mix(job, RunDirectory(path.parent.parent))
+    return WarmStart({"model": weights}, weights, inherited_schema(job, model_json))
 
 
-def _chosen_parts(job: Job, run: RunDirectory, stored: dict[str, Any]) -> dict[str, Any]:
-    init = job.config.init
+def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
+    """The parts that `init.parts` names. With `best`, the model gets the best weights up to that state."""
+    init, run, stored = job.config.init, parent.run, parent.state
     names = [name for name in get_args(StatePart) if name in stored] if init.parts == "all" else list(init.parts)
     for name in names:
         if name not in stored:
             raise UsageError(f"init.parts: {run} has no {name!r}.")
     state = {name: stored[name] for name in (*names, *(_LOADED_WITH_PROGRESS if "progress" in names else ()))}
     # An optimizer's state belongs to the last weights, whichever scored best.
-    if "model" in state and init.weights == "best" and "optimizer" not in state:
+    if "model" in state and best and "optimizer" not in state:
         state["model"] = stored["best"]["weights"] or stored["model"]
     if "optimizer" in state:  # Without their groups, the optimizers keep the new config's hyperparameters.
         state["optimizer"] = {name: saved | {"groups": []} for name, saved in state["optimizer"].items()}
     if "progress" in state:
         state["progress"] = state["progress"] | {"ended": None}
-    _leave_out_stale(state, job, run.read_config_fast() or {})
-    return state
+    leave_out_stale(state, job, parent)
+    warn_if_splits_mix(job, run)
+    warm_start = WarmStart(state, stored["model"], inherited_schema(job, stored), run.read_config_fast())
+    if init.step is None and parent.fingerprint:
+        warm_start.fingerprint = {"path": os.path.normpath(init.source or ""), **parent.fingerprint}
+    if init.step is not None and "progress" in state:
+        warm_start.history = [line for line in read_history(run, warn=True) if line["step"] <= parent.step]
+    return warm_start
 
 
-def _leave_out_stale(state: dict[str, Any], job: Job, old: dict[str, Any]) -> None:
-    """Drop the parts that only have a meaning under the old config."""
-
-    def changed(key: str) -> bool:
-        return canonical(old.get(key), key) != canonical(job.raw.get(key), key)
-
-    if changed("data"):
-        _leave_out(state, ["loader"], "the data differs")
-    if changed("data") or changed("loss"):  # Class weights, say, are part of a loss's state.
-        _leave_out(state, ["loss"], "the data or the loss differs")
-    if changed("data") or changed("loss") or changed("task"):
-        _leave_out(state, ["best"], "scores on other data, or of another loss or task, do not compare")
-        for schedule in state.get("scheduler", {}).values():
-            schedule.pop("kind", None)  # A plateau's state is such a score. Without its kind, it is not loaded.
-    if old.get("optimizer", {}).get("_target_") != job.config.optimizer.get("_target_"):
-        _leave_out(state, ["optimizer"], "the optimizer is of another class")
-    if not set(old.get("init", {}).get("freeze", ())) <= set(job.config.init.freeze):
-        _leave_out(state, ["optimizer", "ema"], "parameters that were frozen may now train")
+def inherited_schema(job: Job, stored: dict[str, Any] | None) -> Schema | None:
+    """The schema in a source's checkpoint or description. Its fields may import only what the new config names."""
+    schema = Schema.from_dict(stored["schema"]) if stored and stored.get("schema") else None
+    if schema and not set(schema.named_code()) <= set(job.config.named_code()):
+        log.warning("init.source: its fields name code that this config does not, so they are fitted anew.")
+        return None
+    return schema
 
 
-def _leave_out(state: dict[str, Any], names: list[str], reason: str) -> None:
-    if dropped := [name for name in names if state.pop(name, None)]:
-        log.info("init.source: its state of %s is left out, because %s.", " and ".join(dropped), reason)
-
-
-def load_warm_start(warm_start: WarmStart, config: Config, manager: StateManager, module: nn.Module) -> None:
+def load_warm_start(
+    warm_start: WarmStart, config: Config, manager: StateManager, module: nn.Module, loader: Loader
+) -> None:
     init, state = config.init, dict(warm_start.state)
     if "model" in state:
         load_inherited_weights(state.pop("model"), module, init.strict)
     if _mismatches(warm_start.weights, module.state_dict()):  # A fused optimizer would not notice a wrong shape.
-        _leave_out(state, ["optimizer", "ema", "best"], "the two models differ")
+        leave_out(state, ["optimizer", "ema", "best"], "the two models differ")
+    if warm_start.config is None and _lacks_parameters(state, module):
+        leave_out(state, ["optimizer", "ema"], "it lacks parameters that now train")
+    if warm_start.config and "progress" in state:
+        warn_if_rows_shift(warm_start.config, config, state["progress"]["step"], loader)
     if init.parts != "all" and (absent := [name for name in state if name not in manager.names]):
         raise UsageError(f"init.parts: this run has no {absent[0]!r} to load into.")
     missing, unexpected = manager.load_state_dict(state, strict=False, only=state.keys() & manager.names)
     if left_out := ", ".join([*missing, *unexpected, *(name for name in state if name not in manager.names)]):
         log.info("init.source: only one of the two runs has %s, so that is left out.", left_out)
-    log.info(
-        "Starting from the %s of %s.", "whole state" if init.parts == "all" else ", ".join(init.parts), init.source
-    )
+    parts = "whole state" if init.parts == "all" else ", ".join(init.parts)
+    log.info("Starting from the %s of %s%s.", parts, init.source, "" if init.step is None else f" at step {init.step}")
+    if init.step and "progress" not in state:
+        log.info("This run counts its own steps from 0. With init.parts=all it would go on from step %d.", init.step)
+
+
+def _lacks_parameters(state: dict[str, Any], module: nn.Module) -> bool:
+    """Without the source's config, only its state can show that some parameters were frozen."""
+    trainable = {name for name, param in module.named_parameters() if param.requires_grad}
+    optimized = {name for saved in state.get("optimizer", {}).values() for name in saved["state"]}
+    return any(names and trainable - names for names in (optimized, set(state.get("ema", {}).get("sums", ()))))
 
 
 def _mismatches(source: dict[str, Any], own: dict[str, Any]) -> dict[str, str]:

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from runner.loggers.logger import Logger
@@ -38,6 +38,9 @@ class ConsoleLogger(Logger):
             self._next_line_at = now + _SECONDS_BETWEEN_LINES
             line = f"{self._position()}  {self._scores()}  {self._time_left()}"
             log.info("%s", line, extra={"file_only": self._has_bar})  # Beside a bar, it goes to run.log alone.
+
+    def log_history(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        """The console shows only what is trained now."""
 
     def _position(self) -> str:
         step, steps, per_epoch = self.progress.step, self.progress.steps, self.progress.steps_per_epoch

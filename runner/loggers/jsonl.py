@@ -1,9 +1,9 @@
 """metrics.jsonl: one line for each logged step, which a resume truncates to the checkpoint."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ class JsonlLogger(Logger):
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def open(self, step: int, state: Mapping[str, Any] | None, cleanup: ExitStack) -> None:
+    def open(self, step: int, state: Mapping[str, Any] | None, cleanup: contextlib.ExitStack) -> None:
         with explain_write_errors(self.path):
             self._truncate(step, *((state["metrics_size"], state["last_line"]) if state else (0, "")))
         self._file = LogFile(self.path, "a")
@@ -37,19 +37,40 @@ class JsonlLogger(Logger):
         self._file.sync()
 
     def _truncate(self, step: int, size: int, last_line: str) -> None:
-        # The checkpoint holds its last line, so that the file can be checked without reading all of it.
         with self.path.open("a+b") as file:
             file.seek(size - len(last_line))
-            if file.read(len(last_line)) == last_line.encode():
+            if ends_as_saved := file.read(len(last_line)) == last_line.encode():
                 file.truncate(size)
-                self._last_line = last_line
-                return
+        damage = describe_damage(self.path)
+        if ends_as_saved and not damage:
+            self._last_line = last_line
+            return
         log.warning(
-            "%s is not as the checkpoint at step %d left it. Going on with the lines that remain.", self.path, step
+            "%s is not as the checkpoint at step %d left it%s. Going on with the lines that remain.",
+            *(self.path, step, f": {damage}" if damage else ""),
         )
         lines = [json.dumps(row) + "\n" for row in read_metrics(self.path) if row["step"] <= step]
         atomic.write_text(self.path, "".join(lines))
         self._last_line = "".join(lines[-1:])
+
+
+def warn_if_damaged(path: Path) -> None:
+    if damage := describe_damage(path):
+        log.warning("%s is damaged: %s. The curves lack what was logged there.", path, damage)
+
+
+def describe_damage(path: Path) -> str | None:
+    """Where a metrics file is first damaged. A last line that is still being written does not count.
+
+    Parsing every line would slow down the resume of a long run, so this only looks at the shape of each.
+    """
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if b"\0" in line:
+                return f"line {number} holds zero bytes, as a power cut or a failing disk leaves them"
+            if line.endswith(b"\n") and line.strip() and line[:1] + line.rstrip()[-1:] != b"{}":
+                return f"line {number} is not a JSON object"
+    return None
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """What a logger is, and the group of them that a run writes to."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.task import Figure
@@ -18,6 +18,11 @@ class Logger:
         return contextlib.nullcontext()
 
     def log_metrics(self, step: int, values: Mapping[str, Any]) -> None: ...
+
+    def log_history(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        """Begin the curves with lines of another run's metrics.jsonl, before training starts."""
+        for line in lines:
+            self.log_metrics(line["step"], {key: value for key, value in line.items() if key != "step"})
 
     def log_final_scores(self, step: int, scores: Mapping[str, float]) -> None: ...
 

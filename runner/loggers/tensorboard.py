@@ -47,8 +47,7 @@ class TensorBoardLogger(Logger):
         self._write(events.file_version(), events.purge_from(step + 1 if self._earlier_sizes else 0))
         if not intact:
             log.warning("%s has lost events. Redrawing its curves from metrics.jsonl.", folder)
-            for row in read_metrics(self.directory.metrics):
-                self.log_metrics(row.pop("step"), row)
+            self.log_history(list(read_metrics(self.directory.metrics)))
         if not (state and state["described"] and intact):
             self.log_figure(0, "config", config_yaml(self.config))
             self._write(events.hparams(hashed_values(self.config)))

@@ -22,6 +22,19 @@ def fingerprint_inputs(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return {key: {"path": os.path.normpath(path), **entry} for key, (path, entry) in found.items() if entry}
 
 
+def fingerprint_checkpoint(path: Path) -> dict[str, Any]:
+    """Its `hash` and `step`, or nothing if a file is missing or cut short. Only the manifest is read."""
+    manifest = read_json(path / "manifest.json") or {}
+    try:
+        files = manifest["files"]
+        if any((path / file["name"]).stat().st_size != file["size"] for file in files):
+            return {}
+        tensors = [file["crc32"] for file in files if file["role"] == "tensors"]
+        return {"hash": digest([manifest["step"], tensors]), "step": manifest["step"]}
+    except (OSError, LookupError, TypeError, ValueError):
+        return {}
+
+
 def _named_files(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Initializers' files, and the `path` and `*_path` arguments of the user's model and loss."""
     for group in ("model", "loss"):
@@ -49,8 +62,6 @@ def _fingerprint_source(path: Path, init: Mapping[str, Any]) -> dict[str, Any]:
         trained = Fingerprints.read(parent) or Fingerprints({}, {})
         return {"hash": digest([run_id(config), trained.code_version, trained.data_version]), "step": init["step"]}
     for checkpoint in [path, *sorted(parent.checkpoints.glob("step-*"), reverse=True)]:
-        manifest = read_json(checkpoint / "manifest.json") or {}
-        if isinstance(files := manifest.get("files"), list):
-            tensors = [file.get("crc32") for file in files if isinstance(file, dict) and file.get("role") == "tensors"]
-            return {"hash": digest([manifest.get("step"), tensors]), "step": manifest.get("step")}
+        if found := fingerprint_checkpoint(checkpoint):
+            return found
     return _fingerprint_path(parent.weights / f"{init.get('weights', 'best')}.safetensors")

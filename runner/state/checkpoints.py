@@ -108,9 +108,12 @@ class Checkpoints:
         sync(self.directory)
         return path
 
+    def _expired(self) -> dict[int, Path]:
+        return dict(list(self.committed().items())[: -self.keep])
+
     def _prune(self) -> None:
         try:
-            for step, path in list(self.committed().items())[: -self.keep]:
+            for step, path in self._expired().items():
                 os.rename(path, self.directory / f".pruning-{step}-{_random_suffix()}")
                 sync(self.directory)  # Otherwise a power cut could leave a half-deleted step-* directory.
         except OSError as error:
@@ -157,6 +160,11 @@ class Checkpoints:
         with contextlib.suppress(OSError):  # If the directory cannot be listed, save() and load() report it.
             for name in filter(_LEFTOVER_DIR.fullmatch, self._listdir()):
                 _delete(self.directory / name)
+
+
+def read_checkpoint(path: Path, step: int) -> Any:
+    """The state in one checkpoint, wherever it lies. Raises `DamagedCheckpoint`, and changes nothing."""
+    return _read_state(path, verify(path, step))
 
 
 def _random_suffix() -> str:

@@ -13,10 +13,10 @@ from runner.errors import Diverged
 from runner.loggers.logger import LoggerGroup
 from runner.rundir.directory import RunDirectory
 from runner.rundir.result import ResultFile
-from runner.state.checkpoints import Checkpoints
 from runner.state.manager import StateManager
 from runner.state.saver import BackgroundSaver
 from runner.state.weights import save_weights
+from runner.train.retention import RetainedCheckpoints
 
 
 class Checkpointer:
@@ -27,14 +27,14 @@ class Checkpointer:
         state: StateManager,
         model: nn.Module,
         directory: RunDirectory,
-        keep: int,
+        checkpoints: RetainedCheckpoints,
         loggers: LoggerGroup,
         result: ResultFile,
         distributed: Distributed,
     ) -> None:
         self.state, self.directory, self.distributed = state, directory, distributed
-        self.loggers, self.result = loggers, result
-        self.saver = BackgroundSaver(Checkpoints(directory.checkpoints, keep), self._before_commit, self.publish)
+        self.checkpoints, self.loggers, self.result = checkpoints, loggers, result
+        self.saver = BackgroundSaver(checkpoints, self._before_commit, self.publish)
         # A buffer that is infinite from the start, such as an attention mask, is no sign of divergence.
         buffers = model.named_buffers(remove_duplicate=False)
         self._infinite_buffers = {f"model.{name}" for name, buffer in buffers if not _is_finite(buffer)}
@@ -43,6 +43,12 @@ class Checkpointer:
         state = self.state.state_dict()
         if self.distributed.is_rank_zero:
             self.saver.save(state["progress"]["step"], state)
+
+    def is_among_best(self, step: int, scores: Mapping[str, float]) -> bool:
+        """Whether `keep_best` wants the checkpoint of this validation. Only rank 0 knows the earlier ones' scores."""
+        if not self.checkpoints.keep_best:
+            return False
+        return self.distributed.run_on_rank_zero(lambda: self.checkpoints.rank(step, scores))
 
     def poll(self) -> None:
         """Raise the error of a background save that has failed."""

@@ -51,11 +51,7 @@ class Runner:
 
     def run(self) -> dict[str, Any]:
         """Train from the state that was restored until the run ends or pauses, and return its result."""
-        already_trained = self.progress.ended is not None
-        self._fire_per_attempt("start")
-        pause_reason = None if already_trained else self._train()
-        self.checkpointer.wait()
-        if pause_reason:
+        if pause_reason := self.train():
             return self.reporter.finish("paused", pause_reason, {})
         scores, figures = self.validation.test_best()
         self.metrics |= scores
@@ -64,8 +60,15 @@ class Runner:
         self._fire_per_attempt("end")
         return self.reporter.finish("finished", self.progress.ended, scores | self.callback_metrics)
 
+    def train(self) -> str | None:
+        """Train, and commit the last step. Return the reason for a pause, or None at the end of training."""
+        already_trained = self.progress.ended is not None
+        self._fire_per_attempt("start")
+        pause_reason = None if already_trained else self._train()
+        self.checkpointer.wait()
+        return pause_reason
+
     def _train(self) -> str | None:
-        """Return the reason for a pause, or None at the end of training."""
         if self.policy.pause_agreed:
             return self.policy.pause_requested
         progress = self.progress
@@ -111,6 +114,8 @@ class Runner:
         self.metrics |= scores
         if scores:
             self.scheduler.observe(self.validation.nan_metrics | scores)
+        if self.checkpointer.is_among_best(self.progress.step, scores):
+            self.policy.save_requested = True
         if self.validation.best.out_of_patience:
             self.stop("early_stop")
         self._fire("after_validation")

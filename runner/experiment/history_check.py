@@ -1,0 +1,77 @@
+"""Holding a replay to the run that it repeats: the same threads, the same lines of metrics, and the same values."""
+
+import math
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from runner.data.devices import named_tensors
+from runner.errors import UsageError
+from runner.finetune.replay_plan import Plan
+from runner.loggers.logger import Logger
+from runner.rundir.json_files import json_safe
+from runner.train import backend
+from runner.train.runner import Runner
+
+_VALIDATION_TOLERANCE = 1e-6
+"""`run.eval_batch_size` may have differed between attempts, which changes the last bits of a validation's scores."""
+
+
+class HistoryCheck(Logger):
+    """It is a logger of the replay on rank 0, and its `callback` runs on every rank."""
+
+    def __init__(self, plan: Plan) -> None:
+        assert plan.replay
+        self.plan, self.replay = plan, plan.replay
+        self.callback = SimpleNamespace(on_before_step=self._prepare_step)
+        self._unseen = set(self.replay.lines)
+
+    def attach(self, runner: Runner) -> None:
+        self._runner = runner
+        if runner.distributed.is_rank_zero:
+            runner.reporter.loggers.append(self)
+
+    def log_metrics(self, step: int, values: Mapping[str, Any]) -> None:
+        self._unseen.discard(step)
+        for key, logged in self.replay.lines.get(step, {}).items():
+            # What callbacks log may depend on the clock.
+            is_own = key.startswith(("train/", "val/", "schedule/")) and key not in self._runner.callback_metrics
+            if is_own and key in values and not _agree(key, logged, replayed := json_safe(values[key])):
+                raise self.departure(f"{key} at step {step} is {replayed}, and metrics.jsonl has {logged}")
+
+    def finish(self, weights: dict[str, Any] | None) -> None:
+        """`weights` are those at the replay's last step, if they are to be compared."""
+        if self._unseen:
+            raise self.departure(f"it did not get to the line of step {min(self._unseen)}")
+        replayed = dict(named_tensors(weights))
+        for name, saved in named_tensors(self.replay.weights):
+            if name not in replayed or not torch.equal(replayed[name], saved):
+                raise self.departure(f"{name} at step {self.replay.until} is not as in that step's checkpoint")
+
+    def departure(self, how: str) -> UsageError:
+        then = self.replay.attempt_of(self._runner.step)
+        now = {"hardware": backend.hardware_name(self._runner.loader.device), "torch": str(torch.__version__)}
+        causes = [
+            f"Its {key} was {then[key]}, and is now {now[key]}." for key in now if then.get(key, now[key]) != now[key]
+        ]
+        if then.get("deterministic") is False:
+            causes.append("It was trained with run.deterministic=false.")
+        unknown = "Its code may have state that is not saved, or read files that runner does not know of."
+        return self.plan.refusal(f"the replay departs from the run's history, as {how}", " ".join(causes) or unknown)
+
+    def _prepare_step(self, runner: Runner) -> None:
+        step = runner.step + 1
+        attempt = self.replay.attempt_of(step)
+        if (threads := attempt.get("threads")) and threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        # A line's training loss is the mean since the line before, so the replay logs wherever the run did, even if
+        # that line has been lost since. A step is always a multiple of 1, and never of the next step.
+        runner.reporter.log_every = 1 if step in self.replay.lines else attempt.get("log_every", step + 1)
+
+
+def _agree(key: str, logged: Any, replayed: Any) -> bool:
+    if key.startswith("val/") and isinstance(logged, float) and isinstance(replayed, float):
+        return math.isclose(logged, replayed, rel_tol=_VALIDATION_TOLERANCE)
+    return bool(logged == replayed)

@@ -1,0 +1,28 @@
+"""A run's hold on torch's process-wide state."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from runner.config import Config
+from runner.errors import RunError
+from runner.state.rng import fork_rng
+from runner.train import backend
+
+
+@contextlib.contextmanager
+def isolated_torch(config: Config, device: torch.device) -> Iterator[None]:
+    """Set torch up for a run, and restore it and the generators afterwards."""
+    tf32 = config.train.precision != "fp32"
+    with backend.torch_settings(device, deterministic=config.run.deterministic, tf32=tf32), fork_rng(device):
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not backend.is_out_of_memory(error):
+                raise
+            raise RunError(
+                f"Out of memory on {device}. Raise train.accumulate (now {config.train.accumulate}) to work through "
+                "each batch in smaller micro-batches, or lower train.batch_size. run.placement=host keeps the data "
+                f"off the device, and run.eval_batch_size makes validation smaller. {error}"
+            ) from error

@@ -1,0 +1,168 @@
+"""A run's state at any step. Runs are exact, so a step that has no checkpoint can be trained again."""
+
+import contextlib
+import logging
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.config import CheckpointOptions, Job
+from runner.data.devices import choose_device
+from runner.distributed.context import Distributed
+from runner.errors import Diverged, Interrupted, UsageError, explain_write_errors
+from runner.experiment.build import build_components, build_runner
+from runner.experiment.history_check import HistoryCheck
+from runner.experiment.isolation import isolated_torch
+from runner.experiment.restoring import load_state, stored_schema
+from runner.finetune.parent import ParentState
+from runner.finetune.replay_plan import Plan, needs_plan, plan_replay, remember
+from runner.finetune.warm_start import WarmStart, from_state, from_stored, source_path
+from runner.loggers.console import ConsoleLogger
+from runner.rundir.directory import RunDirectory
+from runner.rundir.json_files import AnyPath
+from runner.signals import deferring_stop_signals
+from runner.train.runner import Runner
+from runner.user_code.importing import importing_from
+from runner.user_code.snapshot import CodeSnapshot
+
+log = logging.getLogger(__name__)
+
+_SCRATCH_PREFIX = ".replay-"
+_RECORDED_OPTIONS = ("threads", "compile", "channels_last", "deterministic", "graph")
+
+
+def read_warm_start(job: Job, device: torch.device, distributed: Distributed, scratch: Path) -> WarmStart | None:
+    """What the `init` keys give a new run. Every rank calls this. A replay works in a folder inside `scratch`."""
+    step = job.config.init.step
+    if job.config.init.source is None:
+        return None
+    if step is None or not distributed.run_on_rank_zero(lambda: needs_plan(job)):
+        return distributed.run_on_rank_zero(lambda: from_stored(job))
+    plan = distributed.run_on_rank_zero(lambda: plan_replay(RunDirectory(source_path(job)), step, job.code))
+    state = _state_of(plan, device, distributed, scratch)
+    return distributed.run_on_rank_zero(lambda: from_state(job, ParentState(plan.run, state)))
+
+
+def weights_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> dict[str, Any]:
+    """The state_dict that a validation at this step scores: the EMA's, if the run has one. It is on the CPU."""
+    plan = plan_replay(RunDirectory(os.path.expanduser(run_directory)), step)
+    with tempfile.TemporaryDirectory() as scratch:
+        state = _state_of(plan, choose_device(device), Distributed(), Path(scratch))
+    weights: dict[str, Any] = state["model"]
+    if (ema := state.get("ema")) and ema["mass"] > 0:
+        for name, biased in ema["sums"].items():
+            weights[name].copy_(biased / ema["mass"][0])  # This is in place, so that tied weights stay tied.
+    return weights
+
+
+def _state_of(plan: Plan, device: torch.device, distributed: Distributed, scratch: Path) -> dict[str, Any]:
+    """Only rank 0 can rely on the value."""
+    if plan.replay is None:
+        assert plan.base is not None
+        return plan.base
+    if plan.replay.world_sizes == {distributed.world_size}:
+        return _replay(plan, device, distributed, scratch)
+    if plan.replay.world_sizes == {1}:
+        return distributed.run_on_rank_zero(lambda: _replay(plan, device, Distributed(), scratch))
+    sizes = " and ".join(map(str, sorted(plan.replay.world_sizes)))
+    advice = "Branch from it under torchrun with as many." if len(plan.replay.world_sizes) == 1 else ""
+    refusal = plan.refusal(f"its bits depend on the number of processes that trained it, which was {sizes}", advice)
+    raise distributed.raised_on_all_ranks(refusal)
+
+
+def _replay(plan: Plan, device: torch.device, distributed: Distributed, scratch: Path) -> dict[str, Any]:
+    assert plan.replay
+    replay, recorded = plan.replay, plan.replay.attempt_of(plan.replay.start + 1)
+    job = replay.job.with_run_options(
+        **{key: recorded[key] for key in _RECORDED_OPTIONS if key in recorded},
+        checkpoint=CheckpointOptions(every_seconds=None),
+        max_time=None,
+        resume="force",  # Callbacks that were passed to `runner.run` have state in the checkpoint, but no config.
+    )
+    device = torch.device("cpu") if recorded.get("device") == "cpu" else device
+    log.info("%s", plan)
+    if not replay.lines and replay.weights is None:
+        log.warning("%s has no line of metrics and no checkpoint that the replay can be checked against.", plan.run)
+    with contextlib.ExitStack() as cleanup:
+        folder = Path(distributed.run_on_rank_zero(lambda: cleanup.enter_context(_temporary_folder(scratch))))
+        cleanup.enter_context(importing_from(job.code or CodeSnapshot()))
+        cleanup.enter_context(isolated_torch(job.config, device))
+        check = HistoryCheck(plan)
+        try:
+            runner = _restored_runner(job, plan.base, check, device, distributed, folder)
+        except UsageError as error:
+            raise plan.refusal(f"its own config fails now ({error})") from error
+        cleanup.callback(runner.checkpointer.saver.close)
+        check.attach(runner)
+        if distributed.is_rank_zero:
+            runner.reporter.loggers.append(ConsoleLogger(runner.progress))
+        state = _train_and_check(plan, runner, check)
+    if distributed.is_rank_zero:
+        remember(plan, state)
+    return state
+
+
+def _temporary_folder(scratch: Path) -> tempfile.TemporaryDirectory[str]:
+    for leftover in scratch.glob(f"{_SCRATCH_PREFIX}*"):  # A replay that was killed could not remove its own.
+        shutil.rmtree(leftover, ignore_errors=True)
+    with explain_write_errors(scratch):
+        return tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=scratch, ignore_cleanup_errors=True)
+
+
+def _restored_runner(
+    job: Job,
+    base: dict[str, Any] | None,
+    check: HistoryCheck,
+    device: torch.device,
+    distributed: Distributed,
+    folder: Path,
+) -> Runner:
+    warm_start = None if base else read_warm_start(job, device, distributed, folder)
+    schemas = stored_schema(job.config, base), warm_start.schema if warm_start else None
+    components = build_components(job.config, device, distributed, *schemas, [check.callback])
+    with distributed.run_on_all_ranks():
+        runner = build_runner(job, components, RunDirectory(folder), None, distributed, time.monotonic())
+        load_state(runner, job.config, base, warm_start)
+    return runner
+
+
+def _train_and_check(plan: Plan, runner: Runner, check: HistoryCheck) -> dict[str, Any]:
+    distributed, replay = runner.distributed, check.replay
+
+    def saved_state() -> dict[str, Any]:
+        found = runner.checkpointer.checkpoints.load() if distributed.is_rank_zero else None
+        return found[1] if found else {}
+
+    try:
+        _train_until(plan.step, runner, check)
+    except Diverged as error:
+        cause = f"at step {error.step}, {error.cause}"
+        raise distributed.raised_on_all_ranks(plan.refusal(cause, "Choose an earlier step.")) from error
+    state = saved_state()
+    if replay.until > plan.step:
+        with contextlib.suppress(Diverged):  # The run itself may have diverged there. If not, a line is missed.
+            _train_until(replay.until, runner, check)
+    distributed.run_on_rank_zero(lambda: check.finish(saved_state()["model"] if replay.weights else None))
+    return state
+
+
+def _train_until(step: int, runner: Runner, check: HistoryCheck) -> None:
+    """Train to this step and commit it. A signal ends the replay, and the next start repeats it."""
+    if runner.step == step:
+        runner.checkpointer.save()
+        runner.checkpointer.wait()
+    while runner.step < step and not runner.progress.ended:  # One of the run's callbacks may pause it on the way.
+        runner.policy = replace(runner.policy, pause_at=step)
+        with deferring_stop_signals(runner.policy.on_signal):
+            runner.train()
+            if signum := runner.policy.agree_on_signal():
+                log.info("The replay was stopped at step %d. The same command starts it again.", runner.step)
+                raise Interrupted(signum)
+    if runner.step != step:
+        raise runner.distributed.raised_on_all_ranks(check.departure(f"it is at step {runner.step} in place of {step}"))

@@ -1,0 +1,47 @@
+"""Bringing a run that was just built to where it starts: a checkpoint, a warm start or its seed."""
+
+import logging
+from typing import Any
+
+from runner.config import Config
+from runner.data.schema import Schema
+from runner.errors import RunError, UsageError
+from runner.finetune.warm_start import WarmStart, load_warm_start
+from runner.seeds import derive_seed
+from runner.state.rng import seed_all
+from runner.train import backend
+from runner.train.runner import Runner
+
+log = logging.getLogger(__name__)
+
+
+def stored_schema(config: Config, stored: dict[str, Any] | None) -> Schema | None:
+    """The schema in a checkpoint or in model.json. Encoding rows imports its fields, so the config must name them."""
+    schema = Schema.from_dict(stored["schema"]) if stored else None
+    if schema and (unknown := set(schema.named_code()) - set(config.named_code())):
+        raise RunError(
+            f"The checkpoint names code that the config does not: {', '.join(sorted(unknown))}. It was not imported. "
+            "This run did not write that checkpoint, so remove it or start over with run.resume=restart."
+        )
+    return schema
+
+
+def load_state(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None) -> None:
+    state = checkpoint or (warm_start.state if warm_start else {})
+    # This seed holds for a new run, and for a rank whose generators the loaded state lacks.
+    seed_all(derive_seed(config.seed, "train", runner.rank, state.get("progress", {}).get("step", 0)))
+    if warm_start:
+        load_warm_start(warm_start, config, runner.state, runner.model, runner.loader)
+    elif checkpoint:
+        try:
+            missing, unexpected = runner.state.load_state_dict(checkpoint, strict=config.run.resume != "force")
+        except RuntimeError as error:
+            if backend.is_out_of_memory(error):
+                raise
+            raise UsageError(
+                f"The checkpoint does not fit this run's code: {error}\n"
+                "Undo the change; or, if a whole callback's or task's state came or went, run.resume=force leaves it "
+                "out; or run.resume=restart moves the run aside and trains afresh."
+            ) from error
+        if left_out := ", ".join(missing + unexpected):
+            log.warning("run.resume=force: only the checkpoint or the code has %s, so that is left out.", left_out)

@@ -1,0 +1,123 @@
+"""What follows when a new run's config, code or data is not its source's: state is left out, or the user is warned."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from runner.config import Config, Job
+from runner.data.loader import Loader
+from runner.data.order import batch_bounds
+from runner.finetune.parent import ParentState
+from runner.rundir.directory import RunDirectory
+from runner.rundir.file_hashes import fingerprint_data
+from runner.rundir.fingerprints import Fingerprints
+from runner.rundir.identity import canonical
+from runner.rundir.json_files import read_json
+from runner.rundir.version import describe, differences, images_now
+
+log = logging.getLogger(__name__)
+
+
+def leave_out(state: dict[str, Any], names: list[str], reason: str) -> None:
+    if dropped := [name for name in names if state.pop(name, None)]:
+        log.info("init.source: its state of %s is left out, because %s.", " and ".join(dropped), reason)
+
+
+def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> None:
+    """Drop the parts that only have a meaning under the source's config, code and data."""
+    run, old = parent.run, _stored_groups(parent.run)
+
+    def differs(key: str) -> str | None:
+        if key not in old:
+            return f"{run} has no readable config.yaml, so its {key} cannot be compared with this run's"
+        return f"the {key} differs" if canonical(old[key], key) != canonical(job.raw.get(key), key) else None
+
+    if data := differs("data") or _changed_files(job, run) or _changed_later(parent, ("data", "images")):
+        leave_out(state, ["loader"], data)
+    if loss := data or differs("loss"):  # Class weights, say, are part of a loss's state.
+        leave_out(state, ["loss"], loss)
+    if scores := loss or differs("task") or _changed_code(job, run) or _changed_later(parent, ("code",)):
+        leave_out(state, ["best"], f"scores may not compare: {scores}")
+        for schedule in state.get("scheduler", {}).values():
+            schedule.pop("kind", None)  # A plateau's state is such a score. Without its kind, it is not loaded.
+    target = str(job.config.optimizer.get("_target_"))
+    classes = {saved["class"] for saved in state.get("optimizer", {}).values()}
+    if str(old["optimizer"].get("_target_")) != target if "optimizer" in old else target.split(".")[-1] not in classes:
+        leave_out(state, ["optimizer"], "the optimizer is of another class")
+    if not set(old.get("init", {}).get("freeze", ())) <= set(job.config.init.freeze):
+        leave_out(state, ["optimizer", "ema"], "parameters that were frozen may now train")
+
+
+def warn_if_splits_mix(job: Job, run: RunDirectory) -> None:
+    """A split is drawn from all the rows, so a few more rows move many others from one split to another."""
+    old, new = dict(_stored_groups(run).get("data") or {}), dict(job.raw["data"])
+    splits = old.pop("split", None), new.pop("split", None) or {}
+    is_resplit = canonical(old, "data") == canonical(new, "data") and canonical(splits[0] or {}) != canonical(splits[1])
+    cause = "data.split differs" if is_resplit else _changed_files(job, run)
+    if cause and (splits[1].get("val") or splits[1].get("test")):
+        log.warning(
+            "init.source: %s, so rows that %s trained on may have moved into the validation or test split, and this "
+            "run's scores may be too good. Score it on rows that neither run has seen: runner evaluate RUN FILE.",
+            *(cause, run),
+        )
+
+
+def warn_if_rows_shift(old: Mapping[str, Any], config: Config, step: int, loader: Loader) -> None:
+    """The place in the data follows from the step, so under another batch size the same step is another place."""
+    rows, sizes = loader.rows, (old["train"]["batch_size"], config.train.batch_size)
+    if not rows or loader.placement == "stream":
+        return  # A stream's place is part of its state.
+
+    def rows_before_step(batch_size: int) -> int:
+        bounds = batch_bounds(rows, rows if batch_size == -1 else batch_size)
+        epoch, position = divmod(step, len(bounds))
+        return epoch * rows + bounds[position][0]
+
+    seen, counted = map(rows_before_step, sizes)
+    if seen != counted:
+        log.warning(
+            "init.source: its %d steps at train.batch_size=%d took %d rows, but %d steps at %d count as %d. So this "
+            "run %s %d rows. To start a new count, leave `progress` out of init.parts.",
+            *(step, sizes[0], seen, step, sizes[1], counted),
+            *("repeats the last" if counted < seen else "skips the next", abs(seen - counted)),
+        )
+
+
+def _stored_groups(run: RunDirectory) -> dict[str, Any]:
+    """The run's config. If that is lost, model.json still has its data, loss and task."""
+    return run.read_config_fast() or read_json(run.model) or {}
+
+
+def _changed_files(job: Job, run: RunDirectory) -> str | None:
+    """How the data that both runs name has changed since the source read it."""
+    if (stored := Fingerprints.read(run)) is None:
+        return f"{run.fingerprints} is lost and the data may have changed" if _shares_files(job, run) else None
+    now = fingerprint_data(job.config.data.paths())
+    then = {path: value for path, value in stored.data.items() if path in now and value is not None}
+    if changes := list(differences("data", then, {path: now[path] for path in then})):
+        return describe(changes)
+    has_other_images = then and stored.images and images_now(run) not in (stored.images, None)
+    return "an image that the table names has changed" if has_other_images else None
+
+
+def _shares_files(job: Job, run: RunDirectory) -> bool:
+    old = _stored_groups(run).get("data")
+    return bool(job.config.data.paths()) and canonical(old, "data") == canonical(job.raw["data"], "data")
+
+
+def _changed_code(job: Job, run: RunDirectory) -> str | None:
+    """How the user's code that both runs use has changed."""
+    stored, code = Fingerprints.read(run), job.code
+    if stored is None or code is None:
+        return None
+    then, now = stored.syntax, code.hashes
+    if then is None:  # Release 1 hashed bytes.
+        then, now = stored.code, {label: file.byte_hash for label, file in code.files.items()}
+    return describe([f"{label} has changed" for label in now if then.get(label, now[label]) != now[label]]) or None
+
+
+def _changed_later(parent: ParentState, kinds: tuple[str, ...]) -> str | None:
+    """A run's fingerprints are those of its latest version, and an earlier state may belong to another."""
+    changes = (Fingerprints.read(parent.run) or Fingerprints({}, {})).changes
+    later = [change["what"] for change in changes if change["kind"] in kinds and change["step"] >= parent.step]
+    return describe(later) or None

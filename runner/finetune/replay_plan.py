@@ -1,0 +1,195 @@
+"""How to get a run's state at any step: where a replay starts, what it is checked against, and whether it can work."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from runner.config import Job
+from runner.data.devices import named_tensors
+from runner.errors import UsageError
+from runner.finetune.parent import ParentState, is_checkpoint, read_first_intact, read_history
+from runner.finetune.warm_start import WarmStart, from_state, from_stored, inherited_schema, source_path
+from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import Fingerprints, digest
+from runner.rundir.json_files import read_json
+from runner.rundir.provenance import read_attempts
+from runner.rundir.version import Version, describe
+from runner.state.checkpoints import Checkpoints
+from runner.user_code.snapshot import CodeReader, CodeSnapshot
+
+_MAX_CACHED_BYTES = 2**30
+_replayed: dict[tuple[str, int], dict[str, Any]] = {}
+"""The states that this process has replayed, by `_cache_key` and step, for the next trials of a sweep."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The steps to train again, and all that is known of how the run took them."""
+
+    job: Job
+    start: int
+    until: int
+    """The step itself, or a later one if the run has left nothing to compare with up to there."""
+    lines: dict[int, dict[str, Any]]
+    """The lines of metrics that the replay must log, by step."""
+    weights: dict[str, Any] | None
+    """The weights that it must have at `until`, if there is no line."""
+    attempts: list[dict[str, Any]]
+    cache_key: str
+
+    def attempt_of(self, step: int) -> dict[str, Any]:
+        """The provenance of the attempt that trained this step last."""
+        return next((attempt for attempt in reversed(self.attempts) if attempt.get("step", 0) < step), {})
+
+    @property
+    def world_sizes(self) -> set[int]:
+        firsts = [self.start + 1, *(attempt.get("step", 0) + 1 for attempt in self.attempts)]
+        trained = [step for step in firsts if self.start < step <= max(self.until, self.start + 1)]
+        return {self.attempt_of(step).get("world_size", 1) for step in trained}
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: RunDirectory
+    step: int
+    base: dict[str, Any] | None = field(repr=False)
+    """The newest state at or before the step, or None if there is none."""
+    replay: Replay | None = None
+
+    def __str__(self) -> str:
+        if self.replay is None:
+            return f"{self.run} has a checkpoint at step {self.step}."
+        start, extra = self.replay.start, self.replay.until - self.step
+        origin = f"step {start}" if self.base else "its start"
+        check = f", and {extra} more to check the result" if extra else ""
+        steps = f"{self.step - start} steps from {origin}{check}"
+        return f"{self.run} has no checkpoint at step {self.step}, so it takes a replay of {steps}."
+
+    def refusal(self, cause: str, advice: str = "") -> UsageError:
+        saved = ", ".join(map(str, list(Checkpoints(self.run.checkpoints).committed())[-12:]))
+        others = f" These steps have checkpoints, and need no replay: {saved}." if saved else ""
+        return UsageError(f"Step {self.step} of {self.run} cannot be replayed: {cause}. {advice}".rstrip() + others)
+
+
+def needs_plan(job: Job) -> bool:
+    """Whether `init.step` names a step of a run. A checkpoint's directory has only its own."""
+    return job.config.init.step is not None and not is_checkpoint(source_path(job))
+
+
+def preview_warm_start(job: Job) -> WarmStart | None:
+    """A warm start with the schema and shapes of the real one, for a dry run. Nothing is replayed."""
+    if job.config.init.step is None or not needs_plan(job):
+        return None if job.config.init.source is None else from_stored(job)
+    plan = plan_replay(RunDirectory(source_path(job)), job.config.init.step, job.code)
+    if state := plan.base or read_first_intact(Checkpoints(plan.run.checkpoints).committed()):
+        return from_state(job, ParentState(plan.run, state))
+    return WarmStart({}, {}, inherited_schema(job, read_json(plan.run.model)))
+
+
+def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None) -> Plan:
+    """Raise if the step cannot be had. Nothing is imported or trained. `code` is what the caller's own run imports."""
+    if not run.path.is_dir() or not (run.has_checkpoint() or run.config.exists() or run.result.exists()):
+        raise UsageError(
+            f"{run} is not a run's directory, so it has no step {step}. Name a run, or leave the step out."
+        )
+    history, saved = read_history(run), Checkpoints(run.checkpoints).committed()
+    base = read_first_intact({at: path for at, path in reversed(saved.items()) if at <= step})
+    plan = Plan(run, step, base)
+    if base and base["progress"]["step"] == step:
+        return plan
+    if not 0 <= step <= (last := _last_step(run, [*saved, *(line["step"] for line in history)])):
+        raise UsageError(f"{run} has no step {step}. Choose one from 0 to {last}, its last so far.")
+
+    job, attempts = _stored_job(plan, code), read_attempts(run)
+    start = base["progress"]["step"] if base else _first_step(job, attempts)
+    _check_version(plan, job, start)
+    if step < start and job.config.init.step is not None:  # Up to its branch, this run is its source.
+        return plan_replay(RunDirectory(source_path(job)), step, code)
+    if step < start:
+        cause = f"it began at step {start}, from {job.config.init.source}"
+        raise plan.refusal(cause, "Name that run instead.")
+
+    keys = {at: _cache_key(run, job, history, at) for at in {step, *(at for _, at in _replayed)} if start <= at <= step}
+    if cached := [at for at, key in keys.items() if (key, at) in _replayed]:
+        start = max(cached)
+        plan = replace(plan, base=copy.deepcopy(_replayed[keys[start], start]))
+        if start == step:
+            return plan
+
+    later = {line["step"]: line for line in history if line["step"] > start}
+    until, weights = max(step, min(later, default=step)), None
+    if not later and (witness := read_first_intact({at: path for at, path in saved.items() if at > step})):
+        until, weights = witness["progress"]["step"], witness["model"]
+    lines = {at: line for at, line in later.items() if at <= until}
+    if attempts:  # Release 1 recorded this only in the config, which is that of the last attempt.
+        attempts[-1].setdefault("log_every", job.config.run.log_every)
+    return replace(plan, replay=Replay(job, start, until, lines, weights, attempts, keys[step]))
+
+
+def remember(plan: Plan, state: dict[str, Any]) -> None:
+    """Keep a copy of a replayed state. The oldest ones make room, but the newest stays whatever its size."""
+    assert plan.replay
+    _replayed[plan.replay.cache_key, plan.step] = copy.deepcopy(state)
+    while len(_replayed) > 1 and _dense_bytes(list(_replayed.values())) > _MAX_CACHED_BYTES:
+        del _replayed[next(iter(_replayed))]
+
+
+def _dense_bytes(states: Any) -> int:
+    return sum(tensor.numel() * tensor.itemsize for _, tensor in named_tensors(states))
+
+
+def _cache_key(run: RunDirectory, job: Job, history: Sequence[dict[str, Any]], step: int) -> str:
+    """It covers all that a replay to this step was checked against, so a source that has been replaced has another."""
+    checked = history[: sum(line["step"] <= step for line in history) + 1]
+    return digest([str(Path(run).resolve()), repr(job.raw), repr(Fingerprints.read(run)), checked])
+
+
+def _last_step(run: RunDirectory, seen: Sequence[int]) -> int:
+    result = run.read_result() or {}
+    step = result["step"] if isinstance(result.get("step"), int) else 0
+    return step - 1 if result.get("reason") == "diverged" else max([step, *seen])
+
+
+def _first_step(job: Job, attempts: Sequence[dict[str, Any]]) -> int:
+    init = job.config.init
+    if init.parts != "all" and "progress" not in init.parts:
+        return 0
+    return init.step if init.step is not None else int(attempts[0].get("step", 0)) if attempts else 0
+
+
+def _stored_job(plan: Plan, own: CodeSnapshot | None) -> Job:
+    """The run's config, with the project's present code. The copy of the code in the run is never executed."""
+    try:
+        raw = plan.run.read_config()
+    except UsageError:
+        raw = plan.run.read_config_fast() or {}
+    if not raw:
+        raise plan.refusal("its config.yaml is missing or damaged")
+    try:
+        job = Job.parse(raw, [], {})
+    except UsageError as error:
+        raise plan.refusal(f"its config.yaml is not valid ({error})") from error
+    code = CodeReader().snapshot(job.config.named_code())
+    if own:  # A process imports each module once, so both runs get the version that the caller's run has recorded.
+        files = {label: own.files.get(label, file) for label, file in code.files.items()}
+        code = replace(code, files=files, late_files=own.late_files if own.hashes else {})
+    return replace(job, code=code)
+
+
+def _check_version(plan: Plan, job: Job, start: int) -> None:
+    assert job.code is not None
+    version = Version(job.raw, job.code, job.config.data.paths())
+    if (stored := Fingerprints.read(plan.run)) is None:
+        if version.code.hashes or version.data:
+            raise plan.refusal("its fingerprints.json is missing or damaged, so its code and data cannot be checked")
+        return
+    if crossed := [f"{change['what']} at step {change['step']}" for change in stored.changes if change["step"] > start]:
+        cause = f"it was resumed across a change ({describe(crossed)}), and the replay would start at step {start}"
+        raise plan.refusal(cause)
+    # Only a replay from the start reads what the first weights came from.
+    changes = [change for change in version.changes_since(plan.run, stored) if change.kind != "input" or not plan.base]
+    if changes:
+        where = ", and start from the directory that the run was started from" * any(c.is_missing for c in changes)
+        raise plan.refusal(f"{describe(changes)} since it was trained", f"Undo the change{where}.")

@@ -1,0 +1,126 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.resuming import SMALL, train
+from tests.runs import directory, history, result
+
+pytestmark = pytest.mark.usefixtures("project")
+
+TABLE = [*SMALL, "data=table", "data.path=d.csv", "data.target=y", "train.batch_size=20", "optimizer.lr=0.03"]
+
+
+def write_rows(count=250, labels="ab"):
+    Path("d.csv").write_text("x,y\n" + "".join(f"{row % 50 / 7},{labels[row % 50 < 25]}\n" for row in range(count)))
+
+
+def continuing(source):
+    return [f"init.source={directory(source)}", "init.parts=all"]
+
+
+def recorded_step(run):
+    return json.loads((directory(run) / "fingerprints.json").read_text())["inputs"]["init.source"]["step"]
+
+
+def test_the_best_scores_on_a_file_that_was_replaced_are_left_out(caplog):
+    write_rows()
+    source = train(*TABLE)
+    write_rows(labels="ba")
+    child = train(*TABLE, *continuing(source), "train.max_steps=31")
+    assert (child["best_step"], source["metrics"]["val/accuracy"] > 0.8) == (31, True)
+    assert child["metrics"]["val/accuracy"] == history(child)[-1]["val/accuracy"] < 0.2
+    assert "its state of best is left out, because scores may not compare: d.csv has changed" in caplog.text
+
+
+def test_the_best_scores_of_code_that_was_edited_are_left_out(caplog):
+    net = "from torch import nn\ndef net():\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.{}())\n"
+    config = ["model._target_=edited.net", *SMALL[2:]]
+    Path("edited.py").write_text(net.format("Identity"))
+    source = train(*config)
+    del sys.modules["edited"]
+    Path("edited.py").write_text(net.format("Sigmoid"))
+    assert train(*config, *continuing(source), "train.max_steps=31")["best_step"] == 31
+    assert "edited.py has changed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "change", "cause"),
+    [
+        (260, "init.parts=all", "d.csv has changed"),
+        (250, "data.split.seed=1", "data.split differs"),
+        (250, "seed=1", ""),
+    ],
+)
+def test_training_rows_that_may_have_moved_into_the_test_split_are_warned_of(caplog, rows, change, cause):
+    write_rows()
+    source = train(*TABLE)
+    write_rows(rows)
+    train(*TABLE, f"init.source={source['dir']}", "train.epochs=4", change)
+    warning = f"{cause}, so rows that {source['dir']} trained on may have moved into the validation or test split"
+    assert (warning in caplog.text) == bool(cause)
+
+
+def test_an_unfinished_parent_is_noted_and_a_rerun_warns_once_it_has_gone_on(caplog):
+    source = train(*SMALL, "run.pause_at=12")
+    child = train(*SMALL, f"init.source={source['dir']}")
+    assert "has not finished, so this run starts from its checkpoint at step 12" in caplog.text
+    assert recorded_step(child) == 12
+    train(*SMALL)
+    assert train(*SMALL, f"init.source={source['dir']}") == child
+    assert "was at step 12 and is now at step 30" in caplog.text
+
+
+@pytest.mark.parametrize("cut_short", [False, True])
+def test_the_step_that_was_really_loaded_is_recorded(caplog, cut_short):
+    source = train(*SMALL, "run.checkpoint.every_steps=20", "run.checkpoint.every_seconds=null")
+    newest = directory(source) / "checkpoints/step-000000030/state.json"
+    newest.write_bytes(b"\0" * (newest.stat().st_size - cut_short))
+    assert recorded_step(train(*SMALL, *continuing(source))) == 20
+    if cut_short:
+        train(*SMALL, *continuing(source))
+        assert "is not what it was" not in caplog.text
+
+
+@pytest.mark.parametrize("also_lost", [[], ["model.json"]])
+def test_a_parent_without_its_config_files_gets_no_false_reason(caplog, also_lost):
+    source, longer = train(*SMALL), [*SMALL, "train.epochs=4"]
+    for name in ("config.yaml", ".config.json", *also_lost):
+        (directory(source) / name).unlink()
+    assert history(train(*longer, *continuing(source)))[-1] == history(train(*longer))[-1]
+    assert "differs" not in caplog.text
+    assert "another class" not in caplog.text
+    assert ("has no readable config.yaml" in caplog.text) == bool(also_lost)
+
+
+def test_without_its_config_a_parents_state_shows_that_it_had_frozen_parameters(caplog):
+    config = [*SMALL, "optimizer=sgd", "train.ema=0.9"]
+    source = train(*config, "init.freeze=[hidden]")
+    for name in ("config.yaml", ".config.json"):
+        (directory(source) / name).unlink()
+    assert train(*config, "train.epochs=4", *continuing(source))["status"] == "finished"
+    assert "optimizer and ema is left out, because it lacks parameters that now train" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("size", "told"), [(10, "repeats the last 200 rows"), (40, "skips the next 400 rows"), (20, "")]
+)
+def test_another_batch_size_says_which_rows_are_repeated_or_skipped(caplog, size, told):
+    write_rows(286)
+    source = train(*TABLE, "train.max_steps=20")
+    assert source["rows"]["train"] == 200
+    train(*TABLE, *continuing(source), "train.max_steps=21", f"train.batch_size={size}")
+    assert (told in caplog.text, " rows. To start a new count" in caplog.text) == (True, bool(told))
+
+
+@pytest.mark.parametrize("pause_at", [20, "null"])
+def test_zeros_in_the_middle_of_the_metrics_are_named_by_a_resume_and_by_a_rerun(caplog, pause_at):
+    metrics = directory(train(*SMALL, f"run.pause_at={pause_at}")) / "metrics.jsonl"
+    first, second, *rest = metrics.read_bytes().splitlines(keepends=True)
+    metrics.write_bytes(b"".join([first, second[:9] + b"\0" * 9 + second[18:], *rest]))
+    run = train(*SMALL)
+    assert "line 2 holds zero bytes" in caplog.text
+    assert result(run)["status"] == "finished"
+    if pause_at == 20:
+        assert history(run) == [line for line in history(train(*SMALL, "run.root=b")) if line["step"] != 6]
