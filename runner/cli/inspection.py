@@ -1,5 +1,7 @@
 """`runner inspect`, and a sweep's check of its trials: building a run without training it."""
 
+from dataclasses import replace
+
 from runner.config import Config, Job
 from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
@@ -27,7 +29,7 @@ def dry_run(job: Job) -> Components:
     resumes = config.run.resume != "restart" and directory.has_checkpoint()
     stored = read_json(directory.model) if resumes else None
     with importing_from(version.code), isolated_torch(config, cpu):
-        warm_start = None if stored else preview_warm_start(job.with_code())
+        warm_start = None if stored else preview_warm_start(replace(job, code=version.code))
         inherited_schema = warm_start.schema if warm_start else None
         components = build_components(config, cpu, Distributed(), stored_schema(config, stored), inherited_schema)
         if warm_start and "model" in warm_start.state:

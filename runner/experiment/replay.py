@@ -101,7 +101,7 @@ def _replay(plan: Plan, device: torch.device, distributed: Distributed, scratch:
         cleanup.callback(runner.checkpointer.saver.close)
         check.attach(runner)
         if distributed.is_rank_zero:
-            runner.reporter.loggers.append(ConsoleLogger(runner.progress))
+            runner.reporter.loggers.append(ConsoleLogger(runner.progress, replay.until))
         state = _train_and_check(plan, runner, check)
     if distributed.is_rank_zero:
         remember(plan, state)

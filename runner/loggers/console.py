@@ -19,8 +19,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class ConsoleLogger(Logger):
-    def __init__(self, progress: Progress) -> None:
-        self.progress = progress
+    def __init__(self, progress: Progress, last_step: int | None = None) -> None:
+        self.progress, self.last_step = progress, last_step or progress.steps
         self._values: dict[str, float] = {}
         self._has_bar = False
 
@@ -43,7 +43,7 @@ class ConsoleLogger(Logger):
         """The console shows only what is trained now."""
 
     def _position(self) -> str:
-        step, steps, per_epoch = self.progress.step, self.progress.steps, self.progress.steps_per_epoch
+        step, steps, per_epoch = self.progress.step, self.last_step, self.progress.steps_per_epoch
         return f"epoch {max(1, -(-step // per_epoch))}/{-(-steps // per_epoch)}  step {step}/{steps}"
 
     def _scores(self) -> str:
@@ -53,7 +53,7 @@ class ConsoleLogger(Logger):
         done, seconds = self.progress.step - self._first_step, time.monotonic() - self._began
         if self.progress.ended:
             return f"{datetime.timedelta(seconds=round(seconds))} taken"
-        left = self.progress.steps - self.progress.step
+        left = self.last_step - self.progress.step
         return f"{datetime.timedelta(seconds=round(seconds * left / done))} left" if done else ""
 
     @contextlib.contextmanager
@@ -67,7 +67,7 @@ class ConsoleLogger(Logger):
 
         def draw() -> Group:
             row = Table.grid(padding=(0, 2))
-            bar = ProgressBar(self.progress.steps, self.progress.step, width=30)
+            bar = ProgressBar(self.last_step, self.progress.step, width=30)
             row.add_row(Text(self._position()), bar, Text(self._time_left()))
             return Group(row, Text(self._scores()))
 
