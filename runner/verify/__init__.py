@@ -1,0 +1,1 @@
+"""`runner verify`: a short run, unbroken and with pauses, that shows whether a config resumes exactly."""

@@ -1,0 +1,278 @@
+"""A user's file, with code that hides state in each way that `verify` knows, and code that only seems to."""
+
+import functools
+import itertools
+import os
+import random
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset
+
+CALLS = 0
+
+
+class Net(nn.Module):
+    """Correct, unless a subclass's `scale` hides something."""
+
+    def __init__(self, in_features, out_features):
+        super().__init__()
+        self.head = nn.Linear(in_features, out_features)
+
+    def forward(self, rows):
+        return self.head(rows.flatten(1)) * self.scale()
+
+    def scale(self):
+        return 1.0
+
+
+class LateCounter(Net):
+    calls = 0
+
+    def scale(self):
+        self.calls += self.training
+        return 0.5 if self.calls >= 20 else 1.0
+
+
+class PlainTensor(Net):
+    def __init__(self, in_features, out_features):
+        super().__init__(in_features, out_features)
+        self.average = torch.ones(())
+
+    def scale(self):
+        if self.training:
+            self.average = 0.9 * self.average + 0.1 * self.head.weight.detach().norm()
+        return self.average
+
+
+class UnsavedBuffer(PlainTensor):
+    def __init__(self, in_features, out_features):
+        Net.__init__(self, in_features, out_features)
+        self.register_buffer("average", torch.ones(()), persistent=False)
+
+
+class Global(Net):
+    def scale(self):
+        global CALLS
+        CALLS += 1
+        return 1 + CALLS / 100
+
+
+class SeededGenerator(Net):
+    def __init__(self, in_features, out_features, seed=0):
+        super().__init__(in_features, out_features)
+        self.rng = np.random.default_rng(seed)
+
+    def scale(self):
+        return 1 + self.rng.random()
+
+
+class UnseededGenerator(SeededGenerator):
+    def __init__(self, in_features, out_features):
+        super().__init__(in_features, out_features, seed=None)
+
+
+class Clock(Net):
+    def scale(self):
+        return 1 + time.time() % 1
+
+
+class HashOrder(Net):
+    def scale(self):
+        return 1 + sum(index * ord(name) for index, name in enumerate(set("abcdefgh"))) / 1000
+
+
+class SetByValidation(Net):
+    """What a validation sets lasts for a single step."""
+
+    validated = False
+
+    def scale(self):
+        was_validated, self.validated = self.validated, not self.training and self.head.weight.grad is not None
+        return 0.5 if self.training and was_validated else 1.0
+
+
+class ResetByValidation(Net):
+    since = 0
+
+    def scale(self):
+        self.since = self.since + 1 if self.training else 0
+        return 1 + self.since / 10
+
+
+@functools.cache
+def set_up_once():
+    return random.random()
+
+
+class DrawsOnce(Net):
+    def scale(self):
+        if self.training:
+            set_up_once()
+        return 1 + random.random()
+
+
+class Harmless(Net):
+    calls = 0
+
+    def scale(self):
+        self.calls += 1
+        return 1.0
+
+
+class Broken(Net):
+    def scale(self):
+        return 1 / 0 if self.training and torch.is_grad_enabled() else 1.0
+
+
+class Muon(torch.optim.Optimizer):
+    """A wrapper that inherits `state_dict`, which knows nothing of the optimizer inside."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        self.inner = torch.optim.SGD([param for group in self.param_groups for param in group["params"]], lr, 0.9)
+
+    def step(self):
+        self.inner.step()
+
+
+class CountingLoss(nn.CrossEntropyLoss):
+    calls = 0
+
+    def forward(self, logits, labels):
+        self.calls += self.training
+        return super().forward(logits, labels) * min(1, self.calls / 10)
+
+
+class CountingTask:
+    def __init__(self):
+        self.counter = itertools.count(1)
+
+    def __call__(self, model, batch):
+        return model(batch["image"]).square().mean() / next(self.counter)
+
+
+class CountingCurve:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, n):
+        self.calls += 1
+        return 0.1 / self.calls
+
+
+class CountsEpochs:
+    def __init__(self):
+        self.epochs = 0
+
+    def on_after_epoch(self, run):
+        self.epochs += 1
+        run.model.head.weight.data.mul_(1 - self.epochs / 10)
+
+
+class DerivesEpochs(CountsEpochs):
+    def on_start(self, run):
+        self.epochs = run.epoch
+
+
+class SavesATimer:
+    def __init__(self):
+        self.state = {"seconds": 0.0}
+
+    def on_after_step(self, run):
+        self.state["seconds"] = time.perf_counter()
+        run.log({"time/clock": self.state["seconds"]})
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class CannotLoad(SavesATimer):
+    def load_state_dict(self, state):
+        self.state = state["timer"]
+
+
+class ReportsItsCount:
+    steps = 0
+
+    def on_after_step(self, run):
+        self.steps += 1
+
+    def on_end(self, run):
+        run.log({"steps": self.steps})
+
+
+def freezes_once(run):
+    if run.step == 2:
+        run.model.head.bias.requires_grad_(False)
+
+
+def pauses(run):
+    run.pause()
+
+
+def stops(run):
+    if run.step == 5:
+        run.stop()
+
+
+def notes_the_lr(run):
+    with open("lr.txt", "a") as file:
+        print(run.step, run.optimizers["main"].param_groups[0]["lr"], file=file)
+
+
+def hangs(run, note):
+    Path(note).write_text(str(os.getpid()))
+    time.sleep(300)
+
+
+class Rows:
+    classes = (0, 1)
+
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, row):
+        return torch.tensor([row % 7, row % 5]) + torch.randn(2), row % 2
+
+
+class RowsWithAGenerator(Rows):
+    def __init__(self, size):
+        self.size, self.rng = size, random.Random(0)
+
+    def __getitem__(self, row):
+        return torch.tensor([self.rng.random(), row % 5]), row % 2
+
+
+class ReadOnlyInPart(Rows):
+    def __getitem__(self, row):
+        assert row < 64, "the whole validation set is being read"
+        return super().__getitem__(row)
+
+
+class ForgetsItsPasses(IterableDataset):
+    """Its position is saved, but not how often it has started over."""
+
+    def __init__(self):
+        self.position = self.passes = 0
+
+    def __iter__(self):
+        while self.position < 300:
+            self.position += 1
+            yield torch.tensor([self.position / 300, self.passes]), float(self.position % 3)
+        self.position, self.passes = 0, self.passes + 1
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]

@@ -1,0 +1,228 @@
+"""Most tests run the attempts in this process, each with the user's module imported anew. The last use real ones."""
+
+import math
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from runner.verify import plan, worker
+from runner.verify.processes import Processes
+from tests.runs import COMMAND, ENV, REPO, shell, wait_until
+
+ROWS = ["data=custom", "data.train._target_=subjects.Rows", "+data.train.size=2000"]
+
+
+def model(name="Net"):
+    return ["model=custom", f"model._target_=subjects.{name}"]
+
+
+def callback(name):
+    return [*model(), f"callbacks=[{{_target_:subjects.{name}}}]"]
+
+
+@pytest.fixture
+def scratch(project, tmp_path_factory, monkeypatch):
+    """The folder for temporary files, beside a project that has subjects.py."""
+    shutil.copy(Path(__file__).with_name("subjects.py"), project)
+    folder = tmp_path_factory.mktemp("tmp")
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
+
+
+@pytest.fixture
+def verify(cli, scratch, monkeypatch):
+    def record(self, job, plan, hash_seed):
+        sys.modules.pop("subjects", None)
+        return worker.record(*pickle.loads(pickle.dumps((job, plan))))
+
+    monkeypatch.setattr(Processes, "prestart", lambda self, hash_seeds: None)
+    monkeypatch.setattr(Processes, "record", record)
+    monkeypatch.setattr(plan, "_MAX_STEPS", 24)
+    monkeypatch.setattr(plan, "_TRAINING_SECONDS", 1e6)
+
+    def call(*arguments):
+        done = cli("verify", *arguments)
+        assert not list(scratch.glob("verify*"))
+        return done
+
+    return call
+
+
+HIDDEN_STATE = {
+    "an optimizer wrapper": (
+        [*model(), "optimizer=custom", "optimizer._target_=subjects.Muon", "optimizer.lr=0.1"],
+        ["Step 4: the tensor model.head.weight", "optimizer.inner.state['head.weight']['momentum_buffer'] (in Muon)"],
+    ),
+    "a counter that shows late": (model("LateCounter"), ["Step 20: train/loss", "model.calls (in LateCounter) was"]),
+    "a plain tensor": (model("PlainTensor"), ["Step 4", "The tensor model.average", "Make it a buffer"]),
+    "an unsaved buffer": (model("UnsavedBuffer"), ["model.average", "persistent=False"]),
+    "a global": (model("Global"), ["The global subjects.CALLS"]),
+    "a seeded generator": (model("SeededGenerator"), ["The private generator model.rng"]),
+    "what a validation sets": (model("SetByValidation"), ["Step 9", "model.validated"]),
+    "what a validation resets": (model("ResetByValidation"), ["Step 4", "model.since"]),
+    "a draw in each process": (model("DrawsOnce"), ["drawn from a different number of times"]),
+    "a loss": (["+loss._target_=subjects.CountingLoss", "train.accumulate=2"], ["loss.calls (in CountingLoss) was 6"]),
+    "a task": ([*model(), "task=custom", "task._target_=subjects.CountingTask"], ["task.counter", "count(4)"]),
+    "a curve": (
+        ["~scheduler.lr", "+scheduler.own={type:subjects.CountingCurve,target:optimizer.lr}"],
+        ["scheduler.own.calls"],
+    ),
+    "a count of long epochs": (
+        [*ROWS, *callback("CountsEpochs")],
+        ["Step 17", "callbacks[0].epochs", "cut to 8 steps"],
+    ),
+    "a frozen parameter": (callback("freezes_once"), ["model.head.bias.requires_grad", "on_before_step"]),
+    "a count in the result": (callback("ReportsItsCount"), ["in the result: steps is", "callbacks[0].steps"]),
+    "a failing load": (callback("CannotLoad"), ["The resumed run fails", "KeyError: 'timer'"]),
+    "a dataset": ([*ROWS, "data.train._target_=subjects.RowsWithAGenerator"], ["data.train.rng", "map-style"]),
+    "a stream": (
+        ["data=custom", "data.train._target_=subjects.ForgetsItsPasses", "train.max_steps=1000"],
+        ["data.train.passes (in ForgetsItsPasses) was 1"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("overrides", "expected"), HIDDEN_STATE.values(), ids=HIDDEN_STATE)
+def test_hidden_state_does_not_resume_and_is_named(verify, overrides, expected):
+    done = verify(*overrides)
+    assert done.status == 1, done.err
+    assert done.out.startswith("This config does not resume exactly.")
+    assert [text for text in expected if text not in done.out] == [], done.out
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("UnseededGenerator", "model.rng (in UnseededGenerator) has no fixed seed"), ("Clock", "reads the clock")],
+)
+def test_a_run_that_differs_from_itself_is_not_blamed_on_the_pause(verify, name, cause):
+    done = verify(*model(name))
+    assert done.status == 1
+    assert done.out.startswith("This config differs from itself.")
+    assert "Step 1: the tensor model.head.weight" in done.out
+    assert cause in done.out
+
+
+CORRECT = {
+    "plateau and early stopping": ["scheduler=plateau", "train.patience=1", "train.eval_every=2", "train.ema=0.9"],
+    "fp16": ["train.precision=fp16", "train.accumulate=3", "optimizer=sgd"],
+    "a cnn": ["experiment=digits_cnn", "train.max_steps=6"],
+    "one step": ["train.max_steps=1"],
+    "two steps": ["train.max_steps=2"],
+    "no validation": ["data.split.val=0"],
+    "whole batches": ["train.batch_size=-1", "train.epochs=5"],
+    "run options": ["run.pause_at=1", "run.resume=restart", "run.max_time=0.001", "run.profile=true"],
+    "an epoch read at the start": [*ROWS, *callback("DerivesEpochs")],
+    "a saved timer": callback("SavesATimer"),
+    "a callback that pauses": callback("pauses"),
+    "a callback that stops": callback("stops"),
+    "a stream": ["experiment=stream"],
+    "a gan": ["experiment=gan"],
+    "spirals": ["experiment=spirals"],
+}
+
+
+@pytest.mark.parametrize("overrides", CORRECT.values(), ids=CORRECT)
+def test_a_correct_config_raises_no_alarm(verify, project, overrides):
+    shutil.copytree(REPO / "docs" / "examples", project, dirs_exist_ok=True)
+    done = verify(*overrides)
+    assert done.status == 0, done.out + done.err
+    assert done.out.startswith("This config resumes exactly.")
+    assert "Warning" not in done.out
+    assert not (project / "outputs").exists()
+
+
+def test_lost_state_without_an_effect_is_only_a_warning(verify):
+    done = verify(*model("Harmless"))
+    assert done.status == 0
+    assert done.out.endswith("might later:\n  model.calls\n")
+
+
+def test_an_existing_run_is_not_touched_and_can_be_continued_from(verify, cli, project):
+    def files():
+        return {path: path.stat().st_mtime_ns for path in project.rglob("*")}
+
+    assert cli("run.pause_at=50").status == 0
+    (run,), before = project.glob("outputs/digits*"), files()
+    assert verify("run.resume=restart").status == 0
+    done = verify(f"init.source={run}", "init.parts=all")
+    assert (done.status, "Steps 51 to 74 of 1,200" in done.out) == (0, True)
+    assert files() == before
+
+
+def test_a_huge_run_is_cut_short_under_its_real_schedule(verify, project, monkeypatch):
+    monkeypatch.setattr(plan, "_TRAINING_SECONDS", 0)
+    val = ["+data.val={_target_:subjects.ReadOnlyInPart,size:1000000}", "run.workers=0"]
+    done = verify(
+        *ROWS,
+        *val,
+        *callback("notes_the_lr"),
+        "scheduler=cosine",
+        "scheduler.lr.warmup=0",
+        "optimizer.lr=0.1",
+        "train.max_steps=1000",
+    )
+    assert done.status == 0, done.err
+    for text in ("Steps 1 to 12 of 1,000", "after steps 3, 4 and 7", "first 2 batches of the val", "after step 12."):
+        assert text in done.out
+    lrs = [float(line.split()[1]) for line in (project / "lr.txt").read_text().splitlines()]
+    assert lrs == pytest.approx(2 * [0.05 * (1 + math.cos(math.pi * step / 1000)) for step in range(12)])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train.epoch=1"], "Did you mean"),
+        (model("Nett"), "subjects has no 'Nett'"),
+        (model("Broken"), "ZeroDivisionError"),
+        (["optimizer=sgd", "optimizer.lr=1e30"], "diverged"),
+        (["-m", "seed=1,2"], "not a sweep"),
+        (["hydra.mode=MULTIRUN", "seed=1,2"], "not a sweep"),
+        (["--cfg", "job"], "takes no flags"),
+    ],
+)
+def test_a_config_that_cannot_train_is_a_mistake(verify, arguments, message):
+    done = verify(*arguments)
+    assert (done.status, done.out) == (2, "")
+    assert message in done.err
+
+
+def test_torchrun_is_refused(verify, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    done = verify()
+    assert (done.status, "without torchrun" in done.err) == (2, True)
+
+
+def test_hydras_flags_choose_the_config(verify, project):
+    (project / "own").mkdir()
+    (project / "own" / "short.yaml").write_text("defaults: [config, _self_]\ntrain: {max_steps: 4}\n")
+    assert "Steps 1 to 4 of 4" in verify("--config-dir", "own", "--config-name", "short").out
+    assert verify("--help").out.startswith("usage: runner verify")
+
+
+def test_real_processes_find_the_order_of_a_set_and_leave_nothing(project, scratch):
+    env = ENV | {"TMPDIR": str(scratch), "PYTHONHASHSEED": "random"}
+    done = shell("verify", *model("HashOrder"), "train.max_steps=2", env=env)
+    assert done.returncode == 1, done.stderr
+    assert "differs from itself" in done.stdout
+    assert "The order of a set" in done.stdout
+    assert [path.name for path in (*project.iterdir(), *scratch.iterdir())] == ["subjects.py"]
+
+
+def test_a_stop_signal_leaves_no_process_and_no_file(project, scratch):
+    note = project / "pid"
+    command = [*COMMAND, "verify", f"callbacks=[{{_target_:subjects.hangs,note:{note}}}]", "train.max_steps=2"]
+    with subprocess.Popen(command, env=ENV | {"TMPDIR": str(scratch)}, stderr=subprocess.DEVNULL) as process:
+        pid = int(wait_until(lambda: note.exists() and note.read_text()))
+        process.terminate()
+    assert process.returncode == 128 + signal.SIGTERM
+    assert not list(scratch.iterdir())
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
