@@ -4,8 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from runner.config import Config
-from runner.rundir.user_code import user_sources
+from runner.config import Job
 from runner.verify.trace import Difference, Leaf, Trace
 
 HASH_ORDER = (
@@ -56,7 +55,7 @@ def lost_state(attempts: Sequence[Trace]) -> list[tuple[str, Leaf, str]]:
 def resume_causes(unbroken: Trace, attempts: Sequence[Trace], difference: Difference | None) -> list[str]:
     lost, resumed = lost_state(attempts), attempts[-1]
     step = difference.step if difference else resumed.last_step
-    causes = [f"{_subject(path, leaf)} {change}. {_advice(leaf)}" for path, leaf, change in lost]
+    causes = [f"{_subject(path, leaf)} {change}.\n  {_advice(leaf)}" for path, leaf, change in lost]
     if _batch_differs(unbroken, resumed, step) and not any(leaf.part in ("dataset", "stream") for _, leaf, _ in lost):
         causes.append(
             "The batches differ, so the dataset or its collate function has state. A stream's state_dict() must hold "
@@ -75,18 +74,18 @@ def resume_causes(unbroken: Trace, attempts: Sequence[Trace], difference: Differ
     ]
 
 
-def rerun_causes(config: Config, one: Trace, other: Trace, difference: Difference) -> list[str]:
+def rerun_causes(job: Job, one: Trace, other: Trace, difference: Difference) -> list[str]:
     causes = []
     for path, leaf in one.at_start.items():
         if leaf.kind == "generator" and other.at_start.get(path, leaf).text != leaf.text:
-            causes.append(f"{_subject(path, leaf)} has no fixed seed. Draw from the global generators instead.")
-    causes += _entropy_in_sources(config)
+            causes.append(f"{_subject(path, leaf)} has no fixed seed.\n  Draw from the global generators instead.")
+    causes = causes or list(_entropy_in_sources(job))
     if _batch_differs(one, other, difference.step):
         causes.append("The batches differ, so look in the dataset and its collate function.")
     if difference.only_logged:
         causes.append("The weights are the same. If the value is a timing, log it under a name that starts with time/.")
     if not one.device.startswith("cpu"):
-        fix = "Look for one in your own code." if config.run.deterministic else "Set run.deterministic=true."
+        fix = "Look for one in your own code." if job.config.run.deterministic else "Set run.deterministic=true."
         causes.append(f"A kernel on {one.device} may not be deterministic. {fix}")
     return _limited(causes) or [
         "Look for a generator without a seed, the clock, a set of objects (ordered by their addresses), threads, "
@@ -94,9 +93,9 @@ def rerun_causes(config: Config, one: Trace, other: Trace, difference: Differenc
     ]
 
 
-def _entropy_in_sources(config: Config) -> Iterator[str]:
-    for name, file in user_sources(config.named_code()).items():
-        for number, line in enumerate(file.read_text(errors="replace").splitlines(), start=1):
+def _entropy_in_sources(job: Job) -> Iterator[str]:
+    for name, file in job.code.files.items() if job.code else ():
+        for number, line in enumerate((file.source or b"").decode(errors="replace").split("\n"), start=1):
             for what, pattern in _ENTROPY.items():
                 if re.search(pattern, line.partition("#")[0]):
                     yield f"{name}:{number} {what}: {line.strip()[:100]!r}"

@@ -4,9 +4,8 @@ import contextlib
 import itertools
 import random
 import time
-from collections.abc import Collection, Generator
+from collections.abc import Generator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,9 @@ import torch
 from runner.data.devices import named_tensors
 from runner.data.loader import Loader, StepBatch
 from runner.train.runner import Runner
+from runner.user_code.snapshot import CodeSnapshot
+from runner.verify.live_state import checksum, snapshot
 from runner.verify.plan import TIMED_STEPS, Plan, evaluation_seconds
-from runner.verify.snapshot import checksum, snapshot
 from runner.verify.trace import Snapshot, Trace
 
 _MIN_EVAL_BATCHES = 2
@@ -25,8 +25,8 @@ _MIN_EVAL_BATCHES = 2
 class Probe:
     """It has no state to save and draws no random numbers, so checkpoints and results are those of a run without it."""
 
-    def __init__(self, trace: Trace, sources: Collection[Path]) -> None:
-        self.trace, self.plan, self.sources = trace, trace.plan, sources
+    def __init__(self, trace: Trace, code: CodeSnapshot) -> None:
+        self.trace, self.plan, self.code = trace, trace.plan, code
         self._step_ends: list[float] = []
 
     def on_start(self, run: Runner) -> None:
@@ -82,7 +82,9 @@ class Probe:
         callbacks = [
             item for item in self.run.callbacks.objects if getattr(item, "func", item) not in (self, shorten_intervals)
         ]
-        return snapshot(self.run, callbacks, self.sources)
+        return snapshot(
+            self.run, callbacks, [file.module for file in (self.code.files | self.code.late_files).values()]
+        )
 
     def _record_batches(self, run: Runner) -> None:
         train_step = run.train_step

@@ -32,9 +32,9 @@ class Verdict:
 
 def judge(job: Job, processes: Processes) -> Verdict:
     """Train unbroken, and then with pauses. If they differ, a second unbroken run tells whether a pause is why."""
-    runs = _Runs(job, processes)
+    runs = _Runs(job.with_code(), processes)
     hash_seeds = range(_UNBROKEN_HASH_SEED + 1, _UNBROKEN_HASH_SEED + 1 + _ATTEMPTS)
-    processes.prestart([_UNBROKEN_HASH_SEED, *hash_seeds])
+    processes.prestart([_UNBROKEN_HASH_SEED, *hash_seeds[: job.config.train.max_steps]])  # An attempt takes a step.
     log.info("Training a few steps unbroken.")
     unbroken = runs.unbroken(Plan(), _UNBROKEN_HASH_SEED)
     pauses = choose_pauses(unbroken.first_step, unbroken.last_step, unbroken.validations, unbroken.epoch_ends)
@@ -53,7 +53,7 @@ def judge(job: Job, processes: Processes) -> Verdict:
     made = pauses[: len(attempts) - 1]
     if not made and not difference:
         _raise_failure(trace)
-    log.info("They differ. Training unbroken once more, to find out why.")
+    log.info("The runs differ. Training unbroken once more, to find out why.")
     # With the hash seed of the attempt that differed, a set has the same order again, and no pause is blamed for it.
     control = runs.unbroken(unbroken.plan, hash_seed) if made else trace
     if rerun_difference := first_difference(unbroken, control):
@@ -65,7 +65,7 @@ def judge(job: Job, processes: Processes) -> Verdict:
 
 
 def _differs_from_itself(runs: "_Runs", unbroken: Trace, control: Trace, difference: Difference) -> Verdict:
-    causes = rerun_causes(runs.job.config, unbroken, control, difference)
+    causes = rerun_causes(runs.job, unbroken, control, difference)
     same_hashes = None if runs.processes.fixed_hash_seed else runs.unbroken(unbroken.plan, _UNBROKEN_HASH_SEED)
     if same_hashes and not first_difference(unbroken, same_hashes):
         causes = [HASH_ORDER]

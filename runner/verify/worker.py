@@ -16,7 +16,6 @@ from runner.config import Job
 from runner.errors import Diverged, RunError, UsageError
 from runner.experiment.launch import launch
 from runner.rundir.directory import RunDirectory
-from runner.rundir.user_code import user_sources
 from runner.verify.plan import Plan
 from runner.verify.probe import Probe
 from runner.verify.trace import Failure, Trace
@@ -25,7 +24,8 @@ from runner.verify.trace import Failure, Trace
 def record(job: Job, plan: Plan) -> Trace:
     """Train the job, or resume it, until it pauses or its plan ends."""
     trace = Trace(plan)
-    probe = Probe(trace, list(user_sources(job.config.named_code()).values()))
+    assert job.code, "all attempts run the code as verify first read it"
+    probe = Probe(trace, job.code)
     try:
         result = launch(job, [probe])
     except (UsageError, Diverged) as error:

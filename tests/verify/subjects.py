@@ -139,6 +139,15 @@ class Muon(torch.optim.Optimizer):
         self.inner.step()
 
 
+class SavingMuon(Muon):
+    def state_dict(self):
+        return super().state_dict() | {"inner": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state.pop("inner"))
+        super().load_state_dict(state)
+
+
 class CountingLoss(nn.CrossEntropyLoss):
     calls = 0
 
@@ -225,6 +234,10 @@ def stops(run):
 def notes_the_lr(run):
     with open("lr.txt", "a") as file:
         print(run.step, run.optimizers["main"].param_groups[0]["lr"], file=file)
+
+
+def edits_the_model(run):
+    Path(__file__).write_text(Path(__file__).read_text().replace("return 1.0", "return 2.0"))
 
 
 def hangs(run, note):

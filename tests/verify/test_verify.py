@@ -63,7 +63,6 @@ HIDDEN_STATE = {
     "a counter that shows late": (model("LateCounter"), ["Step 20: train/loss", "model.calls (in LateCounter) was"]),
     "a plain tensor": (model("PlainTensor"), ["Step 4", "The tensor model.average", "Make it a buffer"]),
     "an unsaved buffer": (model("UnsavedBuffer"), ["model.average", "persistent=False"]),
-    "a global": (model("Global"), ["The global subjects.CALLS"]),
     "a seeded generator": (model("SeededGenerator"), ["The private generator model.rng"]),
     "what a validation sets": (model("SetByValidation"), ["Step 9", "model.validated"]),
     "what a validation resets": (model("ResetByValidation"), ["Step 4", "model.since"]),
@@ -119,6 +118,7 @@ CORRECT = {
     "whole batches": ["train.batch_size=-1", "train.epochs=5"],
     "run options": ["run.pause_at=1", "run.resume=restart", "run.max_time=0.001", "run.profile=true"],
     "an epoch read at the start": [*ROWS, *callback("DerivesEpochs")],
+    "a wrapper that saves": ["optimizer=custom", "optimizer._target_=subjects.SavingMuon", "optimizer.lr=0.1"],
     "a saved timer": callback("SavesATimer"),
     "a callback that pauses": callback("pauses"),
     "a callback that stops": callback("stops"),
@@ -136,6 +136,10 @@ def test_a_correct_config_raises_no_alarm(verify, project, overrides):
     assert done.out.startswith("This config resumes exactly.")
     assert "Warning" not in done.out
     assert not (project / "outputs").exists()
+
+
+def test_an_edit_during_the_check_is_not_a_difference(verify):
+    assert verify(*callback("edits_the_model")).status == 0
 
 
 def test_lost_state_without_an_effect_is_only_a_warning(verify):
@@ -209,16 +213,23 @@ def test_hydras_flags_choose_the_config(verify, project):
 
 def test_real_processes_find_the_order_of_a_set_and_leave_nothing(project, scratch):
     env = ENV | {"TMPDIR": str(scratch), "PYTHONHASHSEED": "random"}
-    done = shell("verify", *model("HashOrder"), "train.max_steps=2", env=env)
+    done = shell("verify", *model("HashOrder"), "train.max_steps=1", env=env)
     assert done.returncode == 1, done.stderr
     assert "differs from itself" in done.stdout
     assert "The order of a set" in done.stdout
     assert [path.name for path in (*project.iterdir(), *scratch.iterdir())] == ["subjects.py"]
 
 
+def test_a_new_process_loses_a_global(scratch):
+    done = shell("verify", *model("Global"), "train.max_steps=2")
+    assert done.returncode == 1, done.stderr
+    assert "one paused after step 1 differs" in done.stdout
+    assert "The global subjects.CALLS was" in done.stdout
+
+
 def test_a_stop_signal_leaves_no_process_and_no_file(project, scratch):
     note = project / "pid"
-    command = [*COMMAND, "verify", f"callbacks=[{{_target_:subjects.hangs,note:{note}}}]", "train.max_steps=2"]
+    command = [*COMMAND, "verify", f"callbacks=[{{_target_:subjects.hangs,note:{note}}}]", "train.max_steps=1"]
     with subprocess.Popen(command, env=ENV | {"TMPDIR": str(scratch)}, stderr=subprocess.DEVNULL) as process:
         pid = int(wait_until(lambda: note.exists() and note.read_text()))
         process.terminate()

@@ -13,7 +13,6 @@ import types
 import zlib
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,9 +38,9 @@ def checksum(tensor: Tensor) -> str:
     return f"{zlib.crc32(as_bytes(dense).cpu().numpy().data):08x}"
 
 
-def snapshot(run: Runner, callbacks: Sequence[object], sources: Collection[Path]) -> Snapshot:
-    """`callbacks` are the user's own, and `sources` are their files, whose globals count too."""
-    walk = _Walk({param: name for name, param in run.model.named_parameters()}, {file.resolve() for file in sources})
+def snapshot(run: Runner, callbacks: Sequence[object], modules: Collection[str]) -> Snapshot:
+    """`callbacks` are the user's own, and `modules` names their modules, whose globals count too."""
+    walk = _Walk({param: name for name, param in run.model.named_parameters()}, modules)
     task = run.validation.evaluator.task
     walk.add("model", "model", run.model)
     for phase, optimizer in run.optimizers.items():
@@ -62,22 +61,17 @@ def snapshot(run: Runner, callbacks: Sequence[object], sources: Collection[Path]
         elif split == "train":  # A validation stream is rewound before each use.
             walk.add("stream", "data.train", rows)
     walk.add("dataset", "data.collate", run.loader.split.collate)
-    for name, module in list(sys.modules.items()):
-        if walk.is_users(module):
-            for key, value in _public(vars(module)):
-                walk.add("global", f"{name}.{key}", value)
+    for name in modules:
+        for key, value in _public(getattr(sys.modules.get(name), "__dict__", {})):
+            walk.add("global", f"{name}.{key}", value)
     return walk.leaves
 
 
 class _Walk:
-    def __init__(self, param_names: dict[Any, str], sources: set[Path]) -> None:
-        self.param_names, self.sources, self.source_names = param_names, sources, tuple(file.name for file in sources)
+    def __init__(self, param_names: dict[Any, str], modules: Collection[str]) -> None:
+        self.param_names, self.modules = param_names, modules
         self.leaves: Snapshot = {}
         self._seen: dict[int, object] = {}  # Each entry keeps its object alive, so that no id is reused.
-
-    def is_users(self, module: object) -> bool:
-        file = str(vars(module).get("__file__")) if issubclass(type(module), types.ModuleType) else ""
-        return file.endswith(self.source_names) and Path(file).resolve() in self.sources
 
     def add(self, part: str, root: str, value: object) -> None:
         """Breadth first, so that an object has its shortest path, and a large dataset's counter is reached."""
@@ -115,7 +109,7 @@ class _Walk:
         elif isinstance(value, types.GeneratorType):
             yield from ((f".{key}", item) for key, item in inspect.getgeneratorlocals(value).items())
         elif isinstance(value, type | types.FunctionType):
-            if self.is_users(sys.modules.get(value.__module__)):
+            if value.__module__ in self.modules:
                 yield from ((f".{key}", item) for key, item in _definition_state(value))
         elif not isinstance(value, types.ModuleType | logging.Logger):
             yield from ((f".{key}", item) for key, item in _attributes(value))
