@@ -7,6 +7,7 @@ defaults:
   - task: supervised
   - optimizer: adamw
   - scheduler: constant
+  - project_defaults
   - experiment: null
 
 name: null

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from runner.config import Config, Job
@@ -56,7 +55,7 @@ def attempt(
         with distributed.run_on_all_ranks():
             if recorder:
                 if warm_start and warm_start.fingerprint:
-                    _record_source(recorder, warm_start.fingerprint)
+                    recorder.note_source(warm_start.fingerprint)
                 runner.reporter.result.note_changes(recorder.begin(runner.step, components.data.files))
                 if on_new_run and not directory.result.exists():
                     on_new_run(job)
@@ -101,12 +100,6 @@ def _restore(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, 
             f"train.epochs: the run starts at step {runner.step}, but its budget is {runner.progress.steps} steps. "
             "The budget counts the steps already done, so raise train.epochs or train.max_steps."
         )
-
-
-def _record_source(recorder: Recorder, loaded: dict[str, Any]) -> None:
-    """The checkpoint that was fingerprinted may have turned out damaged, or a live source may have saved since."""
-    inputs = recorder.fingerprints.inputs
-    recorder.fingerprints = replace(recorder.fingerprints, inputs=inputs | {"init.source": loaded})
 
 
 def _record_attempt(job: Job, directory: RunDirectory, components: Components, step: int) -> None:

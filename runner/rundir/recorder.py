@@ -36,6 +36,13 @@ class Recorder:
         if not directory.has_checkpoint():
             self._write()  # Another start must see at once which version this directory is for.
 
+    def note_source(self, loaded: dict[str, Any]) -> None:
+        """What `init.source` really gave. Its newest checkpoint may have been damaged, or it may have saved since."""
+        inputs = self.fingerprints.inputs
+        if (expected := inputs.get("init.source", loaded)["hash"]) != loaded["hash"]:
+            loaded = loaded | {"passed_over": expected}
+        self.fingerprints = replace(self.fingerprints, inputs=inputs | {"init.source": loaded})
+
     def begin(self, step: int, images: Sequence[str]) -> list[dict[str, Any]]:
         """Call this when the data is loaded and the state restored. Returns the run's changes, for its result."""
         files = [path for path in self._version.data_paths if os.path.isfile(os.path.expanduser(path))]

@@ -46,7 +46,7 @@ class Version:
         if stored.images and images_now(directory) not in (stored.images, None):
             changes.append(Change("images", "an image that the table names"))
         for key, then in stored.inputs.items():
-            if (now := self.inputs.get(key, then))["hash"] != then["hash"]:
+            if (now := self.inputs.get(key, then))["hash"] not in (then["hash"], then.get("passed_over")):
                 steps = then.get("step"), now.get("step")
                 how = "was at step {} and is now at step {}".format(*steps) if len(set(steps)) > 1 else "has changed"
                 changes.append(Change("input", f"{then['path']} ({key})", how))

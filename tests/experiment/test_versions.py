@@ -359,3 +359,20 @@ def test_every_score_that_is_printed_without_a_warning_is_that_of_a_fresh_root(c
     assert len(checked) >= 3
     assert refusals <= {("auto", True)}
     assert len({str(scores) for scores in expected.values()}) == len(expected)
+
+
+def test_a_child_of_a_parent_whose_newest_checkpoint_is_damaged_is_found_again(caplog):
+    job = [*parent(1), FORK]
+    file = max(Path("parents").glob("*/checkpoints/*/tensors*"))
+    file.write_bytes(bytes(file.stat().st_size))
+    first = train(*job)
+    caplog.clear()
+    assert (train(*job), warnings_in(caplog)) == (first, "")
+
+
+def test_forking_can_be_set_once_for_a_project(cli):
+    first = cli(*JOB)
+    write({"conf/project_defaults.yaml": "run:\n  resume: fork\n"})
+    assert cli(*JOB).out == first.out
+    write_net("Tanh")
+    assert (cli(*JOB).status, cli(*JOB, "seed=1").status, len(os.listdir("outputs"))) == (0, 0, 3)
