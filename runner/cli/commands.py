@@ -2,10 +2,18 @@
 
 import argparse
 import json
+import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from runner.cli.output import format_metrics
+from runner.errors import UsageError
 from runner.imports import add_cwd_to_path
+from runner.rundir.import_guard import is_in_a_run
+
+if TYPE_CHECKING:
+    from runner.model.predictor import Predictor
+    from runner.model.stored import StoredModel
 
 
 def _parser(name: str, description: str, *, takes_model: bool = False) -> argparse.ArgumentParser:
@@ -13,8 +21,26 @@ def _parser(name: str, description: str, *, takes_model: bool = False) -> argpar
     if takes_model:
         parser.add_argument("run", metavar="RUN", help="a run's directory, or an export")
         parser.add_argument("--trust-code", action="store_true", help="let an export import the Python code it names")
-        add_cwd_to_path()
+        parser.add_argument("--stored-code", action="store_true", help="use the run's own copy of your code")
+        if not is_in_a_run(os.curdir):
+            add_cwd_to_path()
     return parser
+
+
+def _add_device_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps; by default, a GPU if there is one")
+
+
+def _open_model(flags: argparse.Namespace) -> tuple["StoredModel", "Predictor"]:
+    from runner.data.devices import choose_device
+    from runner.model.stored import StoredModel
+
+    try:
+        device = choose_device(flags.device)
+    except UsageError as error:  # Its message names the config's key.
+        raise UsageError(str(error).replace("run.device", "--device")) from error
+    stored = StoredModel.read(flags.run)
+    return stored, stored.build(device, trust_code=flags.trust_code, stored_code=flags.stored_code)
 
 
 def _list(arguments: list[str]) -> None:
@@ -28,6 +54,16 @@ def _list(arguments: list[str]) -> None:
     from runner.sweep.leaderboard import list_runs
 
     print(list_runs(flags.root, sort=flags.sort, output_format=flags.output_format or "text").rstrip("\n"))
+
+
+def _diff(arguments: list[str]) -> None:
+    parser = _parser("diff", "Show how two runs differ: config, code, data and library versions.")
+    parser.add_argument("a", metavar="A", help="a run's directory")
+    parser.add_argument("b", metavar="B", help="another")
+    flags = parser.parse_args(arguments)
+    from runner.cli.diff import diff_runs
+
+    print(diff_runs(flags.a, flags.b))
 
 
 def _inspect(arguments: list[str]) -> None:
@@ -47,11 +83,12 @@ def _evaluate(arguments: list[str]) -> None:
     parser = _parser("evaluate", "Score the best weights on the test split, or on a file.", takes_model=True)
     parser.add_argument("file", nargs="?", metavar="FILE")
     parser.add_argument("--json", action="store_true")
+    _add_device_flag(parser)
     flags = parser.parse_intermixed_args(arguments)
     from runner.cli.evaluate import evaluate
     from runner.rundir.json_files import json_safe
 
-    scores = evaluate(flags.run, flags.file, trust_code=flags.trust_code)
+    scores = evaluate(*_open_model(flags), flags.file)
     print(json.dumps(json_safe(scores)) if flags.json else format_metrics(scores))
 
 
@@ -59,10 +96,10 @@ def _predict(arguments: list[str]) -> None:
     parser = _parser("predict", "Write a prediction for each row of a file.", takes_model=True)
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--out", required=True, metavar="OUT.csv")
+    _add_device_flag(parser)
     flags = parser.parse_args(arguments)
-    from runner.model.stored import load
-
-    load(flags.run, trust_code=flags.trust_code, device="auto").write_predictions(flags.file, flags.out)
+    _, predictor = _open_model(flags)
+    predictor.write_predictions(flags.file, flags.out)
     print(flags.out)
 
 
@@ -72,7 +109,7 @@ def _export(arguments: list[str]) -> None:
     flags = parser.parse_args(arguments)
     from runner.model.stored import export
 
-    export(flags.run, flags.out, trust_code=flags.trust_code)
+    export(flags.run, flags.out, trust_code=flags.trust_code, stored_code=flags.stored_code)
     print(flags.out)
 
 
@@ -88,6 +125,7 @@ def _convert(arguments: list[str]) -> None:
 COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "inspect": _inspect,
     "list": _list,
+    "diff": _diff,
     "evaluate": _evaluate,
     "predict": _predict,
     "export": _export,

@@ -1,45 +1,70 @@
 """`runner evaluate`: scoring a stored model."""
 
 import logging
-import os
 from typing import Any
 
 from runner.data.loader import Loader
-from runner.datasets.options import parse_data
+from runner.data.schema import Schema, Split
+from runner.datasets.options import DataOptions, parse_data
 from runner.datasets.registry import load_data, load_split
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
+from runner.model.model import Model
+from runner.model.origin import Origin
+from runner.model.predictor import Predictor
 from runner.model.preparation import build_task, find_aux_modules
-from runner.model.stored import load
-from runner.rundir.directory import RunDirectory
-from runner.rundir.file_hashes import fingerprint_data
-from runner.rundir.json_files import read_json
+from runner.model.stored import StoredModel
+from runner.rundir.file_hashes import fingerprint_data, fingerprint_files, single_hash
+from runner.rundir.fingerprints import Fingerprints
 from runner.train import backend
 from runner.train.evaluation import Evaluator
 
 log = logging.getLogger(__name__)
 
 _BATCH_SIZE = 128
+_MOVED = "training rows may have moved into the test split"
 
 
-def evaluate(source: str, file: str | None = None, *, trust_code: bool = False) -> dict[str, Any]:
-    """The number of rows and the metrics, on `file` or else on the test split."""
-    predictor = load(source, trust_code=trust_code, device="auto")
-    model, description = predictor.model, predictor.description
-    options = parse_data(description["data"])
-    if file is not None:
-        split = load_split(file, model.schema, options)
-    else:
-        now = fingerprint_data(options.paths())
-        then = (read_json(RunDirectory(source).fingerprints) or {}).get("data", {}) if os.path.isdir(source) else {}
-        for path, fingerprint in now.items():
-            if fingerprint is None or then.get(path, fingerprint) != fingerprint:
-                problem = "is not here" if fingerprint is None else "has changed since training"
-                raise UsageError(f"{path} {problem}, so the test split cannot be found again. Name a FILE to score.")
-        if (test := load_data(options, model.schema).test) is None:
-            raise UsageError(f"{source} was trained without a test split. Name a FILE to score.")
-        split = test
-    task = build_task(description["task"], model)
+def evaluate(stored: StoredModel, predictor: Predictor, file: str | None = None) -> dict[str, Any]:
+    """The number of rows and the metrics of a stored model's predictor, on `file` or else on the test split."""
+    model, options = predictor.model, parse_data(stored.description["data"])
+    with predictor.code.running():
+        split = _test_split(stored, options, model.schema) if file is None else load_split(file, model.schema, options)
+        return _score(model, build_task(stored.description["task"], model), split)
+
+
+def _test_split(stored: StoredModel, options: DataOptions, schema: Schema) -> Split:
+    """The split is drawn again from the data, so it has the same rows only if the data is the same."""
+    origin = stored.origin or Origin(Fingerprints({}, {}))
+    then, now = origin.fingerprints, fingerprint_data(options.paths())
+    for path, fingerprint in now.items():
+        if fingerprint is None:
+            raise UsageError(f"{path} is not here, so the test split cannot be found again. Name a FILE to score.")
+        if path in then.data and then.data[path] != single_hash(fingerprint):
+            raise _refusal(f"{path} has changed since training")
+    data = load_data(options, schema)
+    if then.images and then.images != fingerprint_files(data.files):
+        raise _refusal("An image that the table names has changed since training")
+    if data.test is None:
+        raise UsageError(f"{stored.path} was trained without a test split. Name a FILE to score.")
+    # This shows what no fingerprint covers, such as a file that the user's dataset opens by itself.
+    if (before := origin.rows.get("train")) and (rows := data.counts["train"]) and rows != before:
+        raise _refusal(f"The data now gives {rows:,} training rows, and gave {before:,}")
+    doubts = list(origin.other_data)
+    if now and stored.origin is None:
+        doubts.append(f"{stored.path} has no fingerprint to show that {', '.join(now)} is the data that it trained on")
+    if doubts:
+        log.warning("%s, because %s. To be sure of a score, name a FILE.", _MOVED.capitalize(), "; ".join(doubts))
+    return data.test
+
+
+def _refusal(problem: str) -> UsageError:
+    return UsageError(
+        f"{problem}, so the test split cannot be found again: {_MOVED}. Restore the data, or name a FILE to score."
+    )
+
+
+def _score(model: Model, task: Any, split: Split) -> dict[str, Any]:
     aux_modules = find_aux_modules(model, task).to(model.device)
     for name, module in aux_modules.items():
         if list(module.parameters()):

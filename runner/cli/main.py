@@ -13,6 +13,7 @@ from runner.cli.commands import COMMANDS
 from runner.cli.output import show_logs
 from runner.distributed.world import World
 from runner.errors import DistributedError, Interrupted, RunError, UsageError, suggest
+from runner.rundir.import_guard import not_importing_from_runs
 from runner.signals import handling_stop_signals
 
 
@@ -45,7 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else ""
     if first in COMMANDS:
-        COMMANDS[first](arguments[1:])
+        with not_importing_from_runs():
+            COMMANDS[first](arguments[1:])
         return 0
     if first.isidentifier():
         raise UsageError(f"There is no command {first!r}. {suggest(first, COMMANDS)} To train, give only overrides.")

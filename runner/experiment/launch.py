@@ -13,6 +13,7 @@ from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import Diverged, RunError, UsageError, explain_write_errors
+from runner.experiment.repair import repair_views
 from runner.rundir.changes import check_finished, check_resume
 from runner.rundir.directory import RESULT_FORMAT, RunDirectory
 from runner.rundir.forks import find_run
@@ -78,6 +79,7 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
         raise RunError(
             f"{result.get('error')} It is not tried again, unless you add run.resume=restart. See {directory}"
         )
+    repair_views(directory)
     return result
 
 

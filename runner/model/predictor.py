@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from runner.errors import RunError, UsageError, explain_write_errors
 from runner.model.dry_run import dry_run_mode
 from runner.model.generation import continue_text
 from runner.model.model import Model
+from runner.model.model_code import ModelCode
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +30,17 @@ _MAX_ROWS, _MAX_VALUES = 128, 2**16
 class Predictor:
     """What `runner.load` returns. `description` is the content of the run's `model.json`."""
 
-    def __init__(self, model: Model, description: dict[str, Any]) -> None:
-        self.model, self.description = model, description
+    def __init__(self, model: Model, description: dict[str, Any], code: ModelCode) -> None:
+        self.model, self.description, self.code = model, description, code
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Replace the module's weights, with those of another step of its run, say."""
+        with self.code.running():
+            try:
+                self.model.module.load_state_dict(weights)
+            except RuntimeError as error:
+                problem = f"{self.code.path}: the weights do not fit the model. Has its code changed? {error}"
+                raise self.code.with_advice(problem) from error
 
     def predict(self, rows: Any) -> list[dict[str, Any]]:
         """`rows` is a path or Python rows. Each gets a dict with `prediction`, and a classifier's `probabilities`."""
@@ -73,6 +83,7 @@ class Predictor:
         # cuDNN uses TF32 by default, but the run's metrics were computed without it.
         no_tf32 = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
         with (
+            self.code.running(),
             dry_run_mode(model.module, model.device),
             no_tf32 if model.device.type == "cuda" else contextlib.nullcontext(),
         ):

@@ -14,30 +14,42 @@ from safetensors import SafetensorError
 from runner.atomic import replacing
 from runner.errors import RunError, UsageError, explain_write_errors
 from runner.state.codec import decode, encode, is_dense
+from runner.state.tensor_bytes import CHECKSUM_KEY, EXTRA_KEY, checksum
 from runner.state.tensor_file import DTYPES, read_tensors, serialize
 
 log = logging.getLogger(__name__)
 
-# Whatever is not a plain tensor is encoded under this metadata key. It also prefixes the names of tensors inside that.
-_EXTRA_KEY = "runner.extra"
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 
 
 def save_weights(path: Path | str, state_dict: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
-    """Write a safetensors file, whole or not at all. Tied tensors are stored under each of their keys."""
-    path, header = Path(path), {"format": "pt", **(metadata or {})}
+    """Write a safetensors file with a checksum, whole or not at all."""
+    path, (tensors, header) = Path(path), encode_weights(state_dict, metadata)
+    header[CHECKSUM_KEY] = _checksum(tensors, header)
+    with explain_write_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as temp_path, open(temp_path, "wb") as file:
+            file.writelines(serialize(tensors, header))
+
+
+def encode_weights(
+    state_dict: Mapping[str, Any], metadata: Mapping[str, str] | None = None
+) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """The tensors and metadata of a safetensors file. Tied tensors are stored under each of their keys."""
+    header = {"format": "pt", **(metadata or {})}
     if not all(isinstance(text, str) for text in (*state_dict, *header, *header.values())):
         raise TypeError("The keys of a state_dict, and the keys and values of metadata, must be strings.")
     plain = {key: value for key, value in state_dict.items() if is_dense(value) and value.dtype in DTYPES}
     extra: Any = OrderedDict((key, value) for key, value in state_dict.items() if key not in plain)
     if hasattr(state_dict, "_metadata"):
         extra._metadata = state_dict._metadata
-    tree, tensors = encode(extra, _EXTRA_KEY)
-    header[_EXTRA_KEY] = json.dumps(tree)
-    with explain_write_errors(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temp_path, open(temp_path, "wb") as file:
-            file.writelines(serialize(plain | tensors, header))
+    tree, tensors = encode(extra, EXTRA_KEY)
+    return plain | tensors, header | {EXTRA_KEY: json.dumps(tree)}
+
+
+def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
+    chunks = serialize(tensors, metadata)
+    return checksum(json.loads(next(chunks)[8:]), chunks)
 
 
 def load_weights(path: Path | str) -> dict[str, Any]:
@@ -58,8 +70,11 @@ def load_weights(path: Path | str) -> dict[str, Any]:
 def _load_safetensors(path: Path) -> dict[str, Any]:
     try:
         tensors, metadata = read_tensors(path)
-        weights = decode(json.loads(metadata[_EXTRA_KEY]), tensors) if _EXTRA_KEY in metadata else OrderedDict()
-        weights.update((key, value) for key, value in tensors.items() if not key.startswith(f"{_EXTRA_KEY}["))
+        if CHECKSUM_KEY in metadata and metadata[CHECKSUM_KEY] != _checksum(tensors, metadata):
+            # This is no error, because a tool that edits tensors may keep the metadata.
+            log.warning("%s does not match its checksum: it was damaged or edited after it was saved.", path)
+        weights = decode(json.loads(metadata[EXTRA_KEY]), tensors) if EXTRA_KEY in metadata else OrderedDict()
+        weights.update((key, value) for key, value in tensors.items() if not key.startswith(f"{EXTRA_KEY}["))
     except (SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UsageError(
             f"{path} is damaged, or is not a safetensors file ({error}). "

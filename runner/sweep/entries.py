@@ -12,6 +12,7 @@ from runner.rundir.identity import hashed_values
 from runner.rundir.json_files import AnyPath
 from runner.rundir.lock import LOCK_FILE, is_locked
 from runner.rundir.provenance import read_attempts
+from runner.sweep.versions import RunVersion, read_version
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Entry:
     """The overrides of the run's latest start, or None if they were not recorded."""
     choices: dict[str, Any]
     """The option chosen in each config group."""
+    version: RunVersion
 
     def score(self, metric: str) -> float | None:
         value = self.metrics.get(metric)
@@ -51,7 +53,8 @@ def read_run(path: AnyPath) -> Entry:
     recorded = attempt.get("overrides")
     overrides = [str(override) for override in recorded] if isinstance(recorded, list) else None
     choices = {group: name for group, name in _mapping(attempt.get("choices")).items() if not group.startswith("hydra")}
-    return Entry(run.path, state, result or {}, hashed_values(run.read_config_fast() or {}), overrides, choices)
+    config, result = run.read_config_fast() or {}, result or {}
+    return Entry(run.path, state, result, hashed_values(config), overrides, choices, read_version(run, config, result))
 
 
 def read_runs(root: AnyPath) -> list[Entry]:

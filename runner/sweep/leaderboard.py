@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.errors import UsageError, suggest
+from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import ABSENT, canonical
 from runner.rundir.json_files import AnyPath, json_safe
 from runner.rundir.metric_mode import metric_mode
 from runner.rundir.overrides import format_value, persistent_overrides, shell_command
 from runner.sweep.entries import Entry, read_runs
 from runner.sweep.hparam_columns import hparam_columns
+from runner.sweep.versions import UNKNOWN, version_columns
 from runner.text_tables import aligned_lines, csv_cell
 
 SEED_KEYS = ("seed", "data.split.seed")
@@ -36,23 +38,30 @@ class Leaderboard:
         modes = [entry.result.get("monitor_mode") for entry in entries if entry.result.get("monitor") == self.metric]
         self.mode = _most_common([mode for mode in modes if mode in ("min", "max")]) or metric_mode(self.metric)
         self.entries = sorted(entries, key=self._sort_key)
+        self.versions = version_columns([entry.version for entry in self.entries])
 
     def as_json(self) -> str:
-        rows = [{**entry.result, "dir": str(entry.path), "state": entry.state} for entry in self.entries]
+        rows = []
+        for entry, version in zip(self.entries, self.versions, strict=True):
+            hashes = {key: value for key, value in version.items() if value and key != "changes"}
+            rows.append({**entry.result, "dir": str(entry.path), "state": entry.state, **hashes})
         return json.dumps(json_safe(rows), indent=2)
 
     def as_csv(self) -> str:
         hparams = hparam_columns(self.entries)
-        rows: list[list[Any]] = [["dir", "state", "step", *(hparams[0] if hparams else ()), *self.metrics]]
-        for entry, row in zip(self.entries, hparams, strict=True):
+        names = [*hparams[0], *self.metrics, *self.versions[0]] if self.entries else []
+        rows: list[list[Any]] = [["dir", "state", "step", *names]]
+        for entry, row, version in zip(self.entries, hparams, self.versions, strict=True):
             scores = [ABSENT if score is None else score for score in map(entry.score, self.metrics)]
-            rows.append([str(entry.path), entry.state, entry.result.get("step", ABSENT), *row.values(), *scores])
+            cells = [*row.values(), *scores, *version.values()]
+            rows.append([str(entry.path), entry.state, entry.result.get("step", ABSENT), *cells])
         return "\n".join(",".join(csv_cell(_text(value)) for value in row) for row in rows)
 
     def as_text(self) -> str:
         if not self.entries:
             return "There are no runs."
-        hparams, metrics = hparam_columns(self.entries), self._shown_metrics()
+        hparams = [row | version for row, version in zip(hparam_columns(self.entries), self.versions, strict=True)]
+        metrics = self._shown_metrics()
         rows = [["#", *metrics, *hparams[0], "state", "step", "dir"]]
         for rank, (entry, row) in enumerate(zip(self.entries, hparams, strict=True), start=1):
             scores = [_format_score(entry.score(name)) for name in metrics]
@@ -67,7 +76,7 @@ class Leaderboard:
                 rows.append([str(rank), *scores, *map(_short_text, row.values()), str(len(runs))])
             parts.append(f"Mean ± standard deviation over seeds, of finished runs:\n{_aligned(rows)}")
         if groups:
-            parts.append(_commands(groups[0][1][0]))
+            parts.append(self._commands(groups[0][1][0], groups[0][0]))
         return "\n\n".join(parts)
 
     def _sort_key(self, entry: Entry) -> tuple[bool, bool, float]:
@@ -84,24 +93,36 @@ class Leaderboard:
         return list(dict.fromkeys([self.metric, *(headline or same_on_test)]))
 
     def _group_by_config(self, hparams: list[dict[str, Any]]) -> list[tuple[dict[str, Any], list[Entry]]]:
-        """Finished runs that differ only in their seeds, the best mean first, and within each the best run first."""
+        """Finished runs of one version that differ only in their seeds. The best mean, and its best run, lead."""
         groups: dict[str, tuple[dict[str, Any], list[Entry]]] = {}
         for entry, row in zip(self.entries, hparams, strict=True):
             if entry.state == "finished" and entry.hparams and entry.score(self.metric) is not None:
                 shared = {key: value for key, value in row.items() if key not in SEED_KEYS}
-                groups.setdefault(canonical(shared), (shared, []))[1].append(entry)
+                key = canonical(shared) if entry.version.is_comparable else str(entry.path)
+                groups.setdefault(key, (shared, []))[1].append(entry)
 
         def mean(runs: list[Entry]) -> float:
             return statistics.fmean(run.metrics[self.metric] for run in runs)
 
         return sorted(groups.values(), key=lambda group: self._cost(mean(group[1])))
 
-
-def _commands(best: Entry) -> str:
-    stored = ["--config-path", str(best.path.resolve()), "--config-name", "config"]
-    rerun = shell_command(stored if best.overrides is None else persistent_overrides(best.overrides))
-    predict = shell_command(["predict", str(best.path), "FILE", "--out", "predictions.csv"])
-    return f"Run the best config:\n  {rerun}\nPredict with it:\n  {predict}"
+    def _commands(self, best: Entry, row: dict[str, Any]) -> str:
+        """A command names a config and no version, so with several versions it says which one the score is of."""
+        stored = ["--config-path", str(best.path.resolve()), "--config-name", "config"]
+        rerun = stored if best.overrides is None else persistent_overrides(best.overrides)
+        predict = ["predict", str(best.path), "FILE", "--out", "predictions.csv"]
+        own = {key: row[key] for key in ("code_version", "data_version") if row.get(key)}
+        differing = [key for key in own if any(other[key] not in ("", own[key]) for other in self.versions)]
+        note, copy = "", RunDirectory(best.path).code
+        if differing or not best.version.is_comparable:
+            rerun = [*rerun, "run.resume=fork"]  # Under `auto`, it could be refused, or print another version's result.
+            known = " and ".join(f"{key} {value}" for key, value in own.items() if value != UNKNOWN)
+            whose = known if best.version.is_comparable else "no single known version of the code and data"
+            note = f"\n  That uses the code and data as they are now. The score above belongs to {whose}."
+            if "code_version" in own and copy.is_dir():
+                note += " Its code is in that run's code/."
+                predict.append("--stored-code")
+        return f"Run the best config:\n  {shell_command(rerun)}{note}\nPredict with it:\n  {shell_command(predict)}"
 
 
 def _most_common(values: list[Any]) -> str | None:

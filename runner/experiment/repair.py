@@ -1,0 +1,51 @@
+"""A rerun of a finished run restores its damaged views. torch is imported only if there are some."""
+
+import contextlib
+import logging
+import time
+from pathlib import Path
+
+from runner.errors import RunError, UsageError
+from runner.model.views import BEST, DESCRIPTION, LAST, Condition, check_view, intact_stamps_file
+from runner.rundir.directory import RunDirectory
+from runner.rundir.file_hashes import MANY_BYTES, MIN_CACHE_AGE_SECONDS
+from runner.rundir.json_files import read_json, write_json
+
+log = logging.getLogger(__name__)
+
+
+def repair_views(run: RunDirectory) -> None:
+    """The result is true whatever has become of the views, so what cannot be repaired is only a warning."""
+    views = DESCRIPTION, BEST, LAST
+    stamps = _stamps([run.path / view for view in views])
+    if stamps and read_json(intact_stamps_file(run)) == stamps:
+        return
+    # Without checkpoints, only a checksum tells of damage. A file that is gone too has been deleted to save space.
+    harmless = {Condition.INTACT} if run.has_checkpoint() else set(Condition) - {Condition.DAMAGED}
+    try:
+        suspects = {view: condition for view in views if (condition := check_view(run, view)) not in harmless}
+    except UsageError as error:
+        log.warning("%s", error)
+        return
+    if suspects:
+        from runner.model.recovery import Recovery
+
+        recovery = Recovery(run)
+        for view, condition in suspects.items():
+            recovery.restore(view, condition)
+    elif stamps:
+        with contextlib.suppress(OSError, RunError):  # Without the cache, the next rerun is only slower.
+            intact_stamps_file(run).parent.mkdir(parents=True, exist_ok=True)
+            write_json(intact_stamps_file(run), stamps)
+
+
+def _stamps(paths: list[Path]) -> dict[str, list[int]] | None:
+    """The sizes and times of views that are too large to read at each rerun, once any write would change these."""
+    try:
+        files = {path.name: path.stat() for path in paths}
+    except OSError:
+        return None
+    settled = all(abs(time.time() - info.st_ctime) >= MIN_CACHE_AGE_SECONDS for info in files.values())
+    if not settled or sum(info.st_size for info in files.values()) <= MANY_BYTES:
+        return None
+    return {name: [info.st_size, info.st_mtime_ns, info.st_ctime_ns] for name, info in files.items()}

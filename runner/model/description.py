@@ -1,0 +1,50 @@
+"""A model's description: all that is needed, besides the weights, to build it again. A run has it in model.json."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from runner import imports
+from runner.data.schema import Schema
+from runner.datasets.options import parse_data
+from runner.errors import UsageError
+from runner.model.model import user_layers
+from runner.model.options import parse_model
+from runner.model.views import FORMAT, GROUPS
+from runner.spec.losses import LossSpec
+from runner.spec.network import NetworkSpec
+from runner.spec.registry import BUILTIN
+from runner.state.tensor_bytes import MALFORMED
+
+
+def describe_model(config: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
+    """`config` is resolved; the schema has the shapes."""
+    return {"format": FORMAT, **{group: config.get(group) for group in GROUPS}, "schema": schema.to_dict()}
+
+
+def parse_description(text: str | bytes, where: str | Path) -> dict[str, Any]:
+    try:
+        description: dict[str, Any] = json.loads(text)
+        version = description["format"]
+        if version <= FORMAT:
+            Schema.from_dict(description["schema"])
+            return {key: description[key] for key in ("format", *GROUPS, "schema")}
+    except MALFORMED as error:
+        raise UsageError(f"{where} is damaged: its description of the model cannot be read ({error!r}).") from error
+    raise UsageError(f"{where} has format {version}, and this release of runner reads up to {FORMAT}. Upgrade runner.")
+
+
+def named_code(description: Mapping[str, Any]) -> list[str]:
+    """The Python code that a description names, apart from torch's layers and losses, and ours. None is imported."""
+    options = parse_model(description["model"])
+    found = [*options.imports, *imports.named_code([description[group] for group in GROUPS])]
+    found += [*parse_data(description["data"]).named_code(), *Schema.from_dict(description["schema"]).named_code()]
+    loss = description["loss"]
+    if loss is not None and (not isinstance(loss, Mapping) or "loss_fn" in loss):  # A _target_ is found above.
+        found += LossSpec.from_dict(loss).named_code()
+    trusted = {f"torch.nn.{name}" for name, layer in BUILTIN.items() if layer.__module__.startswith("torch.nn.")}
+    # Parse the layers only if no user code was found, since layers that it registers are unknown until it is imported.
+    if options.target is None and trusted.issuperset(found):
+        found += user_layers(NetworkSpec.from_dict(options.layers))
+    return [name for name in dict.fromkeys(found) if name not in trusted]

@@ -1,0 +1,96 @@
+"""The user's code that a stored model runs: the project's present files, or the copy in its run."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from torch import nn
+
+from runner.errors import UsageError
+from runner.model.origin import Origin
+from runner.model.stored_modules import StoredModules
+from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import Change, Fingerprints
+from runner.rundir.import_guard import is_in_a_run, not_importing_from_runs
+from runner.rundir.stored_code import read_stored_code
+from runner.rundir.version import code_changes, describe
+from runner.user_code.discovery import module_of
+from runner.user_code.snapshot import MAIN_FILE, CodeReader
+
+log = logging.getLogger(__name__)
+
+
+class ModelCode:
+    """`names` are the dotted names in the model's description. `path` is its run or its export."""
+
+    def __init__(self, path: Path, names: Sequence[str], origin: Origin | None, use_stored: bool) -> None:
+        self.path, self.names = path, names
+        self._recorded = origin.fingerprints if origin else None
+        if use_stored and not path.is_dir():
+            raise UsageError(
+                f"--stored-code: {path} is an export, which has no stored code. "
+                "Give the directory of its run, or leave the flag out."
+            )
+        self._stored = StoredModules(RunDirectory(path)) if use_stored else None
+
+    def warn_of_changes(self, *, will_import: bool) -> None:
+        """Nothing is imported for this. A module that is gone needs no warning if importing it is about to fail."""
+        if not self.names:
+            return
+        if self._recorded is None:
+            if self.path.is_dir():  # No export of release 1 has such a record.
+                log.warning("%s has lost its fingerprints.json, so a change to the code cannot be seen.", self.path)
+            return
+        for change in self._recorded.changes:
+            if change["kind"] == "code":
+                what = f"it was resumed at step {change['step']} although {change['what']}"
+                log.warning("No single version of the code trained %s: %s.", self.path, what)
+        if not self._stored and (changes := self._changes(self._recorded, will_import)):
+            log.warning("The code is not what trained %s: %s. %s", self.path, describe(changes), self._advice())
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """All of the model's code must run in this block, since even a forward pass may import a module."""
+        try:
+            with not_importing_from_runs(), self._stored or contextlib.nullcontext():
+                yield
+        except (ImportError, UsageError) as error:
+            cause = error if isinstance(error, ImportError) else error.__cause__
+            recorded = {module_of(label).partition(".")[0] for label in self._recorded.code} if self._recorded else ()
+            if isinstance(cause, ImportError) and str(cause.name).partition(".")[0] in recorded:
+                raise self.with_advice(str(error)) from error
+            raise
+
+    def attach_to(self, module: nn.Module) -> None:
+        """Let a module that is called directly, outside `running`, import from the stored code too."""
+        if stored := self._stored:
+            module.register_forward_pre_hook(lambda *_: stored.__enter__(), prepend=True)
+            module.register_forward_hook(lambda *_: stored.__exit__(), always_call=True)
+
+    def with_advice(self, problem: str) -> UsageError:
+        """An error that other code may have caused."""
+        return UsageError(f"{problem.rstrip()}\n{self._advice()}" if self.names and not self._stored else problem)
+
+    def _changes(self, recorded: Fingerprints, will_import: bool) -> list[Change]:
+        """Only in the files that the model leads to. A run has also recorded its callbacks, say."""
+        # Modules are looked for in the working directory first, but none is imported from a run.
+        elsewhere = contextlib.chdir(os.sep) if is_in_a_run(os.curdir) else contextlib.nullcontext()
+        with not_importing_from_runs(), elsewhere:
+            reader = CodeReader()
+            code = reader.snapshot([*self.names, *map(module_of, recorded.late_files)])
+            changes = code_changes(recorded, code)
+        used = {*code.hashes, *recorded.late_files, *([MAIN_FILE] if code.main_hashes else [])}
+        modules = {part for name in self.names for part in (name, name.rpartition(".")[0])}
+        needed = set() if will_import else {name for name in modules if not reader.locator.is_installed(name)}
+        edited = [change for change in changes if change.how == "has changed" and change.name in used]
+        return edited + [change for change in changes if change.is_missing and module_of(change.name) in needed]
+
+    def _advice(self) -> str:
+        if not self.path.is_dir():
+            return "An export has no stored code. Restore the code that trained it, or use its run with --stored-code."
+        run = RunDirectory(self.path)
+        if (sources := read_stored_code(run)) and None not in sources.values():
+            return f"To use the copy in {run.code}, add --stored-code, or stored_code=True in Python."
+        return "Restore the code that trained it: the run has no intact copy for --stored-code."

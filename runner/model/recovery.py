@@ -1,0 +1,110 @@
+"""Reading a run's views, and making those that are damaged again from its checkpoint."""
+
+import contextlib
+import functools
+import logging
+from typing import Any
+
+from runner.data.schema import Schema
+from runner.errors import RunError, UsageError, explain_write_errors
+from runner.model.description import describe_model, parse_description
+from runner.model.views import BEST, DESCRIPTION, Condition, check_view, intact_stamps_file, stored_configs
+from runner.rundir.directory import RunDirectory
+from runner.rundir.json_files import json_safe, read_json, write_json
+from runner.state.checkpoints import Checkpoints
+from runner.state.weights import load_weights, save_weights
+
+log = logging.getLogger(__name__)
+
+
+class Recovery:
+    def __init__(self, run: RunDirectory) -> None:
+        # A live run writes its result after its views. So the views that are read later are at least this new.
+        self.run, self.result = run, run.read_result() or {}
+
+    def read(self, view: str) -> dict[str, Any]:
+        """What the view holds, or else what it should hold. Nothing in the run is written."""
+        path, condition = self.run.path / view, check_view(self.run, view)
+        if condition is Condition.INTACT:
+            try:
+                return self._read_file(view)
+            except UsageError:  # Without a checksum, a flaw in the header shows only when the file is decoded.
+                if view == DESCRIPTION:
+                    raise
+                condition = Condition.DAMAGED
+        with contextlib.suppress(OSError):
+            intact_stamps_file(self.run).unlink()  # A failing disk changes bytes and leaves the times alone.
+        if (content := self._rebuild(view)) is not None:
+            lags = self.result.get("status") == "running" and self._step > (self.result.get("step") or 0)
+            if not self._is_false_alarm(view, content) and (condition is Condition.DAMAGED or not lags):
+                advice = "Run its training command again to repair it."
+                log.warning("%s %s, so the checkpoint is used instead. %s", path, condition.value, advice)
+            return content
+        if condition is Condition.UNCONFIRMED:
+            if view != DESCRIPTION:
+                log.warning("%s has no checksum, and no intact checkpoint has its step, so it is not checked.", path)
+            return self._read_file(view)
+        if condition is Condition.MISSING and not self.run.has_checkpoint() and not self.result.get("step"):
+            raise UsageError(f"{self.run} has no {view} yet. Run its command again, until it has saved a checkpoint.")
+        raise UsageError(self._lost(view, condition))
+
+    def restore(self, view: str, condition: Condition) -> None:
+        """Write a finished run's view again. The old file is kept, since it may have been edited on purpose."""
+        path = self.run.path / view
+        if (content := self._rebuild(view)) is None:
+            log.warning("%s", self._lost(view, condition))
+        elif not self._is_false_alarm(view, content):
+            aside = path.with_name(f"{path.name}.damaged")
+            try:
+                with explain_write_errors(path), contextlib.suppress(FileNotFoundError):
+                    path.replace(aside)
+                (write_json if view == DESCRIPTION else save_weights)(path, content)
+            except RunError as error:
+                log.warning("%s %s, and was not restored. %s", path, condition.value, error)
+            else:
+                kept = "" if condition is Condition.MISSING else f" The old file is kept as {aside.name}."
+                log.warning("%s %s, so it was restored from the checkpoint.%s", path, condition.value, kept)
+
+    @functools.cached_property
+    def _checkpoint(self) -> tuple[int, dict[str, Any]] | None:
+        try:
+            return Checkpoints(self.run.checkpoints).load(repair=False)
+        except RunError as error:
+            log.warning("%s", error)
+            return None
+
+    @property
+    def _step(self) -> int:
+        return self._checkpoint[0] if self._checkpoint else 0
+
+    def _rebuild(self, view: str) -> dict[str, Any] | None:
+        if self._checkpoint is None:
+            return None
+        step, state = self._checkpoint
+        if view == DESCRIPTION:
+            if not (configs := list(stored_configs(self.run))):
+                return None
+            return json_safe(describe_model(configs[-1], Schema.from_dict(state["schema"])))
+        # If the newest checkpoint is damaged too, an older one may have other weights than the result tells of.
+        best, is_newest = state["best"], step >= (self.result.get("step") or max(self._committed_steps()))
+        if view == BEST and best["weights"] and (is_newest or best["step"] == self.result.get("best_step")):
+            return best["weights"]
+        return state["model"] if is_newest else None
+
+    def _committed_steps(self) -> list[int]:
+        return [0, *Checkpoints(self.run.checkpoints).committed()]
+
+    def _is_false_alarm(self, view: str, content: dict[str, Any]) -> bool:
+        """The check reads only the plainest values of a checkpoint, and a user's field may have stored others."""
+        return view == DESCRIPTION and read_json(self.run.model) == content
+
+    def _read_file(self, view: str) -> dict[str, Any]:
+        path = self.run.path / view
+        return parse_description(path.read_bytes(), path) if view == DESCRIPTION else load_weights(path)
+
+    def _lost(self, view: str, condition: Condition) -> str:
+        source = "config and checkpoint" if view == DESCRIPTION else "checkpoint of that step"
+        return (
+            f"{self.run.path / view} {condition.value}, and the run has no intact {source} to make it from. "
+            "Restore it from a backup, or train again with run.resume=restart."
+        )

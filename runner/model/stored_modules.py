@@ -1,0 +1,74 @@
+"""The modules in a run's code/, which a model keeps for as long as it is used, apart from the project's own."""
+
+import importlib
+import sys
+import threading
+from types import ModuleType
+
+from runner.errors import UsageError
+from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import Fingerprints
+from runner.rundir.stored_code import read_stored_code
+from runner.spec.registry import REGISTERED
+from runner.user_code.importing import SourceFinder
+from runner.user_code.source_file import SourceFile
+
+_swapping = threading.RLock()
+"""`sys.modules` belongs to all threads, so only one at a time may have a run's modules in it."""
+
+
+class StoredModules:
+    """A context in which the run's modules, and the layers that they register, take the place of the process's.
+
+    It can be entered again, and nested. Each module is executed once, so its classes stay the same objects.
+    """
+
+    def __init__(self, run: RunDirectory) -> None:
+        if Fingerprints.read(run) is None:
+            raise UsageError(f"--stored-code: {run.fingerprints} is missing or damaged, so the code is not known.")
+        sources = read_stored_code(run)
+        if lost := [label for label, source in sources.items() if source is None]:
+            raise UsageError(
+                f"--stored-code: {run.code} has no intact copy of {', '.join(lost)}. "
+                "To make one, restore the code that trained the run, and run its command again."
+            )
+        folder = run.code.resolve()
+        files = {label: SourceFile(label, str(folder / label), source, "", "") for label, source in sources.items()}
+        self._finder = SourceFinder(files, cache_bytecode=False)  # Bytecode in a run could differ from its source.
+        self._names = {*self._finder.files, *self._finder.packages}
+        self._folder, self._depth = folder, 0
+        self._other_modules: dict[str, ModuleType] = {}
+        """Inside the context these are the process's modules, and outside it the run's."""
+        self._layers_outside = dict(REGISTERED)
+
+    def __enter__(self) -> None:
+        _swapping.acquire()
+        self._depth += 1
+        if self._depth > 1:
+            return
+        self._swap_modules()
+        self._layers_outside = dict(REGISTERED)
+        sys.meta_path.insert(0, self._finder)
+        try:
+            if "__main__" in self._names:  # Libraries count on this module being there at all times.
+                importlib.import_module("__main__")
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            sys.meta_path.remove(self._finder)
+            self._swap_modules()
+            # A stored module may have registered layers, or put its own folder on the path. A library's layers stay.
+            for name in [name for name, layer in REGISTERED.items() if getattr(layer, "__module__", "") in self._names]:
+                del REGISTERED[name]
+            REGISTERED.update(self._layers_outside)
+            sys.path[:] = [entry for entry in sys.path if not str(entry).startswith(str(self._folder))]
+        _swapping.release()
+
+    def _swap_modules(self) -> None:
+        displaced = {name: sys.modules.pop(name) for name in self._names if name in sys.modules}
+        sys.modules.update(self._other_modules)
+        self._other_modules = displaced

@@ -1,0 +1,73 @@
+"""The leaderboard's columns for the version of the code and the data that each run was trained with."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from runner.imports import named_code
+from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import Fingerprints, digest
+from runner.rundir.identity import walk_mappings
+from runner.rundir.json_files import read_json
+
+UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class RunVersion:
+    """A run without code of the user's, or without files of data, has an empty version of it."""
+
+    code: str = ""
+    code_bytes: str = ""
+    """The version by the files' bytes, which is the only one that release 1 recorded."""
+    data: str = ""
+    """This covers a table's images, and the files and runs that the first weights came from."""
+    changes: str = ""
+    """What the run was resumed across."""
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether the run belongs to one known version, so that it may be averaged with others of that."""
+        return not self.changes and UNKNOWN not in (self.code, self.data)
+
+
+def read_version(run: RunDirectory, config: Mapping[str, Any], result: Mapping[str, Any]) -> RunVersion:
+    """This spares itself the checks of `Fingerprints.read`, which are slow for a thousand runs."""
+    stored = read_json(run.fingerprints) or {}
+    try:
+        noted = result.get("changes") or stored.get("changes") or ()
+        changes = ", ".join(f"{change['kind']} at step {change['step']}" for change in noted)
+    except (LookupError, TypeError):
+        changes = UNKNOWN
+    try:
+        found = Fingerprints(**{key: stored[key] for key in Fingerprints.__dataclass_fields__ if key in stored})
+        data = found.data_version if found.data or found.inputs else ""
+        return RunVersion(found.code_version if found.code else "", digest(found.code), data, changes)
+    except (LookupError, TypeError, AttributeError):
+        return RunVersion(UNKNOWN * _names_code(config), "", UNKNOWN * _names_files(config), changes)
+
+
+def version_columns(versions: Sequence[RunVersion]) -> list[dict[str, str]]:
+    """For each run, its value in each column that is not empty for all of them."""
+    # A run of release 1 has the version of any later run whose files had the same bytes.
+    by_bytes = {version.code_bytes: version.code for version in versions if version.code != version.code_bytes}
+    rows = [
+        {
+            "code_version": by_bytes.get(version.code, version.code) if version.code else "",
+            "data_version": version.data,
+            "changes": version.changes,
+        }
+        for version in versions
+    ]
+    used = [key for key in ("code_version", "data_version", "changes") if any(row[key] for row in rows)]
+    return [{key: row[key] for key in used} for row in rows]
+
+
+def _names_code(config: Mapping[str, Any]) -> bool:
+    has_imports = any(node.get("imports") for _, node in walk_mappings(config.get("model"), "model"))
+    return has_imports or any(not name.startswith(("torch.", "runner.")) for name in named_code(config))
+
+
+def _names_files(config: Mapping[str, Any]) -> bool:
+    keys = (str(key) for _, node in walk_mappings(config, "") for key, value in node.items() if value)
+    return any(key.rpartition("_")[2] in ("path", "file", "source") for key in keys)

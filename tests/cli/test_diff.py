@@ -1,0 +1,81 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from scripts.make_fixture import FIXTURES
+from tests.experiment.test_changes import CODED, COUNTER, TABLE, write_code, write_table
+from tests.resuming import SMALL, train
+from tests.runs import ENV, directory
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def diff(cli, a, b):
+    shown = cli("diff", directory(a), directory(b))
+    assert (shown.status, shown.err) == (0, "")
+    return shown.out.partition("\n\n")[2]
+
+
+def test_config_code_data_and_versions_are_shown(cli):
+    config = [*TABLE, *CODED, "run.resume=fork"]
+    write_table(40), write_code(f"{COUNTER}RATE = 1\n")
+    a = train(*config)
+    write_table(41), write_code(f"{COUNTER}RATE = 2  # \x1b[2J\n")
+    b = directory(train(*config, "seed=1"))
+    provenance = json.loads((b / "provenance.json").read_text())
+    versions = provenance["attempts"][0]["versions"]
+    numpy, versions["numpy"] = versions["numpy"], "1.0"
+    (b / "provenance.json").write_text(json.dumps(provenance))
+    config, code, data, libraries = diff(cli, a, b).split("\n\n")
+    assert config == "Config:\n  seed: 0 -> 1"
+    assert "--- A/mine.py\n+++ B/mine.py\n" in code
+    assert code.endswith("\n-RATE = 1\n+RATE = 2  # \\x1b[2J")
+    assert (data, libraries) == ("Data and other inputs:\n  a.csv differs.", f"Versions:\n  numpy: {numpy} -> 1.0\n")
+
+
+def test_equal_runs_are_said_to_be_equal_and_a_comment_to_be_no_change(cli):
+    write_code(COUNTER)
+    a, b = train(*CODED), train(*CODED, "run.root=other", "name=other")
+    assert diff(cli, a, b) == "Nothing differs in config, code, data or library versions.\n"
+    write_code(f"# Hello.{COUNTER}")
+    assert "mine.py differs only in comments" in diff(cli, a, train(*CODED, "run.root=third"))
+
+
+def test_a_parent_that_went_on_and_a_resume_under_other_code_are_shown(cli):
+    parent = directory(train(*SMALL, "run.pause_at=10"))
+    config = [*CODED, f"init.source={parent}"]
+    write_code(COUNTER)
+    a = train(*config)
+    train(*SMALL), train(*config, "run.root=b", "run.pause_at=5")
+    write_code(f"{COUNTER}FIXED = True\n")
+    shown = diff(cli, a, train(*config, "run.root=b"))
+    assert f"init.source: {parent} at step 10 (hash" in shown
+    assert f"-> {parent} at step 30 (hash" in shown
+    assert "B, at step 5: mine.py has changed." in shown
+
+
+def test_what_release_1_did_not_keep_or_a_run_has_lost_is_named(cli, project):
+    write_code(COUNTER)
+    a = directory(train(*CODED))
+    old = Path(shutil.copytree(next(FIXTURES.glob("format-1/runs/*")), "old"))
+    assert "Nothing differs in config" in diff(cli, old, old)
+    assert "  rows.csv is only in A." in diff(cli, old, a)
+    (old / "fingerprints.json").write_text(json.dumps({"data": {}, "code": {"mine.py": "0" * 64}}))
+    assert "mine.py differs. Its lines cannot be shown, since there is no intact copy in A." in diff(cli, old, a)
+    (old / "fingerprints.json").unlink()
+    assert "Not compared:\n  Code and data: B has no intact fingerprints.json." in diff(cli, a, old)
+    refused = cli("diff", a, project)
+    assert (refused.status, "is not a run's directory" in refused.err) == (2, True)
+
+
+def test_it_imports_neither_torch_nor_the_runs_code():
+    write_code(COUNTER)
+    run = directory(train(*CODED))
+    code = "import sys; from runner.cli.main import main; print(main(['diff', '..', '..']), *sys.modules)"
+    words = subprocess.check_output([sys.executable, "-c", code], env=ENV, cwd=run / "code", text=True).splitlines()
+    status, *modules = words[-1].split()
+    assert (status, {"torch", "numpy", "hydra", "mine"} & set(modules)) == ("0", set())

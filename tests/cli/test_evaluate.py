@@ -1,0 +1,115 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import runner
+from scripts.make_fixture import FIXTURES
+from tests.resuming import SMALL, train
+from tests.runs import directory, weights
+
+pytestmark = pytest.mark.usefixtures("project")
+
+TABLE = [*SMALL, "data=table", "data.path=d.csv", "data.target=y"]
+MOVED = "rows may have moved into the test split"
+
+
+def write_table(rows):
+    """The labels are random, and a longer table begins with a shorter one."""
+    values = np.random.default_rng(0).random((rows, 2))
+    Path("d.csv").write_text("x,y\n" + "".join(f"{x:.4f},{'ab'[int(y > 0.5)]}\n" for x, y in values))
+
+
+def verdict(used):
+    return used.status, MOVED in used.err
+
+
+def test_a_run_and_its_export_refuse_the_test_split_of_a_table_with_more_rows(cli):
+    write_table(1000)
+    run = directory(train(*TABLE))
+    cli("export", run, "--out", "model")
+    cli("export", "model", "--out", "copy")
+    before = cli("evaluate", run)
+    assert (before.err, vars(cli("evaluate", "copy"))) == ("", vars(before))
+    write_table(1010)
+    assert cli(*TABLE, "run.resume=force").status == 0
+    cli("export", run, "--out", "forced")
+    for source in run, "model", "copy", "forced":
+        assert verdict(cli("evaluate", source)) == (2, True)
+        assert verdict(cli("evaluate", source, "d.csv")) == (0, False)
+    write_table(1000)
+    assert vars(cli("evaluate", "forced")) == vars(before)
+
+
+def test_a_run_that_was_forced_on_with_more_rows_warns_and_so_does_its_export(cli):
+    write_table(1000)
+    run = directory(train(*TABLE, "run.pause_at=7"))
+    write_table(1010)
+    train(*TABLE, "run.resume=force")
+    cli("export", run, "--out", "model")
+    for used in cli("evaluate", run), cli("evaluate", "model"):
+        assert (*verdict(used), "at step 7 although d.csv has changed" in used.err) == (0, True, True)
+    recorded = json.loads((run / "fingerprints.json").read_text())
+    (run / "fingerprints.json").write_text(json.dumps({"data": recorded["data"], "code": {}}))  # As release 1 left it.
+    assert verdict(cli("evaluate", run)) == (0, True)
+
+
+def test_a_run_that_started_from_one_with_fewer_rows_warns(cli):
+    write_table(1000)
+    parent = directory(train(*TABLE))
+    assert cli("evaluate", directory(train(*TABLE, f"init.source={parent}"))).err == ""
+    write_table(1010)
+    child = directory(train(*TABLE, "train.epochs=4", f"init.source={parent}", "init.parts=all"))
+    assert verdict(cli("evaluate", child)) == (0, True)
+
+
+def test_a_replaced_image_of_a_table_is_noticed(cli):
+    image = pytest.importorskip("PIL.Image")
+    for row in range(20):
+        image.new("L", (8, 8), row * 10).save(f"{row}.png")
+    Path("d.csv").write_text("photo,y\n" + "".join(f"{row}.png,{'ab'[row % 2]}\n" for row in range(20)))
+    run = directory(train(*TABLE))
+    cli("export", run, "--out", "model")
+    assert cli("evaluate", run).err == cli("evaluate", "model").err == ""
+    shutil.copy("1.png", "2.png")
+    assert verdict(cli("evaluate", run)) == verdict(cli("evaluate", "model")) == (2, True)
+
+
+def test_an_export_of_release_1_is_scored_with_a_warning(cli, project):
+    shutil.copytree(FIXTURES / "format-1", project, dirs_exist_ok=True)
+    assert verdict(cli("evaluate", "export.safetensors")) == (0, True)
+    assert cli("evaluate", "export.safetensors", "rows.csv").err == cli("evaluate", *project.glob("runs/*")).err == ""
+
+
+def test_a_predictors_weights_can_be_replaced():
+    early, late = (train(*SMALL, f"train.epochs={epochs}") for epochs in (1, 3))
+    predictor, rows = runner.load(late["dir"]), np.ones((1, 8, 8))
+    before = predictor.predict(rows)
+    predictor.load_weights(weights(early, "best"))
+    assert predictor.predict(rows) == runner.load(early["dir"]).predict(rows) != before
+
+
+def test_a_wrong_device_is_named_by_its_flag(cli):
+    refused = cli("evaluate", directory(train(*SMALL)), "--device", "gpu")
+    assert (refused.status, "--device: there is no device 'gpu'" in refused.err) == (2, True)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("command", [["evaluate"], ["predict", "rows.npy", "--out", "out.csv"]], ids=lambda it: it[0])
+def test_the_device_flag_chooses_where_the_model_runs(cli, command):
+    run, seen = directory(train(*SMALL, "run.device=cpu")), set()
+    np.save("rows.npy", np.ones((3, 8, 8)))
+
+    def note_device(module, inputs):
+        if (
+            isinstance(module, torch.nn.Linear) and len(inputs[0]) > 8
+        ):  # Building the model tries a few rows on the CPU.
+            seen.add(inputs[0].device.type)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note_device):
+        for flags, expected in ([], "cuda"), (["--device", "cpu"], "cpu"), (["--device", "cuda:0"], "cuda"):
+            seen.clear()
+            assert (cli(command[0], run, *command[1:], *flags).status, seen) == (0, {expected})

@@ -1,0 +1,175 @@
+"""Which code a stored model runs, and what it says when that is not the code that trained it."""
+
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import runner
+from runner.spec.registry import REGISTERED
+from tests.resuming import train
+from tests.runs import ENV, directory, shell
+
+pytestmark = pytest.mark.usefixtures("project")
+
+QUICK = ["train.batch_size=128", "train.epochs=2", "optimizer.lr=0.02"]
+CUSTOM = [*QUICK, "model=custom", "model._target_=net.Net"]
+NET = """
+import importlib
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, in_features, out_features):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Flatten(), nn.Linear(in_features, 16), nn.ReLU(), nn.Linear(16, out_features))
+
+    def forward(self, x):
+        return self.layers(x)
+"""
+LATE = NET.replace("return self.layers(x)", "return importlib.import_module('late').scale(self.layers(x), self)")
+SCALE = "import net\ndef scale(x, module):\n    assert isinstance(module, net.Net)\n    return x * 2\n"
+ROWS = np.arange(128.0).reshape(2, 8, 8) % 16
+
+
+def write(**modules):
+    """Save these modules, and forget the project's, as a new process would have. None deletes one."""
+    for name, text in modules.items():
+        Path(f"{name}.py").unlink() if text is None else Path(f"{name}.py").write_text(text)
+    for name in ("net", "late", "watch"):
+        sys.modules.pop(name, None)
+    importlib.invalidate_caches()
+
+
+@pytest.fixture
+def run():
+    write(net=NET)
+    np.save("rows.npy", ROWS)
+    return directory(train(*CUSTOM))
+
+
+def test_relu_turned_into_sigmoid_is_warned_of_and_the_stored_code_gives_the_old_score(cli, run):
+    before = cli("evaluate", run)
+    cli("predict", run, "rows.npy", "--out", "before.csv")
+    write(net=NET.replace("ReLU", "Sigmoid"))
+    commands = [["evaluate", run], ["predict", run, "rows.npy", "--out", "after.csv"], ["export", run, "--out", "m"]]
+    for command in commands:
+        used = cli(*command)
+        assert (used.status, "net.py has changed" in used.err, "--stored-code" in used.err) == (0, True, True)
+    assert cli("evaluate", run).out != before.out
+    for command in commands:  # By now this process has imported the edited module.
+        used = cli(*command, "--stored-code")
+        assert (used.status, "Warning" in used.err) == (0, False)
+    assert cli("evaluate", run, "--stored-code").out == before.out
+    assert Path("after.csv").read_text() == Path("before.csv").read_text()
+    assert "Sigmoid" in repr(runner.load(run).model.module)
+
+
+def test_a_comment_and_a_callback_are_no_change_to_the_model(cli):
+    write(net=NET, watch="def step(run): pass")
+    run = directory(train(*CUSTOM, "callbacks=[{_target_:watch.step}]"))
+    write(net=f"# A comment.\n{NET}", watch="def step(run): return None")
+    assert cli("evaluate", run).err == ""
+
+
+def test_an_export_warns_of_changed_code_and_has_none_stored(cli, run):
+    cli("export", run, "--out", "model")
+    assert cli("evaluate", "model", "--trust-code").err == ""
+    write(net=NET.replace("ReLU", "Sigmoid"))
+    assert "net.py has changed" in cli("evaluate", "model", "--trust-code").err
+    for refused in cli("evaluate", "model", "--stored-code"), cli("export", "model", "--out", "b", "--stored-code"):
+        assert (refused.status, "is an export, which has no stored code" in refused.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "edited", [None, NET.replace("16", "8"), NET.replace("class Net", "class Other")], ids=["gone", "narrow", "renamed"]
+)
+def test_code_that_cannot_hold_the_weights_is_an_error_that_offers_the_stored_code(cli, run, edited):
+    before = cli("evaluate", run).out
+    write(net=edited)
+    refused = cli("evaluate", run)
+    assert (refused.status, refused.err.partition("Error:")[2].count("add --stored-code")) == (2, 1)
+    assert cli("evaluate", run, "--stored-code").out == before
+    assert f"net.py {'has changed' if edited else 'is gone'}" in cli("export", run, "--out", "model").err
+
+
+def test_a_module_that_forward_imports_comes_from_the_stored_code_too(cli):
+    write(net=LATE, late=SCALE)
+    run = directory(train(*CUSTOM))
+    model, batch = runner.load(run), torch.ones(1, 1, 8, 8)
+    expected, output = model.predict(ROWS), model.model.module(batch)
+    write(late=SCALE.replace("2", "-2"))
+    assert "late.py has changed" in cli("evaluate", run).err
+    present = sys.modules["net"], sys.modules["late"]
+    assert torch.equal(runner.load(run, stored_code=True).model.module(batch), output)
+    stored = runner.load(run, stored_code=True)
+    assert stored.predict(ROWS) == stored.predict(ROWS) == expected != runner.load(run).predict(ROWS)
+    assert (sys.modules["net"], sys.modules["late"]) == present
+    write(late=None)
+    refused = cli("evaluate", run)
+    assert (refused.status, "add --stored-code" in refused.err) == (2, True)
+    stored = runner.load(run, stored_code=True)
+    shutil.rmtree(run)
+    assert stored.predict(ROWS) == expected
+
+
+def test_a_stored_layer_does_not_replace_the_projects_registered_one(monkeypatch):
+    monkeypatch.setitem(REGISTERED, "Act", None)  # This has the name removed afterwards.
+    layer = "import runner, torch\n@runner.register_layer\nclass Act(torch.nn.ReLU): pass\n"
+    write(net=layer)
+    run = directory(train(*QUICK, "+model.imports=[net]", "model.activation=Act", "model.width=8"))
+    write(net=layer.replace("ReLU", "Tanh"))
+
+    def has_relu(**flags):
+        return any(isinstance(part, torch.nn.ReLU) for part in runner.load(run, **flags).model.module.modules())
+
+    assert [has_relu(), has_relu(stored_code=True), has_relu()] == [False, True, False]
+
+
+def test_a_damaged_copy_is_not_run(cli, run):
+    (run / "code/net.py").write_text("raise SystemExit(7)")
+    refused = cli("evaluate", run, "--stored-code")
+    assert (refused.status, "no intact copy of net.py" in refused.err) == (2, True)
+
+
+def test_a_run_of_release_1_is_judged_by_its_bytes_and_has_no_copy(cli, run):
+    recorded = json.loads((run / "fingerprints.json").read_text())
+    (run / "fingerprints.json").write_text(json.dumps({key: recorded[key] for key in ("data", "code")}))
+    shutil.rmtree(run / "code")
+    assert cli("evaluate", run).err == ""
+    write(net=NET.replace("ReLU", "Sigmoid"))
+    assert "net.py has changed. Restore the code" in cli("evaluate", run).err
+    assert cli("evaluate", run, "--stored-code").status == 2
+
+
+@pytest.mark.parametrize("folder", [".", "code"])
+def test_no_file_in_a_run_is_executed_when_that_is_the_working_directory(cli, run, project, monkeypatch, folder):
+    run, marker = run.resolve(), project / "executed"
+    (run / folder / "net.py").write_text(f"open({str(marker)!r}, 'w')\n{NET}")
+    write(net=NET.replace("ReLU", "Sigmoid"))
+    monkeypatch.chdir(run / folder)
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    assert "net.py has changed" in cli("evaluate", run).err
+    sys.modules.pop("net")
+    sys.path[:] = [entry for entry in sys.path if entry != str(project)]
+    assert cli("evaluate", run).status == 2
+    with pytest.raises(runner.UsageError, match="no module 'net'"):
+        runner.load(run)
+    assert (marker.exists(), sys.path[0]) == (False, "")
+
+
+def test_a_class_in_a_script_is_used_from_the_command_line_without_running_the_script(project):
+    overrides = [*QUICK, "model=custom", "model._target_=__main__.Net"]
+    Path("script.py").write_text(f"{NET}\nimport runner\nprint(runner.run({overrides})['metrics']['test/accuracy'])")
+    accuracy = float(subprocess.check_output([sys.executable, "script.py"], env=ENV))
+    (run,) = project.glob("outputs/*")
+    (run / "torch.py").write_text("raise SystemExit(7)")
+    used = shell("evaluate", ".", "--stored-code", "--json", cwd=run)
+    assert (json.loads(used.stdout)["accuracy"], used.stderr) == (accuracy, "")
+    with pytest.raises(runner.UsageError, match="add --stored-code"):
+        runner.load(run)

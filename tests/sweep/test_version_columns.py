@@ -1,0 +1,102 @@
+"""`list` tells versions of the code and the data apart."""
+
+import csv
+import io
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from runner.sweep.leaderboard import list_runs
+from tests.experiment.test_changes import CODED, COUNTER, TABLE, write_code, write_table
+from tests.resuming import SMALL, train
+from tests.runs import directory
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def seed_counts():
+    """The size of each group in the table of means, or None if no runs were averaged."""
+    _, found, rest = list_runs("outputs").partition("Mean ±")
+    return sorted(int(line.split()[-1]) for line in rest.split("\n\n")[0].splitlines()[2:]) if found else None
+
+
+def column(name):
+    """By directory. JSON and CSV must agree, and the text must show it too."""
+    from_csv = {row["dir"]: row[name] for row in csv.DictReader(io.StringIO(list_runs("outputs", None, "csv")))}
+    assert {row["dir"]: row.get(name, "") for row in json.loads(list_runs("outputs", None, "json"))} == from_csv
+    lines = list_runs("outputs").splitlines()
+    assert all(any(path in line and value in line for line in lines) for path, value in from_csv.items())
+    return from_csv
+
+
+def test_seeds_on_a_replaced_file_are_kept_apart_and_those_on_one_file_are_averaged():
+    write_table(40)
+    first = train(*TABLE)["dir"]
+    write_table(41)
+    second = train(*TABLE, "seed=1")["dir"]
+    assert seed_counts() is None
+    third, versions = train(*TABLE, "seed=2")["dir"], column("data_version")
+    assert versions[first] != versions[second] == versions[third]
+    assert seed_counts() == [1, 2]
+
+
+def test_a_comment_keeps_the_version_and_release_1_shares_it_where_the_bytes_agree():
+    write_code(COUNTER)
+    old, _ = directory(train(*CODED)), train(*CODED, "seed=1")
+    recorded = json.loads((old / "fingerprints.json").read_text())
+    (old / "fingerprints.json").write_text(json.dumps({key: recorded[key] for key in ("data", "code")}))
+    write_code(f"# Hello.{COUNTER}")
+    train(*CODED, "seed=2")
+    assert (seed_counts(), len(set(column("code_version").values()))) == ([3], 1)
+    assert "run.resume" not in list_runs("outputs")
+    write_code(f"{COUNTER}FIXED = True\n")
+    train(*CODED, "seed=3")
+    assert seed_counts() == [1, 3]
+
+
+def test_seeds_that_started_from_different_steps_of_a_parent_are_kept_apart():
+    parent = train(*SMALL, "run.root=parents", "run.pause_at=10")["dir"]
+    train(*SMALL, f"init.source={parent}")
+    train(*SMALL, "run.root=parents")
+    for seed in (1, 2):
+        train(*SMALL, f"init.source={parent}", f"seed={seed}")
+    assert seed_counts() == [1, 2]
+
+
+def test_runs_that_were_resumed_under_edited_code_show_it_and_are_never_averaged():
+    write_code(COUNTER)
+    for seed in (0, 1):
+        train(*CODED, f"seed={seed}", "run.pause_at=5")
+    write_code(f"{COUNTER}FIXED = True\n")
+    for seed in (0, 1, 2):
+        train(*CODED, f"seed={seed}")
+    assert (
+        list_runs("outputs").count("code at step 5") == list_runs("outputs", None, "csv").count("code at step 5") == 2
+    )
+    assert sum("changes" in row for row in json.loads(list_runs("outputs", None, "json"))) == 2
+    assert seed_counts() is None
+
+
+def test_runs_that_have_lost_their_fingerprints_are_not_averaged():
+    write_table(40)
+    for seed in (0, 1):
+        (directory(train(*TABLE, f"seed={seed}")) / "fingerprints.json").write_text("{")
+    assert (seed_counts(), set(column("data_version").values())) == (None, {"unknown"})
+
+
+def test_the_printed_commands_say_which_version_is_best_and_never_give_anothers_result(cli):
+    config = ["train.epochs=1", "model=custom", "model._target_=mine.net"]
+    net = "from torch import nn\ndef net(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.{}())\n"
+    write_code(net.format("Identity"))
+    best = train(*config)["dir"]
+    write_code(net.format("Sigmoid"))
+    swept = cli("-m", *config, "seed=0,1", "run.resume=fork").out
+    assert ("code_version" in swept, "run.resume" in swept) == (True, False)
+    shown = list_runs("outputs")
+    assert f"The score above belongs to code_version {column('code_version')[best]}." in shown
+    rerun, predict = (shlex.split(line)[3:] for line in shown.splitlines() if "python -m runner" in line)
+    assert predict == ["predict", best, "FILE", "--out", "predictions.csv", "--stored-code"]
+    write_code(net.format("Tanh"))
+    assert (cli(*rerun).status, len(list(Path("outputs").glob("*/result.json")))) == (0, 4)
