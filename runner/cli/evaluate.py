@@ -47,10 +47,10 @@ def _test_split(stored: StoredModel, options: DataOptions, schema: Schema) -> Sp
         raise _refusal("An image that the table names has changed since training")
     if data.test is None:
         raise UsageError(f"{stored.path} was trained without a test split. Name a FILE to score.")
+    doubts = list(origin.other_data)
     # This shows what no fingerprint covers, such as a file that the user's dataset opens by itself.
     if (before := origin.rows.get("train")) and (rows := data.counts["train"]) and rows != before:
-        raise _refusal(f"The data now gives {rows:,} training rows, and gave {before:,}")
-    doubts = list(origin.other_data)
+        doubts.append(f"the data now gives {rows:,} training rows, and gave {before:,}")
     if now and stored.origin is None:
         doubts.append(f"{stored.path} has no fingerprint to show that {', '.join(now)} is the data that it trained on")
     if doubts:

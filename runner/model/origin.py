@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +15,7 @@ from runner.rundir.provenance import read_attempts
 from runner.state.tensor_bytes import MALFORMED, TensorBytes
 
 ORIGIN_KEY = "runner.fingerprints"
+_EXPORTED = ("data", "images", "code", "syntax", "late_files", "changes")
 _MAX_ANCESTORS = 20
 
 
@@ -31,12 +32,7 @@ class Origin:
     def read(cls, path: Path, ancestors: int = _MAX_ANCESTORS) -> Self | None:
         """That of a run or an export. None if it is lost, or for an export of release 1."""
         if not path.is_dir():
-            with contextlib.suppress(OSError, *MALFORMED), open(path, "rb") as file:
-                stored = json.loads(TensorBytes(file).metadata[ORIGIN_KEY])
-                known = {key: stored["fingerprints"][key] for key in ("data", "code", "syntax", "images", "late_files")}
-                fields = {"fingerprints": known, "rows": stored["rows"], "other_data": stored["other_data"]}
-                return typed.parse(cls, fields, "")
-            return None
+            return cls._read_export(path)
         run = RunDirectory(path)
         if (found := Fingerprints.read(run)) is None:
             return None
@@ -59,12 +55,20 @@ class Origin:
         rows = (run.read_result() or {}).get("rows")
         return cls(replace(found, data=data), rows if isinstance(rows, dict) else {}, other_data)
 
+    @classmethod
+    def _read_export(cls, path: Path) -> Self | None:
+        with contextlib.suppress(OSError, *MALFORMED), open(path, "rb") as file:
+            stored = json.loads(TensorBytes(file).metadata[ORIGIN_KEY])
+            known = {key: stored["fingerprints"][key] for key in _EXPORTED}  # A later release may have added others.
+            fields = {"fingerprints": known, "rows": stored["rows"], "other_data": stored["other_data"]}
+            return typed.parse(cls, fields, "")
+        return None
+
     def to_json(self) -> str:
         """For an export, which has no use for the paths of this machine's code and first weights."""
-        known = self.fingerprints
-        late_files = {label: label for label in known.late_files}
-        public = Fingerprints(known.data, known.code, known.syntax, late_files, known.images)
-        return json.dumps(asdict(replace(self, fingerprints=public)))
+        known = {key: getattr(self.fingerprints, key) for key in _EXPORTED}
+        known["late_files"] = {label: label for label in known["late_files"]}
+        return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data})
 
 
 def _owner(source: Path) -> Path:

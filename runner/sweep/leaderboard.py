@@ -118,9 +118,8 @@ class Leaderboard:
             rerun = [*rerun, "run.resume=fork"]  # Under `auto`, it could be refused, or print another version's result.
             known = " and ".join(f"{key} {value}" for key, value in own.items() if value != UNKNOWN)
             whose = known if best.version.is_comparable else "no single known version of the code and data"
-            note = f"\n  That uses the code and data as they are now. The score above belongs to {whose}."
+            note = f"\nThat uses the code and data as they are now. The best score belongs to {whose}."
             if "code_version" in own and copy.is_dir():
-                note += " Its code is in that run's code/."
                 predict.append("--stored-code")
         return f"Run the best config:\n  {shell_command(rerun)}{note}\nPredict with it:\n  {shell_command(predict)}"
 

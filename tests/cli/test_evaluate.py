@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import runner
+from runner.rundir.file_hashes import fingerprint_data
 from scripts.make_fixture import FIXTURES
 from tests.resuming import SMALL, train
 from tests.runs import directory, weights
@@ -42,6 +43,15 @@ def test_a_run_and_its_export_refuse_the_test_split_of_a_table_with_more_rows(cl
         assert verdict(cli("evaluate", source, "d.csv")) == (0, False)
     write_table(1000)
     assert vars(cli("evaluate", "forced")) == vars(before)
+    assert Path("copy").read_bytes() == Path("model").read_bytes()
+
+
+def test_more_rows_are_noticed_although_release_1_rewrote_the_fingerprint_when_forced(cli):
+    write_table(1000)
+    run = directory(train(*TABLE))
+    write_table(1010)
+    (run / "fingerprints.json").write_text(json.dumps({"data": fingerprint_data(["d.csv"]), "code": {}}))
+    assert verdict(cli("evaluate", run)) == (0, True)
 
 
 def test_a_run_that_was_forced_on_with_more_rows_warns_and_so_does_its_export(cli):

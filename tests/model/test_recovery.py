@@ -64,15 +64,17 @@ def run(request):
 
 
 @pytest.mark.parametrize(
-    ("view", "damage"),
+    ("run", "view", "damage"),
     [
-        (BEST, zero_half),
-        (BEST, Path.unlink),
-        (DESCRIPTION, Path.unlink),
-        (DESCRIPTION, zero_half),
-        (DESCRIPTION, replacing('"layer": "ReLU"', '"layer": "SiLU"')),
-        (DESCRIPTION, replacing('"7"', '"x"')),
+        ("with checksums", BEST, zero_half),
+        ("as release 1", BEST, zero_half),
+        ("with checksums", BEST, Path.unlink),
+        ("with checksums", DESCRIPTION, Path.unlink),
+        ("with checksums", DESCRIPTION, zero_half),
+        ("with checksums", DESCRIPTION, replacing('"layer": "ReLU"', '"layer": "SiLU"')),
+        ("with checksums", DESCRIPTION, replacing('"7"', '"x"')),
     ],
+    indirect=["run"],
 )
 def test_a_damaged_view_is_taken_from_the_checkpoint_and_restored_by_a_rerun(cli, caplog, run, view, damage):
     score, intact, best = cli("evaluate", run), cli("export", run, "--out", "intact"), load_weights(run / BEST)

@@ -95,7 +95,7 @@ def test_the_printed_commands_say_which_version_is_best_and_never_give_anothers_
     swept = cli("-m", *config, "seed=0,1", "run.resume=fork").out
     assert ("code_version" in swept, "run.resume" in swept) == (True, False)
     shown = list_runs("outputs")
-    assert f"The score above belongs to code_version {column('code_version')[best]}." in shown
+    assert f"The best score belongs to code_version {column('code_version')[best]}." in shown
     rerun, predict = (shlex.split(line)[3:] for line in shown.splitlines() if "python -m runner" in line)
     assert predict == ["predict", best, "FILE", "--out", "predictions.csv", "--stored-code"]
     write_code(net.format("Tanh"))
