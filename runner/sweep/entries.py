@@ -12,7 +12,7 @@ from runner.rundir.identity import hashed_values
 from runner.rundir.json_files import AnyPath
 from runner.rundir.lock import LOCK_FILE, is_locked
 from runner.rundir.provenance import read_attempts
-from runner.sweep.versions import RunVersion, read_version
+from runner.sweep.version_columns import RunVersion, read_version
 
 
 @dataclass

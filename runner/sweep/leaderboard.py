@@ -14,7 +14,7 @@ from runner.rundir.metric_mode import metric_mode
 from runner.rundir.overrides import format_value, persistent_overrides, shell_command
 from runner.sweep.entries import Entry, read_runs
 from runner.sweep.hparam_columns import hparam_columns
-from runner.sweep.versions import UNKNOWN, version_columns
+from runner.sweep.version_columns import UNKNOWN, version_columns
 from runner.text_tables import aligned_lines, csv_cell
 
 SEED_KEYS = ("seed", "data.split.seed")
