@@ -4,12 +4,12 @@ import argparse
 import json
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from runner.cli.output import format_metrics
 from runner.errors import UsageError
 from runner.imports import add_cwd_to_path
-from runner.rundir.import_guard import is_in_a_run
+from runner.rundir.import_guard import is_in_a_run, not_importing_from_runs
 
 if TYPE_CHECKING:
     from runner.model.predictor import Predictor
@@ -31,7 +31,7 @@ def _add_device_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps; by default, a GPU if there is one")
 
 
-def _open_model(flags: argparse.Namespace) -> tuple["StoredModel", "Predictor"]:
+def _open_model(flags: argparse.Namespace, step: int | None = None) -> tuple["StoredModel", "Predictor"]:
     from runner.data.devices import choose_device
     from runner.model.stored import StoredModel
 
@@ -39,8 +39,17 @@ def _open_model(flags: argparse.Namespace) -> tuple["StoredModel", "Predictor"]:
         device = choose_device(flags.device)
     except UsageError as error:  # Its message names the config's key.
         raise UsageError(str(error).replace("run.device", "--device")) from error
-    stored = StoredModel.read(flags.run)
+    stored = StoredModel.read(flags.run, None if step is None else _weights_at_step(flags, step))
     return stored, stored.build(device, trust_code=flags.trust_code, stored_code=flags.stored_code)
+
+
+def _weights_at_step(flags: argparse.Namespace, step: int) -> dict[str, Any]:
+    from runner.experiment.replay import weights_at_step
+
+    if not os.path.isdir(flags.run):
+        raise UsageError(f"--step: {flags.run} is not a run's directory, and only a run has steps.")
+    with not_importing_from_runs():
+        return weights_at_step(flags.run, step, flags.device)
 
 
 def _list(arguments: list[str]) -> None:
@@ -79,16 +88,23 @@ def _inspect(arguments: list[str]) -> None:
     print(inspect(job))
 
 
+def _verify(arguments: list[str]) -> int:
+    from runner.cli.verify import verify
+
+    return verify(arguments)
+
+
 def _evaluate(arguments: list[str]) -> None:
     parser = _parser("evaluate", "Score the best weights on the test split, or on a file.", takes_model=True)
     parser.add_argument("file", nargs="?", metavar="FILE")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--step", type=int, metavar="N", help="score the weights at this step, replaying if need be")
     _add_device_flag(parser)
     flags = parser.parse_intermixed_args(arguments)
     from runner.cli.evaluate import evaluate
     from runner.rundir.json_files import json_safe
 
-    scores = evaluate(*_open_model(flags), flags.file)
+    scores = evaluate(*_open_model(flags, flags.step), flags.file)
     print(json.dumps(json_safe(scores)) if flags.json else format_metrics(scores))
 
 
@@ -122,8 +138,9 @@ def _convert(arguments: list[str]) -> None:
     print(convert_job(flags.job), end="")
 
 
-COMMANDS: dict[str, Callable[[list[str]], None]] = {
+COMMANDS: dict[str, Callable[[list[str]], int | None]] = {
     "inspect": _inspect,
+    "verify": _verify,
     "list": _list,
     "diff": _diff,
     "evaluate": _evaluate,

@@ -47,8 +47,7 @@ def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else ""
     if first in COMMANDS:
         with not_importing_from_runs():
-            COMMANDS[first](arguments[1:])
-        return 0
+            return COMMANDS[first](arguments[1:]) or 0
     if first.isidentifier():
         raise UsageError(f"There is no command {first!r}. {suggest(first, COMMANDS)} To train, give only overrides.")
     from runner.cli.training import train

@@ -14,6 +14,7 @@ from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import Diverged, RunError, UsageError, explain_write_errors
 from runner.experiment.repair import repair_views
+from runner.loggers.jsonl import warn_if_damaged
 from runner.rundir.changes import check_finished, check_resume
 from runner.rundir.directory import RESULT_FORMAT, RunDirectory
 from runner.rundir.forks import find_run
@@ -97,6 +98,7 @@ def _find_and_lock(
         result = cached_result(job, directory, version)  # Another process may have finished it meanwhile.
     if result is not None:
         log.info("This run has already finished, so there is nothing to train.")
+        warn_if_damaged(directory.metrics)
         return directory, result, None
     cleanup.enter_context(_recording_failure(directory, lock))
     cleanup.enter_context(_logging_to(directory))
@@ -105,11 +107,8 @@ def _find_and_lock(
             atomic.remove_leftovers(folder)
     if lock.fresh and directory.id != (first_id := run_id(job.raw)):
         first = RunDirectory.find(directory.path.parent, job.config.name, first_id)
-        log.info(
-            "This is a fork of %s. To see how they differ:\n  %s",
-            first,
-            shell_command(["diff", str(first), str(directory)]),
-        )
+        command = shell_command(["diff", str(first), str(directory)])
+        log.info("This is a fork of %s. To see how they differ:\n  %s", first, command)
     changes = check_resume(directory, version, resume) if directory.has_checkpoint() else []
     return directory, None, Recorder(lock, version, changes)
 

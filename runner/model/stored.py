@@ -37,7 +37,8 @@ class StoredModel:
     origin: Origin | None
 
     @classmethod
-    def read(cls, path: str | Path) -> Self:
+    def read(cls, path: str | Path, weights: dict[str, Any] | None = None) -> Self:
+        """`weights` take the place of a run's best ones, which it then need not have."""
         path, run = Path(path), RunDirectory(path)
         if not path.is_dir():
             return cls(path, *read_export(path), Origin.read(path))
@@ -46,7 +47,7 @@ class StoredModel:
                 f"{path} is not a run directory: it has no {DESCRIPTION}. `python -m runner list` shows runs."
             )
         recovery = Recovery(run)
-        weights = recovery.read(BEST)
+        weights = recovery.read(BEST) if weights is None else weights
         return cls(path, recovery.read(DESCRIPTION), weights, Origin.read(path))
 
     def build(self, device: torch.device, *, trust_code: bool = False, stored_code: bool = False) -> Predictor:

@@ -51,7 +51,7 @@ class ModuleLocator:
             return imported
         if parent:
             return PathFinder.find_spec(last, list(parent.submodule_search_locations or ()))
-        if spec := PathFinder.find_spec(name, [os.getcwd(), *sys.path]):
+        if spec := PathFinder.find_spec(name):
             return spec
         editable = (finder for finder in sys.meta_path if "editable" in getattr(finder, "__module__", ""))
         return next(filter(None, (finder.find_spec(name, None) for finder in editable)), None)

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -123,3 +124,15 @@ def test_the_device_flag_chooses_where_the_model_runs(cli, command):
         for flags, expected in ([], "cuda"), (["--device", "cpu"], "cpu"), (["--device", "cuda:0"], "cuda"):
             seen.clear()
             assert (cli(command[0], run, *command[1:], *flags).status, seen) == (0, {expected})
+
+
+def test_any_step_of_a_run_can_be_scored_and_an_export_has_no_steps(cli):
+    job = ["model.width=8", "train.ema=0.9", "train.monitor=null"]
+    run, short = train(*job, "train.max_steps=20"), train(*job, "train.max_steps=7")
+    os.remove(f"{run['dir']}/weights/best.safetensors")  # A run that diverged early has none.
+    scored = cli("evaluate", run["dir"], "--step", 7, "--json")
+    assert (scored.out, "7 steps" in scored.err) == (cli("evaluate", short["dir"], "--json").out, True)
+    assert cli("export", short["dir"], "--out", "m.safetensors").status == 0
+    for source, step in (run["dir"], 21), (run["dir"], -1), ("m.safetensors", 1):
+        refused = cli("evaluate", source, "--step", step)
+        assert (refused.status, "step" in refused.err) == (2, True)

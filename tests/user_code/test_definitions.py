@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import runner
+from runner.model.stored_modules import StoredModules
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import digest
-from runner.rundir.stored_code import running_stored_code
 from runner.user_code.snapshot import CodeReader
 from tests.editing import JOB, write, write_table
 
@@ -143,7 +143,7 @@ def test_the_stored_copy_defines_the_model_and_runs_nothing_else(execute):
     execute(cell + "open('ran', 'x').close()\n")
     run, original = RunDirectory(runner.run(IN_MAIN)["dir"]), sys.modules["__main__"]
     assert "unused" not in (run.code / "__main__.py").read_text()
-    with running_stored_code(run):
+    with StoredModules(run):
         stored = sys.modules["__main__"].Net
         assert (stored is not original.Net, stored(1, 2)(torch.ones(3, 1)).shape) == (True, (3, 2))
     assert sys.modules["__main__"] is original

@@ -7,14 +7,16 @@ template: |
   python -m runner [OVERRIDES]                        train, resume, or print a finished run's result
   python -m runner -m a=1,2 b=x,y                     sweep
   python -m runner inspect [OVERRIDES]                show the data, layers and schedules, without training
+  python -m runner verify [OVERRIDES]                 check on a few steps that a config resumes exactly
   python -m runner list [ROOT] [--sort METRIC]        rank the runs under a folder (--json, --csv)
   python -m runner diff A B                           show how two runs differ: config, code, data, versions
-  python -m runner evaluate RUN [FILE] [--json]       score the best weights on the test split, or on a file
+  python -m runner evaluate RUN [FILE] [--step N]     score the best weights on the test split, or on a file
   python -m runner predict RUN FILE --out OUT.csv     predict each row of a file
   python -m runner export RUN --out PATH              write a model that stands alone (.onnx for ONNX)
   python -m runner convert JOB.json                   print a FATE job as an experiment
 
   With --stored-code, evaluate, predict and export use the run's own copy of your code.
+  With run.resume=fork, edited code or other data gets a run of its own.
 
   Choose an option with group=option. A conf/ in the working directory adds your own.
 
