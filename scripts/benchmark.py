@@ -22,12 +22,13 @@ from typing import Any
 import benchmark_loops as loops
 import benchmark_workloads as workloads
 import torch
+from environment import REPO, child_environment
 from machine import describe_machine
 from safetensors.torch import load_file
 
 import runner
 
-ENV = os.environ | {"PYTHONPATH": os.pathsep.join(str(folder) for folder in Path(__file__).resolve().parents[:2])}
+ENV = child_environment(REPO / "scripts")
 RUNNER = [sys.executable, "-m", "runner"]
 
 BARE_SCRIPT = """

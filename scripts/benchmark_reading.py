@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from environment import REPO, child_environment
 from machine import describe_machine
 
 KINDS = ("floats", "mixed", "integers")
@@ -58,9 +59,8 @@ def leave(run: Any) -> None:
 def launch(folder: Path, *overrides: str, **options: Any) -> str:
     """Run the command line in a new process, with a new run directory and no cached hash of the data."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        paths = os.pathsep.join(map(str, Path(__file__).resolve().parents[:2]))
         command = [sys.executable, "-m", "runner", "run.device=cpu", *overrides]
-        env = os.environ | {"PYTHONPATH": paths, "XDG_CACHE_HOME": scratch}
+        env = child_environment(REPO / "scripts") | {"XDG_CACHE_HOME": scratch}
         done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True, check=False, **options)
     if done.returncode:
         sys.exit(done.stderr)

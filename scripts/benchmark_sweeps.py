@@ -18,11 +18,11 @@ import time
 from pathlib import Path
 from unittest import mock
 
+from environment import REPO, child_environment
 from machine import describe_machine
 
-REPO = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(REPO))
-os.environ["PYTHONPATH"] = str(REPO)
+os.environ.update(child_environment())
 
 EMPTY_JOBS = f"""
 import hydra

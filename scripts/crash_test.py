@@ -23,7 +23,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-REPO = Path(__file__).resolve().parents[1]
+sys.path.append(str(Path(__file__).resolve().parent))  # The tests import this file as scripts.crash_test.
+from environment import child_environment
 
 _MLP = "model.width=16 model.dropout=0.2 train.batch_size=128 train.epochs=10"
 _USERS = (
@@ -104,7 +105,7 @@ class Attempt:
         self.seconds: dict[str, list[float]] = collections.defaultdict(list)
         self.within = {BEGINNING: time.perf_counter()}
         command = [sys.executable, __file__, "--child", *overrides, "run.log_every=3", "run.threads=1"]
-        environment = os.environ | {"PYTHONPATH": str(REPO)}
+        environment = child_environment()
         with open(folder / "stderr", "wb") as stderr:
             self.process = subprocess.Popen(
                 command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=stderr, start_new_session=True

@@ -22,9 +22,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+sys.path.append(str(Path(__file__).resolve().parent))  # The tests import this file as scripts.elastic_test.
+from environment import child_environment
+
 REPO = Path(__file__).resolve().parents[1]
-ENV = os.environ | {
-    "PYTHONPATH": str(REPO),
+ENV = child_environment() | {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "TORCH_CPP_LOG_LEVEL": "ERROR",

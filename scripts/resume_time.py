@@ -5,7 +5,6 @@ Both runs are really trained that far, which takes some minutes.
 
 import argparse
 import json
-import os
 import resource
 import statistics
 import subprocess
@@ -14,7 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-REPO = Path(__file__).resolve().parents[1]
+from environment import child_environment
+
 CONFIG = ["model.width=4", "model.depth=1", "optimizer=sgd", "optimizer.lr=0.001", "scheduler=cosine"]
 CONFIG += ["train.batch_size=4", "train.max_steps=1000000000", "train.eval_every=10000", "run.device=cpu"]
 
@@ -23,7 +23,7 @@ def train_to(root: Path, step: int) -> tuple[float, float]:
     """The seconds that it took: by the clock, and of the processor."""
     command = [sys.executable, "-m", "runner", *CONFIG, f"run.root={root}", f"run.pause_at={step}"]
     began, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    subprocess.run(command, cwd=root, env=os.environ | {"PYTHONPATH": str(REPO)}, check=True, capture_output=True)
+    subprocess.run(command, cwd=root, env=child_environment(), check=True, capture_output=True)
     seconds = time.perf_counter() - began, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
     (result,) = root.glob("*/result.json")
     assert json.loads(result.read_text())["step"] == step

@@ -1,7 +1,6 @@
 """Running runner from a test, and comparing what runs leave behind."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -10,8 +9,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from scripts.environment import child_environment
+
 REPO = Path(__file__).resolve().parents[1]
-ENV = os.environ | {"PYTHONPATH": str(REPO), "CUDA_VISIBLE_DEVICES": ""}
+ENV = child_environment() | {"CUDA_VISIBLE_DEVICES": ""}
 COMMAND = [sys.executable, "-m", "runner"]
 
 
