@@ -8,18 +8,18 @@ of the first epoch to the end of the last. The two take turns, and the figure is
 """
 
 import argparse
-import itertools
 import json
 import os
 import statistics
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from benchmark_loops import logged_seconds
 from elastic_test import Job, torchrun
 from machine import describe_machine
 from torch import nn
@@ -105,20 +105,15 @@ def seconds_by_hand(name: str, work: Workload, ranks: int, folder: Path) -> floa
 
 
 def seconds_of_runner(work: Workload, ranks: int, folder: Path) -> float:
-    """Each line of metrics.jsonl has the rows a second since the line before, whatever that time was spent on."""
     root = Path(tempfile.mkdtemp(dir=folder))
     overrides = ["data=arrays", "data.path=train.npz", "data.val_path=val.npz", "data.split.test=0"]
     overrides += [f"model.width={work.width}", f"train.batch_size={work.batch}", f"train.epochs={work.epochs}"]
     with Job(torchrun(ranks, "-m", "runner", *overrides, f"run.root={root}"), folder) as job:
         job.process.wait()
         job.succeed()
-    lines: list[Any] = [json.loads(line) for line in next(root.glob("*/metrics.jsonl")).read_text().splitlines()]
-    assert lines[-1]["step"] == work.epochs * work.steps_per_epoch
-    return sum(
-        (line["step"] - before["step"]) * work.batch / line["time/rows_per_second"]
-        for before, line in itertools.pairwise(lines)
-        if before["step"] >= work.steps_per_epoch
-    )
+    steps, seconds = logged_seconds(next(root.glob("*/metrics.jsonl")).parent, work.batch, work.steps_per_epoch)
+    assert steps == (work.epochs - 1) * work.steps_per_epoch
+    return seconds
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
-"""The models and data that benchmark.py times. Every contender trains these very modules."""
+"""The models and data that benchmark.py times and check_gpu.py kills. Every contender trains these very modules."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 LR, WEIGHT_DECAY, DROPOUT = 0.002, 0.01, 0.1
+
+_OWN_MODEL = ["data.split.val=0", "data.split.test=0", "model=custom"]
 
 
 def mlp(inputs: int = 784, width: int = 256) -> nn.Module:
@@ -62,13 +65,26 @@ class GPT(nn.Module):
         return self.head(self.blocks(self.tokens(tokens) + self.positions[: tokens.shape[1]]))
 
 
-class Ballast(nn.Module):
-    """With AdamW's two moments, 1 GiB of state."""
+class LSTM(nn.Module):
+    """cuDNN draws the dropout between the two layers from a state of its own, which no checkpoint holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, vocab_size: int = 65, width: int = 384) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocab_size, width)
+        self.layers = nn.LSTM(width, width, num_layers=2, dropout=DROPOUT, batch_first=True)
+        self.head = nn.Sequential(nn.Dropout(DROPOUT), nn.Linear(width, vocab_size))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.layers(self.tokens(tokens))[0])
+
+
+class Ballast(nn.Module):
+    """With AdamW's two moments, this much state."""
+
+    def __init__(self, mebibytes: int = 1024) -> None:
         super().__init__()
         self.head = nn.Linear(64, 10)
-        self.load = nn.ParameterList(torch.zeros(2**28 // 3 // 16) for _ in range(16))
+        self.load = nn.ParameterList(torch.zeros(mebibytes * 2**18 // 3 // 16) for _ in range(16))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(images.flatten(1)) + sum(param.mean() for param in self.load)
@@ -89,6 +105,12 @@ class Workload:
     overrides: list[str]
     """What makes runner train the same model on such data."""
     bf16: bool = False
+    steady_state: bool = False
+    """Whether the clock starts after a warm-up. In a short run, capturing a graph would outweigh replaying it."""
+
+    @property
+    def warm_up(self) -> int:
+        return min(self.steps // 4, 100) if self.steady_state else 0
 
     def command(self) -> list[str]:
         budget = [f"train.batch_size={self.batch_size}", f"train.max_steps={self.steps}"]
@@ -105,22 +127,32 @@ def digits() -> Workload:
     return Workload("digits", lambda: mlp(64, 128), inputs, targets, 32, 4000, [])
 
 
-def large(folder: Path, tiny: bool) -> list[Workload]:
-    """An MLP, a CNN and a GPT on random data, without validation. `tiny` cuts them down to check this script."""
-    random, workloads = np.random.default_rng(0), []
-    own = ["data.split.val=0", "data.split.test=0", "model=custom"]
-    for name, model, shape, batch, steps in ("MLP", mlp, (784,), 128, 20_000), ("CNN", CNN, (3, 32, 32), 256, 3000):
-        batch, steps = (4, 24) if tiny else (batch, steps)
-        x, y = random.standard_normal((200 * batch, *shape), dtype=np.float32), random.integers(10, size=200 * batch)
-        np.savez(path := folder / f"{name}.npz", x=x, y=y)
-        overrides = ["data=arrays", f"data.path={path}", *own, f"model._target_={__name__}.{model.__name__}"]
-        overrides += ["run.channels_last=true"]
-        workloads.append(
-            Workload(name, model, torch.tensor(x), torch.tensor(y), batch, steps, overrides, name == "CNN")
-        )
-    batch, steps, context = (2, 24, 8) if tiny else (64, 600, 256)
-    text = random.integers(64, size=200 * batch * context + 1)
-    (path := folder / "text.txt").write_bytes(bytes((text + 48).astype(np.uint8)))
+def large(name: str, folder: Path, tiny: bool, batches: int = 200) -> Workload:
+    """The MLP, the CNN, the GPT or the LSTM on this many batches of random data, without validation.
+
+    `tiny` cuts the batch and the token models down, to check the scripts on a CPU.
+    """
+    return (_on_arrays if name in ("MLP", "CNN") else _on_text)(name, folder, tiny, batches)
+
+
+def _on_arrays(name: str, folder: Path, tiny: bool, batches: int) -> Workload:
+    model, shape, batch, steps = (mlp, (784,), 128, 20_000) if name == "MLP" else (CNN, (3, 32, 32), 256, 3000)
+    batch, random = 4 if tiny else batch, np.random.default_rng(0)
+    x, y = random.standard_normal((batches * batch, *shape), dtype=np.float32), np.arange(batches * batch) % 10
+    np.savez(path := folder / f"{name}.npz", x=x, y=y)
+    overrides = ["data=arrays", f"data.path={path}", *_OWN_MODEL, f"model._target_={__name__}.{model.__name__}"]
+    overrides += ["run.channels_last=true"]
+    inputs, targets = torch.tensor(x), torch.tensor(y)
+    return Workload(name, model, inputs, targets, batch, steps, overrides, bf16=name == "CNN", steady_state=True)
+
+
+def _on_text(name: str, folder: Path, tiny: bool, batches: int) -> Workload:
+    model, context = (GPT, 256) if name == "GPT" else (LSTM, 32)
+    batch, context, width = (2, 8, 24) if tiny else (64, context, 384)
+    text = np.random.default_rng(0).integers(64, size=batches * batch * context + 1)
+    (path := folder / f"{name}.txt").write_bytes((text + 48).astype(np.uint8).tobytes())
     inputs, targets = (torch.tensor(tokens).view(-1, context) for tokens in (text[:-1], text[1:]))
-    overrides = ["data=text", f"data.path={path}", f"data.context={context}", *own, f"model._target_={__name__}.GPT"]
-    return [*workloads, Workload("GPT", GPT, inputs, targets, batch, steps, overrides, bf16=True)]
+    overrides = ["data=text", f"data.path={path}", f"data.context={context}", *_OWN_MODEL]
+    overrides += [f"model._target_={__name__}.{name}", f"+model.width={width}"]
+    build = functools.partial(model, width=width)
+    return Workload(name, build, inputs, targets, batch, 600, overrides, bf16=name == "GPT", steady_state=True)
