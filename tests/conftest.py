@@ -1,16 +1,30 @@
 import os
+import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import settings
 
 # Test processes run side by side, and would otherwise each spin a thread on every core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
-settings.load_profile("seeded")
+MISSING = [name for name in ("hypothesis", "PIL") if not find_spec(name)]
+"""A GPU machine may lack these, and have no network to install them from."""
+
+if "hypothesis" not in MISSING:
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_make_collect_report(collector):
+    """Skip a test file that imports a missing library."""
+    for name in MISSING if isinstance(collector, pytest.Module) else ():
+        if re.search(rf"^(from|import) {name}\b", collector.path.read_text(), re.MULTILINE):
+            return pytest.CollectReport(collector.nodeid, "skipped", (str(collector.path), 1, f"needs {name}"), [])
 
 
 @pytest.fixture
