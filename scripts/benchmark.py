@@ -17,6 +17,7 @@ import benchmark_loops as loops
 import benchmark_workloads as workloads
 import torch
 from benchmark_figures import print_speeds, spread
+from benchmark_fingerprints import FILES, seconds_to_start
 from benchmark_large import time_large
 from benchmark_stall import time_stall
 from check_gpu_resume import check_resume
@@ -80,11 +81,25 @@ def launch(flags: argparse.Namespace, folder: Path) -> None:
     print(f"  a bare torch script {spread(times['bare'])}\n  the difference {spread(more)}")
 
 
+def fingerprints(flags: argparse.Namespace, folder: Path) -> None:
+    print(f"\nSeconds to import a project of {FILES} files")
+    for first, title in (True, "the first time"), (False, "after an edit of one file"):
+        start = functools.partial(seconds_to_start, folder, ENV, first=first)
+        starts = {
+            "plain": functools.partial(start, fingerprint=False),
+            "runner": functools.partial(start, fingerprint=True),
+        }
+        times = interleaved(dict(starts), flags.rounds)
+        more = [own - plain for own, plain in zip(times["runner"], times["plain"], strict=True)]
+        print(f"  {title}: {spread(times['plain'])}, to which fingerprinting adds {spread(more)}")
+
+
 def main() -> None:
-    sections = {"cpu": cpu, "launch": launch, "checkpoint": time_stall, "large": time_large, "resume": check_resume}
+    sections = {"cpu": cpu, "launch": launch, "fingerprints": fingerprints, "checkpoint": time_stall}
+    sections |= {"large": time_large, "resume": check_resume}
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections)[: None if gpu else 3])
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections)[: None if gpu else 4])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if gpu else "cpu")
     parser.add_argument("--tiny", action="store_true", help="cut `checkpoint`, `large` and `resume` down")

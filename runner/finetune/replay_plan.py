@@ -99,7 +99,8 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None) 
     plan = Plan(run, step, base)
     if base and base["progress"]["step"] == step:
         return plan
-    if not 0 <= step <= (last := _last_step(run, [*saved, *(line["step"] for line in history)])):
+    last = _last_step(run, [*saved, *(line["step"] for line in history)])
+    if not 0 <= step <= last:
         raise UsageError(f"{run} has no step {step}. Choose one from 0 to {last}, its last so far.")
 
     job, attempts = _stored_job(plan, code), read_attempts(run)
