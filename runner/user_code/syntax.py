@@ -1,6 +1,7 @@
 """A hash of what Python source means. Comments, docstrings, formatting and the version of Python do not change it."""
 
 import ast
+import functools
 import hashlib
 import warnings
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ def read_syntax(source: bytes) -> Syntax:
     if (tree := parse(source)) is None:
         return Syntax(hash_bytes(source), [])
     imports: list[str] = []
-    for node in ast.walk(tree):
+    for node in _statements(tree):
         if isinstance(node, ast.Import):
             imports += (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -47,37 +48,54 @@ def hash_tree(tree: ast.AST) -> str:
     return hashlib.sha256(" ".join(_tokens(tree)).encode()).hexdigest()
 
 
+def _statements(node: Any) -> Iterator[ast.AST]:
+    """This is far quicker than `ast.walk`, which visits every expression too."""
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for statement in getattr(node, field, ()):
+            yield statement
+            yield from _statements(statement)
+
+
 def _tokens(tree: ast.AST) -> Iterator[str]:
     """The tree in prefix order. Empty fields are left out, since newer Pythons add some, such as `type_params`."""
     pending: list[Any] = [tree]
     while pending:
         node = pending.pop()
-        if isinstance(node, ast.Constant):
+        kind = type(node)
+        if kind is ast.Constant:
             yield hex(node.value) if type(node.value) is int else f"={node.value!a}"
-        elif isinstance(node, ast.AST):
-            fields = {name: _normalized(node, name) for name in sorted(node._fields) if name not in _IGNORED_FIELDS}
-            fields = {name: value for name, value in fields.items() if value is not None and value != []}
-            yield f"{type(node).__name__}({','.join(fields)})"
-            pending += reversed(fields.values())
-        elif isinstance(node, list):
+        elif kind is list:
             yield f"[{len(node)}]"
             pending += reversed(node)
+        elif isinstance(node, ast.AST):
+            fields = {}
+            for name in _field_names(kind):
+                value = _text_and_values(node) if kind is ast.JoinedStr else getattr(node, name, None)
+                if type(value) is list:
+                    value = [item for item in value if not _does_nothing(item)] or None
+                if value is not None:
+                    fields[name] = value
+            yield f"{kind.__name__}({','.join(fields)})"
+            pending += reversed(fields.values())
         else:
             yield ascii(node)
 
 
-def _normalized(node: ast.AST, field: str) -> Any:
-    value = getattr(node, field, None)
-    if isinstance(node, ast.JoinedStr):  # Pythons differ in where they split an f-string's text, and in empty parts.
-        parts: list[ast.expr | str] = []
-        for part in node.values:
-            text = part.value if isinstance(part, ast.Constant) and isinstance(part.value, str) else None
-            if text is not None and parts and isinstance(parts[-1], str):
-                parts[-1] += text
-            elif text != "":
-                parts.append(text or part)
-        return parts
-    return [item for item in value if not _does_nothing(item)] if isinstance(value, list) else value
+@functools.cache
+def _field_names(kind: Any) -> list[str]:
+    return sorted(set(kind._fields) - _IGNORED_FIELDS)
+
+
+def _text_and_values(node: Any) -> list[Any]:
+    """The parts of an f-string. Pythons differ in where they split its text, and in whether they keep empty parts."""
+    parts: list[Any] = []
+    for part in node.values:
+        text = part.value if isinstance(part, ast.Constant) else None
+        if text is not None and parts and isinstance(parts[-1], str):
+            parts[-1] += text
+        elif text != "":
+            parts.append(text or part)
+    return parts
 
 
 def _does_nothing(node: Any) -> bool:

@@ -90,3 +90,10 @@ def test_a_later_start_parses_only_what_was_edited(project, monkeypatch):
     assert parsed == [*sources, b"import b"]
     next(project.glob("runner/*.json")).write_text("[1")
     start(*sources)
+
+
+def test_imports_are_found_in_every_kind_of_block():
+    source = (
+        "try: import a\nexcept E: import b\nelse: import c\nfinally: import d\nmatch x:\n case 1: from ..e import f"
+    )
+    assert sorted(read_syntax(source.encode()).imports) == ["..e.f", "a", "b", "c", "d"]
