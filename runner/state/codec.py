@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, fro
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _TORCH_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _MAX_JSON_INT = 2**53
+_FROM_DEVICE = "_runner_from_device"
+"""An attribute of the CPU copy of a tensor that was on a device. It survives pickling, and so a trip between ranks."""
 
 
 def encode(state: Any, root: str = "state") -> tuple[Any, dict[str, torch.Tensor]]:
@@ -25,6 +27,24 @@ def encode(state: Any, root: str = "state") -> tuple[Any, dict[str, torch.Tensor
         return encoder.encode(state, root), encoder.tensors
     except RecursionError:
         raise UsageError(f"{root} cannot be saved: it contains itself, or is nested too deeply.") from None
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], state: Any, root: str = "state") -> Any:
+    """A copy of the state, with each tensor replaced by what the function gives for it."""
+    tree, tensors = encode(state, root)
+    return decode(tree, {name: function(tensor) for name, tensor in tensors.items()})
+
+
+def is_from_device(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is on a device, or was decoded from one that was."""
+    return not tensor.is_cpu or hasattr(tensor, _FROM_DEVICE)
+
+
+def _alias(tensor: torch.Tensor, from_device: bool) -> torch.Tensor:
+    alias = tensor.detach()
+    if from_device and alias.is_cpu:
+        setattr(alias, _FROM_DEVICE, True)
+    return alias
 
 
 def is_dense(value: Any) -> bool:
@@ -62,9 +82,10 @@ class _Encoder:
         if kind is _MAPPINGS.get(kind.__name__):
             return self._mapping(value, path)
         if is_dense(value):
-            return self._tensor(value.detach(), path)
+            return self._tensor(_alias(value, is_from_device(value)), path)
         if kind is torch.Tensor and value.is_sparse:  # The momentum of a sparse embedding, say.
-            parts = [value._indices(), value._values(), value.shape, value.is_coalesced()]
+            tensors = [_alias(part, is_from_device(value)) for part in (value._indices(), value._values())]
+            parts = [*tensors, value.shape, value.is_coalesced()]
             return {"type": "sparse", "items": self._items(parts, path)}
         if (kind in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and not value.dtype.hasobject:
             return self._array(value, path)
@@ -100,7 +121,10 @@ class _Encoder:
         if tensor.dtype in DTYPES:
             node["name"] = self._store(tensor, path)
         else:
-            node |= {"name": self._store(as_bytes(tensor), path), "dtype": str(tensor.dtype), "shape": [*tensor.shape]}
+            name = self._store(_alias(as_bytes(tensor), is_from_device(tensor)), path)
+            node |= {"name": name, "dtype": str(tensor.dtype), "shape": [*tensor.shape]}
+        if is_from_device(tensor):
+            node["from_device"] = True
         if not tensor.is_contiguous():
             # A fused optimizer needs its state laid out like the parameter, which may be channels-last.
             node["order"] = sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
@@ -124,7 +148,7 @@ class _Encoder:
 
 
 def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    """The state that `encode` was given, built from these CPU tensors. Tied tensors come back as one tensor."""
+    """The state that `encode` was given, built from these tensors. Tied tensors come back as one tensor."""
     restored: dict[str, torch.Tensor] = {}
 
     def build(node: Any) -> Any:
@@ -158,7 +182,8 @@ def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
                 return _restore_array(bytearray.fromhex(node["hex"]), build(node["dtype"]), [])[()]
             case "sparse":
                 indices, values, shape, coalesced = build(node["items"])
-                return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
+                sparse = torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
+                return _alias(sparse, is_from_device(values))
         raise ValueError(f"unknown type {node['type']!r}")
 
     return build(tree)
@@ -169,7 +194,7 @@ def _restore_tensor(node: Mapping[str, Any], tensor: torch.Tensor) -> torch.Tens
         tensor = as_bytes(tensor).view(_TORCH_DTYPES[node["dtype"]]).reshape(node["shape"])
     if order := node.get("order"):
         tensor = tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
-    return tensor
+    return _alias(tensor, True) if node.get("from_device") else tensor
 
 
 def _restore_array(buffer: Any, description: Any, shape: list[int]) -> np.ndarray:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.errors import UsageError
+from runner.state.on_device import return_to_device
 
 _UNSAVED_GROUP_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
 
@@ -18,6 +19,7 @@ class OptimizerState:
         self.optimizer = optimizer
         names = {param: name for name, param in module.named_parameters()}
         params = [param for group in optimizer.param_groups for param in group["params"]]
+        self.device = params[0].device if params else torch.device("cpu")
         self.names: dict[Any, str] = {index: names.get(param, f"#{index}") for index, param in enumerate(params)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -38,10 +40,12 @@ class OptimizerState:
         state = {positions[name]: values for name, values in stored["state"].items() if name in positions}
         groups = self.optimizer.state_dict()["param_groups"]
         own_lrs = [group.get("lr") for group in groups]
-        for group, values in zip(groups, stored.get("groups", ()), strict=False):
+        # torch moves each parameter's state to its device, but nothing else.
+        stored_groups, rest = return_to_device((stored.get("groups", ()), stored["rest"]), self.device)
+        for group, values in zip(groups, stored_groups, strict=False):
             group.update(values)
-        self.optimizer.load_state_dict({**stored["rest"], "state": state, "param_groups": groups})
-        # The learning rate keeps the form that it has here, a tensor on CUDA and a float elsewhere.
+        self.optimizer.load_state_dict({**rest, "state": state, "param_groups": groups})
+        # The learning rate keeps the form that it has here, whether it was stored as a tensor or as a float.
         for group, lr in zip(self.optimizer.param_groups, own_lrs, strict=True):
             if lr is not None:
                 group["lr"] = lr.fill_(float(group["lr"])) if isinstance(lr, Tensor) else float(group["lr"])

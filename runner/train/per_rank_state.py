@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from runner.data.devices import move_to_device
 from runner.distributed.context import Distributed
+from runner.state.codec import map_tensors
 from runner.state.manager import StateDictSource
 from runner.state.rng import RandomState
 
@@ -37,7 +37,7 @@ class PerRankState:
         state = self.source.state_dict()
         if self.distributed.world_size == 1:
             return state
-        return {"__by_rank__": self.distributed.all_gather(move_to_device(state, "cpu"))}
+        return {"__by_rank__": self.distributed.all_gather(map_tensors(torch.Tensor.cpu, state, "state['task']"))}
 
     def load_state_dict(self, state: Any) -> None:
         states = state.get("__by_rank__", [state]) if isinstance(state, dict) else [state]

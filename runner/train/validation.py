@@ -1,17 +1,19 @@
 """When to validate, the best weights so far, and early stopping."""
 
 import contextlib
-import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from runner.data.loader import Loader
 from runner.errors import UsageError, suggest
 from runner.progress import Progress
+from runner.state.codec import map_tensors
+from runner.state.on_device import OnDevice
 from runner.task import Figure
 from runner.train.ema import EMA
 from runner.train.evaluation import Evaluator
@@ -57,11 +59,11 @@ class BestTracker:
     def out_of_patience(self) -> bool:
         return self.patience is not None and self.validations_since_best >= self.patience
 
-    def load_best_weights(self) -> None:
+    def load_best_weights(self, device: torch.device) -> None:
         assert self.weights is not None, "the last step is always validated"
-        self.module.load_state_dict(self.weights)
+        OnDevice(self.module, device).load_state_dict(self.weights)
         if self.aux_weights and list(self.aux_modules.parameters()):
-            self.aux_modules.load_state_dict(self.aux_weights)
+            OnDevice(self.aux_modules, device).load_state_dict(self.aux_weights)
 
     def state_dict(self) -> dict[str, Any]:
         state = {"step": self.step, "metrics": self.metrics, "weights": self.weights}
@@ -101,7 +103,7 @@ class Validation:
 
     def test_best(self) -> tuple[dict[str, float], dict[str, Figure]]:
         """Put the best weights in the module, and score them on the test rows."""
-        self.best.load_best_weights()
+        self.best.load_best_weights(self.evaluator.device)
         if not self.test_loader:
             return {}, {}
         scores = self.evaluator(self.test_loader)
@@ -110,7 +112,7 @@ class Validation:
 
 def _copy_to_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+        key: map_tensors(lambda tensor: tensor.to("cpu", copy=True), value, f"state['model'][{key!r}]")
         for key, value in state.items()
     }
 

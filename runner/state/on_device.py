@@ -1,0 +1,44 @@
+"""Returning the tensors that were saved from a device to the device of the run that loads them."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner.state.codec import is_from_device, map_tensors
+from runner.state.manager import StateDictSource
+
+
+def return_to_device(state: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return state
+    return map_tensors(lambda tensor: tensor.to(device) if is_from_device(tensor) else tensor, state)
+
+
+@dataclass
+class OnDevice:
+    """Gives `source` its tensors where it had them: on the run's device, or on the CPU."""
+
+    source: StateDictSource
+    device: torch.device
+
+    def state_dict(self) -> Any:
+        return self.source.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        if isinstance(self.source, nn.Module) and isinstance(state, dict):
+            # A module copies its parameters and buffers in place, and a second set of them may not fit on the device.
+            named = (*self.source.named_parameters(remove_duplicate=False), *self.source.named_buffers("", True, False))
+            own = {name for name, _ in named}
+            state = copy.copy(state)
+            state.update(return_to_device({key: value for key, value in state.items() if key not in own}, self.device))
+        else:
+            state = return_to_device(state, self.device)
+        self.source.load_state_dict(state)
+
+
+def on_device(candidate: Any, device: torch.device) -> Any:
+    """`candidate` within `OnDevice` if it has state, and otherwise as it is."""
+    return OnDevice(candidate, device) if isinstance(candidate, StateDictSource) else candidate
