@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import functools
+import inspect
 import re
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -50,16 +52,27 @@ def named_tensors(obj: Any, prefix: str = "") -> Iterator[tuple[str, torch.Tenso
 def move_to_device(obj: Any, device: torch.device | str | int, non_blocking: bool = False) -> Any:
     """`obj` with its tensors on `device`, in containers of the same types. What needs no move is the same object.
 
-    An integer is a CUDA index, and a negative one means stay.
+    An object that has a method `to` is moved by it. An integer is a CUDA index, and a negative one means stay.
     """
     if isinstance(device, int):
         if device < 0:
             return obj
         device = f"cuda:{device}"
-    if isinstance(obj, torch.Tensor):
-        return obj.to(device, non_blocking=non_blocking)
+
+    def move(item: Any) -> Any:
+        options = {"non_blocking": True} if non_blocking and _takes_non_blocking(item.__class__) else {}
+        moved = item.to(torch.device(device), **options)
+        return item if moved is None else moved
+
+    return map_movable(move, obj)
+
+
+def map_movable(function: Callable[[Any], Any], obj: Any) -> Any:
+    """`obj` with the function applied to its tensors, and to whatever else in it has a method `to`."""
+    if callable(getattr(type(obj), "to", None)):
+        return function(obj)
     items = dict(_items(obj))
-    moved = {key: move_to_device(item, device, non_blocking) for key, item in items.items()}
+    moved = {key: map_movable(function, item) for key, item in items.items()}
     if all(moved[key] is item for key, item in items.items()):
         return obj
     kind: Any = type(obj)
@@ -75,6 +88,14 @@ def move_to_device(obj: Any, device: torch.device | str | int, non_blocking: boo
         else:
             object.__setattr__(result, key, item)  # A dataclass may be frozen.
     return result
+
+
+@functools.cache
+def _takes_non_blocking(kind: Any) -> bool:
+    if not inspect.isfunction(kind.to):  # A method that is written in C does not show its arguments.
+        return issubclass(kind, torch.Tensor)
+    arguments = inspect.signature(kind.to).parameters.values()
+    return any(argument.name == "non_blocking" or argument.kind is argument.VAR_KEYWORD for argument in arguments)
 
 
 def _copies_itself(mapping: Mapping[Any, Any]) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from runner.data.devices import move_to_device, named_tensors
+from runner.data.devices import map_movable, move_to_device
 from runner.data.schema import Split
 from runner.data.workers import RANDOM_BITS, BatchRequest, read_batches
 from runner.errors import UsageError
@@ -96,14 +96,21 @@ class HostFeed:
 def _prefetch_to_device(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
     """Copy each pinned batch on a stream of its own, while the device still works on the batch before it."""
     copies = torch.cuda.Stream(device)
-    for batch in batches:
+
+    def send(item: Any) -> Any:
+        # Memory that crosses streams must be reported to the allocator, and what another object holds is unknown.
+        if not isinstance(item, torch.Tensor) or item.layout is not torch.strided:
+            return move_to_device(item, device, non_blocking=True)
         with torch.cuda.stream(copies):
-            batch = move_to_device(batch, device, non_blocking=True)
-        # The host runs ahead of the device, so this wait is queued behind steps that the copy overlaps.
+            tensor = item.to(device, non_blocking=True)
+        tensor.record_stream(current)
+        return tensor
+
+    for batch in batches:
         current = torch.cuda.current_stream(device)
+        batch = map_movable(send, batch)
+        # The host runs ahead of the device, so this wait is queued behind steps that the copy overlaps.
         current.wait_stream(copies)
-        for _, tensor in named_tensors(batch):
-            tensor.record_stream(current)
         yield batch
 
 

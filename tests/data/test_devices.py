@@ -4,8 +4,11 @@ from collections import OrderedDict, UserDict, defaultdict, namedtuple
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
+from runner import Loader
 from runner.data.devices import choose_device, has_tensor, move_to_device
+from runner.data.schema import Split
 from runner.errors import UsageError
 
 Pair = namedtuple("Pair", "first second")
@@ -40,6 +43,59 @@ def test_what_needs_no_move_is_the_same_object():
     assert not has_tensor(plain)
     assert move_to_device(plain, 0) is plain
     assert move_to_device(tensors, -1) is tensors
+
+
+class Graph:
+    def __init__(self, nodes):
+        self.nodes = nodes
+
+    def to(self, device):
+        return Graph(self.nodes.to(device))
+
+
+@dataclasses.dataclass
+class MovesInPlace:
+    nodes: torch.Tensor
+    lengths: torch.Tensor
+    non_blocking: bool = False
+
+    def to(self, device, non_blocking=False):
+        self.nodes, self.non_blocking = self.nodes.to(device), non_blocking
+
+
+def collate_objects(rows):
+    nodes = torch.tensor(rows)
+    packed = pack_sequence([torch.ones(1), torch.ones(3)], enforce_sorted=False)
+    return {"graphs": [Graph(nodes)], "in place": MovesInPlace(nodes, nodes), "packed": packed, "nodes": nodes}
+
+
+def assert_moved_by_own_methods(batch, kind):
+    moved = [batch["graphs"][0].nodes, batch["in place"].nodes, batch["packed"].data, batch["packed"].sorted_indices]
+    assert {tensor.device.type for tensor in (*moved, batch["nodes"])} == {kind}
+    assert batch["packed"].batch_sizes.is_cpu
+    assert batch["in place"].lengths.is_cpu
+    assert batch["in place"].non_blocking
+
+
+def test_an_object_with_a_method_to_is_moved_by_it():
+    assert_moved_by_own_methods(move_to_device(collate_objects([0, 1]), "meta", non_blocking=True), "meta")
+    mail = namedtuple("Mail", "to words")("me", torch.ones(1))
+    assert move_to_device(mail, "meta").words.is_meta
+
+
+class Numbers:
+    def __iter__(self):
+        return iter(range(8))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("rows", [range(8), Numbers()], ids=["map-style", "stream"])
+def test_the_loader_moves_such_objects_to_the_gpu(rows):
+    batches = list(Loader(Split(rows, collate_objects), 4, device="cuda", shuffle=False, workers=0))
+    for batch in batches:
+        assert_moved_by_own_methods(batch, "cuda")
+    assert [batch["graphs"][0].nodes.tolist() for batch in batches] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert pad_packed_sequence(batches[0]["packed"].to("cpu"))[1].tolist() == [1, 3]
 
 
 @pytest.mark.parametrize(("cuda", "mps", "expected"), [(True, True, "cuda:0"), (False, True, "mps:0"), (0, 0, "cpu")])
