@@ -21,7 +21,7 @@ from runner.datasets.cache import cached_data
 from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
 from runner.experiment import loop_setup
-from runner.experiment.optimizer_setup import MAIN_PHASE, PhasePlan, build_optimizer, plan_phases
+from runner.experiment.optimizer_setup import MAIN_PHASE, PhasePlan, build_optimizer, plan_phases, take_learning_rates
 from runner.finetune.freeze import freeze
 from runner.loggers.console import ConsoleLogger
 from runner.loggers.jsonl import JsonlLogger
@@ -44,7 +44,8 @@ from runner.train.callbacks import Callbacks
 from runner.train.checkpointer import Checkpointer
 from runner.train.compile import compile_loss
 from runner.train.ddp import wrap_in_ddp
-from runner.train.determinism import DeterminismFallback
+from runner.train.determinism import DeterminismFallback, avoid_cudnn_dropout
+from runner.train.device_errors import explaining_full_device
 from runner.train.ema import EMA
 from runner.train.evaluation import Evaluator
 from runner.train.gradients import GradientAccumulator, PhaseLoss
@@ -54,6 +55,7 @@ from runner.train.per_rank_state import PerRankRandomState, PerRankState
 from runner.train.policy import SaveAndStopPolicy
 from runner.train.reporter import Reporter
 from runner.train.retention import RetainedCheckpoints
+from runner.train.rollback import Rollback, modules_in
 from runner.train.runner import Runner
 from runner.train.step import PhaseStep, TrainStep
 from runner.train.validation import BestTracker, Validation
@@ -98,7 +100,7 @@ def build_components(
     torch.set_num_threads(1)  # Initial weights must not depend on the machine's size.
 
     # The data and the model. The user's constructors draw from the generators seeded here, so their order is fixed.
-    with distributed.run_on_all_ranks():
+    with distributed.run_on_all_ranks(), explaining_full_device(device):
         data = cached_data(config.data, schema, inherited_schema)
         example = data.example()
         seed_all(derive_seed(config.seed, "init"))
@@ -115,7 +117,10 @@ def build_components(
         plans = plan_phases(config.optimizer, task, module, aux_modules)
 
     # The wrappers around the model: torch.compile, and DDP around that.
-    fallback = DeterminismFallback() if config.run.deterministic and device.type == "cuda" else None
+    rollback, fallback = Rollback([module, task, model.loss], device), None
+    if config.run.deterministic and device.type == "cuda":
+        fallback = DeterminismFallback(rollback)
+        avoid_cudnn_dropout(modules_in([module, task, model.loss]))
     autocast = backend.autocast_factory(device, train.precision)
     accumulator = GradientAccumulator(autocast, train.accumulate, distributed.world_size, len(plans) > 1, fallback)
     compiled = config.run.compile and _can_compile(config)
@@ -131,7 +136,7 @@ def build_components(
             losses = [wrap_in_ddp(loss, plan.trainable, accumulator, example, user_code) for plan, loss in pairs]
 
     # The optimizers, the schedules, the callbacks and the step.
-    with distributed.run_on_all_ranks():
+    with distributed.run_on_all_ranks(), explaining_full_device(device):
         sparse = any(getattr(layer, "sparse", False) is True for layer in module.modules())
         phases = {
             plan.name: PhaseStep(
@@ -151,11 +156,13 @@ def build_components(
             monitor=monitor or "val/loss",
             mode=monitor_mode,
         )
+        learning_rates = take_learning_rates(phase.optimizer for phase in phases.values())
         callbacks = Callbacks([*_configured_callbacks(config), *((callback, None) for callback in extra_callbacks)])
         ema = EMA(module, train.ema) if train.ema else None
-        eager_step = TrainStep(list(phases.values()), loader.finish, accumulator, train.clip_norm, ema)
-        graph_step = _cuda_graph_step(eager_step, scheduler, callbacks, device) if config.run.graph is True else None
+        eager_step = TrainStep(list(phases.values()), loader.finish, accumulator, train.clip_norm, ema, learning_rates)
+        graph_step = _cuda_graph_step(eager_step, scheduler, callbacks, rollback) if config.run.graph is True else None
 
+    backend.reapply_settings(device, deterministic=config.run.deterministic, tf32=train.precision != "fp32")
     threads = backend.auto_threads(module, loader.batch_size, available_threads, preparation.is_mlp(model))
     torch.set_num_threads(threads if config.run.threads == "auto" else config.run.threads)
     return Components(
@@ -295,12 +302,12 @@ def _configured_callbacks(config: Config) -> Iterator[tuple[Any, Any]]:
 
 
 def _cuda_graph_step(
-    step: TrainStep, scheduler: Scheduler, callbacks: Callbacks, device: torch.device
+    step: TrainStep, scheduler: Scheduler, callbacks: Callbacks, rollback: Rollback
 ) -> cuda_graph.CudaGraphStep | None:
-    if reason := cuda_graph.unsupported_reason(step, device):
+    if reason := cuda_graph.unsupported_reason(step, rollback.device):
         log.warning("run.graph: training eagerly, because %s.", reason)
         return None
-    return cuda_graph.CudaGraphStep(step, scheduler, device, has_callbacks=bool(callbacks.objects))
+    return cuda_graph.CudaGraphStep(step, scheduler, rollback, has_callbacks=bool(callbacks.objects))
 
 
 def _state_manager(candidates: Mapping[str, Any]) -> StateManager | None:

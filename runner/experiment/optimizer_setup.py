@@ -13,11 +13,14 @@ from runner import imports
 from runner.errors import UsageError
 from runner.spec.optimizers import OptimizerSpec, matches_parameter, parameter_groups
 from runner.task import Phase, Task
+from runner.train.learning_rates import DeviceLearningRates
 
 log = logging.getLogger(__name__)
 
 MAIN_PHASE = "main"
 """The name of the one phase of a task that has no `phases`."""
+
+_FUSABLE = (Adam, AdamW, SGD)
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ def build_optimizer(spec: OptimizerSpec, named: Sequence[tuple[str, nn.Parameter
     if closure and closure.default is closure.empty:
         raise UsageError(f"optimizer._target_: {type(optimizer).__name__} needs a closure, which a step does not have.")
     has_dampening = any(group.get("dampening") for group in optimizer.param_groups)
-    can_fuse = type(optimizer) in (Adam, AdamW, SGD) and not has_dampening and not sparse and spec.accepts("fused")
+    can_fuse = type(optimizer) in _FUSABLE and not has_dampening and not sparse and spec.accepts("fused")
     trainable = [param for _, param in named if param.requires_grad]
     supported = all(param.is_floating_point() and param.device.type in ("cpu", "cuda") for param in trainable)
     if not (can_fuse and trainable and supported):
@@ -84,6 +87,17 @@ def build_optimizer(spec: OptimizerSpec, named: Sequence[tuple[str, nn.Parameter
     if type(optimizer) is SGD:
         optimizer.register_step_pre_hook(_init_momentum_buffers)
     return optimizer
+
+
+def take_learning_rates(optimizers: Iterable[Optimizer]) -> DeviceLearningRates | None:
+    """Hand the step the tensors that `build_optimizer` has put on the GPU, if there are any."""
+
+    def has_tensors(optimizer: Optimizer) -> bool:
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        return type(optimizer) in _FUSABLE and all(isinstance(lr, torch.Tensor) and lr.is_cuda for lr in rates)
+
+    with_tensors = list(filter(has_tensors, optimizers))
+    return DeviceLearningRates(with_tensors) if with_tensors else None
 
 
 def _init_momentum_buffers(optimizer: Optimizer, *_: Any) -> None:

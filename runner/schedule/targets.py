@@ -103,7 +103,7 @@ class TargetSetter:
                 slot.set(scaled)
 
     def _fill(self, tensor: torch.Tensor, value: float) -> None:
-        # Fill in place, because a CUDA graph reads this memory, and only if the value changes. Reading the tensor
+        # Fill in place, because a CUDA graph may read this, and only if the value changes. Reading the tensor
         # would wait for the GPU, so its version counter tells whether other code has written to it.
         last = self._last_fills.get(id(tensor))
         if last is None or last[1:] != (tensor._version, value):

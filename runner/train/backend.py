@@ -12,7 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from runner.state.tf32 import set_tf32, using_tf32
 from runner.train.determinism import logging_nondeterministic_ops
+from runner.train.device_errors import explaining_full_device
+from runner.train.device_errors import is_out_of_memory as is_out_of_memory
 
 _SMALL_STEP = 20_000_000
 """The product of parameters and rows below which waking a second thread costs more than it saves."""
@@ -35,17 +38,25 @@ def torch_settings(device: torch.device, *, deterministic: bool, tf32: bool) -> 
         if device.type == "cuda":
             if deterministic:
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            undo.enter_context(explaining_full_device(device))
             undo.enter_context(torch.cuda.device(device))
             gc.collect()  # What an earlier run of this process left on the device must count as free.
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
             swap(cudnn, "benchmark", not deterministic)
-            swap(cudnn, "allow_tf32", tf32)
-            swap(torch.backends.cuda.matmul, "allow_tf32", tf32)
+            undo.enter_context(using_tf32(tf32))
         undo.enter_context(logging_nondeterministic_ops())  # On leaving, this also restores the warning filters.
         # Optimizers on CUDA are built alike with and without a graph, so that both give the same bits.
         warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
         yield
+
+
+def reapply_settings(device: torch.device, *, deterministic: bool, tf32: bool) -> None:
+    """Overrule what the user's code has set. It is imported once in a process, so only one run there would see that."""
+    if device.type == "cuda":
+        torch.set_deterministic_debug_mode("warn" if deterministic else "default")
+        torch.backends.cudnn.benchmark = not deterministic
+        set_tf32(tf32)
 
 
 def autocast_factory(device: torch.device, precision: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
@@ -65,8 +76,3 @@ def hardware_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{platform.machine()} {device.type} ({torch.backends.cpu.get_cpu_capability()})"
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    words = ("can't allocate memory", "out of memory")
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))

@@ -1,24 +1,23 @@
 """The whole training step as a CUDA graph, which the device replays without Python in between."""
 
 import contextlib
-import gc
 import logging
-import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.data.loader import StepBatch
 from runner.schedule.scheduler import Scheduler
+from runner.train.graph_capture import GraphCapturer
 from runner.train.meter import MAX_PENDING_STEPS, WeightedMetric
+from runner.train.rollback import Rollback
 from runner.train.step import TrainStep
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 WARM_UP_STEPS = 3
 """The eager steps before a capture. They are real steps, so there is nothing to undo."""
@@ -36,62 +35,10 @@ def unsupported_reason(train_step: TrainStep, device: torch.device) -> str | Non
     if device.type != "cuda":
         return "the device is not a CUDA one"
     for phase in train_step.phases:
-        if not all(isinstance(group.get("lr"), Tensor) for group in phase.optimizer.param_groups):
+        taken_over = train_step.learning_rates and phase.optimizer in train_step.learning_rates.optimizers
+        if not taken_over and not all(isinstance(group.get("lr"), Tensor) for group in phase.optimizer.param_groups):
             return f"{type(phase.optimizer).__name__} reads its learning rate on the host, as runner has not fused it"
     return None
-
-
-class GraphCapturer:
-    """The calls into CUDA. Warm-up and capture share one side stream, and all graphs share one memory pool."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.stream = torch.cuda.Stream(device)
-        self.pool: Any = None
-
-    def warm_up(self, function: Callable[[], T]) -> T:
-        current = torch.cuda.current_stream(self.device)
-        self.stream.wait_stream(current)
-        with torch.cuda.stream(self.stream):
-            output = function()
-        current.wait_stream(self.stream)
-        return output
-
-    def capture(self, function: Callable[[], None]) -> Callable[[], None]:
-        """Record the function's kernels without running them, and return what replays them."""
-        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
-        generator = torch.cuda.default_generators[self.stream.device_index]
-        rng_state = generator.clone_state()
-        # "thread_local" lets the threads that pin batches and write checkpoints go on meanwhile.
-        capturing = torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local")
-        try:
-            with capturing, _guarding_capture():
-                function()
-        except RuntimeError:
-            # A capture that CUDA broke off leaves its stream current, and the generator unfit for eager steps.
-            torch.cuda.set_stream(current)
-            generator.graphsafe_set_state(rng_state)
-            raise
-        generator.set_state(rng_state.get_state())
-        self.pool = graph.pool()  # Nothing in the pool outlives a step, so the next graph can use it too.
-        return graph.replay
-
-    def release_pool(self) -> None:
-        self.pool = None
-
-
-@contextlib.contextmanager
-def _guarding_capture() -> Iterator[None]:
-    """Prevent what makes CUDA break off a capture: a sync with the host, and the collector freeing an old graph."""
-    with contextlib.ExitStack() as undo:
-        if gc.isenabled():
-            gc.disable()
-            undo.callback(gc.enable)
-        undo.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        undo.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
-        torch.cuda.set_sync_debug_mode("error")  # torch then raises before the sync reaches CUDA.
-        yield
 
 
 @dataclass
@@ -100,6 +47,8 @@ class _Graph:
     replay: Callable[[], None]
     metrics: list[tuple[str, Any, Any]]
     """Each metric's name, mean and weight. The last two are constants, or `_Column`s of the metric buffer."""
+    gradients: list[tuple[nn.Parameter, Tensor | None]]
+    """Where a replay writes them. An eager step or another graph leaves other tensors on the parameters."""
 
 
 class _Column(int):
@@ -113,9 +62,11 @@ class CudaGraphStep:
     changes, the graphs are dropped. So a step is never captured while such a value changes at every step.
     """
 
-    def __init__(self, eager: TrainStep, scheduler: Scheduler, device: torch.device, has_callbacks: bool) -> None:
-        self.eager, self.scheduler, self.has_callbacks = eager, scheduler, has_callbacks
+    def __init__(self, eager: TrainStep, scheduler: Scheduler, rollback: Rollback, has_callbacks: bool) -> None:
+        self.eager, self.scheduler, self.rollback, self.has_callbacks = eager, scheduler, rollback, has_callbacks
+        device = rollback.device
         self.capturer = GraphCapturer(device)
+        self._params = [param for phase in eager.phases for param in phase.params]
         self.graphs: dict[Hashable, _Graph] = {}
         self.failed = False
         self._shape_counts: Counter[Hashable] = Counter()
@@ -141,19 +92,26 @@ class CudaGraphStep:
                 return self.eager(batch)
             if self._shape_counts[shape] <= WARM_UP_STEPS:
                 return self.capturer.warm_up(lambda: self.eager(batch))
+            undo = self.rollback.snapshot(batch, full=True)  # A capture runs no kernel, but it does run Python.
             try:
                 self.graphs[shape] = self._capture(batch)
             except RuntimeError as error:
                 self._fall_back(str(error).partition("\n")[0])
+            if self.failed:
+                undo()
                 return self.eager(batch)
+        self.eager.prepare()
         return self._replay(self.graphs[shape], inputs)
 
     def _drop_stale_graphs(self) -> None:
         values: list[Any] = [schedule.value for _, schedule in self.scheduler if not schedule.sets_lr]
         if self.has_callbacks:  # They may set an optimizer's options. A graph sees a tensor that changes in place.
-            groups = (group for phase in self.eager.phases for group in phase.optimizer.param_groups)
-            options = (option for group in groups for option in group.values())
-            values += [id(option) if isinstance(option, Tensor | list) else option for option in options]
+            rates = self.eager.learning_rates
+            for optimizer in (phase.optimizer for phase in self.eager.phases):
+                sent = "lr" if rates and optimizer in rates.optimizers else None
+                options = (option for group in optimizer.param_groups for key, option in group.items() if key != sent)
+                values += [id(option) if isinstance(option, Tensor | list) else option for option in options]
+            values += [param.requires_grad for param in self._params]
         changed, self._host_values = values != self._host_values, values
         self._changes_in_a_row = self._changes_in_a_row + 1 if changed else 0
         if changed:
@@ -176,18 +134,25 @@ class CudaGraphStep:
                 tensors.append(value.float())
                 return _Column(len(tensors) - 1)
 
-            metrics[:] = [(name, to_column(mean), to_column(weight)) for name, mean, weight in self.eager(static_batch)]
+            computed = self.eager.compute(static_batch)
+            metrics[:] = [(name, to_column(mean), to_column(weight)) for name, mean, weight in computed]
             # Rolling a mask avoids indexing by a value on the device, for which deterministic mode sorts.
             rows = self._metric_buffer[:, : len(tensors)]
             torch.where(self._row_mask, torch.stack(tensors), rows, out=rows)
             self._row_mask.copy_(self._row_mask.roll(1, 0))
 
-        return _Graph(_columns(static_batch), self.capturer.capture(step), metrics)
+        fallback = self.eager.accumulate_gradients.determinism_fallback
+        with fallback.without_retry() if fallback else contextlib.nullcontext():
+            replay = self.capturer.capture(step)
+        gradients = [(param, param.grad) for param in self._params if self.has_callbacks]  # Nothing else reads them.
+        return _Graph(_columns(static_batch), replay, metrics, gradients)
 
     def _replay(self, graph: _Graph, inputs: list[Tensor]) -> list[WeightedMetric]:
         for static, given in zip(graph.static_inputs, inputs, strict=True):
             static.copy_(given)
         graph.replay()
+        for param, gradient in graph.gradients:
+            param.grad = gradient
         row, self._row = self._metric_buffer[self._row], (self._row + 1) % MAX_PENDING_STEPS
         return [
             WeightedMetric(name, *(row[int(value)] if isinstance(value, _Column) else value for value in values))

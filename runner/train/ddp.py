@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.data.loader import StepBatch
+from runner.errors import UsageError
 from runner.task import Batch, Loss
 from runner.train.gradients import GradientAccumulator, PhaseLoss
 from runner.train.task_output import as_loss
@@ -27,6 +29,7 @@ def wrap_in_ddp(
         return loss
     dry_run_batch = StepBatch([(example, _EXAMPLE_ROWS)], _EXAMPLE_ROWS)
     accumulator(loss, params, dry_run_batch)  # This shows which gradients are sparse or absent.
+    _refuse_sparse_gradients_under_nccl(params)
     with accumulator.autocast():
         may_have_weight = bool(user_code) or as_loss(loss.compute(example)).weight is not None
     carrier = nn.Parameter(torch.zeros((), device=params[0].device)) if may_have_weight else None
@@ -43,6 +46,15 @@ def wrap_in_ddp(
     # more ranks are added up. If that pass were a real step, a resumed run would differ from an unbroken one.
     accumulator(wrapped, params, dry_run_batch)
     return wrapped
+
+
+def _refuse_sparse_gradients_under_nccl(params: list[nn.Parameter]) -> None:
+    for param in params:
+        if param.grad is not None and param.grad.is_sparse and f"{param.device.type}:nccl" in dist.get_backend_config():
+            raise UsageError(
+                f"model: the parameter of shape {list(param.shape)} has sparse gradients, which NCCL cannot add up "
+                "across GPUs. Give its Embedding or EmbeddingBag sparse=false, or train on one GPU."
+            )
 
 
 class _PhaseModule(nn.Module):

@@ -1,13 +1,18 @@
-"""Going on when an operation has no deterministic kernel."""
+"""Where torch's deterministic mode falls short: operations without such a kernel, and cuDNN's recurrent dropout."""
 
 import contextlib
+import functools
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
+
+from runner.data.loader import StepBatch
+from runner.train.rollback import Rollback
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -34,23 +39,58 @@ def logging_nondeterministic_ops() -> Iterator[None]:
 
 
 class DeterminismFallback:
-    """Calls a function in torch's strict mode. Once that raises, it repeats the call, and only warns from then on.
+    """Calls a function in torch's strict mode. Once that raises, it undoes the call, repeats it, and only warns.
 
     The strict mode comes first because, with warnings alone, CUDA's attention keeps its non-deterministic backward.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, rollback: Rollback | None = None) -> None:
+        self.rollback = rollback or Rollback()
         self.fell_back = False
+        self._can_retry = True
+        self._phases_seen: set[str] = set()
 
-    def __call__(self, function: Callable[..., T], *args: Any) -> T:
+    def __call__(self, function: Callable[[], T], phase: str, batch: StepBatch) -> T:
         if not self.fell_back:
+            # A missing kernel nearly always shows in a phase's first call, so only that one pays for a full snapshot.
+            undo = self.rollback.snapshot(batch, full=phase not in self._phases_seen) if self._can_retry else None
+            self._phases_seen.add(phase)
             torch.set_deterministic_debug_mode("error")
             try:
-                return function(*args)
+                return function()
             except RuntimeError as error:
-                if not re.match(_NO_KERNEL, str(error)):
+                if undo is None or not re.match(_NO_KERNEL, str(error)):
                     raise
                 self.fell_back = True
             finally:
                 torch.set_deterministic_debug_mode("warn")
-        return function(*args)
+            undo()
+        return function()
+
+    @contextlib.contextmanager
+    def without_retry(self) -> Iterator[None]:
+        """For the capture of a CUDA graph, which would record the snapshot, and both tries."""
+        self._can_retry = False
+        try:
+            yield
+        finally:
+            self._can_retry = True
+
+
+def avoid_cudnn_dropout(modules: Iterable[nn.Module]) -> None:
+    """Have stacked recurrent layers train without cuDNN while they have dropout.
+
+    cuDNN draws that dropout from a state of its own, which cannot be saved. torch's kernels use torch's generator.
+    """
+    for module in modules:
+        if isinstance(module, nn.RNNBase) and module.num_layers > 1:
+            module.forward = functools.partial(_recurrent_forward, module, module.forward)
+
+
+def _recurrent_forward(module: nn.RNNBase, forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = enabled and not (module.training and module.dropout)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        torch.backends.cudnn.enabled = enabled

@@ -1,6 +1,7 @@
 """The forward and backward passes of a step, over its micro-batches and ranks."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -49,7 +50,8 @@ class GradientAccumulator:
         self, loss: PhaseLoss, params: list[nn.Parameter], batch: StepBatch, scaler: torch.amp.GradScaler | None = None
     ) -> list[WeightedMetric]:
         if self.determinism_fallback:
-            return self.determinism_fallback(self._accumulate, loss, params, batch, scaler)
+            accumulate = functools.partial(self._accumulate, loss, params, batch, scaler)
+            return self.determinism_fallback(accumulate, loss.metric_prefix, batch)
         return self._accumulate(loss, params, batch, scaler)
 
     def _accumulate(

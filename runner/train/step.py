@@ -1,5 +1,6 @@
 """One training step: for each phase the gradients, clipping and the optimizer, and then the EMA."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from runner.errors import UsageError
 from runner.task import Batch
 from runner.train.ema import EMA
 from runner.train.gradients import GradientAccumulator, PhaseLoss
+from runner.train.learning_rates import DeviceLearningRates
 from runner.train.meter import WeightedMetric
 
 
@@ -24,12 +26,14 @@ class PhaseStep:
         self.params: list[nn.Parameter] = [param for group in optimizer.param_groups for param in group["params"]]
         self._group_count = len(optimizer.param_groups)
 
-    def optimizer_step(self, clip_norm: float | None) -> None:
+    def check_groups(self) -> None:
         if len(self.optimizer.param_groups) != self._group_count:
             raise UsageError(
                 "callbacks: a parameter group was added or removed during the run, which a resume cannot follow. "
                 "Leave the parameters trainable at first, and switch their requires_grad in on_before_step."
             )
+
+    def optimizer_step(self, clip_norm: float | None) -> None:
         if not self.params:
             return
         if clip_norm is not None:
@@ -52,13 +56,26 @@ class TrainStep:
     accumulate_gradients: GradientAccumulator
     clip_norm: float | None = None
     ema: EMA | None = None
+    learning_rates: DeviceLearningRates | None = None
 
     def __call__(self, batch: StepBatch) -> list[WeightedMetric]:
+        self.prepare()
+        return self.compute(batch)
+
+    def prepare(self) -> None:
+        """The host's part of the step, which a graph cannot hold."""
+        for phase in self.phases:
+            phase.check_groups()
+        if self.learning_rates:
+            self.learning_rates.send()
+
+    def compute(self, batch: StepBatch) -> list[WeightedMetric]:
         batch = StepBatch([(self.finish_batch(staged), rows) for staged, rows in batch.micro_batches], batch.rows)
         metrics = []
         for phase in self.phases:
             metrics += self.accumulate_gradients(phase.loss, phase.params, batch, phase.scaler)
-            phase.optimizer_step(self.clip_norm)
+            with self.learning_rates.applied() if self.learning_rates else contextlib.nullcontext():
+                phase.optimizer_step(self.clip_norm)
         if self.ema:
             self.ema.update()
         return metrics

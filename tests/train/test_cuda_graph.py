@@ -1,6 +1,7 @@
 """The decisions around CUDA graphs, with a capturer that freezes what a graph would; and the real thing, on a GPU."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import runner
-from runner.train import cuda_graph
+from runner.train import cuda_graph, graph_capture
+from tests.devices import DEVICES, needs_real_gpu
 from tests.runs import assert_same_run, directory, history
 
 SHORT = ["train.epochs=3", "train.batch_size=100", "model.width=16", "run.log_every=5"]
@@ -84,6 +86,14 @@ def capturer(project, monkeypatch):
     return capturer
 
 
+@pytest.fixture(params=DEVICES)
+def device(request, project):
+    """On the CPU, the tape stands in for a graph."""
+    if request.param == "cpu":
+        request.getfixturevalue("capturer")
+    return request.param
+
+
 def both_ways(*overrides, device="cpu"):
     common = [*SHORT, f"run.device={device}", *overrides]
     eager = runner.run([*common, "run.root=eager"])
@@ -153,6 +163,87 @@ def test_a_step_that_waits_for_the_device_says_so_in_one_line_and_trains_eagerly
     assert capturer.replays == 0
 
 
+GRADIENT_LOGGER = """
+def log(run):
+    run.log({f"gradient/{run.step}": sum(param.grad.abs().sum() for param in run.model.parameters())})
+    if run.step % 5 == 0:
+        run.model.zero_grad()
+"""
+
+
+def test_a_callback_reads_this_steps_gradients_after_eager_steps_and_other_graphs(device, project, caplog):
+    (project / "mine.py").write_text(GRADIENT_LOGGER)
+    run = both_ways("train.epochs=6", "train.batch_size=500", "callbacks=[{_target_:mine.log}]", device=device)
+    assert len({value for line in history(run) for key, value in line.items() if key.startswith("gradient/")}) == 18
+    assert "training eagerly" not in caplog.text
+
+
+def test_a_parameter_that_a_callback_freezes_stops_training(device, project):
+    (project / "mine.py").write_text("def freeze(run): next(run.model.parameters()).requires_grad_(run.step < 9)")
+    both_ways("callbacks=[{_target_:mine.freeze,event:before_step}]", device=device)
+
+
+COUNTING_TASK = """
+import random
+class Task:
+    calls = 0
+    def __call__(self, model, batch):
+        self.calls += 1
+        loss = model(batch).square().mean() * (self.calls + random.random())
+        return loss * loss.item()
+"""
+
+
+def test_a_failed_capture_leaves_no_trace_in_the_task_or_the_hosts_generators(device, project, caplog):
+    (project / "mine.py").write_text(COUNTING_TASK)
+    both_ways("task=custom", "task._target_=mine.Task", device=device)
+    assert caplog.text.count("cannot be captured") == 1
+
+
+class QueueingStream:
+    """Stands in for the streams of a device that finishes steps only when the host waits for them."""
+
+    def __init__(self):
+        self.queued = self.marked = self.done = 0
+        self.backlog = []
+
+    def replay(self):
+        self.queued += 1
+        self.backlog.append(self.queued - self.done)
+
+    def wait_stream(self, _):
+        self.marked = self.queued
+
+    def synchronize(self):
+        self.done = self.marked
+
+
+def test_the_host_runs_only_a_few_replays_ahead_and_never_lets_the_device_idle(monkeypatch):
+    stream = QueueingStream()
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _: stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    graph = SimpleNamespace(replay=stream.replay, pool=lambda: 1)
+    monkeypatch.setattr(graph_capture.GraphCapturer, "_record", lambda *_, **__: graph)
+    replay = graph_capture.GraphCapturer(torch.device("cpu")).capture(print)
+    for _ in range(50):
+        replay()
+    assert max(stream.backlog) == graph_capture.MAX_QUEUED_REPLAYS
+    assert min(stream.backlog[1:]) > 1
+
+
+@pytest.mark.parametrize(("ended", "routing"), [(False, True), (False, False), (True, False)])
+def test_a_pool_is_released_only_if_torch_left_the_capture_open(monkeypatch, ended, routing):
+    def refuse(*_):
+        raise RuntimeError
+
+    released, graph = [], SimpleNamespace(pool=tuple if ended else refuse)
+    monkeypatch.setattr(graph_capture, "_broken_graphs", [])
+    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", (lambda *_: None) if routing else refuse, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_releasePool", lambda *pool: released.append(pool), raising=False)
+    graph_capture._abandon_capture(graph, 0, (7, 0))
+    assert (released, graph_capture._broken_graphs) == (([(0, (7, 0))], [graph]) if routing else ([], []))
+
+
 @pytest.mark.parametrize(("option", "reason"), [("run.device=cpu", "not a CUDA one"), ("train.precision=fp16", "fp16")])
 def test_what_cannot_be_captured_says_why(project, caplog, option, reason):
     run = runner.run([*SHORT, option, "run.graph=true"])
@@ -179,3 +270,52 @@ def test_after_a_failed_capture_on_cuda_dropout_goes_on_as_in_an_eager_run(proje
     )
     both_ways("task=custom", "task._target_=mine.task", device="cuda")
     assert caplog.text.count("cannot be captured") == 1
+
+
+@pytest.mark.cuda
+@needs_real_gpu
+def test_slow_replays_do_not_pile_up_on_cuda():
+    done, matrix = torch.zeros((), device="cuda"), torch.ones(4096, 4096, device="cuda")
+    seen = torch.zeros(()).pin_memory()
+
+    def step():
+        matrix @ matrix  # This takes the device far longer than a replay takes the host.
+        done.add_(1)
+
+    capturer = graph_capture.GraphCapturer(done.device)
+    capturer.warm_up(step)
+    replay, backlog = capturer.capture(step), []
+    done.zero_()
+    for queued in range(1, 61):
+        replay()
+        seen.copy_(done, non_blocking=True)
+        backlog.append(queued - int(seen))
+    torch.cuda.synchronize()
+    assert int(seen) == 60
+    assert max(backlog) <= graph_capture.MAX_QUEUED_REPLAYS
+
+
+@pytest.mark.cuda
+@needs_real_gpu
+def test_after_cuda_breaks_off_a_capture_memory_is_freed_and_the_next_capture_works():
+    count = torch.zeros((), device="cuda")
+    capturer = graph_capture.GraphCapturer(count.device)
+
+    def broken():
+        count.add_(1)
+        torch.cuda.set_sync_debug_mode("default")  # So that the wait reaches CUDA.
+        count.item()
+
+    with pytest.raises(RuntimeError, match="captur"):
+        capturer.capture(broken)
+    capturer.release_pool()
+    torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved()
+    block = torch.empty(2**28, dtype=torch.uint8, device="cuda")
+    block.record_stream(capturer.stream)  # An allocator in capture state puts off freeing such a block for ever.
+    del block
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved
+    capturer.capture(lambda: count.add_(1))()
+    assert count.item() == 1

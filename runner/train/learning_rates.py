@@ -1,0 +1,58 @@
+"""Learning rates that are tensors on the device within a step, and floats for everyone else."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+@dataclass
+class _Rate:
+    optimizer: Optimizer
+    group: int
+    """An index, because loading an optimizer replaces its groups."""
+    tensor: Tensor
+    sent: float | None = None
+
+
+class DeviceLearningRates:
+    """Takes over the tensors that these optimizers have as their `lr`, and leaves floats in their place.
+
+    A CUDA graph needs a tensor that changes in place. Schedules and callbacks get a float, as on the CPU, so a value
+    that they have read stays as it was, and reading it does not wait for the device.
+    """
+
+    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
+        self.optimizers = list(optimizers)
+        self._rates: list[_Rate] = []
+        for optimizer in self.optimizers:
+            for index, group in enumerate(optimizer.param_groups):
+                self._rates.append(_Rate(optimizer, index, group["lr"].clone()))  # A setter may have kept the original.
+                group["lr"] = float(str(np.float32(group["lr"].item())))  # 0.001, and not 0.0010000000474974513.
+
+    def send(self) -> None:
+        """Write the rates that have changed to the device."""
+        for rate in self._rates:
+            value = rate.optimizer.param_groups[rate.group]["lr"]
+            if isinstance(value, Tensor):
+                rate.tensor.copy_(value.detach().reshape(()))
+                rate.sent = None
+            elif value != rate.sent:
+                rate.tensor.fill_(value)
+                rate.sent = value
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put the tensors in the optimizers' groups for the block."""
+        groups = [rate.optimizer.param_groups[rate.group] for rate in self._rates]
+        values = [group["lr"] for group in groups]
+        for group, rate in zip(groups, self._rates, strict=True):
+            group["lr"] = rate.tensor
+        try:
+            yield
+        finally:
+            for group, value in zip(groups, values, strict=True):
+                group["lr"] = value
