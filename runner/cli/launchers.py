@@ -23,7 +23,7 @@ from runner.rundir.lock import RunLock
 from runner.rundir.overrides import as_override, escape_interpolation
 from runner.sweep.pool import Pool
 from runner.sweep.sweep import POLL_SECONDS, Sweep, run_sequentially
-from runner.sweep.trials import Outcome, Result, Trial, run_trial
+from runner.sweep.trials import Outcome, Result, Trial, TrialRunner
 from runner.sweep.worker import WorkerConfig, init_worker, run_in_worker
 
 _BASIC, _JOBLIB, _LOCAL, _SLURM = "BasicLauncher", "JoblibLauncher", "LocalLauncher", "SlurmLauncher"
@@ -55,7 +55,7 @@ def run(
     """Run all of the sweep's trials with the launcher that `config` names."""
     kind = _launcher_class(config)
     if kind == _BASIC:
-        task = functools.partial(run_trial, train=train)
+        task = functools.partial(TrialRunner(), train=train)
         if config.hydra.callbacks or config.hydra.job.env_set:  # Only these need the launcher, which is slower.
             task = functools.partial(_launch, _make_launcher(config, context), task)
         return run_sequentially(sweep, distributed, task)

@@ -14,8 +14,8 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from runner import typed
-from runner.cli import launchers
-from runner.cli.composing import Composer
+from runner.cli import gpu_environment, launchers
+from runner.cli.composing import Composer, as_job
 from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
@@ -37,6 +37,11 @@ _GRID, _SEARCH = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper", "run
 def sweep(composer: Composer, overrides: Sequence[str]) -> int:
     """Returns the exit status: 1 if a trial failed."""
     config = composer.compose(overrides, RunMode.MULTIRUN)
+    with gpu_environment.applied({} if launchers.is_remote(config) else gpu_environment.read(config)):
+        return _run_sweep(composer, config, overrides)
+
+
+def _run_sweep(composer: Composer, config: DictConfig, overrides: Sequence[str]) -> int:
     distributed = init_distributed(World.from_environment())
     launchers.check(config, distributed)
     callbacks, created = Callbacks(config), []
@@ -63,13 +68,16 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str])
     by_key = {override.get_key_element(): override for override in parsed}
     swept = {key: override for key, override in by_key.items() if override.is_sweep_override()}
 
-    code = CodeReader()
+    code, remote = CodeReader(), launchers.is_remote(config)
 
     def compose(values: Mapping[str, str]) -> Job:
         lines = [f"{key}={values[key]}" if key in swept else str(by_key[key].input_line) for key in by_key]
-        return composer.job(lines).with_code(code)
+        trial_config = composer.compose(lines)
+        if not remote:  # On a cluster, each trial has a process of its own.
+            gpu_environment.check_trial(config, trial_config)
+        return as_job(trial_config).with_code(code)
 
-    dry_run = functools.partial(_dry_run, launchers.is_remote(config))
+    dry_run = functools.partial(_dry_run, remote)
     runs = RunOperations(compose, version_of, directory_of, cached_result, dry_run)
     if kind == _GRID or not swept:
         return Grid(runs, {key: _choices(override) for key, override in swept.items()})

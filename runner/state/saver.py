@@ -1,5 +1,6 @@
 """Saving in the background, so that training waits only for a copy of the state."""
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -54,11 +55,13 @@ class BackgroundSaver:
             self.wait()
 
     def close(self) -> None:
-        """Wait, and free the buffers."""
+        """Wait, and free the buffers, unless an error is under way."""
+        failing = sys.exception() is not None
         try:
             self.wait()
         finally:
-            self._buffers = {}
+            if not failing:  # Freeing pinned memory calls CUDA, and after a device-side assert that aborts the process.
+                self._buffers = {}
 
     def _snapshot(self, state: Any) -> Any:
         # Encoding and decoding makes the deep copy. It also reports unsavable state at once, on the caller's thread.

@@ -1,5 +1,8 @@
 """One trial of a sweep, and how it ended."""
 
+import ctypes
+import functools
+import logging
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +13,10 @@ from runner.distributed.world import World
 from runner.errors import DistributedError, Interrupted, RunError, UsageError
 from runner.rundir.lock import RunLocked
 from runner.sweep.memory import collect_garbage
+from runner.sweep.subprocess_trial import call_in_subprocess
+from runner.train.device_errors import may_have_broken_cuda
+
+log = logging.getLogger(__name__)
 
 Result: TypeAlias = dict[str, Any]
 
@@ -47,22 +54,47 @@ class Outcome:
     """Whether another process had locked the run."""
 
 
-def run_trial(trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
-    """Train one trial. An exception becomes its outcome, so that the other trials still run."""
-    try:
-        result = train(trial)
-        return Outcome(trial.number, trial.label, result["dir"], result)  # A queued trial may have forked.
-    except RunLocked:
-        return trial.outcome(locked=True)
-    except Interrupted as stop:
-        return trial.outcome(signum=stop.signum)
-    except DistributedError:
-        raise
-    except (UsageError, RunError) as error:
-        return trial.outcome(error=str(error))
-    except (Exception, SystemExit) as error:
-        if isinstance(error, SystemExit) and World.from_environment().size > 1:
-            raise  # The other ranks may still be training.
-        return trial.outcome(error=f"{type(error).__name__}: {error}", trace=traceback.format_exc())
-    finally:
-        collect_garbage()
+class TrialRunner:
+    """Trains trials in this process until one of them breaks CUDA, and from then on each in a new process."""
+
+    def __init__(self) -> None:
+        self.cuda_broken_by: int | None = None
+        """The number of that trial."""
+
+    def __call__(self, trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
+        """An exception becomes the trial's outcome, so that the other trials still run."""
+        if self.cuda_broken_by is None:
+            return self._run_here(trial, train)
+        cause = f"trial {self.cuda_broken_by + 1} ended in a CUDA error"
+        if World.from_environment().size > 1:
+            advice = "Fix that trial or leave it out, and run the sweep again."
+            return trial.outcome(error=f"Not started, because {cause}, from which the ranks cannot recover. {advice}")
+        log.info("The remaining trials each get a new process, because %s.", cause)
+        outcome, status, signum = call_in_subprocess(functools.partial(TrialRunner(), trial, train))
+        if signum:
+            return trial.outcome(signum=signum)
+        return outcome or trial.outcome(error=f"Its process died with exit status {status}, as for lack of memory.")
+
+    def _run_here(self, trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
+        try:
+            result = train(trial)
+            return Outcome(trial.number, trial.label, result["dir"], result)  # A queued trial may have forked.
+        except RunLocked:
+            return trial.outcome(locked=True)
+        except Interrupted as stop:
+            return trial.outcome(signum=stop.signum)
+        except DistributedError:
+            raise
+        except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) and World.from_environment().size > 1:
+                raise  # The other ranks may still be training.
+            if may_have_broken_cuda(error):
+                self.cuda_broken_by = trial.number
+                # The traceback holds the trial's tensors and graphs. Their destructors call CUDA, and would now abort
+                # the process, so they are never freed, not even at its exit.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(error))
+            if isinstance(error, UsageError | RunError):
+                return trial.outcome(error=str(error))
+            return trial.outcome(error=f"{type(error).__name__}: {error}", trace=traceback.format_exc())
+        finally:
+            collect_garbage()

@@ -18,7 +18,7 @@ from runner.imports import add_cwd_to_path
 from runner.rundir.lock import RunLock, RunLocked, is_locked
 from runner.signals import STOP_SIGNALS
 from runner.sweep.sweep import POLL_SECONDS
-from runner.sweep.trials import Outcome, Result, Trial, run_trial
+from runner.sweep.trials import Outcome, Result, Trial, TrialRunner
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Worker:
         self.worker_config, self.training = worker_config, False
         self.requeue_signal: int | None = None
         self.signals: set[int] = set()
+        self.run_trial = TrialRunner()
+        self.gpu: str | None = None
         if worker_config.local:
             self._claim_cores_and_gpu()
         add_cwd_to_path()
@@ -63,9 +65,11 @@ class Worker:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def run(self, trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
+        if self.gpu is not None:  # Hydra has just applied hydra.job.env_set, which may name all of the sweep's GPUs.
+            os.environ["CUDA_VISIBLE_DEVICES"] = self.gpu
         while not self.worker_config.stop_file.exists():
             self.training = True
-            outcome = run_trial(trial, train)
+            outcome = self.run_trial(trial, train)
             self.training = False
             if not outcome.signum or not self.requeue_signal:
                 return outcome
@@ -86,7 +90,8 @@ class Worker:
                 RunLock(self.worker_config.folder / f"gpu-slot-{gpu_slot}").__enter__()  # Held until this process ends.
             except RunLocked:
                 continue
-            os.environ["CUDA_VISIBLE_DEVICES"] = self.worker_config.gpus[gpu_slot % len(self.worker_config.gpus)]
+            self.gpu = self.worker_config.gpus[gpu_slot % len(self.worker_config.gpus)]
+            os.environ["CUDA_VISIBLE_DEVICES"] = self.gpu
             return
 
     def _watch(self) -> None:

@@ -33,6 +33,9 @@ class Hook:
             file.write(json.dumps(facts) + "\\n")
 
     def on_after_step(self, runner):
+        if os.path.exists(f"broken-{os.getpid()}") or (runner.step == 3 and os.path.exists(f"assert-{self.tag}")):
+            Path(f"broken-{os.getpid()}").touch()  # As on a GPU, all later work in this process fails too.
+            raise RuntimeError("CUDA error: device-side assert triggered")
         if runner.step == 3:
             if os.path.exists(f"raise-{self.tag}"):
                 raise KeyError(f"bug {self.tag}")
