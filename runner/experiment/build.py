@@ -38,6 +38,7 @@ from runner.schedule.options import build_scheduler
 from runner.schedule.scheduler import Scheduler
 from runner.seeds import derive_seed
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager, WriteOnlyWrapper
+from runner.state.on_device import on_device
 from runner.state.rng import fork_rng, seed_all
 from runner.train import backend, cuda_graph
 from runner.train.callbacks import Callbacks
@@ -232,7 +233,7 @@ def build_runner(
         "ema": components.ema,
         "loss": model.loss,
         "task": PerRankState(task, distributed) if task_differs_by_rank else task,
-        "callbacks": _state_manager(callbacks),
+        "callbacks": _state_manager({name: on_device(source, loader.device) for name, source in callbacks.items()}),
         "scheduler": components.scheduler,
         "loader": loader if isinstance(data.train.rows, StateDictSource) else None,
         "progress": progress,
@@ -245,6 +246,8 @@ def build_runner(
         "schema": WriteOnlyWrapper(AttributeWrapper(plain_state, "schema")),
         "setting": WriteOnlyWrapper(AttributeWrapper(plain_state, "numerics")),
     }
+    for name in ("model", "loss", "task", "scheduler", "loader"):  # These may hold the user's own tensors.
+        sources[name] = on_device(sources[name], loader.device)
     state = _state_manager(sources) or StateManager()
     saves = run.checkpoint
     checkpoints = RetainedCheckpoints(directory, saves.keep, saves.keep_every, saves.keep_best, best)

@@ -20,6 +20,7 @@ from runner.model.dry_run import dry_run_mode
 from runner.model.generation import continue_text
 from runner.model.model import Model
 from runner.model.model_code import ModelCode
+from runner.state.tf32 import using_tf32
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +86,7 @@ class Predictor:
         with (
             self.code.running(),
             dry_run_mode(model.module, model.device),
+            using_tf32(False) if model.device.type == "cuda" else contextlib.nullcontext(),
             no_tf32 if model.device.type == "cuda" else contextlib.nullcontext(),
         ):
             split, table = read_inputs(source, model.schema, parse_data(self.description["data"]))
