@@ -60,8 +60,8 @@ def _tokens(tree: ast.AST) -> Iterator[str]:
     """The tree in prefix order. Empty fields are left out, since newer Pythons add some, such as `type_params`."""
     pending: list[Any] = [tree]
     while pending:
-        node = pending.pop()
-        kind = type(node)
+        node: Any = pending.pop()
+        kind: Any = type(node)
         if kind is ast.Constant:
             yield hex(node.value) if type(node.value) is int else f"={node.value!a}"
         elif kind is list:
@@ -90,7 +90,7 @@ def _text_and_values(node: Any) -> list[Any]:
     """The parts of an f-string. Pythons differ in where they split its text, and in whether they keep empty parts."""
     parts: list[Any] = []
     for part in node.values:
-        text = part.value if isinstance(part, ast.Constant) else None
+        text = str(part.value) if isinstance(part, ast.Constant) else None
         if text is not None and parts and isinstance(parts[-1], str):
             parts[-1] += text
         elif text != "":
