@@ -119,6 +119,7 @@ def _recording_failure(directory: RunDirectory, lock: RunLock) -> Iterator[None]
     try:
         yield
     except Exception as error:
+        lock.check_in_place()  # If the directory has been moved, that is the true cause.
         result = directory.read_result()
         if (result is None or isinstance(error, UsageError)) and directory.discard(lock):
             raise

@@ -21,6 +21,8 @@ from runner.user_code.snapshot import MAIN_FILE, CodeReader
 
 log = logging.getLogger(__name__)
 
+_WAS_SET = "had another value in training than in its file"
+
 
 class ModelCode:
     """`names` are the dotted names in the model's description. `path` is its run or its export."""
@@ -47,6 +49,8 @@ class ModelCode:
             if change["kind"] == "code":
                 what = f"it was resumed at step {change['step']} although {change['what']}"
                 log.warning("No single version of the code trained %s: %s.", self.path, what)
+        for name in sorted(_settings(self._recorded)) if self._stored else ():
+            log.warning("The stored code is not quite what trained %s: %s %s.", self.path, name, _WAS_SET)
         if not self._stored and (changes := self._changes(self._recorded, will_import)):
             log.warning("The code is not what trained %s: %s. %s", self.path, describe(changes), self._advice())
 
@@ -56,10 +60,18 @@ class ModelCode:
         try:
             with not_importing_from_runs(), self._stored or contextlib.nullcontext():
                 yield
+        except NameError as error:
+            if self._stored and self._recorded and f"__main__.{error.name}" in (self._recorded.syntax or ()):
+                raise UsageError(
+                    f"--stored-code: the model uses the global {error.name!r} of the script or notebook that trained "
+                    "it, which could not be stored. Call runner.load from there, or move the model into a module."
+                ) from error
+            raise
         except (ImportError, UsageError) as error:
             cause = error if isinstance(error, ImportError) else error.__cause__
             recorded = {module_of(label).partition(".")[0] for label in self._recorded.code} if self._recorded else ()
-            if isinstance(cause, ImportError) and str(cause.name).partition(".")[0] in recorded:
+            is_gone = isinstance(cause, ImportError) and str(cause.name).partition(".")[0] in recorded
+            if is_gone or ("__main__ has no" in str(error) and "--stored-code" not in str(error)):
                 raise self.with_advice(str(error)) from error
             raise
 
@@ -84,7 +96,9 @@ class ModelCode:
         used = {*code.hashes, *recorded.late_files, *([MAIN_FILE] if code.main_hashes else [])}
         modules = {part for name in self.names for part in (name, name.rpartition(".")[0])}
         needed = set() if will_import else {name for name in modules if not reader.locator.is_installed(name)}
-        edited = [change for change in changes if change.how == "has changed" and change.name in used]
+        edited = [change for change in changes if not change.is_missing and change.name in used]
+        in_use = {module_of(label) for label in code.files}
+        edited += [Change("code", name, _WAS_SET) for name in _settings(recorded) - used if _owner(name) in in_use]
         return edited + [change for change in changes if change.is_missing and module_of(change.name) in needed]
 
     def _advice(self) -> str:
@@ -94,3 +108,12 @@ class ModelCode:
         if (sources := read_stored_code(run)) and None not in sources.values():
             return f"To use the copy in {run.code}, add --stored-code, or stored_code=True in Python."
         return "Restore the code that trained it: the run has no intact copy for --stored-code."
+
+
+def _settings(recorded: Fingerprints) -> set[str]:
+    """The names in imported modules to which the training program had given other values."""
+    return {name for name in recorded.syntax or () if name not in recorded.code and not name.startswith("__main__.")}
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]

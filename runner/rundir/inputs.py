@@ -12,6 +12,9 @@ from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id, walk_mappings
 from runner.rundir.json_files import read_json
 
+_OUTPUT_WORDS = frozenset({"log", "logs", "out", "output", "save", "cache", "tmp"})
+"""An argument such as `log_path` names a file that the run writes."""
+
 
 def fingerprint_inputs(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """By config key. What is missing or unreadable is left out: a run that has started does not need it."""
@@ -40,7 +43,9 @@ def _named_files(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for group in ("model", "loss"):
         for where, node in walk_mappings(config.get(group), group):
             for key, value in node.items():
-                is_path = str(key).rpartition("_")[2] == "path" or (key == "file" and ".initializer." in where)
+                words = str(key).split("_")
+                is_path = words[-1] == "path" and _OUTPUT_WORDS.isdisjoint(words)
+                is_path |= key == "file" and ".initializer." in where
                 if is_path and isinstance(value, str) and value:
                     yield f"{where}.{key}", value
 

@@ -5,7 +5,7 @@ import dis
 import hashlib
 import inspect
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -55,9 +55,9 @@ class CompiledSource:
 
 
 def differences(module: ModuleType, source: bytes) -> dict[str, str]:
-    """The functions and constants of an imported module that its source does not give, each with its own hash."""
+    """The functions of an imported module that its source does not give, each with its own hash."""
     compiled = CompiledSource(source, str(module.__file__))
-    found = {name: ascii(value) for name, value in _changed_constants(module, compiled.tree)}
+    found = {}
     nodes = [node for node in ast.walk(compiled.tree) if isinstance(node, ast.FunctionDef)]
     defaults = {(node.name, first_line(node)): node.args.defaults for node in nodes}
     # Only the names in the source count, since a reload leaves behind those that were deleted from it.
@@ -69,7 +69,7 @@ def differences(module: ModuleType, source: bytes) -> dict[str, str]:
             continue
         same = compiled.find(code)
         if not same or any(map(_contradicts, defaults.get((same.co_name, same.co_firstlineno), ()), values)):
-            found[code.co_qualname] = hash_code(code) + ascii([value for value in values if _is_scalar(value)])
+            found[code.co_qualname] = hash_code(code) + ascii([value for value in values if is_scalar(value)])
     for name, cls in members.items():
         if isinstance(cls, type) and cls.__module__ == module.__name__:
             methods = (node.name for node in written[name].body if isinstance(node, ast.FunctionDef))
@@ -94,21 +94,10 @@ def functions_in(members: Mapping[str, Any], within: str = "") -> Iterator[Funct
             yield from functions_in(vars(member), f"{member.__qualname__}.")
 
 
-def _changed_constants(module: ModuleType, tree: ast.Module) -> Iterator[tuple[str, Any]]:
-    """Only names that are assigned once, since the module itself may have changed the others."""
-    stores = Counter(node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store)
-    for node in tree.body:
-        if isinstance(node, ast.Assign | ast.AnnAssign):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            name = target.id if isinstance(target, ast.Name) else ""
-            if stores[name] == 1 and _contradicts(node.value, vars(module).get(name)):
-                yield name, vars(module)[name]
-
-
 def _contradicts(written: ast.expr | None, value: Any) -> bool:
-    is_constant = isinstance(written, ast.Constant) and _is_scalar(written.value)
-    return is_constant and _is_scalar(value) and getattr(written, "value", None) != value
+    is_constant = isinstance(written, ast.Constant) and is_scalar(written.value)
+    return is_constant and is_scalar(value) and getattr(written, "value", None) != value
 
 
-def _is_scalar(value: Any) -> bool:
+def is_scalar(value: Any) -> bool:
     return type(value) in (bool, int, float, str)

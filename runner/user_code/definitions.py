@@ -4,6 +4,7 @@ They are taken from the live objects, since a notebook has no file, and a script
 """
 
 import argparse
+import ast
 import contextlib
 import dataclasses
 import dis
@@ -19,6 +20,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespac
 from typing import Any
 
 from runner.user_code.bytecode import hash_code, nested_code
+from runner.user_code.discovery import ModuleLocator
+from runner.user_code.imported import outdated
 from runner.user_code.main_source import MainSource
 from runner.user_code.syntax import hash_tree
 
@@ -40,7 +43,8 @@ _before_runs: dict[tuple[str, str], str] = {}
 class Definitions:
     """The globals that `names` lead to. One that is a class or a function leads to those that its code reads."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], locator: ModuleLocator) -> None:
+        self._locator = locator
         self.globals, self.source = vars(sys.modules["__main__"]), MainSource()
         self.hashes: dict[str, str] = {}
         self.modules: set[str] = set()
@@ -52,6 +56,9 @@ class Definitions:
             if name not in self.hashes and head in self.globals:
                 value = getattr(self.globals[head], attribute, None) if attribute else self.globals[head]
                 self._seen: dict[int, tuple[int, Any]] = {}
+                if expression := self.source.volatile_assignment(name):
+                    value = hash_tree(expression)
+                    self._pending += self._names_in(expression)
                 found = hashlib.sha256(" ".join(self._tokens(value, 0)).encode()).hexdigest()
                 self.hashes[name] = _before_runs.get((name, found), found)
 
@@ -93,7 +100,11 @@ class Definitions:
         if isinstance(name := getattr(value, "__name__", None), str) and callable(value):
             module = str(getattr(value, "__module__", None))
             self.modules.add(module)
-            return [module.partition(".")[0], name, getattr(value, "__wrapped__", None)]  # Libraries move their names.
+            parts = [module.partition(".")[0], name, getattr(value, "__wrapped__", None)]  # Libraries move their names.
+            if isinstance(value, type | FunctionType) and self._locator.find(module):
+                # The user's module is hashed as a file, but that does not cover what a closure was given.
+                parts += filter(None, [outdated(value), isinstance(value, FunctionType) and _bound_values(value)])
+            return parts
         libraries = {base.__module__.partition(".")[0] for base in type(value).__mro__}
         if libraries & {"numpy", "torch", "pandas"} and hasattr(value, "__array__"):
             return _array_parts(value)
@@ -103,19 +114,25 @@ class Definitions:
         code = function.__code__
         nodes = self.source.function_nodes(code)
         yield from map(hash_tree, nodes) if nodes else [hash_code(code)]
-        yield from (function.__defaults__, function.__kwdefaults__)
-        for name, cell in sorted(
-            zip(code.co_freevars, function.__closure__ or (), strict=True), key=lambda pair: pair[0]
-        ):
-            with contextlib.suppress(ValueError):  # The cell is empty.
-                yield name, cell.cell_contents
+        yield from _bound_values(function)
+        self.modules.update(_modules_imported(code))
+        for node in nodes:
+            for decorator in getattr(node, "decorator_list", ()):
+                self._pending += self._names_in(decorator)
         for name, attribute in _globals_read(code):
-            value = self.globals.get(name)
-            # Of a script's parsed arguments, only those count that this code reads.
-            is_option = isinstance(value, argparse.Namespace | SimpleNamespace) and attribute in vars(value)
-            self._pending.append(f"{name}.{attribute}" if is_option else name)
-            if isinstance(value, ModuleType) and attribute:
-                self.modules.add(f"{value.__name__}.{attribute}")
+            self._pending.append(self._used_part(name, attribute))
+
+    def _names_in(self, expression: ast.expr) -> list[str]:
+        code = compile(ast.Expression(expression), "", "eval", dont_inherit=True)
+        return [self._used_part(name, attribute) for name, attribute in _globals_read(code)]
+
+    def _used_part(self, name: str, attribute: str | None) -> str:
+        """Of a script's parsed arguments, only those count that its code reads."""
+        value = self.globals.get(name)
+        if isinstance(value, ModuleType) and attribute:
+            self.modules.add(f"{value.__name__}.{attribute}")
+        is_option = isinstance(value, argparse.Namespace | SimpleNamespace) and attribute in vars(value)
+        return f"{name}.{attribute}" if is_option else name
 
     def _class_parts(self, cls: type) -> Iterator[Any]:
         yield from (cls.__name__, cls.__bases__)
@@ -131,12 +148,17 @@ class Definitions:
                 yield name, member
 
     def _state(self, value: Any) -> Any:
+        module = type(value).__module__
+        if module.startswith(("random", "numpy.random", "torch")) and (state := _generator_state(value)) is not None:
+            return state
         if (attributes := getattr(value, "__dict__", None)) is None:  # Such as a dtype, a date or a pattern.
             return None if "0x" in (text := repr(value)) else text
-        if type(value).__module__ == "__main__" or isinstance(value, argparse.Namespace | SimpleNamespace):
+        if module == "__main__" or isinstance(value, argparse.Namespace | SimpleNamespace):
             return attributes
-        if type(value).__module__.partition(".")[0] in sys.stdlib_module_names:
+        if module.partition(".")[0] in sys.stdlib_module_names:
             return None  # An open file or a logger is no part of what is computed.
+        if self._locator.find(module):
+            return attributes
         # These are the settings of a transform, the tensors of a dataset, or the layers and weights of a module.
         private = ("_modules", "_parameters", "_buffers")
         return {name: part for name, part in attributes.items() if not name.startswith("_") or name in private}
@@ -145,13 +167,43 @@ class Definitions:
 @contextlib.contextmanager
 def discounting_own_changes(names: list[str]) -> Iterator[None]:
     """What a run does to a global, such as appending its losses to a list, is not an edit."""
-    before = Definitions(names).hashes if names else {}
+
+    def hashes() -> dict[str, str]:
+        return Definitions(names, ModuleLocator()).hashes if names else {}
+
+    before = hashes()
     try:
         yield
     finally:
-        for name, after in (Definitions(names).hashes if names else {}).items():
+        for name, after in hashes().items():
             if before.get(name, after) != after:
                 _before_runs[name, after] = before[name]
+
+
+def _bound_values(function: FunctionType) -> list[Any]:
+    """A function's defaults, and the variables of its closure."""
+    values: list[Any] = [function.__defaults__, function.__kwdefaults__]
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    for name in sorted(cells):
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            values.append((name, cells[name].cell_contents))
+    return values
+
+
+def _modules_imported(code: CodeType) -> Iterator[str]:
+    module = ""
+    for op in itertools.chain.from_iterable(map(dis.get_instructions, nested_code(code))):
+        if op.opname == "IMPORT_NAME":
+            yield (module := op.argval)
+        elif op.opname == "IMPORT_FROM":
+            yield f"{module}.{op.argval}"
+
+
+def _generator_state(value: Any) -> Any:
+    if hasattr(value, "bit_generator"):
+        return value.bit_generator.state
+    getter = getattr(value, "get_state", None) or getattr(value, "getstate", None)
+    return getter() if getter else None
 
 
 def _globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:

@@ -3,13 +3,16 @@
 import contextlib
 import importlib.util
 import os
+import re
 import sys
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
 from runner.user_code.definitions import discounting_own_changes
+from runner.user_code.imported import discounting_own_settings
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 from runner.user_code.source_file import SourceFile, SourceLoader
 
@@ -60,17 +63,25 @@ class _RecordingFinder(SourceFinder):
         for label, (paths, file) in _late_imports.items():
             if paths & self.paths and label not in snapshot.files and file.module in sys.modules:
                 snapshot.late_files[label] = self.reader.read(file.module, file.path) or file
+        if any(re.search(rb"\b(import_module|__import__)\b", file.source or b"") for file in snapshot.files.values()):
+            for name in list(sys.modules):  # Python asks no finder for a module that it has already imported.
+                if (spec := self.locator.find(name)) and self._is_in_project(spec):
+                    self._add(name)
         super().__init__(snapshot.files | snapshot.late_files)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in self.files and (spec := self.locator.find(name)) and self._is_in_project(spec):
-            for label, file in self.reader.reachable_files([name]).items():
-                if label not in self.snapshot.files and label not in self.snapshot.late_files:
-                    self.snapshot.late_files[label] = file
-                    self.files |= {file.module: file} if file.source is not None else {}
+        spec = None if name in self.files else self.locator.find(name)
+        if spec and spec.has_location and (self._is_in_project(spec) or _importer() in (*self.files, "__main__")):
+            self.files |= {file.module: file for file in self._add(name) if file.source is not None}
         for label, file in self.snapshot.late_files.items() if name in self.files else ():
             _late_imports[label] = self.paths, file
         return super().find_spec(name, path, target)
+
+    def _add(self, name: str) -> list[SourceFile]:
+        known = self.snapshot.files | self.snapshot.late_files
+        new = {label: file for label, file in self.reader.reachable_files([name]).items() if label not in known}
+        self.snapshot.late_files |= new
+        return list(new.values())
 
     def _is_in_project(self, spec: ModuleSpec) -> bool:
         """Libraries import modules that they have generated or downloaded, from temporary and hidden folders."""
@@ -79,10 +90,20 @@ class _RecordingFinder(SourceFinder):
         return any(not any(part.startswith(".") for part in relative.parts) for relative in inside)
 
 
+def _importer() -> str:
+    """The module whose code is importing another right now."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((name for name in names if not name.startswith(("importlib", "_frozen_importlib", __name__))), "")
+
+
 @contextlib.contextmanager
 def importing_from(snapshot: CodeSnapshot) -> Iterator[None]:
     if not snapshot.hashes:
         yield
         return
-    with _RecordingFinder(snapshot).installed(), discounting_own_changes(snapshot.main_names):
+    with (
+        _RecordingFinder(snapshot).installed(),
+        discounting_own_changes(snapshot.main_names),
+        discounting_own_settings(snapshot.files.values()),
+    ):
         yield

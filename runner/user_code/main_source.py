@@ -7,6 +7,7 @@ import functools
 import inspect
 import linecache
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Iterable
@@ -16,6 +17,11 @@ from typing import Any
 from runner.user_code.bytecode import CompiledSource, first_line, functions_in, nested_code
 
 _MAX_LITERAL = 10_000
+_VOLATILE = re.compile(
+    r"\b(time|time_ns|monotonic|perf_counter|now|utcnow|today|strftime|uuid[14]|getpid|mkdtemp|TemporaryDirectory"
+    r"|SummaryWriter|tqdm|wandb\.init)\(|\b(default_rng|Random|RandomState)\(\)"
+)
+"""Calls whose value is another one in every process."""
 
 
 class MainSource:
@@ -33,6 +39,30 @@ class MainSource:
         nodes = (node for node in ast.walk(compiled.tree) if isinstance(node, kinds))
         place = (same.co_name, same.co_firstlineno) if same else None
         return [node for node in nodes if (getattr(node, "name", "<lambda>"), first_line(node)) == place]
+
+    def volatile_assignment(self, name: str, depth: int = 0) -> ast.expr | None:
+        """What was assigned to a global, if that depends on the clock or the like. Its value would never recur."""
+        if (expression := self._assignments.get(name)) is None or depth > 5:
+            return None
+        others = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)} - {name}
+        if _VOLATILE.search(ast.unparse(expression)) or any(self.volatile_assignment(n, depth + 1) for n in others):
+            return expression
+        return None
+
+    @functools.cached_property
+    def _assignments(self) -> dict[str, ast.expr]:
+        """The expression that was last assigned to each name, outside functions and classes."""
+        found: dict[str, ast.expr] = {}
+        for file in reversed(self._files()):
+            pending = list(reversed(self._compiled(file).tree.body))
+            while pending:
+                node = pending.pop()
+                if isinstance(node, ast.If | ast.With):
+                    pending += reversed(node.body)
+                elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+                    for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                        found |= {target.id: node.value} if isinstance(target, ast.Name) else {}
+        return found
 
     def module_text(self, names: Iterable[str]) -> str:
         """A module that defines these globals and those that they mention, and runs nothing else of the script."""
@@ -67,6 +97,9 @@ class MainSource:
             return f"import types\n{name} = types.SimpleNamespace(**{options!r})"
         if _is_literal(value):
             return f"{name} = {value!r}"
+        expression = self._assignments.get(name)
+        if expression and not any(isinstance(node, ast.Call) for node in ast.walk(expression)):  # A call could differ.
+            return f"{name} = {ast.unparse(expression)}"
         return f"# {name} is of type {type(value).__name__}, and is not stored."
 
     def _definition(self, value: Any) -> str | None:

@@ -1,27 +1,21 @@
 """The user's code as a run will execute it: read once, before anything is imported."""
 
 import functools
-import hashlib
 import importlib.util
 import logging
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from importlib.machinery import ModuleSpec, SourceFileLoader
 
-from runner.user_code import bytecode
 from runner.user_code.definitions import Definitions
 from runner.user_code.discovery import ModuleLocator, label_of
-from runner.user_code.source_file import SourceFile, SourceLoader, read_if_there
+from runner.user_code.imported import departures, imported_version
+from runner.user_code.source_file import SourceFile, read_if_there
 from runner.user_code.syntax import hash_bytes
 from runner.user_code.syntax_cache import SyntaxCache
 
 log = logging.getLogger(__name__)
 
 MAIN_FILE = "__main__.py"
-
-_imported_by_user: dict[str, tuple[ModuleSpec, SourceFile]] = {}
-"""The modules that the user's program imported itself, as they were first seen. A reload gives a module a new spec."""
 
 
 @dataclass
@@ -34,12 +28,14 @@ class CodeSnapshot:
     """What the config names in `__main__`."""
     main_hashes: dict[str, str] = field(default_factory=dict)
     main_source: bytes | None = None
+    departures: dict[str, str] = field(default_factory=dict)
+    """The hashes of the values in which modules that are already imported depart from their files."""
 
     @property
     def hashes(self) -> dict[str, str]:
         """The hashes that are known before the code runs."""
         files = {label: file.syntax_hash for label, file in self.files.items()}
-        return files | {f"__main__.{name}": value for name, value in sorted(self.main_hashes.items())}
+        return files | self.departures | {f"__main__.{name}": value for name, value in sorted(self.main_hashes.items())}
 
 
 class CodeReader:
@@ -62,11 +58,12 @@ class CodeReader:
         if (key := frozenset(names)) not in self._snapshots:
             snapshot, names = CodeSnapshot(), set(key)
             if in_main := sorted({name.split(".")[1] for name in names if name.startswith("__main__.")}):
-                definitions = Definitions(in_main)
+                definitions = Definitions(in_main, self.locator)
                 source = definitions.source.module_text(in_main).encode()
                 snapshot = CodeSnapshot(main_names=in_main, main_hashes=definitions.hashes, main_source=source)
                 names |= definitions.modules
-            self._snapshots[key] = replace(snapshot, files=self.reachable_files(names))
+            files = self.reachable_files(names)
+            self._snapshots[key] = replace(snapshot, files=files, departures=departures(files.values()))
         return self._snapshots[key]
 
     def reachable_files(self, names: Iterable[str]) -> dict[str, SourceFile]:
@@ -86,7 +83,7 @@ class CodeReader:
     def read(self, module: str, path: str) -> SourceFile | None:
         """A module's code: what this process has imported, if it has, and otherwise the file at `path`."""
         on_disk = self._read_disk(module, path)
-        imported = _imported_version(module, on_disk)
+        imported = imported_version(module, on_disk)
         if imported and on_disk and imported.syntax_hash != on_disk.syntax_hash:
             log.warning(
                 "%s is not what this process has imported, and the imported code is what runs and is recorded. "
@@ -118,23 +115,3 @@ def _absolute(name: str, package: str) -> str | None:
         return importlib.util.resolve_name(name, package)
     except ImportError:
         return None
-
-
-def _imported_version(name: str, on_disk: SourceFile | None) -> SourceFile | None:
-    module = sys.modules.get(name)
-    if module is None or (spec := getattr(module, "__spec__", None)) is None:
-        return None
-    if isinstance(spec.loader, SourceLoader):
-        return spec.loader.file
-    if name in _imported_by_user and _imported_by_user[name][0] is spec:
-        return _imported_by_user[name][1]
-    if on_disk is None:
-        return None
-    # Nobody saw which source this was imported from, so the module itself must vouch for the file.
-    file = on_disk
-    is_plain = type(spec.loader) is SourceFileLoader  # Another loader, such as pytest's, may rewrite the code.
-    if is_plain and on_disk.source and (differences := bytecode.differences(module, on_disk.source)):
-        digest = hashlib.sha256(ascii([on_disk.syntax_hash, sorted(differences.items())]).encode()).hexdigest()
-        file = replace(on_disk, source=None, byte_hash=digest, syntax_hash=digest)
-    _imported_by_user[name] = spec, file
-    return file

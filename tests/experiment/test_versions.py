@@ -1,10 +1,12 @@
 """A score belongs to the code and data that it names."""
 
 import errno
+import importlib
 import json
 import os
 import random
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -156,9 +158,9 @@ def test_a_module_that_is_loaded_by_name_counts_too():
 
 
 @pytest.mark.parametrize("pause", [3, "null"], ids=["paused", "finished"])
-def test_release_1s_byte_hashes_are_honoured_and_then_upgraded(caplog, monkeypatch, project, pause):
+def test_release_1s_byte_hashes_are_honoured_and_then_upgraded(caplog, project, pause):
     write({"libs/library.py": "", "libs/library-1.dist-info/RECORD": "library.py,,"})
-    monkeypatch.syspath_prepend(project / "libs")
+    sys.path.insert(0, str(project / "libs"))
     run = RunDirectory(train(*JOB, f"run.pause_at={pause}")["dir"])
     shutil.rmtree(run.code)
     code = {"net.py": hash_bytes(NET.encode()), "library.py": hash_bytes(b"")}
@@ -376,3 +378,23 @@ def test_forking_can_be_set_once_for_a_project(cli):
     assert cli(*JOB).out == first.out
     write_net("Tanh")
     assert (cli(*JOB).status, cli(*JOB, "seed=1").status, len(os.listdir("outputs"))) == (0, 0, 3)
+
+
+def test_a_file_that_the_model_writes_is_not_one_of_its_inputs(caplog):
+    writes = "out_features, log_path):\n        open(log_path, 'a').write('x')"
+    write({"net.py": NET.replace("out_features):", writes), "model.log": ""})
+    job = [*JOB, "+model.log_path=model.log", FORK]
+    assert (train(*job, "run.pause_at=2")["dir"], warnings_in(caplog)) == (train(*job)["dir"], "")
+
+
+def test_using_a_model_warns_of_a_module_that_became_a_package_and_of_a_constant_that_was_set(cli):
+    write({"net.py": NET + "SCALE = 1"})
+    importlib.import_module("net").SCALE = 2
+    run = train(*JOB)["dir"]
+    for flags in [], ["--stored-code"]:
+        forget_imports()
+        assert "net.SCALE had another value in training" in cli("evaluate", run, *flags).err
+    forget_imports()
+    os.remove("net.py")
+    write({"net/__init__.py": NET})
+    assert "net/__init__.py is new" in cli("evaluate", run).err

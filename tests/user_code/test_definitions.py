@@ -123,7 +123,7 @@ def test_other_definitions_comments_and_docstrings_do_not_count(execute):
 @pytest.mark.parametrize("execute", ["notebook", "script"], indirect=True)
 def test_the_hashes_are_the_same_on_every_python(execute):
     execute(CELL)
-    assert digest(hashes()) == "3cf31f2d8ae4"
+    assert digest(hashes()) == "d2067d8796b8"
 
 
 def test_a_redefined_class_is_a_change_and_what_the_run_did_to_a_global_is_not(execute):
@@ -168,13 +168,58 @@ def test_a_script_that_is_edited_while_it_runs_is_not_recorded_as_what_ran(execu
         ("nn.Sequential(nn.Dropout(0.1))", "nn.Sequential(nn.Dropout(0.2))"),
         ("functools.partial(nn.Linear, bias=True)", "functools.partial(nn.Linear, bias=False)"),
         ("nn.functional.relu", "nn.functional.gelu"),
+        ("helper.scaled(1)", "helper.scaled(5)"),
+        ("helper.Gain(1)", "helper.Gain(5)"),
+        ("np.random.default_rng(1)", "np.random.default_rng(2)"),
+        ("torch.Generator().manual_seed(1)", "torch.Generator().manual_seed(2)"),
+        ("{'began': time.time(), 'rate': 1}", "{'began': time.time(), 'rate': 2}"),
         ("{'a': [{1, 2}]}", "{'a': [{1, 3}]}"),
         ("[torch.eye(2).to_sparse(), threading.Lock(), logging.getLogger(), 1]", "[2]"),
     ],
 )
 def test_a_global_of_any_kind_counts_by_its_value(execute, one, other):
+    write({"helper.py": "def scaled(k): return lambda: k\nclass Gain:\n    def __init__(self, k): self._k = k"})
+
     def with_value(value):
-        execute(f"import functools, logging, threading, torch\nfrom torch import nn\nx = {value}\ndef Net(): return x")
+        execute("import functools, helper, logging, numpy as np, threading, time, torch\nfrom torch import nn")
+        execute(f"x = {value}\ndef Net(): return x")
         return hashes()
 
     assert with_value(one) == with_value(one) != with_value(other)
+
+
+@pytest.mark.parametrize("execute", ["notebook", "script"], indirect=True)
+def test_a_timer_does_not_count_but_a_decorators_argument_and_a_local_import_do(execute):
+    cell = """
+import time, torch
+START = time.time()
+LABEL = f"run {START}"
+AMP = False
+@torch.autocast("cpu", enabled=AMP)
+def Net():
+    from helper import scale
+    print(LABEL, time.time() - START)
+"""
+    execute(cell)
+    before = hashes()
+    execute(cell)
+    assert (hashes(), "helper.py" in before) == (before, True)
+    execute(cell.replace("False", "True"))
+    assert hashes() != before
+
+
+@pytest.mark.parametrize("execute", ["script"], indirect=True)
+def test_stored_code_has_a_table_of_classes_and_names_a_global_that_it_lacks(execute):
+    script = """
+import torch
+from torch import nn
+ACTIVATIONS = {"relu": nn.ReLU}
+sizes = torch.tensor([2])
+def Net(in_features):
+    return nn.Sequential(ACTIVATIONS["relu"](), nn.Linear(in_features, 2))
+"""
+    execute(script)
+    assert runner.load(runner.run(IN_MAIN)["dir"], stored_code=True).predict([{"x": 1}])
+    execute(script.replace(", 2)", ", int(sizes))"))
+    with pytest.raises(runner.UsageError, match="the global 'sizes'"):
+        runner.load(runner.run([*IN_MAIN, "seed=1"])["dir"], stored_code=True)

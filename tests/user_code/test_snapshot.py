@@ -52,7 +52,7 @@ def test_the_users_code_and_its_imports_are_found_without_running_them():
 
 
 @pytest.mark.parametrize("folder", ["libs", "."])
-def test_an_installed_distribution_is_not_the_users_code_but_an_editable_one_is(project, monkeypatch, folder):
+def test_an_installed_distribution_is_not_the_users_code_but_an_editable_one_is(project, folder):
     installed = {
         "library/__init__.py": "import library.part",
         "library/part.py": "",
@@ -63,7 +63,7 @@ def test_an_installed_distribution_is_not_the_users_code_but_an_editable_one_is(
     }
     write({f"{folder}/{name}": text for name, text in installed.items()})
     write({"net.py": "import library, edited, company.shared, company.own", "company/own.py": ""})
-    monkeypatch.syspath_prepend(project / folder)
+    sys.path.insert(0, str(project / folder))
     assert list(snapshot("net.Net").hashes) == ["company/own.py", "edited.py", "net.py"]
 
 
@@ -105,9 +105,7 @@ def test_a_module_that_a_run_imported_is_recorded_as_it_was_until_it_is_reloaded
     assert reloaded.hashes != first.hashes
 
 
-@pytest.mark.parametrize(
-    "edit", [("= 1\nC", "= 5\nC"), ("=2", "=5"), ("3", "5"), ("3", "3\n    def extra(self): pass")]
-)
+@pytest.mark.parametrize("edit", [("=2", "=5"), ("3", "5"), ("3", "3\n    def extra(self): pass")])
 def test_a_file_that_was_edited_after_the_user_imported_it_is_not_recorded_as_what_ran(caplog, edit):
     write({"net.py": MODULE})
     importlib.import_module("net")
@@ -124,3 +122,52 @@ def test_a_module_that_the_user_imported_and_used_and_commented_is_its_file(capl
     importlib.import_module("net").count()
     write({"net.py": "# A comment.\n" + MODULE.replace("return", '"""A docstring."""\n        return')})
     assert (snapshot("net.Net").hashes, caplog.text) == (expected, "")
+
+
+def test_a_constant_that_the_program_sets_counts_and_one_that_a_run_sets_does_not(caplog):
+    write({"net.py": MODULE})
+    written, net = snapshot("net.Net"), importlib.import_module("net")
+    for _ in range(2):
+        with importing_from(snapshot("net.Net")):
+            net.WIDTH += 1
+        assert snapshot("net.Net") == written
+    seen = []
+    for net.WIDTH in (7, 8, 7):
+        seen.append(snapshot("net.Net"))
+    assert (seen[0] == seen[2] != seen[1], seen[0].files) == (True, written.files)
+    assert seen[0].hashes.keys() == {"net.py", "net.WIDTH"}
+    assert "WARNING" not in caplog.text
+
+
+def test_a_class_from_before_a_reload_is_not_taken_for_the_new_one(caplog):
+    write({"blocks.py": MODULE, "net.py": "from blocks import Net"})
+    net = importlib.import_module("net")
+    write({"blocks.py": MODULE.replace("3", "55")})
+    importlib.reload(sys.modules["blocks"])
+    stale = snapshot("net.Net").hashes
+    assert "blocks.Net from before its module was reloaded" in caplog.text
+    importlib.reload(net)
+    assert stale.keys() - snapshot("net.Net").hashes.keys() == {"net.Net"}
+
+
+def test_a_module_that_ipython_has_patched_is_recorded_as_it_is_now(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "IPython.extensions.autoreload", sys)
+    write({"net.py": MODULE})
+    net = importlib.import_module("net")
+    for text in (MODULE, MODULE.replace("3", "55"), MODULE):
+        write({"net.py": text})
+        exec(compile(text, net.__file__, "exec"), vars(net))  # This keeps the module's spec, as %autoreload does.
+        assert snapshot("net.Net").files["net.py"].source == text.encode()
+    assert not caplog.text
+
+
+def test_a_module_that_the_code_finds_by_itself_is_recorded_wherever_and_whenever_it_was_imported(monkeypatch, project):
+    loader = "import importlib, sys\nsys.path.append('../shared')\nimport acts\nimportlib.import_module('early')"
+    write({"shared/acts.py": "", "own/net.py": loader, "own/early.py": ""})
+    monkeypatch.chdir("own")
+    monkeypatch.setattr(sys, "path", [str(project / "own"), *sys.path[1:]])
+    importlib.import_module("early")
+    with importing_from(taken := snapshot("net.Net")):
+        importlib.import_module("net")
+    del sys.modules["acts"]
+    assert sorted(taken.late_files) == ["acts.py", "early.py"]

@@ -1,0 +1,122 @@
+"""What this process really has of the user's modules that it has already imported. Their files may say otherwise."""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import logging
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import FunctionType, ModuleType
+from typing import Any
+
+from runner.user_code import bytecode
+from runner.user_code.source_file import SourceFile, SourceLoader
+from runner.user_code.syntax import parse
+
+log = logging.getLogger(__name__)
+
+_known: dict[str, tuple[ModuleSpec, SourceFile, str]] = {}
+"""The version that each module was last found to have, and the hash of its file then. A reload changes the spec."""
+_set_by_runs: dict[tuple[str, str], tuple[Any, Any]] = {}
+"""By module and name, the value that a run left in a global, and the one before (None if it was not yet imported)."""
+
+
+def imported_version(name: str, on_disk: SourceFile | None) -> SourceFile | None:
+    module = sys.modules.get(name)
+    if module is None or (spec := getattr(module, "__spec__", None)) is None:
+        return None
+    known = spec.loader.file if isinstance(spec.loader, SourceLoader) else None
+    compared_with = known.syntax_hash if known else None
+    if name in _known and _known[name][0] is spec:
+        _, known, compared_with = _known[name]
+    if on_disk is None or on_disk.syntax_hash == compared_with:
+        return known
+    file = _best_match(module, known, on_disk) if type(spec.loader) in (SourceFileLoader, SourceLoader) else on_disk
+    _known[name] = spec, file, on_disk.syntax_hash
+    return file
+
+
+def _best_match(module: ModuleType, known: SourceFile | None, on_disk: SourceFile) -> SourceFile:
+    """The module itself must vouch for a source: nobody saw it being imported, or IPython may have patched it since."""
+    if known and "IPython.extensions.autoreload" not in sys.modules:
+        return known
+    differences = bytecode.differences(module, on_disk.source) if on_disk.source else {}
+    still_known = known and known.source and not bytecode.differences(module, known.source)
+    if differences and still_known:
+        return known or on_disk
+    if not differences and not still_known:
+        return on_disk
+    # Neither source fits, or both do. This version then equals no other, and there is no source to copy.
+    parts = [on_disk.syntax_hash, known and known.syntax_hash, sorted(differences.items())]
+    digest = hashlib.sha256(ascii(parts).encode()).hexdigest()
+    return replace(on_disk, source=None, byte_hash=digest, syntax_hash=digest)
+
+
+def departures(files: Iterable[SourceFile]) -> dict[str, str]:
+    """By dotted name, the constants that the program has set to other values, and definitions from before a reload."""
+    found, by_module = {}, {file.module: file for file in files}
+    for name, file in by_module.items():
+        if (module := sys.modules.get(name)) is None:
+            continue
+        for key, written in _constants(file.source or b"").items():
+            value = vars(module).get(key)
+            left, before = _set_by_runs.get((name, key), (None, None))
+            value = before if bytecode.is_scalar(value) and value == left else value
+            if bytecode.is_scalar(value) and value != written:
+                log.info("%s.%s is %r in this process, and %r in %s.", name, key, value, written, file.label)
+                found[f"{name}.{key}"] = ascii(value)
+        for key, value in list(vars(module).items()):
+            if isinstance(value, type | FunctionType) and value.__module__ in by_module and (old := outdated(value)):
+                found[f"{name}.{key}"] = old
+    return {name: hashlib.sha256(text.encode()).hexdigest() for name, text in found.items()}
+
+
+def outdated(definition: Any) -> str | None:
+    """The hashes of a class's or a function's code, if reloading its module has replaced it with other code."""
+
+    def hashes(value: Any) -> str:
+        functions = bytecode.functions_in({definition.__name__: value})
+        return " ".join(bytecode.hash_code(function.__code__) for function in functions)
+
+    current = vars(sys.modules[definition.__module__]).get(definition.__qualname__, definition)
+    if current is definition or hashes(current) == hashes(definition):
+        return None
+    name = f"{definition.__module__}.{definition.__qualname__}"
+    log.warning("The run uses a %s from before its module was reloaded. To use the new one, import it again.", name)
+    return hashes(definition)
+
+
+@contextlib.contextmanager
+def discounting_own_settings(files: Iterable[SourceFile]) -> Iterator[None]:
+    """What a run itself stores in a module, such as a count of its steps, is not a departure."""
+
+    def scalars() -> dict[tuple[str, str], Any]:
+        members = ((name, list(getattr(sys.modules.get(name), "__dict__", {}).items())) for name in modules)
+        return {(name, key): value for name, items in members for key, value in items if bytecode.is_scalar(value)}
+
+    modules = [file.module for file in files]
+    before = scalars()
+    try:
+        yield
+    finally:
+        for place, value in scalars().items():
+            if (earlier := before.get(place)) != value:
+                left, first = _set_by_runs.get(place, (None, None))
+                _set_by_runs[place] = value, (first if earlier is not None and earlier == left else earlier)
+
+
+@functools.lru_cache(maxsize=1000)
+def _constants(source: bytes) -> dict[str, Any]:
+    """The names that are assigned once, to a constant. The module itself may have changed the others."""
+    tree, found = parse(source) or ast.Module([], []), {}
+    stores = Counter(node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store)
+    for node in tree.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Constant):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            if isinstance(target, ast.Name) and stores[target.id] == 1:
+                found[target.id] = node.value.value
+    return found
