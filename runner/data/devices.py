@@ -52,27 +52,50 @@ def named_tensors(obj: Any, prefix: str = "") -> Iterator[tuple[str, torch.Tenso
 def move_to_device(obj: Any, device: torch.device | str | int, non_blocking: bool = False) -> Any:
     """`obj` with its tensors on `device`, in containers of the same types. What needs no move is the same object.
 
-    An object that has a method `to` is moved by it. An integer is a CUDA index, and a negative one means stay.
+    An object that has a method `to` is moved by it; to the CPU, only if its attributes hold a tensor that is elsewhere.
+    An integer is a CUDA index, and a negative one means stay.
     """
     if isinstance(device, int):
         if device < 0:
             return obj
         device = f"cuda:{device}"
+    target = torch.device(device)
 
     def move(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return item.to(target, non_blocking=non_blocking)
         options = {"non_blocking": True} if non_blocking and _takes_non_blocking(item.__class__) else {}
-        moved = item.to(torch.device(device), **options)
+        try:
+            moved = item.to(target, **options)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"A batch's {type(item).__name__} cannot be moved: its to({str(target)!r}) fails with {error!r}. "
+                "If that method is not for devices, put the object in a plain class that has no method to."
+            ) from error
         return item if moved is None else moved
 
-    return map_movable(move, obj)
+    return map_movable(move, obj, _needs_move_to_cpu if target.type == "cpu" else _has_to)
 
 
-def map_movable(function: Callable[[Any], Any], obj: Any) -> Any:
+def _has_to(obj: Any) -> bool:
+    return callable(getattr(type(obj), "to", None))
+
+
+def _needs_move_to_cpu(obj: Any) -> bool:
+    """A method `to` may mean something else, as a conversion of units does, so it is not called without need."""
+    if isinstance(obj, torch.Tensor):
+        return True
+    return _has_to(obj) and not all(tensor.is_cpu for _, tensor in named_tensors(getattr(obj, "__dict__", None)))
+
+
+def map_movable(function: Callable[[Any], Any], obj: Any, is_movable: Callable[[Any], bool] = _has_to) -> Any:
     """`obj` with the function applied to its tensors, and to whatever else in it has a method `to`."""
-    if callable(getattr(type(obj), "to", None)):
+    if is_movable(obj):
         return function(obj)
     items = dict(_items(obj))
-    moved = {key: map_movable(function, item) for key, item in items.items()}
+    moved = {key: map_movable(function, item, is_movable) for key, item in items.items()}
     if all(moved[key] is item for key, item in items.items()):
         return obj
     kind: Any = type(obj)
@@ -93,7 +116,7 @@ def map_movable(function: Callable[[Any], Any], obj: Any) -> Any:
 @functools.cache
 def _takes_non_blocking(kind: Any) -> bool:
     if not inspect.isfunction(kind.to):  # A method that is written in C does not show its arguments.
-        return issubclass(kind, torch.Tensor)
+        return False
     arguments = inspect.signature(kind.to).parameters.values()
     return any(argument.name == "non_blocking" or argument.kind is argument.VAR_KEYWORD for argument in arguments)
 

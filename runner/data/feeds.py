@@ -82,19 +82,25 @@ class HostFeed:
 
     def __init__(self, split: Split, device: torch.device, workers: int) -> None:
         self.split, self.device, self.workers = split, device, workers
+        # Freeing a batch that has crossed streams calls CUDA, which aborts the process after a device-side assert.
+        # An error closes the generators, so the feed holds the last batch, both pinned and on the device.
+        self._last_copy: tuple[Batch, Batch] | None = None
 
     def stage(self, plans: Iterable[EpochPlan]) -> Generator[Batch, None, None]:
         cuda = self.device.type == "cuda"
         requests = (BatchRequest(plan.rows[a:b], plan.bits[a:b]) for plan in plans for a, b in plan.spans)
         with contextlib.closing(read_batches(self.split, requests, self.workers, pin=cuda)) as batches:
             if cuda:
-                yield from _prefetch_to_device(batches, self.device)
+                for pinned, batch in _prefetch_to_device(batches, self.device):
+                    self._last_copy = pinned, batch
+                    yield batch
+                self._last_copy = None
             else:
                 yield from (move_to_device(batch, self.device) for batch in batches)
 
 
-def _prefetch_to_device(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
-    """Copy each pinned batch on a stream of its own, while the device still works on the batch before it."""
+def _prefetch_to_device(batches: Iterable[Batch], device: torch.device) -> Iterator[tuple[Batch, Batch]]:
+    """Each pinned batch with its copy, made on a stream of its own while the device works on the batch before it."""
     copies = torch.cuda.Stream(device)
 
     def send(item: Any) -> Any:
@@ -106,12 +112,12 @@ def _prefetch_to_device(batches: Iterable[Batch], device: torch.device) -> Itera
         tensor.record_stream(current)
         return tensor
 
-    for batch in batches:
+    for pinned in batches:
         current = torch.cuda.current_stream(device)
-        batch = map_movable(send, batch)
+        batch = map_movable(send, pinned)
         # The host runs ahead of the device, so this wait is queued behind steps that the copy overlaps.
         current.wait_stream(copies)
-        yield batch
+        yield pinned, batch
 
 
 class StreamFeed:

@@ -1,5 +1,6 @@
 import dataclasses
 import types
+import weakref
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
 from runner import Loader
+from runner.data import feeds
 from runner.data.devices import choose_device, has_tensor, move_to_device
 from runner.data.schema import Split
 from runner.errors import UsageError
@@ -81,6 +83,45 @@ def test_an_object_with_a_method_to_is_moved_by_it():
     assert_moved_by_own_methods(move_to_device(collate_objects([0, 1]), "meta", non_blocking=True), "meta")
     mail = namedtuple("Mail", "to words")("me", torch.ones(1))
     assert move_to_device(mail, "meta").words.is_meta
+
+
+@dataclasses.dataclass
+class Length:
+    metres: torch.Tensor
+
+    def to(self, unit):
+        return self.metres * {"cm": 100}[unit]
+
+
+def test_a_method_to_that_is_not_for_devices_is_left_alone_on_the_cpu_and_named_elsewhere():
+    batch = {"lengths": [Length(torch.ones(1))]}
+    assert move_to_device(batch, "cpu") is batch
+    with pytest.raises(UsageError, match=r"Length cannot be moved: its to\('meta'\) fails with KeyError"):
+        move_to_device(batch, "meta")
+
+
+@pytest.mark.cuda
+def test_such_objects_come_back_from_the_gpu():
+    batch = move_to_device(move_to_device(collate_objects([0, 1]), "cuda"), "cpu")
+    assert all(tensor.is_cpu for tensor in (batch["graphs"][0].nodes, batch["in place"].nodes, batch["packed"].data))
+
+
+@pytest.mark.cuda
+def test_the_last_copied_batch_outlives_a_pass_that_is_broken_off(monkeypatch):
+    def spy(send, pinned):
+        batch = map_movable(send, pinned)
+        tensors[:] = map(weakref.ref, (*pinned.values(), *batch.values()))
+        return batch
+
+    tensors, map_movable = [], feeds.map_movable
+    monkeypatch.setattr(feeds, "map_movable", spy)
+    loader = Loader({"x": torch.ones(8)}, 2, device="cuda", placement="host")
+    batches = loader.one_pass()
+    next(batches)
+    batches.close()
+    assert [tensor() is not None for tensor in tensors] == [True] * 4
+    list(loader)
+    assert [tensor() is not None for tensor in tensors] == [False] * 4
 
 
 class Numbers:
