@@ -147,6 +147,7 @@ def build_components(
             )
             for plan, loss in zip(plans, losses, strict=True)
         }
+        learning_rates = take_learning_rates(phase.optimizer for phase in phases.values())
         scheduler = build_scheduler(
             config.scheduler,
             optimizers={name: phase.optimizer for name, phase in phases.items()},
@@ -157,7 +158,6 @@ def build_components(
             monitor=monitor or "val/loss",
             mode=monitor_mode,
         )
-        learning_rates = take_learning_rates(phase.optimizer for phase in phases.values())
         callbacks = Callbacks([*_configured_callbacks(config), *((callback, None) for callback in extra_callbacks)])
         ema = EMA(module, train.ema) if train.ema else None
         eager_step = TrainStep(list(phases.values()), loader.finish, accumulator, train.clip_norm, ema, learning_rates)

@@ -83,14 +83,14 @@ def build_optimizer(spec: OptimizerSpec, named: Sequence[tuple[str, nn.Parameter
     optimizer = spec.build(named, fused=True, **capturable)
     if device.type == "cuda":  # A CUDA graph needs a tensor here. Eager steps get one too, so both give the same bits.
         for group in optimizer.param_groups:
-            group["lr"] = torch.tensor(float(group["lr"]), device=device)
+            group["lr"] = torch.tensor(float(group["lr"]), dtype=torch.float64, device=device)
     if type(optimizer) is SGD:
         optimizer.register_step_pre_hook(_init_momentum_buffers)
     return optimizer
 
 
 def take_learning_rates(optimizers: Iterable[Optimizer]) -> DeviceLearningRates | None:
-    """Hand the step the tensors that `build_optimizer` has put on the GPU, if there are any."""
+    """Hand the step the tensors that `build_optimizer` has put on the GPU, and leave the configured floats."""
 
     def has_tensors(optimizer: Optimizer) -> bool:
         rates = [group.get("lr") for group in optimizer.param_groups]

@@ -82,6 +82,8 @@ class CudaGraphStep:
         inputs = _columns(batch)
         if not self.failed and not all(isinstance(column, Tensor) for column in inputs):
             self._fall_back("a batch holds something other than tensors")
+        if not self.failed and self.eager.learning_rates and self.eager.learning_rates.set_by_hook:
+            self._fall_back("an optimizer's step hook sets a learning rate")
         if self.failed:
             return self.eager(batch)
         self._drop_stale_graphs()
@@ -92,7 +94,7 @@ class CudaGraphStep:
                 return self.eager(batch)
             if self._shape_counts[shape] <= WARM_UP_STEPS:
                 return self.capturer.warm_up(lambda: self.eager(batch))
-            undo = self.rollback.snapshot(batch, full=True)  # A capture runs no kernel, but it does run Python.
+            undo = self.rollback.snapshot(batch)  # A capture runs no kernel, but it does run Python.
             try:
                 self.graphs[shape] = self._capture(batch)
             except RuntimeError as error:

@@ -5,19 +5,23 @@ import functools
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from runner.data.loader import StepBatch
+from runner.state.codec import is_dense
 from runner.train.rollback import Rollback
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _NO_KERNEL = "(.*?) does not have a deterministic implementation"
+_FIRST_STEPS, _MAX_SHAPES = 2, 4
+"""A phase takes a snapshot before its first steps in an attempt, and before each of its first shapes of batch."""
 
 
 @contextlib.contextmanager
@@ -48,24 +52,42 @@ class DeterminismFallback:
         self.rollback = rollback or Rollback()
         self.fell_back = False
         self._can_retry = True
-        self._phases_seen: set[str] = set()
+        self._steps: Counter[str] = Counter()
+        self._shapes: defaultdict[str, set[Hashable]] = defaultdict(set)
 
     def __call__(self, function: Callable[[], T], phase: str, batch: StepBatch) -> T:
         if not self.fell_back:
-            # A missing kernel nearly always shows in a phase's first call, so only that one pays for a full snapshot.
-            undo = self.rollback.snapshot(batch, full=phase not in self._phases_seen) if self._can_retry else None
-            self._phases_seen.add(phase)
+            undo = self.rollback.snapshot(batch) if self._can_retry and self._is_new(phase, batch) else None
+            columns = [(micro_batch, dict(micro_batch)) for micro_batch, _ in batch.micro_batches]
             torch.set_deterministic_debug_mode("error")
             try:
                 return function()
             except RuntimeError as error:
-                if undo is None or not re.match(_NO_KERNEL, str(error)):
+                if not self._can_retry or not re.match(_NO_KERNEL, str(error)):
                     raise
                 self.fell_back = True
             finally:
                 torch.set_deterministic_debug_mode("warn")
-            undo()
+            if undo:
+                undo()
+            else:
+                log.warning(
+                    "An operation without a deterministic kernel came late, so this step is run again without being "
+                    "undone. It may leave a trace, such as a second draw of dropout, that a resumed run does not share."
+                )
+                for micro_batch, before in columns:  # A task may have popped a column.
+                    micro_batch.update(before)
         return function()
+
+    def _is_new(self, phase: str, batch: StepBatch) -> bool:
+        """Whether this step is likely to run operations that none before it has."""
+        shapes = self._shapes[phase]
+        known = len(shapes)
+        if known < _MAX_SHAPES:  # Padded batches may have a new shape at nearly every step.
+            columns = (column for micro_batch, _ in batch.micro_batches for column in micro_batch.values())
+            shapes.add(tuple(column.shape for column in columns if is_dense(column)))
+        self._steps[phase] += 1
+        return self._steps[phase] <= _FIRST_STEPS or len(shapes) > known
 
     @contextlib.contextmanager
     def without_retry(self) -> Iterator[None]:

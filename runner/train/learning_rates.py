@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -27,11 +27,13 @@ class DeviceLearningRates:
 
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
         self.optimizers = list(optimizers)
+        self.set_by_hook = False
+        """Whether a learning rate has been set within a step, which a graph could not repeat."""
         self._rates: list[_Rate] = []
         for optimizer in self.optimizers:
             for index, group in enumerate(optimizer.param_groups):
-                self._rates.append(_Rate(optimizer, index, group["lr"].clone()))  # A setter may have kept the original.
-                group["lr"] = float(str(np.float32(group["lr"].item())))  # 0.001, and not 0.0010000000474974513.
+                self._rates.append(_Rate(optimizer, index, group["lr"].to(torch.float32, copy=True)))
+                group["lr"] = group["lr"].item()
 
     def send(self) -> None:
         """Write the rates that have changed to the device."""
@@ -46,13 +48,22 @@ class DeviceLearningRates:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Put the tensors in the optimizers' groups for the block."""
+        """Put the tensors in the optimizers' groups for the block. What a step hook sets meanwhile is kept."""
         groups = [rate.optimizer.param_groups[rate.group] for rate in self._rates]
-        values = [group["lr"] for group in groups]
+        before = [(group["lr"], rate.tensor._version) for group, rate in zip(groups, self._rates, strict=True)]
         for group, rate in zip(groups, self._rates, strict=True):
             group["lr"] = rate.tensor
+        written = []
         try:
             yield
         finally:
-            for group, value in zip(groups, values, strict=True):
+            for group, rate, (value, version) in zip(groups, self._rates, before, strict=True):
+                if group["lr"] is not rate.tensor or rate.tensor._version != version:  # `*=` works in place.
+                    written.append((group, group["lr"]))
+                    rate.sent = None
                 group["lr"] = value
+        if written:
+            self.set_by_hook = True
+            for group, value in written:
+                group["lr"] = float(value)
+            self.send()  # The next phase's optimizer may be among them.

@@ -25,7 +25,7 @@ def modules_in(objects: Sequence[Any]) -> list[nn.Module]:
 
 
 class Rollback:
-    """`objects` are the model, the task and the loss. Their parameters are left out: only an optimizer changes them."""
+    """`objects` are the model, the task and the loss."""
 
     def __init__(self, objects: Sequence[Any] = (), device: torch.device | str = "cpu") -> None:
         self.device, self.rng = torch.device(device), RandomState(device)
@@ -33,27 +33,26 @@ class Rollback:
         # Built-in layers keep all that changes in buffers. A user's code may also count in its attributes.
         user_code = [owner for owner in (*modules, *plain) if not type(owner).__module__.startswith(_BUILT_IN)]
         self._namespaces: list[dict[str, Any]] = [vars(owner) for owner in user_code if hasattr(owner, "__dict__")]
-        self._namespaces += [module._buffers for module in modules if module._buffers]
+        # A forward pass may change parameters too, such as those of a momentum encoder or a codebook.
+        self._namespaces += [named for module in modules for named in (module._buffers, module._parameters) if named]
         self._states = [
             (source.state_dict, source.load_state_dict) for source in plain if isinstance(source, StateDictSource)
         ]
         self._states += [(module.get_extra_state, module.set_extra_state) for module in modules if _has_extra(module)]
 
     @torch.no_grad()
-    def snapshot(self, batch: StepBatch, *, full: bool) -> Callable[[], None]:
-        """Copy the generators, buffers and attributes, and return what restores them.
+    def snapshot(self, batch: StepBatch) -> Callable[[], None]:
+        """Copy the generators, parameters, buffers, attributes and the batch, and return what restores them.
 
-        Without `full`, this is cheap enough for every step, and reads nothing from the device. It then leaves out
-        tensors over 1 MiB and those of the batch, and calls no `state_dict`.
+        This is too slow for an ordinary step.
         """
         rng_state = self.rng.state_dict()
         columns = [micro_batch for micro_batch, _ in batch.micro_batches]
         namespaces = [(namespace, dict(namespace)) for namespace in (*self._namespaces, *columns)]
-        watched = (*self._namespaces, *columns) if full else self._namespaces
-        values = (value for namespace in watched for value in namespace.values())
-        copies = _copy([value for value in values if is_dense(value) and not value.requires_grad], large_too=full)
+        tensors = {value for _, items in namespaces for value in items.values() if is_dense(value) and value.is_leaf}
+        copies = [(tensor, tensor.detach(), _copy(tensor)) for tensor in tensors]
         states = []
-        for get, load in self._states if full else ():
+        for get, load in self._states:
             with contextlib.suppress(Exception):  # A state may not exist until the first step has made it.
                 states.append((load, map_tensors(Tensor.clone, get())))
         return functools.partial(self._restore, rng_state, namespaces, copies, states)
@@ -63,25 +62,19 @@ class Rollback:
         for namespace, items in namespaces:
             namespace.clear()
             namespace.update(items)
-        for tensors, joined in copies:
-            for tensor, before in zip(tensors, joined.split([tensor.numel() for tensor in tensors]), strict=True):
-                if not torch.equal(tensor.flatten().cpu(), before.cpu()):  # A constant may be a read-only view.
-                    tensor.copy_(before.view(tensor.shape))
+        for tensor, data, before in copies:
+            if tensor.data_ptr() != data.data_ptr():
+                tensor.data = data
+            if not torch.equal(tensor.to(before.device), before):  # A constant may be a read-only view.
+                tensor.copy_(before)
         for load, state in states:
             load(state)
         self.rng.load_state_dict(rng_state)
 
 
-def _copy(tensors: list[Tensor], large_too: bool) -> list[tuple[list[Tensor], Tensor]]:
-    """Groups of tensors, each with one flat copy. Joining takes one kernel, where cloning would take one for each."""
-    small: dict[Any, list[Tensor]] = {}
-    copies = []
-    for tensor in tensors:
-        if tensor.nbytes <= _SMALL_BYTES:
-            small.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-        elif large_too:
-            copies.append(([tensor], tensor.to("cpu", copy=True).flatten()))  # The device may have no room for it.
-    return copies + [(group, torch.cat([tensor.flatten() for tensor in group])) for group in small.values()]
+def _copy(tensor: Tensor) -> Tensor:
+    """A large tensor goes to the host, as the device may have no room for it. A small one need not wait for that."""
+    return tensor.to("cpu" if tensor.nbytes > _SMALL_BYTES else tensor.device, copy=True)
 
 
 def _has_extra(module: nn.Module) -> bool:

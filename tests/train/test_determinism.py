@@ -53,12 +53,16 @@ class Task:
         self.fails_from, self.calls, self.losses = fails_from, 0, []
         self.model = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout()).to(device)
         self.total, self.large = torch.zeros((), device=device), torch.zeros(2**19, device=device)
+        self.key, self.codebook = nn.Linear(1, 1).to(device).requires_grad_(False), nn.Linear(1, 1).to(device)
         self.constant = torch.ones(1, device=device).expand(3)
 
     def __call__(self, batch):
         self.calls += 1
         loss = self.model(batch.pop("x")).sum().detach() + random.random() + torch.rand(()).item()
         self.total += loss
+        self.key.weight.add_(1)
+        self.key.bias.data = self.key.bias.data + 1
+        self.codebook.weight.data.add_(1)
         if self.calls == 1:
             self.large += 1
             self.losses.append(loss)
@@ -73,8 +77,8 @@ class Task:
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("fails_from", [1, 3])
-def test_a_retry_leaves_no_trace_in_generators_buffers_the_task_or_the_batch(device, fails_from):
+@pytest.mark.parametrize("fails_from", [1, 2])
+def test_a_retry_leaves_no_trace_in_generators_parameters_buffers_the_task_or_the_batch(device, fails_from):
     def train(fails_from):
         random.seed(0)
         torch.manual_seed(0)
@@ -83,7 +87,8 @@ def test_a_retry_leaves_no_trace_in_generators_buffers_the_task_or_the_batch(dev
         for _ in range(4):
             columns = {"x": torch.arange(12.0, device=device).view(4, 3)}
             fallback(lambda columns=columns: task(columns), "", StepBatch([(columns, 4)], 4))
-        return fallback.fell_back, [task.calls, task.losses, task.total, task.large, task.model.state_dict()]
+        modules = [module.state_dict() for module in (task.model, task.key, task.codebook)]
+        return fallback.fell_back, [task.calls, task.losses, task.total, task.large, modules]
 
     with backend.torch_settings(torch.device("cpu"), deterministic=True, tf32=False):
         (retried, state), (plain_retried, plain_state) = train(fails_from), train(99)
@@ -91,10 +96,32 @@ def test_a_retry_leaves_no_trace_in_generators_buffers_the_task_or_the_batch(dev
     torch.testing.assert_close(state, plain_state, rtol=0, atol=0)
 
 
+def test_only_a_phases_first_steps_and_first_shapes_pay_for_a_snapshot(monkeypatch):
+    fallback, taken = DeterminismFallback(), []
+    monkeypatch.setattr(fallback.rollback, "snapshot", lambda batch: taken.append(batch.rows))
+    with backend.torch_settings(torch.device("cpu"), deterministic=True, tf32=False):
+        for step, width in enumerate([1, 1, 1, 2, 1, 2, 3, 4, 5, 6]):
+            for phase in "ab":
+                fallback(lambda: None, phase, StepBatch([({"x": torch.zeros(width), "names": []}, 1)], step))
+    assert taken == [0, 0, 1, 1, 3, 3, 6, 6, 7, 7]
+
+
+@pytest.mark.parametrize(("rows", "calls"), [(4, 5), (2, 4)], ids=["known shape", "new shape"])
+def test_a_late_retry_is_undone_for_a_new_shape_and_otherwise_warns(caplog, rows, calls):
+    task = Task("cpu", fails_from=4)
+    fallback = DeterminismFallback(Rollback([task]))
+    with backend.torch_settings(torch.device("cpu"), deterministic=True, tf32=False):
+        for size in (4, 4, 4, rows):
+            columns = {"x": torch.rand(size, 3)}
+            fallback(lambda columns=columns: task(columns), "", StepBatch([(columns, size)], size))
+    assert task.calls == calls
+    assert ("may leave a trace" in caplog.text) == (calls == 5)
+
+
 def test_a_task_that_has_no_state_before_its_first_step_is_rolled_back_all_the_same():
     task = Task("cpu", fails_from=99)
     del task.losses
-    undo = Rollback([task]).snapshot(StepBatch([], 0), full=True)
+    undo = Rollback([task]).snapshot(StepBatch([], 0))
     task.losses = [1.0]
     undo()
     assert not hasattr(task, "losses")

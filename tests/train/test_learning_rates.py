@@ -10,7 +10,7 @@ from tests.runs import assert_same_run, history
 
 
 def test_the_step_gets_one_tensor_that_follows_whatever_is_put_in_the_group():
-    original = torch.tensor(0.001)
+    original = torch.tensor(0.001, dtype=torch.float64)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=original)
     rates, tensors = DeviceLearningRates([optimizer]), []
     assert optimizer.param_groups[0]["lr"] == 0.001
@@ -23,7 +23,7 @@ def test_the_step_gets_one_tensor_that_follows_whatever_is_put_in_the_group():
         assert tensors[-1] is tensors[0]
         assert tensors[-1].item() == value
         assert optimizer.param_groups[0]["lr"] is value
-    assert original == torch.tensor(0.001)
+    assert original.item() == 0.001
 
 
 @pytest.mark.cuda
@@ -68,3 +68,48 @@ def test_a_rate_that_a_callback_sets_reaches_a_graph_across_a_resume(project, ca
     assert_same_run(graphed, runner.run([*job, "run.root=eager"]))
     assert history(graphed)[-1]["lr"] == pytest.approx(0.014)
     assert "eagerly" not in caplog.text
+
+
+HOOKS = """
+class Halve:
+    def __init__(self, how):
+        self.how = how
+    def on_start(self, run):
+        run.optimizers["main"].register_step_post_hook(self.halve)
+    def halve(self, optimizer, *_):
+        group = optimizer.param_groups[0]
+        if self.how == "in_place":
+            group["lr"] *= 0.5
+        else:
+            group["lr"] = (float(group["lr"]) if self.how == "float" else group["lr"]) * 0.5
+    def on_after_step(self, run):
+        assert type(run.optimizers["main"].param_groups[0]["lr"]) is float
+        run.log({"lr": run.optimizers["main"].param_groups[0]["lr"]})
+
+class Setter:
+    def __init__(self, optimizer):
+        lr = optimizer.param_groups[0]["lr"]
+        assert (type(lr), lr) == (float, 0.00123456789)
+    def __call__(self, value): ...
+"""
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("how", "graph"), [("in_place", "false"), ("tensor", "false"), ("float", "true")])
+def test_a_rate_that_a_step_hook_sets_is_kept_across_a_resume(project, caplog, how, graph):
+    Path("mine.py").write_text(HOOKS)
+    job = ["run.device=cuda", "train.max_steps=8", "scheduler=null", "optimizer.lr=0.25"]
+    job += [f"callbacks=[{{_target_:mine.Halve,how:{how}}}]"]
+    runner.run([*job, f"run.graph={graph}", "run.pause_at=2"])
+    resumed = runner.run([*job, f"run.graph={graph}"])
+    assert_same_run(resumed, runner.run([*job, "run.root=unbroken"]))
+    assert history(resumed)[-1]["lr"] == 0.25 / 2**8
+    assert ("step hook sets a learning rate" in caplog.text) == (graph == "true")
+
+
+@pytest.mark.cuda
+def test_a_setter_is_constructed_with_the_configured_float(project):
+    Path("mine.py").write_text(HOOKS)
+    schedule = "+scheduler.own={type:cosine,initial_value:1,target:{_target_:mine.Setter}}"
+    job = ["run.device=cuda", "train.max_steps=2", "optimizer.lr=0.00123456789", "scheduler=cosine", schedule]
+    assert runner.run(job)["status"] == "finished"
