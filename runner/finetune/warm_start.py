@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
+import torch
 from torch import Tensor, nn
 
 from runner.config import Config, Job, StatePart
@@ -18,6 +19,7 @@ from runner.model.stored import is_export, read_export
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
 from runner.state.manager import StateManager
+from runner.state.on_device import OnDevice
 from runner.state.weights import load_weights
 
 log = logging.getLogger(__name__)
@@ -109,7 +111,7 @@ def load_warm_start(
 ) -> None:
     init, state = config.init, dict(warm_start.state)
     if "model" in state:
-        load_inherited_weights(state.pop("model"), module, init.strict)
+        load_inherited_weights(state.pop("model"), module, init.strict, loader.device)
     if _mismatches(warm_start.weights, module.state_dict()):  # A fused optimizer would not notice a wrong shape.
         leave_out(state, ["optimizer", "ema", "best"], "the two models differ")
     if warm_start.config is None and _lacks_parameters(state, module):
@@ -139,12 +141,14 @@ def _mismatches(source: dict[str, Any], own: dict[str, Any]) -> dict[str, str]:
     for key, value in source.items():
         if key not in own:
             found[key] = "not in this model"
-        elif isinstance(value, Tensor) and value.shape != own[key].shape:
+        elif isinstance(value, Tensor) and isinstance(own[key], Tensor) and value.shape != own[key].shape:
             found[key] = f"{list(value.shape)} in the source, {list(own[key].shape)} here"
     return found
 
 
-def load_inherited_weights(source: dict[str, Any], module: nn.Module, strict: bool) -> None:
+def load_inherited_weights(
+    source: dict[str, Any], module: nn.Module, strict: bool, device: torch.device | str = "cpu"
+) -> None:
     mismatches = _mismatches(source, module.state_dict())
     listing = "".join(f"\n  {key}: {reason}" for key, reason in mismatches.items())
     matching = {key: value for key, value in source.items() if key not in mismatches}
@@ -154,4 +158,4 @@ def load_inherited_weights(source: dict[str, Any], module: nn.Module, strict: bo
         raise UsageError(f"init.source: some weights do not fit. With init.strict=false they are skipped.{listing}")
     if mismatches:
         log.info("init.source: these weights are skipped:%s", listing)
-    module.load_state_dict(matching, strict=False)
+    OnDevice(module, torch.device(device)).load_state_dict(matching, strict=False)

@@ -119,7 +119,9 @@ class Model:
             ) from error
         if (target := self.schema.target) and self._size:
             first = self.schema.inputs[0] if self.schema.inputs else None
-            rows = len(batch[first.key] if first else next(iter(batch.values())))
+            # An object in a batch, such as a graph, does not tell its rows. To predict, a batch has no target either.
+            counted = batch.get(first.key if first else target.key, output)
+            rows = len(counted) if isinstance(counted, Tensor) and counted.ndim else 1
             expected = (rows, *(first.shape if first and target.kind == "sequence" else ()), self._size)
             if not isinstance(output, Tensor) or output.shape != expected:
                 actual = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"

@@ -3,13 +3,14 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from runner.data.loader import Loader
 from runner.data.schema import Split
@@ -20,6 +21,7 @@ from runner.model.dry_run import dry_run_mode
 from runner.model.generation import continue_text
 from runner.model.model import Model
 from runner.model.model_code import ModelCode
+from runner.state.on_device import OnDevice
 from runner.state.tf32 import using_tf32
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ class Predictor:
         """Replace the module's weights, with those of another step of its run, say."""
         with self.code.running():
             try:
-                self.model.module.load_state_dict(weights)
+                OnDevice(self.model.module, self.model.device).load_state_dict(weights)
             except RuntimeError as error:
                 problem = f"{self.code.path}: the weights do not fit the model. Has its code changed? {error}"
                 raise self.code.with_advice(problem) from error
@@ -109,12 +111,20 @@ class Predictor:
         values = sum(math.prod(input.shape) for input in model.schema.inputs)
         size = min(_MAX_ROWS, 1 << max(_MAX_VALUES // max(values, 1), 1).bit_length() - 1)
         for position, batch, rows in Loader(split, size, device=model.device, shuffle=False).one_pass():
-            for start in range(0, rows, size):  # The loader's last batch can be one row longer.
+            whole = rows == size or not _can_pad(batch)
+            for start in [0] if whole else range(0, rows, size):  # The loader's last batch can be one row longer.
                 index = [min(row, rows - 1) for row in range(start, start + size)]
-                padded = batch if rows == size else {key: _take(column, index) for key, column in batch.items()}
+                padded = batch if whole else _take(batch, index)
                 if position == start == 0 and not isinstance(output := model.check(padded), Tensor):
                     raise UsageError(f"model: to predict, it must give a tensor, not a {type(output).__name__}.")
                 yield model.output(model.module, padded)[: rows - start].cpu()
+
+
+def _can_pad(column: Any) -> bool:
+    """Only the collate function knows where the rows are in an object such as a graph."""
+    if isinstance(column, dict):
+        return all(map(_can_pad, column.values()))
+    return isinstance(column, Tensor | np.ndarray | Sequence) and not isinstance(column, PackedSequence)
 
 
 def _take(column: Any, index: list[int]) -> Any:

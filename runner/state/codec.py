@@ -40,6 +40,11 @@ def is_from_device(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu or hasattr(tensor, _FROM_DEVICE)
 
 
+def as_from_device(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias of a CPU tensor, marked as having been saved from a device."""
+    return _alias(tensor, True)
+
+
 def _alias(tensor: torch.Tensor, from_device: bool) -> torch.Tensor:
     alias = tensor.detach()
     if from_device and alias.is_cpu:
@@ -194,7 +199,7 @@ def _restore_tensor(node: Mapping[str, Any], tensor: torch.Tensor) -> torch.Tens
         tensor = as_bytes(tensor).view(_TORCH_DTYPES[node["dtype"]]).reshape(node["shape"])
     if order := node.get("order"):
         tensor = tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
-    return _alias(tensor, True) if node.get("from_device") else tensor
+    return as_from_device(tensor) if node.get("from_device") else tensor
 
 
 def _restore_array(buffer: Any, description: Any, shape: list[int]) -> np.ndarray:

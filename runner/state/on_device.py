@@ -27,7 +27,7 @@ class OnDevice:
     def state_dict(self) -> Any:
         return self.source.state_dict()
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: Any, **options: Any) -> None:
         if isinstance(self.source, nn.Module) and isinstance(state, dict):
             # A module copies its parameters and buffers in place, and a second set of them may not fit on the device.
             named = (*self.source.named_parameters(remove_duplicate=False), *self.source.named_buffers("", True, False))
@@ -36,7 +36,7 @@ class OnDevice:
             state.update(return_to_device({key: value for key, value in state.items() if key not in own}, self.device))
         else:
             state = return_to_device(state, self.device)
-        self.source.load_state_dict(state)
+        self.source.load_state_dict(state, **options)
 
 
 def on_device(candidate: Any, device: torch.device) -> Any:

@@ -13,13 +13,15 @@ from safetensors import SafetensorError
 
 from runner.atomic import replacing
 from runner.errors import RunError, UsageError, explain_write_errors
-from runner.state.codec import decode, encode, is_dense
+from runner.state.codec import as_from_device, decode, encode, is_dense, is_from_device
 from runner.state.tensor_bytes import CHECKSUM_KEY, EXTRA_KEY, checksum
 from runner.state.tensor_file import DTYPES, read_tensors, serialize
 
 log = logging.getLogger(__name__)
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+_FROM_DEVICE_KEY = "runner.from_device"
+"""In the metadata, the keys of those extra states that are one tensor each and were on a device."""
 
 
 def save_weights(path: Path | str, state_dict: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
@@ -40,6 +42,8 @@ def encode_weights(
     if not all(isinstance(text, str) for text in (*state_dict, *header, *header.values())):
         raise TypeError("The keys of a state_dict, and the keys and values of metadata, must be strings.")
     plain = {key: value for key, value in state_dict.items() if is_dense(value) and value.dtype in DTYPES}
+    if from_device := [key for key in plain if key.endswith("_extra_state") and is_from_device(plain[key])]:
+        header[_FROM_DEVICE_KEY] = json.dumps(from_device)
     extra: Any = OrderedDict((key, value) for key, value in state_dict.items() if key not in plain)
     if hasattr(state_dict, "_metadata"):
         extra._metadata = state_dict._metadata
@@ -75,6 +79,8 @@ def _load_safetensors(path: Path) -> dict[str, Any]:
             log.warning("%s does not match its checksum: it was damaged or edited after it was saved.", path)
         weights = decode(json.loads(metadata[EXTRA_KEY]), tensors) if EXTRA_KEY in metadata else OrderedDict()
         weights.update((key, value) for key, value in tensors.items() if not key.startswith(f"{EXTRA_KEY}["))
+        from_device = weights.keys() & json.loads(metadata.get(_FROM_DEVICE_KEY, "[]"))
+        weights.update({key: as_from_device(weights[key]) for key in from_device})
     except (SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UsageError(
             f"{path} is damaged, or is not a safetensors file ({error}). "

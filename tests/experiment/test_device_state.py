@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import runner
+from runner.model.stored import export
 from runner.state.tf32 import using_tf32
 from tests.runs import assert_same_run
 
@@ -61,6 +62,21 @@ def test_a_task_a_callback_and_a_module_get_their_tensors_back_where_they_were()
         runner.run([*job, "run.pause_at=4", f"run.root={root}"])
     assert_same_run(runner.run(job), runner.run([*job, "run.root=unbroken"]))
     assert runner.run([*job, "run.root=moved", "run.device=cpu"])["status"] == "finished"
+
+
+def test_a_modules_extra_state_returns_to_the_gpu_for_predictions_and_warm_starts():
+    Path("mine.py").write_text(CODE)
+    job = ["run.device=cuda", "model=custom", "model._target_=mine.Net"]
+    source = runner.run([*job, "train.max_steps=4"])["dir"]
+    export(source, "export.safetensors")
+    for path in (source, "export.safetensors"):
+        for device in ("cpu", "cuda"):
+            predictor = runner.load(path, device=device, trust_code=True)
+            assert predictor.model.module.center.device.type == device
+            assert len(predictor.predict(torch.rand(2, 8, 8).numpy())) == 2
+    starts = [[f"init.source={source}", key] for key in ("init.parts=[model]", "init.parts=all", "init.step=2")]
+    for start in (*starts, ["init.source=export.safetensors"]):
+        assert runner.run([*job, "train.max_steps=6", *start])["status"] == "finished"
 
 
 def test_predictions_do_not_depend_on_the_callers_tf32_switches():
