@@ -85,10 +85,11 @@ class Task:
 
 @pytest.mark.cuda
 @needs_real_gpu
-def test_a_real_device_side_assert_fails_only_its_trial(small):
+@pytest.mark.parametrize("placement", ["device", "host"])
+def test_a_real_device_side_assert_fails_only_its_trial(small, placement):
     Path("mine.py").write_text(ASSERTING_TASK)
     task = ["task=custom", "task._target_=mine.Task", "+task.seed=${seed}"]
-    swept = shell_with_gpus(*small, *task, "seed=0,1", "run.device=cuda")
+    swept = shell_with_gpus(*small, *task, "seed=0,1", "run.device=cuda", f"run.placement={placement}")
     assert swept.returncode == 1, swept.stderr
     assert "1 of 2 trials failed" in swept.stderr
     assert "device-side assert" in swept.stderr
@@ -111,6 +112,11 @@ def test_other_gpus_for_each_trial_are_refused(cli, small, value):
     assert swept.status == 2
     assert "CUDA_VISIBLE_DEVICES: CUDA reads this once in a process" in swept.err
     assert not os.path.exists("outputs")
+
+
+def test_a_variable_that_decides_neither_the_gpu_nor_the_bits_may_differ_between_trials(cli, small):
+    assert cli(*small, "seed=1,2", "+hydra.job.env_set.NCCL_DEBUG_FILE=${hydra:job.num}").status == 0
+    assert states() == [FINISHED] * 2
 
 
 @pytest.mark.cuda
