@@ -65,7 +65,7 @@ class StoredModel:
                 model = build_model(options, description["loss"], schema, None, initialize=False)
             except UsageError as error:
                 raise code.with_advice(str(error)) from error
-            predictor = Predictor(model, description, code)
+            predictor = Predictor(model.to(device), description, code)
             predictor.load_weights(self.weights)
             model.to(device).module.eval()
         return predictor
