@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from runner.config import Config, Job
 from runner.data.loader import Loader
 from runner.data.order import batch_bounds
 from runner.finetune.parent import ParentState
+from runner.model.origin import Origin
 from runner.rundir.directory import RunDirectory
-from runner.rundir.file_hashes import fingerprint_data
+from runner.rundir.file_hashes import fingerprint_data, single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical
 from runner.rundir.json_files import read_json
@@ -54,11 +56,23 @@ def warn_if_splits_mix(job: Job, run: RunDirectory) -> None:
     splits = old.pop("split", None), new.pop("split", None) or {}
     is_resplit = canonical(old, "data") == canonical(new, "data") and canonical(splits[0] or {}) != canonical(splits[1])
     cause = "data.split differs" if is_resplit else _changed_files(job, run)
-    if cause and (splits[1].get("val") or splits[1].get("test")):
+    _warn_of_moved_rows(job, run, cause)
+
+
+def warn_if_export_had_other_data(job: Job, export: Path) -> None:
+    origin, now = Origin.read(export), fingerprint_data(job.config.data.paths())
+    then = origin.fingerprints.data if origin else {}
+    changed = [path for path, value in now.items() if value and path in then and then[path] != single_hash(value)]
+    _warn_of_moved_rows(job, export, describe([f"{path} has changed" for path in changed]))
+
+
+def _warn_of_moved_rows(job: Job, source: object, cause: str | None) -> None:
+    split = job.raw["data"].get("split") or {}
+    if cause and (split.get("val") or split.get("test")):
         log.warning(
             "init.source: %s, so rows that %s trained on may have moved into the validation or test split, and this "
             "run's scores may be too good. Score it on rows that neither run has seen: runner evaluate RUN FILE.",
-            *(cause, run),
+            *(cause, source),
         )
 
 

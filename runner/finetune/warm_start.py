@@ -13,7 +13,13 @@ from runner.config import Config, Job, StatePart
 from runner.data.loader import Loader
 from runner.data.schema import Schema
 from runner.errors import UsageError
-from runner.finetune.differences import leave_out, leave_out_stale, warn_if_rows_shift, warn_if_splits_mix
+from runner.finetune.differences import (
+    leave_out,
+    leave_out_stale,
+    warn_if_export_had_other_data,
+    warn_if_rows_shift,
+    warn_if_splits_mix,
+)
 from runner.finetune.parent import ParentState, is_checkpoint, read_history, read_named_checkpoint, read_newest
 from runner.model.stored import is_export, read_export
 from runner.rundir.directory import RunDirectory
@@ -64,6 +70,7 @@ def from_stored(job: Job) -> WarmStart:
             raise UsageError(f"init.source: {run} has no checkpoint and no weights. Is it a run that has trained?")
     if is_export(path):
         description, weights = read_export(path)
+        warn_if_export_had_other_data(job, path)
         return WarmStart({"model": weights}, weights, inherited_schema(job, description))
     weights, model_json = load_weights(path), None
     if path.parent.name == "weights":  # A file in a run's weights/ has its schema in that run's model.json.

@@ -199,7 +199,10 @@ def _find_group_slots(
             slot = _GroupSlot(optimizer, position, key, int(index) if index else None, label, specificity)
             if specificity < 2:
                 bases = _hyperparameters(optimizer.defaults) | (_hyperparameters(base) if specificity == 0 else {})
-                slot.scale = _scale(numbers[hyperparam], bases.get(hyperparam, numbers[hyperparam]))
+                own = numbers[hyperparam]
+                if hyperparam == "lr" and _has_device_rate(group, base):
+                    own = torch.as_tensor(own, dtype=torch.float32)  # Stored runs took their ratios from this value.
+                slot.scale = _scale(own, bases.get(hyperparam, numbers[hyperparam]))
             if specificity and _shares_tensor(slot.get(), hyperparam, optimizers):
                 slot.set(slot.get().clone())
             slots.append(slot)
@@ -208,6 +211,11 @@ def _find_group_slots(
     if not available:
         raise UsageError(f"{where}: there is no parameter group or phase named {name!r}. {suggest(name, names)}")
     raise UsageError(f"{where}: the optimizer has no number {hyperparam!r} to set. {suggest(hyperparam, available)}")
+
+
+def _has_device_rate(group: Mapping[str, Any], base: Mapping[str, Any]) -> bool:
+    """Whether runner has fused this group on a GPU, where the step reads its learning rate as a float32."""
+    return bool(group.get("fused")) and "fused" not in base and any(param.is_cuda for param in group["params"])
 
 
 def _scale(own: Any, base: Any) -> tuple[float, float] | None:

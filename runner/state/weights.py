@@ -29,7 +29,7 @@ def save_weights(path: Path | str, state_dict: Mapping[str, Any], metadata: Mapp
     path, (tensors, header) = Path(path), encode_weights(state_dict, metadata)
     header[CHECKSUM_KEY] = _checksum(tensors, header)
     with explain_write_errors(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(exist_ok=True)  # With its parents, this would bring back a run that has been moved.
         with replacing(path) as temp_path, open(temp_path, "wb") as file:
             file.writelines(serialize(tensors, header))
 

@@ -24,6 +24,8 @@ class OptimizerState:
 
     def state_dict(self) -> dict[str, Any]:
         rest = self.optimizer.state_dict()
+        if not _is_standard(rest):  # A wrapper of other optimizers may have a layout of its own.
+            return {"class": type(self.optimizer).__name__, "state": {}, "groups": [], "rest": rest}
         state, groups = rest.pop("state"), rest.pop("param_groups")
         return {
             "class": type(self.optimizer).__name__,
@@ -36,6 +38,9 @@ class OptimizerState:
         """Without "groups" in `stored`, the hyperparameters stay as they are."""
         if stored["class"] != (own := type(self.optimizer).__name__):
             raise UsageError(f"The stored optimizer is {stored['class']}, and its state does not suit {own}.")
+        if not _is_standard(self.optimizer.state_dict()):
+            self.optimizer.load_state_dict(return_to_device(stored["rest"], self.device))
+            return
         positions = {name: index for index, name in self.names.items()}
         state = {positions[name]: values for name, values in stored["state"].items() if name in positions}
         groups = self.optimizer.state_dict()["param_groups"]
@@ -54,3 +59,7 @@ class OptimizerState:
             for key, value in values.items():
                 if isinstance(value, Tensor) and value.shape == param.shape and value.stride() != param.stride():
                     values[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)
+
+
+def _is_standard(state_dict: dict[str, Any]) -> bool:
+    return "state" in state_dict and "param_groups" in state_dict

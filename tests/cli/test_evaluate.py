@@ -136,3 +136,11 @@ def test_any_step_of_a_run_can_be_scored_and_an_export_has_no_steps(cli):
     for source, step in (run["dir"], 21), (run["dir"], -1), ("m.safetensors", 1):
         refused = cli("evaluate", source, "--step", step)
         assert (refused.status, "step" in refused.err) == (2, True)
+
+
+def test_a_run_that_starts_from_an_export_is_warned_of_appended_rows(cli):
+    write_table(1000)
+    cli("export", train(*TABLE)["dir"], "--out", "model")
+    assert "may have moved" not in cli(*TABLE, "init.source=model").err
+    write_table(1010)
+    assert "d.csv has changed, so rows that model trained on" in cli(*TABLE, "init.source=model", "seed=1").err

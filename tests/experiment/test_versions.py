@@ -15,6 +15,7 @@ import pytest
 from runner import atomic
 from runner.errors import RunError, UsageError
 from runner.rundir.directory import RunDirectory
+from runner.state.weights import save_weights
 from runner.user_code.syntax import hash_bytes
 from tests.editing import JOB, NET, OWN_TABLE, forget_imports, write, write_net, write_table
 from tests.resuming import Killed, at_step, kill_at, train
@@ -398,3 +399,15 @@ def test_using_a_model_warns_of_a_module_that_became_a_package_and_of_a_constant
     os.remove("net.py")
     write({"net/__init__.py": NET})
     assert "net/__init__.py is new" in cli("evaluate", run).err
+
+
+def test_a_rename_during_a_commit_leaves_no_second_directory(monkeypatch):
+    def rename_then_save(path, *arguments):
+        for run in Path("outputs").glob("d-*"):
+            run.rename(run.with_name(f"renamed-{run.name}"))
+        save_weights(path, *arguments)
+
+    monkeypatch.setattr("runner.train.checkpointer.save_weights", rename_then_save)
+    with pytest.raises(RunError, match="was moved, renamed or deleted"):
+        train(*JOB)
+    assert len(os.listdir("outputs")) == 1

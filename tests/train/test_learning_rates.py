@@ -113,3 +113,11 @@ def test_a_setter_is_constructed_with_the_configured_float(project):
     schedule = "+scheduler.own={type:cosine,initial_value:1,target:{_target_:mine.Setter}}"
     job = ["run.device=cuda", "train.max_steps=2", "optimizer.lr=0.00123456789", "scheduler=cosine", schedule]
     assert runner.run(job)["status"] == "finished"
+
+
+@pytest.mark.cuda
+def test_a_group_keeps_the_ratio_that_release_1_gave_it(project):
+    rates, group = [], "optimizer.groups=[{name:b,match:'*.bias',lr:0.0007}]"
+    job = ["run.device=cuda", "train.max_steps=1", "optimizer.lr=0.001", group]
+    runner.run(job, callbacks=[lambda run: rates.extend(group["lr"] for group in run.optimizers["main"].param_groups)])
+    assert sorted(rates) == [torch.tensor(0.0007).item(), 0.001]
