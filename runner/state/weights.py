@@ -24,12 +24,14 @@ _FROM_DEVICE_KEY = "runner.from_device"
 """In the metadata, the keys of those extra states that are one tensor each and were on a device."""
 
 
-def save_weights(path: Path | str, state_dict: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
-    """Write a safetensors file with a checksum, whole or not at all."""
+def save_weights(
+    path: Path | str, state_dict: Mapping[str, Any], metadata: Mapping[str, str] | None = None, *, parents: bool = True
+) -> None:
+    """Write a safetensors file with a checksum, whole or not at all. `parents` is as for `mkdir` of its folder."""
     path, (tensors, header) = Path(path), encode_weights(state_dict, metadata)
     header[CHECKSUM_KEY] = _checksum(tensors, header)
     with explain_write_errors(path):
-        path.parent.mkdir(exist_ok=True)  # With its parents, this would bring back a run that has been moved.
+        path.parent.mkdir(parents=parents, exist_ok=True)
         with replacing(path) as temp_path, open(temp_path, "wb") as file:
             file.writelines(serialize(tensors, header))
 

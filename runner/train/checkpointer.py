@@ -61,8 +61,9 @@ class Checkpointer:
     def publish(self, step: int, state: Mapping[str, Any]) -> None:
         """Bring weights/ and result.json to a committed state."""
         best = state["best"]
-        save_weights(self.directory.weights / "last.safetensors", state["model"])
-        save_weights(self.directory.weights / "best.safetensors", best["weights"] or state["model"])
+        for name, weights in ("last", state["model"]), ("best", best["weights"] or state["model"]):
+            # Making the parent folders would bring back a run that has been moved.
+            save_weights(self.directory.weights / f"{name}.safetensors", weights, parents=False)
         self.result.write_progress(step, best["step"], best["metrics"])
 
     def _before_commit(self, step: int, state: Mapping[str, Any]) -> None:
