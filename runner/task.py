@@ -39,8 +39,8 @@ class Loss:
     """What the mean was taken over: tokens, say, or the sum of class weights. None stands for the rows."""
     metrics: Mapping[str, Tensor] = field(default_factory=dict)
     """Further means over the same weight."""
-    outputs: tuple[Tensor, ...] = ()
-    """In evaluation: tensors with one entry a row, which are joined over the whole set for `score` and `figures`."""
+    outputs: tuple[Tensor | Sequence[Any], ...] = ()
+    """In evaluation: tensors or lists with one entry a row, joined over the whole set for `score` and `figures`."""
 
 
 @dataclass

@@ -30,6 +30,8 @@ def evaluate(stored: StoredModel, predictor: Predictor, file: str | None = None)
     model, options = predictor.model, parse_data(stored.description["data"])
     with predictor.code.running():
         split = _test_split(stored, options, model.schema) if file is None else load_split(file, model.schema, options)
+        if split.collate:
+            model.use_example(next(iter(Loader(split, 2, shuffle=False, workers=0))))
         return _score(model, build_task(stored.description["task"], model), split)
 
 

@@ -153,9 +153,17 @@ def _mismatches(source: dict[str, Any], own: dict[str, Any]) -> dict[str, str]:
     return found
 
 
+def _with_tied_names(source: dict[str, Any], module: nn.Module) -> dict[str, Any]:
+    """safetensors and Hugging Face store a tied tensor under only one of its names."""
+    own = {name: value for name, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+    stored = {id(tensor): source[name] for name, tensor in own.items() if name in source}
+    return {name: stored[id(tensor)] for name, tensor in own.items() if id(tensor) in stored} | source
+
+
 def load_inherited_weights(
     source: dict[str, Any], module: nn.Module, strict: bool, device: torch.device | str = "cpu"
 ) -> None:
+    source = _with_tied_names(source, module)
     mismatches = _mismatches(source, module.state_dict())
     listing = "".join(f"\n  {key}: {reason}" for key, reason in mismatches.items())
     matching = {key: value for key, value in source.items() if key not in mismatches}

@@ -97,6 +97,10 @@ class Model:
             return torch.cat([1 - positive, positive], -1)
         return output if self.gives_probabilities else output.softmax(-1)
 
+    def use_example(self, batch: Batch) -> None:
+        """Give a stored model a real batch for its checks. A dummy one has no valid graph, say."""
+        self._example = batch
+
     def example(self) -> Batch:
         """A batch on the model's device: the one that the model was built from, or else a dummy batch."""
         return move_to_device(self._example or dummy_batch(self.schema), self.device)
@@ -119,8 +123,9 @@ class Model:
             ) from error
         if (target := self.schema.target) and self._size:
             first = self.schema.inputs[0] if self.schema.inputs else None
-            # An object in a batch, such as a graph, does not tell its rows. To predict, a batch has no target either.
-            counted = batch.get(first.key if first else target.key, output)
+            # A collate function may join the rows in any way, as it does a graph's nodes, so only the target tells
+            # their number. To predict, a batch has none.
+            counted = batch[first.key] if first and first.kind != "tensor" else batch.get(target.key, output)
             rows = len(counted) if isinstance(counted, Tensor) and counted.ndim else 1
             expected = (rows, *(first.shape if first and target.kind == "sequence" else ()), self._size)
             if not isinstance(output, Tensor) or output.shape != expected:

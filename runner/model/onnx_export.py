@@ -36,6 +36,8 @@ class _Graph(nn.Module):
 def write_onnx(model: Model, out: Path) -> None:
     """Write the graph only if onnxruntime agrees with torch, on batches of other sizes than the traced one."""
     _, _, runtime = (require(name, "onnx", "Exporting to ONNX") for name in ("onnx", "onnxscript", "onnxruntime"))
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     model.check()
     graph, target = _Graph(model).eval(), model.schema.target
     output_name = "probabilities" if target and target.labels else "prediction"
@@ -55,6 +57,7 @@ def write_onnx(model: Model, out: Path) -> None:
                 verbose=False,
             )
         assert program is not None
+        ClearMetadataAndDocStringPass()(program.model)  # torch notes a stack trace, with local paths, on each node.
         program.model.metadata_props["labels"] = json.dumps(target.labels if target else [])
         program.model.metadata_props["schema"] = json.dumps(model.schema.to_dict())
         content = program.model_proto.SerializeToString()

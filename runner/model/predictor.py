@@ -111,20 +111,27 @@ class Predictor:
         values = sum(math.prod(input.shape) for input in model.schema.inputs)
         size = min(_MAX_ROWS, 1 << max(_MAX_VALUES // max(values, 1), 1).bit_length() - 1)
         for position, batch, rows in Loader(split, size, device=model.device, shuffle=False).one_pass():
-            whole = rows == size or not _can_pad(batch)
-            for start in [0] if whole else range(0, rows, size):  # The loader's last batch can be one row longer.
-                index = [min(row, rows - 1) for row in range(start, start + size)]
-                padded = batch if whole else _take(batch, index)
-                if position == start == 0 and not isinstance(output := model.check(padded), Tensor):
+            pad = rows != size and _has_rows(batch, rows)
+            if position == 0:
+                first = _take(batch, [min(row, rows - 1) for row in range(size)]) if pad else batch
+                if not isinstance(output := model.check(first), Tensor):
                     raise UsageError(f"model: to predict, it must give a tensor, not a {type(output).__name__}.")
-                yield model.output(model.module, padded)[: rows - start].cpu()
+            # The loader's last batch can be one row longer than the others.
+            indices = [[min(row, rows - 1) for row in range(at, at + size)] for at in range(0, rows, size)]
+            outputs = [model.output(model.module, _take(batch, index)) for index in indices if pad]
+            if outputs and all(len(output) == size for output in outputs):
+                yield torch.cat(outputs)[:rows].cpu()
+            else:
+                yield model.output(model.module, batch)[:rows].cpu()
 
 
-def _can_pad(column: Any) -> bool:
-    """Only the collate function knows where the rows are in an object such as a graph."""
+def _has_rows(column: Any, rows: int) -> bool:
+    """Only the collate function knows where the rows are in an object, or in the joined nodes of several graphs."""
     if isinstance(column, dict):
-        return all(map(_can_pad, column.values()))
-    return isinstance(column, Tensor | np.ndarray | Sequence) and not isinstance(column, PackedSequence)
+        return all(_has_rows(part, rows) for part in column.values())
+    if isinstance(column, Tensor | np.ndarray):
+        return column.shape[:1] == (rows,)
+    return isinstance(column, Sequence) and not isinstance(column, PackedSequence) and len(column) == rows
 
 
 def _take(column: Any, index: list[int]) -> Any:

@@ -63,11 +63,11 @@ class Supervised:
             loss.outputs = output, truth
         return loss
 
-    def score(self, *outputs: Tensor) -> dict[str, float]:
+    def score(self, *outputs: Any) -> dict[str, float]:
         """The metrics of a whole set, from the concatenated `Loss.outputs`. Undefined metrics are left out."""
         if not outputs:
             return {}
-        predicted, truth = (output.detach().cpu() for output in outputs)
+        predicted, truth = (output.detach().cpu() if isinstance(output, Tensor) else output for output in outputs)
         majority_label = int(np.argmax(self.target.counts or [0]))
         scores: dict[str, float] = {}
         if self.target.labels and predicted.isnan().any():

@@ -47,7 +47,11 @@ class ForwardAdapter(nn.Module):
         self.keywords: list[str] = []
         self.takes_batch = named[:1] == ["batch"]
         self.takes_mask = "attention_mask" in named and [input.kind for input in schema.inputs] == ["text"]
-        if set(keys) & set(named) or [arg.kind.name for arg in declared.values()] == ["VAR_KEYWORD"]:
+        # A column that is no tensor, such as raw text, counts only if the batch has all that forward requires.
+        columns = {*keys, *(column.name for column in schema.columns if column.type == "raw")}
+        required = {name for name in named if declared[name].default is declared[name].empty}
+        takes_columns = columns & set(named) and required <= columns and (required or not keys)
+        if takes_columns or set(keys) & set(named) or [arg.kind.name for arg in declared.values()] == ["VAR_KEYWORD"]:
             # The target is not passed: a module that gets its labels may return a loss, or learn to copy them.
             self.keywords = [name for name in named or keys if not schema.target or name != schema.target.key]
         self.unread = [key for key in keys if self.keywords and not self.takes_batch and key not in self.keywords]

@@ -8,7 +8,7 @@ from typing import Any, get_type_hints
 
 from runner import typed
 from runner.errors import UsageError, did_you_mean
-from runner.imports import check_arguments, instantiate, is_dotted_name, locate
+from runner.imports import check_arguments, instantiate, is_dotted_name, locate, parameters
 from runner.schedule.curves import CURVES, Curve, Milestones, chain, cosine, linear
 
 
@@ -33,7 +33,11 @@ def bind_curve(curve: Any, arguments: Mapping[str, Any], where: str) -> Curve:
     """A function of n alone. A class is constructed from the arguments; a function gets them after n."""
     function = find_curve(curve, where)
     is_class = inspect.isclass(function)
-    check_arguments(function, arguments, where, positional=0 if is_class else 1)
+    count_keyword = None if is_class or function in CURVES.values() else _count_keyword(function, arguments)
+    if count_keyword:
+        check_arguments(function, [*arguments, count_keyword], where)
+    else:
+        check_arguments(function, arguments, where, positional=0 if is_class else 1)
     if function is chain:
         return _bind_chain(arguments, where)
     if function in CURVES.values():
@@ -50,10 +54,24 @@ def bind_curve(curve: Any, arguments: Mapping[str, Any], where: str) -> Curve:
     if not arguments:
         return function
     bound = functools.partial(function, **arguments)
+    if count_keyword:
+        bound = functools.partial(_call_by_keyword, bound, count_keyword)
     for method in ("state_dict", "load_state_dict", "observe"):
         if hasattr(function, method):
             setattr(bound, method, getattr(function, method))
     return bound
+
+
+def _count_keyword(function: Callable[..., Any], arguments: Mapping[str, Any]) -> str | None:
+    """If the arguments include the function's first, n goes to the one that they leave without a value."""
+    declared = parameters(function) or {}
+    named = [param for param in declared.values() if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)]
+    unset = [param.name for param in named if param.name not in arguments and param.default is param.empty]
+    return unset[0] if len(unset) == 1 and named[0].name in arguments else None
+
+
+def _call_by_keyword(function: Callable[..., float], keyword: str, n: int) -> float:
+    return function(**{keyword: n})
 
 
 def split_chain(arguments: Mapping[str, Any], where: str) -> tuple[list[tuple[Any, dict[str, Any]]], list[int]]:

@@ -161,6 +161,12 @@ def initialize(module: nn.Module, initializer: Mapping[str, Any], where: str) ->
     """Apply a layer's or a block's `initializer`."""
     for pattern, (name, arguments) in read_initializer(initializer, where).items():
         tensors = _matching_tensors(module, pattern)
+        if tensors and pattern == "weight" and name in _SCALED.split() and all(tensor.ndim < 2 for tensor in tensors):
+            # These functions need a fan-in. FATE too passes over a layer without one, such as a BatchNorm.
+            log.warning(
+                "%s.weight has no effect: %s needs a matrix, and %s has none.", where, name, type(module).__name__
+            )
+            continue
         if not tensors and name != "assign" and pattern in ("weight", "bias"):
             # FATE copies a network's initializer to each of its layers, activations included.
             log.warning("%s.%s has no effect: %s has no %s.", where, pattern, type(module).__name__, pattern)

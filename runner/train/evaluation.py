@@ -1,12 +1,15 @@
 """Scoring a whole split, with every row counted once however many ranks share it."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runner.data.devices import move_to_device
 from runner.data.loader import Loader
 from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
@@ -22,14 +25,14 @@ from runner.train.task_output import as_loss, weighted_metrics
 class Scores:
     metrics: dict[str, float]
     rows: int
-    outputs: tuple[Tensor, ...]
+    outputs: tuple[Any, ...]
 
 
 class _BatchResult(NamedTuple):
     position: int
     rows: int
     metrics: list[Any]
-    outputs: list[Tensor]
+    outputs: list[Any]
 
 
 class Evaluator:
@@ -52,7 +55,7 @@ class Evaluator:
             for batch in batches:
                 for metric in batch.metrics:
                     means.add(*metric)
-            outputs = tuple(torch.cat(parts) for parts in zip(*(batch.outputs for batch in batches), strict=True))
+            outputs = tuple(map(_join, zip(*(batch.outputs for batch in batches), strict=True)))
             metrics = means.compute()
             if batches and hasattr(self.task, "score"):
                 seed_all(0)  # All ranks must get the same scores, since they stop and schedule by them.
@@ -81,6 +84,19 @@ class Evaluator:
         # Nothing is read back until all batches are queued, so the device does not idle between them.
         floats = iter(to_floats([metric for result in results for metric in result.metrics]))
         return [
-            _BatchResult(position, rows, [next(floats) for _ in metrics], [output.cpu() for output in outputs])
+            _BatchResult(position, rows, [next(floats) for _ in metrics], move_to_device(outputs, "cpu"))
             for position, rows, metrics, outputs in results
         ]
+
+
+def _join(parts: Sequence[Any]) -> Any:
+    """One output of all batches: a tensor if its rows are all of one shape, and otherwise a list of the rows."""
+    for part in parts:
+        if not isinstance(part, Tensor | np.ndarray | list | tuple) or getattr(part, "ndim", 1) == 0:
+            raise UsageError(
+                f"task: each of Loss.outputs must be a tensor or a list with an entry for each row, but one is "
+                f"{part!r:.60}. A number for the whole batch goes in Loss.metrics."
+            )
+    if all(isinstance(part, Tensor) for part in parts) and len({part.shape[1:] for part in parts if part.numel()}) < 2:
+        return torch.cat(list(parts))
+    return [row for part in parts for row in part]

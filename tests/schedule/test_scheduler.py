@@ -154,3 +154,12 @@ def test_apply_needs_the_count_of_its_own_unit_only():
     assert schedule.apply(epoch=10) == pytest.approx(9.801)
     with pytest.raises(TypeError, match=r"apply\(epoch="):
         schedule.apply(10)
+
+
+def test_a_curve_whose_count_is_not_its_first_argument_is_called_by_keyword():
+    def decay(initial_value, gamma, current_step, floor=0):
+        return max(floor, initial_value * gamma**current_step)
+
+    assert ParamScheduler(print, decay, initial_value=8, gamma=0.5).preview([0, 1, 3]) == [8, 4, 1]
+    with pytest.raises(UsageError, match="has no argument 'flor'"):
+        ParamScheduler(print, decay, initial_value=8, gamma=0.5, flor=1)

@@ -162,3 +162,13 @@ def test_an_initializer_without_effect_gets_a_warning(caplog):
 def test_a_mistaken_initializer_gives_its_key(initializer, message):
     with pytest.raises(UsageError, match=message):
         linear(**initializer).build()
+
+
+def test_a_function_that_needs_a_matrix_passes_over_a_normalization_layer(caplog):
+    initializer = {"weight": {"init_func": "xavier_normal_", "param": {"gain": 100}}}
+    layers = [{"layer": "Linear", "in_features": 4, "out_features": 4}, {"layer": "BatchNorm1d", "num_features": 4}]
+    network = NetworkSpec.from_dict([layer | {"initializer": initializer} for layer in layers]).build()
+    linear, _, norm, _ = network.parameters()
+    assert linear.std() > 10
+    assert norm.eq(1).all()
+    assert "xavier_normal needs a matrix, and BatchNorm1d has none" in caplog.text
