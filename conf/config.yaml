@@ -1,5 +1,6 @@
-# docs/configuration.md explains each key. Every key but `name` and `run` is part of a run's id, so changing a default
-# here would change users' run ids. Add an option instead; list a new key in ADDED_KEYS (runner/rundir/identity.py).
+# docs/configuration.md explains each key. Every key but `name`, `tags`, `notes` and `run` is part of a run's id, so
+# changing a default here would change users' run ids. Add an option instead; list a new key in ADDED_KEYS
+# (runner/rundir/identity.py).
 defaults:
   - _self_
   - data: digits
@@ -11,9 +12,11 @@ defaults:
   - experiment: null
 
 name: null
+tags: []
+notes: null
 seed: 0
 loss: null
-callbacks: []
+callbacks: null  # a list or a mapping; null, so that either can be merged into it
 
 train:
   epochs: 30

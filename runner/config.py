@@ -1,7 +1,7 @@
 """The config's types. Checking a config against them imports neither torch nor the user's code."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -124,6 +124,8 @@ class Config:
     optimizer: Annotated[dict[str, Any], ParsedBy(_check_optimizer)]
     scheduler: Annotated[dict[str, ScheduleOptions], ParsedBy(parse_schedules)] = field(default_factory=dict)
     name: str | int | float | None = None
+    tags: list[str | int | float] | str = field(default_factory=list)
+    notes: str | int | float | None = None
     seed: int = 0
     task: dict[str, Any] = field(default_factory=dict)
     loss: str | dict[str, Any] | None = None
@@ -146,6 +148,25 @@ class Config:
         return [*self.model.code, *targets, *self.data.named_code(), *curves]
 
 
+TOP_LEVEL_KEYS = tuple(field.name for field in fields(Config))
+"""Any other is a value of the user's. It is part of the id, and other keys and callbacks can read it."""
+
+NEEDS_PACKAGE_LINE = "its file needs the first line `# @package _global_`, above any `---`."
+
+
+def _callback_list(node: Any) -> Any:
+    """A mapping of callbacks as the list of those that are not null. Their order counts in the id; names do not."""
+    if not isinstance(node, dict):
+        return [] if node is None else node
+    if "_target_" in node:
+        return [node]
+    named = {name: callback for name, callback in node.items() if callback is not None}
+    for name, callback in named.items():
+        if not isinstance(callback, dict) or "_target_" not in callback:
+            raise UsageError(f"callbacks.{name}: expected a mapping with a _target_, or null, but got {callback!r}.")
+    return list(named.values())
+
+
 @dataclass(frozen=True)
 class Job:
     """A request for a run: its config, and how the user asked for it."""
@@ -158,12 +179,16 @@ class Job:
     """The option chosen in each config group."""
     code: CodeSnapshot | None = None
     """The user's code as it was submitted. Without it, the code is read when the job is launched."""
+    verbose: tuple[str, ...] = ()
+    """The loggers whose debug messages are shown. The empty name stands for all of the user's."""
 
     @classmethod
     def parse(cls, raw: dict[str, Any], overrides: list[str], choices: dict[str, str | None]) -> Self:
         if "experiment" in raw and (experiment := choices.get("experiment")):
-            raise UsageError(f"experiment={experiment}: its file needs the first line `# @package _global_`.")
-        config = typed.parse(Config, raw, "")
+            raise UsageError(f"experiment={experiment}: {NEEDS_PACKAGE_LINE}")
+        if "callbacks" in raw:
+            raw = raw | {"callbacks": _callback_list(raw["callbacks"])}
+        config = typed.parse(Config, {key: value for key, value in raw.items() if key in TOP_LEVEL_KEYS}, "")
         if config.name is None:
             paths = config.data.paths()
             data = Path(paths[0]).name.partition(".")[0] if paths else choices.get("data")

@@ -7,9 +7,15 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
+from runner import output_dir, typed
+from runner.config_nodes import AttributeDict
 from runner.errors import UsageError, suggest
+
+_Convert = Literal["none", "partial", "object", "all"]
+MODE_KEYS = ("_convert_", "_recursive_")
+"""Hydra's keys that say how a `_target_` gets its arguments."""
 
 
 def add_cwd_to_path() -> None:
@@ -76,7 +82,8 @@ def check_arguments(function: Callable[..., Any], given: Iterable[str], where: s
     declared = parameters(function)
     if declared is None:
         return
-    given, label = list(given), getattr(function, "__name__", type(function).__name__)
+    given = [key for key in given if key not in MODE_KEYS]
+    label = getattr(function, "__name__", type(function).__name__)
     named = [param for param in declared.values() if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)]
     names = [param.name for param in named[positional:]]
     if not any(param.kind is param.VAR_KEYWORD for param in declared.values()):
@@ -89,17 +96,26 @@ def check_arguments(function: Callable[..., Any], given: Iterable[str], where: s
 
 
 def instantiate(node: Any, where: str, **inferred: Any) -> Any:
-    """Call every `_target_` in a config node, innermost first. `_args_` and `_partial_` work as in Hydra.
+    """Call every `_target_` in a config node, innermost first. Hydra's other keys, such as `_partial_`, work too.
 
     The outermost one also gets each of `inferred` that its signature names and the node leaves out.
     """
+    return _instantiate(node, where, "none", inferred)
+
+
+def _instantiate(node: Any, where: str, convert: str, inferred: Mapping[str, Any], call: bool = True) -> Any:
+    """Without `call`, the node stays data, for the user's code to instantiate."""
     if isinstance(node, list):
-        return [instantiate(item, f"{where}[{index}]") for index, item in enumerate(node)]
+        return [_instantiate(item, f"{where}[{index}]", convert, {}, call) for index, item in enumerate(node)]
     if not isinstance(node, Mapping):
-        return node
-    arguments = {key: instantiate(value, f"{where}.{key}") for key, value in node.items()}
-    if "_target_" not in arguments:
-        return arguments
+        return output_dir.fill_in(node) if isinstance(node, str) else node
+    recursive = call and typed.check(bool, node.get("_recursive_", True), f"{where}._recursive_")
+    if call:
+        convert = typed.check(_Convert, node.get("_convert_", convert), f"{where}._convert_")
+        node = {key: value for key, value in node.items() if key not in MODE_KEYS}
+    arguments = {key: _instantiate(value, f"{where}.{key}", convert, {}, recursive) for key, value in node.items()}
+    if not call or "_target_" not in arguments:
+        return AttributeDict(arguments) if convert == "none" else arguments
     target = locate(arguments.pop("_target_"), f"{where}._target_")
     if not callable(target):
         raise UsageError(f"{where}._target_: {node['_target_']} is not a class or a function.")

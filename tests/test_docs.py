@@ -69,5 +69,5 @@ def test_the_readme_lists_every_page():
 
 def test_every_key_outside_the_groups_is_documented(project):
     config, text = Composer().job([]).raw, (REPO / "docs" / "configuration.md").read_text()
-    keys = flatten({key: config[key] for key in ("name", "seed", "loss", "callbacks", "train", "init", "run")})
+    keys = flatten({key: config[key] for key in config.keys() - {"data", "model", "task", "optimizer", "scheduler"}})
     assert [key for key in keys if f"`{key}`" not in text] == []

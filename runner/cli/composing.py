@@ -1,9 +1,11 @@
 """Composes a config with Hydra and validates it into a `Job`."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,17 +20,24 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
+from runner import output_dir
 from runner.cli import hydra_compat
-from runner.cli.interpolations import check_interpolations
+from runner.cli.interpolations import check_interpolations, without_runtime_paths
 from runner.cli.shorthands import ShorthandLoader
-from runner.config import Job
+from runner.config import NEEDS_PACKAGE_LINE, Job
 from runner.errors import UsageError, suggest
 from runner.imports import add_cwd_to_path
 from runner.rundir.identity import flatten
 from runner.rundir.overrides import override_key
 
+log = logging.getLogger(__name__)
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+_HYDRA_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+_NO_RUN_DIR = ("hydra.run.dir=.", "hydra.job.chdir=false")
+_OWN_DIRECTORY = "a run's directory follows from its config. To move all runs, set run.root."
 
 QUIET_HYDRA = (
     # Hydra would write its own files and logs before a run is locked. As overrides, these hold for any primary config.
@@ -36,7 +45,7 @@ QUIET_HYDRA = (
     "hydra/job_logging=none",
     "hydra/hydra_logging=none",
     "hydra.output_subdir=null",
-    "hydra.run.dir=.",
+    *_NO_RUN_DIR,
     "hydra.sweep.dir=${run.root}/.sweeps",
     "hydra.sweep.subdir=.",
 )
@@ -69,14 +78,30 @@ class Composer:
         self.loader = ShorthandLoader(config_search_path=path)
         self.hydra = Hydra(task_name="runner", config_loader=self.loader)
         self.config_name = config_name
+        self._noted_run_dir = False
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         """The config with its `hydra` node."""
         for override in overrides:
-            if (key := override_key(override)) in ("hydra.run.dir", "hydra.job.chdir"):
-                raise UsageError(f"{key}: a run's directory follows from its config. To move all runs, set run.root.")
+            key, value = override_key(override), override.partition("=")[2].strip().lower()
+            if key == "hydra.run.dir" or (key == "hydra.job.chdir" and value not in ("false", "null")):
+                raise UsageError(f"{key}: {_OWN_DIRECTORY}")
+        quiet = [override for override in QUIET_HYDRA if override not in _NO_RUN_DIR]
         with self.translating_errors(overrides):
-            return self.hydra.compose_config(self.config_name, [*QUIET_HYDRA, *overrides], mode)
+            config = self.hydra.compose_config(self.config_name, [*quiet, *overrides], mode)
+        self._overrule_run_dir(config)
+        return config
+
+    def _overrule_run_dir(self, config: DictConfig) -> None:
+        """Apply `_NO_RUN_DIR` after composing, so that what the user's files ask for can be seen."""
+        hydra = config.hydra
+        has_own_dir = _to_dict(hydra.run, resolve=False)["dir"] not in (_HYDRA_RUN_DIR, ".")
+        key = "hydra.run.dir" if has_own_dir else "hydra.job.chdir" if hydra.job.chdir else None
+        if key and not self._noted_run_dir:
+            self._noted_run_dir = True
+            log.info("%s has no effect: %s", key, _OWN_DIRECTORY)
+        hydra.run.dir, hydra.job.chdir = ".", False
+        hydra.overrides.hydra.extend(_NO_RUN_DIR)  # A launcher composes each trial again with these.
 
     def job(self, overrides: Sequence[str]) -> Job:
         return as_job(self.compose(overrides))
@@ -101,6 +126,8 @@ class Composer:
             options = self.hydra.config_loader.get_group_options(group)
             raise UsageError(f"{group}: there is no option {option!r}. {suggest(option, options)}") from error
         except HydraException as error:
+            if found := re.match(r"(?:In '([^']+)': )?Could not override '[^'@]+@([\w/]+)\.", str(error)):
+                raise UsageError(f"{found[1] or found[2]}: {NEEDS_PACKAGE_LINE}") from error
             if found := re.match(r"Could not override '([^']+)'", str(error)):
                 raise UsageError(self._unknown_key(found[1], overrides)) from error
             if override := getattr(error, "override", None):
@@ -117,6 +144,8 @@ class Composer:
         if group == "loss":
             return f"{key}: there is no such key. To give the loss an argument, write +{key}=..."
         choices = [override for override in overrides if override_key(override) in groups and "," not in override]
+        if group == "callbacks" and key != group:
+            return f"{key}: there is no such key. To add a callback or an argument, write +{key}=..."
         keys: list[str] = []
         with contextlib.suppress(HydraException):
             config = self.hydra.compose_config(self.config_name, choices, RunMode.RUN)
@@ -148,6 +177,7 @@ def as_job(config: DictConfig) -> Job:
     hydra = HydraConfig.get()
     unresolved = _to_dict(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), resolve=False)
     overrides = _to_dict(cast(DictConfig, hydra.overrides))["task"]
+    unresolved = without_runtime_paths(unresolved)
     check_interpolations(unresolved, overrides)
     try:
         raw = _to_dict(OmegaConf.create(unresolved), resolve=True, throw_on_missing=True)
@@ -157,4 +187,13 @@ def as_job(config: DictConfig) -> Job:
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     choices = {group: option for group, option in hydra.runtime.choices.items() if not group.startswith("hydra/")}
-    return Job.parse(raw, overrides, choices)
+    job = Job.parse(raw, overrides, choices)
+    if output_dir.PLACEHOLDER in job.config.run.root:
+        raise UsageError(f"run.root: it cannot depend on {output_dir.PLACEHOLDER}, which is a folder inside it.")
+    return replace(job, verbose=_verbose_loggers(hydra.verbose))
+
+
+def _verbose_loggers(verbose: Any) -> tuple[str, ...]:
+    if isinstance(verbose, bool):
+        return ("",) if verbose else ()
+    return tuple(map(str, verbose)) if OmegaConf.is_list(verbose) else (str(verbose),)

@@ -1,7 +1,9 @@
 """`runner inspect`, and a sweep's check of its trials: building a run without training it."""
 
+import tempfile
 from dataclasses import replace
 
+from runner import output_dir
 from runner.config import Config, Job
 from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
@@ -28,7 +30,12 @@ def dry_run(job: Job) -> Components:
     choose_device(config.run.device)
     resumes = config.run.resume != "restart" and directory.has_checkpoint()
     stored = read_json(directory.model) if resumes else None
-    with importing_from(version.code), isolated_torch(config, cpu):
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        output_dir.set_to(scratch),  # The user's constructors may write there.
+        importing_from(version.code),
+        isolated_torch(config, cpu),
+    ):
         warm_start = None if stored else preview_warm_start(replace(job, code=version.code))
         inherited_schema = warm_start.schema if warm_start else None
         components = build_components(config, cpu, Distributed(), stored_schema(config, stored), inherited_schema)
@@ -69,7 +76,8 @@ def _schedule_lines(config: Config, components: Components) -> list[str]:
         bars = "".join(_BARS[round((value - low) / (high - low or 1) * (len(_BARS) - 1))] for value in values)
         target = options.target if isinstance(options.target, str) else options.target["_target_"]
         numbers = [f"{value:.4g}" for value in (values[0], high, values[-1])]
-        rows.append([name, target, f"{options.type} by {options.unit}", *numbers, bars])
+        kind = str(options.arguments.get("_target_", "")).rpartition(".")[2] or options.type
+        rows.append([name, target, f"{kind} by {options.unit}", *numbers, bars])
     return [f"Budget: {steps:,} steps of {components.loader.batch_size} rows, {per_epoch:,} in an epoch", *_table(rows)]
 
 

@@ -21,6 +21,7 @@ from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import UsageError
 from runner.experiment.launch import cached_result, directory_of, launch, version_of
+from runner.loggers.python_logging import is_runners
 from runner.rundir.overrides import override_key
 from runner.sweep.plans import Grid, Plan, RunOperations
 from runner.sweep.search import Search, SearchOptions
@@ -138,7 +139,7 @@ def _deduplicating_logs() -> Iterator[None]:
     def is_new(record: logging.LogRecord) -> bool:
         message, count = record.getMessage(), len(seen)
         seen.add(message)
-        return len(seen) > count
+        return len(seen) > count or not is_runners(record)
 
     with contextlib.ExitStack() as undo:
         for handler in logging.getLogger("runner").handlers:

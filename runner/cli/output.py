@@ -14,7 +14,7 @@ class _StderrHandler(logging.Handler):
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         with contextlib.suppress(OSError):  # A closed terminal is no reason to stop training.
             # sys.stderr is looked up for each record, because the progress bar redirects it while it is shown.
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+            print(prefix + self.format(record), file=sys.stderr, flush=True)
 
 
 def show_logs() -> None:

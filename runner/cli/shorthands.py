@@ -3,9 +3,11 @@
 from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from runner.cli import hydra_compat
+from runner.cli.callback_group import load_with_callbacks
 from runner.errors import UsageError
 from runner.rundir.overrides import as_override, override_key
 
@@ -18,9 +20,14 @@ class ShorthandLoader(ConfigLoaderImpl):
 
     def _load_configuration_impl(self, *, overrides: list[str], **options: Any) -> DictConfig:  # type: ignore[override]
         def load(lines: list[str]) -> DictConfig:
-            return hydra_compat.load_config(self, lines, **options)
+            return load_with_callbacks(self, lines, lambda given: hydra_compat.load_config(self, given, **options))
 
         lines = [line for override in overrides if (line := _normalize(override))]
+        if options["run_mode"] == RunMode.MULTIRUN:
+            # A sweep's own config has a swept group's default option, which may lack a key that all its trials have.
+            lines = _force_add(lines, [group for group in self.list_groups("") if group != "hydra"])
+        if any(override_key(line) == "scheduler.lr._target_" for line in lines):
+            lines = _force_add(lines, ["scheduler.lr"])
         keys = [override_key(line) for line in lines]
         if loss_arguments := [line for line, key in zip(lines, keys, strict=True) if key.startswith("loss.")]:
             # Hydra would replace a loss's bare name by the mapping of its arguments.

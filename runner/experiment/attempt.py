@@ -17,6 +17,7 @@ from runner.finetune.warm_start import WarmStart
 from runner.model.stored import describe_model
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import write_json
+from runner.rundir.labels import with_stored_labels
 from runner.rundir.provenance import record_attempt
 from runner.rundir.recorder import Recorder
 from runner.signals import deferring_stop_signals
@@ -103,7 +104,7 @@ def _restore(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, 
 
 
 def _record_attempt(job: Job, directory: RunDirectory, components: Components, step: int) -> None:
-    directory.write_config(job.raw)
+    directory.write_config(with_stored_labels(job.raw, directory))
     write_json(directory.model, describe_model(job.raw, components.data.schema))
     details = {
         "step": step,

@@ -4,8 +4,10 @@ import contextlib
 import copy
 import functools
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch import nn
 
 from runner import imports
 from runner.config import Config, Job
+from runner.config_nodes import read_only
 from runner.data.devices import move_to_device
 from runner.data.loader import Loader
 from runner.data.schema import FittedData, Schema
@@ -21,7 +24,14 @@ from runner.datasets.cache import cached_data
 from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
 from runner.experiment import loop_setup
-from runner.experiment.optimizer_setup import MAIN_PHASE, PhasePlan, build_optimizer, plan_phases, take_learning_rates
+from runner.experiment.optimizer_setup import (
+    MAIN_PHASE,
+    PhasePlan,
+    build_optimizer,
+    optimizer_states,
+    plan_phases,
+    take_learning_rates,
+)
 from runner.finetune.freeze import freeze
 from runner.loggers.console import ConsoleLogger
 from runner.loggers.jsonl import JsonlLogger
@@ -37,6 +47,7 @@ from runner.rundir.result import ResultFile
 from runner.schedule.options import build_scheduler
 from runner.schedule.scheduler import Scheduler
 from runner.seeds import derive_seed
+from runner.spec.combined_optimizer import parts_of
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager, WriteOnlyWrapper
 from runner.state.on_device import on_device
 from runner.state.rng import fork_rng, seed_all
@@ -51,7 +62,6 @@ from runner.train.ema import EMA
 from runner.train.evaluation import Evaluator
 from runner.train.gradients import GradientAccumulator, PhaseLoss
 from runner.train.meter import Meter
-from runner.train.optimizer_state import OptimizerState
 from runner.train.per_rank_state import PerRankRandomState, PerRankState
 from runner.train.policy import SaveAndStopPolicy
 from runner.train.reporter import Reporter
@@ -158,7 +168,8 @@ def build_components(
             monitor=monitor or "val/loss",
             mode=monitor_mode,
         )
-        callbacks = Callbacks([*_configured_callbacks(config), *((callback, None) for callback in extra_callbacks)])
+        from_python = [(callback, None) for callback in extra_callbacks]
+        callbacks = Callbacks([*_configured_callbacks(config), *from_python], module)
         ema = EMA(module, train.ema) if train.ema else None
         eager_step = TrainStep(list(phases.values()), loader.finish, accumulator, train.clip_norm, ema, learning_rates)
         graph_step = _cuda_graph_step(eager_step, scheduler, callbacks, rollback) if config.run.graph is True else None
@@ -202,6 +213,7 @@ def build_runner(
     config, data, model, task = job.config, components.data, components.model, components.task
     module, loader, progress, phases = model.module, components.loader, components.progress, components.phases
     train, run, best = config.train, config.run, components.best
+    optimizers = {name: phase.optimizer for name, phase in phases.items()}
 
     validation = Validation(
         Evaluator(module, task, best.aux_modules, loader.device, distributed),
@@ -210,9 +222,11 @@ def build_runner(
         best,
         train.eval_every or progress.steps_per_epoch,
         components.ema,
+        [part for optimizer in optimizers.values() for part in parts_of(optimizer)],
     )
     meter = Meter(distributed, skip_overflows=train.precision == "fp16")
-    all_loggers = [JsonlLogger(directory.metrics), TensorBoardLogger(directory, job.raw), ConsoleLogger(progress)]
+    console = ConsoleLogger(progress, monitor=best.monitor)
+    all_loggers = [JsonlLogger(directory.metrics), TensorBoardLogger(directory, job.raw), console]
     loggers = LoggerGroup([VersionLogger(recorder), *all_loggers] if recorder else [])  # Only rank 0 writes.
     constants = {"id": directory.id, "name": config.name, "steps": progress.steps, "rows": data.counts}
     constants |= {"monitor": best.monitor, "monitor_mode": best.mode}
@@ -228,7 +242,7 @@ def build_runner(
     task_differs_by_rank = isinstance(task, StateDictSource) and not isinstance(task, nn.Module)  # DDP syncs a module.
     sources = {
         "model": module,
-        "optimizer": _state_manager({name: OptimizerState(phase.optimizer, module) for name, phase in phases.items()}),
+        "optimizer": _state_manager(optimizer_states(optimizers, module)),
         "scaler": _state_manager({name: phase.scaler for name, phase in phases.items()}),
         "ema": components.ema,
         "loss": model.loss,
@@ -257,8 +271,11 @@ def build_runner(
     policy = SaveAndStopPolicy(distributed, *limits, checkpointer.saver.busy, keep_every=saves.keep_every)
 
     return Runner(
+        dir=Path(os.path.abspath(directory)),
+        id=directory.id,
+        config=read_only(job.raw),
         model=module,
-        optimizers={name: phase.optimizer for name, phase in phases.items()},
+        optimizers=optimizers,
         state=state,
         scheduler=components.scheduler,
         loader=loader,

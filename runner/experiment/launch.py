@@ -8,17 +8,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from runner import atomic
+from runner import atomic, output_dir
 from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import Diverged, RunError, UsageError, explain_write_errors
 from runner.experiment.repair import repair_views
 from runner.loggers.jsonl import warn_if_damaged
+from runner.loggers.python_logging import logging_to
 from runner.rundir.changes import check_finished, check_resume
 from runner.rundir.directory import RESULT_FORMAT, RunDirectory
 from runner.rundir.forks import find_run
 from runner.rundir.identity import run_id
+from runner.rundir.labels import relabel
 from runner.rundir.lock import RunLock
 from runner.rundir.overrides import shell_command
 from runner.rundir.recorder import Recorder
@@ -61,7 +63,7 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
         if result is None:
             from runner.experiment.attempt import attempt
 
-            with importing_from(code):  # All ranks run the code that rank 0 has read.
+            with importing_from(code), output_dir.set_to(path):  # All ranks run the code that rank 0 has read.
                 job = replace(job, code=code)
                 result = attempt(job, RunDirectory(path), recorder, distributed, callbacks, began, on_new_run)
     return result | {"dir": path}
@@ -81,6 +83,7 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
             f"{result.get('error')} It is not tried again, unless you add run.resume=restart. See {directory}"
         )
     repair_views(directory)
+    relabel(directory, job.raw)
     return result
 
 
@@ -101,7 +104,7 @@ def _find_and_lock(
         warn_if_damaged(directory.metrics)
         return directory, result, None
     cleanup.enter_context(_recording_failure(directory, lock))
-    cleanup.enter_context(_logging_to(directory))
+    cleanup.enter_context(logging_to(directory.log, job.verbose))
     with explain_write_errors(directory):
         for folder in (directory.path, directory.weights):
             atomic.remove_leftovers(folder)
@@ -129,30 +132,3 @@ def _recording_failure(directory: RunDirectory, lock: RunLock) -> Iterator[None]
             with contextlib.suppress(RunError):  # The disk may be what failed.
                 directory.write_result(result | {"status": "failed", **ending, "error": message})
         raise
-
-
-class _RunLogHandler(logging.FileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:
-        """Say nothing. If the disk is full, the next checkpoint or line of metrics reports it."""
-
-
-@contextlib.contextmanager
-def _logging_to(directory: RunDirectory) -> Iterator[None]:
-    logger = logging.getLogger("runner")
-    with explain_write_errors(directory.log):
-        handler = _RunLogHandler(directory.log, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logger.addHandler(handler)
-    level = logger.level
-    logger.setLevel(level or logging.INFO)
-    try:
-        yield
-    except Exception as error:
-        trace = None if isinstance(error, UsageError | RunError) else (type(error), error, error.__traceback__)
-        handler.handle(logger.makeRecord(logger.name, logging.ERROR, "", 0, "%s", (error,), trace))
-        raise
-    finally:
-        logger.setLevel(level)
-        logger.removeHandler(handler)
-        with contextlib.suppress(OSError):
-            handler.close()

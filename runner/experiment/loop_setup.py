@@ -67,7 +67,7 @@ def build_progress(config: Config, loader: Loader) -> Progress:
 def choose_monitor(config: Config, data: FittedData, task: Any) -> tuple[str | None, Literal["min", "max"]]:
     """The metric that picks the best weights, or None without validation rows, and whether lower is better."""
     train, monitor = config.train, config.train.monitor
-    plateaus = {f"scheduler.{name}": options for name, options in config.scheduler.items() if options.type == "plateau"}
+    plateaus = {f"scheduler.{name}": options for name, options in config.scheduler.items() if options.watches_metric}
     if data.val is None:
         if key := "train.patience" if train.patience else next(iter(plateaus), None):
             raise UsageError(f"{key}: this needs validation rows, and there are none. Raise data.split.val.")

@@ -1,7 +1,7 @@
 """A task's phases, the parameters that each one trains, and its optimizer."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,12 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from runner import imports
 from runner.errors import UsageError
+from runner.spec.combined_optimizer import combine, parts_of
 from runner.spec.optimizers import OptimizerSpec, matches_parameter, parameter_groups
 from runner.task import Phase, Task
 from runner.train.learning_rates import DeviceLearningRates
+from runner.train.optimizer_modes import set_mode
+from runner.train.optimizer_state import OptimizerState
 
 log = logging.getLogger(__name__)
 
@@ -67,20 +70,29 @@ def _matches_any(group: dict[str, Any], names: Iterable[str]) -> bool:
 
 
 def build_optimizer(spec: OptimizerSpec, named: Sequence[tuple[str, nn.Parameter]], *, sparse: bool) -> Optimizer:
-    """Use torch's fused kernels where it has them. `sparse` says whether some gradients are sparse."""
-    optimizer = spec.build(named)
+    """`sparse` says whether some gradients are sparse."""
+    parts = [_build_fused(part, members, sparse) for part, members in spec.by_class(named)]
+    for part in parts:
+        set_mode(part, "train")  # A checkpoint is saved in this mode, so this comes before one is loaded.
+    return combine(parts)
+
+
+def _build_fused(spec: OptimizerSpec, members: dict[str, list[nn.Parameter]], sparse: bool) -> Optimizer:
+    """Use torch's fused kernels where it has them."""
+    optimizer = spec.build_groups(members)
     closure = (imports.parameters(optimizer.step) or {}).get("closure")
     if closure and closure.default is closure.empty:
-        raise UsageError(f"optimizer._target_: {type(optimizer).__name__} needs a closure, which a step does not have.")
+        name = type(optimizer).__name__
+        raise UsageError(f"{spec.where}._target_: {name} needs a closure, which a step does not have.")
     has_dampening = any(group.get("dampening") for group in optimizer.param_groups)
     can_fuse = type(optimizer) in _FUSABLE and not has_dampening and not sparse and spec.accepts("fused")
-    trainable = [param for _, param in named if param.requires_grad]
+    trainable = [param for params in members.values() for param in params]
     supported = all(param.is_floating_point() and param.device.type in ("cpu", "cuda") for param in trainable)
     if not (can_fuse and trainable and supported):
         return optimizer
     device = trainable[0].device
     capturable = {"capturable": True} if device.type == "cuda" and spec.accepts("capturable") else {}
-    optimizer = spec.build(named, fused=True, **capturable)
+    optimizer = spec.build_groups(members, fused=True, **capturable)
     if device.type == "cuda":  # A CUDA graph needs a tensor here. Eager steps get one too, so both give the same bits.
         for group in optimizer.param_groups:
             group["lr"] = torch.tensor(float(group["lr"]), dtype=torch.float64, device=device)
@@ -96,7 +108,7 @@ def take_learning_rates(optimizers: Iterable[Optimizer]) -> DeviceLearningRates 
         rates = [group.get("lr") for group in optimizer.param_groups]
         return type(optimizer) in _FUSABLE and all(isinstance(lr, torch.Tensor) and lr.is_cuda for lr in rates)
 
-    with_tensors = list(filter(has_tensors, optimizers))
+    with_tensors = [part for optimizer in optimizers for part in parts_of(optimizer) if has_tensors(part)]
     return DeviceLearningRates(with_tensors) if with_tensors else None
 
 
@@ -109,3 +121,13 @@ def _init_momentum_buffers(optimizer: Optimizer, *_: Any) -> None:
         for param in group["params"] if group["momentum"] else ():
             if param.grad is not None and optimizer.state[param].get("momentum_buffer") is None:
                 optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
+
+
+def optimizer_states(optimizers: Mapping[str, Optimizer], module: nn.Module) -> dict[str, OptimizerState]:
+    """By their names in a checkpoint: a phase's, and `<phase>/<group>` for each further class in that phase."""
+    states = {}
+    for phase, optimizer in optimizers.items():
+        for index, part in enumerate(parts_of(optimizer)):
+            name = f"{phase}/{part.param_groups[0].get('name', index)}" if index else phase
+            states[name] = OptimizerState(part, module)
+    return states

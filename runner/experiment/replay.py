@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from runner import output_dir
 from runner.config import CheckpointOptions, Job
 from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
@@ -92,6 +93,7 @@ def _replay(plan: Plan, device: torch.device, distributed: Distributed, scratch:
     with contextlib.ExitStack() as cleanup:
         folder = Path(distributed.run_on_rank_zero(lambda: cleanup.enter_context(_temporary_folder(scratch))))
         cleanup.enter_context(importing_from(job.code or CodeSnapshot()))
+        cleanup.enter_context(output_dir.set_to(folder))
         cleanup.enter_context(isolated_torch(job.config, device))
         check = HistoryCheck(plan)
         try:
@@ -128,6 +130,7 @@ def _restored_runner(
     components = build_components(job.config, device, distributed, *schemas, [check.callback])
     with distributed.run_on_all_ranks():
         runner = build_runner(job, components, RunDirectory(folder), None, distributed, time.monotonic())
+        runner.id = check.plan.run.id  # A callback may seed a generator with it.
         load_state(runner, job.config, base, warm_start)
     return runner
 

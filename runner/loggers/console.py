@@ -19,7 +19,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class ConsoleLogger(Logger):
-    def __init__(self, progress: Progress, last_step: int | None = None) -> None:
+    def __init__(self, progress: Progress, last_step: int | None = None, monitor: str | None = None) -> None:
+        self._shown = [*_SHOWN_METRICS, *filter(None, [monitor])]
         self.progress, self.last_step = progress, last_step or progress.steps
         self._values: dict[str, float] = {}
         self._has_bar = False
@@ -32,7 +33,7 @@ class ConsoleLogger(Logger):
             yield
 
     def log_metrics(self, step: int, values: Mapping[str, Any]) -> None:
-        self._values = self._values | {name: values[name] for name in _SHOWN_METRICS if name in values}
+        self._values = self._values | {name: values[name] for name in self._shown if name in values}
         now = time.monotonic()
         if now >= self._next_line_at or self.progress.ended:
             self._next_line_at = now + _SECONDS_BETWEEN_LINES

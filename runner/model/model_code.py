@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
+from runner import output_dir
 from runner.errors import UsageError
 from runner.model.origin import Origin
 from runner.model.stored_modules import StoredModules
@@ -58,7 +59,8 @@ class ModelCode:
     def running(self) -> Iterator[None]:
         """All of the model's code must run in this block, since even a forward pass may import a module."""
         try:
-            with not_importing_from_runs(), self._stored or contextlib.nullcontext():
+            folder = self.path if self.path.is_dir() else self.path.parent
+            with not_importing_from_runs(), self._stored or contextlib.nullcontext(), output_dir.set_to(folder):
                 yield
         except NameError as error:
             if self._stored and self._recorded and f"__main__.{error.name}" in (self._recorded.syntax or ()):

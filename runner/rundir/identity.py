@@ -28,8 +28,8 @@ def run_id(config: Mapping[str, Any]) -> str:
 
 
 def hashed_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of a config that says what is computed, without `name` and the execution options under `run`."""
-    return {key: value for key, value in config.items() if key not in ("name", "run")}
+    """The part of a config that says what is computed, without its labels and the execution options under `run`."""
+    return {key: value for key, value in config.items() if key not in ("name", "tags", "notes", "run")}
 
 
 def canonical(value: Any, key: str = "") -> str:

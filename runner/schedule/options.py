@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import logging
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from runner import typed
 from runner.errors import UsageError, did_you_mean, suggest
-from runner.imports import is_dotted_name, named_code, parameters
+from runner.imports import check_dotted_name, is_dotted_name, named_code, parameters
 from runner.schedule.binding import bind_curve, find_curve, split_chain
-from runner.schedule.scheduler import Event, ParamScheduler, Scheduler, Unit, evenly_spaced, run_length
+from runner.schedule.scheduler import Event, ParamScheduler, Schedule, Scheduler, Unit, evenly_spaced, run_length
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
+log = logging.getLogger(__name__)
+
 _ROOTS = ("optimizer", "model", "loss", "task")
 _SCHEDULE_KEYS = ("target", "type", "unit", "event")
+TORCH = "torch"
+"""The type of a schedule that names one of torch's schedulers by `_target_`. Its node is its `arguments`."""
 _VALUE_KEYS = ("initial_value", "max_value", "final_value", "min_value")
 
 
@@ -29,6 +35,10 @@ class ScheduleOptions:
     arguments: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def watches_metric(self) -> bool:
+        return self.type == "plateau" or str(self.arguments.get("_target_")).endswith(".ReduceLROnPlateau")
+
+    @property
     def code(self) -> list[str]:
         """The dotted names of all the user's code that this schedule runs."""
         curves = [kind for kind, _, _ in _leaf_curves(self.type, self.arguments, "") if is_dotted_name(kind)]
@@ -39,11 +49,17 @@ def parse_schedules(raw: Mapping[str, Any] | None) -> dict[str, ScheduleOptions]
     """Check the config's `scheduler` mapping. A null entry is a schedule that is turned off."""
     schedules: dict[str, ScheduleOptions] = {}
     for name, node in (typed.check(dict[str, Any] | None, raw, "scheduler") or {}).items():
+        if name == "_target_":
+            raise UsageError(
+                "scheduler._target_: one of torch's schedulers goes in scheduler.lr, with scheduler=torch."
+            )
         if node is None:
             continue
         options = _parse_schedule(node, f"scheduler.{name}")
         for other, earlier in schedules.items():
-            if earlier.target == options.target:
+            # One of torch's schedulers sets the learning rate of every group.
+            both_lr = all(re.fullmatch(r"optimizer(\..+)?\.lr", str(item.target)) for item in (earlier, options))
+            if earlier.target == options.target or (both_lr and TORCH in (earlier.type, options.type)):
                 raise UsageError(
                     f"scheduler.{name}.target: scheduler.{other} already sets {options.target}. "
                     f"Chain the two curves, or turn one off with scheduler.{other}=null."
@@ -68,13 +84,19 @@ def build_scheduler(
     `base` holds the config's optimizer keys, and `roots` the model, the loss and the task.
     """
     from runner.schedule.targets import TargetSetter, resolve_targets
+    from runner.schedule.torch_scheduler import TorchSchedule
 
-    targets = {f"scheduler.{name}.target": spec.target for name, spec in options.items()}
+    targets = {f"scheduler.{name}.target": spec.target for name, spec in options.items() if spec.type != TORCH}
     setters = resolve_targets(targets, optimizers=optimizers, base=base, roots=roots)
-    schedules = {}
+    schedules: dict[str, Schedule] = {}
     for name, spec in options.items():
         where, length = f"scheduler.{name}", run_length(spec.unit, steps, steps_per_epoch)
+        if spec.type == TORCH:
+            watched = monitor, mode
+            schedules[name] = TorchSchedule(spec.arguments, [*optimizers.values()], spec.unit, length, watched, where)
+            continue
         arguments = _with_defaults(spec.type, spec.arguments, where, length, (monitor, mode))
+        _warn_if_steps_were_meant(spec, arguments, where, length)
         setter = setters[f"{where}.target"]
         schedule = ParamScheduler(setter, spec.type, unit=spec.unit, event=spec.event, where=where, **arguments)
         if isinstance(setter, TargetSetter) and not spec.code:  # A user's curve may have side effects.
@@ -89,6 +111,10 @@ def _parse_schedule(node: Any, where: str) -> ScheduleOptions:
             f"{where}: expected a schedule such as {{target: optimizer.lr, type: cosine, initial_value: 0.001}} "
             f"or null, but got {node!r}. The keys of the default schedule are under scheduler.lr."
         )
+    if "_target_" in node and "type" not in node:
+        return _parse_torch_schedule(node, where)
+    if "_target_" in node and not is_dotted_name(node["type"]):
+        raise UsageError(f"{where}._target_: to use one of torch's schedulers, choose scheduler=torch.")
     arguments = {key: value for key, value in node.items() if key not in _SCHEDULE_KEYS}
     for key in arguments:
         suggestion = did_you_mean(key, [name for name in _SCHEDULE_KEYS if name not in node])
@@ -108,6 +134,25 @@ def _parse_schedule(node: Any, where: str) -> ScheduleOptions:
             for key in _VALUE_KEYS:
                 typed.check(typed.NonNegative, given.get(key) or 0, f"{place}.{key}")
     return options
+
+
+def _parse_torch_schedule(node: Mapping[str, Any], where: str) -> ScheduleOptions:
+    check_dotted_name(node["_target_"], f"{where}._target_")
+    for index, inner in enumerate(node["schedulers"] if isinstance(node.get("schedulers"), list) else ()):
+        at = f"{where}.schedulers[{index}]"
+        _parse_torch_schedule({"_target_": None} | typed.check(dict[str, Any], inner, at), at)
+    unit = typed.check(Unit, node.get("unit", "step"), f"{where}.unit")
+    return ScheduleOptions("optimizer.lr", TORCH, unit, arguments={k: v for k, v in node.items() if k != "unit"})
+
+
+def _warn_if_steps_were_meant(spec: ScheduleOptions, arguments: Mapping[str, Any], where: str, length: int) -> None:
+    """These two curves usually count steps, but inherit `unit: epoch` when only the default's `type` is changed."""
+    key = {"linear": "step_max_value", "cosine": "length"}.get(spec.type)
+    if key and spec.unit == "epoch" and (length == 1 or arguments[key] > length):
+        log.warning(
+            "%s: it counts epochs, and the run has only %d, so the value %s. If you meant steps, add %s.unit=step.",
+            *(where, length, "never moves" if length == 1 else f"does not reach its end at {arguments[key]}", where),
+        )
 
 
 def _accepts(kind: Any, key: str, where: str) -> bool:

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from runner import typed
 from runner.errors import UsageError
@@ -127,14 +127,39 @@ class ParamScheduler:
         return value
 
 
+class Schedule(Protocol):
+    """What `Scheduler` needs of a `ParamScheduler`, or of a `TorchSchedule`."""
+
+    unit: Unit
+    event: Event
+
+    @property
+    def value(self) -> float: ...
+
+    @property
+    def sets_lr(self) -> bool: ...
+
+    def apply(self, step: int, epoch: int) -> float: ...
+
+    def reapply(self) -> None: ...
+
+    def observe(self, metrics: Mapping[str, Any]) -> None: ...
+
+    def preview(self, counts: Iterable[int]) -> list[float]: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
 class Scheduler:
     """Any number of schedules by name. Iterating over it gives (name, schedule) pairs."""
 
-    def __init__(self, schedules: Mapping[str, ParamScheduler]) -> None:
+    def __init__(self, schedules: Mapping[str, Schedule]) -> None:
         self._schedules = dict(schedules)
         self._needs_reapply = True
 
-    def __iter__(self) -> Iterator[tuple[str, ParamScheduler]]:
+    def __iter__(self) -> Iterator[tuple[str, Schedule]]:
         return iter(self._schedules.items())
 
     def apply(self, event: Event, step: int, epoch: int) -> None:

@@ -2,9 +2,9 @@
 
 import fnmatch
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import nn
@@ -13,17 +13,24 @@ from runner import imports
 from runner.errors import UsageError, suggest
 from runner.spec.arguments import convert_arguments
 from runner.spec.base import Spec, first_line, plain_copy
-from runner.typed import check
+from runner.spec.combined_optimizer import combine
+from runner.typed import Natural, check
 
 OPTIMIZERS: dict[str, Any] = {
     name: cls for name, cls in vars(torch.optim).items() if inspect.isclass(cls) and name != "Optimizer"
 }
 DEFAULT_GROUP = "default"
 
+_Members: TypeAlias = dict[str, list[nn.Parameter]]
+"""The parameters of each group, by its name."""
+
 
 @dataclass
 class OptimizerSpec(Spec):
-    """`target` is a dotted name. Each of `groups` has a `name`, patterns to `match`, and arguments of its own."""
+    """`target` is a dotted name. Each of `groups` has a `name`, patterns to `match`, and arguments of its own.
+
+    A group may also have `ndim`, to take only parameters with that many axes, and a `_target_` for another class.
+    """
 
     target: str
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -44,7 +51,8 @@ class OptimizerSpec(Spec):
 
     def accepts(self, name: str) -> bool:
         """Whether `build` can be given this argument: the class takes it, and the user has not chosen it."""
-        given = [(key, value) for group in (self.arguments, *self.groups) for key, value in group.items()]
+        own_groups = (group for group in self.groups if "_target_" not in group)
+        given = [(key, value) for group in (self.arguments, *own_groups) for key, value in group.items()]
         # torch does not allow fused together with foreach or differentiable.
         if name == "fused" and any(key in ("foreach", "differentiable") and value for key, value in given):
             return False
@@ -53,24 +61,44 @@ class OptimizerSpec(Spec):
 
     def build(self, parameters: nn.Module | Iterable[Any], **extra: Any) -> torch.optim.Optimizer:
         """Takes a module, named parameters or unnamed ones. Those that no pattern matches form the first group."""
-        arguments, own = self._convert_all()
         if isinstance(parameters, nn.Module):
             parameters = parameters.named_parameters(remove_duplicate=False)
         parameters = parameters.items() if isinstance(parameters, dict) else parameters
         named = [item if isinstance(item, tuple) else (None, item) for item in parameters]
-        options = {group["name"]: given for group, given in zip(self.groups, own, strict=True)}
-        members = parameter_groups(self, named)
+        return combine([spec.build_groups(members, **extra) for spec, members in self.by_class(named)])
+
+    def by_class(self, named: Sequence[tuple[Any, nn.Parameter]]) -> list[tuple["OptimizerSpec", _Members]]:
+        """A spec for each optimizer that is needed, with its groups' parameters."""
+        members = parameter_groups(self, list(named))
+        own = [(spec, {name: members.pop(name)}) for name, spec in self._own_classes().items()]
+        return [(self, members), *own] if members else own
+
+    def _own_classes(self) -> dict[str, "OptimizerSpec"]:
+        """By name, the groups that have a `_target_`. Of the shared arguments, they get only the learning rate."""
+        lr = {"lr": self.arguments["lr"]} if "lr" in self.arguments else {}
+        return {
+            group["name"]: OptimizerSpec.from_dict(lr | _arguments_of(group), f"{self.where}.groups[{index}]")
+            for index, group in enumerate(self.groups)
+            if "_target_" in group
+        }
+
+    def build_groups(self, members: _Members, **extra: Any) -> torch.optim.Optimizer:
+        """One optimizer of the class `target`."""
+        arguments, options = self._convert_all()
         groups = [{"name": name, "params": params, **options.get(name, {})} for name, params in members.items()]
         try:
             return self.factory(groups, **imports.instantiate(arguments, self.where) | extra)
         except (ValueError, TypeError) as error:
             raise UsageError(f"{self.where} ({self.target}) cannot be built: {first_line(error)}.") from error
 
-    def _convert_all(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """Check and convert the arguments. Returns the shared ones, and each group's own."""
+    def _convert_all(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+        """Check and convert the arguments. Returns the shared ones, and by name those of this class's groups."""
         shared = self._convert(self.arguments, {}, self.where)
-        own = [{key: value for key, value in group.items() if key not in ("name", "match")} for group in self.groups]
-        return shared, [self._convert(group, shared, f"{self.where}.groups[{i}]") for i, group in enumerate(own)]
+        return shared, {
+            group["name"]: self._convert(_arguments_of(group), shared, f"{self.where}.groups[{index}]")
+            for index, group in enumerate(self.groups)
+            if "_target_" not in group
+        }
 
     def _convert(self, arguments: dict[str, Any], shared: dict[str, Any], where: str) -> dict[str, Any]:
         imports.check_arguments(self.factory, [*arguments, *shared], where, positional=1)
@@ -85,6 +113,7 @@ class OptimizerSpec(Spec):
     def _error(self, arguments: dict[str, Any]) -> str | None:
         """Build the optimizer on a dummy parameter and return any error. torch does not check a group's values."""
         declared = imports.parameters(self.factory) or {}
+        arguments = {key: value for key, value in arguments.items() if key not in imports.MODE_KEYS}
         for key, value in arguments.items():
             if isinstance(default := declared[key].default, tuple) and len(value) != len(default):
                 return f"expected {len(default)} values, but got {list(value)}"
@@ -121,10 +150,12 @@ class OptimizerSpec(Spec):
                 raise UsageError(f"{at}.name: needs a name without dots that no other group has, but is {name!r}.")
             if not check(list[str] | str, group.get("match"), f"{at}.match"):
                 raise UsageError(f"{at}.match: needs a pattern of parameter names, such as 'head.*'.")
+            check(Natural | None, group.get("ndim"), f"{at}.ndim")
             names.append(name)
         spec = cls(target, raw, groups, where)
         if spec.target.rpartition(".")[0] == "torch.optim":
             spec._convert_all()
+        spec._own_classes()
         return spec
 
     def to_fate(self) -> dict[str, Any]:
@@ -138,14 +169,20 @@ class OptimizerSpec(Spec):
         return cls.from_dict(raw, where)
 
 
-def parameter_groups(spec: OptimizerSpec, named: list[tuple[Any, nn.Parameter]]) -> dict[str, list[nn.Parameter]]:
+def _arguments_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("name", "match", "ndim")}
+
+
+def parameter_groups(spec: OptimizerSpec, named: list[tuple[Any, nn.Parameter]]) -> _Members:
     """The trainable parameters of each of the spec's groups, in the order in which the optimizer gets them."""
     groups = {}
     taken: set[nn.Parameter] = set()
     for index, group in enumerate(spec.groups):
         at = f"{spec.where}.groups[{index}].match"
-        members = [param for param in _matching(named, group["match"], at) if param not in taken]
-        if not members:
+        matching = [param for param in _matching(named, group["match"], at) if group.get("ndim") in (None, param.ndim)]
+        if not matching:
+            raise UsageError(f"{at}: none of the parameters that it matches has ndim={group['ndim']}.")
+        if not (members := [param for param in matching if param not in taken]):
             raise UsageError(f"{at}: earlier groups take all that it matches. Put the narrower group first.")
         groups[group["name"]] = members
         taken.update(members)

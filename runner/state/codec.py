@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
+from runner.config_nodes import AttributeDict
 from runner.errors import UsageError
 from runner.state.tensor_file import DTYPES, as_bytes
 
@@ -86,6 +87,8 @@ class _Encoder:
             return {"type": kind.__name__, "items": self._items(value, path)}
         if kind is _MAPPINGS.get(kind.__name__):
             return self._mapping(value, path)
+        if isinstance(value, AttributeDict):
+            return self._mapping(dict(value), path)
         if is_dense(value):
             return self._tensor(_alias(value, is_from_device(value)), path)
         if kind is torch.Tensor and value.is_sparse:  # The momentum of a sparse embedding, say.

@@ -10,6 +10,7 @@ from runner.errors import UsageError
 from runner.rundir.directory import OLD_RUN_SUFFIX, RUN_NAME, RunDirectory
 from runner.rundir.identity import hashed_values
 from runner.rundir.json_files import AnyPath
+from runner.rundir.labels import labels_of
 from runner.rundir.lock import LOCK_FILE, is_locked
 from runner.rundir.provenance import read_attempts
 from runner.sweep.version_columns import RunVersion, read_version
@@ -28,6 +29,8 @@ class Entry:
     choices: dict[str, Any]
     """The option chosen in each config group."""
     version: RunVersion
+    labels: dict[str, Any]
+    """Its `tags` and `notes`, if it has any."""
 
     def score(self, metric: str) -> float | None:
         value = self.metrics.get(metric)
@@ -54,7 +57,8 @@ def read_run(path: AnyPath) -> Entry:
     overrides = [str(override) for override in recorded] if isinstance(recorded, list) else None
     choices = {group: name for group, name in _mapping(attempt.get("choices")).items() if not group.startswith("hydra")}
     config, result = run.read_config_fast() or {}, result or {}
-    return Entry(run.path, state, result, hashed_values(config), overrides, choices, read_version(run, config, result))
+    version = read_version(run, config, result)
+    return Entry(run.path, state, result, hashed_values(config), overrides, choices, version, labels_of(config))
 
 
 def read_runs(root: AnyPath) -> list[Entry]:

@@ -39,21 +39,22 @@ class Leaderboard:
         self.mode = _most_common([mode for mode in modes if mode in ("min", "max")]) or metric_mode(self.metric)
         self.entries = sorted(entries, key=self._sort_key)
         self.versions = version_columns([entry.version for entry in self.entries])
+        self.labels = [key for key in ("tags", "notes") if any(key in entry.labels for entry in entries)]
 
     def as_json(self) -> str:
         rows = []
         for entry, version in zip(self.entries, self.versions, strict=True):
             hashes = {key: value for key, value in version.items() if value and key != "changes"}
-            rows.append({**entry.result, "dir": str(entry.path), "state": entry.state, **hashes})
+            rows.append({**entry.result, "dir": str(entry.path), "state": entry.state, **hashes, **entry.labels})
         return json.dumps(json_safe(rows), indent=2)
 
     def as_csv(self) -> str:
         hparams = hparam_columns(self.entries)
-        names = [*hparams[0], *self.metrics, *self.versions[0]] if self.entries else []
+        names = [*hparams[0], *self.metrics, *self.versions[0], *self.labels] if self.entries else []
         rows: list[list[Any]] = [["dir", "state", "step", *names]]
         for entry, row, version in zip(self.entries, hparams, self.versions, strict=True):
             scores = [ABSENT if score is None else score for score in map(entry.score, self.metrics)]
-            cells = [*row.values(), *scores, *version.values()]
+            cells = [*row.values(), *scores, *version.values(), *self._label_cells(entry)]
             rows.append([str(entry.path), entry.state, entry.result.get("step", ABSENT), *cells])
         return "\n".join(",".join(csv_cell(_text(value)) for value in row) for row in rows)
 
@@ -62,11 +63,12 @@ class Leaderboard:
             return "There are no runs."
         hparams = [row | version for row, version in zip(hparam_columns(self.entries), self.versions, strict=True)]
         metrics = self._shown_metrics()
-        rows = [["#", *metrics, *hparams[0], "state", "step", "dir"]]
+        rows = [["#", *metrics, *hparams[0], *self.labels, "state", "step", "dir"]]
         for rank, (entry, row) in enumerate(zip(self.entries, hparams, strict=True), start=1):
             scores = [_format_score(entry.score(name)) for name in metrics]
             last_cells = [entry.state, _text(entry.result.get("step", ABSENT)), str(entry.path)]
-            rows.append([str(rank), *scores, *map(_short_text, row.values()), *last_cells])
+            labels = [" ".join(cell.split()) for cell in self._label_cells(entry)]  # Notes may have several lines.
+            rows.append([str(rank), *scores, *map(_short_text, [*row.values(), *labels]), *last_cells])
         parts = [f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:\n{_aligned(rows)}"]
         groups = self._group_by_config(hparams)
         if any(len(runs) > 1 for _, runs in groups):
@@ -78,6 +80,10 @@ class Leaderboard:
         if groups:
             parts.append(self._commands(groups[0][1][0], groups[0][0]))
         return "\n\n".join(parts)
+
+    def _label_cells(self, entry: Entry) -> list[str]:
+        texts = {"tags": ",".join(entry.labels.get("tags", ())), "notes": entry.labels.get("notes", "")}
+        return [texts[key] for key in self.labels]
 
     def _sort_key(self, entry: Entry) -> tuple[bool, bool, float]:
         score = entry.score(self.metric)

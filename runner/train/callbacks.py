@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, get_args
 
+import torch
+from torch import nn
+
 from runner.distributed.context import Distributed
 from runner.errors import UsageError, suggest
 from runner.progress import Progress
@@ -36,7 +39,8 @@ class RunControl(Protocol):
 class Callbacks:
     """Each callback comes with an event, or None. Its `on_<event>` methods are called at theirs in either case."""
 
-    def __init__(self, callbacks: Sequence[tuple[Any, Event | None]]) -> None:
+    def __init__(self, callbacks: Sequence[tuple[Any, Event | None]], model: nn.Module) -> None:
+        self._model, self._shapes = model, _parameter_shapes(model)
         self.objects = [callback for callback, _ in callbacks]
         self._hooks: dict[str, list[Callable[[Any], object]]] = {event: [] for event in EVENTS}
         for callback, event in callbacks:
@@ -45,6 +49,18 @@ class Callbacks:
     def fire(self, event: Event, runner: RunControl) -> None:
         for hook in self._hooks[event]:
             hook(runner)
+        if event in ("start", "after_validation", "after_epoch"):  # At every step, this would cost too much.
+            self.check_parameters()
+
+    def check_parameters(self) -> None:
+        """Refuse a model whose weights would no longer load into the one that the config builds."""
+        if self.objects and (shapes := _parameter_shapes(self._model)) != self._shapes:
+            changed = [name for name in self._shapes | shapes if self._shapes.get(name) != shapes.get(name)]
+            raise UsageError(
+                f"callbacks: parameters were added, removed or resized during the run ({', '.join(changed[:4])}), "
+                "so neither a resume nor runner.load could take its weights. Prune or parametrize the layer in the "
+                "model's constructor, and have the callback change only the values of its mask."
+            )
 
     def _attach(self, callback: Any, event: Event | None) -> None:
         methods = [name for name in dir(callback) if name.startswith("on_") and callable(getattr(callback, name))]
@@ -57,3 +73,7 @@ class Callbacks:
             if not callable(callback):
                 raise UsageError(f"callbacks: {type(callback).__name__} is not callable, and has no on_<event> method.")
             self._hooks[event or "after_step"].append(callback)
+
+
+def _parameter_shapes(model: nn.Module) -> dict[str, torch.Size]:
+    return {name: param.shape for name, param in model.named_parameters(remove_duplicate=False)}

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.errors import UsageError
+from runner.state.codec import is_dense
 from runner.state.on_device import return_to_device
 
 _UNSAVED_GROUP_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -57,7 +58,7 @@ class OptimizerState:
         # A fused kernel walks a parameter and its state as flat memory, so both need one layout (channels-last, say).
         for param, values in self.optimizer.state.items():
             for key, value in values.items():
-                if isinstance(value, Tensor) and value.shape == param.shape and value.stride() != param.stride():
+                if is_dense(value) and value.shape == param.shape and value.stride() != param.stride():
                     values[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)
 
 

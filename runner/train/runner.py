@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.data.loader import Loader, StepBatch
@@ -19,6 +21,7 @@ from runner.train.checkpointer import Checkpointer
 from runner.train.meter import Meter, WeightedMetric
 from runner.train.policy import SaveAndStopPolicy
 from runner.train.reporter import Reporter
+from runner.train.step_metrics import gradient_norms, step_loss
 from runner.train.validation import Validation
 
 
@@ -26,10 +29,13 @@ from runner.train.validation import Validation
 class Runner:
     """Composes a state manager, a scheduler and a loader. Callbacks are handed this object.
 
-    Users' callbacks may rely on `model`, `optimizers`, `step`, `epoch`, `rank`, `metrics`, `log`, `stop` and `pause`.
-    The built-in ones keep to `RunControl`.
+    Users' callbacks may rely on `dir`, `id`, `config`, `device`, `model`, `optimizers`, `step`, `epoch`, `rank`,
+    `loss`, `metrics`, `log`, `stop` and `pause`. The built-in ones keep to `RunControl`.
     """
 
+    dir: Path
+    id: str
+    config: Mapping[str, Any]
     model: nn.Module
     optimizers: Mapping[str, Optimizer]
     state: StateManager
@@ -48,6 +54,7 @@ class Runner:
     """The latest value of everything that was logged."""
     callback_metrics: dict[str, float] = field(default_factory=dict)
     """What callbacks have logged since the last line of metrics."""
+    _step_metrics: list[WeightedMetric] | None = field(default=None, init=False)
 
     def run(self) -> dict[str, Any]:
         """Train from the state that was restored until the run ends or pauses, and return its result."""
@@ -77,7 +84,8 @@ class Runner:
         with self.reporter.training(), contextlib.closing(batches):
             for batch in batches:
                 self._fire("before_step")
-                self.meter.add(progress.step + 1, self.train_step(batch))
+                self._step_metrics = self.train_step(batch)
+                self.meter.add(progress.step + 1, self._step_metrics)
                 scheduled = self.scheduler.values()
                 progress.advance()
                 self._fire("after_step")
@@ -93,9 +101,11 @@ class Runner:
                 if line:
                     self.reporter.log_metrics(line | self.callback_metrics)
                     self.callback_metrics.clear()
+                self._step_metrics = None  # A resumed run would not have them before its first step.
 
                 save, pause_reason = self.policy.decide(progress.step)
                 if save or progress.ended:
+                    self.callbacks.check_parameters()
                     self.checkpointer.save()
                 self.checkpointer.poll()
                 if progress.ended or pause_reason:
@@ -104,6 +114,8 @@ class Runner:
 
     def _train_metrics(self, scheduled: Mapping[str, Any]) -> dict[str, Any]:
         line = {f"train/{name}": mean for name, mean in self.meter.compute_and_reset().items()}
+        for name, norm in gradient_norms(self._step_metrics or []):
+            line.setdefault(f"train/{name}", norm)  # A task's own metric may have this name.
         line |= {f"schedule/{name}": value for name, value in scheduled.items()}
         self.metrics |= line
         return line
@@ -143,6 +155,15 @@ class Runner:
     @property
     def rank(self) -> int:
         return self.distributed.rank
+
+    @property
+    def device(self) -> torch.device:
+        return self.loader.device
+
+    @property
+    def loss(self) -> Tensor | None:
+        """The loss of the step just taken, over this rank's rows. It is on the device, so only reading it syncs."""
+        return None if self._step_metrics is None else step_loss(self._step_metrics, self.device)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add numbers to the next line of metrics.jsonl, and to TensorBoard."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.data.loader import StepBatch
 from runner.errors import UsageError
@@ -14,6 +14,7 @@ from runner.train.ema import EMA
 from runner.train.gradients import GradientAccumulator, PhaseLoss
 from runner.train.learning_rates import DeviceLearningRates
 from runner.train.meter import WeightedMetric
+from runner.train.step_metrics import gradient_norm_metric
 
 
 class PhaseStep:
@@ -33,18 +34,35 @@ class PhaseStep:
                 "Leave the parameters trainable at first, and switch their requires_grad in on_before_step."
             )
 
-    def optimizer_step(self, clip_norm: float | None) -> None:
+    def optimizer_step(self, clip_norm: float | None) -> list[WeightedMetric]:
+        """Returns the gradient's norm, if it was computed for clipping."""
         if not self.params:
-            return
+            return []
+        metrics = []
         if clip_norm is not None:
             if self.scaler:
                 self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.params, clip_norm)
+            metrics.append(gradient_norm_metric(self.loss.metric_prefix, _clip_gradients(self.params, clip_norm)))
         if self.scaler:
             self.scaler.step(self.optimizer)
             self.scaler.update()
         else:
             self.optimizer.step()
+        return metrics
+
+
+def _clip_gradients(params: list[nn.Parameter], max_norm: float) -> Tensor:
+    """`clip_grad_norm_`, for sparse gradients too. Returns the norm before clipping."""
+    gradients = []
+    for param in params:
+        if param.grad is not None and param.grad.is_sparse:
+            param.grad = param.grad.coalesce()  # A row that was looked up twice has two entries until then.
+            gradients.append(param.grad.values())
+        elif param.grad is not None:
+            gradients.append(param.grad)
+    norm = nn.utils.get_total_norm(gradients)
+    nn.utils.clip_grads_with_norm_(params, max_norm, norm)
+    return norm.to(params[0].device)
 
 
 @dataclass(frozen=True)
@@ -75,7 +93,7 @@ class TrainStep:
         for phase in self.phases:
             metrics += self.accumulate_gradients(phase.loss, phase.params, batch, phase.scaler)
             with self.learning_rates.applied() if self.learning_rates else contextlib.nullcontext():
-                phase.optimizer_step(self.clip_norm)
+                metrics += phase.optimizer_step(self.clip_norm)
         if self.ema:
             self.ema.update()
         return metrics

@@ -2,12 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from runner.data.loader import Loader
 from runner.errors import UsageError, suggest
@@ -17,6 +18,7 @@ from runner.state.on_device import OnDevice
 from runner.task import Figure
 from runner.train.ema import EMA
 from runner.train.evaluation import Evaluator
+from runner.train.optimizer_modes import optimizers_in_eval
 
 _FIGURES_EVERY = 1000
 """Figures are drawn at the first validation after each such number of steps, and at the last."""
@@ -82,6 +84,7 @@ class Validation:
     best: BestTracker
     every: int
     ema: EMA | None = None
+    optimizers: Sequence[Optimizer] = ()
 
     @property
     def nan_metrics(self) -> dict[str, float]:
@@ -92,7 +95,7 @@ class Validation:
         return progress.step % self.every == 0 or progress.ended is not None
 
     def validate(self, progress: Progress) -> tuple[dict[str, float], dict[str, Figure]]:
-        with self.ema.applied() if self.ema else contextlib.nullcontext():
+        with optimizers_in_eval(self.optimizers), self.ema.applied() if self.ema else contextlib.nullcontext():
             scores = self.evaluator(self.val_loader) if self.val_loader else None
             metrics = _prefixed("val", scores.metrics) if scores else {}
             if (monitor := self.best.monitor) in self.nan_metrics:

@@ -22,6 +22,8 @@ from torch.optim import Optimizer
 from torch.utils.data import Subset
 
 from runner.model.supervised import Supervised
+from runner.schedule.scheduler import ParamScheduler
+from runner.schedule.torch_scheduler import TorchSchedule
 from runner.state.tensor_file import as_bytes
 from runner.train.runner import Runner
 from runner.verify.trace import Kind, Leaf, Snapshot
@@ -51,8 +53,11 @@ def snapshot(run: Runner, callbacks: Sequence[object], modules: Collection[str])
     for index, callback in enumerate(callbacks):
         walk.add("callback", f"callbacks[{index}]", callback)
     for name, schedule in run.scheduler:
-        walk.add("schedule", f"scheduler.{name}", schedule.curve)
-        walk.add("schedule", f"scheduler.{name}.target", schedule.setter)
+        if isinstance(schedule, ParamScheduler):
+            walk.add("schedule", f"scheduler.{name}", schedule.curve)
+            walk.add("schedule", f"scheduler.{name}.target", schedule.setter)
+        elif isinstance(schedule, TorchSchedule):
+            walk.add("schedule", f"scheduler.{name}", schedule.schedulers)
     for split, loader in {"train": run.loader, "val": run.validation.val_loader}.items():
         rows: Any = loader.split.rows if loader else None
         rows = rows.dataset if type(rows) is Subset else rows

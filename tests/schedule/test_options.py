@@ -138,3 +138,12 @@ def test_checking_the_config_does_not_import_torch():
         f"parse_schedules({ {'lr': {**LR, 'type': 'plateau'}} }); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_a_linear_curve_that_has_inherited_epochs_for_its_steps_gets_a_warning(cli):
+    linear = ["scheduler.lr.type=linear", "+scheduler.lr.step_max_value=10", "+scheduler.lr.max_value=0"]
+    warned = cli("inspect", *linear, "train.max_steps=30").err
+    assert "Warning: scheduler.lr: it counts epochs, and the run has only 1, so the value never moves" in warned
+    assert "add scheduler.lr.unit=step" in warned
+    assert not cli("inspect", *linear, "train.max_steps=30", "scheduler.lr.unit=step").err
+    assert not cli("inspect", *linear).err

@@ -1,0 +1,57 @@
+"""`callbacks` is both a key and, if the user has conf/callbacks/, a config group. Hydra expects one or the other."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from hydra._internal.config_repository import ConfigRepository
+from hydra.core.default_element import GroupDefault
+from hydra.errors import ConfigCompositionException
+from omegaconf import DictConfig, open_dict
+
+_LIST = re.compile(r"\+*callbacks=\s*(null\s*$|\[\s*[{\]$])")
+"""An override that gives the callbacks themselves, and not the names of options."""
+
+
+def load_with_callbacks(loader: Any, lines: list[str], load: Callable[[list[str]], DictConfig]) -> DictConfig:
+    """Compose with `load`, which reads `loader.repository`."""
+    lines = _move_list_aside(lines)
+    try:
+        config = load(lines)
+    except ConfigCompositionException as error:
+        if "Could not override 'callbacks'" not in str(error):
+            raise
+        # The group cannot always be in the defaults list, because `+callbacks=x` and `- /callbacks: x` add it.
+        repository, loader.repository = loader.repository, _ListingGroup(loader.config_search_path)
+        try:
+            config = load(lines)
+        finally:
+            loader.repository = repository
+    with open_dict(config):
+        if "_callbacks" in config:
+            config.callbacks = config._get_node("_callbacks")
+            del config["_callbacks"]
+        if config.get("callbacks", []) is None:
+            config.callbacks = []
+    return config
+
+
+def _move_list_aside(lines: list[str]) -> list[str]:
+    """Send the last list, and later overrides of its items, to a key that no group has."""
+    last = max((index for index, line in enumerate(lines) if _LIST.match(line)), default=None)
+    if last is None:
+        return lines
+    given, *later = (re.sub(r"^([+~]*)callbacks\b", r"\1_callbacks", line) for line in lines[last:])
+    return [*(line for line in lines[:last] if not _LIST.match(line)), "+" + given.lstrip("+"), *later]
+
+
+class _ListingGroup(ConfigRepository):
+    """Reads the primary config as if its defaults list had `callbacks: null` just before `experiment`."""
+
+    def load_config(self, config_path: str) -> Any:
+        found = super().load_config(config_path=config_path)
+        defaults = found.defaults_list if found and found.defaults_list else []
+        groups = [getattr(default, "group", None) for default in defaults]
+        if "experiment" in groups and "callbacks" not in groups:
+            defaults.insert(groups.index("experiment"), GroupDefault(group="callbacks", value=None))
+        return found

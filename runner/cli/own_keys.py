@@ -1,0 +1,40 @@
+"""Telling the user's own top-level keys from misspellings of ours."""
+
+import difflib
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from runner.config import TOP_LEVEL_KEYS
+from runner.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_NEAR = 0.75
+"""The least similarity of a near miss, as of `trian` and `train`."""
+
+
+def check_own_keys(config: Mapping[str, Any], referenced: Collection[str], added: Collection[str]) -> None:
+    """`referenced` holds the words in all interpolations, and `added` the keys that the command line sets.
+
+    A key to which another refers is evidently meant. A stored config.yaml no longer shows that, so in a config without
+    interpolations only the command line's keys are checked.
+    """
+    for key in config:
+        if key in TOP_LEVEL_KEYS or key in referenced or not (referenced or key in added):
+            continue
+        if near := _near_miss(str(key)):
+            raise UsageError(
+                f"{key}: there is no such key. Did you mean {near!r}? "
+                f"If it is a value of your own, rename it, or refer to it with ${{{key}}}."
+            )
+        sections = ("train", "optimizer", "model", "data", "init", "run")
+        owners = [name for name in sections if isinstance(config.get(name), dict) and key in config[name]]
+        if owners and key in added:
+            log.warning("%s: no key refers to it, so runner does not use it. Did you mean %s.%s?", key, owners[0], key)
+
+
+def _near_miss(key: str) -> str | None:
+    """A longer word that begins as one of ours does, such as `trainer` or `data_dir`, is none."""
+    candidates = [name for name in (*TOP_LEVEL_KEYS, "experiment", "hydra") if abs(len(name) - len(key)) <= 1]
+    return next((name for name in difflib.get_close_matches(key.casefold(), candidates, 1, _NEAR) if name != key), None)
