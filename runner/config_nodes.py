@@ -1,14 +1,15 @@
 """The mappings in which the user's code gets parts of the config. Keys can be read as attributes, as under Hydra."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 from runner import output_dir
 
 
 class AttributeDict(dict[Any, Any]):
-    """An argument of the user's code. It is a dict for all other purposes."""
+    """A mapping that is an argument of the user's code."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -22,13 +23,20 @@ class AttributeDict(dict[Any, Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
 
-    def __reduce__(self) -> Any:
-        return AttributeDict, (dict(self),)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """`torch.save` uses protocol 2, and `torch.load` refuses unknown classes, so it gets an OrderedDict.
+
+        Copies, and pickles for other processes, use a later protocol and keep the attributes.
+        """
+        return (AttributeDict if int(protocol) > 2 else OrderedDict), (), None, None, iter(self.items())
 
 
 @functools.cache
 def _register_as_dict() -> None:
-    """PyYAML and OmegaConf go by an object's exact type, and users pass their arguments on to both."""
+    """PyYAML and OmegaConf go by an object's exact type, and users pass their arguments on to both.
+
+    OmegaConf has no registry of types, so this wraps its private `get_type_of`, for the whole process.
+    """
     import yaml
     from omegaconf import _utils
 

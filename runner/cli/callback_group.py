@@ -9,17 +9,21 @@ from hydra.core.default_element import GroupDefault
 from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig, open_dict
 
+from runner.cli.hydra_compat import missing_group
+from runner.rundir.overrides import override_key
+
 _LIST = re.compile(r"\+*callbacks=\s*(null\s*$|\[\s*[{\]$])")
-"""An override that gives the callbacks themselves, and not the names of options."""
+"""An override with the callbacks themselves (`null`, `[]`, `[{...}]`), and not options' names (`[a,b]`)."""
 
 
 def load_with_callbacks(loader: Any, lines: list[str], load: Callable[[list[str]], DictConfig]) -> DictConfig:
     """Compose with `load`, which reads `loader.repository`."""
-    lines = _move_list_aside(lines)
+    deleted = [line for line in lines if override_key(line) == "callbacks"][-1:] == ["~callbacks"]
+    lines = _move_list_aside([line for line in lines if line != "~callbacks"])  # Hydra cannot delete a null.
     try:
         config = load(lines)
     except ConfigCompositionException as error:
-        if "Could not override 'callbacks'" not in str(error):
+        if missing_group(error) != "callbacks":
             raise
         # The group cannot always be in the defaults list, because `+callbacks=x` and `- /callbacks: x` add it.
         repository, loader.repository = loader.repository, _ListingGroup(loader.config_search_path)
@@ -33,6 +37,8 @@ def load_with_callbacks(loader: Any, lines: list[str], load: Callable[[list[str]
             del config["_callbacks"]
         if config.get("callbacks", []) is None:
             config.callbacks = []
+        if deleted:
+            config.pop("callbacks", None)
     return config
 
 

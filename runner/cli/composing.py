@@ -22,11 +22,13 @@ from yaml import YAMLError
 
 from runner import output_dir
 from runner.cli import hydra_compat
-from runner.cli.interpolations import check_interpolations, without_runtime_paths
+from runner.cli.interpolations import check_interpolations, referenced_words, with_placeholders, without_runtime_paths
+from runner.cli.own_keys import check_own_keys
 from runner.cli.shorthands import ShorthandLoader
 from runner.config import NEEDS_PACKAGE_LINE, Job
 from runner.errors import UsageError, suggest
 from runner.imports import add_cwd_to_path
+from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import flatten
 from runner.rundir.overrides import override_key
 
@@ -126,8 +128,8 @@ class Composer:
             options = self.hydra.config_loader.get_group_options(group)
             raise UsageError(f"{group}: there is no option {option!r}. {suggest(option, options)}") from error
         except HydraException as error:
-            if found := re.match(r"(?:In '([^']+)': )?Could not override '[^'@]+@([\w/]+)\.", str(error)):
-                raise UsageError(f"{found[1] or found[2]}: {NEEDS_PACKAGE_LINE}") from error
+            if found := re.match(r"[^@]+@([\w/]+)\.", hydra_compat.missing_group(error)):
+                raise UsageError(f"{found[1]}: {NEEDS_PACKAGE_LINE}") from error
             if found := re.match(r"Could not override '([^']+)'", str(error)):
                 raise UsageError(self._unknown_key(found[1], overrides)) from error
             if override := getattr(error, "override", None):
@@ -186,11 +188,20 @@ def as_job(config: DictConfig) -> Job:
         raise UsageError(f"{key}: this key needs a value. Add {key}=... to the command.") from error
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    raw = with_placeholders(raw)
     choices = {group: option for group, option in hydra.runtime.choices.items() if not group.startswith("hydra/")}
+    if not _is_stored(hydra) and not ("experiment" in raw and choices.get("experiment")):  # `Job.parse` refuses that.
+        check_own_keys(raw, referenced_words(unresolved))
     job = Job.parse(raw, overrides, choices)
     if output_dir.PLACEHOLDER in job.config.run.root:
         raise UsageError(f"run.root: it cannot depend on {output_dir.PLACEHOLDER}, which is a folder inside it.")
     return replace(job, verbose=_verbose_loggers(hydra.verbose))
+
+
+def _is_stored(hydra: Any) -> bool:
+    """Whether the config is a run's config.yaml, which no longer shows which keys were referred to."""
+    folders = (source.path for source in hydra.runtime.config_sources if source.provider == "user")
+    return any(RunDirectory(folder).provenance.exists() for folder in folders)
 
 
 def _verbose_loggers(verbose: Any) -> tuple[str, ...]:

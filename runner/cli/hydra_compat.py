@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,3 +31,9 @@ def allowing_lazy_help() -> Iterator[None]:
 def load_config(loader: Any, overrides: list[str], parsed_overrides: Any = None, **options: Any) -> DictConfig:
     """Compose with `overrides`. Hydra 1.4's `parsed_overrides` is dropped, because it would be used instead."""
     return ConfigLoaderImpl._load_configuration_impl(loader, overrides=overrides, **options)
+
+
+def missing_group(error: Exception) -> str:
+    """The entry that an override did not find in the defaults list, such as `scheduler@experiment.scheduler`."""
+    found = re.search(r"(?:Could not override|No earlier Group Default for) '([^']+)'", str(error))
+    return found[1] if found else ""

@@ -2,13 +2,10 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from runner import output_dir
-from runner.cli.own_keys import check_own_keys
 from runner.errors import UsageError, suggest
 from runner.model.options import HYPERPARAMETERS
 from runner.rundir.identity import hashed_config
@@ -18,26 +15,38 @@ log = logging.getLogger(__name__)
 
 _RUNTIME_PATH = re.compile(r"(?<!\\)\$\{\s*hydra:\s*runtime\.(cwd|output_dir)\s*\}")
 _UNSTABLE = re.compile(
-    r"(?<!\\)\$\{\s*(?:oc\.select:\s*['\"]?)?(\.*)(?:now:|hydra\b(?!:\s*runtime\.choices\.)|run\b|name\b)"
+    r"(?<!\\)\$\{\s*(?:oc\.select:\s*['\"]?)?(\.*)(?:now:|hydra\b(?!:\s*runtime\.choices\.)|(?:run|name|tags|notes)\b)"
 )
-
-OmegaConf.register_new_resolver("runner.output_dir", lambda: output_dir.PLACEHOLDER, replace=True)
+_OUTPUT_DIR = "__runner_output_dir__"
+"""It stands in for `output_dir.PLACEHOLDER` while OmegaConf resolves the config, which would resolve that too."""
 
 
 def without_runtime_paths(unresolved: dict[str, Any]) -> dict[str, Any]:
-    """A copy in which the keys that decide the id get no absolute path from Hydra's runtime.
+    """A copy in which no key outside `name` and `run` gets an absolute path from Hydra's runtime.
 
     The working directory becomes ".", since runner never leaves it. The run's directory stays a placeholder.
     """
 
-    def rewrite(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: rewrite(value) for key, value in node.items()}
-        if isinstance(node, str):
-            return _RUNTIME_PATH.sub(lambda found: "." if found[1] == "cwd" else "${runner.output_dir:}", node)
-        return list(map(rewrite, node)) if isinstance(node, list) else node
+    def rewrite(text: str) -> str:
+        return _RUNTIME_PATH.sub(lambda found: "." if found[1] == "cwd" else _OUTPUT_DIR, text)
 
-    return unresolved | rewrite(hashed_config(unresolved))
+    return {key: node if key in ("name", "run") else _rewrite_texts(node, rewrite) for key, node in unresolved.items()}
+
+
+def with_placeholders(resolved: dict[str, Any]) -> dict[str, Any]:
+    """The second half of `without_runtime_paths`, for after the config has been resolved."""
+    return {
+        key: _rewrite_texts(node, lambda text: text.replace(_OUTPUT_DIR, output_dir.PLACEHOLDER))
+        for key, node in resolved.items()
+    }
+
+
+def _rewrite_texts(node: Any, rewrite: Callable[[str], str]) -> Any:
+    if isinstance(node, dict):
+        return {key: _rewrite_texts(value, rewrite) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_rewrite_texts(item, rewrite) for item in node]
+    return rewrite(node) if isinstance(node, str) else node
 
 
 def check_interpolations(unresolved: dict[str, Any], overrides: list[str]) -> None:
@@ -50,11 +59,10 @@ def check_interpolations(unresolved: dict[str, Any], overrides: list[str]) -> No
             if len(dots) in (0, 1 + key.count(".") + key.count("[")):  # The path starts at the config's root.
                 raise UsageError(
                     f"{key}: {text} may differ from one start to the next, so a rerun would not find its run. "
-                    "Only `name`, `tags`, `notes` and keys under `run` may depend on the clock, on `name` or on `run`. "
+                    "Only `name`, `tags`, `notes` and keys under `run` may depend on the clock or on each other; a "
+                    "callback can read them from run.config. "
                     "Of Hydra's values, any key may use ${hydra:runtime.cwd}, runtime.output_dir and runtime.choices."
                 )
-    words = set(re.findall(r"[\w-]+", " ".join(text for _, text in _walk_interpolations(unresolved, ""))))
-    check_own_keys(unresolved, words, {override_key(override).partition(".")[0] for override in overrides})
     model = unresolved.get("model")
     if isinstance(model, dict) and "layers" in model and "_target_" not in model:
         used = set(re.findall(r"\w+", " ".join(interpolations.values())))
@@ -66,6 +74,11 @@ def check_interpolations(unresolved: dict[str, Any], overrides: list[str]) -> No
                 raise UsageError(f"model.{key}: no layer uses this key. {suggest(key, model.keys() - {key})}")
             if override:
                 log.warning("model.%s: no layer uses this key, so it changes only the run's id.", key)
+
+
+def referenced_words(unresolved: dict[str, Any]) -> set[str]:
+    """The words in all interpolations, among which are the keys that they refer to."""
+    return set(re.findall(r"[\w-]+", " ".join(text for _, text in _walk_interpolations(unresolved, ""))))
 
 
 def _walk_interpolations(node: Any, key: str) -> Iterator[tuple[str, str]]:

@@ -137,9 +137,11 @@ def _deduplicating_logs() -> Iterator[None]:
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
+        if not is_runners(record):
+            return True
         message, count = record.getMessage(), len(seen)
         seen.add(message)
-        return len(seen) > count or not is_runners(record)
+        return len(seen) > count
 
     with contextlib.ExitStack() as undo:
         for handler in logging.getLogger("runner").handlers:

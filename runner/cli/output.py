@@ -1,6 +1,5 @@
 """What the terminal shows, apart from the progress bar: logs on stderr, results on stdout."""
 
-import contextlib
 import logging
 import sys
 from collections.abc import Mapping
@@ -12,9 +11,13 @@ from runner.distributed.world import World
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        with contextlib.suppress(OSError):  # A closed terminal is no reason to stop training.
+        try:
             # sys.stderr is looked up for each record, because the progress bar redirects it while it is shown.
             print(prefix + self.format(record), file=sys.stderr, flush=True)
+        except OSError:
+            pass  # A closed terminal is no reason to stop training.
+        except Exception:
+            self.handleError(record)  # Nor is a mistake in the arguments of a user's message.
 
 
 def show_logs() -> None:

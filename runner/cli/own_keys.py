@@ -14,14 +14,11 @@ _NEAR = 0.75
 """The least similarity of a near miss, as of `trian` and `train`."""
 
 
-def check_own_keys(config: Mapping[str, Any], referenced: Collection[str], added: Collection[str]) -> None:
-    """`referenced` holds the words in all interpolations, and `added` the keys that the command line sets.
-
-    A key to which another refers is evidently meant. A stored config.yaml no longer shows that, so in a config without
-    interpolations only the command line's keys are checked.
-    """
+def check_own_keys(config: Mapping[str, Any], referenced: Collection[str]) -> None:
+    """A key to which another refers is evidently meant. Any other can be read only by a callback."""
+    unused = []
     for key in config:
-        if key in TOP_LEVEL_KEYS or key in referenced or not (referenced or key in added):
+        if key in TOP_LEVEL_KEYS or key in referenced:
             continue
         if near := _near_miss(str(key)):
             raise UsageError(
@@ -29,9 +26,12 @@ def check_own_keys(config: Mapping[str, Any], referenced: Collection[str], added
                 f"If it is a value of your own, rename it, or refer to it with ${{{key}}}."
             )
         sections = ("train", "optimizer", "model", "data", "init", "run")
-        owners = [name for name in sections if isinstance(config.get(name), dict) and key in config[name]]
-        if owners and key in added:
+        if owners := [name for name in sections if isinstance(config.get(name), dict) and key in config[name]]:
             log.warning("%s: no key refers to it, so runner does not use it. Did you mean %s.%s?", key, owners[0], key)
+        else:
+            unused.append(str(key))
+    if unused:
+        log.info("No key refers to %s, so only callbacks can use that, through run.config.", ", ".join(unused))
 
 
 def _near_miss(key: str) -> str | None:

@@ -26,7 +26,7 @@ class ShorthandLoader(ConfigLoaderImpl):
         if options["run_mode"] == RunMode.MULTIRUN:
             # A sweep's own config has a swept group's default option, which may lack a key that all its trials have.
             lines = _force_add(lines, [group for group in self.list_groups("") if group != "hydra"])
-        if any(override_key(line) == "scheduler.lr._target_" for line in lines):
+        if any(override_key(line) == "scheduler.lr._target_" or line == "scheduler=torch" for line in lines):
             lines = _force_add(lines, ["scheduler.lr"])
         keys = [override_key(line) for line in lines]
         if loss_arguments := [line for line, key in zip(lines, keys, strict=True) if key.startswith("loss.")]:
@@ -68,6 +68,8 @@ def _normalize(override: str) -> str | None:
         raise UsageError(f"{key}: a run cannot do without it. `python -m runner --help` lists the options.")
     if key in ("scheduler", "task") and value == "null":
         return f"~{key}"
+    if key in ("tags", "notes") and not override.startswith("~"):
+        return "++" + override.lstrip("+")  # A copy of an older config.yaml lacks these keys.
     if key == "experiment":
         return None if value == "null" else override.lstrip("+")
     return override

@@ -23,6 +23,7 @@ from runner.finetune.differences import (
 from runner.finetune.parent import ParentState, is_checkpoint, read_history, read_named_checkpoint, read_newest
 from runner.model.stored import is_export, read_export
 from runner.rundir.directory import RunDirectory
+from runner.rundir.identity import canonical
 from runner.rundir.json_files import read_json
 from runner.state.manager import StateManager
 from runner.state.on_device import OnDevice
@@ -91,7 +92,13 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
     if "model" in state and best and "optimizer" not in state:
         state["model"] = stored["best"]["weights"] or stored["model"]
     if "optimizer" in state:  # Without their groups, the optimizers keep the new config's hyperparameters.
-        state["optimizer"] = {name: saved | {"groups": []} for name, saved in state["optimizer"].items()}
+        # Under other arguments than the source's, a counter in a group cannot be told from a value derived from them.
+        before = (run.read_config_fast() or {}).get("optimizer") or {}
+        same = canonical(before | {"lr": None}) == canonical(job.raw["optimizer"] | {"lr": None})
+        state["optimizer"] = {
+            name: saved | {"groups": [], "counters": saved["groups"] if same else []}
+            for name, saved in state["optimizer"].items()
+        }
     if "progress" in state:
         state["progress"] = state["progress"] | {"ended": None}
     leave_out_stale(state, job, parent)

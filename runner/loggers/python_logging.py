@@ -28,8 +28,16 @@ class _Forwarder(logging.Handler):
         is_wanted = record.levelno >= logging.WARNING or not is_library or f"{record.name}.".startswith(self.named)
         if is_wanted and not is_runners(record):
             for handler in logging.getLogger("runner").handlers:
-                if max(record.levelno, logging.INFO) >= handler.level:
+                is_repeated = not isinstance(handler, logging.FileHandler) and _has_own_console(record)
+                if max(record.levelno, logging.INFO) >= handler.level and not is_repeated:
                     handler.handle(record)
+
+
+def _has_own_console(record: logging.LogRecord) -> bool:
+    logger: logging.Logger | None = logging.getLogger(record.name)
+    while logger and not any(type(handler) is logging.StreamHandler for handler in logger.handlers):
+        logger = logger.parent
+    return logger is not None
 
 
 def is_runners(record: logging.LogRecord) -> bool:

@@ -50,6 +50,7 @@ class ForwardAdapter(nn.Module):
         # A column that is no tensor, such as raw text, counts only if the batch has all that forward requires.
         columns = {*keys, *(column.name for column in schema.columns if column.type == "raw")}
         required = {name for name in named if declared[name].default is declared[name].empty}
+        # If it requires nothing, it is more likely to want the one tensor than a column of an optional argument's name.
         takes_columns = columns & set(named) and required <= columns and (required or not keys)
         if takes_columns or set(keys) & set(named) or [arg.kind.name for arg in declared.values()] == ["VAR_KEYWORD"]:
             # The target is not passed: a module that gets its labels may return a loss, or learn to copy them.

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
+from runner import typed
 from runner.errors import UsageError, suggest
 from runner.imports import instantiate
 from runner.schedule.binding import has_state
@@ -80,7 +82,7 @@ class TorchSchedule:
     def preview(self, counts: Iterable[int]) -> list[float]:
         """The values at these n, which must not decrease, from a scheduler of its own."""
         optimizer, values, done = copy.deepcopy(self._stand_ins[0]), [], 0
-        scheduler = self._build(self.node, optimizer, self.where)
+        scheduler = self._build(self.node, optimizer, self._length, self.where)
         for n in counts:
             while done < n and not self.watches_metric:
                 done += 1
@@ -109,7 +111,7 @@ class TorchSchedule:
         """The values are in the optimizers' groups, and are loaded with them."""
 
     def _start(self) -> None:
-        self.schedulers = [self._build(self.node, optimizer, self.where) for optimizer in self.optimizers]
+        self.schedulers = [self._build(self.node, optimizer, self._length, self.where) for optimizer in self.optimizers]
         self._n = 0
 
     def _restart(self) -> None:
@@ -124,24 +126,32 @@ class TorchSchedule:
     def _group_values(self) -> list[dict[str, Any]]:
         return [{key: group[key] for key in _SCHEDULED_KEYS if key in group} for group in self._groups()]
 
-    def _build(self, node: Mapping[str, Any], optimizer: Optimizer, where: str) -> Any:
-        """The `schedulers` of a SequentialLR or a ChainedScheduler need the optimizer too."""
+    def _build(self, node: Mapping[str, Any], optimizer: Optimizer, length: int, where: str) -> Any:
+        """The `schedulers` of a SequentialLR or a ChainedScheduler need the optimizer too, and their own lengths."""
         node = {key: value for key, value in node.items() if key != "_partial_"}
         if isinstance(inner := node.get("schedulers"), list):
+            starts = [0, *typed.check(list[int], node.get("milestones", []), f"{where}.milestones")]
+            spans = dict(enumerate(max(1, end - start) for start, end in itertools.pairwise([*starts, length])))
             node["schedulers"] = [
-                self._build(item, optimizer, f"{where}.schedulers[{index}]") for index, item in enumerate(inner)
+                self._build(item, optimizer, spans.get(index, length), f"{where}.schedulers[{index}]")
+                for index, item in enumerate(inner)
             ]
         inferred: dict[str, Any] = {"optimizer": optimizer}
         if node["_target_"].endswith(".ReduceLROnPlateau"):
             inferred["mode"] = self._mode
-        if "epochs" not in node and where == self.where:
-            inferred |= dict.fromkeys(_LENGTH_ARGUMENTS, self._length)
+        if "epochs" not in node:
+            inferred |= dict.fromkeys(_LENGTH_ARGUMENTS, length)
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 scheduler = instantiate(node, where, **inferred)
         except UsageError:
             raise
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, ArithmeticError) as error:
+            if isinstance(error, KeyError) and error.args[0] in ("betas", "momentum"):
+                raise UsageError(
+                    f"{where}: it cycles the momentum, which not all the optimizer's groups have as {error}. "
+                    f"Add {where}.cycle_momentum=false."
+                ) from error
             raise UsageError(f"{where} ({node['_target_']}) cannot be built: {error}") from error
         if not has_state(scheduler) or not hasattr(scheduler, "step"):
             raise UsageError(
@@ -155,7 +165,7 @@ class TorchSchedule:
             # torch warns if its first step comes before the optimizer's, as it does in a warm start.
             with warnings.catch_warnings(action="ignore") if n == 1 else contextlib.nullcontext():
                 scheduler.step()
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, ArithmeticError) as error:
             raise UsageError(f"{self.where}: {type(scheduler).__name__} fails at {self.unit} {n}: {error}") from error
 
 

@@ -88,7 +88,7 @@ class _Encoder:
         if kind is _MAPPINGS.get(kind.__name__):
             return self._mapping(value, path)
         if isinstance(value, AttributeDict):
-            return self._mapping(dict(value), path)
+            return self._mapping(dict(value), path) | {"attributes": True}
         if is_dense(value):
             return self._tensor(_alias(value, is_from_device(value)), path)
         if kind is torch.Tensor and value.is_sparse:  # The momentum of a sparse embedding, say.
@@ -170,7 +170,7 @@ def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
                     restored[node["name"]] = _restore_tensor(node, tensors[node["name"]])
                 return restored[node["name"]]
             case kind if kind in _MAPPINGS:
-                mapping = _MAPPINGS[kind](dict(build(node["items"])))
+                mapping = (AttributeDict if node.get("attributes") else _MAPPINGS[kind])(dict(build(node["items"])))
                 if "metadata" in node:
                     mapping._metadata = build(node["metadata"])
                 return mapping

@@ -1,15 +1,17 @@
 """Calling callbacks at their events, and what the built-in ones may ask of the runner."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, get_args
+from __future__ import annotations
 
-import torch
-from torch import nn
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, get_args
 
 from runner.distributed.context import Distributed
 from runner.errors import UsageError, suggest
 from runner.progress import Progress
 from runner.task import Event
+
+if TYPE_CHECKING:  # A finished search imports this module, and must not wait for torch.
+    from torch import Size, nn
 
 EVENTS: tuple[str, ...] = get_args(Event)
 
@@ -47,20 +49,23 @@ class Callbacks:
             self._attach(callback, event)
 
     def fire(self, event: Event, runner: RunControl) -> None:
+        check = self.objects and event in ("start", "after_validation", "after_epoch")  # Steps are too many for it.
+        buffers = dict(self._model.named_buffers()) if check else {}
         for hook in self._hooks[event]:
             hook(runner)
-        if event in ("start", "after_validation", "after_epoch"):  # At every step, this would cost too much.
+        if check:
             self.check_parameters()
+            # A forward pass may add a buffer too, so only those count that have appeared just now.
+            added = [name for name, _ in self._model.named_buffers() if name not in buffers]
+            if saved := added and [name for name in self._model.state_dict() if name in added]:
+                raise _refusal("buffers were added", saved, "Register them in the model's constructor.")
 
     def check_parameters(self) -> None:
         """Refuse a model whose weights would no longer load into the one that the config builds."""
         if self.objects and (shapes := _parameter_shapes(self._model)) != self._shapes:
             changed = [name for name in self._shapes | shapes if self._shapes.get(name) != shapes.get(name)]
-            raise UsageError(
-                f"callbacks: parameters were added, removed or resized during the run ({', '.join(changed[:4])}), "
-                "so neither a resume nor runner.load could take its weights. Prune or parametrize the layer in the "
-                "model's constructor, and have the callback change only the values of its mask."
-            )
+            advice = "Prune or parametrize the layer in the model's constructor, and change only its mask's values."
+            raise _refusal("parameters were added, removed or resized", changed, advice)
 
     def _attach(self, callback: Any, event: Event | None) -> None:
         methods = [name for name in dir(callback) if name.startswith("on_") and callable(getattr(callback, name))]
@@ -75,5 +80,12 @@ class Callbacks:
             self._hooks[event or "after_step"].append(callback)
 
 
-def _parameter_shapes(model: nn.Module) -> dict[str, torch.Size]:
+def _parameter_shapes(model: nn.Module) -> dict[str, Size]:
     return {name: param.shape for name, param in model.named_parameters(remove_duplicate=False)}
+
+
+def _refusal(change: str, names: list[str], advice: str) -> UsageError:
+    return UsageError(
+        f"callbacks: {change} during the run ({', '.join(names[:4])}), so neither a resume nor runner.load could take "
+        f"its weights. {advice}"
+    )

@@ -7,10 +7,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.errors import UsageError
+from runner.imports import parameters
 from runner.state.codec import is_dense
 from runner.state.on_device import return_to_device
 
 _UNSAVED_GROUP_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
+_SCHEDULED_GROUP_KEYS = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"}
 
 
 class OptimizerState:
@@ -36,7 +38,10 @@ class OptimizerState:
         }
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
-        """Without "groups" in `stored`, the hyperparameters stay as they are."""
+        """Without "groups" in `stored`, the hyperparameters stay as they are.
+
+        A warm start may give the groups as "counters" instead, of which only what is no hyperparameter is loaded.
+        """
         if stored["class"] != (own := type(self.optimizer).__name__):
             raise UsageError(f"The stored optimizer is {stored['class']}, and its state does not suit {own}.")
         if not _is_standard(self.optimizer.state_dict()):
@@ -47,7 +52,9 @@ class OptimizerState:
         groups = self.optimizer.state_dict()["param_groups"]
         own_lrs = [group.get("lr") for group in groups]
         # torch moves each parameter's state to its device, but nothing else.
-        stored_groups, rest = return_to_device((stored.get("groups", ()), stored["rest"]), self.device)
+        stored_groups, rest = return_to_device(
+            (stored.get("groups") or self._counters(stored), stored["rest"]), self.device
+        )
         for group, values in zip(groups, stored_groups, strict=False):
             group.update(values)
         self.optimizer.load_state_dict({**rest, "state": state, "param_groups": groups})
@@ -60,6 +67,14 @@ class OptimizerState:
             for key, value in values.items():
                 if is_dense(value) and value.shape == param.shape and value.stride() != param.stride():
                     values[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)
+
+    def _counters(self, stored: dict[str, Any]) -> list[dict[str, Any]]:
+        """Some optimizers, such as schedule-free ones, keep state in their groups, beside their arguments."""
+        constructors = (parameters(cls) or () for cls in type(self.optimizer).__mro__)
+        hyperparameters = _SCHEDULED_GROUP_KEYS.union(*constructors)
+        by_name = {group.get("name"): group for group in stored.get("counters", ())}
+        groups = (by_name.get(group.get("name"), {}) for group in self.optimizer.param_groups)
+        return [{key: value for key, value in group.items() if key not in hyperparameters} for group in groups]
 
 
 def _is_standard(state_dict: dict[str, Any]) -> bool:

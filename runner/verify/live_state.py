@@ -117,7 +117,8 @@ class _Walk:
             if value.__module__ in self.modules:
                 yield from ((f".{key}", item) for key, item in _definition_state(value))
         elif not isinstance(value, types.ModuleType | logging.Logger):
-            yield from ((f".{key}", item) for key, item in _attributes(value))
+            # torch's schedulers set `_opt_called` on an optimizer, and use it only for a warning.
+            yield from ((f".{key}", item) for key, item in _attributes(value) if key != "_opt_called")
 
 
 def _package(value: object) -> str:

@@ -8,11 +8,12 @@ import pickle
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from omegaconf import OmegaConf
 
 import runner
-from runner.cli.composing import Composer
+from runner.cli.composing import BUILT_IN, Composer
 from runner.imports import instantiate
 from runner.rundir.identity import run_id
 from tests.runs import assert_same_run, shell
@@ -35,6 +36,14 @@ def talk(run):
     log.info("step %d is done", run.step)
     logging.getLogger("other").debug("another detail")
 
+def fumble(run):
+    log.info("loss", 3)
+
+def shout(run):
+    log.addHandler(handler := logging.StreamHandler())
+    log.info("once")
+    log.removeHandler(handler)
+
 class Net(nn.Linear):
     def __init__(self, folder=None, opts=None):
         super().__init__(64, 10)
@@ -42,7 +51,7 @@ class Net(nn.Linear):
         seen["folder"] = folder
 
     def forward(self, images):
-        return super().forward(images.flatten(1))
+        return super().forward(images.flatten(1)) * (self.opts.depth if self.opts else 1)
 
     def get_extra_state(self):
         return self.opts
@@ -80,7 +89,7 @@ def test_a_top_level_key_of_the_users_is_shared_and_counts_in_the_id(project):
     [("sed", "seed"), ("trian", "train"), ("schedular", "scheduler"), ("callback", "callbacks"), ("Model", "model")],
 )
 def test_a_near_miss_of_one_of_our_keys_is_refused(cli, key, meant):
-    write("experiment/typo.yaml", f"# @package _global_\n{key}: 1\n")
+    write("experiment/typo.yaml", f"# @package _global_\n{key}: 1\nscheduler: null\n")
     for override in (f"+{key}=1", "experiment=typo"):
         refused = cli(override)
         assert refused.status == 2
@@ -88,7 +97,7 @@ def test_a_near_miss_of_one_of_our_keys_is_refused(cli, key, meant):
 
 
 def test_a_near_miss_to_which_a_key_refers_is_meant_and_its_stored_config_runs_again(cli):
-    first = cli(*SHORT, "+mode=3", "seed=${mode}")
+    first = cli(*SHORT, "+mode=3", "seed=${mode}", "+out=${hydra:runtime.output_dir}")
     (run,) = Path("outputs").iterdir()
     again = cli("--config-path", run.resolve(), "--config-name", "config")
     assert first.status == again.status == 0
@@ -97,7 +106,8 @@ def test_a_near_miss_to_which_a_key_refers_is_meant_and_its_stored_config_runs_a
 
 def test_an_unused_key_with_the_name_of_a_nested_one_gets_a_warning(cli):
     assert "Warning: epochs: no key refers to it" in cli("inspect", "+epochs=3").err
-    assert "Warning" not in cli("inspect", "+epochs=3", "train.epochs=${epochs}").err
+    assert "No key refers to trainer, so" in cli("inspect", "+trainer.max_epochs=3").err
+    assert not cli("inspect", "+epochs=3", "train.epochs=${epochs}").err
 
 
 def test_tags_and_notes_label_a_run_without_changing_its_id(cli):
@@ -147,7 +157,7 @@ def test_callbacks_can_be_a_config_group_even_an_empty_one(project):
     assert id_of("experiment=one", "callbacks=null") == default
 
 
-def test_a_nested_mapping_is_a_dict_whose_keys_are_attributes():
+def test_a_nested_mapping_is_a_dict_whose_keys_are_attributes(tmp_path):
     plain = {"depth": 2, "inner": {"x": [1]}}
     opts = instantiate({"_target_": "builtins.dict", "opts": plain}, "model")["opts"]
     assert isinstance(opts, dict)
@@ -155,6 +165,8 @@ def test_a_nested_mapping_is_a_dict_whose_keys_are_attributes():
     for same in (opts, copy.deepcopy(opts), pickle.loads(pickle.dumps(opts)), OmegaConf.create(opts)):
         assert (same.depth, same.inner.x) == (2, [1])
     assert json.loads(json.dumps(opts)) == yaml.safe_load(yaml.safe_dump(opts)) == plain
+    torch.save({"opts": opts}, tmp_path / "opts.pt")
+    assert torch.load(tmp_path / "opts.pt") == {"opts": plain}
 
 
 def test_convert_and_recursive_work_as_in_hydra():
@@ -213,6 +225,7 @@ def test_hydras_runtime_values_resolve_and_the_id_holds_no_absolute_path(mine, p
     ("overrides", "message"),
     [
         (["+stamp=${now:%H}"], "may differ from one start to the next"),
+        (["+label=${notes}"], "a callback can read them from run.config"),
         (["+job=${hydra:job.name}"], "may differ from one start to the next"),
         (["+out=${hydra:runtime.output_dir}", "run.root=${out}"], "run.root: it cannot depend on"),
         (["hydra.job.chdir=True"], "set run.root"),
@@ -277,3 +290,21 @@ def test_a_librarys_chatter_is_left_out_but_not_its_warnings(project):
     err = shell(*SHORT, "callbacks=[{_target_:mine.talk,event:end}]").stderr
     assert err.count("Warning: trouble") == 1
     assert "chatter" not in err
+
+
+def test_a_wrong_log_call_stops_nothing_and_a_logger_with_its_own_console_prints_once(mine):
+    done = shell(*SHORT, "callbacks=[{_target_:mine.fumble,event:end},{_target_:mine.shout,event:end}]")
+    assert done.returncode == 0
+    assert "Logging error" in done.stderr
+    assert done.stderr.count("once\n") == next(Path("outputs").glob("*/run.log")).read_text().count("once\n") == 1
+
+
+def test_deleting_callbacks_removes_the_key(project):
+    for overrides in (["~callbacks"], ["callbacks=[{_target_:mine.note}]", "~callbacks"]):
+        assert "callbacks" not in Composer().job(overrides).raw
+
+
+def test_a_config_yaml_that_lacks_the_labels_takes_them(project):
+    write("config.yaml", (BUILT_IN / "config.yaml").read_text().replace("tags: []\nnotes: null\n", ""))
+    assert "tags" not in Composer().job([]).raw
+    assert Composer().job(["tags=[a]", "notes=b"]).config.tags == ["a"]

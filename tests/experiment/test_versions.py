@@ -402,10 +402,10 @@ def test_using_a_model_warns_of_a_module_that_became_a_package_and_of_a_constant
 
 
 def test_a_rename_during_a_commit_leaves_no_second_directory(monkeypatch):
-    def rename_then_save(path, *arguments):
+    def rename_then_save(path, *arguments, **options):
         for run in Path("outputs").glob("d-*"):
             run.rename(run.with_name(f"renamed-{run.name}"))
-        save_weights(path, *arguments)
+        save_weights(path, *arguments, **options)
 
     monkeypatch.setattr("runner.train.checkpointer.save_weights", rename_then_save)
     with pytest.raises(RunError, match="was moved, renamed or deleted"):

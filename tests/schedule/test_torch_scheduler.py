@@ -12,7 +12,7 @@ SMALL = ["train.max_steps=12", "train.batch_size=320", "model.width=8", "run.log
 PREFIX = "torch.optim.lr_scheduler."
 WARM_UP_THEN_DECAY = [
     {"_target_": f"{PREFIX}LinearLR", "start_factor": 0.1, "total_iters": 3},
-    {"_target_": f"{PREFIX}ExponentialLR", "gamma": 0.8},
+    {"_target_": f"{PREFIX}CosineAnnealingLR"},
 ]
 
 
@@ -36,7 +36,7 @@ def rates_in_torch(make, steps=12):
 
 
 def sequential(optimizer):
-    parts = [lr_scheduler.LinearLR(optimizer, 0.1, total_iters=3), lr_scheduler.ExponentialLR(optimizer, 0.8)]
+    parts = [lr_scheduler.LinearLR(optimizer, 0.1, total_iters=3), lr_scheduler.CosineAnnealingLR(optimizer, 9)]
     return lr_scheduler.SequentialLR(optimizer, parts, [3])
 
 
@@ -108,7 +108,7 @@ def test_inspect_draws_it(cli):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        (SMALL, "scheduler.lr._target_: this key needs a value"),
+        ([*SMALL, "scheduler.lr._target_=StepLR"], "scheduler.lr._target_: expected a dotted name"),
         (overrides("StepLR"), "scheduler.lr.step_size: StepLR needs this argument"),
         (overrides("StepLR", step_size=1, gama=1), "Did you mean 'gamma'?"),
         (overrides("LinearLR", start_factor=5), "cannot be built"),

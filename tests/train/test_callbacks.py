@@ -77,3 +77,13 @@ def cut(run):
     result = runner.run(overrides)
     assert_same_run(result, runner.run([*overrides, "run.root=unbroken"]))
     assert runner.load(result["dir"]).model.module[1].weight_mask.mean() == 0.5
+
+
+def test_a_callback_may_add_only_a_buffer_that_is_not_saved(project):
+    def adding(persistent):
+        add = lambda run: run.model.register_buffer("extra", torch.ones(1), persistent)  # noqa: E731
+        return [SimpleNamespace(on_after_validation=add)]
+
+    with pytest.raises(runner.UsageError, match=r"buffers were added during the run \(extra\)"):
+        runner.run(SHORT, callbacks=adding(persistent=True))
+    assert runner.run(SHORT, callbacks=adding(persistent=False))["status"] == "finished"

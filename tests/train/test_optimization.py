@@ -26,6 +26,17 @@ class Bag(nn.Module):
     def forward(self, images):
         return self.head(self.bag((images.flatten(1).abs() * 5).long() % 20))
 
+class Counting(torch.optim.SGD):
+    def __init__(self, params, **options):
+        super().__init__(params, **options)
+        self.param_groups[0]["k"] = 0
+
+    def step(self):
+        group = self.param_groups[0]
+        group["k"] += 1
+        for param in group["params"]:
+            param.detach().sub_(param.grad * group["lr"] / group["k"])
+
 class Shifted(torch.optim.SGD):
     '''As a schedule-free optimizer does, it holds other weights for evaluation than for training.'''
 
@@ -140,3 +151,20 @@ def test_an_optimizer_with_modes_is_in_eval_mode_for_validation_alone():
     result = resumed_and_unbroken("optimizer._target_=mine.Shifted", "model.width=8", "train.monitor=null")
     shifted = {name: tensor + 0.125 for name, tensor in weights(result).items() if name.endswith(("weight", "bias"))}
     torch.testing.assert_close({name: weights(result, "best")[name] for name in shifted}, shifted)
+
+
+def test_a_branch_takes_the_counters_in_an_optimizers_groups_but_not_its_learning_rate():
+    command = [*SHORT, "optimizer._target_=mine.Counting", "model.width=8", "scheduler=null"]
+    source = runner.run(command)
+    branch = [*command, f"init.source={source['dir']}", "init.step=3", "init.parts=all"]
+    torch.testing.assert_close(weights(runner.run(branch)), weights(source), rtol=0, atol=0)
+    groups = []
+    watch = SimpleNamespace(on_start=lambda run: groups.append(dict(run.optimizers["main"].param_groups[0])))
+    runner.run([*branch, "optimizer.lr=0.5"], callbacks=[watch])
+    assert (groups[-1]["k"], groups[-1]["lr"]) == (3, 0.5)
+
+
+def test_a_cycled_momentum_that_not_all_classes_have_is_refused_with_advice_that_works(cli):
+    cycle = ["scheduler=torch", "scheduler.lr._target_=torch.optim.lr_scheduler.OneCycleLR", "scheduler.lr.max_lr=0.01"]
+    assert "Add scheduler.lr.cycle_momentum=false." in cli(*SHORT, MUON, *cycle).err
+    assert cli(*SHORT, MUON, *cycle, "scheduler.lr.cycle_momentum=false").status == 0
