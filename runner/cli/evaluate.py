@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from runner.data.loader import Loader
-from runner.data.schema import Schema, Split
+from runner.data.schema import FittedData, Schema, Split
 from runner.datasets.options import DataOptions, parse_data
 from runner.datasets.registry import load_data, load_split
 from runner.distributed.context import Distributed
@@ -29,14 +29,20 @@ def evaluate(stored: StoredModel, predictor: Predictor, file: str | None = None)
     """The number of rows and the metrics of a stored model's predictor, on `file` or else on the test split."""
     model, options = predictor.model, parse_data(stored.description["data"])
     with predictor.code.running():
-        split = _test_split(stored, options, model.schema) if file is None else load_split(file, model.schema, options)
-        if split.collate:
-            model.use_example(next(iter(Loader(split, 2, shuffle=False, workers=0))))
+        if file is None:
+            data = _data_as_trained(stored, options, model.schema)
+            split = data.test
+            if data.first_examples:
+                model.use_example(data.example())
+        else:
+            split = load_split(file, model.schema, options)
+        if split is None:
+            raise UsageError(f"{stored.path} was trained without a test split. Name a FILE to score.")
         return _score(model, build_task(stored.description["task"], model), split)
 
 
-def _test_split(stored: StoredModel, options: DataOptions, schema: Schema) -> Split:
-    """The split is drawn again from the data, so it has the same rows only if the data is the same."""
+def _data_as_trained(stored: StoredModel, options: DataOptions, schema: Schema) -> FittedData:
+    """The test split is drawn again from the data, so it has the same rows only if the data is the same."""
     origin = stored.origin or Origin(Fingerprints({}, {}))
     then, now = origin.fingerprints, fingerprint_data(options.paths())
     for path, fingerprint in now.items():
@@ -47,17 +53,15 @@ def _test_split(stored: StoredModel, options: DataOptions, schema: Schema) -> Sp
     data = load_data(options, schema)
     if then.images and then.images != fingerprint_files(data.files):
         raise _refusal("An image that the table names has changed since training")
-    if data.test is None:
-        raise UsageError(f"{stored.path} was trained without a test split. Name a FILE to score.")
     doubts = list(origin.other_data)
     # This shows what no fingerprint covers, such as a file that the user's dataset opens by itself.
     if (before := origin.rows.get("train")) and (rows := data.counts["train"]) and rows != before:
         doubts.append(f"the data now gives {rows:,} training rows, and gave {before:,}")
     if now and stored.origin is None:
         doubts.append(f"{stored.path} has no fingerprint to show that {', '.join(now)} is the data that it trained on")
-    if doubts:
+    if doubts and data.test:
         log.warning("%s, because %s. To be sure of a score, name a FILE.", _MOVED.capitalize(), "; ".join(doubts))
-    return data.test
+    return data
 
 
 def _refusal(problem: str) -> UsageError:

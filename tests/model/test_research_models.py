@@ -33,6 +33,13 @@ class Pool(nn.Linear):
 def sentences():
     return [{"text": "word " * (1 + row % 2), "label": row % 2} for row in range(60)]
 
+class Counter(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.rows = iter(sentences())
+
+    def __iter__(self):
+        return self.rows
+
 class Reader(nn.Linear):
     def __init__(self):
         super().__init__(1, 2)
@@ -119,3 +126,8 @@ def test_an_onnx_export_holds_no_local_paths(cli, project):
     assert b"labels" in content
     for text in (str(project), "stack_trace", "mine.py"):
         assert text.encode() not in content
+
+
+def test_evaluate_scores_every_row_of_a_stream_that_cannot_go_back(cli):
+    result = runner.run([*TEXT, "+data.test._target_=mine.Counter"])
+    assert "rows 60" in " ".join(cli("evaluate", result["dir"]).out.split())
