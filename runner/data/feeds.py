@@ -22,8 +22,8 @@ from runner.task import Batch
 _UPLOAD_BYTES = 2**26
 
 
-class EpochPlan(NamedTuple):
-    """An epoch's row numbers in their order, their random bits, and the spans of them to be read as batches."""
+class ReadPlan(NamedTuple):
+    """Row numbers in their order, their random bits, and the spans of them to be read as batches."""
 
     rows: np.ndarray
     bits: np.ndarray
@@ -50,14 +50,14 @@ def _upload(column: Any, device: torch.device) -> torch.Tensor:
 
 
 class DeviceFeed:
-    """Columns that live on the device. All that a step needs from the host is a view of the epoch's order."""
+    """Columns that live on the device. All that a step needs from the host is a view of the order."""
 
     def __init__(self, split: Split, device: torch.device) -> None:
         self.device = device
         self.columns = {key: _upload(column, device) for key, column in split.rows.items()}
         self.needs_bits = split.transform is not None
 
-    def stage(self, plans: Iterable[EpochPlan]) -> Generator[Batch, None, None]:
+    def stage(self, plans: Iterable[ReadPlan]) -> Generator[Batch, None, None]:
         for plan in plans:
             rows = self._send(plan.rows)
             if self.needs_bits:
@@ -86,7 +86,7 @@ class HostFeed:
         # An error closes the generators, so the feed holds the last batch, both pinned and on the device.
         self._last_copy: tuple[Batch, Batch] | None = None
 
-    def stage(self, plans: Iterable[EpochPlan]) -> Generator[Batch, None, None]:
+    def stage(self, plans: Iterable[ReadPlan]) -> Generator[Batch, None, None]:
         cuda = self.device.type == "cuda"
         requests = (BatchRequest(plan.rows[a:b], plan.bits[a:b]) for plan in plans for a, b in plan.spans)
         with contextlib.closing(read_batches(self.split, requests, self.workers, pin=cuda)) as batches:

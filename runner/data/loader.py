@@ -1,9 +1,11 @@
 """The loader: batches on the device, from any step on, whatever the placement, workers and ranks."""
 
 import contextlib
+import functools
 import itertools
 import sys
 import time
+from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -12,8 +14,9 @@ import torch
 from torch.utils.data import IterableDataset
 
 from runner.data.devices import move_to_device
-from runner.data.feeds import DeviceFeed, EpochPlan, HostFeed, StreamFeed, in_memory
-from runner.data.order import BatchPartition, batch_bounds, epoch_order, row_bits
+from runner.data.feeds import DeviceFeed, HostFeed, ReadPlan, StreamFeed, in_memory
+from runner.data.order import BatchPartition, row_bits
+from runner.data.sampler import Block, Sampler, Sequential, Shuffle
 from runner.data.schema import Split
 from runner.data.workers import RANDOM_BITS, collate
 from runner.distributed.world import World, usable_cores
@@ -54,6 +57,7 @@ class Loader:
         workers: int | Literal["auto"] = "auto",
         placement: Literal["auto", "device", "host"] = "auto",
         sharing: BatchPartition | None = None,
+        sampler: Sampler | None = None,
     ) -> None:
         if batch_size < 1:
             raise UsageError(f"batch_size must be at least 1, but is {batch_size}.")
@@ -66,7 +70,7 @@ class Loader:
         """The rows of all steps so far, over all ranks."""
         source = self.split.rows
         self.rows = self.split.count_rows()
-        self._bounds = batch_bounds(self.rows or 0, batch_size)
+        self.sampler = sampler or (Shuffle if shuffle else Sequential)(self.rows or 0, batch_size, seed)
         self.workers = 0
         self._feed: DeviceFeed | HostFeed | StreamFeed
         if isinstance(source, IterableDataset) or not hasattr(source, "__getitem__"):
@@ -84,7 +88,7 @@ class Loader:
     @property
     def steps_per_epoch(self) -> int | None:
         """None for a stream that does not tell its length."""
-        return None if self.rows is None else len(self._bounds)
+        return None if self.rows is None else self.sampler.steps_per_epoch
 
     def starting_at(self, step: int, stop: int | None = None) -> Iterator[Batch]:
         """The batches that follow `step` finished ones, across epochs, until `stop` are done or for ever."""
@@ -105,18 +109,24 @@ class Loader:
                 self.rows_served += self.batch_size
                 yield StepBatch([(batch, span[2]) for batch, span in zip(staged, spans, strict=True)], self.batch_size)
             return
-        if not self._bounds:
+        if not self.rows:
             raise UsageError("There are no rows to make batches of.")
-        batch_sizes = {end - start for start, end in self._bounds}
-        spans_by_size = {rows: self.sharing.micro_batches(rows) for rows in batch_sizes}
-        with contextlib.closing(self._feed.stage(self._plan_epochs(step, stop, spans_by_size))) as feed:
-            for current in steps:
-                start, end = self._bounds[current % len(self._bounds)]
+        spans_of = functools.cache(self.sharing.micro_batches)
+        sizes: deque[int] = deque()  # Those of the batches that the feed was told of, which reads ahead.
+
+        def plan(block: Block) -> ReadPlan:
+            sizes.extend(block.sizes)
+            spans = [(at + a, at + b) for at, end in block.bounds() for a, b, _ in spans_of(end - at)]
+            return ReadPlan(block.rows, block.bits, spans)
+
+        with contextlib.closing(self._feed.stage(map(plan, self._blocks(step, stop)))) as feed:
+            for _ in steps:
                 began = time.perf_counter()
-                batch = StepBatch([(next(feed), rows) for _, _, rows in spans_by_size[end - start]], end - start)
+                first, size = next(feed), sizes.popleft()
+                parts = [(next(feed) if at else first, span[2]) for at, span in enumerate(spans_of(size))]
                 self.waited += time.perf_counter() - began
-                self.rows_served += batch.rows
-                yield batch
+                self.rows_served += size
+                yield StepBatch(parts, size)
 
     updates = step_batches  # Release 1's name.
 
@@ -132,10 +142,20 @@ class Loader:
                 if position % world_size == rank:
                     yield position, self.finish(batches[0]), len(batches[0][RANDOM_BITS])
         assert not isinstance(self._feed, StreamFeed)
-        spans = self._bounds[rank::world_size]
-        with contextlib.closing(self._feed.stage([self._plan_epoch(0, spans)])) as feed:
-            for index, (staged, (start, end)) in enumerate(zip(feed, spans, strict=True)):
-                yield index * world_size + rank, self.finish(staged), end - start
+        own: deque[tuple[int, int]] = deque()
+
+        def plans() -> Iterator[ReadPlan]:
+            position = 0
+            for block in self._blocks(0, self.steps_per_epoch):
+                mine = slice((rank - position) % world_size, None, world_size)
+                own.extend(list(enumerate(block.sizes, position))[mine])
+                position += len(block.sizes)
+                yield ReadPlan(block.rows, block.bits, block.bounds()[mine])
+
+        with contextlib.closing(self._feed.stage(plans())) as feed:
+            for staged in feed:
+                position, rows = own.popleft()
+                yield position, self.finish(staged), rows
 
     def finish(self, staged: Batch) -> Batch:
         """Gather and transform a staged micro-batch. This runs on the device alone, so a CUDA graph can hold it."""
@@ -153,18 +173,13 @@ class Loader:
             self._feed.dataset.load_state_dict(state)
             self._feed.examples = None
 
-    def _plan_epoch(self, epoch: int, spans: list[tuple[int, int]]) -> EpochPlan:
-        assert self.rows is not None
-        rows = epoch_order(self.rows, self.seed, epoch) if self.shuffle else np.arange(self.rows)
-        return EpochPlan(rows, row_bits(rows, self.seed, epoch), spans)
-
-    def _plan_epochs(self, step: int, stop: int | None, spans_by_size: Mapping[int, list[Any]]) -> Iterator[EpochPlan]:
+    def _blocks(self, step: int, stop: int | None) -> Iterator[Block]:
+        per_epoch = self.sampler.steps_per_epoch
         while stop is None or step < stop:
-            epoch, position = divmod(step, len(self._bounds))
-            bounds = self._bounds[position : None if stop is None else position + stop - step]
-            spans = [(at + a, at + b) for at, end in bounds for a, b, _ in spans_by_size[end - at]]
-            yield self._plan_epoch(epoch, spans)
-            step += len(bounds)
+            epoch, first = divmod(step, per_epoch)
+            last = per_epoch if stop is None else min(per_epoch, first + stop - step)
+            yield from self.sampler.blocks(epoch, first, last)
+            step += last - first
 
     def _from_stream(self, stream: StreamFeed, step: int, spans: list[tuple[int, int]], repeat: bool) -> list[Batch]:
         """Every rank reads the whole step's examples and keeps its own, so the stream's state suits any world size."""

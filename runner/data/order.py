@@ -30,12 +30,27 @@ def epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
     return permutation(rows, derive_seed(seed, "shuffle", epoch))
 
 
-def batch_bounds(rows: int, batch_size: int) -> list[tuple[int, int]]:
-    """Where each of an epoch's batches starts and ends. A last batch of one row joins the batch before it."""
-    starts = list(range(0, rows, batch_size))
-    if batch_size > 1 and len(starts) > 1 and rows - starts[-1] == 1:
-        starts.pop()
-    return list(itertools.pairwise([*starts, rows]))
+def permuted(positions: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """The values at these positions of a random permutation of `count` numbers, which is never held in memory.
+
+    A Feistel network permutes the numbers of the next even number of bits. A value beyond `count` goes through it
+    again until it is within, which keeps it one-to-one.
+    """
+    half = np.uint64(max(1, ((count - 1).bit_length() + 1) // 2))
+    mask, keys = np.uint64(2 ** int(half) - 1), [derive_seed(seed, "round", number) for number in range(8)]
+    values, pending = positions.astype(np.uint64), np.arange(len(positions))
+    while len(pending):
+        left, right = values[pending] >> half, values[pending] & mask
+        for key in keys:
+            left, right = right, left ^ (_splitmix64(right, key) & mask)
+        values[pending] = (left << half) | right
+        pending = pending[values[pending] >= np.uint64(count)]
+    return values.astype(np.int64)
+
+
+def count_batches(rows: int, batch_size: int) -> int:
+    """The batches of an epoch. A last batch of one row joins the batch before it."""
+    return -(-rows // batch_size) - (1 < batch_size < rows and rows % batch_size == 1)
 
 
 @dataclass(frozen=True)

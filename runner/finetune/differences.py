@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.config import Config, Job
 from runner.data.loader import Loader
-from runner.data.order import batch_bounds
+from runner.data.order import count_batches
 from runner.finetune.parent import ParentState
 from runner.model.origin import Origin
 from runner.rundir.directory import RunDirectory
@@ -83,9 +83,9 @@ def warn_if_rows_shift(old: Mapping[str, Any], config: Config, step: int, loader
         return  # A stream's place is part of its state.
 
     def rows_before_step(batch_size: int) -> int:
-        bounds = batch_bounds(rows, rows if batch_size == -1 else batch_size)
-        epoch, position = divmod(step, len(bounds))
-        return epoch * rows + bounds[position][0]
+        size = rows if batch_size == -1 else batch_size
+        epoch, position = divmod(step, count_batches(rows, size))
+        return epoch * rows + position * size
 
     seen, counted = map(rows_before_step, sizes)
     if seen != counted:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import IterableDataset
 
 from runner import Loader, UsageError
-from runner.data.order import BatchPartition, batch_bounds, epoch_order
+from runner.data.order import BatchPartition, epoch_order
 from runner.data.schema import Split
 
 COLUMNS = {"row": np.arange(50), "x": np.linspace(0, 1, 150, dtype=np.float32).reshape(50, 3)}
@@ -76,7 +76,7 @@ def test_starting_far_in_reads_no_earlier_batch():
 
 @pytest.mark.parametrize(("rows", "size", "sizes"), [(17, 8, [8, 9]), (18, 8, [8, 8, 2]), (1, 8, [1]), (2, 1, [1, 1])])
 def test_a_last_batch_of_one_row_joins_the_one_before(rows, size, sizes):
-    assert [end - start for start, end in batch_bounds(rows, size)] == sizes
+    assert [len(batch["row"]) for batch in Loader({"row": np.arange(rows)}, size)] == sizes
 
 
 @given(st.integers(1, 60), st.integers(1, 5), st.integers(1, 5), st.integers(1, 2))
