@@ -9,6 +9,7 @@ from runner import imports, typed
 from runner.datasets.options import DataOptions, parse_data
 from runner.errors import UsageError
 from runner.model.options import ModelOptions, parse_model
+from runner.samplers import options as samplers
 from runner.schedule.options import ScheduleOptions, parse_schedules
 from runner.task import Event
 from runner.typed import Count, Natural, NonNegative, ParsedBy, Positive, Rule
@@ -123,6 +124,7 @@ class Config:
     # Fields are parsed in this order. A wrong optimizer.lr must not be blamed on the schedule that starts from it.
     optimizer: Annotated[dict[str, Any], ParsedBy(_check_optimizer)]
     scheduler: Annotated[dict[str, ScheduleOptions], ParsedBy(parse_schedules)] = field(default_factory=dict)
+    sampler: Annotated[samplers.SamplerOptions, ParsedBy(samplers.parse_sampler)] = samplers.PlainOptions()  # noqa: RUF009
     name: str | int | float | None = None
     tags: list[str | int | float] | str = field(default_factory=list)
     notes: str | int | float | None = None
@@ -145,7 +147,7 @@ class Config:
         """The dotted names of all code that the config brings in."""
         targets = imports.named_code([self.optimizer, self.task, self.loss, self.callbacks])
         curves = [name for schedule in self.scheduler.values() for name in schedule.code]
-        return [*self.model.code, *targets, *self.data.named_code(), *curves]
+        return [*self.model.code, *targets, *self.data.named_code(), *curves, *samplers.named_code(self.sampler)]
 
 
 TOP_LEVEL_KEYS = tuple(field.name for field in fields(Config))

@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import benchmark_loops as loops
 import benchmark_workloads as workloads
@@ -19,11 +20,13 @@ import torch
 from benchmark_figures import print_speeds, spread
 from benchmark_fingerprints import FILES, seconds_to_start
 from benchmark_large import time_large
+from benchmark_sampler import FEW_ROWS, MANY_ROWS, first_step
 from benchmark_stall import time_stall
 from check_gpu_resume import check_resume
 from environment import REPO, child_environment
 from machine import describe_machine
 
+T = TypeVar("T")
 ENV = child_environment(REPO / "scripts")
 RUNNER = [sys.executable, "-m", "runner"]
 
@@ -40,9 +43,9 @@ os._exit(0)
 FIRST_STEP = "import os, time\ndef leave(run):\n    print(time.time(), flush=True)\n    os._exit(0)\n"
 
 
-def interleaved(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+def interleaved(contenders: dict[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
     """Each contender's figures. A first round warms up and is dropped; the order is reversed in every other one."""
-    figures: dict[str, list[float]] = {name: [] for name in contenders}
+    figures: dict[str, list[T]] = {name: [] for name in contenders}
     for number in range(rounds + 1):
         for name in list(contenders)[:: 1 if number % 2 else -1]:
             figures[name].append(contenders[name]())
@@ -94,12 +97,21 @@ def fingerprints(flags: argparse.Namespace, folder: Path) -> None:
         print(f"  {title}: {spread(times['plain'])}, to which fingerprinting adds {spread(more)}")
 
 
+def sampler(flags: argparse.Namespace, folder: Path) -> None:
+    starts = {str(rows): functools.partial(first_step, rows, folder, ENV) for rows in (FEW_ROWS, MANY_ROWS)}
+    few, many = interleaved(dict(starts), flags.rounds).values()
+    print(f"\nUp to the first step with sampler=large: {FEW_ROWS:,} rows, and what {MANY_ROWS:,} rows add")
+    for index, unit in enumerate(("seconds", "peak MB")):
+        more = [large[index] - small[index] for small, large in zip(few, many, strict=True)]
+        print(f"  {unit}: {spread([small[index] for small in few])}, and {spread(more)}")
+
+
 def main() -> None:
-    sections = {"cpu": cpu, "launch": launch, "fingerprints": fingerprints, "checkpoint": time_stall}
-    sections |= {"large": time_large, "resume": check_resume}
+    sections = {"cpu": cpu, "launch": launch, "fingerprints": fingerprints, "sampler": sampler}
+    sections |= {"checkpoint": time_stall, "large": time_large, "resume": check_resume}
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections)[: None if gpu else 4])
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections)[: None if gpu else 5])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if gpu else "cpu")
     parser.add_argument("--tiny", action="store_true", help="cut `checkpoint`, `large` and `resume` down")

@@ -4,12 +4,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from hydra._internal.config_repository import ConfigRepository
-from hydra.core.default_element import GroupDefault
-from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig, open_dict
 
-from runner.cli.hydra_compat import missing_group
+from runner.cli.optional_groups import load_with_optional_groups
 from runner.rundir.overrides import override_key
 
 _LIST = re.compile(r"\+*callbacks=\s*(null\s*$|\[\s*[{\]$])")
@@ -20,17 +17,7 @@ def load_with_callbacks(loader: Any, lines: list[str], load: Callable[[list[str]
     """Compose with `load`, which reads `loader.repository`."""
     deleted = [line for line in lines if override_key(line) == "callbacks"][-1:] == ["~callbacks"]
     lines = _move_list_aside([line for line in lines if line != "~callbacks"])  # Hydra cannot delete a null.
-    try:
-        config = load(lines)
-    except ConfigCompositionException as error:
-        if missing_group(error) != "callbacks":
-            raise
-        # The group cannot always be in the defaults list, because `+callbacks=x` and `- /callbacks: x` add it.
-        repository, loader.repository = loader.repository, _ListingGroup(loader.config_search_path)
-        try:
-            config = load(lines)
-        finally:
-            loader.repository = repository
+    config = load_with_optional_groups(loader, lambda: load(lines))
     with open_dict(config):
         if "_callbacks" in config:
             config.callbacks = config._get_node("_callbacks")
@@ -49,15 +36,3 @@ def _move_list_aside(lines: list[str]) -> list[str]:
         return lines
     given, *later = (re.sub(r"^([+~]*)callbacks\b", r"\1_callbacks", line) for line in lines[last:])
     return [*(line for line in lines[:last] if not _LIST.match(line)), "+" + given.lstrip("+"), *later]
-
-
-class _ListingGroup(ConfigRepository):
-    """Reads the primary config as if its defaults list had `callbacks: null` just before `experiment`."""
-
-    def load_config(self, config_path: str) -> Any:
-        found = super().load_config(config_path=config_path)
-        defaults = found.defaults_list if found and found.defaults_list else []
-        groups = [getattr(default, "group", None) for default in defaults]
-        if "experiment" in groups and "callbacks" not in groups:
-            defaults.insert(groups.index("experiment"), GroupDefault(group="callbacks", value=None))
-        return found

@@ -16,6 +16,7 @@ from runner.finetune.warm_start import load_inherited_weights, source_path
 from runner.model.model import Model
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
+from runner.samplers.options import BucketOptions
 from runner.text_tables import aligned_lines
 from runner.user_code.importing import importing_from
 
@@ -78,7 +79,12 @@ def _schedule_lines(config: Config, components: Components) -> list[str]:
         numbers = [f"{value:.4g}" for value in (values[0], high, values[-1])]
         kind = str(options.arguments.get("_target_", "")).rpartition(".")[2] or options.type
         rows.append([name, target, f"{kind} by {options.unit}", *numbers, bars])
-    return [f"Budget: {steps:,} steps of {components.loader.batch_size} rows, {per_epoch:,} in an epoch", *_table(rows)]
+    size = f"of {components.loader.batch_size} rows"
+    if isinstance(config.sampler, BucketOptions) and config.sampler.max_tokens:
+        size = f"of up to {config.sampler.max_tokens:,} tokens"
+    elif config.sampler.kind == "custom":
+        size = "from your sampler"
+    return [f"Budget: {steps:,} steps {size}, {per_epoch:,} in an epoch", *_table(rows)]
 
 
 def _table(rows: list[list[str]]) -> list[str]:

@@ -28,6 +28,7 @@ class ShorthandLoader(ConfigLoaderImpl):
             lines = _force_add(lines, [group for group in self.list_groups("") if group != "hydra"])
         if any(override_key(line) == "scheduler.lr._target_" or line == "scheduler=torch" for line in lines):
             lines = _force_add(lines, ["scheduler.lr"])
+        lines = _force_add(lines, ["sampler"])  # The config may lack it, and its own check names a wrong key.
         keys = [override_key(line) for line in lines]
         if loss_arguments := [line for line, key in zip(lines, keys, strict=True) if key.startswith("loss.")]:
             # Hydra would replace a loss's bare name by the mapping of its arguments.
@@ -70,6 +71,8 @@ def _normalize(override: str) -> str | None:
         return f"~{key}"
     if key in ("tags", "notes") and not override.startswith("~"):
         return "++" + override.lstrip("+")  # A copy of an older config.yaml lacks these keys.
+    if key == "sampler" and value == "null":
+        return "sampler=shuffle"
     if key == "experiment":
         return None if value == "null" else override.lstrip("+")
     return override

@@ -2,10 +2,13 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from runner.seeds import derive_seed
+
+_UINT64 = 2**64 - 1
 
 
 def _splitmix64(rows: np.ndarray, seed: int) -> np.ndarray:
@@ -30,22 +33,38 @@ def epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
     return permutation(rows, derive_seed(seed, "shuffle", epoch))
 
 
-def permuted(positions: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """The values at these positions of a random permutation of `count` numbers, which is never held in memory.
+class FeistelPermutation:
+    """A random permutation of `count` numbers that is computed where it is read, and never held in memory.
 
-    A Feistel network permutes the numbers of the next even number of bits. A value beyond `count` goes through it
+    A Feistel network permutes all numbers of the next even number of bits. A result beyond `count` goes through it
     again until it is within, which keeps it one-to-one.
     """
-    half = np.uint64(max(1, ((count - 1).bit_length() + 1) // 2))
-    mask, keys = np.uint64(2 ** int(half) - 1), [derive_seed(seed, "round", number) for number in range(8)]
-    values, pending = positions.astype(np.uint64), np.arange(len(positions))
-    while len(pending):
-        left, right = values[pending] >> half, values[pending] & mask
-        for key in keys:
-            left, right = right, left ^ (_splitmix64(right, key) & mask)
-        values[pending] = (left << half) | right
-        pending = pending[values[pending] >= np.uint64(count)]
-    return values.astype(np.int64)
+
+    def __init__(self, count: int, seed: int) -> None:
+        self.count = count
+        self._half_bits = max(1, ((count - 1).bit_length() + 1) // 2)
+        self._keys = [derive_seed(seed, "round", number) for number in range(8)]
+
+    def __getitem__(self, position: int) -> int:
+        while (position := self._network(position)) >= self.count:
+            pass
+        return position
+
+    def at(self, positions: np.ndarray) -> np.ndarray:
+        values = self._network(positions.astype(np.uint64))
+        while len(beyond := np.flatnonzero(values >= self.count)):
+            values[beyond] = self._network(values[beyond])
+        return values.astype(np.int64)
+
+    def _network(self, value: Any) -> Any:
+        """It takes an array of uint64, or a Python int, which is many times quicker than an array of one."""
+        mask = 2**self._half_bits - 1
+        left, right = value >> self._half_bits, value & mask
+        for key in self._keys:
+            mixed = ((right ^ key) * 0x9E3779B97F4A7C15) & _UINT64
+            mixed = ((mixed ^ (mixed >> 32)) * 0x94D049BB133111EB) & _UINT64
+            left, right = right, left ^ (mixed >> (64 - self._half_bits))
+        return (left << self._half_bits) | right
 
 
 def count_batches(rows: int, batch_size: int) -> int:

@@ -182,6 +182,8 @@ class FittedData:
     """A user's dataset's first examples, kept so that `example` need not touch the dataset again."""
     files: Sequence[str] = ()
     """The files that the rows name, such as a table's images."""
+    read_table_rows: Callable[[], Any] | None = None
+    """For a table: reads its training rows again, as the file has them. Only a sampler needs that."""
 
     @property
     def counts(self) -> dict[str, int | None]:

@@ -12,9 +12,10 @@ _MAX_ENTRIES = 2
 _entries: list[tuple[Any, FittedData, str]] = []
 
 
-def cached_data(options: DataOptions, schema: Schema | None, inherit: Schema | None) -> FittedData:
+def cached_data(options: DataOptions, schema: Schema | None, inherit: Schema | None, large: bool = False) -> FittedData:
     if options.named_code():
-        return load_data(options, schema, inherit=inherit)  # Not cached: the user's objects may be stateful.
+        # This is not cached, because the user's objects may be stateful.
+        return load_data(options, schema, inherit=inherit, large=large)
     source = (os.getcwd(), options, fingerprint_data(options.paths()))
     for (cached_source, *fitted_with), data, images in _entries:
         fits = data.schema == schema if schema else fitted_with == [None, inherit]

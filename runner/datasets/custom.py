@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from runner.data.schema import SPLITS, TARGET, UNSEEN, Column, FittedData, Input
 from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.labels import MAX_LABELS, Labels, fit_target
 from runner.datasets.options import CustomOptions
-from runner.datasets.splits import sample, split_rows
+from runner.datasets.splits import hint_at_large_sampler, sample, split_permuted, split_rows
 from runner.errors import UsageError, suggest
 from runner.imports import bind, instantiate
 from runner.seeds import derive_seed
@@ -26,6 +26,10 @@ from runner.task import Batch
 _PROBE_ROWS = 8
 _SCAN_ROWS = 2_000
 """How many examples are read to find a numeric target's mean, or an iterable dataset's labels."""
+MAX_LISTED_ROWS = 1_000_000
+"""Under `sampler=large`, a longer dataset is split without listing its rows. A shorter one has the usual split."""
+_PERMUTED = "permuted_split"
+"""The key in `Schema.reading` that marks such a split, so that whatever uses the run finds the same rows."""
 
 
 @contextlib.contextmanager
@@ -45,7 +49,7 @@ class Collate:
 
     def __call__(self, examples: list[Any]) -> Batch:
         try:
-            batch = _as_dict((self.function or default_collate)(examples))
+            batch = as_dict((self.function or default_collate)(examples))
         except (RuntimeError, TypeError, KeyError) as error:
             if self.function:
                 raise
@@ -57,17 +61,30 @@ class Collate:
         return batch
 
 
-def load(options: CustomOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
+def load(options: CustomOptions, schema: Schema | None, inherited: Schema | None, large: bool = False) -> FittedData:
     notes: list[str] = []
+    warnings: list[str] = []
     datasets = {part: _construct(options, part) for part in SPLITS if getattr(options, part)}
     full = datasets["train"]
     with seeded(options.split.seed):
         collate = Collate(_collate_fn(options))
+        is_permuted = not _is_stream(full) and _splits_by_permutation(len(full), schema, inherited, large)
         if _is_stream(full):
             # A second instance is probed, so that the one used for training is not advanced.
             head = list(itertools.islice(_construct(options, "train"), _PROBE_ROWS if schema else _SCAN_ROWS))
-            examples, rows, labels = head, np.arange(len(head)), None
+            examples, rows = head, np.arange(len(head))
+        elif is_permuted:
+            permuted = split_permuted(len(full), options.split, datasets)
+            datasets |= {part: Subset(full, cast(Any, rows)) for part, rows in permuted.items() if len(permuted) > 1}
+            examples, rows = full, permuted["train"].head(_SCAN_ROWS)
+            if inherited and not inherited.reading.get(_PERMUTED) and len(permuted) > 1:
+                warnings.append(
+                    "sampler=large splits this dataset in another way than init.source did. If that trained on it, "
+                    "its training rows are now in the validation and test splits, and the scores are too good."
+                )
         else:
+            if schema is None and not large:
+                hint_at_large_sampler(len(full))
             examples, labels = full, _listed_labels(full)
             parts = split_rows(len(full), options.split, notes, datasets, strata=labels.codes if labels else None)
             datasets |= {part: Subset(full, rows.tolist()) for part, rows in parts.items() if len(parts) > 1}
@@ -78,9 +95,14 @@ def load(options: CustomOptions, schema: Schema | None, inherited: Schema | None
             batch = collate(probe)
             key = _target_key(batch, options)
             target = key and _fit_target(key, batch[key], examples, rows, full, collate, options, inherited, notes)
-            schema = _schema(batch, target or None)
+            schema = replace(_schema(batch, target or None), reading={_PERMUTED: True} if is_permuted else {})
+            if is_permuted and target and target.labels and not _given_classes(full, options):
+                warnings.append(
+                    f"The classes are those of {len(rows):,} random examples, and a rarer one is left out of the loss. "
+                    "data.classes sets them."
+                )
     splits = {part: Split(dataset, replace(collate, target=schema.target)) for part, dataset in datasets.items()}
-    return FittedData(schema, splits["train"], splits.get("val"), splits.get("test"), notes, first_examples=probe)
+    return FittedData(schema, splits["train"], splits.get("val"), splits.get("test"), notes, warnings, probe)
 
 
 def read(source: Any, schema: Schema, options: CustomOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
@@ -101,7 +123,7 @@ def read(source: Any, schema: Schema, options: CustomOptions, labelled: bool, wa
 
 def _select(example: Any, keys: Sequence[str], row: int) -> Batch:
     """An example as a dict that has all `keys`. One that is neither a dict nor a tuple is the model's only input."""
-    named = _as_dict(example) if isinstance(example, Mapping | tuple) else {keys[0]: example}
+    named = as_dict(example) if isinstance(example, Mapping | tuple) else {keys[0]: example}
     for key in keys:
         if key not in named:
             raise UsageError(f"Row {row} has no {key!r}. {suggest(key, named)}")
@@ -110,6 +132,12 @@ def _select(example: Any, keys: Sequence[str], row: int) -> Batch:
 
 def _collate_fn(options: CustomOptions) -> Any:
     return bind(options.collate, "data.collate", 1) if options.collate else None
+
+
+def _splits_by_permutation(count: int, schema: Schema | None, inherited: Schema | None, large: bool) -> bool:
+    if schema:
+        return _PERMUTED in schema.reading
+    return count > MAX_LISTED_ROWS and (large or bool(inherited and _PERMUTED in inherited.reading))
 
 
 def _construct(options: CustomOptions, part: str) -> Any:
@@ -132,7 +160,7 @@ def _is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
 
 
-def _as_dict(value: Any) -> Batch:
+def as_dict(value: Any) -> Batch:
     """An example or a batch as a dict. A pair is read as (input, target)."""
     if isinstance(value, Mapping):
         return dict(value)
@@ -182,8 +210,7 @@ def _fit_target(
         return Target(key, key, "tensor")
     if kind == "number":
         return replace(fit_target(key, scan(sample(rows, _SCAN_ROWS)), inherited, notes), key=key)
-    classes = options.classes or getattr(dataset, "classes", None)
-    classes = list(range(classes) if isinstance(classes, int) else () if classes is None else classes)
+    classes = _given_classes(dataset, options)
     values = scan(sample(rows, _SCAN_ROWS) if classes else rows).reshape(-1)
     if _is_stream(dataset) and not classes:
         notes.append(f"The classes are those of the stream's first {len(rows):,} examples. data.classes sets them.")
@@ -202,6 +229,11 @@ def _fit_target(
             f"{abbreviate([str(label) for label in invalid])}. Correct the classes, or the labels."
         )
     return replace(target, counts=tuple(np.bincount(codes, minlength=len(target.labels)).tolist()))
+
+
+def _given_classes(dataset: Any, options: CustomOptions) -> list[Any]:
+    classes = options.classes or getattr(dataset, "classes", None)
+    return list(range(classes) if isinstance(classes, int) else () if classes is None else classes)
 
 
 def _target_type(values: Any, has_classes: bool) -> str:

@@ -17,12 +17,15 @@ log = logging.getLogger(__name__)
 _MODULES = {"table": "tabular.dataset", "arrays": "arrays.npy", "images": "images.folder"}
 
 
-def load_data(options: DataOptions, schema: Schema | None = None, *, inherit: Schema | None = None) -> FittedData:
+def load_data(
+    options: DataOptions, schema: Schema | None = None, *, inherit: Schema | None = None, large: bool = False
+) -> FittedData:
     """Read, split, fit and encode: a pure function of the arguments and the files.
 
     With `schema`, nothing is fitted. `inherit` is the schema of the run being fine-tuned: only what it lacks is fitted.
+    With `large`, a dataset of the user's may have more rows than can be listed. The other kinds list theirs anyway.
     """
-    return _module(options).load(options, schema, inherit)
+    return _module(options).load(options, schema, inherit, *([large] if options.kind == "custom" else []))
 
 
 def load_split(path: str | Path, schema: Schema, options: DataOptions) -> Split:

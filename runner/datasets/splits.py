@@ -1,16 +1,22 @@
 """The train/val/test split. Shuffling uses a hash, so that a new version of NumPy or torch cannot change it."""
 
+import itertools
+import logging
 from collections.abc import Collection
+from dataclasses import dataclass
 
 import numpy as np
 
-from runner.data.order import permutation
+from runner.data.order import FeistelPermutation, permutation
 from runner.data.schema import SPLITS
 from runner.datasets.options import SplitOptions
 from runner.errors import UsageError
 from runner.seeds import derive_seed
 
+log = logging.getLogger(__name__)
+
 TRAIN, VAL, TEST = range(3)
+HINT_ROWS = 10_000_000
 
 
 def shuffled(count: int, seed: int) -> np.ndarray:
@@ -53,6 +59,41 @@ def split_rows(
         if ratio and part not in rows:
             notes.append(f"data.split.{part}={ratio} comes to no rows of these {count}, so there is no {part} split.")
     return rows
+
+
+@dataclass(frozen=True)
+class PermutedRows:
+    """The row numbers at some positions of a permutation. Each is computed when it is asked for."""
+
+    permutation: FeistelPermutation
+    positions: range
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: int) -> int:
+        return self.permutation[self.positions[index]]
+
+    def head(self, limit: int) -> np.ndarray:
+        return self.permutation.at(np.array(self.positions[:limit]))
+
+
+def split_permuted(count: int, options: SplitOptions, predefined: Collection[str]) -> dict[str, PermutedRows]:
+    """As `split_rows`, without strata, in time and memory that do not depend on `count`."""
+    val, test = (0 if part in predefined else round(count * getattr(options, part)) for part in SPLITS[1:])
+    if val + test >= count:
+        raise UsageError(f"data.split: val and test leave none of the {count:,} rows to train on. Lower them.")
+    order = FeistelPermutation(count, derive_seed("split", options.seed))
+    edges = itertools.pairwise([0, count - val - test, count - test, count])
+    return {part: PermutedRows(order, range(a, b)) for part, (a, b) in zip(SPLITS, edges, strict=True) if b > a}
+
+
+def hint_at_large_sampler(count: int) -> None:
+    """It is logged at once, not as a note, because the wait that it explains comes before the notes are shown."""
+    if count >= HINT_ROWS:
+        log.info(
+            "With %s rows, sampler=large starts sooner and needs less memory: it never lists them all.", f"{count:,}"
+        )
 
 
 def _random_split(count: int, strata: np.ndarray | None, val: float, test: float, seed: int) -> np.ndarray:

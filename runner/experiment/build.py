@@ -112,7 +112,7 @@ def build_components(
 
     # The data and the model. The user's constructors draw from the generators seeded here, so their order is fixed.
     with distributed.run_on_all_ranks(), explaining_full_device(device):
-        data = cached_data(config.data, schema, inherited_schema)
+        data = cached_data(config.data, schema, inherited_schema, large=config.sampler.kind == "large")
         example = data.example()
         seed_all(derive_seed(config.seed, "init"))
         model = build_model(config.model, config.loss, data.schema, example, initialize=schema is None)

@@ -7,7 +7,9 @@ import torch
 from runner.config import Config
 from runner.data.loader import Loader
 from runner.data.order import BatchPartition
+from runner.data.sampler import Sampler, Sequential
 from runner.data.schema import FittedData, Split
+from runner.datasets.splits import hint_at_large_sampler
 from runner.distributed.world import World
 from runner.errors import UsageError, suggest
 from runner.model.model import Model
@@ -15,6 +17,7 @@ from runner.model.preparation import is_mlp, trains_batch_norm
 from runner.model.supervised import Supervised
 from runner.progress import Progress
 from runner.rundir.metric_mode import metric_mode
+from runner.samplers.build import build_sampler
 
 
 def build_train_loader(config: Config, data: FittedData, model: Model, device: torch.device, world: World) -> Loader:
@@ -22,19 +25,33 @@ def build_train_loader(config: Config, data: FittedData, model: Model, device: t
     if train.batch_size == -1 and rows is None:
         raise UsageError("train.batch_size: -1 is the whole set, but this stream does not tell its length.")
     has_batch_norm = trains_batch_norm(model)
-    if has_batch_norm and train.batch_size == 1:
-        for path, kind, shape, _ in model.summary():
-            if kind == "BatchNorm1d" and shape.count(",") == 1:
-                raise UsageError(f"train.batch_size: {path} ({kind}) cannot normalise a single row. Use 2 or more.")
+    if config.sampler.kind == "shuffle" and config.data.kind != "custom":  # A user's dataset had it before its split.
+        hint_at_large_sampler(rows or 0)
+    batch_size = (rows or 1) if train.batch_size == -1 else train.batch_size
+    sampler = build_sampler(config.sampler, data, batch_size, config.seed)
+    if has_batch_norm:
+        _refuse_single_rows(model, train.batch_size, sampler)
     return Loader(
         data.train,
-        (rows or 1) if train.batch_size == -1 else train.batch_size,
+        batch_size,
         device=device,
         seed=config.seed,
         workers=run.workers,
         placement=run.placement,
         sharing=BatchPartition(world.rank, world.size, train.accumulate, min_rows=2 if has_batch_norm else 1),
+        sampler=sampler,
     )
+
+
+def _refuse_single_rows(model: Model, batch_size: int, sampler: Sampler | None) -> None:
+    if sampler is None or isinstance(sampler, Sequential):
+        key, advice, is_single = "train.batch_size", "Use 2 or more.", batch_size == 1
+    else:
+        key, advice = "sampler", "The sampler makes such a batch, so make its batches larger."
+        is_single = any(1 in block.sizes for block in sampler.blocks(0, 0, sampler.steps_per_epoch))
+    for path, kind, shape, _ in model.summary() if is_single else ():
+        if kind == "BatchNorm1d" and shape.count(",") == 1:
+            raise UsageError(f"{key}: {path} ({kind}) cannot normalise a single row. {advice}")
 
 
 def build_eval_loader(config: Config, split: Split | None, model: Model, train_loader: Loader) -> Loader | None:

@@ -79,8 +79,8 @@ def _warn_of_moved_rows(job: Job, source: object, cause: str | None) -> None:
 def warn_if_rows_shift(old: Mapping[str, Any], config: Config, step: int, loader: Loader) -> None:
     """The place in the data follows from the step, so under another batch size the same step is another place."""
     rows, sizes = loader.rows, (old["train"]["batch_size"], config.train.batch_size)
-    if not rows or loader.placement == "stream":
-        return  # A stream's place is part of its state.
+    if not rows or loader.placement == "stream" or loader.steps_per_epoch != count_batches(rows, loader.batch_size):
+        return  # A stream's place is part of its state, and a sampler may size its batches in its own way.
 
     def rows_before_step(batch_size: int) -> int:
         size = rows if batch_size == -1 else batch_size

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-ADDED_KEYS: dict[str, Any] = {"init.step": None}
+ADDED_KEYS: dict[str, Any] = {"init.step": None, "sampler": None, "sampler.kind": "shuffle"}
 """Dotted keys added since the first release, each with the value at which it changes nothing.
 
 A key that has this value is left out of the hash, so that older runs keep their ids.

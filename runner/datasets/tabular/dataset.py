@@ -1,5 +1,6 @@
 """`data=table`: reading the files, finding the target, and splitting the rows."""
 
+import functools
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -22,6 +23,7 @@ from runner.datasets.tabular.encoding import describe_inputs, encode_rows
 from runner.datasets.tabular.fields import vector_width
 from runner.datasets.tabular.fitting import IGNORED, ColumnFitter
 from runner.datasets.tabular.schema_matching import match_columns
+from runner.datasets.tabular.source_rows import TableRows
 from runner.datasets.tabular.type_inference import find_leaks
 from runner.errors import UsageError
 
@@ -63,7 +65,9 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
         splits[part] = _read_labelled(path, schema, options, f"data.{part}_path", notes, warnings)
     images = (column for split in splits.values() for column in split.rows.values() if isinstance(column, LazyImages))
     files = sorted({path for column in images for path in column.sources if path})
-    return FittedData(schema, splits["train"], splits.get("val"), splits.get("test"), notes, warnings, files=files)
+    reread = functools.partial(_read_training_rows, options, schema, parts["train"])
+    held_out = splits.get("val"), splits.get("test")
+    return FittedData(schema, splits["train"], *held_out, notes, warnings, files=files, read_table_rows=reread)
 
 
 def read(source: Any, schema: Schema, options: TableOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
@@ -106,6 +110,12 @@ def _read_training_file(options: TableOptions, as_text: Collection[str]) -> tupl
     ):
         table = read_table(options.path, options.read, as_text=[*text_names, *from_end])
     return table, target, declared
+
+
+def _read_training_rows(options: TableOptions, schema: Schema, rows: np.ndarray) -> TableRows:
+    table, target, declared = _read_training_file(options, schema.reading["text"])
+    unparsed = [name for name, kind in declared.items() if kind == IGNORED]
+    return TableRows(table, rows, unparsed if target in schema.reading["text"] else [*unparsed, target])
 
 
 def _layouts(schema: Schema) -> list[list[str]]:

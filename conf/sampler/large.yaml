@@ -1,0 +1,2 @@
+# As shuffle, in memory that does not grow with the number of rows.
+kind: large

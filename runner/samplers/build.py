@@ -1,0 +1,57 @@
+"""Making the sampler that a config asks for."""
+
+import logging
+from collections.abc import Mapping
+
+from torch.utils.data import IterableDataset
+
+from runner.data.sampler import Sampler
+from runner.data.schema import FittedData
+from runner.datasets.custom import seeded
+from runner.errors import UsageError
+from runner.samplers.custom import CustomSampler
+from runner.samplers.options import BucketOptions, CustomOptions, PlainOptions, SamplerOptions
+from runner.samplers.orders import Bucketed, Large, Weighted
+from runner.samplers.rows import training_rows
+from runner.samplers.values import balancing_weights, row_lengths, row_weights
+from runner.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+
+def build_sampler(options: SamplerOptions, data: FittedData, batch_size: int, seed: int) -> Sampler | None:
+    """None stands for the loader's own shuffle."""
+    if options.kind == "shuffle":
+        return None
+    source, rows = data.train.rows, data.counts["train"]
+    if rows is None or isinstance(source, IterableDataset) or not hasattr(source, "__getitem__"):
+        raise UsageError(
+            f"sampler: {options.kind} picks rows by their numbers, but data.train is a stream. "
+            "Give the dataset __len__ and __getitem__, or leave the sampler out."
+        )
+    if isinstance(options, PlainOptions):
+        return Large(rows, batch_size, seed)
+    if isinstance(options, CustomOptions):
+        return CustomSampler(
+            options.node, training_rows(data) if isinstance(source, Mapping) else source, batch_size, seed
+        )
+    with seeded(derive_seed("sampler", seed)):  # Reading the user's examples may draw random numbers.
+        if isinstance(options, BucketOptions):
+            return _bucketed(options, data, batch_size, seed)
+        weights = balancing_weights if options.kind == "balanced" else row_weights
+        return Weighted(rows, batch_size, seed, weights(options, data))
+
+
+def _bucketed(options: BucketOptions, data: FittedData, batch_size: int, seed: int) -> Bucketed:
+    lengths, source = row_lengths(options, data, options.max_tokens), data.train.rows
+    if isinstance(source, Mapping) and all(getattr(column, "dtype", None) != "O" for column in source.values()):
+        log.warning("sampler: this kind of data pads every row to one shape, so bucketing saves no work.")
+    elif lengths.min() == lengths.max():
+        log.warning(
+            "sampler: every row has the length %d, so bucketing saves no work. Leave the padding to data.collate, or "
+            "name what varies in sampler.column.",
+            lengths[0],
+        )
+    if options.max_tokens:
+        return Bucketed.by_tokens(lengths, options.max_tokens, seed)
+    return Bucketed.by_rows(lengths, batch_size, seed)
