@@ -43,11 +43,6 @@ class TrainOptions:
     def __post_init__(self) -> None:
         if self.epochs is None and self.max_steps is None:
             raise UsageError("train.epochs: a run needs a budget. Set this key, or train.max_steps.")
-        if 0 < self.batch_size < self.accumulate:
-            raise UsageError(
-                f"train.accumulate: {self.batch_size} rows cannot be cut into {self.accumulate} micro-batches. "
-                "train.batch_size is the rows of a whole step, so raise it."
-            )
         if self.patience and not self.monitor:
             raise UsageError("train.patience: early stopping needs a metric to watch. Set train.monitor.")
 
@@ -137,6 +132,12 @@ class Config:
     run: RunOptions = RunOptions()
 
     def __post_init__(self) -> None:
+        batch_size, accumulate = self.train.batch_size, self.train.accumulate
+        if 0 < batch_size < accumulate and not samplers.has_token_budget(self.sampler):
+            raise UsageError(
+                f"train.accumulate: {batch_size} rows cannot be cut into {accumulate} micro-batches. "
+                "train.batch_size is the rows of a whole step, so raise it."
+            )
         if "_target_" not in self.task:
             typed.parse(SupervisedOptions, self.task, "task")
         for index, callback in enumerate(self.callbacks):

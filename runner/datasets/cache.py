@@ -12,10 +12,12 @@ _MAX_ENTRIES = 2
 _entries: list[tuple[Any, FittedData, str]] = []
 
 
-def cached_data(options: DataOptions, schema: Schema | None, inherit: Schema | None, large: bool = False) -> FittedData:
+def cached_data(
+    options: DataOptions, schema: Schema | None, inherit: Schema | None, sampler: str | None = None
+) -> FittedData:
     if options.named_code():
         # This is not cached, because the user's objects may be stateful.
-        return load_data(options, schema, inherit=inherit, large=large)
+        return load_data(options, schema, inherit=inherit, sampler=sampler)
     source = (os.getcwd(), options, fingerprint_data(options.paths()))
     for (cached_source, *fitted_with), data, images in _entries:
         fits = data.schema == schema if schema else fitted_with == [None, inherit]

@@ -61,11 +61,16 @@ class Collate:
         return batch
 
 
-def load(options: CustomOptions, schema: Schema | None, inherited: Schema | None, large: bool = False) -> FittedData:
+def load(
+    options: CustomOptions, schema: Schema | None, inherited: Schema | None, sampler: str | None = None
+) -> FittedData:
     notes: list[str] = []
     warnings: list[str] = []
     datasets = {part: _construct(options, part) for part in SPLITS if getattr(options, part)}
     full = datasets["train"]
+    large = sampler == "large"
+    if sampler == "shuffle" and not _is_stream(full):
+        hint_at_large_sampler(len(full))
     with seeded(options.split.seed):
         collate = Collate(_collate_fn(options))
         is_permuted = not _is_stream(full) and _splits_by_permutation(len(full), schema, inherited, large)
@@ -83,8 +88,6 @@ def load(options: CustomOptions, schema: Schema | None, inherited: Schema | None
                     "its training rows are now in the validation and test splits, and the scores are too good."
                 )
         else:
-            if schema is None and not large:
-                hint_at_large_sampler(len(full))
             examples, labels = full, _listed_labels(full)
             parts = split_rows(len(full), options.split, notes, datasets, strata=labels.codes if labels else None)
             datasets |= {part: Subset(full, rows.tolist()) for part, rows in parts.items() if len(parts) > 1}

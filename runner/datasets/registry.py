@@ -18,14 +18,14 @@ _MODULES = {"table": "tabular.dataset", "arrays": "arrays.npy", "images": "image
 
 
 def load_data(
-    options: DataOptions, schema: Schema | None = None, *, inherit: Schema | None = None, large: bool = False
+    options: DataOptions, schema: Schema | None = None, *, inherit: Schema | None = None, sampler: str | None = None
 ) -> FittedData:
     """Read, split, fit and encode: a pure function of the arguments and the files.
 
     With `schema`, nothing is fitted. `inherit` is the schema of the run being fine-tuned: only what it lacks is fitted.
-    With `large`, a dataset of the user's may have more rows than can be listed. The other kinds list theirs anyway.
+    Under the `sampler` "large", a dataset of the user's may have more rows than can be listed.
     """
-    return _module(options).load(options, schema, inherit, *([large] if options.kind == "custom" else []))
+    return _module(options).load(options, schema, inherit, *([sampler] if options.kind == "custom" else []))
 
 
 def load_split(path: str | Path, schema: Schema, options: DataOptions) -> Split:

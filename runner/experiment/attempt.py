@@ -131,7 +131,11 @@ def _announce(
         log.info("Resuming %s at step %d of %d.", directory, runner.step, runner.progress.steps)
         before, numerics = checkpoint["setting"], components.numerics
         if changes := [f"{key} {before[key]} -> {now}" for key, now in numerics.items() if before.get(key, now) != now]:
-            log.warning("The rows and the schedule go on as before, but the bits may differ: %s.", "; ".join(changes))
+            if before.get("sampler order") != numerics.get("sampler order"):
+                lead = "The sampler does not draw the order that it drew before, so the rows and the bits differ"
+            else:
+                lead = "The rows and the schedule go on as before, but the bits may differ"
+            log.warning("%s: %s.", lead, "; ".join(changes))
         return
     runner.reporter.result.write_progress(0, None, {})
     for note in components.data.notes:

@@ -44,6 +44,7 @@ from runner.progress import Progress
 from runner.rundir.directory import RunDirectory
 from runner.rundir.recorder import Recorder
 from runner.rundir.result import ResultFile
+from runner.samplers.build import fingerprint_order
 from runner.schedule.options import build_scheduler
 from runner.schedule.scheduler import Scheduler
 from runner.seeds import derive_seed
@@ -112,7 +113,7 @@ def build_components(
 
     # The data and the model. The user's constructors draw from the generators seeded here, so their order is fixed.
     with distributed.run_on_all_ranks(), explaining_full_device(device):
-        data = cached_data(config.data, schema, inherited_schema, large=config.sampler.kind == "large")
+        data = cached_data(config.data, schema, inherited_schema, sampler=config.sampler.kind)
         example = data.example()
         seed_all(derive_seed(config.seed, "init"))
         model = build_model(config.model, config.loss, data.schema, example, initialize=schema is None)
@@ -122,10 +123,12 @@ def build_components(
         preparation.prepare_model(model, task, aux_modules, device, channels_last)
         freeze(module, [str(pattern) for pattern in config.init.freeze])
         loader = loop_setup.build_train_loader(config, data, model, device, distributed.world)
+        order = fingerprint_order(config.sampler, loader.sampler)
         progress = loop_setup.build_progress(config, loader)
         monitor, monitor_mode = loop_setup.choose_monitor(config, data, task)
         best = BestTracker(module, aux_modules, monitor, monitor_mode, train.patience)
         plans = plan_phases(config.optimizer, task, module, aux_modules)
+    loop_setup.refuse_unequal_orders(order, distributed)
 
     # The wrappers around the model: torch.compile, and DDP around that.
     rollback, fallback = Rollback([module, task, model.loss], device), None
@@ -197,6 +200,7 @@ def build_components(
             "run.compile": compiled,
             "run.channels_last": channels_last,
             "run.deterministic": config.run.deterministic,
+            **({"sampler order": order} if order else {}),
         },
     )
 

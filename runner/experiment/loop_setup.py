@@ -10,6 +10,7 @@ from runner.data.order import BatchPartition
 from runner.data.sampler import Sampler, Sequential
 from runner.data.schema import FittedData, Split
 from runner.datasets.splits import hint_at_large_sampler
+from runner.distributed.context import Distributed
 from runner.distributed.world import World
 from runner.errors import UsageError, suggest
 from runner.model.model import Model
@@ -52,6 +53,16 @@ def _refuse_single_rows(model: Model, batch_size: int, sampler: Sampler | None) 
     for path, kind, shape, _ in model.summary() if is_single else ():
         if kind == "BatchNorm1d" and shape.count(",") == 1:
             raise UsageError(f"{key}: {path} ({kind}) cannot normalise a single row. {advice}")
+
+
+def refuse_unequal_orders(order: str | None, distributed: Distributed) -> None:
+    """Each rank draws the whole order and keeps its part, so ranks that disagree would repeat and miss rows."""
+    if order and len(set(distributed.all_gather(order))) > 1:
+        error = UsageError(
+            "sampler: the ranks drew different orders of rows. Seed a generator of your own with the argument `seed`, "
+            "and sort a set before you loop over it."
+        )
+        raise distributed.raised_on_all_ranks(error)
 
 
 def build_eval_loader(config: Config, split: Split | None, model: Model, train_loader: Loader) -> Loader | None:

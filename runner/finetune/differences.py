@@ -16,6 +16,7 @@ from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical
 from runner.rundir.json_files import read_json
 from runner.rundir.version import describe, differences, images_now
+from runner.samplers.options import has_token_budget, parse_sampler
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +80,17 @@ def _warn_of_moved_rows(job: Job, source: object, cause: str | None) -> None:
 def warn_if_rows_shift(old: Mapping[str, Any], config: Config, step: int, loader: Loader) -> None:
     """The place in the data follows from the step, so under another batch size the same step is another place."""
     rows, sizes = loader.rows, (old["train"]["batch_size"], config.train.batch_size)
-    if not rows or loader.placement == "stream" or loader.steps_per_epoch != count_batches(rows, loader.batch_size):
-        return  # A stream's place is part of its state, and a sampler may size its batches in its own way.
+    if not rows or loader.placement == "stream":
+        return  # A stream's place is part of its state.
+    samplers = parse_sampler(old.get("sampler")), config.sampler
+    if any(sampler.kind == "custom" or has_token_budget(sampler) for sampler in samplers):
+        if samplers[0] != samplers[1] or (config.sampler.kind == "custom" and sizes[0] != sizes[1]):
+            log.warning(
+                "init.source: its batches were cut in another way, so this run may repeat or skip rows: it starts "
+                "%.1f epochs into its own order. To start a new count, leave `progress` out of init.parts.",
+                step / loader.sampler.steps_per_epoch,
+            )
+        return
 
     def rows_before_step(batch_size: int) -> int:
         size = rows if batch_size == -1 else batch_size

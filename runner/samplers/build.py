@@ -1,5 +1,6 @@
 """Making the sampler that a config asks for."""
 
+import hashlib
 import logging
 from collections.abc import Mapping
 
@@ -12,7 +13,7 @@ from runner.errors import UsageError
 from runner.samplers.custom import CustomSampler
 from runner.samplers.options import BucketOptions, CustomOptions, PlainOptions, SamplerOptions
 from runner.samplers.orders import Bucketed, Large, Weighted
-from runner.samplers.rows import training_rows
+from runner.samplers.rows import as_dataset
 from runner.samplers.values import balancing_weights, row_lengths, row_weights
 from runner.seeds import derive_seed
 
@@ -32,14 +33,22 @@ def build_sampler(options: SamplerOptions, data: FittedData, batch_size: int, se
     if isinstance(options, PlainOptions):
         return Large(rows, batch_size, seed)
     if isinstance(options, CustomOptions):
-        return CustomSampler(
-            options.node, training_rows(data) if isinstance(source, Mapping) else source, batch_size, seed
-        )
+        return CustomSampler(options.node, as_dataset(data), batch_size, seed)
     with seeded(derive_seed("sampler", seed)):  # Reading the user's examples may draw random numbers.
         if isinstance(options, BucketOptions):
             return _bucketed(options, data, batch_size, seed)
         weights = balancing_weights if options.kind == "balanced" else row_weights
         return Weighted(rows, batch_size, seed, weights(options, data))
+
+
+def fingerprint_order(options: SamplerOptions, sampler: Sampler) -> str | None:
+    """A hash of the first epoch, if the user's code or data has a part in its order."""
+    if isinstance(options, PlainOptions):
+        return None
+    digest = hashlib.sha256()
+    for block in sampler.blocks(0, 0, sampler.steps_per_epoch):
+        digest.update(block.rows.tobytes() + repr(block.sizes).encode())
+    return digest.hexdigest()[:8]
 
 
 def _bucketed(options: BucketOptions, data: FittedData, batch_size: int, seed: int) -> Bucketed:

@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler
 from runner.data.order import count_batches, row_bits
 from runner.data.sampler import Block
 from runner.errors import UsageError
-from runner.imports import instantiate
+from runner.imports import instantiate, locate, parameters
 from runner.seeds import derive_seed
 from runner.state.rng import fork_rng, seed_host
 
@@ -32,7 +32,8 @@ class CustomSampler:
 
     def blocks(self, epoch: int, start: int, stop: int) -> Iterator[Block]:
         rows, sizes = self._first_epoch if epoch == 0 and self._first_epoch else self._draw(epoch)
-        self._first_epoch = None
+        if epoch > 0:
+            self._first_epoch = None
         if len(sizes) != self.steps_per_epoch and not self._warned:
             self._warned = True
             log.warning(
@@ -50,13 +51,13 @@ class CustomSampler:
         offered = {"dataset": self.dataset, "data_source": self.dataset, "batch_size": self.batch_size}
         with fork_rng():
             seed_host(seed)
-            sampler = instantiate(self.node, "sampler", **offered, epoch=epoch, seed=seed)
-            if isinstance(sampler, DistributedSampler):
-                raise UsageError("sampler: runner divides each batch among the ranks, so drop the DistributedSampler.")
+            sampler = _construct(self.node, "sampler", offered | {"epoch": epoch, "seed": seed})
             if not isinstance(sampler, Iterable):
                 raise UsageError(f"sampler: {self._name} must give row numbers to iterate over, not {sampler!r:.60}.")
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
+            for part in (sampler, getattr(sampler, "sampler", None)):  # A BatchSampler wraps another.
+                _refuse_distributed(type(part))
+                if set_epoch := getattr(part, "set_epoch", None):
+                    set_epoch(epoch)
             rows, sizes = self._read(sampler)
         if not rows:
             raise UsageError(f"sampler: {self._name} gives no rows in epoch {epoch}.")
@@ -80,8 +81,11 @@ class CustomSampler:
         for item in _plain(sampler):
             item = _plain(item)
             is_batch = isinstance(item, list | tuple | range)
+            numbers = item if is_batch else [item]
+            if bool in map(type, numbers):
+                raise UsageError(f"sampler: {self._name} gives a mask. np.flatnonzero turns one into row numbers.")
             try:
-                rows += map(operator.index, item if is_batch else [item])
+                rows += map(operator.index, numbers)
             except TypeError:
                 raise UsageError(
                     f"sampler: {self._name} gives {item!r:.60}, which is neither a row number nor a list of them."
@@ -95,5 +99,22 @@ class CustomSampler:
         return rows, sizes
 
 
+def _construct(node: dict[str, Any], where: str, offered: dict[str, Any]) -> Any:
+    """A sampler that this one wraps, as its argument `sampler`, is offered the same arguments."""
+    target = locate(node["_target_"], f"{where}._target_")
+    _refuse_distributed(target)
+    if "kind" in node and callable(target) and "kind" not in (parameters(target) or ()):
+        raise UsageError(f"{where}._target_: the config has chosen sampler={node['kind']}. Add sampler=custom.")
+    inner = node.get("sampler")
+    if isinstance(inner, dict) and "_target_" in inner and node.get("_recursive_", True):
+        node = node | {"sampler": _construct(inner, f"{where}.sampler", offered)}
+    return instantiate(node, where, **offered)
+
+
+def _refuse_distributed(target: Any) -> None:
+    if isinstance(target, type) and issubclass(target, DistributedSampler):
+        raise UsageError("sampler: runner divides each batch among the ranks, so drop the DistributedSampler.")
+
+
 def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | torch.Tensor) else value
+    return value.tolist() if isinstance(value, np.ndarray | np.generic | torch.Tensor) else value

@@ -1,7 +1,7 @@
 """The config group `sampler`, validated. It imports no heavy library."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeAlias
 
 from runner import imports, typed
@@ -78,10 +78,26 @@ def parse_sampler(raw: Any) -> SamplerOptions:
         return CustomOptions(dict(raw))
     kind = raw.get("kind")
     if kind is None:
-        raise UsageError(f"sampler: choose one of {', '.join(_KINDS)} with sampler=..., or set sampler._target_.")
+        raise UsageError(
+            f"sampler: choose one of {', '.join(_KINDS)} with sampler=..., or set sampler._target_. This key says "
+            "which rows are trained on, so a value of your own needs another name."
+        )
     if not isinstance(kind, str) or kind not in _KINDS:
         raise UsageError(f"sampler.kind: there is no kind {kind!r}. {suggest(kind, _KINDS)}")
+    for key in raw:
+        if key in _keys(BucketOptions) and key not in _keys(_KINDS[kind]):
+            raise UsageError(
+                f"sampler.{key}: sampler={kind} has no such key. If an experiment sets it, add '~sampler.{key}'."
+            )
     return typed.parse(_KINDS[kind], raw, "sampler")
+
+
+def _keys(options: type[PlainOptions | ValueOptions]) -> list[str]:
+    return [field.name for field in fields(options)]
+
+
+def has_token_budget(options: SamplerOptions) -> bool:
+    return isinstance(options, BucketOptions) and options.max_tokens is not None
 
 
 def named_code(options: SamplerOptions) -> list[str]:

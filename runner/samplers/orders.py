@@ -67,6 +67,8 @@ class Bucketed:
         while start < len(lengths):
             sizes.append(min(max_tokens // max(1, int(longest_first[start])), len(lengths) - start))
             start += sizes[-1]
+        if len(sizes) > 1 and sizes[-1] == 1 and sizes[-2] > 2:  # Batch normalisation cannot take a single row.
+            sizes[-2:] = [sizes[-2] - 1, 2]
         return cls(lengths, np.array(sizes), len(lengths), seed)
 
     @property

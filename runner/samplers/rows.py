@@ -30,6 +30,28 @@ def training_rows(data: FittedData) -> TrainingRows:
     return ArrayRows(data.train.rows) if isinstance(data.train.rows, Mapping) else DatasetRows(data.train.rows)
 
 
+def as_dataset(data: FittedData) -> Any:
+    """What the user's sampler is given as `dataset`."""
+    source = data.train.rows
+    if isinstance(source, Mapping):
+        return training_rows(data)
+    return _SubsetWithLists(source.dataset, source.indices) if type(source) is Subset else source
+
+
+class _SubsetWithLists(Subset[Any]):
+    """It also has the dataset's lists of a value for each row, such as `targets`, cut down to its own rows."""
+
+    def __getattr__(self, name: str) -> Any:
+        listed = None if name.startswith("_") else DatasetRows(Subset(self.dataset, self.indices)).attribute(name)
+        if listed is None:
+            raise AttributeError(
+                f"The sampler's dataset is a Subset of the training rows, and has no {name!r}. The whole dataset is "
+                "its `dataset`, and its `indices` are their numbers there."
+            )
+        setattr(self, name, listed)
+        return listed
+
+
 class ArrayRows:
     """Columns that are arrays. An example is a dict with the keys of a batch."""
 
@@ -68,7 +90,7 @@ class DatasetRows:
             return listed
         return (self._value(row, name) for row in range(len(self)))
 
-    def attribute(self, name: str) -> list[Any] | None:
+    def attribute(self, name: str) -> Any:
         """The dataset's own list of a value for each row, such as `targets`. It spares reading every example."""
         dataset: Any = self.dataset
         rows = np.arange(len(self))
@@ -76,7 +98,7 @@ class DatasetRows:
             dataset, rows = dataset.dataset, np.asarray(dataset.indices)[rows]
         if not isinstance(listed, Sequence | np.ndarray | torch.Tensor) or len(listed) != len(dataset):
             return None
-        return [listed[row] for row in rows.tolist()]
+        return [listed[row] for row in rows.tolist()] if isinstance(listed, Sequence) else listed[rows]
 
     def place(self, row: int) -> str:
         indices = self.dataset.indices if isinstance(self.dataset, Subset) else range(len(self))

@@ -1,5 +1,6 @@
 """Each training row's class, weight or length, from a column, from the user's function, or by default."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +16,8 @@ from runner.imports import bind
 from runner.samplers.options import ValueOptions
 from runner.samplers.rows import DatasetRows, TrainingRows, training_rows
 
+log = logging.getLogger(__name__)
+
 _CHECKED_ROWS = 64
 
 
@@ -29,6 +32,8 @@ def balancing_weights(options: ValueOptions, data: FittedData) -> np.ndarray:
             raise UsageError(f"{options.key}: {rows.place(row)} gives {value!r:.60}, but a class is a single value.")
         classes.append(value if value == value else None)  # NaN is a missing value, and all of those are one class.
     sizes = Counter(classes)
+    if len(sizes) > 0.9 * len(classes):
+        log.warning("%s: nearly every row has a value of its own, so there is little to balance.", options.key)
     return 1 / np.array([sizes[value] for value in classes])
 
 
@@ -46,7 +51,7 @@ def row_lengths(options: ValueOptions, data: FittedData, max_tokens: int | None)
     if options.column is None and options.function is None:
         values: Iterable[Any] = (_longest(rows[row]) for row in range(len(rows)))
     else:
-        values = (_scalar(value) if _length(value) is None else len(value) for value in _values(options, rows))
+        values = (_scalar(value) if _length(value) is None else _steps(value) for value in _values(options, rows))
     lengths = np.fromiter(map(math.ceil, _checked(values, "length", options, rows)), np.int64)
     if max_tokens and lengths.max() > max_tokens:
         raise UsageError(
@@ -108,11 +113,17 @@ def _length(value: Any) -> int | None:
     return len(value) if hasattr(value, "__len__") and getattr(value, "ndim", 1) != 0 else None
 
 
+def _steps(sequence: Any) -> int:
+    """An array's leading axes of size 1 are skipped. A tokenizer gives one for the batch, and mono audio has one."""
+    return next((size for size in getattr(sequence, "shape", [len(sequence)]) if size != 1), 1)
+
+
 def _longest(example: Any) -> int:
     """The length of an example's longest sequence. Strings count only where there is no other, as they may be names."""
-    parts = list(_parts(example))
+    is_pair = isinstance(example, list) and len(example) == 2 and any(map(_length, example))
+    parts = list(_parts(tuple(example) if is_pair else example))
     sequences = [part for part in parts if _length(part) is not None and not isinstance(part, str)]
-    return max(map(len, sequences or [part for part in parts if isinstance(part, str)]), default=1)
+    return max(map(_steps, sequences or [part for part in parts if isinstance(part, str)]), default=1)
 
 
 def _parts(value: Any) -> Iterator[Any]:

@@ -224,3 +224,11 @@ class Sums:
 
     def on_end(self, run):
         self.seen = {"metrics": run.metrics, "weights": [param.tolist() for param in run.model.parameters()]}
+
+
+def uneven_batches(dataset):
+    return torch.randperm(len(dataset)).split([1, 20, 2, 13, 8])
+
+
+def unseeded_order(dataset):
+    return torch.randperm(len(dataset), generator=torch.Generator().manual_seed(os.getpid()))

@@ -36,6 +36,7 @@ AGREEING = {
     "a task's own weights": [*custom("Branching", "Counting"), "train.accumulate=2"],
     "two optimizers": [*custom("Pair", "TwoPhases"), "train.accumulate=2"],
     "stream": [*STREAM, "model.dropout=0"],
+    "a sampler's own batches": [*MLP, f"sampler._target_={SUBJECTS}.uneven_batches", "train.accumulate=2"],
 }
 RESUMING = {
     "dropout and BatchNorm": [*SCHEDULED, "model.dropout=0.3", "model.batch_norm=true", "optimizer=adamw"],
@@ -70,6 +71,7 @@ FAILING = {
     "save": ([*LONG, "run.checkpoint.every_steps=6", "@Fault full_disk 0"], "RunError: No space left on device."),
     "set-up": (custom("FailsToBuild"), "no such layer"),
     "config": ([*MLP, "train.monitor=val/acuracy"], "UsageError: train.monitor:"),
+    "unequal orders": ([*MLP, f"sampler._target_={SUBJECTS}.unseeded_order"], "the ranks drew different orders"),
     "divergence": ([*LONG, "optimizer.lr=1e30"], "Diverged: The run diverged at step"),
 }
 
@@ -215,7 +217,7 @@ def test_a_failure_is_raised_on_every_rank_and_recorded(on, case, ranks):
     message = FAILING[case][1]
     assert all(message in str(outcome.error) for outcome in on[ranks][case]), on[ranks][case]
     runs = list(Path(root(case, ranks)).glob("*-*"))
-    if case in ("set-up", "config", "mistake in a step"):
+    if case in ("set-up", "config", "mistake in a step", "unequal orders"):
         assert not runs
     else:
         ending = result(runs[0])

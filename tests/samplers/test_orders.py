@@ -150,3 +150,12 @@ def test_a_budget_of_tokens_counts_the_padding_and_is_used():
         batches = epoch(SAMPLERS["tokens"], number)
         assert all(LENGTHS[batch].max() * len(batch) <= 120 for batch in batches)
         assert sum(LENGTHS[batch].max() * (len(batch) + 1) <= 120 for batch in batches) <= 1
+
+
+@given(st.lists(st.integers(0, 40), min_size=2, max_size=60), st.integers(120, 300))
+def test_a_budget_of_three_longest_rows_leaves_no_row_alone(lengths, max_tokens):
+    lengths = np.array(lengths)
+    sampler = Bucketed.by_tokens(lengths, max_tokens, 0)
+    (block,) = sampler.blocks(0, 0, sampler.steps_per_epoch)
+    assert min(block.sizes) > 1
+    assert all(lengths[block.rows[start:end]].max() * (end - start) <= max_tokens for start, end in block.bounds())

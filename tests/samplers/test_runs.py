@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,11 +15,13 @@ from runner.datasets import custom, splits
 from runner.datasets.registry import load_data
 from runner.rundir.identity import run_id
 from runner.rundir.json_files import read_json
+from runner.samplers.options import BucketOptions
+from runner.samplers.values import row_lengths
 from tests.editing import forget_imports
 from tests.runs import assert_same_run, directory
 
 CODE = """
-import itertools, random
+import itertools, os, random
 import torch
 from torch import nn
 
@@ -63,6 +66,8 @@ def dear(row): return row["price"] > 25 and row["w"] > 0
 
 def half(dataset): return random.sample(range(len(dataset)), len(dataset) // 2)
 def growing(epoch): return [[row, row + 1] for row in range([3, 5, 2][epoch])]
+def by_targets(dataset): return [row for row, target in enumerate(dataset.targets) if target]
+def shifted(dataset): return torch.arange(len(dataset)).roll(int(os.environ["SHIFT"]))
 def given(rows): return rows
 def endless(): return itertools.repeat([0] * 1000)
 
@@ -222,6 +227,61 @@ def test_a_sampler_of_built_in_data_is_given_its_rows():
     assert len(drawn("sampler._target_=torch.utils.data.RandomSampler")) == 1258
 
 
+def test_a_batch_sampler_wraps_another():
+    wrapped = ["sampler._target_=torch.utils.data.BatchSampler", "sampler.drop_last=true"]
+    (batches,) = epochs(*WHOLE, *wrapped, "sampler.sampler._target_=own.Stateful", "train.batch_size=30")
+    assert [batch[0] for batch in batches] == [90, 20, 50]
+
+
+def test_a_sampler_finds_the_targets_of_the_training_rows():
+    job = Composer().job([*OWN, "data.train._target_=own.Listed", "sampler._target_=own.by_targets"])
+    (batch,) = dry_run(job.with_code()).loader
+    assert batch["label"].tolist() == [1] * len(batch["label"]) != []
+
+
+def test_a_resume_says_when_the_order_is_not_the_one_it_was(cli, monkeypatch):
+    for step, shift, differs in [(2, 0, False), (3, 0, False), (4, 1, True)]:
+        monkeypatch.setenv("SHIFT", str(shift))
+        done = cli(*OWN, "sampler._target_=own.shifted", f"run.pause_at={step}")
+        assert ("does not draw the order" in done.err, done.status) == (differs, 0)
+
+
+def test_a_branch_under_another_budget_of_tokens_says_that_rows_shift(cli):
+    command = [*OWN, "sampler=bucket", "train.max_steps=9"]
+    source = runner.run([*command, "sampler.max_tokens=40", "run.pause_at=4"])["dir"]
+    branch = [*command, f"init.source={source}", "init.parts=all", "init.weights=last"]
+    for tokens, warns in [(40, False), (80, True)]:
+        done = cli(*branch, f"sampler.max_tokens={tokens}")
+        assert ("may repeat or skip rows" in done.err, done.status) == (warns, 0)
+
+
+def test_a_budget_of_tokens_frees_accumulation_from_the_batch_size():
+    assert Composer().job(["sampler=bucket", "sampler.max_tokens=9999", "train.accumulate=64"]).config.train.accumulate
+
+
+def test_balancing_by_a_value_that_no_rows_share_says_so(cli):
+    assert "little to balance" in cli("inspect", *TABLE, "sampler=balanced", "sampler.column=price").err
+    assert "little to balance" not in cli("inspect", *TABLE, "sampler=balanced", "sampler.column=region").err
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        [np.ones(7), 1],
+        ([1] * 7, 1),
+        [1] * 7,
+        ["a word"] * 7,
+        {"ids": np.ones([1, 7]), "label": np.ones([1, 1])},
+        {"frames": np.ones([7, 80])},
+        {"characters": [[1] * 20] * 7},
+        ["7 signs", 1],
+    ],
+)
+def test_an_examples_length_is_that_of_its_sequence(example):
+    data = SimpleNamespace(read_table_rows=None, train=SimpleNamespace(rows=[example]))
+    assert row_lengths(BucketOptions("bucket"), data, None).tolist() == [7]
+
+
 def test_the_first_epoch_sets_the_length_of_all(caplog):
     first = [[0, 1], [1, 2], [2, 3]]
     assert epochs(*WHOLE, "sampler._target_=own.growing", count=3) == [first, first, [[0, 1], [1, 2], [0, 1]]]
@@ -257,7 +317,10 @@ GIVEN = [*OWN, "sampler._target_=own.given"]
         ([*GIVEN, "sampler.rows=[[1],2]"], "Give only one kind"),
         ([*GIVEN, "sampler.rows=3"], "to iterate over"),
         ([*OWN, "sampler._target_=own.endless"], "must stop after one epoch"),
-        (["sampler._target_=torch.utils.data.DistributedSampler", "sampler.num_replicas=1", "sampler.rank=0"], "drop"),
+        ([*GIVEN, "sampler.rows=[true,false]"], "gives a mask"),
+        (["sampler._target_=torch.utils.data.DistributedSampler"], "drop the DistributedSampler"),
+        (["sampler=bucket", "sampler._target_=torch.utils.data.RandomSampler"], "Add sampler=custom"),
+        (["sampler=large", "sampler.max_tokens=9"], "add '~sampler.max_tokens'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -282,16 +345,16 @@ def test_a_billion_rows_train_resume_and_keep_their_split(cli):
 def test_a_split_by_permutation_has_every_row_once_and_is_inherited(monkeypatch):
     options = Composer().job(OWN).config.data
     usual = load_data(options)
-    assert load_data(options, large=True).val.rows.indices == usual.val.rows.indices
+    assert load_data(options, sampler="large").val.rows.indices == usual.val.rows.indices
     monkeypatch.setattr(custom, "MAX_LISTED_ROWS", 50)
-    data = load_data(options, large=True)
+    data = load_data(options, sampler="large")
     parts = [list(split.rows.indices) for split in (data.train, data.val, data.test)]
     assert [len(part) for part in parts] == [70, 15, 15]
     assert sorted(itertools.chain(*parts)) == list(range(100))
     stored = Schema.from_dict(data.schema.to_dict())
     assert list(load_data(options, stored).val.rows.indices) == parts[1]
     assert list(load_data(options, inherit=stored).val.rows.indices) == parts[1]
-    assert "in another way" in load_data(options, inherit=usual.schema, large=True).warnings[0]
+    assert "in another way" in load_data(options, inherit=usual.schema, sampler="large").warnings[0]
 
 
 @pytest.mark.parametrize("data", [[], OWN])
@@ -299,4 +362,5 @@ def test_a_large_dataset_under_shuffle_gets_a_hint(cli, monkeypatch, data):
     assert "sampler=large" not in cli("inspect", *data).err
     monkeypatch.setattr(splits, "HINT_ROWS", 50)
     assert cli("inspect", *data).err.count("sampler=large") == 1
-    assert "sampler=large" not in cli("inspect", *data, "sampler=large").err
+    for sampler in ("sampler=large", "sampler=balanced"):
+        assert "sampler=large" not in cli("inspect", *data, sampler).err
