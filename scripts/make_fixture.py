@@ -32,6 +32,8 @@ OVERRIDES = [
     *["run.root=runs", "run.log_every=3", "run.device=cpu"],
 ]
 STAND_INS = {"_target_": "mine.Thing", "lr": "0.1", "layers": "[{layer:Linear}]", "path": "data", "target": "y"}
+CHOICES = {"sampler=weighted": ["sampler.column=w"]}
+"""For an option that needs one of several keys, so that none of them is marked as missing."""
 
 
 def options() -> list[str]:
@@ -44,6 +46,7 @@ def write_ids(known: dict[str, str]) -> None:
     for option in (name for name in options() if name not in covered):
         config = OmegaConf.to_container(composer.compose([option]))
         needed = [f"{key}={STAND_INS[key.rpartition('.')[2]]}" for key in missing({**config, "hydra": None})]
+        needed += CHOICES.get(option, [])
         known[" ".join([option, *needed])] = run_id(composer.job([option, *needed]).raw)
     (FIXTURES / "run_ids.json").write_text(json.dumps(known, indent=2) + "\n")
 
