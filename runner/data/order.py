@@ -72,6 +72,12 @@ def count_batches(rows: int, batch_size: int) -> int:
     return -(-rows // batch_size) - (1 < batch_size < rows and rows % batch_size == 1)
 
 
+def batch_sizes(rows: int, batch_size: int) -> list[int]:
+    """The rows in each of the batches that `count_batches` counts."""
+    full = count_batches(rows, batch_size) - 1
+    return [*[batch_size] * full, rows - full * batch_size]
+
+
 @dataclass(frozen=True)
 class BatchPartition:
     """How the rows of one step are divided: among the ranks, and then into each rank's micro-batches."""

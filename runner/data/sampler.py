@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from runner.data.order import count_batches, epoch_order, row_bits
+from runner.data.order import batch_sizes, count_batches, epoch_order, row_bits
 
 BLOCK_ROWS = 2**16
 """The rows that are planned at once, where an order can be computed piece by piece."""
@@ -63,8 +63,7 @@ class Sequential:
         for first in range(start, stop, per_block):
             last = min(first + per_block, stop)
             rows = self.rows_at(epoch, first * size, self.rows if last == self.steps_per_epoch else last * size)
-            sizes = [size] * (last - first - 1)
-            yield Block(rows, self.bits(epoch, first * size, rows), [*sizes, len(rows) - size * len(sizes)])
+            yield Block(rows, self.bits(epoch, first * size, rows), batch_sizes(len(rows), size))
 
 
 class Shuffle(Sequential):

@@ -1,6 +1,7 @@
 """`data=custom`: the user's own torch datasets. Their schema is inferred from a few examples."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -69,12 +70,12 @@ def load(
     datasets = {part: _construct(options, part) for part in SPLITS if getattr(options, part)}
     full = datasets["train"]
     large = sampler == "large"
-    if sampler == "shuffle" and not _is_stream(full):
+    if sampler == "shuffle" and not is_stream(full):
         hint_at_large_sampler(len(full))
     with seeded(options.split.seed):
         collate = Collate(_collate_fn(options))
-        is_permuted = not _is_stream(full) and _splits_by_permutation(len(full), schema, inherited, large)
-        if _is_stream(full):
+        is_permuted = not is_stream(full) and _splits_by_permutation(len(full), schema, inherited, large)
+        if is_stream(full):
             # A second instance is probed, so that the one used for training is not advanced.
             head = list(itertools.islice(_construct(options, "train"), _PROBE_ROWS if schema else _SCAN_ROWS))
             examples, rows = head, np.arange(len(head))
@@ -147,7 +148,7 @@ def _construct(options: CustomOptions, part: str) -> Any:
     with seeded(derive_seed(part, options.split.seed)):
         dataset = instantiate(getattr(options, part), f"data.{part}")
     name = type(dataset).__name__
-    if not _is_stream(dataset):
+    if not is_stream(dataset):
         if not len(dataset):
             raise UsageError(f"data.{part}: {name} has no examples.")
     elif not hasattr(dataset, "__iter__"):
@@ -159,7 +160,7 @@ def _construct(options: CustomOptions, part: str) -> Any:
     return dataset
 
 
-def _is_stream(dataset: Any) -> bool:
+def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
 
 
@@ -175,6 +176,12 @@ def as_dict(value: Any) -> Batch:
         raise UsageError(f"data.train: an example has {len(value)} parts. Return (input, target), or a dict of names.")
     inputs = dict(value[0]) if isinstance(value[0], Mapping) else {"input": value[0]}
     return inputs | dict(zip([TARGET], value[1:], strict=False))
+
+
+def collate_column(examples: Any, collate: Callable[[list[Any]], Batch], key: str, rows: np.ndarray) -> np.ndarray:
+    """One key of these rows, as batches have it. Only a few examples are in memory at once."""
+    chunks = (rows[start : start + 64].tolist() for start in range(0, len(rows), 64))
+    return np.concatenate([np.asarray(collate([examples[row] for row in chunk])[key]) for chunk in chunks])
 
 
 def _listed_labels(dataset: Any) -> Labels | None:
@@ -203,10 +210,7 @@ def _fit_target(
     inherited: Schema | None,
     notes: list[str],
 ) -> Target:
-    def scan(rows: np.ndarray) -> np.ndarray:
-        chunks = (rows[start : start + 64].tolist() for start in range(0, len(rows), 64))
-        return np.concatenate([np.asarray(collate([examples[row] for row in chunk])[key]) for chunk in chunks])
-
+    scan = functools.partial(collate_column, examples, collate, key)
     is_string = isinstance(first, list | tuple) and isinstance(first[0], str)
     kind = options.target_type or ("category" if is_string else _target_type(first, options.classes is not None))
     if kind == "raw":
@@ -215,7 +219,7 @@ def _fit_target(
         return replace(fit_target(key, scan(sample(rows, _SCAN_ROWS)), inherited, notes), key=key)
     classes = _given_classes(dataset, options)
     values = scan(sample(rows, _SCAN_ROWS) if classes else rows).reshape(-1)
-    if _is_stream(dataset) and not classes:
+    if is_stream(dataset) and not classes:
         notes.append(f"The classes are those of the stream's first {len(rows):,} examples. data.classes sets them.")
     if is_string and not classes:
         return replace(fit_target(key, Labels.of(values), inherited, notes), key=key)

@@ -4,11 +4,9 @@ import hashlib
 import logging
 from collections.abc import Mapping
 
-from torch.utils.data import IterableDataset
-
 from runner.data.sampler import Sampler
 from runner.data.schema import FittedData
-from runner.datasets.custom import seeded
+from runner.datasets.custom import is_stream, seeded
 from runner.errors import UsageError
 from runner.samplers.custom import CustomSampler
 from runner.samplers.options import BucketOptions, CustomOptions, PlainOptions, SamplerOptions
@@ -24,8 +22,8 @@ def build_sampler(options: SamplerOptions, data: FittedData, batch_size: int, se
     """None stands for the loader's own shuffle."""
     if options.kind == "shuffle":
         return None
-    source, rows = data.train.rows, data.counts["train"]
-    if rows is None or isinstance(source, IterableDataset) or not hasattr(source, "__getitem__"):
+    rows = data.counts["train"]
+    if rows is None or is_stream(data.train.rows):
         raise UsageError(
             f"sampler: {options.kind} picks rows by their numbers, but data.train is a stream. "
             "Give the dataset __len__ and __getitem__, or leave the sampler out."

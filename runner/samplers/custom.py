@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from runner.data.order import count_batches, row_bits
+from runner.data.order import batch_sizes, row_bits
 from runner.data.sampler import Block
 from runner.errors import UsageError
 from runner.imports import instantiate, locate, parameters
@@ -68,8 +68,7 @@ class CustomSampler:
                 "leaves, and an argument named `dataset` gets them."
             )
         if not sizes:
-            sizes = [self.batch_size] * (count_batches(len(rows), self.batch_size) - 1)
-            sizes.append(len(rows) - sum(sizes))
+            sizes = batch_sizes(len(rows), self.batch_size)
         if sum(sizes) != len(rows):
             raise UsageError(f"sampler: {self._name} gives both row numbers and batches of them. Give only one kind.")
         return np.array(rows, np.int64), sizes

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runner.data.order import FeistelPermutation, count_batches, epoch_order, permutation, row_bits
+from runner.data.order import FeistelPermutation, batch_sizes, epoch_order, permutation, row_bits
 from runner.data.sampler import Block, Sequential, Shuffle
 from runner.seeds import derive_seed
 
@@ -56,9 +56,7 @@ class Bucketed:
 
     @classmethod
     def by_rows(cls, lengths: np.ndarray, batch_size: int, seed: int) -> "Bucketed":
-        sizes = np.full(count_batches(len(lengths), batch_size), batch_size)
-        sizes[-1] = len(lengths) - sizes[:-1].sum()
-        return cls(lengths, sizes, _POOL_BATCHES * batch_size, seed)
+        return cls(lengths, np.array(batch_sizes(len(lengths), batch_size)), _POOL_BATCHES * batch_size, seed)
 
     @classmethod
     def by_tokens(cls, lengths: np.ndarray, max_tokens: int, seed: int) -> "Bucketed":

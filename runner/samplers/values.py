@@ -1,5 +1,6 @@
 """Each training row's class, weight or length, from a column, from the user's function, or by default."""
 
+import functools
 import logging
 import math
 from collections import Counter
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from runner.data.schema import FittedData
+from runner.datasets.custom import collate_column
 from runner.datasets.splits import sample
 from runner.errors import UsageError
 from runner.imports import bind
@@ -86,11 +88,8 @@ def _target_codes(data: FittedData) -> np.ndarray:
         )
     if isinstance(split.rows, Mapping):
         return np.asarray(split.rows[target.key][:])
-
-    def read(rows: np.ndarray) -> np.ndarray:
-        assert split.collate is not None
-        chunks = (rows[start : start + 64].tolist() for start in range(0, len(rows), 64))
-        return np.concatenate([split.collate([split.rows[row] for row in chunk])[target.key] for chunk in chunks])
+    assert split.collate is not None
+    read = functools.partial(collate_column, split.rows, split.collate, target.key)
 
     # torchvision's `targets` come before its target_transform, so they stand for the labels only if a sample agrees.
     every_row, listed = np.arange(len(split.rows)), DatasetRows(split.rows).attribute("targets")
