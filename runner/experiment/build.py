@@ -23,7 +23,7 @@ from runner.data.schema import FittedData, Schema
 from runner.datasets.cache import cached_data
 from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
-from runner.experiment import loop_setup
+from runner.experiment import loop_setup, validation_setup
 from runner.experiment.optimizer_setup import (
     MAIN_PHASE,
     PhasePlan,
@@ -48,11 +48,11 @@ from runner.samplers.build import fingerprint_order
 from runner.schedule.options import build_scheduler
 from runner.schedule.scheduler import Scheduler
 from runner.seeds import derive_seed
-from runner.spec.combined_optimizer import parts_of
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager, WriteOnlyWrapper
 from runner.state.on_device import on_device
 from runner.state.rng import fork_rng, seed_all
 from runner.train import backend, cuda_graph
+from runner.train.best import BestTracker
 from runner.train.callbacks import Callbacks
 from runner.train.checkpointer import Checkpointer
 from runner.train.compile import compile_loss
@@ -60,7 +60,6 @@ from runner.train.ddp import wrap_in_ddp
 from runner.train.determinism import DeterminismFallback, avoid_cudnn_dropout
 from runner.train.device_errors import explaining_full_device
 from runner.train.ema import EMA
-from runner.train.evaluation import Evaluator
 from runner.train.gradients import GradientAccumulator, PhaseLoss
 from runner.train.meter import Meter
 from runner.train.per_rank_state import PerRankRandomState, PerRankState
@@ -70,7 +69,6 @@ from runner.train.retention import RetainedCheckpoints
 from runner.train.rollback import Rollback, modules_in
 from runner.train.runner import Runner
 from runner.train.step import PhaseStep, TrainStep
-from runner.train.validation import BestTracker, Validation
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +123,7 @@ def build_components(
         loader = loop_setup.build_train_loader(config, data, model, device, distributed.world)
         order = fingerprint_order(config.sampler, loader.sampler)
         progress = loop_setup.build_progress(config, loader)
-        monitor, monitor_mode = loop_setup.choose_monitor(config, data, task)
+        monitor, monitor_mode = validation_setup.choose_monitor(config, data, task)
         best = BestTracker(module, aux_modules, monitor, monitor_mode, train.patience)
         plans = plan_phases(config.optimizer, task, module, aux_modules)
     loop_setup.refuse_unequal_orders(order, distributed)
@@ -219,15 +217,7 @@ def build_runner(
     train, run, best = config.train, config.run, components.best
     optimizers = {name: phase.optimizer for name, phase in phases.items()}
 
-    validation = Validation(
-        Evaluator(module, task, best.aux_modules, loader.device, distributed),
-        loop_setup.build_eval_loader(config, data.val, model, loader),
-        loop_setup.build_eval_loader(config, data.test, model, loader),
-        best,
-        train.eval_every or progress.steps_per_epoch,
-        components.ema,
-        [part for optimizer in optimizers.values() for part in parts_of(optimizer)],
-    )
+    validation = validation_setup.build_validation(config, components, distributed)
     meter = Meter(distributed, skip_overflows=train.precision == "fp16")
     console = ConsoleLogger(progress, monitor=best.monitor)
     all_loggers = [JsonlLogger(directory.metrics), TensorBoardLogger(directory, job.raw), console]

@@ -1,6 +1,4 @@
-"""What the loop needs to know of the data: its loaders, the budget in steps, and the metric to monitor."""
-
-from typing import Any, Literal
+"""What the loop needs to know of the data: its loader, and the budget in steps."""
 
 import torch
 
@@ -8,16 +6,14 @@ from runner.config import Config
 from runner.data.loader import Loader
 from runner.data.order import BatchPartition
 from runner.data.sampler import Sampler, Sequential
-from runner.data.schema import FittedData, Split
+from runner.data.schema import FittedData
 from runner.datasets.splits import hint_at_large_sampler
 from runner.distributed.context import Distributed
 from runner.distributed.world import World
-from runner.errors import UsageError, suggest
+from runner.errors import UsageError
 from runner.model.model import Model
-from runner.model.preparation import is_mlp, trains_batch_norm
-from runner.model.supervised import Supervised
+from runner.model.preparation import trains_batch_norm
 from runner.progress import Progress
-from runner.rundir.metric_mode import metric_mode
 from runner.samplers.build import build_sampler
 
 
@@ -65,24 +61,6 @@ def refuse_unequal_orders(order: str | None, distributed: Distributed) -> None:
         raise distributed.raised_on_all_ranks(error)
 
 
-def build_eval_loader(config: Config, split: Split | None, model: Model, train_loader: Loader) -> Loader | None:
-    if split is None:
-        return None
-    run, world_size, rows = config.run, train_loader.sharing.world_size, config.run.eval_batch_size
-    if rows == "auto":  # Without gradients, twice the rows of a micro-batch fit, and for an MLP far more.
-        rows = 2 * -(-train_loader.batch_size // (config.train.accumulate * world_size))
-        rows = max(rows, 1024) if is_mlp(model) else rows
-    return Loader(
-        split,
-        rows,
-        device=train_loader.device,
-        shuffle=False,
-        workers=run.workers,
-        placement=run.placement,
-        sharing=BatchPartition(train_loader.sharing.rank, world_size),
-    )
-
-
 def build_progress(config: Config, loader: Loader) -> Progress:
     train, steps_per_epoch = config.train, loader.steps_per_epoch
     if steps_per_epoch is None:
@@ -90,20 +68,3 @@ def build_progress(config: Config, loader: Loader) -> Progress:
             raise UsageError("train.max_steps: this stream does not tell its length, so give the budget in steps.")
         steps_per_epoch = train.eval_every or train.max_steps
     return Progress(train.max_steps or (train.epochs or 1) * steps_per_epoch, steps_per_epoch)
-
-
-def choose_monitor(config: Config, data: FittedData, task: Any) -> tuple[str | None, Literal["min", "max"]]:
-    """The metric that picks the best weights, or None without validation rows, and whether lower is better."""
-    train, monitor = config.train, config.train.monitor
-    plateaus = {f"scheduler.{name}": options for name, options in config.scheduler.items() if options.watches_metric}
-    if data.val is None:
-        if key := "train.patience" if train.patience else next(iter(plateaus), None):
-            raise UsageError(f"{key}: this needs validation rows, and there are none. Raise data.split.val.")
-        monitor = None
-    elif isinstance(task, Supervised):  # Only the built-in task can tell its metrics before it has run.
-        names = [f"val/{name}" for name in task.names]
-        watched = {f"{where}.metric": options.arguments.get("metric") for where, options in plateaus.items()}
-        for key, metric in {"train.monitor": monitor, **watched}.items():
-            if metric and metric not in names:
-                raise UsageError(f"{key}: validation does not report {metric!r}. {suggest(metric, names)}")
-    return monitor, metric_mode(monitor or "val/loss") if train.monitor_mode == "auto" else train.monitor_mode

@@ -12,7 +12,7 @@ from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json, write_json
 from runner.state.checkpoints import Checkpoints
-from runner.train.validation import BestTracker
+from runner.train.best import BestTracker
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,72 @@
+"""The best weights so far, and early stopping."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner.errors import UsageError, suggest
+from runner.state.codec import map_tensors
+from runner.state.on_device import OnDevice
+
+
+@dataclass
+class BestTracker:
+    """Keeps the weights of the validation with the best monitored value. Without a monitor, that is the latest."""
+
+    module: nn.Module
+    aux_modules: nn.ModuleDict
+    monitor: str | None
+    mode: str
+    patience: int | None = None
+    step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, Any] | None = None
+    aux_weights: dict[str, Any] | None = None
+    """Those of the loss and the task, if they have parameters. The test needs the ones that went with `weights`."""
+    validations_since_best: int = 0
+
+    def update(self, step: int, metrics: dict[str, float]) -> None:
+        if self.monitor is None:
+            improved = has_no_best = True
+        else:
+            if self.monitor not in metrics:
+                hint = suggest(self.monitor, metrics)
+                raise UsageError(f"train.monitor: validation does not report {self.monitor!r}. {hint}")
+            value, best = metrics[self.monitor], self.metrics.get(self.monitor, math.nan)
+            has_no_best = math.isnan(best)
+            improved = not math.isnan(value) and (has_no_best or (value < best if self.mode == "min" else value > best))
+        self.validations_since_best = 0 if improved else self.validations_since_best + 1
+        if improved or has_no_best:
+            self.step, self.metrics = step, metrics
+            self.weights = _copy_to_cpu(self.module.state_dict())
+            has_aux_params = bool(list(self.aux_modules.parameters()))
+            self.aux_weights = _copy_to_cpu(self.aux_modules.state_dict()) if has_aux_params else None
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.patience is not None and self.validations_since_best >= self.patience
+
+    def load_best_weights(self, device: torch.device) -> None:
+        assert self.weights is not None, "the last step is always validated"
+        OnDevice(self.module, device).load_state_dict(self.weights)
+        if self.aux_weights and list(self.aux_modules.parameters()):
+            OnDevice(self.aux_modules, device).load_state_dict(self.aux_weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"step": self.step, "metrics": self.metrics, "weights": self.weights}
+        return state | {"bad": self.validations_since_best} | ({"learnt": self.aux_weights} if self.aux_weights else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self.metrics, self.weights = state["step"], state["metrics"], state["weights"]
+        self.validations_since_best, self.aux_weights = state["bad"], state.get("learnt")
+
+
+def _copy_to_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: map_tensors(lambda tensor: tensor.to("cpu", copy=True), value, f"state['model'][{key!r}]")
+        for key, value in state.items()
+    }
