@@ -61,3 +61,4 @@ run:
     keep: 2
     keep_every: null
     keep_best: null
+    frozen: always

@@ -70,6 +70,7 @@ class CheckpointOptions:
     keep: Count | Literal["all"] = 2
     keep_every: Count | None = None
     keep_best: Count | None = None
+    frozen: Literal["always", "once"] = "always"
 
 
 @dataclass(frozen=True)

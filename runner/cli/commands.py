@@ -122,10 +122,15 @@ def _predict(arguments: list[str]) -> None:
 def _export(arguments: list[str]) -> None:
     parser = _parser("export", "Write a model that needs neither its run nor its training files.", takes_model=True)
     parser.add_argument("--out", required=True, metavar="PATH", help="ONNX, if it ends in .onnx")
+    parser.add_argument(
+        "--format",
+        choices=["safetensors", "onnx", "huggingface"],
+        help="huggingface writes a folder for from_pretrained; by default, the format follows from PATH",
+    )
     flags = parser.parse_args(arguments)
     from runner.model.stored import export
 
-    export(flags.run, flags.out, trust_code=flags.trust_code, stored_code=flags.stored_code)
+    export(flags.run, flags.out, format=flags.format, trust_code=flags.trust_code, stored_code=flags.stored_code)
     print(flags.out)
 
 

@@ -84,12 +84,19 @@ def load(
     return predictor
 
 
-def export(source: str | Path, out: str | Path, *, trust_code: bool = False, stored_code: bool = False) -> None:
+def export(
+    source: str | Path,
+    out: str | Path,
+    *,
+    format: str | None = None,
+    trust_code: bool = False,
+    stored_code: bool = False,
+) -> None:
     """Write a run's or an export's model as one file: ONNX if `out` ends in .onnx, and safetensors otherwise."""
     source, out = Path(source), Path(out)
     stored = StoredModel.read(source)
     sources = [source / DESCRIPTION, *source.glob("weights/*")] if source.is_dir() else [source]
-    if out.suffix.lower() == ".onnx":
+    if format == "onnx" or (format is None and out.suffix.lower() == ".onnx"):
         from runner.model.onnx_export import write_onnx
 
         with writing(out, sources):
