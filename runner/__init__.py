@@ -5,6 +5,8 @@ from typing import Any
 
 _HOMES = {
     "cli.training": ["run"],
+    "cli.multirun": ["multirun"],
+    "sweep.listing": ["list_runs"],
     "model.stored": ["load"],
     "errors": ["UsageError", "RunError"],
     "task": ["Loss", "Phase"],

@@ -37,6 +37,10 @@ def is_remote(config: DictConfig) -> bool:
     return _launcher_class(config) == _SLURM
 
 
+def is_in_process(config: DictConfig) -> bool:
+    return _launcher_class(config) == _BASIC
+
+
 def check(config: DictConfig, distributed: Distributed) -> None:
     kind, options = _launcher_class(config), config.hydra.launcher
     if kind not in (_BASIC, _JOBLIB, _LOCAL, _SLURM):

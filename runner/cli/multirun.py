@@ -4,8 +4,8 @@ import contextlib
 import functools
 import gc
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from runner import typed
 from runner.cli import gpu_environment, launchers
 from runner.cli.composing import Composer, as_job
+from runner.cli.python_call import python_call
 from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
@@ -23,6 +24,7 @@ from runner.errors import UsageError
 from runner.experiment.launch import cached_result, directory_of, launch, version_of
 from runner.loggers.python_logging import is_runners
 from runner.rundir.overrides import override_key
+from runner.sweep.listing import outcome_rows
 from runner.sweep.plans import Grid, Plan, RunOperations
 from runner.sweep.search import Search, SearchOptions
 from runner.sweep.space import Choice, Interval
@@ -32,17 +34,36 @@ from runner.user_code.snapshot import CodeReader
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _GRID, _SEARCH = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper", "runner.sweep.search.Search"
+
+
+def multirun(
+    overrides: Sequence[str] = (), *, model: Any = None, train: Any = None, val: Any = None, test: Any = None
+) -> list[dict[str, Any]]:
+    """Do what `python -m runner -m` does with these overrides, and return a dict for each trial, in their order.
+
+    It is the trial's row of `list_runs`, plus the swept keys' values as `params`. A trial that fails raises nothing,
+    and has the `status` "failed" and an `error`. The objects are as for `run`.
+    Raises `UsageError` for a mistake that is found before any trial trains.
+    """
+    with python_call(overrides, model=model, train=train, val=val, test=test) as composer:
+        return _sweep(composer, list(overrides), _trial_rows)
 
 
 def sweep(composer: Composer, overrides: Sequence[str]) -> int:
     """Returns the exit status: 1 if a trial failed."""
+    return _sweep(composer, overrides, _print_summary)
+
+
+def _sweep(composer: Composer, overrides: Sequence[str], report: Callable[[Sweep], T]) -> T:
     config = composer.compose(overrides, RunMode.MULTIRUN)
     with gpu_environment.applied({} if launchers.is_remote(config) else gpu_environment.read(config)):
-        return _run_sweep(composer, config, overrides)
+        return _run_sweep(composer, config, overrides, report)
 
 
-def _run_sweep(composer: Composer, config: DictConfig, overrides: Sequence[str]) -> int:
+def _run_sweep(composer: Composer, config: DictConfig, overrides: Sequence[str], report: Callable[[Sweep], T]) -> T:
     distributed = init_distributed(World.from_environment())
     launchers.check(config, distributed)
     callbacks, created = Callbacks(config), []
@@ -51,10 +72,10 @@ def _run_sweep(composer: Composer, config: DictConfig, overrides: Sequence[str])
         distributed.run_on_rank_zero(lambda: created.append(Sweep(_make_plan(composer, config, overrides))))
         state: Any = created[0] if distributed.is_rank_zero else None
         launchers.run(state, distributed, _train, config, HydraContext(composer.hydra.config_loader, callbacks))
-        status = distributed.run_on_rank_zero(lambda: _print_summary(state))
+        reported = distributed.run_on_rank_zero(lambda: report(state))
     gc.collect()  # The caller may go on, and need the memory of the last trials.
     callbacks.on_multirun_end(config=config, config_name=composer.config_name)
-    return status
+    return reported
 
 
 def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str]) -> Plan:
@@ -126,9 +147,23 @@ def _train(trial: Trial) -> Result:
 
 def _print_summary(state: Sweep) -> int:
     print(state.leaderboard(), flush=True)
+    return 1 if _log_failures(state) else 0
+
+
+def _trial_rows(state: Sweep) -> list[dict[str, Any]]:
+    _log_failures(state)
+    outcomes, parser = [outcome for _, outcome in sorted(state.outcomes.items())], OverridesParser.create()
+    rows = outcome_rows(outcomes)
+    for row, outcome in zip(rows, outcomes, strict=True):
+        values = outcome.values.items()
+        row["params"] = {override_key(key): parser.parse_override(f"key={text}").value() for key, text in values}
+    return rows
+
+
+def _log_failures(state: Sweep) -> list[str]:
     if failures := state.failures():
         log.error("\n%d of %d trials failed:\n%s", len(failures), len(state.outcomes), "\n".join(failures))
-    return 1 if failures else 0
+    return failures
 
 
 @contextlib.contextmanager

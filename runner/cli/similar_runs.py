@@ -4,10 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from runner.objects.nodes import rerun_command, seeding_advice
 from runner.rundir.directory import RUN_NAME, RunDirectory
 from runner.rundir.identity import ABSENT, canonical, config_diff, hashed_values, run_id
 from runner.rundir.json_files import AnyPath
-from runner.rundir.overrides import as_override, format_value, override_key, persistent_overrides, shell_command
+from runner.rundir.overrides import as_override, format_value, override_key, persistent_overrides
 
 MAX_KEYS = 5
 """Runs that differ in more keys than this are not nearly identical."""
@@ -35,7 +36,9 @@ def describe_similar_run(root: AnyPath, config: Mapping[str, Any], overrides: li
         replaced = ("init.source", "init.parts")
         kept = [override for override in persistent_overrides(overrides) if override_key(override) not in replaced]
         lines.append("To continue that run instead of starting from the beginning:")
-        lines.append("  " + shell_command([*kept, as_override("init.source", str(run)), "init.parts=all"]))
+        lines.append("  " + rerun_command([*kept, as_override("init.source", str(run)), "init.parts=all"], new))
+    elif advice := seeding_advice(config_diff(old, new), new):
+        lines.append(advice)
     return "\n".join(lines)
 
 

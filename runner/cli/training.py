@@ -12,7 +12,8 @@ from omegaconf import DictConfig
 
 from runner.cli import hydra_compat
 from runner.cli.composing import QUIET_HYDRA, Composer, as_job
-from runner.cli.output import format_result, show_logs
+from runner.cli.output import format_result
+from runner.cli.python_call import python_call
 from runner.cli.similar_runs import describe_similar_run
 from runner.config import Job
 from runner.distributed.world import World
@@ -22,17 +23,24 @@ from runner.experiment.launch import directory_of, launch
 log = logging.getLogger(__name__)
 
 
-def run(overrides: Sequence[str] = (), *, callbacks: Iterable[Any] = ()) -> dict[str, Any]:
+def run(
+    overrides: Sequence[str] = (),
+    *,
+    callbacks: Iterable[Any] = (),
+    model: Any = None,
+    train: Any = None,
+    val: Any = None,
+    test: Any = None,
+) -> dict[str, Any]:
     """Do what `python -m runner` does with these overrides, and return result.json's content plus `dir`.
 
+    `model` is an nn.Module, and `train`, `val` and `test` are datasets; `val` may also map names to datasets. They are
+    in the run's id by their content. The run trains a copy of the model, which `runner.load(result["dir"])` opens.
     `callbacks` are attached beside the config's, but are no part of the run's id.
     Raises `UsageError` for a mistake in the config or data, and `RunError` for a failure such as divergence.
     """
-    if isinstance(overrides, str):
-        raise TypeError(f"overrides must be a list, such as {overrides.split()}.")
-    if not logging.getLogger().handlers:
-        show_logs()
-    return launch(Composer().job(list(overrides)), list(callbacks), on_new_run=_log_similar_run)
+    with python_call(overrides, model=model, train=train, val=val, test=test) as composer:
+        return launch(composer.job(list(overrides)), list(callbacks), on_new_run=_log_similar_run)
 
 
 def parse_flags(arguments: list[str]) -> tuple[Composer, argparse.Namespace, argparse.ArgumentParser]:

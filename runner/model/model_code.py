@@ -12,6 +12,8 @@ from runner import output_dir
 from runner.errors import UsageError
 from runner.model.origin import Origin
 from runner.model.stored_modules import StoredModules
+from runner.objects.nodes import NOT_STORED
+from runner.objects.registry import offering_architectures
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Change, Fingerprints
 from runner.rundir.import_guard import is_in_a_run, not_importing_from_runs
@@ -60,7 +62,12 @@ class ModelCode:
         """All of the model's code must run in this block, since even a forward pass may import a module."""
         try:
             folder = self.path if self.path.is_dir() else self.path.parent
-            with not_importing_from_runs(), self._stored or contextlib.nullcontext(), output_dir.set_to(folder):
+            with (
+                not_importing_from_runs(),
+                self._stored or contextlib.nullcontext(),
+                output_dir.set_to(folder),
+                offering_architectures((self._recorded and self._recorded.syntax) or {}),
+            ):
                 yield
         except NameError as error:
             if self._stored and self._recorded and f"__main__.{error.name}" in (self._recorded.syntax or ()):
@@ -85,7 +92,8 @@ class ModelCode:
 
     def with_advice(self, problem: str) -> UsageError:
         """An error that other code may have caused."""
-        return UsageError(f"{problem.rstrip()}\n{self._advice()}" if self.names and not self._stored else problem)
+        may_help = self.names and not self._stored and NOT_STORED not in problem
+        return UsageError(f"{problem.rstrip()}\n{self._advice()}" if may_help else problem)
 
     def _changes(self, recorded: Fingerprints, will_import: bool) -> list[Change]:
         """Only in the files that the model leads to. A run has also recorded its callbacks, say."""

@@ -12,7 +12,7 @@ from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id, walk_mappings
 from runner.rundir.json_files import read_json
 
-_OUTPUT_WORDS = frozenset({"log", "logs", "out", "output", "save", "cache", "tmp"})
+OUTPUT_WORDS = frozenset({"log", "logs", "out", "output", "save", "cache", "tmp"})
 """An argument such as `log_path` names a file that the run writes."""
 
 
@@ -44,7 +44,7 @@ def _named_files(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         for where, node in walk_mappings(config.get(group), group):
             for key, value in node.items():
                 words = str(key).split("_")
-                is_path = words[-1] == "path" and _OUTPUT_WORDS.isdisjoint(words)
+                is_path = words[-1] == "path" and OUTPUT_WORDS.isdisjoint(words)
                 is_path |= key == "file" and ".initializer." in where
                 if is_path and isinstance(value, str) and value:
                     yield f"{where}.{key}", value

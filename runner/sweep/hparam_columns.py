@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
+from runner.objects.nodes import without_bookkeeping
 from runner.rundir.identity import ABSENT, canonical
 from runner.rundir.overrides import override_key
 from runner.sweep.entries import Entry
@@ -21,7 +22,8 @@ def hparam_columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:
             columns[group] = [run.choices.get(group, ABSENT) for run in runs]
     options = [tuple(str(column[index]) for column in columns.values()) for index in range(len(runs))]
     overridden = {override_key(override) for run in runs for override in run.overrides or ()}
-    values = {key: [run.hparams.get(key, ABSENT) for run in runs] for key in _keys(run.hparams for run in runs)}
+    hparams = [without_bookkeeping(run.hparams) for run in runs]
+    values = {key: [row.get(key, ABSENT) for row in hparams] for key in _keys(hparams)}
     rows = options
     for key in sorted(values, key=lambda key: (key not in overridden, _has_lists(values[key]), key.count("."), key)):
         normalized = _canonical_values(values[key], key)

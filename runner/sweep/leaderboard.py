@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.errors import UsageError, suggest
+from runner.objects.nodes import passed_keys, rerun_command
 from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import ABSENT, canonical
 from runner.rundir.json_files import AnyPath, json_safe
@@ -42,11 +43,14 @@ class Leaderboard:
         self.labels = [key for key in ("tags", "notes") if any(key in entry.labels for entry in entries)]
 
     def as_json(self) -> str:
+        return json.dumps(self.as_dicts(), indent=2)
+
+    def as_dicts(self) -> list[dict[str, Any]]:
         rows = []
         for entry, version in zip(self.entries, self.versions, strict=True):
             hashes = {key: value for key, value in version.items() if value and key != "changes"}
             rows.append({**entry.result, "dir": str(entry.path), "state": entry.state, **hashes, **entry.labels})
-        return json.dumps(json_safe(rows), indent=2)
+        return json_safe(rows)
 
     def as_csv(self) -> str:
         hparams = hparam_columns(self.entries)
@@ -127,7 +131,8 @@ class Leaderboard:
             note = f"\nThat uses the code and data as they are now. The best score belongs to {whose}."
             if "code_version" in own and copy.is_dir():
                 predict.append("--stored-code")
-        return f"Run the best config:\n  {shell_command(rerun)}{note}\nPredict with it:\n  {shell_command(predict)}"
+        use = f"runner.load({str(best.path)!r})" if "model" in passed_keys(best.hparams) else shell_command(predict)
+        return f"Run the best config:\n  {rerun_command(rerun, best.hparams)}{note}\nPredict with it:\n  {use}"
 
 
 def _most_common(values: list[Any]) -> str | None:

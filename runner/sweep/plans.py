@@ -59,7 +59,7 @@ class Plan:
     def _make_trial(self, number: int, values: Mapping[str, str]) -> Trial:
         with _naming_trial_in_errors(label(values)):
             job = self.runs.compose(values)
-        return Trial(number, label(values), job, str(self.runs.directory(job)))
+        return Trial(number, label(values), job, str(self.runs.directory(job)), values=values)
 
     def _dry_run(self, trials: Iterable[Trial]) -> None:
         for trial in trials:

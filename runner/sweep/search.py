@@ -70,7 +70,7 @@ class Search(Plan):
             try:
                 trial = self._make_trial(number, values)
             except UsageError as error:  # The values are each valid, but their combination is not.
-                yield Outcome(number, label(values), None, error=str(error.__cause__))
+                yield Outcome(number, label(values), None, error=str(error.__cause__), values=values)
             else:
                 trial.callbacks = [SuccessiveHalving(self.study, number, self.options.prune_at, self.options.keep)]
                 yield trial

@@ -4,8 +4,8 @@ import ctypes
 import functools
 import logging
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from runner.config import Job
@@ -29,9 +29,11 @@ class Trial:
     job: Job
     directory: str
     callbacks: Sequence[Any] = ()
+    values: Mapping[str, str] = field(default_factory=dict)
+    """The swept keys' values, written as on a command line."""
 
     def outcome(self, **fields: Any) -> "Outcome":
-        return Outcome(self.number, self.label, self.directory, **fields)
+        return Outcome(self.number, self.label, self.directory, values=self.values, **fields)
 
     def resume_on_retry(self) -> None:
         """`run.resume=restart` applies only to the first try. A retry must resume what that try has trained."""
@@ -52,6 +54,7 @@ class Outcome:
     signum: int | None = None
     locked: bool = False
     """Whether another process had locked the run."""
+    values: Mapping[str, str] = field(default_factory=dict)
 
 
 class TrialRunner:
@@ -78,7 +81,7 @@ class TrialRunner:
     def _run_here(self, trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
         try:
             result = train(trial)
-            return Outcome(trial.number, trial.label, result["dir"], result)  # A queued trial may have forked.
+            return replace(trial.outcome(result=result), directory=result["dir"])  # A queued trial may have forked.
         except RunLocked:
             return trial.outcome(locked=True)
         except Interrupted as stop:

@@ -87,7 +87,7 @@ class Definitions:
         if isinstance(value, FunctionType) and value.__globals__ is self.globals:
             return self._function_parts(value)
         if isinstance(value, type) and value.__module__ == "__main__":
-            return self._class_parts(value)
+            return class_parts(value)
         for kind, attributes in _WRAPPERS.items():
             if isinstance(value, kind):
                 return [getattr(value, attribute) for attribute in attributes]
@@ -103,7 +103,7 @@ class Definitions:
             parts = [module.partition(".")[0], name, getattr(value, "__wrapped__", None)]  # Libraries move their names.
             if isinstance(value, type | FunctionType) and self._locator.find(module):
                 # The user's module is hashed as a file, but that does not cover what a closure was given.
-                parts += filter(None, [outdated(value), isinstance(value, FunctionType) and _bound_values(value)])
+                parts += filter(None, [outdated(value), isinstance(value, FunctionType) and bound_values(value)])
             return parts
         libraries = {base.__module__.partition(".")[0] for base in type(value).__mro__}
         if libraries & {"numpy", "torch", "pandas"} and hasattr(value, "__array__"):
@@ -114,17 +114,17 @@ class Definitions:
         code = function.__code__
         nodes = self.source.function_nodes(code)
         yield from map(hash_tree, nodes) if nodes else [hash_code(code)]
-        yield from _bound_values(function)
+        yield from bound_values(function)
         self.modules.update(_modules_imported(code))
         for node in nodes:
             for decorator in getattr(node, "decorator_list", ()):
                 self._pending += self._names_in(decorator)
-        for name, attribute in _globals_read(code):
+        for name, attribute in globals_read(code):
             self._pending.append(self._used_part(name, attribute))
 
     def _names_in(self, expression: ast.expr) -> list[str]:
         code = compile(ast.Expression(expression), "", "eval", dont_inherit=True)
-        return [self._used_part(name, attribute) for name, attribute in _globals_read(code)]
+        return [self._used_part(name, attribute) for name, attribute in globals_read(code)]
 
     def _used_part(self, name: str, attribute: str | None) -> str:
         """Of a script's parsed arguments, only those count that its code reads."""
@@ -134,22 +134,9 @@ class Definitions:
         is_option = isinstance(value, argparse.Namespace | SimpleNamespace) and attribute in vars(value)
         return f"{name}.{attribute}" if is_option else name
 
-    def _class_parts(self, cls: type) -> Iterator[Any]:
-        yield from (cls.__name__, cls.__bases__)
-        for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
-            yield field.name, field.default_factory if callable(field.default_factory) else None
-        for name, member in sorted(vars(cls).items()):
-            code = getattr(getattr(member, "__func__", member), "__code__", None)
-            # Python adds methods and attributes of its own to a class, and other ones in each version.
-            is_written = code and f"{cls.__name__}." in code.co_qualname and not name.startswith("__annotate")
-            is_special = name.startswith("_") and (name.endswith("_") or name == "_abc_impl")
-            is_slot = inspect.isdatadescriptor(member) and not isinstance(member, property)
-            if is_written or not (is_special or is_slot):
-                yield name, member
-
     def _state(self, value: Any) -> Any:
         module = type(value).__module__
-        if module.startswith(("random", "numpy.random", "torch")) and (state := _generator_state(value)) is not None:
+        if module.startswith(("random", "numpy.random", "torch")) and (state := generator_state(value)) is not None:
             return state
         if (attributes := getattr(value, "__dict__", None)) is None:  # Such as a dtype, a date or a pattern.
             return None if "0x" in (text := repr(value)) else text
@@ -180,7 +167,21 @@ def discounting_own_changes(names: list[str]) -> Iterator[None]:
                 _before_runs[name, after] = before[name]
 
 
-def _bound_values(function: FunctionType) -> list[Any]:
+def class_parts(cls: type) -> Iterator[Any]:
+    yield from (cls.__name__, cls.__bases__)
+    for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
+        yield field.name, field.default_factory if callable(field.default_factory) else None
+    for name, member in sorted(vars(cls).items()):
+        code = getattr(getattr(member, "__func__", member), "__code__", None)
+        # Python adds methods and attributes of its own to a class, and other ones in each version.
+        is_written = code and f"{cls.__name__}." in code.co_qualname and not name.startswith("__annotate")
+        is_special = name.startswith("_") and (name.endswith("_") or name == "_abc_impl")
+        is_slot = inspect.isdatadescriptor(member) and not isinstance(member, property)
+        if is_written or not (is_special or is_slot):
+            yield name, member
+
+
+def bound_values(function: FunctionType) -> list[Any]:
     """A function's defaults, and the variables of its closure."""
     values: list[Any] = [function.__defaults__, function.__kwdefaults__]
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
@@ -199,14 +200,14 @@ def _modules_imported(code: CodeType) -> Iterator[str]:
             yield f"{module}.{op.argval}"
 
 
-def _generator_state(value: Any) -> Any:
+def generator_state(value: Any) -> Any:
     if hasattr(value, "bit_generator"):
         return value.bit_generator.state
     getter = getattr(value, "get_state", None) or getattr(value, "getstate", None)
     return getter() if getter else None
 
 
-def _globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
+def globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
     """Each global that the code reads, with the attribute that it takes from it, if any."""
     for part in nested_code(code):
         operations = [op for op in dis.get_instructions(part) if op.opname != "EXTENDED_ARG"]

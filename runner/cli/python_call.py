@@ -1,0 +1,26 @@
+"""What `runner.run` and `runner.multirun` both do around their work."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from runner.cli.composing import Composer
+from runner.cli.output import show_logs
+
+
+@contextlib.contextmanager
+def python_call(overrides: Sequence[str], **objects: Any) -> Iterator[Composer]:
+    """Check the overrides and set up logging. The composer's configs hold those `objects` that are not None."""
+    if isinstance(overrides, str):
+        raise TypeError(f"overrides must be a list, such as {overrides.split()}.")
+    if not logging.getLogger().handlers:
+        show_logs()
+    if not (passed := {argument: value for argument, value in objects.items() if value is not None}):
+        yield Composer()
+        return
+    from runner.cli.passed_objects import ObjectComposer  # This imports torch, which a finished run does not need.
+
+    composer = ObjectComposer(passed)
+    with composer.offering_objects():
+        yield composer

@@ -1,0 +1,31 @@
+"""Runs and trials as plain dicts, for Python."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from runner.rundir.json_files import AnyPath
+from runner.sweep.entries import read_run, read_runs
+from runner.sweep.leaderboard import Leaderboard
+
+if TYPE_CHECKING:
+    from runner.sweep.trials import Outcome
+
+
+def list_runs(root: AnyPath = "outputs", *, sort: str | None = None) -> list[dict[str, Any]]:
+    """What `python -m runner list --json` prints: the runs under `root`, best first by `sort` or by their monitor."""
+    return Leaderboard(read_runs(os.path.expanduser(root)), sort).as_dicts()
+
+
+def outcome_rows(outcomes: Sequence["Outcome"]) -> list[dict[str, Any]]:
+    """A trial that failed may have no directory, or one whose result is from an earlier attempt."""
+    rows = []
+    for outcome in outcomes:
+        row: dict[str, Any] = {"dir": None, "metrics": {}}
+        if outcome.directory and os.path.isdir(outcome.directory):
+            (row,) = Leaderboard([read_run(outcome.directory)]).as_dicts()
+        if outcome.error is not None:
+            metrics = row.get("metrics", {}) if row.get("status") == "failed" else {}
+            row |= {"status": "failed", "state": "failed", "error": outcome.error, "metrics": metrics}
+        rows.append(row)
+    return rows
