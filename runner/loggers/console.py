@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar on a terminal, and plain lines anywhere else."""
+"""Progress on stderr: a bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 import contextlib
 import datetime
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from runner.loggers.logger import Logger
+from runner.loggers.notebook import BarState, in_notebook, notebook_bar
 from runner.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -28,8 +29,13 @@ class ConsoleLogger(Logger):
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
         self._began, self._first_step, self._next_line_at = time.monotonic(), self.progress.step, 0.0
-        self._has_bar = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-        with self._progress_bar() if self._has_bar else contextlib.nullcontext():
+        bar: contextlib.AbstractContextManager[None] | None = None
+        if in_notebook():
+            bar = notebook_bar(self._bar_state)
+        elif sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+            bar = self._progress_bar()
+        self._has_bar = bar is not None
+        with bar or contextlib.nullcontext():
             yield
 
     def log_metrics(self, step: int, values: Mapping[str, Any]) -> None:
@@ -42,6 +48,9 @@ class ConsoleLogger(Logger):
 
     def log_history(self, lines: Sequence[Mapping[str, Any]]) -> None:
         """The console shows only what is trained now."""
+
+    def _bar_state(self) -> BarState:
+        return BarState(self.progress.step / self.last_step, self._position(), self._time_left(), self._scores())
 
     def _position(self) -> str:
         step, steps, per_epoch = self.progress.step, self.last_step, self.progress.steps_per_epoch
