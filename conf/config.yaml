@@ -27,6 +27,7 @@ train:
   precision: fp32
   ema: null
   eval_every: null
+  limit_val_batches: null
   monitor: val/loss
   monitor_mode: auto
   patience: null

@@ -22,6 +22,19 @@ StatePart: TypeAlias = Literal[
 
 _DURATION = r"(?:(\d+(?:\.\d+)?)d)?(?:(\d+(?:\.\d+)?)h)?(?:(\d+(?:\.\d+)?)m)?(?:(\d+(?:\.\d+)?)s)?"
 Duration = Annotated[str, Rule("seconds, or a time such as 90m or 3h30m", lambda t: t and re.fullmatch(_DURATION, t))]
+_MONITORABLE = Rule(
+    "a validation metric, such as val/loss, or one that a callback logs",
+    lambda name: name and not name.startswith(("train/", "test/", "time/", "schedule/")),
+)
+
+
+@dataclass(frozen=True)
+class DebugOptions:
+    """What the options of the group `debug` set. A run that has these stays out of leaderboards."""
+
+    steps: Count | None = None
+    eval_batches: Count | None = None
+    overfit: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,11 +47,11 @@ class TrainOptions:
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
     ema: Annotated[float, Rule("above 0 and below 1", lambda decay: 0 < decay < 1)] | None = None
     eval_every: Count | None = None
-    monitor: Annotated[str, Rule("a validation metric, such as val/loss", lambda m: m[:4] == "val/")] | None = (
-        "val/loss"
-    )
+    limit_val_batches: Count | None = None
+    monitor: Annotated[str, _MONITORABLE] | None = "val/loss"
     monitor_mode: Literal["auto", "min", "max"] = "auto"
     patience: Count | None = None
+    debug: DebugOptions | None = None
 
     def __post_init__(self) -> None:
         if self.epochs is None and self.max_steps is None:
@@ -197,6 +210,7 @@ class Job:
             paths = config.data.paths()
             data = Path(paths[0]).name.partition(".")[0] if paths else choices.get("data")
             name = choices.get("experiment") or "-".join(filter(None, [data, choices.get("model")]))
+            name = f"debug-{name}" if config.train.debug else name
             config, raw = replace(config, name=name), raw | {"name": name}
         return cls(config, raw, overrides, choices)
 

@@ -13,11 +13,15 @@ class Progress:
     """The number of steps done."""
     ended: str | None = None
     """Why training is over, once it is."""
+    debug_steps: int | None = None
+    """A debug run ends after these. Its budget stays, and so its schedules are those of the real run."""
 
     def advance(self) -> None:
         self.step += 1
         if self.step == self.steps:
             self.ended = "completed"
+        elif self.debug_steps and self.step >= self.debug_steps:
+            self.ended = "debug"
 
     @property
     def epoch(self) -> int:

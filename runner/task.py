@@ -5,7 +5,10 @@ A task is any callable `task(model, batch)` that returns a mean loss, as a tenso
 - `phases(model)`: a list of `Phase`, to train with several optimizers in turn;
 - `evaluate(model, batch)`: used in place of the call for validation and the test;
 - `score(*outputs)`: metrics by name, from the whole set's `Loss.outputs`;
+- `score_batches(batches)`: the built-in task's form of `score`, which need not hold the whole set. It iterates over the
+  batches' outputs once or more, and returns the metrics and what `figures` is to get;
 - `figures(model, *outputs)`: `Figure`s by name, for TensorBoard;
+- `predict_step(model, batch)`: an entry for each row, which `predict` gives in place of the model's output;
 - `state_dict()` and `load_state_dict(state)`, to be checkpointed.
 """
 
@@ -13,7 +16,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -30,6 +33,20 @@ Event = Literal["start", "before_step", "after_step", "after_validation", "after
 Task: TypeAlias = "Callable[[Any, Batch], Tensor | Loss]"
 
 
+class MetricObject(Protocol):
+    """A metric that is updated batch by batch, as torchmetrics' are."""
+
+    def reset(self) -> object: ...
+
+    def update(self, *outputs: Any) -> object: ...
+
+    def compute(self) -> Any: ...
+
+
+def is_metric_object(value: object) -> bool:
+    return hasattr(value, "compute") and hasattr(value, "update") and hasattr(value, "reset")
+
+
 @dataclass(slots=True)
 class Loss:
     """A batch's mean loss, with what is needed to add it to those of other batches."""
@@ -37,8 +54,8 @@ class Loss:
     value: Tensor
     weight: Tensor | float | None = None
     """What the mean was taken over: tokens, say, or the sum of class weights. None stands for the rows."""
-    metrics: Mapping[str, Tensor] = field(default_factory=dict)
-    """Further means over the same weight."""
+    metrics: Mapping[str, Tensor | MetricObject] = field(default_factory=dict)
+    """Further means over the same weight; or objects, which evaluation updates with `outputs` and training ignores."""
     outputs: tuple[Tensor | Sequence[Any], ...] = ()
     """In evaluation: tensors or lists with one entry a row, joined over the whole set for `score` and `figures`."""
 

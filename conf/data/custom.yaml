@@ -2,7 +2,7 @@
 kind: custom
 train:
   _target_: ???
-val: null # {_target_: ...}; null: split from a map-style train
+val: null # {_target_: ...}, or several by name; null: split from a map-style train
 test: null
 collate: null # {_target_: ...}: a function from a list of examples to a batch
 target: null # the target's key in examples that are dicts; null: target, label or labels

@@ -2,7 +2,7 @@
 kind: table
 path: ???
 target: ??? # a column's name, or its position (-1 is the last)
-val_path: null
+val_path: null # a file, or several by name: {news: a.csv, tweets: b.csv}
 test_path: null
 ignore: []
 fields: [] # [{column: zip, type: category}]; what is not listed is inferred

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from runner.model.predictor import Predictor
     from runner.model.stored import StoredModel
 
+_DATA_HELP = "or, for a dataset of your own, other arguments, such as data.test.split=dev"
+
 
 def _parser(name: str, description: str, *, takes_model: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"runner {name}", description=description)
@@ -96,26 +98,35 @@ def _verify(arguments: list[str]) -> int:
 
 def _evaluate(arguments: list[str]) -> None:
     parser = _parser("evaluate", "Score the best weights on the test split, or on a file.", takes_model=True)
-    parser.add_argument("file", nargs="?", metavar="FILE")
+    parser.add_argument("data", nargs="*", metavar="FILE", help=_DATA_HELP)
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--batch-size", type=int, default=128, metavar="ROWS", help="128 by default")
     parser.add_argument("--step", type=int, metavar="N", help="score the weights at this step, replaying if need be")
     _add_device_flag(parser)
     flags = parser.parse_intermixed_args(arguments)
+    if flags.batch_size < 1:
+        raise UsageError(f"--batch-size: must be at least 1, but is {flags.batch_size}.")
+    from runner.cli.data_arguments import new_data
     from runner.cli.evaluate import evaluate
     from runner.rundir.json_files import json_safe
 
-    scores = evaluate(*_open_model(flags, flags.step), flags.file)
+    stored, predictor = _open_model(flags, flags.step)
+    scores = evaluate(stored, predictor, new_data(flags.data, stored.description), flags.batch_size)
     print(json.dumps(json_safe(scores)) if flags.json else format_metrics(scores))
 
 
 def _predict(arguments: list[str]) -> None:
     parser = _parser("predict", "Write a prediction for each row of a file.", takes_model=True)
-    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("data", nargs="+", metavar="FILE", help=_DATA_HELP)
     parser.add_argument("--out", required=True, metavar="OUT.csv")
     _add_device_flag(parser)
-    flags = parser.parse_args(arguments)
-    _, predictor = _open_model(flags)
-    predictor.write_predictions(flags.file, flags.out)
+    flags = parser.parse_intermixed_args(arguments)
+    from runner.cli.data_arguments import new_data
+
+    stored, predictor = _open_model(flags)
+    source = new_data(flags.data, stored.description)
+    assert source is not None
+    predictor.write_predictions(source, flags.out)
     print(flags.out)
 
 

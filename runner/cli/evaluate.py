@@ -1,10 +1,13 @@
 """`runner evaluate`: scoring a stored model."""
 
+import contextlib
+import copy
 import logging
 from typing import Any
 
 from runner.data.loader import Loader
 from runner.data.schema import FittedData, Schema, Split
+from runner.datasets.new_data import NewDataset
 from runner.datasets.options import DataOptions, parse_data
 from runner.datasets.registry import load_data, load_split
 from runner.distributed.context import Distributed
@@ -16,29 +19,51 @@ from runner.model.preparation import build_task, find_aux_modules
 from runner.model.stored import StoredModel
 from runner.rundir.file_hashes import fingerprint_data, fingerprint_files, single_hash
 from runner.rundir.fingerprints import Fingerprints
+from runner.state.manager import StateDictSource
+from runner.task import Batch
 from runner.train import backend
 from runner.train.evaluation import Evaluator
 
 log = logging.getLogger(__name__)
 
-_BATCH_SIZE = 128
 _MOVED = "training rows may have moved into the test split"
 
 
-def evaluate(stored: StoredModel, predictor: Predictor, file: str | None = None) -> dict[str, Any]:
-    """The number of rows and the metrics of a stored model's predictor, on `file` or else on the test split."""
+def evaluate(
+    stored: StoredModel, predictor: Predictor, source: str | NewDataset | None = None, batch_size: int = 128
+) -> dict[str, Any]:
+    """The number of rows and the metrics of a stored model's predictor, on `source` or else on the test split."""
     model, options = predictor.model, parse_data(stored.description["data"])
     with predictor.code.running():
-        if file is None:
+        if source is None:
             data = _data_as_trained(stored, options, model.schema)
             split = data.test
             if data.first_examples:
                 model.use_example(data.example())
         else:
-            split = load_split(file, model.schema, options)
+            split = load_split(source, model.schema, options)
+            if split.collate:
+                model.use_example(_example(split, model))
         if split is None:
             raise UsageError(f"{stored.path} was trained without a test split. Name a FILE to score.")
-        return _score(model, build_task(stored.description["task"], model), split)
+        return _score(model, build_task(stored.description["task"], model), split, batch_size)
+
+
+def _example(split: Split, model: Model) -> Batch:
+    """The first two rows. A stream is put back to its start."""
+    loader, target = Loader(split, 2, shuffle=False, workers=0), model.schema.target
+    state = copy.deepcopy(loader.state_dict()) if isinstance(split.rows, StateDictSource) else None
+    with contextlib.closing(loader.one_pass()) as batches:
+        _, batch, _ = next(batches, (0, {}, 0))
+    if not batch:
+        raise UsageError("There are no rows to read.")
+    if target and target.key not in batch:
+        raise UsageError(f"The new examples have no {target.key!r} to score against. `predict` needs none.")
+    if state is not None:
+        loader.load_state_dict(state)
+    if target and target.labels:  # The model's checks use the training loss, which knows no unseen label.
+        batch[target.key] = batch[target.key].clamp_min(0)
+    return batch
 
 
 def _data_as_trained(stored: StoredModel, options: DataOptions, schema: Schema) -> FittedData:
@@ -70,7 +95,7 @@ def _refusal(problem: str) -> UsageError:
     )
 
 
-def _score(model: Model, task: Any, split: Split) -> dict[str, Any]:
+def _score(model: Model, task: Any, split: Split, batch_size: int) -> dict[str, Any]:
     aux_modules = find_aux_modules(model, task).to(model.device)
     for name, module in aux_modules.items():
         if list(module.parameters()):
@@ -79,5 +104,5 @@ def _score(model: Model, task: Any, split: Split) -> dict[str, Any]:
             )
     evaluator = Evaluator(model.module, task, aux_modules, model.device, Distributed())
     with backend.torch_settings(model.device, deterministic=True, tf32=False):
-        scores = evaluator(Loader(split, _BATCH_SIZE, device=model.device, shuffle=False))
+        scores = evaluator(Loader(split, batch_size, device=model.device, shuffle=False))
     return {"rows": scores.rows, **scores.metrics}

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 
 from runner.cli.hydra_compat import missing_group
 
-OPTIONAL_GROUPS = ("callbacks", "sampler")
+OPTIONAL_GROUPS = ("callbacks", "sampler", "debug")
 
 
 def load_with_optional_groups(loader: Any, load: Callable[[], DictConfig]) -> DictConfig:
@@ -34,7 +34,7 @@ def load_with_optional_groups(loader: Any, load: Callable[[], DictConfig]) -> Di
 
 
 class _ListingGroups(ConfigRepository):
-    """Reads the primary config as if its defaults list had `GROUP: null` just before `experiment`."""
+    """Reads the primary config as if its defaults list had `GROUP: null` before `experiment`; `debug` comes last."""
 
     def __init__(self, search_path: Any, groups: list[str]) -> None:
         super().__init__(search_path)
@@ -46,5 +46,7 @@ class _ListingGroups(ConfigRepository):
         for group in self.groups:
             names = [getattr(default, "group", None) for default in defaults]
             if "experiment" in names and group not in names:
-                defaults.insert(names.index("experiment"), GroupDefault(group=group, value=None))
+                defaults.insert(
+                    len(names) if group == "debug" else names.index("experiment"), GroupDefault(group=group, value=None)
+                )
         return found

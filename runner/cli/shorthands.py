@@ -8,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.cli import hydra_compat
 from runner.cli.callback_group import load_with_callbacks
+from runner.cli.debug_group import load_with_debug_flag
 from runner.errors import UsageError
 from runner.rundir.overrides import as_override, override_key
 
@@ -19,8 +20,11 @@ class ShorthandLoader(ConfigLoaderImpl):
     """A run, a sweep's trials and `--cfg` all pass through this private method. Hydra 1.4 bypasses the public one."""
 
     def _load_configuration_impl(self, *, overrides: list[str], **options: Any) -> DictConfig:  # type: ignore[override]
-        def load(lines: list[str]) -> DictConfig:
+        def load_groups(lines: list[str]) -> DictConfig:
             return load_with_callbacks(self, lines, lambda given: hydra_compat.load_config(self, given, **options))
+
+        def load(lines: list[str]) -> DictConfig:
+            return load_with_debug_flag(lines, load_groups)
 
         lines = [line for override in overrides if (line := _normalize(override))]
         if options["run_mode"] == RunMode.MULTIRUN:

@@ -174,7 +174,8 @@ class FittedData:
 
     schema: Schema
     train: Split
-    val: Split | None = None
+    val: Split | Mapping[str, Split] | None = None
+    """One set, or several by the prefix of their metrics, `val/NAME`."""
     test: Split | None = None
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
@@ -188,11 +189,20 @@ class FittedData:
     @property
     def counts(self) -> dict[str, int | None]:
         """The rows of each split: 0 for one that is absent, None for a stream of unknown length."""
-        return {part: split.count_rows() if (split := getattr(self, part)) else 0 for part in SPLITS}
+        val = [split.count_rows() for split in self.val_sets.values()]
+        test = self.test.count_rows() if self.test else 0
+        return {"train": self.train.count_rows(), "val": None if None in val else sum(filter(None, val)), "test": test}
+
+    @property
+    def val_sets(self) -> Mapping[str, Split]:
+        return {"val": self.val} if isinstance(self.val, Split) else self.val or {}
 
     def describe(self, max_columns: int | None = None) -> list[str]:
         """Lines for people to read: the size of each split, and a table of the columns."""
-        counts = (f"{'a stream for' if rows is None else f'{rows:,}'} {part}" for part, rows in self.counts.items())
+        val: Mapping[str, Split | None] = self.val_sets or {"val": None}
+        splits = {"train": self.train, **val, "test": self.test}
+        sizes = {part: split.count_rows() if split else 0 for part, split in splits.items()}
+        counts = (f"{'a stream for' if rows is None else f'{rows:,}'} {part}" for part, rows in sizes.items())
         header, *columns = self.schema.describe()
         if max_columns and len(columns) > max_columns:
             hidden = [f"({len(columns) - max_columns} more)", "", "`inspect` shows them all"]
@@ -209,6 +219,12 @@ class FittedData:
             index = np.arange(rows) % (self.train.count_rows() or 1)
             batch = {key: as_tensor(column[index]) for key, column in self.train.rows.items()}
         return self.train.transform(batch, torch.zeros(rows, dtype=torch.int64)) if self.train.transform else batch
+
+
+def held_out(splits: Mapping[str, Split]) -> tuple[Split | dict[str, Split] | None, Split | None]:
+    """`FittedData`'s val and test, from splits by their parts: `train`, `test`, and `val` or each `val/NAME`."""
+    named = {part: split for part, split in splits.items() if part.startswith("val/")}
+    return named or splits.get("val"), splits.get("test")
 
 
 def as_tensor(array: Any) -> Any:

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, default_collate
 
-from runner.data.schema import SPLITS, TARGET, UNSEEN, Column, FittedData, Input, Schema, Split, Target, abbreviate
+from runner.data.schema import TARGET, UNSEEN, Column, FittedData, Input, Schema, Split, Target, abbreviate, held_out
 from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.labels import MAX_LABELS, Labels, fit_target
-from runner.datasets.options import CustomOptions
+from runner.datasets.new_data import NewDataset, for_file
+from runner.datasets.options import CustomOptions, config_key
 from runner.datasets.splits import hint_at_large_sampler, sample, split_permuted, split_rows
 from runner.errors import UsageError, suggest
 from runner.imports import bind, instantiate
@@ -67,7 +68,7 @@ def load(
 ) -> FittedData:
     notes: list[str] = []
     warnings: list[str] = []
-    datasets = {part: _construct(options, part) for part in SPLITS if getattr(options, part)}
+    datasets = {part: _construct(options, part) for part in options.datasets()}
     full = datasets["train"]
     large = sampler == "large"
     if sampler == "shuffle" and not is_stream(full):
@@ -106,13 +107,17 @@ def load(
                     "data.classes sets them."
                 )
     splits = {part: Split(dataset, replace(collate, target=schema.target)) for part, dataset in datasets.items()}
-    return FittedData(schema, splits["train"], splits.get("val"), splits.get("test"), notes, warnings, probe)
+    return FittedData(schema, splits["train"], *held_out(splits), notes, warnings, probe)
 
 
 def read(source: Any, schema: Schema, options: CustomOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
-    """Examples from Python, or from a NumPy file with an array for each key."""
+    """Examples from Python, from the user's dataset on new data, or from a NumPy file with an array for each key."""
     collate = Collate(_collate_fn(options), schema.target)
     keys = [spec.key for spec in schema.inputs] + ([schema.target.key] if labelled and schema.target else [])
+    if isinstance(source, str | os.PathLike):
+        source = for_file(options, os.fspath(source), keys or ["input"]) or source
+    if isinstance(source, NewDataset):
+        return Split(_construct(replace(options, test=source.node), "test"), collate), None
     if isinstance(source, str | os.PathLike):
         source = {name or keys[0]: array[:].copy() for name, array in open_arrays(str(source), "FILE").items()}
         collate = Collate(None, schema.target)
@@ -145,14 +150,15 @@ def _splits_by_permutation(count: int, schema: Schema | None, inherited: Schema 
 
 
 def _construct(options: CustomOptions, part: str) -> Any:
+    where = config_key(part)
     with seeded(derive_seed(part, options.split.seed)):
-        dataset = instantiate(getattr(options, part), f"data.{part}")
+        dataset = instantiate(options.datasets()[part], where)
     name = type(dataset).__name__
     if not is_stream(dataset):
         if not len(dataset):
-            raise UsageError(f"data.{part}: {name} has no examples.")
+            raise UsageError(f"{where}: {name} has no examples.")
     elif not hasattr(dataset, "__iter__"):
-        raise UsageError(f"data.{part}: {name} is no dataset. It needs __len__ and __getitem__, or __iter__.")
+        raise UsageError(f"{where}: {name} is no dataset. It needs __len__ and __getitem__, or __iter__.")
     elif part == "train" and not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
         raise UsageError(
             f"data.train: the iterable {name} needs state_dict and load_state_dict, so that it can resume."

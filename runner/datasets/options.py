@@ -1,6 +1,7 @@
 """The config group `data`, validated. It imports no heavy library, so that rerunning a finished run is quick."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias, get_args
@@ -14,6 +15,8 @@ COLUMN_TYPES = ("number", "category", "boolean", "date", "text", "vector", "imag
 
 ColumnName: TypeAlias = str | int
 """A name, or a position: 0 is the first column and -1 the last."""
+Paths: TypeAlias = str | dict[str, str | None]
+"""One validation set's path, or those of several by name."""
 Side = Annotated[int, Rule("from 1 to 4096", lambda side: 1 <= side <= 4096)]
 Size = Side | Annotated[list[Side], Rule("[height, width]", lambda sides: len(sides) == 2)]
 
@@ -70,7 +73,14 @@ class Relabel:
 class _Options:
     def paths(self) -> list[str]:
         """The files and folders that the data's fingerprint covers."""
-        return [path for key, path in vars(self).items() if key.rpartition("_")[2] == "path" and path is not None]
+        keys = [key for key in vars(self) if key.rpartition("_")[2] == "path"]
+        return [path for key in keys for path in _parts("val", getattr(self, key), f"data.{key}").values()]
+
+    def held_out_paths(self, suffix: str = "path") -> dict[str, str]:
+        """The paths of the splits that have their own, by part: `test`, and `val` or each `val/NAME`."""
+        keys = {part: f"{part}_{suffix}" for part in ("val", "test")}
+        found = (_parts(part, getattr(self, key), f"data.{key}") for part, key in keys.items())
+        return {part: path for paths in found for part, path in paths.items() if path}
 
     def named_code(self) -> list[str]:
         """The dotted names of the user's code that loading this data runs."""
@@ -89,7 +99,7 @@ class TableOptions(_Options):
     kind: Literal["table"] = "table"
     path: str
     target: ColumnName
-    val_path: str | None = None
+    val_path: Paths | None = None
     test_path: str | None = None
     ignore: list[ColumnName] = field(default_factory=list)
     fields: list[FieldOptions] = field(default_factory=list)
@@ -114,7 +124,7 @@ class TableOptions(_Options):
 class ImagesOptions(_Options):
     kind: Literal["images"] = "images"
     path: str
-    val_path: str | None = None
+    val_path: Paths | None = None
     test_path: str | None = None
     size: Size | None = None
     split: SplitOptions = SplitOptions()
@@ -128,8 +138,8 @@ class ArraysOptions(_Options):
     input: str | None = None
     target: str | None = None
     target_path: str | None = None
-    val_path: str | None = None
-    val_target_path: str | None = None
+    val_path: Paths | None = None
+    val_target_path: Paths | None = None
     test_path: str | None = None
     test_target_path: str | None = None
     input_type: Literal["vector", "image", "raw"] | None = None
@@ -160,9 +170,16 @@ class CustomOptions(_Options):
     split: SplitOptions = SplitOptions()
 
     def __post_init__(self) -> None:
-        for key in ("train", "val", "test", "collate"):
-            if (node := getattr(self, key)) is not None and "_target_" not in node:
-                raise UsageError(f"data.{key}: needs a _target_, the dotted name of a class or a function.")
+        for part, node in (self.datasets() | {"collate": self.collate}).items():
+            if node is not None and (not isinstance(node, Mapping) or "_target_" not in node):
+                raise UsageError(f"{config_key(part)}: needs a _target_, the dotted name of a class or a function.")
+
+    def datasets(self) -> dict[str, Any]:
+        """The `_target_` nodes by part: `train`, `test`, and `val` or each `val/NAME`."""
+        val, test = self.val, {} if self.test is None else {"test": self.test}
+        is_named = val and "_target_" not in val and all(isinstance(node, Mapping | None) for node in val.values())
+        sets = _parts("val", val, "data.val") if is_named or val is None else {"val": val}
+        return {"train": self.train, **sets, **test}
 
     def paths(self) -> list[str]:
         """The datasets' `path` and `*_path` arguments that exist on disk. Others may be names, as on a model hub."""
@@ -170,6 +187,22 @@ class CustomOptions(_Options):
 
     def named_code(self) -> list[str]:
         return list(imports.named_code([self.train, self.val, self.test, self.collate]))
+
+
+def _parts(split: str, given: Any, where: str) -> dict[str, Any]:
+    """Named sets are sorted, since a run's id does not see their order. One that is null is left out."""
+    if not isinstance(given, Mapping):
+        return {} if given is None else {split: given}
+    for name in given:
+        if not re.fullmatch(r"[\w-]+", name):
+            raise UsageError(f"{where}: {name!r} becomes part of metrics' names, so use only letters, digits, _ and -.")
+    return {f"{split}/{name}": given[name] for name in sorted(given) if given[name] is not None}
+
+
+def config_key(part: str, suffix: str = "") -> str:
+    """The key that gives a part, such as data.val_path.news for `val/news`."""
+    split, _, name = part.partition("/")
+    return ".".join(filter(None, ["data", f"{split}_{suffix}" if suffix else split, name]))
 
 
 def _paths_in(node: Any, key: str = "") -> Iterator[str]:

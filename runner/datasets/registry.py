@@ -5,7 +5,6 @@ Each kind of source is a module with `load` and `read`, imported only when it is
 
 import importlib
 import logging
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -28,9 +27,9 @@ def load_data(
     return _module(options).load(options, schema, inherit, *([sampler] if options.kind == "custom" else []))
 
 
-def load_split(path: str | Path, schema: Schema, options: DataOptions) -> Split:
-    """Encode another file that has targets, to evaluate on."""
-    return _read(path, schema, options, labelled=True)[0]
+def load_split(source: Any, schema: Schema, options: DataOptions) -> Split:
+    """Encode another file that has targets, or a `NewDataset`, to evaluate on."""
+    return _read(source, schema, options, labelled=True)[0]
 
 
 def read_inputs(source: Any, schema: Schema, options: DataOptions) -> tuple[Split, Any]:

@@ -45,7 +45,7 @@ def split_rows(
 
     `strata` are class indices or a numeric target. Rows with equal `times` or `groups` stay in the same split.
     """
-    val, test = (0.0 if part in predefined else getattr(options, part) for part in SPLITS[1:])
+    val, test = _held_out_ratios(options, predefined)
     if groups is not None:
         parts = _ordered_split(shuffled(int(groups.max()) + 1, options.seed)[groups], val, test)
     elif times is not None:
@@ -78,9 +78,14 @@ class PermutedRows:
         return self.permutation.at(np.array(self.positions[:limit]))
 
 
+def _held_out_ratios(options: SplitOptions, predefined: Collection[str]) -> list[float]:
+    given = {part.partition("/")[0] for part in predefined}
+    return [0.0 if split in given else getattr(options, split) for split in SPLITS[1:]]
+
+
 def split_permuted(count: int, options: SplitOptions, predefined: Collection[str]) -> dict[str, PermutedRows]:
     """As `split_rows`, without strata, in time and memory that do not depend on `count`."""
-    val, test = (0 if part in predefined else round(count * getattr(options, part)) for part in SPLITS[1:])
+    val, test = (round(count * ratio) for ratio in _held_out_ratios(options, predefined))
     if val + test >= count:
         raise UsageError(f"data.split: val and test leave none of the {count:,} rows to train on. Lower them.")
     order = FeistelPermutation(count, derive_seed("split", options.seed))

@@ -11,6 +11,7 @@ from runner.datasets.splits import hint_at_large_sampler
 from runner.distributed.context import Distributed
 from runner.distributed.world import World
 from runner.errors import UsageError
+from runner.experiment.overfit import overfitting_loader
 from runner.model.model import Model
 from runner.model.preparation import trains_batch_norm
 from runner.progress import Progress
@@ -28,7 +29,7 @@ def build_train_loader(config: Config, data: FittedData, model: Model, device: t
     sampler = build_sampler(config.sampler, data, batch_size, config.seed)
     if has_batch_norm:
         _refuse_single_rows(model, train.batch_size, sampler)
-    return Loader(
+    loader = Loader(
         data.train,
         batch_size,
         device=device,
@@ -38,6 +39,7 @@ def build_train_loader(config: Config, data: FittedData, model: Model, device: t
         sharing=BatchPartition(world.rank, world.size, train.accumulate, min_rows=2 if has_batch_norm else 1),
         sampler=sampler,
     )
+    return overfitting_loader(config, loader) if train.debug and train.debug.overfit else loader
 
 
 def _refuse_single_rows(model: Model, batch_size: int, sampler: Sampler | None) -> None:
@@ -67,4 +69,5 @@ def build_progress(config: Config, loader: Loader) -> Progress:
         if train.max_steps is None:
             raise UsageError("train.max_steps: this stream does not tell its length, so give the budget in steps.")
         steps_per_epoch = train.eval_every or train.max_steps
-    return Progress(train.max_steps or (train.epochs or 1) * steps_per_epoch, steps_per_epoch)
+    steps = train.max_steps or (train.epochs or 1) * steps_per_epoch
+    return Progress(steps, steps_per_epoch, debug_steps=train.debug.steps if train.debug else None)

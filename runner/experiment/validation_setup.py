@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import logging
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from runner.config import Config
+from runner.config import Config, DebugOptions
 from runner.data.loader import Loader
 from runner.data.order import BatchPartition
 from runner.data.schema import FittedData, Split
+from runner.data.subsets import FixedRows, RepeatedBatch, StreamHead
+from runner.datasets.custom import is_stream
 from runner.distributed.context import Distributed
 from runner.errors import UsageError, suggest
 from runner.model.model import Model
@@ -16,32 +20,45 @@ from runner.model.supervised import Supervised
 from runner.rundir.metric_mode import metric_mode
 from runner.spec.combined_optimizer import parts_of
 from runner.train.evaluation import Evaluator
-from runner.train.validation import Validation
+from runner.train.validation import Validation, declared_metrics
 
 if TYPE_CHECKING:
     from runner.experiment.build import Components
 
+log = logging.getLogger(__name__)
+
 
 def build_validation(config: Config, components: Components, distributed: Distributed) -> Validation:
     data, model, loader, best = components.data, components.model, components.loader, components.best
+    debug_limit = (config.train.debug or DebugOptions()).eval_batches
+    limit = min(filter(None, [debug_limit, config.train.limit_val_batches]), default=None)
+    has_test = data.test and not isinstance(loader.sampler, RepeatedBatch)
+    watched = [best.monitor, *_watched_by_schedules(config).values()] if components.callbacks.objects else []
     return Validation(
         Evaluator(model.module, components.task, best.aux_modules, loader.device, distributed),
-        build_eval_loader(config, data.val, model, loader),
-        build_eval_loader(config, data.test, model, loader),
+        {name: _eval_loader(config, split, limit, model, loader) for name, split in data.val_sets.items()},
+        _eval_loader(config, data.test, debug_limit, model, loader) if data.test and has_test else None,
         best,
         config.train.eval_every or components.progress.steps_per_epoch,
         components.ema,
         [part for phase in components.phases.values() for part in parts_of(phase.optimizer)],
+        [name for name in watched if name],
     )
 
 
-def build_eval_loader(config: Config, split: Split | None, model: Model, train_loader: Loader) -> Loader | None:
-    if split is None:
-        return None
+def _eval_loader(config: Config, split: Split, limit: int | None, model: Model, train_loader: Loader) -> Loader:
+    """`limit` counts training batches. Evaluation's batch size is no part of the id, so it must decide no score."""
     run, world_size, rows = config.run, train_loader.sharing.world_size, config.run.eval_batch_size
     if rows == "auto":  # Without gradients, twice the rows of a micro-batch fit, and for an MLP far more.
         rows = 2 * -(-train_loader.batch_size // (config.train.accumulate * world_size))
         rows = max(rows, 1024) if is_mlp(model) else rows
+    sampler, max_rows = None, limit and limit * train_loader.batch_size
+    if isinstance(repeated := train_loader.sampler, RepeatedBatch):
+        split, sampler = train_loader.split, FixedRows(repeated.batch.rows, repeated.batch.bits, rows)
+    elif max_rows and is_stream(split.rows):
+        split = replace(split, rows=StreamHead(split.rows, max_rows))
+    elif max_rows and max_rows < (count := split.count_rows() or 0):
+        sampler = FixedRows.sample(count, max_rows, rows)
     return Loader(
         split,
         rows,
@@ -50,21 +67,47 @@ def build_eval_loader(config: Config, split: Split | None, model: Model, train_l
         workers=run.workers,
         placement=run.placement,
         sharing=BatchPartition(train_loader.sharing.rank, world_size),
+        sampler=sampler,
     )
 
 
-def choose_monitor(config: Config, data: FittedData, task: Any) -> tuple[str | None, Literal["min", "max"]]:
-    """The metric that picks the best weights, or None without validation rows, and whether lower is better."""
-    train, monitor = config.train, config.train.monitor
-    plateaus = {f"scheduler.{name}": options for name, options in config.scheduler.items() if options.watches_metric}
-    if data.val is None:
+def choose_monitor(
+    config: Config, data: FittedData, task: Any, python_callbacks: bool = False
+) -> tuple[str | None, Literal["min", "max"]]:
+    """The metric that picks the best weights, or None if nothing gives it, and whether lower is better."""
+    train, monitor, plateaus = config.train, config.train.monitor, _watched_by_schedules(config)
+    has_callbacks = bool(config.callbacks) or python_callbacks  # What they will log is not known yet.
+    if data.val is None and (monitor or "val/").startswith("val/"):
         if key := "train.patience" if train.patience else next(iter(plateaus), None):
             raise UsageError(f"{key}: this needs validation rows, and there are none. Raise data.split.val.")
+        if has_callbacks and monitor not in (None, "val/loss"):
+            log.warning(
+                "train.monitor: without validation rows, %s is not monitored. If a callback logs it, give it a name "
+                "that does not begin with val/.",
+                monitor,
+            )
         monitor = None
-    elif isinstance(task, Supervised):  # Only the built-in task can tell its metrics before it has run.
-        names = [f"val/{name}" for name in task.names]
-        watched = {f"{where}.metric": options.arguments.get("metric") for where, options in plateaus.items()}
-        for key, metric in {"train.monitor": monitor, **watched}.items():
-            if metric and metric not in names:
-                raise UsageError(f"{key}: validation does not report {metric!r}. {suggest(metric, names)}")
+    elif not has_callbacks:
+        watched = {"train.monitor": monitor} | {f"{where}.metric": metric for where, metric in plateaus.items()}
+        for key, metric in watched.items():
+            if metric:
+                _check_reported(key, metric, data, task)
     return monitor, metric_mode(monitor or "val/loss") if train.monitor_mode == "auto" else train.monitor_mode
+
+
+def _watched_by_schedules(config: Config) -> dict[str, str | None]:
+    """By the key of each schedule that watches a metric, that metric, or None if it is the monitored one."""
+    schedules = config.scheduler.items()
+    return {f"scheduler.{name}": item.arguments.get("metric") for name, item in schedules if item.watches_metric}
+
+
+def _check_reported(key: str, metric: str, data: FittedData, task: Any) -> None:
+    """Only the built-in task can tell its metrics before it has run, and even it cannot tell an object's parts."""
+    names = declared_metrics(task, data.val_sets)
+    if isinstance(task, Supervised):
+        is_reported = metric in names or any(f"/{name}/" in metric for name in task.metric_objects)
+    else:
+        is_reported = data.val is not None and metric.startswith("val/")
+    if not is_reported:
+        hint = suggest(metric, names) if names else "Its metrics begin with val/, as val/loss does."
+        raise UsageError(f"{key}: validation does not report {metric!r}. {hint}")

@@ -27,11 +27,17 @@ def macro_auc(probabilities: np.ndarray, truth: np.ndarray) -> float:
 
 
 def classification(probabilities: np.ndarray, truth: np.ndarray, majority_label: int) -> dict[str, float]:
-    predicted, classes = probabilities.argmax(1), probabilities.shape[1]
+    auc = macro_auc(probabilities, truth)
+    return label_scores(probabilities.argmax(1), truth, probabilities.shape[1], majority_label, auc)
+
+
+def label_scores(
+    predicted: np.ndarray, truth: np.ndarray, classes: int, majority_label: int, auc: float
+) -> dict[str, float]:
     return {
         "accuracy": float(np.mean(predicted == truth)),
         "f1": macro_f1(predicted, truth, classes),
-        "auc": macro_auc(probabilities, truth),
+        "auc": auc,
         "baseline_accuracy": float(np.mean(truth == majority_label)),
         "baseline_f1": macro_f1(np.full_like(truth, majority_label), truth, classes),
     }

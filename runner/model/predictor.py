@@ -1,6 +1,7 @@
 """Predicting labels, numbers or text with a trained model."""
 
 import contextlib
+import json
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from runner.data.loader import Loader
 from runner.data.schema import Split
+from runner.datasets.new_data import NewDataset
 from runner.datasets.options import parse_data
 from runner.datasets.registry import read_inputs
 from runner.errors import RunError, UsageError, explain_write_errors
@@ -21,6 +23,7 @@ from runner.model.dry_run import dry_run_mode
 from runner.model.generation import continue_text
 from runner.model.model import Model
 from runner.model.model_code import ModelCode
+from runner.model.predict_step import has_predict_step, predict_by_task
 from runner.state.on_device import OnDevice
 from runner.state.tf32 import using_tf32
 
@@ -28,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _MAX_ROWS, _MAX_VALUES = 128, 2**16
 """A batch has at most this many rows and input values. Its size is the largest power of two that fits."""
+_OWN_PREDICTIONS = "A task of your own can make the predictions, in a method predict_step(model, batch)."
 
 
 class Predictor:
@@ -51,6 +55,8 @@ class Predictor:
             return []
         values, _ = self._run(rows)
         target = self.model.schema.target
+        if isinstance(values, list):
+            return [value if isinstance(value, dict) else {"prediction": value} for value in values]
         if target and target.kind == "category":
             labels = target.labels
             return [
@@ -59,16 +65,18 @@ class Predictor:
             ]
         return [{"prediction": value} for value in values.tolist()]
 
-    def write_predictions(self, file: str | Path, out: str | Path) -> int:
+    def write_predictions(self, file: str | Path | NewDataset, out: str | Path) -> int:
         """Write `file`'s own columns and the predictions as CSV. Returns the number of rows."""
         import pyarrow as pa
 
         from runner.model.csv_output import write_csv
 
-        with writing(Path(out), [Path(file)]):
+        with writing(Path(out), map(Path, file.files() if isinstance(file, NewDataset) else [file])):
             values, table = self._run(file)
             target = self.model.schema.target
-            if target and target.kind == "category":
+            if isinstance(values, list):
+                added = {name: pa.array(cells) for name, cells in _as_columns(values).items()}
+            elif target and target.kind == "category":
                 added = {"prediction": pa.array(target.labels).take(values.argmax(1))}
                 for label, column in zip(target.labels, values.T, strict=True):
                     added[f"probability_{label}"] = pa.array(column.astype(np.float32))
@@ -80,8 +88,8 @@ class Predictor:
             write_csv(Path(out), [*_rename_clashes(names, added), *added], [*columns, *added.values()])
         return len(values)
 
-    def _run(self, source: Any) -> tuple[np.ndarray, Any]:
-        """The decoded outputs, and the source's own columns."""
+    def _run(self, source: Any) -> tuple[np.ndarray | list[Any], Any]:
+        """The decoded outputs or the task's own predictions, and the source's own columns."""
         model, target = self.model, self.model.schema.target
         # cuDNN uses TF32 by default, but the run's metrics were computed without it.
         no_tf32 = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
@@ -96,7 +104,10 @@ class Predictor:
                 model.check()
                 texts = [continue_text(model, model.module, prompt) for prompt in table.column(0).to_pylist()]
                 return np.array(texts, object), table
-            output = torch.cat(list(self._outputs(split)))
+            if has_predict_step(task := self.description["task"]):
+                loader = Loader(split, self._batch_size(), device=model.device, shuffle=False)
+                return predict_by_task(task, model, loader), table
+            output = _joined(list(self._outputs(split)))
         values = model.decode(output.double() if output.is_floating_point() else output)
         if (bad_rows := (~values.isfinite()).reshape(len(values), -1).any(1).nonzero()).numel():
             raise RunError(
@@ -105,17 +116,20 @@ class Predictor:
             )
         return (values.squeeze(1) if target and target.kind == "number" else values).numpy(), table
 
+    def _batch_size(self) -> int:
+        values = sum(math.prod(input.shape) for input in self.model.schema.inputs)
+        return min(_MAX_ROWS, 1 << max(_MAX_VALUES // max(values, 1), 1).bit_length() - 1)
+
     def _outputs(self, split: Split) -> Iterator[Tensor]:
         """Rounding depends on the batch size, so short batches are padded to full size by repeating their last row."""
-        model = self.model
-        values = sum(math.prod(input.shape) for input in model.schema.inputs)
-        size = min(_MAX_ROWS, 1 << max(_MAX_VALUES // max(values, 1), 1).bit_length() - 1)
+        model, size = self.model, self._batch_size()
         for position, batch, rows in Loader(split, size, device=model.device, shuffle=False).one_pass():
             pad = rows != size and _has_rows(batch, rows)
             if position == 0:
                 first = _take(batch, [min(row, rows - 1) for row in range(size)]) if pad else batch
                 if not isinstance(output := model.check(first), Tensor):
-                    raise UsageError(f"model: to predict, it must give a tensor, not a {type(output).__name__}.")
+                    problem = f"model: to predict, it must give a tensor, not a {type(output).__name__}."
+                    raise UsageError(f"{problem} {_OWN_PREDICTIONS}")
             # The loader's last batch can be one row longer than the others.
             indices = [[min(row, rows - 1) for row in range(at, at + size)] for at in range(0, rows, size)]
             outputs = [model.output(model.module, _take(batch, index)) for index in indices if pad]
@@ -123,6 +137,27 @@ class Predictor:
                 yield torch.cat(outputs)[:rows].cpu()
             else:
                 yield model.output(model.module, batch)[:rows].cpu()
+
+
+def _joined(outputs: list[Tensor]) -> Tensor:
+    if not outputs:
+        raise UsageError("There are no rows to read.")
+    if len({output.shape[1:] for output in outputs}) > 1:
+        raise UsageError(
+            f"model: its outputs differ in shape between batches, so they make no table. {_OWN_PREDICTIONS}"
+        )
+    return torch.cat(outputs)
+
+
+def _as_columns(predictions: list[Any]) -> dict[str, list[str | None]]:
+    """A dict gives a column for each key. What is not text is written as JSON."""
+
+    def cell(value: Any) -> str | None:
+        return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+    rows = [value if isinstance(value, dict) else {"prediction": value} for value in predictions]
+    names = dict.fromkeys(name for row in rows for name in row) or ["prediction"]
+    return {str(name): [cell(row.get(name)) for row in rows] for name in names}
 
 
 def _has_rows(column: Any, rows: int) -> bool:

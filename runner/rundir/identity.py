@@ -7,7 +7,13 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-ADDED_KEYS: dict[str, Any] = {"init.step": None, "sampler": None, "sampler.kind": "shuffle"}
+ADDED_KEYS: dict[str, Any] = {
+    "init.step": None,
+    "sampler": None,
+    "sampler.kind": "shuffle",
+    "train.limit_val_batches": None,
+    "train.debug": None,
+}
 """Dotted keys added since the first release, each with the value at which it changes nothing.
 
 A key that has this value is left out of the hash, so that older runs keep their ids.

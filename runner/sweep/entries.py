@@ -37,6 +37,10 @@ class Entry:
         return value if isinstance(value, int | float) and math.isfinite(value) else None
 
     @property
+    def is_debug(self) -> bool:
+        return any(key.split(".")[:2] == ["train", "debug"] for key in self.hparams)
+
+    @property
     def metrics(self) -> dict[str, Any]:
         return _mapping(self.result.get("metrics"))
 
@@ -62,7 +66,7 @@ def read_run(path: AnyPath) -> Entry:
 
 
 def read_runs(root: AnyPath) -> list[Entry]:
-    """Every run at or below `root`, in order of path."""
+    """Every run at or below `root`, in order of path, except for debug runs."""
     if not os.path.isdir(root):
         raise UsageError(f"{os.fspath(root)} is not a directory. Give the folder that holds the runs, as in run.root.")
     entries, seen = [], set()
@@ -74,7 +78,7 @@ def read_runs(root: AnyPath) -> list[Entry]:
             entries += [] if visited else [read_run(folder)]
             folders.clear()
         folders[:] = sorted(name for name in folders if not name.startswith(".") and not OLD_RUN_SUFFIX.search(name))
-    return entries
+    return [entry for entry in entries if not entry.is_debug]
 
 
 def _is_run(folder: str, files: list[str]) -> bool:

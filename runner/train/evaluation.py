@@ -1,16 +1,16 @@
 """Scoring a whole split, with every row counted once however many ranks share it."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.data.devices import move_to_device
+from runner.data.devices import move_to_device, named_tensors
 from runner.data.loader import Loader
+from runner.data.outputs import JoinedOutputs
 from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
@@ -18,7 +18,11 @@ from runner.state.eval_mode import eval_mode
 from runner.state.rng import seed_all
 from runner.task import Figure, evaluation_losses
 from runner.train.meter import WeightedMeans, to_floats
+from runner.train.metric_objects import MetricObjects
 from runner.train.task_output import as_loss, weighted_metrics
+
+_MAX_PENDING_VALUES = 2**24
+"""A GPU's outputs are fetched only once they are this many, so that it does not idle between batches."""
 
 
 @dataclass
@@ -26,13 +30,15 @@ class Scores:
     metrics: dict[str, float]
     rows: int
     outputs: tuple[Any, ...]
+    """What the task's `figures` get."""
 
 
 class _BatchResult(NamedTuple):
     position: int
     rows: int
     metrics: list[Any]
-    outputs: list[Any]
+    outputs: dict[str, list[Any]]
+    """By the prefix of the phase that gave them."""
 
 
 class Evaluator:
@@ -48,19 +54,13 @@ class Evaluator:
     def __call__(self, loader: Loader) -> Scores:
         if self.distributed.world_size > 1:
             broadcast_tensors(self.module.buffers())  # Each rank has its own batch statistics, and rank 0's are saved.
-        with eval_mode(self._modules, self.device):
-            by_rank = self.distributed.all_gather(self._evaluate_own_batches(loader))
-            batches = sorted((batch for batches in by_rank for batch in batches), key=lambda batch: batch.position)
-            means = WeightedMeans()
-            for batch in batches:
-                for metric in batch.metrics:
-                    means.add(*metric)
-            outputs = tuple(map(_join, zip(*(batch.outputs for batch in batches), strict=True)))
-            metrics = means.compute()
-            if batches and hasattr(self.task, "score"):
-                seed_all(0)  # All ranks must get the same scores, since they stop and schedule by them.
-                metrics |= {name: float(value) for name, value in self.task.score(*outputs).items()}
-        return Scores(metrics, sum(batch.rows for batch in batches), outputs)
+        with eval_mode(self._modules, self.device), contextlib.ExitStack() as cleanup:
+            batches = _Passes(self, loader, cleanup)
+            scores, outputs = self._score(batches)
+            metrics = batches.means.compute() | {name: float(value) for name, value in scores.items()}
+            # All ranks must have the same scores, since they stop and schedule by them.
+            metrics |= self.distributed.run_on_rank_zero(batches.objects.compute)
+        return Scores(metrics, batches.rows, outputs)
 
     def figures(self, scores: Scores | None) -> dict[str, Figure]:
         lacks_outputs = hasattr(self.task, "score") and not scores
@@ -70,33 +70,69 @@ class Evaluator:
             seed_all(0)
             return dict(self.task.figures(self.module, *(scores.outputs if scores else ())))
 
-    def _evaluate_own_batches(self, loader: Loader) -> list[_BatchResult]:
-        results = []
+    def results(self, loader: Loader, objects: MetricObjects) -> Generator[_BatchResult, None, None]:
+        """One pass. Every rank gets all ranks' batches, in order and on the CPU, and only a few are held at once."""
         seed_all(self.distributed.rank)  # Every evaluation draws the same numbers.
+        arrived: dict[int, _BatchResult] = {}
+        position, is_over = 0, False
         with contextlib.closing(loader.one_pass()) as batches:
-            for position, batch, rows in batches:
-                losses = {prefix: as_loss(loss(self.module, batch)) for prefix, loss in self._losses.items()}
-                if any(isinstance(loss.outputs, Tensor) for loss in losses.values()):
+            while not is_over:
+                by_rank = self.distributed.all_gather(self._evaluate_some(batches, objects))
+                is_over = all(is_last for _, is_last in by_rank)
+                arrived |= {result.position: result for results, _ in by_rank for result in results}
+                del by_rank
+                while position in arrived:
+                    yield arrived.pop(position)
+                    position += 1
+        seed_all(0)  # The task's `score` comes next, and must give the same on all ranks.
+
+    def _score(self, batches: "_Passes") -> tuple[dict[str, Any], tuple[Any, ...]]:
+        if hasattr(self.task, "score_batches"):
+            return self.task.score_batches(batches)
+        is_needed = hasattr(self.task, "score") or hasattr(self.task, "figures")
+        outputs = JoinedOutputs(outputs for outputs in batches if is_needed).pop()
+        return self.task.score(*outputs) if batches.rows and hasattr(self.task, "score") else {}, outputs
+
+    def _evaluate_some(self, batches: Iterator[Any], objects: MetricObjects) -> tuple[list[_BatchResult], bool]:
+        """This rank's next results, and whether they are its last."""
+        results, values, is_last = [], 0, True
+        for position, batch, rows in batches:
+            losses = {prefix: as_loss(loss(self.module, batch)) for prefix, loss in self._losses.items()}
+            for prefix, loss in losses.items():
+                if isinstance(loss.outputs, Tensor):
                     raise UsageError("task: Loss.outputs must be a tuple of tensors. For one, write outputs=(tensor,).")
-                metrics = [metric for prefix, loss in losses.items() for metric in weighted_metrics(loss, rows, prefix)]
-                outputs = [output for loss in losses.values() for output in loss.outputs]
-                results.append(_BatchResult(position, rows, metrics, outputs))
-        # Nothing is read back until all batches are queued, so the device does not idle between them.
+                objects.note(prefix, loss)
+            metrics = [metric for prefix, loss in losses.items() for metric in weighted_metrics(loss, rows, prefix)]
+            outputs = {prefix: list(loss.outputs) for prefix, loss in losses.items()}
+            results.append(_BatchResult(position, rows, metrics, outputs))
+            if self.device.type == "cpu" or (values := values + _count_values(outputs)) >= _MAX_PENDING_VALUES:
+                is_last = False
+                break
         floats = iter(to_floats([metric for result in results for metric in result.metrics]))
         return [
             _BatchResult(position, rows, [next(floats) for _ in metrics], move_to_device(outputs, "cpu"))
             for position, rows, metrics, outputs in results
-        ]
+        ], is_last
 
 
-def _join(parts: Sequence[Any]) -> Any:
-    """One output of all batches: a tensor if its rows are all of one shape, and otherwise a list of the rows."""
-    for part in parts:
-        if not isinstance(part, Tensor | np.ndarray | list | tuple) or getattr(part, "ndim", 1) == 0:
-            raise UsageError(
-                f"task: each of Loss.outputs must be a tensor or a list with an entry for each row, but one is "
-                f"{part!r:.60}. A number for the whole batch goes in Loss.metrics."
-            )
-    if all(isinstance(part, Tensor) for part in parts) and len({part.shape[1:] for part in parts if part.numel()}) < 2:
-        return torch.cat(list(parts))
-    return [row for part in parts for row in part]
+class _Passes:
+    """Each iteration runs the model over the split, and gives each batch's outputs. The first adds up the metrics."""
+
+    def __init__(self, evaluator: Evaluator, loader: Loader, cleanup: contextlib.ExitStack) -> None:
+        self.evaluator, self.loader, self.cleanup = evaluator, loader, cleanup
+        self.means, self.objects, self.rows = WeightedMeans(), MetricObjects(), 0
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        is_first = not self.rows
+        for result in self.cleanup.enter_context(contextlib.closing(self.evaluator.results(self.loader, self.objects))):
+            if is_first:
+                self.rows += result.rows
+                for metric in result.metrics:
+                    self.means.add(*metric)
+                if self.evaluator.distributed.is_rank_zero:
+                    self.objects.update(result.outputs)
+            yield tuple(output for outputs in result.outputs.values() for output in outputs)
+
+
+def _count_values(outputs: Any) -> int:
+    return sum(tensor.numel() for _, tensor in named_tensors(outputs))

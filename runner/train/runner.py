@@ -18,6 +18,7 @@ from runner.state.manager import StateManager
 from runner.state.rng import fork_rng
 from runner.train.callbacks import Callbacks
 from runner.train.checkpointer import Checkpointer
+from runner.train.logged_monitor import rank_by_logged
 from runner.train.meter import Meter, WeightedMetric
 from runner.train.policy import SaveAndStopPolicy
 from runner.train.reporter import Reporter
@@ -55,6 +56,9 @@ class Runner:
     callback_metrics: dict[str, float] = field(default_factory=dict)
     """What callbacks have logged since the last line of metrics."""
     _step_metrics: list[WeightedMetric] | None = field(default=None, init=False)
+    _unranked: dict[str, float] | None = field(default=None, init=False)
+    """This step's validation scores, while they wait for a monitored metric that a callback logs."""
+    _logged_at: dict[str, int] = field(default_factory=dict, init=False)
 
     def run(self) -> dict[str, Any]:
         """Train from the state that was restored until the run ends or pauses, and return its result."""
@@ -98,6 +102,8 @@ class Runner:
                     self._fire("after_epoch")
                 if progress.ended and not validate:  # A callback has just ended the run, whose last step is validated.
                     line = self._train_metrics(scheduled) | self._validate() | line
+                if self._unranked is not None:
+                    self._rank_by_logged(self._unranked)
                 if line:
                     self.reporter.log_metrics(line | self.callback_metrics)
                     self.callback_metrics.clear()
@@ -124,14 +130,30 @@ class Runner:
         scores, figures = self.validation.validate(self.progress)
         self.reporter.log_figures(figures)
         self.metrics |= scores
+        if self.validation.left_to_callbacks(scores):
+            self._unranked = scores
+            with self.validation.validated_weights():  # A callback must score the weights that would be kept.
+                self._fire("after_validation")
+        else:
+            self._act_on(scores)
+            self._fire("after_validation")
+            self.callbacks.fire_ranked(self)
+        return scores
+
+    def _rank_by_logged(self, scores: dict[str, float]) -> None:
+        self._unranked = None
+        logged = {name: self.metrics[name] for name, step in self._logged_at.items() if step == self.step}
+        if metrics := rank_by_logged(self.validation, self.step, scores, logged, self.distributed):
+            self._act_on(metrics)
+        self.callbacks.fire_ranked(self)
+
+    def _act_on(self, scores: dict[str, float]) -> None:
         if scores:
             self.scheduler.observe(self.validation.nan_metrics | scores)
         if self.checkpointer.is_among_best(self.progress.step, scores):
             self.policy.save_requested = True
         if self.validation.best.out_of_patience:
             self.stop("early_stop")
-        self._fire("after_validation")
-        return scores
 
     def _fire(self, event: Event) -> None:
         self.scheduler.apply(event, self.progress.step, self.progress.epoch)
@@ -170,6 +192,7 @@ class Runner:
         numbers = {name: float(value) for name, value in values.items()}
         self.callback_metrics |= numbers
         self.metrics |= numbers
+        self._logged_at |= dict.fromkeys(numbers, self.step)
 
     def stop(self, reason: str = "stopped") -> None:
         """Finish the run after this step. Under torchrun, every rank must call this at the same step."""

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from runner.errors import UsageError
-from runner.task import Loss
+from runner.task import Loss, is_metric_object
 from runner.train.meter import WeightedMetric
 
 
@@ -25,6 +25,8 @@ def weighted_metrics(loss: Loss, rows: int, prefix: str = "") -> list[WeightedMe
     for name, mean in loss.metrics.items():
         if name == "loss":
             raise UsageError("task: 'loss' is the name under which Loss.value is logged. Give the metric another.")
+        if not isinstance(mean, Tensor) and is_metric_object(mean):
+            continue
         value = _scalar(mean, f"the metric {name!r}")
         # It is read many steps later, by when a view of a parameter or a buffer would have changed.
         metrics.append(WeightedMetric(prefix + name, value.clone() if isinstance(value, Tensor) else value, weight))

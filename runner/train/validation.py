@@ -1,8 +1,8 @@
-"""When to validate, and on which weights."""
+"""When to validate, on which sets, and with which weights."""
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,30 +23,49 @@ _FIGURES_EVERY = 1000
 @dataclass(frozen=True)
 class Validation:
     evaluator: Evaluator
-    val_loader: Loader | None
+    val_loaders: Mapping[str, Loader]
+    """By the prefix of their metrics: `val`, or `val/NAME` for each named set."""
     test_loader: Loader | None
     best: BestTracker
     every: int
     ema: EMA | None = None
     optimizers: Sequence[Optimizer] = ()
+    watched: Sequence[str] = ()
+    """The metrics that are monitored or steer a schedule, if there are callbacks that might log them."""
 
     @property
     def nan_metrics(self) -> dict[str, float]:
         """NaN for each metric that the task declares. A task leaves out one that is undefined, as AUC on one class."""
-        return {f"val/{name}": math.nan for name in getattr(self.evaluator.task, "names", None) or ()}
+        return dict.fromkeys(declared_metrics(self.evaluator.task, self.val_loaders), math.nan)
 
     def due(self, progress: Progress) -> bool:
         return progress.step % self.every == 0 or progress.ended is not None
 
-    def validate(self, progress: Progress) -> tuple[dict[str, float], dict[str, Figure]]:
+    def left_to_callbacks(self, metrics: Mapping[str, float]) -> list[str]:
+        """The watched metrics that validation does not give. Until they are logged, the weights cannot be ranked."""
+        return [name for name in self.watched if name not in metrics and name not in self.nan_metrics]
+
+    @contextlib.contextmanager
+    def validated_weights(self) -> Iterator[None]:
         with optimizers_in_eval(self.optimizers), self.ema.applied() if self.ema else contextlib.nullcontext():
-            scores = self.evaluator(self.val_loader) if self.val_loader else None
-            metrics = _prefixed("val", scores.metrics) if scores else {}
-            if (monitor := self.best.monitor) in self.nan_metrics:
+            yield
+
+    def validate(self, progress: Progress) -> tuple[dict[str, float], dict[str, Figure]]:
+        with self.validated_weights():
+            by_set = {prefix: self.evaluator(loader) for prefix, loader in self.val_loaders.items()}
+            metrics = _prefixed("val", _mean_over_sets([scores.metrics for scores in by_set.values()]))
+            for prefix, scores in by_set.items():
+                metrics |= _prefixed(prefix, scores.metrics)
+            monitor = self.best.monitor
+            if monitor in self.nan_metrics and not any(name.startswith(f"{monitor}/") for name in metrics):
                 metrics.setdefault(monitor, math.nan)
-            self.best.update(progress.step, metrics)
-            draw = progress.step % _FIGURES_EVERY < self.every or progress.ended or self.best.out_of_patience
-            return metrics, _prefixed("val", self.evaluator.figures(scores)) if draw else {}
+            if not self.left_to_callbacks(metrics):
+                self.best.update(progress.step, metrics)
+            figures: dict[str, Figure] = {}
+            if progress.step % _FIGURES_EVERY < self.every or progress.ended or self.best.out_of_patience:
+                for prefix in by_set or ["val"]:
+                    figures |= _prefixed(prefix, self.evaluator.figures(by_set.get(prefix)))
+            return metrics, figures
 
     def test_best(self) -> tuple[dict[str, float], dict[str, Figure]]:
         """Put the best weights in the module, and score them on the test rows."""
@@ -57,5 +76,16 @@ class Validation:
         return _prefixed("test", scores.metrics), _prefixed("test", self.evaluator.figures(scores))
 
 
-def _prefixed(split: str, values: dict[str, Any]) -> dict[str, Any]:
+def declared_metrics(task: Any, sets: Collection[str]) -> list[str]:
+    names = getattr(task, "names", None) or ()
+    return [f"{prefix}/{name}" for prefix in dict.fromkeys(["val", *sets] if sets else []) for name in names]
+
+
+def _mean_over_sets(sets: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Each set counts the same, however many rows it has. A metric that some set lacks has no mean."""
+    shared = [name for name in sets[0] if all(name in metrics for metrics in sets)] if sets else []
+    return {name: sum(metrics[name] for metrics in sets) / len(sets) for name in shared}
+
+
+def _prefixed(split: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{split}/{name}": value for name, value in values.items()}

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import Subset
 
+from runner.datasets.options import config_key
 from runner.model.supervised import Supervised
 from runner.schedule.scheduler import ParamScheduler
 from runner.schedule.torch_scheduler import TorchSchedule
@@ -58,11 +59,11 @@ def snapshot(run: Runner, callbacks: Sequence[object], modules: Collection[str])
             walk.add("schedule", f"scheduler.{name}.target", schedule.setter)
         elif isinstance(schedule, TorchSchedule):
             walk.add("schedule", f"scheduler.{name}", schedule.schedulers)
-    for split, loader in {"train": run.loader, "val": run.validation.val_loader}.items():
-        rows: Any = loader.split.rows if loader else None
+    for split, loader in {"train": run.loader, **run.validation.val_loaders}.items():
+        rows: Any = loader.split.rows
         rows = rows.dataset if type(rows) is Subset else rows
-        if loader and loader.placement != "stream":
-            walk.add("dataset", f"data.{split}", rows)
+        if loader.placement != "stream":
+            walk.add("dataset", config_key(split), rows)
         elif split == "train":  # A validation stream is rewound before each use.
             walk.add("stream", "data.train", rows)
     walk.add("dataset", "data.collate", run.loader.split.collate)

@@ -34,7 +34,7 @@ class Probe:
         trace.device, trace.budget = str(run.loader.device), run.progress.steps
         trace.first_step = trace.last_step = run.step
         trace.data_epoch = run.loader.steps_per_epoch
-        trace.has_val_rows = validation.val_loader is not None
+        trace.has_val_rows = bool(validation.val_loaders)
         trace.at_start = self._snapshot()
         if not run.step:
             trace.weights[0] = _weights(run)
@@ -43,11 +43,11 @@ class Probe:
         run.pause = lambda reason="": None  # type: ignore[method-assign]
         seconds = evaluation_seconds(validation.every)
         loaders: dict[str, Any] = {
-            f"{split}_loader": _FirstBatches(loader, split, self.plan, seconds)
-            for split, loader in {"val": validation.val_loader, "test": validation.test_loader}.items()
+            split: _FirstBatches(loader, split, self.plan, seconds)
+            for split, loader in {**validation.val_loaders, "test": validation.test_loader}.items()
             if loader
         }
-        run.validation = replace(validation, **loaders)
+        run.validation = replace(validation, test_loader=loaders.pop("test", None), val_loaders=loaders)
         self._record_batches(run)
 
     def on_after_step(self, run: Runner) -> None:

@@ -232,3 +232,8 @@ def uneven_batches(dataset):
 
 def unseeded_order(dataset):
     return torch.randperm(len(dataset), generator=torch.Generator().manual_seed(os.getpid()))
+
+
+def log_on_rank_zero(run):
+    if run.rank == 0:
+        run.log({"bleu": -abs(run.step - 7)})

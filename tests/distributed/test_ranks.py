@@ -37,6 +37,21 @@ AGREEING = {
     "two optimizers": [*custom("Pair", "TwoPhases"), "train.accumulate=2"],
     "stream": [*STREAM, "model.dropout=0"],
     "a sampler's own batches": [*MLP, f"sampler._target_={SUBJECTS}.uneven_batches", "train.accumulate=2"],
+    # Eleven rows in batches of 6 leave a third rank without a batch. Unlike a ratio, a count shows rows seen twice.
+    "named sets and metric objects": [
+        *MLP,
+        "data.val_path={a:val.npz,b:train.npz}",
+        "train.limit_val_batches=3",
+        "+task.metrics.counts={_target_:torchmetrics.StatScores,task:multiclass,num_classes:3,average:micro}",
+        "run.eval_batch_size=6",
+    ],
+    "a monitored callback": [
+        *MLP,
+        f"callbacks=[{{_target_:{SUBJECTS}.log_on_rank_zero,event:after_validation}}]",
+        "train.monitor=bleu",
+        "train.patience=1",
+    ],
+    "overfitting": [*MLP, "debug=overfit", "train.debug.steps=9"],
 }
 RESUMING = {
     "dropout and BatchNorm": [*SCHEDULED, "model.dropout=0.3", "model.batch_norm=true", "optimizer=adamw"],

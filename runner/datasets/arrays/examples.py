@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.data.schema import SPLITS, TARGET, Column, FittedData, Input, Schema, Split, Target
+from runner.data.schema import SPLITS, TARGET, Column, FittedData, Input, Schema, Split, Target, held_out
 from runner.datasets.arrays.memory_map import RowView
 from runner.datasets.labels import Labels, TargetValues, encode_target, fit_target, strata
 from runner.datasets.options import ArraysOptions, AugmentOptions, DigitsOptions, ImagesOptions
@@ -58,10 +58,10 @@ def load_examples(
     augments = {"train": augment}
     splits = {
         part: encode_examples(examples.get(part, main), schema, warnings, rows.get(part), augments.get(part))
-        for part in SPLITS
+        for part in ("train", "val", *sorted(examples.keys() - set(SPLITS)), "test")
         if part in rows or part in examples
     }
-    return FittedData(schema, splits["train"], splits.get("val"), splits.get("test"), notes, warnings)
+    return FittedData(schema, splits["train"], *held_out(splits), notes, warnings)
 
 
 def encode_examples(

@@ -13,7 +13,7 @@ from runner.data.schema import SPLITS, FittedData, Schema, Split, abbreviate
 from runner.datasets.arrays.examples import Examples, encode_examples, is_image, load_examples
 from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.labels import Labels, TargetValues, look_like_classes
-from runner.datasets.options import ArraysOptions, DataOptions
+from runner.datasets.options import ArraysOptions, DataOptions, config_key
 from runner.errors import UsageError, suggest
 
 _NAMES = {
@@ -27,19 +27,25 @@ def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None
     notes: list[str] = []
     main = open_arrays(options.path, "data.path")
     pairs = {}
-    for part in SPLITS:
-        prefix = "" if part == "train" else f"{part}_"
-        path, target_path = getattr(options, f"{prefix}path"), getattr(options, f"{prefix}target_path")
-        arrays = open_arrays(path, f"data.{prefix}path") if path and prefix else main
-        if not path and _find_name(main, "input", options.input, part, strict=True) is None:
+    paths = {"train": options.path, **options.held_out_paths()}
+    target_paths = {"train": options.target_path, **options.held_out_paths("target_path")}
+    named = [part for part in paths if part not in SPLITS]
+    parts = ("train", *(named or ["val"]), "test")
+    if stray := [part for part in target_paths if part not in parts]:
+        raise UsageError(f"{config_key(stray[0], 'target_path')}: data.val_path has no set of that name.")
+    for part in parts:
+        path, target_path, split = paths.get(part), target_paths.get(part), part.partition("/")[0]
+        target_key = "data.target_path" if part == "train" else config_key(part, "target_path")
+        arrays = open_arrays(path, config_key(part, "path")) if path and part != "train" else main
+        if not path and _find_name(main, "input", options.input, split, strict=True) is None:
             continue
         where, strict = path or f"{options.path} ({part})", not path
-        targets = open_arrays(target_path, f"data.{prefix}target_path") if target_path else arrays
+        targets = open_arrays(target_path, target_key) if target_path else arrays
         if "" in targets and not target_path:
-            raise UsageError(f"data.{prefix}target_path: {path} holds only inputs. Name the .npy file of targets.")
+            raise UsageError(f"{target_key}: {path} holds only inputs. Name the .npy file of targets.")
         names = (
-            _require(arrays, "input", options.input, part, where, strict),
-            _require(targets, "target", options.target, part, target_path or where, strict and not target_path),
+            _require(arrays, "input", options.input, split, where, strict),
+            _require(targets, "target", options.target, split, target_path or where, strict and not target_path),
         )
         pairs[part] = where, arrays[names[0]], targets[names[1]]
         if len(main) > 2 and arrays is targets is main:

@@ -12,7 +12,7 @@ from runner.datasets.arrays import npy
 from runner.datasets.arrays.examples import Examples, encode_examples, load_examples
 from runner.datasets.images.image_io import SUFFIXES, LazyImages, choose_shape
 from runner.datasets.labels import Labels
-from runner.datasets.options import ImagesOptions
+from runner.datasets.options import ImagesOptions, config_key
 from runner.datasets.splits import sample, split_rows
 from runner.errors import UsageError
 from runner.imports import require
@@ -31,9 +31,10 @@ def load(options: ImagesOptions, schema: Schema | None, inherited: Schema | None
         folders = {"train": root}
     elif others := [child.name for child in children if child not in folders.values()]:
         notes.append(f"{root} has a train folder, so these folders beside it are not read: {abbreviate(others)}.")
-    for part, path in (("val", options.val_path), ("test", options.test_path)):
-        if path:
-            folders[part] = _folder(path, f"data.{part}_path")
+    for part, path in options.held_out_paths().items():
+        if part.startswith("val/"):
+            folders.pop("val", None)
+        folders[part] = _folder(path, config_key(part, "path"))
     listed = {part: _labelled_images(folder, notes) for part, folder in folders.items()}
     known = schema or (inherited if options.size is None else None)
     if known and (column := known.column("image")) and column.type == "image":

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.data.schema import LEFT_OUT, SPLITS, TARGET, Column, FittedData, Schema, Split, Target
+from runner.data.schema import LEFT_OUT, SPLITS, TARGET, Column, FittedData, Schema, Split, Target, held_out
 from runner.datasets.images.image_io import LazyImages
 from runner.datasets.labels import TargetValues, encode_target, find_label_typos, fit_target, look_like_classes, strata
-from runner.datasets.options import TableOptions
+from runner.datasets.options import TableOptions, config_key
 from runner.datasets.readers.table import read_table, table_from_rows
 from runner.datasets.readers.values import Conventions, Table, type_columns
 from runner.datasets.splits import sample, shuffled, split_rows
@@ -50,7 +50,7 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
     kind = schema.target.kind if schema and schema.target else kind
     main = _parse_target(table, name, kind, as_text, known, options, notes)
     notes[:0] = [f"{table.path}: {note}" for note in table.notes]
-    given = {part: path for part, path in (("val", options.val_path), ("test", options.test_path)) if path}
+    given = options.held_out_paths()
     parts = _split(main, options, given, notes)
     if schema is None:
         train = parts["train"]
@@ -62,12 +62,11 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
         warnings += _find_problems(main, train, target, columns)
     splits = _encode(main, schema, parts, warnings)
     for part, path in given.items():
-        splits[part] = _read_labelled(path, schema, options, f"data.{part}_path", notes, warnings)
+        splits[part] = _read_labelled(path, schema, options, config_key(part, "path"), notes, warnings)
     images = (column for split in splits.values() for column in split.rows.values() if isinstance(column, LazyImages))
     files = sorted({path for column in images for path in column.sources if path})
     reread = functools.partial(_read_training_rows, options, schema, parts["train"])
-    held_out = splits.get("val"), splits.get("test")
-    return FittedData(schema, splits["train"], *held_out, notes, warnings, files=files, read_table_rows=reread)
+    return FittedData(schema, splits["train"], *held_out(splits), notes, warnings, files=files, read_table_rows=reread)
 
 
 def read(source: Any, schema: Schema, options: TableOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:

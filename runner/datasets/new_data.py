@@ -1,0 +1,70 @@
+"""New data for a model of `data=custom`: the user's own dataset, given another file or other arguments."""
+
+import os
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.lib.format import MAGIC_PREFIX
+from omegaconf import OmegaConf
+
+from runner.datasets.arrays.memory_map import open_arrays
+from runner.datasets.options import CustomOptions, DataOptions
+from runner.errors import UsageError
+
+
+@dataclass(frozen=True)
+class NewDataset:
+    """A `_target_` node, in the place of `data.test`."""
+
+    node: dict[str, Any]
+
+    def files(self) -> list[str]:
+        return [value for value in self.node.values() if isinstance(value, str) and os.path.isfile(value)]
+
+
+def with_arguments(options: DataOptions, arguments: Mapping[str, Any]) -> NewDataset:
+    """`arguments` has dotted keys below `data.test`. Another `_target_` gets none of the stored arguments."""
+    if not isinstance(options, CustomOptions):
+        raise UsageError(f"data.test: this model was trained with data={options.kind}, not custom. Name a FILE.")
+    node = _test_node(options)
+    merged = OmegaConf.create(node if arguments.get("_target_", node["_target_"]) == node["_target_"] else {})
+    for key, value in arguments.items():
+        OmegaConf.update(merged, key, value, merge=False)
+    return NewDataset(OmegaConf.to_container(merged))  # type: ignore[arg-type]
+
+
+def for_file(options: CustomOptions, file: str, keys: list[str]) -> NewDataset | None:
+    """The dataset with `file` as its path, or None for a NumPy file, which has the model's `keys` as they are."""
+    node, is_numpy = _test_node(options), _is_numpy(file)
+    paths = ["path"] if "path" in node else [key for key in node if key.endswith("_path")]
+    if is_numpy and (len(paths) != 1 or {name or keys[0] for name in open_arrays(file, "FILE")} >= set(keys)):
+        return None
+    if len(paths) != 1:
+        example = next(iter(paths or [key for key in node if not key.startswith("_")]), "KEY")
+        has = f"{len(paths)} path arguments" if paths else "no argument `path`"
+        raise UsageError(
+            f"FILE: {file} is no NumPy file, and the dataset {node['_target_']} has {has} to take it. "
+            f"Set the dataset's arguments in its place, as in data.test.{example}={file}."
+        )
+    return NewDataset(node | {paths[0]: file})
+
+
+def _test_node(options: CustomOptions) -> dict[str, Any]:
+    """A held-out dataset is preferred, since the training one may augment."""
+    nodes = options.datasets()
+    return dict(nodes.get("test") or next((node for part, node in nodes.items() if part != "train"), nodes["train"]))
+
+
+def _is_numpy(file: str) -> bool:
+    if os.path.isdir(path := os.path.expanduser(file)):
+        return False
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith(".npy") for name in archive.namelist())
+    try:
+        with open(path, "rb") as stream:
+            return stream.read(len(MAGIC_PREFIX)) == MAGIC_PREFIX
+    except OSError as error:
+        raise UsageError(f"FILE: cannot read {file}: {error.strerror}.") from error
