@@ -1,7 +1,8 @@
-"""Write tests/fixtures/: a paused run and an export in the current format, and the id of each built-in option.
+"""Write tests/fixtures/: a paused run and an export in each format, and the id of each built-in option.
 
 A released format's fixture is never regenerated: it stands for what users have on their disks. If a test of it fails,
-fix the code. After a release, use only --new-ids, which adds the ids of new options and leaves all else alone.
+fix the code. --new-ids adds the ids of new options and leaves all else alone.
+A new format gets an entry in FORMATS, and --format N writes its fixture alone.
 """
 
 import argparse
@@ -18,7 +19,6 @@ import runner
 from runner.cli.composing import BUILT_IN, Composer
 from runner.model.stored import export
 from runner.rundir.identity import run_id
-from runner.state.manifest import FORMAT
 
 FIXTURES = Path(__file__).resolve().parents[1] / "tests" / "fixtures"
 
@@ -31,6 +31,7 @@ OVERRIDES = [
     *["scheduler.lr.threshold=0.9", "train.epochs=5", "train.batch_size=16", "train.ema=0.8"],
     *["run.root=runs", "run.log_every=3", "run.device=cpu"],
 ]
+FORMATS = {1: OVERRIDES, 2: [*OVERRIDES, "init.freeze=[hidden]", "run.checkpoint.frozen=once"]}
 STAND_INS = {"_target_": "mine.Thing", "lr": "0.1", "layers": "[{layer:Linear}]", "path": "data", "target": "y"}
 CHOICES = {"sampler=weighted": ["sampler.column=w"]}
 """For an option that needs one of several keys, so that none of them is marked as missing."""
@@ -57,7 +58,7 @@ def missing(node: object, key: str = "") -> list[str]:
     return [key] if node == "???" else []
 
 
-def write_run(fixture: Path) -> None:
+def write_run(fixture: Path, overrides: list[str]) -> None:
     shutil.rmtree(fixture, ignore_errors=True)
     rng = random.Random(0)
     rows = [{"size": round(rng.gauss(5, 2), 2), "colour": rng.choice(["red", "green", "blue"])} for _ in range(80)]
@@ -65,7 +66,7 @@ def write_run(fixture: Path) -> None:
     lines = [f"{row['size']},{row['colour']},{label}\n" for row, label in zip(rows, labels, strict=True)]
     Path("rows.csv").write_text("size,colour,label\n" + "".join(lines))
 
-    paused = Path(runner.run([*OVERRIDES, "run.pause_at=10", "run.checkpoint.keep=1"])["dir"])
+    paused = Path(runner.run([*overrides, "run.pause_at=10", "run.checkpoint.keep=1"])["dir"])
     shutil.copytree(".", fixture, ignore=shutil.ignore_patterns(".lock", ".gitignore"))
     provenance = fixture / paused / "provenance.json"
     private = {"command": "python -m runner", "host": "host", "platform": "Linux", "git": None}
@@ -73,23 +74,26 @@ def write_run(fixture: Path) -> None:
     provenance.write_text(json.dumps({"attempts": attempts}, indent=2) + "\n")
 
     shutil.rmtree(paused)
-    result = runner.run(OVERRIDES)
+    result = runner.run(overrides)
     shutil.copytree(paused / "weights", fixture / "expected" / "weights")
     shutil.copy(paused / "metrics.jsonl", fixture / "expected")
     export(paused, fixture / "export.safetensors")
     predictions = runner.load(fixture / "export.safetensors").predict(rows[:5])
-    facts = {"overrides": OVERRIDES, "result": result, "rows": rows[:5], "predictions": predictions}
+    facts = {"overrides": overrides, "result": result, "rows": rows[:5], "predictions": predictions}
     (fixture / "expected" / "facts.json").write_text(json.dumps(facts, indent=1) + "\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--new-ids", action="store_true")
-    new_ids = parser.parse_args().new_ids
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("--new-ids", action="store_true")
+    what.add_argument("--format", type=int, choices=FORMATS)
+    flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        write_ids(json.loads((FIXTURES / "run_ids.json").read_text()) if new_ids else {})
-        if not new_ids:
-            write_run(FIXTURES / f"format-{FORMAT}")
+        if flags.new_ids:
+            write_ids(json.loads((FIXTURES / "run_ids.json").read_text()))
+        else:
+            write_run(FIXTURES / f"format-{flags.format}", FORMATS[flags.format])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """One attempt at a run: build it, restore it and train it."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,18 +12,18 @@ from runner.distributed.context import Distributed
 from runner.errors import Diverged, Interrupted, RunError, UsageError
 from runner.experiment.build import Components, build_components, build_runner
 from runner.experiment.isolation import isolated_torch
-from runner.experiment.replay import read_warm_start
+from runner.experiment.replay import read_warm_start, state_at_step
 from runner.experiment.restoring import load_state, stored_schema
 from runner.finetune.warm_start import WarmStart
+from runner.model.frozen_source import FrozenSource
 from runner.model.stored import describe_model
 from runner.rundir.directory import RunDirectory
-from runner.rundir.json_files import write_json
 from runner.rundir.labels import with_stored_labels
 from runner.rundir.provenance import record_attempt
 from runner.rundir.recorder import Recorder
 from runner.signals import deferring_stop_signals
-from runner.state.checkpoints import Checkpoints
 from runner.train.cuda_graph import CudaGraphStep
+from runner.train.frozen import hint_at_storing_once
 from runner.train.profiling import Profiler
 from runner.train.runner import Runner
 
@@ -45,7 +46,7 @@ def attempt(
     with isolated_torch(config, device), contextlib.ExitStack() as cleanup:
         if run.profile and distributed.is_rank_zero:
             callbacks = [*callbacks, cleanup.enter_context(contextlib.closing(Profiler(directory.path / "profile")))]
-        checkpoint = distributed.run_on_rank_zero(lambda: _read_checkpoint(directory))
+        checkpoint = distributed.run_on_rank_zero(lambda: _read_checkpoint(job, directory))
         warm_start = None if checkpoint else read_warm_start(job, device, distributed, directory.path)
         schema, inherited = stored_schema(config, checkpoint), warm_start.schema if warm_start else None
         components = build_components(config, device, distributed, schema, inherited, callbacks)
@@ -82,9 +83,10 @@ def attempt(
         return result
 
 
-def _read_checkpoint(directory: RunDirectory) -> dict[str, Any] | None:
+def _read_checkpoint(job: Job, directory: RunDirectory) -> dict[str, Any] | None:
     """The state in the newest checkpoint, or None for a run that starts afresh."""
-    if found := Checkpoints(directory.checkpoints).load():
+    replay = functools.partial(state_at_step, device=job.config.run.device, code=job.code)
+    if found := FrozenSource(write=True, replay=replay).checkpoints(directory).load():
         return dict(found[1])
     if any(directory.weights.glob("*.safetensors")):
         raise RunError(
@@ -105,7 +107,7 @@ def _restore(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, 
 
 def _record_attempt(job: Job, directory: RunDirectory, components: Components, step: int) -> None:
     directory.write_config(with_stored_labels(job.raw, directory))
-    write_json(directory.model, describe_model(job.raw, components.data.schema))
+    directory.write_model(describe_model(job.raw, components.data.schema))
     details = {
         "step": step,
         "overrides": job.overrides,
@@ -124,10 +126,10 @@ def _announce(
     directory: RunDirectory, components: Components, runner: Runner, checkpoint: dict[str, Any] | None
 ) -> None:
     """Bring result.json and weights/ to the restored state, and say what is about to happen."""
+    if not components.best.frozen:
+        hint_at_storing_once(components.model.module, components.best.aux_modules)
     if checkpoint:
-        runner.checkpointer.publish(runner.step, checkpoint)
-        if runner.progress.ended:
-            runner.checkpointer.checkpoints.finish_pruning()
+        runner.checkpointer.publish_restored(runner.step, checkpoint)
         log.info("Resuming %s at step %d of %d.", directory, runner.step, runner.progress.steps)
         before, numerics = checkpoint["setting"], components.numerics
         if changes := [f"{key} {before[key]} -> {now}" for key, now in numerics.items() if before.get(key, now) != now]:

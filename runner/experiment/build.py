@@ -60,6 +60,7 @@ from runner.train.ddp import wrap_in_ddp
 from runner.train.determinism import DeterminismFallback, avoid_cudnn_dropout
 from runner.train.device_errors import explaining_full_device
 from runner.train.ema import EMA
+from runner.train.frozen import FrozenTensors
 from runner.train.gradients import GradientAccumulator, PhaseLoss
 from runner.train.meter import Meter
 from runner.train.per_rank_state import PerRankRandomState, PerRankState
@@ -124,7 +125,8 @@ def build_components(
         order = fingerprint_order(config.sampler, loader.sampler)
         progress = loop_setup.build_progress(config, loader)
         monitor, monitor_mode = validation_setup.choose_monitor(config, data, task)
-        best = BestTracker(module, aux_modules, monitor, monitor_mode, train.patience)
+        frozen = FrozenTensors(module, aux_modules) if config.run.checkpoint.frozen == "once" else None
+        best = BestTracker(module, aux_modules, monitor, monitor_mode, train.patience, frozen)
         plans = plan_phases(config.optimizer, task, module, aux_modules)
     loop_setup.refuse_unequal_orders(order, distributed)
 
@@ -259,7 +261,7 @@ def build_runner(
     state = _state_manager(sources) or StateManager()
     saves = run.checkpoint
     checkpoints = RetainedCheckpoints(directory, saves.keep, saves.keep_every, saves.keep_best, best)
-    checkpointer = Checkpointer(state, module, directory, checkpoints, loggers, result, distributed)
+    checkpointer = Checkpointer(state, module, directory, checkpoints, loggers, result, distributed, best.frozen)
     deadline = None if run.max_seconds is None else began + run.max_seconds
     limits = saves.every_steps, saves.every_seconds, run.pause_at, deadline
     policy = SaveAndStopPolicy(distributed, *limits, checkpointer.saver.busy, keep_every=saves.keep_every)

@@ -10,6 +10,7 @@ from runner.model.views import BEST, DESCRIPTION, LAST, Condition, check_view, i
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import MANY_BYTES, MIN_CACHE_AGE_SECONDS
 from runner.rundir.json_files import read_json, write_json
+from runner.state.frozen_files import file_of, hashes_in, is_intact
 
 log = logging.getLogger(__name__)
 
@@ -17,26 +18,49 @@ log = logging.getLogger(__name__)
 def repair_views(run: RunDirectory) -> None:
     """The result is true whatever has become of the views, so what cannot be repaired is only a warning."""
     views = DESCRIPTION, BEST, LAST
-    stamps = _stamps([run.path / view for view in views])
+    stamps = _stamps([*(run.path / view for view in views), *run.frozen.glob("*.safetensors")])
     if stamps and read_json(intact_stamps_file(run)) == stamps:
         return
     # Without checkpoints, only a checksum tells of damage. A file that is gone too has been deleted to save space.
     harmless = {Condition.INTACT} if run.has_checkpoint() else set(Condition) - {Condition.DAMAGED}
     try:
         suspects = {view: condition for view in views if (condition := check_view(run, view)) not in harmless}
+        incomplete = _lacking_frozen_tensors(run, [view for view in (BEST, LAST) if view not in suspects])
     except UsageError as error:
         log.warning("%s", error)
         return
-    if suspects:
-        from runner.model.recovery import Recovery
-
-        recovery = Recovery(run)
-        for view, condition in suspects.items():
-            recovery.restore(view, condition)
+    if suspects or incomplete:
+        _repair(run, suspects, incomplete)
     elif stamps:
         with contextlib.suppress(OSError, RunError):  # Without the cache, the next rerun is only slower.
             intact_stamps_file(run).parent.mkdir(parents=True, exist_ok=True)
             write_json(intact_stamps_file(run), stamps)
+
+
+def _lacking_frozen_tensors(run: RunDirectory, views: list[str]) -> list[str]:
+    if (run.read_result() or {}).get("format") != 2:
+        return []
+    try:
+        needs = {view: hashes_in(run.path.glob(view)) for view in views}
+        lost = {sha256 for sha256 in set().union(*needs.values()) if not is_intact(file_of(run.frozen, sha256))}
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Check that file and its disk.") from error
+    return [view for view in views if needs[view] & lost]
+
+
+def _repair(run: RunDirectory, suspects: dict[str, Condition], incomplete: list[str]) -> None:
+    from runner.experiment.replay import state_at_step
+    from runner.model.frozen_source import FrozenSource
+    from runner.model.recovery import Recovery
+
+    recovery = Recovery(run, FrozenSource(write=True, replay=state_at_step))
+    try:
+        for view in incomplete:
+            recovery.read(view)  # This rebuilds what the view refers to.
+    except (RunError, UsageError) as error:
+        log.warning("%s", error)
+    for view, condition in suspects.items():
+        recovery.restore(view, condition)
 
 
 def _stamps(paths: list[Path]) -> dict[str, list[int]] | None:

@@ -50,11 +50,18 @@ def read_warm_start(job: Job, device: torch.device, distributed: Distributed, sc
     return distributed.run_on_rank_zero(lambda: from_state(job, ParentState(plan.run, state)))
 
 
+def state_at_step(
+    run_directory: AnyPath, step: int, device: str = "auto", code: CodeSnapshot | None = None
+) -> dict[str, Any]:
+    """A run's whole state at this step, by a replay in this process alone if need be."""
+    plan = plan_replay(RunDirectory(os.path.expanduser(run_directory)), step, code)
+    with tempfile.TemporaryDirectory() as scratch:
+        return _state_of(plan, choose_device(device), Distributed(), Path(scratch))
+
+
 def weights_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> dict[str, Any]:
     """The state_dict that a validation at this step scores: the EMA's, if the run has one. It is on the CPU."""
-    plan = plan_replay(RunDirectory(os.path.expanduser(run_directory)), step)
-    with tempfile.TemporaryDirectory() as scratch:
-        state = _state_of(plan, choose_device(device), Distributed(), Path(scratch))
+    state = state_at_step(run_directory, step, device)
     weights: dict[str, Any] = state["model"]
     if (ema := state.get("ema")) and ema["mass"] > 0:
         for name, biased in ema["sums"].items():
@@ -82,7 +89,7 @@ def _replay(plan: Plan, device: torch.device, distributed: Distributed, scratch:
     replay, recorded = plan.replay, plan.replay.attempt_of(plan.replay.start + 1)
     job = replay.job.with_run_options(
         **{key: recorded[key] for key in _RECORDED_OPTIONS if key in recorded},
-        checkpoint=CheckpointOptions(every_seconds=None),
+        checkpoint=CheckpointOptions(every_seconds=None, frozen=replay.job.config.run.checkpoint.frozen),
         max_time=None,
         resume="force",  # Callbacks that were passed to `runner.run` have state in the checkpoint, but no config.
     )

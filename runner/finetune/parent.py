@@ -7,10 +7,12 @@ from typing import Any
 
 from runner.errors import RunError, UsageError
 from runner.loggers.jsonl import read_metrics, warn_if_damaged
+from runner.model.frozen_source import FrozenSource
 from runner.rundir.directory import RunDirectory
 from runner.rundir.inputs import fingerprint_checkpoint
 from runner.rundir.json_files import read_json
-from runner.state.checkpoints import Checkpoints, read_checkpoint
+from runner.state.checkpoints import read_checkpoint
+from runner.state.frozen import Rebuild
 from runner.state.manifest import MANIFEST, DamagedCheckpoint
 
 log = logging.getLogger(__name__)
@@ -34,11 +36,11 @@ def is_checkpoint(path: Path) -> bool:
     return (path / MANIFEST).is_file() or (path.is_dir() and path.match("checkpoints/step-?????????"))
 
 
-def read_named_checkpoint(path: Path, wanted_step: int | None) -> ParentState:
+def read_named_checkpoint(path: Path, wanted_step: int | None, rebuild: Rebuild) -> ParentState:
     """The checkpoint whose directory the user gave. It may have been copied out of its run, and renamed."""
     step = (read_json(path / MANIFEST) or {}).get("step", -1)
     try:
-        state = read_checkpoint(path, step)
+        state = read_checkpoint(path, step, rebuild)
     except DamagedCheckpoint as damage:
         advice = "Name another checkpoint, or the run's directory with init.step."
         raise UsageError(f"init.source: the checkpoint {path} is damaged: {damage}. {advice}") from damage
@@ -55,8 +57,8 @@ def read_named_checkpoint(path: Path, wanted_step: int | None) -> ParentState:
     return ParentState(run, state, fingerprint_checkpoint(path))
 
 
-def read_newest(run: RunDirectory) -> ParentState | None:
-    checkpoints = Checkpoints(run.checkpoints)
+def read_newest(run: RunDirectory, rebuild: FrozenSource) -> ParentState | None:
+    checkpoints = rebuild.checkpoints(run)
     if (found := checkpoints.load(repair=False)) is None:
         return None
     step, state = found
@@ -74,7 +76,7 @@ def read_first_intact(checkpoints: dict[int, Path]) -> dict[str, Any] | None:
     """The state in the first of these checkpoints that is intact."""
     for step, path in checkpoints.items():
         try:
-            return dict(read_checkpoint(path, step))
+            return dict(read_checkpoint(path, step, FrozenSource()))
         except (DamagedCheckpoint, FileNotFoundError) as damage:
             if path.exists():  # Otherwise a live run has just pruned it.
                 log.warning("Checkpoint %s is damaged: %s. It is not used.", path, damage)

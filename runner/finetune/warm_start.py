@@ -21,6 +21,7 @@ from runner.finetune.differences import (
     warn_if_splits_mix,
 )
 from runner.finetune.parent import ParentState, is_checkpoint, read_history, read_named_checkpoint, read_newest
+from runner.model.frozen_source import FrozenSource
 from runner.model.stored import is_export, read_export
 from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import canonical
@@ -59,9 +60,10 @@ def source_path(job: Job) -> Path:
 def from_stored(job: Job) -> WarmStart:
     """The warm start from what `init.source` has on the disk. A run gives its newest checkpoint."""
     init, path = job.config.init, source_path(job)
+    rebuild = FrozenSource(trusted=job.config.named_code())
     if is_checkpoint(path):
-        return from_state(job, read_named_checkpoint(path, init.step))
-    if path.is_dir() and (parent := read_newest(RunDirectory(path))):
+        return from_state(job, read_named_checkpoint(path, init.step, rebuild))
+    if path.is_dir() and (parent := read_newest(RunDirectory(path), rebuild)):
         return from_state(job, parent, best=init.weights == "best")
     if init.parts != ["model"]:
         raise UsageError(f"init.parts: {path} has no checkpoint, so it can give only [model]. Name a run's directory.")
@@ -73,7 +75,7 @@ def from_stored(job: Job) -> WarmStart:
         description, weights = read_export(path)
         warn_if_export_had_other_data(job, path)
         return WarmStart({"model": weights}, weights, inherited_schema(job, description))
-    weights, model_json = load_weights(path), None
+    weights, model_json = load_weights(path, rebuild), None
     if path.parent.name == "weights":  # A file in a run's weights/ has its schema in that run's model.json.
         model_json = read_json(RunDirectory(path.parent.parent).model)
         warn_if_splits_mix(job, RunDirectory(path.parent.parent))

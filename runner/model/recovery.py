@@ -2,25 +2,34 @@
 
 import contextlib
 import functools
+import json
 import logging
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from runner.data.schema import Schema
 from runner.errors import RunError, UsageError, explain_write_errors
 from runner.model.description import describe_model, parse_description
+from runner.model.frozen_source import FrozenSource
 from runner.model.views import BEST, DESCRIPTION, Condition, check_view, intact_stamps_file, stored_configs
 from runner.rundir.directory import RunDirectory
-from runner.rundir.json_files import json_safe, read_json, write_json
+from runner.rundir.json_files import json_safe
 from runner.state.checkpoints import Checkpoints
+from runner.state.frozen import with_refs
+from runner.state.frozen_files import FrozenRef
 from runner.state.weights import load_weights, save_weights
 
 log = logging.getLogger(__name__)
 
 
 class Recovery:
-    def __init__(self, run: RunDirectory) -> None:
+    def __init__(self, run: RunDirectory, frozen: FrozenSource | None = None) -> None:
         # A live run writes its result after its views. So the views that are read later are at least this new.
         self.run, self.result = run, run.read_result() or {}
+        self._frozen = frozen or FrozenSource()
 
     def read(self, view: str) -> dict[str, Any]:
         """What the view holds, or else what it should hold. Nothing in the run is written."""
@@ -32,8 +41,7 @@ class Recovery:
                 if view == DESCRIPTION:
                     raise
                 condition = Condition.DAMAGED
-        with contextlib.suppress(OSError):
-            intact_stamps_file(self.run).unlink()  # A failing disk changes bytes and leaves the times alone.
+        self._forget_stamps()
         if (content := self._rebuild(view)) is not None:
             lags = self.result.get("status") == "running" and self._step > (self.result.get("step") or 0)
             if not self._is_false_alarm(view, content) and (condition is Condition.DAMAGED or not lags):
@@ -58,7 +66,10 @@ class Recovery:
             try:
                 with explain_write_errors(path), contextlib.suppress(FileNotFoundError):
                     path.replace(aside)
-                (write_json if view == DESCRIPTION else save_weights)(path, content)
+                if view == DESCRIPTION:
+                    self.run.write_model(content)
+                else:
+                    save_weights(path, with_refs(content))
             except RunError as error:
                 log.warning("%s %s, and was not restored. %s", path, condition.value, error)
             else:
@@ -68,7 +79,7 @@ class Recovery:
     @functools.cached_property
     def _checkpoint(self) -> tuple[int, dict[str, Any]] | None:
         try:
-            return Checkpoints(self.run.checkpoints).load(repair=False)
+            return self._frozen.checkpoints(self.run).load(repair=False)
         except RunError as error:
             log.warning("%s", error)
             return None
@@ -96,11 +107,21 @@ class Recovery:
 
     def _is_false_alarm(self, view: str, content: dict[str, Any]) -> bool:
         """The check reads only the plainest values of a checkpoint, and a user's field may have stored others."""
-        return view == DESCRIPTION and read_json(self.run.model) == content
+        return view == DESCRIPTION and self.run.read_model() == content
 
     def _read_file(self, view: str) -> dict[str, Any]:
         path = self.run.path / view
-        return parse_description(path.read_bytes(), path) if view == DESCRIPTION else load_weights(path)
+        if view == DESCRIPTION:
+            return parse_description(json.dumps(self.run.read_model()), path)
+        return load_weights(path, self._rebuild_frozen)
+
+    def _rebuild_frozen(self, folder: Path, lost: Collection[FrozenRef]) -> dict[str, Tensor]:
+        self._forget_stamps()
+        return self._frozen(folder, lost)
+
+    def _forget_stamps(self) -> None:
+        with contextlib.suppress(OSError):
+            intact_stamps_file(self.run).unlink()  # A failing disk changes bytes and leaves the times alone.
 
     def _lost(self, view: str, condition: Condition) -> str:
         source = "config and checkpoint" if view == DESCRIPTION else "checkpoint of that step"

@@ -57,7 +57,7 @@ def stored_configs(run: RunDirectory) -> Iterator[dict[str, Any]]:
 
 
 def _check_description(run: RunDirectory) -> Condition:
-    description = json.loads(run.model.read_bytes())
+    description = run.read_model() or json.loads(run.model.read_bytes())  # If it cannot be read, this says why.
     if description["format"] > FORMAT:
         return Condition.INTACT  # Only a later release can judge it, and opening it says so.
 

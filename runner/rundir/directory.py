@@ -20,10 +20,12 @@ from runner.rundir.relaunch import current_launch, is_relaunch
 
 log = logging.getLogger(__name__)
 
-RESULT_FORMAT = 1
+RESULT_FORMAT = 2
+"""The newest format of a run."""
 RUN_NAME = re.compile(r"[^.].*-[0-9a-f]{12}")
 OLD_RUN_SUFFIX = re.compile(r"\.old-\d+$")
 """How the name of a directory ends once `restart` has moved it."""
+_FORMAT_2 = {"format": 2, "frozen": "once"}
 
 
 def _subpath(name: str) -> Any:
@@ -33,6 +35,7 @@ def _subpath(name: str) -> Any:
 class RunDirectory:
     checkpoints: Path = _subpath("checkpoints")
     weights: Path = _subpath("weights")
+    frozen: Path = _subpath("frozen")
     tensorboard: Path = _subpath("tensorboard")
     metrics: Path = _subpath("metrics.jsonl")
     log: Path = _subpath("run.log")
@@ -48,6 +51,7 @@ class RunDirectory:
 
     def __init__(self, path: AnyPath) -> None:
         self.path = Path(path)
+        self._model_format = 1
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -69,6 +73,28 @@ class RunDirectory:
     def id(self) -> str:
         """The id of a directory that `find` gave."""
         return self.path.name.rpartition("-")[2]
+
+    @property
+    def format(self) -> int:
+        """2 if frozen tensors are stored apart, as release 1 would take weights/ for the whole model."""
+        return 2 if self.frozen.is_dir() else 1
+
+    def write_model(self, description: Mapping[str, Any]) -> None:
+        """Release 1 opens a model by model.json alone, so that has the run's format. The description stays the same."""
+        write_json(self.model, {**description, **(_FORMAT_2 if self.format == 2 else {})})
+        self._model_format = self.format
+
+    def read_model(self) -> dict[str, Any] | None:
+        """What `write_model` was given, or None if model.json is absent or damaged."""
+        stored = read_json(self.model)
+        if stored and _FORMAT_2.items() <= stored.items():
+            return {key: value for key, value in stored.items() if key != "frozen"} | {"format": 1}
+        return stored
+
+    def update_format(self) -> None:
+        """Write model.json again if frozen/ has come or gone since it was written."""
+        if self._model_format != self.format and (description := self.read_model()):
+            self.write_model(description)
 
     def has_checkpoint(self) -> bool:
         return any(self.checkpoints.glob("step-*"))

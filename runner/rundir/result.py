@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from runner.rundir.directory import RESULT_FORMAT, RunDirectory
+from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import json_safe
 
 
@@ -12,7 +12,7 @@ class ResultFile:
 
     def __init__(self, directory: RunDirectory, steps_per_epoch: int, constants: Mapping[str, Any]) -> None:
         self.directory, self.steps_per_epoch = directory, steps_per_epoch
-        self.content: dict[str, Any] = {"format": RESULT_FORMAT, "status": "running", "reason": None, **constants}
+        self.content: dict[str, Any] = {"format": directory.format, "status": "running", "reason": None, **constants}
 
     def note_changes(self, changes: list[dict[str, Any]]) -> None:
         """The changes of code or data that the run was resumed across."""
@@ -20,6 +20,7 @@ class ResultFile:
 
     def write_progress(self, step: int, best_step: int | None, best_metrics: Mapping[str, float]) -> None:
         epoch = step // self.steps_per_epoch
+        self.content["format"] = self.directory.format
         self.content |= {"step": step, "epoch": epoch, "best_step": best_step, "metrics": dict(best_metrics)}
         self.directory.write_result(self.content)
 

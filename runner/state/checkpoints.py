@@ -19,6 +19,8 @@ from safetensors import SafetensorError
 from runner.atomic import sync
 from runner.errors import RunError, write_advice
 from runner.state.codec import decode, encode
+from runner.state.frozen import Rebuild, has_refs, with_tensors
+from runner.state.frozen_files import folder_for
 from runner.state.manifest import MANIFEST, DamagedCheckpoint, FileEntry, verify, write_file, write_manifest
 from runner.state.tensor_file import read_tensors, serialize
 
@@ -36,6 +38,7 @@ class Checkpoints:
         if keep < 1:
             raise ValueError(f"keep must be at least 1, but is {keep}.")
         self.directory, self.keep = Path(directory), keep
+        self.rebuild: Rebuild | None = None
 
     def committed(self) -> dict[int, Path]:
         """The committed checkpoints by step, oldest first, whether intact or not."""
@@ -49,7 +52,7 @@ class Checkpoints:
         tree, tensors = encode(state)
         tree_json = json.dumps(tree, ensure_ascii=False, allow_nan=False).encode("utf-8", "surrogatepass")
         try:
-            path = self._commit(step, tree_json, serialize(tensors))
+            path = self._commit(step, tree_json, serialize(tensors), format=2 if has_refs(state) else 1)
         except OSError as error:
             raise RunError(
                 f"Cannot save the checkpoint of step {step} in {self.directory}: {error.strerror or error}. "
@@ -80,7 +83,7 @@ class Checkpoints:
                 "Nothing was changed. Check the permissions and the disk, and run again."
             ) from error
 
-    def _commit(self, step: int, tree_json: bytes, tensors: Iterable[Any]) -> Path:
+    def _commit(self, step: int, tree_json: bytes, tensors: Iterable[Any], format: int) -> Path:
         committed = self.committed()
         if step < max(committed, default=step):
             raise RunError(
@@ -98,7 +101,7 @@ class Checkpoints:
             write_file(temp_dir / f"state{suffix}.json", "state", [tree_json]),
             write_file(temp_dir / f"tensors-00000{suffix}.safetensors", "tensors", tensors),
         ]
-        write_manifest(temp_dir, step, entries)
+        write_manifest(temp_dir, step, entries, format)
         if step in committed:
             _replace_contents(committed[step], temp_dir, entries)
             return committed[step]
@@ -129,7 +132,7 @@ class Checkpoints:
             except DamagedCheckpoint as damage:
                 damaged[path] = damage
                 continue
-            state = _read_state(path, entries)
+            state = with_tensors(_read_state(path, entries), folder_for(path), self.rebuild)
             for other, reason in damaged.items():
                 kept_as = f" It is kept as {_set_aside(other).name}." if repair else ""
                 log.warning("Checkpoint %s is damaged: %s.%s Using step %d instead.", other, reason, kept_as, step)
@@ -162,8 +165,13 @@ class Checkpoints:
                 _delete(self.directory / name)
 
 
-def read_checkpoint(path: Path, step: int) -> Any:
+def read_checkpoint(path: Path, step: int, rebuild: Rebuild | None = None) -> Any:
     """The state in one checkpoint, wherever it lies. Raises `DamagedCheckpoint`, and changes nothing."""
+    return with_tensors(read_stored_state(path, step), folder_for(path), rebuild)
+
+
+def read_stored_state(path: Path, step: int) -> Any:
+    """The same, with references in place of its frozen tensors."""
     return _read_state(path, verify(path, step))
 
 

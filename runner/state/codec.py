@@ -11,6 +11,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from runner.config_nodes import AttributeDict
 from runner.errors import UsageError
+from runner.state.frozen_files import FrozenRef
 from runner.state.tensor_file import DTYPES, as_bytes
 
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
@@ -91,6 +92,8 @@ class _Encoder:
             return self._mapping(dict(value), path) | {"attributes": True}
         if is_dense(value):
             return self._tensor(_alias(value, is_from_device(value)), path)
+        if kind is FrozenRef:
+            return {"type": "frozen", **vars(value), "shape": list(value.shape)}
         if kind is torch.Tensor and value.is_sparse:  # The momentum of a sparse embedding, say.
             tensors = [_alias(part, is_from_device(value)) for part in (value._indices(), value._values())]
             parts = [*tensors, value.shape, value.is_coalesced()]
@@ -169,6 +172,8 @@ def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
                 if node["name"] not in restored:
                     restored[node["name"]] = _restore_tensor(node, tensors[node["name"]])
                 return restored[node["name"]]
+            case "frozen":
+                return FrozenRef(node["name"], node["dtype"], tuple(node["shape"]), node["sha256"])
             case kind if kind in _MAPPINGS:
                 mapping = (AttributeDict if node.get("attributes") else _MAPPINGS[kind])(dict(build(node["items"])))
                 if "metadata" in node:

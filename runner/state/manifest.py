@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from runner.errors import RunError
 
-FORMAT = 1
+FORMAT = 2
+"""The newest format. Only a checkpoint that refers to frozen tensors has it, and any other has format 1."""
 MANIFEST = "manifest.json"
 
 
@@ -45,8 +46,8 @@ def prepend_checksum(body: bytes) -> bytes:
     return b'{"crc32": "%08x",\n' % zlib.crc32(body) + body
 
 
-def write_manifest(directory: Path, step: int, entries: Iterable[FileEntry]) -> None:
-    text = json.dumps({"format": FORMAT, "step": step, "files": [entry._asdict() for entry in entries]}, indent=1)
+def write_manifest(directory: Path, step: int, entries: Iterable[FileEntry], format: int = 1) -> None:
+    text = json.dumps({"format": format, "step": step, "files": [entry._asdict() for entry in entries]}, indent=1)
     write_file(directory / MANIFEST, "manifest", [prepend_checksum(text.removeprefix("{\n").encode() + b"\n")])
 
 

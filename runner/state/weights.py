@@ -14,6 +14,8 @@ from safetensors import SafetensorError
 from runner.atomic import replacing
 from runner.errors import RunError, UsageError, explain_write_errors
 from runner.state.codec import as_from_device, decode, encode, is_dense, is_from_device
+from runner.state.frozen import Rebuild, with_tensors
+from runner.state.frozen_files import folder_for
 from runner.state.tensor_bytes import CHECKSUM_KEY, EXTRA_KEY, checksum
 from runner.state.tensor_file import DTYPES, read_tensors, serialize
 
@@ -58,7 +60,7 @@ def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) 
     return checksum(json.loads(next(chunks)[8:]), chunks)
 
 
-def load_weights(path: Path | str) -> dict[str, Any]:
+def load_weights(path: Path | str, rebuild: Rebuild | None = None) -> dict[str, Any]:
     """The state_dict in a safetensors file, or in a file of `torch.save`, on the CPU. No code in the file is run."""
     path = Path(path)
     try:
@@ -66,7 +68,7 @@ def load_weights(path: Path | str) -> dict[str, Any]:
             is_safetensors = file.read(9)[8:] == b"{"  # A JSON header follows its 8-byte length.
         if path.suffix.lower() in _TORCH_SUFFIXES and not is_safetensors:
             return _load_torch(path)
-        return _load_safetensors(path)
+        return with_tensors(_load_safetensors(path), folder_for(path), rebuild)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         raise UsageError(f"{path}: there is no such weights file. Check the path.") from error
     except OSError as error:

@@ -1,7 +1,6 @@
 """The best weights so far, and early stopping."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +9,9 @@ from torch import nn
 
 from runner.errors import UsageError, suggest
 from runner.state.codec import map_tensors
+from runner.state.frozen import ref_of
 from runner.state.on_device import OnDevice
+from runner.train.frozen import FrozenTensors
 
 
 @dataclass
@@ -22,6 +23,7 @@ class BestTracker:
     monitor: str | None
     mode: str
     patience: int | None = None
+    frozen: FrozenTensors | None = None
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     weights: dict[str, Any] | None = None
@@ -42,9 +44,9 @@ class BestTracker:
         self.validations_since_best = 0 if improved else self.validations_since_best + 1
         if improved or has_no_best:
             self.step, self.metrics = step, metrics
-            self.weights = _copy_to_cpu(self.module.state_dict())
+            self.weights = self._copy_weights(self.module)
             has_aux_params = bool(list(self.aux_modules.parameters()))
-            self.aux_weights = _copy_to_cpu(self.aux_modules.state_dict()) if has_aux_params else None
+            self.aux_weights = self._copy_weights(self.aux_modules) if has_aux_params else None
 
     @property
     def out_of_patience(self) -> bool:
@@ -64,9 +66,19 @@ class BestTracker:
         self.step, self.metrics, self.weights = state["step"], state["metrics"], state["weights"]
         self.validations_since_best, self.aux_weights = state["bad"], state.get("learnt")
 
+    def share_frozen(self, checkpoint: dict[str, Any] | None) -> None:
+        """Call this once the run's state is restored. The best weights may have come with copies of their own."""
+        if self.frozen:
+            self.frozen.begin(checkpoint)
+            self.frozen.share_earlier(self.weights or {}, self.module)
+            self.frozen.share_earlier(self.aux_weights or {}, self.aux_modules)
 
-def _copy_to_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: map_tensors(lambda tensor: tensor.to("cpu", copy=True), value, f"state['model'][{key!r}]")
-        for key, value in state.items()
-    }
+    def _copy_weights(self, module: nn.Module) -> dict[str, Any]:
+        state = self.frozen.share(module.state_dict()) if self.frozen else module.state_dict()
+        return {
+            key: value if self.frozen and ref_of(value) else _copy_to_cpu(key, value) for key, value in state.items()
+        }
+
+
+def _copy_to_cpu(key: str, value: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.to("cpu", copy=True), value, f"state['model'][{key!r}]")

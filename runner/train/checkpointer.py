@@ -13,9 +13,12 @@ from runner.errors import Diverged
 from runner.loggers.logger import LoggerGroup
 from runner.rundir.directory import RunDirectory
 from runner.rundir.result import ResultFile
+from runner.state.frozen import FrozenWriter, frozen_in, with_refs
+from runner.state.frozen_files import FrozenRef, remove_unused
 from runner.state.manager import StateManager
 from runner.state.saver import BackgroundSaver
 from runner.state.weights import save_weights
+from runner.train.frozen import FrozenTensors
 from runner.train.retention import RetainedCheckpoints
 
 
@@ -31,10 +34,13 @@ class Checkpointer:
         loggers: LoggerGroup,
         result: ResultFile,
         distributed: Distributed,
+        frozen: FrozenTensors | None,
     ) -> None:
         self.state, self.directory, self.distributed = state, directory, distributed
         self.checkpoints, self.loggers, self.result = checkpoints, loggers, result
         self.saver = BackgroundSaver(checkpoints, self._before_commit, self.publish)
+        self.frozen, self._frozen_writer = frozen, FrozenWriter(directory.frozen)
+        self._frozen_to_store: dict[FrozenRef, Tensor] = {}
         # A buffer that is infinite from the start, such as an attention mask, is no sign of divergence.
         buffers = model.named_buffers(remove_duplicate=False)
         self._infinite_buffers = {f"model.{name}" for name, buffer in buffers if not _is_finite(buffer)}
@@ -42,6 +48,9 @@ class Checkpointer:
     def save(self) -> None:
         state = self.state.state_dict()
         if self.distributed.is_rank_zero:
+            if self.frozen:
+                self.saver.wait()  # The save in flight may still be storing its own frozen tensors.
+                state = self._take_frozen(self.frozen.share_state(state))
             self.saver.save(state["progress"]["step"], state)
 
     def is_among_best(self, step: int, scores: Mapping[str, float]) -> bool:
@@ -58,19 +67,38 @@ class Checkpointer:
         with self.distributed.run_on_all_ranks():
             self.saver.wait()
 
+    def publish_restored(self, step: int, checkpoint: dict[str, Any]) -> None:
+        """Do what an attempt that was killed just after this commit has left undone."""
+        if checkpoint["progress"]["ended"]:
+            self.checkpoints.finish_pruning()
+        stored = self._take_frozen(checkpoint) if self.frozen else checkpoint
+        self._frozen_writer.store(self._frozen_to_store)
+        self.publish(step, stored)
+
     def publish(self, step: int, state: Mapping[str, Any]) -> None:
         """Bring weights/ and result.json to a committed state."""
         best = state["best"]
+        self.directory.update_format()  # Release 1 must refuse the run before its weights/ lack any tensor.
         for name, weights in ("last", state["model"]), ("best", best["weights"] or state["model"]):
             # Making the parent folders would bring back a run that has been moved.
             save_weights(self.directory.weights / f"{name}.safetensors", weights, parents=False)
+        if state["progress"]["ended"]:
+            remove_unused(self.directory.frozen)
+            self.directory.update_format()
         self.result.write_progress(step, best["step"], best["metrics"])
+
+    def _take_frozen(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Leave references in their place. The tensors never change, so the saver needs no snapshot of them."""
+        weights = {part: state[part] for part in ("model", "loss", "task", "best") if part in state}
+        self._frozen_to_store = frozen_in(weights)
+        return state | with_refs(weights)
 
     def _before_commit(self, step: int, state: Mapping[str, Any]) -> None:
         for name, tensor in named_tensors({key: state.get(key) for key in ("model", "optimizer", "ema")}):
             if name not in self._infinite_buffers and not _is_finite(tensor):
                 raise Diverged(step, f"{name} is not finite")
         self.loggers.sync()  # The checkpoint records how long the logs are, so that much must be on the disk first.
+        self._frozen_writer.store(self._frozen_to_store)
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -1,0 +1,168 @@
+"""Rebuilding a run's lost frozen tensors from where they came from. A tensor is taken only if its hash agrees."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.data.devices import named_tensors
+from runner.data.schema import Schema
+from runner.errors import RunError, UsageError
+from runner.model.description import describe_model, named_code
+from runner.model.model import build_model
+from runner.model.model_code import ModelCode
+from runner.model.options import parse_model
+from runner.model.preparation import build_task, find_aux_modules
+from runner.model.views import stored_configs
+from runner.rundir.directory import RunDirectory
+from runner.rundir.json_files import read_json
+from runner.seeds import derive_seed
+from runner.spec.base import first_line
+from runner.state.checkpoints import Checkpoints, read_stored_state
+from runner.state.codec import is_dense
+from runner.state.frozen import FrozenWriter, describe_loss, read_frozen, sha256_of
+from runner.state.frozen_files import FrozenRef, folder_for
+from runner.state.manifest import MANIFEST, DamagedCheckpoint
+from runner.state.rng import fork_rng, seed_all
+from runner.state.tensor_file import DTYPES
+from runner.state.weights import load_weights
+
+log = logging.getLogger(__name__)
+
+_DTYPES_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
+_MAX_ANCESTORS = 20
+
+
+@dataclass(frozen=True)
+class FrozenSource:
+    """A `Rebuild` for the frozen/ folder of any run."""
+
+    write: bool = False
+    """Whether to put the tensors back into the folder. A mere reader of the run changes nothing."""
+    replay: Callable[[Path, int], Any] | None = None
+    """Gives a run's state at a step that has no checkpoint."""
+    trusted: Collection[str] | None = None
+    """If given, the model is built only if it names no other code."""
+
+    def checkpoints(self, run: RunDirectory) -> Checkpoints:
+        checkpoints = Checkpoints(run.checkpoints)
+        checkpoints.rebuild = self
+        return checkpoints
+
+    def __call__(self, folder: Path, lost: Collection[FrozenRef]) -> dict[str, Tensor]:
+        run, problem = RunDirectory(folder.parent), describe_loss(folder, lost)
+        found: dict[str, Tensor] = {}
+        used: list[str] = []
+        outcomes = []
+        for source, states in self._sources(run, lost, _MAX_ANCESTORS):
+            before = len(found)
+            try:
+                if _gather(lost, states, found):
+                    self._report(folder, problem, [*used, source], {ref: found[ref.sha256] for ref in lost})
+                    return found
+                outcomes.append(f"{source}: the hash does not agree")
+            except Exception as error:  # The user's constructor may raise anything, and another source may do.
+                outcomes.append(f"{source}: {first_line(error) or type(error).__name__}")
+            used += [source] * (len(found) > before)
+        tried = "".join(f"\n  {outcome}" for outcome in outcomes) or f"\n  {run} has no config to tell of a source"
+        raise RunError(
+            f"{describe_loss(folder, [ref for ref in lost if ref.sha256 not in found])}. "
+            f"It cannot be rebuilt from its source:{tried}\nNothing was changed. Restore or copy the folder {folder}, "
+            "or bring back the source as it was when the run began, or train again with run.resume=restart."
+        )
+
+    def _report(self, folder: Path, problem: str, sources: list[str], tensors: Mapping[FrozenRef, Tensor]) -> None:
+        advice = " Run its training command again to repair it."
+        if self.write:
+            try:
+                FrozenWriter(folder).store(tensors)
+                advice = ""
+            except RunError as error:
+                advice = f" {error}"
+        log.warning("%s. It was rebuilt from %s, and the hash agrees.%s", problem, " and ".join(sources), advice)
+
+    def _sources(
+        self, run: RunDirectory, lost: Collection[FrozenRef], ancestors: int
+    ) -> Iterator[tuple[str, Iterator[Any]]]:
+        """Each source's description and its states. A state is read only when it is asked for."""
+        if not (configs := list(stored_configs(run))):
+            return
+        init = configs[-1].get("init") or {}
+        if named := init.get("source"):
+            source = Path(os.path.expanduser(named))
+            yield f"init.source ({named})", _stored_states(source, init.get("step"), lost)
+        yield f"the model that the config of {run} builds", self._initial_states(run, configs[-1])
+        yield f"the checkpoints of {run}", _checkpoint_states(run)  # One may have been saved with `always`.
+        if named and self.replay and init.get("step") is not None:
+            yield f"a replay of {named}", map(self.replay, [source], [init["step"]])
+        if named and ancestors:  # The source may have lost the same tensors, and have a source of its own.
+            owner = source.parent.parent if source.parent.name in ("checkpoints", "weights") else source
+            yield from self._sources(RunDirectory(owner), lost, ancestors - 1)
+
+    def _initial_states(self, run: RunDirectory, config: dict[str, Any]) -> Iterator[Any]:
+        """The modules as the run's first attempt built them."""
+        stored = next(_checkpoint_states(run), None) or read_json(run.model)
+        if stored is None:
+            raise UsageError("it has neither an intact checkpoint nor a model.json")
+        schema = Schema.from_dict(stored["schema"])
+        names = named_code(describe_model(config, schema))
+        if self.trusted is not None and (unknown := set(names) - set(self.trusted)):
+            raise UsageError(f"it names code that this config does not ({', '.join(sorted(unknown))})")
+        with ModelCode(run.path, names, None, use_stored=False).running(), _seeded_as_a_run(config["seed"]):
+            model = build_model(parse_model(config["model"]), config["loss"], schema, None)
+            modules = nn.ModuleList([model.module, find_aux_modules(model, build_task(config["task"], model))])
+        yield modules.state_dict()
+
+
+def _gather(lost: Collection[FrozenRef], states: Iterator[Any], found: dict[str, Tensor]) -> bool:
+    """Add the lost tensors that these states have, under whatever name. Returns whether all are found now."""
+    for state in states:
+        for _, tensor in named_tensors(state):
+            wanted = [ref for ref in lost if ref.sha256 not in found and is_dense(tensor) and ref.shape == tensor.shape]
+            for dtype in {ref.dtype for ref in wanted}:  # Loading a source converts it to the model's dtypes.
+                candidate = tensor.detach().to("cpu", _DTYPES_BY_NAME[dtype], copy=True).contiguous()
+                if (sha256 := sha256_of(candidate)) in {ref.sha256 for ref in wanted}:
+                    found[sha256] = candidate
+        if all(ref.sha256 in found for ref in lost):
+            return True
+    return False
+
+
+def _stored_states(source: Path, step: int | None, lost: Collection[FrozenRef]) -> Iterator[Any]:
+    """What the source has in a frozen/ of its own comes first. There, the same tensor has the same name."""
+    folders = RunDirectory(source).frozen, folder_for(source)
+    yield [read_frozen(folder, ref.sha256) for folder in folders for ref in lost]
+    if not source.is_dir():
+        yield load_weights(source)
+    elif manifest := read_json(source / MANIFEST):
+        yield read_stored_state(source, manifest["step"])
+    else:
+        run = RunDirectory(source)
+        yield from _checkpoint_states(run, step)
+        yield from map(load_weights, sorted(run.weights.glob("*.safetensors")))
+
+
+def _checkpoint_states(run: RunDirectory, first: int | None = None) -> Iterator[Any]:
+    """They lack what is in frozen/, so they can be read whatever has become of that."""
+    committed = Checkpoints(run.checkpoints).committed()
+    for step in sorted(committed, key=lambda step: (step != first, -step)):
+        with contextlib.suppress(DamagedCheckpoint, RunError, OSError):
+            yield read_stored_state(committed[step], step)
+
+
+@contextlib.contextmanager
+def _seeded_as_a_run(seed: int) -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with fork_rng():
+            seed_all(derive_seed(seed, "init"))
+            yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,105 @@
+"""`run.checkpoint.frozen=once`: finding the tensors that do not train, and noticing when one changes after all."""
+
+import copy
+import logging
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.state.codec import is_dense
+from runner.state.frozen import frozen_copy, frozen_in, ref_of
+from runner.state.tensor_file import DTYPES, as_bytes
+
+log = logging.getLogger(__name__)
+
+_HINT_BYTES = 10**7
+
+
+class FrozenTensors:
+    """Holds one copy of each frozen tensor, which the best weights and every checkpoint share.
+
+    torch does not count a write through `.data`, so a tensor is compared with its copy whenever it is to be saved.
+    """
+
+    def __init__(self, module: nn.Module, aux_modules: nn.ModuleDict) -> None:
+        self._root = nn.ModuleDict({"model": module, **aux_modules})
+        self._copies: dict[str, Tensor] = {}
+        self._seen: set[str] = set()
+        """The names that have a copy, and those that have turned out to change."""
+
+    def begin(self, checkpoint: Mapping[str, Any] | None) -> None:
+        """Call this once the state is restored. Buffers are frozen too, until they change."""
+        stored = frozen_in({part: (checkpoint or {}).get(part) for part in self._root})
+        self._copies = {ref.name: tensor for ref, tensor in stored.items()}
+        candidates = {name: tensor for name, tensor in self._named_tensors() if _is_frozen(tensor)}
+        if not stored:
+            saved = {_view(value) for part in self._root.values() for value in part.state_dict().values()}
+            self._copies = {name: frozen_copy(name, t) for name, t in candidates.items() if _view(t) in saved}
+        self._seen = {*self._copies, *candidates}
+
+    def share(self, weights: Any) -> Any:
+        """A state_dict of the live modules, with the copies in place of the frozen tensors that are unchanged."""
+        if not isinstance(weights, dict):
+            return weights
+        keys_by_view: dict[Hashable, list[str]] = {}
+        for key, value in weights.items():
+            keys_by_view.setdefault(_view(value), []).append(key)
+        shared = copy.copy(weights)
+        for name, tensor in self._named_tensors():
+            if is_dense(tensor) and (keys := keys_by_view.get(_view(tensor))):
+                if name not in self._seen and isinstance(tensor, nn.Parameter) and _is_frozen(tensor):
+                    self._seen.add(name)  # A callback has frozen it.
+                    self._copies[name] = frozen_copy(name, tensor)
+                elif name not in self._copies or not _have_same_bits(tensor, self._copies[name]):
+                    self._copies.pop(name, None)
+                    continue
+                shared.update(dict.fromkeys(keys, self._copies[name]))
+        return shared
+
+    def share_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """`share` for the model, the loss and the task in a run's state."""
+        return {part: self.share(value) if part in self._root else value for part, value in state.items()}
+
+    def share_earlier(self, weights: dict[str, Any], module: nn.Module) -> None:
+        """Put the copies into weights that the module had earlier, wherever they are the same."""
+        for key, now in self.share(module.state_dict()).items():
+            then = weights.get(key)
+            if ref_of(now) and then is not now and is_dense(then) and _have_same_bits(weights[key], now):
+                weights[key] = now
+
+    def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self._root.named_parameters()
+        yield from self._root.named_buffers()
+
+
+def hint_at_storing_once(module: nn.Module, aux_modules: nn.ModuleDict) -> None:
+    params = list(nn.ModuleList([module, aux_modules]).parameters())
+    frozen = sum(param.nbytes for param in params if _is_frozen(param))
+    total = sum(param.nbytes for param in params if is_dense(param))
+    if frozen >= max(_HINT_BYTES, total / 2):
+        log.info(
+            "%s MB of the %s MB of weights are frozen, and every save writes them again. "
+            "With run.checkpoint.frozen=once they are stored once.",
+            *(f"{size / 1e6:,.0f}" for size in (frozen, total)),
+        )
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    return not tensor.requires_grad and is_dense(tensor) and tensor.dtype in DTYPES and tensor.numel() > 0
+
+
+def _view(value: Any) -> Hashable:
+    """A state_dict's tensors are aliases of the module's, under names that a wrapper may have changed."""
+    return (value.device, value.data_ptr(), value.dtype, value.shape, value.stride()) if is_dense(value) else None
+
+
+def _have_same_bits(tensor: Tensor, held: Tensor) -> bool:
+    """As numbers, 0.0 would equal -0.0, and NaN nothing."""
+    if (tensor.dtype, tensor.shape) != (held.dtype, held.shape):
+        return False
+    one, other = as_bytes(tensor).cpu(), as_bytes(held)
+    if not any(size % 8 for size in (len(one), one.storage_offset(), other.storage_offset())):
+        one, other = one.view(torch.int64), other.view(torch.int64)  # These compare four times as fast.
+    return torch.equal(one, other)
