@@ -52,7 +52,7 @@ class Checkpoints:
         tree, tensors = encode(state)
         tree_json = json.dumps(tree, ensure_ascii=False, allow_nan=False).encode("utf-8", "surrogatepass")
         try:
-            path = self._commit(step, tree_json, serialize(tensors), format=2 if has_refs(state) else 1)
+            path = self._commit(step, tree_json, serialize(tensors), 2 if has_refs(state) else 1)
         except OSError as error:
             raise RunError(
                 f"Cannot save the checkpoint of step {step} in {self.directory}: {error.strerror or error}. "
