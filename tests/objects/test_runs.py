@@ -242,3 +242,12 @@ except runner.UsageError as error:
     (together,) = runner.list_runs()
     assert together["id"] == alone["id"]
     assert together["metrics"] == pytest.approx(alone["metrics"], rel=1e-4)
+
+
+def test_val_may_map_names_to_datasets(cell):
+    objects = cell().build()
+    named = objects | {"val": {"near": objects["val"], "far": objects["test"]}}
+    result = runner.run([*SMALL, "train.monitor=val/far/loss"], **named)
+    assert result["metrics"]["val/far/loss"] == result["metrics"]["test/loss"] != result["metrics"]["val/near/loss"]
+    with pytest.raises(runner.UsageError, match=r"val\['far'\]: expected a dataset, but got a str"):
+        runner.run(SMALL, **objects | {"val": {"far": "far.csv"}})
