@@ -10,7 +10,7 @@ import pytest
 # Test processes run side by side, and would otherwise each spin a thread on every core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-MISSING = [name for name in ("hypothesis", "PIL") if not find_spec(name)]
+MISSING = [name for name in ("hypothesis", "PIL", "peft", "transformers") if not find_spec(name)]
 """A GPU machine may lack these, and have no network to install them from."""
 
 if "hypothesis" not in MISSING:

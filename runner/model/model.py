@@ -14,6 +14,7 @@ from runner.errors import UsageError
 from runner.imports import instantiate
 from runner.model.dry_run import dry_run_mode, dummy_batch
 from runner.model.encoders import FieldNetwork, encode, find_fields
+from runner.model.huggingface.pretrained import base_of, is_transformers_model, with_num_labels
 from runner.model.layers import LAYERS
 from runner.model.loss import default_loss, output_size
 from runner.model.options import ModelOptions
@@ -130,14 +131,22 @@ class Model:
             expected = (rows, *(first.shape if first and target.kind == "sequence" else ()), self._size)
             if not isinstance(output, Tensor) or output.shape != expected:
                 actual = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
-                advice = "Leave the last layer's size out" if self._spec else "Take out_features in its constructor"
                 raise UsageError(
                     f"model: gives {actual} for {rows} rows, but {target.name!r} with {type(self.loss).__name__} needs "
-                    f"{list(expected)}. {advice} to have it inferred, and flatten any further axes."
+                    f"{list(expected)}. {self._size_advice()}"
                 )
             if target.labels and not isinstance(self.loss, nn.BCELoss):
                 self.gives_probabilities = _are_probabilities(self.module, output)
         return output
+
+    def _size_advice(self) -> str:
+        if is_transformers_model(base_of(self.module)):
+            return (
+                f"Load a classifier with num_labels={self._size}, and with ignore_mismatched_sizes=true to replace a "
+                "head that it already has."
+            )
+        advice = "Leave the last layer's size out" if self._spec else "Take out_features in its constructor"
+        return f"{advice} to have it inferred, and flatten any further axes."
 
 
 def build_model(
@@ -157,7 +166,7 @@ def build_model(
         spec = NetworkSpec.from_dict(options.layers, where="model.layers")
         module = _build_spec(spec, options, schema, example or dummy_batch(schema), size, initialize)
         return Model(module, schema, loss, example, spec)
-    user_module = instantiate(options.target, "model", **inferred_arguments(schema, size))
+    user_module = instantiate(with_num_labels(options.target, size), "model", **inferred_arguments(schema, size))
     if not isinstance(user_module, nn.Module):
         raise UsageError(
             f"model._target_: {options.target['_target_']} gives a {type(user_module).__name__}, not an nn.Module."

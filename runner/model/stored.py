@@ -92,9 +92,17 @@ def export(
     trust_code: bool = False,
     stored_code: bool = False,
 ) -> None:
-    """Write a run's or an export's model as one file: ONNX if `out` ends in .onnx, and safetensors otherwise."""
+    """Write a run's or an export's model. By default that is ONNX if `out` ends in .onnx, and safetensors otherwise."""
     source, out = Path(source), Path(out)
     stored = StoredModel.read(source)
+    if format == "huggingface":
+        from runner.model.huggingface.export import check_folder, write_huggingface
+
+        check_folder(out)
+        predictor = stored.build(torch.device("cpu"), trust_code=trust_code, stored_code=stored_code)
+        with predictor.code.running(), fork_rng(torch.device("cpu")):
+            write_huggingface(predictor.model, stored.description, out)
+        return
     sources = [source / DESCRIPTION, *source.glob("weights/*")] if source.is_dir() else [source]
     if format == "onnx" or (format is None and out.suffix.lower() == ".onnx"):
         from runner.model.onnx_export import write_onnx

@@ -1,0 +1,1 @@
+"""Models from transformers and peft. Neither library is imported unless the user's model comes from it."""
