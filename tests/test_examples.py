@@ -1,11 +1,13 @@
-"""docs/examples: each learns, and after a SIGKILL ends as an unbroken run does."""
+"""docs/examples: each learns, and ends as an unbroken run does after a SIGKILL, or after the pauses of `verify`."""
 
+import math
 import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
+import torch
 
 import runner
 from tests.runs import COMMAND, ENV, REPO, assert_same_run, history, wait_until
@@ -16,12 +18,22 @@ CASES = {
     "gan": (["train.epochs=6"], lambda run: 0 < history(run)[-1]["train/critic/fooled"] < 1),
     "mail": (["train.epochs=60"], lambda run: run["metrics"]["test/accuracy"] == 1),
 }
+VERIFIED = {
+    "encoder": ["train.max_steps=3", "train.batch_size=4"],
+    "lora": ["train.max_steps=2", "train.batch_size=2", "data.split.val=0.04", "data.split.test=0.04"],
+    "pretrain": ["train.max_steps=6", "train.eval_every=2", "train.batch_size=4"],
+}
+"""These have a test of their own below. Their budgets here are cut, since `verify` takes each step twice."""
 
 
 @pytest.fixture
 def examples(project):
     shutil.copytree(REPO / "docs" / "examples", project, dirs_exist_ok=True, ignore=shutil.ignore_patterns("outputs"))
     return project
+
+
+def write_shards():
+    subprocess.run([sys.executable, "pretrain.py", *sorted((REPO / "docs").glob("*.md"))], env=ENV, check=True)
 
 
 def kill_after_a_checkpoint(command, folder, pattern):
@@ -32,7 +44,7 @@ def kill_after_a_checkpoint(command, folder, pattern):
 
 
 def test_every_example_is_tested():
-    assert {path.stem for path in (REPO / "docs/examples/conf/experiment").iterdir()} == CASES.keys()
+    assert {path.stem for path in (REPO / "docs/examples/conf/experiment").iterdir()} == {*CASES, *VERIFIED}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -44,6 +56,59 @@ def test_an_example_learns_and_resumes_exactly(examples, name, caplog):
     assert "Resuming" in caplog.text
     assert_same_run(resumed, runner.run([*job, "run.root=unbroken"]))
     assert has_learned(resumed)
+
+
+@pytest.mark.parametrize("name", VERIFIED)
+def test_an_example_passes_verify(examples, name, cli):
+    if name == "pretrain":
+        write_shards()
+    done = cli("verify", f"experiment={name}", *VERIFIED[name])
+    assert done.status == 0, done.out + done.err
+
+
+def test_the_encoder_learns_and_a_pipeline_gives_its_predictions(examples, cli):
+    from transformers import pipeline
+
+    run = runner.run(["experiment=encoder"])
+    assert run["metrics"]["test/accuracy"] > 0.8
+    assert cli("export", run["dir"], "--format", "huggingface", "--out", "tickets").status == 0
+    text = "Where has the courier left my box?"
+    [expected] = runner.load(run["dir"]).predict([{"text": text}])
+    score = pytest.approx(expected["probabilities"]["delivery"], abs=1e-5)
+    assert pipeline("text-classification", "tickets")(text) == [{"label": "delivery", "score": score}]
+
+
+def test_the_adapter_learns_and_peft_loads_it(examples, cli):
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoTokenizer
+
+    run = runner.run(["experiment=lora", "train.max_steps=5", "train.batch_size=2"])
+    assert cli("export", run["dir"], "--format", "huggingface", "--out", "adapter").status == 0
+    assert sum(path.stat().st_size for path in examples.glob("adapter/**/*.safetensors")) < 1e6
+    model = AutoPeftModelForCausalLM.from_pretrained("adapter")
+    tokens = AutoTokenizer.from_pretrained("adapter")("Customer: Is my order lost?\nTeam: delivery\n")["input_ids"]
+    tokens = torch.tensor([tokens])
+    adapted = model(tokens, labels=tokens)
+    torch.testing.assert_close(adapted.logits, runner.load(run["dir"]).model.module(tokens).logits)
+    with model.disable_adapter():
+        assert adapted.loss < model(tokens, labels=tokens).loss - 0.3
+
+
+def test_pretraining_learns_with_muon_and_a_cool_down_branches_from_it(examples):
+    def look(run):
+        groups = run.optimizers["main"].param_groups
+        learning_rates[run.step] = sorted(group["lr"] for group in groups)
+
+    write_shards()
+    learning_rates = {}
+    job = ["experiment=pretrain", "train.max_steps=40", "train.eval_every=10", "train.batch_size=8"]
+    stable = runner.run([*job, "run.checkpoint.keep_every=20"])
+    assert stable["metrics"]["test/loss"] < 0.6 * math.log(256)
+    branch = [f"init.source={stable['dir']}", "init.step=20", "init.parts=all"]
+    cooled = runner.run([*job, *branch, "scheduler=linear", "scheduler.lr.step_constant=20"], callbacks=[look])
+    assert history(cooled)[:2] == history(stable)[:2]
+    assert list(learning_rates) == list(range(21, 41))
+    assert (learning_rates[21], learning_rates[31]) == ([0.01, 0.02], pytest.approx([0.005, 0.01]))
 
 
 def test_a_phase_keeps_its_own_learning_rate_under_the_schedule(examples):
