@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from runner.cli.composing import Composer
+from runner.config import Job
+from runner.experiment.launch import launch
 from runner.rundir.identity import flatten
 from tests.runs import ENV, REPO, history
 
@@ -71,3 +73,17 @@ def test_every_key_outside_the_groups_is_documented(project):
     config, text = Composer().job([]).raw, (REPO / "docs" / "configuration.md").read_text()
     keys = flatten({key: config[key] for key in config.keys() - {"data", "model", "task", "optimizer", "scheduler"}})
     assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+def test_the_port_from_lightning_composes_and_its_table_names_real_keys(project):
+    """torchvision and MNIST are not here, so this trains the port's other parts on the digits."""
+    page = REPO / "docs" / "lightning.md"
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/mnist.yaml").write_text(dict(blocks(page))["yaml"])
+    job = Composer().job(["experiment=mnist"])
+    assert job.config.data.test == job.config.data.train | {"train": False}
+    digits = job.raw | {group: Composer().job([]).raw[group] for group in ("data", "model")}
+    scores = launch(Job.parse(digits | {"train": job.raw["train"] | {"epochs": 1}}, [], {}))["metrics"]
+    assert scores["val/acc"] == pytest.approx(scores["val/accuracy"])
+    named = re.findall(r"`((?:train|run)\.[\w.]+)", page.read_text().partition("## A port")[0])
+    assert set(named) <= flatten(job.raw).keys()

@@ -66,7 +66,7 @@ def read_run(path: AnyPath) -> Entry:
 
 
 def read_runs(root: AnyPath) -> list[Entry]:
-    """Every run at or below `root`, in order of path, except for debug runs."""
+    """Every run at or below `root`, in order of path."""
     if not os.path.isdir(root):
         raise UsageError(f"{os.fspath(root)} is not a directory. Give the folder that holds the runs, as in run.root.")
     entries, seen = [], set()
@@ -78,7 +78,7 @@ def read_runs(root: AnyPath) -> list[Entry]:
             entries += [] if visited else [read_run(folder)]
             folders.clear()
         folders[:] = sorted(name for name in folders if not name.startswith(".") and not OLD_RUN_SUFFIX.search(name))
-    return [entry for entry in entries if not entry.is_debug]
+    return entries
 
 
 def _is_run(folder: str, files: list[str]) -> bool:

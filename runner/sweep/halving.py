@@ -28,7 +28,7 @@ class SuccessiveHalving:
         if any(not rung["go_on"] and rung["step"] == runner.progress.step for rung in rungs.values()):
             runner.pause_all_ranks("pruned")
 
-    def on_after_validation(self, runner: RunControl) -> None:
+    def after_ranking(self, runner: RunControl) -> None:
         step, steps = runner.progress.step, runner.progress.steps
         previous = step - runner.validation_interval
         passed = [fraction for fraction in self.fractions if previous < round(fraction * steps, 6) <= step]

@@ -24,14 +24,16 @@ SEED_KEYS = ("seed", "data.split.seed")
 def list_runs(root: AnyPath, sort: str | None = None, output_format: str = "text") -> str:
     """The leaderboard of the runs under `root`, as `text`, `json` or `csv`, without a final newline."""
     board = Leaderboard(read_runs(root), sort)
-    if output_format == "text" and not board.entries:
+    if output_format == "text" and not board.entries and not board.has_debug_runs:
         return f"There are no runs under {root}."
     return {"text": board.as_text, "json": board.as_json, "csv": board.as_csv}[output_format]()
 
 
 class Leaderboard:
-    def __init__(self, entries: Sequence[Entry], sort: str | None = None) -> None:
+    def __init__(self, entries: Sequence[Entry], sort: str | None = None, *, with_debug_runs: bool = False) -> None:
         """Rank by `sort`, or else by the metric that most of the runs monitor."""
+        self.has_debug_runs = any(entry.is_debug for entry in entries)
+        entries = [entry for entry in entries if with_debug_runs or not entry.is_debug]
         self.metrics = list({name: None for entry in entries for name in entry.metrics})
         if sort and self.metrics and sort not in self.metrics:
             raise UsageError(f"--sort: no run has a metric {sort!r}. {suggest(sort, self.metrics)}")
@@ -64,7 +66,7 @@ class Leaderboard:
 
     def as_text(self) -> str:
         if not self.entries:
-            return "There are no runs."
+            return "There are only debug runs, which are not ranked." if self.has_debug_runs else "There are no runs."
         hparams = [row | version for row, version in zip(hparam_columns(self.entries), self.versions, strict=True)]
         metrics = self._shown_metrics()
         rows = [["#", *metrics, *hparams[0], *self.labels, "state", "step", "dir"]]

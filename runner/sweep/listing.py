@@ -23,7 +23,7 @@ def outcome_rows(outcomes: Sequence["Outcome"]) -> list[dict[str, Any]]:
     for outcome in outcomes:
         row: dict[str, Any] = {"dir": None, "metrics": {}}
         if outcome.directory and os.path.isdir(outcome.directory):
-            (row,) = Leaderboard([read_run(outcome.directory)]).as_dicts()
+            (row,) = Leaderboard([read_run(outcome.directory)], with_debug_runs=True).as_dicts()
         if outcome.error is not None:
             metrics = row.get("metrics", {}) if row.get("status") == "failed" else {}
             row |= {"status": "failed", "state": "failed", "error": outcome.error, "metrics": metrics}

@@ -46,6 +46,8 @@ def test_debug_runs_stay_out_of_leaderboards(cli):
     real = runner.run(SMALL)
     runner.run([*SMALL, "debug=overfit", "train.debug.steps=5", "name=mine"])
     assert [row["id"] for row in json.loads(cli("list", "--json").out)] == [real["id"]]
+    assert "only debug runs" in cli("-m", *SMALL, "debug=fast", "seed=0,1").out
+    assert [trial["step"] for trial in runner.multirun([*SMALL, "debug=fast", "seed=0,1"])] == [3, 3]
 
 
 def test_a_debug_run_starts_again_after_an_edit(project):

@@ -168,3 +168,10 @@ def test_proposals_stay_in_the_space_and_move_toward_low_cost():
         past.append({"values": values, "state": "finished", "cost": abs(float(values["x"]) - 0.9992), "rungs": {}})
     costs = [trial["cost"] for trial in past]
     assert sum(costs[-8:]) < sum(costs[:8]) / 2
+
+
+def test_trials_are_pruned_by_a_metric_that_a_callback_logs_in_the_same_step(cli, search):
+    Path("mine.py").write_text("def note(run):\n    run.log({'mine': -run.metrics.get('val/loss', 0)})")
+    logged = ["callbacks=[{_target_:mine.note,event:after_validation}]", "train.monitor=mine", "run.root=logged"]
+    assert cli(*search(6)).status == cli(*search(6, *logged)).status == 0
+    assert [trial["rungs"] for trial in trials("logged")] == [trial["rungs"] for trial in trials()]
