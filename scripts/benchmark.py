@@ -19,6 +19,7 @@ import benchmark_workloads as workloads
 import torch
 from benchmark_figures import print_speeds, spread
 from benchmark_fingerprints import FILES, seconds_to_start
+from benchmark_frozen import measure_frozen
 from benchmark_large import time_large
 from benchmark_sampler import FEW_ROWS, MANY_ROWS, first_step
 from benchmark_stall import time_stall
@@ -108,10 +109,11 @@ def sampler(flags: argparse.Namespace, folder: Path) -> None:
 
 def main() -> None:
     sections = {"cpu": cpu, "launch": launch, "fingerprints": fingerprints, "sampler": sampler}
+    sections |= {"frozen": measure_frozen}
     sections |= {"checkpoint": time_stall, "large": time_large, "resume": check_resume}
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections)[: None if gpu else 5])
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections)[: None if gpu else 6])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if gpu else "cpu")
     parser.add_argument("--tiny", action="store_true", help="cut `checkpoint`, `large` and `resume` down")
