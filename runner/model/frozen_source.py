@@ -18,6 +18,7 @@ from runner.model.description import describe_model, named_code
 from runner.model.model import build_model
 from runner.model.model_code import ModelCode
 from runner.model.options import parse_model
+from runner.model.origin import Origin
 from runner.model.preparation import build_task, find_aux_modules
 from runner.model.views import stored_configs
 from runner.rundir.directory import RunDirectory
@@ -114,7 +115,8 @@ class FrozenSource:
         names = named_code(describe_model(config, schema))
         if self.trusted is not None and (unknown := set(names) - set(self.trusted)):
             raise UsageError(f"it names code that this config does not ({', '.join(sorted(unknown))})")
-        with ModelCode(run.path, names, None, use_stored=False).running(), _seeded_as_a_run(config["seed"]):
+        code = ModelCode(run.path, names, Origin.read(run.path), use_stored=False)
+        with code.running(), _seeded_as_a_run(config["seed"]):
             model = build_model(parse_model(config["model"]), config["loss"], schema, None)
             modules = nn.ModuleList([model.module, find_aux_modules(model, build_task(config["task"], model))])
         yield modules.state_dict()

@@ -77,12 +77,12 @@ class FrozenTensors:
 def hint_at_storing_once(module: nn.Module, aux_modules: nn.ModuleDict) -> None:
     params = list(nn.ModuleList([module, aux_modules]).parameters())
     frozen = sum(param.nbytes for param in params if _is_frozen(param))
-    total = sum(param.nbytes for param in params if is_dense(param))
-    if frozen >= max(_HINT_BYTES, total / 2):
+    trained = sum(param.nbytes for param in params if param.requires_grad and is_dense(param))
+    if frozen >= max(_HINT_BYTES, trained):
         log.info(
-            "%s MB of the %s MB of weights are frozen, and every save writes them again. "
+            "Only %s MB of the weights train, but every save also writes the %s MB that are frozen. "
             "With run.checkpoint.frozen=once they are stored once.",
-            *(f"{size / 1e6:,.0f}" for size in (frozen, total)),
+            *(f"{size / 1e6:,.1f}" for size in (trained, frozen)),
         )
 
 

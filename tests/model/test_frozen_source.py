@@ -1,5 +1,7 @@
 """Every reader of a run gets its frozen tensors, and rebuilds those that are lost if their source still has them."""
 
+import copy
+import importlib
 import shutil
 from pathlib import Path
 
@@ -128,6 +130,16 @@ def test_such_a_run_is_an_init_source_and_its_child_is_rebuilt_from_it(caplog, p
         remove(child)
         assert_equal(runner.load(child["dir"]).model.module.state_dict(), expected)
     assert caplog.text.count("rebuilt from init.source") == 2
+
+
+def test_a_module_that_was_passed_from_python_is_a_source(caplog):
+    model = importlib.import_module("adapters").Adapted()
+    options = ["train.batch_size=128", "train.epochs=1", ONCE]
+    remove(runner.run([*options, "run.pause_at=3"], model=copy.deepcopy(model)))
+    Path("base.pt").unlink()
+    resumed = runner.run(options, model=copy.deepcopy(model))
+    assert "It was rebuilt" in caplog.text
+    assert torch.equal(whole_weights(resumed, "best")["base.first.weight"], model.base.first.weight)
 
 
 def test_a_weights_file_of_another_dtype_is_a_source():
