@@ -114,7 +114,8 @@ class FrozenSource:
         schema = Schema.from_dict(stored["schema"])
         names = named_code(describe_model(config, schema))
         if self.trusted is not None and (unknown := set(names) - set(self.trusted)):
-            raise UsageError(f"it names code that this config does not ({', '.join(sorted(unknown))})")
+            listed = ", ".join(sorted(unknown))
+            raise UsageError(f"it names code that this config does not ({listed}), so run its own command first")
         code = ModelCode(run.path, names, Origin.read(run.path), use_stored=False)
         with code.running(), _seeded_as_a_run(config["seed"]):
             model = build_model(parse_model(config["model"]), config["loss"], schema, None)
