@@ -22,6 +22,7 @@ VERIFIED = {
     "encoder": ["train.max_steps=3", "train.batch_size=4"],
     "lora": ["train.max_steps=2", "train.batch_size=2", "data.split.val=0.04", "data.split.test=0.04"],
     "pretrain": ["train.max_steps=6", "train.eval_every=2", "train.batch_size=4"],
+    "tagger": ["train.max_steps=2", "sampler.max_tokens=32"],
 }
 """These have a test of their own below. Their budgets here are cut, since `verify` takes each step twice."""
 
@@ -92,6 +93,18 @@ def test_the_adapter_learns_and_peft_loads_it(examples, cli):
     torch.testing.assert_close(adapted.logits, runner.load(run["dir"]).model.module(tokens).logits)
     with model.disable_adapter():
         assert adapted.loss < model(tokens, labels=tokens).loss - 0.3
+
+
+def test_the_tagger_learns_on_buckets_and_tags_a_new_file(examples, cli):
+    from transformers import pipeline
+
+    run = runner.run(["experiment=tagger", "train.epochs=6"])
+    assert min(run["metrics"]["val/news/f1"], run["metrics"]["val/chat/f1"]) > 0.7
+    (examples / "new.txt").write_text("\n".join(["Rain", "reached", "Oslo", "on", "Friday"]))
+    assert runner.load(run["dir"]).predict("new.txt") == [{"prediction": "O O B-PLACE O B-DATE"}]
+    assert cli("export", run["dir"], "--format", "huggingface", "--out", "tags").status == 0
+    found = pipeline("token-classification", "tags")("Rain reached Oslo on Friday")
+    assert [(token["word"], token["entity"]) for token in found] == [("oslo", "B-PLACE"), ("friday", "B-DATE")]
 
 
 def test_pretraining_learns_with_muon_and_a_cool_down_branches_from_it(examples):
