@@ -53,6 +53,7 @@ run:
   channels_last: auto
   profile: false
   resume: auto
+  share: auto
   pause_at: null
   max_time: null
   log_every: 100

@@ -100,6 +100,7 @@ class RunOptions:
     channels_last: bool | Auto = "auto"
     profile: bool = False
     resume: Literal["auto", "fork", "force", "restart"] = "auto"
+    share: bool | Auto = "auto"
     pause_at: Count | None = None
     max_time: Positive | Duration | None = None
     log_every: Count = 100

@@ -24,6 +24,8 @@ from runner.errors import UsageError
 from runner.experiment.launch import cached_result, directory_of, launch, version_of
 from runner.loggers.python_logging import is_runners
 from runner.rundir.overrides import override_key
+from runner.sharing.course import Course
+from runner.sharing.eligibility import course_of
 from runner.sweep.listing import outcome_rows
 from runner.sweep.plans import Grid, Plan, RunOperations
 from runner.sweep.search import Search, SearchOptions
@@ -134,11 +136,12 @@ def _dimension(override: Override) -> Choice | Interval:
     return Interval(interval.start, interval.end, logarithmic, whole=isinstance(interval.start, int))
 
 
-def _dry_run(remote: bool, job: Job) -> None:
+def _dry_run(remote: bool, job: Job) -> Course:
     from runner.cli.inspection import dry_run
 
     # A cluster's login node need not have the devices that its jobs get.
-    dry_run(job.with_run_options(device="cpu") if remote else job)
+    built = dry_run(job.with_run_options(device="cpu") if remote else job)
+    return course_of(job, built.progress, built.scheduler, built.callbacks.objects)
 
 
 def _train(trial: Trial) -> Result:

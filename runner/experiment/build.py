@@ -124,7 +124,7 @@ def build_components(
         loader = loop_setup.build_train_loader(config, data, model, device, distributed.world)
         order = fingerprint_order(config.sampler, loader.sampler)
         progress = loop_setup.build_progress(config, loader)
-        monitor, monitor_mode = validation_setup.choose_monitor(config, data, task)
+        monitor, monitor_mode = validation_setup.choose_monitor(config, data, task, bool(extra_callbacks))
         frozen = FrozenTensors(module, aux_modules) if config.run.checkpoint.frozen == "once" else None
         best = BestTracker(module, aux_modules, monitor, monitor_mode, train.patience, frozen)
         plans = plan_phases(config.optimizer, task, module, aux_modules)

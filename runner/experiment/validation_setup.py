@@ -72,7 +72,7 @@ def _eval_loader(config: Config, split: Split, limit: int | None, model: Model, 
 
 
 def choose_monitor(
-    config: Config, data: FittedData, task: Any, python_callbacks: bool = False
+    config: Config, data: FittedData, task: Any, python_callbacks: bool
 ) -> tuple[str | None, Literal["min", "max"]]:
     """The metric that picks the best weights, or None if nothing gives it, and whether lower is better."""
     train, monitor, plateaus = config.train, config.train.monitor, _watched_by_schedules(config)

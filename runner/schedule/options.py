@@ -41,8 +41,12 @@ class ScheduleOptions:
     @property
     def code(self) -> list[str]:
         """The dotted names of all the user's code that this schedule runs."""
+        return [*self.curve_code, *named_code(self.target)]
+
+    @property
+    def curve_code(self) -> list[str]:
         curves = [kind for kind, _, _ in _leaf_curves(self.type, self.arguments, "") if is_dotted_name(kind)]
-        return [*curves, *named_code([self.target, self.arguments])]
+        return [*curves, *named_code(self.arguments)]
 
 
 def parse_schedules(raw: Mapping[str, Any] | None) -> dict[str, ScheduleOptions]:

@@ -43,7 +43,7 @@ class ParamScheduler:
         self.curve: Any = bind_curve(curve, arguments, where)
         self._stateless = not has_state(self.curve) and not hasattr(self.curve, "observe")
         self._kind = type(self.curve).__name__
-        self._arguments = json.loads(json.dumps(arguments, skipkeys=True, default=lambda value: type(value).__name__))
+        self.arguments = json.loads(json.dumps(arguments, skipkeys=True, default=lambda value: type(value).__name__))
         self._position: tuple[int, int] | None = None  # The step and epoch of the last `apply`.
         self._n: int | None = None
         self._value = math.nan
@@ -93,7 +93,7 @@ class ParamScheduler:
         state: dict[str, Any] = {"position": self._position}
         if has_state(self.curve):
             value = None if self._position is None else self._value
-            state.update(kind=self._kind, curve=self.curve.state_dict(), arguments=self._arguments, value=value)
+            state.update(kind=self._kind, curve=self.curve.state_dict(), arguments=self.arguments, value=value)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -107,7 +107,7 @@ class ParamScheduler:
             return
         step, epoch = state["position"]
         self._position, self._n = (step, epoch), step if self.unit == "step" else epoch
-        if same_curve and state["arguments"] == self._arguments:
+        if same_curve and state["arguments"] == self.arguments:
             self._value = state["value"]  # The curve's state may have moved on since it gave this value.
         else:
             (self._value,) = self.preview([self._n])

@@ -59,6 +59,11 @@ class TorchSchedule:
         return float(self.optimizers[0].param_groups[0]["lr"])
 
     @property
+    def arguments(self) -> dict[str, Any]:
+        """All that its values depend on, apart from a watched metric."""
+        return {"all": self._arguments}
+
+    @property
     def sets_lr(self) -> bool:
         """Whether it sets nothing but learning rates. The cyclic schedulers also set the momentum."""
         return not any("max_momentum" in group for group in self.optimizers[0].param_groups)

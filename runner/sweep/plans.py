@@ -13,6 +13,7 @@ from runner.rundir.fingerprints import digest
 from runner.rundir.identity import run_id
 from runner.rundir.key_order import key_order
 from runner.rundir.version import Version
+from runner.sharing.course import Course
 from runner.sweep.memory import collect_garbage
 from runner.sweep.trials import Outcome, Result, Trial
 
@@ -28,7 +29,7 @@ class RunOperations:
     version: Callable[[Job], Version]
     directory: Callable[[Job], RunDirectory]
     cached_result: Callable[[Job, RunDirectory], Result | None]
-    dry_run: Callable[[Job], object]
+    dry_run: Callable[[Job], Course]
 
 
 class Plan:
@@ -65,7 +66,7 @@ class Plan:
         for trial in trials:
             with _naming_trial_in_errors(trial.label):
                 try:
-                    self.runs.dry_run(trial.job)
+                    trial.course = self.runs.dry_run(trial.job)
                 except UsageError:
                     raise
                 except (Exception, SystemExit):

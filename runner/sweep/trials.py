@@ -12,6 +12,7 @@ from runner.config import Job
 from runner.distributed.world import World
 from runner.errors import DistributedError, Interrupted, RunError, UsageError
 from runner.rundir.lock import RunLocked
+from runner.sharing.course import Course
 from runner.sweep.memory import collect_garbage
 from runner.sweep.subprocess_trial import call_in_subprocess
 from runner.train.device_errors import may_have_broken_cuda
@@ -31,6 +32,8 @@ class Trial:
     callbacks: Sequence[Any] = ()
     values: Mapping[str, str] = field(default_factory=dict)
     """The swept keys' values, written as on a command line."""
+    course: Course | None = None
+    """Its budget and schedules, once a dry run has found them."""
 
     def outcome(self, **fields: Any) -> "Outcome":
         return Outcome(self.number, self.label, self.directory, values=self.values, **fields)

@@ -1,0 +1,1 @@
+"""Training once the steps that several runs have in common."""
