@@ -15,6 +15,9 @@ from runner.typed import Count, Fraction, Natural, Positive, Rule
 Curve = Callable[[int], float]
 Milestones = Annotated[list[Natural], Rule("in increasing order", lambda values: values == sorted(values))]
 Factor = Annotated[float, Rule("above 0 and below 1", lambda value: 0 < value < 1)]
+Span = Annotated[
+    float, Rule("a share below 1 or a whole number", lambda value: 0 <= value < 1 or (value > 0 and value % 1 == 0))
+]
 
 
 def constant(n: int, *, initial_value: float) -> float:
@@ -58,6 +61,35 @@ def cosine(n: int, *, initial_value: float, length: Count, warmup: Natural = 0, 
     if n >= length:
         return final_value
     return final_value + (initial_value - final_value) * (1 + math.cos(math.pi * (n - warmup) / (length - warmup))) / 2
+
+
+def wsd(
+    n: int,
+    *,
+    initial_value: float,
+    length: Count,
+    warmup: Natural = 0,
+    decay: Span = 0.2,
+    shape: Literal["linear", "cosine", "sqrt"] = "linear",
+    final_value: float = 0.0,
+) -> float:
+    """Warm-up, stable, decay: `cosine`'s warm-up, then initial_value, then a decay to final_value at length.
+
+    `decay` is a share of length if it is below 1, or else a count. After a part x of it, what is left of the drop is
+    1 - x, (1 + cos(pi * x)) / 2 or 1 - sqrt(x). No value before the decay depends on length, so that runs of
+    different budgets can share those steps.
+    """
+    start = max(0, length - round(decay * length if decay < 1 else decay))
+    # A run so short that its decay begins within the warm-up decays from the value that it has reached.
+    warmed = min(n, start)
+    peak = initial_value * (warmed + 1) / (warmup + 1) if warmed < warmup else initial_value
+    if n <= start:
+        return peak
+    if n >= length:
+        return final_value
+    x = (n - start) / (length - start)
+    left = {"linear": 1 - x, "cosine": (1 + math.cos(math.pi * x)) / 2, "sqrt": 1 - math.sqrt(x)}[shape]
+    return final_value + (peak - final_value) * left
 
 
 def chain(n: int, *, curves: Sequence[Curve], boundaries: Milestones) -> float:
@@ -128,6 +160,7 @@ CURVES: dict[str, Callable[..., Any]] = {
     "step": step,
     "multistep": multistep,
     "cosine": cosine,
+    "wsd": wsd,
     "plateau": plateau,
     "chain": chain,
 }

@@ -150,8 +150,8 @@ def _parse_torch_schedule(node: Mapping[str, Any], where: str) -> ScheduleOption
 
 
 def _warn_if_steps_were_meant(spec: ScheduleOptions, arguments: Mapping[str, Any], where: str, length: int) -> None:
-    """These two curves usually count steps, but inherit `unit: epoch` when only the default's `type` is changed."""
-    key = {"linear": "step_max_value", "cosine": "length"}.get(spec.type)
+    """These curves usually count steps, but inherit `unit: epoch` when only the default's `type` is changed."""
+    key = {"linear": "step_max_value", "cosine": "length", "wsd": "length"}.get(spec.type)
     if key and spec.unit == "epoch" and (length == 1 or arguments[key] > length):
         log.warning(
             "%s: it counts epochs, and the run has only %d, so the value %s. If you meant steps, add %s.unit=step.",
@@ -199,6 +199,8 @@ def _with_defaults(
     elif kind == "cosine":
         start = typed.check(typed.Natural, arguments.get("warmup", 0), f"{where}.warmup")
         arguments.setdefault("length", max(length, start + 1))
+    elif kind == "wsd":
+        arguments.setdefault("length", length)
     elif kind == "plateau":
         metric = arguments.setdefault("metric", monitor[0])
         if metric == monitor[0]:

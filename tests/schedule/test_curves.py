@@ -49,6 +49,29 @@ def test_whole_curves_agree_with_torch(name, arguments, make_reference):
         scheduler.step()
 
 
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({}, [1, 2, 3, 3, 3, 3, 3, 3, 3, 1.5, 0, 0]),
+        ({"decay": 4, "final_value": 1}, [1, 2, 3, 3, 3, 3, 3, 2.5, 2, 1.5, 1, 1]),
+        ({"decay": 0.3, "shape": "cosine"}, [1, 2, 3, 3, 3, 3, 3, 3, 2.25, 0.75, 0, 0]),
+        ({"decay": 4, "shape": "sqrt"}, [1, 2, 3, 3, 3, 3, 3, 1.5, 3 - 3 * 0.5**0.5, 3 - 3 * 0.75**0.5, 0, 0]),
+        ({"decay": 4, "length": 5}, [1, 2, 1.5, 1, 0.5, 0]),
+        ({"decay": 9, "length": 2}, [1, 0.5, 0]),
+    ],
+)
+def test_wsd_warms_up_stays_and_decays(arguments, expected):
+    curve = bind_curve("wsd", {"initial_value": 3, "warmup": 2, "length": 10, **arguments}, "s")
+    assert [curve(n) for n in range(len(expected))] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("length", [10, 45, 50, 400])
+def test_wsd_gives_all_budgets_equal_values_until_the_shorter_decays(length):
+    curve = partial(curves.wsd, initial_value=0.003, warmup=40, final_value=1e-5)
+    differing = [n for n in range(length) if curve(n, length=length) != curve(n, length=1000)]
+    assert differing == list(range(length * 4 // 5 + 1, length))
+
+
 def test_a_chain_counts_each_segment_from_its_boundary_and_cosine_holds_its_end():
     segments = [
         {"type": "linear", "initial_value": 0, "max_value": 4, "step_max_value": 2},
@@ -102,6 +125,9 @@ def test_numpy_numbers_are_good_arguments():
         ("exponential", {"gamma": -1}, "above 0"),
         ("linear", {"step_constant": 5, "step_max_value": 2, "max_value": 0}, "at least step_constant"),
         ("cosine", {"warmup": 5, "length": 5}, "above warmup"),
+        ("wsd", {"decay": 1.5, "length": 5}, r"s\.decay: must be a share below 1 or a whole number"),
+        ("wsd", {"decay": -2, "length": 5}, r"s\.decay: must be a share below 1 or a whole number"),
+        ("wsd", {"shape": "sqr", "length": 5}, "Did you mean 'sqrt'"),
         ("plateau", {"factor": 1}, "below 1"),
         ("plateau", {"mode": "auto"}, "min or max"),
     ],

@@ -32,7 +32,7 @@ def values(node, steps=10):
 
 
 @pytest.mark.parametrize("steps", [1, 5, 120])
-@pytest.mark.parametrize("name", ["constant", "linear", "exponential", "step", "multistep", "cosine", "plateau"])
+@pytest.mark.parametrize("name", ["constant", "linear", "exponential", "step", "multistep", "cosine", "wsd", "plateau"])
 def test_every_option_gives_a_usable_lr_under_any_budget(name, steps):
     config = OmegaConf.create({"optimizer": {"lr": 0.002}, "s": OmegaConf.load(ROOT / f"conf/scheduler/{name}.yaml")})
     raw = OmegaConf.to_container(config.s, resolve=True)
