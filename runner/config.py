@@ -186,6 +186,19 @@ def _callback_list(node: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class Branching:
+    """A trial's part in its sweep's plan for sharing steps."""
+
+    id: str
+    """That of this start of the sweep."""
+    points: tuple[int, ...]
+    """The steps to keep for other trials."""
+    restarts: bool
+    """Whether it may take steps only from trials that have begun under this `id`."""
+    has_donor: bool
+
+
+@dataclass(frozen=True)
 class Job:
     """A request for a run: its config, and how the user asked for it."""
 
@@ -199,6 +212,7 @@ class Job:
     """The user's code as it was submitted. Without it, the code is read when the job is launched."""
     verbose: tuple[str, ...] = ()
     """The loggers whose debug messages are shown. The empty name stands for all of the user's."""
+    branching: Branching | None = None
 
     @classmethod
     def parse(cls, raw: dict[str, Any], overrides: list[str], choices: dict[str, str | None]) -> Self:

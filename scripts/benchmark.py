@@ -22,6 +22,7 @@ from benchmark_fingerprints import FILES, seconds_to_start
 from benchmark_frozen import measure_frozen
 from benchmark_large import time_large
 from benchmark_sampler import FEW_ROWS, MANY_ROWS, first_step
+from benchmark_sharing import measure_sharing
 from benchmark_stall import time_stall
 from check_gpu_resume import check_resume
 from environment import REPO, child_environment
@@ -111,9 +112,11 @@ def main() -> None:
     sections = {"cpu": cpu, "launch": launch, "fingerprints": fingerprints, "sampler": sampler}
     sections |= {"frozen": measure_frozen}
     sections |= {"checkpoint": time_stall, "large": time_large, "resume": check_resume}
+    default = list(sections)[: None if torch.cuda.is_available() else 6]
+    sections |= {"sharing": measure_sharing}  # It takes a quarter of an hour, so it must be asked for.
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections)[: None if gpu else 6])
+    parser.add_argument("--only", nargs="+", choices=sections, default=default)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if gpu else "cpu")
     parser.add_argument("--tiny", action="store_true", help="cut `checkpoint`, `large` and `resume` down")

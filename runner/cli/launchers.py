@@ -64,7 +64,7 @@ def run(
             task = functools.partial(_launch, _make_launcher(config, context), task)
         return run_sequentially(sweep, distributed, task)
     while not (first := sweep.next_trial()):  # No worker is started for a sweep that has nothing to train.
-        if not sweep.locked:
+        if not sweep.has_postponed:
             return
         time.sleep(POLL_SECONDS)
     if kind == _SLURM and not shutil.which("srun"):

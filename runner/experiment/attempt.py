@@ -13,7 +13,7 @@ from runner.errors import Diverged, Interrupted, RunError, UsageError
 from runner.experiment.build import Components, build_components, build_runner
 from runner.experiment.isolation import isolated_torch
 from runner.experiment.replay import read_warm_start, state_at_step
-from runner.experiment.restoring import load_state, stored_schema
+from runner.experiment.restoring import first_step, load_state, stored_schema
 from runner.finetune.warm_start import WarmStart
 from runner.model.frozen_source import FrozenSource
 from runner.model.stored import describe_model
@@ -21,6 +21,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.labels import with_stored_labels
 from runner.rundir.provenance import record_attempt
 from runner.rundir.recorder import Recorder
+from runner.sharing.attempt import Sharing
 from runner.signals import deferring_stop_signals
 from runner.train.cuda_graph import CudaGraphStep
 from runner.train.frozen import hint_at_storing_once
@@ -52,25 +53,30 @@ def attempt(
         components = build_components(config, device, distributed, schema, inherited, callbacks)
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began)
-            _restore(runner, config, checkpoint, warm_start)
+            sharing = Sharing(job, directory, runner, components.data, components.numerics)
+            sharing.keep_branch_points()
         cleanup.callback(runner.checkpointer.saver.close)
+        start = first_step(checkpoint, warm_start)
+        shared = None if checkpoint else distributed.run_on_rank_zero(lambda: sharing.find(start))
+        with distributed.run_on_all_ranks():
+            _restore(runner, config, shared.state if shared else checkpoint, None if shared else warm_start)
         with distributed.run_on_all_ranks():
             if recorder:
                 if warm_start and warm_start.fingerprint:
                     recorder.note_source(warm_start.fingerprint)
                 runner.reporter.result.note_changes(recorder.begin(runner.step, components.data.files))
-                if on_new_run and not directory.result.exists():
+                if on_new_run and not shared and not directory.result.exists():
                     on_new_run(job)
-                _record_attempt(job, directory, components, runner.step)
+                _record_attempt(job, directory, components, start, sharing.record(bool(checkpoint), shared))
                 runner.reporter.loggers.open(runner.step, cleanup)
                 for logger in runner.reporter.loggers:
-                    logger.log_history(warm_start.history if warm_start else [])
+                    logger.log_history(source.history if (source := shared or warm_start) else [])
                 _announce(directory, components, runner, checkpoint)
         with deferring_stop_signals(runner.policy.on_signal):
-            if warm_start:
-                runner.checkpointer.save()  # From here on, the run does not need its init.source.
+            if shared or warm_start:
+                runner.checkpointer.save()  # From here on, the run needs neither its donor nor its init.source.
                 runner.checkpointer.wait()
-            checkpoint = warm_start = None  # This frees them, and they can be as large as the model.
+            checkpoint = warm_start = shared = source = None  # This frees them, and they can be as large as the model.
             try:
                 result = runner.run()
             except Diverged:
@@ -105,7 +111,9 @@ def _restore(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, 
         )
 
 
-def _record_attempt(job: Job, directory: RunDirectory, components: Components, step: int) -> None:
+def _record_attempt(
+    job: Job, directory: RunDirectory, components: Components, step: int, sharing: dict[str, Any]
+) -> None:
     directory.write_config(with_stored_labels(job.raw, directory))
     directory.write_model(describe_model(job.raw, components.data.schema))
     details = {
@@ -119,7 +127,7 @@ def _record_attempt(job: Job, directory: RunDirectory, components: Components, s
         "workers": components.loader.workers,
         "log_every": job.config.run.log_every,
     }
-    record_attempt(directory, details)
+    record_attempt(directory, details | sharing)
 
 
 def _announce(

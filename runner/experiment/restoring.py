@@ -26,10 +26,14 @@ def stored_schema(config: Config, stored: dict[str, Any] | None) -> Schema | Non
     return schema
 
 
-def load_state(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None) -> None:
+def first_step(checkpoint: dict[str, Any] | None, warm_start: WarmStart | None) -> int:
     state = checkpoint or (warm_start.state if warm_start else {})
+    return int(state.get("progress", {}).get("step", 0))
+
+
+def load_state(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None) -> None:
     # This seed holds for a new run, and for a rank whose generators the loaded state lacks.
-    seed_all(derive_seed(config.seed, "train", runner.rank, state.get("progress", {}).get("step", 0)))
+    seed_all(derive_seed(config.seed, "train", runner.rank, first_step(checkpoint, warm_start)))
     if warm_start:
         load_warm_start(warm_start, config, runner.state, runner.model, runner.loader)
     elif checkpoint:

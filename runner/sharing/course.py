@@ -12,6 +12,8 @@ from runner.rundir.identity import canonical
 from runner.schedule.binding import bind_curve
 from runner.schedule.curves import CURVES
 
+OPT_IN = "shares_steps"
+"""The attribute by which a callback or a curve of the user's says that sharing cannot change what it does."""
 _FIRST_VALUES = 16
 
 
@@ -61,6 +63,7 @@ class Course:
     steps_per_epoch: int
     eval_every: int
     tracks: dict[str, Track]
+    has_callbacks: bool
     refusal: str | None = None
     """Why the run neither gives nor takes steps, as a clause that follows "because"."""
 
@@ -69,11 +72,22 @@ class Course:
         sets = [{name: track.sets for name, track in course.tracks.items()} for course in (self, donor)]
         if sets[0] != sets[1] or (self.steps_per_epoch, self.eval_every) != (donor.steps_per_epoch, donor.eval_every):
             return 0
-        # A last step is always validated and drawn. So a run takes its own, and another's only if it validates there.
-        common = min(limit, self.steps - 1, donor.steps - (donor.steps % self.eval_every != 0))
+        # A last step is always validated and drawn, and hides a callback's wish to stop. So a run takes its own, and
+        # takes another's only if that makes no difference.
+        last_differs = self.has_callbacks or donor.steps % self.eval_every != 0
+        common = min(limit, self.steps - 1, donor.steps - last_differs)
         for name, track in self.tracks.items():
             common = self._agreement(track, donor.tracks[name], common)
         return common
+
+    def unknown_agreement(self, other: "Course") -> list[str]:
+        """A clause for each schedule whose values may agree with the other's for a while, but cannot be foreseen."""
+        pairs = [(name, track, other.tracks[name]) for name, track in self.tracks.items() if name in other.tracks]
+        return [
+            f"scheduler.{name} differs between them, and has state or is code that does not set {OPT_IN} = True"
+            for name, own, theirs in pairs
+            if own._signature != theirs._signature and not (own.is_pure and theirs.is_pure)
+        ]
 
     def _agreement(self, own: Track, other: Track, limit: int) -> int:
         if own._signature == other._signature:

@@ -9,14 +9,18 @@ from runner.progress import Progress
 from runner.rundir.fingerprints import digest
 from runner.rundir.identity import canonical, hashed_config, run_id
 from runner.rundir.key_order import key_order
+from runner.rundir.overrides import override_key
 from runner.schedule.binding import find_curve, has_state
 from runner.schedule.curves import CURVES
 from runner.schedule.options import ScheduleOptions
 from runner.schedule.scheduler import Scheduler
-from runner.sharing.course import Course, Track
+from runner.sharing.course import OPT_IN, Course, Track
 
-OPT_IN = "shares_steps"
-"""The attribute by which a callback or a curve of the user's says that sharing cannot change what it does."""
+
+def is_course_key(key: str) -> bool:
+    """Whether an override's key can change nothing but a run's budget or schedules."""
+    key = override_key(key)
+    return key in ("train.epochs", "train.max_steps") or key.partition(".")[0] == "scheduler"
 
 
 def family_of(job: Job) -> str:
@@ -35,7 +39,9 @@ def course_of(job: Job, progress: Progress, scheduler: Scheduler, callbacks: Seq
     config = job.config
     tracks = {name: _track(config.scheduler[name], schedule) for name, schedule in scheduler}
     eval_every = config.train.eval_every or progress.steps_per_epoch
-    return Course(progress.steps, progress.steps_per_epoch, eval_every, tracks, _refusal(job, callbacks))
+    return Course(
+        progress.steps, progress.steps_per_epoch, eval_every, tracks, bool(callbacks), _refusal(job, callbacks)
+    )
 
 
 def takes_up_to(job: Job) -> tuple[int | None, str]:
@@ -64,6 +70,8 @@ def _refusal(job: Job, callbacks: Sequence[Any]) -> str | None:
     config = job.config
     if config.run.share is False:
         return "run.share is false"
+    if config.train.debug or config.run.profile:
+        return "a debug or profiled run must take its steps itself"
     if len(callbacks) > len(config.callbacks):
         return "a callback from Python is no part of the id"
     for node, callback in zip(config.callbacks, callbacks, strict=True):
@@ -71,8 +79,6 @@ def _refusal(job: Job, callbacks: Sequence[Any]) -> str | None:
             return f"the callback {node['_target_']} is handed the run, and does not set {OPT_IN} = True"
     if output_dir.PLACEHOLDER in canonical(hashed_config(job.raw)):
         return f"the config hands {output_dir.PLACEHOLDER} to your code"
-    if config.train.debug or config.run.profile:
-        return "a debug or profiled run must take its steps itself"
     return "run.resume is force" if config.run.resume == "force" else None
 
 

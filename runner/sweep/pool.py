@@ -36,7 +36,7 @@ class Pool:
     def run(self, first: Trial) -> None:
         with deferring_stop_signals(self._on_signal):
             self._start(first)
-            while not self.signum and (self.running or self.retry_alone or self.sweep.locked):
+            while not self.signum and (self.running or self.retry_alone or self.sweep.has_postponed):
                 self._fill()
                 self._collect()
                 self._fill()

@@ -9,9 +9,12 @@ from collections.abc import Callable
 from runner.distributed.context import Distributed
 from runner.errors import Interrupted
 from runner.rundir.lock import is_locked
+from runner.sharing.eligibility import is_course_key
 from runner.sweep.entries import read_run
 from runner.sweep.leaderboard import Leaderboard
-from runner.sweep.plans import Plan
+from runner.sweep.plans import Grid, Plan
+from runner.sweep.search import Search
+from runner.sweep.tree import Tree
 from runner.sweep.trials import Outcome, Trial
 
 log = logging.getLogger(__name__)
@@ -26,16 +29,32 @@ class Sweep:
         self.outcomes: dict[int, Outcome] = {}
         self.locked: dict[int, Trial] = {}
         """Trials that another process is training. Each is checked again once its lock is free."""
+        self._waiting: dict[int, Trial] = {}
+        """Trials whose first steps another trial has yet to train."""
         self._unstarted = iter(plan)
+        items = plan.items if isinstance(plan, Grid) else []
+        finished = [item.directory for item in items if isinstance(item, Outcome) and item.directory]
+        self._tree = Tree([item for item in items if isinstance(item, Trial)], finished, plan.runs.version)
+        self._tree.announce()
+        if isinstance(plan, Search) and all(map(is_course_key, plan.space)):
+            log.info("A grid of these trials could share steps. A search does not, since it may prune any trial.")
+
+    @property
+    def has_postponed(self) -> bool:
+        return bool(self.locked or self._waiting)
 
     def next_trial(self) -> Trial | None:
-        """The next trial to train. Returns None if none is left, or if all that are left are locked."""
-        for item in itertools.chain(list(self.locked.values()), self._unstarted):
+        """The next trial to train. Returns None if none is left, or if all that are left must wait."""
+        for item in itertools.chain([*self.locked.values(), *self._waiting.values()], self._unstarted):
+            self._waiting.pop(item.number, None)
             if isinstance(item, Trial) and is_locked(item.directory):
                 self._postpone(item)
                 continue
             self.locked.pop(item.number, None)
             item = self.plan.skip_if_done(item) if isinstance(item, Trial) else item
+            if isinstance(item, Trial) and self._tree.must_wait(item, self.outcomes):
+                self._waiting[item.number] = item
+                continue
             if isinstance(item, Trial):
                 log.info("%s: %s", self._name(item), item.label)
                 return item
@@ -65,6 +84,7 @@ class Sweep:
     def _record(self, outcome: Outcome, prefix: str) -> None:
         self.plan.record_outcome(outcome)
         self.outcomes[outcome.number] = outcome
+        self._tree.prune()
         if result := outcome.result:
             state = "pruned" if result["reason"] == "pruned" else result["status"]
             score = result["metrics"].get(result["monitor"])
@@ -81,7 +101,7 @@ class Sweep:
 def run_sequentially(sweep: Sweep, distributed: Distributed, run: Callable[[Trial], Outcome]) -> None:
     """Train one trial after another, on all ranks. Rank 0 picks the trials; `sweep` is unused on the others."""
     while True:
-        trial, waiting = distributed.run_on_rank_zero(lambda: (sweep.next_trial(), bool(sweep.locked)))
+        trial, waiting = distributed.run_on_rank_zero(lambda: (sweep.next_trial(), sweep.has_postponed))
         if trial:
             outcome = run(trial)
             if outcome.signum:

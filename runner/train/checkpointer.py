@@ -1,7 +1,7 @@
 """Saving a run's state, and updating weights/ and result.json after each commit."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -40,6 +40,8 @@ class Checkpointer:
         self.checkpoints, self.loggers, self.result = checkpoints, loggers, result
         self.saver = BackgroundSaver(checkpoints, self._before_commit, self.publish)
         self.frozen, self._frozen_writer = frozen, FrozenWriter(directory.frozen)
+        self.after_commit: list[Callable[[int], object]] = []
+        """Each is called with a committed step, on rank 0, before a later save can prune it."""
         self._frozen_to_store: dict[FrozenRef, Tensor] = {}
         # A buffer that is infinite from the start, such as an attention mask, is no sign of divergence.
         buffers = model.named_buffers(remove_duplicate=False)
@@ -77,6 +79,8 @@ class Checkpointer:
 
     def publish(self, step: int, state: Mapping[str, Any]) -> None:
         """Bring weights/ and result.json to a committed state."""
+        for hook in self.after_commit:
+            hook(step)
         best = state["best"]
         self.directory.update_format()  # Release 1 must refuse the run before its weights/ lack any tensor.
         for name, weights in ("last", state["model"]), ("best", best["weights"] or state["model"]):

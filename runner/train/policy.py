@@ -33,6 +33,7 @@ class SaveAndStopPolicy:
     """A save that the clock asks for is put off while another is in flight, so that a slow disk stalls nothing."""
     clock: Callable[[], float] = time.monotonic
     keep_every: int | None = None
+    save_steps: frozenset[int] = frozenset()
     save_requested: bool = field(default=False, init=False)
     """Whether to save after this step. All ranks must set it together."""
     pause_requested: str | None = field(default=None, init=False)
@@ -56,7 +57,9 @@ class SaveAndStopPolicy:
             save, pause_reason = self._sync(step, now, save) if step >= self._next_sync_step else _CONTINUE
         if step == self.pause_at or self.pause_agreed:
             pause_reason = pause_reason or self.pause_requested or "pause_at"
-        is_due = any(every and step % every == 0 for every in (self.every_steps, self.keep_every))
+        is_due = step in self.save_steps or any(
+            every and step % every == 0 for every in (self.every_steps, self.keep_every)
+        )
         if save or pause_reason or is_due or self.save_requested:
             self.save_requested = False
             self._plan_save(now)

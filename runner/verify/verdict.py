@@ -89,7 +89,7 @@ class _Runs:
         if not resume_from and root.exists():
             shutil.rmtree(root)
         job = self.job.with_run_options(
-            root=str(root), resume="auto", pause_at=pause_at, max_time=None, profile=False, log_every=1
+            share=False, root=str(root), resume="auto", pause_at=pause_at, max_time=None, profile=False, log_every=1
         )
         if run.eval_batch_size == "auto" and train.batch_size > 0:  # A single batch must not take long.
             job = job.with_run_options(eval_batch_size=-(-train.batch_size // train.accumulate))

@@ -73,6 +73,9 @@ ON_TWO = {
     "rerun": [*SCHEDULED, "run.root=on2"],
     "sigterm": [*LONG, "run.root=sigterm", "@Fault sigterm 1"],
     "pause": [*LONG, "run.root=pause", "@Fault pause 1"],
+    "shorter": [*MLP, "model.dropout=0.3", "train.epochs=2", "run.root=shared"],
+    "longer": [*MLP, "model.dropout=0.3", "run.root=shared"],
+    "longer, alone": [*MLP, "model.dropout=0.3", "run.root=alone"],
     "early stop": [*MLP, "optimizer.lr=0", "train.patience=1"],
     "slow rank 0": [*MLP, "run.root=slow", "@Dawdle"],
 }
@@ -147,6 +150,12 @@ def assert_close_runs(one, other, tolerance=2e-5):
 @pytest.mark.parametrize("case", AGREEING)
 def test_several_ranks_agree_with_one_to_rounding(on, case, ranks):
     assert_close_runs(run_of(on[ranks][case]), run_of(on[1][case]), 2e-3 if case == "fp16" else 2e-5)
+
+
+def test_a_longer_run_takes_the_steps_of_a_shorter_one_on_as_many_ranks(on):
+    longer = run_of(on[2]["longer"])
+    assert read_attempts(longer["dir"])[0]["shared_from"]["step"] == 14
+    assert_same_run(longer, run_of(on[2]["longer, alone"]))
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

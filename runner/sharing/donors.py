@@ -1,0 +1,74 @@
+"""The runs that a job could take its first steps from. It imports no torch.
+
+A run that may give steps has `.course-<family>.json`, by which it is found with one look into each directory. Whether
+it can be trusted is in its provenance, since every release adds to that at each attempt.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from runner import typed
+from runner.config import Job
+from runner.errors import UsageError
+from runner.rundir.directory import RUN_NAME, RunDirectory
+from runner.rundir.fingerprints import Fingerprints
+from runner.rundir.json_files import read_json, write_json
+from runner.rundir.provenance import read_attempts
+from runner.rundir.version import Version
+from runner.sharing.branches import saved_steps
+from runner.sharing.course import Course
+from runner.sharing.eligibility import family_of, takes_up_to
+
+RECORD = "sharing"
+"""The key in an attempt's provenance. Only a run that nothing outside its id has touched has it in its last attempt."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A saved step of another run, up to which that run agrees with the job."""
+
+    run: RunDirectory
+    step: int
+    path: Path
+
+
+def register(run: RunDirectory, family: str, course: Course) -> None:
+    write_json(run.path / f".course-{family}.json", asdict(course))
+
+
+def record_of(run: RunDirectory) -> dict[str, Any]:
+    record = (read_attempts(run) or [{}])[-1].get(RECORD)
+    return record if isinstance(record, dict) else {}
+
+
+def offers(job: Job, course: Course, own: RunDirectory) -> list[Offer]:
+    """The latest first. Nothing but their courses has been checked."""
+    limit, found = takes_up_to(job)[0], []
+    for run, other in _courses(own, family_of(job)):
+        if saved := saved_steps(run):
+            common = course.common_steps(other, saved[0][0] if limit is None else min(limit, saved[0][0]))
+            found += [Offer(run, step, path) for step, path in saved if 0 < step <= common]
+    return sorted(found, key=lambda offer: -offer.step)
+
+
+def objection(run: RunDirectory, version: Version) -> str | None:
+    """Why a run's steps are not those that `version` would train, as far as its records tell."""
+    stored = Fingerprints.read(run)
+    if not record_of(run) or stored is None or stored.changes or stored.accepted:
+        return "it was forced, or resumed with other code, callbacks or settings"
+    changes = version.changes_since(run, stored)
+    return str(changes[0]) if changes else None
+
+
+def _courses(own: RunDirectory, family: str) -> Iterator[tuple[RunDirectory, Course]]:
+    root = own.path.parent
+    for name in sorted(os.listdir(root)) if root.is_dir() else ():
+        file = os.path.join(root, name, f".course-{family}.json")
+        if name != own.path.name and os.path.exists(file) and RUN_NAME.fullmatch(name):
+            try:
+                yield RunDirectory(root / name), typed.parse(Course, read_json(file), "")
+            except UsageError:
+                continue
