@@ -28,6 +28,12 @@ _MONITORABLE = Rule(
 )
 
 
+def _check_limit(value: Any) -> Any:
+    if isinstance(value, float):  # To Lightning, 1.0 is all of them.
+        raise UsageError(f"train.limit_val_batches: is a number of batches, not a share such as {value}. null is all.")
+    return typed.check(Count | None, value, "train.limit_val_batches")
+
+
 @dataclass(frozen=True)
 class DebugOptions:
     """What the options of the group `debug` set. A run that has these stays out of leaderboards."""
@@ -47,7 +53,7 @@ class TrainOptions:
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
     ema: Annotated[float, Rule("above 0 and below 1", lambda decay: 0 < decay < 1)] | None = None
     eval_every: Count | None = None
-    limit_val_batches: Count | None = None
+    limit_val_batches: Annotated[int | None, ParsedBy(_check_limit)] = None
     monitor: Annotated[str, _MONITORABLE] | None = "val/loss"
     monitor_mode: Literal["auto", "min", "max"] = "auto"
     patience: Count | None = None

@@ -1,5 +1,6 @@
 """New data for a model of `data=custom`: the user's own dataset, given another file or other arguments."""
 
+import logging
 import os
 import zipfile
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from omegaconf import OmegaConf
 from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.options import CustomOptions, DataOptions
 from runner.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,12 @@ def for_file(options: CustomOptions, file: str, keys: list[str]) -> NewDataset |
     node, is_numpy = _test_node(options), _is_numpy(file)
     paths = ["path"] if "path" in node else [key for key in node if key.endswith("_path")]
     if is_numpy and (len(paths) != 1 or {name or keys[0] for name in open_arrays(file, "FILE")} >= set(keys)):
+        if len(paths) == 1 and os.path.splitext(str(node[paths[0]]))[1] == os.path.splitext(file)[1]:
+            log.warning(
+                "%s has the model's keys, so it is read as it is, without whatever %s does to its rows. "
+                "To have the dataset read it, write data.test.%s=%s in its place.",
+                *(file, node["_target_"], paths[0], file),
+            )
         return None
     if len(paths) != 1:
         example = next(iter(paths or [key for key in node if not key.startswith("_")]), "KEY")

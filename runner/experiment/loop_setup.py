@@ -2,7 +2,7 @@
 
 import torch
 
-from runner.config import Config
+from runner.config import Config, DebugOptions
 from runner.data.loader import Loader
 from runner.data.order import BatchPartition
 from runner.data.sampler import Sampler, Sequential
@@ -70,4 +70,6 @@ def build_progress(config: Config, loader: Loader) -> Progress:
             raise UsageError("train.max_steps: this stream does not tell its length, so give the budget in steps.")
         steps_per_epoch = train.eval_every or train.max_steps
     steps = train.max_steps or (train.epochs or 1) * steps_per_epoch
-    return Progress(steps, steps_per_epoch, debug_steps=train.debug.steps if train.debug else None)
+    debug = train.debug or DebugOptions()
+    steps = max(steps, debug.steps or 0) if debug.overfit else steps  # A small set's epochs are too few to overfit in.
+    return Progress(steps, steps_per_epoch, debug_steps=debug.steps)

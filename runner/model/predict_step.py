@@ -21,7 +21,9 @@ def has_predict_step(node: dict[str, Any] | None) -> bool:
         target = imports.locate(node["_target_"], "task._target_")
     except UsageError:
         return False
-    return inspect.isclass(target) and hasattr(target, "predict_step")
+    method = getattr(target, "predict_step", None) if inspect.isclass(target) else None
+    # Lightning's method of this name takes the batch first, and no model.
+    return callable(method) and list(imports.parameters(method) or ())[1:2] != ["batch"]
 
 
 def predict_by_task(node: dict[str, Any], model: Model, loader: Loader) -> list[Any]:

@@ -19,6 +19,7 @@ from runner.model.origin import Origin
 from runner.model.predictor import Predictor, writing
 from runner.model.recovery import Recovery
 from runner.model.views import BEST, DESCRIPTION
+from runner.objects.nodes import LOOKUP
 from runner.rundir.directory import RunDirectory
 from runner.state.rng import fork_rng
 
@@ -114,7 +115,9 @@ def export(
         return
     names = named_code(stored.description)
     ModelCode(source, names, stored.origin, stored_code).warn_of_changes(will_import=False)
-    if names:
+    if LOOKUP in names:
+        log.info("The run was given Python objects. If the model is one, the export opens only where that was passed.")
+    elif names:
         where = f", which is in {RunDirectory(source).code}" if stored_code else ""
         log.info("The export names %s. Whoever opens it needs that code%s, and --trust-code.", ", ".join(names), where)
     with writing(out, sources):

@@ -151,7 +151,10 @@ class _DecodingMetric(nn.Module):
     def update(self, *outputs: Any) -> None:
         self.has_nan = self.has_nan or (self.has_labels and bool(outputs[0].isnan().any()))
         if not self.has_nan:
-            self.metric.update(*self.decode(*outputs))
+            predicted, truth = self.decode(*outputs)
+            # torchmetrics' binary metrics take the second class's probability alone.
+            is_binary = any(type(part).__name__.startswith("Binary") for part in self.modules())
+            self.metric.update(predicted[:, 1] if is_binary and predicted.shape[1:] == (2,) else predicted, truth)
 
     def compute(self) -> Any:
         return {} if self.has_nan else self.metric.compute()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from runner.errors import UsageError
 
@@ -46,6 +46,8 @@ def are_named_datasets(value: Any) -> bool:
 def _dataset_advice(value: Any) -> str | None:
     if isinstance(value, DataLoader):
         return "Pass its `dataset`. runner makes the batches, by train.batch_size, sampler and data.collate."
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Dataset | DataLoader):
+        return "For several validation sets, pass a mapping of names to datasets."
     if isinstance(value, type):
         return "Pass an instance of it."
     if isinstance(value, str | bytes | os.PathLike):

@@ -4,6 +4,7 @@ import copyreg
 import enum
 import hashlib
 import itertools
+import json
 import logging
 import os
 import threading
@@ -26,8 +27,8 @@ log = logging.getLogger(__name__)
 _NUMBERS = frozenset({type(None), bool, int, float, complex, range, slice, type(...)})
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
-_CACHES = frozenset({"_flat_weight_refs", "_original_object_hash"})
-"""Attributes that say nothing new and do not recur: a recurrent layer's, and a `hash()` that transformers keeps."""
+_CACHES = frozenset({"_flat_weight_refs", "_original_object_hash", "deprecation_warnings"})
+"""Attributes that say nothing new and do not recur: a recurrent layer's, and two that transformers keeps."""
 _CHUNK_BYTES = 2**24
 
 
@@ -111,7 +112,7 @@ class Content:
                 self._add_attributes(_module_attributes(value), kind.__name__)
             elif isinstance(value, set | frozenset):
                 self._add_all(sorted(value, key=lambda item: Content(self.code).add(item, where).hexdigest()), where)
-            elif (known := _known_parts(value)) is not None:
+            elif (known := _known_parts(value, where)) is not None:
                 self._add_all(known, where)
             else:
                 self._add_reduced(value, where)
@@ -176,7 +177,7 @@ def _chunks(array: Any) -> Iterable[Any]:
     return (array[start : start + rows] for start in range(0, len(array), rows))
 
 
-def _known_parts(value: Any) -> Iterable[Any] | None:
+def _known_parts(value: Any, where: str) -> Iterable[Any] | None:
     """What the common containers and wrappers are made of. None for any other object."""
     if type(value) in (list, dict):
         return value.items() if type(value) is dict else value
@@ -188,6 +189,9 @@ def _known_parts(value: Any) -> Iterable[Any] | None:
         return [value()]
     if isinstance(value, np.random.Generator | np.random.RandomState | torch.Generator):
         return [generator_state(value)]
+    if type(value).__module__ == "tokenizers" and where.endswith("._tokenizer"):
+        # A tokenizer of transformers sets this one's padding and truncation anew in each call.
+        return [json.dumps(json.loads(value.to_str()) | {"padding": None, "truncation": None}).encode()]
     if type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy"):
         # Its blocks and caches change when it is only read.
         if hasattr(value, "columns"):

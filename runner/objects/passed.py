@@ -22,6 +22,7 @@ from runner.user_code.snapshot import CodeReader
 log = logging.getLogger(__name__)
 
 _DIGITS = 16
+_SAMPLED_EXAMPLES = 16
 
 
 class PassedModule:
@@ -69,7 +70,11 @@ class PassedDataset:
         if is_stream(dataset):
             _refuse_handles(content, self._where, "Open it in __iter__")
         elif content.handles or files.names_project:  # Its attributes do not show what it will read.
-            content.add(self._hash_examples(content.code), "")
+            content.add(self._hash_examples(content.code, range(len(dataset))), "")
+        elif files.hints_at_more:
+            rows = range(0, len(dataset), max(1, -(-len(dataset) // _SAMPLED_EXAMPLES)))
+            first, again = (self._hash_examples(content.code, rows) for _ in range(2))
+            content.add(first if first == again else None, "")  # An unseeded dataset must still find its run.
         self.node = make_node(argument, dataset, {"hash": content.hexdigest()[:_DIGITS]}, content.code.names)
 
     def copy(self) -> Any:
@@ -78,10 +83,10 @@ class PassedDataset:
         except Exception as error:
             raise _copy_error(self._dataset, self._where, error) from error
 
-    def _hash_examples(self, code: Code) -> list[str]:
+    def _hash_examples(self, code: Code, rows: range) -> list[str]:
         dataset = self.copy()
         with seeded(0):
-            return [Content(code).add(dataset[row], self._where).hexdigest() for row in range(len(dataset))]
+            return [Content(code).add(dataset[row], self._where).hexdigest() for row in rows]
 
 
 def _read(value: Any, where: str) -> Content:

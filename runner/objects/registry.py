@@ -24,7 +24,8 @@ def lookup(argument: str, type: str, hash: str, code: Sequence[Any], weights: st
     if argument == "model":
         advice += (
             " After that, runner.load works in that process. "
-            "Or load the run's weights/best.safetensors into the module with load_state_dict."
+            "Or load the run's weights/best.safetensors into the module with load_state_dict "
+            "(and strict=False, if frozen tensors are stored once)."
         )
     where = "model" if argument == "model" else f"data.{argument}"
     raise UsageError(f"{where}: this {type} {NOT_STORED}. {advice}")

@@ -13,6 +13,9 @@ from runner.state.frozen import ref_of
 from runner.state.on_device import OnDevice
 from runner.train.frozen import FrozenTensors
 
+Copies = tuple[dict[str, Any], dict[str, Any] | None]
+"""The state of the module, and that of the loss and the task if they have parameters."""
+
 
 @dataclass
 class BestTracker:
@@ -31,7 +34,8 @@ class BestTracker:
     """Those of the loss and the task, if they have parameters. The test needs the ones that went with `weights`."""
     validations_since_best: int = 0
 
-    def update(self, step: int, metrics: dict[str, float]) -> None:
+    def update(self, step: int, metrics: dict[str, float], copies: Copies | None = None) -> None:
+        """`copies` are the weights that `metrics` are of, if the module may have changed since."""
         if self.monitor is None:
             improved = has_no_best = True
         else:
@@ -44,9 +48,11 @@ class BestTracker:
         self.validations_since_best = 0 if improved else self.validations_since_best + 1
         if improved or has_no_best:
             self.step, self.metrics = step, metrics
-            self.weights = self._copy_weights(self.module)
-            has_aux_params = bool(list(self.aux_modules.parameters()))
-            self.aux_weights = self._copy_weights(self.aux_modules) if has_aux_params else None
+            self.weights, self.aux_weights = copies or self.copy_weights()
+
+    def copy_weights(self) -> Copies:
+        has_aux_params = bool(list(self.aux_modules.parameters()))
+        return self._copy_state(self.module), self._copy_state(self.aux_modules) if has_aux_params else None
 
     @property
     def out_of_patience(self) -> bool:
@@ -73,7 +79,7 @@ class BestTracker:
             self.frozen.share_earlier(self.weights or {}, self.module)
             self.frozen.share_earlier(self.aux_weights or {}, self.aux_modules)
 
-    def _copy_weights(self, module: nn.Module) -> dict[str, Any]:
+    def _copy_state(self, module: nn.Module) -> dict[str, Any]:
         state = self.frozen.share(module.state_dict()) if self.frozen else module.state_dict()
         return {
             key: value if self.frozen and ref_of(value) else _copy_to_cpu(key, value) for key, value in state.items()

@@ -54,7 +54,7 @@ class Evaluator:
     def __call__(self, loader: Loader) -> Scores:
         if self.distributed.world_size > 1:
             broadcast_tensors(self.module.buffers())  # Each rank has its own batch statistics, and rank 0's are saved.
-        with eval_mode(self._modules, self.device), contextlib.ExitStack() as cleanup:
+        with self.eval_mode(), contextlib.ExitStack() as cleanup:
             batches = _Passes(self, loader, cleanup)
             scores, outputs = self._score(batches)
             metrics = batches.means.compute() | {name: float(value) for name, value in scores.items()}
@@ -62,11 +62,14 @@ class Evaluator:
             metrics |= self.distributed.run_on_rank_zero(batches.objects.compute)
         return Scores(metrics, batches.rows, outputs)
 
+    def eval_mode(self) -> contextlib.AbstractContextManager[None]:
+        return eval_mode(self._modules, self.device)
+
     def figures(self, scores: Scores | None) -> dict[str, Figure]:
         lacks_outputs = hasattr(self.task, "score") and not scores
         if not self.distributed.is_rank_zero or not hasattr(self.task, "figures") or lacks_outputs:
             return {}
-        with eval_mode(self._modules, self.device):
+        with self.eval_mode():
             seed_all(0)
             return dict(self.task.figures(self.module, *(scores.outputs if scores else ())))
 

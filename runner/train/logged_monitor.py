@@ -1,34 +1,51 @@
 """Ranking a validation's weights by a metric that a callback logs, which is known only once the callbacks have run."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator
 
-from runner.distributed.context import Distributed
+import torch
+
 from runner.errors import UsageError, suggest
+from runner.progress import Progress
 from runner.train.validation import Validation
 
 log = logging.getLogger(__name__)
 
 
-def rank_by_logged(
-    validation: Validation, step: int, scores: Mapping[str, float], logged: dict[str, float], distributed: Distributed
-) -> dict[str, float] | None:
-    """Update the best weights, and return `scores` with the watched ones of what was `logged` in this step.
+class UnrankedValidation:
+    """It holds the validated weights, since callbacks may change the model before the metric is known."""
 
-    Rank 0's values count on all ranks. Returns None if this validation does not count, since one was not logged.
-    """
-    logged, wanted = distributed.run_on_rank_zero(lambda: logged), validation.left_to_callbacks(scores)
-    if missing := [name for name in wanted if name not in logged]:
-        if validation.best.step is None:
-            key = "train.monitor" if missing[0] == validation.best.monitor else "scheduler"
-            error = UsageError(
-                f"{key}: validation does not report {missing[0]!r}, and no callback has logged it at step {step}, "
-                f"the first to be validated. {suggest(missing[0], [*scores, *logged])}"
-            )
-            raise distributed.raised_on_all_ranks(error)
-        log.warning("No callback has logged %s at step %d, so these weights cannot be the best.", missing[0], step)
-        return None
-    metrics = {**scores, **{name: logged[name] for name in wanted}}
-    with validation.validated_weights():
-        validation.best.update(step, metrics)
-    return metrics
+    def __init__(self, validation: Validation, scores: dict[str, float]) -> None:
+        self.validation, self.scores = validation, scores
+
+    @contextlib.contextmanager
+    def scoring(self) -> Iterator[None]:
+        """The model as validation has scored it, for callbacks to score too."""
+        with self.validation.validated_weights(), self.validation.evaluator.eval_mode():
+            self._copies = self.validation.best.copy_weights()
+            with torch.enable_grad():
+                yield
+
+    def rank(self, progress: Progress, logged: dict[str, float]) -> dict[str, float] | None:
+        """Update the best weights, and return the scores with the watched ones of what was `logged` in this step.
+
+        Rank 0's values count on all ranks. Returns None if this validation does not count, since one was not logged.
+        """
+        best, distributed, step = self.validation.best, self.validation.evaluator.distributed, progress.step
+        logged, wanted = distributed.run_on_rank_zero(lambda: logged), self.validation.left_to_callbacks(self.scores)
+        if missing := next((name for name in wanted if name not in logged), None):
+            if best.step is None and not progress.debug_steps:  # A debug run may end before an epoch does.
+                error = UsageError(
+                    f"{'train.monitor' if missing == best.monitor else 'scheduler'}: validation does not report "
+                    f"{missing!r}, and no callback has logged it at step {step}, the first to be validated. "
+                    f"{suggest(missing, [*self.scores, *logged])}"
+                )
+                raise distributed.raised_on_all_ranks(error)
+            log.warning("No callback has logged %s at step %d, so these weights cannot be ranked.", missing, step)
+            if best.step is not None:
+                return None
+        metrics = self.scores | {name: logged.get(name, math.nan) for name in wanted}
+        best.update(step, metrics, self._copies)
+        return metrics

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from runner.errors import UsageError
 from runner.task import Loss, MetricObject, is_metric_object
 
+_ERRORS = (ValueError, RuntimeError, TypeError, IndexError)
 _MAX_VALUES = 1000
 """A metric with a value for each class is logged as that many curves."""
 
@@ -28,6 +29,12 @@ class MetricObjects:
                     f"task: the metric {next(iter(found))!r} is updated with Loss.outputs, which is empty. "
                     "Return outputs=(predictions, targets) too."
                 )
+            for name, metric in found.items():
+                if any(cls.__name__ == "BaseAggregator" for part in _parts(metric) for cls in type(part).__mro__):
+                    raise UsageError(
+                        f"task: the metric {name!r} aggregates values, but would be updated with predictions and "
+                        "targets. Put the batch's value itself in Loss.metrics, and runner takes the mean."
+                    )
             self._by_prefix[prefix] = {name: _fresh_copy(metric) for name, metric in found.items()}
         elif odd := found.keys() ^ self._by_prefix[prefix].keys():
             raise UsageError(f"task: only some batches' Loss.metrics have the metric {min(odd)!r}. Return it for all.")
@@ -37,7 +44,7 @@ class MetricObjects:
             for name, metric in metrics.items():
                 try:
                     metric.update(*outputs[prefix])
-                except (ValueError, RuntimeError, TypeError, IndexError) as error:
+                except _ERRORS as error:
                     shapes = ", ".join(map(_describe, outputs[prefix]))
                     raise UsageError(f"task: the metric {name!r} cannot be updated with ({shapes}): {error}") from error
 
@@ -46,16 +53,27 @@ class MetricObjects:
             key: number
             for prefix, metrics in self._by_prefix.items()
             for name, metric in metrics.items()
-            for key, number in _numbers(prefix + name, metric.compute())
+            for key, number in _numbers(prefix + name, _computed(name, metric))
         }
+
+
+def _parts(metric: Any) -> list[Any]:
+    return list(metric.modules()) if isinstance(metric, nn.Module) else []
+
+
+def _computed(name: str, metric: MetricObject) -> Any:
+    try:
+        return metric.compute()
+    except _ERRORS as error:
+        raise UsageError(f"task: the metric {name!r} cannot be computed from what it was given: {error}") from error
 
 
 def _fresh_copy(metric: MetricObject) -> MetricObject:
     metric = copy.deepcopy(metric)
     metric.reset()
-    for part in metric.cpu().modules() if isinstance(metric, nn.Module) else ():
+    for part in _parts(metric.cpu() if isinstance(metric, nn.Module) else metric):
         if hasattr(part, "distributed_available_fn"):  # Rank 0 sees all batches, so torchmetrics must not sync.
-            part.distributed_available_fn = lambda: False  # type: ignore[assignment]
+            part.distributed_available_fn = lambda: False
     return metric
 
 

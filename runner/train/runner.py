@@ -18,7 +18,7 @@ from runner.state.manager import StateManager
 from runner.state.rng import fork_rng
 from runner.train.callbacks import Callbacks
 from runner.train.checkpointer import Checkpointer
-from runner.train.logged_monitor import rank_by_logged
+from runner.train.logged_monitor import UnrankedValidation
 from runner.train.meter import Meter, WeightedMetric
 from runner.train.policy import SaveAndStopPolicy
 from runner.train.reporter import Reporter
@@ -56,8 +56,8 @@ class Runner:
     callback_metrics: dict[str, float] = field(default_factory=dict)
     """What callbacks have logged since the last line of metrics."""
     _step_metrics: list[WeightedMetric] | None = field(default=None, init=False)
-    _unranked: dict[str, float] | None = field(default=None, init=False)
-    """This step's validation scores, while they wait for a monitored metric that a callback logs."""
+    _unranked: UnrankedValidation | None = field(default=None, init=False)
+    """This step's validation, while it waits for a monitored metric that a callback logs."""
     _logged_at: dict[str, int] = field(default_factory=dict, init=False)
 
     def run(self) -> dict[str, Any]:
@@ -131,8 +131,8 @@ class Runner:
         self.reporter.log_figures(figures)
         self.metrics |= scores
         if self.validation.left_to_callbacks(scores):
-            self._unranked = scores
-            with self.validation.validated_weights():  # A callback must score the weights that would be kept.
+            self._unranked = UnrankedValidation(self.validation, scores)
+            with self._unranked.scoring():
                 self._fire("after_validation")
         else:
             self._act_on(scores)
@@ -140,10 +140,10 @@ class Runner:
             self.callbacks.fire_ranked(self)
         return scores
 
-    def _rank_by_logged(self, scores: dict[str, float]) -> None:
+    def _rank_by_logged(self, unranked: UnrankedValidation) -> None:
         self._unranked = None
         logged = {name: self.metrics[name] for name, step in self._logged_at.items() if step == self.step}
-        if metrics := rank_by_logged(self.validation, self.step, scores, logged, self.distributed):
+        if metrics := unranked.rank(self.progress, logged):
             self._act_on(metrics)
         self.callbacks.fire_ranked(self)
 

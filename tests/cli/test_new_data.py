@@ -118,6 +118,17 @@ def test_a_numpy_file_with_the_models_keys_is_still_read_as_it_is(run, cli):
     assert json.loads(cli("evaluate", run, "rows.npz", "--json").out)["accuracy"] == 0.5
 
 
+def test_a_warning_says_when_a_numpy_file_bypasses_a_dataset_that_reads_such_files(cli):
+    Path("arrays.py").write_text(
+        "import numpy, torch\ndef read(path):\n    file = numpy.load(path)\n"
+        "    return list(zip(-torch.tensor(file['input']), file['target']))"
+    )
+    np.savez("rows.npz", input=np.float32([[1], [-1]] * 20), target=np.array([0, 1] * 20))
+    run = runner.run([*TRAIN, "model.width=8", "data.train._target_=arrays.read", "+data.train.path=rows.npz"])["dir"]
+    assert "write data.test.path=rows.npz" in cli("evaluate", run, "rows.npz").err
+    assert json.loads(cli("evaluate", run, "data.test.path=rows.npz", "--json").out)["accuracy"] == 1
+
+
 def test_mistakes_are_named_and_nothing_is_lost(run, cli):
     for arguments, message in [
         (["evaluate", run, "bare.txt"], "no 'label' to score against"),

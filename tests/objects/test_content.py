@@ -259,3 +259,31 @@ def test_what_is_no_dataset_is_refused(value, advice):
 def test_what_is_no_trainable_module_is_refused(value, advice):
     with pytest.raises(UsageError, match=advice):
         PassedModule(value)
+
+
+def test_files_that_a_pattern_names_count_through_the_examples(project):
+    def read(dataset, row):
+        return next(Path().glob(dataset.pattern)).read_text(), row
+
+    nodes = []
+    for text in "old", "new", "new":
+        Path("a.txt").write_text(text)
+        nodes.append(PassedDataset(Holder(pattern="*.txt", read=read), "train").node)
+    assert nodes[0] != nodes[1] == nodes[2]
+
+
+def test_using_a_tokenizer_does_not_change_its_dataset():
+    from transformers import AutoTokenizer
+
+    def read(dataset, row):
+        return dataset.tokenizer("good day", padding="max_length", truncation=True, max_length=8)["input_ids"], row
+
+    dataset = Holder(tokenizer=AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"), read=read)
+    before = PassedDataset(dataset, "train").node
+    dataset[0]
+    assert PassedDataset(dataset, "train").node == before
+
+
+def test_a_list_of_datasets_is_refused_with_the_way_to_name_them():
+    with pytest.raises(UsageError, match="mapping of names"):
+        PassedDataset([TensorDataset(torch.zeros(3))] * 2, "val")

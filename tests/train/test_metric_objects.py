@@ -86,6 +86,13 @@ def test_a_regression_metric_is_in_the_targets_own_units():
     assert scores["val/error"] == pytest.approx(scores["val/mae"], rel=1e-5)
 
 
+def test_a_binary_metric_gets_the_second_classs_probability():
+    Path("t.csv").write_text("x,y\n" + "".join(f"{row},{'ab'[row % 3 == 0 or row > 70]}\n" for row in range(99)))
+    job = ["data=table", "data.path=t.csv", "data.target=y", "train.epochs=1"]
+    scores = runner.run([*job, "+task.metrics.area={_target_:torchmetrics.AUROC,task:binary}"])["metrics"]
+    assert scores["val/area"] == pytest.approx(scores["val/auc"], rel=1e-5)
+
+
 def test_a_task_of_the_users_returns_objects_among_its_metrics():
     result = runner.run([*JOB, "task._target_=mine.Task", "train.monitor=val/all/accuracy"])
     for line in validations(result):
@@ -98,6 +105,7 @@ def test_a_task_of_the_users_returns_objects_among_its_metrics():
     [
         (["task._target_=mine.Task", "+task.outputs=false"], "'all' is updated with Loss.outputs, which is empty"),
         ([metric("top", "Accuracy", num_classes=7)], r"'top' cannot be updated with \(float32 \[100, 10\], int64"),
+        (["+task.metrics.mean={_target_:torchmetrics.MeanMetric}"], "'mean' aggregates values"),
         ([metric("table", "ConfusionMatrix")], r"'table' must compute a number.*int64 \[10, 10\]"),
     ],
 )

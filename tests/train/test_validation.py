@@ -44,7 +44,11 @@ def peak(run, at=20, name="bleu", every=1):
     if run.epoch % every == 0 or run.epoch == 1:
         run.log({name: -abs(run.step - at)})
 
+def meddle(run):
+    run.model.weight.data.zero_()
+
 def first_weight(run):
+    assert not run.model.training
     run.log({"val/weight": next(run.model.parameters()).flatten()[0]})
 """
 CUSTOM = ["data=custom", "data.train._target_=mine.Rows", "+data.train.rows=64", "data.split.test=0"]
@@ -84,6 +88,7 @@ def test_any_set_can_be_monitored_and_the_run_resumes_exactly():
     [
         ([TWO_SETS, "train.monitor=val/fliped/loss"], "Did you mean 'val/flipped/loss'"),
         (["+data.val={news:{rows:3}}"], "data.val.news: needs a _target_"),
+        (["train.limit_val_batches=1.0"], "not a share"),
         (["+data.val={rows:3}"], "data.val: needs a _target_"),
         (["+data.val={a/b:{_target_:mine.Rows}}"], "only letters"),
         (["+data.val={news:{_target_:mine.Rows,rows:0}}"], "data.val.news: Rows has no examples"),
@@ -158,6 +163,21 @@ def test_a_callback_scores_the_average_that_would_be_kept():
     assert result["metrics"]["val/weight"] == weights(result, "best")["weight"][0, 0].item()
     plain = runner.run([*CUSTOM, "train.ema=0.9"])
     torch.testing.assert_close(weights(result), weights(plain), rtol=0, atol=0)
+
+
+def test_the_validated_weights_are_kept_although_a_later_callback_changes_the_model():
+    callbacks = (
+        "callbacks=[{_target_:mine.first_weight,event:after_validation},{_target_:mine.meddle,event:after_epoch}]"
+    )
+    result = runner.run([*CUSTOM, callbacks, "train.monitor=val/weight"])
+    assert result["metrics"]["val/weight"] == weights(result, "best")["weight"][0, 0].item() != 0
+
+
+def test_a_callback_from_python_can_be_monitored_and_a_debug_run_needs_no_score(caplog):
+    result = runner.run([*SMALL, "train.monitor=bleu"], callbacks=[lambda run: run.log({"bleu": -abs(run.step - 20)})])
+    assert result["best_step"] == 20
+    assert runner.run([*SMALL, peak("after_epoch"), "train.monitor=bleu", "debug=fast"])["best_step"] == 3
+    assert "No callback has logged bleu at step 3" in caplog.text
 
 
 @pytest.mark.parametrize("watcher", [["train.monitor=bleu"], ["scheduler.lr.metric=bleu", "scheduler.lr.mode=max"]])
