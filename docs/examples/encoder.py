@@ -13,5 +13,6 @@ class Classifier(nn.Module):
         self.encoder = AutoModelForSequenceClassification.from_pretrained(pretrained, num_labels=num_labels)
 
     def forward(self, text: list[str]) -> Tensor:
+        text = [cell or "" for cell in text]  # An empty cell is None.
         tokens = self.tokenizer(text, padding=True, truncation=True, return_tensors="pt")
         return self.encoder(**tokens.to(self.encoder.device)).logits

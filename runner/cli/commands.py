@@ -41,7 +41,8 @@ def _open_model(flags: argparse.Namespace, step: int | None = None) -> tuple["St
         device = choose_device(flags.device)
     except UsageError as error:  # Its message names the config's key.
         raise UsageError(str(error).replace("run.device", "--device")) from error
-    stored = StoredModel.read(flags.run, None if step is None else _weights_at_step(flags, step))
+    weights = None if step is None else _weights_at_step(flags, step)
+    stored = StoredModel.read(flags.run, weights, stored_code=flags.stored_code)
     return stored, stored.build(device, trust_code=flags.trust_code, stored_code=flags.stored_code)
 
 

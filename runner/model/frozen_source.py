@@ -50,6 +50,7 @@ class FrozenSource:
     """Gives a run's state at a step that has no checkpoint."""
     trusted: Collection[str] | None = None
     """If given, the model is built only if it names no other code."""
+    stored_code: bool = False
 
     def checkpoints(self, run: RunDirectory) -> Checkpoints:
         checkpoints = Checkpoints(run.checkpoints)
@@ -116,7 +117,7 @@ class FrozenSource:
         if self.trusted is not None and (unknown := set(names) - set(self.trusted)):
             listed = ", ".join(sorted(unknown))
             raise UsageError(f"it names code that this config does not ({listed}), so run its own command first")
-        code = ModelCode(run.path, names, Origin.read(run.path), use_stored=False)
+        code = ModelCode(run.path, names, Origin.read(run.path), use_stored=self.stored_code)
         with code.running(), _seeded_as_a_run(config["seed"]):
             model = build_model(parse_model(config["model"]), config["loss"], schema, None)
             modules = nn.ModuleList([model.module, find_aux_modules(model, build_task(config["task"], model))])

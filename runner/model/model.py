@@ -14,7 +14,7 @@ from runner.errors import UsageError
 from runner.imports import instantiate
 from runner.model.dry_run import dry_run_mode, dummy_batch
 from runner.model.encoders import FieldNetwork, encode, find_fields
-from runner.model.huggingface.pretrained import base_of, is_transformers_model, with_num_labels
+from runner.model.huggingface.pretrained import base_of, is_transformers_model
 from runner.model.layers import LAYERS
 from runner.model.loss import default_loss, output_size
 from runner.model.options import ModelOptions
@@ -166,7 +166,7 @@ def build_model(
         spec = NetworkSpec.from_dict(options.layers, where="model.layers")
         module = _build_spec(spec, options, schema, example or dummy_batch(schema), size, initialize)
         return Model(module, schema, loss, example, spec)
-    user_module = instantiate(with_num_labels(options.target, size), "model", **inferred_arguments(schema, size))
+    user_module = instantiate(options.target, "model", **inferred_arguments(schema, size))
     if not isinstance(user_module, nn.Module):
         raise UsageError(
             f"model._target_: {options.target['_target_']} gives a {type(user_module).__name__}, not an nn.Module."

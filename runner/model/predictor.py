@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _MAX_ROWS, _MAX_VALUES = 128, 2**16
 """A batch has at most this many rows and input values. Its size is the largest power of two that fits."""
+_MANY_COLUMNS = 10_000
 _OWN_PREDICTIONS = "A task of your own can make the predictions, in a method predict_step(model, batch)."
 
 
@@ -83,6 +84,8 @@ class Predictor:
             elif len(flat := values.reshape(len(values), math.prod(values.shape[1:])).T) == 1:
                 added = {"prediction": pa.array(flat[0])}
             else:
+                if len(flat) > _MANY_COLUMNS:
+                    log.warning("Each row gets %s columns, which is slow. %s", f"{len(flat):,}", _OWN_PREDICTIONS)
                 added = {f"prediction_{index}": pa.array(column) for index, column in enumerate(flat)}
             names, columns = (table.column_names, table.columns) if table is not None else ([], [])
             write_csv(Path(out), [*_rename_clashes(names, added), *added], [*columns, *added.values()])

@@ -12,6 +12,7 @@ from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.model.description import describe_model, named_code
 from runner.model.export_file import is_export, read_export, write_export
+from runner.model.frozen_source import FrozenSource
 from runner.model.model import build_model
 from runner.model.model_code import ModelCode
 from runner.model.options import parse_model
@@ -38,7 +39,7 @@ class StoredModel:
     origin: Origin | None
 
     @classmethod
-    def read(cls, path: str | Path, weights: dict[str, Any] | None = None) -> Self:
+    def read(cls, path: str | Path, weights: dict[str, Any] | None = None, *, stored_code: bool = False) -> Self:
         """`weights` take the place of a run's best ones, which it then need not have."""
         path, run = Path(path), RunDirectory(path)
         if not path.is_dir():
@@ -47,7 +48,7 @@ class StoredModel:
             raise UsageError(
                 f"{path} is not a run directory: it has no {DESCRIPTION}. `python -m runner list` shows runs."
             )
-        recovery = Recovery(run)
+        recovery = Recovery(run, FrozenSource(stored_code=stored_code))
         weights = recovery.read(BEST) if weights is None else weights
         return cls(path, recovery.read(DESCRIPTION), weights, Origin.read(path))
 
@@ -80,7 +81,9 @@ def load(
     With `stored_code`, a run's model is built from the run's own copy of the code, and not from the project's files.
     """
     device = choose_device(device) if isinstance(device, str) else device
-    predictor = StoredModel.read(path).build(device, trust_code=trust_code, stored_code=stored_code)
+    predictor = StoredModel.read(path, stored_code=stored_code).build(
+        device, trust_code=trust_code, stored_code=stored_code
+    )
     predictor.code.attach_to(predictor.model.module)
     return predictor
 
@@ -94,8 +97,10 @@ def export(
     stored_code: bool = False,
 ) -> None:
     """Write a run's or an export's model. By default that is ONNX if `out` ends in .onnx, and safetensors otherwise."""
+    if format != "huggingface" and str(out).endswith("/"):
+        raise UsageError(f"--out: {out} names a folder. Name a file, or add --format huggingface.")
     source, out = Path(source), Path(out)
-    stored = StoredModel.read(source)
+    stored = StoredModel.read(source, stored_code=stored_code)
     if format == "huggingface":
         from runner.model.huggingface.export import check_folder, write_huggingface
 

@@ -1,6 +1,5 @@
 """The files and folders that a dataset names. Their content is part of the dataset's."""
 
-import glob
 import itertools
 import os
 from collections.abc import Collection, Mapping
@@ -23,9 +22,9 @@ class NamedFiles:
         """Whether it names a folder that holds the working directory. Much besides the data changes in that."""
         covered = {os.path.abspath(folder) for folder in self.folders}
         self.files = [path for path in paths if os.path.isfile(path) and not _is_inside(path, covered)]
-        lone = {os.path.expanduser(text) for texts in strings.values() if len(texts) == 1 for text in texts}
-        self.hints_at_more = any(map(_leads_to_files, lone - {"", *paths}))
-        """Whether it has a pattern or a prefix of files, or a folder that is not hashed, such as a cache."""
+        lone = [(where, text) for where, texts in strings.items() if len(texts) == 1 for text in texts]
+        self.hints_at_more = any(_is_output(where) or os.sep in text or "*" in text for where, text in lone)
+        """Whether a text may be a pattern or a prefix of files, or a folder that is not hashed, such as a cache."""
 
     def hashes(self) -> list[str]:
         return [fingerprint_files(self.files), *map(single_hash, fingerprint_data(self.folders).values())]
@@ -37,17 +36,15 @@ def _paths_among(texts: Collection[str], where: str) -> list[str]:
     def exists(text: str) -> bool:
         return (len(texts) == 1 or any(map(str.isalnum, text))) and os.path.exists(os.path.expanduser(text))
 
-    if not OUTPUT_WORDS.isdisjoint(where.rpartition(".")[2].lower().split("_")):
+    if _is_output(where):
         return []
     if len(texts) > _SAMPLE and sum(map(exists, itertools.islice(texts, 0, None, len(texts) // _SAMPLE))) < 10:
         return []
     return [os.path.expanduser(text) for text in texts if exists(text)]
 
 
-def _leads_to_files(text: str) -> bool:
-    return (
-        len(text) < 1000 and "\0" not in text and (os.path.isdir(os.path.dirname(text)) or any(glob.iglob(f"{text}*")))
-    )
+def _is_output(where: str) -> bool:
+    return not OUTPUT_WORDS.isdisjoint(where.rpartition(".")[2].lower().split("_"))
 
 
 def _is_inside(path: str, folders: set[str]) -> bool:

@@ -77,7 +77,7 @@ class RunDirectory:
     @property
     def format(self) -> int:
         """2 if frozen tensors are stored apart, as release 1 would take weights/ for the whole model."""
-        return 2 if self.frozen.is_dir() else 1
+        return 2 if any(self.frozen.glob("[0-9a-f]" * 64 + ".safetensors")) else 1
 
     def write_model(self, description: Mapping[str, Any]) -> None:
         """Release 1 opens a model by model.json alone, so that has the run's format. The description stays the same."""

@@ -8,6 +8,7 @@ import hashlib
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ Rebuild = Callable[[Path, Collection[FrozenRef]], Mapping[str, Tensor]]
 
 _KEY = "tensor"
 _MARK = "_runner_frozen"
-"""The attribute that holds a tensor's reference. It survives pickling, and so a trip between ranks."""
+"""The attribute that holds a tensor's reference. It is a plain tuple, which `torch.load` and other ranks can read."""
 
 
 def sha256_of(tensor: Tensor) -> str:
@@ -45,7 +46,7 @@ def frozen_copy(name: str, tensor: Tensor) -> Tensor:
 def ref_of(value: Any) -> FrozenRef | None:
     """The reference that this is, or that it is marked with."""
     if isinstance(value, Tensor):
-        return getattr(value, _MARK, None)
+        return FrozenRef(*mark) if (mark := getattr(value, _MARK, None)) else None
     return value if isinstance(value, FrozenRef) else None
 
 
@@ -136,7 +137,7 @@ def _stamp(file: Path) -> tuple[int, int] | None:
 
 
 def _marked(tensor: Tensor, ref: FrozenRef) -> Tensor:
-    setattr(tensor, _MARK, ref)
+    setattr(tensor, _MARK, astuple(ref))
     return tensor
 
 

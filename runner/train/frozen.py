@@ -33,6 +33,7 @@ class FrozenTensors:
         """Call this once the state is restored. Buffers are frozen too, until they change."""
         stored = frozen_in({part: (checkpoint or {}).get(part) for part in self._root})
         self._copies = {ref.name: tensor for ref, tensor in stored.items()}
+        self._part_from_live(self._copies)
         candidates = {name: tensor for name, tensor in self._named_tensors() if _is_frozen(tensor)}
         if not stored:
             saved = {_view(value) for part in self._root.values() for value in part.state_dict().values()}
@@ -64,10 +65,18 @@ class FrozenTensors:
 
     def share_earlier(self, weights: dict[str, Any], module: nn.Module) -> None:
         """Put the copies into weights that the module had earlier, wherever they are the same."""
+        self._part_from_live(weights)
         for key, now in self.share(module.state_dict()).items():
             then = weights.get(key)
             if ref_of(now) and then is not now and is_dense(then) and _have_same_bits(weights[key], now):
                 weights[key] = now
+
+    def _part_from_live(self, held: dict[str, Any]) -> None:
+        """A module may keep a tensor of the state that it has loaded, and would then change the copy too."""
+        live = {tensor.untyped_storage().data_ptr() for _, tensor in self._named_tensors() if is_dense(tensor)}
+        for key, value in held.items():
+            if (ref := ref_of(value)) and value.untyped_storage().data_ptr() in live:
+                held[key] = frozen_copy(ref.name, value)
 
     def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
         yield from self._root.named_parameters()

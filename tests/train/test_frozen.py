@@ -14,7 +14,7 @@ from runner.state.checkpoints import read_checkpoint
 from runner.state.weights import load_weights
 from runner.train import frozen
 from tests import disk
-from tests.adapters import ADAPTED, ONCE, assert_same_models, formats, write_project
+from tests.adapters import ADAPTED, ONCE, assert_same_models, formats, whole_weights, write_project
 from tests.resuming import SMALL, at_step, kill_at, train
 from tests.runs import ENV, directory, weights
 
@@ -46,6 +46,44 @@ def test_a_frozen_tensor_is_on_the_disk_once_even_if_it_is_tied():
         assert state["model"]["base.first.bias"] is not state["model"]["base.second.bias"]  # They are merely equal.
         torch.testing.assert_close(state["best"]["weights"], dict(weights(always, "best")), rtol=0, atol=0)
         assert state["model"]._metadata["norm"] == {"version": 2}
+
+
+KEEPING = """
+import adapters
+
+class Keeping(adapters.Adapted):
+    def _load_from_state_dict(self, state, prefix, *arguments):
+        self.base.scale = state["base.scale"]
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+def change(run):
+    if run.step > 14:
+        run.model.base.scale.mul_(30)
+"""
+
+
+def test_a_module_that_keeps_a_loaded_tensor_loses_no_later_change_to_it():
+    Path("keeping.py").write_text(KEEPING)
+    job = *ADAPTED, "model._target_=keeping.Keeping", "callbacks=[{_target_:keeping.change}]", "train.max_steps=16"
+    train(*job, ONCE, "run.pause_at=12")
+    once = train(*job, ONCE)
+    assert whole_weights(once, "last")["base.scale"].tolist() == [900] * 3
+    assert whole_weights(once, "best")["base.scale"].tolist() == [1] * 3
+
+
+def test_a_state_that_was_read_goes_through_torch_save():
+    _, state = runner.Checkpoints(directory(train(*ADAPTED, ONCE)) / "checkpoints").load(repair=False)
+    torch.save(state["model"], "model.pt")
+    torch.testing.assert_close(torch.load("model.pt"), state["model"])
+
+
+def test_stored_code_rebuilds_frozen_tensors_without_the_projects_file(cli):
+    run = train(*ADAPTED, ONCE)
+    shutil.rmtree(directory(run) / "frozen")
+    Path("adapters.py").unlink()
+    del sys.modules["adapters"]
+    scores = json.loads(cli("evaluate", directory(run), "--stored-code", "--json").out)
+    assert scores["accuracy"] == run["metrics"]["test/accuracy"]
 
 
 def test_the_best_weights_and_the_saver_hold_no_copy_of_their_own():

@@ -89,6 +89,8 @@ def _new_folder(out: Path) -> Iterator[Path]:
             folder.mkdir(parents=True)
             yield folder
             for path in (*folder.rglob("*"), folder):
+                if path.is_file():  # safetensors leaves its files to their owner alone, whatever the umask.
+                    path.chmod(folder.stat().st_mode & 0o666)
                 sync(path)
             os.replace(folder, out)  # This fails if something has appeared in `out` since the check.
             sync(out.parent)

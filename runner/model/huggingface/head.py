@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from runner.data.schema import Target
 from runner.model.dry_run import dry_run_mode, dummy_batch
 from runner.model.huggingface.pretrained import base_of
+from runner.model.loss import BINARY
 from runner.model.model import Model
 from runner.spec.base import first_line
 
@@ -35,8 +36,14 @@ def adapt_head(model: Model, pretrained: nn.Module, description: Mapping[str, An
         return
     if target.kind in ("tensor", "sequence"):  # The head of a tagger, say. That of a language model has no names.
         classes = target.labels or description["data"].get("classes")
-        if isinstance(classes, Sequence) and len(classes) == base.config.num_labels and not base.can_generate():
-            _name_labels(base.config, list(map(str, classes)))
+        if isinstance(model.loss, BINARY) and base.config.num_labels > 1:
+            base.config.problem_type = "multi_label_classification"  # Otherwise a pipeline applies a softmax.
+        if isinstance(classes, Sequence) and not base.can_generate():
+            if len(classes) == base.config.num_labels:
+                _name_labels(base.config, list(map(str, classes)))
+            else:
+                counts = len(classes), base.config.num_labels
+                log.warning("data.classes: has %d names, and the model %d labels, so these stay unnamed.", *counts)
         return
     try:
         trace = _trace(model, pretrained)

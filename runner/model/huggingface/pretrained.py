@@ -1,16 +1,12 @@
-"""Recognising the models of transformers and peft, in a module and in a config."""
+"""Recognising the models of transformers and peft in a module."""
 
 import contextlib
 import importlib
-import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
-
-_CLASSIFIER = re.compile(r"transformers\.[\w.]*Classification\.from_pretrained")
-_HUB_KEYS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
 def is_transformers_model(module: object) -> bool:
@@ -37,23 +33,6 @@ def find_pretrained(module: nn.Module) -> dict[str, nn.Module]:
             found[path] = child
     trained = {path: part for path, part in found.items() if any(param.requires_grad for param in part.parameters())}
     return trained or found
-
-
-def with_num_labels(node: Mapping[str, Any], size: int | None) -> Mapping[str, Any]:
-    """Size a classifier's new head from the target. `from_pretrained` takes `num_labels` without declaring it."""
-    if node["_target_"] == "peft.get_peft_model" and "_target_" in (inner := node.get("model") or {}):
-        return {**node, "model": with_num_labels(inner, size)}
-    name = node.get("pretrained_model_name_or_path") or next(iter(node.get("_args_", [])), None)
-    is_sized = node.keys() & {"num_labels", "id2label", "config"}
-    if not size or not name or is_sized or not _CLASSIFIER.fullmatch(str(node["_target_"])):
-        return node
-    try:
-        config_class = importlib.import_module("transformers").PretrainedConfig
-        config, _ = config_class.get_config_dict(name, **{key: node[key] for key in _HUB_KEYS if key in node})
-    except (ImportError, OSError, ValueError):  # Building the model meets the same fault, and reports it.
-        return node
-    has_head = any(architecture.endswith("Classification") for architecture in config.get("architectures") or ())
-    return node if has_head and not node.get("ignore_mismatched_sizes") else {**node, "num_labels": size}
 
 
 @contextlib.contextmanager

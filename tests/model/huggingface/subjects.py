@@ -133,6 +133,10 @@ def numbered():
     return [example | {"label": row % 3} for row, example in enumerate(tokenized())]
 
 
+def multi_hot():
+    return [example | {"label": torch.tensor([1.0, row % 2, 0])} for row, example in enumerate(tokenized())]
+
+
 def tagged():
     return [example | {"label": example["input_ids"] % 3} for example in tokenized()]
 

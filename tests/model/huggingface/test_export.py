@@ -113,8 +113,8 @@ def test_a_tokenizer_that_only_the_config_holds_is_found():
     assert AutoTokenizer.from_pretrained("out").model_max_length == 11
 
 
-def test_from_pretrained_as_the_target_gets_num_labels_and_the_tokenizer_of_its_name():
-    assert_same_probabilities(exported(AUTO, "+model._args_=[bert]", *TOKENIZED))
+def test_from_pretrained_as_the_target_gets_the_tokenizer_of_its_name():
+    assert_same_probabilities(exported(AUTO, "+model._args_=[bert]", "+model.num_labels=3", *TOKENIZED))
 
 
 def test_a_head_that_was_trained_before_is_replaced_only_on_request():
@@ -123,7 +123,9 @@ def test_a_head_that_was_trained_before_is_replaced_only_on_request():
     job = [AUTO, "+model.pretrained_model_name_or_path=tuned", *TOKENIZED]
     with pytest.raises(UsageError, match="num_labels=3, and with ignore_mismatched_sizes=true"):
         train(*job)
-    assert weights(train(*job, "+model.ignore_mismatched_sizes=true"))["classifier.bias"].shape == (3,)
+    assert weights(train(*job, "+model.num_labels=3", "+model.ignore_mismatched_sizes=true"))[
+        "classifier.bias"
+    ].shape == (3,)
 
 
 def test_numbered_classes_keep_the_names_that_the_model_was_given():
@@ -137,6 +139,17 @@ def test_a_taggers_labels_are_the_datas_classes():
     model = ["transformers.AutoModelForTokenClassification.from_pretrained", "+model._args_=[bert]"]
     exported(*model, "+model.num_labels=3", "data=custom", "data.train._target_=subjects.tagged", *task)
     assert AutoConfig.from_pretrained("out").label2id == {"O": 0, "B": 1, "I": 2}
+
+
+def test_several_labels_of_a_row_each_get_their_own_probability_and_anyone_can_read_the_files():
+    data = ["data=custom", "data.train._target_=subjects.multi_hot", "loss=BCEWithLogitsLoss"]
+    exported(AUTO, "+model._args_=[bert]", "+model.num_labels=3", *data)
+    assert AutoConfig.from_pretrained("out").problem_type == "multi_label_classification"
+    assert len({path.stat().st_mode for path in Path("out").iterdir()}) == 1
+
+
+def test_a_folder_without_its_format_is_refused(cli):
+    assert "--format huggingface" in cli("export", train("subjects.classifier", *TOKENIZED), "--out", "out/").err
 
 
 def test_a_single_logit_is_named_after_the_second_label():
@@ -171,7 +184,7 @@ def test_a_head_without_a_bias_has_its_scaling_in_the_config(caplog):
         ["subjects.lora", "+model.change=prompt"],
         [
             "peft.get_peft_model",
-            f"+model.model={{_target_:{AUTO},_args_:[bert]}}",
+            f"+model.model={{_target_:{AUTO},_args_:[bert],num_labels:3}}",
             "+model.peft_config={_target_:peft.LoraConfig,task_type:SEQ_CLS}",
         ],
     ],
@@ -246,7 +259,7 @@ def test_runners_own_vocabulary_gets_no_tokenizer_by_the_models_name(caplog):
 
 
 def test_a_name_without_a_tokenizer_gives_no_empty_one(caplog):
-    exported(AUTO, "+model._args_=[gpt]", *TOKENIZED)
+    exported(AUTO, "+model._args_=[gpt]", "+model.num_labels=3", *TOKENIZED)
     assert "No tokenizer was found" in warnings(caplog)
     assert not Path("out/tokenizer_config.json").exists()
 
