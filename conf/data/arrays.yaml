@@ -10,5 +10,6 @@ test_path: null
 test_target_path: null
 input_type: null # vector, image or raw
 target_type: null # number, category or raw
+# To cross-validate, add folds and fold to split.
 split: {val: 0.15, test: 0.15, seed: 0, stratify: true}
 augment: {crop: 0, flip: false} # shift by up to `crop` pixels; mirror half of the images

@@ -8,4 +8,5 @@ collate: null # {_target_: ...}: a function from a list of examples to a batch
 target: null # the target's key in examples that are dicts; null: target, label or labels
 target_type: null # number, category or raw
 classes: null # the number of classes, or their names; null: the dataset's `classes`, or a scan of its labels
+# To cross-validate, add folds and fold to split.
 split: {val: 0.15, test: 0.15, seed: 0, stratify: true}

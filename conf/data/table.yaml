@@ -10,7 +10,7 @@ relabel: [] # [{old: "yes.", new: "yes"}]
 input_type: null # number: every column is exactly one scaled number
 target_type: null # number or category
 size: null # of the images in an image column: a side, or [height, width]
-split:
+split: # to cross-validate, add folds and fold
   val: 0.15
   test: 0.15
   seed: 0

@@ -24,7 +24,7 @@ from runner import output_dir
 from runner.cli import hydra_compat
 from runner.cli.interpolations import check_interpolations, referenced_words, with_placeholders, without_runtime_paths
 from runner.cli.own_keys import check_own_keys
-from runner.cli.shorthands import ShorthandLoader
+from runner.cli.shorthands import FOLD_KEYS, ShorthandLoader
 from runner.config import NEEDS_PACKAGE_LINE, Job
 from runner.errors import UsageError, suggest
 from runner.imports import add_cwd_to_path
@@ -151,7 +151,7 @@ class Composer:
         keys: list[str] = []
         with contextlib.suppress(HydraException):
             config = self.hydra.compose_config(self.config_name, choices, RunMode.RUN)
-            keys = list(flatten(_to_dict(config, resolve=False)))
+            keys = [*flatten(_to_dict(config, resolve=False)), *FOLD_KEYS]
             keys = [known for known in keys if not known.startswith("hydra.") or key.startswith("hydra")]
         if any(known.startswith(f"{key}.") for known in keys):
             return f"{key}: this mapping has keys that its option does not list. To add them, write +{key}=..."
@@ -177,7 +177,7 @@ def as_job(config: DictConfig) -> Job:
     if "hydra" in config:
         HydraConfig.instance().set_config(config)
     hydra = HydraConfig.get()
-    unresolved = _to_dict(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), resolve=False)
+    unresolved = {key: node for key, node in _to_dict(config, resolve=False).items() if key != "hydra"}
     overrides = _to_dict(cast(DictConfig, hydra.overrides))["task"]
     unresolved = without_runtime_paths(unresolved)
     check_interpolations(unresolved, overrides)

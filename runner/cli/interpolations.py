@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from runner import output_dir
+from runner.cli.expansion import check_references
 from runner.errors import UsageError, suggest
 from runner.model.options import HYPERPARAMETERS
 from runner.rundir.identity import hashed_config
@@ -51,6 +52,7 @@ def _rewrite_texts(node: Any, rewrite: Callable[[str], str]) -> Any:
 
 def check_interpolations(unresolved: dict[str, Any], overrides: list[str]) -> None:
     """Refuse interpolations that would make the run id unstable, and keys that seem to be mistakes."""
+    check_references(unresolved)
     if _follows_clock("run.root", dict(_walk_interpolations(unresolved, ""))):
         log.warning("run.root depends on the clock, so this run cannot resume: each start looks in another folder.")
     interpolations = dict(_walk_interpolations(hashed_config(unresolved), ""))

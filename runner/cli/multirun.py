@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -17,6 +16,7 @@ from runner import typed
 from runner.cli import gpu_environment, launchers
 from runner.cli.composing import Composer, as_job
 from runner.cli.python_call import python_call
+from runner.cli.swept_values import averaged_choices, dimension, grid_choices
 from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
@@ -29,7 +29,6 @@ from runner.sharing.eligibility import course_of
 from runner.sweep.listing import outcome_rows
 from runner.sweep.plans import Grid, Plan, RunOperations
 from runner.sweep.search import Search, SearchOptions
-from runner.sweep.space import Choice, Interval
 from runner.sweep.sweep import Sweep
 from runner.sweep.trials import Result, Trial
 from runner.user_code.snapshot import CodeReader
@@ -103,37 +102,16 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str])
 
     dry_run = functools.partial(_dry_run, remote)
     runs = RunOperations(compose, version_of, directory_of, cached_result, dry_run)
-    if kind == _GRID or not swept:
-        return Grid(runs, {key: _choices(override) for key, override in swept.items()})
-    with composer.translating_errors(overrides):
-        search_options = {key: options[key] for key in options if key not in ("_target_", "params")}
-        plain = OmegaConf.to_container(OmegaConf.create(search_options), resolve=True)
-    space = {key: _dimension(override) for key, override in swept.items()}
-    return Search(runs, space, typed.parse(SearchOptions, plain, "hydra.sweeper"))
-
-
-def _choices(override: Override) -> list[str]:
-    if override.is_interval_sweep():
-        advice = "Add hydra/sweeper=search, or list values."
-        raise UsageError(f"{override.input_line}: a grid cannot try all of an interval. {advice}")
-    if not (values := list(override.sweep_string_iterator())):
-        raise UsageError(f"{override.input_line}: this gives no values to try.")
-    return values
-
-
-def _dimension(override: Override) -> Choice | Interval:
-    """One dimension of the search space. Choices are sorted, so that their order does not change the study's id."""
-    interval: Any = override.value()
-    logarithmic = "log" in getattr(interval, "tags", ())
-    if not override.is_interval_sweep():
-        if logarithmic:
-            example = "tag(log,int(interval(8,512)))"
-            raise UsageError(f"{override.input_line}: `log` goes with an interval, as in {example}.")
-        ordered = override.is_range_sweep()
-        return Choice(sorted(set(_choices(override)), key=float if ordered else str), ordered)
-    if not (0 if logarithmic else -float("inf")) < interval.start < interval.end < float("inf"):
-        raise UsageError(f"{override.input_line}: give the lower end first{', and above 0' if logarithmic else ''}.")
-    return Interval(interval.start, interval.end, logarithmic, whole=isinstance(interval.start, int))
+    with composer.loader.reusing_files():
+        if kind == _SEARCH and swept:
+            with composer.translating_errors(overrides):
+                given = {key: options[key] for key in options if key not in ("_target_", "params")}
+                plain = OmegaConf.to_container(OmegaConf.create(given), resolve=True)
+            search_options = typed.parse(SearchOptions, plain, "hydra.sweeper")
+            averaged = averaged_choices(swept, search_options.mean_over)
+            if space := {key: dimension(override) for key, override in swept.items() if key not in averaged}:
+                return Search(runs, space, averaged, search_options)
+        return Grid(runs, grid_choices(swept))
 
 
 def _dry_run(remote: bool, job: Job) -> Course:

@@ -1,5 +1,8 @@
 """Rewrites convenient overrides, such as `model._target_=my.Net`, that Hydra would refuse or merge wrongly."""
 
+import contextlib
+import copy
+from collections.abc import Iterator
 from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -8,16 +11,47 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.cli import hydra_compat
 from runner.cli.callback_group import load_with_callbacks
+from runner.cli.config_files import ConfigFiles
 from runner.cli.debug_group import load_with_debug_flag
 from runner.errors import UsageError
 from runner.rundir.overrides import as_override, override_key
 
 _DEFAULT_OPTIONS = {"model": "mlp", "task": "supervised", "optimizer": "adamw"}
 """The default option of each config group that also has a `custom` option for a user's own `_target_`."""
+FOLD_KEYS = ("data.split.folds", "data.split.fold")
+"""No data option lists these, so that a run without folds stores a config that earlier releases can read."""
 
 
 class ShorthandLoader(ConfigLoaderImpl):
     """A run, a sweep's trials and `--cfg` all pass through this private method. Hydra 1.4 bypasses the public one."""
+
+    _merged: dict[str, DictConfig] | None = None
+
+    @property
+    def repository(self) -> Any:
+        return self._repository
+
+    @repository.setter
+    def repository(self, repository: Any) -> None:
+        """Whichever repository is put in, each file is checked before Hydra reads it."""
+        self._repository = repository if isinstance(repository, ConfigFiles) else ConfigFiles(repository)
+
+    @contextlib.contextmanager
+    def reusing_files(self) -> Iterator[None]:
+        """Read each file once, and merge each choice of options once. Overrides of values apply to a copy of that."""
+        self._merged, self.repository.loaded = {}, {}
+        try:
+            yield
+        finally:
+            self._merged = self.repository.loaded = None
+
+    def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
+        if self._merged is None:
+            return super()._compose_config_from_defaults_list(defaults, repo)
+        if (key := repr([(default.config_path, default.package) for default in defaults])) not in self._merged:
+            # Merging changes the files' nodes in place, so it gets copies of them.
+            self._merged[key] = super()._compose_config_from_defaults_list(defaults, copy.deepcopy(repo))
+        return copy.deepcopy(self._merged[key])
 
     def _load_configuration_impl(self, *, overrides: list[str], **options: Any) -> DictConfig:  # type: ignore[override]
         def load_groups(lines: list[str]) -> DictConfig:
@@ -73,8 +107,8 @@ def _normalize(override: str) -> str | None:
         raise UsageError(f"{key}: a run cannot do without it. `python -m runner --help` lists the options.")
     if key in ("scheduler", "task") and value == "null":
         return f"~{key}"
-    if key in ("tags", "notes") and not override.startswith("~"):
-        return "++" + override.lstrip("+")  # A copy of an older config.yaml lacks these keys.
+    if key in ("tags", "notes", *FOLD_KEYS) and not override.startswith("~"):
+        return "++" + override.lstrip("+")  # The config may lack these keys.
     if key == "sampler" and value == "null":
         return "sampler=shuffle"
     if key == "experiment":

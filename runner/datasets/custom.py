@@ -71,6 +71,11 @@ def load(
     datasets = {part: _construct(options, part) for part in options.datasets()}
     full = datasets["train"]
     large = sampler == "large"
+    if options.split.folds and is_stream(full):
+        raise UsageError(
+            f"data.split.folds: the iterable {type(full).__name__} has no row numbers to divide. Give it __len__ and "
+            "__getitem__, or pass the fold to data.train and data.val as an argument of your own."
+        )
     if sampler == "shuffle" and not is_stream(full):
         hint_at_large_sampler(len(full))
     with seeded(options.split.seed):

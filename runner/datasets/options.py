@@ -21,14 +21,48 @@ Side = Annotated[int, Rule("from 1 to 4096", lambda side: 1 <= side <= 4096)]
 Size = Side | Annotated[list[Side], Rule("[height, width]", lambda sides: len(sides) == 2)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class FoldOptions:
+    """Cross-validation: the rows outside the test split are cut into `folds` parts, and part `fold` validates."""
+
+    folds: Annotated[int, Rule("at least 2", lambda folds: folds >= 2)] | None = None
+    fold: Natural | None = None
+
+    def __post_init__(self) -> None:
+        if self.folds is None:
+            if self.fold is not None:
+                raise UsageError("data.split.fold: a fold of how many? Add data.split.folds=5, say.")
+            return
+        sweep = f"To train them all, sweep: -m data.split.folds={self.folds} 'data.split.fold=range({self.folds})'"
+        if self.fold is None:
+            raise UsageError(f"data.split.fold: say which fold validates, from 0 to {self.folds - 1}. {sweep}")
+        if self.fold >= self.folds:
+            raise UsageError(f"data.split.fold: must be from 0 to {self.folds - 1}, but is {self.fold}. {sweep}")
+
+    def fold_range(self, count: int, unit: str) -> range:
+        """This fold's part of `count` things in a row. `unit` names them."""
+        assert self.folds is not None
+        assert self.fold is not None
+        self.check_enough(count, unit)
+        return range(count * self.fold // self.folds, count * (self.fold + 1) // self.folds)
+
+    def check_enough(self, count: int, unit: str) -> None:
+        if self.folds and count < self.folds:
+            raise UsageError(
+                f"data.split.folds: {self.folds} folds need as many {unit} outside the test split, but there are "
+                f"{count}. Use fewer folds, or a smaller data.split.test."
+            )
+
+
 @dataclass(frozen=True)
-class SplitOptions:
+class SplitOptions(FoldOptions):
     val: Fraction = 0.15
     test: Fraction = 0.15
     seed: int = 0
     stratify: bool = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.val + self.test >= 1:
             raise UsageError(f"data.split: val={self.val} and test={self.test} leave no rows for training.")
 
@@ -42,10 +76,15 @@ class TableSplitOptions(SplitOptions):
         super().__post_init__()
         if self.time is not None and self.group is not None:
             raise UsageError("data.split: set time or group, not both.")
+        if self.time is not None and self.folds:
+            raise UsageError(
+                "data.split.folds: a fold would train on rows later than those that it validates on, which "
+                "data.split.time is there to prevent. Leave one of the two out."
+            )
 
 
 @dataclass(frozen=True)
-class TextSplitOptions:
+class TextSplitOptions(FoldOptions):
     val: Fraction = 0.05
     test: Fraction = 0.05
     seed: int = 0  # has no effect on a split by position, but lets one override serve every source

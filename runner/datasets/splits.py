@@ -1,6 +1,6 @@
 """The train/val/test split. Shuffling uses a hash, so that a new version of NumPy or torch cannot change it."""
 
-import itertools
+import heapq
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -44,14 +44,23 @@ def split_rows(
     """The sorted row numbers of each non-empty split. A `predefined` split has its own file, and gets no rows.
 
     `strata` are class indices or a numeric target. Rows with equal `times` or `groups` stay in the same split.
+    With folds, the test rows are those of the split without folds, and only the others are divided anew.
     """
     val, test = _held_out_ratios(options, predefined)
+    strata = strata if options.stratify else None
     if groups is not None:
         parts = _ordered_split(shuffled(int(groups.max()) + 1, options.seed)[groups], val, test)
     elif times is not None:
         parts = _ordered_split(np.unique(times, return_inverse=True)[1], val, test)
     else:
-        parts = _random_split(count, strata if options.stratify else None, val, test, options.seed)
+        parts = _random_split(count, strata, val, test, options.seed)
+    if options.folds:
+        rest = np.flatnonzero(parts != TEST)
+        if groups is not None:
+            folds = _group_folds(groups[rest], options.folds, options)
+        else:
+            folds = _row_folds(len(rest), None if strata is None else strata[rest], options.folds, options)
+        parts[rest] = np.where(folds == options.fold, VAL, TRAIN)
     rows = {part: found for code, part in enumerate(SPLITS) if len(found := np.flatnonzero(parts == code))}
     if "train" not in rows:
         raise UsageError(f"data.split: none of the {count} rows is left for training. Hold out less, or add rows.")
@@ -67,19 +76,26 @@ class PermutedRows:
 
     permutation: FeistelPermutation
     positions: range
+    period: int
+    """Positions wrap around to 0 here, so that the rows on both sides of a fold are one range."""
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def __getitem__(self, index: int) -> int:
-        return self.permutation[self.positions[index]]
+        return self.permutation[self.positions[index] % self.period]
 
     def head(self, limit: int) -> np.ndarray:
-        return self.permutation.at(np.array(self.positions[:limit]))
+        return self.permutation.at(np.array(self.positions[:limit]) % self.period)
 
 
 def _held_out_ratios(options: SplitOptions, predefined: Collection[str]) -> list[float]:
     given = {part.partition("/")[0] for part in predefined}
+    if options.folds and "val" in given:
+        raise UsageError(
+            "data.split.folds: each fold takes its validation rows from the training data, but this data has a "
+            "validation set of its own (data.val_path, data.val, a val folder or val arrays). Leave one of the two out."
+        )
     return [0.0 if split in given else getattr(options, split) for split in SPLITS[1:]]
 
 
@@ -89,8 +105,14 @@ def split_permuted(count: int, options: SplitOptions, predefined: Collection[str
     if val + test >= count:
         raise UsageError(f"data.split: val and test leave none of the {count:,} rows to train on. Lower them.")
     order = FeistelPermutation(count, derive_seed("split", options.seed))
-    edges = itertools.pairwise([0, count - val - test, count - test, count])
-    return {part: PermutedRows(order, range(a, b)) for part, (a, b) in zip(SPLITS, edges, strict=True) if b > a}
+    rest = count - test
+    held = options.fold_range(rest, "rows") if options.folds else range(rest - val, rest)
+    parts = {
+        "train": PermutedRows(order, range(held.stop, rest + held.start), rest),
+        "val": PermutedRows(order, held, rest),
+        "test": PermutedRows(order, range(rest, count), count),
+    }
+    return {part: rows for part, rows in parts.items() if rows}
 
 
 def hint_at_large_sampler(count: int) -> None:
@@ -101,14 +123,42 @@ def hint_at_large_sampler(count: int) -> None:
         )
 
 
-def _random_split(count: int, strata: np.ndarray | None, val: float, test: float, seed: int) -> np.ndarray:
-    """Each row's split. Rows are sorted by stratum and shuffled within it, and evenly spaced ones are held out."""
+def _stratified_order(count: int, strata: np.ndarray | None, seed: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """The rows, sorted by stratum and shuffled within it, and each row's stratum. A numeric target gives ten."""
     order = shuffled(count, seed)
     if strata is not None:
         if strata.dtype.kind == "f":
             strata = np.searchsorted(np.quantile(sample(strata, 10_000), np.arange(1, 10) / 10, method="lower"), strata)
         strata = strata.astype(np.min_scalar_type(strata.max()))  # a narrow type is sorted by radix
         order = order[np.argsort(strata[order], kind="stable")]
+    return order, strata
+
+
+def _row_folds(count: int, strata: np.ndarray | None, folds: int, options: SplitOptions) -> np.ndarray:
+    """Each row's fold. Rows are dealt out in turn, so two folds differ by at most one row of any stratum."""
+    options.check_enough(count, "rows")
+    order, _ = _stratified_order(count, strata, derive_seed("folds", options.seed))
+    dealt = np.empty(count, np.int64)
+    dealt[order] = np.arange(count) % folds
+    return dealt
+
+
+def _group_folds(groups: np.ndarray, folds: int, options: SplitOptions) -> np.ndarray:
+    """Each row's fold. From the largest down, each group goes to the fold that has the fewest rows so far."""
+    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    options.check_enough(len(sizes), "groups")
+    order = shuffled(len(sizes), derive_seed("folds", options.seed))
+    dealt, heap = np.empty(len(sizes), np.int64), [(0, fold) for fold in range(folds)]
+    for group in order[np.argsort(-sizes[order], kind="stable")].tolist():
+        rows, fold = heap[0]
+        dealt[group] = fold
+        heapq.heapreplace(heap, (rows + int(sizes[group]), fold))
+    return dealt[groups]
+
+
+def _random_split(count: int, strata: np.ndarray | None, val: float, test: float, seed: int) -> np.ndarray:
+    """Each row's split. Of the rows in stratified order, evenly spaced ones are held out."""
+    order, strata = _stratified_order(count, strata, seed)
     held = order[_evenly_spaced(count, round(count * (val + test)))]
     parts = np.zeros(count, np.int8)
     parts[held] = VAL

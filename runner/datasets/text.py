@@ -39,14 +39,14 @@ class RandomWindow:
 def load(options: TextOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
     text, context, split = read_text(options.path, options.encoding), options.context, options.split
     test_from = len(text) - round(len(text) * split.test)
-    val_from = max(test_from - round(len(text) * split.val), 0)
+    train_texts, val_text = (_fold if split.folds else _hold_out_end)(text, test_from, options)
     notes: list[str] = []
     warnings: list[str] = []
-    schema = schema or _fit(text[:val_from], context, inherited, notes)
+    schema = schema or _fit("".join(train_texts), context, inherited, notes)
     where = f"part of {options.path}"
-    train = _windows(text[:val_from], 2 * context, schema, f"The training {where}", warnings)
-    val = _windows(text[val_from:test_from], context + 1, schema, f"The val {where}", warnings) if split.val else None
-    test = _windows(text[test_from:], context + 1, schema, f"The test {where}", warnings) if split.test else None
+    train = _windows(train_texts, 2 * context, schema, f"The training {where}", warnings)
+    val = None if val_text is None else _windows([val_text], context + 1, schema, f"The val {where}", warnings)
+    test = _windows([text[test_from:]], context + 1, schema, f"The test {where}", warnings) if split.test else None
     return FittedData(schema, train, val, test, notes, warnings)
 
 
@@ -54,7 +54,7 @@ def read(source: Any, schema: Schema, options: TextOptions, labelled: bool, warn
     """A text to evaluate on, or prompts (a list, or a file's lines), each cut or padded on the left to one window."""
     context = schema.inputs[0].shape[0]
     if labelled:
-        return _windows(read_text(source, options.encoding), context + 1, schema, str(source), warnings), None
+        return _windows([read_text(source, options.encoding)], context + 1, schema, str(source), warnings), None
     import pyarrow as pa
 
     rows = read_text(source, options.encoding).splitlines() if isinstance(source, str | os.PathLike) else source
@@ -64,6 +64,23 @@ def read(source: Any, schema: Schema, options: TextOptions, labelled: bool, warn
     fill = next((char for char in "\n " if char in schema.vocabulary), UNKNOWN)
     ids = _encode("".join(prompt[-context:].rjust(context, fill) for prompt in prompts), schema.vocabulary)
     return Split({KEY: ids.reshape(-1, context).astype(np.int64)}), pa.table({KEY: prompts})
+
+
+def _hold_out_end(text: str, test_from: int, options: TextOptions) -> tuple[list[str], str | None]:
+    val_from = max(test_from - round(len(text) * options.split.val), 0)
+    return [text[:val_from]], text[val_from:test_from] if options.split.val else None
+
+
+def _fold(text: str, test_from: int, options: TextOptions) -> tuple[list[str], str | None]:
+    """The training text on either side of the fold, and the fold, which is a stretch of whole windows.
+
+    Neighbours overlap by one character, since a stretch's first character is only read and never predicted.
+    """
+    context = options.context
+    windows = options.split.fold_range(max(test_from - 1, 0) // context, "windows of data.context characters")
+    start, stop = windows.start * context, windows.stop * context
+    sides = [text[: start + 1], text[stop:test_from]]
+    return [side for side in sides if len(side) >= 2 * context] or [max(sides, key=len)], text[start : stop + 1]
 
 
 def _fit(text: str, context: int, inherited: Schema | None, notes: list[str]) -> Schema:
@@ -89,16 +106,17 @@ def _encode(text: str, vocabulary: Sequence[str]) -> np.ndarray:
     return np.concatenate([table[np.frombuffer(chunk, "<u4")] for chunk in chunks])
 
 
-def _windows(text: str, length: int, schema: Schema, where: str, warnings: list[str]) -> Split:
-    """Windows that start every `context` characters."""
+def _windows(texts: Sequence[str], length: int, schema: Schema, where: str, warnings: list[str]) -> Split:
+    """Windows that start every `context` characters. None spans two of the texts."""
     context = schema.inputs[0].shape[0]
-    if len(text) < length:
+    if (shortest := min(map(len, texts))) < length:
         raise UsageError(
-            f"data.context: {where} has {len(text):,} characters, and needs {length:,}. "
+            f"data.context: {where} has {shortest:,} characters, and needs {length:,}. "
             "Use a shorter context, a longer text or another data.split."
         )
-    ids = _encode(text, schema.vocabulary)
-    if unknown := int((ids == 0).sum()):
-        names = abbreviate(sorted(set(text) - set(schema.vocabulary[1:])))
+    encoded = [_encode(text, schema.vocabulary) for text in texts]
+    if unknown := sum(int((ids == 0).sum()) for ids in encoded):
+        names = abbreviate(sorted(set().union(*texts) - set(schema.vocabulary[1:])))
         warnings.append(f"{where} has {unknown:,} characters that are not in the vocabulary ({names}).")
-    return Split({KEY: sliding_window_view(ids, length)[::context].copy()}, transform=RandomWindow(context))
+    windows = np.concatenate([sliding_window_view(ids, length)[::context] for ids in encoded])
+    return Split({KEY: np.ascontiguousarray(windows)}, transform=RandomWindow(context))

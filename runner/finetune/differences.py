@@ -9,11 +9,12 @@ from runner.config import Config, Job
 from runner.data.loader import Loader
 from runner.data.order import count_batches
 from runner.finetune.parent import ParentState
+from runner.model.export_file import read_export
 from runner.model.origin import Origin
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data, single_hash
 from runner.rundir.fingerprints import Fingerprints
-from runner.rundir.identity import canonical
+from runner.rundir.identity import canonical, config_diff
 from runner.rundir.json_files import read_json
 from runner.rundir.version import describe, differences, images_now
 from runner.samplers.options import has_token_budget, parse_sampler
@@ -33,7 +34,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
     def differs(key: str) -> str | None:
         if key not in old:
             return f"{run} has no readable config.yaml, so its {key} cannot be compared with this run's"
-        return f"the {key} differs" if canonical(old[key], key) != canonical(job.raw.get(key), key) else None
+        return f"the {key} differs" if config_diff({key: old[key]}, {key: job.raw.get(key)}) else None
 
     if data := differs("data") or _changed_files(job, run) or _changed_later(parent, ("data", "images")):
         leave_out(state, ["loader"], data)
@@ -53,23 +54,27 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
 
 def warn_if_splits_mix(job: Job, run: RunDirectory) -> None:
     """A split is drawn from all the rows, so a few more rows move many others from one split to another."""
-    old, new = dict(_stored_groups(run).get("data") or {}), dict(job.raw["data"])
-    splits = old.pop("split", None), new.pop("split", None) or {}
-    is_resplit = canonical(old, "data") == canonical(new, "data") and canonical(splits[0] or {}) != canonical(splits[1])
-    cause = "data.split differs" if is_resplit else _changed_files(job, run)
-    _warn_of_moved_rows(job, run, cause)
+    _warn_of_moved_rows(job, run, _changed_split(job, _stored_groups(run)) or _changed_files(job, run))
 
 
 def warn_if_export_had_other_data(job: Job, export: Path) -> None:
     origin, now = Origin.read(export), fingerprint_data(job.config.data.paths())
     then = origin.fingerprints.data if origin else {}
     changed = [path for path, value in now.items() if value and path in then and then[path] != single_hash(value)]
-    _warn_of_moved_rows(job, export, describe([f"{path} has changed" for path in changed]))
+    resplit = _changed_split(job, read_export(export)[0])
+    cause = resplit or describe([f"{path} has changed" for path in changed])
+    _warn_of_moved_rows(job, export, cause)
+
+
+def _changed_split(job: Job, stored: Mapping[str, Any]) -> str | None:
+    """Whether the source divided the same data in another way, such as another fold."""
+    keys = config_diff({"data": stored.get("data")}, {"data": job.raw["data"]})
+    return "data.split differs" if keys and all(f"{key}.".startswith("data.split.") for key in keys) else None
 
 
 def _warn_of_moved_rows(job: Job, source: object, cause: str | None) -> None:
     split = job.raw["data"].get("split") or {}
-    if cause and (split.get("val") or split.get("test")):
+    if cause and (split.get("val") or split.get("test") or split.get("folds")):
         log.warning(
             "init.source: %s, so rows that %s trained on may have moved into the validation or test split, and this "
             "run's scores may be too good. Score it on rows that neither run has seen: runner evaluate RUN FILE.",

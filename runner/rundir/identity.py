@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 ADDED_KEYS: dict[str, Any] = {
+    "data.split.folds": None,
+    "data.split.fold": None,
     "init.step": None,
     "sampler": None,
     "sampler.kind": "shuffle",

@@ -1,8 +1,9 @@
 """Successive halving: at set fractions of its budget, a trial goes on only if it is among the best to get there."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from runner.sweep.study import Study
 from runner.train.callbacks import RunControl
@@ -11,6 +12,16 @@ from runner.train.callbacks import RunControl
 def cost(score: float | None, mode: str) -> float | None:
     """A score, turned so that lower is better. None is the worst."""
     return None if score is None or not math.isfinite(score) else score if mode == "min" else -score
+
+
+def has_lost(stored: Mapping[str, Any]) -> bool:
+    """Whether a trial of the study was told to stop at a rung."""
+    return any(not rung["go_on"] for rung in stored["rungs"].values())
+
+
+def is_pruned(stored: Mapping[str, Any]) -> bool:
+    """The decision comes before the outcome, and counts until that is recorded, with the name of the `run`."""
+    return bool(stored["state"] == "pruned" or ("run" not in stored and has_lost(stored)))
 
 
 @dataclass
@@ -46,3 +57,21 @@ class SuccessiveHalving:
                 promoted = better < max(1, round(self.keep * (len(costs) + 1)))
                 rungs[rung] = {"step": step, "cost": own_cost, "go_on": promoted}
             return bool(rungs[rung]["go_on"])
+
+
+@dataclass
+class FollowFirstRun:
+    """In a search over means, the first run of each point is judged. This stops the others if that one is pruned."""
+
+    study: Study
+    number: int
+
+    def on_start(self, runner: RunControl) -> None:
+        self.after_ranking(runner)
+
+    def after_ranking(self, runner: RunControl) -> None:
+        if not runner.progress.ended and runner.distributed.run_on_rank_zero(self._is_pruned):
+            runner.pause_all_ranks("pruned")
+
+    def _is_pruned(self) -> bool:
+        return is_pruned(self.study.trials()[self.number])

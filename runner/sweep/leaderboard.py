@@ -4,7 +4,7 @@ import json
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from runner.errors import UsageError, suggest
 from runner.objects.nodes import passed_keys, rerun_command
@@ -19,6 +19,10 @@ from runner.sweep.version_columns import UNKNOWN, version_columns
 from runner.text_tables import aligned_lines, csv_cell
 
 SEED_KEYS = ("seed", "data.split.seed")
+FOLD_KEY = "data.split.fold"
+
+Group: TypeAlias = tuple[dict[str, Any], list[Entry]]
+"""The columns that some runs have in common, and those runs."""
 
 
 def list_runs(root: AnyPath, sort: str | None = None, output_format: str = "text") -> str:
@@ -78,11 +82,7 @@ class Leaderboard:
         parts = [f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:\n{_aligned(rows)}"]
         groups = self._group_by_config(hparams)
         if any(len(runs) > 1 for _, runs in groups):
-            rows = [["#", *metrics, *groups[0][0], "seeds"]]
-            for rank, (row, runs) in enumerate(groups, start=1):
-                scores = [_mean_and_std([run.score(name) for run in runs]) for name in metrics]
-                rows.append([str(rank), *scores, *map(_short_text, row.values()), str(len(runs))])
-            parts.append(f"Mean ± standard deviation over seeds, of finished runs:\n{_aligned(rows)}")
+            parts.append(_table_of_means(groups, metrics))
         if groups:
             parts.append(self._commands(groups[0][1][0], groups[0][0]))
         return "\n\n".join(parts)
@@ -104,19 +104,28 @@ class Leaderboard:
         same_on_test = [name for name in self.metrics if name == self.metric.replace("val/", "test/")]
         return list(dict.fromkeys([self.metric, *(headline or same_on_test)]))
 
-    def _group_by_config(self, hparams: list[dict[str, Any]]) -> list[tuple[dict[str, Any], list[Entry]]]:
-        """Finished runs of one version that differ only in their seeds. The best mean, and its best run, lead."""
-        groups: dict[str, tuple[dict[str, Any], list[Entry]]] = {}
+    def _group_by_config(self, hparams: list[dict[str, Any]]) -> list[Group]:
+        """Finished runs of one version that differ only in seeds and folds. The best mean, and its best run, lead.
+
+        A mean that lacks a fold or a pruned run may lack the hard one, so it ranks below all that are whole.
+        """
+        groups: dict[str, Group] = {}
+        pruned = set()
         for entry, row in zip(self.entries, hparams, strict=True):
+            shared = {key: value for key, value in row.items() if key not in (*SEED_KEYS, FOLD_KEY)}
+            key = canonical(shared) if entry.version.is_comparable else str(entry.path)
             if entry.state == "finished" and entry.hparams and entry.score(self.metric) is not None:
-                shared = {key: value for key, value in row.items() if key not in SEED_KEYS}
-                key = canonical(shared) if entry.version.is_comparable else str(entry.path)
                 groups.setdefault(key, (shared, []))[1].append(entry)
+            elif entry.state == "pruned":
+                pruned.add(key)
 
-        def mean(runs: list[Entry]) -> float:
-            return statistics.fmean(run.metrics[self.metric] for run in runs)
+        def rank(key: str) -> tuple[bool, float]:
+            runs = groups[key][1]
+            found, folds = _count_folds(runs)
+            mean = statistics.fmean(run.metrics[self.metric] for run in runs)
+            return key in pruned or found < folds, self._cost(mean)
 
-        return sorted(groups.values(), key=lambda group: self._cost(mean(group[1])))
+        return [groups[key] for key in sorted(groups, key=rank)]
 
     def _commands(self, best: Entry, row: dict[str, Any]) -> str:
         """A command names a config and no version, so with several versions it says which one the score is of."""
@@ -135,6 +144,32 @@ class Leaderboard:
                 predict.append("--stored-code")
         use = f"runner.load({str(best.path)!r})" if "model" in passed_keys(best.hparams) else shell_command(predict)
         return f"Run the best config:\n  {rerun_command(rerun, best.hparams)}{note}\nPredict with it:\n  {use}"
+
+
+def _table_of_means(groups: list[Group], metrics: list[str]) -> str:
+    has_folds = any(_count_folds(runs)[1] for _, runs in groups)
+    has_seeds = not has_folds or any(_count_seeds(runs) > 1 for _, runs in groups)
+    over = [name for name, shown in (("folds", has_folds), ("seeds", has_seeds)) if shown]
+    rows = [["#", *metrics, *groups[0][0], *over]]
+    for rank, (row, runs) in enumerate(groups, start=1):
+        scores = [_mean_and_std([run.score(name) for run in runs]) for name in metrics]
+        found, folds = _count_folds(runs)
+        counts = {
+            "folds": f"{found} of {folds}" if found < folds else str(folds or ""),
+            "seeds": str(_count_seeds(runs)),
+        }
+        rows.append([str(rank), *scores, *map(_short_text, row.values()), *(counts[name] for name in over)])
+    return f"Mean ± standard deviation over {' and '.join(over)}, of finished runs:\n{_aligned(rows)}"
+
+
+def _count_folds(runs: list[Entry]) -> tuple[int, int]:
+    """How many different folds the runs have, and how many there are. The second is 0 without cross-validation."""
+    return len({run.hparams.get(FOLD_KEY) for run in runs}), int(runs[0].hparams.get("data.split.folds", 0))
+
+
+def _count_seeds(runs: list[Entry]) -> int:
+    """The most runs that any one fold has."""
+    return max(Counter(run.hparams.get(FOLD_KEY) for run in runs).values())
 
 
 def _most_common(values: list[Any]) -> str | None:

@@ -3,21 +3,26 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from runner.config import Job
 from runner.errors import RunError, UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import digest
-from runner.rundir.identity import run_id
+from runner.rundir.identity import canonical, hashed_config, run_id
 from runner.rundir.key_order import key_order
 from runner.rundir.version import Version
 from runner.sharing.course import Course
 from runner.sweep.memory import collect_garbage
+from runner.sweep.progress_bar import counting
 from runner.sweep.trials import Outcome, Result, Trial
 
 log = logging.getLogger(__name__)
+
+MAX_TRIALS = 100_000
+"""The most combinations in a grid. Each is composed, checked and held in memory before the first one trains."""
 
 
 @dataclass
@@ -62,16 +67,33 @@ class Plan:
             job = self.runs.compose(values)
         return Trial(number, label(values), job, str(self.runs.directory(job)), values=values)
 
-    def _dry_run(self, trials: Iterable[Trial]) -> None:
+    def _make_trials(self, points: Sequence[Mapping[str, str]]) -> list[Trial]:
+        with counting(points, "Composing configs") as counted:
+            return [self._make_trial(0, point) for point in counted]
+
+    def _dry_run(self, trials: Sequence[Trial]) -> None:
+        """Build the trials without training them, and give each its course."""
+        # Trials on the same data are built in a row, so that the cache loads it only once.
+        by_data: dict[str, dict[str, list[Trial]]] = {}
         for trial in trials:
-            with _naming_trial_in_errors(trial.label):
-                try:
-                    trial.course = self.runs.dry_run(trial.job)
-                except UsageError:
-                    raise
-                except (Exception, SystemExit):
-                    continue  # This is no config error. The trial will fail when it runs, and is reported then.
-            collect_garbage()
+            by_build = by_data.setdefault(canonical(trial.job.raw.get("data")), {})
+            by_build.setdefault(_build_key(trial), []).append(trial)
+        builds = [alike for by_build in by_data.values() for alike in by_build.values()]
+        with counting(builds, "Checking configs") as counted:
+            for alike in counted:
+                course = self._course(alike[0])
+                for trial in alike:
+                    trial.course = course
+                collect_garbage()
+
+    def _course(self, trial: Trial) -> Course | None:
+        with _naming_trial_in_errors(trial.label):
+            try:
+                return self.runs.dry_run(trial.job)
+            except UsageError:
+                raise
+            except (Exception, SystemExit):
+                return None  # This is no config error. The trial will fail when it runs, and is reported then.
 
 
 class Grid(Plan):
@@ -80,10 +102,9 @@ class Grid(Plan):
     def __init__(self, runs: RunOperations, choices: Mapping[str, Sequence[str]]) -> None:
         super().__init__(runs)
         trials: dict[tuple[str, str, str], Trial] = {}
-        points = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
-        for point in points:
-            trial = self._make_trial(len(trials), point)
-            job = trial.job
+        points = combinations(choices)
+        for trial in self._make_trials(points):
+            trial.number, job = len(trials), trial.job
             trials.setdefault((job.config.run.root, run_id(job.raw), digest(key_order(job.raw))), trial)
         if len(trials) < len(points):
             log.info("Equal configs run once, which leaves %d of %d trials.", len(trials), len(points))
@@ -94,6 +115,29 @@ class Grid(Plan):
 
     def __iter__(self) -> Iterator[Trial | Outcome]:
         return iter(self.items)
+
+
+def check_grid_size(counts: Mapping[str, int]) -> None:
+    """`counts` has the number of values of each swept key."""
+    if (total := math.prod(counts.values())) > MAX_TRIALS:
+        factors = " x ".join(f"{count:,} of {key}" for key, count in counts.items())
+        raise UsageError(
+            f"The sweep has {total:,} combinations ({factors}), and the limit is {MAX_TRIALS:,}. "
+            "List fewer values, or let hydra/sweeper=search choose among them."
+        )
+
+
+def combinations(choices: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def _build_key(trial: Trial) -> str:
+    """It is equal for trials whose dry runs cannot differ: new runs that differ only in `seed` and their labels."""
+    job = trial.job
+    # These samplers may cut an epoch into other batches under another seed. A resume builds on its stored schema.
+    if job.config.sampler.kind in ("bucket", "custom") or RunDirectory(trial.directory).has_checkpoint():
+        return repr([trial.directory, job.config.run])
+    return repr([hashed_config(job.raw) | {"seed": None}, job.config.run])
 
 
 def label(values: Mapping[str, str]) -> str:

@@ -1,7 +1,8 @@
 """Hyperparameter search: a plan that chooses each trial from the stored outcomes of the earlier ones."""
 
 import logging
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,11 +11,11 @@ from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import digest
 from runner.rundir.identity import run_id
-from runner.sweep.halving import SuccessiveHalving, cost
-from runner.sweep.plans import Plan, RunOperations, label
+from runner.sweep.halving import FollowFirstRun, SuccessiveHalving, cost, has_lost, is_pruned
+from runner.sweep.plans import Plan, RunOperations, combinations, label
 from runner.sweep.space import Space, propose, space_size
 from runner.sweep.study import Study
-from runner.sweep.trials import Outcome, Trial
+from runner.sweep.trials import Outcome, Result, Trial
 from runner.typed import Count, Rule
 
 log = logging.getLogger(__name__)
@@ -28,19 +29,36 @@ class SearchOptions:
     seed: int
     prune_at: list[Fraction]
     keep: Fraction
+    mean_over: list[str] | str | None = None
 
 
 class Search(Plan):
-    def __init__(self, runs: RunOperations, space: Space, options: SearchOptions) -> None:
+    """The study has an entry for each point of the space that is tried, and the sweep a trial for each of its repeats.
+
+    The repeats are the combinations of the `averaged` keys' values, such as seeds. Without those, a point has one.
+    """
+
+    def __init__(
+        self, runs: RunOperations, space: Space, averaged: Mapping[str, Sequence[str]], options: SearchOptions
+    ) -> None:
         super().__init__(runs)
-        self.space, self.options, self.size = space, options, int(min(options.n_trials, space_size(space)))
-        if self.size < options.n_trials:
+        self.space, self.options, self.points = space, options, int(min(options.n_trials, space_size(space)))
+        self.repeats = combinations(averaged)
+        self.size = self.points * len(self.repeats)
+        if self.points < options.n_trials:
             log.info("The search will end early: its %d trials are all that there are to try.", self.size)
+        if averaged:
+            keys = " and ".join(averaged)
+            log.info(
+                "Each of %d points is scored by the mean of %d trials, over %s.", self.points, len(self.repeats), keys
+            )
         self._paused = False
         # These example points cover every choice of every key. They are dry-run, and hashed into the study's id.
         first = {key: dim.examples()[0] for key, dim in space.items()}
         points = [first, *(first | {key: value} for key, dim in space.items() for value in dim.examples()[1:])]
-        examples = [self._make_trial(0, point) for point in points]
+        examples = self._make_trials(
+            [*(point | self.repeats[0] for point in points), *(first | repeat for repeat in self.repeats[1:])]
+        )
         monitors = {(trial.job.config.train.monitor, trial.job.config.train.monitor_mode) for trial in examples}
         if len(monitors) > 1 or not examples[0].job.config.train.monitor:
             raise UsageError("train.monitor: a search needs one metric by which to compare all of its trials.")
@@ -48,11 +66,12 @@ class Search(Plan):
             "space": {key: asdict(dim) for key, dim in space.items()},
             "examples": sorted(run_id(trial.job.raw) for trial in examples),
             "options": {"seed": options.seed, "prune_at": options.prune_at, "keep": options.keep},
+            **({"mean_over": averaged} if averaged else {}),
         }
         self.study = self._find_study(examples, metadata)
         restart = examples[0].job.config.run.resume == "restart"
-        ended = [] if restart else [trial for trial in self.study.trials()[: self.size] if trial["state"] != "open"]
-        self.remaining = self.size - len(ended)
+        ended = [] if restart else [trial for trial in self.study.trials()[: self.points] if trial["state"] != "open"]
+        self.remaining = (self.points - len(ended)) * len(self.repeats)
         if self.remaining:
             self._dry_run(examples)
         if restart:
@@ -61,32 +80,37 @@ class Search(Plan):
 
     def __iter__(self) -> Iterator[Trial | Outcome]:
         for number in range(self.size):
+            point, repeat = divmod(number, len(self.repeats))
             if self._paused:  # What comes next depends on how that trial ends.
                 log.info("The search pauses with its trial. Run the same command to continue.")
                 return
-            if (values := self._values(number)) is None:
+            if (values := self._values(point)) is None:
                 log.info("The search ends after %d trials, as it finds no values that it has not tried.", number)
                 return
+            if repeat and is_pruned(self.study.trials()[point]):
+                continue
+            values |= self.repeats[repeat]
             try:
                 trial = self._make_trial(number, values)
             except UsageError as error:  # The values are each valid, but their combination is not.
                 yield Outcome(number, label(values), None, error=str(error.__cause__), values=values)
             else:
-                trial.callbacks = [SuccessiveHalving(self.study, number, self.options.prune_at, self.options.keep)]
+                halving = SuccessiveHalving(self.study, point, self.options.prune_at, self.options.keep)
+                trial.callbacks = [FollowFirstRun(self.study, point) if repeat else halving]
                 yield trial
 
     def skip_if_done(self, trial: Trial) -> Trial | Outcome:
         found = super().skip_if_done(trial)
         if isinstance(found, Trial) and (result := RunDirectory(trial.directory).read_result()):
-            stored = self.study.trials()[trial.number]
+            stored = self.study.trials()[trial.number // len(self.repeats)]
             # A process that has just pruned the trial releases the run before it records that in the study.
-            lost = any(not rung["go_on"] for rung in stored["rungs"].values())
-            if stored["state"] == "pruned" or (lost and result.get("reason") == "pruned"):
+            if stored["state"] == "pruned" or (has_lost(stored) and result.get("reason") == "pruned"):
                 return trial.outcome(result=result | {"reason": "pruned"})
         return found
 
     def record_outcome(self, outcome: Outcome) -> None:
-        stored, result = self.study.trials()[outcome.number], outcome.result
+        point, repeat = divmod(outcome.number, len(self.repeats))
+        stored, result = self.study.trials()[point], outcome.result
         if stored["state"] in ("finished", "pruned"):
             return  # Even if a pruned run was finished later, keep the outcome from which later trials were chosen.
         if result and not result["monitor"]:
@@ -96,10 +120,33 @@ class Search(Plan):
             return
         state = "failed" if not result else "finished" if result["status"] == "finished" else "pruned"
         trial_cost = cost(result["metrics"].get(result["monitor"]), result["monitor_mode"]) if result else None
-        if state != stored["state"]:
-            run_name = Path(outcome.directory or "").name
+        ending = {"state": state, "cost": trial_cost, "run": Path(outcome.directory or "").name}
+        if len(self.repeats) > 1:
+            self._record_repeat(point, repeat, ending, result)
+        elif state != stored["state"]:
             with self.study.transaction() as trials:
-                trials[outcome.number] |= {"state": state, "cost": trial_cost, "run": run_name}
+                trials[point] |= ending
+
+    def _record_repeat(self, point: int, repeat: int, ending: dict[str, Any], result: Result | None) -> None:
+        """A point is pruned with its first run, fails with any, and has the mean as its cost once all have finished."""
+        with self.study.transaction() as trials:
+            stored = trials[point]
+            if stored["state"] in ("finished", "pruned"):
+                return  # Another process has just recorded it.
+            endings = stored.setdefault("repeats", [None] * len(self.repeats))
+            endings[repeat] = ending
+            states, costs = ([ended and ended[key] for ended in endings] for key in ("state", "cost"))
+            if endings[0]:
+                stored["run"] = endings[0]["run"]
+            if states[0] == "pruned":
+                stored |= endings[0]
+            elif set(states) == {"finished"}:
+                stored |= {"state": "finished", "cost": None if None in costs else statistics.fmean(costs)}
+            else:
+                stored["state"] = "failed" if "failed" in states else "open"
+        if result and stored["state"] == "finished" and stored["cost"] is not None:
+            mean = cost(stored["cost"], result["monitor_mode"])  # Turning a cost again gives the score back.
+            log.info("%s: mean %s %.4g", label(stored["values"]), result["monitor"], mean)
 
     def _find_study(self, examples: list[Trial], metadata: dict[str, Any]) -> Study:
         """Scores of other code or data must not steer this search, so a study forks as a run does."""
@@ -118,7 +165,7 @@ class Search(Plan):
     def _has_same_run(self, stored: dict[str, Any]) -> bool:
         """Whether a stored trial's values still lead to the run that its scores came from."""
         try:
-            trial = self._make_trial(0, stored["values"])
+            trial = self._make_trial(0, stored["values"] | self.repeats[0])
         except UsageError:
             return True
         return RunDirectory(trial.directory).id == RunDirectory(stored.get("run") or run_id(trial.job.raw)).id

@@ -69,7 +69,7 @@ Space: TypeAlias = Mapping[str, Choice | Interval]
 def propose(space: Space, trials: Sequence[Mapping[str, Any]], seed: int) -> dict[str, str] | None:
     """An untried point, determined by the seed and the trials so far. Returns None if all have been tried."""
     tried = [trial["values"] for trial in trials]
-    candidates = itertools.chain(_draws(space, trials, seed), _all_points(space))
+    candidates = itertools.chain(_draws(space, trials, seed), _first_points(space, len(tried) + 1))
     return next((values for values in candidates if values not in tried), None)
 
 
@@ -108,11 +108,12 @@ def space_size(space: Space) -> float:
     return math.prod(len(dim.values) if isinstance(dim, Choice) else dim.count for dim in space.values())
 
 
-def _all_points(space: Space) -> Iterator[dict[str, str]]:
-    """Enumerate a finite space, because random draws may never hit its last few untried points."""
+def _first_points(space: Space, count: int) -> Iterator[dict[str, str]]:
+    """At least `count` points of a finite space, or all. Random draws may never hit its last few untried ones."""
     if math.isfinite(space_size(space)):
         axes = [
             dim.values if isinstance(dim, Choice) else map(str, range(int(dim.low), int(dim.high) + 1))
             for dim in space.values()
         ]
-        yield from (dict(zip(space, values, strict=True)) for values in itertools.product(*axes))
+        points = itertools.product(*(itertools.islice(axis, count) for axis in axes))
+        yield from (dict(zip(space, values, strict=True)) for values in points)

@@ -17,6 +17,7 @@ from runner.rundir.provenance import record_attempt
 from runner.sweep.leaderboard import list_runs, read_runs
 
 KEYS = {"lr": "optimizer.lr", "width": "model.width", "model": "model", "seed": "seed", "target": "data.target"}
+KEYS["fold"] = "data.split.fold"
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,8 @@ def make_run(loss, root="out", result=None, as_overrides=True, **values):
     models = {"mlp": {"width": chosen["width"], "layers": [{"out": chosen["width"]}]}, "cnn": {"layers": [], "pool": 2}}
     config = {
         "seed": chosen["seed"],
-        "data": {"target": chosen["target"]},
+        "data": {"target": chosen["target"]}
+        | ({"split": {"folds": 2, "fold": values["fold"]}} if "fold" in values else {}),
         "model": models[chosen["model"]],
         "scheduler": {"lr": {"initial_value": chosen["lr"]}},
         "optimizer": {"lr": chosen["lr"]},
@@ -146,3 +148,18 @@ def test_listing_imports_nothing_heavy(tmp_path):
     code = "import sys; from runner.sweep.leaderboard import list_runs; list_runs(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=Path(runner.__file__).parents[1])
     assert not {b"torch", b"numpy", b"yaml", b"hydra", b"tensorboard"} & set(modules.split())
+
+
+def test_folds_and_seeds_are_averaged_and_a_mean_that_lacks_a_run_ranks_last():
+    for index, loss in enumerate([0.4, 0.5, 0.6, 0.7]):
+        make_run(loss, lr=0.1, fold=index % 2, seed=index // 2)
+    make_run(0.1, lr=0.2, fold=0)
+    make_run(0.2, lr=0.3, fold=0)
+    make_run(0.2, lr=0.3, fold=1)
+    make_run(0.9, lr=0.3, fold=0, seed=1, result={"status": "paused", "reason": "pruned"})
+    assert [(row["optimizer.lr"], row["val/loss"], row["folds"], row["seeds"]) for row in table(1)] == [
+        ("0.1", "0.5500 ± 0.13", "2", "2"),
+        ("0.2", "0.1000", "1 of 2", "1"),
+        ("0.3", "0.2000 ± 0", "2", "1"),
+    ]
+    assert "over folds and seeds" in list_runs("out")

@@ -4,4 +4,5 @@ n_trials: 20
 seed: 0
 prune_at: [0.1, 0.3]
 keep: 0.25
+mean_over: []  # swept keys, such as seed, that are averaged over and not searched
 params: null
