@@ -24,7 +24,7 @@ def search(small):
 SEEDS = ("seed=0,1", "hydra.sweeper.mean_over=seed")
 
 
-def test_a_point_costs_its_mean_a_pruned_one_trains_once_and_kills_change_nothing(cli, search, spawn):
+def test_a_point_costs_its_mean_a_pruned_one_trains_once_and_a_kill_changes_nothing(cli, search, spawn):
     unbroken = cli(*search(4, *SEEDS, "run.root=unbroken"))
     assert unbroken.status == 0
     points = trials("unbroken")
@@ -39,8 +39,8 @@ def test_a_point_costs_its_mean_a_pruned_one_trains_once_and_kills_change_nothin
         assert f"optimizer.lr={point['values']['optimizer.lr']}: mean val/loss {point['cost']:.4g}" in unbroken.err
     assert len(starts()) == sum(1 + (point["state"] == "finished") for point in points)
 
-    for count in (27, 22):
-        assert exit_code(spawn(*search(4, *SEEDS), first=kill_before_write(count))) == -signal.SIGKILL
+    assert exit_code(spawn(*search(4, *SEEDS), first=kill_before_write(27))) == -signal.SIGKILL
+    assert [(point["state"], point["repeats"][1]) for point in trials()] == [("open", None)]
     assert cli(*search(4, "seed=1,0", "hydra.sweeper.mean_over=[seed]")).status == 0
     assert trials() == points
     assert_same_runs("outputs", "unbroken")
