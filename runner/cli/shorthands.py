@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from runner.cli import hydra_compat
 from runner.cli.callback_group import load_with_callbacks
 from runner.cli.config_files import ConfigFiles
-from runner.cli.debug_group import load_with_debug_flag
+from runner.cli.debug_group import load_with_debug_key
 from runner.errors import UsageError
 from runner.rundir.overrides import as_override, override_key
 
@@ -58,7 +58,7 @@ class ShorthandLoader(ConfigLoaderImpl):
             return load_with_callbacks(self, lines, lambda given: hydra_compat.load_config(self, given, **options))
 
         def load(lines: list[str]) -> DictConfig:
-            return load_with_debug_flag(lines, load_groups)
+            return load_with_debug_key(lines, lambda: self.get_group_options("debug"), load_groups)
 
         lines = [line for override in overrides if (line := _normalize(override))]
         if options["run_mode"] == RunMode.MULTIRUN:

@@ -48,6 +48,8 @@ class Collate:
 
     function: Callable[[list[Any]], Any] | None
     target: Target | None = None
+    classes: tuple[str, ...] = ()
+    """The dataset's own names for its label numbers, if they are not the target's."""
 
     def __call__(self, examples: list[Any]) -> Batch:
         try:
@@ -59,7 +61,11 @@ class Collate:
         if not self.function:  # Python's and NumPy's floats are doubles, which no layer takes.
             batch = {k: v.float() if getattr(v, "dtype", None) is torch.float64 else v for k, v in batch.items()}
         if self.target and self.target.key in batch:
-            batch[self.target.key] = _encode(self.target, batch[self.target.key])
+            values = batch[self.target.key]
+            if self.classes and not isinstance(values[0], str):
+                names = dict(enumerate(self.classes))
+                values = [names.get(code, "") for code in torch.as_tensor(values).reshape(-1).tolist()]
+            batch[self.target.key] = _encode(self.target, values)
         return batch
 
 
@@ -111,7 +117,9 @@ def load(
                     f"The classes are those of {len(rows):,} random examples, and a rarer one is left out of the loss. "
                     "data.classes sets them."
                 )
-    splits = {part: Split(dataset, replace(collate, target=schema.target)) for part, dataset in datasets.items()}
+    splits = {
+        part: _as_split(dataset, replace(collate, target=schema.target), options) for part, dataset in datasets.items()
+    }
     return FittedData(schema, splits["train"], *held_out(splits), notes, warnings, probe)
 
 
@@ -122,7 +130,7 @@ def read(source: Any, schema: Schema, options: CustomOptions, labelled: bool, wa
     if isinstance(source, str | os.PathLike):
         source = for_file(options, os.fspath(source), keys or ["input"]) or source
     if isinstance(source, NewDataset):
-        return Split(_construct(replace(options, test=source.node), "test"), collate), None
+        return _as_split(_construct(replace(options, test=source.node), "test"), collate, options), None
     if isinstance(source, str | os.PathLike):
         source = {name or keys[0]: array[:].copy() for name, array in open_arrays(str(source), "FILE").items()}
         collate = Collate(None, schema.target)
@@ -133,6 +141,14 @@ def read(source: Any, schema: Schema, options: CustomOptions, labelled: bool, wa
     if not collate.function:
         source = [_select(source[row], keys, row) for row in range(len(source))]
     return Split(source, collate), None
+
+
+def _as_split(dataset: Any, collate: Collate, options: CustomOptions) -> Split:
+    """A folder that lacks a class numbers the others in another way than training did, so they are matched by name."""
+    target, given = collate.target, getattr(dataset, "classes", None)
+    own = tuple(map(str, given)) if isinstance(given, list | tuple | np.ndarray) and not options.classes else ()
+    differ = target and target.kind == "category" and own != target.labels and set(own) & set(target.labels)
+    return Split(dataset, replace(collate, classes=own) if differ else collate)
 
 
 def _select(example: Any, keys: Sequence[str], row: int) -> Batch:

@@ -40,7 +40,10 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         leave_out(state, ["loader"], data)
     if loss := data or differs("loss"):  # Class weights, say, are part of a loss's state.
         leave_out(state, ["loss"], loss)
-    if scores := loss or differs("task") or _changed_code(job, run) or _changed_later(parent, ("code",)):
+    rows = _scored_rows(old.get("train") or {}) != _scored_rows(job.raw["train"])
+    monitor = "" if (job.config.train.monitor or "val/").startswith("val/") else "callbacks"
+    measure = "other rows were validated" if rows else monitor and differs(monitor)
+    if scores := loss or measure or differs("task") or _changed_code(job, run) or _changed_later(parent, ("code",)):
         leave_out(state, ["best"], f"scores may not compare: {scores}")
         for schedule in state.get("scheduler", {}).values():
             schedule.pop("kind", None)  # A plateau's state is such a score. Without its kind, it is not loaded.
@@ -50,6 +53,12 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         leave_out(state, ["optimizer"], "the optimizer is of another class")
     if not set(old.get("init", {}).get("freeze", ())) <= set(job.config.init.freeze):
         leave_out(state, ["optimizer", "ema"], "parameters that were frozen may now train")
+
+
+def _scored_rows(train: Mapping[str, Any]) -> Any:
+    """What decides which of the validation rows are scored."""
+    limit, debug = train.get("limit_val_batches"), train.get("debug")
+    return (limit, debug, train.get("batch_size")) if limit or debug else None
 
 
 def warn_if_splits_mix(job: Job, run: RunDirectory) -> None:

@@ -23,6 +23,13 @@ class Lines:
         x, *label = self.rows[row]
         return {"x": torch.tensor([-float(x) if self.flip else float(x)])} | ({"label": label[0]} if label else {})
 
+class Numbered(Lines):
+    def __init__(self, path):
+        super().__init__(path)
+        self.classes = sorted({label for _, label in self.rows})
+    def __getitem__(self, row):
+        return super().__getitem__(row) | {"label": self.classes.index(self.rows[row][1])}
+
 def from_file(file):
     return Lines(file)
 
@@ -102,6 +109,14 @@ def test_evaluate_gives_the_users_dataset_the_new_file(run, cli, arguments, accu
     Path("train.txt").unlink()
     scores = json.loads(cli("evaluate", run, *arguments, "--json").out)
     assert (scores["rows"], scores["accuracy"]) == (5, accuracy)
+
+
+def test_a_dataset_that_numbers_its_classes_in_another_way_is_matched_by_name(cli):
+    Path("low.txt").write_text("-1 low\n" * 3 + "1 odd\n")
+    job = [*TRAIN, "model.width=8", "data.train._target_=mine.Numbered", "+data.train.path=train.txt"]
+    result = runner.run([*job, "+data.val={_target_:mine.Numbered,path:low.txt}"])
+    assert result["metrics"]["val/accuracy"] == 0.75
+    assert json.loads(cli("evaluate", result["dir"], "low.txt", "--json").out)["accuracy"] == 0.75
 
 
 def test_predict_needs_no_labels_and_works_from_an_export_and_from_python(run, cli):

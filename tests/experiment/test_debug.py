@@ -65,10 +65,13 @@ def test_a_users_own_debug_options_and_flag_still_work(project, cli):
     for choice, epochs in ("+debug=mine", 2), ("debug=mine", 2), ("+debug=overfit", 3):
         train = Composer().job(["experiment=long", choice]).config.train
         assert (train.epochs, train.debug) == (epochs, None)
-    assert "choose debug=fast" in cli("debug=true").err
+    assert "write +debug=true" in cli("debug=true").err
     assert "Did you mean 'fast'" in cli("debug=fats").err
-    assert Composer().job(["+debug=true"]).raw["debug"] is True
+    for text, value in {"true": True, "verbose": "verbose", "0.1": 0.1, "null": None}.items():
+        assert Composer().job([f"+debug={text}"]).raw["debug"] == value
+    assert Composer().job(["debug=fast", "debug=null"]).raw == Composer().job([]).raw
     write("conf/project_defaults.yaml", "# @package _global_\ndebug: false")
-    assert [Composer().job(given).raw["debug"] for given in ([], ["debug=True"])] == [False, True]
+    assert [Composer().job(given).raw["debug"] for given in ([], ["debug=True"], ["debug=null"])] == [False, True, None]
+    assert "debug" not in Composer().job(["~debug"]).raw
     assert cli("-m", "debug=true,false", "train.max_steps=1").status == 0
     assert len(json.loads(cli("list", "--json").out)) == 2

@@ -139,6 +139,12 @@ def test_a_limit_scores_the_same_random_rows_whatever_the_seed_and_the_evaluatio
     assert (len(seen), max(seen) > 250) == (24 * 4, True)
 
 
+def test_a_best_score_under_another_limit_is_not_carried_on(caplog):
+    source = runner.run([*SMALL, "train.limit_val_batches=1"])["dir"]
+    result = runner.run([*SMALL, "train.epochs=4", f"init.source={source}", "init.parts=all", "optimizer.lr=9"])
+    assert (result["best_step"], "other rows were validated" in caplog.text) == (40, True)
+
+
 def test_a_limit_ends_an_endless_validation_stream_and_a_large_one_changes_nothing():
     runner.run([*CUSTOM, "+data.val={_target_:mine.Endless}", "train.limit_val_batches=3", "train.epochs=2"])
     assert sys.modules["mine"].seen == list(range(24)) * 2
