@@ -53,11 +53,11 @@ def attempt(
         components = build_components(config, device, distributed, schema, inherited, callbacks)
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began)
-            sharing = Sharing(job, directory, runner, components.data, components.numerics)
+            sharing = Sharing(job, directory, runner, components.data, components.example, components.numerics)
             sharing.keep_branch_points()
         cleanup.callback(runner.checkpointer.saver.close)
         start = first_step(checkpoint, warm_start)
-        shared = None if checkpoint else distributed.run_on_rank_zero(lambda: sharing.find(start))
+        shared = distributed.run_on_rank_zero(lambda: sharing.find(start, checkpoint))
         with distributed.run_on_all_ranks():
             _restore(runner, config, shared.state if shared else checkpoint, None if shared else warm_start)
         with distributed.run_on_all_ranks():
@@ -67,8 +67,8 @@ def attempt(
                 runner.reporter.result.note_changes(recorder.begin(runner.step, components.data.files))
                 if on_new_run and not shared and not directory.result.exists():
                     on_new_run(job)
-                _record_attempt(job, directory, components, start, sharing.record(bool(checkpoint), shared))
-                runner.reporter.loggers.open(runner.step, cleanup)
+                _record_attempt(job, directory, components, start, sharing.record(shared))
+                runner.reporter.loggers.open(start, cleanup)
                 for logger in runner.reporter.loggers:
                     logger.log_history(source.history if (source := shared or warm_start) else [])
                 _announce(directory, components, runner, checkpoint)
@@ -137,7 +137,7 @@ def _announce(
     if not components.best.frozen:
         hint_at_storing_once(components.model.module, components.best.aux_modules)
     if checkpoint:
-        runner.checkpointer.publish_restored(runner.step, checkpoint)
+        runner.checkpointer.publish_restored(checkpoint["progress"]["step"], checkpoint)
         log.info("Resuming %s at step %d of %d.", directory, runner.step, runner.progress.steps)
         before, numerics = checkpoint["setting"], components.numerics
         if changes := [f"{key} {before[key]} -> {now}" for key, now in numerics.items() if before.get(key, now) != now]:

@@ -51,6 +51,7 @@ from runner.seeds import derive_seed
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager, WriteOnlyWrapper
 from runner.state.on_device import on_device
 from runner.state.rng import fork_rng, seed_all
+from runner.task import Batch
 from runner.train import backend, cuda_graph
 from runner.train.best import BestTracker
 from runner.train.callbacks import Callbacks
@@ -79,6 +80,7 @@ class Components:
     """All that it takes to train, apart from a run directory. That is enough for `inspect` and to check a config."""
 
     data: FittedData
+    example: Batch
     model: Model
     task: Any
     loader: Loader
@@ -144,10 +146,10 @@ def build_components(
     if distributed.world_size > 1:
         broadcast_tensors([*module.parameters(), *module.buffers()])
         user_code = [] if preparation.runs_only_builtin_code(model, task) else [module, task, model.loss]
-        example = move_to_device(example, device)
+        moved = move_to_device(example, device)
         with _restoring_state([module, task, model.loss]), fork_rng(device):  # Wrapping does dry runs.
             pairs = zip(plans, losses, strict=True)
-            losses = [wrap_in_ddp(loss, plan.trainable, accumulator, example, user_code) for plan, loss in pairs]
+            losses = [wrap_in_ddp(loss, plan.trainable, accumulator, moved, user_code) for plan, loss in pairs]
 
     # The optimizers, the schedules, the callbacks and the step.
     with distributed.run_on_all_ranks(), explaining_full_device(device):
@@ -182,6 +184,7 @@ def build_components(
     torch.set_num_threads(threads if config.run.threads == "auto" else config.run.threads)
     return Components(
         data=data,
+        example=example,
         model=model,
         task=task,
         loader=loader,

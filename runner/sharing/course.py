@@ -67,10 +67,14 @@ class Course:
     refusal: str | None = None
     """Why the run neither gives nor takes steps, as a clause that follows "because"."""
 
+    @property
+    def min_saving(self) -> int:
+        """Fewer steps are not worth a checkpoint and the wait for it."""
+        return max(2, round(self.steps / 100))
+
     def common_steps(self, donor: "Course", limit: int) -> int:
         """Up to `limit`, the last step at which the donor's state is also this run's."""
-        sets = [{name: track.sets for name, track in course.tracks.items()} for course in (self, donor)]
-        if sets[0] != sets[1] or (self.steps_per_epoch, self.eval_every) != (donor.steps_per_epoch, donor.eval_every):
+        if self._targets != donor._targets or self.steps_per_epoch != donor.steps_per_epoch:
             return 0
         # A last step is always validated and drawn, and hides a callback's wish to stop. So a run takes its own, and
         # takes another's only if that makes no difference.
@@ -80,14 +84,21 @@ class Course:
             common = self._agreement(track, donor.tracks[name], common)
         return common
 
-    def unknown_agreement(self, other: "Course") -> list[str]:
-        """A clause for each schedule whose values may agree with the other's for a while, but cannot be foreseen."""
-        pairs = [(name, track, other.tracks[name]) for name, track in self.tracks.items() if name in other.tracks]
-        return [
-            f"scheduler.{name} differs between them, and has state or is code that does not set {OPT_IN} = True"
-            for name, own, theirs in pairs
-            if own._signature != theirs._signature and not (own.is_pure and theirs.is_pure)
-        ]
+    def obstacle(self, other: "Course") -> str | None:
+        """Why two courses that have no steps in common might have had some, as a clause that follows "because"."""
+        if self.steps_per_epoch != other.steps_per_epoch:
+            return "a stream without a length has its budget for an epoch, unless you set train.eval_every"
+        if self._targets != other._targets:
+            return "their schedules differ in name, target or event"
+        for name, own in self.tracks.items():
+            if own._signature != other.tracks[name]._signature and not (own.is_pure and other.tracks[name].is_pure):
+                unless = f", unless the curve has no state and sets {OPT_IN} = True" if "." in own.type else ""
+                return f"scheduler.{name} differs between them, and its values cannot be foreseen{unless}"
+        return None
+
+    @property
+    def _targets(self) -> dict[str, str]:
+        return {name: track.sets for name, track in self.tracks.items()}
 
     def _agreement(self, own: Track, other: Track, limit: int) -> int:
         if own._signature == other._signature:

@@ -28,11 +28,12 @@ RECORD = "sharing"
 
 @dataclass(frozen=True)
 class Offer:
-    """A saved step of another run, up to which that run agrees with the job."""
+    """A step of another run, up to which that run agrees with the job."""
 
     run: RunDirectory
     step: int
-    path: Path
+    path: Path | None
+    """Its checkpoint. None stands for the last step that they have in common, which was not kept."""
 
 
 def register(run: RunDirectory, family: str, course: Course) -> None:
@@ -51,6 +52,7 @@ def offers(job: Job, course: Course, own: RunDirectory) -> list[Offer]:
         if saved := saved_steps(run):
             common = course.common_steps(other, saved[0][0] if limit is None else min(limit, saved[0][0]))
             found += [Offer(run, step, path) for step, path in saved if 0 < step <= common]
+            found += [Offer(run, common, None)] if common >= course.min_saving and common not in dict(saved) else []
     return sorted(found, key=lambda offer: -offer.step)
 
 

@@ -26,8 +26,9 @@ def is_course_key(key: str) -> bool:
 def family_of(job: Job) -> str:
     """A hash of the config without its budget and schedules, and of the code."""
     config = hashed_config(job.raw)
-    if not job.config.callbacks:  # Only a callback can read a key of the user's other than by interpolation.
-        config = {key: value for key, value in config.items() if key in TOP_LEVEL_KEYS}
+    budget = job.config.train.max_steps or job.config.train.epochs
+    if not job.config.callbacks:  # A key of the user's may be where the budget comes from. Only a callback can read it.
+        config = {key: value for key, value in config.items() if key in TOP_LEVEL_KEYS or value != budget}
     train = {key: value for key, value in config.get("train", {}).items() if key not in ("epochs", "max_steps")}
     code = job.with_code().code
     assert code is not None

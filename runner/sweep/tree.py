@@ -1,6 +1,7 @@
 """Planning which of a grid's trials start from which, and keeping their branch points until none needs them."""
 
 import logging
+import os
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
@@ -8,17 +9,16 @@ from dataclasses import dataclass, replace
 
 from runner.config import Branching, Job
 from runner.rundir.directory import RunDirectory
+from runner.rundir.json_files import read_json
 from runner.rundir.version import Version
 from runner.sharing import donors
 from runner.sharing.branches import branch_path, remove_branches, saved_steps
 from runner.sharing.course import Course
 from runner.sharing.eligibility import family_of, takes_up_to
+from runner.state.manifest import MANIFEST
 from runner.sweep.trials import Trial
 
 log = logging.getLogger(__name__)
-
-_MIN_SAVING = 0.01
-"""A branch point must save this share of a trial's steps, or it is not worth a checkpoint and the wait for it."""
 
 
 @dataclass
@@ -46,7 +46,8 @@ class Tree:
     """The plan only saves work: whatever a trial finds when it starts, it checks by itself."""
 
     def __init__(self, trials: Sequence[Trial], finished: Sequence[str], version: Callable[[Job], Version]) -> None:
-        self._id, self._version, self._reasons = uuid.uuid4().hex, version, list[str]()
+        self._id, self._version = uuid.uuid4().hex, version
+        self._reason: str | None = None
         self._nodes: dict[int, _Node] = {}
         families: dict[tuple[str, str], list[_Node]] = defaultdict(list)
         for trial in trials:
@@ -68,11 +69,14 @@ class Tree:
 
     def announce(self) -> None:
         nodes = self._nodes.values()
-        if nodes:
+        if any(node.trial.job.config.run.share is not False for node in nodes):
             train, saved = sum(max(0, n.end - n.start) for n in nodes), sum(n.start - n.done for n in nodes)
             log.info("The sweep will train %s steps, and saves %s by sharing.", f"{train:,}", f"{saved:,}")
-        if self._reasons:
-            log.info("Some trials could share more steps, and do not, because %s.", self._reasons[0])
+        names = [name for node in nodes if node.source for name in node.trial.job.config.named_code()]
+        if any(not name.startswith("torch.") for name in names):
+            log.info("Sharing needs your own code to resume exactly, which `runner verify` checks.")
+        if self._reason:
+            log.info("Some trials could share more steps, and do not, because %s.", self._reason)
 
     def must_wait(self, trial: Trial, ended: Container[int]) -> bool:
         """Whether the trial's parent has neither reached their branch point nor ended."""
@@ -83,45 +87,48 @@ class Tree:
         is_stale = trial.job.config.run.resume == "restart" and donors.record_of(parent).get("sweep") != self._id
         return is_stale or not branch_path(parent, node.start).exists()
 
-    def prune(self) -> None:
-        """Remove the branch points that no trial needs. One that has saved a checkpoint of its own needs none."""
+    def prune(self, ended: Container[int]) -> None:
+        """Remove the branch points that no trial needs. One needs none once it has saved that step itself."""
         needed: dict[str, set[int]] = defaultdict(set)
         for node in self._nodes.values() if self._keepers else ():
-            if node.source and not self._has_begun(node):
+            if node.source and not self._has_passed(node, node.trial.number in ended):
                 needed[str(node.source)].add(node.start)
         for path in self._keepers:
             remove_branches(RunDirectory(path), needed[path])
 
-    def _has_begun(self, node: _Node) -> bool:
-        is_old = node.trial.job.branching and node.trial.job.branching.restarts
-        return node.run.has_checkpoint() and not (is_old and donors.record_of(node.run).get("sweep") != self._id)
+    def _has_passed(self, node: _Node, has_ended: bool) -> bool:
+        restarts = node.trial.job.branching and node.trial.job.branching.restarts
+        if restarts and not has_ended and donors.record_of(node.run).get("sweep") != self._id:
+            return False  # Its directory still holds the old run.
+        return _latest_step(node.run) >= node.start
 
     def _place(self, trial: Trial, course: Course, earlier: Sequence[_Node]) -> _Node:
         job, run = trial.job, RunDirectory(trial.directory)
         restarts = job.config.run.resume == "restart"
-        done = 0 if restarts or not run.has_checkpoint() else saved_steps(run)[0][0]
-        node = _Node(trial, course, done, done or _first_step(job))
-        if done or job.config.run.share is False:
+        done = _first_step(job) if restarts or not run.has_checkpoint() else _latest_step(run)
+        node = _Node(trial, course, done, done)
+        if job.config.run.share is False:
             return node
-        node.done = node.start
-        if not restarts and not course.refusal:
+        own_refusal = course.refusal or _untrusted(node)
+        if not restarts and not own_refusal:
             version = self._version(job)
-            usable = (offer for offer in donors.offers(job, course, run) if not donors.objection(offer.run, version))
+            offers = donors.offers(job, course, run)
+            usable = (offer for offer in offers if offer.path and not donors.objection(offer.run, version))
             if (offer := next(usable, None)) and offer.step > node.start:
                 node.start, node.source = offer.step, offer.run
-        worthwhile = node.done + max(2, round(_MIN_SAVING * course.steps))
+        worthwhile = node.done + course.min_saving
         limit, key = takes_up_to(job)
         for other in earlier:
             common = course.common_steps(other.course, other.end)
             if common < worthwhile:
-                self._reasons += course.unknown_agreement(other.course)[: not self._reasons]
+                self._reason = self._reason or (None if common else course.obstacle(other.course))
                 continue
             step = common if limit is None else min(common, limit)
-            if refusal := course.refusal or other.course.refusal or _untrusted(other):
-                self._reasons.append(refusal)
+            if refusal := own_refusal or other.course.refusal or _untrusted(other):
+                self._reason = self._reason or refusal
                 continue
             if step < common and key != "run.pause_at":
-                self._reasons.append(f"each must save the checkpoints that {key} keeps")
+                self._reason = self._reason or f"each must save the checkpoints that {key} keeps"
             # A tie goes to a trial, because an earlier run may turn out to have had other hardware.
             is_better = step > node.start or (step == node.start and node.parent is None)
             if is_better and step >= max(worthwhile, other.start):
@@ -131,7 +138,18 @@ class Tree:
 
 def _first_step(job: Job) -> int:
     init = job.config.init
-    return (init.step or 0) if init.parts == "all" or "progress" in init.parts else 0
+    if init.source is None or (init.parts != "all" and "progress" not in init.parts):
+        return 0
+    source = RunDirectory(os.path.expanduser(init.source))
+    return (
+        init.step
+        if init.step is not None
+        else (read_json(source.path / MANIFEST) or {}).get("step", _latest_step(source))
+    )
+
+
+def _latest_step(run: RunDirectory) -> int:
+    return max((step for step, _ in saved_steps(run)), default=0)
 
 
 def _untrusted(node: _Node) -> str | None:

@@ -47,12 +47,31 @@ class Net(torch.nn.Linear):
     def __init__(self, folder=None):
         super().__init__(1, 2)
 
+class Loaded(Net):
+    def __init__(self):
+        super().__init__()
+        self.bias.data.fill_(float(open("bias.txt").read()))
+
+class Noise:
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+    def __call__(self, examples):
+        x, y = torch.utils.data.default_collate(examples)
+        return x + torch.randn(x.shape, generator=self.generator), y
+
 class Rows(torch.utils.data.TensorDataset):
     def __init__(self):
         x = torch.tensor([[float(word)] for word in open("unnamed.txt").read().split()])
         super().__init__(x, (x[:, 0] > 9).long())
 """
 OWN = ["data=custom", "data.train._target_=mine.Rows", "model._target_=mine.Net", "train.batch_size=3"]
+
+STREAM = [
+    "data=custom",
+    "data.train._target_=tests.distributed.subjects.Stream",
+    "+data.train.rows=30",
+    "train.epochs=1",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -155,6 +174,26 @@ def test_a_branch_point_is_kept_until_every_trial_has_begun(cli, trained, monkey
     assert (trained(), list(Path().glob("outputs/*/checkpoints/branch-*"))) == (20, [])
 
 
+def test_trials_that_paused_before_their_branch_point_still_share_the_rest(cli, trained):
+    cli("-m", *DECAYS, "run.pause_at=7")
+    trained()
+    assert "will train 43 steps" in cli("-m", *DECAYS).err
+    assert trained() == 43
+    assert_as_alone(cli, *DECAYS)
+    for run in runs().values():
+        points = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("train/loss")
+        assert [point.step for point in points] == [line["step"] for line in history(run)]
+
+
+def test_a_line_says_why_a_longer_run_cannot_go_on_from_a_shorter_one(cli):
+    cli(*SMALL, "train.max_steps=12")
+    assert "not shared, because it has not kept that step" in cli(*SMALL, "train.max_steps=20").err
+    Path("bias.txt").write_text("1")
+    cli(*OWN, "model._target_=mine.Loaded", "train.epochs=2")
+    Path("bias.txt").write_text("2")
+    assert "in its initial model" in cli(*OWN, "model._target_=mine.Loaded", "train.epochs=3").err
+
+
 def test_a_restart_takes_nothing_from_earlier_runs_but_its_trials_share(cli, trained):
     cli("-m", *DECAYS)
     trained()
@@ -201,6 +240,11 @@ def test_two_processes_on_one_root_train_the_trunk_once(cli, spawn):
         ([*OWN, "+model.folder=${hydra:runtime.output_dir}"], 25, "output_dir"),
         (["+epochs=2,3", "train.epochs=${epochs}"], 15, None),
         (["seed=0,1", "train.epochs=2"], 20, None),
+        (["+repeat=0,1", "train.epochs=2"], 20, None),
+        ([*OWN, "+data.collate._target_=mine.Noise", "run.workers=0", "train.epochs=2"], 10, None),
+        ([*STREAM, "train.max_steps=10,15"], 25, "train.eval_every"),
+        ([*STREAM, "train.max_steps=10,15", "train.eval_every=5"], 15, None),
+        (["train.epochs=2", "scheduler.lr.event=before_step,after_step"], 20, "target or event"),
     ],
 )
 def test_what_shares_and_one_line_for_what_does_not(cli, trained, more, steps, reason):

@@ -1,0 +1,46 @@
+"""What is outside a run's id and its fingerprints, and yet may decide a bit of its weights or its history."""
+
+import json
+import re
+import zlib
+from typing import Any
+
+from torch import nn
+
+from runner.config import Job
+from runner.data.devices import named_tensors
+from runner.data.schema import FittedData
+from runner.rundir.fingerprints import digest
+from runner.rundir.provenance import versions
+from runner.sharing.eligibility import family_of
+from runner.state.codec import is_dense
+from runner.state.tensor_file import as_bytes
+from runner.task import Batch
+from runner.train.runner import Runner
+
+
+def setting_of(job: Job, runner: Runner, data: FittedData, example: Batch, numerics: dict[str, Any]) -> dict[str, Any]:
+    """It runs none of the user's code, which might move a generator of theirs."""
+    run = job.config.run
+    return {
+        "code": family_of(job),  # A run may be resumed under edited code.
+        # This notices much of a change to files that the user's dataset opens by itself, which have no fingerprint.
+        "data": digest([json.dumps(data.schema.to_dict(), default=str), data.counts, _checksums(example)]),
+        **numerics,
+        "device": runner.device.type,
+        "run.graph": run.graph is True,
+        "run.log_every": run.log_every,
+        "run.eval_batch_size": [loader.batch_size for loader in runner.validation.val_loaders.values()],
+        "library versions": digest(versions()),
+    }
+
+
+def initial_model(runner: Runner) -> str:
+    """The user's constructors may read files too, such as pretrained weights. Call this before any state is loaded."""
+    modules = nn.ModuleList([runner.model, runner.validation.best.aux_modules])
+    layers = re.sub(r"0x[0-9a-f]+", "", repr(modules))
+    return digest([layers, _checksums([*modules.parameters(), *modules.buffers()])])
+
+
+def _checksums(tensors: Any) -> list[int]:
+    return [zlib.crc32(as_bytes(tensor).cpu().numpy().data) for _, tensor in named_tensors(tensors) if is_dense(tensor)]
