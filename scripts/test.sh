@@ -15,4 +15,6 @@ if [[ " $* " == *" -m cuda "* ]]; then
 fi
 
 scripts/setup.sh all,dev
+# Hundreds of child processes import runner, and each would compile it anew where Python writes no bytecode.
+.venv/bin/python -m compileall -q runner
 exec .venv/bin/python -m pytest --numprocesses 2 --dist worksteal "$@"

@@ -140,12 +140,10 @@ def _first_step(job: Job) -> int:
     init = job.config.init
     if init.source is None or (init.parts != "all" and "progress" not in init.parts):
         return 0
-    source = RunDirectory(os.path.expanduser(init.source))
-    return (
-        init.step
-        if init.step is not None
-        else (read_json(source.path / MANIFEST) or {}).get("step", _latest_step(source))
-    )
+    if init.step is not None:
+        return init.step
+    source = RunDirectory(os.path.expanduser(init.source))  # It may also be one checkpoint, which has a manifest.
+    return int((read_json(source.path / MANIFEST) or {}).get("step", _latest_step(source)))
 
 
 def _latest_step(run: RunDirectory) -> int:
