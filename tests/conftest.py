@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import sys
@@ -93,3 +94,9 @@ def cli(project, capsys):
         return SimpleNamespace(status=status, out=out, err=err)
 
     return call
+
+
+def pytest_collection_finish():
+    """Sweeps collect garbage between trials, and would each time walk all that the test files have imported."""
+    gc.collect()
+    gc.freeze()

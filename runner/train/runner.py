@@ -189,7 +189,9 @@ class Runner:
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add numbers to the next line of metrics.jsonl, and to TensorBoard."""
-        numbers = {name: float(value) for name, value in values.items()}
+        numbers = {
+            name: float(value.detach() if isinstance(value, Tensor) else value) for name, value in values.items()
+        }
         self.callback_metrics |= numbers
         self.metrics |= numbers
         self._logged_at |= dict.fromkeys(numbers, self.step)
