@@ -14,7 +14,7 @@ def adapted(pretrained: str, rank: int) -> PeftModel:
 
 
 def tickets(path: str, tokenizer: PreTrainedTokenizerBase) -> list:
-    with open(path, newline="", encoding="utf-8") as file:
+    with open(path, newline="", encoding="utf-8-sig") as file:
         return [tokenizer(f"Customer: {row['text']}\nTeam: {row['category']}\n") for row in csv.DictReader(file)]
 
 
