@@ -19,6 +19,8 @@ from runner.errors import RunError, UsageError
 from runner.model.stored import export
 from tests.runs import ENV, weights
 
+LOADS_ADAPTERS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+"""Without peft's loader, transformers 5.12 gives wrong predictions for a classifier's adapter."""
 WORDS = ["red", "green", "blue", "fish", "bird"]
 LABELS = ["ant", "bee", "cow"]
 TEXTS = ["red fish", "blue bird green", "green"]
@@ -62,8 +64,13 @@ def predictions(run):
     return runner.load(run).predict(rows)
 
 
-def load_adapter():
-    return AutoModelForSequenceClassification.from_pretrained("out", config=AutoConfig.from_pretrained("out/base"))
+def loaded_adapters():
+    """As the manual loads it, and as transformers does by itself."""
+    config = AutoConfig.from_pretrained("out/base")
+    base = AutoModelForSequenceClassification.from_pretrained("bert", config=config)
+    yield PeftModel.from_pretrained(base, "out").merge_and_unload()
+    if LOADS_ADAPTERS:
+        yield AutoModelForSequenceClassification.from_pretrained("out", config=AutoConfig.from_pretrained("out/base"))
 
 
 def assert_same_probabilities(run, model="out", **options):
@@ -163,8 +170,9 @@ def test_a_single_logit_is_named_after_the_second_label():
 @pytest.mark.parametrize("adapted", [False, True])
 def test_a_regression_comes_in_the_targets_own_units(adapted, caplog):
     run = exported("subjects.Wrapper", *PRICES, f"+model.adapted={adapted}")
-    scores = pipeline("text-classification", load_adapter() if adapted else "out", tokenizer="out")(TEXTS)
-    assert [row["score"] for row in scores] == pytest.approx([row["prediction"] for row in predictions(run)], rel=1e-5)
+    expected = pytest.approx([row["prediction"] for row in predictions(run)], rel=1e-5)
+    for model in loaded_adapters() if adapted else ["out"]:
+        assert [row["score"] for row in pipeline("text-classification", model, tokenizer="out")(TEXTS)] == expected
     assert not warnings(caplog)
 
 
@@ -202,8 +210,11 @@ def test_an_adapter_is_written_as_peft_writes_it(model, caplog):
 
 @pytest.mark.parametrize("change", ["null", "add_adapter"])
 def test_a_pipeline_takes_an_adapter_with_its_bases_config(change):
+    if change == "add_adapter" and not LOADS_ADAPTERS:
+        pytest.skip("the export is refused, since this transformers would lose the head")
     run = exported("subjects.lora", f"+model.change={change}", *TOKENIZED)
-    assert_same_probabilities(run, load_adapter(), tokenizer="out")
+    for model in loaded_adapters():
+        assert_same_probabilities(run, model, tokenizer="out")
 
 
 def test_a_named_adapter_has_a_subfolder():
@@ -218,7 +229,8 @@ def test_a_base_that_its_source_does_not_give_back_is_written_too(change, caplog
     run = exported("subjects.lora", f"+model.change='{change}'", *job)
     assert "The adapter alone is not enough" in warnings(caplog)
     assert_same_classifier(AutoPeftModelForSequenceClassification.from_pretrained("out"), run)
-    assert_same_probabilities(run)
+    if LOADS_ADAPTERS:
+        assert_same_probabilities(run)
 
 
 def test_an_adapter_on_a_plain_module_comes_with_the_modules_weights():
