@@ -9,7 +9,6 @@ from runner.config import Config, Job
 from runner.data.loader import Loader
 from runner.data.order import count_batches
 from runner.finetune.parent import ParentState
-from runner.model.export_file import read_export
 from runner.model.origin import Origin
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data, single_hash
@@ -66,12 +65,11 @@ def warn_if_splits_mix(job: Job, run: RunDirectory) -> None:
     _warn_of_moved_rows(job, run, _changed_split(job, _stored_groups(run)) or _changed_files(job, run))
 
 
-def warn_if_export_had_other_data(job: Job, export: Path) -> None:
+def warn_if_export_had_other_data(job: Job, export: Path, description: Mapping[str, Any]) -> None:
     origin, now = Origin.read(export), fingerprint_data(job.config.data.paths())
     then = origin.fingerprints.data if origin else {}
     changed = [path for path, value in now.items() if value and path in then and then[path] != single_hash(value)]
-    resplit = _changed_split(job, read_export(export)[0])
-    cause = resplit or describe([f"{path} has changed" for path in changed])
+    cause = _changed_split(job, description) or describe([f"{path} has changed" for path in changed])
     _warn_of_moved_rows(job, export, cause)
 
 

@@ -73,7 +73,7 @@ def from_stored(job: Job) -> WarmStart:
             raise UsageError(f"init.source: {run} has no checkpoint and no weights. Is it a run that has trained?")
     if is_export(path):
         description, weights = read_export(path)
-        warn_if_export_had_other_data(job, path)
+        warn_if_export_had_other_data(job, path, description)
         return WarmStart({"model": weights}, weights, inherited_schema(job, description))
     weights, model_json = load_weights(path, rebuild), None
     if path.parent.name == "weights":  # A file in a run's weights/ has its schema in that run's model.json.

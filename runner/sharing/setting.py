@@ -2,7 +2,6 @@
 
 import json
 import re
-import zlib
 from typing import Any
 
 from torch import nn
@@ -14,7 +13,7 @@ from runner.rundir.fingerprints import digest
 from runner.rundir.provenance import versions
 from runner.sharing.eligibility import family_of
 from runner.state.codec import is_dense
-from runner.state.tensor_file import as_bytes
+from runner.state.tensor_file import checksum
 from runner.task import Batch
 from runner.train.runner import Runner
 
@@ -42,5 +41,5 @@ def initial_model(runner: Runner) -> str:
     return digest([layers, _checksums([*modules.parameters(), *modules.buffers()])])
 
 
-def _checksums(tensors: Any) -> list[int]:
-    return [zlib.crc32(as_bytes(tensor).cpu().numpy().data) for _, tensor in named_tensors(tensors) if is_dense(tensor)]
+def _checksums(tensors: Any) -> list[str]:
+    return [checksum(tensor) for _, tensor in named_tensors(tensors) if is_dense(tensor)]

@@ -1,6 +1,7 @@
 """Reading and writing safetensors files."""
 
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -58,3 +59,9 @@ def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     with safe_open(path, framework="pt") as file:
         names = file.keys()
         return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+
+
+def checksum(tensor: torch.Tensor) -> str:
+    """A quick way to tell two tensors apart. It is no protection for a file."""
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    return f"{zlib.crc32(as_bytes(dense).cpu().numpy().data):08x}"

@@ -25,7 +25,7 @@ from runner.datasets.options import config_key
 from runner.model.supervised import Supervised
 from runner.schedule.scheduler import ParamScheduler
 from runner.schedule.torch_scheduler import TorchSchedule
-from runner.state.tensor_file import as_bytes
+from runner.state.tensor_file import checksum
 from runner.train.runner import Runner
 from runner.verify.trace import Kind, Leaf, Snapshot
 
@@ -34,11 +34,6 @@ _MAX_ELEMENTS, _MAX_ITEMS, _MAX_DEPTH, _MAX_OBJECTS = 2**16, 1000, 24, 50_000
 _CLOCK_SECONDS = 600
 _HOLDS_USER_OBJECTS = ("runner.spec", "runner.model", "runner.datasets", "runner.schedule.binding")
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
-
-
-def checksum(tensor: Tensor) -> str:
-    dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    return f"{zlib.crc32(as_bytes(dense).cpu().numpy().data):08x}"
 
 
 def snapshot(run: Runner, callbacks: Sequence[object], modules: Collection[str]) -> Snapshot:

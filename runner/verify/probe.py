@@ -13,9 +13,10 @@ import torch
 
 from runner.data.devices import named_tensors
 from runner.data.loader import Loader, StepBatch
+from runner.state.tensor_file import checksum
 from runner.train.runner import Runner
 from runner.user_code.snapshot import CodeSnapshot
-from runner.verify.live_state import checksum, snapshot
+from runner.verify.live_state import snapshot
 from runner.verify.plan import TIMED_STEPS, Plan, evaluation_seconds
 from runner.verify.trace import Snapshot, Trace
 
