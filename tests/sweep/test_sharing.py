@@ -128,6 +128,17 @@ def test_every_trial_of_a_random_grid_is_as_it_would_be_alone(cli, trained, seed
     assert not list(Path().glob("outputs/*/checkpoints/branch-*"))
 
 
+@pytest.mark.parametrize("seed", [20, 21, 22])
+def test_a_random_grid_is_as_it_would_be_alone_after_sigkills(cli, spawn, seed):
+    rng = random.Random(seed)
+    grid = [*random_grid(rng), "run.checkpoint.every_steps=3"]
+    for _ in range(3):
+        assert exit_code(spawn("-m", *grid, first=kill_before_write(rng.randrange(8, 18)))) == -signal.SIGKILL
+    assert cli("-m", *grid).status == 0
+    assert_as_alone(cli, *grid)
+    assert any(map(taken, runs().values()))
+
+
 def test_sigkills_change_nothing(cli, spawn):
     rng, grid = random.Random(0), [*DECAYS, "train.epochs=6,8", "run.checkpoint.every_steps=7"]
     for _ in range(7):
