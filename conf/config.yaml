@@ -42,12 +42,18 @@ init:
 
 run:
   root: outputs
+  mirror: null
+  lease: 60
+  trust_code: false
   device: auto
   threads: auto
   workers: auto
   placement: auto
   eval_batch_size: auto
   deterministic: true
+  parallel: auto
+  blocks: auto
+  activation_checkpointing: false
   graph: auto
   compile: false
   channels_last: auto

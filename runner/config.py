@@ -95,12 +95,18 @@ class CheckpointOptions:
 @dataclass(frozen=True)
 class RunOptions:
     root: str = "outputs"
+    mirror: str | None = None
+    lease: Positive = 60
+    trust_code: bool = False
     device: str = "auto"
     threads: Count | Auto = "auto"
     workers: Natural | Auto = "auto"
     placement: Literal["auto", "device", "host"] = "auto"
     eval_batch_size: Count | Auto = "auto"
     deterministic: bool = True
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto"
+    blocks: list[str] | str = "auto"
+    activation_checkpointing: bool = False
     graph: bool | Auto = "auto"
     compile: bool = False
     channels_last: bool | Auto = "auto"

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -55,19 +56,6 @@ def _weights_at_step(flags: argparse.Namespace, step: int) -> dict[str, Any]:
         return weights_at_step(flags.run, step, flags.device)
 
 
-def _list(arguments: list[str]) -> None:
-    parser = _parser("list", "Rank the runs under a folder, best first.")
-    parser.add_argument("root", nargs="?", default="outputs", metavar="ROOT")
-    parser.add_argument("--sort", metavar="METRIC", help="such as test/accuracy; by default, the monitored metric")
-    formats = parser.add_mutually_exclusive_group()
-    for output_format in ("json", "csv"):
-        formats.add_argument(f"--{output_format}", dest="output_format", action="store_const", const=output_format)
-    flags = parser.parse_args(arguments)
-    from runner.sweep.leaderboard import list_runs
-
-    print(list_runs(flags.root, sort=flags.sort, output_format=flags.output_format or "text").rstrip("\n"))
-
-
 def _diff(arguments: list[str]) -> None:
     parser = _parser("diff", "Show how two runs differ: config, code, data and library versions.")
     parser.add_argument("a", metavar="A", help="a run's directory")
@@ -89,12 +77,6 @@ def _inspect(arguments: list[str]) -> None:
     from runner.cli.inspection import inspect
 
     print(inspect(job))
-
-
-def _verify(arguments: list[str]) -> int:
-    from runner.cli.verify import verify
-
-    return verify(arguments)
 
 
 def _evaluate(arguments: list[str]) -> None:
@@ -155,10 +137,18 @@ def _convert(arguments: list[str]) -> None:
     print(convert_job(flags.job), end="")
 
 
+def _defined_in(name: str) -> Callable[[list[str]], int | None]:
+    """A command that has a module of its own."""
+    return lambda arguments: pkgutil.resolve_name(f"runner.cli.{name}")(arguments)
+
+
 COMMANDS: dict[str, Callable[[list[str]], int | None]] = {
     "inspect": _inspect,
-    "verify": _verify,
-    "list": _list,
+    "verify": _defined_in("verify:verify"),
+    "find-lr": _defined_in("find_lr:find_lr_command"),
+    "list": _defined_in("listing:list_command"),
+    "board": _defined_in("board:board_command"),
+    "sync": _defined_in("sync:sync_command"),
     "diff": _diff,
     "evaluate": _evaluate,
     "predict": _predict,

@@ -15,6 +15,7 @@ from runner.experiment.isolation import isolated_torch
 from runner.experiment.replay import read_warm_start, state_at_step
 from runner.experiment.restoring import first_step, load_state, stored_schema
 from runner.finetune.warm_start import WarmStart
+from runner.loggers.logger import Logger
 from runner.model.frozen_source import FrozenSource
 from runner.model.stored import describe_model
 from runner.rundir.directory import RunDirectory
@@ -39,6 +40,7 @@ def attempt(
     callbacks: Sequence[Any],
     began: float,
     on_new_run: Callable[[Job], None] | None,
+    extra_loggers: Sequence[Logger] = (),
 ) -> dict[str, Any]:
     """Every rank calls this, while rank 0 holds the lock and has the recorder."""
     config, run = job.config, job.config.run
@@ -52,7 +54,7 @@ def attempt(
         schema, inherited = stored_schema(config, checkpoint), warm_start.schema if warm_start else None
         components = build_components(config, device, distributed, schema, inherited, callbacks)
         with distributed.run_on_all_ranks():
-            runner = build_runner(job, components, directory, recorder, distributed, began)
+            runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)
             sharing = Sharing(job, directory, runner, components.data, components.example, components.numerics)
             sharing.keep_branch_points()
         cleanup.callback(runner.checkpointer.saver.close)

@@ -24,6 +24,7 @@ from runner.datasets.cache import cached_data
 from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
 from runner.experiment import loop_setup, validation_setup
+from runner.experiment.logger_setup import build_loggers
 from runner.experiment.optimizer_setup import (
     MAIN_PHASE,
     PhasePlan,
@@ -33,11 +34,7 @@ from runner.experiment.optimizer_setup import (
     take_learning_rates,
 )
 from runner.finetune.freeze import freeze
-from runner.loggers.console import ConsoleLogger
-from runner.loggers.jsonl import JsonlLogger
-from runner.loggers.logger import LoggerGroup
-from runner.loggers.tensorboard import TensorBoardLogger
-from runner.loggers.version import VersionLogger
+from runner.loggers.logger import Logger
 from runner.model import preparation
 from runner.model.model import Model, build_model
 from runner.progress import Progress
@@ -215,6 +212,7 @@ def build_runner(
     recorder: Recorder | None,
     distributed: Distributed,
     began: float,
+    extra_loggers: Sequence[Logger] = (),
 ) -> Runner:
     """Add validation, logging and checkpoints to the components. `run.max_time` counts from `began`."""
     config, data, model, task = job.config, components.data, components.model, components.task
@@ -224,9 +222,7 @@ def build_runner(
 
     validation = validation_setup.build_validation(config, components, distributed)
     meter = Meter(distributed, skip_overflows=train.precision == "fp16")
-    console = ConsoleLogger(progress, monitor=best.monitor)
-    all_loggers = [JsonlLogger(directory.metrics), TensorBoardLogger(directory, job.raw), console]
-    loggers = LoggerGroup([VersionLogger(recorder), *all_loggers] if recorder else [])  # Only rank 0 writes.
+    loggers = build_loggers(job, directory, recorder, progress, best.monitor, extra_loggers)
     constants = {"id": directory.id, "name": config.name, "steps": progress.steps, "rows": data.counts}
     constants |= {"monitor": best.monitor, "monitor_mode": best.mode}
     result = ResultFile(directory, progress.steps_per_epoch, constants)

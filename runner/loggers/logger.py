@@ -35,6 +35,12 @@ class Logger:
     def sync(self) -> None:
         """Put what was written on the disk, before a checkpoint relies on it. The checkpoint's thread calls this."""
 
+    def on_commit(self, step: int, state: Mapping[str, Any]) -> None:
+        """The checkpoint that holds `state` is committed, and weights/ and result.json show it.
+
+        The checkpoint's thread calls this, and the next save waits for it. A resume repeats it for the restored step.
+        """
+
 
 class LoggerGroup(list[Logger]):
     """A run's loggers, as one source of state. On all ranks but rank 0 it is empty."""

@@ -90,6 +90,8 @@ class Checkpointer:
             remove_unused(self.directory.frozen)
             self.directory.update_format()
         self.result.write_progress(step, best["step"], best["metrics"])
+        for logger in self.loggers:
+            logger.on_commit(step, state["history"])
 
     def _take_frozen(self, state: dict[str, Any]) -> dict[str, Any]:
         """Leave references in their place. The tensors never change, so the saver needs no snapshot of them."""
