@@ -23,6 +23,7 @@ from runner.state.frozen import Rebuild, has_refs, with_tensors
 from runner.state.frozen_files import folder_for
 from runner.state.manifest import MANIFEST, DamagedCheckpoint, FileEntry, verify, write_file, write_manifest
 from runner.state.tensor_file import read_tensors, serialize
+from runner.urls import refuse_url
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Checkpoints:
     """The newest `keep` checkpoints of one run. It has one writer; anyone may `load(repair=False)`."""
 
     def __init__(self, directory: Path | str, keep: int = 2) -> None:
+        refuse_url(directory, "Checkpoints", "To keep a run in a bucket, use run.mirror.")
         if keep < 1:
             raise ValueError(f"keep must be at least 1, but is {keep}.")
         self.directory, self.keep = Path(directory), keep
