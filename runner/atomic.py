@@ -2,17 +2,32 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+from runner.errors import RENAME_REFUSED
+
+
+def sync_descriptor(descriptor: int) -> None:
+    """On macOS, fsync leaves the bytes in the drive's cache, which may write them in any order."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY):  # As on SMB.
+                raise
+    os.fsync(descriptor)
 
 
 def sync(path: Path) -> None:
     """Wait until a file's bytes, or a directory's entries, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_descriptor(descriptor)
     except OSError as error:
         # Some network file systems cannot sync a directory, and say so in this way.
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
@@ -38,6 +53,28 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as temp_path:
         temp_path.write_text(text, encoding="utf-8")
+
+
+def try_rename(source: Path, target: Path) -> bool:
+    """Rename a directory in one step. Returns False if the mount will not do that, though it may move single files."""
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno not in RENAME_REFUSED:
+            raise
+        return False
+    return True
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename a file or a directory. Where the mount cannot do that in one step, a crash may leave half of it moved."""
+    if source.is_symlink() or not source.is_dir():
+        os.rename(source, target)
+    elif not try_rename(source, target):
+        target.mkdir()
+        for path in sorted(source.iterdir()):
+            move(path, target / path.name)
+        source.rmdir()
 
 
 def remove_leftovers(directory: Path) -> None:

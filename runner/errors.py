@@ -7,6 +7,12 @@ import os
 import signal
 from collections.abc import Iterable, Iterator
 
+RENAME_REFUSED = (
+    *(errno.EMFILE, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL),  # gcsfuse and the like.
+    *(errno.EACCES, errno.EPERM, errno.EBUSY),  # WSL's drives and SMB, while a file in it is open.
+)
+"""How a mount says that it cannot rename a directory."""
+
 
 class UsageError(ValueError):
     """A mistake in the config or the data: exit status 2. The message says where, what, and what to do next."""
@@ -65,6 +71,17 @@ def suggest(name: object, known: Iterable[object], limit: int = 12) -> str:
 
 
 def write_advice(error: OSError) -> str:
+    if (
+        error.errno in RENAME_REFUSED
+        and error.filename2
+        and os.access(os.path.dirname(error.filename2) or ".", os.W_OK)
+    ):
+        if os.path.isdir(error.filename):
+            return (
+                "This mount may be unable to rename a directory (as gcsfuse is), or one that holds an open file (as "
+                "WSL's Windows drives are). Close what is open in it, or use another disk"
+            )
+        return "This mount may be unable to rename a file, or one that is open. Close it, or use another disk"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "Free some space on that disk"
     if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):

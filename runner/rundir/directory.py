@@ -1,5 +1,6 @@
 """A run's directory: the paths in it, its config and result files, and restarting or discarding it."""
 
+import contextlib
 import itertools
 import json
 import logging
@@ -14,7 +15,7 @@ from typing import Any, Self
 from runner import atomic
 from runner.errors import UsageError, explain_write_errors
 from runner.rundir.json_files import AnyPath, read_json, write_json
-from runner.rundir.lock import RunLock
+from runner.rundir.lock import LOCK_FILE, RunLock
 from runner.rundir.overrides import escape_interpolation, unescape_interpolation
 from runner.rundir.relaunch import current_launch, is_relaunch
 
@@ -144,7 +145,9 @@ class RunDirectory:
                 log.info("run.resume=restart: the launcher has restarted this job, so it goes on where it was.")
             elif not lock.fresh:
                 names = (self.path.with_name(f"{self.path.name}.old-{number}") for number in itertools.count(1))
-                aside = self.path.rename(next(name for name in names if not os.path.lexists(name)))
+                aside = next(name for name in names if not os.path.lexists(name))
+                if not atomic.try_rename(self.path, aside):
+                    self._move_contents(aside)
                 # TensorBoard reads every file, in any folder, that has "tfevents" in its name.
                 for events in list(RunDirectory(aside).tensorboard.rglob("*tfevents*")):
                     events.rename(events.with_name(events.name.replace("tfevents", "old-events")))
@@ -158,14 +161,30 @@ class RunDirectory:
         has_saved = any(self.checkpoints.glob("*")) or any(self.weights.glob("*"))
         if not lock.fresh or has_saved or (self.metrics.exists() and self.metrics.stat().st_size):
             return False
+        discarded = self.path.with_name(f".discarded-{uuid.uuid4().hex}")
         try:
             # Rename before deleting, so that a process that starts now finds all of the directory or none of it.
-            discarded = self.path.rename(self.path.with_name(f".discarded-{uuid.uuid4().hex}"))
+            if not (renamed := atomic.try_rename(self.path, discarded)):
+                self._move_contents(discarded)
+                lock.path.unlink()
         except OSError:
             return False  # The mistake that led here matters more to the user than a leftover directory.
         lock.release()  # NFS cannot remove a directory that holds an open file.
         shutil.rmtree(discarded, ignore_errors=True)
+        if not renamed:
+            with contextlib.suppress(OSError):  # Another process may have started in it.
+                self.path.rmdir()
         return True
+
+    def _move_contents(self, target: Path) -> None:
+        """Move all but the lock, on a mount that cannot rename the directory.
+
+        The result and the checkpoints go first, so that what a crash leaves behind never passes for a finished run.
+        """
+        target.mkdir()
+        for path in sorted(self.path.iterdir(), key=lambda path: (path != self.result, path != self.checkpoints)):
+            if path.name != LOCK_FILE:
+                atomic.move(path, target / path.name)
 
 
 def config_yaml(config: Mapping[str, Any]) -> str:

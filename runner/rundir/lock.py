@@ -1,14 +1,15 @@
 """The lock that allows only one process to write to a run directory.
 
 This is a POSIX record lock: the kernel releases it when its process dies, forked loader workers do not inherit it, and
-NFS honours it. But a process loses such a lock when it closes any descriptor of the file. So a process never reopens a
-lock file that it holds, and tracks those in `_held`.
+NFS and Lustre honour it unless they are mounted not to. But a process loses such a lock when it closes any descriptor
+of the file. So a process never reopens a lock file that it holds, and tracks those in `_held`.
 """
 
 import contextlib
 import errno
 import logging
 import os
+import re
 import threading
 import time
 from pathlib import Path
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 LOCK_FILE = ".lock"
 _BUSY = (errno.EACCES, errno.EAGAIN)
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
+_MOUNTS = Path("/proc/self/mountinfo")
+_ONE_NODE_ONLY = re.compile(r"\b(localflock|nolock|local_lock=(all|posix)|nobrl|fuse\.(gcsfuse|s3fs|sshfs|rclone))\b")
 
 _held: dict[tuple[int, int], str] = {}
 """This process's locks: the holder's description, by device and inode."""
@@ -94,6 +97,7 @@ class RunLock:
             if self._inode != _inode_at(self.path):
                 return False
             holder = f"process {os.getpid()} on {os.uname().nodename}, since {time.strftime('%Y-%m-%d %H:%M:%S %Z')}"
+            self._warn_if_holder_is_unseen(descriptor)
             os.ftruncate(descriptor, 0)
             os.write(descriptor, holder.encode())
             os.fsync(descriptor)  # Otherwise another NFS client could not read who holds the lock.
@@ -117,6 +121,18 @@ class RunLock:
                 error.strerror,
             )
 
+    def _warn_if_holder_is_unseen(self, descriptor: int) -> None:
+        last_holder = os.pread(descriptor, 500, 0).decode(errors="replace")
+        is_elsewhere = last_holder and f" on {os.uname().nodename}, " not in last_holder
+        if is_elsewhere and (option := _one_node_option(descriptor)):
+            log.warning(
+                "%s was last opened by %s. On this mount (%s) a lock holds on one node only, so make sure that that "
+                "process has ended.",
+                self.path.parent,
+                last_holder,
+                option,
+            )
+
     def _locked_error(self, holder: str) -> RunLocked:
         return RunLocked(f"{self.path.parent} is in use by {holder}. Wait for it to end, or stop it.")
 
@@ -138,6 +154,18 @@ def is_locked(directory_path: AnyPath) -> bool:
         finally:
             os.close(descriptor)
     return False
+
+
+def _one_node_option(descriptor: int) -> str | None:
+    """The mount option or type, if any, by which other nodes do not see a lock on this file."""
+    device = os.fstat(descriptor).st_dev
+    with contextlib.suppress(OSError):  # Only Linux has the table.
+        for line in _MOUNTS.read_text(errors="replace").splitlines():
+            fields = line.split()
+            if fields[2] == f"{os.major(device)}:{os.minor(device)}":
+                found = _ONE_NODE_ONLY.search(f"{fields[-3]} {fields[-1]}")
+                return found[0] if found else None
+    return None
 
 
 def _inode_at(file: AnyPath | int) -> tuple[int, int]:

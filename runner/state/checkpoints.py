@@ -1,6 +1,7 @@
 """A directory of checkpoints: committing, pruning, and finding the newest intact one.
 
 A save writes a hidden temporary directory and commits it with one rename, so a crash leaves it whole or absent.
+Where a mount cannot rename a directory, an `.incomplete-N` marker hides `step-N` for as long as that has no manifest.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from runner.atomic import sync
+from runner.atomic import move, sync, try_rename
 from runner.errors import RunError, write_advice
 from runner.state.codec import decode, encode
 from runner.state.frozen import Rebuild, has_refs, with_tensors
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _COMMITTED_DIR = re.compile(r"step-([0-9]+)")
 _LEFTOVER_DIR = re.compile(r"\.(saving|pruning)-[0-9]+-\w+")
+_MARKER = re.compile(r"\.incomplete-([0-9]+)")
 _DATA_FILE = re.compile(r"state(\.\w+)?\.json|tensors-[0-9]+(\.\w+)?\.safetensors")
 
 
@@ -44,8 +46,12 @@ class Checkpoints:
 
     def committed(self) -> dict[int, Path]:
         """The committed checkpoints by step, oldest first, whether intact or not."""
-        matches = filter(None, map(_COMMITTED_DIR.fullmatch, self._listdir()))
-        return dict(sorted((int(match[1]), self.directory / match[0]) for match in matches))
+        names = self._listdir()
+        found = {int(match[1]): self.directory / match[0] for match in map(_COMMITTED_DIR.fullmatch, names) if match}
+        for marker in filter(None, map(_MARKER.fullmatch, names)):
+            if (step := int(marker[1])) in found and not (found[step] / MANIFEST).exists():
+                del found[step]
+        return dict(sorted(found.items()))
 
     def save(self, step: int, state: Any) -> Path:
         """Commit `state` as the checkpoint of `step`, and only then prune older ones."""
@@ -107,11 +113,21 @@ class Checkpoints:
         if step in committed:
             _replace_contents(committed[step], temp_dir, entries)
             return committed[step]
-        path = self.directory / f"step-{step:09d}"
+        path = self._path(step)
         sync(temp_dir)
-        os.rename(temp_dir, path)
+        if not try_rename(temp_dir, path):
+            self._mark_incomplete(step)
+            path.mkdir(exist_ok=True)
+            _replace_contents(path, temp_dir, entries)
         sync(self.directory)
         return path
+
+    def _path(self, step: int) -> Path:
+        return self.directory / f"step-{step:09d}"
+
+    def _mark_incomplete(self, step: int) -> None:
+        (self.directory / f".incomplete-{step}").touch()
+        sync(self.directory)
 
     def _expired(self) -> dict[int, Path]:
         return dict(list(self.committed().items())[: -self.keep])
@@ -119,7 +135,9 @@ class Checkpoints:
     def _prune(self) -> None:
         try:
             for step, path in self._expired().items():
-                os.rename(path, self.directory / f".pruning-{step}-{_random_suffix()}")
+                if not try_rename(path, self.directory / f".pruning-{step}-{_random_suffix()}"):
+                    self._mark_incomplete(step)
+                    (path / MANIFEST).unlink(missing_ok=True)
                 sync(self.directory)  # Otherwise a power cut could leave a half-deleted step-* directory.
         except OSError as error:
             log.warning("Cannot prune an old checkpoint in %s: %s. The next save tries again.", self.directory, error)
@@ -165,6 +183,12 @@ class Checkpoints:
         with contextlib.suppress(OSError):  # If the directory cannot be listed, save() and load() report it.
             for name in filter(_LEFTOVER_DIR.fullmatch, self._listdir()):
                 _delete(self.directory / name)
+            for marker in filter(None, map(_MARKER.fullmatch, self._listdir())):
+                path = self._path(int(marker[1]))
+                if path.exists() and not (path / MANIFEST).exists():
+                    _delete(path)
+                if not path.exists() or (path / MANIFEST).exists():
+                    _delete(self.directory / marker[0])
 
 
 def read_checkpoint(path: Path, step: int, rebuild: Rebuild | None = None) -> Any:
@@ -212,12 +236,12 @@ def _delete(path: Path) -> None:
 def _set_aside(path: Path) -> Path:
     aside = path.with_name(f"damaged-{path.name.removeprefix('step-')}-{_random_suffix()}")
     try:
-        os.rename(path, aside)
+        move(path, aside)
         sync(path.parent)
     except OSError as error:
         raise RunError(
             f"Checkpoint {path} is damaged, and cannot be set aside: {error.strerror or error}. "
-            "Make the directory writable and run again."
+            f"{write_advice(error)}, and run again."
         ) from error
     return aside
 

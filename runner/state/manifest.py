@@ -1,12 +1,12 @@
 """The files inside one checkpoint, and the manifest that lists their sizes and checksums."""
 
 import json
-import os
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from runner.atomic import sync_descriptor
 from runner.errors import RunError
 
 FORMAT = 2
@@ -34,7 +34,7 @@ def write_file(path: Path, role: str, chunks: Iterable[Any]) -> FileEntry:
             size += file.write(chunk)
             checksum = zlib.crc32(chunk, checksum)
         file.flush()
-        os.fsync(file.fileno())
+        sync_descriptor(file.fileno())
     return FileEntry(path.name, role, size, f"{checksum:08x}")
 
 
