@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from runner import imports, typed
 from runner.datasets.options import DataOptions, parse_data
 from runner.errors import UsageError
+from runner.loggers.options import parse_loggers
 from runner.model.options import ModelOptions, parse_model
 from runner.samplers import options as samplers
 from runner.schedule.options import ScheduleOptions, parse_schedules
@@ -117,6 +118,7 @@ class RunOptions:
     max_time: Positive | Duration | None = None
     log_every: Count = 100
     checkpoint: CheckpointOptions = CheckpointOptions()
+    loggers: Annotated[dict[str, dict[str, Any]], ParsedBy(parse_loggers)] = field(default_factory=dict)
 
     @property
     def max_seconds(self) -> float | None:

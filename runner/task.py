@@ -7,7 +7,7 @@ A task is any callable `task(model, batch)` that returns a mean loss, as a tenso
 - `score(*outputs)`: metrics by name, from the whole set's `Loss.outputs`;
 - `score_batches(batches)`: the built-in task's form of `score`, which need not hold the whole set. It iterates over the
   batches' outputs once or more, and returns the metrics and what `figures` is to get;
-- `figures(model, *outputs)`: `Figure`s by name, for TensorBoard;
+- `figures(model, *outputs)`: `Figure`s by name, for TensorBoard and trackers;
 - `predict_step(model, batch)`: an entry for each row, which `predict` gives in place of the model's output;
 - `state_dict()` and `load_state_dict(state)`, to be checkpointed.
 """
@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -25,12 +25,45 @@ if TYPE_CHECKING:
 Batch: TypeAlias = dict[str, Any]
 """Columns by name: tensors with the rows on their first axis, or lists."""
 
-Figure: TypeAlias = "str | Sequence[Sequence[str]] | np.ndarray"
-"""Plain text, a table whose first row is its header, or a uint8 image of height, width and 3 colours."""
+Figure: TypeAlias = "str | Sequence[Sequence[str]] | np.ndarray | Image | Histogram | Audio | Plot | EncodedFigure"
+"""Plain text, a table whose first row is its header, a uint8 image of height, width and 3 colours, or one of these."""
 
 Event = Literal["start", "before_step", "after_step", "after_validation", "after_epoch", "end"]
 
 Task: TypeAlias = "Callable[[Any, Batch], Tensor | Loss]"
+
+
+@dataclass(frozen=True)
+class Image:
+    pixels: Any
+    """[height, width], with or without 1, 3 or 4 channels last or first. Floats run from 0 to 1, integers to 255."""
+
+
+@dataclass(frozen=True)
+class Histogram:
+    values: Any
+    """Numbers of any shape. Those that are not finite are left out."""
+
+
+@dataclass(frozen=True)
+class Audio:
+    samples: Any
+    """Floats from -1 to 1, or int16. A second axis, first or last, holds 1 or 2 channels."""
+    sample_rate: int
+
+
+class Plot(Protocol):
+    """A matplotlib figure."""
+
+    def savefig(self, *file: Any, **options: Any) -> object: ...
+
+
+class EncodedFigure(NamedTuple):
+    """A figure as loggers get it: the content of a file, and its suffix."""
+
+    format: Literal["png", "wav", "html", "json"]
+    """Text and tables are `html`. A histogram is `json`, with the lists `edges` and `counts`."""
+    data: bytes
 
 
 class MetricObject(Protocol):

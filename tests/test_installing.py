@@ -45,9 +45,10 @@ def test_the_main_job_runs_in_an_empty_directory(source, tmp_path, way):
 
 def test_the_public_api_is_what_was_promised():
     promised = """
-        Assign AttributeWrapper BatchBuilder Checkpoints LabelField LayerSpec Loader Loss LossSpec NetworkSpec
-        OptimizerSpec ParamScheduler Phase RandomState RawField RunError StateDictSource StateManager TokenField
-        UsageError WriteOnlyWrapper has_tensor list_runs load move_to_device multirun register_layer run
+        Assign AttributeWrapper Audio BatchBuilder Checkpoints Histogram Image LabelField LayerSpec Loader Logger Loss
+        LossSpec NetworkSpec OptimizerSpec ParamScheduler Phase RandomState RawField RunError StateDictSource
+        StateManager TokenField UsageError WriteOnlyWrapper has_tensor list_runs load move_to_device
+        multirun register_layer run
     """
     assert runner.__all__ == promised.split()
     assert all(callable(getattr(runner, name)) for name in runner.__all__)

@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, open_dict
 
-from runner.cli.optional_groups import load_with_optional_groups
+from runner.cli.logger_group import load_with_loggers
 from runner.rundir.overrides import override_key
 
 _LIST = re.compile(r"\+*callbacks=\s*(null\s*$|\[\s*[{\]$])")
@@ -17,7 +17,7 @@ def load_with_callbacks(loader: Any, lines: list[str], load: Callable[[list[str]
     """Compose with `load`, which reads `loader.repository`."""
     deleted = [line for line in lines if override_key(line) == "callbacks"][-1:] == ["~callbacks"]
     lines = _move_list_aside([line for line in lines if line != "~callbacks"])  # Hydra cannot delete a null.
-    config = load_with_optional_groups(loader, lambda: load(lines))
+    config = load_with_loggers(loader, lines, load)
     with open_dict(config):
         if "_callbacks" in config:
             config.callbacks = config._get_node("_callbacks")

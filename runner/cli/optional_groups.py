@@ -14,13 +14,18 @@ from omegaconf import DictConfig
 
 from runner.cli.hydra_compat import missing_group
 
-OPTIONAL_GROUPS = ("callbacks", "sampler", "debug")
+OPTIONAL_GROUPS = ("callbacks", "sampler", "logger", "debug")
+LOGGER_MARK = "_logger_"
+"""It tells a logger of runner's from a value that the user keeps under `logger`."""
 
 
-def load_with_optional_groups(loader: Any, load: Callable[[], DictConfig]) -> DictConfig:
-    """Compose with `load`, which reads `loader.repository`."""
-    repository, listed = loader.repository, []
+def load_with_optional_groups(loader: Any, load: Callable[[], DictConfig], hidden: str | None = None) -> DictConfig:
+    """Compose with `load`, which reads `loader.repository`. An override of the `hidden` group sets a key instead."""
+    repository = loader.repository
+    listed: list[str] = []
     try:
+        if hidden:
+            loader.repository = _ListingGroups(loader.config_search_path, listed, hidden)
         while True:
             try:
                 return load()
@@ -28,7 +33,7 @@ def load_with_optional_groups(loader: Any, load: Callable[[], DictConfig]) -> Di
                 if (group := missing_group(error)) not in OPTIONAL_GROUPS or group in listed:
                     raise
                 listed.append(group)
-                loader.repository = _ListingGroups(loader.config_search_path, listed)
+                loader.repository = _ListingGroups(loader.config_search_path, listed, hidden)
     finally:
         loader.repository = repository
 
@@ -36,9 +41,13 @@ def load_with_optional_groups(loader: Any, load: Callable[[], DictConfig]) -> Di
 class _ListingGroups(ConfigRepository):
     """Reads the primary config as if its defaults list had `GROUP: null` before `experiment`; `debug` comes last."""
 
-    def __init__(self, search_path: Any, groups: list[str]) -> None:
+    def __init__(self, search_path: Any, groups: list[str], hidden: str | None) -> None:
         super().__init__(search_path)
         self.groups = [group for group in OPTIONAL_GROUPS if group in groups]
+        self.hidden = hidden
+
+    def group_exists(self, config_path: str) -> bool:
+        return config_path != self.hidden and super().group_exists(config_path)
 
     def load_config(self, config_path: str) -> Any:
         found = super().load_config(config_path=config_path)
@@ -49,4 +58,13 @@ class _ListingGroups(ConfigRepository):
                 defaults.insert(
                     len(names) if group == "debug" else names.index("experiment"), GroupDefault(group=group, value=None)
                 )
+        if found and "logger" in self.groups and config_path.startswith("logger/"):
+            _mark_targets(found.config)  # A project in which `logger` means something else lists that group itself.
         return found
+
+
+def _mark_targets(option: Any) -> None:
+    if isinstance(option, DictConfig):
+        for node in [option] if "_target_" in option else [option._get_node(key) for key in option]:
+            if isinstance(node, DictConfig) and "_target_" in node:
+                node[LOGGER_MARK] = True

@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.config import TOP_LEVEL_KEYS
 from runner.errors import UsageError
+from runner.imports import named_code
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,8 @@ def check_own_keys(config: Mapping[str, Any], referenced: Collection[str]) -> No
                 f"{key}: there is no such key. Did you mean {near!r}? "
                 f"If it is a value of your own, rename it, or refer to it with ${{{key}}}."
             )
+        if key == "logger" and any(named_code(config[key])):
+            log.info("logger is a value of your own here. To have runner log to it, choose it with logger=custom.")
         sections = ("train", "optimizer", "model", "data", "init", "run")
         if owners := [name for name in sections if isinstance(config.get(name), dict) and key in config[name]]:
             log.warning("%s: no key refers to it, so runner does not use it. Did you mean %s.%s?", key, owners[0], key)

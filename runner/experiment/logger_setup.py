@@ -6,6 +6,7 @@ from runner.config import Job
 from runner.loggers.console import ConsoleLogger
 from runner.loggers.jsonl import JsonlLogger
 from runner.loggers.logger import Logger, LoggerGroup
+from runner.loggers.options import is_histograms
 from runner.loggers.tensorboard import TensorBoardLogger
 from runner.loggers.version import VersionLogger
 from runner.progress import Progress
@@ -22,7 +23,11 @@ def build_loggers(
     extra_loggers: Sequence[Logger],
 ) -> LoggerGroup:
     """Only rank 0, which has the recorder, writes."""
-    if recorder is None:
-        return LoggerGroup()
-    files = [VersionLogger(recorder), JsonlLogger(directory.metrics), TensorBoardLogger(directory, job.raw)]
-    return LoggerGroup([*files, ConsoleLogger(progress, monitor=monitor), *extra_loggers])
+    loggers = LoggerGroup()
+    for name, options in job.config.run.loggers.items():
+        if is_histograms(name, options):
+            loggers.histograms = options
+    if recorder is not None:
+        loggers += [VersionLogger(recorder), JsonlLogger(directory.metrics), TensorBoardLogger(directory, job.raw)]
+        loggers += [ConsoleLogger(progress, monitor=monitor), *extra_loggers]
+    return loggers

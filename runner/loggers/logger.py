@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runner.task import Figure
+from runner.task import EncodedFigure
 
 
 class Logger:
@@ -26,7 +26,7 @@ class Logger:
 
     def log_final_scores(self, step: int, scores: Mapping[str, float]) -> None: ...
 
-    def log_figure(self, step: int, name: str, figure: Figure) -> None: ...
+    def log_figure(self, step: int, name: str, figure: EncodedFigure) -> None: ...
 
     def state_dict(self) -> dict[str, Any]:
         """How much has been written, under keys that no other logger uses."""
@@ -46,6 +46,12 @@ class LoggerGroup(list[Logger]):
     """A run's loggers, as one source of state. On all ranks but rank 0 it is empty."""
 
     _restored: Mapping[str, Any] | None = None
+    started = False
+    """Whether the figures of the run's first `start` event have been written."""
+    figure_names: Sequence[str] = ()
+    """The figures that have a point at the latest step."""
+    histograms: Mapping[str, Any] | None = None
+    """The options of `logger=histograms`, on every rank."""
 
     def open(self, step: int, cleanup: contextlib.ExitStack) -> None:
         """The loggers stay open until `cleanup` is closed."""
@@ -53,10 +59,15 @@ class LoggerGroup(list[Logger]):
             logger.open(step, self._restored, cleanup)
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: value for logger in self for key, value in logger.state_dict().items()}
+        state = {key: value for logger in self for key, value in logger.state_dict().items()}
+        if self and not self.started:
+            state["started"] = False
+        return state | ({"figures": list(self.figure_names)} if self.figure_names else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._restored = state  # Only `open` truncates files, so that a checkpoint which is refused changes nothing.
+        if state:
+            self.started, self.figure_names = state.get("started", True), state.get("figures", ())
 
     def sync(self) -> None:
         for logger in self:

@@ -11,6 +11,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from runner.errors import explain_write_errors
 from runner.loggers import tensorboard_events as events
+from runner.loggers.figures import encode_figure
 from runner.loggers.jsonl import read_metrics
 from runner.loggers.log_file import LogFile
 from runner.loggers.logger import Logger
@@ -59,7 +60,7 @@ class TensorBoardLogger(Logger):
         self._write(events.scalars(step, scores))
 
     def log_figure(self, step: int, name: str, figure: Figure) -> None:
-        self._write(events.figure(step, name, figure))
+        self._write(events.figure(step, name, encode_figure(name, figure)))
 
     def state_dict(self) -> dict[str, Any]:
         # "described" says that the config's text and the row of the HParams tab are among these events.

@@ -1,6 +1,6 @@
 """Scalars, figures and hyperparameters as TensorBoard's Event messages."""
 
-import html
+import json
 import re
 import struct
 import time
@@ -13,9 +13,8 @@ from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.hparams import plugin_data_pb2
 
-from runner.errors import UsageError
 from runner.rundir.overrides import format_value
-from runner.task import Figure
+from runner.task import EncodedFigure
 
 
 def file_version() -> Event:
@@ -39,21 +38,37 @@ def scalars(step: int, values: Mapping[str, Any]) -> Event:
     return event
 
 
-def figure(step: int, tag: str, content: Figure) -> Event:
+def figure(step: int, tag: str, content: EncodedFigure) -> Event:
     event = _event(step)
-    value = event.summary.value.add(tag=tag)
-    image: Any = content
-    if hasattr(image, "dtype") and getattr(image.dtype, "kind", "") not in ("U", "O"):
-        if image.dtype != "uint8" or image.ndim != 3 or image.shape[2] != 3:
-            found = f"{image.dtype} of shape {list(image.shape)}"
-            raise UsageError(f"Figure {tag!r}: an image is uint8 of shape [height, width, 3], but this is {found}.")
-        value.image.height, value.image.width, value.image.colorspace = image.shape
-        value.image.encoded_image_string = _png(image)
+    value = event.summary.value.add(tag=tag.encode(errors="replace"))
+    if content.format == "png":
+        value.image.width, value.image.height = struct.unpack_from(">II", content.data, 16)
+        value.image.encoded_image_string = content.data
+    elif content.format == "wav":
+        value.audio.num_channels, value.audio.sample_rate = struct.unpack_from("<HI", content.data, 22)
+        value.audio.content_type, value.audio.encoded_audio_string = "audio/wav", content.data
+    elif content.format == "json":
+        bins = json.loads(content.data)
+        value.histo.min, value.histo.max, value.histo.num = bins["edges"][0], bins["edges"][-1], sum(bins["counts"])
+        value.histo.bucket_limit.extend(bins["edges"][1:])
+        value.histo.bucket.extend(bins["counts"])
     else:
         value.metadata.plugin_data.plugin_name = "text"
         value.tensor.dtype = types_pb2.DT_STRING
-        value.tensor.string_val.append(_html(content).encode(errors="replace"))
+        value.tensor.string_val.append(content.data)
     return event
+
+
+def figure_in(value: Any) -> EncodedFigure | None:
+    """What `figure` has put in this value of an event's summary."""
+    if value.HasField("image"):
+        return EncodedFigure("png", value.image.encoded_image_string)
+    if value.HasField("audio"):
+        return EncodedFigure("wav", value.audio.encoded_audio_string)
+    if value.HasField("histo"):
+        bins = {"edges": [value.histo.min, *value.histo.bucket_limit], "counts": list(map(int, value.histo.bucket))}
+        return EncodedFigure("json", json.dumps(bins).encode())
+    return EncodedFigure("html", value.tensor.string_val[0]) if value.tensor.string_val else None
 
 
 def hparams(values: Mapping[str, Any]) -> Event:
@@ -81,32 +96,6 @@ def hparams(values: Mapping[str, Any]) -> Event:
     summary.tensor.dtype = types_pb2.DT_FLOAT
     summary.tensor.tensor_shape.dim.add(size=0)
     return event
-
-
-def _html(content: Any) -> str:
-    """Text or a table as one block of HTML, which Markdown passes through untouched."""
-
-    def literal(text: object) -> str:
-        # TensorBoard's Markdown looks for code fences even inside HTML.
-        return re.sub("[`~]", lambda found: f"&#{ord(found[0])};", html.escape(str(text)))
-
-    def row(cells: Any, tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{literal(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    if isinstance(content, str):
-        return f"<pre>{literal(content)}</pre>"
-    head, body = "".join(row(cells, "th") for cells in content[:1]), "".join(row(cells, "td") for cells in content[1:])
-    return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
-
-
-def _png(image: Any) -> bytes:
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    height, width, _ = image.shape
-    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)  # 8 bits a colour, RGB
-    pixels = zlib.compress(b"".join(b"\0" + line.tobytes() for line in image))
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
 
 
 def _event(step: int) -> Event:

@@ -5,18 +5,21 @@ import resource
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 from runner.data.loader import Loader
 from runner.distributed.context import Distributed
+from runner.loggers.figures import encode_figure
+from runner.loggers.histograms import model_histograms
 from runner.loggers.logger import LoggerGroup
 from runner.progress import Progress
 from runner.rundir.result import ResultFile
 from runner.state.rng import fork_rng
-from runner.task import Figure
+from runner.task import EncodedFigure, Figure
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Reporter:
     progress: Progress
     loader: Loader
     distributed: Distributed
+    _figures: dict[str, EncodedFigure] = field(default_factory=dict, init=False)
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
@@ -54,10 +58,39 @@ class Reporter:
         for logger in self.loggers:
             logger.log_metrics(self.progress.step, line)
 
-    def log_figures(self, figures: Mapping[str, Figure]) -> None:
-        for logger in self.loggers:
-            for name, figure in figures.items():
+    def add_figures(self, figures: Mapping[str, Figure]) -> None:
+        """Keep them for the end of the step, where the last one of each name is written."""
+        if self.loggers and figures:
+            with fork_rng():  # Drawing a plot may import a library that draws random numbers.
+                self._figures |= {name: encode_figure(name, figure) for name, figure in figures.items()}
+
+    def add_histograms(self, model: nn.Module, is_validated: bool) -> None:
+        """Every rank calls this after the update, while the gradients are still there."""
+        every = (self.loggers.histograms or {}).get("every")
+        if (self.progress.step % every == 0 or self.progress.ended) if every else is_validated:
+            for name, histogram in model_histograms(model):
+                if self.loggers:
+                    self._figures[name] = encode_figure(name, histogram)
+
+    def write_figures(self) -> None:
+        self.loggers.figure_names = list(self._figures)
+        for name in self.loggers.figure_names:
+            figure = self._figures.pop(name)
+            for logger in self.loggers:
                 logger.log_figure(self.progress.step, name, figure)
+
+    def write_start_figures(self) -> None:
+        """Only those of the run's first start count, so that a resumed run has the points of an unbroken one."""
+        if not self.loggers.started:
+            self.write_figures()
+        self._figures.clear()
+        self.loggers.started = True
+
+    def write_end_figures(self) -> None:
+        """The last step is committed, so a figure that has a point there already needs another name."""
+        taken = set(self.loggers.figure_names)
+        self._figures = {f"{name}/end" if name in taken else name: figure for name, figure in self._figures.items()}
+        self.write_figures()
 
     def finish(self, status: str, reason: str | None, scores: Mapping[str, float]) -> dict[str, Any]:
         """Write result.json on rank 0, and return its content on every rank."""

@@ -16,6 +16,7 @@ from runner.progress import Progress
 from runner.schedule.scheduler import Event, Scheduler
 from runner.state.manager import StateManager
 from runner.state.rng import fork_rng
+from runner.task import Figure
 from runner.train.callbacks import Callbacks
 from runner.train.checkpointer import Checkpointer
 from runner.train.logged_monitor import UnrankedValidation
@@ -31,7 +32,7 @@ class Runner:
     """Composes a state manager, a scheduler and a loader. Callbacks are handed this object.
 
     Users' callbacks may rely on `dir`, `id`, `config`, `device`, `model`, `optimizers`, `step`, `epoch`, `rank`,
-    `loss`, `metrics`, `log`, `stop` and `pause`. The built-in ones keep to `RunControl`.
+    `loss`, `metrics`, `log`, `log_figures`, `stop` and `pause`. The built-in ones keep to `RunControl`.
     """
 
     dir: Path
@@ -66,15 +67,17 @@ class Runner:
             return self.reporter.finish("paused", pause_reason, {})
         scores, figures = self.validation.test_best()
         self.metrics |= scores
-        self.reporter.log_figures(figures)
+        self.log_figures(figures)
         self.callback_metrics.clear()
         self._fire_per_attempt("end")
+        self.reporter.write_end_figures()
         return self.reporter.finish("finished", self.progress.ended, scores | self.callback_metrics)
 
     def train(self) -> str | None:
         """Train, and commit the last step. Return the reason for a pause, or None at the end of training."""
         already_trained = self.progress.ended is not None
         self._fire_per_attempt("start")
+        self.reporter.write_start_figures()
         pause_reason = None if already_trained else self._train()
         self.checkpointer.wait()
         return pause_reason
@@ -92,6 +95,8 @@ class Runner:
                 self.meter.add(progress.step + 1, self._step_metrics)
                 scheduled = self.scheduler.values()
                 progress.advance()
+                if self.reporter.loggers.histograms is not None:
+                    self.reporter.add_histograms(self.model, self.validation.due(progress))
                 self._fire("after_step")
 
                 validate = self.validation.due(progress)
@@ -107,6 +112,7 @@ class Runner:
                 if line:
                     self.reporter.log_metrics(line | self.callback_metrics)
                     self.callback_metrics.clear()
+                self.reporter.write_figures()
                 self._step_metrics = None  # A resumed run would not have them before its first step.
 
                 save, pause_reason = self.policy.decide(progress.step)
@@ -128,7 +134,7 @@ class Runner:
 
     def _validate(self) -> dict[str, float]:
         scores, figures = self.validation.validate(self.progress)
-        self.reporter.log_figures(figures)
+        self.log_figures(figures)
         self.metrics |= scores
         if self.validation.left_to_callbacks(scores):
             self._unranked = UnrankedValidation(self.validation, scores)
@@ -195,6 +201,10 @@ class Runner:
         self.callback_metrics |= numbers
         self.metrics |= numbers
         self._logged_at |= dict.fromkeys(numbers, self.step)
+
+    def log_figures(self, figures: Mapping[str, Figure]) -> None:
+        """Give each name a point at this step, in TensorBoard and trackers. Only rank 0's figures count."""
+        self.reporter.add_figures(figures)
 
     def stop(self, reason: str = "stopped") -> None:
         """Finish the run after this step. Under torchrun, every rank must call this at the same step."""

@@ -91,6 +91,7 @@ class _Runs:
         job = self.job.with_run_options(
             share=False, root=str(root), resume="auto", pause_at=pause_at, max_time=None, profile=False, log_every=1
         )
+        job = job.with_run_options(loggers={})  # No tracker is to hear of these runs.
         if run.eval_batch_size == "auto" and train.batch_size > 0:  # A single batch must not take long.
             job = job.with_run_options(eval_batch_size=-(-train.batch_size // train.accumulate))
         config = job.with_run_options(checkpoint=CheckpointOptions(every_seconds=None)).config

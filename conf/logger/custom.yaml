@@ -1,0 +1,3 @@
+# Your own subclass of runner.Logger.
+_logger_: true
+_target_: ???
