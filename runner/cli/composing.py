@@ -66,6 +66,7 @@ class Composer:
     def __init__(self, folders: Sequence[str] = (), config_name: str = "config") -> None:
         add_cwd_to_path()
         hydra_compat.set_version_base()
+        hydra_compat.skip_unused_interpolation_maps()
         path = create_config_search_path(f"file://{BUILT_IN}")
         for name, (_, defaults) in _LAUNCHERS.items():
             # A YAML file cannot shadow a plugin's config, so our defaults are merged into Hydra's config store.

@@ -1,4 +1,4 @@
-"""Hydra's access to config files, with a check of each before it is read, and a cache for a sweep's trials."""
+"""Hydra's access to config files, with a check of each before it is parsed, and a cache keyed by each file's text."""
 
 import copy
 from importlib import resources
@@ -8,12 +8,15 @@ from typing import Any, Self
 from hydra._internal.config_repository import CachingConfigRepository
 
 from runner.cli.expansion import check_aliases
+from runner.cli.pickle_cache import PickleCache
+
+_PARSED = PickleCache()
 
 
 class ConfigFiles(CachingConfigRepository):
     """Its base class hands every other call to `delegate`."""
 
-    def __init__(self, delegate: Any, loaded: dict[str, Any] | None = None) -> None:
+    def __init__(self, delegate: Any, loaded: PickleCache | None = None) -> None:
         """While `loaded` is not None, it keeps each config that was read."""
         self.delegate, self.loaded = delegate, loaded
 
@@ -22,17 +25,33 @@ class ConfigFiles(CachingConfigRepository):
         return type(self)(copy.copy(self.delegate), self.loaded)
 
     def load_config(self, config_path: str) -> Any:
-        loaded = {} if self.loaded is None else self.loaded
+        if self.loaded is None:
+            return self._load(config_path)
         key = repr([config_path.removesuffix(".yaml"), self.get_sources()])  # hydra.searchpath adds sources.
-        if key not in loaded:
-            self._check(config_path)
-            loaded[key] = self.delegate.load_config(config_path=config_path)
-        return loaded[key]
+        return self.loaded.get(key) or self.loaded.put(key, self._load(config_path))
 
-    def _check(self, config_path: str) -> None:
+    def _load(self, config_path: str) -> Any:
+        """Have the delegate load the config, from a source that parses each text only once."""
+        delegate: Any = copy.copy(self.delegate)
         source = next((source for source in self.get_sources() if source.is_config(config_path)), None)
         if source and source.scheme() in ("file", "pkg"):
-            folder = Path(source.path) if source.scheme() == "file" else resources.files(source.path)
-            file = folder / f"{config_path.removesuffix('.yaml')}.yaml"
-            if file.is_file():
-                check_aliases(file.read_text(encoding="utf-8"), str(file))
+            caching = copy.copy(source)
+            caching.load_config = lambda config_path: _parse(source, config_path)  # type: ignore[method-assign]
+            delegate.sources = [caching]
+        return delegate.load_config(config_path=config_path)
+
+
+def _parse(source: Any, config_path: str) -> Any:
+    """The file is read every time, so an edit is always seen. Parsing it takes far longer."""
+    folder = Path(source.path) if source.scheme() == "file" else resources.files(source.path)
+    file = folder / f"{config_path.removesuffix('.yaml')}.yaml"
+    if not file.is_file():
+        return source.load_config(config_path)
+    text = file.read_text(encoding="utf-8")
+    key = (source.provider, source.full_path(), text)
+    if parsed := _PARSED.get(key):
+        return parsed
+    check_aliases(text, str(file))
+    parsed = source.load_config(config_path)
+    is_unchanged = file.read_text(encoding="utf-8") == text  # Otherwise Hydra may have parsed another text.
+    return _PARSED.put(key, parsed) if is_unchanged else parsed

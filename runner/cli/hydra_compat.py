@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from hydra import version
+from hydra._internal import defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from omegaconf import DictConfig
 
@@ -15,6 +17,19 @@ def set_version_base() -> None:
     """Hydra 1.3 behaves like 1.1 while its version base is an unset sentinel. Hydra 1.4 deprecates setting it."""
     if type(version.getbase()) is object:
         version.setbase("1.3")
+
+
+@functools.cache
+def skip_unused_interpolation_maps() -> None:
+    """For each file, Hydra 1.3 builds a config that only a `${...}` in its defaults list needs. Hydra 1.4 does not."""
+    module: Any = defaults_list
+    if create := getattr(module, "_create_interpolation_map", None):
+
+        def create_if_needed(overrides: Any, defaults: list[Any], self_added: bool) -> Any:
+            is_needed = any("${" in str(value) for default in defaults for value in vars(default).values())
+            return create(overrides, defaults, self_added) if is_needed else None
+
+        module._create_interpolation_map = create_if_needed
 
 
 @contextlib.contextmanager

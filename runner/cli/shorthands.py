@@ -1,7 +1,7 @@
 """Rewrites convenient overrides, such as `model._target_=my.Net`, that Hydra would refuse or merge wrongly."""
 
 import contextlib
-import copy
+import re
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -13,6 +13,7 @@ from runner.cli import hydra_compat
 from runner.cli.callback_group import load_with_callbacks
 from runner.cli.config_files import ConfigFiles
 from runner.cli.debug_group import load_with_debug_key
+from runner.cli.pickle_cache import PickleCache, try_pickle
 from runner.errors import UsageError
 from runner.rundir.overrides import as_override, override_key
 
@@ -21,11 +22,15 @@ _DEFAULT_OPTIONS = {"model": "mlp", "task": "supervised", "optimizer": "adamw"}
 FOLD_KEYS = ("data.split.folds", "data.split.fold")
 """No data option lists these, so that a run without folds stores a config that earlier releases can read."""
 
+_MERGED = PickleCache()
+_RESOLVER_CALL = re.compile(rb"\$\{\s*(?!(?:now|hydra_\w+|oc\.select)\s*:)[\w.${}-]+\s*:")
+"""A call such as `${oc.env:HOME}`, whose value the files do not decide and may be a mapping to merge into."""
+
 
 class ShorthandLoader(ConfigLoaderImpl):
     """A run, a sweep's trials and `--cfg` all pass through this private method. Hydra 1.4 bypasses the public one."""
 
-    _merged: dict[str, DictConfig] | None = None
+    _merged: PickleCache | None = None
 
     @property
     def repository(self) -> Any:
@@ -38,20 +43,28 @@ class ShorthandLoader(ConfigLoaderImpl):
 
     @contextlib.contextmanager
     def reusing_files(self) -> Iterator[None]:
-        """Read each file once, and merge each choice of options once. Overrides of values apply to a copy of that."""
-        self._merged, self.repository.loaded = {}, {}
+        """Read each file once, and merge each choice of options once, whatever resolvers they call."""
+        self._merged, self.repository.loaded = PickleCache(), PickleCache()
         try:
             yield
         finally:
             self._merged = self.repository.loaded = None
 
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
-        if self._merged is None:
+        """The same files are merged only once in a process. Overrides of values apply to a copy of the result."""
+        files = [(entry, repo.load_config(entry.config_path)) for entry in defaults]
+        key = try_pickle([(vars(entry), file.header, file.config) for entry, file in files])
+        # Merging into an interpolation calls its resolver, and Hydra 1.3 applies a stored schema of a file's name.
+        schemas = repo.get_schema_source()
+        has_schema = any(not file.is_schema_source and schemas.is_config(entry.config_path) for entry, file in files)
+        cache = self._merged if has_schema or _RESOLVER_CALL.search(key or b"") else _MERGED
+        if key is None or cache is None:
             return super()._compose_config_from_defaults_list(defaults, repo)
-        if (key := repr([(default.config_path, default.package) for default in defaults])) not in self._merged:
-            # Merging changes the files' nodes in place, so it gets copies of them.
-            self._merged[key] = super()._compose_config_from_defaults_list(defaults, copy.deepcopy(repo))
-        return copy.deepcopy(self._merged[key])
+        if (merged := cache.get(key)) is None:
+            merged = super()._compose_config_from_defaults_list(defaults, repo)
+            OmegaConf.clear_cache(merged)  # It may hold the time that ${now:...} gave.
+            merged = cache.put(key, merged)
+        return cast(DictConfig, merged)
 
     def _load_configuration_impl(self, *, overrides: list[str], **options: Any) -> DictConfig:  # type: ignore[override]
         def load_groups(lines: list[str]) -> DictConfig:

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 from hydra.types import RunMode
-from omegaconf import OmegaConf
 
-from runner.cli import inspection, multirun
+from runner.cli import config_files, inspection, multirun
 from runner.cli.composing import Composer
 from runner.datasets import cache
 from runner.sweep import progress_bar, space
@@ -89,16 +88,16 @@ def test_nested_interpolations_are_refused_and_ordinary_aliases_are_not(cli, ref
 def test_a_grid_reads_each_file_builds_each_config_and_loads_each_data_set_once(project, monkeypatch):
     calls = Counter()
 
-    def count(owner, name, key=None):
+    def count(owner, name, key):
         real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args, **kw: calls.update([key or args[0].name]) or real(*args, **kw))
+        monkeypatch.setattr(owner, name, lambda *args, **kw: calls.update([key(*args)]) or real(*args, **kw))
 
     overrides = ["train.epochs=1,2", "data.split.folds=3", "data.split.fold=range(3)", "seed=0,1"]
     composer = Composer()
     config = composer.compose(overrides, RunMode.MULTIRUN)
-    count(OmegaConf, "load")
-    count(inspection, "dry_run", "builds")
-    count(cache, "load_data", "loads")
+    count(config_files, "_parse", lambda _, path: path.removesuffix(".yaml"))
+    count(inspection, "dry_run", lambda *_: "builds")
+    count(cache, "load_data", lambda *_: "loads")
     plan = multirun._make_plan(composer, config, overrides)
     assert (calls.pop("builds"), calls.pop("loads"), set(calls.values())) == (6, 3, {1})
     assert [trial.course.steps for trial in plan.items] == [32] * 6 + [64] * 6
