@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -14,27 +13,47 @@ from runner.cli.composing import Composer
 from runner.config import Job
 from runner.experiment.launch import launch
 from runner.rundir.identity import flatten
+from tests.editing import forget_imports
 from tests.runs import ENV, REPO, history
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+RUNNER = "python -m runner"
 
 
 def blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def run_in_shell(code, cli):
-    """A block of plain runner commands runs in this process, which spares each an import of torch."""
-    lines = [line for line in code.replace("\\\n", " ").splitlines() if line.strip() and not line.startswith("#")]
-    if all(line.startswith("python -m runner") and not re.search(r"[$|<>*]|hydra/launcher", line) for line in lines):
-        for line in lines:
-            done = cli(*shlex.split(line, comments=True)[3:])
-            assert done.status == 0, f"{line}\n{done.err}"
-        return
+def bash(code):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     command = ["bash", "-euo", "pipefail", "-c", code]
     done = subprocess.run(command, env=ENV | {"PATH": path}, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, f"{code}\n{done.stderr}"
+    return done.stdout
+
+
+def stands_alone(command):
+    """Whether a command is a runner command without plumbing, or one that can affect later ones only through files."""
+    outside = re.sub(r"'[^']*'|\"[^\"$]*\"|\$\([^()]*\)| #.*", "", command.partition("\n")[0])
+    if command.startswith(RUNNER):
+        return not re.search(r"[$|<>&;]", outside) and "hydra/launcher" not in command
+    return re.match(r"(cat|cp|echo|ls|mkdir|mv|python -c|sed) [^$|&;]*$", outside)
+
+
+def run_in_shell(code, cli):
+    """Where it can, bash only expands a runner command, which then runs here and so is spared an import of torch."""
+    commands = re.findall(r"^[ \t]*[^#\s](?:.*<<'END'\n(?s:.*?)^END$|(?:.*\\\n)*.*)", code, re.MULTILINE)
+    commands = [command if "<<" in command else command.replace("\\\n", " ") for command in commands]
+    if not all(map(stands_alone, commands)):
+        bash(code)
+        return
+    for command in commands:
+        if command.startswith(RUNNER):
+            done = cli(*bash(f"printf '%s\\0' {command}").split("\0")[3:-1])
+            assert done.status == 0, f"{command}\n{done.err}"
+        else:
+            bash(command)
+            forget_imports()  # The command may have edited a module.
 
 
 @pytest.mark.parametrize(
