@@ -11,6 +11,15 @@ import pytest
 # Test processes run side by side, and would otherwise each spin a thread on every core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# Child processes find sitecustomize.py here. Those that `verify` starts get sys.path as their PYTHONPATH.
+STARTUP = str(Path(__file__).with_name("startup"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
+sys.path.append(STARTUP)
+
+# A small run syncs some twenty times, which can take longer than all the rest. Only a power cut could tell,
+# so in this process a sync just checks its descriptor. Tests can still watch it or make it fail, and children do sync.
+os.fsync = lambda descriptor: os.fstat(descriptor) and None
+
 MISSING = [name for name in ("hypothesis", "PIL", "peft", "transformers") if not find_spec(name)]
 """A GPU machine may lack these, and have no network to install them from."""
 

@@ -229,6 +229,6 @@ def test_a_run_freezes_no_objects_which_torch_would_report_as_leaked_at_exit(pro
     code = "import gc, sys; from runner.cli.main import main; main(sys.argv[1:]); print(gc.get_freeze_count())"
     for flags in ([], ["-m"]):
         command = [sys.executable, "-c", code, *flags, "train.max_steps=2", f"seed={len(flags)}"]
-        done = subprocess.run(command, env=ENV, capture_output=True, text=True, check=True)
+        done = subprocess.run(command, env=ENV | {"PLAIN_STARTUP": "1"}, capture_output=True, text=True, check=True)
         assert int(done.stdout.split()[-1]) < 1000  # Python 3.12 counts a few hundred of its own.
         assert "leaked" not in done.stderr
