@@ -69,9 +69,17 @@ def locate(name: object, where: str) -> Any:
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
     """A callable's parameters, or None if it has no signature, as with some built-ins."""
     try:
+        if isinstance(function, type) and function.__module__.startswith("torch."):
+            return _torch_signature(function, inspect.getattr_static(function, "__init__")).parameters
         return inspect.signature(function).parameters
     except (TypeError, ValueError):
         return None
+
+
+@functools.lru_cache(maxsize=256)
+def _torch_signature(cls: type, init: Any) -> inspect.Signature:
+    """Building a network asks for these many times. `init` is in the key, since a library may replace it."""
+    return inspect.signature(cls)
 
 
 def check_arguments(function: Callable[..., Any], given: Iterable[str], where: str, positional: int = 0) -> None:
