@@ -18,6 +18,10 @@ class UsageError(ValueError):
     """A mistake in the config or the data: exit status 2. The message says where, what, and what to do next."""
 
 
+class LaunchError(UsageError):
+    """A mistake in the variables that give a process its rank. Each process reports its own."""
+
+
 class RunError(RuntimeError):
     """A failure whose cause is known, such as a full disk or divergence: exit status 1, without a traceback."""
 

@@ -19,6 +19,13 @@ set -u
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST") || exit
 head=${nodes%%$'\n'*}
 port=${RENDEZVOUS_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+# One task of an array has the array's own id, which would name all of them.
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-$SLURM_JOB_ID}
+
+# runner leaves its exit status here if a restart could not help, as after a mistake in the config.
+export RUNNER_STATUS_FILE=$PWD/.runner-status-$SLURM_JOB_ID
+rm -f "$RUNNER_STATUS_FILE"
 
 # How long torchrun lets the ranks save before it kills them. Where it lacks this setting, that is 30 seconds.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-150}
@@ -26,7 +33,7 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-150}
 # USR1 reaches only this shell. Passed on as it is, it would kill torchrun; and srun answers TERM by killing its tasks.
 # scancel sends TERM straight to the tasks, and torchrun hands it to the ranks, which save.
 out_of_time=
-trap 'out_of_time=yes; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+trap 'out_of_time=yes; scancel --signal=TERM "$job"' USR1
 # Slurm sends TERM to the tasks itself. If this shell died of it, the job would end before they had saved.
 trap : TERM
 
@@ -37,14 +44,30 @@ srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     -m runner "$@" &
 step=$!
 
+# If only some nodes have met that mistake, the others would wait for them.
+(
+    while sleep 1 && kill -0 "$step"; do
+        [[ -s $RUNNER_STATUS_FILE ]] && sleep 20 && scancel --signal=TERM "$job"
+    done
+) &>/dev/null &
+watcher=$!
+
 # A trap cuts `wait` short. The last `wait` gives the status, which bash has kept.
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 status=$?
+kill -KILL "$watcher" 2>/dev/null
+wait "$watcher" 2>/dev/null
+
+if [[ -s $RUNNER_STATUS_FILE ]]; then
+    status=$(<"$RUNNER_STATUS_FILE")
+    rm -f "$RUNNER_STATUS_FILE"
+    exit "$status"
+fi
 
 # A job that failed, or that someone cancelled, stays ended.
-if ((status != 0)) && [[ $out_of_time || $(scontrol show job "$SLURM_JOB_ID") =~ PreemptTime=[0-9] ]]; then
+if ((status != 0)) && [[ $out_of_time || $(scontrol show job "$job") =~ PreemptTime=[0-9] ]]; then
     echo "Stopped before the end, so the job goes back into the queue." >&2
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$job"
 fi
 exit "$status"

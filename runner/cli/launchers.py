@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import logging
 import os
 import shutil
 import tempfile
@@ -25,6 +26,8 @@ from runner.sweep.pool import Pool
 from runner.sweep.sweep import POLL_SECONDS, Sweep, run_sequentially
 from runner.sweep.trials import Outcome, Result, Trial, TrialRunner
 from runner.sweep.worker import WorkerConfig, init_worker, run_in_worker
+
+log = logging.getLogger(__name__)
 
 _BASIC, _JOBLIB, _LOCAL, _SLURM = "BasicLauncher", "JoblibLauncher", "LocalLauncher", "SlurmLauncher"
 
@@ -49,8 +52,15 @@ def check(config: DictConfig, distributed: Distributed) -> None:
         raise UsageError("hydra/launcher: under torchrun, all ranks work on one trial at a time. Leave it out.")
     if kind == _JOBLIB and not options.n_jobs:
         raise UsageError("hydra.launcher.n_jobs: give the number of workers, or -1 for one on each GPU or core.")
-    if kind in (_LOCAL, _SLURM) and options.nodes * options.tasks_per_node != 1:
-        raise UsageError("hydra.launcher: nodes and tasks_per_node must be 1. To spread one trial out, use torchrun.")
+    if kind in (_LOCAL, _SLURM) and min(options.nodes, options.tasks_per_node) < 1:
+        raise UsageError("hydra.launcher: nodes and tasks_per_node must be at least 1. Each task is one rank.")
+    if kind == _LOCAL and options.nodes > 1:
+        raise UsageError("hydra.launcher.nodes: submitit_local has one node. Use tasks_per_node, or submitit_slurm.")
+    if kind == _SLURM and (options.gpus_per_node or 0) > options.tasks_per_node:
+        log.warning(
+            "hydra.launcher: a task trains on one GPU. To use all %d of a node, set tasks_per_node to that number.",
+            options.gpus_per_node,
+        )
 
 
 def run(
@@ -114,9 +124,9 @@ def _worker_config(
     num_gpus = torch.cuda.device_count() if first.job.config.run.device in ("auto", "cuda") else 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(num_gpus)))
     cores = usable_cores()
-    n_jobs = options.get("n_jobs", -1)
-    num_workers = max(1, min(n_jobs if n_jobs > 0 else (num_gpus or cores) + 1 + n_jobs, num_trials or cores))
+    n_jobs, ranks = options.get("n_jobs", -1), options.get("tasks_per_node", 1)
+    num_workers = max(1, min(n_jobs if n_jobs > 0 else (num_gpus or cores) // ranks + 1 + n_jobs, num_trials or cores))
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="runner-", ignore_cleanup_errors=True)))
     cleanup.enter_context(RunLock(folder))
-    threads = max(1, min(torch.get_num_threads(), cores // num_workers))
+    threads = max(1, min(torch.get_num_threads(), cores // (num_workers * ranks)))
     return num_workers, WorkerConfig(folder, True, threads, tuple(visible.split(",")[:num_gpus]))

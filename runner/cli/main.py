@@ -11,8 +11,10 @@ from typing import Any
 
 from runner.cli.commands import COMMANDS
 from runner.cli.output import show_logs
+from runner.cli.streams import open_missing_streams, outliving_the_terminal
+from runner.distributed.context import is_connected
 from runner.distributed.world import World
-from runner.errors import DistributedError, Interrupted, RunError, UsageError, suggest
+from runner.errors import DistributedError, Diverged, Interrupted, LaunchError, RunError, UsageError, suggest
 from runner.rundir.import_guard import not_importing_from_runs
 from runner.signals import handling_stop_signals
 
@@ -20,6 +22,7 @@ from runner.signals import handling_stop_signals
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 finished or paused; 1 a failure; 2 a mistake in the config or data; 128 + N stopped by signal N."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    open_missing_streams()
     show_logs()
     try:
         with handling_stop_signals(_exit_at_once):
@@ -32,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if error.report:
             if error.__cause__:
                 traceback.print_exception(error.__cause__)
-            print(error, file=sys.stderr, flush=True)
+            _print(str(error))
         else:
             time.sleep(1)  # torchrun ends all ranks as soon as one exits, so let the failed rank print first.
         os._exit(1)  # Tearing down a broken process group can hang.
@@ -55,14 +58,35 @@ def _dispatch(arguments: list[str]) -> int:
     return train(arguments)
 
 
-def _print_error(message: BaseException, status: int) -> int:
-    """Every rank has the same error, so only local rank 0 prints it."""
-    world = World.from_environment()
-    if world.local_rank == 0:
-        print(message if status > 128 else f"Error: {message}", file=sys.stderr, flush=True)
+def _print_error(error: BaseException, status: int) -> int:
+    """Every rank has the same error, so only one prints it."""
+    text = str(error) if status > 128 else f"Error: {error}"
+    if (path := os.environ.get("RUNNER_STATUS_FILE")) and isinstance(error, UsageError | Diverged):
+        # torchrun answers any failure with a restart, which cannot fix these. So scripts/slurm.sbatch gets the status
+        # through a file, and torchrun is told that all is well. The rank that creates the file prints.
+        with contextlib.suppress(OSError):
+            with contextlib.suppress(FileExistsError), open(path, "x") as file:
+                _print(text)
+                file.write(f"{status}\n")
+            return 0
+    if isinstance(error, LaunchError) or _is_reporter():
+        _print(text)
     else:
         time.sleep(3)  # torchrun would kill rank 0 before it has printed if this rank exited first.
     return status
+
+
+def _is_reporter() -> bool:
+    """Each torchrun has a terminal of its own, while Slurm joins the output of all nodes."""
+    with contextlib.suppress(LaunchError):
+        world = World.from_environment()
+        return world.is_rank_zero if "SLURM_JOB_ID" in os.environ and is_connected() else world.local_rank == 0
+    return True
+
+
+def _print(text: str) -> None:
+    with outliving_the_terminal():
+        print(text, file=sys.stderr)
 
 
 def _exit_at_once(signum: int, _: Any) -> None:

@@ -1,11 +1,13 @@
 """What the terminal shows, apart from the progress bar: logs on stderr, results on stdout."""
 
+import contextlib
 import logging
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 from runner.distributed.world import World
+from runner.errors import LaunchError
 
 
 class _StderrHandler(logging.Handler):
@@ -24,10 +26,18 @@ def show_logs() -> None:
     """Send runner's log messages to stderr, on rank 0 only. Calling this again changes nothing."""
     logger = logging.getLogger("runner")
     if not any(isinstance(handler, _StderrHandler) for handler in logger.handlers):
-        handler = _StderrHandler(logging.INFO if World.from_environment().is_rank_zero else logging.CRITICAL)
+        handler = _StderrHandler(logging.INFO)
+        handler.addFilter(lambda record: record.levelno >= logging.CRITICAL or _is_rank_zero())
         handler.addFilter(lambda record: not getattr(record, "file_only", False))
         logger.addHandler(handler)
         logger.setLevel(logger.level or logging.INFO)
+
+
+def _is_rank_zero() -> bool:
+    """This is asked for each message, because one of srun's tasks becomes a rank only once its config is known."""
+    with contextlib.suppress(LaunchError):
+        return World.from_environment().is_rank_zero
+    return True
 
 
 def format_metrics(metrics: Mapping[str, Any]) -> str:

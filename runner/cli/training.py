@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from runner.cli.composing import QUIET_HYDRA, Composer, as_job
 from runner.cli.output import format_result
 from runner.cli.python_call import python_call
 from runner.cli.similar_runs import describe_similar_run
+from runner.cli.srun import is_reported_by_task_zero, join_tasks
+from runner.cli.streams import outliving_the_terminal
 from runner.config import Job
 from runner.distributed.world import World
 from runner.errors import UsageError
@@ -39,8 +42,13 @@ def run(
     `callbacks` are attached beside the config's, but are no part of the run's id.
     Raises `UsageError` for a mistake in the config or data, and `RunError` for a failure such as divergence.
     """
-    with python_call(overrides, model=model, train=train, val=val, test=test) as composer:
-        return launch(composer.job(list(overrides)), list(callbacks), on_new_run=_log_similar_run)
+    with outliving_the_terminal(), python_call(overrides, model=model, train=train, val=val, test=test) as composer:
+        job = composer.job(list(overrides))
+        leave = join_tasks(job)
+        try:
+            return launch(job, list(callbacks), on_new_run=_log_similar_run)
+        finally:
+            leave()  # The caller's next run may differ between the tasks.
 
 
 def parse_flags(arguments: list[str]) -> tuple[Composer, argparse.Namespace, argparse.ArgumentParser]:
@@ -58,6 +66,17 @@ def train(arguments: list[str]) -> int:
     composer, flags, parser = parse_flags(arguments)
     if _handle_info_flags(composer, flags, parser):
         return 0
+    try:
+        with outliving_the_terminal():
+            return _train(composer, flags)
+    except UsageError as mistake:
+        if is_reported_by_task_zero(mistake):
+            time.sleep(1)  # `srun --kill-on-bad-exit` would end task 0 before it has printed.
+            return 2
+        raise
+
+
+def _train(composer: Composer, flags: argparse.Namespace) -> int:
     config = None if flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides else composer.compose(flags.overrides)
     if config is None or config.hydra.mode == RunMode.MULTIRUN:
         from runner.cli.multirun import sweep
@@ -71,7 +90,9 @@ def train(arguments: list[str]) -> int:
 
 
 def _train_one(config: DictConfig) -> None:
-    result = launch(as_job(config), on_new_run=_log_similar_run)
+    job = as_job(config)
+    join_tasks(job)
+    result = launch(job, on_new_run=_log_similar_run)
     if World.from_environment().is_rank_zero:
         print(format_result(result))
 

@@ -6,7 +6,9 @@ A feed *stages* a batch: it does the host's part of the work. `Loader.finish` do
 import contextlib
 import copy
 import itertools
+import logging
 import warnings
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,9 +17,12 @@ import torch
 
 from runner.data.devices import map_movable, move_to_device
 from runner.data.schema import Split
+from runner.data.worker_watch import WorkerFailed
 from runner.data.workers import RANDOM_BITS, BatchRequest, read_batches
 from runner.errors import UsageError
 from runner.task import Batch
+
+log = logging.getLogger(__name__)
 
 _UPLOAD_BYTES = 2**26
 
@@ -57,7 +62,7 @@ class DeviceFeed:
         self.columns = {key: _upload(column, device) for key, column in split.rows.items()}
         self.needs_bits = split.transform is not None
 
-    def stage(self, plans: Iterable[ReadPlan]) -> Generator[Batch, None, None]:
+    def stage(self, plans: Iterable[ReadPlan], *, retry: bool = False) -> Generator[Batch, None, None]:
         for plan in plans:
             rows = self._send(plan.rows)
             if self.needs_bits:
@@ -86,10 +91,11 @@ class HostFeed:
         # An error closes the generators, so the feed holds the last batch, both pinned and on the device.
         self._last_copy: tuple[Batch, Batch] | None = None
 
-    def stage(self, plans: Iterable[ReadPlan]) -> Generator[Batch, None, None]:
-        cuda = self.device.type == "cuda"
+    def stage(self, plans: Iterable[ReadPlan], *, retry: bool = False) -> Generator[Batch, None, None]:
+        """With `retry`, new workers take over once from those that fail."""
+        cuda, read = self.device.type == "cuda", _read_with_retry if retry else read_batches
         requests = (BatchRequest(plan.rows[a:b], plan.bits[a:b]) for plan in plans for a, b in plan.spans)
-        with contextlib.closing(read_batches(self.split, requests, self.workers, pin=cuda)) as batches:
+        with contextlib.closing(read(self.split, requests, self.workers, pin=cuda)) as batches:
             if cuda:
                 for pinned, batch in _prefetch_to_device(batches, self.device):
                     self._last_copy = pinned, batch
@@ -97,6 +103,28 @@ class HostFeed:
                 self._last_copy = None
             else:
                 yield from (move_to_device(batch, self.device) for batch in batches)
+
+
+def _read_with_retry(
+    split: Split, requests: Iterable[BatchRequest], workers: int, pin: bool
+) -> Generator[Batch, None, None]:
+    requests = iter(requests)
+    unanswered: deque[BatchRequest] = deque()
+
+    def noted() -> Iterator[BatchRequest]:
+        for request in requests:
+            unanswered.append(request)
+            yield request
+
+    try:
+        with contextlib.closing(read_batches(split, noted(), workers, pin)) as batches:
+            for batch in batches:
+                unanswered.popleft()
+                yield batch
+        return
+    except WorkerFailed as failure:
+        log.warning("%s New workers go on with the evaluation.", failure)
+    yield from read_batches(split, itertools.chain(unanswered, requests), workers, pin, is_retry=True)
 
 
 def _prefetch_to_device(batches: Iterable[Batch], device: torch.device) -> Iterator[tuple[Batch, Batch]]:

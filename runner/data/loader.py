@@ -19,7 +19,7 @@ from runner.data.order import BatchPartition, row_bits
 from runner.data.sampler import Block, Sampler, Sequential, Shuffle
 from runner.data.schema import Split
 from runner.data.workers import RANDOM_BITS, collate
-from runner.distributed.world import World, usable_cores
+from runner.distributed.world import cores_per_rank, usable_cores
 from runner.errors import UsageError
 from runner.seeds import derive_seed
 from runner.state.rng import fork_rng, seed_host
@@ -152,7 +152,8 @@ class Loader:
                 position += len(block.sizes)
                 yield ReadPlan(block.rows, block.bits, block.bounds()[mine])
 
-        with contextlib.closing(self._feed.stage(plans())) as feed:
+        # A run cannot be saved halfway through a validation, so a failed worker must not end one.
+        with contextlib.closing(self._feed.stage(plans(), retry=True)) as feed:
             for staged in feed:
                 position, rows = own.popleft()
                 yield position, self.finish(staged), rows
@@ -213,5 +214,5 @@ def _auto_workers(source: Any, device: torch.device) -> int:
         return 0  # Indexing an array costs less than sending the result to another process.
     if sys.platform != "linux":
         return 0  # Workers are spawned there: each imports torch, for each validation, and the dataset must pickle.
-    cores = max(1, usable_cores() // World.from_environment().local_size)
+    cores = cores_per_rank(usable_cores())
     return min(8, cores // 4 if device.type == "cpu" else cores - 1)

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from runner.data.schema import Split, as_tensor
+from runner.data.worker_watch import POLL_SECONDS, WorkerFailed, watched
 from runner.errors import RunError, UsageError
 from runner.signals import STOP_SIGNALS
 from runner.state.rng import fork_rng, seed_host
@@ -97,7 +98,7 @@ def _identity(batch: Any) -> Any:
 
 
 def read_batches(
-    split: Split, requests: Iterable[BatchRequest], workers: int, pin: bool
+    split: Split, requests: Iterable[BatchRequest], workers: int, pin: bool, is_retry: bool = False
 ) -> Generator[Batch, None, None]:
     """One batch for each request, in order. Closing the iterator ends the workers."""
     loader = DataLoader(
@@ -107,6 +108,7 @@ def read_batches(
         collate_fn=_identity,
         num_workers=workers,
         pin_memory=pin,
+        timeout=POLL_SECONDS if workers else 0,
         worker_init_fn=_init_worker,
         multiprocessing_context=_start_method() if workers else None,
         generator=torch.Generator(),  # Without one, starting the loader draws from the training RNG.
@@ -118,10 +120,14 @@ def read_batches(
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
-        for batch in batches:
+        for batch in watched(batches, is_retry) if workers else batches:
             if isinstance(batch, Exception):
                 raise batch
             yield batch
+    except WorkerFailed:
+        for worker in getattr(batches, "_workers", ()):
+            worker.kill()  # torch would wait ten seconds for each that hangs, and the run has yet to save.
+        raise
     finally:
         # torch has no public call that ends the workers while a traceback still refers to their iterator.
         shut_down: Callable[[], None] | None = getattr(batches, "_shutdown_workers", None)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import signal
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from runner.distributed.world import World
+from runner.distributed.world import World, check_address
 from runner.signals import handling_stop_signals
 
 if TYPE_CHECKING:
+    import socket
+
     from runner.distributed.collectives import ProcessGroups
     from runner.distributed.failures import FailurePropagator
 
@@ -62,17 +63,31 @@ class Distributed:
             yield cleanup
 
 
-@functools.cache
-def init_distributed(world: World) -> Distributed:
-    """Connect to the other ranks, once in a process's life."""
+_connections: dict[World, Distributed] = {}
+
+
+def init_distributed(world: World, listener: socket.socket | None = None) -> Distributed:
+    """Connect to the other ranks, unless this process has done so already."""
     if world.size == 1:
         return Distributed()
+    if world in _connections:
+        return _connections[world]
+    check_address(world)
     from runner.distributed.collectives import ProcessGroups
     from runner.distributed.failures import FailurePropagator
     from runner.distributed.rendezvous import rendezvous
 
     # A Python handler cannot run while torch waits for the other ranks, so torchrun's signal would go unanswered.
     with handling_stop_signals(signal.SIG_DFL):
-        groups = ProcessGroups(world, rendezvous(world))
-    atexit.register(groups.close)
-    return Distributed(groups, FailurePropagator(groups))
+        groups = ProcessGroups(world, rendezvous(world, listener))
+    atexit.register(close_distributed, world)
+    return _connections.setdefault(world, Distributed(groups, FailurePropagator(groups)))
+
+
+def is_connected() -> bool:
+    return bool(_connections)
+
+
+def close_distributed(world: World) -> None:
+    if (distributed := _connections.pop(world, None)) and distributed.groups:
+        distributed.groups.close()

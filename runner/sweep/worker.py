@@ -1,5 +1,6 @@
 """The worker process of a parallel sweep: its cores and GPU, and its handling of signals and requeues."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -7,6 +8,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,11 +16,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runner.distributed.context import Distributed, init_distributed
+from runner.distributed.roll_call import SlurmTask, roll_call
+from runner.distributed.slurm import become_rank
+from runner.distributed.world import World
+from runner.errors import RunError
 from runner.imports import add_cwd_to_path
 from runner.rundir.lock import RunLock, RunLocked, is_locked
-from runner.signals import STOP_SIGNALS
+from runner.signals import stop_signals
 from runner.sweep.sweep import POLL_SECONDS
 from runner.sweep.trials import Outcome, Result, Trial, TrialRunner
+
+_TASKS_START_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class Worker:
         self.signals: set[int] = set()
         self.run_trial = TrialRunner()
         self.gpu: str | None = None
+        self.task: SlurmTask | None = None
         if worker_config.local:
             self._claim_cores_and_gpu()
         add_cwd_to_path()
@@ -57,30 +67,52 @@ class Worker:
             import submitit
 
             self.requeue_signal = getattr(signal, f"SIG{submitit.JobEnvironment.USR_SIG}")
+            job = submitit.JobEnvironment()
+            self.task = SlurmTask(job.job_id, job.global_rank, job.num_tasks, job.local_rank, job.node, job.num_nodes)
         # Only record signals. If this worker exited, joblib would kill the others, which may be saving checkpoints.
         self.handlers: dict[int, Any] = {
             number: signal.signal(number, lambda number, _: self.signals.add(number))
-            for number in {*STOP_SIGNALS, self.requeue_signal or signal.SIGTERM}
+            for number in {*stop_signals(), self.requeue_signal or signal.SIGTERM}
         }
         threading.Thread(target=self._watch, daemon=True).start()
 
     def run(self, trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
         if self.gpu is not None:  # Hydra has just applied hydra.job.env_set, which may name all of the sweep's GPUs.
             os.environ["CUDA_VISIBLE_DEVICES"] = self.gpu
-        while not self.worker_config.stop_file.exists():
+        distributed = self._join_tasks(trial)
+
+        def on_any_rank(condition: bool) -> bool:
+            return any(distributed.all_gather(condition))
+
+        while not on_any_rank(self.worker_config.stop_file.exists()):
             self.training = True
             outcome = self.run_trial(trial, train)
             self.training = False
             if not outcome.signum or not self.requeue_signal:
                 return outcome
-            if self.requeue_signal in {*self.signals, outcome.signum} and not self.worker_config.stop_file.exists():
+            requeue = on_any_rank(self.requeue_signal in {*self.signals, outcome.signum})
+            if requeue and not on_any_rank(self.worker_config.stop_file.exists()):
                 self.handlers[self.requeue_signal](self.requeue_signal, None)  # submitit requeues the job, and exits.
+                sys.exit(0)  # It does so in task 0 only. If another returned, submitit would take that for its result.
             # Slurm sends SIGTERM before a preemption. A job that exited now would not be requeued, so keep training.
             trial.resume_on_retry()
             if outcome.signum != signal.SIGTERM:
                 return outcome
             time.sleep(POLL_SECONDS)
         return trial.outcome(signum=signal.SIGTERM)
+
+    def _join_tasks(self, trial: Trial) -> Distributed:
+        """The tasks of a submitit job are the ranks of its trial."""
+        if self.task is None or self.task.size == 1:
+            return Distributed()
+        with contextlib.suppress(TimeoutError):
+            if meeting := roll_call(self.task, str(trial.number), [self.worker_config.folder], _TASKS_START_SECONDS):
+                become_rank(self.task, meeting)
+                return init_distributed(World.from_environment())
+        raise RunError(
+            f"The job's {self.task.size} tasks did not find each other within {_TASKS_START_SECONDS} s. "
+            f"Check that its nodes share {self.worker_config.folder}, and can reach the first one."
+        )
 
     def _claim_cores_and_gpu(self) -> None:
         """This must run before torch is imported, because torch reads these variables only once."""

@@ -50,9 +50,7 @@ class SaveAndStopPolicy:
     def decide(self, step: int) -> Decision:
         """What to do after this step. All ranks get the same answer."""
         now = self.clock()
-        if self.deadline is not None and now >= self.deadline:
-            self.request_pause("max_time")
-        save, pause_reason = now >= self._save_at and not self.is_saving(), self.pause_requested
+        save, pause_reason = now >= self._save_at and not self.is_saving(), self.reason_to_pause(now)
         if self.distributed.world_size > 1:
             save, pause_reason = self._sync(step, now, save) if step >= self._next_sync_step else _CONTINUE
         if step == self.pause_at or self.pause_agreed:
@@ -65,6 +63,12 @@ class SaveAndStopPolicy:
             self._plan_save(now)
             return Decision(True, pause_reason)
         return _CONTINUE
+
+    def reason_to_pause(self, now: float | None = None) -> str | None:
+        """Why this rank wants to pause, if it does."""
+        if self.deadline is not None and (self.clock() if now is None else now) >= self.deadline:
+            self.request_pause("max_time")
+        return self.pause_requested
 
     def request_pause(self, reason: str, *, agreed: bool = False) -> None:
         self.pause_requested = self.pause_requested or reason

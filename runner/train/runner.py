@@ -1,7 +1,8 @@
 """The training loop."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.data.loader import Loader, StepBatch
+from runner.data.worker_watch import WorkerFailed, WorkerStalled, giving_up_when
 from runner.distributed.context import Distributed
+from runner.errors import RunError
 from runner.progress import Progress
 from runner.schedule.scheduler import Event, Scheduler
 from runner.state.manager import StateManager
@@ -24,7 +27,10 @@ from runner.train.meter import Meter, WeightedMetric
 from runner.train.policy import SaveAndStopPolicy
 from runner.train.reporter import Reporter
 from runner.train.step_metrics import gradient_norms, step_loss
+from runner.train.stopping import StopVote
 from runner.train.validation import Validation
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -61,11 +67,15 @@ class Runner:
     """This step's validation, while it waits for a monitored metric that a callback logs."""
     _logged_at: dict[str, int] = field(default_factory=dict, init=False)
 
+    def __post_init__(self) -> None:
+        self._stop_vote = StopVote(self.distributed, self.progress)
+
     def run(self) -> dict[str, Any]:
         """Train from the state that was restored until the run ends or pauses, and return its result."""
         if pause_reason := self.train():
             return self.reporter.finish("paused", pause_reason, {})
-        scores, figures = self.validation.test_best()
+        with giving_up_when(self.policy.reason_to_pause):
+            scores, figures = self.validation.test_best()
         self.metrics |= scores
         self.log_figures(figures)
         self.callback_metrics.clear()
@@ -76,6 +86,7 @@ class Runner:
     def train(self) -> str | None:
         """Train, and commit the last step. Return the reason for a pause, or None at the end of training."""
         already_trained = self.progress.ended is not None
+        self._stop_vote.start(may_be_needed=bool(self.callbacks.objects or self.loader.workers))
         self._fire_per_attempt("start")
         self.reporter.write_start_figures()
         pause_reason = None if already_trained else self._train()
@@ -85,44 +96,61 @@ class Runner:
     def _train(self) -> str | None:
         if self.policy.pause_agreed:
             return self.policy.pause_requested
-        progress = self.progress
-        self.policy.start(progress.step)
-        batches = self.loader.step_batches(progress.step, progress.steps)
-        with self.reporter.training(), contextlib.closing(batches):
-            for batch in batches:
-                self._fire("before_step")
-                self._step_metrics = self.train_step(batch)
-                self.meter.add(progress.step + 1, self._step_metrics)
-                scheduled = self.scheduler.values()
-                progress.advance()
-                if self.reporter.loggers.histograms is not None:
-                    self.reporter.add_histograms(self.model, self.validation.due(progress))
-                self._fire("after_step")
+        self.policy.start(self.progress.step)
+        batches = self.loader.step_batches(self.progress.step, self.progress.steps)
+        with self.reporter.training(), contextlib.closing(batches), giving_up_when(self.policy.reason_to_pause):
+            return self._take_steps(self._stop_vote.until_failure(batches, bool(self.loader.workers)))
 
-                validate = self.validation.due(progress)
-                line = self._train_metrics(scheduled) if validate or self.reporter.due() else {}
-                if validate:
-                    line |= self._validate()
-                if progress.at_epoch_end:
-                    self._fire("after_epoch")
-                if progress.ended and not validate:  # A callback has just ended the run, whose last step is validated.
-                    line = self._train_metrics(scheduled) | self._validate() | line
-                if self._unranked is not None:
-                    self._rank_by_logged(self._unranked)
-                if line:
-                    self.reporter.log_metrics(line | self.callback_metrics)
-                    self.callback_metrics.clear()
-                self.reporter.write_figures()
-                self._step_metrics = None  # A resumed run would not have them before its first step.
+    def _take_steps(self, batches: Iterable[StepBatch]) -> str | None:
+        progress, first_step = self.progress, self.progress.step
+        for batch in batches:
+            self._fire("before_step")
+            self._step_metrics = self.train_step(batch)
+            self.meter.add(progress.step + 1, self._step_metrics)
+            scheduled = self.scheduler.values()
+            progress.advance()
+            if self.reporter.loggers.histograms is not None:
+                self.reporter.add_histograms(self.model, self.validation.due(progress))
+            self._fire("after_step")
 
-                save, pause_reason = self.policy.decide(progress.step)
-                if save or progress.ended:
-                    self.callbacks.check_parameters()
-                    self.checkpointer.save()
-                self.checkpointer.poll()
-                if progress.ended or pause_reason:
-                    return None if progress.ended else pause_reason
-        raise AssertionError("the last step ends the run")
+            validate = self.validation.due(progress)
+            line = self._train_metrics(scheduled) if validate or self.reporter.due() else {}
+            if validate:
+                line |= self._validate()
+            if progress.at_epoch_end:
+                self._fire("after_epoch")
+            if progress.ended and not validate:  # A callback has just ended the run, whose last step is validated.
+                line = self._train_metrics(scheduled) | self._validate() | line
+            if self._unranked is not None:
+                self._rank_by_logged(self._unranked)
+            if line:
+                self.reporter.log_metrics(line | self.callback_metrics)
+                self.callback_metrics.clear()
+            self.reporter.write_figures()
+            self._step_metrics = None  # A resumed run would not have them before its first step.
+
+            save, pause_reason = self.policy.decide(progress.step)
+            if save and self._stop_vote.is_pending():
+                continue
+            if save or progress.ended:
+                self.callbacks.check_parameters()
+                self.checkpointer.save()
+            self.checkpointer.poll()
+            if progress.ended or pause_reason:
+                return None if progress.ended else pause_reason
+        assert self._stop_vote.failure, "the last step ends the run"
+        return self._leave_without_batch(self._stop_vote.failure, save=progress.step > first_step)
+
+    def _leave_without_batch(self, failure: WorkerFailed, save: bool) -> str:
+        if save:
+            self.callbacks.check_parameters()
+            self.checkpointer.save()
+            self.checkpointer.wait()
+        if isinstance(failure, WorkerStalled):
+            log.warning("%s", failure)
+            return next(filter(None, self.distributed.all_gather(self.policy.pause_requested)))
+        saved = f" The run is saved at step {self.step}, and the same command continues it." if save else ""
+        raise self.distributed.raised_on_all_ranks(RunError(f"{failure}{saved}"))
 
     def _train_metrics(self, scheduled: Mapping[str, Any]) -> dict[str, Any]:
         line = {f"train/{name}": mean for name, mean in self.meter.compute_and_reset().items()}
@@ -159,11 +187,13 @@ class Runner:
         if self.checkpointer.is_among_best(self.progress.step, scores):
             self.policy.save_requested = True
         if self.validation.best.out_of_patience:
-            self.stop("early_stop")
+            self.progress.ended = self.progress.ended or "early_stop"  # All ranks know this.
 
     def _fire(self, event: Event) -> None:
         self.scheduler.apply(event, self.progress.step, self.progress.epoch)
         self.callbacks.fire(event, self)
+        if event != "before_step" and self._stop_vote.is_open:
+            self._stop_vote.pass_point(is_validated=self.validation.due(self.progress))
 
     def _fire_per_attempt(self, event: Literal["start", "end"]) -> None:
         """These events come again after a crash, so what callbacks draw in them must not move the generators."""
@@ -207,8 +237,8 @@ class Runner:
         self.reporter.add_figures(figures)
 
     def stop(self, reason: str = "stopped") -> None:
-        """Finish the run after this step. Under torchrun, every rank must call this at the same step."""
-        self.progress.ended = self.progress.ended or reason
+        """Finish the run after this step. If only some ranks call this, all may take one more."""
+        self._stop_vote.request(reason)
 
     def pause(self, reason: str = "paused") -> None:
         """Save and leave after this step. The same command continues from there."""

@@ -19,7 +19,7 @@ STAND_INS = {
         exit "${status:-0}"
     """,
     "scancel": """
-        [[ $* == "--signal=TERM $SLURM_JOB_ID" ]] && kill -TERM $(cat tasks)
+        [[ $* == "--signal=TERM ${NAMED:-$SLURM_JOB_ID}" ]] && kill -TERM $(cat tasks)
     """,
     "scontrol": """
         case "$1 $2" in
@@ -31,6 +31,7 @@ STAND_INS = {
     "torchrun": """
         trap 'sleep 0.3; echo saved >> events; exit "${AFTER_SIGNAL:-1}"' TERM
         printf '%s\\n' "$@" > arguments
+        [[ $LEAVES ]] && echo "$LEAVES" > "$RUNNER_STATUS_FILE"
         [[ $AT_ONCE ]] && exit "$AT_ONCE"
         echo started >> events
         while :; do sleep 0.05; done
@@ -71,6 +72,20 @@ def test_the_time_limit_requeues_after_the_save_unless_the_run_has_finished(tmp_
         job.process.send_signal(signal.SIGUSR1)
         assert job.wait() == status
     assert events(tmp_path) == ["started", "saved", *requeued]
+
+
+def test_the_task_that_has_its_arrays_id_stops_and_requeues_only_itself(tmp_path):
+    with submit(tmp_path, SLURM_ARRAY_JOB_ID="1234567", SLURM_ARRAY_TASK_ID="2", NAMED="1234567_2") as job:
+        job.until(lambda: events(tmp_path) and (tmp_path / "tasks").read_text())
+        job.process.send_signal(signal.SIGUSR1)
+        job.wait()
+    assert events(tmp_path) == ["started", "saved", "requeue 1234567_2"]
+
+
+def test_a_mistake_gives_the_job_runners_own_status(tmp_path):
+    with submit(tmp_path, AT_ONCE="0", LEAVES="2", PREEMPTED="2030") as job:
+        assert job.wait() == 2
+    assert (events(tmp_path), job.output, list(tmp_path.glob(".runner*"))) == ([], "", [])
 
 
 @pytest.mark.parametrize("shell_too", [False, True])

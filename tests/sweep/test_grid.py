@@ -86,7 +86,7 @@ def test_code_that_cannot_be_built_fails_only_its_trial(cli, small):
         ("optimizer.lr=interval(0,1)", "hydra/sweeper=search"),
         ("seed=range(0)", "no values"),
         ("seed=1,2 hydra/launcher=joblib hydra.launcher.n_jobs=0", "number of workers"),
-        ("seed=1,2 hydra/launcher=submitit_slurm hydra.launcher.nodes=2", "torchrun"),
+        ("seed=1,2 hydra/launcher=submitit_local hydra.launcher.nodes=2", "has one node"),
     ],
 )
 def test_a_mistake_in_any_trial_is_found_before_the_first_trains(cli, small, overrides, message):

@@ -1,0 +1,88 @@
+"""Noticing a loader worker that has died, or one that hangs while the run wants to leave."""
+
+import contextlib
+import multiprocessing.connection
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from runner.errors import RunError
+
+POLL_SECONDS = 0.25
+STALL_SECONDS = 5.0
+"""The least time that a batch gets before a run that wants to leave gives up on it."""
+
+_wants_to_leave: ContextVar[Callable[[], object]] = ContextVar("wants_to_leave", default=lambda: False)
+
+
+class WorkerFailed(RunError):
+    """A batch will not come. The state of training is untouched by this."""
+
+
+class WorkerStalled(WorkerFailed):
+    """The run wants to leave, and has waited long enough."""
+
+
+@contextlib.contextmanager
+def giving_up_when(wants_to_leave: Callable[[], object]) -> Iterator[None]:
+    """Without this, or while it is false, a worker may take any time."""
+    token = _wants_to_leave.set(wants_to_leave)
+    try:
+        yield
+    finally:
+        _wants_to_leave.reset(token)
+
+
+def watched(batches: Any, is_retry: bool) -> Iterator[Any]:
+    """The batches of a DataLoader's iterator that has workers, and `POLL_SECONDS` as its timeout."""
+    if getattr(batches, "_worker_pids_set", False):
+        # torch's handler of SIGCHLD would raise wherever this thread is, such as halfway through an optimizer step.
+        from torch.utils.data._utils.signal_handling import _remove_worker_pids
+
+        _remove_worker_pids(id(batches))
+        batches._worker_pids_set = False
+    least = STALL_SECONDS * (6 if is_retry else 1)  # Giving up on a retry loses steps.
+    began, longest, extra = time.monotonic(), 0.0, STALL_SECONDS  # The first batch also waits for the workers' start.
+    while True:
+        try:
+            batch = next(batches)
+        except StopIteration:
+            return
+        except Exception as error:
+            is_timeout = isinstance(error, RuntimeError) and str(error).startswith("DataLoader timed out")
+            if not is_timeout:
+                _raise_if_dead(batches._workers, error)
+                raise
+            waited = time.monotonic() - began
+            if waited > max(least + extra, 3 * longest) and _wants_to_leave.get()():
+                raise WorkerStalled(
+                    f"A loader worker has given no batch for {waited:.0f} s, so it was ended. If it hangs again, "
+                    "check the dataset's code and its disk, or use run.workers=0."
+                ) from None
+        else:
+            longest, extra = max(longest, time.monotonic() - began), 0
+            yield batch
+            began = time.monotonic()
+
+
+def _raise_if_dead(workers: list[Any], error: Exception) -> None:
+    if str(error).startswith("Caught "):  # This is how torch passes on an exception in the dataset's code.
+        return
+    # A dying worker's connections break a moment before it has an exit status.
+    ended = multiprocessing.connection.wait([worker.sentinel for worker in workers], timeout=1)
+    for worker in workers:
+        if worker.sentinel in ended:
+            worker.join(1)
+        if (status := worker.exitcode) is not None:
+            raise WorkerFailed(f"A loader worker (process {worker.pid}) {_cause(status)}") from None
+
+
+def _cause(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed, most likely for lack of memory. Lower run.workers, or give the job more memory."
+    if status == -signal.SIGBUS:
+        return "died of a bus error, most likely for lack of shared memory. Enlarge /dev/shm, or lower run.workers."
+    how = f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+    return f"{how}. Check the dataset's code, which run.workers=0 runs in the main process."
