@@ -2,9 +2,33 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from runner.task import EncodedFigure
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What a tracker is told of a run, apart from its curves."""
+
+    key: str
+    """Letters and digits that stay the same across resumes and machines. A restart has others."""
+    id: str
+    dir: Path
+    start_time: float
+    params: dict[str, Any]
+    """The config by dotted key, without its labels and `run`."""
+    tags: list[str]
+    notes: str | None
+    status: str
+    """running, paused, finished, failed or crashed."""
+    reason: str | None
+    step: int
+    """The last one that is committed."""
+    scores: dict[str, float | None]
+    """The metrics in a finished run's result."""
 
 
 class Logger:
@@ -16,6 +40,9 @@ class Logger:
     def training(self) -> contextlib.AbstractContextManager[object]:
         """Entered for as long as the training loop runs."""
         return contextlib.nullcontext()
+
+    def log_run(self, run: RunInfo) -> None:
+        """For trackers: what is known of the run, before and after each stretch of its curves."""
 
     def log_metrics(self, step: int, values: Mapping[str, Any]) -> None: ...
 

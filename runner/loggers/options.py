@@ -5,6 +5,8 @@ from typing import Any
 
 from runner import imports, typed
 from runner.errors import UsageError, suggest
+from runner.loggers.credentials import without_credentials
+from runner.rundir.identity import flatten
 from runner.typed import Count
 
 _Name = str | int | None
@@ -38,13 +40,25 @@ def parse_loggers(raw: Any) -> dict[str, dict[str, Any]]:
         if node is None:
             continue
         if "_target_" in node:
-            imports.check_dotted_name(node["_target_"], f"{where}._target_")
+            _check_own(node, where)
             loggers[name] = node
         elif name in _BUILT_IN:
             loggers[name] = asdict(typed.parse(_BUILT_IN[name], node, where))
         else:
             raise UsageError(f"{where}: there is no such logger, and it has no _target_. {suggest(name, _BUILT_IN)}")
     return loggers
+
+
+def _check_own(node: dict[str, Any], where: str) -> None:
+    if imports.check_dotted_name(node["_target_"], f"{where}._target_").startswith("__main__."):
+        raise UsageError(f"{where}._target_: a logger runs in a process of its own, so move it into a module.")
+    hidden = flatten(without_credentials(node))
+    for key, value in flatten(node).items():
+        if isinstance(value, str | list) and hidden[key] != value:
+            raise UsageError(
+                f"{where}.{key}: this looks like a credential, and the config is stored with the run. "
+                "Have the logger read it from an environment variable."
+            )
 
 
 def config_key(name: str) -> str:
