@@ -232,6 +232,8 @@ class Job:
     def parse(cls, raw: dict[str, Any], overrides: list[str], choices: dict[str, str | None]) -> Self:
         if "experiment" in raw and (experiment := choices.get("experiment")):
             raise UsageError(f"experiment={experiment}: {NEEDS_PACKAGE_LINE}")
+        if "logger" not in raw:  # Runs are compared by their choices, and runner's loggers change nothing.
+            choices = {group: option for group, option in choices.items() if group != "logger"}
         if "callbacks" in raw:
             raw = raw | {"callbacks": _callback_list(raw["callbacks"])}
         config = typed.parse(Config, {key: value for key, value in raw.items() if key in TOP_LEVEL_KEYS}, "")

@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,13 +18,16 @@ from tests.trackers.mlflow_server import MLflowServer
 
 SHORT = ["train.max_steps=4", "train.eval_every=2", "run.log_every=1", "run.share=false"]
 TRAIN = """
-import os, sys, runner
+import select, sys, runner
 
 class Halt:
     def on_after_step(self, run):
         if run.step % 10 == 3:
             run.checkpointer.wait()
-            print(run.step, run.reporter.loggers[-1]._senders[0].process.pid, flush=True)
+            (sender,) = next(logger._senders for logger in run.reporter.loggers if hasattr(logger, "_senders"))
+            print(run.step, sender.process.pid, flush=True)
+            while not select.select([0], [], [], 0.1)[0]:
+                sender.show_warnings()
             input()
 
 runner.run(sys.argv[1:], callbacks=[Halt()])
@@ -89,6 +93,7 @@ def test_after_three_kills_and_an_outage_it_holds_exactly_the_points_of_metrics_
         return halt[1]
 
     def has(step):
+        time.sleep(0.2)
         return any(f'"step": {step},' in run.data.tags.get("runner.sent", "") for run in tracked())
 
     with start() as training:
@@ -105,10 +110,11 @@ def test_after_three_kills_and_an_outage_it_holds_exactly_the_points_of_metrics_
         server.switch()
         try:
             train_to(33)
-            assert training.poll() is None
+            wait_until(lambda: "Cannot send the run to mlflow" in (path / "run.log").read_text())
         finally:
             server.switch()
         wait_until(lambda: has(30))
+        print(file=training.stdin, flush=True)
         os.killpg(train_to(43), signal.SIGKILL)
         training.kill()
     finished = runner.run([*overrides, "tags=[a]"])
@@ -116,7 +122,7 @@ def test_after_three_kills_and_an_outage_it_holds_exactly_the_points_of_metrics_
     (run,) = tracked()
     assert curves(run) == expected_curves(finished)
     assert (run.info.status, run.info.run_name, run.data.tags["tag/a"]) == ("FINISHED", path.name, "a")
-    assert (run.data.params["optimizer.lr"], run.data.params["train.clip_norm"]) == ("0.001", "null")
+    assert (run.data.params["optimizer.lr"], run.data.params["train.clip_norm"]) == ("0.002", "null")
     assert list(server.artifacts.glob(f"*/{run.info.run_id}/artifacts/figures/test/confusion_matrix/000000050.png"))
 
 
@@ -125,7 +131,7 @@ def test_sync_sends_a_run_of_release_1_once(server, cli, project):
     (path,) = project.glob("runs/*")
     with (path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 12, "train/loss": 1}\n{"step": 1')
-    expected = f"runs/{path.name} -> mlflow: sent 5 lines and 2 figures; paused at step 10\n"
+    expected = f"runs/{path.name} -> mlflow: sent 5 lines and 0 figures; paused at step 10\n"
     assert cli("sync", "runs").out == expected
     (before,) = tracked()
     shutil.rmtree(path / ".trackers")

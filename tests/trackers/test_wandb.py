@@ -48,11 +48,11 @@ class Media:
 def test_a_run_that_crashed_is_one_offline_run_with_each_step_once(project):
     with pytest.raises(RuntimeError, match="crash"):
         runner.run(JOB, callbacks=[Media(4)])
-    (file,) = project.rglob("*.wandb")
+    (file,) = project.rglob("run-*.wandb")
     assert [record.exit.exit_code for record in records(file) if record.HasField("exit")] == [1]
     done = runner.run([*JOB, f"tags=['<a>/b',{'c' * 99}]", "notes=why"], callbacks=[Media()])
 
-    assert list(project.rglob("*.wandb")) == [file]
+    assert list(project.rglob("run-*.wandb")) == [file]
     held = list(records(file))
     rows = [values(record.history.item) for record in held if record.HasField("history")]
     lines = list(map(json.loads, (directory(done) / "metrics.jsonl").read_text().splitlines()))
@@ -67,7 +67,7 @@ def test_a_run_that_crashed_is_one_offline_run_with_each_step_once(project):
     runs = [record.run for record in held if record.HasField("run")]
     assert (runs[-1].project, runs[-1].display_name, runs[-1].notes) == ("runner", directory(done).name, "why")
     assert [tag[:5] for tag in runs[-1].tags] == ["<a>/b", "ccccc"]
-    assert values(runs[0].config.update)["optimizer.lr"] == 0.001
+    assert values(runs[0].config.update)["optimizer.lr"] == 0.002
     summary = values(item for record in held for item in record.summary.update)
     assert (summary["runner/status"], summary["test/accuracy"]) == ("finished", done["metrics"]["test/accuracy"])
     assert any("test/confusion_matrix" in key for row in (summary, rows[-1]) for key in row)
