@@ -18,8 +18,13 @@ def csv_cell(text: str) -> str:
     return '"' + text.replace('"', '""') + '"' if re.search(NEEDS_QUOTES, text) else text
 
 
+def printable(text: str) -> str:
+    """Text with control characters is shown quoted and escaped."""
+    return text if text.isprintable() else ascii(text)
+
+
 def aligned_lines(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
     """Rows as lines of aligned columns. Control characters are escaped."""
-    cells = [[cell if cell.isprintable() else ascii(cell) for cell in map(str, row)] for row in rows]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -23,11 +23,12 @@ from runner.distributed.world import World
 from runner.errors import UsageError
 from runner.experiment.launch import cached_result, directory_of, launch, version_of
 from runner.loggers.python_logging import is_runners
-from runner.rundir.overrides import override_key
+from runner.rundir.overrides import override_key, shell_command
 from runner.sharing.course import Course
 from runner.sharing.eligibility import course_of
 from runner.sweep.listing import outcome_rows
 from runner.sweep.plans import Grid, Plan, RunOperations
+from runner.sweep.recorded_sweep import RecordedSweep
 from runner.sweep.search import Search, SearchOptions
 from runner.sweep.sweep import Sweep
 from runner.sweep.trials import Result, Trial
@@ -58,19 +59,21 @@ def sweep(composer: Composer, overrides: Sequence[str]) -> int:
     return _sweep(composer, overrides, _print_summary)
 
 
-def _sweep(composer: Composer, overrides: Sequence[str], report: Callable[[Sweep], T]) -> T:
+def _sweep(composer: Composer, overrides: Sequence[str], report: Callable[[RecordedSweep], T]) -> T:
     config = composer.compose(overrides, RunMode.MULTIRUN)
     with gpu_environment.applied({} if launchers.is_remote(config) else gpu_environment.read(config)):
         return _run_sweep(composer, config, overrides, report)
 
 
-def _run_sweep(composer: Composer, config: DictConfig, overrides: Sequence[str], report: Callable[[Sweep], T]) -> T:
+def _run_sweep(
+    composer: Composer, config: DictConfig, overrides: Sequence[str], report: Callable[[RecordedSweep], T]
+) -> T:
     distributed = init_distributed(World.from_environment())
     launchers.check(config, distributed)
     callbacks, created = Callbacks(config), []
     callbacks.on_multirun_start(config=config, config_name=composer.config_name)
     with distributed.propagating_failures(), _deduplicating_logs():
-        distributed.run_on_rank_zero(lambda: created.append(Sweep(_make_plan(composer, config, overrides))))
+        distributed.run_on_rank_zero(lambda: created.append(RecordedSweep(_make_plan(composer, config, overrides))))
         state: Any = created[0] if distributed.is_rank_zero else None
         launchers.run(state, distributed, _train, config, HydraContext(composer.hydra.config_loader, callbacks))
         reported = distributed.run_on_rank_zero(lambda: report(state))
@@ -126,9 +129,12 @@ def _train(trial: Trial) -> Result:
     return launch(trial.job, trial.callbacks)
 
 
-def _print_summary(state: Sweep) -> int:
+def _print_summary(state: RecordedSweep) -> int:
     print(state.leaderboard(), flush=True)
-    return 1 if _log_failures(state) else 0
+    failures = _log_failures(state)
+    if state.record.runs:  # This goes to stderr, since scripts read the leaderboard from stdout.
+        log.info("See the curves:\n  %s", shell_command(["board", *state.record.board_arguments()]))
+    return 1 if failures else 0
 
 
 def _trial_rows(state: Sweep) -> list[dict[str, Any]]:

@@ -8,6 +8,8 @@ from runner.rundir.identity import ABSENT, canonical
 from runner.rundir.overrides import override_key
 from runner.sweep.entries import Entry
 
+_VAGUE_NAMES = ("_target_", "type", "kind", "name")
+
 
 def hparam_columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:
     """For each run, its value in each column: the groups whose option differs, then the other keys that differ.
@@ -38,6 +40,20 @@ def hparam_columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:
         rows = [(*row, value) for row, value in zip(rows, normalized, strict=True)]
     cells = {id(run): {key: column[index] for key, column in columns.items()} for index, run in enumerate(runs)}
     return [cells.get(id(entry), dict.fromkeys(columns, ABSENT)) for entry in entries]
+
+
+def short_keys(keys: Sequence[str]) -> dict[str, str]:
+    """Each dotted key by the shortest end that no other has, such as `lr` for `optimizer.lr`."""
+
+    def shorten(key: str) -> str:
+        parts = key.split(".")
+        for start in range(len(parts) - 1 - (parts[-1] in _VAGUE_NAMES or parts[-1].isdecimal()), 0, -1):
+            end = ".".join(parts[start:])
+            if not any(f".{other}".endswith(f".{end}") for other in keys if other != key):
+                return end
+        return key
+
+    return {key: shorten(key) for key in keys}
 
 
 def _keys(mappings: Iterable[dict[str, Any]]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -14,7 +15,9 @@ from runner.rundir.json_files import AnyPath, json_safe
 from runner.rundir.metric_mode import metric_mode
 from runner.rundir.overrides import format_value, persistent_overrides, shell_command
 from runner.sweep.entries import Entry, read_runs
+from runner.sweep.fitting import fitted_lines, terminal_width
 from runner.sweep.hparam_columns import hparam_columns
+from runner.sweep.selection import Selection
 from runner.sweep.version_columns import UNKNOWN, version_columns
 from runner.text_tables import aligned_lines, csv_cell
 
@@ -25,17 +28,27 @@ Group: TypeAlias = tuple[dict[str, Any], list[Entry]]
 """The columns that some runs have in common, and those runs."""
 
 
-def list_runs(root: AnyPath, sort: str | None = None, output_format: str = "text") -> str:
+def list_runs(
+    root: AnyPath, sort: str | None = None, output_format: str = "text", selection: Selection | None = None
+) -> str:
     """The leaderboard of the runs under `root`, as `text`, `json` or `csv`, without a final newline."""
-    board = Leaderboard(read_runs(root), sort)
+    entries, selection = read_runs(root), selection or Selection()
+    board = Leaderboard(selection.matching(entries), sort, best=selection.best)
     if output_format == "text" and not board.entries and not board.has_debug_runs:
-        return f"There are no runs under {root}."
+        return f"No run under {root} passes the filters." if entries else f"There are no runs under {root}."
     return {"text": board.as_text, "json": board.as_json, "csv": board.as_csv}[output_format]()
 
 
 class Leaderboard:
-    def __init__(self, entries: Sequence[Entry], sort: str | None = None, *, with_debug_runs: bool = False) -> None:
-        """Rank by `sort`, or else by the metric that most of the runs monitor."""
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        sort: str | None = None,
+        *,
+        with_debug_runs: bool = False,
+        best: int | None = None,
+    ) -> None:
+        """Rank by `sort`, or else by the metric that most of the runs monitor, and keep the `best` of them."""
         self.has_debug_runs = any(entry.is_debug for entry in entries)
         entries = [entry for entry in entries if with_debug_runs or not entry.is_debug]
         self.metrics = list({name: None for entry in entries for name in entry.metrics})
@@ -44,9 +57,9 @@ class Leaderboard:
         self.metric = sort or _most_common([entry.result.get("monitor") for entry in entries]) or "val/loss"
         modes = [entry.result.get("monitor_mode") for entry in entries if entry.result.get("monitor") == self.metric]
         self.mode = _most_common([mode for mode in modes if mode in ("min", "max")]) or metric_mode(self.metric)
-        self.entries = sorted(entries, key=self._sort_key)
+        self.entries = sorted(entries, key=self._sort_key)[:best]
         self.versions = version_columns([entry.version for entry in self.entries])
-        self.labels = [key for key in ("tags", "notes") if any(key in entry.labels for entry in entries)]
+        self.labels = [key for key in ("tags", "notes") if any(key in entry.labels for entry in self.entries)]
 
     def as_json(self) -> str:
         return json.dumps(self.as_dicts(), indent=2)
@@ -69,6 +82,7 @@ class Leaderboard:
         return "\n".join(",".join(csv_cell(_text(value)) for value in row) for row in rows)
 
     def as_text(self) -> str:
+        """The tables fit the terminal, if stdout is one."""
         if not self.entries:
             return "There are only debug runs, which are not ranked." if self.has_debug_runs else "There are no runs."
         hparams = [row | version for row, version in zip(hparam_columns(self.entries), self.versions, strict=True)]
@@ -78,8 +92,8 @@ class Leaderboard:
             scores = [_format_score(entry.score(name)) for name in metrics]
             last_cells = [entry.state, _text(entry.result.get("step", ABSENT)), str(entry.path)]
             labels = [" ".join(cell.split()) for cell in self._label_cells(entry)]  # Notes may have several lines.
-            rows.append([str(rank), *scores, *map(_short_text, [*row.values(), *labels]), *last_cells])
-        parts = [f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:\n{_aligned(rows)}"]
+            rows.append([str(rank), *scores, *map(short_text, [*row.values(), *labels]), *last_cells])
+        parts = [_titled(f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:", rows, metrics)]
         groups = self._group_by_config(hparams)
         if any(len(runs) > 1 for _, runs in groups):
             parts.append(_table_of_means(groups, metrics))
@@ -158,8 +172,8 @@ def _table_of_means(groups: list[Group], metrics: list[str]) -> str:
             "folds": f"{found} of {folds}" if found < folds else str(folds or ""),
             "seeds": str(_count_seeds(runs)),
         }
-        rows.append([str(rank), *scores, *map(_short_text, row.values()), *(counts[name] for name in over)])
-    return f"Mean ± standard deviation over {' and '.join(over)}, of finished runs:\n{_aligned(rows)}"
+        rows.append([str(rank), *scores, *map(short_text, row.values()), *(counts[name] for name in over)])
+    return _titled(f"Mean ± standard deviation over {' and '.join(over)}, of finished runs:", rows, metrics)
 
 
 def _count_folds(runs: list[Entry]) -> tuple[int, int]:
@@ -181,7 +195,7 @@ def _text(value: Any) -> str:
     return "" if value is ABSENT else value if isinstance(value, str) else format_value(value)
 
 
-def _short_text(value: Any) -> str:
+def short_text(value: Any) -> str:
     text = f"{value:.6g}" if isinstance(value, float) else _text(value)
     # Cut out the middle, since paths tend to differ at their ends.
     return text if len(text) <= 48 else f"{text[:20]}...{text[-25:]}"
@@ -197,5 +211,11 @@ def _mean_and_std(scores: list[float | None]) -> str:
     return f"{mean} ± {statistics.stdev(known):.2g}" if len(known) > 1 else mean
 
 
-def _aligned(rows: list[list[str]]) -> str:
-    return "\n".join(aligned_lines([[cell or "-" for cell in row] for row in rows]))
+def _titled(title: str, rows: list[list[str]], metrics: list[str]) -> str:
+    rows = [[cell or "-" for cell in row] for row in rows]
+    if (width := terminal_width()) is None:
+        return "\n".join([title, *aligned_lines(rows)])
+    same = [name for name, *cells in zip(*rows, strict=True) if len(set(cells)) == 1 and name not in (*metrics, "dir")]
+    same = [name for name in same if name != "state" or rows[1][rows[0].index(name)] == "finished"]
+    spare = [*same, "step", "notes", *metrics[1:], "tags"]
+    return "\n".join([*textwrap.wrap(title, width), *fitted_lines(rows, width, metrics, spare)])

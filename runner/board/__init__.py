@@ -1,0 +1,1 @@
+"""TensorBoard, served from this process, with each run labelled by what differs."""

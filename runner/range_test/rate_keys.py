@@ -1,0 +1,73 @@
+"""The config's keys that hold learning rates. A suggestion scales them all alike, so that they keep their ratios."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from runner.config import Job
+from runner.errors import UsageError
+from runner.rundir.overrides import as_override
+from runner.schedule.options import TORCH, ScheduleOptions
+
+_CURVE_KEYS = ("initial_value", "max_value", "final_value", "min_value")
+_TORCH_KEYS = ("max_lr", "base_lr", "eta_min", "min_lr")
+
+
+def sets_rate(schedule: ScheduleOptions) -> bool:
+    return bool(re.fullmatch(r"optimizer(\..+)?\.lr", str(schedule.target)))
+
+
+def cycle_peak(job: Job) -> float | list[float] | None:
+    """The `max_lr` of a scheduler such as OneCycleLR, which takes no notice of the optimizer's own rates."""
+    return next((spec.arguments.get("max_lr") for spec in job.config.scheduler.values() if spec.type == TORCH), None)
+
+
+def curve_peak(schedule: ScheduleOptions) -> float | None:
+    """The highest value in a built-in curve's arguments. The user's own curve may read them in any way."""
+    values = [value for _, value in _numbers(schedule.arguments, "", _CURVE_KEYS)]
+    return None if schedule.curve_code or schedule.type == TORCH else max(values, default=0)
+
+
+def base_rate(job: Job) -> float:
+    """The rate that a suggestion replaces: the schedule's peak, which is usually `optimizer.lr`."""
+    peaks = [curve_peak(spec) for spec in job.config.scheduler.values() if spec.target == "optimizer.lr"]
+    cycle = cycle_peak(job)
+    rate = (cycle[0] if isinstance(cycle, list) else cycle) or next(iter(peaks), None) or job.config.optimizer.get("lr")
+    if not rate:
+        raise UsageError("optimizer.lr: find-lr needs a rate to scale. Give it any value, as in ++optimizer.lr=0.001.")
+    return float(rate)
+
+
+def scaling_overrides(job: Job, factor: float, compose: Callable[[Sequence[str]], Job]) -> list[str]:
+    """The overrides that multiply every rate by `factor`. A key that follows from another needs none.
+
+    `compose` gives the job with further overrides.
+    """
+    overrides: list[str] = []
+    found: dict[str, float] = {}
+    for key, value in _rates(job).items():
+        if value and not math.isclose(found.get(key, 0), value * factor, rel_tol=1e-3):
+            overrides.append(as_override(key, float(f"{value * factor:.4g}")))
+            found = _rates(compose(overrides))
+    return overrides
+
+
+def _rates(job: Job) -> dict[str, float]:
+    rates = {} if cycle_peak(job) else dict(_numbers(job.raw["optimizer"], "optimizer", ("lr",)))
+    for name, schedule in job.config.scheduler.items():
+        if sets_rate(schedule):
+            rates |= _numbers(job.raw["scheduler"][name], f"scheduler.{name}", _CURVE_KEYS + _TORCH_KEYS)
+    return rates
+
+
+def _numbers(node: Any, where: str, names: Sequence[str], named: bool = False) -> Iterator[tuple[str, float]]:
+    """By dotted key, the numbers at any depth that have one of these names, or are in a list that has."""
+    if isinstance(node, dict):
+        for key in sorted(node, key=lambda key: key not in names):  # The shared rate comes before the groups'.
+            yield from _numbers(node[key], f"{where}.{key}", names, key in names)
+    elif isinstance(node, list):
+        for index, item in enumerate(node):
+            yield from _numbers(item, f"{where}.{index}", names, named)
+    elif named and isinstance(node, int | float):
+        yield where, node

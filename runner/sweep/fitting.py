@@ -1,0 +1,67 @@
+"""Fitting a leaderboard's table into the terminal's width."""
+
+import shutil
+import sys
+import textwrap
+from collections.abc import Collection, Sequence
+
+from runner.sweep.hparam_columns import short_keys
+from runner.text_tables import printable
+
+_NARROWEST = 13
+"""An ellipsis and a run's id fit in this."""
+_GAP = "  "
+
+
+def terminal_width() -> int | None:
+    """None if stdout is not a terminal."""
+    return shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else None
+
+
+def fitted_lines(rows: Sequence[Sequence[str]], width: int, scores: Collection[str], spare: Sequence[str]) -> list[str]:
+    """The table in aligned lines of at most `width`. Its first row has the names, and its first column the ranks.
+
+    Until it fits: keys get their short names, texts are cut, and columns go, beginning with those in `spare`.
+    The columns in `scores` are never cut. A last line names what is left out.
+    """
+    from rich.cells import cell_len
+
+    names, columns = list(rows[0]), [list(map(printable, column)) for column in zip(*rows, strict=True)]
+    widths = [max(map(cell_len, column)) for column in columns]
+    shown = list(range(len(names)))
+
+    def excess(sizes: Sequence[int]) -> int:
+        return sum(sizes[index] + len(_GAP) for index in shown) - len(_GAP) - width
+
+    if excess(widths) > 0:
+        short = short_keys([name for name in names if name not in scores])
+        for name, column in zip(names, columns, strict=True):
+            column[0] = printable(short.get(name, name))
+        widths = [max(map(cell_len, column)) for column in columns]
+    least = [size if name in scores else min(size, _NARROWEST) for name, size in zip(names, widths, strict=True)]
+    # The ranking metric and the last column, which names the run, go only when nothing else is left.
+    order = [*(names.index(name) for name in spare if name in names[2:]), *range(len(names) - 2, 1, -1), len(names) - 1]
+    for index in dict.fromkeys(order):
+        if excess(least) > 0 and index > 1:
+            shown.remove(index)
+    while excess(widths) > 0 and (wide := [index for index in shown if widths[index] > least[index]]):
+        widths[max(wide, key=widths.__getitem__)] -= 1
+    lines = []
+    for row in zip(*columns, strict=True):
+        cells = [(_cut(row[index], widths[index], keep_start=names[index] != "dir"), widths[index]) for index in shown]
+        lines.append(_GAP.join(cell + " " * (size - cell_len(cell)) for cell, size in cells).rstrip())
+    hidden = [printable(name) for index, name in enumerate(names) if index not in shown]
+    return lines + (
+        textwrap.wrap(f"No room for {', '.join(hidden)}. A pipe or --csv gets all.", width) if hidden else []
+    )
+
+
+def _cut(text: str, width: int, keep_start: bool) -> str:
+    """Cut out the middle, since paths tend to differ at their ends."""
+    from rich.cells import cell_len, set_cell_size
+
+    if cell_len(text) <= width:
+        return text
+    mark = "…" if "utf" in str(getattr(sys.stdout, "encoding", "")).lower() else "~"
+    start = (width - 1) // 2 if keep_start else 0
+    return set_cell_size(text, start) + mark + set_cell_size(text[::-1], width - 1 - start)[::-1]
