@@ -1,6 +1,7 @@
 """A run's label on the board, such as `scheduler=cosine,lr=0.01,seed=1`. It is never used as a path."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,5 +44,6 @@ def _folder(path: Path, root: Path) -> str:
 
 def _text(value: Any) -> str:
     """As on a command line, so that a comma or an equals sign in a text is inside quotes."""
-    text = short_text(value if isinstance(value, float) else printable(format_value(value)))
+    is_plain = isinstance(value, float) or (isinstance(value, str) and re.fullmatch(r"[\w./+-]+", value))
+    text = short_text(value if is_plain else printable(format_value(value)))
     return f'"{text}"' if text.endswith("/") else text  # The HParams tab finds no metrics for a name that ends so.

@@ -5,13 +5,12 @@ import logging
 import math
 import shlex
 import shutil
-from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from runner.cli import gpu_environment
-from runner.cli.composing import as_job
+from runner.cli.composing import Composer, as_job
 from runner.cli.training import parse_flags
 from runner.config import Job
 from runner.distributed.world import World
@@ -32,13 +31,17 @@ def find_lr_command(arguments: list[str]) -> None:
     composer, flags, _ = parse_flags(rest)
     if flags.multirun or flags.cfg or flags.info or flags.resolve or flags.hydra_help or flags.shell_completion:
         raise UsageError("find-lr tests one config. Of Hydra's flags it takes only --config-dir and --config-name.")
+    with composer.loader.reusing_files():
+        _find(composer, flags.overrides, options)
 
-    def compose(extra: Sequence[str]) -> Job:
-        return composer.job([*flags.overrides, *extra])
 
-    config = composer.compose(flags.overrides)
+def _find(composer: Composer, given: list[str], options: argparse.Namespace) -> None:
+    def compose(*extra: str) -> Job:
+        return composer.job([*given, *extra])
+
+    config = composer.compose(given)
     job, curve = as_job(config), LossCurve.between(options.min_lr, options.max_lr, options.steps)
-    base, doubled = base_rate(job), compose(scaling_overrides(job, 2, compose))
+    base, doubled = base_rate(job), compose(*scaling_overrides(job, 2, compose))
     with gpu_environment.applied(gpu_environment.read(config)), handling_stop_signals(_unwind):
         from runner.range_test.steps import measure_losses
 
@@ -102,7 +105,7 @@ def _explain(curve: LossCurve) -> float:
         print(f"The test ended after {len(curve.losses)} steps, at a rate of {last:.2g}: {curve.ended_by}.")
     if (suggestion := curve.suggestion()) is None:
         raise RunError(
-            f"The loss did not fall by more than its noise between {curve.rates[0]:.2g} and {last:.2g}, so there is no "
+            f"The loss did not fall between {curve.rates[0]:.2g} and {last:.2g}, so there is no "
             "rate to suggest. Try more --steps, a larger train.batch_size or another range (--min-lr, --max-lr), "
             "and debug=overfit to see whether the model can learn at all."
         )

@@ -21,6 +21,8 @@ class LossCurve:
     """One for each planned step. The test may end before the last."""
     losses: list[float] = field(default_factory=list)
     smoothed: list[float] = field(default_factory=list)
+    control: list[float] = field(default_factory=list)
+    """The losses of the same batches without training."""
     ended_by: str | None = None
     """What ended the test early."""
     _average: float = 0.0
@@ -71,13 +73,13 @@ class LossCurve:
         return not self.ended_by and self.smoothed[-1] <= self._lowest
 
     def _fell(self) -> bool:
-        """Whether some later steps' mean loss is below that of the first steps, by three standard errors."""
-        size = self.skipped
-        first, later = self.losses[: 2 * size], self.losses[2 * size :]
-        if len(later) < size:
+        """Whether the loss got below the control's: in more steps than chance explains (a sign test), and by 0.1%.
+
+        Batches can differ by more than a model learns, so each loss is compared with that of the same batch.
+        """
+        gains = [control - loss for loss, control in zip(self.losses, self.control, strict=False)]
+        leads = itertools.accumulate((gain > 0) - (gain < 0) for gain in gains)
+        if not any(lead > 3 * math.sqrt(steps) for steps, lead in enumerate(leads, start=1)):
             return False
-        lowest = min(statistics.fmean(later[at : at + size]) for at in range(0, len(later) - size + 1, -(-size // 10)))
-        # Differences between neighbours measure the batches' noise, even if the loss is already falling.
-        noise = math.sqrt(statistics.fmean((a - b) ** 2 for a, b in itertools.pairwise(first)) / 2)
-        start = statistics.fmean(first)
-        return start - lowest > max(3 * noise * math.sqrt(1.5 / size), 1e-4 * abs(start))
+        best = max(statistics.fmean(gains[at : at + self.skipped]) for at in range(0, len(gains), self.skipped))
+        return best > 1e-3 * abs(statistics.fmean(self.control))

@@ -39,17 +39,17 @@ def base_rate(job: Job) -> float:
     return float(rate)
 
 
-def scaling_overrides(job: Job, factor: float, compose: Callable[[Sequence[str]], Job]) -> list[str]:
+def scaling_overrides(job: Job, factor: float, compose: Callable[..., Job]) -> list[str]:
     """The overrides that multiply every rate by `factor`. A key that follows from another needs none.
 
-    `compose` gives the job with further overrides.
+    `compose` takes further overrides, and gives the job with them.
     """
     overrides: list[str] = []
     found: dict[str, float] = {}
     for key, value in _rates(job).items():
         if value and not math.isclose(found.get(key, 0), value * factor, rel_tol=1e-3):
             overrides.append(as_override(key, float(f"{value * factor:.4g}")))
-            found = _rates(compose(overrides))
+            found = _rates(compose(*overrides))
     return overrides
 
 

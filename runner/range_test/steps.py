@@ -1,10 +1,13 @@
 """Training a config for a few steps at rising learning rates, without a run directory."""
 
 import contextlib
+import gc
+import itertools
 import logging
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,7 @@ from runner.range_test.curve import LossCurve
 from runner.range_test.rate_keys import base_rate, curve_peak, cycle_peak, sets_rate
 from runner.schedule.scheduler import ParamScheduler, evenly_spaced, run_length
 from runner.seeds import derive_seed
+from runner.spec.base import first_line
 from runner.state.rng import seed_all
 from runner.train import backend
 from runner.train.step_metrics import step_loss
@@ -28,20 +32,26 @@ from runner.user_code.importing import importing_from
 
 log = logging.getLogger(__name__)
 
+_NEXT_TO_NOTHING = 1e-20
+"""The control's rate. Some optimizers divide by their rate, so it is not 0."""
+
 
 def measure_losses(job: Job, doubled: Job, curve: LossCurve) -> None:
     """Fill `curve`. `doubled` is the job with all the rates in its config doubled.
 
-    The user's code may set a rate that the config cannot reach. Only a build of `doubled` shows which those are.
+    That is built first, and gives the control losses. It also shows which rates the config cannot reach, because the
+    user's code sets them.
     """
-    job, scaled_peaks = job.with_code(), None
-    if "_target_" in job.config.task or any(spec.code for spec in job.config.scheduler.values()):
-        with _built(doubled.with_code(), with_weights=False) as components:
-            scaled_peaks = _peak_rates(doubled, components)
-        del components  # Two models need not fit in memory at once.
-    with _built(job, with_weights=True) as components:
+    job = job.with_code()
+    with _without_logs(), _built(replace(doubled, code=job.code)) as components:
+        scaled_peaks = _peak_rates(doubled, components)
+        still = [(group, _NEXT_TO_NOTHING) for group in _groups(components).values()]
+        curve.control = list(itertools.takewhile(math.isfinite, _losses(components, still, [1] * len(curve.rates))))
+    del components, still
+    gc.collect()  # Two models need not fit in memory at once.
+    with _built(job) as components:
         peaks, groups = _peak_rates(job, components), _groups(components)
-        fixed = [name for name in peaks if scaled_peaks and math.isclose(scaled_peaks[name], peaks[name])]
+        fixed = [name for name in peaks if math.isclose(scaled_peaks[name], peaks[name])]
         if len(fixed) == len(peaks):
             raise UsageError(
                 "optimizer.lr: no rate of this run follows that key, so there is nothing to suggest. If your task or "
@@ -51,16 +61,14 @@ def measure_losses(job: Job, doubled: Job, curve: LossCurve) -> None:
             log.warning("The rate of %s does not follow optimizer.lr, so it stays as it is.", ", ".join(held))
         if len(components.phases) > 1:
             log.warning("The loss is the sum over the task's phases. If they compete, as in a GAN, it says little.")
-        components.scheduler.apply("before_step", 0, 0)  # All else that is scheduled stays at its first value.
         for name in fixed:
             groups.pop(name)["lr"] = peaks[name]
         base = base_rate(job)
-        seed_all(derive_seed(job.config.seed, "train", 0, 0))
-        _train(components, [(group, peaks[name] / base) for name, group in groups.items()], curve)
+        _fill(curve, _losses(components, [(group, peaks[name] / base) for name, group in groups.items()], curve.rates))
 
 
 @contextlib.contextmanager
-def _built(job: Job, with_weights: bool) -> Iterator[Components]:
+def _built(job: Job) -> Iterator[Components]:
     assert job.code
     config = job.with_run_options(compile=False, graph=False).config
     device = choose_device(config.run.device)
@@ -72,9 +80,10 @@ def _built(job: Job, with_weights: bool) -> Iterator[Components]:
     ):
         warm_start = read_warm_start(job, device, Distributed(), Path(scratch))
         components = build_components(config, device, Distributed(), None, warm_start.schema if warm_start else None)
-        if with_weights and warm_start and "model" in warm_start.state:
+        if warm_start and "model" in warm_start.state:
             load_inherited_weights(warm_start.state["model"], components.model.module, config.init.strict, device)
         del warm_start
+        seed_all(derive_seed(config.seed, "train", 0, 0))
         yield components
 
 
@@ -89,7 +98,7 @@ def _groups(components: Components) -> dict[str, dict[str, Any]]:
 
 
 def _peak_rates(job: Job, components: Components) -> dict[str, float]:
-    """Each group's rate when its schedule is at its highest."""
+    """Each group's rate when its schedule is at its highest. All else that is scheduled is left at its first value."""
     progress, cycle = components.progress, cycle_peak(job)
     for name, schedule in components.scheduler:
         spec = job.config.scheduler[name]
@@ -100,24 +109,42 @@ def _peak_rates(job: Job, components: Components) -> dict[str, float]:
         for index, group in enumerate(phase.optimizer.param_groups):
             group["initial_lr"] = cycle[index] if isinstance(cycle, list) else cycle
     # One of torch's schedulers may have begun a warm-up. It has then noted the full rate as `initial_lr`.
-    return {name: float(group.get("initial_lr", group["lr"])) for name, group in _groups(components).items()}
+    peaks = {name: float(group.get("initial_lr", group["lr"])) for name, group in _groups(components).items()}
+    components.scheduler.apply("before_step", 0, 0)
+    return peaks
 
 
-def _train(components: Components, ratios: list[tuple[dict[str, Any], float]], curve: LossCurve) -> None:
-    with contextlib.closing(components.loader.step_batches(0, len(curve.rates))) as batches:
-        for rate, batch in zip(curve.rates, batches, strict=True):
+def _losses(
+    components: Components, ratios: list[tuple[dict[str, Any], float]], rates: Sequence[float]
+) -> Generator[float, None, None]:
+    """Take a step at each rate, which each group multiplies by its ratio."""
+    with contextlib.closing(components.loader.step_batches(0, len(rates))) as batches:
+        for rate, batch in zip(rates, batches, strict=True):
             for group, ratio in ratios:
                 group["lr"] = rate * ratio
-            try:
-                curve.add(float(step_loss(components.train_step(batch), components.loader.device)))
-            except (RuntimeError, ValueError) as error:
-                # Some losses and distributions raise on the NaN of a model that has diverged.
-                if (
-                    len(curve.losses) <= curve.skipped
-                    or isinstance(error, UsageError)
-                    or backend.is_out_of_memory(error)
-                ):
-                    raise
-                curve.ended_by = f"the step failed ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
-            if curve.ended_by:
-                return
+            yield float(step_loss(components.train_step(batch), components.loader.device))
+
+
+def _fill(curve: LossCurve, losses: Generator[float, None, None]) -> None:
+    try:
+        with contextlib.closing(losses):
+            for loss in losses:
+                curve.add(loss)
+                if curve.ended_by:
+                    return
+    except (RuntimeError, ValueError) as error:
+        # Some losses raise on the NaN of a model that has diverged. The control has passed these very batches.
+        if not curve.losses or isinstance(error, UsageError) or backend.is_out_of_memory(error):
+            raise
+        curve.ended_by = f"the step failed ({type(error).__name__}: {first_line(error)})"
+
+
+@contextlib.contextmanager
+def _without_logs() -> Iterator[None]:
+    """The second build logs all that the first would."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import urllib.parse
 from pathlib import Path
 
@@ -79,17 +80,18 @@ def test_labels_follow_the_runs_through_later_starts_resumes_and_restarts(board)
     assert board.refresh() == ["seed=0", "seed=1"]
 
 
-def test_forks_are_labelled_by_their_code(board):
+def test_forks_are_labelled_by_their_code(board, cli):
     for factor in (1, 2):
         write({"extra.py": f"def note(run):\n    run.log({{'factor': {factor}}})"})
-        runner.run([*SMALL, "callbacks=[{_target_:extra.note}]", "run.resume=fork"])
+        assert cli(*SMALL, "callbacks=[{_target_:extra.note}]", "run.resume=fork").status == 0
+        sys.modules.pop("extra", None)
     assert board.refresh() == sorted(f"code_version={run['code_version']}" for run in runner.list_runs())
     assert {board.scalars(label, "factor")[0][1] for label in board.refresh()} == {1, 2}
 
 
 def test_odd_text_stays_text_in_every_query(board):
     texts = ["../../a//b/", "/etc/", "<b>é</b>&run=x#,y:'z'"]
-    runs = [runner.run([*SMALL, f'+note="{text}"', f"model.dropout=0.{i}"]) for i, text in enumerate(texts)]
+    runs = [runner.run([*SMALL, f'+my_text="{text}"']) for text in texts]
     shown = {text: label for label in board.refresh() for text in texts if text in label}
     for text, run in zip(texts, runs, strict=True):
         assert_shows(board, shown[text], run)

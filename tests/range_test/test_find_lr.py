@@ -29,10 +29,10 @@ class TwoPhases:
     def phases(self, model):
         *body, weight, bias = model.parameters()
         return [runner.Phase("body", self, body), runner.Phase("head", self, [weight, bias], {"lr": 1e-5})]
-    def __call__(self, model, batch): return cross_entropy(model(batch["x"]), batch["y"])
+    def __call__(self, model, batch): return cross_entropy(model(batch), batch["target"])
 
-def flat(model, batch): return model(batch["x"]).sum() * 0 + 1
-def nan(model, batch): return model(batch["x"]).sum() * float("nan")
+def flat(model, batch): return model(batch).sum() * 0 + 1
+def nan(model, batch): return model(batch).sum() * float("nan")
 def interrupt(model, batch): os.kill(os.getpid(), 15)
 
 class Stream(torch.utils.data.IterableDataset):
@@ -83,6 +83,7 @@ def peak_rates(overrides):
 
 def curve_of(loss_at):
     curve = LossCurve.between(1e-7, 10, 100)
+    curve.control = [loss_at(-20) for _ in curve.rates]
     for rate in curve.rates:
         if not curve.ended_by:
             curve.add(loss_at(math.log10(rate)))
@@ -101,6 +102,14 @@ def test_noise_alone_suggests_nothing():
     generator = random.Random(0)
     assert sum(curve_of(lambda _: generator.gauss(2, 0.2)).suggestion() is not None for _ in range(100)) <= 5
     assert curve_of(lambda x: 10**x).suggestion() is None
+
+
+def test_a_fall_that_is_smaller_than_the_batches_differ_is_found():
+    generator, curve = random.Random(0), LossCurve.between(1e-7, 10, 100)
+    curve.control = [generator.gauss(2, 0.3) for _ in curve.rates]
+    for step, loss in enumerate(curve.control):
+        curve.add(loss - step / 1000)
+    assert curve.suggestion()
 
 
 def test_it_draws_the_curve_and_leaves_only_the_image(cli):
@@ -155,7 +164,7 @@ def test_a_tiny_set_and_a_stream_last_for_the_whole_test(find):
     write({"tiny.csv": "x,y\n" + "".join(f"{row},{'ab'[row > 5]}\n" for row in range(12))})
     assert find(*SMALL, "data=table", "data.path=tiny.csv", "data.target=y").status == 0
     stream = ["data=custom", "data.train._target_=mine.Stream", "train.max_steps=5", "train.monitor=null"]
-    own = ["model=custom", "model._target_=torch.nn.Linear", "model.in_features=3", "model.out_features=3"]
+    own = ["model=custom", "model._target_=torch.nn.Linear", "+model.in_features=3", "+model.out_features=3"]
     done = find(*stream, *own, "task=custom", "task._target_=mine.on_stream")
     assert (done.status, "still falling" in done.err) == (0, True), done.err
 
