@@ -61,5 +61,5 @@ def save_image(curve: LossCurve, path: Path) -> None:
 def _loss_limits(curve: LossCurve) -> tuple[float, float]:
     """A loss that explodes at the end must not flatten the rest of the curve."""
     low, start = min(curve.smoothed), max(curve.smoothed[: curve.skipped + 1])
-    high = min(max(curve.smoothed), start + max((start - low) / 2, abs(start) / 10))
+    high = min(max(curve.smoothed), start + ((start - low) / 4 if curve.suggestion() else abs(start) / 2))
     return low, high if high > low else low + (abs(low) or 1)
