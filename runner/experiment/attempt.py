@@ -12,8 +12,9 @@ from runner.distributed.context import Distributed
 from runner.errors import Diverged, Interrupted, RunError, UsageError
 from runner.experiment.build import Components, build_components, build_runner
 from runner.experiment.isolation import isolated_torch
+from runner.experiment.parallel_setup import is_sharded
 from runner.experiment.replay import read_warm_start, state_at_step
-from runner.experiment.restoring import first_step, load_state, stored_schema
+from runner.experiment.restoring import first_step, load_from_rank_zero, starting_schemas
 from runner.finetune.warm_start import WarmStart
 from runner.loggers.logger import Logger
 from runner.model.frozen_source import FrozenSource
@@ -24,6 +25,7 @@ from runner.rundir.provenance import record_attempt
 from runner.rundir.recorder import Recorder
 from runner.sharing.attempt import Sharing
 from runner.signals import deferring_stop_signals
+from runner.state.transfer import only_on_rank_zero
 from runner.train.cuda_graph import CudaGraphStep
 from runner.train.frozen import hint_at_storing_once
 from runner.train.profiling import Profiler
@@ -49,19 +51,24 @@ def attempt(
     with isolated_torch(config, device), contextlib.ExitStack() as cleanup:
         if run.profile and distributed.is_rank_zero:
             callbacks = [*callbacks, cleanup.enter_context(contextlib.closing(Profiler(directory.path / "profile")))]
-        checkpoint = distributed.run_on_rank_zero(lambda: _read_checkpoint(job, directory))
-        warm_start = None if checkpoint else read_warm_start(job, device, distributed, directory.path)
-        schema, inherited = stored_schema(config, checkpoint), warm_start.schema if warm_start else None
-        components = build_components(config, device, distributed, schema, inherited, callbacks)
+        # Only rank 0 has what the run starts from, until the model is built and shows what each rank needs of it.
+        checkpoint = only_on_rank_zero(distributed, lambda: _read_checkpoint(job, directory, distributed))
+        resumes = distributed.run_on_rank_zero(lambda: checkpoint is not None)
+        warm_start = None if resumes else read_warm_start(job, device, distributed, directory.path)
+        schemas = distributed.run_on_rank_zero(lambda: starting_schemas(config, checkpoint, warm_start))
+        components = build_components(config, device, distributed, *schemas, callbacks)
+        components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)
-            sharing = Sharing(job, directory, runner, components.data, components.example, components.numerics)
+            sharing = Sharing(
+                job, directory, runner, components.data, components.example, components.numerics, components.parallel
+            )
             sharing.keep_branch_points()
         cleanup.callback(runner.checkpointer.saver.close)
         start = first_step(checkpoint, warm_start)
-        shared = distributed.run_on_rank_zero(lambda: sharing.find(start, checkpoint))
-        with distributed.run_on_all_ranks():
-            _restore(runner, config, shared.state if shared else checkpoint, None if shared else warm_start)
+        shared = only_on_rank_zero(distributed, lambda: sharing.find(start, checkpoint))
+        is_new_state = distributed.run_on_rank_zero(lambda: bool(shared or warm_start))
+        _restore(runner, config, components, shared.state if shared else checkpoint, None if shared else warm_start)
         with distributed.run_on_all_ranks():
             if recorder:
                 if warm_start and warm_start.fingerprint:
@@ -75,7 +82,7 @@ def attempt(
                     logger.log_history(source.history if (source := shared or warm_start) else [])
                 _announce(directory, components, runner, checkpoint)
         with deferring_stop_signals(runner.policy.on_signal):
-            if shared or warm_start:
+            if is_new_state:
                 runner.checkpointer.save()  # From here on, the run needs neither its donor nor its init.source.
                 runner.checkpointer.wait()
             checkpoint = warm_start = shared = source = None  # This frees them, and they can be as large as the model.
@@ -91,10 +98,11 @@ def attempt(
         return result
 
 
-def _read_checkpoint(job: Job, directory: RunDirectory) -> dict[str, Any] | None:
+def _read_checkpoint(job: Job, directory: RunDirectory, distributed: Distributed) -> dict[str, Any] | None:
     """The state in the newest checkpoint, or None for a run that starts afresh."""
     replay = functools.partial(state_at_step, device=job.config.run.device, code=job.code)
-    if found := FrozenSource(write=True, replay=replay).checkpoints(directory).load():
+    source, lazy = FrozenSource(write=True, replay=replay), is_sharded(job.config.run, distributed)
+    if found := source.checkpoints(directory, lazy).load():
         return dict(found[1])
     if any(directory.weights.glob("*.safetensors")):
         raise RunError(
@@ -104,13 +112,20 @@ def _read_checkpoint(job: Job, directory: RunDirectory) -> dict[str, Any] | None
     return None
 
 
-def _restore(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None) -> None:
-    load_state(runner, config, checkpoint, warm_start)
+def _restore(
+    runner: Runner,
+    config: Config,
+    components: Components,
+    checkpoint: dict[str, Any] | None,
+    warm_start: WarmStart | None,
+) -> None:
+    load_from_rank_zero(runner, config, components.parallel, checkpoint, warm_start)
     if runner.step >= runner.progress.steps and not runner.progress.ended:
-        raise UsageError(
+        error = UsageError(
             f"train.epochs: the run starts at step {runner.step}, but its budget is {runner.progress.steps} steps. "
             "The budget counts the steps already done, so raise train.epochs or train.max_steps."
         )
+        raise runner.distributed.raised_on_all_ranks(error)
 
 
 def _record_attempt(
@@ -141,7 +156,7 @@ def _announce(
     if checkpoint:
         runner.checkpointer.publish_restored(checkpoint["progress"]["step"], checkpoint)
         log.info("Resuming %s at step %d of %d.", directory, runner.step, runner.progress.steps)
-        before, numerics = checkpoint["setting"], components.numerics
+        before, numerics = ({"run.parallel": "ddp"} | side for side in (checkpoint["setting"], components.numerics))
         if changes := [f"{key} {before[key]} -> {now}" for key, now in numerics.items() if before.get(key, now) != now]:
             if before.get("sampler order") != numerics.get("sampler order"):
                 lead = "The sampler does not draw the order that it drew before, so the rows and the bits differ"

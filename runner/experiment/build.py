@@ -21,9 +21,8 @@ from runner.data.devices import move_to_device
 from runner.data.loader import Loader
 from runner.data.schema import FittedData, Schema
 from runner.datasets.cache import cached_data
-from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
-from runner.experiment import loop_setup, validation_setup
+from runner.experiment import loop_setup, parallel_setup, validation_setup
 from runner.experiment.logger_setup import build_loggers
 from runner.experiment.optimizer_setup import (
     MAIN_PHASE,
@@ -52,15 +51,14 @@ from runner.task import Batch
 from runner.train import backend, cuda_graph
 from runner.train.best import BestTracker
 from runner.train.callbacks import Callbacks
-from runner.train.checkpointer import Checkpointer
 from runner.train.compile import compile_loss
-from runner.train.ddp import wrap_in_ddp
 from runner.train.determinism import DeterminismFallback, avoid_cudnn_dropout
 from runner.train.device_errors import explaining_full_device
 from runner.train.ema import EMA
 from runner.train.frozen import FrozenTensors
-from runner.train.gradients import GradientAccumulator, PhaseLoss
+from runner.train.gradients import PhaseLoss
 from runner.train.meter import Meter
+from runner.train.parallel import Parallel
 from runner.train.per_rank_state import PerRankRandomState, PerRankState
 from runner.train.policy import SaveAndStopPolicy
 from runner.train.reporter import Reporter
@@ -80,6 +78,7 @@ class Components:
     example: Batch
     model: Model
     task: Any
+    parallel: Parallel
     loader: Loader
     progress: Progress
     best: BestTracker
@@ -111,15 +110,22 @@ def build_components(
 
     # The data and the model. The user's constructors draw from the generators seeded here, so their order is fixed.
     with distributed.run_on_all_ranks(), explaining_full_device(device):
+        parallel, store = parallel_setup.build_parallel(config, device, distributed)
         data = cached_data(config.data, schema, inherited_schema, sampler=config.sampler.kind)
         example = data.example()
         seed_all(derive_seed(config.seed, "init"))
-        model = build_model(config.model, config.loss, data.schema, example, initialize=schema is None)
+        model = build_model(config.model, config.loss, data.schema, example, initialize=schema is None, store=store)
         task = preparation.build_task(config.task, model)
         module, aux_modules = model.module, preparation.find_aux_modules(model, task)
-        channels_last = preparation.use_channels_last(config.run.channels_last, model, task, device)
-        preparation.prepare_model(model, task, aux_modules, device, channels_last)
+        wanted = not parallel.sharded and config.run.channels_last  # FSDP takes only contiguous parameters.
+        channels_last = preparation.use_channels_last(wanted, model, task, device)
+        preparation.prepare_model(model, task, aux_modules, parallel.build_device, channels_last)
         freeze(module, [str(pattern) for pattern in config.init.freeze])
+        blocks = parallel_setup.prepare_blocks(config.run, module, parallel)
+    with explaining_full_device(device):
+        parallel.place(module, aux_modules, blocks)
+    with distributed.run_on_all_ranks(), explaining_full_device(device):
+        model.now_on(device)
         loader = loop_setup.build_train_loader(config, data, model, device, distributed.world)
         order = fingerprint_order(config.sampler, loader.sampler)
         progress = loop_setup.build_progress(config, loader)
@@ -129,24 +135,25 @@ def build_components(
         plans = plan_phases(config.optimizer, task, module, aux_modules)
     loop_setup.refuse_unequal_orders(order, distributed)
 
-    # The wrappers around the model: torch.compile, and DDP around that.
+    # The wrappers around the model: torch.compile, and the parallel strategy around that.
     rollback, fallback = Rollback([module, task, model.loss], device), None
     if config.run.deterministic and device.type == "cuda":
         fallback = DeterminismFallback(rollback)
         avoid_cudnn_dropout(modules_in([module, task, model.loss]))
     autocast = backend.autocast_factory(device, train.precision)
-    accumulator = GradientAccumulator(autocast, train.accumulate, distributed.world_size, len(plans) > 1, fallback)
-    compiled = config.run.compile and _can_compile(config)
+    accumulator = parallel.accumulator_class(
+        autocast, train.accumulate, distributed.world_size, len(plans) > 1, fallback
+    )
+    compiled = config.run.compile and _can_compile(config, parallel)
     if compiled:
         torch.compiler.reset()  # What earlier runs of this process compiled must not count against the cache's limit.
     losses = [_phase_loss(plan, module, compiled, deterministic=fallback is not None) for plan in plans]
     if distributed.world_size > 1:
-        broadcast_tensors([*module.parameters(), *module.buffers()])
         user_code = [] if preparation.runs_only_builtin_code(model, task) else [module, task, model.loss]
         moved = move_to_device(example, device)
         with _restoring_state([module, task, model.loss]), fork_rng(device):  # Wrapping does dry runs.
             pairs = zip(plans, losses, strict=True)
-            losses = [wrap_in_ddp(loss, plan.trainable, accumulator, moved, user_code) for plan, loss in pairs]
+            losses = [parallel.wrap(loss, plan.trainable, accumulator, moved, user_code) for plan, loss in pairs]
 
     # The optimizers, the schedules, the callbacks and the step.
     with distributed.run_on_all_ranks(), explaining_full_device(device):
@@ -174,7 +181,10 @@ def build_components(
         callbacks = Callbacks([*_configured_callbacks(config), *from_python], module)
         ema = EMA(module, train.ema) if train.ema else None
         eager_step = TrainStep(list(phases.values()), loader.finish, accumulator, train.clip_norm, ema, learning_rates)
-        graph_step = _cuda_graph_step(eager_step, scheduler, callbacks, rollback) if config.run.graph is True else None
+        graph_step = _cuda_graph_step(config, eager_step, scheduler, callbacks, rollback)
+    for plan in plans:
+        build = functools.partial(build_optimizer, plan.optimizer, sparse=sparse)
+        parallel.adopt_optimizer(phases[plan.name].optimizer, plan.named_params, build)
 
     backend.reapply_settings(device, deterministic=config.run.deterministic, tf32=train.precision != "fp32")
     threads = backend.auto_threads(module, loader.batch_size, available_threads, preparation.is_mlp(model))
@@ -184,6 +194,7 @@ def build_components(
         example=example,
         model=model,
         task=task,
+        parallel=parallel,
         loader=loader,
         progress=progress,
         best=best,
@@ -200,6 +211,7 @@ def build_components(
             "run.compile": compiled,
             "run.channels_last": channels_last,
             "run.deterministic": config.run.deterministic,
+            **({"run.parallel": "fsdp", "run.blocks": config.run.blocks} if parallel.sharded else {}),
             **({"sampler order": order} if order else {}),
         },
     )
@@ -260,7 +272,9 @@ def build_runner(
     state = _state_manager(sources) or StateManager()
     saves = run.checkpoint
     checkpoints = RetainedCheckpoints(directory, saves.keep, saves.keep_every, saves.keep_best, best)
-    checkpointer = Checkpointer(state, module, directory, checkpoints, loggers, result, distributed, best.frozen)
+    checkpointer = components.parallel.checkpointer_class(
+        state, module, directory, checkpoints, loggers, result, distributed, best.frozen
+    )
     deadline = None if run.max_seconds is None else began + run.max_seconds
     limits = saves.every_steps, saves.every_seconds, run.pause_at, deadline
     policy = SaveAndStopPolicy(distributed, *limits, checkpointer.saver.busy, keep_every=saves.keep_every)
@@ -288,7 +302,11 @@ def build_runner(
     )
 
 
-def _can_compile(config: Config) -> bool:
+def _can_compile(config: Config, parallel: Parallel) -> bool:
+    if parallel.sharded or config.run.activation_checkpointing:
+        key = "run.parallel=fsdp" if parallel.sharded else "run.activation_checkpointing"
+        log.warning("run.compile: training uncompiled, as that does not work with %s.", key)
+        return False
     for name, schedule in config.scheduler.items():
         if not str(schedule.target).startswith("optimizer."):
             log.warning("run.compile: training uncompiled, as each value of scheduler.%s would compile anew.", name)
@@ -317,9 +335,12 @@ def _configured_callbacks(config: Config) -> Iterator[tuple[Any, Any]]:
 
 
 def _cuda_graph_step(
-    step: TrainStep, scheduler: Scheduler, callbacks: Callbacks, rollback: Rollback
+    config: Config, step: TrainStep, scheduler: Scheduler, callbacks: Callbacks, rollback: Rollback
 ) -> cuda_graph.CudaGraphStep | None:
-    if reason := cuda_graph.unsupported_reason(step, rollback.device):
+    if config.run.graph is not True:
+        return None
+    recomputes = config.run.activation_checkpointing and "activation checkpointing resets the generators in each step"
+    if reason := cuda_graph.unsupported_reason(step, rollback.device) or recomputes:
         log.warning("run.graph: training eagerly, because %s.", reason)
         return None
     return cuda_graph.CudaGraphStep(step, scheduler, rollback, has_callbacks=bool(callbacks.objects))

@@ -12,6 +12,7 @@ from runner.errors import UsageError
 from runner.finetune.replay_plan import Plan
 from runner.loggers.logger import Logger
 from runner.rundir.json_files import json_safe
+from runner.state.stored_tensor import in_memory
 from runner.train import backend
 from runner.train.runner import Runner
 
@@ -45,10 +46,11 @@ class HistoryCheck(Logger):
         """`weights` are those at the replay's last step, if they are to be compared."""
         if self._unseen:
             raise self.departure(f"it did not get to the line of step {min(self._unseen)}")
-        replayed = dict(named_tensors(weights))
-        for name, saved in named_tensors(self.replay.weights):
-            if name not in replayed or not torch.equal(replayed[name], saved):
-                raise self.departure(f"{name} at step {self.replay.until} is not as in that step's checkpoint")
+        for key, value in (self.replay.weights or {}).items():
+            replayed = dict(named_tensors({key: in_memory((weights or {}).get(key))}))
+            for name, saved in named_tensors({key: in_memory(value)}):
+                if name not in replayed or not torch.equal(replayed[name], saved):
+                    raise self.departure(f"{name} at step {self.replay.until} is not as in that step's checkpoint")
 
     def departure(self, how: str) -> UsageError:
         then = self.replay.attempt_of(self._runner.step)

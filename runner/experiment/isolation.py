@@ -24,5 +24,7 @@ def isolated_torch(config: Config, device: torch.device) -> Iterator[None]:
             raise RunError(
                 f"Out of memory on {device}. Raise train.accumulate (now {config.train.accumulate}) to work through "
                 "each batch in smaller micro-batches, or lower train.batch_size. run.placement=host keeps the data "
-                f"off the device, and run.eval_batch_size makes validation smaller. {error}"
+                "off the device, and run.eval_batch_size makes validation smaller. "
+                "run.activation_checkpointing=true keeps fewer activations. If the model itself is too large, "
+                f"run.parallel=fsdp under torchrun shards it over several devices. {error}"
             ) from error

@@ -13,6 +13,7 @@ from runner import imports
 from runner.errors import UsageError
 from runner.spec.combined_optimizer import combine, parts_of
 from runner.spec.optimizers import OptimizerSpec, matches_parameter, parameter_groups
+from runner.state.shards import is_dtensor
 from runner.task import Phase, Task
 from runner.train.learning_rates import DeviceLearningRates
 from runner.train.optimizer_modes import set_mode
@@ -88,6 +89,8 @@ def _build_fused(spec: OptimizerSpec, members: dict[str, list[nn.Parameter]], sp
     can_fuse = type(optimizer) in _FUSABLE and not has_dampening and not sparse and spec.accepts("fused")
     trainable = [param for params in members.values() for param in params]
     supported = all(param.is_floating_point() and param.device.type in ("cpu", "cuda") for param in trainable)
+    if type(optimizer) is SGD and any(map(is_dtensor, trainable)):  # Its fused kernel takes no sharded tensors.
+        return optimizer
     if not (can_fuse and trainable and supported):
         return optimizer
     device = trainable[0].device

@@ -20,7 +20,8 @@ from runner.errors import Diverged, Interrupted, UsageError, explain_write_error
 from runner.experiment.build import build_components, build_runner
 from runner.experiment.history_check import HistoryCheck
 from runner.experiment.isolation import isolated_torch
-from runner.experiment.restoring import load_state, stored_schema
+from runner.experiment.parallel_setup import is_sharded
+from runner.experiment.restoring import load_from_rank_zero, starting_schemas
 from runner.finetune.parent import ParentState
 from runner.finetune.replay_plan import Plan, needs_plan, plan_replay, remember
 from runner.finetune.warm_start import WarmStart, from_state, from_stored, source_path
@@ -28,6 +29,8 @@ from runner.loggers.console import ConsoleLogger
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import AnyPath
 from runner.signals import deferring_stop_signals
+from runner.state.checkpoints import Checkpoints, LazyCheckpoints
+from runner.state.transfer import only_on_rank_zero, read_all
 from runner.train.runner import Runner
 from runner.user_code.importing import importing_from
 from runner.user_code.snapshot import CodeSnapshot
@@ -35,19 +38,25 @@ from runner.user_code.snapshot import CodeSnapshot
 log = logging.getLogger(__name__)
 
 _SCRATCH_PREFIX = ".replay-"
-_RECORDED_OPTIONS = ("threads", "compile", "channels_last", "deterministic", "graph")
+_RECORDED_OPTIONS = ("threads", "compile", "channels_last", "deterministic", "graph", "blocks")
 
 
 def read_warm_start(job: Job, device: torch.device, distributed: Distributed, scratch: Path) -> WarmStart | None:
-    """What the `init` keys give a new run. Every rank calls this. A replay works in a folder inside `scratch`."""
-    step = job.config.init.step
+    """What the `init` keys give a new run. Every rank calls this, and rank 0 gets it.
+
+    A replay works in a folder inside `scratch`.
+    """
+    step, lazy = job.config.init.step, is_sharded(job.config.run, distributed)
     if job.config.init.source is None:
         return None
     if step is None or not distributed.run_on_rank_zero(lambda: needs_plan(job)):
-        return distributed.run_on_rank_zero(lambda: from_stored(job))
-    plan = distributed.run_on_rank_zero(lambda: plan_replay(RunDirectory(source_path(job)), step, job.code))
-    state = _state_of(plan, device, distributed, scratch)
-    return distributed.run_on_rank_zero(lambda: from_state(job, ParentState(plan.run, state)))
+        return only_on_rank_zero(distributed, lambda: from_stored(job, lazy))
+    whole = only_on_rank_zero(distributed, lambda: plan_replay(RunDirectory(source_path(job)), step, job.code, lazy))
+    outline = distributed.run_on_rank_zero(lambda: whole and whole.without_tensors())
+    plan = whole or outline
+    assert plan
+    state = _state_of(plan, device, distributed, scratch, lazy)
+    return only_on_rank_zero(distributed, lambda: from_state(job, ParentState(plan.run, state)))
 
 
 def state_at_step(
@@ -69,27 +78,33 @@ def weights_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> 
     return weights
 
 
-def _state_of(plan: Plan, device: torch.device, distributed: Distributed, scratch: Path) -> dict[str, Any]:
+def _state_of(
+    plan: Plan, device: torch.device, distributed: Distributed, scratch: Path, lazy: bool = False
+) -> dict[str, Any]:
     """Only rank 0 can rely on the value."""
     if plan.replay is None:
         assert plan.base is not None
         return plan.base
     if plan.replay.world_sizes == {distributed.world_size}:
-        return _replay(plan, device, distributed, scratch)
+        return _replay(plan, device, distributed, scratch, lazy)
     if plan.replay.world_sizes == {1}:
-        return distributed.run_on_rank_zero(lambda: _replay(plan, device, Distributed(), scratch))
+        whole = replace(plan, base=read_all(plan.base)) if lazy else plan  # One process had room for it before.
+        return only_on_rank_zero(distributed, lambda: _replay(whole, device, Distributed(), scratch, lazy)) or {}
     sizes = " and ".join(map(str, sorted(plan.replay.world_sizes)))
     advice = "Branch from it under torchrun with as many." if len(plan.replay.world_sizes) == 1 else ""
     refusal = plan.refusal(f"its bits depend on the number of processes that trained it, which was {sizes}", advice)
     raise distributed.raised_on_all_ranks(refusal)
 
 
-def _replay(plan: Plan, device: torch.device, distributed: Distributed, scratch: Path) -> dict[str, Any]:
+def _replay(plan: Plan, device: torch.device, distributed: Distributed, scratch: Path, lazy: bool) -> dict[str, Any]:
     assert plan.replay
     replay, recorded = plan.replay, plan.replay.attempt_of(plan.replay.start + 1)
     job = replay.job.with_run_options(
         **{key: recorded[key] for key in _RECORDED_OPTIONS if key in recorded},
-        checkpoint=CheckpointOptions(every_seconds=None, frozen=replay.job.config.run.checkpoint.frozen),
+        parallel=recorded.get("parallel", "ddp"),
+        checkpoint=CheckpointOptions(
+            every_seconds=None, frozen="always" if "parallel" in recorded else replay.job.config.run.checkpoint.frozen
+        ),
         max_time=None,
         resume="force",  # Callbacks that were passed to `runner.run` have state in the checkpoint, but no config.
     )
@@ -111,8 +126,8 @@ def _replay(plan: Plan, device: torch.device, distributed: Distributed, scratch:
         check.attach(runner)
         if distributed.is_rank_zero:
             runner.reporter.loggers.append(ConsoleLogger(runner.progress, replay.until))
-        state = _train_and_check(plan, runner, check)
-    if distributed.is_rank_zero:
+        state = _train_and_check(plan, runner, check, lazy)
+    if distributed.is_rank_zero and not lazy:  # A lazy state would keep its deleted files open.
         remember(plan, state)
     return state
 
@@ -133,20 +148,25 @@ def _restored_runner(
     folder: Path,
 ) -> Runner:
     warm_start = None if base else read_warm_start(job, device, distributed, folder)
-    schemas = stored_schema(job.config, base), warm_start.schema if warm_start else None
+    schemas = distributed.run_on_rank_zero(lambda: starting_schemas(job.config, base, warm_start))
     components = build_components(job.config, device, distributed, *schemas, [check.callback])
+    components.parallel.check_directory(folder)
     with distributed.run_on_all_ranks():
         runner = build_runner(job, components, RunDirectory(folder), None, distributed, time.monotonic())
         runner.id = check.plan.run.id  # A callback may seed a generator with it.
-        load_state(runner, job.config, base, warm_start)
+    load_from_rank_zero(runner, job.config, components.parallel, base, warm_start)
     return runner
 
 
-def _train_and_check(plan: Plan, runner: Runner, check: HistoryCheck) -> dict[str, Any]:
+def _train_and_check(plan: Plan, runner: Runner, check: HistoryCheck, lazy: bool) -> dict[str, Any]:
     distributed, replay = runner.distributed, check.replay
 
     def saved_state() -> dict[str, Any]:
-        found = runner.checkpointer.checkpoints.load() if distributed.is_rank_zero else None
+        found = (
+            (LazyCheckpoints if lazy else Checkpoints)(runner.checkpointer.checkpoints.directory).load()
+            if distributed.is_rank_zero
+            else None
+        )
         return found[1] if found else {}
 
     try:

@@ -10,6 +10,7 @@ from runner.finetune.warm_start import WarmStart, load_warm_start
 from runner.seeds import derive_seed
 from runner.state.rng import seed_all
 from runner.train import backend
+from runner.train.parallel import Parallel
 from runner.train.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -26,9 +27,26 @@ def stored_schema(config: Config, stored: dict[str, Any] | None) -> Schema | Non
     return schema
 
 
+def starting_schemas(
+    config: Config, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None
+) -> tuple[Schema | None, Schema | None]:
+    """The run's own schema if it has begun, and that of its `init.source`."""
+    return stored_schema(config, checkpoint), warm_start.schema if warm_start else None
+
+
 def first_step(checkpoint: dict[str, Any] | None, warm_start: WarmStart | None) -> int:
     state = checkpoint or (warm_start.state if warm_start else {})
     return int(state.get("progress", {}).get("step", 0))
+
+
+def load_from_rank_zero(
+    runner: Runner, config: Config, parallel: Parallel, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None
+) -> None:
+    """`load_state` with what rank 0 has read. Every rank calls this."""
+    states = [warm_start.state, {"model": warm_start.weights}] if warm_start else [checkpoint or {}]
+    checkpoint, warm_start = parallel.distribute((checkpoint, warm_start), states)
+    with runner.distributed.run_on_all_ranks():
+        load_state(runner, config, checkpoint, warm_start)
 
 
 def load_state(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None) -> None:

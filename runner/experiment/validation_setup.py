@@ -35,7 +35,7 @@ def build_validation(config: Config, components: Components, distributed: Distri
     has_test = data.test and not isinstance(loader.sampler, RepeatedBatch)
     watched = [best.monitor, *_watched_by_schedules(config).values()] if components.callbacks.objects else []
     return Validation(
-        Evaluator(model.module, components.task, best.aux_modules, loader.device, distributed),
+        Evaluator(model.module, components.task, best.aux_modules, loader.device, distributed, components.parallel),
         {name: _eval_loader(config, split, limit, model, loader) for name, split in data.val_sets.items()},
         _eval_loader(config, data.test, debug_limit, model, loader) if data.test and has_test else None,
         best,

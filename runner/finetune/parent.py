@@ -36,11 +36,11 @@ def is_checkpoint(path: Path) -> bool:
     return (path / MANIFEST).is_file() or (path.is_dir() and path.match("checkpoints/step-?????????"))
 
 
-def read_named_checkpoint(path: Path, wanted_step: int | None, rebuild: Rebuild) -> ParentState:
+def read_named_checkpoint(path: Path, wanted_step: int | None, rebuild: Rebuild, lazy: bool = False) -> ParentState:
     """The checkpoint whose directory the user gave. It may have been copied out of its run, and renamed."""
     step = (read_json(path / MANIFEST) or {}).get("step", -1)
     try:
-        state = read_checkpoint(path, step, rebuild)
+        state = read_checkpoint(path, step, rebuild, lazy=lazy)
     except DamagedCheckpoint as damage:
         advice = "Name another checkpoint, or the run's directory with init.step."
         raise UsageError(f"init.source: the checkpoint {path} is damaged: {damage}. {advice}") from damage
@@ -57,8 +57,8 @@ def read_named_checkpoint(path: Path, wanted_step: int | None, rebuild: Rebuild)
     return ParentState(run, state, fingerprint_checkpoint(path))
 
 
-def read_newest(run: RunDirectory, rebuild: FrozenSource) -> ParentState | None:
-    checkpoints = rebuild.checkpoints(run)
+def read_newest(run: RunDirectory, rebuild: FrozenSource, lazy: bool = False) -> ParentState | None:
+    checkpoints = rebuild.checkpoints(run, lazy)
     if (found := checkpoints.load(repair=False)) is None:
         return None
     step, state = found
@@ -72,11 +72,11 @@ def read_newest(run: RunDirectory, rebuild: FrozenSource) -> ParentState | None:
     return ParentState(run, state, fingerprint_checkpoint(path) if path else {})
 
 
-def read_first_intact(checkpoints: dict[int, Path]) -> dict[str, Any] | None:
+def read_first_intact(checkpoints: dict[int, Path], lazy: bool = False) -> dict[str, Any] | None:
     """The state in the first of these checkpoints that is intact."""
     for step, path in checkpoints.items():
         try:
-            return dict(read_checkpoint(path, step, FrozenSource()))
+            return dict(read_checkpoint(path, step, FrozenSource(), lazy=lazy))
         except (DamagedCheckpoint, FileNotFoundError) as damage:
             if path.exists():  # Otherwise a live run has just pruned it.
                 log.warning("Checkpoint %s is damaged: %s. It is not used.", path, damage)

@@ -67,6 +67,11 @@ class Plan:
         steps = f"{self.step - start} steps from {origin}{check}"
         return f"{self.run} has no checkpoint at step {self.step}, so it takes a replay of {steps}."
 
+    def without_tensors(self) -> "Plan":
+        """For the other ranks, which get their part of `base` only when they load it."""
+        replay = self.replay and replace(self.replay, weights=None if self.replay.weights is None else {})
+        return replace(self, base=self.base and {"progress": self.base["progress"]}, replay=replay)
+
     def refusal(self, cause: str, advice: str = "") -> UsageError:
         saved = ", ".join(map(str, list(Checkpoints(self.run.checkpoints).committed())[-12:]))
         others = f" These steps have checkpoints, and need no replay: {saved}." if saved else ""
@@ -88,14 +93,17 @@ def preview_warm_start(job: Job) -> WarmStart | None:
     return WarmStart({}, {}, inherited_schema(job, read_json(plan.run.model)))
 
 
-def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None) -> Plan:
-    """Raise if the step cannot be had. Nothing is imported or trained. `code` is what the caller's own run imports."""
+def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, lazy: bool = False) -> Plan:
+    """Raise if the step cannot be had. Nothing is imported or trained. `code` is what the caller's own run imports.
+
+    With `lazy`, the plan's tensors stay in their files.
+    """
     if not run.path.is_dir() or not (run.has_checkpoint() or run.config.exists() or run.result.exists()):
         raise UsageError(
             f"{run} is not a run's directory, so it has no step {step}. Name a run, or leave the step out."
         )
     history, saved = read_history(run), Checkpoints(run.checkpoints).committed()
-    base = read_first_intact({at: path for at, path in reversed(saved.items()) if at <= step})
+    base = read_first_intact({at: path for at, path in reversed(saved.items()) if at <= step}, lazy)
     plan = Plan(run, step, base)
     if base and base["progress"]["step"] == step:
         return plan
@@ -107,7 +115,7 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None) 
     start = base["progress"]["step"] if base else _first_step(job, attempts)
     _check_version(plan, job, start)
     if step < start and job.config.init.step is not None:  # Up to its branch, this run is its source.
-        return plan_replay(RunDirectory(source_path(job)), step, code)
+        return plan_replay(RunDirectory(source_path(job)), step, code, lazy)
     if step < start:
         cause = f"it began at step {start}, from {job.config.init.source}"
         raise plan.refusal(cause, "Name that run instead.")
@@ -121,7 +129,7 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None) 
 
     later = {line["step"]: line for line in history if line["step"] > start}
     until, weights = max(step, min(later, default=step)), None
-    if not later and (witness := read_first_intact({at: path for at, path in saved.items() if at > step})):
+    if not later and (witness := read_first_intact({at: path for at, path in saved.items() if at > step}, lazy)):
         until, weights = witness["progress"]["step"], witness["model"]
     lines = {at: line for at, line in later.items() if at <= until}
     if attempts:  # Release 1 recorded this only in the config, which is that of the last attempt.

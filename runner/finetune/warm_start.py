@@ -28,6 +28,7 @@ from runner.rundir.identity import canonical
 from runner.rundir.json_files import read_json
 from runner.state.manager import StateManager
 from runner.state.on_device import OnDevice
+from runner.state.shards import Shard
 from runner.state.weights import load_weights
 
 log = logging.getLogger(__name__)
@@ -57,13 +58,16 @@ def source_path(job: Job) -> Path:
     return path
 
 
-def from_stored(job: Job) -> WarmStart:
-    """The warm start from what `init.source` has on the disk. A run gives its newest checkpoint."""
+def from_stored(job: Job, lazy: bool = False) -> WarmStart:
+    """The warm start from what `init.source` has on the disk. A run gives its newest checkpoint.
+
+    With `lazy`, the tensors stay in their files where the format allows, for a run that has no room for all of them.
+    """
     init, path = job.config.init, source_path(job)
     rebuild = FrozenSource(trusted=job.config.named_code())
     if is_checkpoint(path):
-        return from_state(job, read_named_checkpoint(path, init.step, rebuild))
-    if path.is_dir() and (parent := read_newest(RunDirectory(path), rebuild)):
+        return from_state(job, read_named_checkpoint(path, init.step, rebuild, lazy))
+    if path.is_dir() and (parent := read_newest(RunDirectory(path), rebuild, lazy)):
         return from_state(job, parent, best=init.weights == "best")
     if init.parts != ["model"]:
         raise UsageError(f"init.parts: {path} has no checkpoint, so it can give only [model]. Name a run's directory.")
@@ -75,7 +79,7 @@ def from_stored(job: Job) -> WarmStart:
         description, weights = read_export(path)
         warn_if_export_had_other_data(job, path, description)
         return WarmStart({"model": weights}, weights, inherited_schema(job, description))
-    weights, model_json = load_weights(path, rebuild), None
+    weights, model_json = load_weights(path, rebuild, lazy=lazy), None
     if path.parent.name == "weights":  # A file in a run's weights/ has its schema in that run's model.json.
         model_json = read_json(RunDirectory(path.parent.parent).model)
         warn_if_splits_mix(job, RunDirectory(path.parent.parent))
@@ -157,7 +161,7 @@ def _mismatches(source: dict[str, Any], own: dict[str, Any]) -> dict[str, str]:
     for key, value in source.items():
         if key not in own:
             found[key] = "not in this model"
-        elif isinstance(value, Tensor) and isinstance(own[key], Tensor) and value.shape != own[key].shape:
+        elif isinstance(value, Tensor | Shard) and isinstance(own[key], Tensor) and value.shape != own[key].shape:
             found[key] = f"{list(value.shape)} in the source, {list(own[key].shape)} here"
     return found
 

@@ -25,18 +25,17 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
 from runner.seeds import derive_seed
 from runner.spec.base import first_line
-from runner.state.checkpoints import Checkpoints, read_stored_state
+from runner.state.checkpoints import Checkpoints, LazyCheckpoints, read_stored_state
 from runner.state.codec import is_dense
 from runner.state.frozen import FrozenWriter, describe_loss, read_frozen, sha256_of
 from runner.state.frozen_files import FrozenRef, folder_for
 from runner.state.manifest import MANIFEST, DamagedCheckpoint
 from runner.state.rng import fork_rng, seed_all
-from runner.state.tensor_file import DTYPES
+from runner.state.tensor_file import DTYPES_BY_NAME
 from runner.state.weights import load_weights
 
 log = logging.getLogger(__name__)
 
-_DTYPES_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 _MAX_ANCESTORS = 20
 
 
@@ -52,8 +51,8 @@ class FrozenSource:
     """If given, the model is built only if it names no other code."""
     stored_code: bool = False
 
-    def checkpoints(self, run: RunDirectory) -> Checkpoints:
-        checkpoints = Checkpoints(run.checkpoints)
+    def checkpoints(self, run: RunDirectory, lazy: bool = False) -> Checkpoints:
+        checkpoints = (LazyCheckpoints if lazy else Checkpoints)(run.checkpoints)
         checkpoints.rebuild = self
         return checkpoints
 
@@ -130,7 +129,7 @@ def _gather(lost: Collection[FrozenRef], states: Iterator[Any], found: dict[str,
         for _, tensor in named_tensors(state):
             wanted = [ref for ref in lost if ref.sha256 not in found and is_dense(tensor) and ref.shape == tensor.shape]
             for dtype in {ref.dtype for ref in wanted}:  # Loading a source converts it to the model's dtypes.
-                candidate = tensor.detach().to("cpu", _DTYPES_BY_NAME[dtype], copy=True).contiguous()
+                candidate = tensor.detach().to("cpu", DTYPES_BY_NAME[dtype], copy=True).contiguous()
                 if (sha256 := sha256_of(candidate)) in {ref.sha256 for ref in wanted}:
                     found[sha256] = candidate
         if all(ref.sha256 in found for ref in lost):

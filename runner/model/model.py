@@ -20,9 +20,11 @@ from runner.model.loss import default_loss, output_size
 from runner.model.options import ModelOptions
 from runner.model.user_module import ForwardAdapter, inferred_arguments
 from runner.spec.base import first_line
+from runner.spec.builder import Builder
 from runner.spec.losses import LossSpec
 from runner.spec.modules import count_parameters
 from runner.spec.network import LayerSpec, NetworkSpec
+from runner.spec.parameter_store import IN_LAYERS, ParameterStore
 from runner.spec.registry import REGISTERED
 from runner.task import Batch
 
@@ -55,10 +57,16 @@ class Model:
         return self._spec is not None and torch_loss and not user_layers(self._spec)
 
     def to(self, device: torch.device | str) -> Self:
-        self.device = torch.device(device)
-        for part in self.module, self.loss, self._adapter:
+        for part in self.module, self.loss:
             if isinstance(part, nn.Module):
                 part.to(device)
+        return self.now_on(device)
+
+    def now_on(self, device: torch.device | str) -> Self:
+        """For a caller that has moved the module and the loss itself."""
+        self.device = torch.device(device)
+        if self._adapter:
+            self._adapter.to(device)
         return self
 
     def summary(self) -> list[list[str]]:
@@ -150,7 +158,13 @@ class Model:
 
 
 def build_model(
-    options: ModelOptions, loss_config: Any, schema: Schema, example: Batch | None, *, initialize: bool = True
+    options: ModelOptions,
+    loss_config: Any,
+    schema: Schema,
+    example: Batch | None,
+    *,
+    initialize: bool = True,
+    store: ParameterStore = IN_LAYERS,
 ) -> Model:
     """The model on the CPU. Without `initialize`, a spec's initializers are skipped, since weights will be loaded."""
     for name in options.imports:
@@ -164,7 +178,7 @@ def build_model(
     size = output_size(schema.target, loss)
     if options.target is None:
         spec = NetworkSpec.from_dict(options.layers, where="model.layers")
-        module = _build_spec(spec, options, schema, example or dummy_batch(schema), size, initialize)
+        module = _build_spec(spec, options, schema, example or dummy_batch(schema), size, initialize, store)
         return Model(module, schema, loss, example, spec)
     user_module = instantiate(options.target, "model", **inferred_arguments(schema, size))
     if not isinstance(user_module, nn.Module):
@@ -180,7 +194,13 @@ def user_layers(spec: NetworkSpec) -> list[str]:
 
 
 def _build_spec(
-    spec: NetworkSpec, options: ModelOptions, schema: Schema, example: Batch, size: int | None, initialize: bool
+    spec: NetworkSpec,
+    options: ModelOptions,
+    schema: Schema,
+    example: Batch,
+    size: int | None,
+    initialize: bool,
+    store: ParameterStore,
 ) -> FieldNetwork:
     if not schema.inputs:
         raise UsageError("model.layers: the data has no tensor for a layer to read. Bring a module: model=custom.")
@@ -201,7 +221,8 @@ def _build_spec(
             item.inputs = [f"codes:{name}" if f"codes:{name}" in fields.encoders else name for name in item.inputs]
     with torch.no_grad():
         inputs = {name: encode(encoders, move_to_device(example, "cpu")) for name, encoders in fields.encoders.items()}
-    network = spec.build(inputs, out_features=size, initialize=initialize, sizes=fields.sizes, where="model.layers")
+    store = IN_LAYERS if user_layers(spec) else store  # A user's layer may read its weights, or share them.
+    network = Builder(inputs, fields.sizes, initialize, store).build(spec, size, "model.layers")
     module = FieldNetwork(network, {name: fields.encoders[name] for name in network.reads})
     read = {encoder.key for encoder in module.encoders}
     if initialize and (unread := [input.key for input in schema.inputs if input.key not in read]):

@@ -19,6 +19,7 @@ from runner.sharing.setting import initial_model, setting_of
 from runner.state.checkpoints import read_checkpoint
 from runner.state.manifest import DamagedCheckpoint
 from runner.task import Batch
+from runner.train.parallel import Parallel
 from runner.train.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -46,8 +47,9 @@ class Sharing:
         data: FittedData,
         example: Batch,
         numerics: dict[str, Any],
+        parallel: Parallel,
     ) -> None:
-        self.job, self.directory, self.runner = job, directory, runner
+        self.job, self.directory, self.runner, self.parallel = job, directory, runner, parallel
         self.course = course_of(job, runner.progress, runner.scheduler, runner.callbacks.objects)
         self._setting = functools.partial(setting_of, job, runner, data, example, numerics)
         self._record: dict[str, Any] | None = None
@@ -103,7 +105,7 @@ class Sharing:
         if self.course.refusal:
             return None
         if not resumes:
-            setting = self._setting() | {_INITIAL: initial_model(self.runner)}
+            setting = self._setting() | {_INITIAL: initial_model(self.runner, self.parallel.initial_checksums)}
             return {"setting": setting, "sweep": self.job.branching and self.job.branching.id}
         before = donors.record_of(self.directory)
         then = before.get("setting") or {}
@@ -114,7 +116,7 @@ class Sharing:
         if offer.path is None:
             return None
         try:
-            state = read_checkpoint(offer.path, offer.step)
+            state = read_checkpoint(offer.path, offer.step, lazy=self.parallel.sharded)
             with offer.run.metrics.open("rb") as file:
                 text = file.read(size := state["history"]["metrics_size"])
             history = [json.loads(line) for line in text.splitlines()]

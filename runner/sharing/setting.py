@@ -34,11 +34,11 @@ def setting_of(job: Job, runner: Runner, data: FittedData, example: Batch, numer
     }
 
 
-def initial_model(runner: Runner) -> str:
+def initial_model(runner: Runner, sharded_checksums: list[str]) -> str:
     """The user's constructors may read files too, such as pretrained weights. Call this before any state is loaded."""
     modules = nn.ModuleList([runner.model, runner.validation.best.aux_modules])
     layers = re.sub(r"0x[0-9a-f]+", "", repr(modules))
-    return digest([layers, _checksums([*modules.parameters(), *modules.buffers()])])
+    return digest([layers, sharded_checksums + _checksums([*modules.parameters(), *modules.buffers()])])
 
 
 def _checksums(tensors: Any) -> list[str]:

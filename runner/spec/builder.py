@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import itertools
+import logging
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,10 @@ from runner.spec.base import first_line
 from runner.spec.modules import PREVIOUS, Block, LayerSummary, Network, Wire, count_parameters
 from runner.spec.network import LayerSpec, NetworkSpec
 from runner.spec.operations import concatenate
+from runner.spec.parameter_store import IN_LAYERS, ParameterStore
 from runner.spec.registry import BUILTIN, constructor, find_layer
+
+log = logging.getLogger(__name__)
 
 Items = Sequence[tuple[str, LayerSpec | NetworkSpec]]
 """A block's items, each with its config key."""
@@ -40,8 +44,14 @@ class Value:
 class Builder:
     """Builds one network. Without example inputs it runs nothing, and infers nothing."""
 
-    def __init__(self, inputs: Mapping[str, Tensor], codes: Mapping[str, int], initialize: bool) -> None:
-        self.codes, self.initialize = codes, initialize
+    def __init__(
+        self,
+        inputs: Mapping[str, Tensor],
+        codes: Mapping[str, int],
+        initialize: bool,
+        store: ParameterStore = IN_LAYERS,
+    ) -> None:
+        self.codes, self.initialize, self.store = codes, initialize, store
         self.rows = len(next(iter(inputs.values()))) if inputs else None
         self.fields = {name: self.field_value(name, example.detach().cpu()) for name, example in inputs.items()}
         self.first = next(iter(self.fields.values()), self.field_value("input"))
@@ -53,6 +63,9 @@ class Builder:
         self.pending_inits: list[tuple[nn.Module, dict[str, Any], str]] = []
 
     def build(self, spec: NetworkSpec, out_features: int | None, where: str) -> Network:
+        spec.check_size(where)
+        if any(item.optimizer not in (None, spec.optimizer) for item in spec.walk()):
+            log.warning("%s: a layer's optimizer has no effect. optimizer.groups sets learning rates by layer.", where)
         network = self.network
         if spec.inputs or spec.residual or spec.repeat is not None or not spec.when:
             items: Items = [(where, spec)]
@@ -71,7 +84,7 @@ class Builder:
                     vars(module)["inplace"] = False
         # Blocks come before their layers in this list, so a layer's own initializer overrides its block's.
         for module, initializer, at in self.pending_inits if self.initialize else ():
-            initializers.initialize(module, initializer, f"{at}.initializer")
+            initializers.initialize(module, initializer, f"{at}.initializer", self.store)
         return network
 
     def add_items(self, block: Block, items: Items, previous: Value, outer: ChainMap[str, Value], prefix: str) -> Value:
@@ -159,6 +172,7 @@ class Builder:
             output.codes = values[0].codes
         shape = "" if self.rows is None else shapes.describe(output.example, self.rows)
         self.network.summary.append(LayerSummary(path, type(module).__name__, shape, count_parameters(module)))
+        self.store.take(module)
         return module, output
 
     def construct(self, spec: LayerSpec, values: list[Value], where: str) -> nn.Module:

@@ -19,6 +19,7 @@ from runner.errors import UsageError, suggest
 from runner.imports import check_arguments
 from runner.spec.arguments import convert_arguments
 from runner.spec.base import first_line
+from runner.spec.parameter_store import IN_LAYERS, ParameterStore
 from runner.typed import check
 
 log = logging.getLogger(__name__)
@@ -157,7 +158,9 @@ def read_initializer(raw: Any, where: str) -> dict[str, tuple[str, dict[str, Any
     return found
 
 
-def initialize(module: nn.Module, initializer: Mapping[str, Any], where: str) -> None:
+def initialize(
+    module: nn.Module, initializer: Mapping[str, Any], where: str, store: ParameterStore = IN_LAYERS
+) -> None:
     """Apply a layer's or a block's `initializer`."""
     for pattern, (name, arguments) in read_initializer(initializer, where).items():
         tensors = _matching_tensors(module, pattern)
@@ -176,7 +179,8 @@ def initialize(module: nn.Module, initializer: Mapping[str, Any], where: str) ->
         try:
             fill = Assign(**arguments) if name == "assign" else partial(FUNCTIONS[name], **arguments)
             for tensor in tensors:
-                fill(tensor)
+                with store.overwriting(tensor):
+                    fill(tensor)
         except (ValueError, TypeError, RuntimeError, AssertionError) as error:
             raise UsageError(f"{where}.{pattern} ({name}): {first_line(error)}.") from error
 

@@ -232,9 +232,6 @@ class NetworkSpec(_Item):
         """
         from runner.spec.builder import Builder
 
-        self.check_size(where)
-        if any(item.optimizer not in (None, self.optimizer) for item in self.walk()):
-            log.warning("%s: a layer's optimizer has no effect. optimizer.groups sets learning rates by layer.", where)
         return Builder(inputs or {}, sizes or {}, initialize).build(self, out_features, where)
 
     def to_dict(self) -> dict[str, Any]:

@@ -11,19 +11,25 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
-
-from safetensors import SafetensorError
+from typing import Any, NamedTuple
 
 from runner.atomic import move, sync, try_rename
 from runner.errors import RunError, write_advice
 from runner.state.codec import decode, encode
 from runner.state.frozen import Rebuild, has_refs, with_tensors
 from runner.state.frozen_files import folder_for
-from runner.state.manifest import MANIFEST, DamagedCheckpoint, FileEntry, verify, write_file, write_manifest
-from runner.state.tensor_file import read_tensors, serialize
+from runner.state.manifest import (
+    MANIFEST,
+    DamagedCheckpoint,
+    FileEntry,
+    read_manifest,
+    verify,
+    write_file,
+    write_manifest,
+)
+from runner.state.tensor_file import open_tensors, serialize
 from runner.urls import refuse_url
 
 log = logging.getLogger(__name__)
@@ -34,8 +40,26 @@ _MARKER = re.compile(r"\.incomplete-([0-9]+)")
 _DATA_FILE = re.compile(r"state(\.\w+)?\.json|tensors-[0-9]+(\.\w+)?\.safetensors")
 
 
+class Draft(NamedTuple):
+    """The hidden directory in which a checkpoint is written before its commit."""
+
+    path: Path
+    step: int
+    suffix: str
+    """That of its files' names. It is empty unless they replace those of a committed checkpoint."""
+
+    @property
+    def state_file(self) -> Path:
+        return self.path / f"state{self.suffix}.json"
+
+    def tensor_file(self, rank: int) -> Path:
+        return self.path / f"tensors-{rank:05d}{self.suffix}.safetensors"
+
+
 class Checkpoints:
     """The newest `keep` checkpoints of one run. It has one writer; anyone may `load(repair=False)`."""
+
+    _lazy = False
 
     def __init__(self, directory: Path | str, keep: int = 2) -> None:
         refuse_url(directory, "Checkpoints", "To keep a run in a bucket, use run.mirror.")
@@ -58,14 +82,9 @@ class Checkpoints:
         if step < 0:
             raise ValueError(f"step must be at least 0, but is {step}.")
         tree, tensors = encode(state)
-        tree_json = json.dumps(tree, ensure_ascii=False, allow_nan=False).encode("utf-8", "surrogatepass")
         try:
-            path = self._commit(step, tree_json, serialize(tensors), 2 if has_refs(state) else 1)
-        except OSError as error:
-            raise RunError(
-                f"Cannot save the checkpoint of step {step} in {self.directory}: {error.strerror or error}. "
-                f"Earlier checkpoints are unharmed. {write_advice(error)}, then run the command again."
-            ) from error
+            with explain_save_errors(self.directory, step):
+                path = self._commit(step, tree_as_json(tree), serialize(tensors), 2 if has_refs(state) else 1)
         finally:
             self._remove_leftovers()
         self._prune()
@@ -92,6 +111,14 @@ class Checkpoints:
             ) from error
 
     def _commit(self, step: int, tree_json: bytes, tensors: Iterable[Any], format: int) -> Path:
+        draft = self._begin(step)
+        entries = [
+            write_file(draft.state_file, "state", [tree_json]),
+            write_file(draft.tensor_file(0), "tensors", tensors),
+        ]
+        return self._finish(draft, entries, format)
+
+    def _begin(self, step: int) -> Draft:
         committed = self.committed()
         if step < max(committed, default=step):
             raise RunError(
@@ -105,10 +132,10 @@ class Checkpoints:
         temp_dir = self.directory / f".saving-{step}-{_random_suffix()}"
         os.mkdir(temp_dir)
         suffix = f".{_random_suffix()}" if step in committed else ""  # Never overwrite a committed file.
-        entries = [
-            write_file(temp_dir / f"state{suffix}.json", "state", [tree_json]),
-            write_file(temp_dir / f"tensors-00000{suffix}.safetensors", "tensors", tensors),
-        ]
+        return Draft(temp_dir, step, suffix)
+
+    def _finish(self, draft: Draft, entries: list[FileEntry], format: int) -> Path:
+        temp_dir, step, committed = draft.path, draft.step, self.committed()
         write_manifest(temp_dir, step, entries, format)
         if step in committed:
             _replace_contents(committed[step], temp_dir, entries)
@@ -152,7 +179,7 @@ class Checkpoints:
             except DamagedCheckpoint as damage:
                 damaged[path] = damage
                 continue
-            state = with_tensors(_read_state(path, entries), folder_for(path), self.rebuild)
+            state = with_tensors(read_state(path, entries, self._lazy), folder_for(path), self.rebuild)
             for other, reason in damaged.items():
                 kept_as = f" It is kept as {_set_aside(other).name}." if repair else ""
                 log.warning("Checkpoint %s is damaged: %s.%s Using step %d instead.", other, reason, kept_as, step)
@@ -191,14 +218,40 @@ class Checkpoints:
                     _delete(self.directory / marker[0])
 
 
-def read_checkpoint(path: Path, step: int, rebuild: Rebuild | None = None) -> Any:
+class LazyCheckpoints(Checkpoints):
+    """`load` checks every byte as ever, but leaves the tensors in their files, as `StoredTensor`s."""
+
+    _lazy = True
+
+
+def read_checkpoint(path: Path, step: int, rebuild: Rebuild | None = None, *, lazy: bool = False) -> Any:
     """The state in one checkpoint, wherever it lies. Raises `DamagedCheckpoint`, and changes nothing."""
-    return with_tensors(read_stored_state(path, step), folder_for(path), rebuild)
+    return with_tensors(read_state(path, verify(path, step), lazy), folder_for(path), rebuild)
 
 
 def read_stored_state(path: Path, step: int) -> Any:
     """The same, with references in place of its frozen tensors."""
-    return _read_state(path, verify(path, step))
+    return read_state(path, verify(path, step))
+
+
+def open_committed(path: Path, step: int) -> Any:
+    """The lazy state of a checkpoint that this process has just written or verified."""
+    return with_tensors(read_state(path, read_manifest(path, step), lazy=True), folder_for(path))
+
+
+def tree_as_json(tree: Any) -> bytes:
+    return json.dumps(tree, ensure_ascii=False, allow_nan=False).encode("utf-8", "surrogatepass")
+
+
+@contextlib.contextmanager
+def explain_save_errors(directory: Path, step: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot save the checkpoint of step {step} in {directory}: {error.strerror or error}. "
+            f"Earlier checkpoints are unharmed. {write_advice(error)}, then run the command again."
+        ) from error
 
 
 def _random_suffix() -> str:
@@ -246,15 +299,14 @@ def _set_aside(path: Path) -> Path:
     return aside
 
 
-def _read_state(path: Path, entries: list[FileEntry]) -> Any:
+def read_state(path: Path, entries: list[FileEntry], lazy: bool = False) -> Any:
     try:
         (tree,) = (json.loads((path / entry.name).read_bytes()) for entry in entries if entry.role == "state")
-        tensors = {}
-        for entry in entries:
-            if entry.role == "tensors":
-                tensors.update(read_tensors(path / entry.name)[0])
-        return decode(tree, tensors)
-    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
+        stored, _ = open_tensors(path / entry.name for entry in entries if entry.role == "tensors")
+        return decode(tree, stored if lazy else {name: tensor.read() for name, tensor in stored.items()})
+    except RunError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise RunError(
             f"Checkpoint {path} matches its checksums, but cannot be decoded: {error}. Nothing was changed. "
             "Move it away to go on from the checkpoint before it."

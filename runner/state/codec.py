@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from runner.config_nodes import AttributeDict
 from runner.errors import UsageError
 from runner.state.frozen_files import FrozenRef
+from runner.state.shards import Shard, as_shard
+from runner.state.stored_tensor import StoredTensor, in_memory
 from runner.state.tensor_file import DTYPES, as_bytes
 
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
@@ -22,29 +25,49 @@ _FROM_DEVICE = "_runner_from_device"
 """An attribute of the CPU copy of a tensor that was on a device. It survives pickling, and so a trip between ranks."""
 
 
-def encode(state: Any, root: str = "state") -> tuple[Any, dict[str, torch.Tensor]]:
-    """A tree that JSON can hold, and the tensors that it names. These share their memory with the state."""
-    encoder = _Encoder()
-    try:
-        return encoder.encode(state, root), encoder.tensors
-    except RecursionError:
-        raise UsageError(f"{root} cannot be saved: it contains itself, or is nested too deeply.") from None
+def encode(state: Any, root: str = "state", *, sharded: bool = False) -> tuple[Any, dict[str, torch.Tensor]]:
+    """A tree that JSON can hold, and the tensors that it names. These share their memory with the state.
+
+    With `sharded`, the state may hold sharded tensors, of which this rank's rows are given.
+    """
+    encoder = _Encoder(sharded)
+    return encoder.encode_root(state, root), encoder.tensors
 
 
-def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], state: Any, root: str = "state") -> Any:
+def map_tensors(
+    function: Callable[[torch.Tensor], torch.Tensor], state: Any, root: str = "state", *, skip_sharded: bool = False
+) -> Any:
     """A copy of the state, with each tensor replaced by what the function gives for it."""
-    tree, tensors = encode(state, root)
-    return decode(tree, {name: function(tensor) for name, tensor in tensors.items()})
+    encoder = _Encoder(skip_sharded)
+    tree, skipped = encoder.encode_root(state, root), encoder.originals
+    return decode(
+        tree, {name: skipped[name] if name in skipped else function(t) for name, t in encoder.tensors.items()}
+    )
 
 
-def is_from_device(tensor: torch.Tensor) -> bool:
+def shard_names(tree: Any) -> Iterator[str]:
+    """The names of the sharded tensors in a tree."""
+    if type(tree) is dict and tree["type"] == "shard":
+        yield tree["name"]
+    for node in tree if type(tree) is list else tree.get("items", ()) if type(tree) is dict else ():
+        yield from shard_names(node)
+
+
+def as_tensor(tensor: Any) -> torch.Tensor:
+    """A `StoredTensor` as `decode` would have given it from memory. A tensor stays as it is."""
+    return _alias(tensor.read(), tensor.from_device) if isinstance(tensor, StoredTensor) else tensor
+
+
+def is_from_device(tensor: torch.Tensor | StoredTensor) -> bool:
     """Whether the tensor is on a device, or was decoded from one that was."""
+    if isinstance(tensor, StoredTensor):
+        return tensor.from_device
     return not tensor.is_cpu or hasattr(tensor, _FROM_DEVICE)
 
 
-def as_from_device(tensor: torch.Tensor) -> torch.Tensor:
+def as_from_device(tensor: Any) -> Any:
     """An alias of a CPU tensor, marked as having been saved from a device."""
-    return _alias(tensor, True)
+    return replace(tensor, from_device=True) if isinstance(tensor, StoredTensor) else _alias(tensor, True)
 
 
 def _alias(tensor: torch.Tensor, from_device: bool) -> torch.Tensor:
@@ -64,10 +87,19 @@ def is_dense(value: Any) -> bool:
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, sharded: bool) -> None:
+        self.sharded = sharded
         self.tensors: dict[str, torch.Tensor] = {}
+        self.originals: dict[str, Any] = {}
+        """The sharded tensors whose rows are among `tensors`."""
         # Tied tensors are found by address and stored once. Each entry keeps its tensor alive, so no address is reused.
         self._seen: dict[tuple[Any, ...], tuple[torch.Tensor, Any]] = {}
+
+    def encode_root(self, state: Any, root: str) -> Any:
+        try:
+            return self.encode(state, root)
+        except RecursionError:
+            raise UsageError(f"{root} cannot be saved: it contains itself, or is nested too deeply.") from None
 
     def encode(self, value: Any, path: str) -> Any:
         # Types match exactly, because a subclass would come back as something else.
@@ -92,6 +124,12 @@ class _Encoder:
             return self._mapping(dict(value), path) | {"attributes": True}
         if is_dense(value):
             return self._tensor(_alias(value, is_from_device(value)), path)
+        if kind is StoredTensor:
+            return self._tensor(as_tensor(value), path)
+        if shard := as_shard(value):
+            node = self._shard(shard, path)
+            self.originals[node["name"]] = value
+            return node
         if kind is FrozenRef:
             return {"type": "frozen", **vars(value), "shape": list(value.shape)}
         if kind is torch.Tensor and value.is_sparse:  # The momentum of a sparse embedding, say.
@@ -142,6 +180,15 @@ class _Encoder:
         self._seen[view_key] = tensor, node
         return node
 
+    def _shard(self, shard: Shard, path: str) -> Any:
+        if not self.sharded or shard.rows.dtype not in DTYPES:
+            raise UsageError(
+                f"{path} cannot be saved: it is sharded, so this rank has only some of its rows. "
+                "Call its full_tensor() on every rank, and save that."
+            )
+        node = self._tensor(_alias(shard.rows.contiguous(), is_from_device(shard.rows)), path)
+        return node | {"type": "shard", "shape": list(shard.shape)}
+
     def _array(self, value: Any, path: str) -> Any:
         array = np.asarray(value)
         node = {"dtype": self.encode(dtype_to_descr(array.dtype), path)}
@@ -158,9 +205,13 @@ class _Encoder:
         return name
 
 
-def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    """The state that `encode` was given, built from these tensors. Tied tensors come back as one tensor."""
-    restored: dict[str, torch.Tensor] = {}
+def decode(tree: Any, tensors: Mapping[str, Any], *, sharded: bool = False) -> Any:
+    """The state that `encode` was given, built from these tensors. Tied tensors come back as one tensor.
+
+    With `sharded`, they are one rank's, and a sharded one comes back as a `Shard`. Otherwise they are whole.
+    A `StoredTensor` stays unread, unless it takes converting.
+    """
+    restored: dict[str, Any] = {}
 
     def build(node: Any) -> Any:
         if type(node) is list:
@@ -171,6 +222,10 @@ def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
             case "tensor":
                 if node["name"] not in restored:
                     restored[node["name"]] = _restore_tensor(node, tensors[node["name"]])
+                return restored[node["name"]]
+            case "shard":
+                if node["name"] not in restored:
+                    restored[node["name"]] = _restore_shard(node, tensors[node["name"]], sharded)
                 return restored[node["name"]]
             case "frozen":
                 return FrozenRef(node["name"], node["dtype"], tuple(node["shape"]), node["sha256"])
@@ -190,11 +245,12 @@ def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
             case "bytes":
                 return bytes.fromhex(node["hex"])
             case "array":
-                return _restore_array(tensors[node["name"]].numpy(), build(node["dtype"]), node["shape"])
+                return _restore_array(in_memory(tensors[node["name"]]).numpy(), build(node["dtype"]), node["shape"])
             case "scalar":
                 return _restore_array(bytearray.fromhex(node["hex"]), build(node["dtype"]), [])[()]
             case "sparse":
                 indices, values, shape, coalesced = build(node["items"])
+                indices, values = as_tensor(indices), as_tensor(values)
                 sparse = torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
                 return _alias(sparse, is_from_device(values))
         raise ValueError(f"unknown type {node['type']!r}")
@@ -202,10 +258,22 @@ def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     return build(tree)
 
 
-def _restore_tensor(node: Mapping[str, Any], tensor: torch.Tensor) -> torch.Tensor:
+def _restore_shard(node: Mapping[str, Any], tensor: Any, sharded: bool) -> Any:
+    if as_shard(tensor):
+        return tensor
+    tensor, shape = as_from_device(tensor) if node.get("from_device") else tensor, torch.Size(node["shape"])
+    if sharded:
+        return Shard(tensor, shape)
+    if tensor.shape != shape:
+        raise ValueError(f"the shards of {node['name']} add up to {list(tensor.shape)}, and not to {list(shape)}")
+    return replace(tensor, was_sharded=True) if isinstance(tensor, StoredTensor) else tensor
+
+
+def _restore_tensor(node: Mapping[str, Any], tensor: Any) -> Any:
     if "dtype" in node:
-        tensor = as_bytes(tensor).view(_TORCH_DTYPES[node["dtype"]]).reshape(node["shape"])
-    if order := node.get("order"):
+        tensor = as_bytes(in_memory(tensor)).view(_TORCH_DTYPES[node["dtype"]]).reshape(node["shape"])
+    # Only a sharded run leaves tensors unread, and it keeps all of them contiguous.
+    if (order := node.get("order")) and not isinstance(tensor, StoredTensor):
         tensor = tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
     return as_from_device(tensor) if node.get("from_device") else tensor
 

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from runner.atomic import sync_descriptor
 from runner.errors import RunError
 
-FORMAT = 2
-"""The newest format. Only a checkpoint that refers to frozen tensors has it, and any other has format 1."""
+FORMAT = 3
+"""The newest format. A checkpoint has the oldest that fits: 2 if it refers to frozen tensors, and otherwise 1."""
+SHARDED_FORMAT = 3
+"""Several files hold rows of one tensor. A reader of format 2 would take the last file's rows for all of it."""
 MANIFEST = "manifest.json"
 
 
@@ -54,7 +56,7 @@ def write_manifest(directory: Path, step: int, entries: Iterable[FileEntry], for
 def verify(directory: Path, step: int) -> list[FileEntry]:
     """Check every byte of a checkpoint and return its files. An OSError means that it is unreadable, not damaged."""
     try:
-        entries = _read_manifest(directory, step)
+        entries = read_manifest(directory, step)
         for entry in entries:
             _verify_file(directory / entry.name, entry)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
@@ -62,7 +64,7 @@ def verify(directory: Path, step: int) -> list[FileEntry]:
     return entries
 
 
-def _read_manifest(directory: Path, step: int) -> list[FileEntry]:
+def read_manifest(directory: Path, step: int) -> list[FileEntry]:
     data = (directory / MANIFEST).read_bytes()
     if data != prepend_checksum(data.partition(b"\n")[2]):
         raise DamagedCheckpoint(f"{MANIFEST} does not match its checksum")

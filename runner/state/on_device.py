@@ -14,7 +14,8 @@ from runner.state.manager import StateDictSource
 def return_to_device(state: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return state
-    return map_tensors(lambda tensor: tensor.to(device) if is_from_device(tensor) else tensor, state)
+    # A sharded tensor is on the device already, or is copied into one that is.
+    return map_tensors(lambda tensor: tensor.to(device) if is_from_device(tensor) else tensor, state, skip_sharded=True)
 
 
 @dataclass

@@ -3,14 +3,19 @@
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from runner.state.checkpoints import Checkpoints
 from runner.state.codec import decode, encode
 
 Hook = Callable[[int, Any], object]
+
+
+class Destination(Protocol):
+    """`Checkpoints`, or what stands in for them."""
+
+    def save(self, step: int, state: Any) -> object: ...
 
 
 class BackgroundSaver:
@@ -20,7 +25,10 @@ class BackgroundSaver:
     after it. Neither may keep the snapshot's tensors or arrays, since the next save overwrites them.
     """
 
-    def __init__(self, checkpoints: Checkpoints, check: Hook | None = None, after: Hook | None = None) -> None:
+    sharded = False
+    """Whether the state may hold sharded tensors. The snapshot then has this rank's `Shard`s."""
+
+    def __init__(self, checkpoints: Destination, check: Hook | None = None, after: Hook | None = None) -> None:
         self.checkpoints, self.check, self.after = checkpoints, check, after
         self._buffers: dict[tuple[Any, ...], torch.Tensor] = {}
         self._in_flight: tuple[threading.Thread, threading.Event] | None = None
@@ -65,7 +73,7 @@ class BackgroundSaver:
 
     def _snapshot(self, state: Any) -> Any:
         # Encoding and decoding makes the deep copy. It also reports unsavable state at once, on the caller's thread.
-        tree, tensors = encode(state)
+        tree, tensors = encode(state, sharded=self.sharded)
         keys = {name: (name, value.shape, value.stride(), value.dtype, value.device) for name, value in tensors.items()}
         # CPU buffers are reused from one save to the next, because allocating pinned memory is slow.
         self._buffers = {key: self._buffers[key] for key in keys.values() if key in self._buffers}
@@ -77,7 +85,7 @@ class BackgroundSaver:
                 copies[name] = self._buffers[keys[name]].copy_(tensor, non_blocking=tensor.is_cuda)
         for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # The one GPU sync of a save.
-        return decode(tree, copies)
+        return decode(tree, copies, sharded=self.sharded)
 
     def _commit(self, step: int, snapshot: Any, done: threading.Event) -> None:
         try:

@@ -28,14 +28,14 @@ class TensorBytes:
         length = int.from_bytes(file.read(8), "little")
         if (start := 8 + length) > self._size:
             raise ValueError("the header is longer than the file")
-        self._start, self.header = start, json.loads(file.read(length))
+        self.start, self.header = start, json.loads(file.read(length))
         self.metadata: dict[str, str] = dict(self.header.get("__metadata__", {}))
         self.names = [name for name in self.header if name != "__metadata__"]
         if start + max((self.header[name]["data_offsets"][1] for name in self.names), default=0) != self._size:
             raise ValueError("the tensors do not end where the file does")
 
     def matches_checksum(self) -> bool:
-        return self.metadata[CHECKSUM_KEY] == checksum(self.header, self._read(0, self._size - self._start))
+        return self.metadata[CHECKSUM_KEY] == checksum(self.header, self._read(0, self._size - self.start))
 
     def summary(self, name: str) -> tuple[str, list[int], str]:
         """A tensor's dtype, shape and checksum."""
@@ -43,7 +43,7 @@ class TensorBytes:
         return entry["dtype"], entry["shape"], _crc32(self._read(*entry["data_offsets"]))
 
     def _read(self, start: int, end: int) -> Iterator[bytes]:
-        self._file.seek(self._start + start)
+        self._file.seek(self.start + start)
         for position in range(start, min(end, self._size), 1 << 20):
             yield self._file.read(min(1 << 20, end - position))
 

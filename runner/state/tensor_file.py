@@ -2,12 +2,15 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+
+from runner.state.stored_tensor import OpenFile, StoredTensor, join_rows
+from runner.state.tensor_bytes import TensorBytes
 
 # What every supported release of safetensors can read. The codec stores any other dtype as bytes.
 DTYPES = {
@@ -24,6 +27,7 @@ DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+DTYPES_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -33,7 +37,9 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
-def serialize(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> Iterator[Any]:
+def serialize(
+    tensors: Mapping[str, torch.Tensor | StoredTensor], metadata: Mapping[str, str] | None = None
+) -> Iterator[Any]:
     """The bytes of a safetensors file, chunk by chunk, as views of the tensors' own memory.
 
     The library's writer refuses tied and strided tensors, and hides the errno of a full disk. Chunks can also be
@@ -51,7 +57,8 @@ def serialize(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] |
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for name in names:
-        yield as_bytes(tensors[name]).cpu().numpy().data
+        tensor = tensors[name]
+        yield from tensor.chunks() if isinstance(tensor, StoredTensor) else [as_bytes(tensor).cpu().numpy().data]
 
 
 def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
@@ -59,6 +66,24 @@ def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     with safe_open(path, framework="pt") as file:
         names = file.keys()
         return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+
+
+def open_tensors(paths: Iterable[Path]) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+    """As `read_tensors`, but it reads only the headers. A tensor that several files have is their rows in turn."""
+    parts: dict[str, list[StoredTensor]] = {}
+    metadata: dict[str, str] = {}
+    for file in map(OpenFile, paths):
+        content = TensorBytes(file.stream)
+        metadata |= content.metadata
+        for name in content.names:
+            entry = content.header[name]
+            start, end = entry["data_offsets"]
+            piece = file, content.start + start, end - start
+            tensor = StoredTensor(DTYPES_BY_NAME[entry["dtype"]], torch.Size(entry["shape"]), (piece,))
+            if tensor.nbytes != end - start:
+                raise ValueError(f"the size of {name} is not that of its shape")
+            parts.setdefault(name, []).append(tensor)
+    return {name: join_rows(rows) for name, rows in parts.items()}, metadata
 
 
 def checksum(tensor: torch.Tensor) -> str:

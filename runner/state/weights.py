@@ -16,8 +16,9 @@ from runner.errors import RunError, UsageError, explain_write_errors
 from runner.state.codec import as_from_device, decode, encode, is_dense, is_from_device
 from runner.state.frozen import Rebuild, with_tensors
 from runner.state.frozen_files import folder_for
+from runner.state.stored_tensor import StoredTensor
 from runner.state.tensor_bytes import CHECKSUM_KEY, EXTRA_KEY, checksum
-from runner.state.tensor_file import DTYPES, read_tensors, serialize
+from runner.state.tensor_file import DTYPES, open_tensors, read_tensors, serialize
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def encode_weights(
     header = {"format": "pt", **(metadata or {})}
     if not all(isinstance(text, str) for text in (*state_dict, *header, *header.values())):
         raise TypeError("The keys of a state_dict, and the keys and values of metadata, must be strings.")
-    plain = {key: value for key, value in state_dict.items() if is_dense(value) and value.dtype in DTYPES}
+    plain = {key: value for key, value in state_dict.items() if _is_plain(value)}
     if from_device := [key for key in plain if key.endswith("_extra_state") and is_from_device(plain[key])]:
         header[_FROM_DEVICE_KEY] = json.dumps(from_device)
     extra: Any = OrderedDict((key, value) for key, value in state_dict.items() if key not in plain)
@@ -55,29 +56,36 @@ def encode_weights(
     return plain | tensors, header | {EXTRA_KEY: json.dumps(tree)}
 
 
-def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, StoredTensor) or (is_dense(value) and value.dtype in DTYPES)
+
+
+def _checksum(tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> str:
     chunks = serialize(tensors, metadata)
     return checksum(json.loads(next(chunks)[8:]), chunks)
 
 
-def load_weights(path: Path | str, rebuild: Rebuild | None = None) -> dict[str, Any]:
-    """The state_dict in a safetensors file, or in a file of `torch.save`, on the CPU. No code in the file is run."""
+def load_weights(path: Path | str, rebuild: Rebuild | None = None, *, lazy: bool = False) -> dict[str, Any]:
+    """The state_dict in a safetensors file, or in a file of `torch.save`, on the CPU. No code in the file is run.
+
+    With `lazy`, a safetensors file gives `StoredTensor`s.
+    """
     path = Path(path)
     try:
         with open(path, "rb") as file:  # Opened here first, as safetensors reports any OS error as a missing file.
             is_safetensors = file.read(9)[8:] == b"{"  # A JSON header follows its 8-byte length.
         if path.suffix.lower() in _TORCH_SUFFIXES and not is_safetensors:
             return _load_torch(path)
-        return with_tensors(_load_safetensors(path), folder_for(path), rebuild)
+        return with_tensors(_load_safetensors(path, lazy), folder_for(path), rebuild)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         raise UsageError(f"{path}: there is no such weights file. Check the path.") from error
     except OSError as error:
         raise RunError(f"Cannot read {path}: {error.strerror or error}. Check the permissions and the disk.") from error
 
 
-def _load_safetensors(path: Path) -> dict[str, Any]:
+def _load_safetensors(path: Path, lazy: bool) -> dict[str, Any]:
     try:
-        tensors, metadata = read_tensors(path)
+        tensors, metadata = open_tensors([path]) if lazy else read_tensors(path)
         if CHECKSUM_KEY in metadata and metadata[CHECKSUM_KEY] != _checksum(tensors, metadata):
             # This is no error, because a tool that edits tensors may keep the metadata.
             log.warning("%s does not match its checksum: it was damaged or edited after it was saved.", path)

@@ -11,6 +11,7 @@ from runner.errors import UsageError, suggest
 from runner.state.codec import map_tensors
 from runner.state.frozen import ref_of
 from runner.state.on_device import OnDevice
+from runner.state.shards import Shard, as_shard
 from runner.train.frozen import FrozenTensors
 
 Copies = tuple[dict[str, Any], dict[str, Any] | None]
@@ -87,4 +88,6 @@ class BestTracker:
 
 
 def _copy_to_cpu(key: str, value: Any) -> Any:
+    if shard := as_shard(value):
+        return Shard(shard.rows.to("cpu", copy=True), shard.shape)
     return map_tensors(lambda tensor: tensor.to("cpu", copy=True), value, f"state['model'][{key!r}]")

@@ -38,7 +38,7 @@ class Checkpointer:
     ) -> None:
         self.state, self.directory, self.distributed = state, directory, distributed
         self.checkpoints, self.loggers, self.result = checkpoints, loggers, result
-        self.saver = BackgroundSaver(checkpoints, self._before_commit, self.publish)
+        self.saver = self._build_saver()
         self.frozen, self._frozen_writer = frozen, FrozenWriter(directory.frozen)
         self.after_commit: list[Callable[[int], object]] = []
         """Each is called with a committed step, on rank 0, before a later save can prune it."""
@@ -46,6 +46,9 @@ class Checkpointer:
         # A buffer that is infinite from the start, such as an attention mask, is no sign of divergence.
         buffers = model.named_buffers(remove_duplicate=False)
         self._infinite_buffers = {f"model.{name}" for name, buffer in buffers if not _is_finite(buffer)}
+
+    def _build_saver(self) -> BackgroundSaver:
+        return BackgroundSaver(self.checkpoints, self.before_commit, self.publish)
 
     def save(self) -> None:
         state = self.state.state_dict()
@@ -99,10 +102,10 @@ class Checkpointer:
         self._frozen_to_store = frozen_in(weights)
         return state | with_refs(weights)
 
-    def _before_commit(self, step: int, state: Mapping[str, Any]) -> None:
+    def before_commit(self, step: int, state: Mapping[str, Any]) -> None:
         for name, tensor in named_tensors({key: state.get(key) for key in ("model", "optimizer", "ema")}):
             if name not in self._infinite_buffers and not _is_finite(tensor):
-                raise Diverged(step, f"{name} is not finite")
+                raise Diverged(step, f"{name.removesuffix('.rows')} is not finite")  # A `Shard` has its rows there.
         self.loggers.sync()  # The checkpoint records how long the logs are, so that much must be on the disk first.
         self._frozen_writer.store(self._frozen_to_store)
 

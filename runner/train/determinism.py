@@ -24,6 +24,10 @@ _FIRST_STEPS, _MAX_SHAPES = 2, 4
 """A phase takes a snapshot before its first steps in an attempt, and before each of its first shapes of batch."""
 
 
+def lacks_deterministic_kernel(error: Exception) -> bool:
+    return bool(re.match(_NO_KERNEL, str(error)))
+
+
 @contextlib.contextmanager
 def logging_nondeterministic_ops() -> Iterator[None]:
     """Turn torch's warnings about such operations into one log line for each."""
@@ -63,7 +67,7 @@ class DeterminismFallback:
             try:
                 return function()
             except RuntimeError as error:
-                if not self._can_retry or not re.match(_NO_KERNEL, str(error)):
+                if not self._can_retry or not lacks_deterministic_kernel(error):
                     raise
                 self.fell_back = True
             finally:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from runner.errors import UsageError
+from runner.state.shards import local
 
 
 class EMA:
@@ -27,22 +28,23 @@ class EMA:
 
     @torch.no_grad()
     def update(self) -> None:
-        current = [param if param.itemsize >= 4 else param.float() for param in self.params.values()]
-        self._lerp([*self.biased.values(), self.bias_correction], [*current, self._one], None)
+        current = [param if param.itemsize >= 4 else param.float() for param in map(local, self.params.values())]
+        self._lerp([*map(local, self.biased.values()), self.bias_correction], [*current, self._one], None)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Put the averaged weights in the module for the block."""
-        originals = [param.detach().clone() for param in self.params.values()]
         with torch.no_grad():
+            params = list(map(local, self.params.values()))
+            originals = [param.detach().clone() for param in params]
             correction = self.bias_correction[0]
-            for param, biased in zip(self.params.values(), self.biased.values(), strict=True):
+            for param, biased in zip(params, map(local, self.biased.values()), strict=True):
                 param.copy_(torch.where(correction > 0, biased / correction, param))
         try:
             yield
         finally:
             with torch.no_grad():
-                for param, original in zip(self.params.values(), originals, strict=True):
+                for param, original in zip(params, originals, strict=True):
                     param.copy_(original)
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Scoring a whole split, with every row counted once however many ranks share it."""
 
 import contextlib
+import functools
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,9 +17,10 @@ from runner.distributed.context import Distributed
 from runner.errors import UsageError
 from runner.state.eval_mode import eval_mode
 from runner.state.rng import seed_all
-from runner.task import Figure, evaluation_losses
+from runner.task import Batch, Figure, evaluation_losses
 from runner.train.meter import WeightedMeans, to_floats
 from runner.train.metric_objects import MetricObjects
+from runner.train.parallel import Parallel
 from runner.train.task_output import as_loss, weighted_metrics
 
 _MAX_PENDING_VALUES = 2**24
@@ -45,8 +47,15 @@ class Evaluator:
     """`aux_modules` holds the loss and the task, if they are modules."""
 
     def __init__(
-        self, module: nn.Module, task: Any, aux_modules: nn.ModuleDict, device: torch.device, distributed: Distributed
+        self,
+        module: nn.Module,
+        task: Any,
+        aux_modules: nn.ModuleDict,
+        device: torch.device,
+        distributed: Distributed,
+        parallel: Parallel | None = None,
     ) -> None:
+        self.parallel = parallel or Parallel(distributed, device)
         self.module, self.task, self.device, self.distributed = module, task, device, distributed
         self._modules = [module, *aux_modules.values()]
         self._losses = evaluation_losses(task, module)
@@ -67,18 +76,22 @@ class Evaluator:
 
     def figures(self, scores: Scores | None) -> dict[str, Figure]:
         lacks_outputs = hasattr(self.task, "score") and not scores
-        if not self.distributed.is_rank_zero or not hasattr(self.task, "figures") or lacks_outputs:
+        takes_part = self.distributed.is_rank_zero or self.parallel.sharded
+        if not takes_part or not hasattr(self.task, "figures") or lacks_outputs:
             return {}
         with self.eval_mode():
             seed_all(0)
-            return dict(self.task.figures(self.module, *(scores.outputs if scores else ())))
+            outputs = scores.outputs if scores else ()
+            figures = self.parallel.call_model(lambda: dict(self.task.figures(self.module, *outputs)))
+        return figures if self.distributed.is_rank_zero else {}
 
     def results(self, loader: Loader, objects: MetricObjects) -> Generator[_BatchResult, None, None]:
         """One pass. Every rank gets all ranks' batches, in order and on the CPU, and only a few are held at once."""
         seed_all(self.distributed.rank)  # Every evaluation draws the same numbers.
         arrived: dict[int, _BatchResult] = {}
         position, is_over = 0, False
-        with contextlib.closing(loader.one_pass()) as batches:
+        with contextlib.closing(loader.one_pass()) as own:
+            batches = self.parallel.evaluation_batches(own)
             while not is_over:
                 by_rank = self.distributed.all_gather(self._evaluate_some(batches, objects))
                 is_over = all(is_last for _, is_last in by_rank)
@@ -100,15 +113,11 @@ class Evaluator:
         """This rank's next results, and whether they are its last."""
         results, values, is_last = [], 0, True
         for position, batch, rows in batches:
-            losses = {prefix: as_loss(loss(self.module, batch)) for prefix, loss in self._losses.items()}
-            for prefix, loss in losses.items():
-                if isinstance(loss.outputs, Tensor):
-                    raise UsageError("task: Loss.outputs must be a tuple of tensors. For one, write outputs=(tensor,).")
-                objects.note(prefix, loss)
-            metrics = [metric for prefix, loss in losses.items() for metric in weighted_metrics(loss, rows, prefix)]
-            outputs = {prefix: list(loss.outputs) for prefix, loss in losses.items()}
-            results.append(_BatchResult(position, rows, metrics, outputs))
-            if self.device.type == "cpu" or (values := values + _count_values(outputs)) >= _MAX_PENDING_VALUES:
+            result = self.parallel.call_model(functools.partial(self._evaluate, position, batch, rows, objects))
+            results += [result] if rows else []
+            # Ranks that run each forward pass together must all stop after the same one.
+            at_once = self.device.type == "cpu" or self.parallel.sharded
+            if at_once or (values := values + _count_values(result.outputs)) >= _MAX_PENDING_VALUES:
                 is_last = False
                 break
         floats = iter(to_floats([metric for result in results for metric in result.metrics]))
@@ -116,6 +125,15 @@ class Evaluator:
             _BatchResult(position, rows, [next(floats) for _ in metrics], move_to_device(outputs, "cpu"))
             for position, rows, metrics, outputs in results
         ], is_last
+
+    def _evaluate(self, position: int, batch: Batch, rows: int, objects: MetricObjects) -> _BatchResult:
+        losses = {prefix: as_loss(loss(self.module, batch)) for prefix, loss in self._losses.items()}
+        for prefix, loss in losses.items():
+            if isinstance(loss.outputs, Tensor):
+                raise UsageError("task: Loss.outputs must be a tuple of tensors. For one, write outputs=(tensor,).")
+            objects.note(prefix, loss)
+        metrics = [metric for prefix, loss in losses.items() for metric in weighted_metrics(loss, rows, prefix)]
+        return _BatchResult(position, rows, metrics, {prefix: list(loss.outputs) for prefix, loss in losses.items()})
 
 
 class _Passes:

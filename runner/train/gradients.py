@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.loader import StepBatch
+from runner.state.shards import local
 from runner.task import Batch
 from runner.train.determinism import DeterminismFallback
 from runner.train.meter import WeightedMetric
@@ -59,11 +60,9 @@ class GradientAccumulator:
     ) -> list[WeightedMetric]:
         for param in params:
             param.grad = None
-        carrier = phase_loss.denominator_carrier
-        # A phase's loss may pass through another phase's parameters, which must get no gradient from it.
-        inputs = [*params, *([] if carrier is None else [carrier])] if self.several_phases else None
+        carrier, inputs = phase_loss.denominator_carrier, self._backward_inputs(phase_loss, params)
         metrics: list[WeightedMetric] = []
-        weights, needs_rescaling = [], carrier is not None
+        weights, has_weights = [], False
         for number, (micro_batch, rows) in enumerate(batch.micro_batches, start=1):
             is_last = number == len(batch.micro_batches)
             with contextlib.nullcontext() if is_last else phase_loss.no_sync():
@@ -72,23 +71,38 @@ class GradientAccumulator:
                 value, new_metrics = loss.value, weighted_metrics(loss, rows, phase_loss.metric_prefix)
                 if self.accumulate > 1 or self.world_size > 1:
                     weights.append(new_metrics[0].weight if rows else 0)
-                    needs_rescaling |= loss.weight is not None
+                    has_weights |= loss.weight is not None
                     # DDP averages over the ranks, and the factor world_size turns that into a sum.
                     value = value * (weights[-1] * (self.world_size / batch.rows))
                     if carrier is not None and is_last:
-                        carrier.grad = _total(weights, carrier.device) * self.world_size
+                        carrier.grad = total_weight(weights, carrier.device) * self.world_size
                 if params:
                     (scaler.scale(value) if scaler else value).backward(inputs=inputs)
             if rows:
                 metrics += new_metrics
-        if needs_rescaling and params:
-            denominator: Any = _total(weights, params[0].device) if carrier is None else carrier.grad
+        if (
+            params
+            and (denominator := self._denominator(phase_loss, weights, has_weights, params[0].device)) is not None
+        ):
             factor = torch.where(denominator > 0, batch.rows / denominator, 0.0)
             for param in params:
                 if param.grad is not None:
-                    param.grad.mul_(factor)
+                    local(param.grad).mul_(factor)
         return metrics
 
+    def _backward_inputs(self, phase_loss: PhaseLoss, params: list[nn.Parameter]) -> list[nn.Parameter] | None:
+        """A phase's loss may pass through another phase's parameters, which must get no gradient from it."""
+        carrier = phase_loss.denominator_carrier
+        return [*params, *([] if carrier is None else [carrier])] if self.several_phases else None
 
-def _total(weights: list[Any], device: torch.device) -> Tensor:
+    def _denominator(
+        self, phase_loss: PhaseLoss, weights: list[Any], has_weights: bool, device: torch.device
+    ) -> Tensor | None:
+        """The sum of all ranks' weights, or None if that is sure to be the batch's rows."""
+        if phase_loss.denominator_carrier is not None:
+            return phase_loss.denominator_carrier.grad
+        return total_weight(weights, device) if has_weights else None
+
+
+def total_weight(weights: list[Any], device: torch.device) -> Tensor:
     return sum(weights, torch.zeros((), device=device)).detach().float()

@@ -11,7 +11,8 @@ from runner import typed
 from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json, write_json
-from runner.state.checkpoints import Checkpoints
+from runner.state.checkpoints import Draft
+from runner.state.sharded_checkpoints import ShardedCheckpoints
 from runner.train.best import BestTracker
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class _Record:
     """The monitored score at each step that `keep_best` has saved. Only an attempt with `keep_best` deletes these."""
 
 
-class RetainedCheckpoints(Checkpoints):
+class RetainedCheckpoints(ShardedCheckpoints):
     """A run's checkpoints. What one attempt was told to keep is on record, so that the next one keeps it too."""
 
     def __init__(
@@ -56,13 +57,20 @@ class RetainedCheckpoints(Checkpoints):
         return True
 
     def save(self, step: int, state: Any) -> Path:
+        self._record(step)
+        return super().save(step, state)
+
+    def begin(self, step: int) -> Draft:
+        self._record(step)
+        return super().begin(step)
+
+    def _record(self, step: int) -> None:
         steps = {*self.committed(), step}
         self._pinned |= {kept for kept in steps if self.keep_every and kept % self.keep_every == 0}
         best = {str(kept): score for kept, score in self._scores.items() if kept in steps}
         if (record := _Record(sorted(self._pinned), best)) != self._written:
             write_json(self._file, vars(record))
             self._written = record
-        return super().save(step, state)
 
     def finish_pruning(self) -> None:
         """A run that was killed just after its last commit has no further save that would do this."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from runner.data.loader import StepBatch
 from runner.errors import UsageError
+from runner.state.shards import gathered
 from runner.task import Batch
 from runner.train.ema import EMA
 from runner.train.gradients import GradientAccumulator, PhaseLoss
@@ -60,7 +61,7 @@ def _clip_gradients(params: list[nn.Parameter], max_norm: float) -> Tensor:
             gradients.append(param.grad.values())
         elif param.grad is not None:
             gradients.append(param.grad)
-    norm = nn.utils.get_total_norm(gradients)
+    norm = gathered(nn.utils.get_total_norm(gradients))
     nn.utils.clip_grads_with_norm_(params, max_norm, norm)
     return norm.to(params[0].device)
 

@@ -122,7 +122,7 @@ def test_a_run_whose_checkpoints_are_gone_does_not_start_afresh(cli):
 
 def test_a_newer_format_is_reported_as_that(cli):
     run = paused_at_2_and_4()
-    (run / "checkpoints/step-000000004/manifest.json").write_bytes(prepend_checksum(b'"format": 3}'))
+    (run / "checkpoints/step-000000004/manifest.json").write_bytes(prepend_checksum(b'"format": 99}'))
     before, ended = training(run), cli(*TINY)
     assert (ended.status, "Upgrade" in ended.err, "damaged" in ended.err) == (1, True, False)
     assert training(run) == before

@@ -207,9 +207,9 @@ def test_a_checkpoint_that_was_set_aside_rules_out_a_fresh_start(tmp_path):
 
 def test_a_newer_format_is_not_damage(tmp_path):
     store = store_with(tmp_path, 1, 2)
-    rewrite_manifest(store.committed()[2], format=3, files="laid out in a new way")
+    rewrite_manifest(store.committed()[2], format=99, files="laid out in a new way")
     before = contents(tmp_path)
-    with pytest.raises(RunError, match=r"format 3.*Upgrade"):
+    with pytest.raises(RunError, match=r"format 99.*Upgrade"):
         store.load()
     assert contents(tmp_path) == before
 

@@ -1,0 +1,123 @@
+"""Giving each rank its rows of a state, whether that was saved whole or by any number of ranks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import Shard as ShardPlacement
+from torch.optim import Optimizer
+
+from runner.distributed.context import Distributed
+from runner.state.codec import is_dense
+from runner.state.shards import Shard, is_dtensor, row_range
+from runner.state.stored_tensor import StoredTensor
+from runner.state.tensor_file import as_bytes
+from runner.state.transfer import broadcast_tensor, put_tensors, take_tensors
+
+T = TypeVar("T")
+
+_TAG = 1
+"""A rank that fails breaks its connections by a receive with the tag 0, which must not match a shard."""
+
+
+def as_dtensor(value: Tensor | Shard, mesh: DeviceMesh) -> DTensor:
+    """From this rank's rows, or from the whole tensor. It takes no collective."""
+    if isinstance(value, Tensor):
+        value = Shard(value.detach()[row_range(len(value), mesh.get_local_rank(), mesh.size())].clone(), value.shape)
+    stride = torch.empty(value.shape, device="meta").stride()
+    return DTensor.from_local(value.rows.contiguous(), mesh, [ShardPlacement(0)], shape=value.shape, stride=stride)
+
+
+def accept_weights(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook before `load_state_dict`, by which a sharded layer loads whole tensors and `Shard`s too."""
+    for name, param in layer.named_parameters(recurse=False, remove_duplicate=False):
+        value = state.get(prefix + name)
+        if isinstance(param, DTensor) and _is_loadable(value, param):
+            state[prefix + name] = as_dtensor(value, param.device_mesh)  # type: ignore[arg-type]
+
+
+def shard_optimizer_state(optimizer: Optimizer) -> None:
+    """A hook after `load_state_dict`, for the state that `scatter_state` could not match to a parameter."""
+    for param, values in optimizer.state.items():
+        if isinstance(param, DTensor):
+            whole = {key: value for key, value in values.items() if _is_loadable(value, param)}
+            values.update({key: as_dtensor(value, param.device_mesh) for key, value in whole.items()})
+
+
+def scatter_state(
+    value: T, states: Sequence[Mapping[str, Any]], model: nn.Module, mesh: DeviceMesh, distributed: Distributed
+) -> T:
+    """Rank 0 reads one rank's rows of one tensor at a time, and sends them there.
+
+    Weights arrive as `Shard`s, which stay on the host. Any other sharded tensor arrives as a DTensor.
+    """
+    outline, tensors = take_tensors(value)
+    named = (*model.state_dict().items(), *model.named_parameters())
+    shapes = {name: tensor.shape for name, tensor in named if is_dtensor(tensor)}
+    weights = {id(tensor) for state in states for part in _weights_in(state) for tensor in part.values()}
+    by_rows = {
+        id(tensor)
+        for state in states
+        for name, tensor in _by_parameter(state)
+        if name in shapes and getattr(tensor, "shape", None) == shapes[name]
+    }
+    plan = [
+        (tensor.dtype, tensor.shape, id(tensor) in weights)
+        if id(tensor) in by_rows or getattr(tensor, "was_sharded", False)
+        else None
+        for tensor in tensors
+    ]
+    outline, plan = distributed.run_on_rank_zero(lambda: (outline, plan))
+    received: list[Any] = []
+    for index, entry in enumerate(plan):
+        source = tensors[index] if distributed.is_rank_zero else None
+        if entry is None:
+            received.append(broadcast_tensor(source, distributed))
+        else:
+            dtype, shape, is_weight = entry
+            shard = Shard(_scatter_rows(source, dtype, shape, distributed), shape)
+            received.append(shard if is_weight else as_dtensor(shard, mesh))
+    return put_tensors(outline, received)
+
+
+def _scatter_rows(source: Any, dtype: torch.dtype, shape: torch.Size, distributed: Distributed) -> Tensor:
+    assert distributed.groups
+    group, size = distributed.groups.object_group, distributed.world_size
+
+    def read(rank: int) -> Tensor:
+        rows = row_range(shape[0], rank, size)
+        if isinstance(source, StoredTensor):
+            return source.read(rows)
+        return source.detach()[rows].clone(memory_format=torch.contiguous_format)
+
+    if distributed.is_rank_zero:
+        for rank in range(1, size):
+            if (theirs := read(rank)).numel():
+                dist.send(as_bytes(theirs), rank, group, _TAG)
+        return read(0)
+    own = row_range(shape[0], distributed.rank, size)
+    if (tensor := torch.empty((own.stop - own.start, *shape[1:]), dtype=dtype)).numel():
+        dist.recv(as_bytes(tensor), 0, group, _TAG)
+    return tensor
+
+
+def _weights_in(state: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    best = state.get("best") or {}
+    return [part for part in (state.get("model"), best.get("weights"), best.get("learnt")) if part]
+
+
+def _by_parameter(state: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """What a run's state holds under the name of a parameter."""
+    for part in (*_weights_in(state), (state.get("ema") or {}).get("sums", {})):
+        yield from part.items()
+    for optimizer in (state.get("optimizer") or {}).values():
+        for name, values in optimizer["state"].items():
+            yield from ((name, value) for value in (values.values() if isinstance(values, dict) else ()))
+
+
+def _is_loadable(value: Any, param: Tensor) -> bool:
+    return (is_dense(value) or isinstance(value, Shard)) and value.shape == param.shape

@@ -1,0 +1,19 @@
+"""Where a network's parameters are kept while the rest of it is being built."""
+
+import contextlib
+
+from torch import Tensor, nn
+
+
+class ParameterStore:
+    """This one leaves them in their layers. Another may keep only a part, so that the network is never whole."""
+
+    def take(self, layer: nn.Module) -> None:
+        """The layer has been built and tried. From now on, its parameters need only their shapes."""
+
+    def overwriting(self, tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+        """Within this, an initializer sets every element of the tensor."""
+        return contextlib.nullcontext()
+
+
+IN_LAYERS = ParameterStore()

@@ -1,0 +1,46 @@
+"""Checkpoints whose tensors several ranks write, each into a file of its own, under one manifest and one commit."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runner.state.checkpoints import Checkpoints, Draft, explain_save_errors, read_state, tree_as_json
+from runner.state.codec import encode, shard_names
+from runner.state.manifest import SHARDED_FORMAT, FileEntry, write_file
+from runner.state.tensor_file import serialize
+
+
+class ShardedCheckpoints(Checkpoints):
+    """Only rank 0 uses this. It calls `begin`, every rank calls `write_shard`, and then it calls `commit`."""
+
+    def begin(self, step: int) -> Draft:
+        with explain_save_errors(self.directory, step):
+            return self._begin(step)
+
+    @contextlib.contextmanager
+    def cleaning_up(self) -> Iterator[None]:
+        """Remove the draft afterwards, unless it has been committed."""
+        try:
+            yield
+        finally:
+            self._remove_leftovers()
+
+    def commit(self, draft: Draft, entries: list[FileEntry]) -> Path:
+        """`entries` are those of all ranks, in rank order, which is also the order of their rows."""
+        with explain_save_errors(self.directory, draft.step):
+            read_state(draft.path, entries, lazy=True)  # This checks that the shards add up to whole tensors.
+            path = self._finish(draft, entries, SHARDED_FORMAT)
+        self._prune()
+        return path
+
+
+def write_shard(draft: Draft, rank: int, state: Any) -> list[FileEntry]:
+    """Write this rank's rows of the sharded tensors. Rank 0 also writes all the rest of the state."""
+    tree, tensors = encode(state, sharded=True)
+    with explain_save_errors(draft.path.parent, draft.step):
+        if rank:
+            entries, tensors = [], {name: tensors[name] for name in shard_names(tree)}
+        else:
+            entries = [write_file(draft.state_file, "state", [tree_as_json(tree)])]
+        return [*entries, write_file(draft.tensor_file(rank), "tensors", serialize(tensors))]

@@ -1,0 +1,75 @@
+"""The parallel strategy: all that depends on how the model's state is spread over the ranks."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from runner.distributed.collectives import broadcast_tensors
+from runner.distributed.context import Distributed
+from runner.state.transfer import broadcast_state
+from runner.task import Batch
+from runner.train.checkpointer import Checkpointer
+from runner.train.ddp import wrap_in_ddp
+from runner.train.gradients import GradientAccumulator, PhaseLoss
+
+T = TypeVar("T")
+NamedParameters: TypeAlias = Sequence[tuple[str, nn.Parameter]]
+
+
+class Parallel:
+    """Each rank has the whole model, and DDP keeps them alike. runner/fsdp/ has the other strategy.
+
+    Every rank calls these methods in the same order, outside `run_on_all_ranks`.
+    """
+
+    sharded = False
+    """If so, all ranks must run each forward pass together, and none has room for a whole checkpoint."""
+    accumulator_class: Callable[..., GradientAccumulator] = GradientAccumulator
+    checkpointer_class: type[Checkpointer] = Checkpointer
+
+    def __init__(self, distributed: Distributed, device: torch.device) -> None:
+        self.distributed, self.device = distributed, device
+        self.build_device = device
+        """Where the model is until `place` has it."""
+        self.initial_checksums: list[str] = []
+        """Those of the initial parameters that are no longer whole."""
+
+    def place(self, module: nn.Module, aux_modules: nn.Module, blocks: Mapping[str, nn.Module]) -> None:
+        """Give each rank its part of rank 0's initial weights. This may replace the parameters."""
+        if self.distributed.world_size > 1:
+            broadcast_tensors([*module.parameters(), *module.buffers()])
+
+    def wrap(
+        self,
+        loss: PhaseLoss,
+        params: list[nn.Parameter],
+        accumulator: GradientAccumulator,
+        example: Batch,
+        user_code: list[Any],
+    ) -> PhaseLoss:
+        """A loss whose backward pass averages the gradients over several ranks. The arguments are `wrap_in_ddp`'s."""
+        return wrap_in_ddp(loss, params, accumulator, example, user_code)
+
+    def adopt_optimizer(
+        self, optimizer: Optimizer, params: NamedParameters, build: Callable[[NamedParameters], Optimizer]
+    ) -> None:
+        """`build` makes an optimizer like this one for other parameters."""
+
+    def call_model(self, function: Callable[[], T]) -> T:
+        """Call a function that uses the model outside a training step."""
+        return function()
+
+    def evaluation_batches(self, batches: Iterator[tuple[int, Batch, int]]) -> Iterator[tuple[int, Batch, int]]:
+        """The batches of `Loader.one_pass`, and any that this rank must run besides. Those count as 0 rows."""
+        return batches
+
+    def check_directory(self, directory: Path) -> None:
+        """Refuse a run directory in which the ranks cannot save."""
+
+    def distribute(self, value: T, states: Sequence[Mapping[str, Any]]) -> T:
+        """What this rank needs of rank 0's value. On rank 0, `states` are the states of a run that lie in it."""
+        return broadcast_state(value, self.distributed)

@@ -1,0 +1,64 @@
+"""Sharded checkpoints and tensors that stay in their files, without ranks."""
+
+import pytest
+import torch
+
+from runner.errors import RunError, UsageError
+from runner.state.checkpoints import Checkpoints, LazyCheckpoints
+from runner.state.sharded_checkpoints import ShardedCheckpoints, write_shard
+from runner.state.shards import Shard, row_range
+from runner.state.transfer import put_tensors, take_tensors
+from runner.state.weights import load_weights, save_weights
+
+WHOLE = {"matrix": torch.arange(14.0).view(7, 2), "short": torch.ones(1, dtype=torch.bfloat16)}
+
+
+def save(folder, ranks, world_size=3):
+    checkpoints = ShardedCheckpoints(folder)
+    draft, entries = checkpoints.begin(1), []
+    for rank in ranks:
+        state = {name: Shard(t[row_range(len(t), rank, world_size)], t.shape) for name, t in WHOLE.items()}
+        entries += write_shard(draft, rank, state | {"tied": state["matrix"], "plain": torch.full((2,), rank)})
+    with checkpoints.cleaning_up():
+        checkpoints.commit(draft, entries)
+
+
+def test_shards_load_as_whole_tensors_and_the_rest_is_rank_zeros(tmp_path):
+    save(tmp_path, range(3))
+    state = Checkpoints(tmp_path).load()[1]
+    torch.testing.assert_close(state, WHOLE | {"tied": WHOLE["matrix"], "plain": torch.zeros(2, dtype=torch.int64)})
+    assert state["tied"] is state["matrix"]
+
+
+def test_any_rows_can_be_read_across_files_even_after_pruning(tmp_path):
+    save(tmp_path, range(3))
+    stored = LazyCheckpoints(tmp_path).load()[1]
+    Checkpoints(tmp_path, keep=1).save(2, {})
+    for start in range(8):
+        for stop in range(start, 8):
+            assert torch.equal(stored["matrix"].read(slice(start, stop)), WHOLE["matrix"][start:stop])
+    save_weights(tmp_path / "streamed.safetensors", {name: stored[name] for name in WHOLE})
+    save_weights(tmp_path / "whole.safetensors", WHOLE)
+    assert (tmp_path / "streamed.safetensors").read_bytes() == (tmp_path / "whole.safetensors").read_bytes()
+    assert torch.equal(load_weights(tmp_path / "whole.safetensors", lazy=True)["short"].read(), WHOLE["short"])
+
+
+def test_shards_that_do_not_add_up_are_not_committed(tmp_path):
+    with pytest.raises(RunError, match=r"add up to \[6, 2\], and not to \[7, 2\]"):
+        save(tmp_path, range(2))
+    assert not list(tmp_path.iterdir())
+
+
+def test_one_ranks_rows_are_never_saved_as_if_they_were_all(tmp_path):
+    state = {"weight": Shard(torch.ones(1), torch.Size([2]))}
+    with pytest.raises(UsageError, match="it is sharded"):
+        Checkpoints(tmp_path).save(1, state)
+    with pytest.raises(UsageError, match="it is sharded"):
+        save_weights(tmp_path / "weights.safetensors", state)
+
+
+def test_what_is_pickled_for_the_other_ranks_holds_no_tensor():
+    large = torch.ones(10**5)
+    outline, tensors = take_tensors({"model": {"a": large, "tied": large}, "step": 3})
+    assert (len(outline) < 100, len(tensors)) == (True, 1)
+    assert put_tensors(outline, ["sent"]) == {"model": {"a": "sent", "tied": "sent"}, "step": 3}
