@@ -17,7 +17,7 @@ from benchmark_figures import TARGET
 from environment import REPO, child_environment
 from time_limit import GRACE_SECONDS, run_until
 
-SHARES = {"tests": 5, "resume": 5, "speed": 7, "checkpoint": 2, "distributed": 3}
+SHARES = {"tests": 5, "resume": 5, "speed": 7, "checkpoint": 2, "distributed": 3, "sharding": 3}
 """The parts, in order. Each may use its share of the time that is left, so what one spares goes to the later ones."""
 DEFAULT_REPORT = REPO / "outputs" / "check_gpu.txt"
 PART_COMMAND = [sys.executable, str(REPO / "scripts" / "check_gpu_parts.py")]

@@ -16,6 +16,7 @@ PARTS = {
     "speed": "benchmark_large:time_large",
     "checkpoint": "benchmark_stall:time_stall",
     "distributed": "check_gpu_ranks:check_distributed",
+    "sharding": "check_gpu_sharding:check_sharding",
 }
 
 
