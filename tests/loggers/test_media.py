@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import runner
 from runner.loggers.figures import encode_figure
+from runner.loggers.histograms import model_histograms
 from tests.runs import assert_same_run, directory, weights
 from tests.tensorboard_server import TensorBoard
 
@@ -137,3 +138,17 @@ def test_a_histogram_counts_every_finite_value(values, count):
 def test_a_wrong_figure_is_refused_by_name(figure, advice):
     with pytest.raises(runner.UsageError, match=f"Figure 'mine': .*{advice}"):
         encode_figure("mine", figure)
+
+
+def test_a_sharded_tensor_is_gathered_for_the_models_histograms_and_refused_from_one_rank():
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = fully_shard(torch.nn.Linear(5, 3), mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+        encoded = {name: encode_figure(name, histogram) for name, histogram in model_histograms(model)}
+        assert sum(json.loads(encoded["weights/weight"].data)["counts"]) == 15
+        with pytest.raises(runner.UsageError, match="full_tensor"):
+            encode_figure("a", runner.Histogram(model.weight))
+    finally:
+        torch.distributed.destroy_process_group()

@@ -3,6 +3,7 @@ import logging
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,8 @@ from runner.cli.composing import Composer
 from runner.errors import Interrupted
 from runner.rundir.directory import RunDirectory
 from runner.trackers import destination, process
+from runner.verify.plan import Plan
+from runner.verify.verdict import _Runs
 from tests.runs import assert_same_run, directory, wait_until
 
 SHORT = ["train.max_steps=6", "run.log_every=1", "run.checkpoint.every_steps=2"]
@@ -116,3 +119,8 @@ def test_a_credential_in_the_config_and_a_missing_library_are_refused(cli, monke
     monkeypatch.setattr(destination.importlib.util, "find_spec", lambda name, package=None: None)
     with pytest.raises(runner.UsageError, match=r"pip install '\.\[wandb\]'"):
         process.destinations_of(Composer().job(["logger=wandb"]), RunDirectory("run"))
+
+
+def test_the_runs_of_verify_have_no_logger(project):
+    processes = SimpleNamespace(scratch=project, record=lambda job, *_: job)
+    assert _Runs(Composer().job(JOB), processes).attempt(Plan(), 1).config.run.loggers == {}
