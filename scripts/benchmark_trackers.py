@@ -1,7 +1,7 @@
 """What a tracker costs the default job: its steps a second with each `logger`, over those with none.
 
-MLflow's server runs on this machine, on loopback, and W&B is offline. The default job commits only at its end, so a
-longer one, which commits every two seconds, shows the cost while the tracker is being sent its steps.
+MLflow's server runs on this machine, on loopback, and W&B is offline. The default job may end before its first
+commit, so a longer one, which commits every two seconds, shows the cost while the tracker is being sent its steps.
 """
 
 import argparse
