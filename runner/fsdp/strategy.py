@@ -61,10 +61,13 @@ class FullySharded(Parallel):
             refusals.check_parameters(root)
         assert self.distributed.groups
         self._mesh = DeviceMesh.from_group(self.distributed.groups.default_group, self.device.type)
+        for layer in root.modules():
+            if isinstance(layer, nn.RNNBase):  # cuDNN would move the gathered weights out of FSDP's memory.
+                layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
         self._units = plan_units(root, blocks)
         for unit in self._units:
             self._shard(unit)
-        self._root = self._units[-1].module
+        self._root = self._units[-1].module.to(self.device)  # A module may move more than parameters and buffers.
         broadcast_tensors(root.buffers())
         for layer in root.modules():
             layer.register_load_state_dict_pre_hook(loading.accept_weights)

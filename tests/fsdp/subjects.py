@@ -1,5 +1,6 @@
 """A user's modules, tasks, optimizers and callbacks, for the sharded jobs of these tests."""
 
+import contextlib
 import os
 import random
 
@@ -171,6 +172,24 @@ def fail_in_a_save(run):
     saving.GRACE_SECONDS = 0.2
     if run.step == 12 and run.rank == 1:
         run.checkpointer.saver.save = fail
+
+
+class OwnDisks:
+    """For this one run, each rank looks for the run's directory in a folder of its own."""
+
+    def __init__(self):
+        from runner.fsdp.strategy import FullySharded
+
+        def check_elsewhere(strategy, directory):
+            FullySharded.check_directory = check
+            os.makedirs(folder := f"disk-{RANK}" if RANK else ".", exist_ok=True)
+            with contextlib.chdir(folder):
+                check(strategy, directory)
+
+        check, FullySharded.check_directory = FullySharded.check_directory, check_elsewhere
+
+    def on_start(self, run):
+        pass
 
 
 def call_on_rank_zero(run):

@@ -35,6 +35,8 @@ def calling(function, event="after_step"):
 PLAIN = [*MLP, "optimizer=adamw", "scheduler=cosine", "train.ema=0.9", "train.clip_norm=0.1"]
 GPT = [*TRAIN, "data=text", "data.path=text.txt", "data.context=4", "model=gpt", "model.width=4", "model.depth=1"]
 GPT += ["model.heads=2", "train.max_steps=4", "data.split.test=0", "run.eval_batch_size=16", RECOMPUTING]
+RECURRENT = "[{layer:Unsqueeze,dim:1},{layer:LSTM,hidden_size:3,batch_first:true,initializer:{weight:orthogonal}},"
+RECURRENT += "{layer:Index,index:0},{layer:Flatten},{layer:Linear,initializer:{weight:xavier_normal}}]"
 AVERAGED = [*custom("Stack", "Tempered"), f"callbacks=[{{_target_:{SUBJECTS}.Averaging}}]"]
 AGREEING = {
     "plain": PLAIN,
@@ -44,6 +46,7 @@ AGREEING = {
 }
 AGREEING_ON_TWO = {
     "gpt": GPT,
+    "initializers and an LSTM": [*SHORT, "train.epochs=1", "model=layers", f"model.layers={RECURRENT}"],
     "bf16": [*MLP, "train.precision=bf16"],
     "unused parameters": [*test_ranks.custom("Branching", "Counting"), "train.epochs=1", "optimizer.weight_decay=0.1"],
     **{name: [*test_ranks.AGREEING[name], "train.epochs=1"] for name in ("fp16", "two optimizers", "stream")},
@@ -78,6 +81,7 @@ REFUSED = {
         "LocalNorm takes other steps on sharded parameters",
     ),
     "frozen once": ([*MLP, "run.checkpoint.frozen=once"], "Use run.checkpoint.frozen=always"),
+    "local disks": ([*MLP, f"callbacks=[{{_target_:{SUBJECTS}.OwnDisks}}]"], "a directory that all nodes share"),
     "a call on one rank": ([*custom("Stack"), calling("call_on_rank_zero", "start")], "but not on all ranks"),
 }
 FROZEN = [*MLP, "init.freeze=[hidden]"]
