@@ -1,5 +1,6 @@
 """The config's types. Checking a config against them imports neither torch nor the user's code."""
 
+import os
 import re
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -9,11 +10,15 @@ from runner import imports, typed
 from runner.datasets.options import DataOptions, parse_data
 from runner.errors import UsageError
 from runner.loggers.options import parse_loggers
+from runner.mirror.address import check_url
+from runner.mirror.sources import fingerprint_source
 from runner.model.options import ModelOptions, parse_model
+from runner.rundir.version import Version
 from runner.samplers import options as samplers
 from runner.schedule.options import ScheduleOptions, parse_schedules
 from runner.task import Event
 from runner.typed import Count, Natural, NonNegative, ParsedBy, Positive, Rule
+from runner.urls import is_url, refuse_url
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 
 Auto: TypeAlias = Literal["auto"]
@@ -33,6 +38,10 @@ def _check_limit(value: Any) -> Any:
     if isinstance(value, float):  # To Lightning, 1.0 is all of them.
         raise UsageError(f"train.limit_val_batches: is a number of batches, not a share such as {value}. null is all.")
     return typed.check(Count | None, value, "train.limit_val_batches")
+
+
+def _check_mirror(value: Any) -> str | None:
+    return None if value is None else check_url(typed.check(str, value, "run.mirror"), "run.mirror")
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,8 @@ class InitOptions:
     freeze: list[str | int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        if self.source and is_url(self.source):
+            check_url(self.source, "init.source")
         if self.source is None and self.parts != ["model"]:
             raise UsageError("init.parts: there is nothing to take them from. Set init.source to a run's directory.")
         if self.source is None and self.step is not None:
@@ -96,7 +107,7 @@ class CheckpointOptions:
 @dataclass(frozen=True)
 class RunOptions:
     root: str = "outputs"
-    mirror: str | None = None
+    mirror: Annotated[str | None, ParsedBy(_check_mirror)] = None
     lease: Positive = 60
     trust_code: bool = False
     device: str = "auto"
@@ -118,6 +129,14 @@ class RunOptions:
     max_time: Positive | Duration | None = None
     log_every: Count = 100
     checkpoint: CheckpointOptions = CheckpointOptions()
+
+    def __post_init__(self) -> None:
+        refuse_url(self.root, "run.root", "Leave it a local folder, and give the URL as run.mirror.")
+        if self.mirror and self.mirror.startswith("file://"):
+            folder = os.path.realpath(self.mirror.removeprefix("file://"))
+            if folder == os.path.realpath(os.path.expanduser(self.root)):
+                raise UsageError("run.mirror: this is the folder run.root itself. Name another, or leave it out.")
+
     loggers: Annotated[dict[str, dict[str, Any]], ParsedBy(parse_loggers)] = field(default_factory=dict)
 
     @property
@@ -248,6 +267,11 @@ class Job:
     def with_code(self, reader: CodeReader | None = None) -> Self:
         """A copy that runs the user's code as it is now, or as `reader` first saw it, whatever is edited later."""
         return self if self.code else replace(self, code=(reader or CodeReader()).snapshot(self.config.named_code()))
+
+    def version(self) -> Version:
+        """Call `with_code` first."""
+        assert self.code is not None
+        return Version(self.raw, self.code, self.config.data.paths(), fingerprint_source)
 
     def with_run_options(self, **changes: Any) -> Self:
         """A copy with other values under `run`, which has the same id."""

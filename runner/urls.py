@@ -9,6 +9,9 @@ from runner.errors import UsageError
 _URL = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]+:/")
 _SECRETS = re.compile(r"(?<=/)[^/:@]*:.*(?=@)|(?<=\?).+")
 
+DOWNLOAD_IT = "Download it first, or mount its bucket, and give that path."
+UPLOAD_IT = "Write it to a local path, and upload it from there."
+
 
 def is_url(value: object) -> bool:
     """Whether `value` is a URL, as text or as what `Path` makes of one."""

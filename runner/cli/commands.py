@@ -11,6 +11,8 @@ from runner.cli.output import format_metrics
 from runner.errors import UsageError
 from runner.imports import add_cwd_to_path
 from runner.rundir.import_guard import is_in_a_run, not_importing_from_runs
+from runner.rundir.trust import trusting_code
+from runner.urls import DOWNLOAD_IT, UPLOAD_IT, refuse_url
 
 if TYPE_CHECKING:
     from runner.model.predictor import Predictor
@@ -22,8 +24,10 @@ _DATA_HELP = "or, for a dataset of your own, other arguments, such as data.test.
 def _parser(name: str, description: str, *, takes_model: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"runner {name}", description=description)
     if takes_model:
-        parser.add_argument("run", metavar="RUN", help="a run's directory, or an export")
-        parser.add_argument("--trust-code", action="store_true", help="let an export import the Python code it names")
+        parser.add_argument("run", metavar="RUN", help="a run's directory or URL, or an export")
+        parser.add_argument(
+            "--trust-code", action="store_true", help="let an export or a run from a bucket import the code it names"
+        )
         parser.add_argument("--stored-code", action="store_true", help="use the run's own copy of your code")
         if not is_in_a_run(os.curdir):
             add_cwd_to_path()
@@ -42,18 +46,20 @@ def _open_model(flags: argparse.Namespace, step: int | None = None) -> tuple["St
         device = choose_device(flags.device)
     except UsageError as error:  # Its message names the config's key.
         raise UsageError(str(error).replace("run.device", "--device")) from error
-    weights = None if step is None else _weights_at_step(flags, step)
-    stored = StoredModel.read(flags.run, weights, stored_code=flags.stored_code)
-    return stored, stored.build(device, trust_code=flags.trust_code, stored_code=flags.stored_code)
+    with trusting_code(flags.trust_code):
+        weights = None if step is None else _weights_at_step(flags, step)
+        stored = StoredModel.read(flags.run, weights, stored_code=flags.stored_code)
+        return stored, stored.build(device, trust_code=flags.trust_code, stored_code=flags.stored_code)
 
 
 def _weights_at_step(flags: argparse.Namespace, step: int) -> dict[str, Any]:
     from runner.experiment.replay import weights_at_step
+    from runner.mirror.reading import local_path, state_at
 
-    if not os.path.isdir(flags.run):
+    if not (run := local_path(flags.run, state_at(step), "RUN")).is_dir():
         raise UsageError(f"--step: {flags.run} is not a run's directory, and only a run has steps.")
     with not_importing_from_runs():
-        return weights_at_step(flags.run, step, flags.device)
+        return weights_at_step(run, step, flags.device)
 
 
 def _diff(arguments: list[str]) -> None:
@@ -122,9 +128,11 @@ def _export(arguments: list[str]) -> None:
         help="huggingface writes a folder for from_pretrained; by default, the format follows from PATH",
     )
     flags = parser.parse_args(arguments)
+    refuse_url(flags.out, "--out", UPLOAD_IT)
     from runner.model.stored import export
 
-    export(flags.run, flags.out, format=flags.format, trust_code=flags.trust_code, stored_code=flags.stored_code)
+    with trusting_code(flags.trust_code):
+        export(flags.run, flags.out, format=flags.format, trust_code=flags.trust_code, stored_code=flags.stored_code)
     print(flags.out)
 
 
@@ -132,6 +140,7 @@ def _convert(arguments: list[str]) -> None:
     parser = _parser("convert", "Print a FATE job's network, loss and optimizer as an experiment.")
     parser.add_argument("job", metavar="JOB.json")
     flags = parser.parse_args(arguments)
+    refuse_url(flags.job, "JOB.json", DOWNLOAD_IT)
     from runner.spec.fate import convert_job
 
     print(convert_job(flags.job), end="")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from runner.errors import UsageError
+from runner.mirror.reading import CODE, local_path
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import ABSENT, config_diff
@@ -32,7 +33,7 @@ class _Run:
 
     @classmethod
     def read(cls, label: str, path: str) -> Self:
-        run = RunDirectory(path)
+        run = RunDirectory(local_path(path, CODE, label))
         config, fingerprints, attempts = run.read_config_fast(), Fingerprints.read(run), read_attempts(run)
         if config is None and fingerprints is None and not attempts:
             raise UsageError(f"{path} is not a run's directory. `python -m runner list` shows runs.")

@@ -10,12 +10,14 @@ from runner.distributed.context import Distributed
 from runner.experiment.build import Components, build_components
 from runner.experiment.isolation import isolated_torch
 from runner.experiment.launch import directory_of, version_of
+from runner.experiment.mirroring import records_of
 from runner.experiment.restoring import stored_schema
 from runner.finetune.replay_plan import needs_plan, plan_replay, preview_warm_start
 from runner.finetune.warm_start import load_inherited_weights, source_path
 from runner.model.model import Model
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
+from runner.rundir.trust import trusting_code
 from runner.samplers.options import BucketOptions
 from runner.text_tables import aligned_lines
 from runner.user_code.importing import importing_from
@@ -27,11 +29,12 @@ _POINTS = 40
 def dry_run(job: Job) -> Components:
     """Build the job on the CPU, and raise what a start of it would. Nothing is written or replayed."""
     config, version = job.with_run_options(compile=False, graph=False).config, version_of(job)
-    directory, cpu = directory_of(job, version), choose_device("cpu")
+    directory, cpu = records_of(job, directory_of(job, version)), choose_device("cpu")
     choose_device(config.run.device)
     resumes = config.run.resume != "restart" and directory.has_checkpoint()
     stored = read_json(directory.model) if resumes else None
     with (
+        trusting_code(config.run.trust_code),
         tempfile.TemporaryDirectory() as scratch,
         output_dir.set_to(scratch),  # The user's constructors may write there.
         importing_from(version.code),
@@ -48,7 +51,7 @@ def dry_run(job: Job) -> Components:
 def inspect(job: Job) -> str:
     job = job.with_code()
     components, directory = dry_run(job), directory_of(job)
-    data, result = components.data, directory.read_result()
+    data, result = components.data, records_of(job, directory).read_result()
     status = f"{result['status']} at step {result.get('step')}" if result else "not started"
     blocks = [
         [*data.describe(), *data.notes, *(f"Warning: {warning}" for warning in data.warnings)],
@@ -57,7 +60,8 @@ def inspect(job: Job) -> str:
         [f"Directory: {directory} ({status})"],
     ]
     if job.config.init.step is not None and needs_plan(job) and not directory.has_checkpoint():
-        blocks[-1].append(f"Start: {plan_replay(RunDirectory(source_path(job)), job.config.init.step, job.code)}")
+        with trusting_code(job.config.run.trust_code):
+            blocks[-1].append(f"Start: {plan_replay(RunDirectory(source_path(job)), job.config.init.step, job.code)}")
     return "\n\n".join("\n".join(lines) for lines in blocks)
 
 

@@ -10,6 +10,7 @@ from runner import imports, typed
 from runner.datasets.readers.options import Encoding, ReadOptions
 from runner.errors import UsageError, suggest
 from runner.typed import Count, Fraction, Natural, Rule
+from runner.urls import DOWNLOAD_IT, refuse_url
 
 COLUMN_TYPES = ("number", "category", "boolean", "date", "text", "vector", "image", "raw")
 
@@ -271,4 +272,8 @@ def parse_data(raw: Any) -> DataOptions:
     kind = raw.get("kind", "custom" if "train" in raw else "table")
     if not isinstance(kind, str) or kind not in _KINDS:
         raise UsageError(f"data.kind: there is no kind {kind!r}. {suggest(kind, _KINDS)}")
+    for key, value in raw.items() if kind != "custom" else ():  # A dataset of the user's may well read a URL.
+        if str(key).rpartition("_")[2] == "path":
+            for path in value.values() if isinstance(value, Mapping) else [value]:
+                refuse_url(path, f"data.{key}", DOWNLOAD_IT)
     return typed.parse(_KINDS[kind], raw, "data")

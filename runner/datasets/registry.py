@@ -10,6 +10,7 @@ from typing import Any
 
 from runner.data.schema import FittedData, Schema, Split
 from runner.datasets.options import DataOptions
+from runner.urls import DOWNLOAD_IT, refuse_url
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ def read_inputs(source: Any, schema: Schema, options: DataOptions) -> tuple[Spli
 
 
 def _read(source: Any, schema: Schema, options: DataOptions, labelled: bool) -> tuple[Split, Any]:
+    refuse_url(source, "FILE", DOWNLOAD_IT)
     warnings: list[str] = []
     result = _module(options).read(source, schema, options, labelled, warnings)
     for warning in warnings:

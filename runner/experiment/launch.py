@@ -1,6 +1,7 @@
 """Finding a job's run directory and locking it. torch is imported only if there is something to train."""
 
 import contextlib
+import functools
 import logging
 import os
 import time
@@ -13,17 +14,20 @@ from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import Diverged, RunError, UsageError, explain_write_errors
+from runner.experiment import mirroring
 from runner.experiment.repair import repair_views
 from runner.loggers.jsonl import warn_if_damaged
 from runner.loggers.python_logging import logging_to
+from runner.mirror.writer import MirrorWriter
 from runner.rundir.changes import check_finished, check_resume
 from runner.rundir.directory import RESULT_FORMAT, RunDirectory
 from runner.rundir.forks import find_run
 from runner.rundir.identity import run_id
 from runner.rundir.labels import relabel
-from runner.rundir.lock import RunLock
+from runner.rundir.lock import RunLock, RunLocked
 from runner.rundir.overrides import shell_command
 from runner.rundir.recorder import Recorder
+from runner.rundir.trust import trusting_code
 from runner.rundir.version import Version
 from runner.user_code.importing import importing_from
 from runner.user_code.snapshot import CodeSnapshot
@@ -32,15 +36,14 @@ log = logging.getLogger(__name__)
 
 
 def version_of(job: Job) -> Version:
-    code = job.with_code().code
-    assert code is not None
-    return Version(job.raw, code, job.config.data.paths())
+    return job.with_code().version()
 
 
 def directory_of(job: Job, version: Version | None = None) -> RunDirectory:
     run = job.config.run
     root = os.path.expanduser(run.root)
-    return find_run(root, job.config.name, version or version_of(job), may_fork=run.resume == "fork")
+    records = functools.partial(mirroring.records_of, job)
+    return find_run(root, job.config.name, version or version_of(job), may_fork=run.resume == "fork", records=records)
 
 
 def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], None] | None = None) -> dict[str, Any]:
@@ -50,13 +53,14 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
     """
     began = time.monotonic()
     distributed = init_distributed(World.from_environment())
-    with distributed.propagating_failures() as cleanup:
+    with trusting_code(job.config.run.trust_code), distributed.propagating_failures() as cleanup:
         recorder: Recorder | None = None
+        mirror: MirrorWriter | None = None
 
         def open_run() -> tuple[str, dict[str, Any] | None, CodeSnapshot]:
-            nonlocal recorder
+            nonlocal recorder, mirror
             version = version_of(job)
-            directory, result, recorder = _find_and_lock(job, version, cleanup)
+            directory, result, recorder, mirror = _find_and_lock(job, version, cleanup)
             return str(directory), result, version.code
 
         path, result, code = distributed.run_on_rank_zero(open_run)
@@ -64,8 +68,9 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
             from runner.experiment.attempt import attempt
 
             with importing_from(code), output_dir.set_to(path):  # All ranks run the code that rank 0 has read.
-                job = replace(job, code=code)
-                result = attempt(job, RunDirectory(path), recorder, distributed, callbacks, began, on_new_run)
+                job, directory, loggers = replace(job, code=code), RunDirectory(path), [mirror] if mirror else []
+                with mirroring.waiting_for_upload(job, mirror, distributed):
+                    result = attempt(job, directory, recorder, distributed, callbacks, began, on_new_run, loggers)
     return result | {"dir": path}
 
 
@@ -87,22 +92,38 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
     return result
 
 
+def result_if_ended(job: Job, directory: RunDirectory) -> dict[str, Any] | None:
+    """`cached_result` for a sweep, which also has to fetch a mirrored run, or finish its upload."""
+    if not job.config.run.mirror:
+        return cached_result(job, directory)
+    with contextlib.suppress(RunLocked), contextlib.ExitStack() as cleanup:
+        if mirroring.has_ended(job, directory):
+            mirroring.join_mirror(job, cleanup.enter_context(RunLock(directory)), cleanup)
+            return cached_result(job, directory)
+    return None
+
+
 def _find_and_lock(
     job: Job, version: Version, cleanup: contextlib.ExitStack
-) -> tuple[RunDirectory, dict[str, Any] | None, Recorder | None]:
+) -> tuple[RunDirectory, dict[str, Any] | None, Recorder | None, MirrorWriter | None]:
     """The run and its result, if it has finished. If not, it has a recorder, and is locked until `cleanup` closes."""
     directory, resume = directory_of(job, version), job.config.run.resume
-    if resume == "restart":
+    lock = mirror = None
+    if job.config.run.mirror:
+        lock = cleanup.enter_context(RunLock(directory))
+        mirror = mirroring.join_mirror(job, lock, cleanup)
+    elif resume == "restart":
         directory.restart()
         directory = RunDirectory.find(directory.path.parent, job.config.name, directory.id)
     result = cached_result(job, directory, version)  # This needs no lock, so a read-only directory will do.
-    if result is None:
+    if result is None and lock is None:
         lock = cleanup.enter_context(RunLock(directory))
         result = cached_result(job, directory, version)  # Another process may have finished it meanwhile.
     if result is not None:
         log.info("This run has already finished, so there is nothing to train.")
         warn_if_damaged(directory.metrics)
-        return directory, result, None
+        return directory, result, None, None
+    assert lock is not None
     cleanup.enter_context(_recording_failure(directory, lock))
     cleanup.enter_context(logging_to(directory.log, job.verbose))
     with explain_write_errors(directory):
@@ -113,7 +134,7 @@ def _find_and_lock(
         command = shell_command(["diff", str(first), str(directory)])
         log.info("This is a fork of %s. To see how they differ:\n  %s", first, command)
     changes = check_resume(directory, version, resume) if directory.has_checkpoint() else []
-    return directory, None, Recorder(lock, version, changes)
+    return directory, None, Recorder(lock, version, changes), mirror
 
 
 @contextlib.contextmanager

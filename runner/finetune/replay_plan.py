@@ -8,14 +8,17 @@ from typing import Any
 
 from runner.config import Job
 from runner.data.devices import named_tensors
+from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.finetune.parent import ParentState, is_checkpoint, read_first_intact, read_history
 from runner.finetune.warm_start import WarmStart, from_state, from_stored, inherited_schema, source_path
+from runner.model.description import describe_model, named_code
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.json_files import read_json
 from runner.rundir.provenance import read_attempts
-from runner.rundir.version import Version, describe
+from runner.rundir.trust import require_trust
+from runner.rundir.version import describe
 from runner.state.checkpoints import Checkpoints
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 
@@ -180,6 +183,7 @@ def _stored_job(plan: Plan, own: CodeSnapshot | None) -> Job:
         job = Job.parse(raw, [], {})
     except UsageError as error:
         raise plan.refusal(f"its config.yaml is not valid ({error})") from error
+    require_trust(plan.run, [*job.config.named_code(), *named_code(describe_model(raw, Schema((), None)))])
     code = CodeReader().snapshot(job.config.named_code())
     if own:  # A process imports each module once, so both runs get the version that the caller's run has recorded.
         files = {label: own.files.get(label, file) for label, file in code.files.items()}
@@ -188,8 +192,7 @@ def _stored_job(plan: Plan, own: CodeSnapshot | None) -> Job:
 
 
 def _check_version(plan: Plan, job: Job, start: int) -> None:
-    assert job.code is not None
-    version = Version(job.raw, job.code, job.config.data.paths())
+    version = job.version()
     if (stored := Fingerprints.read(plan.run)) is None:
         if version.code.hashes or version.data:
             raise plan.refusal("its fingerprints.json is missing or damaged, so its code and data cannot be checked")

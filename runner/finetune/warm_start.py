@@ -21,6 +21,7 @@ from runner.finetune.differences import (
     warn_if_splits_mix,
 )
 from runner.finetune.parent import ParentState, is_checkpoint, read_history, read_named_checkpoint, read_newest
+from runner.mirror.reading import local_path, state_at
 from runner.model.frozen_source import FrozenSource
 from runner.model.stored import is_export, read_export
 from runner.rundir.directory import RunDirectory
@@ -52,7 +53,7 @@ class WarmStart:
 
 
 def source_path(job: Job) -> Path:
-    path = Path(os.path.expanduser(job.config.init.source or ""))
+    path = local_path(job.config.init.source or "", state_at(job.config.init.step), "init.source")
     if not path.exists():
         raise UsageError(f"init.source: {path} does not exist. Give a run's directory, an export or a weights file.")
     return path

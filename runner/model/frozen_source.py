@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from runner.data.devices import named_tensors
 from runner.data.schema import Schema
 from runner.errors import RunError, UsageError
+from runner.mirror.reading import local_path, state_at
 from runner.model.description import describe_model, named_code
 from runner.model.model import build_model
 from runner.model.model_code import ModelCode
@@ -23,6 +23,7 @@ from runner.model.preparation import build_task, find_aux_modules
 from runner.model.views import stored_configs
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
+from runner.rundir.trust import require_trust
 from runner.seeds import derive_seed
 from runner.spec.base import first_line
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints, read_stored_state
@@ -96,7 +97,11 @@ class FrozenSource:
             return
         init = configs[-1].get("init") or {}
         if named := init.get("source"):
-            source = Path(os.path.expanduser(named))
+            source = Path(named)
+            with contextlib.suppress(
+                RunError, UsageError
+            ):  # A source that cannot be had is reported as one that fails.
+                source = local_path(named, state_at(init.get("step")), "init.source")
             yield f"init.source ({named})", _stored_states(source, init.get("step"), lost)
         yield f"the model that the config of {run} builds", self._initial_states(run, configs[-1])
         yield f"the checkpoints of {run}", _checkpoint_states(run)  # One may have been saved with `always`.
@@ -116,6 +121,7 @@ class FrozenSource:
         if self.trusted is not None and (unknown := set(names) - set(self.trusted)):
             listed = ", ".join(sorted(unknown))
             raise UsageError(f"it names code that this config does not ({listed}), so run its own command first")
+        require_trust(run, names, stored_code=self.stored_code)
         code = ModelCode(run.path, names, Origin.read(run.path), use_stored=self.stored_code)
         with code.running(), _seeded_as_a_run(config["seed"]):
             model = build_model(parse_model(config["model"]), config["loss"], schema, None)

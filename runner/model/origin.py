@@ -2,12 +2,12 @@
 
 import contextlib
 import json
-import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from runner import typed
+from runner.mirror.sources import source_records
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
@@ -47,7 +47,8 @@ class Origin:
         if any("run.resume=force" in str(attempt.get("overrides")) for attempt in resumes):
             other_data.append("the run was resumed with run.resume=force, perhaps on other data")
         source = ((run.read_config_fast() or {}).get("init") or {}).get("source")
-        if source and ancestors and (parent := cls.read(_owner(Path(os.path.expanduser(source))), ancestors - 1)):
+        records = source_records(source) if source and ancestors else None
+        if records and (parent := cls.read(_owner(records), ancestors - 1)):
             shared = [name for name in data if name in parent.fingerprints.data]
             other_data += parent.other_data if shared else []
             differing = [name for name in shared if parent.fingerprints.data[name] != data[name]]

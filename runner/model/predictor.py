@@ -26,6 +26,7 @@ from runner.model.model_code import ModelCode
 from runner.model.predict_step import has_predict_step, predict_by_task
 from runner.state.on_device import OnDevice
 from runner.state.tf32 import using_tf32
+from runner.urls import UPLOAD_IT, refuse_url
 
 log = logging.getLogger(__name__)
 
@@ -194,6 +195,7 @@ def _rename_clashes(names: list[str], added: Iterable[str]) -> Iterator[str]:
 @contextlib.contextmanager
 def writing(out: Path, sources: Iterable[Path]) -> Iterator[None]:
     """Refuse an output that would replace one of its sources, make its folder, and explain a failure to write."""
+    refuse_url(out, "--out", UPLOAD_IT)
     if out.is_dir():
         raise UsageError(f"--out: {out} is a directory. Name a file.")
     if out.exists() and any(source.exists() and out.samefile(source) for source in sources):

@@ -10,6 +10,7 @@ import torch
 from runner.data.devices import choose_device
 from runner.data.schema import Schema
 from runner.errors import UsageError
+from runner.mirror.reading import BEST_WEIGHTS, local_path
 from runner.model.description import describe_model, named_code
 from runner.model.export_file import is_export, read_export, write_export
 from runner.model.frozen_source import FrozenSource
@@ -22,6 +23,7 @@ from runner.model.recovery import Recovery
 from runner.model.views import BEST, DESCRIPTION
 from runner.objects.nodes import LOOKUP
 from runner.rundir.directory import RunDirectory
+from runner.rundir.trust import require_trust, trusting_code
 from runner.state.rng import fork_rng
 
 __all__ = ["StoredModel", "describe_model", "export", "is_export", "load", "named_code", "read_export"]
@@ -41,7 +43,7 @@ class StoredModel:
     @classmethod
     def read(cls, path: str | Path, weights: dict[str, Any] | None = None, *, stored_code: bool = False) -> Self:
         """`weights` take the place of a run's best ones, which it then need not have."""
-        path, run = Path(path), RunDirectory(path)
+        run = RunDirectory(path := local_path(path, BEST_WEIGHTS, "RUN"))
         if not path.is_dir():
             return cls(path, *read_export(path), Origin.read(path))
         if not run.model.is_file() and not run.config.is_file() and not run.has_checkpoint():
@@ -60,6 +62,7 @@ class StoredModel:
                 f"{self.path} names Python code, which opening it would run: {', '.join(map(repr, names))}. "
                 "If you trust its sender, add --trust-code, or trust_code=True in Python."
             )
+        require_trust(self.path, names, stored_code=stored_code)
         code.warn_of_changes(will_import=True)
         with code.running(), fork_rng(torch.device("cpu")):
             schema, options = Schema.from_dict(description["schema"]), parse_model(description["model"])
@@ -76,14 +79,15 @@ class StoredModel:
 def load(
     path: str | Path, *, trust_code: bool = False, device: str | torch.device = "cpu", stored_code: bool = False
 ) -> Predictor:
-    """The best weights of a run directory, or an export. An export that names Python code needs `trust_code`.
+    """The best weights of a run directory, or an export. Either may be given by its URL in an object store.
 
+    An export, or a run from a store, needs `trust_code` if it names Python code.
     With `stored_code`, a run's model is built from the run's own copy of the code, and not from the project's files.
     """
     device = choose_device(device) if isinstance(device, str) else device
-    predictor = StoredModel.read(path, stored_code=stored_code).build(
-        device, trust_code=trust_code, stored_code=stored_code
-    )
+    with trusting_code(trust_code):
+        stored = StoredModel.read(path, stored_code=stored_code)
+        predictor = stored.build(device, trust_code=trust_code, stored_code=stored_code)
     predictor.code.attach_to(predictor.model.module)
     return predictor
 
@@ -99,8 +103,8 @@ def export(
     """Write a run's or an export's model. By default that is ONNX if `out` ends in .onnx, and safetensors otherwise."""
     if format != "huggingface" and str(out).endswith("/"):
         raise UsageError(f"--out: {out} names a folder. Name a file, or add --format huggingface.")
-    source, out = Path(source), Path(out)
     stored = StoredModel.read(source, stored_code=stored_code)
+    source, out = stored.path, Path(out)
     if format == "huggingface":
         from runner.model.huggingface.export import check_folder, write_huggingface
 

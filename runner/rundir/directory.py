@@ -144,16 +144,22 @@ class RunDirectory:
             if is_relaunch(read_json(self._launch_file) or {}, launch):
                 log.info("run.resume=restart: the launcher has restarted this job, so it goes on where it was.")
             elif not lock.fresh:
-                names = (self.path.with_name(f"{self.path.name}.old-{number}") for number in itertools.count(1))
-                aside = next(name for name in names if not os.path.lexists(name))
-                if not atomic.try_rename(self.path, aside):
-                    self._move_contents(aside)
-                # TensorBoard reads every file, in any folder, that has "tfevents" in its name.
-                for events in list(RunDirectory(aside).tensorboard.rglob("*tfevents*")):
-                    events.rename(events.with_name(events.name.replace("tfevents", "old-events")))
+                aside = self.move_aside()
                 log.info("run.resume=restart: moved the old run to %s.", aside)
             self.path.mkdir(exist_ok=True)
             write_json(self._launch_file, launch)
+        return aside
+
+    def move_aside(self, *, keep_lock: bool = False) -> Path:
+        """Give the run a name that ends in `.old-N`. With `keep_lock`, an empty directory stays, and stays locked."""
+        names = (self.path.with_name(f"{self.path.name}.old-{number}") for number in itertools.count(1))
+        aside = next(name for name in names if not os.path.lexists(name))
+        with explain_write_errors(self):
+            if keep_lock or not atomic.try_rename(self.path, aside):
+                self._move_contents(aside)
+            # TensorBoard reads every file, in any folder, that has "tfevents" in its name.
+            for events in list(RunDirectory(aside).tensorboard.rglob("*tfevents*")):
+                events.rename(events.with_name(events.name.replace("tfevents", "old-events")))
         return aside
 
     def discard(self, lock: RunLock) -> bool:

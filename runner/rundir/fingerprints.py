@@ -56,6 +56,7 @@ class Fingerprints:
         except UsageError:
             return None
         is_whole = all({"step", "kind", "what"} <= change.keys() for change in found.changes)
+        is_whole = is_whole and all(isinstance(change["step"], int) for change in found.changes)  # It names a folder.
         return found if is_whole and all({"path", "hash"} <= item.keys() for item in found.inputs.values()) else None
 
     def write(self, directory: RunDirectory) -> None:

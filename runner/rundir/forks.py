@@ -4,7 +4,7 @@ The first run has the config's id. A fork's id is a hash of that id and of the f
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
@@ -13,16 +13,22 @@ from runner.rundir.lock import is_locked
 from runner.rundir.version import Version
 
 
-def find_run(root: str, name: object, version: Version, *, may_fork: bool) -> RunDirectory:
-    """The fork that has this version, or else the first run. With `may_fork`, a new fork if that one has another."""
+def find_run(
+    root: str, name: object, version: Version, *, may_fork: bool, records: Callable[[RunDirectory], RunDirectory]
+) -> RunDirectory:
+    """The fork that has this version, or else the first run. With `may_fork`, a new fork if that one has another.
+
+    `records` gives the directory that tells of a run, which is another than its own if it is kept elsewhere.
+    """
     first = RunDirectory.find(root, name, run_id(version.config))
     for fork_id in _fork_ids(first.id, version):
         fork = RunDirectory.find(root, name, fork_id)
-        if not fork.path.is_dir():
+        if not (known := records(fork)).path.is_dir():
             break
-        if _has_version(fork, version) or (may_fork and _is_unused(fork)):
+        if _has_version(known, version) or (may_fork and _is_unused(known)):
             return fork
-    return fork if may_fork and not _is_unused(first) and not _has_version(first, version, first=True) else first
+    is_taken = may_fork and not _is_unused(known := records(first)) and not _has_version(known, version, first=True)
+    return fork if is_taken else first
 
 
 def _fork_ids(config_id: str, version: Version) -> Iterator[str]:

@@ -6,13 +6,18 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from runner.rundir.trust import DOWNLOADED
+
 _RUN_FILES = ("fingerprints.json", "provenance.json", ".config.json")
 
 
 def is_in_a_run(folder: str) -> bool:
     """Two of a run's own files are enough to know it by, since it may be damaged or renamed."""
     path = Path(os.path.realpath(folder))
-    return any(sum(os.path.exists(parent / name) for name in _RUN_FILES) >= 2 for parent in (path, *path.parents))
+    return any(
+        os.path.exists(parent / DOWNLOADED) or sum(os.path.exists(parent / name) for name in _RUN_FILES) >= 2
+        for parent in (path, *path.parents)
+    )
 
 
 @contextlib.contextmanager

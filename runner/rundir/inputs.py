@@ -1,7 +1,7 @@
 """Fingerprints of the files and runs that a run's first weights come from."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +16,23 @@ OUTPUT_WORDS = frozenset({"log", "logs", "out", "output", "save", "cache", "tmp"
 """An argument such as `log_path` names a file that the run writes."""
 
 
-def fingerprint_inputs(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def fingerprint_inputs(
+    config: Mapping[str, Any], of_source: Callable[[Mapping[str, Any]], dict[str, Any]]
+) -> dict[str, dict[str, Any]]:
     """By config key. What is missing or unreadable is left out: a run that has started does not need it."""
     init = config.get("init") or {}
     found = {key: (path, _fingerprint_path(path)) for key, path in _named_files(config)}
     if source := init.get("source"):
-        found["init.source"] = source, _fingerprint_source(Path(os.path.expanduser(source)), init)
+        found["init.source"] = source, of_source(init)
     return {key: {"path": os.path.normpath(path), **entry} for key, (path, entry) in found.items() if entry}
 
 
-def fingerprint_checkpoint(path: Path) -> dict[str, Any]:
+def fingerprint_checkpoint(path: Path, manifest_only: bool = False) -> dict[str, Any]:
     """Its `hash` and `step`, or nothing if a file is missing or cut short. Only the manifest is read."""
     manifest = read_json(path / "manifest.json") or {}
     try:
         files = manifest["files"]
-        if any((path / file["name"]).stat().st_size != file["size"] for file in files):
+        if not manifest_only and any((path / file["name"]).stat().st_size != file["size"] for file in files):
             return {}
         tensors = [file["crc32"] for file in files if file["role"] == "tensors"]
         return {"hash": digest([manifest["step"], tensors]), "step": manifest["step"]}
@@ -58,7 +60,8 @@ def _fingerprint_path(path: str | Path) -> dict[str, Any]:
     return {} if fingerprint is None else {"hash": single_hash(fingerprint)}
 
 
-def _fingerprint_source(path: Path, init: Mapping[str, Any]) -> dict[str, Any]:
+def fingerprint_local_source(path: Path, init: Mapping[str, Any], manifest_only: bool = False) -> dict[str, Any]:
+    """With `manifest_only`, `path` is a copy that lacks its checkpoints' large files."""
     if not path.is_dir():
         return _fingerprint_path(path)
     parent = RunDirectory(path)
@@ -67,6 +70,6 @@ def _fingerprint_source(path: Path, init: Mapping[str, Any]) -> dict[str, Any]:
         trained = Fingerprints.read(parent) or Fingerprints({}, {})
         return {"hash": digest([run_id(config), trained.code_version, trained.data_version]), "step": init["step"]}
     for checkpoint in [path, *sorted(parent.checkpoints.glob("step-*"), reverse=True)]:
-        if found := fingerprint_checkpoint(checkpoint):
+        if found := fingerprint_checkpoint(checkpoint, manifest_only):
             return found
     return _fingerprint_path(parent.weights / f"{init.get('weights', 'best')}.safetensors")

@@ -12,6 +12,7 @@ import os
 import re
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
@@ -135,6 +136,17 @@ class RunLock:
 
     def _locked_error(self, holder: str) -> RunLocked:
         return RunLocked(f"{self.path.parent} is in use by {holder}. Wait for it to end, or stop it.")
+
+
+@contextlib.contextmanager
+def waiting_for_lock(directory_path: AnyPath) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        while True:
+            with contextlib.suppress(RunLocked):
+                stack.enter_context(RunLock(directory_path))
+                break
+            time.sleep(0.02)
+        yield
 
 
 def is_locked(directory_path: AnyPath) -> bool:

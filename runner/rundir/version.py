@@ -3,13 +3,14 @@
 import functools
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data, fingerprint_files
 from runner.rundir.fingerprints import Change, Fingerprints, Kind
+from runner.rundir.import_guard import is_in_a_run
 from runner.rundir.inputs import fingerprint_inputs
 from runner.rundir.json_files import read_json
 from runner.rundir.key_order import order_changes
@@ -26,6 +27,8 @@ class Version:
     config: Mapping[str, Any]
     code: CodeSnapshot
     data_paths: Sequence[str]
+    fingerprint_source: Callable[[Mapping[str, Any]], dict[str, Any]]
+    """Is given the `init` keys. Their source may be a URL, which this package cannot read."""
 
     @functools.cached_property
     def data(self) -> dict[str, Any]:
@@ -33,7 +36,7 @@ class Version:
 
     @functools.cached_property
     def inputs(self) -> dict[str, dict[str, Any]]:
-        return fingerprint_inputs(self.config)
+        return fingerprint_inputs(self.config, self.fingerprint_source)
 
     def changes_since(self, directory: RunDirectory, stored: Fingerprints) -> list[Change]:
         # A path that was missing at first is one that the run's own dataset went on to download.
@@ -66,6 +69,8 @@ def late_files_now(stored: Fingerprints, code: CodeSnapshot) -> dict[str, Source
     found = {
         label: code.late_files.get(label) or reader.read(module_of(label), os.path.abspath(path))
         for label, path in stored.late_files.items()
+        # The record may be a stranger's. It must neither have a run's file imported, nor lead out of code/.
+        if not is_in_a_run(os.path.dirname(os.path.abspath(path))) and all(label.split("/")) and ".." not in label
     }
     return {label: file for label, file in found.items() if file}
 

@@ -11,7 +11,7 @@ from runner.data.schema import FittedData
 from runner.errors import RunError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
-from runner.rundir.version import Version, late_files_now
+from runner.rundir.version import late_files_now
 from runner.sharing import donors
 from runner.sharing.branches import keep_branch
 from runner.sharing.eligibility import course_of, family_of
@@ -72,7 +72,7 @@ class Sharing:
         if own is None or has_ended or (job.config.run.resume == "restart" and not sweep):
             return None
         assert job.code is not None
-        version, passed_over = Version(job.raw, job.code, job.config.data.paths()), []
+        version, passed_over = job.version(), []
         for offer in donors.offers(job, self.course, self.directory):
             record = donors.record_of(offer.run)
             if offer.step <= start or (sweep and sweep.restarts and record.get("sweep") != sweep.id):

@@ -21,6 +21,7 @@ from runner.spec.arguments import convert_arguments
 from runner.spec.base import first_line
 from runner.spec.parameter_store import IN_LAYERS, ParameterStore
 from runner.typed import check
+from runner.urls import DOWNLOAD_IT, refuse_url
 
 log = logging.getLogger(__name__)
 
@@ -149,6 +150,7 @@ def read_initializer(raw: Any, where: str) -> dict[str, tuple[str, dict[str, Any
                 raise UsageError(f"{at}.param: assign needs either a value or a file.")
             for key, kind in (("value", list[Any]), ("file", str), ("key", str)):
                 check(kind | None, arguments.get(key), f"{at}.param.{key}")
+            refuse_url(arguments.get("file"), f"{at}.param.file", DOWNLOAD_IT)
         elif name in FUNCTIONS:
             check_arguments(FUNCTIONS[name], arguments, f"{at}.param", positional=1)
             arguments = convert_arguments(FUNCTIONS[name], arguments, f"{at}.param")

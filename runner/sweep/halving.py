@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runner.sweep.study import Study
+from runner.sweep.study import Study, Trials
 from runner.train.callbacks import RunControl
 
 
@@ -49,7 +49,7 @@ class SuccessiveHalving:
                 runner.pause_all_ranks("pruned")
 
     def _is_promoted(self, rung: str, step: int, own_cost: float | None) -> bool:
-        with self.study.transaction() as trials:
+        def decide(trials: Trials) -> bool:
             rungs = trials[self.number]["rungs"]
             if rung not in rungs:
                 costs = [trial["rungs"][rung]["cost"] for trial in trials if rung in trial["rungs"]]
@@ -57,6 +57,8 @@ class SuccessiveHalving:
                 promoted = better < max(1, round(self.keep * (len(costs) + 1)))
                 rungs[rung] = {"step": step, "cost": own_cost, "go_on": promoted}
             return bool(rungs[rung]["go_on"])
+
+        return self.study.update(decide)
 
 
 @dataclass

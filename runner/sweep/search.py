@@ -12,9 +12,10 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import digest
 from runner.rundir.identity import run_id
 from runner.sweep.halving import FollowFirstRun, SuccessiveHalving, cost, has_lost, is_pruned
+from runner.sweep.mirrored_study import MirroredStudy
 from runner.sweep.plans import Plan, RunOperations, combinations, label
 from runner.sweep.space import Space, propose, space_size
-from runner.sweep.study import Study
+from runner.sweep.study import Study, Trials
 from runner.sweep.trials import Outcome, Result, Trial
 from runner.typed import Count, Rule
 
@@ -75,8 +76,8 @@ class Search(Plan):
         if self.remaining:
             self._dry_run(examples)
         if restart:
-            RunDirectory(self.study.path.parent).restart()
-        log.info("The search is kept in %s.", self.study.path)
+            self.study.restart()
+        log.info("The search is kept in %s.", self.study)
 
     def __iter__(self) -> Iterator[Trial | Outcome]:
         for number in range(self.size):
@@ -124,15 +125,15 @@ class Search(Plan):
         if len(self.repeats) > 1:
             self._record_repeat(point, repeat, ending, result)
         elif state != stored["state"]:
-            with self.study.transaction() as trials:
-                trials[point] |= ending
+            self.study.update(lambda trials: trials[point].update(ending))
 
     def _record_repeat(self, point: int, repeat: int, ending: dict[str, Any], result: Result | None) -> None:
         """A point is pruned with its first run, fails with any, and has the mean as its cost once all have finished."""
-        with self.study.transaction() as trials:
+
+        def record(trials: Trials) -> dict[str, Any] | None:
             stored = trials[point]
             if stored["state"] in ("finished", "pruned"):
-                return  # Another process has just recorded it.
+                return None  # Another process has just recorded it.
             endings = stored.setdefault("repeats", [None] * len(self.repeats))
             endings[repeat] = ending
             states, costs = ([ended and ended[key] for ended in endings] for key in ("state", "cost"))
@@ -144,7 +145,10 @@ class Search(Plan):
                 stored |= {"state": "finished", "cost": None if None in costs else statistics.fmean(costs)}
             else:
                 stored["state"] = "failed" if "failed" in states else "open"
-        if result and stored["state"] == "finished" and stored["cost"] is not None:
+            return stored
+
+        stored = self.study.update(record)
+        if result and stored and stored["state"] == "finished" and stored["cost"] is not None:
             mean = cost(stored["cost"], result["monitor_mode"])  # Turning a cost again gives the score back.
             log.info("%s: mean %s %.4g", label(stored["values"]), result["monitor"], mean)
 
@@ -152,12 +156,14 @@ class Search(Plan):
         """Scores of other code or data must not steer this search, so a study forks as a run does."""
 
         def study(identity: dict[str, Any]) -> Study:
-            return Study(Path(examples[0].directory).parent / f".sweeps/search-{run_id(identity)}/study.json", identity)
+            path = Path(examples[0].directory).parent / f".sweeps/search-{run_id(identity)}/study.json"
+            mirror = examples[0].job.config.run.mirror
+            return MirroredStudy(path, identity, mirror) if mirror else Study(path, identity)
 
         versions = [self.runs.version(trial.job) for trial in examples]
         hashes = {digest([version.code.hashes, version.data, version.inputs]) for version in versions}
         first, fork = study(metadata), study(metadata | {"versions": sorted(hashes)})
-        if fork.path.exists():
+        if fork.exists():
             return fork
         may_fork = examples[0].job.config.run.resume == "fork"
         return fork if may_fork and not all(map(self._has_same_run, first.trials())) else first
@@ -172,8 +178,12 @@ class Search(Plan):
 
     def _values(self, number: int) -> dict[str, str] | None:
         """A trial's values from the study. A new proposal is stored first, so a rerun gets the same one."""
+
+        def add(trials: Trials) -> Trials:
+            if number == len(trials) and (values := propose(self.space, trials, self.options.seed)):
+                trials.append({"values": values, "state": "open", "cost": None, "rungs": {}})
+            return trials
+
         if number >= len(trials := self.study.trials()):
-            with self.study.transaction() as trials:
-                if number == len(trials) and (values := propose(self.space, trials, self.options.seed)):
-                    trials.append({"values": values, "state": "open", "cost": None, "rungs": {}})
+            trials = self.study.update(add)
         return {key: trials[number]["values"][key] for key in self.space} if number < len(trials) else None

@@ -12,6 +12,7 @@ from runner.rundir.lock import is_locked
 from runner.sharing.eligibility import is_course_key
 from runner.sweep.entries import read_run
 from runner.sweep.leaderboard import Leaderboard
+from runner.sweep.leases import Leases
 from runner.sweep.plans import Grid, Plan
 from runner.sweep.search import Search
 from runner.sweep.tree import Tree
@@ -31,6 +32,7 @@ class Sweep:
         """Trials that another process is training. Each is checked again once its lock is free."""
         self._waiting: dict[int, Trial] = {}
         """Trials whose first steps another trial has yet to train."""
+        self._leases = Leases()
         self._unstarted = iter(plan)
         items = plan.items if isinstance(plan, Grid) else []
         finished = [item.directory for item in items if isinstance(item, Outcome) and item.directory]
@@ -47,12 +49,12 @@ class Sweep:
         """The next trial to train. Returns None if none is left, or if all that are left must wait."""
         for item in itertools.chain([*self.locked.values(), *self._waiting.values()], self._unstarted):
             self._waiting.pop(item.number, None)
-            if isinstance(item, Trial) and is_locked(item.directory):
+            if isinstance(item, Trial) and (is_locked(item.directory) or self._leases.is_held(item)):
                 self._postpone(item)
                 continue
             self.locked.pop(item.number, None)
             item = self.plan.skip_if_done(item) if isinstance(item, Trial) else item
-            if isinstance(item, Trial) and self._tree.must_wait(item, self.outcomes):
+            if isinstance(item, Trial) and self._tree.must_wait(item, self.outcomes, elsewhere=self._leases):
                 self._waiting[item.number] = item
                 continue
             if isinstance(item, Trial):
@@ -63,6 +65,7 @@ class Sweep:
 
     def report(self, trial: Trial, outcome: Outcome) -> None:
         if outcome.locked:
+            self._leases.note_refusal(trial)
             self._postpone(trial)
         elif not outcome.signum:
             self._record(outcome, "")

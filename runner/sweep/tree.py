@@ -1,13 +1,13 @@
 """Planning which of a grid's trials start from which, and keeping their branch points until none needs them."""
 
 import logging
-import os
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 from runner.config import Branching, Job
+from runner.mirror.sources import source_records
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
 from runner.rundir.version import Version
@@ -78,10 +78,13 @@ class Tree:
         if self._reason:
             log.info("Some trials could share more steps, and do not, because %s.", self._reason)
 
-    def must_wait(self, trial: Trial, ended: Container[int]) -> bool:
-        """Whether the trial's parent has neither reached their branch point nor ended."""
+    def must_wait(self, trial: Trial, ended: Container[int], elsewhere: Container[int]) -> bool:
+        """Whether the trial's parent has neither reached their branch point nor ended.
+
+        A parent that another machine trains is not waited for, since its branch points stay on that machine's disk.
+        """
         node = self._nodes.get(trial.number)
-        if not node or node.parent is None or node.parent in ended:
+        if not node or node.parent is None or node.parent in ended or node.parent in elsewhere:
             return False
         parent = self._nodes[node.parent].run
         is_stale = trial.job.config.run.resume == "restart" and donors.record_of(parent).get("sweep") != self._id
@@ -142,7 +145,7 @@ def _first_step(job: Job) -> int:
         return 0
     if init.step is not None:
         return init.step
-    source = RunDirectory(os.path.expanduser(init.source))  # It may also be one checkpoint, which has a manifest.
+    source = RunDirectory(source_records(init.source) or "")  # It may also be one checkpoint, which has a manifest.
     return int((read_json(source.path / MANIFEST) or {}).get("step", _latest_step(source)))
 
 

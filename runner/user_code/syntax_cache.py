@@ -14,10 +14,13 @@ _MIN_BYTES = 20_000
 """Less source than this is parsed about as quickly as the cache is written."""
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "runner")
+
+
 def cache_path(kind: str, subject: str) -> Path:
     """The file in the user's cache folder for what is known about the path `subject`."""
-    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(folder, "runner", f"{kind}{hashlib.sha256(os.fsencode(os.path.realpath(subject))).hexdigest()}.json")
+    return cache_folder() / f"{kind}{hashlib.sha256(os.fsencode(os.path.realpath(subject))).hexdigest()}.json"
 
 
 class SyntaxCache:

@@ -89,7 +89,14 @@ class _Runs:
         if not resume_from and root.exists():
             shutil.rmtree(root)
         job = self.job.with_run_options(
-            share=False, root=str(root), resume="auto", pause_at=pause_at, max_time=None, profile=False, log_every=1
+            share=False,
+            mirror=None,
+            root=str(root),
+            resume="auto",
+            pause_at=pause_at,
+            max_time=None,
+            profile=False,
+            log_every=1,
         )
         job = job.with_run_options(loggers={})  # No tracker is to hear of these runs.
         if run.eval_batch_size == "auto" and train.batch_size > 0:  # A single batch must not take long.

@@ -1,0 +1,1 @@
+"""Keeping runs in an object store, and reading them from there."""

@@ -1,0 +1,23 @@
+"""What is known of an `init.source` that may be a URL, short of downloading its weights."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from runner.errors import RunError, UsageError
+from runner.mirror.reading import SUMMARY_ONLY, local_path
+from runner.rundir.inputs import fingerprint_local_source
+from runner.urls import is_url
+
+
+def source_records(source: str) -> Path | None:
+    """The source, or a copy of its small files. None if it cannot be had, which a run that has begun can bear."""
+    with contextlib.suppress(RunError, UsageError):
+        return local_path(source, SUMMARY_ONLY, "init.source")
+    return None
+
+
+def fingerprint_source(init: Mapping[str, Any]) -> dict[str, Any]:
+    path = source_records(init["source"])
+    return fingerprint_local_source(path, init, manifest_only=is_url(init["source"])) if path else {}
