@@ -5,6 +5,7 @@ docs/resuming.md describes the method. Exit status 1 means a difference, or a wo
 
 import argparse
 import collections
+import contextlib
 import functools
 import itertools
 import json
@@ -12,6 +13,7 @@ import os
 import pkgutil
 import queue
 import random
+import shutil
 import signal
 import statistics
 import subprocess
@@ -25,6 +27,7 @@ from typing import Any, NamedTuple
 
 sys.path.append(str(Path(__file__).resolve().parent))  # The tests import this file as scripts.crash_test.
 from environment import child_environment
+from minio_server import BUCKET, minio
 
 _MLP = "model.width=16 model.dropout=0.2 train.batch_size=128 train.epochs=10"
 _USERS = (
@@ -45,6 +48,8 @@ CONFIGS = {
 # The functions that make up each phase. Saves overlap the rest, so a kill can land in several. It is counted for the
 # one that it was aimed at, or else for the first of them here.
 PHASES = {
+    "download": ["mirror.download:_File.install"],
+    "upload": ["mirror.upload:Uploader._upload", "mirror.lease:Lease.release", "mirror.upload:Uploader.prune"],
     "pruning": ["state.checkpoints:Checkpoints._prune"],
     "save": ["state.checkpoints:Checkpoints._commit", "train.checkpointer:Checkpointer.publish"],
     "recovery": [
@@ -61,6 +66,7 @@ PHASES = {
     "start-up": ["experiment.launch:_find_and_lock"],
 }
 AIMS = ["start-up", "step", "step", "validation", "save", "save", "pruning", "recovery", "final test"]
+MIRROR_AIMS = ["upload", "upload", "upload", "download"]
 KILLS_A_RUN = 6
 BEGINNING = "the process"
 
@@ -88,7 +94,10 @@ def run_announcing(overrides: list[str]) -> int:
 
     # The others import torch, which a run does only once it has claimed its directory.
     *others, claim = itertools.chain(*PHASES.values())
-    announce(claim, then=lambda: [announce(name) for name in others])
+    early = [name for name in others if name.startswith("mirror.")]
+    announce(claim, then=lambda: [announce(name) for name in others if name not in early])
+    for name in early:
+        announce(name)
     return main(overrides)
 
 
@@ -157,7 +166,7 @@ class Attempt:
 
 def choose_aim(phase: str, unbroken: Attempt, rng: random.Random) -> Aim:
     function = rng.choice([*PHASES[phase], *[BEGINNING] * (phase == "start-up")])
-    seconds = unbroken.seconds[function]
+    seconds = unbroken.seconds[function] or [0.0] * 30  # An unbroken run downloads nothing.
     call = rng.randint(1, max(1, len(seconds) // 3))  # Early enough to leave something for the next kill.
     return Aim(function, call, rng.uniform(0, statistics.median(seconds)))
 
@@ -196,33 +205,49 @@ def finished(folder: Path) -> Path | None:
     return next((file.parent for file in results if json.loads(file.read_text())["status"] == "finished"), None)
 
 
-def crash_test(kills: int, seed: int, scratch: Path) -> bool:
-    rng = random.Random(seed)
-    aims = itertools.chain.from_iterable(rng.sample(AIMS, len(AIMS)) for _ in itertools.count())
+def crash_test(kills: int, seed: int, scratch: Path, mirror: str | None = None) -> bool:
+    """With `mirror`, the URL of an empty bucket, the disk is wiped at every kill."""
+    rng, phases = random.Random(seed), AIMS + MIRROR_AIMS * bool(mirror)
+    aims = itertools.chain.from_iterable(rng.sample(phases, len(phases)) for _ in itertools.count())
+    resumes = 0
     landings: collections.Counter[str] = collections.Counter()
     differing = 0
+
+    def mirrored(folder: Path) -> list[str]:
+        """A start waits out a lease this short."""
+        return [f"run.mirror={mirror}/{folder.name}", "run.lease=0.5"] if mirror else []
 
     @functools.cache
     def unbroken(name: str) -> tuple[Attempt, dict[str, Any]]:
         folder = Path(tempfile.mkdtemp(dir=scratch))
-        attempt = Attempt(folder, [*CONFIGS[name].split(), "run.workers=0", "run.checkpoint.every_steps=7"])
-        return attempt, outcome(finished(folder))
+        overrides = [*CONFIGS[name].split(), "run.workers=0", "run.checkpoint.every_steps=7"]
+        attempt, expected = Attempt(folder, overrides), outcome(finished(folder))
+        if mirror:  # The outcome is that without a mirror, and the times are those with one.
+            shutil.rmtree(folder / "outputs")
+            attempt = Attempt(folder, [*overrides, *mirrored(folder)])
+        return attempt, expected
 
     for runs, name in enumerate(itertools.cycle(CONFIGS), start=1):
         (reference, expected), overrides = unbroken(name), CONFIGS[name].split()
         folder, landed = Path(tempfile.mkdtemp(dir=scratch)), []
+        overrides += mirrored(folder)
         # Enough runs that every config is used; and nothing but the end can follow the final test.
         share = min(KILLS_A_RUN, max(3, kills // len(CONFIGS)), kills - landings.total())
-        for phase in sorted(
-            itertools.islice(aims, share), key=lambda phase: (phase == "final test", phase == "recovery")
-        ):
+        late = ["recovery", "download", "final test"]
+        for phase in sorted(itertools.islice(aims, share), key=lambda phase: phase in late and 1 + late.index(phase)):
             resumed = any(folder.glob("outputs/*/checkpoints/step-*"))
             attempt = Attempt(folder, [*overrides, *how_to_run(rng)], choose_aim(phase, reference, rng))
-            if finished(folder):
+            if attempt.process.returncode == 0 if mirror else finished(folder):
                 break  # The kill came too late, and does not count.
+            if mirror:
+                resumes += (resumed := "Fetching step" in (folder / "stderr").read_text())
+                shutil.rmtree(folder / "outputs", ignore_errors=True)
             landed.append(attempt.landed(phase, resumed))
         else:
             Attempt(folder, [*overrides, *how_to_run(rng)])
+        if mirror:  # What is compared is what the store has.
+            shutil.rmtree(folder / "outputs")
+            Attempt(folder, overrides)
         found = outcome(finished(folder))
         differences = [key for key in expected if found[key] != expected[key]]
         differing += bool(differences)
@@ -231,7 +256,9 @@ def crash_test(kills: int, seed: int, scratch: Path) -> bool:
         ending = "{reason} at step {step}".format(**found["result.json"])
         print(f"{name}, {ending}: {verdict}, after kills in: {', '.join(landed)}", flush=True)
         if landings.total() >= kills:
-            print(", ".join(f"{phase}: {landings[phase]}" for phase in reversed(PHASES)))
+            print(", ".join(f"{phase}: {landings[phase]}" for phase in reversed(PHASES) if landings[phase]))
+            if mirror:
+                print(f"{resumes} of the killed attempts had found a checkpoint in the store.")
             print(f"{landings.total()} kills in {runs} runs, {differing} with a difference. No worker outlived a kill.")
             break
     return not differing
@@ -244,9 +271,13 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="an existing folder in which to leave the runs")
+    parser.add_argument("--mirror", action="store_true", help="keep the runs in MinIO, and wipe the disk at each kill")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        return 0 if crash_test(options.kills, options.seed, (options.keep or Path(scratch)).resolve()) else 1
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as servers:
+        if options.mirror:
+            servers.enter_context(minio(Path(scratch, "store")))
+        folder = (options.keep or Path(scratch)).resolve()
+        return 0 if crash_test(options.kills, options.seed, folder, BUCKET if options.mirror else None) else 1
 
 
 if __name__ == "__main__":

@@ -205,6 +205,11 @@ class Store:
 class FolderStore(Store):
     """`file://`. A file system has no If-Match, but only one writer can create a name. So each version has its own."""
 
+    def __init__(self, url: str) -> None:
+        if not os.path.isdir(parent := os.path.dirname(url.removeprefix("file://"))):
+            raise UsageError(f"{url}: there is no folder {parent}. Is its disk mounted?")
+        super().__init__(url)
+
     def read(self, key: str) -> Versioned | None:
         while versions := self._versions(key):
             if found := super().read(f"{key}/{versions[-1]}"):  # If not, a writer has just replaced it.
@@ -230,8 +235,6 @@ class FolderStore(Store):
         return sorted(int(name) for path in self.keys(key) if (name := path.rpartition("/")[2]).isdecimal())
 
     def _connect(self, bucket: str, timeout: int) -> Any:
-        if not os.path.isdir(parent := os.path.dirname(self.url.removeprefix("file://"))):
-            raise UsageError(f"{self.url}: there is no folder {parent}. Is its disk mounted?")
         return self._obstore.store.LocalStore()
 
 

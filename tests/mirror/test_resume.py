@@ -63,7 +63,7 @@ def test_a_slow_link_skips_to_the_newest_commit_and_the_end_waits_for_it(s3):
     s3.fault = hold_tensors
     reaches_the_end = SimpleNamespace(on_end=lambda run: link.set())
     train("a", s3.url, "run.checkpoint.every_steps=1", callbacks=[reaches_the_end])
-    assert len({request.key for request in s3.requests if "tensors" in request.key}) == 2
+    assert len({request.key for request in s3.requests if "tensors-0" in request.key}) == 2
     assert checkpoint_steps(head(s3.url).files)[-1] == 12
     assert train("b", s3.url)["status"] == "finished"
 
