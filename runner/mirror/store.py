@@ -90,8 +90,9 @@ class Store:
         return None
 
     def put(self, key: str, content: bytes) -> None:
+        client = self._bulk_client if len(content) > 2**18 else self._client
         with self._explaining(missing_ok=False):
-            self._bulk_client.put(self._prefix + key, content, use_multipart=False)
+            client.put(self._prefix + key, content, use_multipart=False)
 
     def delete(self, keys: Sequence[str]) -> None:
         try:

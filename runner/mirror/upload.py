@@ -6,6 +6,7 @@ import itertools
 import logging
 import re
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
@@ -28,19 +29,24 @@ class Uploader:
     def __init__(self, lease: Lease, keep: int, damaged: Collection[str]) -> None:
         self.lease, self.run, self.keep = lease, lease.run, keep
         self._folder = f"files-{len(lease.head.restarts)}"
-        self._files = {name: parts for name, parts in lease.head.files.items() if name not in damaged}
+        self._files, self._damaged = lease.head.files, damaged
+        """What the last commit listed."""
         self._stamps: dict[str, Stamp] = {}
         """What the local files were when `_files` got their parts."""
-        lost = keys_of({name: lease.head.files[name] for name in damaged})
-        self._stored = {part.sha256: part for parts in self._files.values() for part in parts if part.key not in lost}
+        self._stored: dict[str, Part] = {}
         self._storing: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._unpruned: set[str] | None = None
         """The objects that this writer may delete once no head lists them, or None until it has listed them."""
         self._serial = itertools.count()
+        self.progressed_at = 0.0
 
     def commit(self, snapshot: Snapshot, only: Collection[str] | None = None) -> None:
         """With `only`, all other files stay as the store has them."""
-        files, names = self._plan(snapshot) if only is None else (self._files, set(only) & snapshot.files.keys())
+        self._take_stock()
+        if only is None:
+            files, names = self._plan(snapshot)
+        else:
+            files, names = self.lease.head.files, set(only) & snapshot.files.keys()
         files = files | self._upload(snapshot, sorted(names))
         if files != self.lease.head.files or self._files != files:
             before = self._files
@@ -51,16 +57,24 @@ class Uploader:
     def prune(self, sparing: Files) -> None:
         """A later writer starts from the last head that this one has committed, so it needs none of these objects."""
         with contextlib.suppress(StoreError):  # That costs only space, and the next writer deletes what is left.
-            if self._unpruned is None:
-                names = (key.removeprefix(self.run.key("")) for key in self.run.store.keys(self.run.key(self._folder)))
-                matches = filter(None, map(_OBJECT.match, names))
-                self._unpruned = {match.string for match in matches if int(match[1]) <= self.lease.head.epoch}
-            self._unpruned |= {part.key for part in self._stored.values() if part.key.startswith(f"{self._folder}/")}
-            unused = self._unpruned - keys_of(self.lease.head.files) - keys_of(sparing)
+            unused = (unpruned := self._take_stock()) - keys_of(self.lease.head.files) - keys_of(sparing)
             self._stored = {sha256: part for sha256, part in self._stored.items() if part.key not in unused}
             if unused:
                 self.run.store.delete([self.run.key(key) for key in sorted(unused)])
-            self._unpruned -= unused
+            unpruned -= unused
+
+    def _take_stock(self) -> set[str]:
+        """List the store, once. A file whose objects are damaged, or have been deleted, is then uploaded again."""
+        if self._unpruned is None:
+            there = {key.removeprefix(self.run.key("")) for key in self.run.store.keys(self.run.key(self._folder))}
+            intact = there - keys_of({name: self._files[name] for name in self._damaged})
+            lost = {name for name, parts in self._files.items() if any(part.key not in intact for part in parts)}
+            steps = set(map(step_of, lost)) - {None}
+            self._files = {n: parts for n, parts in self._files.items() if n not in lost and step_of(n) not in steps}
+            self._stored = {part.sha256: part for parts in self._files.values() for part in parts}
+            matches = filter(None, map(_OBJECT.match, there))
+            self._unpruned = {match.string for match in matches if int(match[1]) <= self.lease.head.epoch}
+        return self._unpruned
 
     def _plan(self, snapshot: Snapshot) -> tuple[Files, set[str]]:
         """What is taken over from the last head as it is, and the names of the local files to look at.
@@ -136,8 +150,9 @@ class Uploader:
             if sha256 not in self._stored:
                 head, label = self.lease.head, re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)[-100:]
                 key = f"{self._folder}/{head.epoch}-{head.token}-{next(self._serial)}-{label}"
+                self._take_stock().add(key)  # Even a request that fails may leave the object.
                 self.run.store.put(self.run.key(key), content)
-                self._stored[sha256] = Part(key, len(content), sha256)
+                self._stored[sha256], self.progressed_at = Part(key, len(content), sha256), time.monotonic()
             self._storing.pop(sha256, None)
         return self._stored[sha256]
 

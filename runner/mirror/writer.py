@@ -63,12 +63,15 @@ class MirrorWriter(Logger):
 
     def wait(self) -> None:
         """Until the store has what was submitted. Raises if it cannot be reached."""
-        began, limit = time.monotonic(), max(store.GIVE_UP_SECONDS, self.lease.head.lease)
+        began = time.monotonic()
         with self._changed:
             if not self._changed.wait_for(self._is_idle, 2):
                 log.info("Waiting for the upload to %s.", self.lease.run.url)
             while not self._changed.wait_for(self._is_idle, 0.1):
-                if self._failing_since and time.monotonic() - max(began, self._failing_since) > limit:
+                stalled_since = max(
+                    began, self._failing_since or 0, self.uploader.progressed_at if self.uploader else 0
+                )
+                if self._failing_since and time.monotonic() - stalled_since > store.GIVE_UP_SECONDS:
                     self._error = RunError(
                         f"{self._last_failure} The run is saved in {self.directory}, but the mirror is behind. "
                         "Run the same command on this machine again to upload the rest."

@@ -1,5 +1,6 @@
 """Stores that fail, lie or refuse."""
 
+import contextlib
 import itertools
 import json
 import shutil
@@ -9,6 +10,9 @@ import pytest
 
 import runner
 from runner.mirror.head import checkpoint_steps, keys_of
+from runner.mirror.store import open_store
+from runner.mirror.working_copy import WorkingCopy
+from runner.rundir.directory import RunDirectory
 from runner.rundir.provenance import read_attempts
 from runner.state.manifest import prepend_checksum
 from tests.mirror.machines import head, log_of, on, only_run, train
@@ -35,12 +39,6 @@ def rewrite_head(s3, change):
 @pytest.mark.parametrize("fault", [DOWN, ANSWER_LOST, "dies"], ids=["refused", "answer lost", "machine dies"])
 def test_a_failure_at_each_request_of_a_commit_loses_nothing(s3, monkeypatch, fault):
     """The run's own steps are not what is tested here, so each turn commits the same directory to the same head."""
-    import contextlib
-
-    from runner.mirror.store import open_store
-    from runner.mirror.working_copy import WorkingCopy
-    from runner.rundir.directory import RunDirectory
-
     monkeypatch.setattr("runner.mirror.parallel.THREADS", 1)
     train("a", s3.url, "run.pause_at=2")
     train("a", s3.url, "run.pause_at=4")
@@ -135,6 +133,13 @@ def test_a_finished_runs_damaged_view_is_made_again_and_uploaded(s3, cli, name):
     assert f"{name} of {s3.url}" in cli(*on("b", s3.url)).err
     assert "Warning" not in cli(*on("c", s3.url)).err
     assert_same_run(*Path("c").iterdir(), first)
+
+
+def test_an_object_that_has_been_deleted_goes_up_again_from_a_copy(s3):
+    train("a", s3.url, "run.pause_at=4")
+    s3.delete(key_of(s3, "model.json"))
+    train("a", s3.url)
+    assert key_of(s3, "model.json") in s3.objects()
 
 
 def test_a_damaged_local_checkpoint_is_repaired_from_the_mirror(s3):

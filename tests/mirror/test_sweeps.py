@@ -11,6 +11,7 @@ from runner.mirror.lease import Lease
 from runner.mirror.store import open_store
 from runner.rundir.provenance import read_attempts
 from runner.sweep.mirrored_study import MirroredStudy
+from runner.sweep.study import Study
 from tests.mirror.machines import on, only_run, train
 
 SEARCH = ["hydra/sweeper=search", "optimizer.lr=interval(0.001,0.1)", "train.eval_every=3"]
@@ -70,8 +71,6 @@ def test_two_machines_that_change_a_study_at_once_lose_neither_change(s3):
 
 
 def test_a_local_study_that_has_gone_further_counts_and_one_that_differs_is_kept_aside(s3, caplog):
-    from runner.sweep.study import Study
-
     first, second = study_on("a", s3.url), study_on("b", s3.url)
     first.update(lambda trials: trials.append(entry("shared")))
     Study(first.path, {}).update(lambda trials: trials.append(entry("offline")))
