@@ -12,21 +12,25 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 
 from runner.board.labels import run_labels
+from runner.mirror.address import check_url
+from runner.mirror.reading import CURVES, cached_folder
 from runner.rundir.directory import RunDirectory
 from runner.sweep.entries import Entry, read_runs
 from runner.sweep.leaderboard import Leaderboard
 from runner.sweep.selection import Selection
+from runner.urls import is_url
 
 log = logging.getLogger(__name__)
 
 
-def select_runs(root: Path, selection: Selection, sort: str | None) -> dict[str, Entry]:
+def select_runs(root: str, selection: Selection, sort: str | None) -> dict[str, Entry]:
     """The runs by their labels. One that has not begun to log is left out, so that it changes no other's label."""
-    entries = [entry for entry in selection.matching(read_runs(root)) if _event_sizes(entry.path)]
+    entries = [entry for entry in selection.matching(read_runs(root, CURVES)) if _event_sizes(entry.path)]
     if selection.best:
         entries = Leaderboard(entries, sort, best=selection.best).entries
     entries.sort(key=lambda entry: entry.path)  # The order of a label's keys must not follow the ranking.
-    return dict(zip(run_labels(entries, root), entries, strict=True))
+    folder = cached_folder(check_url(root, "ROOT"), CURVES) if is_url(root) else Path(root)
+    return dict(zip(run_labels(entries, folder), entries, strict=True))
 
 
 @dataclass

@@ -2,15 +2,17 @@
 
 import logging
 import time
-from pathlib import Path
 
 from runner.cli.listing import parser_with_filters, selection_of
-from runner.errors import UsageError
+from runner.errors import RunError, UsageError
 from runner.sweep.selection import Selection
+from runner.urls import is_url
 
 log = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 2.0
+_STORE_REFRESH_SECONDS = 10.0
+"""A store charges for each request."""
 
 
 def board_command(arguments: list[str]) -> None:
@@ -19,27 +21,31 @@ def board_command(arguments: list[str]) -> None:
     flags = parser.parse_args(arguments)
     if flags.port is not None and not 0 <= flags.port < 2**16:
         raise UsageError(f"--port: must be from 0 to 65535, but is {flags.port}.")
-    _serve(Path(flags.root), flags.root, selection_of(flags), flags.sort, flags.port)
+    _serve(flags.root, selection_of(flags), flags.sort, flags.port)
 
 
-def _serve(root: Path, title: str, selection: Selection, sort: str | None, port: int | None) -> None:
-    """Show the runs in the folder `root`, which is only read, until a signal ends the process."""
+def _serve(root: str, selection: Selection, sort: str | None, port: int | None) -> None:
+    """Show the runs in the folder or under the URL `root`, which is only read, until a signal ends the process."""
     from runner.board.runs import LabelledRuns, select_runs
     from runner.board.server import first_screen, serving
 
     shown, runs, problem = select_runs(root, selection, sort), LabelledRuns(), ""
-    with serving(runs, title, port) as address:
-        log.info("Reading the runs under %s (%d so far). Ctrl-C stops the board.", title, len(shown))
+    with serving(runs, root, port) as address:
+        log.info("Reading the runs under %s (%d so far). Ctrl-C stops the board.", root, len(shown))
         runs.show(shown)
         print(address + first_screen(entry.path for entry in shown.values()), flush=True)
-        pause = _REFRESH_SECONDS
+        pause = shortest = _STORE_REFRESH_SECONDS if is_url(root) else _REFRESH_SECONDS
         while True:
             time.sleep(pause)
             began = time.monotonic()
             try:
                 shown, problem = select_runs(root, selection, sort), ""
-            except (UsageError, OSError) as error:  # The root may be gone for a while, or change as it is read.
+            except (
+                UsageError,
+                RunError,
+                OSError,
+            ) as error:  # The root may be gone for a while, or change as it is read.
                 if problem != (problem := str(error)):
                     log.warning("%s", problem)
-            pause = max(_REFRESH_SECONDS, 10 * (time.monotonic() - began))  # A large root must not take a whole core.
+            pause = max(shortest, 10 * (time.monotonic() - began))  # A large root must not take a whole core.
             runs.show(shown)

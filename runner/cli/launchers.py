@@ -26,6 +26,7 @@ from runner.sweep.pool import Pool
 from runner.sweep.sweep import POLL_SECONDS, Sweep, run_sequentially
 from runner.sweep.trials import Outcome, Result, Trial, TrialRunner
 from runner.sweep.worker import WorkerConfig, init_worker, run_in_worker
+from runner.urls import refuse_url
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +95,7 @@ def run(
 
 
 def _make_launcher(config: DictConfig, context: HydraContext) -> Any:
+    refuse_url(config.hydra.sweep.dir, "hydra.sweep.dir", "To keep the runs in a bucket, use run.mirror.")
     config.hydra.sweep.dir = escape_interpolation(folder := os.path.expanduser(config.hydra.sweep.dir))
     config.hydra.overrides.hydra.append(as_override("hydra.sweep.dir", folder))
     with explain_write_errors(folder):

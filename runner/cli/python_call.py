@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.cli.composing import Composer
 from runner.cli.output import show_logs
+from runner.cli.streams import outliving_the_terminal
 
 
 @contextlib.contextmanager
@@ -17,10 +18,11 @@ def python_call(overrides: Sequence[str], **objects: Any) -> Iterator[Composer]:
     if not logging.getLogger().handlers:
         show_logs()
     if not (passed := {argument: value for argument, value in objects.items() if value is not None}):
-        yield Composer()
+        with outliving_the_terminal():
+            yield Composer()
         return
     from runner.cli.passed_objects import ObjectComposer  # This imports torch, which a finished run does not need.
 
     composer = ObjectComposer(passed)
-    with composer.offering_objects():
+    with outliving_the_terminal(), composer.offering_objects():
         yield composer

@@ -12,6 +12,7 @@ from runner.rundir.overrides import override_key
 from runner.sweep.entries import read_runs
 from runner.trackers.destination import BUILT_IN, Busy, Destination
 from runner.trackers.run_info import read_run_info
+from runner.urls import refuse_url
 
 _Loggers = dict[str, dict[str, Any]]
 
@@ -33,6 +34,7 @@ def sync_command(arguments: list[str]) -> int | None:
     flags = parser.parse_args(arguments)
     if _is_logger_key(flags.root) and "=" in flags.root:
         flags.root, flags.overrides = "outputs", [flags.root, *flags.overrides]
+    refuse_url(flags.root, "ROOT", "Rerun the runs' command with logger=NAME, which fetches and sends them.")
     named = _named_trackers(flags.overrides) if flags.overrides else {}
     runs = [RunDirectory(entry.path) for entry in read_runs(os.path.expanduser(flags.root))]
     if not runs:

@@ -42,7 +42,7 @@ def run(
     `callbacks` are attached beside the config's, but are no part of the run's id.
     Raises `UsageError` for a mistake in the config or data, and `RunError` for a failure such as divergence.
     """
-    with outliving_the_terminal(), python_call(overrides, model=model, train=train, val=val, test=test) as composer:
+    with python_call(overrides, model=model, train=train, val=val, test=test) as composer:
         job = composer.job(list(overrides))
         leave = join_tasks(job)
         try:

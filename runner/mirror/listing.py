@@ -47,11 +47,12 @@ def copy_runs(root: AnyPath, need: Need) -> list[CopiedRun]:
 
 
 def copy_files(url: str, folder: str, suffix: str, need: Need) -> None:
-    """Put the objects in `folder` that have this suffix beside the copies of the runs. They never change."""
+    """Put the objects in `folder` that have this suffix beside the copies of the runs. They only ever grow."""
     store, local = open_store(url), cached_folder(url, need) / folder
-    for key in store.insisting("ROOT", lambda _: store.keys(folder)):
+    for key, size in store.insisting("ROOT", lambda _: store.sizes(folder)).items():
         name = key.removeprefix(f"{folder}/")
-        if name.endswith(suffix) and "/" not in name and not (local / name).exists():
+        is_there = (local / name).is_file() and (local / name).stat().st_size == size
+        if name.endswith(suffix) and "/" not in name and not is_there:
             with explain_write_errors(local):
                 local.mkdir(parents=True, exist_ok=True)
                 atomic.write_text(local / name, (store.get(key) or b"").decode(errors="replace"))

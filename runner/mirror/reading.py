@@ -46,6 +46,7 @@ def _is_for_a_model(name: str) -> bool:
 
 
 SUMMARY_ONLY = Need("summary", lambda name: name == "model.json" or name.endswith(f"/{MANIFEST}"))
+RECORDS = Need("summary", lambda name: False)
 CODE = Need("summary", lambda name: name.startswith("code/"))
 CURVES = Need("curves", lambda name: name == "metrics.jsonl" or name.startswith("tensorboard/"))
 BEST_WEIGHTS = Need("runs", lambda name: _is_for_a_model(name) or name == "weights/best.safetensors")

@@ -102,11 +102,11 @@ class Store:
             for key in keys if len(keys) > 1 else ():
                 self.delete([key])
 
-    def keys(self, folder: str) -> list[str]:
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Of all objects below `folder`, by key."""
         with self._explaining(missing_ok=False):
-            return [
-                meta["path"].removeprefix(self._prefix) for meta in self._client.list(self._prefix + folder).collect()
-            ]
+            found = self._client.list(self._prefix + folder).collect()
+        return {meta["path"].removeprefix(self._prefix): meta["size"] for meta in found}
 
     def folders(self, folder: str = "") -> list[str]:
         """The names of those directly inside `folder`."""
@@ -228,12 +228,12 @@ class FolderStore(Store):
         return new
 
     def discard(self, key: str) -> None:
-        self.delete(self.keys(key))
+        self.delete(list(self.sizes(key)))
         with contextlib.suppress(OSError):
             os.rmdir(f"/{self._prefix}{key}")
 
     def _versions(self, key: str) -> list[int]:
-        return sorted(int(name) for path in self.keys(key) if (name := path.rpartition("/")[2]).isdecimal())
+        return sorted(int(name) for path in self.sizes(key) if (name := path.rpartition("/")[2]).isdecimal())
 
     def _connect(self, bucket: str, timeout: int) -> Any:
         return self._obstore.store.LocalStore()

@@ -66,7 +66,7 @@ class Uploader:
     def _take_stock(self) -> set[str]:
         """List the store, once. A file whose objects are damaged, or have been deleted, is then uploaded again."""
         if self._unpruned is None:
-            there = {key.removeprefix(self.run.key("")) for key in self.run.store.keys(self.run.key(self._folder))}
+            there = {key.removeprefix(self.run.key("")) for key in self.run.store.sizes(self.run.key(self._folder))}
             intact = there - keys_of({name: self._files[name] for name in self._damaged})
             lost = {name for name, parts in self._files.items() if any(part.key not in intact for part in parts)}
             steps = set(map(step_of, lost)) - {None}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from runner import atomic
 from runner.errors import RunError, explain_write_errors
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data, fingerprint_files
@@ -77,7 +78,7 @@ class Recorder:
             kept = self.directory.path / f"code-until-{change['step']}"
             if change["kind"] == "code" and self.directory.code.is_dir() and not kept.exists():
                 with explain_write_errors(kept):
-                    self.directory.code.rename(kept)
+                    atomic.move(self.directory.code, kept)
 
     def _write(self) -> None:
         known, late = self.fingerprints, dict(self._version.code.late_files)  # Training may be importing right now.

@@ -8,6 +8,7 @@ import shutil
 import uuid
 from pathlib import Path
 
+from runner import atomic
 from runner.rundir.directory import RunDirectory
 from runner.state.manifest import MANIFEST
 
@@ -33,7 +34,7 @@ def keep_branch(run: RunDirectory, step: int) -> None:
     temporary = run.checkpoints / f".saving-{step}-{uuid.uuid4().hex}"  # The next save removes what a kill leaves.
     try:
         shutil.copytree(run.checkpoints / f"step-{step:09d}", temporary, copy_function=_link_or_copy)
-        temporary.rename(path)
+        atomic.move(temporary, path)
     except OSError as error:
         shutil.rmtree(temporary, ignore_errors=True)
         log.warning("Cannot keep step %d of %s for other trials, so they may train it again: %s", step, run, error)

@@ -2,18 +2,22 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from runner.errors import UsageError
+from runner.mirror.listing import copy_files, copy_runs
+from runner.mirror.reading import RECORDS, Need
 from runner.rundir.directory import OLD_RUN_SUFFIX, RUN_NAME, RunDirectory
 from runner.rundir.identity import hashed_values
 from runner.rundir.json_files import AnyPath
 from runner.rundir.labels import labels_of
 from runner.rundir.lock import LOCK_FILE, is_locked
 from runner.rundir.provenance import read_attempts
+from runner.sweep import membership
 from runner.sweep.version_columns import RunVersion, read_version
+from runner.urls import is_url
 
 
 @dataclass
@@ -31,6 +35,12 @@ class Entry:
     version: RunVersion
     labels: dict[str, Any]
     """Its `tags` and `notes`, if it has any."""
+    url: str | None = None
+    """Where the run is, if `path` is only a copy of some of its files."""
+
+    @property
+    def location(self) -> str:
+        return self.url or str(self.path)
 
     def score(self, metric: str) -> float | None:
         value = self.metrics.get(metric)
@@ -65,8 +75,10 @@ def read_run(path: AnyPath) -> Entry:
     return Entry(run.path, state, result, hashed_values(config), overrides, choices, version, labels_of(config))
 
 
-def read_runs(root: AnyPath) -> list[Entry]:
-    """Every run at or below `root`, in order of path."""
+def read_runs(root: AnyPath, need: Need = RECORDS) -> list[Entry]:
+    """Every run at or below `root`, in order of path. Under a URL, the files that `need` names are fetched."""
+    if is_url(root):
+        return _read_mirrored(root, need)
     if not os.path.isdir(root):
         raise UsageError(f"{os.fspath(root)} is not a directory. Give the folder that holds the runs, as in run.root.")
     entries, seen = [], set()
@@ -78,6 +90,18 @@ def read_runs(root: AnyPath) -> list[Entry]:
             entries += [] if visited else [read_run(folder)]
             folders.clear()
         folders[:] = sorted(name for name in folders if not name.startswith(".") and not OLD_RUN_SUFFIX.search(name))
+    return entries
+
+
+def _read_mirrored(root: AnyPath, need: Need) -> list[Entry]:
+    entries = []
+    for path, url, is_leased in copy_runs(root, need):
+        entry = read_run(path)
+        entries.append(
+            replace(entry, url=url, state="running" if is_leased and entry.state == "crashed" else entry.state)
+        )
+    for folder in {entry.location.rpartition("/")[0] for entry in entries}:
+        copy_files(folder, membership.FOLDER, membership.SUFFIX, need)
     return entries
 
 

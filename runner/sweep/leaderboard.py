@@ -68,7 +68,7 @@ class Leaderboard:
         rows = []
         for entry, version in zip(self.entries, self.versions, strict=True):
             hashes = {key: value for key, value in version.items() if value and key != "changes"}
-            rows.append({**entry.result, "dir": str(entry.path), "state": entry.state, **hashes, **entry.labels})
+            rows.append({**entry.result, "dir": entry.location, "state": entry.state, **hashes, **entry.labels})
         return json_safe(rows)
 
     def as_csv(self) -> str:
@@ -78,7 +78,7 @@ class Leaderboard:
         for entry, row, version in zip(self.entries, hparams, self.versions, strict=True):
             scores = [ABSENT if score is None else score for score in map(entry.score, self.metrics)]
             cells = [*row.values(), *scores, *version.values(), *self._label_cells(entry)]
-            rows.append([str(entry.path), entry.state, entry.result.get("step", ABSENT), *cells])
+            rows.append([entry.location, entry.state, entry.result.get("step", ABSENT), *cells])
         return "\n".join(",".join(csv_cell(_text(value)) for value in row) for row in rows)
 
     def as_text(self) -> str:
@@ -90,7 +90,7 @@ class Leaderboard:
         rows = [["#", *metrics, *hparams[0], *self.labels, "state", "step", "dir"]]
         for rank, (entry, row) in enumerate(zip(self.entries, hparams, strict=True), start=1):
             scores = [_format_score(entry.score(name)) for name in metrics]
-            last_cells = [entry.state, _text(entry.result.get("step", ABSENT)), str(entry.path)]
+            last_cells = [entry.state, _text(entry.result.get("step", ABSENT)), entry.location]
             labels = [" ".join(cell.split()) for cell in self._label_cells(entry)]  # Notes may have several lines.
             rows.append([str(rank), *scores, *map(short_text, [*row.values(), *labels]), *last_cells])
         parts = [_titled(f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:", rows, metrics)]
@@ -127,7 +127,7 @@ class Leaderboard:
         pruned = set()
         for entry, row in zip(self.entries, hparams, strict=True):
             shared = {key: value for key, value in row.items() if key not in (*SEED_KEYS, FOLD_KEY)}
-            key = canonical(shared) if entry.version.is_comparable else str(entry.path)
+            key = canonical(shared) if entry.version.is_comparable else entry.location
             if entry.state == "finished" and entry.hparams and entry.score(self.metric) is not None:
                 groups.setdefault(key, (shared, []))[1].append(entry)
             elif entry.state == "pruned":
@@ -145,7 +145,7 @@ class Leaderboard:
         """A command names a config and no version, so with several versions it says which one the score is of."""
         stored = ["--config-path", str(best.path.resolve()), "--config-name", "config"]
         rerun = stored if best.overrides is None else persistent_overrides(best.overrides)
-        predict = ["predict", str(best.path), "FILE", "--out", "predictions.csv"]
+        predict = ["predict", best.location, "FILE", "--out", "predictions.csv"]
         own = {key: row[key] for key in ("code_version", "data_version") if row.get(key)}
         differing = [key for key in own if any(other[key] not in ("", own[key]) for other in self.versions)]
         note, copy = "", RunDirectory(best.path).code
@@ -156,7 +156,7 @@ class Leaderboard:
             note = f"\nThat uses the code and data as they are now. The best score belongs to {whose}."
             if "code_version" in own and copy.is_dir():
                 predict.append("--stored-code")
-        use = f"runner.load({str(best.path)!r})" if "model" in passed_keys(best.hparams) else shell_command(predict)
+        use = f"runner.load({best.location!r})" if "model" in passed_keys(best.hparams) else shell_command(predict)
         return f"Run the best config:\n  {rerun_command(rerun, best.hparams)}{note}\nPredict with it:\n  {use}"
 
 

@@ -13,19 +13,19 @@ from pathlib import Path
 LAST = "last"
 """This stands for the id of the sweep that started last."""
 
-_FOLDER, _SUFFIX = ".sweeps", ".runs"
+FOLDER, SUFFIX = ".sweeps", ".runs"
 
 
 def sweep_ids(folders: Iterable[Path]) -> list[str]:
     """The sweeps that have runs in these folders, oldest first."""
-    return sorted({path.stem for folder in folders for path in (folder / _FOLDER).glob(f"*{_SUFFIX}")})
+    return sorted({path.stem for folder in folders for path in (folder / FOLDER).glob(f"*{SUFFIX}")})
 
 
 def members(folder: Path, sweep_id: str) -> set[str]:
     """The names of the sweep's runs in this folder. A line that is still being written is left out."""
     names = set()
     with contextlib.suppress(OSError):
-        for line in (folder / _FOLDER / f"{sweep_id}{_SUFFIX}").read_bytes().splitlines():
+        for line in (folder / FOLDER / f"{sweep_id}{SUFFIX}").read_bytes().splitlines():
             with contextlib.suppress(ValueError):
                 names.add(str(json.loads(line)))
     return names
@@ -53,8 +53,8 @@ class SweepRecord:
         self.runs[path.parent].add(path.name)
         if self.id:
             try:
-                (path.parent / _FOLDER).mkdir(parents=True, exist_ok=True)
-                with (path.parent / _FOLDER / f"{self.id}{_SUFFIX}").open("a") as file:
+                (path.parent / FOLDER).mkdir(parents=True, exist_ok=True)
+                with (path.parent / FOLDER / f"{self.id}{SUFFIX}").open("a") as file:
                     print(json.dumps(path.name), file=file)
             except OSError:
                 self.id = None  # A finished sweep under a read-only root still reports its results.

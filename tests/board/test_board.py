@@ -48,7 +48,7 @@ def board(project):
         board = client(address)
 
         def refresh(**filters):
-            runs.show(select_runs(Path("outputs"), Selection(**filters), None))
+            runs.show(select_runs("outputs", Selection(**filters), None))
             return sorted(board.get("runs"))
 
         board.refresh = refresh

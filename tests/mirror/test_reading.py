@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import runner
+from runner.board.runs import LabelledRuns, select_runs
 from runner.mirror.reading import BEST_WEIGHTS, copy_of
+from runner.sweep.selection import Selection
 from tests.mirror.machines import on, only_run, train
 from tests.runs import assert_same_run, weights
 
@@ -163,3 +165,21 @@ def test_a_runs_records_can_neither_have_its_files_imported_nor_copied_out_of_it
     finally:
         sys.modules |= {"colorsys": colorsys} if colorsys else {}
     assert (Path("planted").exists(), Path("copied.py").exists()) == (False, False)
+
+
+def test_list_and_board_show_a_stores_runs_by_their_urls(s3, cli):
+    train("a", f"{s3.url}/nested", "seed=2", "run.pause_at=4")
+    runner.multirun(on("b", s3.url, "seed=0,1"))
+    local, s3.requests = runner.list_runs("b"), []
+    listed = json.loads(cli("list", s3.url, "--json", "--last-sweep").out)
+    assert listed == [row | {"dir": f"{s3.url}/{Path(row['dir']).name}"} for row in local]
+    assert not any("tensors" in request.key or "tfevents" in request.key for request in s3.requests)
+    assert f"predict {listed[0]['dir']} FILE" in cli("list", s3.url).out
+    assert len(runner.list_runs(listed[0]["dir"])) == 1
+
+    board = LabelledRuns()
+    for last_step in 4, 12:
+        train("a", f"{s3.url}/nested", "seed=2", f"run.pause_at={last_step}")
+        board.show(select_runs(s3.url, Selection(), None))
+        assert sorted(board.Runs()) == ["seed=0", "seed=1", "seed=2"]
+        assert [point.step for point in board.Tensors("seed=2", "train/loss")][-1] == last_step
