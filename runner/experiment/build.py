@@ -343,7 +343,8 @@ def _cuda_graph_step(
     if reason := cuda_graph.unsupported_reason(step, rollback.device) or recomputes:
         log.warning("run.graph: training eagerly, because %s.", reason)
         return None
-    return cuda_graph.CudaGraphStep(step, scheduler, rollback, has_callbacks=bool(callbacks.objects))
+    reads_gradients = bool(callbacks.objects) or "histograms" in config.run.loggers
+    return cuda_graph.CudaGraphStep(step, scheduler, rollback, has_callbacks=reads_gradients)
 
 
 def _state_manager(candidates: Mapping[str, Any]) -> StateManager | None:

@@ -89,6 +89,10 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
         )
     repair_views(directory)
     relabel(directory, job.raw)
+    if job.config.run.loggers:
+        from runner.trackers.process import catch_up
+
+        catch_up(job, directory)
     return result
 
 

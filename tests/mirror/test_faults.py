@@ -61,7 +61,7 @@ def test_a_failure_at_each_request_of_a_commit_loses_nothing(s3, monkeypatch, fa
             s3.fault = fail
             writer.submit()
             writer.wait()
-            s3.fault = None
+        s3.fault = None
         if not at_death:
             break
         objects = at_death if fault == "dies" else s3.objects()

@@ -178,7 +178,7 @@ def test_list_and_board_show_a_stores_runs_by_their_urls(s3, cli):
     assert len(runner.list_runs(listed[0]["dir"])) == 1
 
     board = LabelledRuns()
-    for last_step in 4, 12:
+    for last_step in 6, 12:
         train("a", f"{s3.url}/nested", "seed=2", f"run.pause_at={last_step}")
         board.show(select_runs(s3.url, Selection(), None))
         assert sorted(board.Runs()) == ["seed=0", "seed=1", "seed=2"]

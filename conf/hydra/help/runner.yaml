@@ -8,6 +8,9 @@ template: |
   python -m runner -m a=1,2 b=x,y                     sweep
   python -m runner inspect [OVERRIDES]                show the data, layers and schedules, without training
   python -m runner verify [OVERRIDES]                 check on a few steps that a config resumes exactly
+  python -m runner find-lr [OVERRIDES]                suggest a learning rate, by a range test
+  python -m runner board [ROOT]                       start TensorBoard, with runs labelled by what differs
+  python -m runner sync ROOT [logger=NAME]            send existing runs to MLflow or W&B
   python -m runner list [ROOT] [--sort METRIC]        rank the runs under a folder (--json, --csv)
   python -m runner diff A B                           show how two runs differ: config, code, data, versions
   python -m runner evaluate RUN [FILE] [--step N]     score the best weights on the test split, or on a file
@@ -17,6 +20,7 @@ template: |
 
   With --stored-code, evaluate, predict and export use the run's own copy of your code.
   With run.resume=fork, edited code or other data gets a run of its own.
+  With run.mirror=s3://bucket/project, a run continues on any machine.
 
   Choose an option with group=option. A conf/ in the working directory adds your own.
 
