@@ -48,6 +48,8 @@ def attempt(
     config, run = job.config, job.config.run
     with distributed.run_on_all_ranks():
         device = choose_device(run.device, distributed.world.local_rank)
+    if run.parallel == "fsdp" and distributed.world_size == 1:
+        log.info("run.parallel=fsdp: one process holds the whole model. To shard it, start several with torchrun.")
     with isolated_torch(config, device), contextlib.ExitStack() as cleanup:
         if run.profile and distributed.is_rank_zero:
             callbacks = [*callbacks, cleanup.enter_context(contextlib.closing(Profiler(directory.path / "profile")))]

@@ -33,6 +33,15 @@ def test_a_block_keeps_only_its_input_for_the_backward_pass():
     assert saved_values(model) == 2 * 100 * 2
 
 
+def test_running_out_of_memory_names_the_options_that_save_it(project):
+    def allocate(run):
+        raise MemoryError
+
+    write_data(project)
+    with pytest.raises(runner.RunError, match=r"run\.activation_checkpointing=true.*run\.parallel=fsdp"):
+        runner.run(MLP, callbacks=[allocate])
+
+
 def encoder():
     layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2)
     return nn.ModuleDict({"embed": nn.Linear(3, 4), "encoder": layers, "head": nn.Linear(4, 3)})
