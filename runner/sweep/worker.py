@@ -23,7 +23,7 @@ from runner.distributed.world import World
 from runner.errors import RunError
 from runner.imports import add_cwd_to_path
 from runner.rundir.lock import RunLock, RunLocked, is_locked
-from runner.signals import stop_signals
+from runner.signals import set_handler, stop_signals
 from runner.sweep.sweep import POLL_SECONDS
 from runner.sweep.trials import Outcome, Result, Trial, TrialRunner
 
@@ -70,10 +70,9 @@ class Worker:
             job = submitit.JobEnvironment()
             self.task = SlurmTask(job.job_id, job.global_rank, job.num_tasks, job.local_rank, job.node, job.num_nodes)
         # Only record signals. If this worker exited, joblib would kill the others, which may be saving checkpoints.
-        self.handlers: dict[int, Any] = {
-            number: signal.signal(number, lambda number, _: self.signals.add(number))
-            for number in {*stop_signals(), self.requeue_signal or signal.SIGTERM}
-        }
+        self.requeue: Any = self.requeue_signal and signal.signal(self.requeue_signal, self._record)
+        for signum in stop_signals():
+            set_handler(signum, self._record)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def run(self, trial: Trial, train: Callable[[Trial], Result]) -> Outcome:
@@ -92,7 +91,7 @@ class Worker:
                 return outcome
             requeue = on_any_rank(self.requeue_signal in {*self.signals, outcome.signum})
             if requeue and not on_any_rank(self.worker_config.stop_file.exists()):
-                self.handlers[self.requeue_signal](self.requeue_signal, None)  # submitit requeues the job, and exits.
+                self.requeue(self.requeue_signal, None)  # submitit requeues the job, and exits.
                 sys.exit(0)  # It does so in task 0 only. If another returned, submitit would take that for its result.
             # Slurm sends SIGTERM before a preemption. A job that exited now would not be requeued, so keep training.
             trial.resume_on_retry()
@@ -100,6 +99,9 @@ class Worker:
                 return outcome
             time.sleep(POLL_SECONDS)
         return trial.outcome(signum=signal.SIGTERM)
+
+    def _record(self, signum: int, _: Any) -> None:
+        self.signals.add(signum)
 
     def _join_tasks(self, trial: Trial) -> Distributed:
         """The tasks of a submitit job are the ranks of its trial."""

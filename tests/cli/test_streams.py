@@ -1,5 +1,6 @@
 """A run goes on without its terminal, and saves when that hangs up."""
 
+import faulthandler
 import os
 import pty
 import signal
@@ -69,7 +70,23 @@ def test_a_hangup_or_a_clusters_warning_saves_and_leaves(disposition, signum):
     assert [(result(run)["status"], result(run)["step"]) for run in Path("outputs").iterdir()] == [("paused", 3)]
 
 
-@pytest.mark.parametrize(("signum", "handler"), [(signal.SIGHUP, signal.SIG_IGN), (signal.SIGUSR2, print)])
-def test_nohup_and_a_callers_own_sigusr2_are_left_alone(disposition, signum, handler):
+@pytest.mark.parametrize("signum", [signal.SIGHUP, signal.SIGUSR2])
+@pytest.mark.parametrize("handler", [signal.SIG_IGN, print])
+def test_nohup_and_a_callers_own_handlers_are_left_alone(disposition, signum, handler):
     disposition(signum, handler)
     assert train(*SMALL, callbacks=[at_step(3, lambda _: signal.raise_signal(signum))])["status"] == "finished"
+
+
+@pytest.mark.parametrize("is_from_c", [False, True])
+def test_so_is_a_handler_that_the_users_module_installs_under_the_command(disposition, is_from_c):
+    disposition(signal.SIGUSR2, signal.SIG_DFL)
+    with open("stacks", "w") as stacks, handling_stop_signals(print):
+        if is_from_c:
+            faulthandler.register(signal.SIGUSR2, stacks)
+        else:
+            signal.signal(signal.SIGUSR2, lambda *_: faulthandler.dump_traceback(stacks))
+        try:
+            ended = train(*SMALL, callbacks=[at_step(3, lambda _: signal.raise_signal(signal.SIGUSR2))])
+        finally:
+            faulthandler.unregister(signal.SIGUSR2)
+    assert (ended["status"], "_take_steps" in Path("stacks").read_text()) == ("finished", True)
