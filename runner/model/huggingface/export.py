@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import nn
 
-from runner.atomic import sync
+from runner.atomic import sync, try_rename
 from runner.data.schema import abbreviate
 from runner.errors import RunError, UsageError, explain_write_errors
 from runner.model.huggingface.head import adapt_head
@@ -92,9 +91,25 @@ def _new_folder(out: Path) -> Iterator[Path]:
                 if path.is_file():  # safetensors leaves its files to their owner alone, whatever the umask.
                     path.chmod(folder.stat().st_mode & 0o666)
                 sync(path)
-            os.replace(folder, out)  # This fails if something has appeared in `out` since the check.
+            if not try_rename(folder, out):  # This fails if something has appeared in `out` since the check.
+                _move_files(folder, out)
             sync(out.parent)
     except SafetensorError as error:
         raise RunError(f"Cannot write {out}: {error}. Check that disk, then run the command again.") from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _move_files(folder: Path, out: Path) -> None:
+    """For a mount that cannot rename a directory. The configs go last, so that half an export does not load."""
+    check_folder(out)
+    files = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    with contextlib.ExitStack() as undo:
+        for file in sorted(files, key=lambda file: file.name in ("config.json", "adapter_config.json")):
+            for parent in (out / name for name in reversed(file.parents)):
+                if not parent.exists():
+                    parent.mkdir()
+                    undo.callback(parent.rmdir)
+            undo.callback((folder / file).rename(out / file).unlink)
+            sync((out / file).parent)
+        undo.pop_all()

@@ -18,6 +18,7 @@ import runner
 from runner.errors import RunError, UsageError
 from runner.model.stored import export
 from tests.runs import ENV, weights
+from tests.state.test_mounts import refuse_renames
 
 LOADS_ADAPTERS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 """Without peft's loader, transformers 5.12 gives wrong predictions for a classifier's adapter."""
@@ -324,6 +325,20 @@ def test_a_full_disk_leaves_no_folder(project, monkeypatch):
     monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", fail)
     with pytest.raises(RunError, match="Free some space"):
         export(run, "out", format="huggingface")
+    assert set(project.iterdir()) == before
+
+
+def test_a_mount_that_cannot_rename_a_directory_gets_the_same_files_or_none(project, monkeypatch):
+    run = train("subjects.Wrapper", *CLASSES)
+    export(run, "expected", format="huggingface")
+    refuse_renames(monkeypatch, errno.EMFILE)
+    export(run, "out", format="huggingface")
+    expected, found = ({path.name: path.read_bytes() for path in Path(out).iterdir()} for out in ("expected", "out"))
+    assert found == expected
+    before = set(project.iterdir())
+    refuse_renames(monkeypatch, errno.ENOSPC, lambda source: Path(source).name == "config.json")
+    with pytest.raises(RunError, match="Free some space"):
+        export(run, "full", format="huggingface")
     assert set(project.iterdir()) == before
 
 
