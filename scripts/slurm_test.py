@@ -105,6 +105,16 @@ def steps() -> None:
 
 
 @case
+def disks() -> None:
+    """Tasks that share no directory meet at MASTER_PORT, and resume from task 0's disk"""
+    own_disk = '[ $SLURM_PROCID = 0 ] || mount -t tmpfs none "$PWD"; cd "$PWD"'
+    for _ in ("pause", "resume"):
+        shell(f"MASTER_PORT=29500 srun -n 2 unshare --mount bash -c '{own_disk}; {RUNNER} run.pause_at=50'")
+    assert world_sizes() == [[2, 2]]
+    check_against_torchrun()
+
+
+@case
 def apart() -> None:
     """Tasks with different seeds, or in a sweep, train runs of their own"""
     assert "goes on alone" not in shell(f"srun -n 3 bash -c '{RUNNER} seed=$SLURM_PROCID'")

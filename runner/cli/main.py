@@ -18,19 +18,22 @@ from runner.errors import DistributedError, Diverged, Interrupted, LaunchError, 
 from runner.rundir.import_guard import not_importing_from_runs
 from runner.signals import handling_stop_signals
 
+_STATUS_FILE = "RUNNER_STATUS_FILE"
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 finished or paused; 1 a failure; 2 a mistake in the config or data; 128 + N stopped by signal N."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     open_missing_streams()
     show_logs()
+    status_file = os.environ.pop(_STATUS_FILE, None)  # A command that a callback starts must not end the job with it.
     try:
         with handling_stop_signals(_exit_at_once):
             return _dispatch(arguments)
     except Interrupted as stop:
         return _print_error(stop, 128 + stop.signum)
     except UsageError as error:
-        return _print_error(error, 2)
+        return _print_error(error, 2, status_file)
     except DistributedError as error:
         if error.report:
             if error.__cause__:
@@ -40,10 +43,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             time.sleep(1)  # torchrun ends all ranks as soon as one exits, so let the failed rank print first.
         os._exit(1)  # Tearing down a broken process group can hang.
     except RunError as error:
-        return _print_error(error, 1)
+        return _print_error(error, 1, status_file if isinstance(error, Diverged) else None)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # `runner list | head`
         return 128 + signal.SIGPIPE
+    finally:
+        if status_file:
+            os.environ[_STATUS_FILE] = status_file
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -58,14 +64,14 @@ def _dispatch(arguments: list[str]) -> int:
     return train(arguments)
 
 
-def _print_error(error: BaseException, status: int) -> int:
+def _print_error(error: BaseException, status: int, status_file: str | None = None) -> int:
     """Every rank has the same error, so only one prints it."""
     text = str(error) if status > 128 else f"Error: {error}"
-    if (path := os.environ.get("RUNNER_STATUS_FILE")) and isinstance(error, UsageError | Diverged):
-        # torchrun answers any failure with a restart, which cannot fix these. So scripts/slurm.sbatch gets the status
-        # through a file, and torchrun is told that all is well. The rank that creates the file prints.
+    if status_file:
+        # torchrun answers any failure with a restart, which cannot fix a mistake or divergence. So slurm.sbatch gets
+        # the status through a file, and torchrun is told that all is well. The rank that creates the file prints.
         with contextlib.suppress(OSError):
-            with contextlib.suppress(FileExistsError), open(path, "x") as file:
+            with contextlib.suppress(FileExistsError), open(status_file, "x") as file:
                 _print(text)
                 file.write(f"{status}\n")
             return 0

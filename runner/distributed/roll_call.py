@@ -1,7 +1,8 @@
 """How the tasks of a Slurm step or a submitit job find out whether they are the ranks of one run.
 
-Task 0 listens on a free port, and posts its address in a file. The others call it and say what they were asked to do.
-It alone gives the verdict, so all get the same one, and no task waits beyond a deadline. torch is not imported.
+Task 0 listens on a free port, and posts its address in a file. The others call it there, or else at MASTER_ADDR and
+MASTER_PORT, and say what they were asked to do. It alone gives the verdict, so all get the same one, and no task waits
+beyond a deadline. torch is not imported.
 """
 
 import contextlib
@@ -18,6 +19,8 @@ from typing import Any, NamedTuple
 from runner.errors import RunError
 
 _POLL_SECONDS, _LINE_SECONDS, _MAX_LINE = 0.05, 5.0, 4096
+_MASTER_PORT_SECONDS = 2.0
+"""How often a task that finds no file calls MASTER_PORT. That is seldom, as another step may be using the port."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ class Meeting(NamedTuple):
 def roll_call(task: SlurmTask, purpose: str, folders: Sequence[Path], seconds: float) -> Meeting | None:
     """Where to meet, or None if the tasks differ in `purpose`. Raises `TimeoutError` if one does not come in time.
 
-    The address is posted in each of `folders`, of which the tasks need to share only one.
+    The address is posted in each of `folders`, of which the tasks need to share only one. With MASTER_PORT, it is
+    enough that the last has the same path for all, as on nodes with disks of their own.
     """
     files = [folder / f".roll-call-{task.step}" for folder in folders]
     return (_answer if task.rank else _call)(task, purpose, files, seconds)
@@ -63,7 +67,9 @@ def _call(task: SlurmTask, purpose: str, files: list[Path], seconds: float) -> M
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # A stray caller is ignored.
                 connection = cleanup.enter_context(listener.accept()[0])
                 caller = _receive(connection, _LINE_SECONDS)
-                if caller["token"] == token:
+                if caller["token"] not in (token, _token_without_file(files)):
+                    connection.close()
+                else:
                     nodes[caller["rank"]] = caller["node"]
                     waiting.append((connection, caller["node"]))
                     agreed = agreed and caller["purpose"] == purpose
@@ -81,24 +87,37 @@ def _call(task: SlurmTask, purpose: str, files: list[Path], seconds: float) -> M
 
 
 def _answer(task: SlurmTask, purpose: str, files: list[Path], seconds: float) -> Meeting | None:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        for file in files:
-            # The file may be absent or half written, or a killed task may have left it.
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-                os.close(os.open(file.parent, os.O_RDONLY))  # This makes NFS forget that the file was absent.
-                posted = json.loads(file.read_bytes())
-                with socket.create_connection((posted["host"], posted["port"]), _LINE_SECONDS) as connection:
-                    _send(connection, {"token": posted["token"], "purpose": purpose} | vars(task))
-                    verdict = _receive(connection, posted["seconds"] + 2 * _LINE_SECONDS)
-                if verdict == "differ":
-                    return None
-                if verdict != "absent":
-                    return Meeting(posted["host"], posted["port"], int(verdict), None)
-                deadline = 0
+    for address in _addresses(task, files, seconds):
+        # A killed task may have left the file, or the port may be another step's.
+        with contextlib.suppress(OSError, OverflowError, ValueError, LookupError, TypeError):
+            with socket.create_connection((address["host"], address["port"]), _LINE_SECONDS) as connection:
+                _send(connection, {"token": address["token"], "purpose": purpose} | vars(task))
+                verdict = _receive(connection, address["seconds"] + 2 * _LINE_SECONDS)
+            if verdict == "absent":
                 break
-        time.sleep(_POLL_SECONDS)
+            return None if verdict == "differ" else Meeting(address["host"], address["port"], int(verdict), None)
     raise TimeoutError
+
+
+def _addresses(task: SlurmTask, files: list[Path], seconds: float) -> Iterator[Any]:
+    """Where task 0 may be listening, again and again until the time is up."""
+    host = "127.0.0.1" if task.num_nodes == 1 else os.environ.get("MASTER_ADDR")
+    port = os.environ.get("MASTER_PORT", "")
+    began = called_at = time.monotonic()
+    while time.monotonic() < began + seconds:
+        for file in files:
+            with contextlib.suppress(OSError, ValueError):  # It may be absent or half written.
+                os.close(os.open(file.parent, os.O_RDONLY))  # This makes NFS forget that the file was absent.
+                yield json.loads(file.read_bytes())
+        if host and port.isdecimal() and time.monotonic() > called_at + _MASTER_PORT_SECONDS:
+            yield {"host": host, "port": int(port), "token": _token_without_file(files), "seconds": seconds}
+            called_at = time.monotonic()
+        time.sleep(_POLL_SECONDS)
+
+
+def _token_without_file(files: list[Path]) -> str:
+    """It names the step and the folder. Tasks that work in different folders may have different code and data."""
+    return os.path.abspath(files[-1])
 
 
 def _own_address(task: SlurmTask) -> str:

@@ -51,7 +51,8 @@ def meet(task: SlurmTask, purpose: str, folders: Sequence[Path], max_seconds: fl
             if max_seconds == math.inf:
                 log.warning(
                     "Not all %d tasks of this srun started runner within %g s, in a directory that they share, so "
-                    "task %d goes on alone. Set RUNNER_SRUN_WAIT to more seconds, or to 0 if they are not one run.",
+                    "task %d goes on alone. Set RUNNER_SRUN_WAIT to more seconds, or to 0 if they are not one run. "
+                    "On nodes that share no directory, set MASTER_ADDR and MASTER_PORT.",
                     *(task.size, seconds, task.rank),
                 )
     if meeting is None:

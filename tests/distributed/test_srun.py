@@ -1,5 +1,6 @@
 """Which processes become ranks, without Slurm: its variables are set by hand, and the tasks are threads."""
 
+import contextlib
 import json
 import os
 import socket
@@ -73,6 +74,16 @@ def test_one_shared_folder_is_enough_and_a_killed_attempts_file_does_no_harm():
         assert all(call("aa", folders=lambda rank: [Path("." if rank else "own"), Path("shared")])[0][:3])
 
 
+def test_tasks_that_see_no_file_meet_at_master_port_if_their_folder_has_one_path(monkeypatch):
+    monkeypatch.setattr("runner.distributed.roll_call._MASTER_PORT_SECONDS", 0.05)
+    monkeypatch.setattr("runner.distributed.roll_call._posted", lambda *_: contextlib.nullcontext())
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    os.environ["MASTER_PORT"] = str(port)
+    assert [meeting.port for meeting in call("aaa")] == [port] * 3
+    assert call("aa", seconds=0.3, folders=lambda rank: [Path(str(rank))]) == ["absent"] * 2
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -131,6 +142,12 @@ def test_under_the_batch_script_the_first_rank_to_meet_a_mistake_prints_it_and_l
     ended = [cli("model.widht=3") for _ in range(2)]
     assert [(end.status, end.err.count("Error:")) for end in ended] == [(0, 1), (0, 0)]
     assert Path("status").read_text() == "2\n"
+
+
+def test_a_command_that_the_run_starts_does_not_inherit_the_status_file(cli, monkeypatch):
+    os.environ["RUNNER_STATUS_FILE"] = "status"
+    monkeypatch.setattr(main, "_dispatch", lambda _: int("RUNNER_STATUS_FILE" in os.environ))
+    assert cli().status == 0
 
 
 def test_a_mistake_that_all_tasks_make_is_printed_by_task_0_alone(cli, monkeypatch):
