@@ -136,7 +136,7 @@ def _install_order(file: _File) -> tuple[bool, int, bool]:
 
 def _read_part(run: RemoteRun, part: Part) -> bytes | None:
     for _ in range(2):  # It may have been damaged on its way.
-        content = run.store.get(run.key(part.key))
+        content = run.store.retrying(lambda store: store.get(run.key(part.key)))
         if content is not None and len(content) == part.size and hashlib.sha256(content).hexdigest() == part.sha256:
             return content
     return None

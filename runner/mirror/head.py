@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Self
 
@@ -56,7 +56,7 @@ class Head:
 
     def encode(self) -> bytes:
         """The nonce makes each write differ from all before it."""
-        text = json.dumps({"format": FORMAT, "nonce": uuid.uuid4().hex, **asdict(self)})
+        text = json.dumps({"format": FORMAT, "nonce": uuid.uuid4().hex, **vars(self)}, default=vars)
         return prepend_checksum(text[1:].encode())
 
     @classmethod

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from runner.mirror.head import Head
 from runner.mirror.remote import RemoteRun, StoredHead
-from runner.mirror.store import Conflict
+from runner.mirror.store import Conflict, StoreError
 from runner.rundir.lock import RunLocked
 
 _CLOCK_STEP = 1.0
@@ -65,8 +65,10 @@ class Lease:
                     return
                 except Conflict:
                     stored = self.run.read()
+                if (stored and stored.version) == self._version:  # S3 also refuses a write that overlaps another.
+                    raise StoreError(f"Cannot use {self.run.url}: the store has refused a write of its head.")
                 # A write of our own that seemed to fail may have been carried out.
-                if stored is None or stored.head.token != self.head.token or stored.version == self._version:
+                if stored is None or stored.head.token != self.head.token:
                     cause = f"was taken over by {stored.head.holder}" if stored else "has been deleted"
                     raise TakenOver(f"{self.run.url} {cause}. This process stops, and has committed nothing since.")
                 self._version = stored.version

@@ -173,6 +173,7 @@ def _copy_of_object(store: Store, key: str, need: Need) -> Path | None:
                 if old != path.parent:
                     shutil.rmtree(old, ignore_errors=True)
             path.parent.mkdir(exist_ok=True)
+            mark_as_downloaded(path.parents[1], f"{store.url}/{key}")  # Whatever it is, Python must not import it.
             with atomic.replacing(path) as temporary, open(temporary, "wb") as file:
                 file.writelines(store.stream(key))
     return path

@@ -31,8 +31,8 @@ class Snapshot:
     files: dict[str, Stamp] = field(default_factory=dict)
     steps: list[int] = field(default_factory=list)
     """Those of its checkpoints, oldest first."""
-    retained: set[int] = field(default_factory=set)
-    """The steps that are to outlive the newest few."""
+    retained: set[str] = field(default_factory=set)
+    """The steps that are to outlive the newest few. The store may have one that has been deleted from the disk."""
     _descriptors: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -41,8 +41,7 @@ class Snapshot:
                 self.files[name] = _stamp(os.stat(self.run.path / name))
         self.steps = sorted({step for name in self.files if (step := step_of(name)) is not None})
         retention = read_json(self.run.path / "retention.json") or {}
-        listed = {str(step) for kind in ("pinned", "best") for step in retention.get(kind) or ()}
-        self.retained = {step for step in self.steps if str(step) in listed}
+        self.retained = {str(step) for kind in ("pinned", "best") for step in retention.get(kind) or ()}
         newest = [name for name in self.files if step_of(name) in self.steps[-1:] or name.startswith("weights/")]
         small = [name for name in self.files if "/" not in name and not is_log(name)]
         for name in [*newest, *small[:_MAX_OPEN]]:
@@ -51,15 +50,13 @@ class Snapshot:
                 self.files[name] = _stamp(os.fstat(descriptor))
 
     def read(self, name: str, offset: int, size: int) -> bytes:
-        """Raises FileNotFoundError if the file has gone, or has been written again."""
-        if (descriptor := self._descriptors.get(name)) is not None:
-            content = os.pread(descriptor, size, offset)
-        else:
-            with open(self.run.path / name, "rb") as file:
-                content = os.pread(file.fileno(), size, offset)
-                if not is_log(name) and _stamp(os.fstat(file.fileno())) != self.files[name]:
-                    raise FileNotFoundError(name)
-        if len(content) != size:
+        """Raises FileNotFoundError if the file has gone, or has been written again. It may have been appended to."""
+        with contextlib.ExitStack() as cleanup:
+            if (descriptor := self._descriptors.get(name)) is None:
+                cleanup.callback(os.close, descriptor := os.open(self.run.path / name, os.O_RDONLY))
+            content, then, now = os.pread(descriptor, size, offset), self.files[name], _stamp(os.fstat(descriptor))
+        has_grown = now.inode == then.inode and now.size > then.size
+        if len(content) != size or not (now == then or has_grown or is_log(name)):
             raise FileNotFoundError(name)
         return content
 

@@ -9,9 +9,10 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from runner import imports
+from runner import atomic, imports
 from runner.errors import RunError, UsageError
 from runner.mirror.address import split_url
 
@@ -49,39 +50,48 @@ class Store:
         self._prefix = f"{prefix}/" if prefix else ""
         self._obstore = imports.require("obstore", "mirror", f"The store {url}")
         self._clock_offset: float | None = None
-        self._has_answered = False
+        self._has_answered = self._is_failing = False
         with self._explaining():
-            # A large object may take long on a slow link. A renewal of the lease must not wait for that long.
-            self._client, self._bulk_client = self._connect(bucket, 15), self._connect(bucket, 600)
+            # A request fails after 15 s of silence. But a store is silent until a write has arrived in full.
+            self._client = self._connect(bucket, timeout="1h", read_timeout="15s")
+            self._bulk_client = self._connect(bucket, timeout="10m")
 
     def insisting(self, where: str, call: Callable[["Store"], T]) -> T:
-        """Make requests without which a command cannot go on. `call` must bear being repeated.
+        """`retrying` for requests without which a command cannot go on. Its errors begin with `where`."""
+        try:
+            return self.retrying(call)
+        except StoreError as error:
+            if _REFUSAL.search(str(error)):
+                raise UsageError(f"{where}: {error} Check the URL, the keys and the region.") from None
+            raise RunError(f"{where}: {error} Check the network, the endpoint and the keys.") from None
 
-        A store that has answered before, as for a sweep's earlier trials, is given a while to come back.
-        """
-        began, warned = time.monotonic(), False
+    def retrying(self, call: Callable[["Store"], T]) -> T:
+        """Give a store that has answered before a while to come back. `call` must bear being repeated."""
+        began = time.monotonic()
         while True:
             try:
-                return call(self)
+                value = call(self)
             except StoreError as error:
-                if _REFUSAL.search(str(error)):
-                    raise UsageError(f"{where}: {error} Check the URL, the keys and the region.") from None
-                if not self._has_answered or time.monotonic() - began > GIVE_UP_SECONDS:
-                    raise RunError(f"{where}: {error} Check the network, the endpoint and the keys.") from None
-                if not warned:
+                waited = time.monotonic() - began
+                if _REFUSAL.search(str(error)) or not self._has_answered or waited > GIVE_UP_SECONDS:
+                    raise
+                if not self._is_failing:
+                    self._is_failing = True
                     log.warning("%s Trying again.", error)
-                warned = True
-                time.sleep(min(5.0, 0.1 + (time.monotonic() - began) / 2))
+                time.sleep(min(5.0, 0.1 + waited / 2))
+            else:
+                self._is_failing = False
+                return value
 
     def get(self, key: str) -> bytes | None:
         with contextlib.suppress(FileNotFoundError), self._explaining():
-            return bytes(self._bulk_client.get(self._prefix + key).bytes())
+            return bytes(self._client.get(self._prefix + key).bytes())
         return None
 
     def stream(self, key: str) -> Iterator[bytes]:
         """Raises FileNotFoundError if there is no such object."""
         with self._explaining():
-            yield from self._bulk_client.get(self._prefix + key).stream()
+            yield from self._client.get(self._prefix + key).stream()
 
     def describe(self, key: str) -> dict[str, Any] | None:
         """The object's `size`, `e_tag` and `last_modified`, or None if there is none."""
@@ -90,9 +100,8 @@ class Store:
         return None
 
     def put(self, key: str, content: bytes) -> None:
-        client = self._bulk_client if len(content) > 2**18 else self._client
         with self._explaining(missing_ok=False):
-            client.put(self._prefix + key, content, use_multipart=False)
+            self._client_for(content).put(self._prefix + key, content, use_multipart=False)
 
     def delete(self, keys: Sequence[str]) -> None:
         try:
@@ -119,7 +128,7 @@ class Store:
         """An object that `swap` has written."""
         with contextlib.suppress(FileNotFoundError), self._explaining():
             response = self._client.get(self._prefix + key)
-            meta = response.meta
+            meta, self._has_answered = response.meta, True
             return Versioned(bytes(response.bytes()), _version(meta), meta["last_modified"].timestamp())
         return None
 
@@ -160,10 +169,13 @@ class Store:
         """The store's time, as nearly as it is known. So machines need not agree on the time."""
         return time.time() + (self._clock_offset or 0)
 
+    def _client_for(self, content: bytes) -> Any:
+        return self._bulk_client if len(content) > 2**18 else self._client
+
     def _put_if(self, key: str, content: bytes, version: Any) -> Any:
         try:
             with self._explaining():
-                return _version(self._client.put(self._prefix + key, content, mode=version or "create"))
+                return _version(self._client_for(content).put(self._prefix + key, content, mode=version or "create"))
         except FileNotFoundError:
             raise Conflict from None
 
@@ -183,11 +195,10 @@ class Store:
             "so two machines could write one run. Upgrade it, or use another store."
         )
 
-    def _connect(self, bucket: str, timeout: int) -> Any:
+    def _connect(self, bucket: str, **timeouts: str) -> Any:
         names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AZURE_STORAGE_ENDPOINT")
         plain = {"allow_http": True} if any(os.environ.get(name, "").startswith("http://") for name in names) else {}
-        options = {"timeout": timedelta(seconds=timeout), **plain}
-        return self._obstore.store.from_url(bucket, client_options=options, retry_config=_RETRIES)
+        return self._obstore.store.from_url(bucket, client_options=timeouts | plain, retry_config=_RETRIES)
 
     @contextlib.contextmanager
     def _explaining(self, missing_ok: bool = True) -> Iterator[None]:
@@ -217,10 +228,19 @@ class FolderStore(Store):
                 return found._replace(version=versions[-1])
         return None
 
+    def put(self, key: str, content: bytes) -> None:
+        if not key.startswith("."):  # A run's objects come after its head, so the store's folder must be there.
+            self._check_mounted()
+        super().put(key, content)
+        with self._explaining(missing_ok=False):
+            atomic.sync(self._path(key))  # obstore does not, and the machine may be lost just after the commit.
+
     def swap(self, key: str, content: bytes, version: Any) -> Any:
+        if version:
+            self._check_mounted()
         if self._versions(key)[-1:] != ([version] if version else []):
             raise Conflict
-        super().swap(f"{key}/{(new := (version or 0) + 1)}", content, None)
+        self._create(f"{key}/{(new := (version or 0) + 1)}", content)
         *older, newest = self._versions(key) or [0]
         self.delete([f"{key}/{number}" for number in older])
         if newest != new:  # The name was free only because a later writer had deleted it.
@@ -230,12 +250,38 @@ class FolderStore(Store):
     def discard(self, key: str) -> None:
         self.delete(list(self.sizes(key)))
         with contextlib.suppress(OSError):
-            os.rmdir(f"/{self._prefix}{key}")
+            self._path(key).rmdir()
 
     def _versions(self, key: str) -> list[int]:
-        return sorted(int(name) for path in self.sizes(key) if (name := path.rpartition("/")[2]).isdecimal())
+        """obstore's listing skips a file that is deleted meanwhile, and so may find no version at all."""
+        with self._explaining(), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(int(name) for name in os.listdir(self._path(key)) if name.isdecimal())
+        return []
 
-    def _connect(self, bucket: str, timeout: int) -> Any:
+    def _create(self, key: str, content: bytes) -> None:
+        """The name appears only once the content is on the disk. Raises `Conflict` if it is taken."""
+        path = self._path(key)
+        draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+        with self._explaining(missing_ok=False):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                draft.write_bytes(content)
+                atomic.sync(draft)
+                os.link(draft, path)
+            except FileExistsError:
+                raise Conflict from None
+            finally:
+                draft.unlink(missing_ok=True)
+            atomic.sync(path.parent)
+
+    def _check_mounted(self) -> None:
+        if not os.path.isdir(self._path("")):
+            raise StoreError(f"Cannot use {self.url}: the folder has gone. Is its disk mounted?")
+
+    def _path(self, key: str) -> Path:
+        return Path(f"/{self._prefix}{key}")
+
+    def _connect(self, bucket: str, **timeouts: str) -> Any:
         return self._obstore.store.LocalStore()
 
 

@@ -67,7 +67,7 @@ class Uploader:
         """List the store, once. A file whose objects are damaged, or have been deleted, is then uploaded again."""
         if self._unpruned is None:
             there = {key.removeprefix(self.run.key("")) for key in self.run.store.sizes(self.run.key(self._folder))}
-            intact = there - keys_of({name: self._files[name] for name in self._damaged})
+            intact = there - keys_of({name: self._files.get(name, []) for name in self._damaged})
             lost = {name for name, parts in self._files.items() if any(part.key not in intact for part in parts)}
             steps = set(map(step_of, lost)) - {None}
             self._files = {n: parts for n, parts in self._files.items() if n not in lost and step_of(n) not in steps}
@@ -83,7 +83,8 @@ class Uploader:
         """
         stored, local = set(checkpoint_steps(self._files)), set(snapshot.steps)
         older = sorted((step for step in stored | local if local and step < max(local)), key=lambda s: (s in stored, s))
-        wanted = {*snapshot.steps[-1:], *snapshot.retained, *older[::-1][: self.keep - 1]} if local else stored
+        retained = {step for step in stored | local if str(step) in snapshot.retained}
+        wanted = {*snapshot.steps[-1:], *retained, *older[::-1][: self.keep - 1]} if local else stored
         # These files never change, so a local copy that differs from the store's has been damaged.
         unchanged = {step for step in wanted & stored if step not in local or self._has_same_manifest(snapshot, step)}
         kept = {

@@ -8,11 +8,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from runner.mirror.download import Superseded, download
-from runner.mirror.head import LOCAL_PREFIX, Files, Head, step_of
+from runner.mirror.head import HEAD, LOCAL_PREFIX, Files, Head, step_of
 from runner.mirror.lease import Lease
 from runner.mirror.lineage import Lineage
 from runner.mirror.remote import RemoteRun, StoredHead, find_remote, runs_with_id
-from runner.mirror.store import Store
+from runner.mirror.store import Conflict, Store, StoreError
 from runner.mirror.writer import MirrorWriter
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json, write_json
@@ -68,6 +68,9 @@ class WorkingCopy:
         found: tuple[RemoteRun, StoredHead | None] | None = find_remote(self.store, self.directory.id)
         run, stored = found or (RemoteRun(self.store, self.directory.path.name), None)
         stored = stored or run.read()
+        for listed in () if stored else runs_with_id(self.store, self.directory.id):
+            if set(self.store.folders(listed.folder)) - {HEAD} and not listed.read():
+                log.warning("%s has lost its %s, so none of the work that it has can be used.", listed.url, HEAD)
         # A writer that has trained in this very directory has lost its lock, so it is dead and need not be waited for.
         note, token = read_json(self.directory.path / f"{LOCAL_PREFIX}.json") or {}, uuid.uuid4().hex[:12]
         tokens = note.get("tokens", ()) if note.get("place") == self._place() else ()
@@ -101,7 +104,11 @@ class WorkingCopy:
             restarts = [*restarts, Lineage.of_remote(run, head.files).origin]
             old = replace(run, old=f".old-{len(restarts)}")
             earlier = self.store.read(old.head_key)  # A restart that was cut short may have left one.
-            self.store.swap(old.head_key, replace(head, lease=0).encode(), earlier and earlier.version)
+            lease.write()  # This fails if that one is a successor's. If a successor comes later, the next line does.
+            try:
+                self.store.swap(old.head_key, replace(head, lease=0).encode(), earlier and earlier.version)
+            except Conflict:
+                raise StoreError(f"{old.url} has just been written.") from None  # The caller tries again.
             log.info("run.resume=restart: the mirror keeps the old run as %s.", old.url)
         lease.write(restarts=restarts, launch=launch, files={})
 

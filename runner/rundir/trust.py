@@ -1,6 +1,7 @@
 """A run that came from a bucket is a stranger's: the code that it names is imported only with the user's consent."""
 
 import contextlib
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextvars import ContextVar
@@ -30,9 +31,11 @@ def trusting_code(trust: bool) -> Iterator[None]:
 
 def require_trust(run: AnyPath, names: Iterable[str], *, stored_code: bool = False) -> None:
     """Call this before importing what a run names. With `stored_code`, the files themselves are the stranger's."""
-    if _trusting.get() or not (marker := Path(run, DOWNLOADED)).exists():
+    path = Path(os.path.realpath(run))
+    markers = [folder / DOWNLOADED for folder in (path, *path.parents) if os.path.exists(folder / DOWNLOADED)]
+    if _trusting.get() or not markers:
         return
-    source = read_json(marker) or {}
+    source = read_json(markers[-1]) or {}  # A run may hold another. All but the outermost marker came from the store.
     trusted = () if stored_code else source.get("trusted", ())
     unknown = [name for name in dict.fromkeys(names) if name not in trusted and not _HARMLESS.fullmatch(name)]
     if unknown:

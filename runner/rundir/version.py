@@ -69,10 +69,16 @@ def late_files_now(stored: Fingerprints, code: CodeSnapshot) -> dict[str, Source
     found = {
         label: code.late_files.get(label) or reader.read(module_of(label), os.path.abspath(path))
         for label, path in stored.late_files.items()
-        # The record may be a stranger's. It must neither have a run's file imported, nor lead out of code/.
-        if not is_in_a_run(os.path.dirname(os.path.abspath(path))) and all(label.split("/")) and ".." not in label
+        if _may_import(label, path)
     }
     return {label: file for label, file in found.items() if file}
+
+
+def _may_import(label: str, path: str) -> bool:
+    """A stranger's record must not lead out of code/, or have a run's file or one of another name imported."""
+    stems = {os.path.basename(name).partition(".")[0] for name in (label, path)}
+    is_plain = all(label.split("/")) and ".." not in label
+    return is_plain and len(stems) == 1 and not is_in_a_run(os.path.dirname(os.path.abspath(path)))
 
 
 def images_now(directory: RunDirectory) -> str | None:

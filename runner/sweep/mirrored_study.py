@@ -39,7 +39,9 @@ class MirroredStudy(Study):
         return super().exists() or self._ask(self._read).version is not None
 
     def trials(self) -> Trials:
-        return self._ask(self._read).trials
+        if (stored := self._ask(self._read)).trials != stored.content["trials"]:
+            return self.update(lambda trials: trials)  # The search may have ended, and so make no update of its own.
+        return stored.trials
 
     def update(self, change: Callable[[Trials], T]) -> T:
         return self._ask(lambda store: self._update(store, lambda stored: change(stored.trials)))
@@ -66,7 +68,7 @@ class MirroredStudy(Study):
         return open_store(self.url).insisting("run.mirror", call)
 
     def _read(self, store: Store) -> _Stored:
-        """If the local file has gone further without the mirror, its trials count, and the next update uploads them."""
+        """If the local file has gone further without the mirror, its trials count."""
         found, content = store.read(self._key), self.content([])
         if found:
             is_intact = found.content == prepend_checksum(found.content.partition(b"\n")[2])

@@ -1,11 +1,18 @@
 """A local copy that is ahead of the mirror, behind it or diverged from it, and restarts."""
 
+from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 from runner.mirror.head import checkpoint_steps
+from runner.mirror.lease import Lease
+from runner.mirror.lineage import Lineage
+from runner.rundir.lock import RunLocked
 from runner.rundir.provenance import read_attempts
 from scripts.crash_test import tensorboard_points
 from tests.mirror.machines import head, on, only_run, train
+from tests.mirror.s3 import ANSWER_LOST
 from tests.runs import assert_same_run, result
 
 
@@ -61,3 +68,28 @@ def test_a_requeued_job_does_not_restart_again_on_its_new_machine(s3, monkeypatc
     train("a", s3.url, "run.resume=restart", "run.pause_at=3")
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert starts(train("b", s3.url, "run.resume=restart")) == [0, 3]
+
+
+def test_a_restart_bears_the_loss_of_an_answer(s3):
+    train("a", s3.url, "run.pause_at=3")
+    answers = [ANSWER_LOST]
+    s3.fault = lambda request: answers.pop() if answers and request.size and ".old-" in request.key else None
+    train("b", s3.url, "run.resume=restart", "run.pause_at=1")
+    assert checkpoint_steps(replace(only_run(s3.url), old=".old-1").read().head.files) == [3]
+
+
+def test_a_restart_that_was_frozen_does_not_replace_the_old_run_that_its_successor_has_kept(s3, monkeypatch):
+    train("a", s3.url, "run.pause_at=3")
+    run, of_remote = only_run(s3.url), Lineage.of_remote
+
+    def sleep_through_a_takeover(*arguments):
+        monkeypatch.setattr(Lineage, "of_remote", of_remote)
+        Lease.take(run, run.read(), 60, "other", wait=False).release()
+        train("c", s3.url, "run.pause_at=5")
+        train("c", s3.url, "run.resume=restart", "run.pause_at=1")
+        return of_remote(*arguments)
+
+    monkeypatch.setattr(Lineage, "of_remote", sleep_through_a_takeover)
+    with pytest.raises(RunLocked, match="taken over"):
+        train("b", s3.url, "run.resume=restart")
+    assert checkpoint_steps(replace(run, old=".old-1").read().head.files) == [3, 5]

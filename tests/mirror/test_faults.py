@@ -229,3 +229,42 @@ def test_a_live_run_that_is_deleted_stays_whole_in_the_mirror(s3):
         train("a", s3.url, "run.checkpoint.every_steps=5", callbacks=[delete])
     assert keys_of(head(s3.url).files)
     assert_same_run(train("b", s3.url), train("unbroken", None))
+
+
+def test_a_shared_disk_that_goes_away_for_a_while_is_an_outage(s3, project):
+    url = f"file://{project}/shared"
+
+    def unmount(run):
+        if run.step == 1:
+            Path("shared").rename("away")
+        if run.step == 8:
+            wait_until(lambda: "Is its disk mounted?" in (run.dir / "run.log").read_text())
+            Path("away").rename("shared")
+
+    first = train("a", url, "run.checkpoint.every_steps=3", callbacks=[unmount])
+    assert_same_run(train("b", url), first)
+
+
+def test_a_download_goes_on_where_an_outage_has_stopped_it(s3):
+    first = train("a", s3.url)
+    failures = [DOWN, DOWN]
+    s3.fault = lambda request: failures.pop() if failures and request.key.endswith("state.json") else None
+    s3.requests.clear()
+    assert_same_run(train("b", s3.url), first)
+    assert (failures, sum("tensors-0" in request.key for request in s3.requests)) == ([], 1)
+
+
+def test_a_conflict_that_changed_nothing_is_no_takeover(s3):
+    def collide(run):
+        if run.step == 1:
+            answers = [refusal("409 Conflict", "ConditionalRequestConflict")]
+            s3.fault = lambda request: answers.pop() if answers and request.key.endswith("head.json") else None
+
+    assert train("a", s3.url, callbacks=[collide])["status"] == "finished"
+    assert checkpoint_steps(head(s3.url).files) == [12]
+
+
+def test_a_run_whose_head_is_lost_is_not_started_over_in_silence(s3, cli):
+    train("a", s3.url, "run.pause_at=4")
+    s3.delete(f"{s3.prefix}/{only_run(s3.url).head_key}")
+    assert "has lost its head.json" in cli(*on("b", s3.url, "run.pause_at=1")).err

@@ -1,14 +1,18 @@
 """Commands that are given a URL, and the trust that a run from a store needs."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import runner
 from runner.board.runs import LabelledRuns, select_runs
-from runner.mirror.reading import BEST_WEIGHTS, copy_of
+from runner.mirror.reading import BEST_WEIGHTS, copy_of, local_path
+from runner.rundir.directory import RunDirectory
+from runner.rundir.trust import mark_as_downloaded
 from runner.sweep.selection import Selection
 from tests.mirror.machines import on, only_run, train
 from tests.runs import assert_same_run, weights
@@ -149,22 +153,26 @@ def test_a_fetched_run_may_use_the_code_of_its_own_command_and_no_other(s3, cli)
     assert not Path("other-imported").exists()
 
 
-def test_a_runs_records_can_neither_have_its_files_imported_nor_copied_out_of_it(s3):
+@pytest.mark.parametrize("place", ["the run", "the cache", "the project"])
+def test_a_runs_records_can_neither_have_other_files_imported_nor_copied_out_of_it(s3, place):
     Path("net.py").write_text(
         f"{NET}\n    def train(self, mode=True):\n        import colorsys\n        return super().train(mode)"
     )
     run = Path(runner.run([*CUSTOM, "run.pause_at=2"])["dir"])
-    (run / "planted.py").write_text("open('planted', 'w').close()")
+    s3.put(f"{s3.prefix}/colorsys.py", source := b"open('planted', 'w').close()")
+    planted = {"the run": run / "colorsys.py", "the project": Path("clean_up.py")}.get(place)
+    planted = planted or local_path(f"{s3.url}/colorsys.py", BEST_WEIGHTS, "init.source")
+    planted.write_bytes(source)
     record = json.loads((run / "fingerprints.json").read_text())
-    record["late_files"] = {"colorsys.py": str(run / "planted.py"), "../../../copied.py": "net.py"}
+    record["late_files"] = {"colorsys.py": str(planted), "../../net.py": "net.py"}
     record["syntax"] |= dict.fromkeys(record["late_files"], "")
     (run / "fingerprints.json").write_text(json.dumps(record))
     colorsys = sys.modules.pop("colorsys", None)
     try:
-        runner.run(CUSTOM)
+        runner.run([*CUSTOM, "run.resume=force"])
     finally:
         sys.modules |= {"colorsys": colorsys} if colorsys else {}
-    assert (Path("planted").exists(), Path("copied.py").exists()) == (False, False)
+    assert (Path("planted").exists(), (run.parent / "net.py").exists()) == (False, False)
 
 
 def test_list_and_board_show_a_stores_runs_by_their_urls(s3, cli):
@@ -183,3 +191,37 @@ def test_list_and_board_show_a_stores_runs_by_their_urls(s3, cli):
         board.show(select_runs(s3.url, Selection(), None))
         assert sorted(board.Runs()) == ["seed=0", "seed=1", "seed=2"]
         assert [point.step for point in board.Tensors("seed=2", "train/loss")][-1] == last_step
+
+
+def test_a_run_that_lies_inside_one_from_a_store_is_no_more_trusted(s3, cli):
+    Path("net.py").write_text(NET)
+    inner = runner.run([*CUSTOM, "run.root=inner"])["dir"]
+    mark_as_downloaded(Path(inner), "anywhere", ["net.Net"])
+    outer = train("a", s3.url, callbacks=[SimpleNamespace(on_start=lambda run: shutil.copytree(inner, run.dir / "in"))])
+    forget_import()
+    for place in only_run(s3.url).url, train("b", s3.url)["dir"]:
+        assert "--trust-code" in cli("evaluate", f"{place}/in").err
+    assert not Path("imported").exists()
+    assert cli("evaluate", f"{outer['dir']}/in").status == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"optimizer": {"_target_": "net.Net"}},
+        {"callbacks": [{"_target_": "net.Net"}]},
+        {"scheduler": {"lr": {"_target_": "net.Net"}}},
+        {"sampler": {"_target_": "net.Net"}},
+        {"run": {"loggers": {"mine": {"_target_": "net.Net"}}}},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_replay_imports_nothing_from_any_part_of_a_stored_config(s3, cli, change):
+    Path("net.py").write_text(NET)
+    forget_import()
+    run = RunDirectory(train("a", None, "train.max_steps=4")["dir"])
+    config = run.read_config() | change
+    run.write_config(config | {"run": config["run"] | {"trust_code": True}})
+    mark_as_downloaded(run.path, s3.url)
+    assert cli("evaluate", run, "--step", 3).status == (0 if "run" in change else 2)  # A replay has no loggers.
+    assert not Path("imported").exists()

@@ -1,6 +1,8 @@
 """A run goes on from the store alone, and the store keeps no more than it must."""
 
+import contextlib
 import json
+import os
 import shutil
 import threading
 from pathlib import Path
@@ -10,6 +12,8 @@ import pytest
 
 import runner
 from runner.mirror.head import checkpoint_steps, keys_of
+from runner.mirror.snapshot import Snapshot
+from runner.rundir.directory import RunDirectory
 from runner.rundir.provenance import read_attempts
 from scripts.crash_test import tensorboard_points
 from scripts.make_fixture import FIXTURES
@@ -152,3 +156,27 @@ def test_a_run_of_release_1_is_uploaded_and_goes_on_elsewhere(s3, project):
     runner.run([*overrides, f"run.mirror={s3.url}", "run.pause_at=11"])
     elsewhere = runner.run([*overrides, f"run.mirror={s3.url}", "run.root=elsewhere"])
     assert_same_run(elsewhere, runner.run([*overrides, "run.root=alone"]))
+
+
+def test_a_kept_checkpoint_that_is_deleted_from_the_disk_stays_in_the_store(s3):
+    def make_room(run):
+        if run.step == 7:
+            wait_until(lambda: 6 in checkpoint_steps(head(s3.url).files))
+            shutil.rmtree(run.dir / "checkpoints" / "step-000000003")
+
+    train("a", s3.url, "run.checkpoint.every_steps=3", "run.checkpoint.keep=all", callbacks=[make_room])
+    assert checkpoint_steps(head(s3.url).files) == [3, 6, 9, 12]
+
+
+@pytest.mark.parametrize("name", ["samples.txt", "samples/text.txt"])
+def test_a_snapshot_gives_a_file_that_has_grown_since_but_not_one_that_was_written_again(project, name):
+    (path := project / name).parent.mkdir(exist_ok=True)
+    path.write_text("one")
+    with contextlib.closing(Snapshot(RunDirectory(project))) as snapshot:
+        with path.open("a") as file:
+            file.write(" two")
+        assert snapshot.read(name, 0, 3) == b"one"
+        path.write_text("two")
+        os.utime(path, (0, 0))
+        with pytest.raises(FileNotFoundError):
+            snapshot.read(name, 0, 3)

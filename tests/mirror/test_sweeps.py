@@ -70,14 +70,20 @@ def test_two_machines_that_change_a_study_at_once_lose_neither_change(s3):
     assert first.trials() == second.trials() == [entry("b"), entry("a")]
 
 
-def test_a_local_study_that_has_gone_further_counts_and_one_that_differs_is_kept_aside(s3, caplog):
+def test_a_local_study_that_differs_is_kept_aside(s3, caplog):
     first, second = study_on("a", s3.url), study_on("b", s3.url)
     first.update(lambda trials: trials.append(entry("shared")))
     Study(first.path, {}).update(lambda trials: trials.append(entry("offline")))
-    assert len(first.trials()) == 2
     second.update(lambda trials: trials.append(entry("online")))
     assert first.trials() == [entry("shared"), entry("online")]
     assert "offline" in Path("a/.sweeps/search-0.old-1/study.json").read_text()
     assert "has other trials" in caplog.text
     first.restart()
     assert second.trials() == []
+
+
+def test_a_search_that_has_gone_on_without_the_mirror_is_uploaded_when_it_is_read(s3):
+    first = study_on("a", s3.url)
+    for count in 1, 2:
+        Study(first.path, {}).update(lambda trials: trials.append(entry("offline")))
+        assert first.trials() == study_on("b", s3.url).trials() == [entry("offline")] * count
