@@ -53,11 +53,19 @@ class Destination:
 
     def check_target(self) -> None:
         """This imports the user's code, if the logger is their own."""
-        if "_target_" in self.options:
-            where = config_key(self.name)
+        if "_target_" not in self.options:
+            return
+        where = config_key(self.name)
+        try:
             target = imports.locate(self.options["_target_"], f"{where}._target_")
-            if isinstance(target, type) and not issubclass(target, Logger):
-                raise UsageError(f"{where}._target_: {self} is not a subclass of runner.Logger.")
+        except (SyntaxError, ImportError) as error:
+            raise UsageError(f"{where}._target_: importing {self} failed: {error}.") from error
+        if not (issubclass(target, Logger) if isinstance(target, type) else callable(target)):
+            raise UsageError(f"{where}._target_: {self} is not a subclass of runner.Logger.")
+        positional = len(self.options.get("_args_", []))
+        given = [key for key in self.options if key not in ("_target_", "_args_", "_partial_")]
+        given += ["run"] if "run" in list(imports.parameters(target) or ())[positional:] else []
+        imports.check_arguments(target, given, where, positional)
 
     def build(self, run: RunInfo) -> Logger:
         logger: Logger

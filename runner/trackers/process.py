@@ -26,30 +26,61 @@ log = logging.getLogger(__name__)
 EXIT_SECONDS = 20.0
 SIGNAL_SECONDS = 5.0
 """How long the end of an attempt waits for its trackers, and how long if a signal has ended it."""
+CHECK_SECONDS = 10.0
+"""How long the start of a run waits to hear whether a user's own logger can be imported."""
 _NOT_INHERITED = ("WANDB_SERVICE", "WANDB_SWEEP_ID", "WANDB_RUN_ID", "WANDB_RESUME")
 """These would tie the sender to a W&B run that the user's own code has begun."""
 
 _unresponsive: dict[str, list[subprocess.Popen[bytes]]] = {}
 """The trackers that a run has waited for in vain, with the senders that later runs have left to end by themselves."""
+_checked: set[tuple[str, ...]] = set()
+"""The users' own loggers that have been checked, so that a sweep checks each only once."""
+
+
+def _start(destination: Destination, key: str | None) -> subprocess.Popen[bytes]:
+    """Start sender.py. Without a run's key, it only checks the logger's config."""
+    request: dict[str, Any] = {"name": destination.name, "options": destination.options, "parent": os.getpid()}
+    request |= {"directory": os.path.abspath(destination.directory), "key": key}
+    path = [*map(os.path.abspath, sys.path), str(Path(runner.__file__).parents[1])]
+    variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "runner.trackers.sender", json.dumps(request, default=str)],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=variables | {"PYTHONPATH": os.pathsep.join(path)},
+        start_new_session=True,
+    )
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _check_own(destination: Destination) -> None:
+    """Raise for a wrong `_target_` or argument. Another process imports the code, since it is no part of the run."""
+    if (what := (os.getcwd(), str(destination), *destination.options)) in _checked:
+        return
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired), _start(destination, None) as process:
+        try:
+            process.wait(CHECK_SECONDS)
+        finally:
+            _kill(process)
+        assert process.stdout
+        os.set_blocking(process.stdout.fileno(), False)  # A child that the import has forked may hold the pipe open.
+        if mistake := process.stdout.read():
+            raise UsageError(mistake.decode(errors="replace").strip())
+    _checked.add(what)
 
 
 class SenderProcess:
     def __init__(self, destination: Destination) -> None:
         self.destination, directory = destination, destination.directory
         keep_key(directory)
-        request: dict[str, Any] = {"name": destination.name, "options": destination.options, "parent": os.getpid()}
-        request |= {"directory": os.path.abspath(directory), "key": tracker_key(directory)}
-        path = [*map(os.path.abspath, sys.path), str(Path(runner.__file__).parents[1])]
-        variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "runner.trackers.sender", json.dumps(request, default=str)],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=variables | {"PYTHONPATH": os.pathsep.join(path)},
-            start_new_session=True,
-        )
+        self.process = _start(destination, tracker_key(directory))
         assert self.process.stdin
         assert self.process.stdout
         self._input, self._output = self.process.stdin, self.process.stdout
@@ -75,17 +106,12 @@ class SenderProcess:
                 self.process.wait(max(0, deadline - time.monotonic()))
             if self.process.returncode in (None, -signal.SIGKILL):
                 _unresponsive[name] = []
-            self.kill()
+            _kill(self.process)
         self.show_warnings()
         self._output.close()
         if self.process.returncode != 0:
             advice = "Run the same command again, or `runner sync`, to send the rest."
             log.warning("%s may lack part of %s. %s", name, self.destination.directory, advice)
-
-    def kill(self) -> None:
-        if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
 
 
 class Trackers(Logger):
@@ -134,6 +160,8 @@ def destinations_of(job: Job, directory: RunDirectory) -> list[Destination]:
     ]
     for destination in destinations:
         destination.check_installed()
+        if "_target_" in destination.options:
+            _check_own(destination)
     return destinations
 
 

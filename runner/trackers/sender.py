@@ -27,7 +27,7 @@ _ORPHAN_SECONDS = 5.0
 
 
 class Sender:
-    def __init__(self, destination: Destination, key: str, parent: int, output: int) -> None:
+    def __init__(self, destination: Destination, key: str | None, parent: int, output: int) -> None:
         self.destination, self.key, self.parent, self.output = destination, key, parent, output
         self.ended = threading.Event()
         self.ending: dict[str, Any] = {}
@@ -55,6 +55,16 @@ class Sender:
                 self.ended.wait(self._retry_seconds)
                 self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)
                 self._is_last_try = self.ended.is_set()
+
+    def check(self) -> bool:
+        """Report only a mistake in the config. Any other error may be a tracker that is down for now."""
+        threading.Thread(target=self._watch_parent, daemon=True).start()
+        with contextlib.suppress(Exception):
+            try:
+                self.destination.check_target()
+            except UsageError as error:
+                self._warn(str(error))
+        return True
 
     def _follow(self) -> None:
         with contextlib.ExitStack() as cleanup:
@@ -101,7 +111,8 @@ def main(request: dict[str, Any]) -> None:
     os.set_blocking(output, False)
     os.dup2(2, 1)  # What a client prints is discarded.
     destination = Destination(RunDirectory(request["directory"]), request["name"], request["options"])
-    is_whole = Sender(destination, request["key"], request["parent"], output).run()
+    sender = Sender(destination, request["key"], request["parent"], output)
+    is_whole = sender.run() if sender.key else sender.check()
     os._exit(0 if is_whole else 1)  # A client's threads and exit hooks might wait for its server.
 
 

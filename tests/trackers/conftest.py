@@ -15,4 +15,5 @@ def _no_real_tracker(monkeypatch, tmp_path):
     for name, value in (NO_TELEMETRY | folders | {"NO_PROXY": "127.0.0.1"}).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(process, "EXIT_SECONDS", 200)
+    monkeypatch.setattr(process, "CHECK_SECONDS", 200)
     monkeypatch.setattr(process, "_unresponsive", {})

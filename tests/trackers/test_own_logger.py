@@ -83,11 +83,11 @@ def test_one_that_is_down_is_caught_up_later_but_not_by_code_that_the_run_names(
     monkeypatch.delenv("WANDB_MODE")
     assert "No tracker is named" in cli("sync").err
     assert not list(Path().glob("*.sent"))
-    process.catch_up(Composer().job(JOB), RunDirectory(done["dir"]))
+    assert runner.run(JOB) == done
     assert sent() == [1, 2, 3, 4, 5, 6, "finished"]
     assert "up to date" in cli("sync", "outputs", JOB[-1]).out
     monkeypatch.setattr(process, "SenderProcess", None)
-    process.catch_up(Composer().job(JOB), RunDirectory(done["dir"]))
+    runner.run(JOB)
 
 
 def test_one_that_hangs_holds_up_neither_training_nor_a_signal(caplog, monkeypatch):
@@ -119,6 +119,29 @@ def test_a_credential_in_the_config_and_a_missing_library_are_refused(cli, monke
     monkeypatch.setattr(destination.importlib.util, "find_spec", lambda name, package=None: None)
     with pytest.raises(runner.UsageError, match=r"pip install '\.\[wandb\]'"):
         process.destinations_of(Composer().job(["logger=wandb"]), RunDirectory("run"))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("logger._target_=mine.Min", "mine has no 'Min'. Did you mean 'Mine'?"),
+        ("+logger.folder=x", "logger.folder: Mine has no argument 'folder'"),
+        ("logger._target_=broken.Mine", "importing broken.Mine failed"),
+    ],
+)
+def test_a_mistake_in_its_config_is_an_error_that_leaves_no_run(cli, mistake, message):
+    Path("broken.py").write_text("class Mine(:")
+    ended = cli(*JOB, mistake)
+    assert (ended.status, message in ended.err) == (2, True)
+    assert not list(Path().glob("outputs/*"))
+
+
+def test_an_import_that_fails_or_hangs_for_want_of_a_server_is_no_mistake(monkeypatch):
+    Path("down.py").write_text("raise ConnectionError")
+    Path("slow.py").write_text("import time; time.sleep(1000)")
+    assert process.destinations_of(Composer().job(["logger._target_=down.Mine"]), RunDirectory("run"))
+    monkeypatch.setattr(process, "CHECK_SECONDS", 0.1)
+    assert process.destinations_of(Composer().job(["logger._target_=slow.Mine"]), RunDirectory("run"))
 
 
 def test_the_runs_of_verify_have_no_logger(project):
