@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -29,6 +29,11 @@ class TensorBoardLogger(Logger):
 
     def __init__(self, directory: RunDirectory, config: Mapping[str, Any]) -> None:
         self.directory, self.config = directory, config
+        self._formats: dict[str, str] = {}
+        """The format of each figure of this attempt, by name."""
+        self._metric_names: set[str] = set()
+        self._has_read_metrics = False
+        self._warned: set[str] = set()
 
     def open(self, step: int, state: Mapping[str, Any] | None, cleanup: ExitStack) -> None:
         folder, saved_sizes = self.directory.tensorboard, state["event_sizes"] if state else {}
@@ -50,17 +55,30 @@ class TensorBoardLogger(Logger):
             log.warning("%s has lost events. Redrawing its curves from metrics.jsonl.", folder)
             self.log_history(list(read_metrics(self.directory.metrics)))
         if not (state and state["described"] and intact):
-            self.log_figure(0, "config", config_yaml(self.config))
+            self._write(events.figure(0, "config", encode_figure("config", config_yaml(self.config))))
             self._write(events.hparams(hashed_values(self.config)))
 
     def log_metrics(self, step: int, values: Mapping[str, Any]) -> None:
+        for name in values.keys() & self._formats.keys():
+            self._warn_of_clash(name)
+        self._metric_names.update(values)
         self._write(events.scalars(step, values))
 
     def log_final_scores(self, step: int, scores: Mapping[str, float]) -> None:
-        self._write(events.scalars(step, scores))
+        self.log_metrics(step, scores)
 
     def log_figure(self, step: int, name: str, figure: Figure) -> None:
-        self._write(events.figure(step, name, encode_figure(name, figure)))
+        """TensorBoard and W&B keep one kind of value under a name, so a figure gives way to a metric."""
+        if not self._has_read_metrics:  # Those of earlier attempts count too.
+            with suppress(OSError):
+                self._metric_names.update(key for line in read_metrics(self.directory.metrics) for key in line)
+            self._metric_names.discard("step")
+            self._has_read_metrics = True
+        encoded = encode_figure(name, figure)
+        name = f"{name}/figure" if name in self._metric_names else name
+        if self._formats.setdefault(name, encoded.format) != encoded.format:
+            self._warn_of_clash(name)
+        self._write(events.figure(step, name, encoded))
 
     def state_dict(self) -> dict[str, Any]:
         # "described" says that the config's text and the row of the HParams tab are among these events.
@@ -68,6 +86,11 @@ class TensorBoardLogger(Logger):
 
     def sync(self) -> None:
         self._file.sync()
+
+    def _warn_of_clash(self, name: str) -> None:
+        if name not in self._warned:
+            self._warned.add(name)
+            log.warning("%r names two kinds of value, which TensorBoard cannot show. Give each its own name.", name)
 
     def _write(self, *messages: Any) -> None:
         for message in messages:

@@ -108,6 +108,19 @@ def test_an_image_may_be_of_any_usual_layout(image):
     assert np.array_equal(Image.open(io.BytesIO(encode_figure("a", image).data)), np.tile([255, 0, 0], (2, 5, 1)))
 
 
+def test_a_figure_does_not_spoil_the_curve_of_the_same_name(project):
+    def draw(run):
+        if run.step > 3:
+            run.log_figures({"val/loss": runner.Histogram([1, 2]), "norm": runner.Histogram([1, 2])})
+            run.log({"norm": 1})
+
+    runner.run([*SHORT, "run.pause_at=3"], callbacks=[draw])
+    done = runner.run(SHORT, callbacks=[draw])
+    assert points(done)["val/loss/figure"] == [4, 5, 6]
+    assert "val/loss" not in points(done)
+    assert (directory(done) / "run.log").read_text().count("'norm' names two kinds of value") == 1
+
+
 def test_audio_keeps_its_channels_and_rate():
     with wave.open(io.BytesIO(encode_figure("a", runner.Audio(torch.tensor([[1.0] * 3, [-2] * 3]), 800)).data)) as file:
         assert (file.getnchannels(), file.getframerate()) == (2, 800)
