@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-from tensorboard import program
 from tensorboard.backend import application
 from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
+from tensorboard.program import TensorBoard, TensorBoardServerException
 
 from runner.board.runs import LabelledRuns
 from runner.errors import UsageError
@@ -24,14 +24,14 @@ _LOSS = re.compile(r"(train|val)/(.+/)?loss")
 @contextlib.contextmanager
 def serving(runs: LabelledRuns, title: str, port: int | None) -> Iterator[str]:
     """Yield the address. Without a port, it takes the first free one from 6006 on."""
-    board = program.TensorBoard()
+    board = TensorBoard()
     # TensorBoard wants a logdir, but reads no events from it when it is given the runs.
     board.configure(["", "--logdir", "unused"], host="127.0.0.1", port=port)
     provider = MultiplexerDataProvider(runs, title)
     app = application.TensorBoardWSGIApp(board.flags, board.plugin_loaders, provider, board.assets_zip_provider, runs)
     try:
         server = board.server_class(app, board.flags)
-    except program.TensorBoardServerException as error:
+    except TensorBoardServerException as error:
         raise UsageError(f"--port: {error.msg}. Give another, or 0 for any that is free.") from error
     threading.Thread(target=server.serve_forever, name="TensorBoard", daemon=True).start()
     try:

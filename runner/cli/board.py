@@ -26,8 +26,11 @@ def board_command(arguments: list[str]) -> None:
 
 def _serve(root: str, selection: Selection, sort: str | None, port: int | None) -> None:
     """Show the runs in the folder or under the URL `root`, which is only read, until a signal ends the process."""
-    from runner.board.runs import LabelledRuns, select_runs
-    from runner.board.server import first_screen, serving
+    try:
+        from runner.board.runs import LabelledRuns, select_runs
+        from runner.board.server import first_screen, serving
+    except ModuleNotFoundError as error:  # Before 2.21, it imports pkg_resources, which setuptools has dropped.
+        raise UsageError(f"TensorBoard cannot start ({error}). Upgrade it: pip install 'tensorboard>=2.21'") from error
 
     shown, runs, problem = select_runs(root, selection, sort), LabelledRuns(), ""
     with serving(runs, root, port) as address:
@@ -40,11 +43,7 @@ def _serve(root: str, selection: Selection, sort: str | None, port: int | None) 
             began = time.monotonic()
             try:
                 shown, problem = select_runs(root, selection, sort), ""
-            except (
-                UsageError,
-                RunError,
-                OSError,
-            ) as error:  # The root may be gone for a while, or change as it is read.
+            except (UsageError, RunError, OSError) as error:  # The root may be gone for a while, or be changing.
                 if problem != (problem := str(error)):
                     log.warning("%s", problem)
             pause = max(shortest, 10 * (time.monotonic() - began))  # A large root must not take a whole core.
