@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import shutil
+import signal
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,11 +18,13 @@ from hydra.core.utils import JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
+from runner.cli.streams import outliving_the_terminal
 from runner.distributed.context import Distributed
 from runner.distributed.world import usable_cores
 from runner.errors import UsageError, explain_write_errors
 from runner.rundir.lock import RunLock
 from runner.rundir.overrides import as_override, escape_interpolation
+from runner.signals import STOP_SIGNALS
 from runner.sweep.pool import Pool
 from runner.sweep.sweep import POLL_SECONDS, Sweep, run_sequentially
 from runner.sweep.trials import Outcome, Result, Trial, TrialRunner
@@ -68,7 +71,7 @@ def run(
     sweep: Sweep, distributed: Distributed, train: Callable[[Trial], Result], config: DictConfig, context: HydraContext
 ) -> None:
     """Run all of the sweep's trials with the launcher that `config` names."""
-    kind = _launcher_class(config)
+    kind, train = _launcher_class(config), functools.partial(_train_in_any_process, train)
     if kind == _BASIC:
         task = functools.partial(TrialRunner(), train=train)
         if config.hydra.callbacks or config.hydra.job.env_set:  # Only these need the launcher, which is slower.
@@ -86,12 +89,32 @@ def run(
         if kind == _JOBLIB:
             from joblib.externals.loky import get_reusable_executor
 
+            _start_resource_trackers()
             # With n_jobs=1, joblib would train in this process. The initializer lets idle workers exit with us too.
             launcher.joblib |= {"n_jobs": max(2, num_workers), "initializer": init_worker, "initargs": (worker_config,)}
             launcher.joblib["backend"] = "loky"  # We depend on its workers. Hydra 1.4 would allow another backend.
             cleanup.callback(lambda: get_reusable_executor(reuse=True).shutdown(kill_workers=True))
         launch = functools.partial(_launch, launcher, functools.partial(run_in_worker, worker_config, train))
         Pool(sweep, worker_config, num_workers, launch, workers_die_together=kind == _JOBLIB).run(first)
+
+
+def _train_in_any_process(train: Callable[[Trial], Result], trial: Trial) -> Result:
+    with outliving_the_terminal():  # A worker shares the sweep's terminal, but has streams of its own.
+        return train(trial)
+
+
+def _start_resource_trackers() -> None:
+    """joblib's two helper processes ignore only SIGINT and SIGTERM. Started like this, they survive a cluster's too."""
+    from multiprocessing import resource_tracker
+
+    from joblib.externals.loky.backend import resource_tracker as loky_tracker
+
+    for tracker in (resource_tracker, loky_tracker):
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            tracker.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _make_launcher(config: DictConfig, context: HydraContext) -> Any:

@@ -34,6 +34,21 @@ def test_a_run_goes_on_when_nobody_reads_what_it_and_its_callbacks_print(cli, mo
     assert [result(run)["status"] for run in Path("outputs").iterdir()] == ["finished"]
 
 
+def test_so_does_a_trial_in_a_worker_and_a_signal_to_all_processes_leaves_no_traceback():
+    Path("chatty.py").write_text(
+        "import os, signal\ndef talk(run):\n    print('out', flush=True)\n"
+        "    if run.step == 3:\n        os.killpg(0, signal.SIGUSR2)\n"
+    )
+    sweep = ["-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=1", *SMALL, "callbacks=[{_target_:chatty.talk}]"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as unread:
+        options = {"stdout": unread, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+        ended = subprocess.run([sys.executable, "-m", "runner", *sweep], env=ENV, **options)
+    assert (ended.returncode, "Traceback" in ended.stderr) == (128 + signal.SIGUSR2, False), ended.stderr
+    assert [(result(run)["status"], result(run)["step"]) for run in Path("outputs").glob("[!.]*")] == [("paused", 3)]
+
+
 def test_a_full_disk_under_stdout_is_still_an_error(monkeypatch):
     class Full:
         def write(self, _):
