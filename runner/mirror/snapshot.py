@@ -36,9 +36,9 @@ class Snapshot:
     _descriptors: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name in _walk(self.run.path):
+        for name, entry in _walk(self.run.path):
             with contextlib.suppress(FileNotFoundError):
-                self.files[name] = _stamp(os.stat(self.run.path / name))
+                self.files[name] = _stamp(entry.stat())
         self.steps = sorted({step for name in self.files if (step := step_of(name)) is not None})
         retention = read_json(self.run.path / "retention.json") or {}
         self.retained = {str(step) for kind in ("pinned", "best") for step in retention.get(kind) or ()}
@@ -69,10 +69,10 @@ def _stamp(status: os.stat_result) -> Stamp:
     return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-def _walk(root: Path, prefix: str = "") -> Iterator[str]:
+def _walk(root: Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Links are left out, but for the run's own folders, which may have been put on another disk."""
     try:
-        entries = sorted(os.scandir(root / prefix), key=lambda entry: entry.name)
+        entries = sorted(os.scandir(f"{root}/{prefix}"), key=lambda entry: entry.name)
     except (FileNotFoundError, PermissionError):
         return
     for entry in entries:
@@ -83,4 +83,4 @@ def _walk(root: Path, prefix: str = "") -> Iterator[str]:
         if entry.is_dir(follow_symlinks=name in ("checkpoints", "weights", "frozen", "tensorboard")):
             yield from _walk(root, f"{name}/")
         elif entry.is_file(follow_symlinks=False):
-            yield name
+            yield name, entry

@@ -218,9 +218,12 @@ class FolderStore(Store):
     """`file://`. A file system has no If-Match, but only one writer can create a name. So each version has its own."""
 
     def __init__(self, url: str) -> None:
-        if not os.path.isdir(parent := os.path.dirname(url.removeprefix("file://"))):
+        if not os.path.isdir(parent := os.path.dirname(url.removeprefix("file://") or "/")):
             raise UsageError(f"{url}: there is no folder {parent}. Is its disk mounted?")
         super().__init__(url)
+
+    def describe(self, key: str) -> dict[str, Any] | None:
+        return super().describe(key) if os.path.isfile(self._path(key)) else None
 
     def read(self, key: str) -> Versioned | None:
         while versions := self._versions(key):

@@ -69,10 +69,15 @@ def test_evaluate_predict_export_and_diff_take_a_url(s3, cli):
     assert not Path("s3:").exists()
 
 
-def test_a_cached_copy_follows_the_run(s3, cli):
+def test_a_cached_copy_follows_a_run_on_a_shared_disk(s3, cli, project):
+    url = f"file://{project}/shared disk #1"
     for step in 2, 12:
-        local = train("a", s3.url, f"run.pause_at={step}")["dir"]
-        assert cli("evaluate", only_run(s3.url).url).out == cli("evaluate", local).out
+        local = train("a", url, f"run.pause_at={step}")["dir"]
+        assert cli("evaluate", only_run(url).url).out == cli("evaluate", local).out != ""
+    assert cli("export", f"{url}/digits-*", "--out", "model.safetensors").status == 0
+    assert cli("evaluate", f"file://{project}/model.safetensors").out == cli("evaluate", local).out
+    assert train("b", None, f"init.source='{only_run(url).url}/weights/last.safetensors'", "run.pause_at=1")
+    assert "neither a mirrored run nor a file" in cli("evaluate", url).err
 
 
 def test_a_reader_that_loses_the_race_with_pruning_reads_the_newer_commit(s3):
