@@ -132,7 +132,9 @@ def _train(trial: Trial) -> Result:
 def _print_summary(state: RecordedSweep) -> int:
     print(state.leaderboard(), flush=True)
     failures = _log_failures(state)
-    if state.record.runs:  # This goes to stderr, since scripts read the leaderboard from stdout.
+    if state.record.runs and len(failures) < len(
+        state.outcomes
+    ):  # This goes to stderr, since scripts read the leaderboard from stdout.
         log.info("See the curves:\n  %s", shell_command(["board", *state.record.board_arguments()]))
     return 1 if failures else 0
 

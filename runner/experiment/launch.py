@@ -83,16 +83,17 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
     if not finished and not diverged:
         return None
     check_finished(directory, version or version_of(job), job.config.run.resume)
-    if diverged:
-        raise RunError(
-            f"{result.get('error')} It is not tried again, unless you add run.resume=restart. See {directory}"
-        )
-    repair_views(directory)
-    relabel(directory, job.raw)
+    if finished:
+        repair_views(directory)
+        relabel(directory, job.raw)
     if job.config.run.loggers:
         from runner.trackers.process import catch_up
 
         catch_up(job, directory)
+    if not finished:
+        raise RunError(
+            f"{result.get('error')} It is not tried again, unless you add run.resume=restart. See {directory}"
+        )
     return result
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import wandb
 
+from runner import atomic
 from runner.loggers.logger import RunInfo
 from runner.task import EncodedFigure
 from runner.trackers.run_info import fingerprint
@@ -123,8 +124,8 @@ class WandbTracker(Tracker):
         client.finish(exit_code=int(self.run.status in ("failed", "crashed")))
         if self.is_offline and not error_type:
             if self.offline_folder.exists():
-                self.offline_folder.rename(folder.with_name("replaced"))
-            folder.rename(self.offline_folder)
+                atomic.move(self.offline_folder, folder.with_name("replaced"))
+            atomic.move(folder, self.offline_folder)
 
 
 def _key(name: str) -> str:

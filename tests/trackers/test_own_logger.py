@@ -90,6 +90,14 @@ def test_one_that_is_down_is_caught_up_later_but_not_by_code_that_the_run_names(
     runner.run(JOB)
 
 
+def test_a_run_that_has_diverged_is_caught_up_by_a_rerun_too():
+    diverging = ["optimizer=sgd", "optimizer.lr=1e30"]
+    for overrides in SHORT, JOB:
+        with pytest.raises(runner.RunError, match="diverged"):
+            runner.run([*overrides, *diverging])
+    assert sent()[-1] == "failed"
+
+
 def test_one_that_hangs_holds_up_neither_training_nor_a_signal(caplog, monkeypatch):
     def stop(run):
         if run.step == 3:
