@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -55,7 +55,13 @@ def shard_names(tree: Any) -> Iterator[str]:
 
 def as_tensor(tensor: Any) -> torch.Tensor:
     """A `StoredTensor` as `decode` would have given it from memory. A tensor stays as it is."""
-    return _alias(tensor.read(), tensor.from_device) if isinstance(tensor, StoredTensor) else tensor
+    if not isinstance(tensor, StoredTensor):
+        return tensor
+    return _alias(_laid_out(tensor.read(), tensor.order), tensor.from_device)
+
+
+def _laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    return tensor.permute(order).contiguous().permute([*map(order.index, range(len(order)))]) if order else tensor
 
 
 def is_from_device(tensor: torch.Tensor | StoredTensor) -> bool:
@@ -255,7 +261,11 @@ def decode(tree: Any, tensors: Mapping[str, Any], *, sharded: bool = False) -> A
                 return _alias(sparse, is_from_device(values))
         raise ValueError(f"unknown type {node['type']!r}")
 
-    return build(tree)
+    try:
+        return build(tree)
+    finally:
+        # `build` refers to itself, so it would keep the tensors and their open files until a garbage collection.
+        restored, tensors = {}, {}
 
 
 def _restore_shard(node: Mapping[str, Any], tensor: Any, sharded: bool) -> Any:
@@ -272,9 +282,8 @@ def _restore_shard(node: Mapping[str, Any], tensor: Any, sharded: bool) -> Any:
 def _restore_tensor(node: Mapping[str, Any], tensor: Any) -> Any:
     if "dtype" in node:
         tensor = as_bytes(in_memory(tensor)).view(_TORCH_DTYPES[node["dtype"]]).reshape(node["shape"])
-    # Only a sharded run leaves tensors unread, and it keeps all of them contiguous.
-    if (order := node.get("order")) and not isinstance(tensor, StoredTensor):
-        tensor = tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+    if order := node.get("order"):
+        tensor = replace(tensor, order=tuple(order)) if isinstance(tensor, StoredTensor) else _laid_out(tensor, order)
     return as_from_device(tensor) if node.get("from_device") else tensor
 
 

@@ -44,6 +44,8 @@ class StoredTensor:
     """The file, offset and size of its bytes, in order. A tensor that was sharded has a piece from each rank."""
     from_device: bool = False
     was_sharded: bool = False
+    order: tuple[int, ...] = ()
+    """If it was not contiguous, its axes from the largest stride to the smallest. The bytes are row-major anyway."""
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self

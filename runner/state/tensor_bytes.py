@@ -29,7 +29,7 @@ class TensorBytes:
         if (start := 8 + length) > self._size:
             raise ValueError("the header is longer than the file")
         self.start, self.header = start, json.loads(file.read(length))
-        self.metadata: dict[str, str] = dict(self.header.get("__metadata__", {}))
+        self.metadata: dict[str, str] = dict(self.header.get("__metadata__") or {})
         self.names = [name for name in self.header if name != "__metadata__"]
         if start + max((self.header[name]["data_offsets"][1] for name in self.names), default=0) != self._size:
             raise ValueError("the tensors do not end where the file does")

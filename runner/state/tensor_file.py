@@ -68,6 +68,13 @@ def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
 
 
+def has_only_plain_dtypes(path: Path) -> bool:
+    """Whether `open_tensors` knows them all. Another program's file may have others."""
+    with safe_open(path, framework="pt") as file:
+        names = file.keys()
+        return all(file.get_slice(name).get_dtype() in DTYPES_BY_NAME for name in names)
+
+
 def open_tensors(paths: Iterable[Path]) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """As `read_tensors`, but it reads only the headers. A tensor that several files have is their rows in turn."""
     parts: dict[str, list[StoredTensor]] = {}
@@ -75,8 +82,13 @@ def open_tensors(paths: Iterable[Path]) -> tuple[dict[str, StoredTensor], dict[s
     for file in map(OpenFile, paths):
         content = TensorBytes(file.stream)
         metadata |= content.metadata
-        for name in content.names:
+        end = 0
+        for name in sorted(content.names, key=lambda name: content.header[name]["data_offsets"]):
             entry = content.header[name]
+            if not all(type(number) is int and number >= 0 for number in (*entry["shape"], *entry["data_offsets"])):
+                raise ValueError(f"the shape and the offsets of {name} are not all counts")
+            if entry["data_offsets"][0] != end:
+                raise ValueError(f"{name} does not begin where the tensor before it ends")
             start, end = entry["data_offsets"]
             piece = file, content.start + start, end - start
             tensor = StoredTensor(DTYPES_BY_NAME[entry["dtype"]], torch.Size(entry["shape"]), (piece,))

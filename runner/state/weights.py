@@ -18,7 +18,7 @@ from runner.state.frozen import Rebuild, with_tensors
 from runner.state.frozen_files import folder_for
 from runner.state.stored_tensor import StoredTensor
 from runner.state.tensor_bytes import CHECKSUM_KEY, EXTRA_KEY, checksum
-from runner.state.tensor_file import DTYPES, open_tensors, read_tensors, serialize
+from runner.state.tensor_file import DTYPES, has_only_plain_dtypes, open_tensors, read_tensors, serialize
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def load_weights(path: Path | str, rebuild: Rebuild | None = None, *, lazy: bool
 
 def _load_safetensors(path: Path, lazy: bool) -> dict[str, Any]:
     try:
-        tensors, metadata = open_tensors([path]) if lazy else read_tensors(path)
+        tensors, metadata = open_tensors([path]) if lazy and has_only_plain_dtypes(path) else read_tensors(path)
         if CHECKSUM_KEY in metadata and metadata[CHECKSUM_KEY] != _checksum(tensors, metadata):
             # This is no error, because a tool that edits tensors may keep the metadata.
             log.warning("%s does not match its checksum: it was damaged or edited after it was saved.", path)
