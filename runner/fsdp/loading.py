@@ -1,7 +1,8 @@
 """Giving each rank its rows of a state, whether that was saved whole or by any number of ranks."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,13 +16,27 @@ from runner.distributed.context import Distributed
 from runner.state.codec import is_dense
 from runner.state.shards import Shard, is_dtensor, row_range
 from runner.state.stored_tensor import StoredTensor
-from runner.state.tensor_file import as_bytes
-from runner.state.transfer import broadcast_tensor, put_tensors, take_tensors
+from runner.state.transfer import (
+    broadcast_from_rank_zero,
+    buckets,
+    put_tensors,
+    receive_packed,
+    send_packed,
+    take_tensors,
+)
 
 T = TypeVar("T")
 
 _TAG = 1
 """A rank that fails breaks its connections by a receive with the tag 0, which must not match a shard."""
+
+
+class _Scattered(NamedTuple):
+    position: int
+    """Among all the state's tensors."""
+    dtype: torch.dtype
+    shape: torch.Size
+    is_weight: bool
 
 
 def as_dtensor(value: Tensor | Shard, mesh: DeviceMesh) -> DTensor:
@@ -51,7 +66,7 @@ def shard_optimizer_state(optimizer: Optimizer) -> None:
 def scatter_state(
     value: T, states: Sequence[Mapping[str, Any]], model: nn.Module, mesh: DeviceMesh, distributed: Distributed
 ) -> T:
-    """Rank 0 reads one rank's rows of one tensor at a time, and sends them there.
+    """Rank 0 reads one rank's rows of one tensor, or of a few small ones, at a time, and sends them there.
 
     Weights arrive as `Shard`s, which stay on the host. Any other sharded tensor arrives as a DTensor.
     """
@@ -66,43 +81,41 @@ def scatter_state(
         if name in shapes and getattr(tensor, "shape", None) == shapes[name]
     }
     plan = [
-        (tensor.dtype, tensor.shape, id(tensor) in weights)
+        _Scattered(position, tensor.dtype, tensor.shape, id(tensor) in weights)
+        for position, tensor in enumerate(tensors)
         if id(tensor) in by_rows or getattr(tensor, "was_sharded", False)
-        else None
-        for tensor in tensors
     ]
-    outline, plan = distributed.run_on_rank_zero(lambda: (outline, plan))
-    received: list[Any] = []
-    for index, entry in enumerate(plan):
-        source = tensors[index] if distributed.is_rank_zero else None
-        if entry is None:
-            received.append(broadcast_tensor(source, distributed))
-        else:
-            dtype, shape, is_weight = entry
-            shard = Shard(_scatter_rows(source, dtype, shape, distributed), shape)
-            received.append(shard if is_weight else as_dtensor(shard, mesh))
-    return put_tensors(outline, received)
+    outline, plan, count = distributed.run_on_rank_zero(lambda: (outline, plan, len(tensors)))
+    whole = sorted(set(range(count)) - {entry.position for entry in plan})
+    sources = [tensors[position] for position in whole] if distributed.is_rank_zero else []
+    received: dict[int, Any] = dict(zip(whole, broadcast_from_rank_zero(sources, distributed), strict=True))
+    for bucket in buckets([entry.shape.numel() * entry.dtype.itemsize for entry in plan]):
+        entries = [plan[index] for index in bucket]
+        for entry, rows in zip(entries, _scatter_rows(tensors, entries, distributed), strict=True):
+            shard = Shard(rows, entry.shape)
+            received[entry.position] = shard if entry.is_weight else as_dtensor(shard, mesh)
+    return put_tensors(outline, [received[position] for position in range(count)])
 
 
-def _scatter_rows(source: Any, dtype: torch.dtype, shape: torch.Size, distributed: Distributed) -> Tensor:
+def _scatter_rows(tensors: Sequence[Any], entries: Sequence[_Scattered], distributed: Distributed) -> list[Tensor]:
     assert distributed.groups
     group, size = distributed.groups.object_group, distributed.world_size
 
-    def read(rank: int) -> Tensor:
-        rows = row_range(shape[0], rank, size)
-        if isinstance(source, StoredTensor):
+    def rows_of(rank: int, entry: _Scattered) -> Tensor:
+        rows = row_range(entry.shape[0], rank, size)
+        if not distributed.is_rank_zero:
+            return torch.empty((rows.stop - rows.start, *entry.shape[1:]), dtype=entry.dtype)
+        if isinstance(source := tensors[entry.position], StoredTensor):
             return source.read(rows)
         return source.detach()[rows].clone(memory_format=torch.contiguous_format)
 
-    if distributed.is_rank_zero:
-        for rank in range(1, size):
-            if (theirs := read(rank)).numel():
-                dist.send(as_bytes(theirs), rank, group, _TAG)
-        return read(0)
-    own = row_range(shape[0], distributed.rank, size)
-    if (tensor := torch.empty((own.stop - own.start, *shape[1:]), dtype=dtype)).numel():
-        dist.recv(as_bytes(tensor), 0, group, _TAG)
-    return tensor
+    for rank in range(1, size) if distributed.is_rank_zero else ():
+        send = functools.partial(dist.send, dst=rank, group=group, tag=_TAG)
+        send_packed([rows_of(rank, entry) for entry in entries], send)
+    own = [rows_of(distributed.rank, entry) for entry in entries]
+    if not distributed.is_rank_zero:
+        receive_packed(own, functools.partial(dist.recv, src=0, group=group, tag=_TAG))
+    return own
 
 
 def _weights_in(state: Mapping[str, Any]) -> list[Mapping[str, Any]]:

@@ -61,7 +61,7 @@ def as_tensor(tensor: Any) -> torch.Tensor:
 
 
 def _laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
-    return tensor.permute(order).contiguous().permute([*map(order.index, range(len(order)))]) if order else tensor
+    return tensor.permute(*order).contiguous().permute([*map(order.index, range(len(order)))]) if order else tensor
 
 
 def is_from_device(tensor: torch.Tensor | StoredTensor) -> bool:

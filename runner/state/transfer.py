@@ -1,8 +1,8 @@
-"""Handing the state that rank 0 has read to the other ranks. Its tensors are sent one by one, and never pickled."""
+"""Handing the state that rank 0 has read to the other ranks. Its tensors are sent as bytes, and never pickled."""
 
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,6 +14,9 @@ from runner.state.stored_tensor import StoredTensor
 from runner.state.tensor_file import as_bytes
 
 T = TypeVar("T")
+
+_BUCKET_BYTES = 2**22
+"""Smaller tensors travel together, since each message costs a round trip between the ranks."""
 
 
 class _Header(NamedTuple):
@@ -36,9 +39,8 @@ def broadcast_state(value: T, distributed: Distributed) -> T:
     if distributed.world_size == 1:
         return value
     outline, tensors = take_tensors(value)
-    outline, count = distributed.run_on_rank_zero(lambda: (outline, len(tensors)))
-    received = [broadcast_tensor(tensors[index] if tensors else None, distributed) for index in range(count)]
-    return put_tensors(outline, received)
+    outline = distributed.run_on_rank_zero(lambda: outline)
+    return put_tensors(outline, broadcast_from_rank_zero(tensors, distributed))
 
 
 def read_all(value: T) -> T:
@@ -47,21 +49,54 @@ def read_all(value: T) -> T:
     return put_tensors(outline, [as_tensor(tensor) for tensor in tensors])
 
 
-def broadcast_tensor(source: Tensor | StoredTensor | None, distributed: Distributed) -> Tensor:
-    """Rank 0's tensor, on the CPU, with its layout and its marks."""
+def broadcast_from_rank_zero(sources: Sequence[Tensor | StoredTensor], distributed: Distributed) -> list[Tensor]:
+    """Rank 0's tensors, on the CPU, with their layouts and their marks."""
     assert distributed.groups
-    tensor: Any = as_tensor(source) if distributed.is_rank_zero else None
-    header: Any = None
-    if distributed.is_rank_zero:
-        order = sorted(range(tensor.ndim), key=lambda axis: 0 if tensor.is_contiguous() else -tensor.stride(axis))
-        header = _Header(tensor.dtype, tensor.shape, order, vars(tensor))
-    header = distributed.groups.broadcast(header)
+    tensors = only_on_rank_zero(distributed, lambda: list(map(as_tensor, sources))) or []
+    headers = distributed.groups.broadcast(list(map(_header, tensors)))
     if not distributed.is_rank_zero:
-        tensor = torch.empty_permuted(header.shape, header.order, dtype=header.dtype)
-        vars(tensor).update(header.attributes)
-    if tensor.numel():
-        torch.distributed.broadcast(as_bytes(tensor.permute(header.order)), 0, distributed.groups.object_group)
-    return tensor
+        for header in headers:
+            tensors.append(torch.empty_permuted(header.shape, header.order, dtype=header.dtype))
+            vars(tensors[-1]).update(header.attributes)
+    group = distributed.groups.object_group
+    for bucket in buckets([tensor.nbytes for tensor in tensors]):
+        parts = [tensors[index].permute(headers[index].order) for index in bucket]
+        move = send_packed if distributed.is_rank_zero else receive_packed
+        move(parts, lambda message: torch.distributed.broadcast(message, 0, group))
+    return tensors
+
+
+def _header(tensor: Tensor) -> _Header:
+    strides = tensor.stride()
+    order = sorted(range(tensor.ndim), key=lambda axis: 0 if tensor.is_contiguous() else -strides[axis])
+    return _Header(tensor.dtype, tensor.shape, order, vars(tensor))
+
+
+def buckets(sizes: Sequence[int]) -> Iterator[range]:
+    """The indices of the tensors in each message, given their sizes in bytes. A large one travels alone."""
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if index > start and total + size > _BUCKET_BYTES:
+            yield range(start, index)
+            start, total = index, 0
+        total += size
+    if sizes:
+        yield range(start, len(sizes))
+
+
+def send_packed(tensors: Sequence[Tensor], send: Callable[[Tensor], object]) -> None:
+    if parts := [as_bytes(tensor) for tensor in tensors if tensor.numel()]:
+        send(torch.cat(parts) if len(parts) > 1 else parts[0])
+
+
+def receive_packed(tensors: Sequence[Tensor], receive: Callable[[Tensor], object]) -> None:
+    """Fill these contiguous tensors with the message of `send_packed`."""
+    parts = [as_bytes(tensor) for tensor in tensors if tensor.numel()]
+    if len(parts) == 1:
+        receive(parts[0])
+    elif parts:
+        receive(message := torch.empty(sum(map(len, parts)), dtype=torch.uint8))
+        torch.split_with_sizes_copy(message, list(map(len, parts)), out=parts)
 
 
 def take_tensors(value: Any) -> tuple[bytes, list[Any]]:

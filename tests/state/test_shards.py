@@ -1,13 +1,19 @@
 """Sharded checkpoints and tensors that stay in their files, without ranks."""
 
+import gc
+import json
+import weakref
+
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from runner.errors import RunError, UsageError
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints
 from runner.state.sharded_checkpoints import ShardedCheckpoints, write_shard
 from runner.state.shards import Shard, row_range
-from runner.state.transfer import put_tensors, take_tensors
+from runner.state.tensor_file import open_tensors
+from runner.state.transfer import buckets, put_tensors, read_all, receive_packed, send_packed, take_tensors
 from runner.state.weights import load_weights, save_weights
 
 WHOLE = {"matrix": torch.arange(14.0).view(7, 2), "short": torch.ones(1, dtype=torch.bfloat16)}
@@ -62,3 +68,49 @@ def test_what_is_pickled_for_the_other_ranks_holds_no_tensor():
     outline, tensors = take_tensors({"model": {"a": large, "tied": large}, "step": 3})
     assert (len(outline) < 100, len(tensors)) == (True, 1)
     assert put_tensors(outline, ["sent"]) == {"model": {"a": "sent", "tied": "sent"}, "step": 3}
+
+
+def test_small_tensors_travel_together_and_a_large_one_alone():
+    assert list(buckets([8] * 5000 + [2**23, 0, 8])) == [range(5000), range(5000, 5001), range(5001, 5003)]
+    sent = [torch.tensor(True), torch.ones(0, 2), torch.arange(6.0).view(2, 3).t(), torch.tensor([1j]).conj()]
+    received, messages = [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in sent], []
+    send_packed(sent, messages.append)
+    receive_packed(received, lambda message: message.copy_(messages.pop()))
+    torch.testing.assert_close(received, sent)
+    assert not messages
+
+
+def test_a_tensor_that_was_left_in_its_file_keeps_its_layout(tmp_path):
+    saved = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    Checkpoints(tmp_path).save(1, saved)
+    torch.testing.assert_close(read_all(LazyCheckpoints(tmp_path).load()[1]), saved, check_stride=True)
+
+
+def test_a_dropped_state_closes_its_files_without_a_garbage_collection(tmp_path):
+    save(tmp_path, range(3))
+    gc.disable()
+    try:
+        file = weakref.ref(LazyCheckpoints(tmp_path).load()[1]["matrix"].pieces[0][0])
+        assert file() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    "entries", [[([-1, -2], [0, 8])], [([4], [-8, 8])], [([2], [0.0, 8.0])], [([2], [0, 8])] * 2, [([1], [4, 8])]]
+)
+def test_a_header_whose_tensors_do_not_tile_the_file_is_refused(tmp_path, entries):
+    header = {str(n): {"dtype": "F32", "shape": shape, "data_offsets": at} for n, (shape, at) in enumerate(entries)}
+    text, path = json.dumps(header).encode(), tmp_path / "weights.safetensors"
+    path.write_bytes(len(text).to_bytes(8, "little") + text + bytes(8))
+    with pytest.raises(ValueError, match=r"counts|does not begin"):
+        open_tensors([path])
+    with pytest.raises(UsageError, match="is damaged"):
+        load_weights(path, lazy=True)
+
+
+def test_another_programs_file_with_a_rare_dtype_can_start_a_sharded_run(tmp_path):
+    pytest.importorskip("safetensors", minversion="0.6")
+    saved = {"codes": torch.ones(2, dtype=torch.uint16)}
+    save_file(saved, tmp_path / "weights.safetensors")
+    assert load_weights(tmp_path / "weights.safetensors", lazy=True)["codes"].tolist() == [1, 1]
