@@ -13,7 +13,7 @@ from runner.data.loader import StepBatch
 from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
 from runner.fsdp.refusals import refusal
-from runner.fsdp.units import Unit
+from runner.fsdp.units import Unit, differentiable
 from runner.train.determinism import lacks_deterministic_kernel
 from runner.train.gradients import GradientAccumulator, PhaseLoss, total_weight
 from runner.train.meter import WeightedMetric
@@ -28,19 +28,19 @@ class UnusedParameters:
     def __init__(self, units: Sequence[Unit], distributed: Distributed) -> None:
         self.distributed, self._used, self._hooked = distributed, set[str](), set[str]()
         self._params = {name: param for unit in units for name, param in unit.parameters()}
-        self._sends_zeros = hasattr(units[-1].module, "set_reduce_scatter_unused_params")  # Older releases lack it.
-        if self._sends_zeros:
+        torch_sends_zeros = hasattr(units[-1].module, "set_reduce_scatter_unused_params")  # Older releases lack it.
+        if torch_sends_zeros:
             units[-1].module.set_reduce_scatter_unused_params(True)
         for unit in units:
             unit.module.register_forward_pre_hook(functools.partial(self._hook_gathered, unit))
+            if not torch_sends_zeros:
+                unit.module.register_forward_hook(functools.partial(_start_from_zeros, unit), prepend=True)
+
+    def begin_step(self) -> None:
+        self._used.clear()
 
     def drop_gradients(self) -> None:
-        by_rank, self._used = self.distributed.all_gather(self._used), set()
-        used = set().union(*by_rank)
-        if not self._sends_zeros and (partly := used - set.intersection(*by_rank)):
-            problem = f"only some ranks have used {min(partly)}, which torch {torch.__version__} cannot shard"
-            raise self.distributed.raised_on_all_ranks(refusal(problem, "Upgrade torch"))
-        for name in self._params.keys() - used:
+        for name in self._params.keys() - set().union(*self.distributed.all_gather(self._used)):
             self._params[name].grad = None
 
     def _hook_gathered(self, unit: Unit, *_: Any) -> None:
@@ -52,6 +52,19 @@ class UnusedParameters:
 
     def _note(self, name: str, _: torch.Tensor) -> None:
         self._used.add(name)
+
+
+def _start_from_zeros(unit: Unit, _: nn.Module, __: Any, output: Any) -> None:
+    """A forward hook. When the backward pass reaches the unit, each of its parameters gets a gradient of zeros."""
+    params = [param for _, param in unit.parameters() if param.requires_grad]
+
+    def fill(_: torch.Tensor) -> None:
+        for param in params:
+            if param.grad is None:
+                param.grad = torch.zeros(param.shape, dtype=param.dtype, device=param.device)
+
+    for tensor in differentiable(output):
+        tensor.register_hook(fill)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +83,9 @@ class ShardedAccumulator(GradientAccumulator):
         self, phase_loss: PhaseLoss, params: list[nn.Parameter], batch: StepBatch, scaler: torch.amp.GradScaler | None
     ) -> list[WeightedMetric]:
         assert isinstance(phase_loss, ShardedLoss)
-        if phase_loss.unused:  # Only rank 0's buffers are saved, so no other rank's may affect training.
+        if phase_loss.unused:
+            phase_loss.unused.begin_step()
+            # Only rank 0's buffers are saved, so no other rank's may affect training.
             broadcast_tensors(phase_loss.root.buffers())
         try:
             metrics = super()._accumulate(phase_loss, params, self._padded(batch, phase_loss.distributed), scaler)

@@ -53,6 +53,11 @@ def plan_units(root: Root, blocks: Mapping[str, nn.Module]) -> list[Unit]:
     return [*units, Unit("", root, names(param for param in root.parameters() if param not in taken))]
 
 
+def differentiable(output: Any) -> list[Tensor]:
+    """The tensors in a unit's output through which a backward pass may enter it."""
+    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.grad_fn is not None]
+
+
 def copy_views(_: nn.Module, __: Any, output: Any) -> Any:
     """A forward hook. FSDP hooks a block's output, and an in-place operation on a view would drop that hook."""
 
