@@ -12,14 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from runner.distributed.context import Distributed
 from runner.fsdp.refusals import refusal
-from runner.fsdp.units import Unit
+from runner.fsdp.units import Unit, differentiable
 
 MAX_WAIT_SECONDS = 120.0
-"""How long a rank whose callback calls the model waits for the others to do so."""
+"""How long a rank whose callback needs the whole model waits for the others to do so."""
 
 
 class Lockstep:
@@ -46,18 +45,21 @@ class Lockstep:
                 reached.add(node)
                 pending += [child for child, _ in node.next_functions]
         used = tuple(any(node in reached for node in nodes) for nodes in self._calls)
-        self._calls = []
+        self.forget_calls()
         self._agree(-1 - hash(used) % 2**62, "the end of the forward pass")
 
-    def meet(self) -> None:
+    def forget_calls(self) -> None:
+        self._calls = []
+
+    def meet(self, action: str) -> None:
         """Wait for all ranks. The others may be in any collective, so this goes through the store."""
         self._meetings += 1
         deadline, store = time.monotonic() + MAX_WAIT_SECONDS, self.groups.store
         arrived = store.add(self._key, 1)
         while arrived < self._meetings * self.distributed.world_size:
             if time.monotonic() > deadline:
-                problem = f"a callback has called the model on rank {self.distributed.rank}, but not on all ranks"
-                raise refusal(problem, "No rank has the whole model, so call it on all of them")
+                problem = f"a callback has {action} on rank {self.distributed.rank}, but not on all ranks"
+                raise refusal(problem, "No rank has the whole model, so do that on all of them")
             time.sleep(0.001)
             arrived = store.add(self._key, 0)
 
@@ -67,7 +69,7 @@ class Lockstep:
 
     def _after_block(self, _: Any, __: Any, output: Any) -> None:
         if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
-            self._calls.append([leaf.grad_fn for leaf in tree_leaves(output) if isinstance(leaf, Tensor)])
+            self._calls.append([tensor.grad_fn for tensor in differentiable(output)])
 
     def _agree(self, number: int, place: str) -> None:
         extremes = torch.tensor([number, -number], device="cpu")

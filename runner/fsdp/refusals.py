@@ -10,7 +10,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from runner.errors import UsageError
 from runner.fsdp.loading import as_dtensor
-from runner.fsdp.units import Unit
+from runner.fsdp.units import Unit, differentiable
 from runner.spec.base import first_line
 from runner.spec.combined_optimizer import parts_of
 from runner.state.codec import encode, is_dense
@@ -36,6 +36,21 @@ def check_parameters(root: nn.Module) -> None:
             raise refusal(f"{name} is a scalar, and parameters are sharded by rows", "Give it the shape [1]")
         if param._backward_hooks or param._post_accumulate_grad_hooks:
             raise refusal(f"{name} has a hook, which sharding would drop", "Put the hook on its layer's output")
+
+
+def refuse_second_derivatives(block: Unit) -> None:
+    """FSDP frees a block's parameters after its backward pass, although the graph of that pass still needs them."""
+
+    def check(_: torch.Tensor) -> None:
+        if torch.is_grad_enabled():
+            problem = f"a backward pass with create_graph=True, as for a gradient penalty, goes through {block.path}"
+            raise refusal(problem, "Leave that layer out of run.blocks, or set run.blocks=[]")
+
+    def watch(_: nn.Module, __: object, output: object) -> None:
+        for tensor in differentiable(output):
+            tensor.register_hook(check)
+
+    block.module.register_forward_hook(watch, prepend=True)
 
 
 @contextlib.contextmanager

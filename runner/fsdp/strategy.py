@@ -1,5 +1,7 @@
 """The parallel strategy that shards the parameters, and with them the gradients, the optimizers and the EMA."""
 
+import contextlib
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +20,7 @@ from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
 from runner.errors import RunError, UsageError
 from runner.fsdp import loading, refusals
+from runner.fsdp.callback_access import CallbackAccess
 from runner.fsdp.gradients import ShardedAccumulator, ShardedLoss, UnusedParameters
 from runner.fsdp.initial_rows import InitialRows
 from runner.fsdp.lockstep import Lockstep
@@ -53,7 +56,6 @@ class FullySharded(Parallel):
         self.build_device = torch.device("cpu")
         self.initial_rows = InitialRows(distributed.world)
         self._unused: UnusedParameters | None = None
-        self._is_running = False
 
     def place(self, module: nn.Module, aux_modules: nn.Module, blocks: Mapping[str, nn.Module]) -> None:
         root = Root(module, aux_modules)
@@ -72,8 +74,6 @@ class FullySharded(Parallel):
         for layer in root.modules():
             layer.register_load_state_dict_pre_hook(loading.accept_weights)
         self._lockstep = Lockstep(self.distributed, self._units[:-1])
-        module.register_forward_pre_hook(self._before_outside_call, prepend=True)
-        module.register_forward_hook(self._after_outside_call, always_call=True)
         rest = sum(param.numel() for _, param in self._units[-1].parameters())
         total = sum(param.numel() for param in root.parameters())
         log.info(
@@ -112,6 +112,8 @@ class FullySharded(Parallel):
         if user_code and not self._unused:
             self._unused = UnusedParameters(self._units, self.distributed)
             self._lockstep.watch_blocks()
+            for block in self._units[:-1]:
+                refusals.refuse_second_derivatives(block)
             for name, param in self._root.named_parameters():
                 if param.requires_grad:  # FSDP sets the gradients itself, so only a use of the shard gets here.
                     param.register_hook(lambda _, name=name: self._refuse_use_of(name))
@@ -172,24 +174,18 @@ class FullySharded(Parallel):
         return values[0]
 
     def _forward(self, function: Callable[[], Any]) -> Any:
-        self._is_running = True
-        try:
-            value = self._root(function)
-        finally:
-            self._is_running = False
+        value = self._root(function)
         if self._unused:
             self._lockstep.end_forward(value)
         return value
 
-    def _before_outside_call(self, *_: Any) -> None:
-        """A callback may call the model too, if it does so on every rank."""
-        if not self._is_running:
-            self._lockstep.meet()
-            self._root.unshard()
+    def calling_back(self) -> contextlib.AbstractContextManager[None]:
+        return self._access.active()
 
-    def _after_outside_call(self, *_: Any) -> None:
-        if not self._is_running:
-            self._root.reshard()
+    @functools.cached_property
+    def _access(self) -> CallbackAccess:
+        """It is made late, so that its hooks lie around all others, and a run without callbacks has none of them."""
+        return CallbackAccess(self._units, self._lockstep)
 
     def evaluation_batches(self, batches: Iterator[tuple[int, Batch, int]]) -> Iterator[tuple[int, Batch, int]]:
         for own in itertools.chain(batches, itertools.repeat(None)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, get_args
 
@@ -41,8 +42,13 @@ class RunControl(Protocol):
 class Callbacks:
     """Each callback comes with an event, or None. Its `on_<event>` methods are called at theirs in either case."""
 
-    def __init__(self, callbacks: Sequence[tuple[Any, Event | None]], model: nn.Module) -> None:
-        self._model, self._shapes = model, _parameter_shapes(model)
+    def __init__(
+        self,
+        callbacks: Sequence[tuple[Any, Event | None]],
+        model: nn.Module,
+        context: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        self._model, self._shapes, self._context = model, _parameter_shapes(model), context
         self.objects = [callback for callback, _ in callbacks]
         self._hooks: dict[str, list[Callable[[Any], object]]] = {event: [] for event in EVENTS}
         for callback, event in callbacks:
@@ -52,7 +58,8 @@ class Callbacks:
         check = self.objects and event in ("start", "after_validation", "after_epoch")  # Steps are too many for it.
         buffers = dict(self._model.named_buffers()) if check else {}
         for hook in self._hooks[event]:
-            hook(runner)
+            with self._context():
+                hook(runner)
         if check:
             self.check_parameters()
             # A forward pass may add a buffer too, so only those count that have appeared just now.

@@ -1,5 +1,6 @@
 """The parallel strategy: all that depends on how the model's state is spread over the ranks."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -62,6 +63,10 @@ class Parallel:
     def call_model(self, function: Callable[[], T]) -> T:
         """Call a function that uses the model outside a training step."""
         return function()
+
+    def calling_back(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which callbacks run."""
+        return contextlib.nullcontext()
 
     def evaluation_batches(self, batches: Iterator[tuple[int, Batch, int]]) -> Iterator[tuple[int, Batch, int]]:
         """The batches of `Loader.one_pass`, and any that this rank must run besides. Those count as 0 rows."""

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from runner.errors import UsageError
+from runner.state.shards import gathered
 from runner.task import Loss, is_metric_object
 from runner.train.meter import WeightedMetric
 
@@ -35,7 +36,7 @@ def weighted_metrics(loss: Loss, rows: int, prefix: str = "") -> list[WeightedMe
 
 def _scalar(value: Any, what: str) -> Tensor | float:
     if isinstance(value, Tensor) and value.numel() == 1:
-        return value.detach().squeeze() if value.ndim or value.requires_grad else value
+        return gathered(value.detach().squeeze() if value.ndim or value.requires_grad else value)
     if isinstance(value, Real):
         return float(value)
     got = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

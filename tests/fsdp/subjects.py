@@ -108,6 +108,14 @@ class Penalised:
         return loss + sum(param.square().sum() for param in model.blocks.parameters())
 
 
+class GradientPenalised(Penalised):
+    def __call__(self, model, batch):
+        x = batch[self.input].clone().requires_grad_()
+        with torch.enable_grad():
+            (gradient,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return gradient.square().mean()
+
+
 class LocalNorm(torch.optim.Optimizer):
     """It scales each gradient by the norm of what this rank has of it."""
 
@@ -122,7 +130,7 @@ class LocalNorm(torch.optim.Optimizer):
 
 
 class Averaging:
-    """It keeps copies of the sharded parameters, and calls the model on every rank."""
+    """It keeps copies of the sharded parameters, and uses the model on every rank as it would use a whole one."""
 
     def __init__(self):
         self.sums = {}
@@ -132,10 +140,12 @@ class Averaging:
             self.sums[name] = self.sums.get(name, 0) + param.detach()
 
     def on_after_validation(self, run):
+        model, x = run.model, torch.ones(2, 5, requires_grad=True)
         with torch.no_grad():
-            run.log({"output": run.model(torch.ones(2, 5)).sum()})
-        total = self.sums["head.weight"].sum()
-        run.log({"sum": total.full_tensor() if hasattr(total, "full_tensor") else total})
+            run.log({"output": model(x).sum(), "features": model.blocks[0](model.first(x)).sum()})
+        model(x).sum().backward()
+        run.log({"saliency": x.grad.sum(), "sum": self.sums["head.weight"].sum()})
+        run.log({"norm": model.blocks[0].weight.norm().item()})
 
     def state_dict(self):
         return self.sums
@@ -190,6 +200,10 @@ class OwnDisks:
 
     def on_start(self, run):
         pass
+
+
+def replace_data(run):
+    run.model.head.weight.data = 0.5 * run.model.head.weight.data
 
 
 def call_on_rank_zero(run):

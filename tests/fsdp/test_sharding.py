@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ from tests.runs import assert_same_run, directory, history, result, weights
 SUBJECTS, FSDP = "tests.fsdp.subjects", "run.parallel=fsdp"
 SHORT = [*BASE, "train.epochs=2"]
 MLP = [*SHORT, "model.width=8", "model.dropout=0"]
+ONE_EPOCH = [*MLP, "train.epochs=1"]
 RECOMPUTING = "run.activation_checkpointing=true"
 
 
@@ -41,16 +43,21 @@ AVERAGED = [*custom("Stack", "Tempered"), f"callbacks=[{{_target_:{SUBJECTS}.Ave
 AGREEING = {
     "plain": PLAIN,
     # On three ranks the last batch leaves one without rows, and the others have different numbers of micro-batches.
-    "class weights and accumulation": [*MLP, WEIGHTED, "train.accumulate=3", "init.freeze=[hidden.0]"],
+    "class weights and accumulation": [*ONE_EPOCH, WEIGHTED, "train.accumulate=3", "init.freeze=[hidden.0]"],
     "tied weights, a task's parameter and a callback": AVERAGED,
 }
 AGREEING_ON_TWO = {
     "gpt": GPT,
     "initializers and an LSTM": [*SHORT, "train.epochs=1", "model=layers", f"model.layers={RECURRENT}"],
-    "bf16": [*MLP, "train.precision=bf16"],
+    "bf16": [*ONE_EPOCH, "train.precision=bf16"],
     "unused parameters": [*test_ranks.custom("Branching", "Counting"), "train.epochs=1", "optimizer.weight_decay=0.1"],
     **{name: [*test_ranks.AGREEING[name], "train.epochs=1"] for name in ("fp16", "two optimizers", "stream")},
-    "another optimizer": [*MLP, "optimizer=custom", "optimizer._target_=torch.optim.RMSprop", "optimizer.lr=0.01"],
+    "another optimizer": [
+        *ONE_EPOCH,
+        "optimizer=custom",
+        "optimizer._target_=torch.optim.RMSprop",
+        "optimizer.lr=0.01",
+    ],
     "transformers": [*custom("LanguageModel"), "train.max_steps=4", RECOMPUTING],
     "peft": [*custom("LanguageModel"), "train.max_steps=4", "+model.lora=true"],
 }
@@ -73,6 +80,8 @@ REFUSED = {
     "a write": ([*custom("Flawed"), "+model.flaw=writes"], "the forward pass changes model.scale"),
     "a weight outside its block": ([*custom("Flawed"), "+model.flaw=reaches"], "name other blocks in run.blocks"),
     "a penalty": (custom("Stack", "Penalised"), "outside its block"),
+    "a second derivative": (custom("Stack", "GradientPenalised"), "as for a gradient penalty, goes through blocks.1"),
+    "new data": ([*custom("Stack"), calling("replace_data", "start")], "assigns to the .data of a sharded tensor"),
     "another order": ([*custom("Flawed"), "+model.flaw=order"], "they are at blocks.0 and at blocks.1"),
     "another choice": ([*custom("Flawed"), "+model.flaw=choice"], "their losses depend on other blocks"),
     "sparse gradients": (test_ranks.AGREEING["sparse gradients"], "model.table has sparse gradients"),
@@ -85,6 +94,8 @@ REFUSED = {
     "a call on one rank": ([*custom("Stack"), calling("call_on_rank_zero", "start")], "but not on all ranks"),
 }
 FROZEN = [*MLP, "init.freeze=[hidden]"]
+OLD = Path(__file__).parents[1] / "fixtures" / "format-1"
+RELEASE_1 = json.loads((OLD / "expected" / "facts.json").read_text())["overrides"]
 
 
 def at(root, case, *more):
@@ -106,20 +117,25 @@ def on_two(plain):
         cases[f"{name}, paused"] = at("resumed", case, FSDP, PAUSE)
         cases[f"{name}, resumed"] = at("resumed", case, FSDP)
     branch = [*PLAIN, "init.parts=all", "init.step=4"]
+    mirror = [f"run.mirror={Path('bucket').resolve().as_uri()}"] if find_spec("obstore") else []
     return cases | {
         "from 1": at("1to2", PLAIN, FSDP),
         "frozen": at("frozen", FROZEN, FSDP),
-        "to others": at("paused", PLAIN, FSDP, PAUSE, "run.checkpoint.every_steps=5"),
+        "release 1": at("runs", RELEASE_1, FSDP),
+        "to others": at("paused", PLAIN, FSDP, PAUSE, "run.checkpoint.every_steps=5", *mirror),
+        "from the mirror": at("new_disk", PLAIN, FSDP, *mirror),
         "to DDP": at("2toddp", PLAIN, FSDP, PAUSE),
         "under DDP": at("2toddp", PLAIN, "run.pause_at=11"),
         "from DDP": at("2toddp", PLAIN, FSDP),
         "replay of shards": at("branches", branch, FSDP, f"init.source=on2/{plain}"),
         "replay of one process": at("branches", branch, FSDP, f"init.source=on1/{plain}", "run.share=false"),
-        "warm start": at("branches", MLP, FSDP, f"init.source=on2/{plain}", "optimizer.lr=0", "train.epochs=1"),
-        "shorter": at("shared", MLP, FSDP, "train.epochs=1"),
+        "warm start": at("branches", MLP, FSDP, f"init.source=on2/{plain}", "optimizer.lr=0", "train.max_steps=1"),
+        "shorter": at("shared", ONE_EPOCH, FSDP),
         "longer": at("shared", MLP, FSDP),
         "longer, alone": at("alone", MLP, FSDP),
-        "sizes": at("on2", MLP, FSDP, "train.epochs=1", "model.width=64", f"callbacks=[{{_target_:{SUBJECTS}.Sizes}}]"),
+        "sizes": at(
+            "on2", MLP, FSDP, "train.max_steps=1", "model.width=64", f"callbacks=[{{_target_:{SUBJECTS}.Sizes}}]"
+        ),
     }
 
 
@@ -132,6 +148,7 @@ def copy_paused(root):
 def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharding")
     write_data(folder)
+    shutil.copytree(OLD, folder, dirs_exist_ok=True)
     (folder / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 8)
     with contextlib.chdir(folder):
         outcomes = {1: run_cases(1, on_one(), folder)}
@@ -210,6 +227,17 @@ def test_ddp_and_one_process_resume_from_shards(on):
 def test_a_run_that_stored_its_frozen_tensors_once_resumes_sharded(on):
     assert "at step 9" in on[2]["frozen"][0].said
     assert_close_runs(run_of(on[2]["frozen"]), run_of(on[1]["frozen"]))
+
+
+def test_a_run_of_release_1_resumes_sharded(on):
+    assert "at step 10 of 20" in on[2]["release 1"][0].said
+    assert run_of(on[2]["release 1"])["status"] == "finished"
+
+
+def test_a_new_disk_gets_the_shards_from_the_mirror_and_resumes_to_the_bit(on):
+    pytest.importorskip("obstore")
+    assert "at step 9" in on[2]["from the mirror"][0].said
+    assert_same_run(run_of(on[2]["from the mirror"]), run_of(on[2]["plain"]))
 
 
 def test_each_rank_has_a_file_in_one_manifest(on):
