@@ -51,13 +51,13 @@ step=$!
     done
 ) &>/dev/null &
 watcher=$!
+disown "$watcher"  # Otherwise bash may report in the job's output that it was killed.
 
 # A trap cuts `wait` short. The last `wait` gives the status, which bash has kept.
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 status=$?
 kill -KILL "$watcher" 2>/dev/null
-wait "$watcher" 2>/dev/null
 
 if [[ -s $RUNNER_STATUS_FILE ]]; then
     status=$(<"$RUNNER_STATUS_FILE")
