@@ -16,19 +16,9 @@
 #SBATCH --signal=B:USR1@180
 set -u
 
-nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST") || exit
-head=${nodes%%$'\n'*}
-port=${RENDEZVOUS_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 # One task of an array has the array's own id, which would name all of them.
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job=${job:-$SLURM_JOB_ID}
-
-# runner leaves its exit status here if a restart could not help, as after a mistake in the config.
-export RUNNER_STATUS_FILE=$PWD/.runner-status-$SLURM_JOB_ID
-rm -f "$RUNNER_STATUS_FILE"
-
-# How long torchrun lets the ranks save before it kills them. Where it lacks this setting, that is 30 seconds.
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-150}
 
 # USR1 reaches only this shell. Passed on as it is, it would kill torchrun; and srun answers TERM by killing its tasks.
 # scancel sends TERM straight to the tasks, and torchrun hands it to the ranks, which save.
@@ -36,6 +26,17 @@ out_of_time=
 trap 'out_of_time=yes; scancel --signal=TERM "$job"' USR1
 # Slurm sends TERM to the tasks itself. If this shell died of it, the job would end before they had saved.
 trap : TERM
+
+nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST") || exit
+head=${nodes%%$'\n'*}
+port=${RENDEZVOUS_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+
+# runner leaves its exit status here if a restart could not help, as after a mistake in the config.
+export RUNNER_STATUS_FILE=$PWD/.runner-status-$SLURM_JOB_ID
+rm -f "$RUNNER_STATUS_FILE"
+
+# How long torchrun lets the ranks save before it kills them. Where it lacks this setting, that is 30 seconds.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-150}
 
 # In the background, because bash runs no trap while a command is in the foreground.
 srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \

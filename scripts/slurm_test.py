@@ -176,7 +176,8 @@ def array() -> None:
     for task in range(3):
         wait_for_end(f"{job}_{task}")
     endings = [(field(f"{job}_{task}", "JobState"), field(f"{job}_{task}", "Restarts")) for task in range(3)]
-    assert endings == [("CANCELLED", "0"), ("COMPLETED", "0"), ("COMPLETED", "1")], endings
+    printed = Path(f"slurm-{job}_2.out").read_text()
+    assert endings == [("CANCELLED", "0"), ("COMPLETED", "0"), ("COMPLETED", "1")], (endings, printed)
     assert sorted(world_sizes()) == [[1], [1, 1]]
 
 

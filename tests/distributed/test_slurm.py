@@ -82,6 +82,14 @@ def test_the_task_that_has_its_arrays_id_stops_and_requeues_only_itself(tmp_path
     assert events(tmp_path) == ["started", "saved", "requeue 1234567_2"]
 
 
+def test_the_time_limits_signal_does_not_kill_a_script_that_is_just_starting(tmp_path):
+    early = '[[ $2 == hostnames ]] && kill -USR1 "$PPID"\n'
+    stand_ins = STAND_INS | {"scontrol": early + STAND_INS["scontrol"], "scancel": ""}
+    with submit(tmp_path, stand_ins=stand_ins, AT_ONCE="1") as job:
+        assert job.wait() == 1
+    assert events(tmp_path) == ["requeue 1234567"]
+
+
 def test_a_mistake_gives_the_job_runners_own_status(tmp_path):
     with submit(tmp_path, AT_ONCE="0", LEAVES="2", PREEMPTED="2030") as job:
         assert job.wait() == 2
