@@ -20,7 +20,7 @@ from runner.loggers.jsonl import warn_if_damaged
 from runner.loggers.python_logging import logging_to
 from runner.mirror.writer import MirrorWriter
 from runner.rundir.changes import check_finished, check_resume
-from runner.rundir.directory import RESULT_FORMAT, RunDirectory
+from runner.rundir.directory import RESULT_FORMAT, RunDirectory, is_final
 from runner.rundir.forks import find_run
 from runner.rundir.identity import run_id
 from runner.rundir.labels import relabel
@@ -79,11 +79,10 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
     result = directory.read_result() or {}
     if isinstance(result.get("format"), int) and result["format"] > RESULT_FORMAT:
         raise RunError(f"{directory} was written by a newer release of runner. Upgrade to open it.")
-    finished, diverged = result.get("status") == "finished", result.get("reason") == "diverged"
-    if not finished and not diverged:
+    if not is_final(result):
         return None
     check_finished(directory, version or version_of(job), job.config.run.resume)
-    if finished:
+    if finished := result["status"] == "finished":
         repair_views(directory)
         relabel(directory, job.raw)
     if job.config.run.loggers:

@@ -14,7 +14,7 @@ from runner.mirror.remote import find_remote
 from runner.mirror.store import Store, open_store
 from runner.mirror.working_copy import WorkingCopy
 from runner.mirror.writer import MirrorWriter
-from runner.rundir.directory import RunDirectory
+from runner.rundir.directory import RunDirectory, is_final
 from runner.rundir.labels import labels_of
 from runner.rundir.lock import RunLock, RunLocked
 from runner.signals import deferring_stop_signals
@@ -36,7 +36,7 @@ def records_of(job: Job, local: RunDirectory) -> RunDirectory:
 def has_ended(job: Job, directory: RunDirectory) -> bool:
     """Whether the run has finished, diverged or been pruned, here or in the mirror."""
     results = (run.read_result() or {} for run in (directory, records_of(job, directory)))
-    return any(found.get("status") == "finished" or found.get("reason") in ("diverged", "pruned") for found in results)
+    return any(is_final(found) or found.get("reason") == "pruned" for found in results)
 
 
 def join_mirror(job: Job, lock: RunLock, cleanup: contextlib.ExitStack) -> MirrorWriter | None:

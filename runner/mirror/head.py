@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 from runner import typed
 from runner.errors import RunError, UsageError
 from runner.rundir.lock import LOCK_FILE
-from runner.state.manifest import prepend_checksum
+from runner.state.manifest import matches_checksum, prepend_checksum
 from runner.typed import Natural, NonNegative, Rule
 
 FORMAT = 1
@@ -62,7 +62,7 @@ class Head:
     @classmethod
     def decode(cls, content: bytes, url: str) -> Self:
         try:
-            if content != prepend_checksum(content.partition(b"\n")[2]):
+            if not matches_checksum(content):
                 raise ValueError("it does not match its checksum")
             stored: dict[str, Any] = json.loads(content)
             if stored["format"] > FORMAT:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from runner.mirror.download import read_file
 from runner.mirror.head import Files, checkpoint_steps
 from runner.mirror.remote import RemoteRun
-from runner.rundir.directory import RunDirectory
+from runner.rundir.directory import RunDirectory, is_final
 from runner.rundir.fingerprints import digest
 from runner.rundir.provenance import read_attempts
 from runner.state.manifest import DamagedCheckpoint, verify
@@ -35,8 +35,7 @@ class Lineage:
 
     @classmethod
     def _of(cls, attempts: list[dict[str, Any]], result: dict[str, Any], newest_checkpoint: Callable[[], int]) -> Self:
-        has_ended = result.get("status") == "finished" or result.get("reason") == "diverged"
-        if has_ended and isinstance(result.get("step"), int):  # Its checkpoints may have been deleted since.
+        if is_final(result) and isinstance(result.get("step"), int):  # Its checkpoints may have been deleted since.
             return cls(attempts, result["step"], True)
         return cls(attempts, newest_checkpoint(), False)
 

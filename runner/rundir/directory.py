@@ -102,8 +102,7 @@ class RunDirectory:
 
     def has_trained(self) -> bool:
         """Whether there is work here that a new start would lose or a rerun would report."""
-        result = self.read_result() or {}
-        return self.has_checkpoint() or result.get("status") == "finished" or result.get("reason") == "diverged"
+        return self.has_checkpoint() or is_final(self.read_result() or {})
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         with explain_write_errors(self.config):
@@ -191,6 +190,11 @@ class RunDirectory:
         for path in sorted(self.path.iterdir(), key=lambda path: (path != self.result, path != self.checkpoints)):
             if path.name != LOCK_FILE:
                 atomic.move(path, target / path.name)
+
+
+def is_final(result: Mapping[str, Any]) -> bool:
+    """Whether the run has finished or diverged, so that a rerun only reports this result."""
+    return result.get("status") == "finished" or result.get("reason") == "diverged"
 
 
 def config_yaml(config: Mapping[str, Any]) -> str:

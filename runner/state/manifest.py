@@ -48,6 +48,11 @@ def prepend_checksum(body: bytes) -> bytes:
     return b'{"crc32": "%08x",\n' % zlib.crc32(body) + body
 
 
+def matches_checksum(data: bytes) -> bool:
+    """Whether this is still what `prepend_checksum` gave."""
+    return data == prepend_checksum(data.partition(b"\n")[2])
+
+
 def write_manifest(directory: Path, step: int, entries: Iterable[FileEntry], format: int = 1) -> None:
     text = json.dumps({"format": format, "step": step, "files": [entry._asdict() for entry in entries]}, indent=1)
     write_file(directory / MANIFEST, "manifest", [prepend_checksum(text.removeprefix("{\n").encode() + b"\n")])
@@ -66,7 +71,7 @@ def verify(directory: Path, step: int) -> list[FileEntry]:
 
 def read_manifest(directory: Path, step: int) -> list[FileEntry]:
     data = (directory / MANIFEST).read_bytes()
-    if data != prepend_checksum(data.partition(b"\n")[2]):
+    if not matches_checksum(data):
         raise DamagedCheckpoint(f"{MANIFEST} does not match its checksum")
     try:
         manifest = json.loads(data)

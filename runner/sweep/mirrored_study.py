@@ -14,7 +14,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import json_safe, read_json, write_json
 from runner.rundir.lock import waiting_for_lock
 from runner.rundir.relaunch import current_launch, is_relaunch
-from runner.state.manifest import prepend_checksum
+from runner.state.manifest import matches_checksum, prepend_checksum
 from runner.sweep.study import Study, Trials, parse_trials
 
 log = logging.getLogger(__name__)
@@ -71,8 +71,7 @@ class MirroredStudy(Study):
         """If the local file has gone further without the mirror, its trials count."""
         found, content = store.read(self._key), self.content([])
         if found:
-            is_intact = found.content == prepend_checksum(found.content.partition(b"\n")[2])
-            content = json.loads(found.content) if is_intact else {}
+            content = json.loads(found.content) if matches_checksum(found.content) else {}
         trials, own = parse_trials(content, self), super().trials()
         is_same_search = (read_json(self.path) or {}).get("restarts") == content.get("restarts")
         if is_same_search and not _includes(trials, own) and _includes(own, trials):
