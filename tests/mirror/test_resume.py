@@ -15,7 +15,7 @@ from runner.mirror.head import checkpoint_steps, keys_of
 from runner.mirror.snapshot import Snapshot
 from runner.rundir.directory import RunDirectory
 from runner.rundir.provenance import read_attempts
-from scripts.crash_test import tensorboard_points
+from scripts.crash_test import crash_test, tensorboard_points
 from scripts.make_fixture import FIXTURES
 from tests.mirror.machines import head, on, only_run, train
 from tests.runs import assert_same_run, wait_until
@@ -37,6 +37,11 @@ def test_a_run_goes_on_to_the_bit_on_machines_with_empty_disks(s3, project, kind
     assert_same_run(fetched, unbroken)
     assert len(read_attempts(fetched["dir"])) == 3
     assert {request.method for request in s3.requests} <= {"GET"}
+
+
+def test_the_crash_test_finds_no_difference_when_each_kill_wipes_the_disk(s3, project, capsys):
+    assert crash_test(kills=2, seed=0, scratch=project, mirror=s3.url)
+    assert "2 kills in" in capsys.readouterr().out
 
 
 def test_a_prefix_is_text(s3):
