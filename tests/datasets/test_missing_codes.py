@@ -1,0 +1,133 @@
+import json
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from runner.datasets.readers.options import ReadOptions
+from runner.datasets.readers.table import read_table, table_from_rows
+from runner.datasets.tabular.missing_codes import find_missing_codes
+
+RNG = np.random.default_rng(0)
+ROWS = 600
+NORMAL, SKEWED = RNG.normal(size=ROWS), RNG.lognormal(0, 1.5, ROWS)
+
+
+def notes_of(table):
+    return find_missing_codes(table, np.arange(len(table.arrow)), table.arrow.column_names)
+
+
+def notes(**columns):
+    return notes_of(table_from_rows(columns))
+
+
+def coded(values, code, share=0.05):
+    return np.where(np.arange(ROWS) < share * ROWS, code, values)
+
+
+def override(note):
+    return re.search(r"data\.read\.missing=\S+", note)[0]
+
+
+def advised_marks(note):
+    return OverridesParser.create().parse_override(override(note)).value()
+
+
+@pytest.mark.parametrize(
+    ("values", "code", "share"),
+    [
+        (NORMAL * 8 + 15, -200, 0.04),
+        (RNG.integers(2, 1500, ROWS), -200, 0.9),
+        (NORMAL * 100, -999, 0.01),
+        (RNG.integers(0, 6000, ROWS), 9999, 0.05),
+        (RNG.integers(18, 90, ROWS), -1, 0.1),
+        (RNG.integers(1, 6, ROWS), 99, 0.1),
+        (RNG.integers(0, 2, ROWS), -9999, 0.1),
+        (RNG.integers(0, 10, ROWS), 65535, 0.1),
+        (NORMAL, 999.9, 0.05),
+        (SKEWED, 1e20, 0.05),
+        (NORMAL, -3.4028234663852886e38, 0.3),
+    ],
+)
+def test_a_frequent_and_far_value_is_noted(values, code, share):
+    [note] = notes(x=coded(values, code, share), plain=NORMAL)
+    assert advised_marks(note) == [code]
+    assert " in 'x'. " in note
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        coded(NORMAL * 10 + 5000, 0, 0.8),
+        np.minimum(SKEWED * 100, 999),
+        np.minimum(SKEWED * 1e4, 250_000),
+        coded(RNG.integers(0, 50, ROWS), -1),
+        coded(NORMAL, -999, 1 / ROWS),
+        *(
+            RNG.choice(levels, ROWS)
+            for levels in ([0, 1], [-1, 1], [0, 999], [-1, 0, 1], [1, 2, 3, 9], [1, 10, 100, 1000], [200, 201, 500])
+        ),
+        np.full(ROWS, np.nan),
+    ],
+)
+def test_ordinary_columns_get_no_note(values):
+    assert notes(x=values) == []
+
+
+def test_one_note_covers_all_columns_and_codes_and_keeps_the_marks_in_use():
+    columns = {"a": coded(NORMAL, -200), "b": coded(SKEWED, -200), "c": coded(coded(NORMAL, 9999, 0.1), -200)}
+    columns |= {"level": np.arange(ROWS) - 300, "word": ["a", "b"] * 300}
+    [note] = notes_of(table_from_rows(columns, ReadOptions(missing=["unknown"])))
+    assert "-200 in 'a', 'b', 'c'; 9999 in 'c'" in note
+    assert advised_marks(note) == ["unknown", -200, 9999]
+    assert note.endswith("also applies where it occurs in 'level'.")
+
+
+def test_only_the_given_rows_count():
+    table = table_from_rows({"x": coded(NORMAL, -200)})
+    assert find_missing_codes(table, np.arange(100, ROWS), ["x"]) == []
+
+
+def write(path, spelling, code=-200):
+    x, y = coded(NORMAL.round(3), code), coded(2 * NORMAL.round(2), code)[::-1]
+    pairs = list(zip(x.tolist(), y.tolist(), strict=True))
+    if path.suffix == ".parquet":
+        pq.write_table(pa.table({"x": x.astype(spelling), "y": y.astype(spelling)}), path)
+    elif path.suffix == ".jsonl":
+        path.write_text("\n".join(json.dumps({"x": a, "y": b}).replace("-200.0", spelling) for a, b in pairs))
+    elif path.suffix == ".xlsx":
+        book = pytest.importorskip("openpyxl").Workbook()
+        for row in [("x", "y"), *pairs]:
+            book.active.append([spelling if cell == code else cell for cell in row])
+        book.save(path)
+    else:
+        text = "x;y\n" + "\n".join(f"{a};{b}".replace("-200.0", spelling) for a, b in pairs)
+        path.write_text(text.replace(".", ",") if "," in spelling else text)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling", "code"),
+    [
+        *(("a.csv", spelling, -200) for spelling in ("-200", "-200.0", "-200,0")),
+        *(("a.jsonl", spelling, -200) for spelling in ("-200", "-200.0", '"-200"')),
+        *(("a.xlsx", spelling, -200) for spelling in (-200, "-200.0")),
+        *(("a.parquet", "float32", code) for code in (-200, -999.9, 1e20)),
+    ],
+)
+def test_the_advised_override_makes_the_cells_missing(tmp_path, name, spelling, code):
+    table = read_table(path := write(tmp_path / name, spelling, code))
+    [note] = notes_of(table)
+    assert table.arrow["x"].null_count == 0
+    table = read_table(path, ReadOptions(missing=advised_marks(note)))
+    assert [column.null_count for column in table.arrow.columns] == [30, 30]
+    assert notes_of(table) == []
+
+
+def test_of_the_public_tables_only_adult_has_a_code(shared_data):
+    paths = [path for pattern in ("*/*.csv", "*/*.data") for path in shared_data.glob(pattern)]
+    found = {path.name: list(map(override, notes_of(read_table(path)))) for path in paths}
+    assert {name: advice for name, advice in found.items() if advice} == {"adult.data": ["data.read.missing=[99999]"]}
