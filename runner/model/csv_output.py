@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from runner.atomic import replacing
 from runner.text_tables import FORMULA, HARMLESS, NEEDS_QUOTES
 
-_ROWS_PER_WRITE = 65_536
+_ROWS_PER_WRITE, _BYTES_PER_WRITE = 65_536, 1 << 25
 
 
 def write_csv(path: Path, names: Sequence[str], columns: Sequence[pa.Array | pa.ChunkedArray]) -> None:
@@ -17,7 +17,8 @@ def write_csv(path: Path, names: Sequence[str], columns: Sequence[pa.Array | pa.
     table = pa.table(list(columns), names=list(names))
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(_lines(pa.array([name]) for name in names))
-        for batch in table.to_batches(_ROWS_PER_WRITE):
+        rows = min(_ROWS_PER_WRITE, 1 + len(table) * _BYTES_PER_WRITE // max(table.nbytes, 1))
+        for batch in table.to_batches(rows):
             file.write(_lines(batch.columns))
 
 

@@ -16,6 +16,20 @@ _PARTS = (
     r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)? ?(?P<half>[ap]m)?"
     r" ?(?:z|utc|gmt)?(?:(?P<side>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?)?$"
 )
+_ANY_MONTH = rf"(0?[1-9]|1[0-2]|{_MONTH})"
+
+
+def first_days(strings: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Months such as 1964-01 and Jan 1964, and quarters such as 1964Q1, as their first days. Other cells stay."""
+    forms = {
+        rf"(\d{{4}})(?:[-/ m年]|-m){_ANY_MONTH}月?": r"\1-\2-1",
+        rf"{_ANY_MONTH}(?:[-/ ]|[.,] )(\d{{4}})": r"\2-\1-1",
+    }
+    for quarter in range(1, 5):
+        forms[rf"(\d{{4}})[- ]?q{quarter}|q{quarter}[-/ ](\d{{4}})"] = rf"\1\2-{3 * quarter - 2}-1"
+    for pattern, day in forms.items():
+        strings = pc.replace_substring_regex(strings, f"(?i)^(?:{pattern})$", day)
+    return strings
 
 
 def split(strings: pa.Array) -> pa.StructArray:

@@ -17,7 +17,7 @@ import pyarrow.csv
 
 from runner.datasets.readers import grid
 from runner.datasets.readers.grid import Layouts, Row
-from runner.datasets.readers.values import NA_VALUES, Conventions, Table, stays_text
+from runner.datasets.readers.values import NA_VALUES, Conventions, Table, stays_text, to_text
 from runner.errors import UsageError
 
 MAX_ROW_BYTES = 16 << 20
@@ -44,23 +44,21 @@ class Plan:
 def sniff(data: bytes, table: Table, layouts: Layouts, as_text: Collection[str] | bool, on_disk: bool) -> Plan | None:
     """Plan the parsing of UTF-8 text; None if it has no rows. `on_disk` lets Arrow read the file instead of `data`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    if table.options.delimiter is None and [data[: _line_start(data, 2)].decode().strip()] in map(list, layouts):
-        table.options = dataclasses.replace(table.options, delimiter=_NO_DELIMITER)  # each line is one cell
-    text, delimiter, quote = _prepare(data, table)
+    text, delimiter, quote = _prepare(data, table, layouts)
     head = list(itertools.islice(_records(_head(text), delimiter, quote, table.path), grid.SAMPLE_ROWS))
     lines, rows = [line for line, _ in head], [row for _, row in head]
     width = _usual_width(rows)[0]
     header, first_row = grid.find_header(rows, lines, width, table, layouts)
     body = rows[first_row:]
     if not body:
+        table.arrow = pa.schema([(name, pa.string()) for name in header or () if name]).empty_table()
         return None
     if header:
         if any(header[width:]) or any(any(row[len(header) :]) for row in body if len(row) == width):
             width = len(header)  # The rows are ragged, so parsing will report the first that differs.
         header = (header + [""] * width)[:width]
     names = header or next((names for names in layouts if len(names) == width), [""] * width)
-    is_text = stays_text(names, as_text)
-    floats = [index for index in _float_columns(body, width, table) if not is_text[index]]
+    floats = float_columns(body, stays_text(names, as_text), table)
     start, end = _line_start(text, lines[first_row]), len(text)
     while end > start + 1 and text[end - 1] in b"\n\x1a":
         end -= 1
@@ -94,16 +92,20 @@ def read_delimited(plan: Plan, reread: Callable[[], bytes], table: Table, layout
     grid.drop_non_data(table, plan.header, layouts)
 
 
-def _prepare(data: bytes, table: Table) -> tuple[bytes, str, str]:
+def _prepare(data: bytes, table: Table, layouts: Layouts = ()) -> tuple[bytes, str, str]:
     """The text rewritten so that Arrow can parse it, with line numbers unchanged, and its delimiter and quote."""
     options = table.options
-    if skip := options.skip_rows:
+    if skip := options.skip_rows and min(options.skip_rows, data.count(b"\n") + 1):
         data = b"\n" * skip + data[_line_start(data, skip + 1) :]
+        data = re.sub(rb"(?m)^ *%.*", b"", data) if table.format == "ARFF" else data  # its comments
     delimiter = {"tab": "\t", r"\t": "\t"}.get(options.delimiter or "", options.delimiter)
+    if not delimiter and [data[: _line_start(data, (skip or 0) + 2)].decode().strip()] in map(list, layouts):
+        delimiter = _NO_DELIMITER  # each line is one cell
     if hint := re.match(rb'"?sep=([ -~\t])"?[,;\t]*(?=\n)', data):
         delimiter, data = delimiter or hint[1].decode(), data[hint.end() :]
     quote = '"' if options.quote is None else options.quote
     delimiter = delimiter or ("\t" if options.format == "tsv" else _find_delimiter(_head(data), quote, table.path))
+    table.options = dataclasses.replace(options, delimiter=delimiter)
     if delimiter == "whitespace":
         delimiter = " "
         data = re.sub(rb'("[^"\n]*")|( )[ \t]*', rb"\1\2", re.sub(rb"(?m)^ +| +$", b"", data.replace(b"\t", b" ")))
@@ -119,7 +121,7 @@ def _prepare(data: bytes, table: Table) -> tuple[bytes, str, str]:
 
 def _head(data: bytes) -> bytes:
     """Whole lines from the start: a quarter of a megabyte, or twenty lines if that is more."""
-    start = len(data) - len(data.lstrip(b"\n")) if data.startswith(b"\n") else 0
+    start = len(data) - len(data.lstrip(b"\n"))
     return data[: max(data.find(b"\n", start + (1 << 18)) + 1 or len(data), _line_start(data, start + 21))]
 
 
@@ -136,13 +138,13 @@ def _reader(data: bytes, delimiter: str, quote: str) -> Any:
 
 
 def _records(data: bytes, delimiter: str, quote: str, path: str) -> Iterator[tuple[int, Row]]:
-    """Each row with the line that it starts at. An empty line is a row of no cells."""
-    reader = _reader(data, delimiter, quote)
-    line = 1
+    """Each row with the line that it starts at. An empty line is a row of no cells, unless it is above all others."""
+    reader = _reader(rows := data.lstrip(b"\n"), delimiter, quote)
+    line = first = 1 + len(data) - len(rows)
     try:
         for row in reader:
             yield line, grid.trim(row)
-            line = reader.line_num + 1
+            line = first + reader.line_num
     except csv.Error:
         raise _too_long(f"{path}, line {line}") from None
 
@@ -168,7 +170,8 @@ def _find_delimiter(head: bytes, quote: str, path: str) -> str:
             continue
         spaced = re.sub(re.escape(delimiter).encode() + b' +"', delimiter.encode() + b'"', head)
         for quoting in {quote, ""} if delimiter == "\t" else {quote}:
-            rows = [row for _, row in itertools.islice(_records(spaced, delimiter, quoting, path), 300) if any(row)]
+            records = itertools.islice(_records(spaced, delimiter, quoting, path), 300 + head.count(b"\n#"))
+            rows = [row for _, row in records if any(row)]
             width, fraction = _usual_width(rows)
             if width > 1 and (fraction > 0.5 or len(rows[0]) > 1 or len(rows[-1]) == len(rows[-2]) == width):
                 scores[delimiter] = max(fraction, scores.get(delimiter, 0))
@@ -248,38 +251,42 @@ def _fix_quotes(data: bytes, delimiter: str, quote: str, table: Table) -> bytes:
     return b"".join([*parts, data[done:]])
 
 
-def _float_columns(rows: list[Row], width: int, table: Table) -> list[int]:
+def float_columns(rows: list[Row], unparsed: list[bool], table: Table) -> list[int]:
     """The columns that Arrow may parse as floats. Integers are read as text, since a later 007 would lose its zeros."""
     if table.options.decimal == "," or table.options.thousands == "." or "%" in (table.options.date_order or ""):
         return []
-    na_values = set(NA_VALUES)
-    columns = zip(*[row for row in rows[:200] if len(row) == width], strict=True)
+    columns = zip(*[row for row in rows[:200] if len(row) == len(unparsed)], strict=True)
     return [
         index
         for index, cells in enumerate(columns)
-        if any(map(_CLEAR_DECIMAL.fullmatch, cells))
-        and all(cell in na_values or _DECIMAL.fullmatch(cell) for cell in cells)
+        if not unparsed[index]
+        and any(map(_CLEAR_DECIMAL.fullmatch, cells))
+        and all(cell in grid.NA_SET or _DECIMAL.fullmatch(cell) for cell in cells)
     ]
 
 
-def _parse(plan: Plan, floats: list[int], na_values: list[str], handler: Callable | None = None) -> pa.Table:
+def na_values(table: Table) -> list[str]:
+    return [pad + str(mark) for mark in [*NA_VALUES, *(table.options.missing or ())] for pad in ("", " ")]
+
+
+def _parse(plan: Plan, floats: list[int], nulls: list[str], handler: Callable | None = None) -> pa.Table:
     types = {str(index): pa.string() for index in range(plan.width)} | {str(index): pa.float64() for index in floats}
     block = MAX_ROW_BYTES if handler else min(MAX_ROW_BYTES, max(1 << 20, plan.width << 13))
     dialect = {"delimiter": plan.delimiter, "quote_char": plan.quote or False, "newlines_in_values": bool(plan.quote)}
-    return pyarrow.csv.read_csv(
+    arrow = pyarrow.csv.read_csv(
         plan.open_rows(),
         # With threads, Arrow does not tell the handler which row it has.
         pyarrow.csv.ReadOptions(column_names=list(types), block_size=block, use_threads=not handler),
         pyarrow.csv.ParseOptions(ignore_empty_lines=False, invalid_row_handler=handler, **dialect),
-        pyarrow.csv.ConvertOptions(column_types=types, null_values=na_values, check_utf8=False),
+        pyarrow.csv.ConvertOptions(column_types=types, null_values=nulls, check_utf8=False),
     )
+    return pa.table([cells if cells.type == pa.float64() else to_text(cells) for cells in arrow.columns], list(types))
 
 
 def _parse_regular(plan: Plan, table: Table) -> pa.Table | None:
     """The fast path, for a file whose rows all look like its first ones. Returns None for any other."""
-    na_values = {pad + str(mark) for mark in [*NA_VALUES, *(table.options.missing or ())] for pad in ("", " ")}
     try:
-        arrow = _parse(plan, plan.floats, list(na_values))
+        arrow = _parse(plan, plan.floats, na_values(table))
     except pa.ArrowInvalid:
         return None
     if plan.floats:

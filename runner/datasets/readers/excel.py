@@ -19,7 +19,7 @@ _UNCALCULATED = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f
 
 
 def read_excel(data: bytes, table: Table, layouts: grid.Layouts) -> None:
-    skip = table.options.skip_rows or 0
+    table.format, skip = "xlsx", table.options.skip_rows or 0
     cells = _load(data, table)[skip:]
     used = sorted({index for row in cells for index, cell in enumerate(row) if cell is not None})
     span = range(used[0], used[-1] + 1) if used else range(0)

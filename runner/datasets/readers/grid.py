@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.datasets.readers.options import ReadOptions
-from runner.datasets.readers.values import NA_VALUES, PADDING, Table, as_strings
+from runner.datasets.readers.text_file import NoRows
+from runner.datasets.readers.values import NA_VALUES, PADDING, Table, as_strings, is_text
 from runner.errors import UsageError
 
 MAX_COLUMNS = 100_000
@@ -18,7 +19,8 @@ SAMPLE_ROWS = 2000
 Row = list[str]
 Layouts = Sequence[Sequence[str]]
 
-_NA_SET = frozenset(NA_VALUES)
+FOOTER = "total or footer"
+NA_SET = frozenset(NA_VALUES)
 _VALUE = re.compile(  # roughly a number, a date or a boolean
     r"[-+(\u2212$€£¥ ]*[.,]?\d[\d.,:/'\u2019\s+-]*(?:e[-+]?\d+|t[\d:.+-]+z?|z|[ap]m)?[%€$£) ]*|true|false"
     r"|\d\d?[ -][a-z]{3,9}[ -]\d{2,4}|[a-z]{3,9} \d\d?, \d{4}",
@@ -27,9 +29,7 @@ _VALUE = re.compile(  # roughly a number, a date or a boolean
 _UNIT = re.compile(
     r"[(\[].*[)\]]|[%$€£°µ].{0,3}|[mck]?[gmlswv]|k?pa|hz|min|h|pcs|usd|eur|years?|days?|units?|\w+/\w+", re.I
 )
-_TOTAL = re.compile(
-    r"(?:(?:grand |sub-?)?totals?|sum|summe|gesamt|totale?|totaal|average|mean|合计|合計|итого):?", re.I
-)
+TOTAL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum|summe|gesamt|totale?|totaal|average|mean|合计|合計|итого):?", re.I)
 
 
 def find_header(
@@ -41,7 +41,7 @@ def find_header(
     while top < len(rows) and not any(rows[top]):
         top += 1
     if top == len(rows):
-        raise UsageError(f"{table.path} has no rows. Check the file, and data.read.skip_rows if it is set.")
+        raise NoRows(f"{table.path} has no rows. Check the file, and data.read.skip_rows if it is set.")
     if title := next(filter(any, rows[:top]), None):
         table.notes.append(f"Skipped what stands above line {lines[top]} as a title ({describe(title)}).")
     body = [row for row in rows[top + 1 :] if len(row) == width and any(row) and row != rows[top]]
@@ -57,22 +57,17 @@ def find_header(
 
 def drop_non_data(table: Table, header: Row | None, layouts: Layouts) -> tuple[np.ndarray, list[int]]:
     """Drop rows that are not data and unnamed empty columns, and name the rest. Returns the kept positions."""
-    arrow, locate = table.arrow, table.locate
+    arrow = table.arrow
     keep = np.ones(len(arrow), bool)
     skipped = {"blank": rows_equal(arrow, [""] * arrow.num_columns)}
     if header and arrow.num_columns > 1:
         skipped["repeated header"] = rows_equal(arrow, header)
     for rows in skipped.values():
         keep[rows] = False
-    skipped["total or footer"] = _footer_rows(arrow, keep)
-    for what, rows in skipped.items():
-        keep[rows] = False
-        if len(rows):
-            note_skipped(table, what, len(rows), locate(int(rows[0])))
-    kept = np.flatnonzero(keep)
-    if len(kept) < len(keep):
-        arrow = arrow[: len(kept)] if keep[: len(kept)].all() else arrow.filter(keep)
-        table.locate = lambda row: locate(int(kept[row]))
+    skipped[FOOTER] = _footer_rows(arrow, keep)
+    if table.footer_rows is not None:
+        table.footer_rows = len(skipped.pop(FOOTER))
+    kept, arrow = drop_rows(table, skipped), table.arrow
 
     def is_empty(index: int) -> bool:
         return len(rows_equal(arrow.select([index]), [""])) == len(arrow)
@@ -91,6 +86,19 @@ def drop_non_data(table: Table, header: Row | None, layouts: Layouts) -> tuple[n
     return kept, used
 
 
+def drop_rows(table: Table, skipped: dict[str, np.ndarray]) -> np.ndarray:
+    arrow, locate, keep = table.arrow, table.locate, np.ones(len(table.arrow), bool)
+    for what, rows in skipped.items():
+        keep[rows] = False
+        if len(rows):
+            note_skipped(table, what, len(rows), locate(int(rows[0])))
+    kept = np.flatnonzero(keep)
+    if len(kept) < len(keep):
+        table.arrow = arrow[: len(kept)] if keep[: len(kept)].all() else arrow.filter(keep)
+        table.locate = lambda row: locate(int(kept[row]))
+    return kept
+
+
 def note_skipped(table: Table, what: str, count: int, first: str) -> None:
     rows = f"a {what} row," if count == 1 else f"{count:,} {what} rows, the first"
     table.notes.append(f"Skipped {rows} at {first}.")
@@ -98,13 +106,13 @@ def note_skipped(table: Table, what: str, count: int, first: str) -> None:
 
 def check_width(width: int, path: str) -> None:
     if width > MAX_COLUMNS:
-        raise UsageError(f"{path} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Store it as an NPZ array.")
+        raise UsageError(f"{path} has {width:,} columns; the limit is {MAX_COLUMNS:,}. Save it as NPZ for data=arrays.")
 
 
 def rows_equal(arrow: pa.Table, cells: Row) -> np.ndarray:
     """The positions of the rows that equal `cells`."""
     pairs = list(zip(arrow.columns, cells, strict=True))
-    if any(not pa.types.is_string(column.type) and not column.null_count for column, _ in pairs):
+    if any(not is_text(column.type) and not column.null_count for column, _ in pairs):
         return np.arange(0)
     rows = None
     for column, cell in pairs:
@@ -113,6 +121,11 @@ def rows_equal(arrow: pa.Table, cells: Row) -> np.ndarray:
         if not len(rows):
             break
     return np.asarray(rows)
+
+
+def to_rows(arrow: pa.Table) -> list[Row]:
+    cells = [["" if cell is None else str(cell) for cell in column.to_pylist()] for column in arrow.columns]
+    return [trim(row) for row in zip(*cells, strict=True)]
 
 
 def trim(row: Sequence[str]) -> Row:
@@ -124,7 +137,7 @@ def describe(row: Row) -> str:
 
 
 def is_comment(row: Row) -> bool:
-    return bool(row) and row[0].startswith(("#", "//", "```")) and row[0] not in _NA_SET
+    return bool(row) and row[0].startswith(("#", "//", "```")) and row[0] not in NA_SET
 
 
 def is_value(cell: str) -> bool:
@@ -132,8 +145,8 @@ def is_value(cell: str) -> bool:
 
 
 def is_total(row: Row) -> bool:
-    words = [cell for cell in row if cell not in _NA_SET and not is_value(cell)]
-    return len(words) == 1 and bool(_TOTAL.fullmatch(words[0])) and any(map(is_value, row))
+    words = [cell for cell in row if cell not in NA_SET and not is_value(cell)]
+    return len(words) == 1 and bool(TOTAL.fullmatch(words[0])) and any(map(is_value, row))
 
 
 def _count_filled(row: Row) -> int:
@@ -144,8 +157,8 @@ def _above_values(row: Row, body: list[Row]) -> list[str]:
     """The row's cells in the columns that hold numbers or dates further down, without the missing ones."""
     cells = []
     for cell, *below in zip(row, *body[: max(5, min(40, 4000 // len(row or [""])))], strict=False):
-        below = [value for value in below if value not in _NA_SET]
-        if cell not in _NA_SET and sum(map(is_value, below)) > len(below) / 2:
+        below = [value for value in below if value not in NA_SET]
+        if cell not in NA_SET and sum(map(is_value, below)) > len(below) / 2:
             cells.append(cell)
     return cells
 
@@ -157,7 +170,7 @@ def _header_like(row: Row, body: list[Row]) -> bool:
 
 
 def _is_units(row: Row, body: list[Row]) -> bool:
-    cells = [cell for cell in row if cell not in _NA_SET]
+    cells = [cell for cell in row if cell not in NA_SET]
     return _header_like(row, body) and sum(bool(_UNIT.fullmatch(cell)) for cell in cells) > len(cells) / 2
 
 
@@ -202,7 +215,7 @@ def _is_known(row: Row, layouts: Layouts) -> bool:
 def _recurs(row: Row, body: list[Row]) -> bool:
     """Whether one of the row's words is found again in its column, and that column holds categories."""
     for cell, *below in zip(row, *body, strict=False):
-        if cell not in _NA_SET and cell in below and (len(below) < 20 or len(set(below)) <= len(below) * 0.8):
+        if cell not in NA_SET and cell in below and (len(below) < 20 or len(set(below)) <= len(below) * 0.8):
             return True
     return False
 
@@ -238,10 +251,9 @@ def _footer_rows(arrow: pa.Table, keep: np.ndarray) -> np.ndarray:
     if arrow.num_columns == 1 or len(last) < 3:
         return np.arange(0)
     tail = arrow[int(last[0]) : int(last[-1]) + 1].filter(keep[last[0] : last[-1] + 1])
-    if not any(pa.types.is_string(column.type) for column in tail.columns):
+    if not any(is_text(column.type) for column in tail.columns):
         return np.arange(0)
-    cells = [["" if cell is None else str(cell) for cell in column.to_pylist()] for column in tail.columns]
-    rows = [trim(row) for row in zip(*cells, strict=True)]
+    rows = to_rows(tail)
     end = len(rows)
     while end > 2:
         row, above = rows[end - 1], rows[: end - 1]

@@ -19,7 +19,8 @@ def split(strings: pa.Array) -> pa.StructArray:
         strings = pc.utf8_normalize(pc.replace_substring_regex(strings, r"(\d)\p{No}", r"\1^"), "NFKC")
         strings = pc.replace_substring_regex(strings, "[\u2212\u2010-\u2013]", "-")
         strings = pc.replace_substring(strings, "\u2019", "'")
-    return pc.extract_regex(strings, _PARTS)
+    parts = pc.extract_regex(strings, _PARTS)  # These are short, however long the cells that are no numbers.
+    return parts.cast(pa.struct([(field.name, pa.string()) for field in parts.type]))
 
 
 def units(parts: pa.StructArray) -> list[str]:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from runner.datasets.readers.dates import TIMESTAMP
 from runner.datasets.readers.grid import check_width
-from runner.datasets.readers.values import Table
+from runner.datasets.readers.values import Table, to_text
 from runner.errors import UsageError
 
 MAX_NESTING = 64
@@ -23,6 +23,7 @@ _GAP = re.compile(r"[\s\ufeff]*(?:(?:,|(?:#|//|```).*)[\s\ufeff]*)*")
 
 def read_json(data: bytes, table: Table) -> None:
     """Fill `table` from objects one to a line, or from an array of them."""
+    table.format = "JSON"
     if _depth(data) > MAX_NESTING and _depth(re.sub(rb'"(?:[^"\\\n]++|\\.)*+"?', b"", data)) > MAX_NESTING:
         raise UsageError(f"{table.path} nests deeper than the limit of {MAX_NESTING} levels. Flatten its values.")
     if (arrow := _read_regular_lines(data)) is not None:
@@ -52,6 +53,7 @@ def read_json(data: bytes, table: Table) -> None:
 def read_parquet(data: bytes, table: Table) -> None:
     import pyarrow.parquet
 
+    table.format = "Parquet"
     try:
         table.arrow = pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read()
     except (pa.ArrowException, OSError) as error:
@@ -86,20 +88,21 @@ def from_python(rows: Any, table: Table) -> pa.Table:
         columns = {name: [row.get(name) for row in rows] for name in names}
     else:
         raise UsageError(f"{table.path}: expected a list of dicts, a dict or a table, but got {type(rows).__name__}.")
-    return pa.table([_column(cells) for cells in columns.values()], [str(name) for name in columns])
+    return pa.table([to_column(cells) for cells in columns.values()], [str(name) for name in columns])
 
 
 def standardise(arrow: pa.Table) -> pa.Table:
     """Nested objects become columns such as `user.age`, and each family of types becomes one type."""
     while any(pa.types.is_struct(kind) for kind in arrow.schema.types):
         arrow = arrow.flatten()
-    return pa.table([_standard_column(cells) for cells in arrow.columns], arrow.column_names)
+    return pa.table([standard_column(cells) for cells in arrow.columns], arrow.column_names)
 
 
-def _standard_column(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+def standard_column(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     kind, types = cells.type, pa.types
     if types.is_dictionary(kind):
-        return _standard_column(cells.cast(kind.value_type))
+        values = pa.large_string() if kind.value_type == pa.string() else kind.value_type  # Repeats may add up.
+        return standard_column(cells.cast(pa.dictionary(kind.index_type, values)).cast(values))
     if types.is_integer(kind):
         too_big = kind == pa.uint64() and (pc.max(cells).as_py() or 0) >= 2**63
         return cells.cast(pa.string() if too_big else pa.int64())
@@ -114,7 +117,7 @@ def _standard_column(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     if types.is_boolean(kind) or types.is_nested(kind):
         return cells
     try:
-        return cells.cast(pa.string())
+        return to_text(cells)
     except pa.ArrowException:  # bytes that are no text, and extension types
         return pa.chunked_array([[cell if cell is None else str(cell) for cell in cells.to_pylist()]], pa.string())
 
@@ -134,8 +137,7 @@ def _read_regular_lines(data: bytes) -> pa.Table | None:
             arrow = pyarrow.json.read_json(pa.BufferReader(data), parse_options=options).select(arrow.column_names)
     except pa.ArrowException:
         return None
-    arrow = standardise(arrow)
-    floats = [cells for cells in arrow.columns if cells.type == pa.float64()]
+    floats = [cells for cells in standardise(arrow).columns if cells.type == pa.float64()]
     rounded = any((pc.max(pc.abs(cells)).as_py() or 0) >= 2**63 for cells in floats)  # Integers beyond int64.
     return None if rounded or len(arrow) != lines else arrow
 
@@ -162,7 +164,7 @@ def _is_sequence(value: Any) -> bool:
     )
 
 
-def _column(cells: Any) -> pa.Array:
+def to_column(cells: Any) -> pa.Array:
     """Cells of one type keep it. A mixture becomes strings, to be typed as a file's are."""
     if isinstance(cells, pa.Array | pa.ChunkedArray):
         return cells

@@ -1,8 +1,9 @@
 """A file, or rows in Python, as a clean and typed Arrow table."""
 
+import contextlib
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from runner.datasets.readers.options import ReadOptions
 from runner.datasets.readers.text_file import is_gzip, read_bytes, to_utf8
 from runner.datasets.readers.values import Conventions, Table, normalize_name, type_columns
 from runner.errors import UsageError
+
+_ARFF = re.compile(rb"(?i)(?:\s|%.*)*+@relation\s(?s:.*?)^[ \t]*@data\b.*", re.MULTILINE)
 
 
 def read_table(
@@ -33,11 +36,12 @@ def read_table(
     strings; True means all of them, with NA values as written. `fallback` applies where this file's numbers or dates
     are ambiguous. `where` is the config key that named the file.
     """
-    table = Table(pa.table({}), str(path), lambda row: f"row {row + 1}", options=options)
-    _read_into(table, where, layouts, as_text)
+    table = Table(pa.table({}), str(path), options=options)
+    parse_file(table, layouts, where, as_text)
     if not len(table.arrow):
-        raise UsageError(f"{where}: {path} has no rows of data. If its one row is data, set data.read.header=false.")
-    return _clean(table, as_text, fallback)
+        fix = "" if table.format in ("JSON", "Parquet") else " If its one row is data, set data.read.header=false."
+        raise UsageError(f"{where}: {path} has no rows of data.{fix}")
+    return clean(table, as_text, fallback)
 
 
 def table_from_rows(
@@ -50,47 +54,65 @@ def table_from_rows(
     """A list of dicts, one dict, a dict of columns, an Arrow table or a DataFrame, cleaned as a file would be."""
     table = Table(pa.table({}), "the input", lambda row: f"row {row}", options=options)
     table.arrow = records.from_python(rows, table)
-    return _clean(table, as_text, fallback)
+    return clean(table, as_text, fallback)
 
 
-def _read_into(table: Table, where: str, layouts: Layouts, as_text: Collection[str] | bool) -> None:
+def parse_file(table: Table, layouts: Layouts, where: str, as_text: Collection[str] | bool) -> None:
+    """Fill `table` with the cells of its file, before they are cleaned and typed."""
     path, options, label = Path(table.path), table.options, f"{where}: {table.path}"
-    data = read_bytes(path, where)
-    kind = options.format or _binary_format(data)
-    if kind == "parquet":
-        return records.read_parquet(data, table)
+    raw = read_bytes(path, where)
+    # The content decides, since extensions are often wrong.
+    is_parquet = raw.startswith(b"PAR1\x15") or (raw.startswith(b"PAR1") and raw.endswith(b"PAR1"))
+    is_xlsx = raw.startswith(b"PK\x03\x04") and b"xl/workbook.xml" in raw
+    kind = options.format or ("parquet" if is_parquet else "xlsx" if is_xlsx else None)
+    if kind == "parquet" and raw:
+        return records.read_parquet(raw, table)
     if kind == "xlsx":
-        return read_excel(data, table, layouts)
-    raw = data
-    data, encoding = to_utf8(raw, options.encoding, label)
-    unchanged = data == raw
+        return read_excel(raw, table, layouts)
+    data, encoding = to_utf8(raw, options.encoding, label, table.notes)
+    file = path.expanduser().absolute()
+    on_disk = data == raw and file.is_file() and not is_gzip(file)
     del raw
-    if encoding != "utf-8" and not options.encoding:
-        table.notes.append(f"The text is read as {encoding} (data.read.encoding).")
     if not kind and re.match(rb"(?i)\s*<(!doctype|html|\?xml|table)", data):
         raise UsageError(f"{label} is a web page or XML, not a table. Download the raw file, or save it as CSV.")
     named_json = {".json", ".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes[-2:]}
-    if kind in ("json", "jsonl") or (not kind and (named_json or re.match(rb'\s*(\[\s*)?\{\s*"', data))):
+    arff = _ARFF.match(data)
+    if not arff and (kind in ("json", "jsonl") or (not kind and (named_json or re.match(rb'\s*(\[\s*)?\{\s*"', data)))):
         return records.read_json(data, table)
-    file = path.expanduser().absolute()
-    on_disk = unchanged and file.is_file() and not is_gzip(file)
-    plan = sniff(data, table, layouts, as_text, on_disk)
     piped = None if file.is_file() else data  # a pipe can be read only once
-    del data  # Free the text before Arrow builds the table, to lower peak memory.
-    if plan:
-        read_delimited(plan, lambda: piped or to_utf8(read_bytes(file, where), encoding, label)[0], table, layouts)
+    with _only_the_rows(arff, table, label) if arff else contextlib.nullcontext():
+        plan = sniff(data, table, layouts, as_text, on_disk)
+        del data  # Free the text before Arrow builds the table, to lower peak memory.
+        if plan:
+            read_delimited(plan, lambda: piped or to_utf8(read_bytes(file, where), encoding, label)[0], table, layouts)
 
 
-def _binary_format(data: bytes) -> str | None:
-    """Parquet or xlsx, recognised by content, since extensions are often wrong."""
-    if data.startswith(b"PAR1\x15") or (data.startswith(b"PAR1") and data.endswith(b"PAR1")):
-        return "parquet"
-    return "xlsx" if data.startswith(b"PK\x03\x04") and b"xl/workbook.xml" in data else None
+@contextlib.contextmanager
+def _only_the_rows(arff: re.Match[bytes], table: Table, label: str) -> Iterator[None]:
+    """An ARFF file's rows are CSV. It is refused unless what stands above them is skipped, on request or as titles."""
+    table.format, lines, rows = "ARFF", arff[0].count(b"\n") + 1, arff.string[arff.end() :]
+    sparse, quote = re.search(rb"(?m)^ *\{", rows), """ "data.read.quote=\\"'\\"\"""" * (b"'" in rows)
+    fix = f", or read its rows without their names: data.read.skip_rows={lines} data.read.header=false{quote}"
+    refusal = UsageError(f"{label} is an ARFF file, Weka's format. Save it as CSV{'.' if sparse else fix}")
+    try:
+        yield
+    except UsageError:
+        if sparse or (table.options.skip_rows or 0) < lines:
+            raise refusal from None
+        raise
+    if sparse or table.has_header or int(table.locate(0).split()[1]) <= lines:
+        raise refusal
 
 
-def _clean(table: Table, as_text: Collection[str] | bool, fallback: Conventions | None) -> Table:
+def clean(table: Table, as_text: Collection[str] | bool, fallback: Conventions | None) -> Table:
     table.arrow = records.standardise(table.arrow)
     check_width(table.arrow.num_columns, table.path)
+    name_columns(table)
+    return type_columns(table, as_text, fallback)
+
+
+def name_columns(table: Table) -> None:
+    """Give every column a clean name of its own."""
     written = [normalize_name(name) or f"column_{index}" for index, name in enumerate(table.arrow.column_names)]
     names, taken, counts = [], set(written), dict.fromkeys(written, 0)
     for name in written:
@@ -101,4 +123,3 @@ def _clean(table: Table, as_text: Collection[str] | bool, fallback: Conventions 
         if names[-1] != name:
             table.notes.append(f"Another column is also named {name!r}, and is now {names[-1]!r}.")
     table.arrow = table.arrow.rename_columns(names)
-    return type_columns(table, as_text, fallback)

@@ -17,18 +17,24 @@ MIN_DECOMPRESSION_LIMIT = 256 << 20
 _GZIP = b"\x1f\x8b"
 _NOT_TEXT = {
     rb"\xd0\xcf\x11\xe0": "an old .xls or a password-protected workbook. Save it as a plain .xlsx or as CSV",
+    rb"\x93NUMPY|PK\x03\x04(?s:.{26})\w+\.npy": "a binary NumPy file. Read it with data=arrays",
+    rb"PK\x03\x04(?s:.{26})mimetype": "an OpenDocument file. Save it as .xlsx or as CSV",
     rb"PK\x03\x04": "a zip archive. Unpack it, and name the file inside",
     rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|(?s:.{257})ustar[\0 ]": "an archive, and not plain gzip. Unpack it first",
-    rb"\x93NUMPY": "a binary NumPy file. Read it with data=arrays",
     rb"%PDF-": "a PDF. Export its content as CSV or text",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 
 
-def read_text(path: str | os.PathLike[str], encoding: str | None = None, where: str = "data.path") -> str:
+class NoRows(UsageError):
+    """A file is empty, as a table's part may be."""
+
+
+def read_text(
+    path: str | os.PathLike[str], encoding: str | None = None, where: str = "data.path", notes: list[str] | None = None
+) -> str:
     """The text of a file, with every line end as "\\n". `where` is the config key that named the file."""
-    label = f"{where}: {path}"
-    data, _ = to_utf8(read_bytes(Path(path), where), encoding, label)
+    data, _ = to_utf8(read_bytes(Path(path), where), encoding, f"{where}: {path}", notes, "data.encoding")
     return unicodedata.normalize("NFC", data.decode())
 
 
@@ -67,21 +73,29 @@ def check_decompressed_size(size: int, compressed_size: int, label: str) -> None
         )
 
 
-def to_utf8(data: bytes, encoding: str | None, label: str) -> tuple[bytes, str]:
+def to_utf8(
+    data: bytes, given: str | None, label: str, notes: list[str] | None = None, key: str = "data.read.encoding"
+) -> tuple[bytes, str]:
     """Text as UTF-8 without a byte-order mark and with "\\n" line ends, and the encoding that it had."""
     for magic, what in _NOT_TEXT.items():
         if re.match(magic, data):
             raise UsageError(f"{label} is {what}.")
-    encoding = codecs.lookup(encoding or _guess_encoding(data, label)).name
+    encoding = codecs.lookup(given or _guess_encoding(data, label)).name
+    if notes is not None and not given and encoding != "utf-8":
+        notes.append(f"The text is read as {encoding}{_effect(data, key) if encoding == 'cp1252' else f' ({key})'}.")
     if encoding != "utf-8" or not data.isascii():
         try:
             data = data.decode(encoding).lstrip("\ufeff").encode()
         except UnicodeDecodeError as error:
-            raise _not_decoded(data, error.start, encoding, label) from None
+            line = data.count(b"\n", 0, error.start) + 1
+            raise UsageError(
+                f"{label}, line {line}: the byte {data[error.start]:#x} is not {encoding} text. Save the whole file "
+                f"as UTF-8, or set {key} (such as cp1252, cp1250, cp1251, shift_jis or gbk)."
+            ) from None
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if not data or data.isspace():
-        raise UsageError(f"{label} is empty. Check the export or download that made it.")
+        raise NoRows(f"{label} is empty. Check the export or download that made it.")
     return data, encoding
 
 
@@ -119,9 +133,11 @@ def _guess_encoding(data: bytes, label: str) -> str:
     return "utf-8" if match is None else match.encoding
 
 
-def _not_decoded(data: bytes, offset: int, encoding: str, label: str) -> UsageError:
-    line = data.count(b"\n", 0, offset) + 1
-    return UsageError(
-        f"{label}, line {line}: the byte {data[offset]:#x} is not {encoding} text. Save the whole file as UTF-8, "
-        "or set data.read.encoding (such as cp1252, cp1251, shift_jis or gbk)."
-    )
+def _effect(data: bytes, key: str) -> str:
+    """What cp1252 makes of some cells. Those that another Latin code page would read differently come first."""
+    high = [bytes([byte]) for byte in sorted(set(data.translate(None, bytes(range(128)))))]
+    high.sort(key=lambda byte: [byte.decode(page, "ignore") == byte.decode("cp1252") for page in ("cp1250", "cp1254")])
+    split, places = re.compile(rb'[,;|"\t\r\n]').split, map(data.find, high[:20])
+    cells = [split(data[max(0, at - 25) : at])[-1] + split(data[at : at + 25])[0] for at in places]
+    shown = ", ".join(repr(cell.decode("cp1252").strip()) for cell in list(dict.fromkeys(cells))[:3])
+    return f", which gives {shown}. If that is garbled, set {key}, such as to cp1250 for Central Europe"

@@ -25,8 +25,10 @@ NA_VALUES = sorted(
 )
 PADDING = " \t\n\r\0\x1a\xa0\u2009\u200b\u202f\u3000\ufeff"
 _BOOLEANS = pa.array(["true", "false"])
+_ZERO_DECIMALS = (".0", ",0", ".00", ",00")
 _INTS = (pa.int8(), pa.int16(), pa.int32())
 _SAMPLE_CELLS = 500
+MAX_SMALL_TEXT = 1 << 29  # Arrow's ordinary strings hold 2 GiB an array, and cleaning can make text longer.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +44,10 @@ class Conventions:
 class Table:
     arrow: pa.Table
     path: str
-    locate: Callable[[int], str]  # a row's position in its file, such as "line 12"
+    locate: Callable[[int], str] = lambda row: f"row {row + 1}"  # a row's position in its file, such as "line 12"
+    format: str = "CSV"
     has_header: bool = True
+    footer_rows: int | None = None  # A part keeps the last rows that look like totals, and counts them here.
     notes: list[str] = dataclasses.field(default_factory=list)
     options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
     conventions: Conventions = dataclasses.field(default_factory=Conventions)
@@ -78,7 +82,7 @@ def to_dates(table: Table, column: str) -> pa.ChunkedArray:
         strings = _mask_na(as_strings(cells), NA_VALUES + _user_na(table))
         if "%" not in (table.options.date_order or ""):
             strings = pc.replace_substring_regex(strings, r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3")
-        cells = _parse_strictly(table, column, strings, "date")
+        cells = _parse_strictly(table, column, dates.first_days(strings), "date")
     return cells
 
 
@@ -89,10 +93,19 @@ def as_strings(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_nested(cells.type):
         encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
         texts = [cell if cell is None else encode(cell) for cell in cells.to_pylist()]
-        return pa.chunked_array([texts], pa.string())
-    cells = cells.cast(pa.string())
+        cells = pa.chunked_array([texts], pa.large_string())
+    cells = to_text(cells)
     # Looking at the bytes is several times quicker than trimming a column that needs none.
-    return pc.utf8_trim(cells, PADDING) if any(map(_may_be_padded, cells.chunks)) else cells
+    return pc.utf8_trim(cells, PADDING) if _lowest_byte(cells) <= ord(" ") else cells
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def to_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Strings of a type that can hold the whole column in one array, as `take` needs."""
+    return cells.cast(pa.large_string() if cells.get_total_buffer_size() > MAX_SMALL_TEXT else pa.string())
 
 
 def normalize_name(name: str) -> str:
@@ -113,12 +126,12 @@ def type_columns(table: Table, as_text: Collection[str] | bool, fallback: Conven
     if as_text is True:
         table.arrow = pa.table([as_strings(cells) for cells in columns], names)
         return table
-    is_text = stays_text(names, as_text)
-    _detect_conventions(table, names, columns, is_text, fallback or Conventions())
+    unparsed = stays_text(names, as_text)
+    _detect_conventions(table, names, columns, unparsed, fallback or Conventions())
 
     def convert(index: int) -> list[str]:
         local = dataclasses.replace(table, notes=[])  # so that the notes' order does not depend on the threads
-        columns[index] = _downcast(_convert_column(local, names[index], columns[index], is_text[index]))
+        columns[index] = _downcast(_convert_column(local, names[index], columns[index], unparsed[index]))
         return local.notes
 
     with ThreadPoolExecutor(min(4, pa.cpu_count())) as pool:
@@ -128,14 +141,12 @@ def type_columns(table: Table, as_text: Collection[str] | bool, fallback: Conven
     return table
 
 
-def _detect_conventions(
-    table: Table, names: list[str], columns: list, is_text: list[bool], fallback: Conventions
-) -> None:
+def _detect_conventions(table: Table, names: list[str], columns: list, unparsed: list, fallback: Conventions) -> None:
     """Set `table.conventions` from the unambiguous columns, so that the ambiguous ones can follow them."""
     detected: set[str | None] = {table.conventions.decimal}
     codes = {name for name in names if name.casefold() in map(str.casefold, fallback.na_is_code)}
-    for name, cells, text in zip(names, columns, is_text, strict=True):
-        if not pa.types.is_string(cells.type):
+    for name, cells, text in zip(names, columns, unparsed, strict=True):
+        if not is_text(cells.type):
             continue
         sample = _sample(_mask_na(as_strings(_sample(cells)), NA_VALUES))
         if not len(sample) or pc.all(pc.ascii_is_decimal(sample)).as_py():
@@ -150,15 +161,16 @@ def _detect_conventions(
     table.conventions = Conventions(decimal, order, tuple(sorted(codes)))
 
 
-def _convert_column(table: Table, name: str, cells: pa.ChunkedArray, is_text: bool) -> pa.ChunkedArray:
-    if not (is_text or pa.types.is_string(cells.type)):
+def _convert_column(table: Table, name: str, cells: pa.ChunkedArray, unparsed: bool) -> pa.ChunkedArray:
+    if not (unparsed or is_text(cells.type)):
         return _int_if_whole(_mask_invalid(table, name, cells))
     strings = as_strings(cells)
-    if not is_text and (values := _infer(table, name, strings)) is not None:
+    if not unparsed and (values := _infer(table, name, strings)) is not None:
         return values
     usual = [mark for mark in TEXT_NA_VALUES if mark != "NA" or name not in table.conventions.na_is_code]
-    strings = _mask_na(strings, ["", *(usual if table.options.missing is None else _user_na(table))])
-    if all(_bytes(chunk).max(initial=0) < 128 for chunk in strings.chunks):
+    spellings = [mark + end for mark in _user_na(table) if mark.lstrip("-").isdigit() for end in _ZERO_DECIMALS]
+    strings = _mask_na(strings, ["", *(usual if table.options.missing is None else _user_na(table)), *spellings])
+    if _lowest_byte(strings) >= 0:
         return strings
     # Equal words must be equal bytes: macOS writes an accent apart from its letter, and web pages have no-break spaces.
     return pc.replace_substring(pc.utf8_normalize(strings, "NFC"), "\xa0", " ")
@@ -167,10 +179,8 @@ def _convert_column(table: Table, name: str, cells: pa.ChunkedArray, is_text: bo
 def _infer(table: Table, name: str, strings: pa.ChunkedArray) -> pa.ChunkedArray | None:
     """The column in the type that its cells have, or None if they are text."""
     na_values = NA_VALUES + _user_na(table)
-    sample = _sample(_mask_na(_sample(strings), na_values))
-    if not len(sample):
-        sample = _sample(_mask_na(strings, na_values))
-    if not len(sample):
+    sample = _sample(_mask_na(_sample(strings), na_values)) or _sample(_mask_na(strings, na_values))
+    if not sample:
         return None
     if pc.all(pc.is_in(pc.ascii_lower(sample), _BOOLEANS)).as_py():
         return numbers.try_cast(_mask_na(strings, na_values), pa.bool_())
@@ -273,6 +283,7 @@ def _parse_strictly(
 ) -> pa.ChunkedArray:
     """The column as numbers or dates. Raises for a cell that is invalid or ambiguous."""
     parsed = parsed or _READERS[kind](table, strings)
+    fix += "or set data.read.date_order to its format, such as %b-%y" * (kind == "date" and not fix)
     if parsed.values.null_count > strings.null_count:
         bad = pc.and_(pc.is_null(parsed.values), pc.is_valid(strings))
         row, count = pc.index(bad, True).as_py(), pc.sum(bad).as_py()
@@ -291,12 +302,12 @@ def _parse_strictly(
         if kind == "date":
             raise UsageError(
                 f"{table.place(parsed.ambiguous, name)}: {cell!r} can have the day or the month first, and no other "
-                "date settles it. Set data.read.date_order to dmy, mdy or ymd."
+                "date settles it. Set data.read.date_order to dmy, mdy or ymd, or write dates as 2024-01-31."
             )
         if "," in cell:  # An ambiguous 1.234 is not refused: it has a decimal point by default.
             raise UsageError(
                 f"{table.place(parsed.ambiguous, name)}: the comma in {cell!r} can mark thousands or decimals, and no "
-                "other number settles it. Set data.read.decimal to '.' or ','."
+                "other number settles it. Set data.read.decimal=. for thousands, or 'data.read.decimal=\",\"'."
             )
     if how := {",": "a decimal comma", "dmy": "the day first", "mdy": "the month first"}.get(parsed.detected or ""):
         table.notes.append(f"Column {name!r} is read with {how}.")
@@ -330,7 +341,9 @@ def _mask_invalid(table: Table, name: str, values: pa.ChunkedArray) -> pa.Chunke
     if pa.types.is_floating(values.type) or pa.types.is_integer(values.type):
         for mark in _user_na(table):
             with contextlib.suppress(ValueError):
-                values = pc.if_else(pc.equal(values.cast(pa.float64(), safe=False), float(mark)), None, values)
+                code = float(mark.replace(",", ".") if table.conventions.decimal == "," else mark)
+                for exact in {code, code if code.is_integer() else float(np.float32(code))}:  # Parquet has float32.
+                    values = pc.if_else(pc.equal(values.cast(pa.float64(), safe=False), exact), None, values)
     return values
 
 
@@ -359,9 +372,7 @@ def _sample(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     return cells.drop_null()
 
 
-def _bytes(chunk: pa.Array) -> np.ndarray:
-    return np.frombuffer(chunk.buffers()[2] or b"", np.uint8)
-
-
-def _may_be_padded(chunk: pa.Array) -> bool:
-    return bool(_bytes(chunk).view(np.int8).min(initial=127) <= 32)  # as int8, a byte beyond ASCII is negative
+def _lowest_byte(strings: pa.ChunkedArray) -> int:
+    """Bytes beyond ASCII count as negative."""
+    buffers = (chunk.buffers()[2] or b"" for chunk in strings.chunks)
+    return min((np.frombuffer(buffer, np.int8).min(initial=127) for buffer in buffers), default=127)

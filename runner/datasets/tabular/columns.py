@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 from runner.datasets.labels import Labels, to_label
 from runner.datasets.options import ColumnName
-from runner.datasets.readers.values import Table, as_strings, to_dates, to_numbers
+from runner.datasets.readers.values import Table, as_strings, to_dates, to_numbers, to_text
+from runner.datasets.readers.values import is_text as is_text
 from runner.errors import UsageError, suggest
 
 _TRUE, _FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
@@ -16,10 +17,6 @@ _TRUE, _FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", 
 
 def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
-
-
-def is_text(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
 def resolve(table: Table, column: ColumnName, key: str) -> str:
@@ -30,7 +27,8 @@ def resolve(table: Table, column: ColumnName, key: str) -> str:
         return str(column)
     hint = f"It has {len(names)} columns." if isinstance(column, int) else suggest(column, names)
     if not table.has_header:
-        hint += " It was read as having no header (data.read.header), so columns go by position: -1 is the last."
+        cause = "is an ARFF file" if table.format == "ARFF" else "was read as having no header (data.read.header)"
+        hint += f" It {cause}, so columns go by position: -1 is the last."
     raise UsageError(f"{key}: {table.path} has no column {column!r}. {hint}")
 
 
@@ -79,7 +77,9 @@ def canonical(values: Any) -> Any:
         return pc.if_else(whole, values.cast(pa.int64(), safe=False).cast(pa.string()), values.cast(pa.string()))
     if pa.types.is_timestamp(values.type):
         return pc.replace_substring_regex(values.cast(pa.string()), r"( 00:00:00)?(\.0+)?Z?$", "", max_replacements=1)
-    words = pc.replace_substring_regex(values.cast(pa.string()), r"^(-?\d+)\.0+$", r"\1")
+    words = pc.replace_substring_regex(
+        values if is_text(values.type) else values.cast(pa.string()), r"^(-?\d+)\.0+$", r"\1"
+    )
     lower = pc.ascii_lower(words)
     return pc.if_else(pc.is_in(lower, pa.array(["true", "false"], pa.string())), lower, words)
 
@@ -88,7 +88,7 @@ def factorize(values: Any) -> tuple[np.ndarray, pa.Array]:
     """Each row's code, and the canonical string of each code. The last code stands for a missing value."""
     encoded = pc.dictionary_encode(values)
     encoded = encoded.combine_chunks() if isinstance(encoded, pa.ChunkedArray) else encoded
-    names = pa.concat_arrays([canonical(encoded.dictionary), pa.nulls(1, pa.string())])
+    names = pa.concat_arrays([names := canonical(encoded.dictionary), pa.nulls(1, names.type)])
     return encoded.indices.fill_null(len(names) - 1).to_numpy(), names
 
 
@@ -106,7 +106,7 @@ def _vectors(table: Table, name: str) -> pa.ChunkedArray:
     values = table.arrow[name]
     try:
         if not pa.types.is_list(values.type):
-            values = pc.split_pattern_regex(pc.utf8_trim(values.cast(pa.string()), "[]() "), r"[\s,;]+")
+            values = pc.split_pattern_regex(pc.utf8_trim(to_text(values), "[]() "), r"[\s,;]+")
         return values.cast(pa.list_(pa.float64()), safe=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise UsageError(f"data.fields: column {name!r} does not hold lists of numbers: {error}.") from error

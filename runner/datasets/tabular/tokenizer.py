@@ -4,7 +4,7 @@ Bigrams and prefixes let an average of embeddings see word order and word forms.
 that is cut to its column's length loses them before it loses a word.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -19,19 +19,24 @@ MAX_LENGTH = 1024
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 """Scripts that put no spaces between words. Each of their characters is a token."""
 _PREFIX_LENGTHS = (3, 5)
+_BLOCK_BYTES = 1 << 24
+"""Tokens take some twenty times the memory of their text, so much text is fitted in blocks of about this size."""
 
 
 def fit_vocabulary(columns: Sequence[pa.Array]) -> tuple[str, ...]:
     """The commonest tokens. Those seen once stay unknown, so that training meets unknown words too."""
-    tokens = pa.chunked_array([tokens for texts in columns for tokens, _ in _tokens(texts)], pa.large_string())
-    counts = pa.Table.from_struct_array(pc.value_counts(tokens))
+    found = [pc.value_counts(tokens) for texts in columns for block in _blocks(texts) for tokens, _ in _tokens(block)]
+    counts = pa.Table.from_struct_array(pa.concat_arrays(found)).group_by("values").aggregate([("counts", "sum")])
+    counts = counts.rename_columns({"counts_sum": "counts"})
     counts = counts.filter(pc.field("counts") >= 2).sort_by([("counts", "descending"), ("values", "ascending")])
     return (*RESERVED, *counts["values"][: MAX_VOCABULARY - len(RESERVED)].to_pylist())
 
 
 def fit_length(texts: pa.Array, vocabulary: pa.Array) -> tuple[int, float]:
     """A length that nearly all texts fit into, and the fraction of them that do not."""
-    lengths = np.bincount(_ids(texts, vocabulary)[1], minlength=len(texts))
+    lengths = np.concatenate(
+        [np.bincount(_ids(block, vocabulary)[1], minlength=len(block)) for block in _blocks(texts)]
+    )
     length = int(np.clip(np.quantile(lengths, 0.99, method="higher"), 1, MAX_LENGTH))
     return length, float((lengths > length).mean())
 
@@ -44,6 +49,11 @@ def encode_texts(texts: pa.Array, vocabulary: pa.Array, length: int) -> np.ndarr
     encoded[:, 0] = UNKNOWN  # an empty text is one unknown word, so that no pooling divides by zero
     encoded[rows[fits], positions[fits]] = ids[fits]
     return encoded
+
+
+def _blocks(texts: pa.Array) -> Iterator[pa.Array]:
+    rows = max(len(texts) * _BLOCK_BYTES // max(texts.nbytes, 1), 1024)
+    return (texts[start : start + rows] for start in range(0, len(texts), rows))
 
 
 def _ids(texts: pa.Array, vocabulary: pa.Array) -> tuple[np.ndarray, np.ndarray]:
