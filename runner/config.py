@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from runner import imports, typed
 from runner.datasets.options import DataOptions, parse_data
+from runner.datasets.parts.files import parts_finder, split_glob
 from runner.errors import UsageError
 from runner.loggers.options import parse_loggers
 from runner.mirror.address import check_url
@@ -258,6 +259,8 @@ class Job:
         config = typed.parse(Config, {key: value for key, value in raw.items() if key in TOP_LEVEL_KEYS}, "")
         if config.name is None:
             paths = config.data.paths()
+            if paths and config.data.kind == "table" and (split := split_glob(paths[0])) and split[1]:
+                paths = [str(split[0])]  # A glob is named after its folder.
             data = Path(paths[0]).name.partition(".")[0] if paths else choices.get("data")
             name = choices.get("experiment") or "-".join(filter(None, [data, choices.get("model")]))
             name = f"debug-{name}" if config.train.debug else name
@@ -271,7 +274,8 @@ class Job:
     def version(self) -> Version:
         """Call `with_code` first."""
         assert self.code is not None
-        return Version(self.raw, self.code, self.config.data.paths(), fingerprint_source)
+        data = self.config.data
+        return Version(self.raw, self.code, data.paths(), fingerprint_source, parts_finder(data))
 
     def with_run_options(self, **changes: Any) -> Self:
         """A copy with other values under `run`, which has the same id."""

@@ -5,8 +5,9 @@ from typing import Any
 
 from runner.data.schema import FittedData, Schema
 from runner.datasets.options import DataOptions
+from runner.datasets.parts.files import fingerprint_paths
 from runner.datasets.registry import load_data
-from runner.rundir.file_hashes import fingerprint_data, fingerprint_files
+from runner.rundir.file_hashes import fingerprint_files
 
 _MAX_ENTRIES = 2
 _entries: list[tuple[Any, FittedData, str]] = []
@@ -18,7 +19,7 @@ def cached_data(
     if options.named_code():
         # This is not cached, because the user's objects may be stateful.
         return load_data(options, schema, inherit=inherit, sampler=sampler)
-    source = (os.getcwd(), options, fingerprint_data(options.paths()))
+    source = (os.getcwd(), options, fingerprint_paths(options))
     for (cached_source, *fitted_with), data, images in _entries:
         fits = data.schema == schema if schema else fitted_with == [None, inherit]
         if cached_source == source and fits and images == fingerprint_files(data.files):

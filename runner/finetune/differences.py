@@ -8,10 +8,11 @@ from typing import Any
 from runner.config import Config, Job
 from runner.data.loader import Loader
 from runner.data.order import count_batches
+from runner.datasets.parts.files import fingerprint_paths
 from runner.finetune.parent import ParentState
 from runner.model.origin import Origin
 from runner.rundir.directory import RunDirectory
-from runner.rundir.file_hashes import fingerprint_data, single_hash
+from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
 from runner.rundir.json_files import read_json
@@ -66,7 +67,7 @@ def warn_if_splits_mix(job: Job, run: RunDirectory) -> None:
 
 
 def warn_if_export_had_other_data(job: Job, export: Path, description: Mapping[str, Any]) -> None:
-    origin, now = Origin.read(export), fingerprint_data(job.config.data.paths())
+    origin, now = Origin.read(export), fingerprint_paths(job.config.data)
     then = origin.fingerprints.data if origin else {}
     changed = [path for path, value in now.items() if value and path in then and then[path] != single_hash(value)]
     cause = _changed_split(job, description) or describe([f"{path} has changed" for path in changed])
@@ -128,7 +129,7 @@ def _changed_files(job: Job, run: RunDirectory) -> str | None:
     """How the data that both runs name has changed since the source read it."""
     if (stored := Fingerprints.read(run)) is None:
         return f"{run.fingerprints} is lost and the data may have changed" if _shares_files(job, run) else None
-    now = fingerprint_data(job.config.data.paths())
+    now = fingerprint_paths(job.config.data)
     then = {path: value for path, value in stored.data.items() if path in now and value is not None}
     if changes := list(differences("data", then, {path: now[path] for path in then})):
         return describe(changes)

@@ -6,9 +6,9 @@ import logging
 import os
 import stat
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from runner.errors import RunError, UsageError
 from runner.rundir.json_files import AnyPath, read_json, write_json
@@ -24,14 +24,17 @@ MANY_BYTES = 64 * 2**20
 MIN_CACHE_AGE_SECONDS = 2.0
 """A file younger than this could change again without its timestamps changing, so its hash is not cached."""
 
+FindParts: TypeAlias = Callable[[str], tuple[Path, list[str], Any] | None]
+"""For a path that stands for several files, their folder and their paths from it."""
+
 _IGNORED_NAMES = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 _memory_cache: dict[str, Any] = {}
 
 
-def fingerprint_data(paths: Iterable[AnyPath]) -> dict[str, Any]:
+def fingerprint_data(paths: Iterable[AnyPath], find_parts: FindParts | None = None) -> dict[str, Any]:
     """By path as the config gives it: a file's hash, a folder's hashes by relative path, or None if it is missing."""
     try:
-        return {os.path.normpath(path): _fingerprint(os.path.expanduser(path)) for path in paths}
+        return {os.path.normpath(path): _fingerprint(os.path.expanduser(path), find_parts) for path in paths}
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or 'the data'}: {error.strerror}.") from error
 
@@ -48,13 +51,17 @@ def fingerprint_files(paths: Sequence[str]) -> str:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
-def _fingerprint(path: str) -> Any:
+def _fingerprint(path: str, find_parts: FindParts | None) -> Any:
+    if find_parts and (parts := find_parts(path)):
+        root, names, _ = parts
+        files = {name: os.stat(root / name) for name in sorted(names)}
+        return _hash_files(str(root), files, cache_path("parts-", path)) if files else None
     is_folder = os.path.isdir(path)
     if not is_folder and not os.path.isfile(path):
         return None  # A pipe counts as missing too, because hashing it would consume it.
     if not is_folder:
         return _hash_files(path, {"": os.stat(path)}, cache_path("", path))
-    return _hash_files(path, dict(_walk(path, "", frozenset())), cache_path("", path))
+    return _hash_files(path, dict(walk(path)), cache_path("", path))
 
 
 def _hash_files(root: str, files: Mapping[str, os.stat_result], cache_file: Path) -> Any:
@@ -87,7 +94,9 @@ def single_hash(fingerprint: str | Mapping[str, str]) -> str:
     return _hash(os.fsencode("\0".join(f"{name}\0{digest}" for name, digest in fingerprint.items())))
 
 
-def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[tuple[str, os.stat_result]]:
+def walk(
+    folder: str, prefix: str = "", ancestors: frozenset[str] = frozenset()
+) -> Iterator[tuple[str, os.stat_result]]:
     """The files below a folder, in a fixed order. Symlinks are followed, except those that form a cycle."""
     real = os.path.realpath(folder)
     if real in ancestors or (prefix and os.path.exists(os.path.join(folder, LOCK_FILE))):
@@ -101,7 +110,7 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[tuple
         except FileNotFoundError:
             continue  # A link to nothing.
         if stat.S_ISDIR(status.st_mode):
-            yield from _walk(path, f"{prefix}{name}/", ancestors | {real})
+            yield from walk(path, f"{prefix}{name}/", ancestors | {real})
         elif stat.S_ISREG(status.st_mode):
             yield prefix + name, status
 

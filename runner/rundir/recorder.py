@@ -46,8 +46,9 @@ class Recorder:
 
     def begin(self, step: int, images: Sequence[str]) -> list[dict[str, Any]]:
         """Call this when the data is loaded and the state restored. Returns the run's changes, for its result."""
-        files = [path for path in self._version.data_paths if os.path.isfile(os.path.expanduser(path))]
-        for path, now in fingerprint_data(files).items():
+        paths, find_parts = self._version.data_paths, self._version.find_parts
+        files = [path for path in paths if find_parts or os.path.isfile(os.path.expanduser(path))]
+        for path, now in fingerprint_data(files, find_parts).items():
             if self._version.data[path] not in (now, None):
                 raise RunError(f"{path} changed while the run was starting. Run the command again.")
         if images:

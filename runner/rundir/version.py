@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.rundir.directory import RunDirectory
-from runner.rundir.file_hashes import fingerprint_data, fingerprint_files
+from runner.rundir.file_hashes import FindParts, fingerprint_data, fingerprint_files
 from runner.rundir.fingerprints import Change, Fingerprints, Kind
 from runner.rundir.import_guard import is_in_a_run
 from runner.rundir.inputs import fingerprint_inputs
@@ -29,10 +29,11 @@ class Version:
     data_paths: Sequence[str]
     fingerprint_source: Callable[[Mapping[str, Any]], dict[str, Any]]
     """Is given the `init` keys. Their source may be a URL, which this package cannot read."""
+    find_parts: FindParts | None = None
 
     @functools.cached_property
     def data(self) -> dict[str, Any]:
-        return fingerprint_data(self.data_paths)
+        return fingerprint_data(self.data_paths, self.find_parts)
 
     @functools.cached_property
     def inputs(self) -> dict[str, dict[str, Any]]:
