@@ -13,6 +13,10 @@ from runner.distributed.world import World
 
 T = TypeVar("T")
 
+_SENDABLE_BY_SIZE = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
+_SENDABLE = {*_SENDABLE_BY_SIZE.values(), torch.bool, torch.int8, torch.bfloat16, torch.float32, torch.float64}
+"""The real dtypes that both gloo and NCCL know. Among the others are int16, uint16 and the 8-bit floats."""
+
 
 class ProcessGroups:
     """torch's default group carries tensors. Two gloo groups beside it carry Python objects and barriers."""
@@ -75,8 +79,15 @@ class ProcessGroups:
 
 def broadcast_tensors(tensors: Iterable[torch.Tensor]) -> None:
     """Overwrite the tensors on every rank with rank 0's values."""
-    for tensor in tensors:
+    for tensor in map(as_sendable, tensors):
         contiguous = tensor.detach().contiguous()
         dist.broadcast(contiguous, src=0)
         if not tensor.is_contiguous():
             tensor.detach().copy_(contiguous)
+
+
+def as_sendable(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a view of its bits in a dtype that every backend can broadcast."""
+    if tensor.dtype in _SENDABLE or tensor.is_complex() or tensor.is_quantized:
+        return tensor
+    return tensor.detach().view(_SENDABLE_BY_SIZE[tensor.itemsize])

@@ -89,7 +89,7 @@ class FullySharded(Parallel):
                 param.data = self.initial_rows.pop(param, self.device)
             else:
                 param.data = param.data.to(self.device).contiguous()
-                dist.broadcast(param.data, src=0)
+                broadcast_tensors([param])
             if self.distributed.is_rank_zero:
                 self.initial_checksums.append(checksum(param))
         unit.module.register_forward_hook(copy_views)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.data.loader import StepBatch
+from runner.distributed.collectives import as_sendable
 from runner.errors import UsageError
 from runner.task import Batch, Loss
 from runner.train.gradients import GradientAccumulator, PhaseLoss
@@ -69,7 +70,7 @@ class _PhaseModule(nn.Module):
     def named_buffers(self, *_: Any, **__: Any) -> Iterator[tuple[str, Tensor]]:
         """DDP broadcasts these before each step. Only rank 0's are saved, so no other rank's may affect training."""
         buffers = (buffer for module in self.buffer_owners for buffer in module.buffers())
-        return ((str(index), buffer) for index, buffer in enumerate(buffers))
+        return ((str(index), as_sendable(buffer)) for index, buffer in enumerate(buffers))
 
     def forward(self, get_batch: Callable[[], Batch]) -> Tensor:
         self.last_loss = as_loss(self.compute(get_batch()))

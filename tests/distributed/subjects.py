@@ -38,16 +38,21 @@ class Sparse(nn.Module):
 
 
 class Centring(nn.Module):
-    """Training reads a buffer that it changes."""
+    """Training reads buffers that it changes. All but the first are strided, and have dtypes that gloo lacks."""
 
     def __init__(self):
         super().__init__()
         self.head = nn.Linear(5, 3)
         self.register_buffer("centre", torch.zeros(5))
+        for name in "int16", "uint16", "uint32", "uint64", "float8_e4m3fn":
+            self.register_buffer(name, torch.zeros(5, 2, dtype=getattr(torch, name)).t())
 
     def forward(self, x):
         if self.training:
             self.centre = 0.5 * (self.centre + x.mean(0))
+            for buffer in list(self.buffers())[1:]:
+                x = x + 0.01 * buffer[1].float()
+                buffer[1] = (9 * self.centre.abs()).to(buffer.dtype)
         return self.head(x - self.centre)
 
 

@@ -22,9 +22,12 @@ class Stack(nn.Module):
         self.blocks = nn.ModuleList(nn.Linear(6, 6) for _ in range(4))
         self.blocks[3].weight = self.blocks[2].weight
         self.scale = nn.Parameter(torch.ones(1))
+        # gloo has neither dtype.
+        self.shift = nn.Parameter(torch.arange(5, dtype=torch.int16), requires_grad=False)
+        self.register_buffer("divisor", torch.tensor(9, dtype=torch.uint16))
 
     def forward(self, x):
-        x = self.first(x)[:, None]
+        x = self.first(x + self.shift / self.divisor.float())[:, None]
         for block in self.blocks:
             x = block(x).relu_() + x
         return self.scale * self.head(x[:, 0])
