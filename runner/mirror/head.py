@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 from runner import typed
 from runner.errors import RunError, UsageError
 from runner.rundir.lock import LOCK_FILE
-from runner.state.manifest import matches_checksum, prepend_checksum
+from runner.state.manifest import json_with_checksum, matches_checksum
 from runner.typed import Natural, NonNegative, Rule
 
 FORMAT = 1
@@ -56,8 +56,7 @@ class Head:
 
     def encode(self) -> bytes:
         """The nonce makes each write differ from all before it."""
-        text = json.dumps({"format": FORMAT, "nonce": uuid.uuid4().hex, **vars(self)}, default=vars)
-        return prepend_checksum(text[1:].encode())
+        return json_with_checksum({"format": FORMAT, "nonce": uuid.uuid4().hex, **vars(self)})
 
     @classmethod
     def decode(cls, content: bytes, url: str) -> Self:

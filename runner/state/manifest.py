@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,21 +41,27 @@ def write_file(path: Path, role: str, chunks: Iterable[Any]) -> FileEntry:
 
 
 def prepend_checksum(body: bytes) -> bytes:
-    """Prepend the manifest's first line, which opens its JSON object and holds the checksum of `body`.
+    """Prepend the line that opens a JSON object and holds the checksum of `body`.
 
     Every format keeps this line, so that a manifest of a newer format can be told from a damaged one.
     """
     return b'{"crc32": "%08x",\n' % zlib.crc32(body) + body
 
 
+def json_with_checksum(content: Mapping[str, Any], indent: int | None = None) -> bytes:
+    """A JSON object whose first entry is the checksum of the others. A dataclass in it is written as its fields."""
+    entries = json.dumps(content, indent=indent, default=vars).removeprefix("{").removeprefix("\n")
+    return prepend_checksum(entries.encode() + (b"\n" if indent else b""))
+
+
 def matches_checksum(data: bytes) -> bool:
-    """Whether this is still what `prepend_checksum` gave."""
+    """Whether this is still what `json_with_checksum` gave."""
     return data == prepend_checksum(data.partition(b"\n")[2])
 
 
 def write_manifest(directory: Path, step: int, entries: Iterable[FileEntry], format: int = 1) -> None:
-    text = json.dumps({"format": format, "step": step, "files": [entry._asdict() for entry in entries]}, indent=1)
-    write_file(directory / MANIFEST, "manifest", [prepend_checksum(text.removeprefix("{\n").encode() + b"\n")])
+    manifest = {"format": format, "step": step, "files": [entry._asdict() for entry in entries]}
+    write_file(directory / MANIFEST, "manifest", [json_with_checksum(manifest, indent=1)])
 
 
 def verify(directory: Path, step: int) -> list[FileEntry]:

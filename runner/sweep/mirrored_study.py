@@ -14,7 +14,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import json_safe, read_json, write_json
 from runner.rundir.lock import waiting_for_lock
 from runner.rundir.relaunch import current_launch, is_relaunch
-from runner.state.manifest import matches_checksum, prepend_checksum
+from runner.state.manifest import json_with_checksum, matches_checksum
 from runner.sweep.study import Study, Trials, parse_trials
 
 log = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ class MirroredStudy(Study):
                 return value
             content = {key: item for key, item in content.items() if key != "crc32"} | {"nonce": uuid.uuid4().hex}
             with contextlib.suppress(Conflict):
-                store.swap(self._key, prepend_checksum(json.dumps(content)[1:].encode()), stored.version)
+                store.swap(self._key, json_with_checksum(content), stored.version)
                 with waiting_for_lock(self.path.parent):
                     write_json(self.path, content)
                 return value
