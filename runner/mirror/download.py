@@ -1,7 +1,6 @@
 """Bringing a local folder to what a head lists. Every part is checked, and what is there already is not fetched."""
 
 import contextlib
-import hashlib
 import logging
 import os
 import shutil
@@ -29,10 +28,6 @@ class Superseded(Exception):
 def is_log(name: str) -> bool:
     """Whether the file only grows during an attempt."""
     return name in ("metrics.jsonl", "run.log") or "tfevents" in name
-
-
-def has_part(descriptor: int, offset: int, part: Part) -> bool:
-    return hashlib.sha256(os.pread(descriptor, part.size, offset)).hexdigest() == part.sha256
 
 
 def read_file(run: RemoteRun, parts: list[Part]) -> bytes | None:
@@ -89,7 +84,9 @@ class _File:
 
     def compare(self) -> None:
         with contextlib.suppress(FileNotFoundError), open(self.path, "rb") as file:
-            self.present = {offset for offset, part in self.by_offset.items() if has_part(file.fileno(), offset, part)}
+            for offset, part in self.by_offset.items():
+                if part.matches(os.pread(file.fileno(), part.size, offset)):
+                    self.present.add(offset)
 
     def is_there(self, may_be_longer: bool) -> bool:
         is_whole = self.path.is_file() and len(self.present) == len(self.parts)
@@ -137,7 +134,7 @@ def _install_order(file: _File) -> tuple[bool, int, bool]:
 def _read_part(run: RemoteRun, part: Part) -> bytes | None:
     for _ in range(2):  # It may have been damaged on its way.
         content = run.store.retrying(lambda store: store.get(run.key(part.key)))
-        if content is not None and len(content) == part.size and hashlib.sha256(content).hexdigest() == part.sha256:
+        if content is not None and part.matches(content):
             return content
     return None
 

@@ -1,5 +1,6 @@
 """A mirrored run's head: the one small object that lists its files and names its writer. Replacing it commits."""
 
+import hashlib
 import json
 import uuid
 from dataclasses import dataclass, field
@@ -32,6 +33,9 @@ class Part:
     key: Annotated[str, Rule("a name within the run", is_mirrored_name)]
     size: Annotated[int, Rule("the size of a part", lambda size: 0 < size <= PART_BYTES)]
     sha256: str
+
+    def matches(self, content: bytes) -> bool:
+        return len(content) == self.size and hashlib.sha256(content).hexdigest() == self.sha256
 
 
 Files = dict[str, list[Part]]

@@ -98,10 +98,10 @@ class Uploader:
     def _has_same_manifest(self, snapshot: Snapshot, step: int) -> bool:
         name = f"checkpoints/step-{step:09d}/{MANIFEST}"
         try:
-            sha256 = hashlib.sha256(snapshot.read(name, 0, snapshot.files[name].size)).hexdigest()
+            content = snapshot.read(name, 0, snapshot.files[name].size)
         except (KeyError, OSError):
             return True
-        return [part.sha256 for part in self._files.get(name, ())] == [sha256]
+        return [part.matches(content) for part in self._files.get(name, ())] == [True]
 
     def _upload(self, snapshot: Snapshot, names: list[str]) -> Files:
         """A file that has gone or changed since the snapshot is left for the next one, with its whole checkpoint."""
@@ -162,7 +162,7 @@ def _matching_beginning(parts: list[Part], read: Callable[[int, int], bytes]) ->
     offset = 0
     for count, part in enumerate(parts):
         try:
-            if hashlib.sha256(read(offset, part.size)).hexdigest() != part.sha256:
+            if not part.matches(read(offset, part.size)):
                 return parts[:count]
         except OSError:
             return parts[:count]
