@@ -76,10 +76,13 @@ def describe_damage(path: Path) -> str | None:
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
     """The intact lines of a metrics file."""
     with path.open("rb") as file:
-        for line in file:
-            try:
-                row = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(row, dict) and isinstance(row.get("step"), int):
-                yield row
+        yield from filter(None, map(parse_line, file))
+
+
+def parse_line(line: bytes) -> dict[str, Any] | None:
+    """A line of a metrics file, or None if it is damaged."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None

@@ -1,7 +1,6 @@
 """Reading a run's metrics and figures step by step, as far as they are committed."""
 
 import contextlib
-import json
 import math
 import struct
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from tensorboard.compat.proto.event_pb2 import Event
 
+from runner.loggers.jsonl import parse_line
 from runner.loggers.tensorboard_events import figure_in
 from runner.rundir.directory import RunDirectory
 from runner.task import EncodedFigure
@@ -58,11 +58,7 @@ class History:
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             file.seek(self._offsets.setdefault(path, 0))
             while (text := file.readline()).endswith(b"\n"):
-                try:
-                    line = json.loads(text)
-                except ValueError:
-                    line = None
-                if isinstance(line, dict) and isinstance(line.get("step"), int):
+                if line := parse_line(text):
                     if line["step"] > last:
                         return
                     yield line
