@@ -9,7 +9,6 @@ of the first epoch to the end of the last. The two take turns, and the figure is
 
 import argparse
 import json
-import os
 import statistics
 import tempfile
 import time
@@ -22,6 +21,7 @@ import torch.distributed as dist
 from benchmark_loops import logged_seconds
 from elastic_test import Job, torchrun
 from machine import describe_machine
+from plain_ranks import join_ranks, leave_ranks
 from torch import nn
 from torch.nn import functional
 
@@ -55,12 +55,7 @@ def write_data(work: Workload, folder: Path) -> None:
 
 def hand_written(work: Workload) -> None:
     """One rank of the loop that runner is measured against."""
-    cuda = torch.cuda.is_available()
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if cuda else torch.device("cpu")
-    if cuda:
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if cuda else "gloo")
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    device, rank, ranks = join_ranks()
     x, y, val_x, val_y = (
         torch.from_numpy(np.load(f"{name}.npz")[key]).to(device) for name in ("train", "val") for key in "xy"
     )
@@ -91,8 +86,7 @@ def hand_written(work: Workload) -> None:
         ends.append(time.perf_counter())
     if rank == 0:
         Path("seconds.json").write_text(json.dumps(ends[-1] - ends[0]))
-    dist.barrier()
-    os._exit(0)  # gloo's threads can abort an interpreter that shuts down in the usual way.
+    leave_ranks()
 
 
 def seconds_by_hand(name: str, work: Workload, ranks: int, folder: Path) -> float:

@@ -27,9 +27,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from elastic_test import Job, torchrun
 from machine import describe_machine
+from plain_ranks import join_ranks, leave_ranks
 from torch import nn
 from torch.nn import functional
 
@@ -81,17 +81,12 @@ def rank_by_hand(flags: argparse.Namespace) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    cuda = torch.cuda.is_available()
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if cuda else torch.device("cpu")
-    if cuda:
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if cuda else "gloo")
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    device, rank, ranks = join_ranks()
     mesh = init_device_mesh(device.type, (ranks,))
     x, y = (torch.from_numpy(np.load("train.npz")[key]).to(device) for key in "xy")
 
     def sharded(module: Any) -> Any:
-        fully_shard(module, mesh=mesh).set_force_sum_reduction_for_comms(not cuda)
+        fully_shard(module, mesh=mesh).set_force_sum_reduction_for_comms(device.type == "cpu")
         return module
 
     width = flags.width
@@ -105,8 +100,7 @@ def rank_by_hand(flags: argparse.Namespace) -> None:
         optimizer.step()
         ends.append(clock())
     report(ends)
-    dist.barrier()
-    os._exit(0)  # gloo's threads can abort an interpreter that shuts down in the usual way.
+    leave_ranks()
 
 
 def job(flags: argparse.Namespace, folder: Path, arguments: list[str], env: dict[str, str]) -> list[dict[str, Any]]:
