@@ -42,7 +42,7 @@ class ShardedCheckpointer(Checkpointer):
         step = state["progress"]["step"]
         self.wait()
         self._writer.draft = self.distributed.run_on_rank_zero(lambda: self.checkpoints.begin(step))
-        self.saver.save(step, state)
+        self.saver.save(step, state, read_only="best")
 
     def wait(self) -> None:
         """Rank 0's thread waits for the others', so rank 0 first makes sure that those have ended."""

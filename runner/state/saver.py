@@ -34,11 +34,14 @@ class BackgroundSaver:
         self._in_flight: tuple[threading.Thread, threading.Event] | None = None
         self._error: BaseException | None = None
 
-    def save(self, step: int, state: Any) -> None:
-        """Wait for the save in flight, copy `state`, and return. The caller may then change it."""
+    def save(self, step: int, state: Any, read_only: str | None = None) -> None:
+        """Wait for the save in flight, copy `state`, and return. The caller may then change it.
+
+        `read_only` is a key of the state whose tensors nobody changes in place. Those on the CPU need no copy.
+        """
         self.wait()
-        done = threading.Event()
-        thread = threading.Thread(target=self._commit, args=(step, self._snapshot(state), done), name="checkpoint")
+        snapshot, done = self._snapshot(state, read_only), threading.Event()
+        thread = threading.Thread(target=self._commit, args=(step, snapshot, done), name="checkpoint")
         thread.start()
         self._in_flight = thread, done
 
@@ -71,9 +74,12 @@ class BackgroundSaver:
             if not failing:  # Freeing pinned memory calls CUDA, and after a device-side assert that aborts the process.
                 self._buffers = {}
 
-    def _snapshot(self, state: Any) -> Any:
+    def _snapshot(self, state: Any, read_only: str | None) -> Any:
         # Encoding and decoding makes the deep copy. It also reports unsavable state at once, on the caller's thread.
         tree, tensors = encode(state, sharded=self.sharded)
+        prefix = f"state[{read_only!r}]"  # A tensor is named by its path in the state.
+        shared = {name: t for name, t in tensors.items() if read_only and name.startswith(prefix) and t.is_cpu}
+        tensors = {name: value for name, value in tensors.items() if name not in shared}
         keys = {name: (name, value.shape, value.stride(), value.dtype, value.device) for name, value in tensors.items()}
         # CPU buffers are reused from one save to the next, because allocating pinned memory is slow.
         self._buffers = {key: self._buffers[key] for key in keys.values() if key in self._buffers}
@@ -85,7 +91,7 @@ class BackgroundSaver:
                 copies[name] = self._buffers[keys[name]].copy_(tensor, non_blocking=tensor.is_cuda)
         for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # The one GPU sync of a save.
-        return decode(tree, copies, sharded=self.sharded)
+        return decode(tree, shared | copies, sharded=self.sharded)
 
     def _commit(self, step: int, snapshot: Any, done: threading.Event) -> None:
         try:

@@ -31,6 +31,7 @@ class BestTracker:
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     weights: dict[str, Any] | None = None
+    """Better ones replace them. They never change in place, since a save reads them without a copy."""
     aux_weights: dict[str, Any] | None = None
     """Those of the loss and the task, if they have parameters. The test needs the ones that went with `weights`."""
     validations_since_best: int = 0

@@ -56,7 +56,7 @@ class Checkpointer:
             if self.frozen:
                 self.saver.wait()  # The save in flight may still be storing its own frozen tensors.
                 state = self._take_frozen(self.frozen.share_state(state))
-            self.saver.save(state["progress"]["step"], state)
+            self.saver.save(state["progress"]["step"], state, read_only="best")
 
     def is_among_best(self, step: int, scores: Mapping[str, float]) -> bool:
         """Whether `keep_best` wants the checkpoint of this validation. Only rank 0 knows the earlier ones' scores."""

@@ -179,7 +179,7 @@ def fail_in_a_save(run):
     """Rank 1 fails as it begins the save of step 12, so rank 0's thread waits for a shard that never comes."""
     from runner.fsdp import saving
 
-    def fail(step, state):
+    def fail(*_, **__):
         raise ValueError("out of cheese")
 
     saving.GRACE_SECONDS = 0.2

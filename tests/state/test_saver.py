@@ -41,6 +41,16 @@ def test_buffers_are_reused_until_the_shape_changes(tmp_path):
     assert Checkpoints(tmp_path).load()[1]["a"].tolist() == [1, 1, 1]
 
 
+def test_read_only_tensors_are_saved_without_a_copy_unless_an_earlier_key_has_them_too(tmp_path):
+    live, best, seen = torch.zeros(2), torch.ones(2, 3).t(), []
+    state = {"model": live, "best": {"own": best, "tied": live}}
+    with closing(BackgroundSaver(Checkpoints(tmp_path), after=lambda _, snapshot: seen.append(snapshot))) as saver:
+        saver.save(1, state, read_only="best")
+    assert seen[0]["best"]["own"].data_ptr() == best.data_ptr()
+    assert seen[0]["best"]["tied"].data_ptr() == seen[0]["model"].data_ptr() != live.data_ptr()
+    torch.testing.assert_close(Checkpoints(tmp_path).load()[1], state, check_stride=True)
+
+
 def test_saves_go_one_at_a_time_with_the_hooks_around_the_commit(tmp_path):
     store, seen, threads = Checkpoints(tmp_path), [], threading.active_count()
 
