@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from runner import typed
 from runner.errors import UsageError
@@ -56,21 +55,15 @@ class RetainedCheckpoints(ShardedCheckpoints):
         self._scores = with_this  # This is a new dict, since the saver's thread may be reading the old one.
         return True
 
-    def save(self, step: int, state: Any) -> Path:
-        self._record(step)
-        return super().save(step, state)
-
-    def begin(self, step: int) -> Draft:
-        self._record(step)
-        return super().begin(step)
-
-    def _record(self, step: int) -> None:
+    def _begin(self, step: int) -> Draft:
+        """Every save, sharded or not, starts here. So retention.json is up to date before each commit."""
         steps = {*self.committed(), step}
         self._pinned |= {kept for kept in steps if self.keep_every and kept % self.keep_every == 0}
         best = {str(kept): score for kept, score in self._scores.items() if kept in steps}
         if (record := _Record(sorted(self._pinned), best)) != self._written:
             write_json(self._file, vars(record))
             self._written = record
+        return super()._begin(step)
 
     def finish_pruning(self) -> None:
         """A run that was killed just after its last commit has no further save that would do this."""
