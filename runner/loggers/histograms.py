@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from runner.state.shards import gathered
 from runner.task import Histogram
 
 
@@ -18,9 +19,7 @@ def model_histograms(model: nn.Module) -> Iterator[tuple[str, Histogram]]:
 
 
 def _values(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    if hasattr(tensor, "full_tensor"):
-        tensor = tensor.full_tensor()
+    tensor = gathered(tensor.detach())
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
