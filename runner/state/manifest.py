@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from runner.atomic import sync_descriptor
 from runner.errors import RunError
+from runner.state.tensor_bytes import crc32_of
 
 FORMAT = 3
 """The newest format. A checkpoint has the oldest that fits: 2 if it refers to frozen tensors, and otherwise 1."""
@@ -99,9 +100,6 @@ def read_manifest(directory: Path, step: int) -> list[FileEntry]:
 def _verify_file(path: Path, entry: FileEntry) -> None:
     if (size := path.stat().st_size) != entry.size:
         raise DamagedCheckpoint(f"{entry.name} has {size} bytes instead of {entry.size}")
-    checksum = 0
     with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-    if f"{checksum:08x}" != entry.crc32:
-        raise DamagedCheckpoint(f"{entry.name} does not match its checksum")
+        if crc32_of(iter(lambda: file.read(1 << 20), b"")) != entry.crc32:
+            raise DamagedCheckpoint(f"{entry.name} does not match its checksum")

@@ -14,10 +14,10 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 """What reading a header or a tree of JSON raises when it is damaged."""
 
 
-def checksum(header: Mapping[str, Any], data: Iterable[Any]) -> str:
+def weights_checksum(header: Mapping[str, Any], data: Iterable[Any]) -> str:
     """The checksum of a weights file: its tensors' entries and bytes, and its extra state, but no other metadata."""
     covered = {**header, "__metadata__": header["__metadata__"][EXTRA_KEY]}
-    return _crc32(data, zlib.crc32(json.dumps(covered, sort_keys=True).encode()))
+    return crc32_of(data, zlib.crc32(json.dumps(covered, sort_keys=True).encode()))
 
 
 class TensorBytes:
@@ -35,12 +35,12 @@ class TensorBytes:
             raise ValueError("the tensors do not end where the file does")
 
     def matches_checksum(self) -> bool:
-        return self.metadata[CHECKSUM_KEY] == checksum(self.header, self._read(0, self._size - self.start))
+        return self.metadata[CHECKSUM_KEY] == weights_checksum(self.header, self._read(0, self._size - self.start))
 
     def summary(self, name: str) -> tuple[str, list[int], str]:
         """A tensor's dtype, shape and checksum."""
         entry = self.header[name]
-        return entry["dtype"], entry["shape"], _crc32(self._read(*entry["data_offsets"]))
+        return entry["dtype"], entry["shape"], crc32_of(self._read(*entry["data_offsets"]))
 
     def _read(self, start: int, end: int) -> Iterator[bytes]:
         self._file.seek(self.start + start)
@@ -48,7 +48,8 @@ class TensorBytes:
             yield self._file.read(min(1 << 20, end - position))
 
 
-def _crc32(chunks: Iterable[Any], value: int = 0) -> str:
+def crc32_of(chunks: Iterable[Any], value: int = 0) -> str:
+    """As eight hexadecimal digits. `value` is the CRC-32 of what came before the chunks."""
     for chunk in chunks:
         value = zlib.crc32(chunk, value)
     return f"{value:08x}"

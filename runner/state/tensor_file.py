@@ -1,7 +1,6 @@
 """Reading and writing safetensors files."""
 
 import json
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from safetensors import safe_open
 
 from runner.state.stored_tensor import OpenFile, StoredTensor, join_rows
-from runner.state.tensor_bytes import TensorBytes
+from runner.state.tensor_bytes import TensorBytes, crc32_of
 
 # What every supported release of safetensors can read. The codec stores any other dtype as bytes.
 DTYPES = {
@@ -101,4 +100,4 @@ def open_tensors(paths: Iterable[Path]) -> tuple[dict[str, StoredTensor], dict[s
 def checksum(tensor: torch.Tensor) -> str:
     """A quick way to tell two tensors apart. It is no protection for a file."""
     dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    return f"{zlib.crc32(as_bytes(dense).cpu().numpy().data):08x}"
+    return crc32_of([as_bytes(dense).cpu().numpy().data])

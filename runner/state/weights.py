@@ -17,7 +17,7 @@ from runner.state.codec import as_from_device, decode, encode, is_dense, is_from
 from runner.state.frozen import Rebuild, with_tensors
 from runner.state.frozen_files import folder_for
 from runner.state.stored_tensor import StoredTensor
-from runner.state.tensor_bytes import CHECKSUM_KEY, EXTRA_KEY, checksum
+from runner.state.tensor_bytes import CHECKSUM_KEY, EXTRA_KEY, weights_checksum
 from runner.state.tensor_file import DTYPES, has_only_plain_dtypes, open_tensors, read_tensors, serialize
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def _is_plain(value: Any) -> bool:
 
 def _checksum(tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> str:
     chunks = serialize(tensors, metadata)
-    return checksum(json.loads(next(chunks)[8:]), chunks)
+    return weights_checksum(json.loads(next(chunks)[8:]), chunks)
 
 
 def load_weights(path: Path | str, rebuild: Rebuild | None = None, *, lazy: bool = False) -> dict[str, Any]:
