@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from runner.cluster import slurm
 from runner.config import Job
-from runner.distributed import slurm
 from runner.errors import UsageError
 from runner.rundir.identity import canonical, run_id
 from runner.urls import is_url

@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runner.cluster.roll_call import SlurmTask, roll_call
+from runner.cluster.slurm import become_rank
 from runner.distributed.context import Distributed, init_distributed
-from runner.distributed.roll_call import SlurmTask, roll_call
-from runner.distributed.slurm import become_rank
 from runner.distributed.world import World
 from runner.errors import RunError
 from runner.imports import add_cwd_to_path

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from runner.cluster.roll_call import Meeting, SlurmTask, roll_call
 from runner.distributed.context import close_distributed, init_distributed
-from runner.distributed.roll_call import Meeting, SlurmTask, roll_call
 from runner.distributed.world import World
 from runner.errors import DistributedError, LaunchError
 

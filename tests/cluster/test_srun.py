@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from runner.cli import main
-from runner.distributed import slurm
-from runner.distributed.roll_call import Meeting, SlurmTask, roll_call
+from runner.cluster import slurm
+from runner.cluster.roll_call import Meeting, SlurmTask, roll_call
 from runner.distributed.world import World, cores_per_rank
 
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2", "SLURM_PROCID": "0"}
@@ -75,8 +75,8 @@ def test_one_shared_folder_is_enough_and_a_killed_attempts_file_does_no_harm():
 
 
 def test_tasks_that_see_no_file_meet_at_master_port_if_their_folder_has_one_path(monkeypatch):
-    monkeypatch.setattr("runner.distributed.roll_call._MASTER_PORT_SECONDS", 0.05)
-    monkeypatch.setattr("runner.distributed.roll_call._posted", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr("runner.cluster.roll_call._MASTER_PORT_SECONDS", 0.05)
+    monkeypatch.setattr("runner.cluster.roll_call._posted", lambda *_: contextlib.nullcontext())
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     os.environ["MASTER_PORT"] = str(port)

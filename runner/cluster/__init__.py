@@ -1,0 +1,1 @@
+"""Turning the tasks that Slurm or submitit has started into the ranks of one run."""
