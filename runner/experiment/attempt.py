@@ -19,6 +19,8 @@ from runner.finetune.warm_start import WarmStart
 from runner.loggers.logger import Logger
 from runner.model.frozen_source import FrozenSource
 from runner.model.stored import describe_model
+from runner.performance.cuda_graph import CudaGraphStep
+from runner.performance.profiling import Profiler
 from runner.rundir.directory import RunDirectory
 from runner.rundir.labels import with_stored_labels
 from runner.rundir.provenance import record_attempt
@@ -26,9 +28,7 @@ from runner.rundir.recorder import Recorder
 from runner.sharing.attempt import Sharing
 from runner.signals import deferring_stop_signals
 from runner.state.transfer import only_on_rank_zero
-from runner.train.cuda_graph import CudaGraphStep
 from runner.train.frozen import hint_at_storing_once
-from runner.train.profiling import Profiler
 from runner.train.runner import Runner
 
 log = logging.getLogger(__name__)

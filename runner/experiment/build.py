@@ -36,6 +36,8 @@ from runner.finetune.freeze import freeze
 from runner.loggers.logger import Logger
 from runner.model import preparation
 from runner.model.model import Model, build_model
+from runner.performance import cuda_graph
+from runner.performance.compile import compile_loss
 from runner.progress import Progress
 from runner.rundir.directory import RunDirectory
 from runner.rundir.recorder import Recorder
@@ -48,10 +50,9 @@ from runner.state.manager import AttributeWrapper, StateDictSource, StateManager
 from runner.state.on_device import on_device
 from runner.state.rng import fork_rng, seed_all
 from runner.task import Batch
-from runner.train import backend, cuda_graph
+from runner.train import backend
 from runner.train.best import BestTracker
 from runner.train.callbacks import Callbacks
-from runner.train.compile import compile_loss
 from runner.train.determinism import DeterminismFallback, avoid_cudnn_dropout
 from runner.train.device_errors import explaining_full_device
 from runner.train.ema import EMA

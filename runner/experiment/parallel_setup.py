@@ -9,8 +9,8 @@ from runner.config import Config, RunOptions
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
 from runner.model.blocks import find_blocks
+from runner.performance.activation_checkpointing import checkpoint_activations
 from runner.spec.parameter_store import IN_LAYERS, ParameterStore
-from runner.train.activation_checkpointing import checkpoint_activations
 from runner.train.parallel import Parallel
 
 log = logging.getLogger(__name__)

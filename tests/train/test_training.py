@@ -10,7 +10,7 @@ import torch
 
 import runner
 from runner import RunError, UsageError
-from runner.train.compile import compile_loss
+from runner.performance.compile import compile_loss
 from tests.runs import REPO, assert_same_run, directory, history, weights
 
 pytestmark = pytest.mark.usefixtures("project")

@@ -7,7 +7,7 @@ from torch import nn
 import runner
 from runner.errors import UsageError
 from runner.model.blocks import find_blocks
-from runner.train.activation_checkpointing import checkpoint_activations
+from runner.performance.activation_checkpointing import checkpoint_activations
 from tests.distributed.cases import BASE, MLP, write_data
 from tests.runs import assert_same_run
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.loader import StepBatch
+from runner.performance.graph_capture import GraphCapturer
 from runner.schedule.scheduler import Scheduler
-from runner.train.graph_capture import GraphCapturer
 from runner.train.meter import MAX_PENDING_STEPS, WeightedMetric
 from runner.train.rollback import Rollback
 from runner.train.step import TrainStep

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import runner
-from runner.train import cuda_graph, graph_capture
+from runner.performance import cuda_graph, graph_capture
 from tests.devices import DEVICES, needs_real_gpu
 from tests.runs import assert_same_run, directory, history
 

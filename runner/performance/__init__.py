@@ -1,0 +1,1 @@
+"""Options for a step's speed and memory: CUDA graphs, torch.compile, activation checkpointing and the profiler."""
