@@ -51,10 +51,10 @@ def roll_call(task: SlurmTask, purpose: str, folders: Sequence[Path], seconds: f
     enough that the last has the same path for all, as on nodes with disks of their own.
     """
     files = [folder / f".roll-call-{task.step}" for folder in folders]
-    return (_answer if task.rank else _call)(task, purpose, files, seconds)
+    return (_meet_as_other_task if task.rank else _meet_as_task_zero)(task, purpose, files, seconds)
 
 
-def _call(task: SlurmTask, purpose: str, files: list[Path], seconds: float) -> Meeting | None:
+def _meet_as_task_zero(task: SlurmTask, purpose: str, files: list[Path], seconds: float) -> Meeting | None:
     host, token = _own_address(task), secrets.token_hex(16)
     nodes, waiting, agreed = {0: task.node}, [], True
     deadline = time.monotonic() + seconds
@@ -86,7 +86,7 @@ def _call(task: SlurmTask, purpose: str, files: list[Path], seconds: float) -> M
         return Meeting(host, port, node_of_each.count(task.node), listener.dup())
 
 
-def _answer(task: SlurmTask, purpose: str, files: list[Path], seconds: float) -> Meeting | None:
+def _meet_as_other_task(task: SlurmTask, purpose: str, files: list[Path], seconds: float) -> Meeting | None:
     for address in _addresses(task, files, seconds):
         # A killed task may have left the file, or the port may be another step's.
         with contextlib.suppress(OSError, OverflowError, ValueError, LookupError, TypeError):

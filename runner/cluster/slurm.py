@@ -19,7 +19,7 @@ WAIT_SECONDS = 30.0
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 """Slurm numbers the batch script, salloc's shell and the like from here. Each is one process, whatever its job has."""
 
-_parted: set[str] = set()
+_solo_steps: set[str] = set()
 """The steps in which this process has gone its own way, so that its later runs wait for nobody."""
 
 
@@ -36,7 +36,7 @@ def srun_task() -> SlurmTask | None:
         name = f"{job}.{step}.{int(env.get('SLURM_RESTART_COUNT') or 0)}"
     except (KeyError, ValueError):
         return None
-    if size < 2 or not 0 <= step < _FIRST_SPECIAL_STEP or name in _parted:
+    if size < 2 or not 0 <= step < _FIRST_SPECIAL_STEP or name in _solo_steps:
         return None
     return SlurmTask(name, rank, size, local_rank, node, num_nodes)
 
@@ -56,7 +56,7 @@ def meet(task: SlurmTask, purpose: str, folders: Sequence[Path], max_seconds: fl
                     *(task.size, seconds, task.rank),
                 )
     if meeting is None:
-        _parted.add(task.step)
+        _solo_steps.add(task.step)
     return meeting
 
 

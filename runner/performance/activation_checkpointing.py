@@ -25,11 +25,11 @@ def checkpoint_activations(model: nn.Module, blocks: Iterable[nn.Module]) -> Non
 def _checkpointed_forward(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    contexts = contextlib.nullcontext(), _AsInTheFirstPass(block)
+    contexts = contextlib.nullcontext(), _RecomputeContext(block)
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)
 
 
-class _AsInTheFirstPass:
+class _RecomputeContext:
     """Shows the second pass the buffers and the host's generators as the first saw them, and undoes what it changes.
 
     torch restores only its own generators, so BatchNorm would count the batch twice.

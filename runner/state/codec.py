@@ -57,10 +57,10 @@ def as_tensor(tensor: Any) -> torch.Tensor:
     """A `StoredTensor` as `decode` would have given it from memory. A tensor stays as it is."""
     if not isinstance(tensor, StoredTensor):
         return tensor
-    return _alias(_laid_out(tensor.read(), tensor.order), tensor.from_device)
+    return _alias(_with_axis_order(tensor.read(), tensor.order), tensor.from_device)
 
 
-def _laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+def _with_axis_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     return tensor.permute(*order).contiguous().permute([*map(order.index, range(len(order)))]) if order else tensor
 
 
@@ -283,7 +283,9 @@ def _restore_tensor(node: Mapping[str, Any], tensor: Any) -> Any:
     if "dtype" in node:
         tensor = as_bytes(in_memory(tensor)).view(_TORCH_DTYPES[node["dtype"]]).reshape(node["shape"])
     if order := node.get("order"):
-        tensor = replace(tensor, order=tuple(order)) if isinstance(tensor, StoredTensor) else _laid_out(tensor, order)
+        tensor = (
+            replace(tensor, order=tuple(order)) if isinstance(tensor, StoredTensor) else _with_axis_order(tensor, order)
+        )
     return as_from_device(tensor) if node.get("from_device") else tensor
 
 

@@ -52,11 +52,11 @@ def ref_of(value: Any) -> FrozenRef | None:
 
 def frozen_in(state: Any) -> dict[FrozenRef, Any]:
     """The references and the marked tensors in nested dicts."""
-    return {ref: value for value in _values(state) if (ref := ref_of(value))}
+    return {ref: value for value in _leaves(state) if (ref := ref_of(value))}
 
 
 def has_refs(state: Any) -> bool:
-    return any(isinstance(value, FrozenRef) for value in _values(state))
+    return any(isinstance(value, FrozenRef) for value in _leaves(state))
 
 
 def with_refs(state: Any) -> Any:
@@ -141,10 +141,10 @@ def _marked(tensor: Tensor, ref: FrozenRef) -> Tensor:
     return tensor
 
 
-def _values(state: Any) -> Iterator[Any]:
+def _leaves(state: Any) -> Iterator[Any]:
     if type(state) in (dict, OrderedDict):
         for value in state.values():
-            yield from _values(value)
+            yield from _leaves(value)
     else:
         yield state
 

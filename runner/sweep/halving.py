@@ -39,7 +39,7 @@ class SuccessiveHalving:
         if any(not rung["go_on"] and rung["step"] == runner.progress.step for rung in rungs.values()):
             runner.pause_all_ranks("pruned")
 
-    def after_ranking(self, runner: RunControl) -> None:
+    def after_best_updated(self, runner: RunControl) -> None:
         step, steps = runner.progress.step, runner.progress.steps
         previous = step - runner.validation_interval
         passed = [fraction for fraction in self.fractions if previous < round(fraction * steps, 6) <= step]
@@ -69,9 +69,9 @@ class FollowFirstRun:
     number: int
 
     def on_start(self, runner: RunControl) -> None:
-        self.after_ranking(runner)
+        self.after_best_updated(runner)
 
-    def after_ranking(self, runner: RunControl) -> None:
+    def after_best_updated(self, runner: RunControl) -> None:
         if not runner.progress.ended and runner.distributed.run_on_rank_zero(self._is_pruned):
             runner.pause_all_ranks("pruned")
 

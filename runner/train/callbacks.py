@@ -67,10 +67,10 @@ class Callbacks:
             if saved := added and [name for name in self._model.state_dict() if name in added]:
                 raise _refusal("buffers were added", saved, "Register them in the model's constructor.")
 
-    def fire_ranked(self, runner: RunControl) -> None:
+    def fire_best_updated(self, runner: RunControl) -> None:
         """For runner's own callbacks: `best_score` now counts this validation, even if a callback logged its score."""
         for callback in self.objects:
-            if hook := getattr(callback, "after_ranking", None):
+            if hook := getattr(callback, "after_best_updated", None):
                 hook(runner)
 
     def check_parameters(self) -> None:

@@ -55,14 +55,14 @@ class Checkpointer:
         if self.distributed.is_rank_zero:
             if self.frozen:
                 self.saver.wait()  # The save in flight may still be storing its own frozen tensors.
-                state = self._take_frozen(self.frozen.share_state(state))
+                state = self._replace_frozen_with_refs(self.frozen.share_state(state))
             self.saver.save(state["progress"]["step"], state, read_only="best")
 
     def is_among_best(self, step: int, scores: Mapping[str, float]) -> bool:
         """Whether `keep_best` wants the checkpoint of this validation. Only rank 0 knows the earlier ones' scores."""
         if not self.checkpoints.keep_best:
             return False
-        return self.distributed.run_on_rank_zero(lambda: self.checkpoints.rank(step, scores))
+        return self.distributed.run_on_rank_zero(lambda: self.checkpoints.add_score(step, scores))
 
     def poll(self) -> None:
         """Raise the error of a background save that has failed."""
@@ -76,7 +76,7 @@ class Checkpointer:
         """Do what an attempt that was killed just after this commit has left undone."""
         if checkpoint["progress"]["ended"]:
             self.checkpoints.finish_pruning()
-        stored = self._take_frozen(checkpoint) if self.frozen else checkpoint
+        stored = self._replace_frozen_with_refs(checkpoint) if self.frozen else checkpoint
         self._frozen_writer.store(self._frozen_to_store)
         self.publish(step, stored)
 
@@ -96,7 +96,7 @@ class Checkpointer:
         for logger in self.loggers:
             logger.on_commit(step, state["history"])
 
-    def _take_frozen(self, state: dict[str, Any]) -> dict[str, Any]:
+    def _replace_frozen_with_refs(self, state: dict[str, Any]) -> dict[str, Any]:
         """Leave references in their place. The tensors never change, so the saver needs no snapshot of them."""
         weights = {part: state[part] for part in ("model", "loss", "task", "best") if part in state}
         self._frozen_to_store = frozen_in(weights)

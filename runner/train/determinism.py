@@ -61,7 +61,7 @@ class DeterminismFallback:
 
     def __call__(self, function: Callable[[], T], phase: str, batch: StepBatch) -> T:
         if not self.fell_back:
-            undo = self.rollback.snapshot(batch) if self._can_retry and self._is_new(phase, batch) else None
+            undo = self.rollback.snapshot(batch) if self._can_retry and self._needs_snapshot(phase, batch) else None
             columns = [(micro_batch, dict(micro_batch)) for micro_batch, _ in batch.micro_batches]
             torch.set_deterministic_debug_mode("error")
             try:
@@ -83,7 +83,7 @@ class DeterminismFallback:
                     micro_batch.update(before)
         return function()
 
-    def _is_new(self, phase: str, batch: StepBatch) -> bool:
+    def _needs_snapshot(self, phase: str, batch: StepBatch) -> bool:
         """Whether this step is likely to run operations that none before it has."""
         shapes = self._shapes[phase]
         known = len(shapes)

@@ -64,7 +64,7 @@ class Evaluator:
         if self.distributed.world_size > 1:
             broadcast_tensors(self.module.buffers())  # Each rank has its own batch statistics, and rank 0's are saved.
         with self.eval_mode(), contextlib.ExitStack() as cleanup:
-            batches = _Passes(self, loader, cleanup)
+            batches = _BatchOutputs(self, loader, cleanup)
             scores, outputs = self._score(batches)
             metrics = batches.means.compute() | {name: float(value) for name, value in scores.items()}
             # All ranks must have the same scores, since they stop and schedule by them.
@@ -102,7 +102,7 @@ class Evaluator:
                     position += 1
         seed_all(0)  # The task's `score` comes next, and must give the same on all ranks.
 
-    def _score(self, batches: "_Passes") -> tuple[dict[str, Any], tuple[Any, ...]]:
+    def _score(self, batches: "_BatchOutputs") -> tuple[dict[str, Any], tuple[Any, ...]]:
         if hasattr(self.task, "score_batches"):
             return self.task.score_batches(batches)
         is_needed = hasattr(self.task, "score") or hasattr(self.task, "figures")
@@ -131,12 +131,12 @@ class Evaluator:
         for prefix, loss in losses.items():
             if isinstance(loss.outputs, Tensor):
                 raise UsageError("task: Loss.outputs must be a tuple of tensors. For one, write outputs=(tensor,).")
-            objects.note(prefix, loss)
+            objects.register(prefix, loss)
         metrics = [metric for prefix, loss in losses.items() for metric in weighted_metrics(loss, rows, prefix)]
         return _BatchResult(position, rows, metrics, {prefix: list(loss.outputs) for prefix, loss in losses.items()})
 
 
-class _Passes:
+class _BatchOutputs:
     """Each iteration runs the model over the split, and gives each batch's outputs. The first adds up the metrics."""
 
     def __init__(self, evaluator: Evaluator, loader: Loader, cleanup: contextlib.ExitStack) -> None:

@@ -33,11 +33,11 @@ class FrozenTensors:
         """Call this once the state is restored. Buffers are frozen too, until they change."""
         stored = frozen_in({part: (checkpoint or {}).get(part) for part in self._root})
         self._copies = {ref.name: tensor for ref, tensor in stored.items()}
-        self._part_from_live(self._copies)
+        self._unshare_with_modules(self._copies)
         candidates = {name: tensor for name, tensor in self._named_tensors() if _is_frozen(tensor)}
         if not stored:
-            saved = {_view(value) for part in self._root.values() for value in part.state_dict().values()}
-            self._copies = {name: frozen_copy(name, t) for name, t in candidates.items() if _view(t) in saved}
+            saved = {_view_key(value) for part in self._root.values() for value in part.state_dict().values()}
+            self._copies = {name: frozen_copy(name, t) for name, t in candidates.items() if _view_key(t) in saved}
         self._seen = {*self._copies, *candidates}
 
     def share(self, weights: Any) -> Any:
@@ -46,10 +46,10 @@ class FrozenTensors:
             return weights
         keys_by_view: dict[Hashable, list[str]] = {}
         for key, value in weights.items():
-            keys_by_view.setdefault(_view(value), []).append(key)
+            keys_by_view.setdefault(_view_key(value), []).append(key)
         shared = copy.copy(weights)
         for name, tensor in self._named_tensors():
-            if is_dense(tensor) and (keys := keys_by_view.get(_view(tensor))):
+            if is_dense(tensor) and (keys := keys_by_view.get(_view_key(tensor))):
                 if name not in self._seen and isinstance(tensor, nn.Parameter) and _is_frozen(tensor):
                     self._seen.add(name)  # A callback has frozen it.
                     self._copies[name] = frozen_copy(name, tensor)
@@ -65,13 +65,13 @@ class FrozenTensors:
 
     def share_earlier(self, weights: dict[str, Any], module: nn.Module) -> None:
         """Put the copies into weights that the module had earlier, wherever they are the same."""
-        self._part_from_live(weights)
+        self._unshare_with_modules(weights)
         for key, now in self.share(module.state_dict()).items():
             then = weights.get(key)
             if ref_of(now) and then is not now and is_dense(then) and _have_same_bits(weights[key], now):
                 weights[key] = now
 
-    def _part_from_live(self, held: dict[str, Any]) -> None:
+    def _unshare_with_modules(self, held: dict[str, Any]) -> None:
         """A module may keep a tensor of the state that it has loaded, and would then change the copy too."""
         live = {tensor.untyped_storage().data_ptr() for _, tensor in self._named_tensors() if is_dense(tensor)}
         for key, value in held.items():
@@ -99,7 +99,7 @@ def _is_frozen(tensor: Tensor) -> bool:
     return not tensor.requires_grad and is_dense(tensor) and tensor.dtype in DTYPES and tensor.numel() > 0
 
 
-def _view(value: Any) -> Hashable:
+def _view_key(value: Any) -> Hashable:
     """A state_dict's tensors are aliases of the module's, under names that a wrapper may have changed."""
     return (value.device, value.data_ptr(), value.dtype, value.shape, value.stride()) if is_dense(value) else None
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 
 @dataclass
-class _Rate:
+class _LearningRate:
     optimizer: Optimizer
     group: int
     """An index, because loading an optimizer replaces its groups."""
@@ -29,10 +29,10 @@ class DeviceLearningRates:
         self.optimizers = list(optimizers)
         self.set_by_hook = False
         """Whether a learning rate has been set within a step, which a graph could not repeat."""
-        self._rates: list[_Rate] = []
+        self._rates: list[_LearningRate] = []
         for optimizer in self.optimizers:
             for index, group in enumerate(optimizer.param_groups):
-                self._rates.append(_Rate(optimizer, index, group["lr"].to(torch.float32, copy=True)))
+                self._rates.append(_LearningRate(optimizer, index, group["lr"].to(torch.float32, copy=True)))
                 group["lr"] = group["lr"].item()
 
     def send(self) -> None:

@@ -21,7 +21,7 @@ class MetricObjects:
     def __init__(self) -> None:
         self._by_prefix: dict[str, dict[str, MetricObject]] = {}
 
-    def note(self, prefix: str, loss: Loss) -> None:
+    def register(self, prefix: str, loss: Loss) -> None:
         found: dict[str, Any] = {name: metric for name, metric in loss.metrics.items() if is_metric_object(metric)}
         if prefix not in self._by_prefix:
             if found and not loss.outputs:
@@ -30,7 +30,7 @@ class MetricObjects:
                     "Return outputs=(predictions, targets) too."
                 )
             for name, metric in found.items():
-                if any(cls.__name__ == "BaseAggregator" for part in _parts(metric) for cls in type(part).__mro__):
+                if any(cls.__name__ == "BaseAggregator" for part in _submodules(metric) for cls in type(part).__mro__):
                     raise UsageError(
                         f"task: the metric {name!r} aggregates values, but would be updated with predictions and "
                         "targets. Put the batch's value itself in Loss.metrics, and runner takes the mean."
@@ -57,7 +57,7 @@ class MetricObjects:
         }
 
 
-def _parts(metric: Any) -> list[Any]:
+def _submodules(metric: Any) -> list[Any]:
     return list(metric.modules()) if isinstance(metric, nn.Module) else []
 
 
@@ -71,7 +71,7 @@ def _computed(name: str, metric: MetricObject) -> Any:
 def _fresh_copy(metric: MetricObject) -> MetricObject:
     metric = copy.deepcopy(metric)
     metric.reset()
-    for part in _parts(metric.cpu() if isinstance(metric, nn.Module) else metric):
+    for part in _submodules(metric.cpu() if isinstance(metric, nn.Module) else metric):
         if hasattr(part, "distributed_available_fn"):  # Rank 0 sees all batches, so torchmetrics must not sync.
             part.distributed_available_fn = lambda: False
     return metric

@@ -46,7 +46,7 @@ class RetainedCheckpoints(ShardedCheckpoints):
         self._pinned = {step for step in committed if step in record.pinned}
         self._scores = {step: record.best[str(step)] for step in committed if str(step) in record.best}
 
-    def rank(self, step: int, scores: Mapping[str, float]) -> bool:
+    def add_score(self, step: int, scores: Mapping[str, float]) -> bool:
         """Note a validation. Returns whether it is among the `keep_best` best so far, so that it must be saved."""
         score = scores.get(self.tracker.monitor or "", math.nan)
         with_this = self._scores | {step: score}

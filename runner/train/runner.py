@@ -22,12 +22,12 @@ from runner.state.rng import fork_rng
 from runner.task import Figure
 from runner.train.callbacks import Callbacks
 from runner.train.checkpointer import Checkpointer
-from runner.train.logged_monitor import UnrankedValidation
 from runner.train.meter import Meter, WeightedMetric
+from runner.train.pending_validation import PendingValidation
 from runner.train.policy import SaveAndStopPolicy
 from runner.train.reporter import Reporter
 from runner.train.step_metrics import gradient_norms, step_loss
-from runner.train.stopping import StopVote
+from runner.train.stop_vote import StopVote
 from runner.train.validation import Validation
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Runner:
     callback_metrics: dict[str, float] = field(default_factory=dict)
     """What callbacks have logged since the last line of metrics."""
     _step_metrics: list[WeightedMetric] | None = field(default=None, init=False)
-    _unranked: UnrankedValidation | None = field(default=None, init=False)
+    _pending_validation: PendingValidation | None = field(default=None, init=False)
     """This step's validation, while it waits for a monitored metric that a callback logs."""
     _logged_at: dict[str, int] = field(default_factory=dict, init=False)
 
@@ -121,8 +121,8 @@ class Runner:
                 self._fire("after_epoch")
             if progress.ended and not validate:  # A callback has just ended the run, whose last step is validated.
                 line = self._train_metrics(scheduled) | self._validate() | line
-            if self._unranked is not None:
-                self._rank_by_logged(self._unranked)
+            if self._pending_validation is not None:
+                self._finish_validation(self._pending_validation)
             if line:
                 self.reporter.log_metrics(line | self.callback_metrics)
                 self.callback_metrics.clear()
@@ -139,9 +139,9 @@ class Runner:
             if progress.ended or pause_reason:
                 return None if progress.ended else pause_reason
         assert self._stop_vote.failure, "the last step ends the run"
-        return self._leave_without_batch(self._stop_vote.failure, save=progress.step > first_step)
+        return self._leave_after_loader_failure(self._stop_vote.failure, save=progress.step > first_step)
 
-    def _leave_without_batch(self, failure: WorkerFailed, save: bool) -> str:
+    def _leave_after_loader_failure(self, failure: WorkerFailed, save: bool) -> str:
         if save:
             self.callbacks.check_parameters()
             self.checkpointer.save()
@@ -165,23 +165,23 @@ class Runner:
         self.log_figures(figures)
         self.metrics |= scores
         if self.validation.left_to_callbacks(scores):
-            self._unranked = UnrankedValidation(self.validation, scores)
-            with self._unranked.scoring():
+            self._pending_validation = PendingValidation(self.validation, scores)
+            with self._pending_validation.scoring():
                 self._fire("after_validation")
         else:
-            self._act_on(scores)
+            self._apply_scores(scores)
             self._fire("after_validation")
-            self.callbacks.fire_ranked(self)
+            self.callbacks.fire_best_updated(self)
         return scores
 
-    def _rank_by_logged(self, unranked: UnrankedValidation) -> None:
-        self._unranked = None
+    def _finish_validation(self, pending: PendingValidation) -> None:
+        self._pending_validation = None
         logged = {name: self.metrics[name] for name, step in self._logged_at.items() if step == self.step}
-        if metrics := unranked.rank(self.progress, logged):
-            self._act_on(metrics)
-        self.callbacks.fire_ranked(self)
+        if metrics := pending.update_best(self.progress, logged):
+            self._apply_scores(metrics)
+        self.callbacks.fire_best_updated(self)
 
-    def _act_on(self, scores: dict[str, float]) -> None:
+    def _apply_scores(self, scores: dict[str, float]) -> None:
         if scores:
             self.scheduler.observe(self.validation.nan_metrics | scores)
         if self.checkpointer.is_among_best(self.progress.step, scores):

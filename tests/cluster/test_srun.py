@@ -22,7 +22,7 @@ LONG_WAIT = 120
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch, project):
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if not k.startswith(("SLURM", "MASTER"))})
-    monkeypatch.setattr(slurm, "_parted", set())
+    monkeypatch.setattr(slurm, "_solo_steps", set())
 
 
 def call(purposes, size=None, seconds=LONG_WAIT, step="7.0", folders=lambda _: [Path()]):

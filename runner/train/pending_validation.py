@@ -14,7 +14,7 @@ from runner.train.validation import Validation
 log = logging.getLogger(__name__)
 
 
-class UnrankedValidation:
+class PendingValidation:
     """It holds the validated weights, since callbacks may change the model before the metric is known."""
 
     def __init__(self, validation: Validation, scores: dict[str, float]) -> None:
@@ -28,7 +28,7 @@ class UnrankedValidation:
             with torch.enable_grad():
                 yield
 
-    def rank(self, progress: Progress, logged: dict[str, float]) -> dict[str, float] | None:
+    def update_best(self, progress: Progress, logged: dict[str, float]) -> dict[str, float] | None:
         """Update the best weights, and return the scores with the watched ones of what was `logged` in this step.
 
         Rank 0's values count on all ranks. Returns None if this validation does not count, since one was not logged.
