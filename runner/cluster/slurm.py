@@ -20,7 +20,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 """Slurm numbers the batch script, salloc's shell and the like from here. Each is one process, whatever its job has."""
 
 _solo_steps: set[str] = set()
-"""The steps in which this process has gone its own way, so that its later runs wait for nobody."""
+"""The Slurm steps whose tasks turned out not to be one run. Later runs of this process then wait for nobody."""
 
 
 def srun_task() -> SlurmTask | None:

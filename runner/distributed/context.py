@@ -24,7 +24,7 @@ class Distributed:
     """Every rank must call these methods in the same order. `Distributed()` is a process on its own."""
 
     def __init__(self, groups: ProcessGroups | None = None, failures: FailurePropagator | None = None) -> None:
-        self.groups, self._failures = groups, failures
+        self.groups, self._failures = groups, failures  # A process on its own has neither.
         self.world = groups.world if groups else World()
         self.rank, self.world_size, self.is_rank_zero = self.world.rank, self.world.size, self.world.is_rank_zero
 

@@ -50,6 +50,7 @@ class FailurePropagator:
 
     @contextlib.contextmanager
     def _recovering(self) -> Iterator[None]:
+        """After an error, free the ranks that are stuck in a collective, and have all raise the same one."""
         try:
             yield
         except DistributedError:
@@ -113,7 +114,11 @@ class FailurePropagator:
 
     @contextlib.contextmanager
     def _watchdog(self) -> Iterator[None]:
-        """A thread aborts NCCL, which does not notice a disconnect, and ends a rank that the rest have given up on."""
+        """A thread watches the store for another rank's failure.
+
+        NCCL does not notice a disconnect, so the thread aborts it. If this rank then still does not come, and the
+        others have stopped waiting for it, the thread ends the process.
+        """
         done = threading.Event()
 
         def watch() -> None:

@@ -74,9 +74,9 @@ class LoggerGroup(list[Logger]):
 
     _restored: Mapping[str, Any] | None = None
     started = False
-    """Whether the figures of the run's first `start` event have been written."""
+    """Whether the figures that callbacks logged at the run's first start are written. A resume skips its own."""
     figure_names: Sequence[str] = ()
-    """The figures that have a point at the latest step."""
+    """The figures that were written at the latest step. A figure at the run's end must not take their names."""
     histograms: Mapping[str, Any] | None = None
     """The options of `logger=histograms`, on every rank."""
 

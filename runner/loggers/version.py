@@ -1,4 +1,4 @@
-"""The record of a run's code and data. Like a log, it must be on the disk before a checkpoint or a result is."""
+"""Writes the fingerprints of a run's code and data. It is a logger only to be synced before each commit."""
 
 from runner.loggers.logger import Logger
 from runner.rundir.recorder import Recorder

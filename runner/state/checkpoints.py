@@ -46,7 +46,7 @@ class Draft(NamedTuple):
     path: Path
     step: int
     suffix: str
-    """That of its files' names. It is empty unless they replace those of a committed checkpoint."""
+    """A random part of its files' names if the step is committed already, so that none is overwritten. Else empty."""
 
     @property
     def state_file(self) -> Path:
@@ -67,6 +67,7 @@ class Checkpoints:
             raise ValueError(f"keep must be at least 1, but is {keep}.")
         self.directory, self.keep = Path(directory), keep
         self.rebuild: Rebuild | None = None
+        """Called for frozen tensors that a checkpoint refers to, if their files are lost."""
 
     def committed(self) -> dict[int, Path]:
         """The committed checkpoints by step, oldest first, whether intact or not."""
@@ -119,6 +120,7 @@ class Checkpoints:
         return self._finish(draft, entries, format)
 
     def _begin(self, step: int) -> Draft:
+        """Make the hidden directory that the checkpoint's files are written to."""
         committed = self.committed()
         if step < max(committed, default=step):
             raise RunError(
@@ -135,6 +137,7 @@ class Checkpoints:
         return Draft(temp_dir, step, suffix)
 
     def _finish(self, draft: Draft, entries: list[FileEntry], format: int) -> Path:
+        """Add the manifest, and commit. A step that is saved again is committed by replacing its manifest."""
         temp_dir, step, committed = draft.path, draft.step, self.committed()
         write_manifest(temp_dir, step, entries, format)
         if step in committed:
@@ -219,7 +222,7 @@ class Checkpoints:
 
 
 class LazyCheckpoints(Checkpoints):
-    """`load` checks every byte as ever, but leaves the tensors in their files, as `StoredTensor`s."""
+    """`load` still checks every byte, but leaves the tensors in their files, as `StoredTensor`s."""
 
     _lazy = True
 
@@ -230,7 +233,7 @@ def read_checkpoint(path: Path, step: int, rebuild: Rebuild | None = None, *, la
 
 
 def read_stored_state(path: Path, step: int) -> Any:
-    """The same, with references in place of its frozen tensors."""
+    """As `read_checkpoint`, but the frozen tensors stay references, and frozen/ is not read."""
     return read_state(path, verify(path, step))
 
 

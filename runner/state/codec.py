@@ -61,6 +61,7 @@ def as_tensor(tensor: Any) -> torch.Tensor:
 
 
 def _with_axis_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """The same values, with the axes in this order in memory, from the largest stride to the smallest."""
     return tensor.permute(*order).contiguous().permute([*map(order.index, range(len(order)))]) if order else tensor
 
 

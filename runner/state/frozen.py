@@ -1,6 +1,7 @@
-"""Storing frozen tensors apart from the states that hold them.
+"""`run.checkpoint.frozen=once`: storing each tensor that does not train once, and not in every checkpoint.
 
-In memory a state is always whole, and its frozen tensors are marked. On the disk they are references into frozen/.
+In memory a state has all its tensors, and an attribute marks the frozen ones. On the disk, each of those is a
+`FrozenRef` that names a file in frozen/. train/frozen.py decides which tensors are frozen.
 """
 
 import copy
@@ -60,7 +61,7 @@ def has_refs(state: Any) -> bool:
 
 
 def with_refs(state: Any) -> Any:
-    """The state as it is stored."""
+    """The state as it is stored, with a reference in place of each marked tensor."""
     return _replace(state, lambda ref: ref)
 
 

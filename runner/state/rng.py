@@ -25,7 +25,7 @@ def seed_all(seed: int) -> None:
 def seed_host(seed: int) -> None:
     """Seed the generators that a dataset may draw from. This runs for every row, so it leaves the devices alone.
 
-    NumPy is seeded otherwise than in `seed_all`, and stored runs depend on both ways.
+    It seeds NumPy differently from `seed_all`. Stored runs depend on both ways, so the two cannot be merged.
     """
     random.seed(seed)
     np.random.seed(seed % 2**32)

@@ -13,7 +13,7 @@ Hook = Callable[[int, Any], object]
 
 
 class Destination(Protocol):
-    """`Checkpoints`, or what stands in for them."""
+    """`Checkpoints`, or under FSDP the writer of this rank's shard."""
 
     def save(self, step: int, state: Any) -> object: ...
 

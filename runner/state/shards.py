@@ -1,4 +1,4 @@
-"""Tensors of which each rank holds some rows. torch's DTensor is slow to import, so this does without that."""
+"""Tensors of which each rank holds some rows, as under FSDP. This does not import DTensor, which is slow."""
 
 import sys
 from dataclasses import dataclass

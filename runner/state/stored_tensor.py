@@ -36,7 +36,7 @@ class OpenFile:
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
-    """It has as much of a tensor's interface as it takes to write it to another file."""
+    """A tensor that is still on the disk. It has just enough of a tensor's interface to be written to another file."""
 
     dtype: torch.dtype
     shape: torch.Size

@@ -1,4 +1,4 @@
-"""Checksums of what a safetensors file holds. They need no torch, so that a finished run's result need not wait."""
+"""Checking a safetensors file as plain bytes. torch is not imported, so rerunning a finished run stays quick."""
 
 import json
 import os

@@ -75,7 +75,7 @@ def has_only_plain_dtypes(path: Path) -> bool:
 
 
 def open_tensors(paths: Iterable[Path]) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """As `read_tensors`, but it reads only the headers. A tensor that several files have is their rows in turn."""
+    """As `read_tensors`, but it reads only the headers. A name in several files is one tensor, cut by rows."""
     parts: dict[str, list[StoredTensor]] = {}
     metadata: dict[str, str] = {}
     for file in map(OpenFile, paths):

@@ -24,6 +24,7 @@ class BestTracker:
 
     module: nn.Module
     aux_modules: nn.ModuleDict
+    """The loss and the task, if they are modules."""
     monitor: str | None
     mode: str
     patience: int | None = None
@@ -67,6 +68,7 @@ class BestTracker:
             OnDevice(self.aux_modules, device).load_state_dict(self.aux_weights)
 
     def state_dict(self) -> dict[str, Any]:
+        # The keys "bad" and "learnt" are part of the checkpoint format.
         state = {"step": self.step, "metrics": self.metrics, "weights": self.weights}
         return state | {"bad": self.validations_since_best} | ({"learnt": self.aux_weights} if self.aux_weights else {})
 
@@ -75,7 +77,7 @@ class BestTracker:
         self.validations_since_best, self.aux_weights = state["bad"], state.get("learnt")
 
     def share_frozen(self, checkpoint: dict[str, Any] | None) -> None:
-        """Call this once the run's state is restored. The best weights may have come with copies of their own."""
+        """Call this after a restore. It swaps the best weights' frozen tensors for the copies that all saves share."""
         if self.frozen:
             self.frozen.begin(checkpoint)
             self.frozen.share_earlier(self.weights or {}, self.module)

@@ -40,7 +40,10 @@ class RunControl(Protocol):
 
 
 class Callbacks:
-    """Each callback comes with an event, or None. Its `on_<event>` methods are called at theirs in either case."""
+    """Calls each callback's `on_<event>` methods. A callback that is paired with an event is itself called at that.
+
+    A plain function without an event is called after each step.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,8 @@ class Callbacks:
             self._attach(callback, event)
 
     def fire(self, event: Event, runner: RunControl) -> None:
-        check = self.objects and event in ("start", "after_validation", "after_epoch")  # Steps are too many for it.
+        # Checking that the callbacks have left the model's structure alone is too slow for every step.
+        check = self.objects and event in ("start", "after_validation", "after_epoch")
         buffers = dict(self._model.named_buffers()) if check else {}
         for hook in self._hooks[event]:
             with self._context():
@@ -68,7 +72,7 @@ class Callbacks:
                 raise _refusal("buffers were added", saved, "Register them in the model's constructor.")
 
     def fire_best_updated(self, runner: RunControl) -> None:
-        """For runner's own callbacks: `best_score` now counts this validation, even if a callback logged its score."""
+        """Tell runner's own callbacks that `best_score` includes this validation, even if a callback logs it."""
         for callback in self.objects:
             if hook := getattr(callback, "after_best_updated", None):
                 hook(runner)

@@ -97,15 +97,17 @@ class Checkpointer:
             logger.on_commit(step, state["history"])
 
     def _replace_frozen_with_refs(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Leave references in their place. The tensors never change, so the saver needs no snapshot of them."""
+        """The frozen tensors are set aside for `before_commit`. They never change, so they need no snapshot."""
         weights = {part: state[part] for part in ("model", "loss", "task", "best") if part in state}
         self._frozen_to_store = frozen_in(weights)
         return state | with_refs(weights)
 
     def before_commit(self, step: int, state: Mapping[str, Any]) -> None:
+        """Refuse a state that has diverged, and put on the disk whatever the checkpoint refers to."""
         for name, tensor in named_tensors({key: state.get(key) for key in ("model", "optimizer", "ema")}):
             if name not in self._infinite_buffers and not _is_finite(tensor):
-                raise Diverged(step, f"{name.removesuffix('.rows')} is not finite")  # A `Shard` has its rows there.
+                # A `Shard` keeps its tensor in the field `rows`, which is no part of the parameter's name.
+                raise Diverged(step, f"{name.removesuffix('.rows')} is not finite")
         self.loggers.sync()  # The checkpoint records how long the logs are, so that much must be on the disk first.
         self._frozen_writer.store(self._frozen_to_store)
 

@@ -48,7 +48,7 @@ class EMA:
                     param.copy_(original)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sums": self.biased, "mass": self.bias_correction}
+        return {"sums": self.biased, "mass": self.bias_correction}  # These keys are part of the checkpoint format.
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if missing := self.biased.keys() - state["sums"].keys():

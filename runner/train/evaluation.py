@@ -40,11 +40,11 @@ class _BatchResult(NamedTuple):
     rows: int
     metrics: list[Any]
     outputs: dict[str, list[Any]]
-    """By the prefix of the phase that gave them."""
+    """`Loss.outputs` of each phase, by the prefix of that phase's metrics."""
 
 
 class Evaluator:
-    """`aux_modules` holds the loss and the task, if they are modules."""
+    """Call it with a loader to score that split. `aux_modules` holds the loss and the task, if they are modules."""
 
     def __init__(
         self,
@@ -103,6 +103,7 @@ class Evaluator:
         seed_all(0)  # The task's `score` comes next, and must give the same on all ranks.
 
     def _score(self, batches: "_BatchOutputs") -> tuple[dict[str, Any], tuple[Any, ...]]:
+        """The task's own scores, and the outputs for its figures. `score_batches` may make several passes."""
         if hasattr(self.task, "score_batches"):
             return self.task.score_batches(batches)
         is_needed = hasattr(self.task, "score") or hasattr(self.task, "figures")

@@ -20,7 +20,7 @@ _HINT_BYTES = 10**7
 class FrozenTensors:
     """Holds one copy of each frozen tensor, which the best weights and every checkpoint share.
 
-    torch does not count a write through `.data`, so a tensor is compared with its copy whenever it is to be saved.
+    A write through `.data` leaves no trace in torch's version counter, so each save compares a tensor with its copy.
     """
 
     def __init__(self, module: nn.Module, aux_modules: nn.ModuleDict) -> None:
@@ -72,7 +72,7 @@ class FrozenTensors:
                 weights[key] = now
 
     def _unshare_with_modules(self, held: dict[str, Any]) -> None:
-        """A module may keep a tensor of the state that it has loaded, and would then change the copy too."""
+        """Copy any held tensor whose memory a module has adopted in `load_state_dict`, since training may change it."""
         live = {tensor.untyped_storage().data_ptr() for _, tensor in self._named_tensors() if is_dense(tensor)}
         for key, value in held.items():
             if (ref := ref_of(value)) and value.untyped_storage().data_ptr() in live:
@@ -100,12 +100,12 @@ def _is_frozen(tensor: Tensor) -> bool:
 
 
 def _view_key(value: Any) -> Hashable:
-    """A state_dict's tensors are aliases of the module's, under names that a wrapper may have changed."""
+    """Matches a state_dict's tensor to the module's by its memory, since a wrapper may have changed its name."""
     return (value.device, value.data_ptr(), value.dtype, value.shape, value.stride()) if is_dense(value) else None
 
 
 def _have_same_bits(tensor: Tensor, held: Tensor) -> bool:
-    """As numbers, 0.0 would equal -0.0, and NaN nothing."""
+    """It compares bytes, because as numbers 0.0 equals -0.0, and NaN does not equal itself."""
     if (tensor.dtype, tensor.shape) != (held.dtype, held.shape):
         return False
     one, other = as_bytes(tensor).cpu(), as_bytes(held)

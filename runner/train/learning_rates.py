@@ -16,6 +16,7 @@ class _LearningRate:
     """An index, because loading an optimizer replaces its groups."""
     tensor: Tensor
     sent: float | None = None
+    """The value that `tensor` is known to hold."""
 
 
 class DeviceLearningRates:

@@ -22,6 +22,7 @@ class MetricObjects:
         self._by_prefix: dict[str, dict[str, MetricObject]] = {}
 
     def register(self, prefix: str, loss: Loss) -> None:
+        """Copy the metric objects of a phase's first batch, and check that later batches have the same ones."""
         found: dict[str, Any] = {name: metric for name, metric in loss.metrics.items() if is_metric_object(metric)}
         if prefix not in self._by_prefix:
             if found and not loss.outputs:

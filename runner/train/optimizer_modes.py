@@ -14,7 +14,7 @@ def set_mode(optimizer: Optimizer, mode: str) -> None:
 
 @contextlib.contextmanager
 def optimizers_in_eval(optimizers: Iterable[Optimizer]) -> Iterator[None]:
-    """The switch rounds the weights. So it is made for validations alone, whose steps are the same in every attempt."""
+    """Switching there and back rounds the weights. So only validations do it, as a resume repeats them exactly."""
     with contextlib.ExitStack() as undo:
         for optimizer in optimizers:
             set_mode(optimizer, "eval")

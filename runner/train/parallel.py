@@ -28,16 +28,16 @@ class Parallel:
     """
 
     sharded = False
-    """If so, all ranks must run each forward pass together, and none has room for a whole checkpoint."""
+    """If the model is sharded, all ranks must run each forward pass together, and none can hold a checkpoint."""
     accumulator_class: Callable[..., GradientAccumulator] = GradientAccumulator
     checkpointer_class: type[Checkpointer] = Checkpointer
 
     def __init__(self, distributed: Distributed, device: torch.device) -> None:
         self.distributed, self.device = distributed, device
         self.build_device = device
-        """Where the model is until `place` has it."""
+        """The device on which the model is built, before `place` is called."""
         self.initial_checksums: list[str] = []
-        """Those of the initial parameters that are no longer whole."""
+        """A strategy that shards the parameters leaves here the checksums of their whole initial values."""
 
     def place(self, module: nn.Module, aux_modules: nn.Module, blocks: Mapping[str, nn.Module]) -> None:
         """Give each rank its part of rank 0's initial weights. This may replace the parameters."""
@@ -58,7 +58,7 @@ class Parallel:
     def adopt_optimizer(
         self, optimizer: Optimizer, params: NamedParameters, build: Callable[[NamedParameters], Optimizer]
     ) -> None:
-        """`build` makes an optimizer like this one for other parameters."""
+        """Check a new optimizer, and adapt it to the strategy. `build` makes one like it, for a trial step."""
 
     def call_model(self, function: Callable[[], T]) -> T:
         """Call a function that uses the model outside a training step."""

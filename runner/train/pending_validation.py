@@ -1,4 +1,4 @@
-"""Ranking a validation's weights by a metric that a callback logs, which is known only once the callbacks have run."""
+"""A validation whose monitored metric is logged by a callback, and so is known only once the callbacks have run."""
 
 import contextlib
 import logging
@@ -22,14 +22,14 @@ class PendingValidation:
 
     @contextlib.contextmanager
     def scoring(self) -> Iterator[None]:
-        """The model as validation has scored it, for callbacks to score too."""
+        """Give callbacks the model as validation had it: in evaluation mode, and with the EMA's weights if any."""
         with self.validation.validated_weights(), self.validation.evaluator.eval_mode():
             self._copies = self.validation.best.copy_weights()
             with torch.enable_grad():
                 yield
 
     def update_best(self, progress: Progress, logged: dict[str, float]) -> dict[str, float] | None:
-        """Update the best weights, and return the scores with the watched ones of what was `logged` in this step.
+        """Update the best weights, and return the scores, plus the watched metrics among those `logged`.
 
         Rank 0's values count on all ranks. Returns None if this validation does not count, since one was not logged.
         """

@@ -24,6 +24,8 @@ _CONTINUE = Decision()
 
 @dataclass
 class SaveAndStopPolicy:
+    """After each step, `decide` says whether to save and whether to pause. A pause always comes with a save."""
+
     distributed: Distributed
     every_steps: int | None
     every_seconds: float | Literal["auto"] | None
@@ -34,6 +36,7 @@ class SaveAndStopPolicy:
     clock: Callable[[], float] = time.monotonic
     keep_every: int | None = None
     save_steps: frozenset[int] = frozenset()
+    """Further steps to save at, such as those from which another run of a sweep will branch off."""
     save_requested: bool = field(default=False, init=False)
     """Whether to save after this step. All ranks must set it together."""
     pause_requested: str | None = field(default=None, init=False)

@@ -24,6 +24,8 @@ from runner.task import EncodedFigure, Figure
 
 @dataclass
 class Reporter:
+    """Every rank has one, but only rank 0's has any loggers."""
+
     loggers: LoggerGroup
     result: ResultFile
     log_every: int

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Record:
-    """retention.json. It may list a step that a crash kept from being committed, but it never lacks one."""
+    """retention.json. It is written before a commit, so after a crash it may list a step that has no checkpoint."""
 
     pinned: list[int] = field(default_factory=list)
     """The steps that `keep_every` or `keep=all` has kept. No later attempt deletes them."""

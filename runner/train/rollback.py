@@ -25,7 +25,7 @@ def modules_in(objects: Sequence[Any]) -> list[nn.Module]:
 
 
 class Rollback:
-    """`objects` are the model, the task and the loss."""
+    """Takes snapshots of all that a forward pass may change in `objects`: the model, the task and the loss."""
 
     def __init__(self, objects: Sequence[Any] = (), device: torch.device | str = "cpu") -> None:
         self.device, self.rng = torch.device(device), RandomState(device)

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Runner:
-    """Composes a state manager, a scheduler and a loader. Callbacks are handed this object.
+    """The training loop, over the parts that experiment/build.py has made. Callbacks are handed this object.
 
     Users' callbacks may rely on `dir`, `id`, `config`, `device`, `model`, `optimizers`, `step`, `epoch`, `rank`,
     `loss`, `metrics`, `log`, `log_figures`, `stop` and `pause`. The built-in ones keep to `RunControl`.
@@ -66,6 +66,7 @@ class Runner:
     _pending_validation: PendingValidation | None = field(default=None, init=False)
     """This step's validation, while it waits for a monitored metric that a callback logs."""
     _logged_at: dict[str, int] = field(default_factory=dict, init=False)
+    """The step at which a callback last logged each name."""
 
     def __post_init__(self) -> None:
         self._stop_vote = StopVote(self.distributed, self.progress)
@@ -127,11 +128,11 @@ class Runner:
                 self.reporter.log_metrics(line | self.callback_metrics)
                 self.callback_metrics.clear()
             self.reporter.write_figures()
-            self._step_metrics = None  # A resumed run would not have them before its first step.
+            self._step_metrics = None  # So `loss` is None before every step, as it is after a resume.
 
             save, pause_reason = self.policy.decide(progress.step)
             if save and self._stop_vote.is_pending():
-                continue
+                continue  # A checkpoint would not record the stop that a rank has asked for.
             if save or progress.ended:
                 self.callbacks.check_parameters()
                 self.checkpointer.save()
@@ -142,6 +143,7 @@ class Runner:
         return self._leave_after_loader_failure(self._stop_vote.failure, save=progress.step > first_step)
 
     def _leave_after_loader_failure(self, failure: WorkerFailed, save: bool) -> str:
+        """Save, and then pause if a loader worker has stalled, or raise if one has failed."""
         if save:
             self.callbacks.check_parameters()
             self.checkpointer.save()
@@ -175,6 +177,7 @@ class Runner:
         return scores
 
     def _finish_validation(self, pending: PendingValidation) -> None:
+        """The callbacks have had their turn to log the monitored metric, so the best weights can now be updated."""
         self._pending_validation = None
         logged = {name: self.metrics[name] for name, step in self._logged_at.items() if step == self.step}
         if metrics := pending.update_best(self.progress, logged):
@@ -182,12 +185,13 @@ class Runner:
         self.callbacks.fire_best_updated(self)
 
     def _apply_scores(self, scores: dict[str, float]) -> None:
+        """Let a validation steer the schedules, `keep_best` and early stopping."""
         if scores:
             self.scheduler.observe(self.validation.nan_metrics | scores)
         if self.checkpointer.is_among_best(self.progress.step, scores):
             self.policy.save_requested = True
         if self.validation.best.out_of_patience:
-            self.progress.ended = self.progress.ended or "early_stop"  # All ranks know this.
+            self.progress.ended = self.progress.ended or "early_stop"  # All ranks agree, so no vote is needed.
 
     def _fire(self, event: Event) -> None:
         self.scheduler.apply(event, self.progress.step, self.progress.epoch)
@@ -196,7 +200,7 @@ class Runner:
             self._stop_vote.pass_point(is_validated=self.validation.due(self.progress))
 
     def _fire_per_attempt(self, event: Literal["start", "end"]) -> None:
-        """These events come again after a crash, so what callbacks draw in them must not move the generators."""
+        """A resume fires these events again, so random draws in them must not change the generators' state."""
         with fork_rng(self.loader.device):
             self.callbacks.fire(event, self)
 

@@ -68,7 +68,7 @@ def _clip_gradients(params: list[nn.Parameter], max_norm: float) -> Tensor:
 
 @dataclass(frozen=True)
 class TrainStep:
-    """It reads no value back from the device, so the host need not wait for it, and a CUDA graph can capture it."""
+    """A step reads no value back from the device, so the host never waits for it, and a CUDA graph can capture it."""
 
     phases: Sequence[PhaseStep]
     finish_batch: Callable[[Batch], Batch]

@@ -18,11 +18,14 @@ class _Request(NamedTuple):
 
 
 class StopVote:
-    """All ranks pass the same points of the loop, and may vote there on whether to stop.
+    """Lets one rank's `stop()` end the run on all ranks, without a collective in every step.
 
-    A vote at each point would make them wait for each other. So a rank only counts the point in the store, which waits
-    for no other rank and no device. One that wants a vote writes there that it is due at the first point that nobody
-    has passed. Ranks that all ask at one point so vote at that very point.
+    A *point* is a callback event after an update, and all ranks pass the same points in the same order. A *vote* is an
+    all-gather of their stop requests. It makes the ranks wait for each other, so it is held only when needed.
+
+    At each point, a rank advances a counter in the rendezvous store, which waits for no other rank and no device. A
+    rank that wants to stop instead marks the first point that no rank has passed, and all ranks vote from there on.
+    If all of them ask at the same point, the vote is held at that very point.
     """
 
     def __init__(self, distributed: Distributed, progress: Progress) -> None:
@@ -42,6 +45,7 @@ class StopVote:
 
     @property
     def is_open(self) -> bool:
+        """Whether the ranks are counting points."""
         return bool(self._key) and not self.progress.ended
 
     def request(self, reason: str) -> None:
@@ -60,7 +64,8 @@ class StopVote:
         if is_validated or 0 < self._vote_at <= self._point:
             requests = self._gather()
             is_unanimous = [request.point for request in requests] == [self._point] * self.distributed.world_size
-            # Otherwise it takes one more step, even if this vote came in time, so that timing does not decide the end.
+            # A request of only some ranks ends the run one step later, however soon the vote has come.
+            # The last step then does not depend on which rank was ahead.
             if requests and (is_validated or is_unanimous or min(requests).step < self.progress.step):
                 self.progress.ended = min(requests).reason
 
@@ -101,7 +106,10 @@ class StopVote:
         return [request for request, _ in by_rank if request]
 
     def _count_point(self, call_vote: bool) -> int:
-        """The point from which the ranks vote, or 0. The store holds the last point passed, or minus that point."""
+        """Return the point from which the ranks vote, or 0 if no vote has been called.
+
+        The store holds the last point that any rank has passed, or, as a negative number, the point of the vote.
+        """
         assert self.distributed.groups
         passed = self._point
         while True:

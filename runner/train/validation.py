@@ -42,7 +42,7 @@ class Validation:
         return progress.step % self.every == 0 or progress.ended is not None
 
     def left_to_callbacks(self, metrics: Mapping[str, float]) -> list[str]:
-        """The watched metrics that validation does not give. Until they are logged, the weights cannot be ranked."""
+        """The watched metrics that validation does not give. The best weights wait until they are logged."""
         return [name for name in self.watched if name not in metrics and name not in self.nan_metrics]
 
     @contextlib.contextmanager
