@@ -33,6 +33,9 @@ Positive = Annotated[float, Rule("above 0", lambda value: value > 0)]
 NonNegative = Annotated[float, Rule("at least 0", lambda value: value >= 0)]
 Fraction = Annotated[float, Rule("at least 0 and below 1", lambda value: 0 <= value < 1)]
 
+NO_KEY = "no_key"
+"""In a field's metadata, this says that the config has no key for it."""
+
 _WORDS = {
     int: "a whole number",
     float: "a finite number",
@@ -80,7 +83,7 @@ def _hints(cls: type) -> dict[str, Any]:
 
 
 def _build(cls: Any, raw: Mapping[str, Any], prefix: str) -> Any:
-    fields = {field.name: field for field in dataclasses.fields(cls) if field.init}
+    fields = {field.name: field for field in dataclasses.fields(cls) if field.init and NO_KEY not in field.metadata}
     for key in raw:
         if key not in fields:
             raise UsageError(f"{prefix}{key}: there is no such key. {suggest(key, fields)}")

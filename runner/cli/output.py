@@ -8,6 +8,9 @@ from typing import Any
 
 from runner.distributed.world import World
 from runner.errors import LaunchError
+from runner.text_tables import aligned_lines, printable
+
+_MAX_LINES = 30
 
 
 class _StderrHandler(logging.Handler):
@@ -41,15 +44,26 @@ def _is_rank_zero() -> bool:
 
 
 def format_metrics(metrics: Mapping[str, Any]) -> str:
-    """One metric a line, each with its baseline beside it."""
-    width = max(map(len, metrics), default=0)
+    """One metric a line, each with its baseline beside it. If they are many, those of single targets make a table."""
+    shown = {name: value for name, value in metrics.items() if not name.rpartition("/")[2].startswith("baseline_")}
+    groups: dict[str, dict[str, Any]] = {}
+    for name, value in shown.items():
+        prefix, _, metric = name.rpartition("/")
+        groups.setdefault(prefix, {})[metric] = value
+    # A split's own metrics come first. Whatever has a longer prefix belongs to a target or to a named set.
+    depth = min((prefix.count("/") for prefix in groups), default=0)
+    table = {prefix: row for prefix, row in groups.items() if len(shown) > _MAX_LINES and prefix.count("/") > depth}
+    listed = {name: value for name, value in shown.items() if name.rpartition("/")[0] not in table}
+    width = max([min(max(map(len, metrics), default=0), 16), *(len(name) for name in listed if len(name) <= 40)])
     lines = []
-    for name, value in metrics.items():
-        if "baseline_" not in name:
-            split, slash, metric = name.rpartition("/")
-            baseline = metrics.get(f"{split}{slash}baseline_{metric}")
-            suffix = "" if baseline is None else f"  (a constant guess: {_format_number(baseline)})"
-            lines.append(f"  {name:<{min(width, 16)}}  {_format_number(value):>9}{suffix}")
+    for name, value in listed.items():
+        split, slash, metric = name.rpartition("/")
+        baseline = metrics.get(f"{split}{slash}baseline_{metric}")
+        suffix = "" if baseline is None else f"  (a constant guess: {_format_number(baseline)})"
+        lines.append(f"  {printable(name):<{width}}  {_format_number(value):>9}{suffix}")
+    if columns := list(dict.fromkeys(metric for row in table.values() for metric in row)):
+        rows = [[prefix, *(_format_number(row.get(name, "")) for name in columns)] for prefix, row in table.items()]
+        lines += ["", *aligned_lines([["", *columns], *rows], indent="  ")]
     return "\n".join(lines)
 
 

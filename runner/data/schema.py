@@ -55,19 +55,53 @@ class Target:
     |---|---|---|---|
     | category | int64 | () | a position in `labels`, or `UNSEEN` |
     | number | float32 | (n,) | (value - center) / scale |
+    | multilabel | float32 | (n,) | 1 for each of `labels` that the row has, and 0 for the others |
+    | mixed | float32 | (n,) | its `parts` side by side; a category takes one column |
     | sequence | int64 | (context,) | each position's next token, as a position in `labels` |
     | tensor | any | any | what the user's own dataset gave, for the user's own loss |
     """
 
     key: str
     name: str
-    kind: Literal["category", "number", "sequence", "tensor"]
+    kind: Literal["category", "number", "multilabel", "mixed", "sequence", "tensor"]
     labels: tuple[str, ...] = ()
     counts: tuple[int, ...] = ()
     """How often the training rows hold each label."""
     center: tuple[float, ...] = ()
-    """The training rows' mean."""
+    """The training rows' mean. For a multi-label target, that is the share of them that have each label."""
     scale: tuple[float, ...] = ()
+    parts: tuple["Target", ...] = ()
+    """The targets that this one joins, if the user named several."""
+    raw_output: bool = False
+    """Whether predictions and the user's metrics get the model's output as it is, as they do for a tensor."""
+
+    def each(self) -> tuple["Target", ...]:
+        return self.parts or (self,)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The names of the user's columns, arrays or keys."""
+        return tuple(part.name for part in self.each())
+
+    @property
+    def is_flag(self) -> bool:
+        """Whether it is a single label, which a column of 0 and 1 gives."""
+        return self.kind == "multilabel" and self.labels == (self.name,)
+
+    def output_names(self) -> list[str]:
+        """A name for each of a part's outputs, which tells it from those of the other parts."""
+        own = self.labels or tuple(map(str, range(len(self.center))))
+        is_single = self.is_flag or (self.kind == "number" and len(own) == 1)
+        return [self.name] if is_single else [f"{self.name}_{name}" for name in own]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Fields that release 1 lacks are left out unless they are used, so that it can read what it could write."""
+        fields = _tuples_to_lists(vars(self) | {"parts": [part.to_dict() for part in self.parts]})
+        return {key: value for key, value in fields.items() if value or key not in ("parts", "raw_output")}
+
+    @classmethod
+    def from_dict(cls, raw: Mapping[str, Any]) -> "Target":
+        return cls(**_lists_to_tuples(raw) | {"parts": tuple(map(cls.from_dict, raw.get("parts", ())))})
 
 
 @dataclass(frozen=True)
@@ -97,7 +131,7 @@ class Schema:
         # A vocabulary can be long, and asdict would copy it word by word.
         return {
             "inputs": _tuples_to_lists(list(map(asdict, self.inputs))),
-            "target": self.target and _tuples_to_lists(asdict(self.target)),
+            "target": self.target and self.target.to_dict(),
             "columns": _tuples_to_lists(list(map(vars, self.columns))),
             "vocabulary": list(self.vocabulary),
             "reading": _tuples_to_lists(self.reading),
@@ -107,7 +141,7 @@ class Schema:
     def from_dict(cls, raw: Mapping[str, Any]) -> "Schema":
         return cls(
             tuple(Input(**_lists_to_tuples(fields)) for fields in raw["inputs"]),
-            raw["target"] and Target(**_lists_to_tuples(raw["target"])),
+            raw["target"] and Target.from_dict(raw["target"]),
             tuple(Column(**fields) for fields in raw["columns"]),
             tuple(raw["vocabulary"]),
             raw["reading"],
@@ -120,10 +154,14 @@ class Schema:
     def describe(self) -> list[list[str]]:
         """A table for people to read, with a header row."""
         rows = [["column", "type", "detail"], *([column.name, column.type, column.detail] for column in self.columns)]
-        if target := self.target:
-            means = abbreviate([f"{center:.4g}" for center in target.center])
-            detail = f"{len(target.labels)} labels: {abbreviate(target.labels)}" if target.labels else ""
-            rows.append([target.name, f"target: {target.kind}", f"mean {means}" if means else detail])
+        for target in self.target.each() if self.target else ():
+            if target.is_flag:
+                detail = f"present in {target.center[0]:.1%} of the training rows"
+            elif target.labels:
+                detail = f"{len(target.labels)} labels: {abbreviate(target.labels)}"
+            else:
+                detail = f"mean {abbreviate([f'{center:.4g}' for center in target.center])}" if target.center else ""
+            rows.append([target.name, f"target: {target.kind}", detail])
         return rows
 
     def named_code(self) -> list[str]:
@@ -206,7 +244,8 @@ class FittedData:
         header, *columns = self.schema.describe()
         if max_columns and len(columns) > max_columns:
             hidden = [f"({len(columns) - max_columns} more)", "", "`inspect` shows them all"]
-            columns = [*columns[: max_columns - 1], hidden, columns[-1]]
+            targets = min(len(self.schema.target.each()) if self.schema.target else 1, max(max_columns // 2, 1))
+            columns = [*columns[: max_columns - targets], hidden, *columns[-targets:]]
         return [f"Rows: {', '.join(counts)}", *(aligned_lines([header, *columns], indent="  ") if columns else [])]
 
     def example(self, rows: int = 2) -> Batch:

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, default_collate
 
-from runner.data.schema import TARGET, UNSEEN, Column, FittedData, Input, Schema, Split, Target, abbreviate, held_out
+from runner.data.schema import TARGET, Column, FittedData, Input, Schema, Split, Target, held_out
 from runner.datasets.arrays.memory_map import open_arrays
-from runner.datasets.labels import MAX_LABELS, Labels, fit_target
+from runner.datasets.custom_targets import SCAN_ROWS, TargetFitter, encode_in_batch, example_keys
+from runner.datasets.labels import Labels
 from runner.datasets.new_data import NewDataset, for_file
 from runner.datasets.options import CustomOptions, config_key
-from runner.datasets.splits import hint_at_large_sampler, sample, split_permuted, split_rows
+from runner.datasets.splits import hint_at_large_sampler, split_permuted, split_rows
 from runner.errors import UsageError, suggest
 from runner.imports import bind, instantiate
 from runner.seeds import derive_seed
@@ -26,8 +27,6 @@ from runner.state.rng import fork_rng, seed_host
 from runner.task import Batch
 
 _PROBE_ROWS = 8
-_SCAN_ROWS = 2_000
-"""How many examples are read to find a numeric target's mean, or an iterable dataset's labels."""
 MAX_LISTED_ROWS = 1_000_000
 """Under `sampler=large`, a longer dataset is split without listing its rows. A shorter one has the usual split."""
 _PERMUTED = "permuted_split"
@@ -60,12 +59,8 @@ class Collate:
             raise UsageError(f"data.collate: these examples need a function to batch them: {error}") from error
         if not self.function:  # Python's and NumPy's floats are doubles, which no layer takes.
             batch = {k: v.float() if getattr(v, "dtype", None) is torch.float64 else v for k, v in batch.items()}
-        if self.target and self.target.key in batch:
-            values = batch[self.target.key]
-            if self.classes and not isinstance(values[0], str):
-                names = dict(enumerate(self.classes))
-                values = [names.get(code, "") for code in torch.as_tensor(values).reshape(-1).tolist()]
-            batch[self.target.key] = _encode(self.target, values)
+        if self.target:
+            encode_in_batch(self.target, batch, self.classes)
         return batch
 
 
@@ -89,12 +84,12 @@ def load(
         is_permuted = not is_stream(full) and _splits_by_permutation(len(full), schema, inherited, large)
         if is_stream(full):
             # A second instance is probed, so that the one used for training is not advanced.
-            head = list(itertools.islice(_construct(options, "train"), _PROBE_ROWS if schema else _SCAN_ROWS))
+            head = list(itertools.islice(_construct(options, "train"), _PROBE_ROWS if schema else SCAN_ROWS))
             examples, rows = head, np.arange(len(head))
         elif is_permuted:
             permuted = split_permuted(len(full), options.split, datasets)
             datasets |= {part: Subset(full, cast(Any, rows)) for part, rows in permuted.items() if len(permuted) > 1}
-            examples, rows = full, permuted["train"].head(_SCAN_ROWS)
+            examples, rows = full, permuted["train"].head(SCAN_ROWS)
             if inherited and not inherited.reading.get(_PERMUTED) and len(permuted) > 1:
                 warnings.append(
                     "sampler=large splits this dataset in another way than init.source did. If that trained on it, "
@@ -109,10 +104,15 @@ def load(
             raise UsageError(f"data.train: {type(full).__name__} gives no examples.")
         if schema is None:
             batch = collate(probe)
-            key = _target_key(batch, options)
-            target = key and _fit_target(key, batch[key], examples, rows, full, collate, options, inherited, notes)
-            schema = replace(_schema(batch, target or None), reading={_PERMUTED: True} if is_permuted else {})
-            if is_permuted and target and target.labels and not _given_classes(full, options):
+            classes, batches = _given_classes(full, options), functools.partial(_batches, examples, collate)
+            target = TargetFitter(batches, rows, classes, options, inherited, notes).fit(batch)
+            schema = replace(_schema(batch, target), reading={_PERMUTED: True} if is_permuted else {})
+            were_scanned = target and any(part.kind == "category" for part in target.each()) and not classes
+            if were_scanned and is_stream(full):
+                notes.append(
+                    f"The classes are those of the stream's first {len(rows):,} examples. data.classes sets them."
+                )
+            if were_scanned and is_permuted:
                 warnings.append(
                     f"The classes are those of {len(rows):,} random examples, and a rarer one is left out of the loss. "
                     "data.classes sets them."
@@ -126,7 +126,7 @@ def load(
 def read(source: Any, schema: Schema, options: CustomOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
     """Examples from Python, from the user's dataset on new data, or from a NumPy file with an array for each key."""
     collate = Collate(_collate_fn(options), schema.target)
-    keys = [spec.key for spec in schema.inputs] + ([schema.target.key] if labelled and schema.target else [])
+    keys = [spec.key for spec in schema.inputs] + (example_keys(schema.target) if labelled and schema.target else [])
     if isinstance(source, str | os.PathLike):
         source = for_file(options, os.fspath(source), keys or ["input"]) or source
     if isinstance(source, NewDataset):
@@ -207,8 +207,12 @@ def as_dict(value: Any) -> Batch:
 
 def collate_column(examples: Any, collate: Callable[[list[Any]], Batch], key: str, rows: np.ndarray) -> np.ndarray:
     """One key of these rows, as batches have it. Only a few examples are in memory at once."""
-    chunks = (rows[start : start + 64].tolist() for start in range(0, len(rows), 64))
-    return np.concatenate([np.asarray(collate([examples[row] for row in chunk])[key]) for chunk in chunks])
+    return np.concatenate([np.asarray(batch[key]) for batch in _batches(examples, collate, rows)])
+
+
+def _batches(examples: Any, collate: Callable[[list[Any]], Batch], rows: np.ndarray) -> Iterator[Batch]:
+    for start in range(0, len(rows), 64):
+        yield collate([examples[row] for row in rows[start : start + 64].tolist()])
 
 
 def _listed_labels(dataset: Any) -> Labels | None:
@@ -220,82 +224,15 @@ def _listed_labels(dataset: Any) -> Labels | None:
     return Labels.of(values) if values.dtype.kind in "iu" else None
 
 
-def _target_key(batch: Batch, options: CustomOptions) -> str | None:
-    if options.target is not None and options.target not in batch:
-        raise UsageError(f"data.target: the examples have no key {options.target!r}. {suggest(options.target, batch)}")
-    return options.target or next((key for key in (TARGET, "label", "labels") if key in batch), None)
-
-
-def _fit_target(
-    key: str,
-    first: Any,
-    examples: Any,
-    rows: np.ndarray,
-    dataset: Any,
-    collate: Collate,
-    options: CustomOptions,
-    inherited: Schema | None,
-    notes: list[str],
-) -> Target:
-    scan = functools.partial(collate_column, examples, collate, key)
-    is_string = isinstance(first, list | tuple) and isinstance(first[0], str)
-    kind = options.target_type or ("category" if is_string else _target_type(first, options.classes is not None))
-    if kind == "raw":
-        return Target(key, key, "tensor")
-    if kind == "number":
-        return replace(fit_target(key, scan(sample(rows, _SCAN_ROWS)), inherited, notes), key=key)
-    classes = _given_classes(dataset, options)
-    values = scan(sample(rows, _SCAN_ROWS) if classes else rows).reshape(-1)
-    if is_stream(dataset) and not classes:
-        notes.append(f"The classes are those of the stream's first {len(rows):,} examples. data.classes sets them.")
-    if is_string and not classes:
-        return replace(fit_target(key, Labels.of(values), inherited, notes), key=key)
-    if not classes and not 0 <= values.min() <= values.max() < MAX_LABELS:
-        raise UsageError(
-            f"data.target_type: {key!r} runs from {values.min()} to {values.max()}, but classes are numbered from 0. "
-            "Renumber them, or set this to number or raw."
-        )
-    target = Target(key, key, "category", tuple(map(str, classes or range(max(int(values.max()) + 1, 2)))))
-    codes = _encode(target, values.tolist()).numpy()
-    if len(invalid := np.unique(values[codes == UNSEEN])):
-        raise UsageError(
-            f"data.classes: there are {len(classes)} classes, numbered from 0, but training examples have the label "
-            f"{abbreviate([str(label) for label in invalid])}. Correct the classes, or the labels."
-        )
-    return replace(target, counts=tuple(np.bincount(codes, minlength=len(target.labels)).tolist()))
-
-
 def _given_classes(dataset: Any, options: CustomOptions) -> list[Any]:
     classes = options.classes or getattr(dataset, "classes", None)
     return list(range(classes) if isinstance(classes, int) else () if classes is None else classes)
 
 
-def _target_type(values: Any, has_classes: bool) -> str:
-    if not isinstance(values, Tensor) or values.ndim > 2:
-        return "raw"
-    if values[0].numel() == 1:
-        return "number" if values.is_floating_point() and not has_classes else "category"
-    # Token ids and multi-hot rows are passed on unchanged, for a loss of the user's choice.
-    return "number" if values.is_floating_point() and not ((values == 0) | (values == 1)).all() else "raw"
-
-
-def _encode(target: Target, values: Any) -> Any:
-    if target.kind == "number":
-        numbers = torch.as_tensor(values).double().reshape(len(values), -1)
-        return ((numbers - numbers.new_tensor(target.center)) / numbers.new_tensor(target.scale)).float()
-    if target.kind != "category":
-        return values
-    if isinstance(values[0], str):
-        known = {label: code for code, label in enumerate(target.labels)}
-        return torch.tensor([known.get(value, UNSEEN) for value in values])
-    codes = torch.as_tensor(values).long().reshape(-1)
-    return codes.masked_fill((codes < 0) | (codes >= len(target.labels)), UNSEEN)
-
-
 def _schema(batch: Batch, target: Target | None) -> Schema:
     inputs, columns = [], []
     for key, value in batch.items():
-        if target and key == target.key:
+        if target and key in example_keys(target):
             continue
         if isinstance(value, Tensor):
             inputs.append(Input(key, "tensor", tuple(value.shape[1:]), dtype=str(value.dtype).removeprefix("torch.")))

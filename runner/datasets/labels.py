@@ -1,14 +1,14 @@
-"""Fitting and encoding the target, for every kind of data."""
+"""A target with one class for each row: fitting its labels, and encoding them."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from runner.data.schema import TARGET, UNSEEN, Schema, Target, abbreviate
+from runner.data.schema import TARGET, UNSEEN, Target, abbreviate
 from runner.errors import UsageError
 
 MAX_INFERRED_CLASSES = 20
@@ -40,7 +40,6 @@ class Labels:
 
 
 TargetValues = Labels | np.ndarray
-"""A target's value for each row: class labels, or an array of numbers."""
 
 
 def to_label(value: Any) -> str:
@@ -60,24 +59,15 @@ def look_like_classes(values: np.ndarray) -> bool:
     )
 
 
-def strata(targets: TargetValues) -> np.ndarray:
-    return targets.codes if isinstance(targets, Labels) else targets.reshape(len(targets), -1)[:, 0].astype(float)
+def sorted_labels(labels: Collection[str]) -> tuple[str, ...]:
+    """By value if all are numbers, and otherwise as text."""
+    numeric = all(re.fullmatch(r"-?\d+(\.\d+)?", label) for label in labels)
+    return tuple(sorted(labels, key=lambda label: (float(label) if numeric else 0, label)))
 
 
-def fit_target(name: str, targets: TargetValues, inherited: Schema | None, notes: list[str]) -> Target:
-    """Fit to the training rows. Inherited labels or scaling are kept if they apply, so the pretrained head fits."""
-    old = inherited.target if inherited else None
-    if not isinstance(targets, Labels):
-        numbers = targets.reshape(len(targets), -1).astype(np.float64)
-        if old and old.kind == "number" and old.name == name and len(old.center) == numbers.shape[1]:
-            return old
-        if (largest := np.abs(numbers).max()) > 1e100:
-            raise UsageError(f"data.target: {name!r} reaches {largest:.3g}, too much to scale. Predict its logarithm.")
-        center, scale = numbers.mean(0).tolist(), numbers.std(0).tolist()
-        return Target(TARGET, name, "number", center=tuple(center), scale=tuple(std or 1.0 for std in scale))
-    counts = targets.counts()
-    numeric = all(re.fullmatch(r"-?\d+(\.\d+)?", label) for label in counts)
-    labels = tuple(sorted(counts, key=lambda label: (float(label) if numeric else 0, label)))
+def fit_labels(name: str, values: Labels, old: Target | None, notes: list[str]) -> Target:
+    counts = values.counts()
+    labels = sorted_labels(counts)
     if old and old.kind == "category" and set(labels) <= set(old.labels):
         labels = old.labels
     elif old:
@@ -91,13 +81,7 @@ def fit_target(name: str, targets: TargetValues, inherited: Schema | None, notes
     return Target(TARGET, name, "category", labels, tuple(counts.get(label, 0) for label in labels))
 
 
-def encode_target(target: Target, values: TargetValues, where: str, warnings: list[str], mappable: bool = False) -> Any:
-    """Class indices or standardised numbers. `mappable` lets the warning suggest `data.relabel`."""
-    if not isinstance(values, Labels):
-        numbers = values.reshape(len(values), -1)
-        if numbers.shape[1] != len(target.center):
-            raise UsageError(f"{where}: the target has {numbers.shape[1]} numbers a row, not {len(target.center)}.")
-        return ((numbers - np.array(target.center)) / np.array(target.scale)).astype(np.float32)
+def encode_labels(target: Target, values: Labels, where: str, warnings: list[str], mappable: bool) -> np.ndarray:
     known = {label: code for code, label in enumerate(target.labels)}
     codes = np.array([known.get(name, UNSEEN) for name in values.names], np.int64)[values.codes]
     if unseen := values[codes == UNSEEN].counts():

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias, get_args
 
@@ -12,12 +13,13 @@ from runner.errors import UsageError, suggest
 from runner.typed import Count, Fraction, Natural, Rule
 from runner.urls import DOWNLOAD_IT, refuse_url
 
-COLUMN_TYPES = ("number", "category", "boolean", "date", "text", "vector", "image", "raw")
+COLUMN_TYPES = ("number", "category", "boolean", "date", "text", "vector", "image", "raw", "multilabel")
 
 ColumnName: TypeAlias = str | int
 """A name, or a position: 0 is the first column and -1 the last."""
 Paths: TypeAlias = str | dict[str, str | None]
 """One validation set's path, or those of several by name."""
+LossKind: TypeAlias = Literal["default", "binary", "number", "other"]
 Side = Annotated[int, Rule("from 1 to 4096", lambda side: 1 <= side <= 4096)]
 Size = Side | Annotated[list[Side], Rule("[height, width]", lambda sides: len(sides) == 2)]
 
@@ -111,6 +113,9 @@ class Relabel:
 
 @dataclass(frozen=True, kw_only=True)
 class _Options:
+    loss_kind: LossKind = field(default="other", metadata={typed.NO_KEY: True})
+    """What the built-in task's loss says about a target that could be read in two ways."""
+
     def paths(self) -> list[str]:
         """The files and folders that the data's fingerprint covers."""
         keys = [key for key in vars(self) if key.rpartition("_")[2] == "path"]
@@ -138,14 +143,14 @@ class DigitsOptions(_Options):
 class TableOptions(_Options):
     kind: Literal["table"] = "table"
     path: str
-    target: ColumnName
+    target: ColumnName | list[ColumnName]
     val_path: Paths | None = None
     test_path: str | None = None
     ignore: list[ColumnName] = field(default_factory=list)
     fields: list[FieldOptions] = field(default_factory=list)
     relabel: list[Relabel] = field(default_factory=list)
     input_type: Literal["number"] | None = None
-    target_type: Literal["number", "category"] | None = None
+    target_type: Literal["number", "category", "multilabel"] | None = None
     size: Size | None = None
     split: TableSplitOptions = TableSplitOptions()
     read: ReadOptions = field(default_factory=ReadOptions)
@@ -176,14 +181,14 @@ class ArraysOptions(_Options):
     kind: Literal["arrays"] = "arrays"
     path: str
     input: str | None = None
-    target: str | None = None
+    target: str | list[str] | None = None
     target_path: str | None = None
     val_path: Paths | None = None
     val_target_path: Paths | None = None
     test_path: str | None = None
     test_target_path: str | None = None
     input_type: Literal["vector", "image", "raw"] | None = None
-    target_type: Literal["number", "category", "raw"] | None = None
+    target_type: Literal["number", "category", "multilabel", "raw"] | None = None
     split: SplitOptions = SplitOptions()
     augment: AugmentOptions = AugmentOptions()
 
@@ -204,8 +209,8 @@ class CustomOptions(_Options):
     val: dict[str, Any] | None = None
     test: dict[str, Any] | None = None
     collate: dict[str, Any] | None = None
-    target: str | None = None
-    target_type: Literal["number", "category", "raw"] | None = None
+    target: str | list[str] | None = None
+    target_type: Literal["number", "category", "multilabel", "raw"] | None = None
     classes: Count | list[str | int] | None = None
     split: SplitOptions = SplitOptions()
 
@@ -237,6 +242,13 @@ def _parts(split: str, given: Any, where: str) -> dict[str, Any]:
         if not re.fullmatch(r"[\w-]+", name):
             raise UsageError(f"{where}: {name!r} becomes part of metrics' names, so use only letters, digits, _ and -.")
     return {f"{split}/{name}": given[name] for name in sorted(given) if given[name] is not None}
+
+
+def target_keys(target: ColumnName | Sequence[ColumnName] | None) -> dict[str, Any]:
+    """The one target or each of several, by its config key."""
+    if not isinstance(target, list):
+        return {"data.target": target}
+    return {f"data.target[{index}]": name for index, name in enumerate(target)}
 
 
 def config_key(part: str, suffix: str = "") -> str:
@@ -276,4 +288,11 @@ def parse_data(raw: Any) -> DataOptions:
         if str(key).rpartition("_")[2] == "path":
             for path in value.values() if isinstance(value, Mapping) else [value]:
                 refuse_url(path, f"data.{key}", DOWNLOAD_IT)
+    if isinstance(target := raw.get("target"), list):
+        if not target:
+            raise UsageError("data.target: the list is empty. Name what to predict, as in data.target=[a,b].")
+        if repeated := [name for name, count in Counter(map(str, target)).items() if count > 1]:
+            raise UsageError(f"data.target: {repeated[0]!r} is listed twice.")
+        if len(target) > 1 and raw.get("target_type") == "raw":
+            raise UsageError("data.target_type: only a single target can be raw. Leave this out, or name one target.")
     return typed.parse(_KINDS[kind], raw, "data")

@@ -6,7 +6,7 @@ import functools
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -35,6 +35,7 @@ from runner.experiment.optimizer_setup import (
 from runner.finetune.freeze import freeze
 from runner.loggers.logger import Logger
 from runner.model import preparation
+from runner.model.loss import loss_kind
 from runner.model.model import Model, build_model
 from runner.performance import cuda_graph
 from runner.performance.compile import compile_loss
@@ -112,7 +113,8 @@ def build_components(
     # The data and the model. The user's constructors draw from the generators seeded here, so their order is fixed.
     with distributed.run_on_all_ranks(), explaining_full_device(device):
         parallel, store = parallel_setup.build_parallel(config, device, distributed)
-        data = cached_data(config.data, schema, inherited_schema, sampler=config.sampler.kind)
+        options = replace(config.data, loss_kind="other" if "_target_" in config.task else loss_kind(config.loss))
+        data = cached_data(options, schema, inherited_schema, sampler=config.sampler.kind)
         example = data.example()
         seed_all(derive_seed(config.seed, "init"))
         model = build_model(config.model, config.loss, data.schema, example, initialize=schema is None, store=store)

@@ -77,6 +77,8 @@ def choose_monitor(
     """The metric that picks the best weights, or None if nothing gives it, and whether lower is better."""
     train, monitor, plateaus = config.train, config.train.monitor, _watched_by_schedules(config)
     has_callbacks = bool(config.callbacks) or python_callbacks  # What they will log is not known yet.
+    if isinstance(task, Supervised):
+        _refuse_clashing_names(data, task)
     if data.val is None and (monitor or "val/").startswith("val/"):
         if key := "train.patience" if train.patience else next(iter(plateaus), None):
             raise UsageError(f"{key}: this needs validation rows, and there are none. Raise data.split.val.")
@@ -93,6 +95,12 @@ def choose_monitor(
             if metric:
                 _check_reported(key, metric, data, task)
     return monitor, metric_mode(monitor or "val/loss") if train.monitor_mode == "auto" else train.monitor_mode
+
+
+def _refuse_clashing_names(data: FittedData, task: Supervised) -> None:
+    targets = {f"val/{name.rpartition('/')[0]}" for name in task.names}
+    if clash := next((prefix for prefix in data.val_sets if prefix in targets), None):
+        raise UsageError(f"data: {clash}/… would name the metrics of a validation set and of a target. Rename the set.")
 
 
 def _watched_by_schedules(config: Config) -> dict[str, str | None]:

@@ -23,10 +23,10 @@ def dummy_batch(schema: Schema, rows: int = 2) -> Batch:
             batch[input.key] = torch.randn(shape, generator=generator).to(dtype)
         else:
             batch[input.key] = torch.ones(shape, dtype=dtype)
-    if (target := schema.target) and target.kind == "number":
-        batch[target.key] = torch.zeros(rows, len(target.center))
-    elif target and target.kind == "category":
+    if (target := schema.target) and target.kind == "category":
         batch[target.key] = torch.arange(rows) % len(target.labels)
+    elif target and target.kind in ("number", "multilabel", "mixed"):
+        batch[target.key] = torch.zeros(rows, sum(len(part.center) or 1 for part in target.each()))
     return batch
 
 

@@ -1,7 +1,7 @@
 """Choosing the loss for a target, checking that it fits, and finding the denominator of its mean."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,33 +9,90 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.data.schema import UNSEEN, Target
+from runner.datasets.options import LossKind
 from runner.errors import UsageError
+from runner.model.target_layout import output_width, spans
 from runner.spec.base import first_line
+from runner.spec.losses import LOSSES, LossSpec
 from runner.task import Loss
 
 log = logging.getLogger(__name__)
 
 BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss)
+MULTILABEL = (nn.BCEWithLogitsLoss, nn.BCELoss, nn.MultiLabelSoftMarginLoss)
 _MULTICLASS = (nn.CrossEntropyLoss, nn.NLLLoss)
 _ALLOWED: dict[str, tuple[type, ...]] = {
     "category": (*_MULTICLASS, *BINARY, nn.MultiMarginLoss),
+    "multilabel": MULTILABEL,
     "sequence": _MULTICLASS,
     "number": (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
 }
 """torch's losses for each kind of target, the default first. Numbers are standardised, which rules out the rest."""
+_KINDS = {"category": "a category", "multilabel": "multi-label", "sequence": "a sequence", "number": "a number"}
+
+
+class MixedLoss(nn.Module):
+    """The mean over the targets of each one's default loss."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.spans = list(spans(target.parts))
+
+    def forward(self, output: Tensor, truth: Tensor) -> Tensor:
+        losses = [self._part_loss(part, output[:, own], truth[:, given]) for part, own, given in self.spans]
+        return torch.stack(losses).mean()
+
+    @staticmethod
+    def _part_loss(part: Target, output: Tensor, truth: Tensor) -> Tensor:
+        if part.kind == "number":
+            return functional.mse_loss(output, truth)
+        if part.kind == "multilabel":
+            return functional.binary_cross_entropy_with_logits(output, truth)
+        # An unseen label counts as 0, so that the mean is over the rows, however they are cut into batches.
+        return functional.cross_entropy(output, truth.long(), ignore_index=UNSEEN, reduction="sum") / len(truth)
 
 
 def default_loss(target: Target | None) -> nn.Module | None:
+    if target and target.kind == "mixed":
+        return MixedLoss(target)
     return _ALLOWED[target.kind][0]() if target and target.kind in _ALLOWED else None
+
+
+def build_loss(config: Any, target: Target | None) -> Any:
+    """Arguments that name no loss are for the target's default one."""
+    default = default_loss(target)
+    if config is None:
+        return default
+    if isinstance(default, MixedLoss) and _named_loss(config) is None:
+        raise UsageError(
+            "loss: targets of several kinds have a default loss without arguments. Name your own by _target_."
+        )
+    return LossSpec.from_dict(config, default=None if default is None else type(default).__name__).build()
+
+
+def loss_kind(config: Any) -> LossKind:
+    """What the config's loss says about the target. It is asked before the data is read, so nothing is imported."""
+    if (name := _named_loss(config)) is None:
+        return "default"
+    loss = LOSSES.get(name.removeprefix("torch.nn."))
+    return "binary" if loss in MULTILABEL else "number" if loss in _ALLOWED["number"] else "other"
+
+
+def _named_loss(config: Any) -> str | None:
+    name = config.get("loss_fn", config.get("_target_")) if isinstance(config, Mapping) else config
+    return None if name is None else str(name)
 
 
 def output_size(target: Target | None, loss: Any) -> int | None:
     """The length of the last axis that the network must give, if the target decides it."""
     if target is None or target.kind == "tensor":
         return None
-    if target.kind == "number":
-        return len(target.center)
-    return 1 if isinstance(loss, BINARY) and len(target.labels) <= 2 else len(target.labels)
+    return 1 if has_one_logit(target, loss) else output_width(target)
+
+
+def has_one_logit(target: Target, loss: Any) -> bool:
+    """Whether a single output, for the second label, stands for both."""
+    return target.kind in ("category", "sequence") and isinstance(loss, BINARY) and len(target.labels) <= 2
 
 
 def check_loss(loss: Any, target: Target) -> None:
@@ -43,7 +100,7 @@ def check_loss(loss: Any, target: Target) -> None:
     if loss is None:
         raise UsageError(
             f"loss: none can be chosen for {target.name!r}, which is neither a category nor a number. "
-            "Give one, such as loss=MSELoss."
+            "Give one, such as loss=MSELoss, or set data.target_type."
         )
     if not type(loss).__module__.startswith("torch.nn."):
         return
@@ -52,21 +109,35 @@ def check_loss(loss: Any, target: Target) -> None:
             f"loss.reduction: is {reduction!r}, but batches, micro-batches and ranks are combined from their means. "
             "Leave it out or set it to mean."
         )
+    if target.kind == "mixed":
+        kinds = ", ".join(f"{part.name!r} is {_KINDS[part.kind]}" for part in target.parts[:6])
+        raise UsageError(
+            f"loss: {name} does not suit targets of several kinds ({kinds}). Leave it out to give each its own, or "
+            "make them one kind with data.target_type."
+        )
     if target.kind in _ALLOWED and not isinstance(loss, _ALLOWED[target.kind]):
         raise UsageError(
-            f"loss: {name} does not suit {target.name!r}, which is a {target.kind}. Choose from "
-            f"{', '.join(cls.__name__ for cls in _ALLOWED[target.kind])}, or set the target's type in data.fields."
+            f"loss: {name} does not suit {target.name!r}, which is {_KINDS[target.kind]}. Choose from "
+            f"{', '.join(cls.__name__ for cls in _ALLOWED[target.kind])}, or set data.target_type."
         )
-    if isinstance(loss, BINARY) and len(target.labels) > 2:
+    if target.kind == "category" and isinstance(loss, BINARY) and len(target.labels) > 2:
         raise UsageError(
-            f"loss: {name} tells two labels apart, but {target.name!r} has {len(target.labels)}. Use CrossEntropyLoss."
+            f"loss: {name} tells two labels apart, but {target.name!r} has {len(target.labels)}. Use CrossEntropyLoss, "
+            "or set data.target_type=multilabel if a row may have several."
         )
+    for key in ("weight", "pos_weight") if target.kind == "multilabel" else ():
+        if (weights := getattr(loss, key, None)) is not None and weights.numel() not in (1, len(target.labels)):
+            raise _wrong_weights(key, weights, target)
     is_multiclass = isinstance(loss, _MULTICLASS) and target.labels
     if is_multiclass and loss.weight is not None and loss.weight.shape != (len(target.labels),):
-        raise UsageError(
-            f"loss.weight: has {loss.weight.numel()} values, but needs one for each of the {len(target.labels)} "
-            f"labels of {target.name!r}, in this order: {list(target.labels[:12])}."
-        )
+        raise _wrong_weights("weight", loss.weight, target)
+
+
+def _wrong_weights(key: str, weights: Tensor, target: Target) -> UsageError:
+    return UsageError(
+        f"loss.{key}: has {weights.numel()} values, but needs one for each of the {len(target.labels)} "
+        f"labels of {target.name!r}, in this order: {list(target.labels[:12])}."
+    )
 
 
 def check_output(loss: Any, output: Any, are_probabilities: bool) -> None:
@@ -75,7 +146,7 @@ def check_output(loss: Any, output: Any, are_probabilities: bool) -> None:
     if isinstance(loss, nn.BCELoss):
         if isinstance(output, Tensor) and ((output < 0) | (output > 1)).any():
             raise UsageError("loss: BCELoss takes probabilities. End the model in Sigmoid, or use BCEWithLogitsLoss.")
-    elif are_probabilities and isinstance(loss, (*_MULTICLASS, *BINARY)):
+    elif are_probabilities and isinstance(loss, (*_MULTICLASS, *MULTILABEL)):
         log.warning(
             "model: ends in Softmax or Sigmoid, but %s takes logits or log-probabilities. "
             "It will learn slowly, and its loss will stay high. Remove that last layer.",
@@ -143,7 +214,7 @@ def make_loss_fn(loss: Any, target: Target, *, training: bool) -> Callable[[Tens
     if type(loss) in _MULTICLASS:
         equal_weights = training and target.kind == "category" and loss.weight is None and loss.ignore_index < 0
         loss_fn = plain if equal_weights else weighted
-    elif target.labels and not training:
+    elif target.kind in ("category", "sequence") and not training:
         loss_fn = seen_only
     if target.kind == "sequence":
         return lambda output, truth: loss_fn(output.flatten(0, 1), truth.flatten())

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.devices import move_to_device
-from runner.data.schema import Schema
+from runner.data.schema import Schema, Target
 from runner.errors import UsageError
 from runner.imports import instantiate
 from runner.model.dry_run import dry_run_mode, dummy_batch
 from runner.model.encoders import FieldNetwork, encode, find_fields
 from runner.model.huggingface.pretrained import base_of, is_transformers_model
 from runner.model.layers import LAYERS
-from runner.model.loss import default_loss, output_size
+from runner.model.loss import MixedLoss, build_loss, output_size
 from runner.model.options import ModelOptions
+from runner.model.target_layout import split_output
 from runner.model.user_module import ForwardAdapter, inferred_arguments
 from runner.spec.base import first_line
 from runner.spec.builder import Builder
-from runner.spec.losses import LossSpec
 from runner.spec.modules import count_parameters
 from runner.spec.network import LayerSpec, NetworkSpec
 from runner.spec.parameter_store import IN_LAYERS, ParameterStore
@@ -53,7 +53,7 @@ class Model:
     @property
     def builtin(self) -> bool:
         """Whether the forward pass and the loss run none of the user's code."""
-        torch_loss = self.loss is None or type(self.loss).__module__.startswith("torch.nn.")
+        torch_loss = isinstance(self.loss, MixedLoss | None) or type(self.loss).__module__.startswith("torch.nn.")
         return self._spec is not None and torch_loss and not user_layers(self._spec)
 
     def to(self, device: torch.device | str) -> Self:
@@ -95,15 +95,20 @@ class Model:
         return (output[:, None] if output.ndim == 1 else output).float()
 
     def decode(self, output: Tensor) -> Tensor:
-        """Turn an output into class probabilities, or into numbers in the target's units. Call `check` first."""
+        """Turn an output into probabilities, or into numbers in the target's units. Call `check` first."""
         target = self.schema.target
         if target is None or target.kind == "tensor":
             return output
+        if target.kind == "mixed":
+            return torch.cat([self._decode(part, own) for part, own in split_output(target, output)], 1)
+        return self._decode(target, output)
+
+    def _decode(self, target: Target, output: Tensor) -> Tensor:
         if target.kind == "number":
             return output * output.new_tensor(target.scale) + output.new_tensor(target.center)
-        if self._size == 1:
+        if target.kind == "multilabel" or self._size == 1:
             positive = output if self.gives_probabilities else output.sigmoid()
-            return torch.cat([1 - positive, positive], -1)
+            return positive if target.kind == "multilabel" else torch.cat([1 - positive, positive], -1)
         return output if self.gives_probabilities else output.softmax(-1)
 
     def use_example(self, batch: Batch) -> None:
@@ -144,7 +149,7 @@ class Model:
                     f"{list(expected)}. {self._size_advice()}"
                 )
             if target.labels and not isinstance(self.loss, nn.BCELoss):
-                self.gives_probabilities = _are_probabilities(self.module, output)
+                self.gives_probabilities = _are_probabilities(self.module, output, target)
         return output
 
     def _size_advice(self) -> str:
@@ -172,9 +177,7 @@ def build_model(
             importlib.import_module(name)
         except ImportError as error:
             raise UsageError(f"model.imports: {error}. Is {name}.py in the working directory?") from error
-    loss: Any = default_loss(schema.target)
-    if loss_config is not None:
-        loss = LossSpec.from_dict(loss_config, default=loss and type(loss).__name__).build()
+    loss = build_loss(loss_config, schema.target)
     size = output_size(schema.target, loss)
     if options.target is None:
         spec = NetworkSpec.from_dict(options.layers, where="model.layers")
@@ -230,7 +233,7 @@ def _build_spec(
     return module
 
 
-def _are_probabilities(module: nn.Module, output: Tensor) -> bool:
-    if output.shape[-1] == 1:  # A single logit may lie between 0 and 1 too, so look at the last layer.
+def _are_probabilities(module: nn.Module, output: Tensor, target: Target) -> bool:
+    if output.shape[-1] == 1 or target.kind == "multilabel":  # Logits may lie between 0 and 1 too.
         return isinstance(list(module.modules())[-1], nn.Sigmoid)
     return bool((output >= 0).all() and ((output.sum(-1) - 1).abs() < 1e-5).all())

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from runner.atomic import replacing
+from runner.data.schema import Target
 from runner.errors import RunError
 from runner.imports import require
 from runner.model.dry_run import dummy_batch
 from runner.model.model import Model
+from runner.model.target_layout import split_output
 from runner.spec.base import first_line
 
 _HINT = "Export it to a file that does not end in .onnx."
@@ -25,12 +27,26 @@ class _Graph(nn.Module):
         self.model, self.module = model, model.module
         self.keys = [input.key for input in model.schema.inputs]
 
-    def forward(self, inputs: list[Tensor]) -> Tensor:
-        return self.model.decode(self.model.output(self.module, dict(zip(self.keys, inputs, strict=True))))
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        output = self.model.output(self.module, dict(zip(self.keys, inputs, strict=True)))
+        decoded, target = self.model.decode(output), self.model.schema.target
+        if target and target.kind == "mixed":
+            return tuple(own for _, own in split_output(target, decoded))
+        return (output, decoded) if target and target.raw_output else (decoded,)
 
     def example(self, rows: int) -> list[Tensor]:
         batch = dummy_batch(self.model.schema, rows)
         return [batch[key] for key in self.keys]
+
+
+def _outputs(target: Target | None) -> dict[str, np.ndarray]:
+    """By the name of each of the graph's outputs, the scale of its numbers."""
+    if target and target.kind == "mixed":
+        return {f"{name}_{part.name}": scale for part in target.parts for name, scale in _outputs(part).items()}
+    if target and target.raw_output:
+        return dict.fromkeys(["prediction", "probabilities"], np.ones(1))
+    name = "probabilities" if target and target.labels else "prediction"
+    return {name: np.array(target.scale if target and target.scale else 1.0)}
 
 
 def write_onnx(model: Model, out: Path) -> None:
@@ -40,8 +56,8 @@ def write_onnx(model: Model, out: Path) -> None:
 
     model.check()
     graph, target = _Graph(model).eval(), model.schema.target
-    output_name = "probabilities" if target and target.labels else "prediction"
-    names = [f"input_{key}" if key == output_name else key for key in graph.keys]
+    scales = _outputs(target)
+    names = [f"input_{key}" if key in scales else key for key in graph.keys]
     disabled = logging.root.manager.disable
     try:
         # Silence the exporter's many warnings. The comparison with torch below shows whether the graph is right.
@@ -51,7 +67,7 @@ def write_onnx(model: Model, out: Path) -> None:
                 graph,
                 (graph.example(3),),
                 input_names=names,
-                output_names=[output_name],
+                output_names=list(scales),
                 dynamic_shapes=([{0: torch.export.Dim.DYNAMIC} for _ in names],),
                 dynamo=True,
                 verbose=False,
@@ -59,20 +75,23 @@ def write_onnx(model: Model, out: Path) -> None:
         assert program is not None
         ClearMetadataAndDocStringPass()(program.model)  # torch notes a stack trace, with local paths, on each node.
         program.model.metadata_props["labels"] = json.dumps(target.labels if target else [])
+        program.model.metadata_props["targets"] = json.dumps(target.sources if target else [])
         program.model.metadata_props["schema"] = json.dumps(model.schema.to_dict())
         content = program.model_proto.SerializeToString()
         session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
         examples = [graph.example(rows) for rows in (1, 7)]
-        outputs = [session.run(None, dict(zip(names, map(Tensor.numpy, batch), strict=True)))[0] for batch in examples]
+        outputs = [session.run(None, dict(zip(names, map(Tensor.numpy, batch), strict=True))) for batch in examples]
     except Exception as error:  # The exporter and the runtime have no common base for their errors.
         cause = first_line(error.__cause__ or error)
         raise RunError(f"This model cannot be turned into ONNX: {cause}. {_HINT}") from error
     finally:
         logging.disable(disabled)
-    scale = np.array(target.scale if target and target.scale else 1.0)
-    for example, actual in zip(examples, outputs, strict=True):
-        expected = graph(example).detach().numpy()
-        if actual.shape != expected.shape or not np.allclose(actual / scale, expected / scale, rtol=1e-3, atol=1e-4):
-            raise RunError(f"onnxruntime and torch give different answers for this model. {_HINT}")
+    for example, answers in zip(examples, outputs, strict=True):
+        for actual, output, scale in zip(answers, graph(example), scales.values(), strict=True):
+            expected = output.detach().numpy()
+            if actual.shape != expected.shape or not np.allclose(
+                actual / scale, expected / scale, rtol=1e-3, atol=1e-4
+            ):
+                raise RunError(f"onnxruntime and torch give different answers for this model. {_HINT}")
     with replacing(out) as temporary:
         temporary.write_bytes(content)

@@ -24,6 +24,7 @@ from runner.model.generation import continue_text
 from runner.model.model import Model
 from runner.model.model_code import ModelCode
 from runner.model.predict_step import has_predict_step, predict_by_task
+from runner.model.predictions import OWN_PREDICTIONS, prediction_columns, prediction_rows
 from runner.state.on_device import OnDevice
 from runner.state.tf32 import using_tf32
 from runner.urls import UPLOAD_IT, refuse_url
@@ -32,8 +33,6 @@ log = logging.getLogger(__name__)
 
 _MAX_ROWS, _MAX_VALUES = 128, 2**16
 """A batch has at most this many rows and input values. Its size is the largest power of two that fits."""
-_MANY_COLUMNS = 10_000
-_OWN_PREDICTIONS = "A task of your own can make the predictions, in a method predict_step(model, batch)."
 
 
 class Predictor:
@@ -56,16 +55,9 @@ class Predictor:
         if isinstance(rows, list | tuple) and not rows:
             return []
         values, _ = self._run(rows)
-        target = self.model.schema.target
         if isinstance(values, list):
             return [value if isinstance(value, dict) else {"prediction": value} for value in values]
-        if target and target.kind == "category":
-            labels = target.labels
-            return [
-                {"prediction": labels[best], "probabilities": dict(zip(labels, row, strict=True))}
-                for best, row in zip(values.argmax(1).tolist(), values.tolist(), strict=True)
-            ]
-        return [{"prediction": value} for value in values.tolist()]
+        return prediction_rows(self.model.schema.target, *values)
 
     def write_predictions(self, file: str | Path | NewDataset, out: str | Path) -> int:
         """Write `file`'s own columns and the predictions as CSV. Returns the number of rows."""
@@ -76,24 +68,14 @@ class Predictor:
         with writing(Path(out), map(Path, file.files() if isinstance(file, NewDataset) else [file])):
             values, table = self._run(file)
             target = self.model.schema.target
-            if isinstance(values, list):
-                added = {name: pa.array(cells) for name, cells in _as_columns(values).items()}
-            elif target and target.kind == "category":
-                added = {"prediction": pa.array(target.labels).take(values.argmax(1))}
-                for label, column in zip(target.labels, values.T, strict=True):
-                    added[f"probability_{label}"] = pa.array(column.astype(np.float32))
-            elif len(flat := values.reshape(len(values), math.prod(values.shape[1:])).T) == 1:
-                added = {"prediction": pa.array(flat[0])}
-            else:
-                if len(flat) > _MANY_COLUMNS:
-                    log.warning("Each row gets %s columns, which is slow. %s", f"{len(flat):,}", _OWN_PREDICTIONS)
-                added = {f"prediction_{index}": pa.array(column) for index, column in enumerate(flat)}
+            cells = _as_columns(values) if isinstance(values, list) else prediction_columns(target, *values)
+            added = {name: pa.array(column) for name, column in cells.items()}
             names, columns = (table.column_names, table.columns) if table is not None else ([], [])
             write_csv(Path(out), [*_rename_clashes(names, added), *added], [*columns, *added.values()])
-        return len(values)
+        return len(next(iter(added.values())))
 
-    def _run(self, source: Any) -> tuple[np.ndarray | list[Any], Any]:
-        """The decoded outputs or the task's own predictions, and the source's own columns."""
+    def _run(self, source: Any) -> tuple[tuple[np.ndarray, np.ndarray] | list[Any], Any]:
+        """The outputs, decoded and raw, or the task's own predictions, and the source's own columns."""
         model, target = self.model, self.model.schema.target
         # cuDNN uses TF32 by default, but the run's metrics were computed without it.
         no_tf32 = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
@@ -107,18 +89,19 @@ class Predictor:
             if target and target.kind == "sequence":
                 model.check()
                 texts = [continue_text(model, model.module, prompt) for prompt in table.column(0).to_pylist()]
-                return np.array(texts, object), table
+                return texts, table
             if has_predict_step(task := self.description["task"]):
                 loader = Loader(split, self._batch_size(), device=model.device, shuffle=False)
                 return predict_by_task(task, model, loader), table
             output = _joined(list(self._outputs(split)))
-        values = model.decode(output.double() if output.is_floating_point() else output)
+        output = output.double() if output.is_floating_point() else output
+        values = model.decode(output)
         if (bad_rows := (~values.isfinite()).reshape(len(values), -1).any(1).nonzero()).numel():
             raise RunError(
                 f"The model gives NaN or infinity for {len(bad_rows):,} rows, "
                 f"the first being row {int(bad_rows[0]) + 1}. Check their values, and whether training diverged."
             )
-        return (values.squeeze(1) if target and target.kind == "number" else values).numpy(), table
+        return (values.numpy(), output.numpy()), table
 
     def _batch_size(self) -> int:
         values = sum(math.prod(input.shape) for input in self.model.schema.inputs)
@@ -133,7 +116,7 @@ class Predictor:
                 first = _take(batch, [min(row, rows - 1) for row in range(size)]) if pad else batch
                 if not isinstance(output := model.check(first), Tensor):
                     problem = f"model: to predict, it must give a tensor, not a {type(output).__name__}."
-                    raise UsageError(f"{problem} {_OWN_PREDICTIONS}")
+                    raise UsageError(f"{problem} {OWN_PREDICTIONS}")
             # The loader's last batch can be one row longer than the others.
             indices = [[min(row, rows - 1) for row in range(at, at + size)] for at in range(0, rows, size)]
             outputs = [model.output(model.module, _take(batch, index)) for index in indices if pad]
@@ -148,7 +131,7 @@ def _joined(outputs: list[Tensor]) -> Tensor:
         raise UsageError("There are no rows to read.")
     if len({output.shape[1:] for output in outputs}) > 1:
         raise UsageError(
-            f"model: its outputs differ in shape between batches, so they make no table. {_OWN_PREDICTIONS}"
+            f"model: its outputs differ in shape between batches, so they make no table. {OWN_PREDICTIONS}"
         )
     return torch.cat(outputs)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from runner.data.outputs import JoinedOutputs
@@ -16,17 +17,12 @@ from runner.model.dry_run import dry_run_mode
 from runner.model.generation import continue_text
 from runner.model.loss import check_loss, check_output, dry_run_loss, make_loss_fn
 from runner.model.many_classes import MAX_HELD_VALUES, score_in_two_passes
-from runner.model.metrics import classification, regression
+from runner.model.metrics import THRESHOLD
 from runner.model.model import Model
+from runner.model.target_layout import spans
+from runner.model.target_scores import MAX_SCORED_TARGETS, metric_names, score_target
 from runner.task import Batch, Figure, Loss, MetricObject, is_metric_object
 from runner.typed import check
-
-_METRIC_NAMES = {
-    "category": ("accuracy", "f1", "auc", "baseline_accuracy", "baseline_f1"),
-    "number": ("rmse", "mae", "r2", "baseline_rmse", "baseline_mae", "baseline_r2"),
-    "sequence": ("accuracy", "baseline_accuracy"),
-    "tensor": (),
-}
 
 
 class Supervised:
@@ -37,7 +33,8 @@ class Supervised:
             raise UsageError("data.target: the data has no target to predict. Name one, or bring a task: task=custom.")
         self.model, self.target = model, model.schema.target
         check_loss(model.loss, self.target)
-        self.names = ["loss", *_METRIC_NAMES[self.target.kind]]
+        self._has_labels = any(part.labels for part in self.target.each())
+        self.names = ["loss", *metric_names(self.target)]
         self.metrics: dict[str, Callable[[Tensor, Tensor], Any]] = {}
         self.metric_objects: dict[str, MetricObject] = {}
         for name, node in check(dict[str, Any], {} if metrics is None else metrics, "task.metrics").items():
@@ -46,7 +43,7 @@ class Supervised:
                 raise UsageError(f"{where}: a built-in metric has this name. Choose another.")
             metric: Any = node if callable(node) else bind(check(dict[str, Any], node, where), where, 2)
             if is_metric_object(metric):
-                self.metric_objects[name] = _DecodingMetric(metric, self._decoded, bool(self.target.labels))
+                self.metric_objects[name] = _DecodingMetric(metric, self._for_metrics, self._has_labels)
             else:
                 self.metrics[name] = metric
         self.names += [*self.metrics, *self.metric_objects]
@@ -88,23 +85,28 @@ class Supervised:
                 scores, labels = score_in_two_passes(first, batches, self.model.decode, classes, self._majority_label)
                 return _defined(scores), labels
         outputs = joined.pop()
-        labels = (self.model.decode(outputs[0]).argmax(1), outputs[1]) if kind == "category" and outputs else ()
-        return self.score(*outputs), labels
+        return self.score(*outputs), self._classes(*outputs) if outputs else ()
+
+    def _classes(self, *outputs: Any) -> tuple[Tensor, ...]:
+        """The predicted and the true class of each row, for each target that is a category."""
+        if self.target.kind == "category":
+            return self.model.decode(outputs[0]).argmax(1), outputs[1]
+        classes: list[Tensor] = []
+        for part, own, given in spans(self.target.parts):
+            if part.kind == "category":
+                classes += outputs[0][:, own].argmax(1), outputs[1][:, given].long()
+        return tuple(classes)
 
     def score(self, *outputs: Any) -> dict[str, float]:
         """The metrics of a whole set, from the concatenated `Loss.outputs`. Undefined metrics are left out."""
-        if not outputs or (self.target.labels and outputs[0].isnan().any()):
+        if not outputs or (self._has_labels and outputs[0].isnan().any()):
             return {}  # argmax would treat a NaN as the predicted class.
-        predicted, truth = self._decoded(*outputs)
         scores: dict[str, float] = {}
-        if self.target.kind == "category":
-            scores = classification(predicted.numpy(), truth.numpy(), self._majority_label)
-        elif self.target.kind == "number":
-            shape = len(truth), -1
-            center = np.array(self.target.center)
-            scores = regression(predicted.reshape(shape).numpy(), truth.reshape(shape).numpy(), center)
-        elif self.target.kind == "sequence":
-            scores = self._token_accuracy([(predicted, truth)])
+        if self.target.kind == "sequence":
+            scores = self._token_accuracy([outputs])
+        elif self.target.kind != "tensor":
+            scores = score_target(self.target, *map(Tensor.numpy, self._decoded(*outputs)))
+        predicted, truth = self._for_metrics(*outputs) if self.metrics else outputs
         for name, metric in self.metrics.items():
             value = metric(predicted, truth)
             try:
@@ -117,16 +119,32 @@ class Supervised:
         if self.target.kind == "sequence":
             with dry_run_mode(module, self.model.device):
                 return {"sample": continue_text(self.model, module, "")}
-        return confusion_figures(labels[0].numpy(), labels[1].numpy(), self.target.labels) if labels else {}
+        figures: dict[str, Figure] = {}
+        categories = [part for part in self.target.each() if part.kind == "category"][:MAX_SCORED_TARGETS]
+        for part, predicted, truth in zip(categories, labels[::2], labels[1::2], strict=False):
+            drawn = confusion_figures(predicted.numpy(), truth.numpy(), part.labels)
+            figures |= {f"{part.name}/{name}" if self.target.parts else name: drawn[name] for name in drawn}
+        return figures
 
-    def _decoded(self, *outputs: Any) -> tuple[Any, Any]:
-        """The predictions and the targets as a metric gets them: probabilities, or numbers in the target's units."""
-        predicted, truth = (output.detach().cpu() if isinstance(output, Tensor) else output for output in outputs)
-        if self.target.kind == "category":
-            return self.model.decode(predicted.double()), truth
-        if self.target.kind == "number":
-            return self.model.decode(predicted.double()).squeeze(1), self.model.decode(truth.double()).squeeze(1)
+    def _decoded(self, output: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+        """Probabilities or numbers in the target's units, and the targets with their numbers in those units."""
+        predicted, truth = self.model.decode(output.detach().cpu().double()), truth.cpu()
+        if self.target.kind in ("number", "mixed"):
+            truth = truth.to(torch.float64, copy=True)
+            for part, _, given in spans(self.target.each()):
+                if part.kind == "number":
+                    truth[:, given] = truth[:, given] * truth.new_tensor(part.scale) + truth.new_tensor(part.center)
         return predicted, truth
+
+    def _for_metrics(self, *outputs: Any) -> tuple[Any, Any]:
+        """The predictions and the targets as the user's metrics get them."""
+        predicted, truth = (output.detach().cpu() if isinstance(output, Tensor) else output for output in outputs)
+        if self.target.kind in ("tensor", "sequence") or self.target.raw_output:
+            return predicted, truth
+        predicted, truth = self._decoded(predicted, truth)
+        if self.target.kind == "number":
+            return predicted.squeeze(1), truth.squeeze(1)
+        return predicted, (truth >= THRESHOLD).long() if self.target.kind == "multilabel" else truth
 
     def _token_accuracy(self, batches: Iterable[Sequence[Tensor]]) -> dict[str, float]:
         tokens = right = frequent = 0

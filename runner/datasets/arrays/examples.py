@@ -11,10 +11,10 @@ import torch
 
 from runner.data.schema import SPLITS, TARGET, Column, FittedData, Input, Schema, Split, Target, held_out
 from runner.datasets.arrays.memory_map import RowView
-from runner.datasets.labels import Labels, TargetValues, encode_target, fit_target, strata
 from runner.datasets.options import ArraysOptions, AugmentOptions, DigitsOptions, ImagesOptions
 from runner.datasets.scaling import SAMPLE_SIZE, fit_scale, scale
 from runner.datasets.splits import sample, split_rows
+from runner.datasets.targets import TargetValues, encode_target, fit_target, strata
 from runner.datasets.transforms import SMALL_BYTES, DeviceTransform, fit_pixels
 from runner.errors import UsageError
 
@@ -83,7 +83,7 @@ def encode_examples(
             inputs, transform = transform({key: torch.from_numpy(inputs)}, torch.zeros(0))[key].numpy(), None
     columns = {key: inputs}
     if schema.target and examples.targets is not None:
-        if isinstance(examples.targets, Labels) or schema.target.kind == "number":
+        if schema.target.kind != "tensor":
             columns[TARGET] = encode_target(schema.target, examples.targets[rows], examples.where, warnings)
         else:
             columns[TARGET] = RowView(examples.targets, rows, _to_model_dtype)

@@ -12,8 +12,8 @@ import torch
 from runner.data.schema import SPLITS, FittedData, Schema, Split, abbreviate
 from runner.datasets.arrays.examples import Examples, encode_examples, is_image, load_examples
 from runner.datasets.arrays.memory_map import open_arrays
-from runner.datasets.labels import Labels, TargetValues, look_like_classes
-from runner.datasets.options import ArraysOptions, DataOptions, config_key
+from runner.datasets.arrays.target_arrays import choose_kinds, read_targets
+from runner.datasets.options import ArraysOptions, DataOptions, config_key, target_keys
 from runner.errors import UsageError, suggest
 
 _NAMES = {
@@ -43,16 +43,16 @@ def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None
         targets = open_arrays(target_path, target_key) if target_path else arrays
         if "" in targets and not target_path:
             raise UsageError(f"{target_key}: {path} holds only inputs. Name the .npy file of targets.")
-        names = (
-            _require(arrays, "input", options.input, split, where, strict),
-            _require(targets, "target", options.target, split, target_path or where, strict and not target_path),
-        )
-        pairs[part] = where, arrays[names[0]], targets[names[1]]
-        if len(main) > 2 and arrays is targets is main:
-            notes.append(f"Of {options.path}'s arrays, {names[0]!r} and {names[1]!r} are read as the {part} rows.")
+        input_name = _require(arrays, "input", options.input, split, where, strict)
+        names = _require_targets(targets, options, split, target_path or where, strict and not target_path)
+        pairs[part] = where, arrays[input_name], {name: targets[found] for name, found in names.items()}
+        if len(main) > 1 + len(names) and arrays is targets is main:
+            read_names = f"{input_name!r} and {', '.join(map(repr, names.values()))}"
+            notes.append(f"Of {options.path}'s arrays, {read_names} are read as the {part} rows.")
     _, inputs, targets = pairs["train"]
-    kind = schema.target.kind if schema and schema.target else options.target_type or _target_type(targets)
-    found = {part: _examples(*pair, kind) for part, pair in pairs.items()}
+    fitted = schema.target if schema else None
+    kinds: list[str] = [part.kind for part in fitted.each()] if fitted else choose_kinds(targets, options, notes)
+    found = {part: _examples(*pair, kinds) for part, pair in pairs.items()}
     shape = inputs.shape[1:]
     return load_examples(
         found,
@@ -61,27 +61,30 @@ def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None
         inherited,
         notes,
         input_type=options.input_type or ("image" if is_image(shape) else "vector" if len(shape) < 2 else "raw"),
-        target_name=options.target or "target",
-        raw_target=kind in ("raw", "tensor"),
+        target_name=next(iter(targets)),
+        raw_target=kinds[0] in ("raw", "tensor"),
     )
 
 
 def read(source: Any, schema: Schema, options: DataOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
     """Rows from a NumPy file, a table with a column for each number, or Python."""
     assert schema.target is not None
-    given = (options.input, options.target) if isinstance(options, ArraysOptions) else (None, None)
-    shape, where, source_table, targets = schema.inputs[0].shape, str(source), None, None
+    given = options.input if isinstance(options, ArraysOptions) else None
+    shape, where, source_table = schema.inputs[0].shape, str(source), None
+    targets: dict[str, Any] = {}
     if not isinstance(source, str | os.PathLike):
         where, inputs = "The rows", as_array(source, shape)
     elif where.lower().endswith((".npy", ".npz")):
         arrays = open_arrays(where, "FILE")
-        inputs = arrays[_require(arrays, "input", given[0], "test", where)]
+        inputs = arrays[_require(arrays, "input", given, "test", where)]
         if labelled and "" in arrays:
             raise UsageError(f"{where} holds no targets. To evaluate, give an .npz file with inputs and targets.")
-        targets = arrays[_require(arrays, "target", given[1], "test", where)] if labelled else None
+        if labelled:
+            targets = {name: arrays[found] for name, found in _require_targets(arrays, options, "test", where).items()}
     else:
-        inputs, targets, source_table = _from_table(where, math.prod(shape), schema.target.name, labelled)
-    return encode_examples(_examples(where, inputs, targets, schema.target.kind), schema, warnings), source_table
+        inputs, targets, source_table = _from_table(where, math.prod(shape), schema.target.sources, labelled)
+    examples = _examples(where, inputs, targets, [part.kind for part in schema.target.each()])
+    return encode_examples(examples, schema, warnings), source_table
 
 
 def as_array(rows: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -124,68 +127,45 @@ def _require(arrays: Mapping[str, Any], role: str, key: str | None, part: str, w
     )
 
 
-def _target_type(targets: Any) -> str:
-    if targets.dtype.kind not in "iuf":
-        return "category" if math.prod(targets.shape[1:]) == 1 else "raw"
-    if math.prod(targets.shape[1:]) > 1:
-        return "raw" if len(targets.shape) > 2 else "category" if _is_one_hot(targets[:]) else "number"
-    values = targets[:].reshape(-1)
-    # Consecutive integers from 0 or 1 are class indices, however many there are, if the classes are about balanced.
-    if targets.dtype.kind != "f" and len(values):
-        distinct, counts = np.unique(values, return_counts=True)
-        consecutive = distinct[0] in (0, 1) and distinct[-1] - distinct[0] < len(distinct)
-        if consecutive and counts.min() >= counts.mean() / 2 > 1:
-            return "category"
-    return "category" if look_like_classes(values) else "number"
+def _require_targets(
+    arrays: Mapping[str, Any], options: DataOptions, part: str, where: str, strict: bool = False
+) -> dict[str, str]:
+    """By each target's name, the array that holds it in this split."""
+    given = target_keys(options.target).values() if isinstance(options, ArraysOptions) else [None]
+    if len(given) > 1 and "" in arrays:
+        raise UsageError(f"data.target: {where} is one array, so it has no names. Leave this out to predict all of it.")
+    return {name or "target": _require(arrays, "target", name, part, where, strict) for name in given}
 
 
-def _is_one_hot(values: np.ndarray) -> bool:
-    return values.ndim == 2 and bool(((values == 0) | (values == 1)).all() and (values.sum(1) == 1).all())
-
-
-def _examples(where: str, inputs: Any, targets: Any, kind: str) -> Examples:
+def _examples(where: str, inputs: Any, targets: Mapping[str, Any], kinds: list[str]) -> Examples:
     if not inputs.shape or not all(inputs.shape) or inputs.dtype.kind not in "biuf":
         raise UsageError(f"{where}: expected rows of numbers, but got {inputs.dtype} of shape {list(inputs.shape)}.")
-    if targets is None:
-        return Examples(where, inputs)
-    if targets.shape[:1] != inputs.shape[:1]:
-        raise UsageError(f"{where}: has {inputs.shape[0]:,} rows of inputs, but targets of shape {[*targets.shape]}.")
-    if kind != "category" and targets.dtype.kind not in "biuf":
-        raise UsageError(f"data.target_type: the targets of {where} are {targets.dtype}, which must be a category.")
-    return Examples(where, inputs, targets if kind in ("raw", "tensor") else _target_values(where, targets[:], kind))
+    return Examples(where, inputs, read_targets(where, targets, kinds, inputs.shape[0]) if targets else None)
 
 
-def _target_values(where: str, values: np.ndarray, kind: str) -> TargetValues:
-    values = values.reshape(len(values), -1)
-    if values.dtype.kind == "f" and len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
-        problem = f"{len(bad):,} targets are NaN or infinite, first in row {bad[0]}"
-        raise UsageError(f"{where}: {problem}. Remove those rows.")
-    if kind == "number":
-        return values
-    if values.shape[1] > 1 and not _is_one_hot(values):
-        raise UsageError(f"data.target_type: a category is one value a row, or one-hot, but not so in {where}.")
-    return Labels.of(values.argmax(1) if values.shape[1] > 1 else values)
-
-
-def _from_table(path: str, width: int, target: str, labelled: bool) -> tuple[np.ndarray, np.ndarray | None, Any]:
+def _from_table(
+    path: str, width: int, targets: Sequence[str], labelled: bool
+) -> tuple[np.ndarray, dict[str, Any], Any]:
     from runner.datasets.readers.table import read_table
     from runner.datasets.readers.values import to_numbers
 
+    def values(name: str) -> np.ndarray:
+        try:
+            return np.asarray(to_numbers(table, name))
+        except UsageError:
+            return table.arrow[name].to_numpy().astype(str)
+
     table = read_table(path, as_text=True, where="FILE")
     names: Sequence[str] = table.arrow.column_names
-    label = next((name for name in names if name.lower() in (target.lower(), *_NAMES["target"])), None)
-    inputs = [name for name in names if len(names) == width or (name != label and name.lower() != "id")]
-    if label is None and len(inputs) == width + 1 and not table.has_header:
-        label = inputs.pop()
-    if len(inputs) != width or (labelled and (label is None or label in inputs)):
+    usual = _NAMES["target"] if len(targets) == 1 else ()
+    labels = [next((name for name in names if name.lower() in (target.lower(), *usual)), "") for target in targets]
+    inputs = [name for name in names if len(names) == width or (name not in labels and name.lower() != "id")]
+    if not any(labels) and len(inputs) == width + len(targets) and not table.has_header:
+        inputs, labels = inputs[:width], inputs[width:]
+    if len(inputs) != width or (labelled and not all(label and label not in inputs for label in labels)):
         raise UsageError(
             f"{path} has {len(names)} columns. Expected {width} columns of numbers, "
-            f"{'and' if labelled else 'perhaps with'} one named {target!r}."
+            f"{'and' if labelled else 'perhaps with'} one named {' and one named '.join(map(repr, targets))}."
         )
     numbers = np.stack([np.asarray(to_numbers(table, name)) for name in inputs], axis=1)
-    if not labelled or label is None:
-        return numbers, None, table.arrow
-    try:
-        return numbers, np.asarray(to_numbers(table, label)), table.arrow
-    except UsageError:
-        return numbers, table.arrow[label].to_numpy().astype(str), table.arrow
+    return numbers, dict(zip(targets, map(values, labels), strict=True)) if labelled else {}, table.arrow

@@ -1,64 +1,55 @@
-"""`data=table`: reading the files, finding the target, and splitting the rows."""
+"""`data=table`: reading the files, and splitting and encoding the rows."""
 
 import functools
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from runner.data.schema import LEFT_OUT, SPLITS, TARGET, Column, FittedData, Schema, Split, Target, held_out
 from runner.datasets.images.image_io import LazyImages
-from runner.datasets.labels import TargetValues, encode_target, find_label_typos, fit_target, look_like_classes, strata
-from runner.datasets.options import TableOptions, config_key
+from runner.datasets.label_sets import LabelSets
+from runner.datasets.labels import Labels, find_label_typos
+from runner.datasets.options import TableOptions, config_key, target_keys
 from runner.datasets.readers.table import read_table, table_from_rows
-from runner.datasets.readers.values import Conventions, Table, type_columns
+from runner.datasets.readers.values import Conventions, Table
 from runner.datasets.splits import sample, shuffled, split_rows
-from runner.datasets.tabular.columns import check, column_as, floats, is_number, is_text, labels, matrix, resolve, take
+from runner.datasets.tabular.columns import check, column_as, is_number, is_text, labels, resolve, take
 from runner.datasets.tabular.encoding import describe_inputs, encode_rows
-from runner.datasets.tabular.fields import vector_width
 from runner.datasets.tabular.fitting import IGNORED, ColumnFitter
 from runner.datasets.tabular.schema_matching import match_columns
 from runner.datasets.tabular.source_rows import TableRows
+from runner.datasets.tabular.target_columns import TARGET_TYPES, Labelled, TargetReader
 from runner.datasets.tabular.type_inference import find_leaks
+from runner.datasets.targets import Several, encode_target, fit_target, strata
 from runner.errors import UsageError
 
-_AS_WRITTEN = ("category", "text", "image")
+_AS_WRITTEN = ("category", "text", "image", "multilabel")
 """Columns that are declared as these are not parsed, so that 007 and 1.10 stay what they are."""
-
-
-@dataclass(frozen=True)
-class _Labelled:
-    """A table with its target's values, and the rows that have one."""
-
-    table: Table
-    targets: TargetValues
-    rows: np.ndarray
+_MAX_CHECKED_TARGETS = 100
+"""Each target is compared with each column, so only this many are checked for leaks."""
 
 
 def load(options: TableOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
     notes: list[str] = []
     warnings: list[str] = []
     known = schema or inherited
-    table, name, declared = _read_training_file(options, known.reading.get("text", []) if known else [])
-    kind = declared.pop(name, None)
-    as_text = kind == "category" or (known is not None and name in known.reading.get("text", []))
-    kind = schema.target.kind if schema and schema.target else kind
-    main = _parse_target(table, name, kind, as_text, known, options, notes)
+    table, targets, declared = _read_training_file(options, known.reading.get("text", []) if known else [])
+    main = TargetReader(table, targets, schema, inherited, options, notes).read()
     notes[:0] = [f"{table.path}: {note}" for note in table.notes]
     given = options.held_out_paths()
     parts = _split(main, options, given, notes)
     if schema is None:
         train = parts["train"]
-        target = fit_target(name, main.targets[train], inherited, notes)
-        fitter = ColumnFitter(table, train, options, notes)
-        columns, vocabulary = fitter.fit([key for key in table.arrow.column_names if key != name], declared, inherited)
+        target = fit_target(next(iter(targets)), main.targets[train], inherited, notes)
+        names = [name for name in table.arrow.column_names if name not in targets]
+        columns, vocabulary = ColumnFitter(table, train, options, notes).fit(names, declared, inherited)
         inputs = describe_inputs(table, columns, vocabulary)
-        schema = Schema(inputs, target, columns, vocabulary, _describe_reading(table, columns, name))
+        schema = Schema(inputs, target, columns, vocabulary, _describe_reading(table, columns, targets))
         warnings += _find_problems(main, train, target, columns)
     splits = _encode(main, schema, parts, warnings)
     for part, path in given.items():
@@ -81,47 +72,61 @@ def read(source: Any, schema: Schema, options: TableOptions, labelled: bool, war
     return rows, _read_new_data(source, schema, options, "FILE", as_written=True).arrow
 
 
-def _read_training_file(options: TableOptions, as_text: Collection[str]) -> tuple[Table, str, dict[str, str]]:
-    """The training file with its target as text, the target's name, and the declared types by name."""
-    unparsed = [options.target, *options.ignore]
+def _read_training_file(
+    options: TableOptions, as_text: Collection[str]
+) -> tuple[Table, dict[str, str | None], dict[str, str]]:
+    """The training file with its targets as text, and by name the declared types of the targets and of the inputs."""
+    given = target_keys(options.target)
+    unparsed = [*given.values(), *options.ignore]
     unparsed += [field.column for field in options.fields if field.type in _AS_WRITTEN]
     text_names = [*as_text, *(f"column_{column}" if isinstance(column, int) else column for column in unparsed)]
     table = read_table(options.path, options.read, as_text=text_names)
-    target, declared = resolve(table, options.target, "data.target"), {}
+    targets: dict[str, str | None] = {}
+    declared: dict[str, str] = {}
+    for key, column in given.items():
+        if (name := resolve(table, column, key)) in targets:
+            raise UsageError(f"{key}: column {name!r} is listed twice.")
+        targets[name] = options.target_type
     for index, field in enumerate(options.fields):
         if (name := resolve(table, field.column, f"data.fields[{index}].column")) in declared:
             raise UsageError(f"data.fields[{index}]: column {name!r} is listed twice.")
+        if name in targets and field.type not in TARGET_TYPES:
+            raise UsageError(
+                f"data.fields: the target {name!r} can be a number or a category, not {field.type}. "
+                "With any number of labels in a row, it is multilabel."
+            )
+        if name not in targets and field.type == "multilabel":
+            raise UsageError(
+                f"data.fields[{index}].type: only a target is multilabel. Read {name!r} as text or vector."
+            )
         declared[name] = field.type
     for index, column in enumerate(options.ignore):
-        if (name := resolve(table, column, f"data.ignore[{index}]")) == target:
+        if (name := resolve(table, column, f"data.ignore[{index}]")) in targets:
             raise UsageError(f"data.ignore[{index}]: {name!r} is the target. Take it out of this list.")
         declared[name] = IGNORED
-    if options.target_type:
-        declared.setdefault(target, options.target_type)
-    if declared.get(target, "number") not in ("number", "category", "boolean", "vector"):
-        raise UsageError(f"data.fields: the target {target!r} can be a number or a category, not {declared[target]}.")
+    targets = {name: declared.pop(name, kind) for name, kind in targets.items()}
     # A column that is counted from the end has no name until the file is read. If parsing changed it, read again.
     from_end = [resolve(table, column, "data") for column in unparsed if isinstance(column, int) and column < 0]
     if any(
         pa.types.is_boolean(table.arrow[name].type)
-        or (pa.types.is_floating(table.arrow[name].type) and declared.get(name) in _AS_WRITTEN)
+        or (pa.types.is_floating(table.arrow[name].type) and (declared | targets).get(name) in _AS_WRITTEN)
         for name in from_end
     ):
         table = read_table(options.path, options.read, as_text=[*text_names, *from_end])
-    return table, target, declared
+    return table, targets, declared
 
 
 def _read_training_rows(options: TableOptions, schema: Schema, rows: np.ndarray) -> TableRows:
-    table, target, declared = _read_training_file(options, schema.reading["text"])
+    table, targets, declared = _read_training_file(options, schema.reading["text"])
     unparsed = [name for name, kind in declared.items() if kind == IGNORED]
-    return TableRows(table, rows, unparsed if target in schema.reading["text"] else [*unparsed, target])
+    return TableRows(table, rows, unparsed + [name for name in targets if name not in schema.reading["text"]])
 
 
 def _layouts(schema: Schema) -> list[list[str]]:
     """The columns that rows without names may have: all, all but the target, or those that the model reads."""
     names = schema.reading["columns"]
     used = {column.name for column in schema.columns if column.type != LEFT_OUT}
-    inputs = [name for name in names if schema.target and name != schema.target.name]
+    inputs = [name for name in names if schema.target and name not in schema.target.sources]
     return [names, inputs, [name for name in inputs if name in used]]
 
 
@@ -141,7 +146,7 @@ def _read_new_data(source: Any, schema: Schema, options: TableOptions, where: st
     """Another file, or Python's rows, read as the training file was."""
     assert schema.target is not None
     left_out = [column.name for column in schema.columns if column.type == LEFT_OUT]
-    as_text: Collection[str] | bool = as_written or [*schema.reading["text"], *left_out, schema.target.name]
+    as_text: Collection[str] | bool = as_written or [*schema.reading["text"], *left_out, *schema.target.sources]
     fallback = Conventions(**schema.reading["conventions"])
     read_as = options.read
     if not isinstance(source, str | os.PathLike):
@@ -159,62 +164,14 @@ def _read_labelled(
     path: Any, schema: Schema, options: TableOptions, where: str, notes: list[str], warnings: list[str]
 ) -> Split:
     assert schema.target is not None
-    table, name = _read_new_data(path, schema, options, where), schema.target.name
+    table = _read_new_data(path, schema, options, where)
     match_columns(table, schema, where, labelled=True)
-    labelled = _parse_target(table, name, schema.target.kind, name in schema.reading["text"], schema, options, notes)
+    labelled = TargetReader(table, dict.fromkeys(schema.target.sources), schema, None, options, notes).read()
     notes += [f"{table.path}: {note}" for note in table.notes]
     return _encode(labelled, schema, {"all": labelled.rows}, warnings)["all"]
 
 
-def _parse_target(
-    table: Table,
-    name: str,
-    kind: str | None,
-    as_text: bool,
-    known: Schema | None,
-    options: TableOptions,
-    notes: list[str],
-) -> _Labelled:
-    """Type the target, which was read as text so that a label such as True keeps its spelling."""
-    written = table.arrow[name]
-    if is_text(written.type) and not as_text:
-        alone = type_columns(replace(table, arrow=table.arrow.select([name])), (), table.conventions)
-        table.arrow = table.arrow.set_column(table.arrow.column_names.index(name), name, alone.arrow[name])
-    values = table.arrow[name]
-    if kind is None:
-        numeric = is_number(values.type) and not options.relabel and not look_like_classes(floats(values.drop_null()))
-        vectors = pa.types.is_list(values.type) and is_number(values.type.value_type)
-        kind = "number" if numeric or vectors else "category"
-    targets: TargetValues
-    if kind in ("category", "boolean"):
-        spellings = pc.unique(written).drop_null().to_pylist() if pa.types.is_boolean(values.type) else []
-        spellings += list(known.target.labels) if known and known.target else []
-        renames = [(label, label) for label in spellings] + [(rule.old, rule.new) for rule in options.relabel]
-        targets = labels(column_as(table, name, "category"), renames)
-        present = np.asarray(values.is_valid())
-    elif options.relabel:
-        raise UsageError(f"data.relabel: maps labels, but the target {name!r} is a number.")
-    else:
-        targets = _number_targets(table, name)
-        present = np.asarray(np.isfinite(targets).reshape(len(targets), -1).all(1))
-    if not present.any():
-        raise UsageError(f"data.target: column {name!r} of {table.path} is empty.")
-    if missing := len(present) - int(present.sum()):
-        total, first = len(present), table.locate(int(present.argmin()))
-        notes.append(f"{table.path}: dropped {missing:,} of {total:,} rows for having no {name!r} (first: {first}).")
-    return _Labelled(table, targets, np.flatnonzero(present))
-
-
-def _number_targets(table: Table, name: str) -> np.ndarray:
-    if not pa.types.is_list(table.arrow[name].type):
-        return floats(column_as(table, name, "number"))
-    values = column_as(table, name, "vector").combine_chunks()
-    width = vector_width(values)
-    check(table, name, pc.equal(pc.list_value_length(values), width), f"is not a list of {width} numbers")
-    return matrix(values, width)
-
-
-def _split(main: _Labelled, options: TableOptions, given: Collection[str], notes: list[str]) -> dict[str, np.ndarray]:
+def _split(main: Labelled, options: TableOptions, given: Collection[str], notes: list[str]) -> dict[str, np.ndarray]:
     table, rows, split = main.table, main.rows, options.split
     times = groups = None
     if split.time is not None:
@@ -230,28 +187,36 @@ def _split(main: _Labelled, options: TableOptions, given: Collection[str], notes
     return {part: rows[found] for part, found in parts.items()}
 
 
-def _describe_reading(table: Table, columns: Sequence[Column], target: str) -> dict[str, Any]:
+def _describe_reading(table: Table, columns: Sequence[Column], targets: Collection[str]) -> dict[str, Any]:
     """What the schema stores about the training file, so that later files are read alike."""
     conventions = asdict(table.conventions) | {"na_is_code": list(table.conventions.na_is_code)}
-    used = [*(column.name for column in columns if column.type != LEFT_OUT), target]
+    used = [*(column.name for column in columns if column.type != LEFT_OUT), *targets]
     text = [name for name in used if is_text(table.arrow[name].type)]
     return {"columns": table.arrow.column_names, "text": text, "conventions": conventions}
 
 
-def _find_problems(main: _Labelled, train: np.ndarray, target: Target, columns: Sequence[Column]) -> list[str]:
+def _find_problems(main: Labelled, train: np.ndarray, target: Target, columns: Sequence[Column]) -> list[str]:
     """Warnings about misspelt labels, a target that looks like an id, and columns that leak the target."""
-    arrow, name = main.table.arrow, target.name
-    warnings = find_label_typos(target)
-    if len(target.labels) > max(len(train) / 2, 20):
-        warnings.append(f"The target {name!r} has {len(target.labels):,} labels in {len(train):,} rows. Is it an id?")
+    arrow, warnings = main.table.arrow, []
     sampled = sample(train, 5000)
     order = shuffled(len(sampled), 0)
     plain = [column.name for column in columns if column.type in ("number", "category", "boolean")]
     samples = {key: take(arrow[key], sampled).take(order) for key in plain if not pa.types.is_list(arrow[key].type)}
-    return warnings + find_leaks(samples, main.targets[sampled[order]], name)
+    targets = main.targets[sampled[order]]
+    for part in target.each()[:_MAX_CHECKED_TARGETS]:
+        values = targets.parts[part.name] if isinstance(targets, Several) else targets
+        if part.kind == "category":
+            warnings += find_label_typos(part)
+            if len(part.labels) > max(len(train) / 2, 20):
+                count = f"{len(part.labels):,} labels in {len(train):,} rows"
+                warnings.append(f"The target {part.name!r} has {count}. Is it an id?")
+        if isinstance(values, LabelSets):
+            values = Labels.of(values.flags) if len(values.names) == 1 else values.flags
+        warnings += find_leaks(samples, values, part.name)
+    return warnings
 
 
-def _encode(source: _Labelled, schema: Schema, parts: dict[str, np.ndarray], warnings: list[str]) -> dict[str, Split]:
+def _encode(source: Labelled, schema: Schema, parts: dict[str, np.ndarray], warnings: list[str]) -> dict[str, Split]:
     assert schema.target is not None
     splits = encode_rows(source.table, schema, parts)
     for part, rows in parts.items():

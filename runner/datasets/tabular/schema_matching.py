@@ -12,7 +12,7 @@ from runner.errors import UsageError, did_you_mean
 def match_columns(table: Table, schema: Schema, where: str, labelled: bool) -> None:
     """Refuse a table that lacks a needed column, and note unusable values. Names may differ in letter case."""
     assert schema.target is not None
-    needed = [column.name for column in schema.columns if column.type != LEFT_OUT] + [schema.target.name] * labelled
+    needed = [column.name for column in schema.columns if column.type != LEFT_OUT] + [*schema.target.sources] * labelled
     names, known = table.arrow.column_names, {*needed, *schema.reading["columns"]}
     unmatched: dict[str, list[str]] = {}
     for name in names:

@@ -58,7 +58,16 @@ def adapt_head(model: Model, pretrained: nn.Module, description: Mapping[str, An
         )
     if base.can_generate() or (trace and trace.logits is None):  # The head is not the pretrained model's.
         return
-    if target.kind == "number":
+    if target.kind == "mixed":
+        base.config.problem_type = "regression"  # A pipeline then gives the logits as they are.
+        _name_labels(base.config, [name for part in target.parts for name in part.output_names()])
+        log.warning("The targets are of several kinds, so the export gives raw logits. `runner predict` decodes them.")
+    elif target.kind == "multilabel":
+        base.config.problem_type = "multi_label_classification"  # Otherwise a pipeline applies a softmax.
+        _name_labels(base.config, target.labels)
+    elif target.kind == "number":
+        if target.parts:
+            _name_labels(base.config, [name for part in target.parts for name in part.output_names()])
         base.config.problem_type = "regression"  # Otherwise a pipeline applies a sigmoid.
         _unscale(model, pretrained, target, trace if trace and _gives_output(model, trace) else None)
     elif base.config.num_labels in (1, len(target.labels)):
@@ -127,6 +136,8 @@ def _gives_output(model: Model, trace: _Trace) -> bool:
     logits, target = logits.reshape(output.shape).float(), model.schema.target
     if torch.allclose(logits, output):
         return True
-    probabilities = logits.sigmoid() if logits.shape[-1] == 1 else logits.softmax(-1)
-    is_classifier = target is not None and target.kind == "category"
-    return is_classifier and any(torch.allclose(probabilities, same) for same in (output, output.exp()))
+    kind = target and target.kind
+    probabilities = logits.sigmoid() if logits.shape[-1] == 1 or kind == "multilabel" else logits.softmax(-1)
+    return kind in ("category", "multilabel") and any(
+        torch.allclose(probabilities, same) for same in (output, output.exp())
+    )

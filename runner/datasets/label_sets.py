@@ -1,0 +1,134 @@
+"""A multi-label target: each row has any number of labels, given as flags of 0 and 1 or as a list of names."""
+
+import ast
+import contextlib
+import functools
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from runner.data.schema import TARGET, Target, abbreviate
+from runner.datasets.labels import MAX_LABELS, sorted_labels, to_label
+from runner.errors import UsageError
+
+MAX_FLAGS = 2**30
+"""The limit on rows times labels. The batches are cut from a float32 matrix of that size."""
+LIST_MARKS = r"^[\[({]|[,;|]"
+"""What tells a cell that holds a list from one that holds a single value."""
+_FLAGS = {"0": False, "1": True, "false": False, "true": True}
+
+
+@dataclass(frozen=True)
+class LabelSets:
+    """Whether each row has each of the labels in `names`."""
+
+    flags: np.ndarray
+    names: Sequence[str]
+    by_position: bool = True
+    """Whether the data gave flags, so that a label is known by its position and not by its name."""
+
+    @classmethod
+    def of(cls, flags: np.ndarray, names: Sequence[str] = ()) -> "LabelSets":
+        flags = flags.reshape(len(flags), -1) != 0
+        return cls(flags, names or [str(position) for position in range(flags.shape[1])])
+
+    def __getitem__(self, rows: np.ndarray) -> "LabelSets":
+        return LabelSets(self.flags[rows], self.names, self.by_position)
+
+    def rarest(self) -> np.ndarray:
+        """Each row's rarest label, as its rank from 1, or 0 for a row without labels."""
+        by_count = self.flags[:, np.argsort(self.flags.sum(0), kind="stable")]
+        return np.where(by_count.any(1), by_count.argmax(1) + 1, 0)
+
+
+def are_flags(values: np.ndarray) -> bool:
+    return values.dtype.kind in "biuf" and bool(((values == 0) | (values == 1)).all())
+
+
+def are_label_lists(cells: Sequence[str]) -> bool:
+    """Whether the cells hold flags, names or the labels' numbers, and not measurements."""
+    lists = [_items(cell) for cell in cells]
+    items = {item for items in lists for item in items}
+    if items <= _FLAGS.keys() or not all(re.fullmatch(r"[-+.\de]+|nan", item, re.IGNORECASE) for item in items):
+        return True
+    return all(item.isdecimal() for item in items) and len({len(items) for items in lists}) > 1
+
+
+def parse_label_sets(
+    cells: Sequence[str], codes: np.ndarray, renames: dict[str, str], place: Callable[[int], str]
+) -> LabelSets:
+    """Rows from the distinct `cells` of a column and each row's position among them. `place` names a row."""
+    lists = [_items(cell) for cell in cells]
+    lengths = np.array([len(items) for items in lists])
+    width = int(np.bincount(lengths[codes]).argmax())
+    # Lists of the labels 0 and 1 have at most two items, so longer ones, or ones that are all as long, are flags.
+    is_regular = lengths.max() > 2 or lengths.min() == lengths.max() > 0
+    if is_regular and all(item in _FLAGS for items in lists for item in items):
+        if len(odd := np.flatnonzero(lengths[codes] != width)):
+            raise UsageError(f"{place(int(odd[0]))}: has {lengths[codes[odd[0]]]} flags, and most rows have {width}.")
+        return LabelSets.of(np.array([[_FLAGS[item] for item in items] for items in lists], bool)[codes])
+    lists = [[renames.get(item, item) for item in items] for items in lists]
+    names = sorted_labels({item for items in lists for item in items})
+    if len(names) > MAX_LABELS or len(names) * len(codes) > MAX_FLAGS:
+        raise UsageError(
+            f"data.target: has {len(names):,} labels in {len(codes):,} rows. The limits are {MAX_LABELS:,} labels, and "
+            f"{MAX_FLAGS:,} for the two multiplied. Leave out the rare labels."
+        )
+    position = {name: index for index, name in enumerate(names)}
+    flags = np.zeros((len(lists), len(names)), bool)
+    flags[np.repeat(np.arange(len(lists)), lengths), [position[item] for items in lists for item in items]] = True
+    return LabelSets(flags[codes], names, by_position=False)
+
+
+def _items(cell: str) -> list[str]:
+    """A list as JSON, Python, NumPy or PostgreSQL writes it, or labels with a comma, semicolon or bar between them."""
+    if is_bracketed := cell[:1] + cell[-1:] in ("[]", "()", "{}"):
+        # NumPy leaves out the commas, and Python would join its strings.
+        for parse in (json.loads, lambda text: ast.literal_eval(re.sub(r"'\s+'", "','", text))):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                if isinstance(items := parse(cell), list | tuple | set):
+                    return [_label(item) for item in items if item not in (None, "")]
+    text = cell[1:-1] if is_bracketed else cell
+    separator = r"[\s,;|]" if re.fullmatch(r"([\d.\s,;|]|true|false)*", text, re.IGNORECASE) else "[,;|]"
+    return [_label(item) for item in re.split(separator, text) if item.strip()]
+
+
+@functools.lru_cache(4096, typed=True)
+def _label(item: object) -> str:
+    """As a category's label is spelt: 1.0 is "1", and True is "true"."""
+    label = re.sub(r"^(-?\d+)\.0*$", r"\1", unicodedata.normalize("NFC", to_label(item).strip()))
+    return label.lower() if label.lower() in _FLAGS else label
+
+
+def fit_label_sets(name: str, sets: LabelSets, old: Target | None, notes: list[str]) -> Target:
+    counts = dict(zip(sets.names, sets.flags.sum(0).tolist(), strict=True))
+    if not any(counts.values()) and tuple(counts) != (name,):
+        raise UsageError(f"data.target: no training row has any label of {name!r}. Check the target and the split.")
+    labels = tuple(label for label, count in counts.items() if count or sets.by_position)
+    if old and old.kind == "multilabel" and not sets.by_position and set(labels) <= set(old.labels):
+        labels = old.labels
+    elif old and old.labels != labels:
+        notes.append(f"The parent's target does not cover the labels of {name!r}, so its head does not apply to them.")
+    shares = tuple(counts.get(label, 0) / len(sets.flags) for label in labels)
+    return Target(TARGET, name, "multilabel", labels, center=shares)
+
+
+def encode_label_sets(target: Target, sets: LabelSets, where: str, warnings: list[str]) -> np.ndarray:
+    if sets.by_position:
+        if len(sets.names) != len(target.labels):
+            raise UsageError(f"{where}: {target.name!r} has {len(sets.names)} flags a row, not {len(target.labels)}.")
+        return sets.flags.astype(np.float32)
+    known = {label: index for index, label in enumerate(target.labels)}
+    positions = np.array([known.get(name, -1) for name in sets.names], np.int64)
+    flags = np.zeros((len(sets.flags), len(known)), np.float32)
+    flags[:, positions[positions >= 0]] = sets.flags[:, positions >= 0]
+    if unseen := [sets.names[index] for index in np.flatnonzero(sets.flags.any(0) & (positions < 0)).tolist()]:
+        warnings.append(
+            f"{where}: {int(sets.flags[:, positions < 0].any(1).sum()):,} of {len(flags):,} rows have a label of "
+            f"{target.name!r} that no training row has ({abbreviate(unseen)}). The scores leave those labels out."
+        )
+    return flags

@@ -1,0 +1,169 @@
+"""A table's target columns: choosing the kind of each, and reading its values."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from runner.data.schema import Schema, Target
+from runner.datasets.label_sets import LIST_MARKS, LabelSets, are_flags, are_label_lists, parse_label_sets
+from runner.datasets.labels import look_like_classes, to_label
+from runner.datasets.options import TableOptions
+from runner.datasets.readers.values import Table, as_strings, type_columns
+from runner.datasets.tabular.columns import check, column_as, factorize, floats, is_number, is_text, labels, matrix
+from runner.datasets.tabular.fields import vector_width
+from runner.datasets.targets import OneTarget, TargetValues, multilabel_note, one_or_several
+from runner.errors import UsageError
+
+TARGET_TYPES = ("number", "category", "boolean", "vector", "multilabel")
+_BOOLEANS = pa.array(["true", "t", "yes", "y", "on", "1", "false", "f", "no", "n", "off", "0"])
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A table with its targets' values, and the rows that have them all."""
+
+    table: Table
+    targets: TargetValues
+    rows: np.ndarray
+
+
+class TargetReader:
+    """`declared` has each target's type from the config, or None. `schema` is the run's own, and `known` its parent's.
+
+    The targets were read as text, so that a label such as True keeps its spelling, and are typed here.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        declared: Mapping[str, str | None],
+        schema: Schema | None,
+        known: Schema | None,
+        options: TableOptions,
+        notes: list[str],
+    ) -> None:
+        self.table, self.declared, self.options, self.notes = table, declared, options, notes
+        self.fitted = {part.name: part for part in schema.target.each()} if schema and schema.target else {}
+        self.known = known = schema or known
+        self.old = known.target if known else None
+        self.is_several = len(declared) > 1
+
+    def read(self) -> Labelled:
+        table, columns = self.table, {name: self._read_column(name) for name in self.declared}
+        if self.options.relabel and all(isinstance(values, np.ndarray) for values, _ in columns.values()):
+            raise UsageError(f"data.relabel: maps labels, but the target {', '.join(columns)!r} is a number.")
+        for name, (_, has_value) in columns.items():
+            if not has_value.any():
+                raise UsageError(f"data.target: column {name!r} of {table.path} is empty.")
+        present = np.logical_and.reduce([has_value for _, has_value in columns.values()])
+        gaps = " or ".join(repr(name) for name, (_, has_value) in columns.items() if not has_value.all())
+        if not present.any():
+            raise UsageError(f"data.target: each row of {table.path} lacks {gaps}. Train on them one at a time.")
+        if missing := len(present) - int(present.sum()):
+            total, first = len(present), table.locate(int(present.argmin()))
+            self.notes.append(
+                f"{table.path}: dropped {missing:,} of {total:,} rows for having no {gaps} (first: {first})."
+            )
+        targets = one_or_several({name: values for name, (values, _) in columns.items()})
+        return Labelled(table, targets, np.flatnonzero(present))
+
+    def _read_column(self, name: str) -> tuple[OneTarget, np.ndarray]:
+        """The values, and whether each row has one."""
+        table, written, fitted = self.table, self.table.arrow[name], self.fitted.get(name)
+        kind = fitted.kind if fitted else self.declared[name]
+        if self._holds_label_lists(written, kind, fitted):
+            return self._label_sets(name)
+        as_text = self.declared[name] == "category" or (self.known and name in self.known.reading.get("text", []))
+        if is_text(written.type) and not as_text:
+            alone = type_columns(replace(table, arrow=table.arrow.select([name])), (), table.conventions)
+            table.arrow = table.arrow.set_column(table.arrow.column_names.index(name), name, alone.arrow[name])
+        values = table.arrow[name]
+        kind = kind or self._infer_kind(name)
+        if kind == "multilabel" or (kind == "boolean" and self.is_several):
+            flags = column_as(table, name, "boolean")
+            return LabelSets.of(np.asarray(flags.fill_null(False)), [name]), np.asarray(flags.is_valid())
+        if kind in ("category", "boolean"):
+            spellings: list[str] = (
+                pc.unique(written).drop_null().to_pylist() if pa.types.is_boolean(values.type) else []
+            )
+            if self.old:
+                spellings += next((part for part in self.old.parts if part.name == name), self.old).labels
+            renames = [(label, label) for label in spellings] + [(rule.old, rule.new) for rule in self.options.relabel]
+            return labels(column_as(table, name, "category"), renames), np.asarray(values.is_valid())
+        numbers = self._numbers(name)
+        present = np.asarray(np.isfinite(numbers).reshape(len(numbers), -1).all(1))
+        if not (fitted or self.declared[name]) and numbers.shape[1:] > (1,) and are_flags(numbers[present]):
+            self.notes.append(multilabel_note(name, "numbers"))
+        return numbers, present
+
+    def _holds_label_lists(self, written: pa.ChunkedArray, kind: str | None, fitted: Target | None) -> bool:
+        """Whether each cell is a whole set of labels. The other multi-label column is a single flag."""
+        if fitted:
+            return kind == "multilabel" and not fitted.is_flag
+        if kind == "multilabel":
+            has_lists = pc.any(pc.match_substring_regex(_distinct(written), LIST_MARKS)).as_py()
+            return bool(has_lists) or not (self.is_several or _are_booleans(written))
+        if kind or not (self.is_several or self.options.loss_kind == "binary") or not _starts_with_list(written):
+            return False
+        cells = _distinct(written).to_pylist()
+        if not self.is_several and len(cells) <= 2 and re.search("['\"]", "".join(cells)):
+            return False  # Two lists of names are the two classes that a binary loss has always told apart.
+        return self.options.loss_kind != "number" and are_label_lists(cells[:1000]) and are_label_lists(cells)
+
+    def _infer_kind(self, name: str) -> str:
+        values, options = self.table.arrow[name], self.options
+        is_numeric, is_boolean = is_number(values.type), pa.types.is_boolean(values.type)
+        if self.is_several:
+            if options.loss_kind == "number" and (is_numeric or is_boolean):
+                return "number"
+            if (is_numeric or is_boolean or options.loss_kind == "binary") and _are_booleans(values):
+                return "multilabel"
+        if pa.types.is_list(values.type) and is_number(values.type.value_type):
+            return "number"
+        if _starts_with_list(values):
+            self.notes.append(multilabel_note(name, "one class for each combination of labels"))
+        if not is_numeric or (options.relabel and not self.is_several):
+            return "category"
+        return "category" if look_like_classes(floats(values.drop_null())) else "number"
+
+    def _label_sets(self, name: str) -> tuple[LabelSets, np.ndarray]:
+        """An empty cell is a missing value among lists in brackets, and has no labels among those without."""
+        table, written = self.table, self.table.arrow[name]
+        present = np.asarray(written.is_valid()) | (not _starts_with_list(written))
+        rows, encoded = np.flatnonzero(present), as_strings(written).filter(present).fill_null("").dictionary_encode()
+        encoded = encoded.combine_chunks()
+        renames = {to_label(rule.old): to_label(rule.new) for rule in self.options.relabel}
+        cells, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        sets = parse_label_sets(cells, codes, renames, lambda row: table.place(int(rows[row]), name))
+        return sets[(present.cumsum() - 1).clip(0)], present  # A row without a value gets a neighbour's, unused.
+
+    def _numbers(self, name: str) -> np.ndarray:
+        table = self.table
+        if not pa.types.is_list(table.arrow[name].type):
+            return floats(column_as(table, name, "number"))
+        values = column_as(table, name, "vector").combine_chunks()
+        width = vector_width(values)
+        problem = f"is not a list of {width} numbers. If the lists hold labels, set data.target_type=multilabel"
+        check(table, name, pc.equal(pc.list_value_length(values), width), problem)
+        return matrix(values, width)
+
+
+def _distinct(values: pa.ChunkedArray) -> pa.Array:
+    return factorize(values)[1].drop_null()
+
+
+def _starts_with_list(values: pa.ChunkedArray) -> bool:
+    first = values[max(pc.index(values.is_valid(), True).as_py(), 0)].as_py()
+    return isinstance(first, str) and first[:1] + first[-1:] == "[]"
+
+
+def _are_booleans(values: pa.ChunkedArray) -> bool:
+    """The first 1,000 are tried first, to fail quickly."""
+    return all(
+        pc.all(pc.is_in(pc.utf8_lower(_distinct(subset)), _BOOLEANS), min_count=0).as_py()
+        for subset in (values[:1000], values)
+    )

@@ -1,0 +1,112 @@
+"""Fitting and encoding whatever is predicted: a class, numbers, a set of labels, or several of these."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from runner.data.schema import TARGET, Schema, Target
+from runner.datasets.label_sets import LabelSets, encode_label_sets, fit_label_sets
+from runner.datasets.labels import Labels, encode_labels, fit_labels
+from runner.errors import UsageError
+
+OneTarget = Labels | LabelSets | np.ndarray
+"""A target's value for each row: its class, its set of labels, or its numbers."""
+
+
+@dataclass(frozen=True)
+class Several:
+    """The values of several targets, by name."""
+
+    parts: Mapping[str, OneTarget]
+
+    def __getitem__(self, rows: np.ndarray) -> "Several":
+        return Several({name: values[rows] for name, values in self.parts.items()})
+
+
+TargetValues = OneTarget | Several
+
+
+def one_or_several(parts: Mapping[str, OneTarget]) -> TargetValues:
+    return Several(parts) if len(parts) > 1 else next(iter(parts.values()))
+
+
+def strata(targets: TargetValues) -> np.ndarray:
+    """What a split keeps in proportion. Of several targets that is the first, unless all are labels."""
+    if isinstance(targets, Several):
+        parts = list(targets.parts.values())
+        flags = [part.flags for part in parts if isinstance(part, LabelSets)]
+        return strata(LabelSets.of(np.hstack(flags)) if len(flags) == len(parts) else parts[0])
+    if isinstance(targets, LabelSets):
+        return targets.rarest()
+    return targets.codes if isinstance(targets, Labels) else targets.reshape(len(targets), -1)[:, 0].astype(float)
+
+
+def fit_target(name: str, targets: TargetValues, inherited: Schema | None, notes: list[str]) -> Target:
+    """Fit to the training rows. Inherited labels or scaling are kept if they apply, so the pretrained head fits."""
+    old = inherited.target if inherited else None
+    if isinstance(targets, Several):
+        parts = [fit_target(name, values, inherited, notes) for name, values in targets.parts.items()]
+        return join_targets(parts, old, notes)
+    if old and old.parts:
+        old = next((part for part in old.parts if part.name == name), None)
+    if isinstance(targets, Labels):
+        return fit_labels(name, targets, old, notes)
+    if isinstance(targets, LabelSets):
+        return fit_label_sets(name, targets, old, notes)
+    numbers = targets.reshape(len(targets), -1).astype(np.float64)
+    if old and old.kind == "number" and old.name == name and len(old.center) == numbers.shape[1]:
+        return old
+    if (largest := np.abs(numbers).max()) > 1e100:
+        raise UsageError(f"data.target: {name!r} reaches {largest:.3g}, too much to scale. Predict its logarithm.")
+    center, scale = numbers.mean(0).tolist(), numbers.std(0).tolist()
+    return Target(TARGET, name, "number", center=tuple(center), scale=tuple(std or 1.0 for std in scale))
+
+
+def join_targets(parts: Sequence[Target], old: Target | None, notes: list[str]) -> Target:
+    """Numbers alone, or labels alone, make one wider target of their kind, which torch's own losses take."""
+    names = [part.name for part in parts]
+    if old and old.parts and list(old.sources) != names:
+        notes.append(
+            f"The parent predicts {old.name}. A head's outputs go by position, so the parent's does not apply to "
+            f"{', '.join(names)}."
+        )
+    outputs = [name for part in parts for name in part.output_names()]
+    if repeated := [name for name, count in Counter(outputs).items() if count > 1]:
+        raise UsageError(f"data.target: two targets would both give an output named {repeated[0]!r}. Rename one.")
+    kinds, name = {part.kind for part in parts}, ", ".join(names)
+    center = tuple(value for part in parts for value in part.center)
+    if kinds == {"number"}:
+        scale = tuple(value for part in parts for value in part.scale)
+        return Target(TARGET, name, "number", center=center, scale=scale, parts=tuple(parts))
+    if kinds == {"multilabel"}:
+        return Target(TARGET, name, "multilabel", tuple(outputs), center=center, parts=tuple(parts))
+    return Target(TARGET, name, "mixed", parts=tuple(parts))
+
+
+def encode_target(target: Target, values: TargetValues, where: str, warnings: list[str], mappable: bool = False) -> Any:
+    """The target as batches hold it. `mappable` lets a warning suggest `data.relabel`."""
+    if isinstance(values, Several):
+        encoded = (
+            encode_target(part, own, f"{where}, {part.name!r}", warnings, mappable)
+            for part, own in zip(target.parts, values.parts.values(), strict=True)
+        )
+        return np.column_stack([array.astype(np.float32, copy=False) for array in encoded])
+    if isinstance(values, Labels):
+        return encode_labels(target, values, where, warnings, mappable)
+    if isinstance(values, LabelSets):
+        return encode_label_sets(target, values, where, warnings)
+    numbers = values.reshape(len(values), -1)
+    if numbers.shape[1] != len(target.center):
+        raise UsageError(f"{where}: the target has {numbers.shape[1]} numbers a row, not {len(target.center)}.")
+    return ((numbers - np.array(target.center)) / np.array(target.scale)).astype(np.float32)
+
+
+def multilabel_note(name: str, read_as: str) -> str:
+    """Release 1 read such a target in another way, and a config must go on giving the same run."""
+    return (
+        f"The target {name!r} is read as {read_as}. To predict each of its labels as present or absent, "
+        "set data.target_type=multilabel."
+    )
