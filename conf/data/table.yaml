@@ -1,14 +1,14 @@
 # A CSV, TSV, JSON Lines, Parquet or xlsx file, and the column to predict.
 kind: table
 path: ???
-target: ??? # a column's name, or its position (-1 is the last)
+target: ??? # a column's name or its position (-1 is the last), or a list of several
 val_path: null # a file, or several by name: {news: a.csv, tweets: b.csv}
 test_path: null
 ignore: []
 fields: [] # [{column: zip, type: category}]; what is not listed is inferred
 relabel: [] # [{old: "yes.", new: "yes"}]
 input_type: null # number: every column is exactly one scaled number
-target_type: null # number or category
+target_type: null # number, category or multilabel
 size: null # of the images in an image column: a side, or [height, width]
 split: # to cross-validate, add folds and fold
   val: 0.15

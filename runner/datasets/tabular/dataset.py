@@ -21,6 +21,7 @@ from runner.datasets.splits import sample, shuffled, split_rows
 from runner.datasets.tabular.columns import check, column_as, is_number, is_text, labels, resolve, take
 from runner.datasets.tabular.encoding import describe_inputs, encode_rows
 from runner.datasets.tabular.fitting import IGNORED, ColumnFitter
+from runner.datasets.tabular.missing_codes import find_missing_codes
 from runner.datasets.tabular.schema_matching import match_columns
 from runner.datasets.tabular.source_rows import TableRows
 from runner.datasets.tabular.target_columns import TARGET_TYPES, Labelled, TargetReader
@@ -50,6 +51,8 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
         columns, vocabulary = ColumnFitter(table, train, options, notes).fit(names, declared, inherited)
         inputs = describe_inputs(table, columns, vocabulary)
         schema = Schema(inputs, target, columns, vocabulary, _describe_reading(table, columns, targets))
+        numeric = [column.name for column in columns if column.type in ("number", "category", "raw")]
+        notes += find_missing_codes(table, train, [*numeric, *targets])
         warnings += _find_problems(main, train, target, columns)
     splits = _encode(main, schema, parts, warnings)
     for part, path in given.items():
