@@ -61,7 +61,7 @@ def _fingerprint(path: str, find_parts: FindParts | None) -> Any:
         return None  # A pipe counts as missing too, because hashing it would consume it.
     if not is_folder:
         return _hash_files(path, {"": os.stat(path)}, cache_path("", path))
-    return _hash_files(path, dict(walk(path)), cache_path("", path))
+    return _hash_files(path, {name: status for name, status in walk(path) if status}, cache_path("", path))
 
 
 def _hash_files(root: str, files: Mapping[str, os.stat_result], cache_file: Path) -> Any:
@@ -96,7 +96,7 @@ def single_hash(fingerprint: str | Mapping[str, str]) -> str:
 
 def walk(
     folder: str, prefix: str = "", ancestors: frozenset[str] = frozenset()
-) -> Iterator[tuple[str, os.stat_result]]:
+) -> Iterator[tuple[str, os.stat_result | None]]:
     """The files below a folder, in a fixed order. Symlinks are followed, except those that form a cycle."""
     real = os.path.realpath(folder)
     if real in ancestors or (prefix and os.path.exists(os.path.join(folder, LOCK_FILE))):
@@ -108,7 +108,8 @@ def walk(
         try:
             status = os.stat(path)
         except FileNotFoundError:
-            continue  # A link to nothing.
+            yield prefix + name, None  # A link to nothing.
+            continue
         if stat.S_ISDIR(status.st_mode):
             yield from walk(path, f"{prefix}{name}/", ancestors | {real})
         elif stat.S_ISREG(status.st_mode):

@@ -54,7 +54,7 @@ class _PartReader:
             part = self._read(name, self.first)
             part.locate = self._locate  # Its own would keep the file open.
             self.starts.append(end := self.starts[-1] + len(part.arrow))
-            footers += range(end - (part.footer_rows or 0), end)
+            footers += range(end - part.footer_rows, end)
             notes[name] = part.notes if len(part.arrow) else ["There are no rows."]
             if len(part.arrow) or (part.format == "CSV" and part.arrow.num_columns):  # A lone header must match too.
                 arrows[name] = _with_partitions(part.arrow, self.parts.root, name)
@@ -73,7 +73,7 @@ class _PartReader:
         return table
 
     def _read(self, name: str, first: Table | None) -> Table:
-        part = Table(pa.table({}), str(self.parts.root / name), options=self.options, footer_rows=0)
+        part = Table(pa.table({}), str(self.parts.root / name), options=self.options, is_part=True)
         if first and not first.has_header:
             part.options = replace(first.options, header=False, skip_rows=self.options.skip_rows or 0)
         elif first and first.options.delimiter not in tuple(",;|\t"):  # These four show in each part's header.
@@ -83,7 +83,7 @@ class _PartReader:
         # `split` leaves the header in the first part alone. But a row of words may be a header with other names.
         lacks_header = first and first.has_header and not part.has_header and len(part.arrow)
         if lacks_header and not any(map(grid.is_value, grid.to_rows(part.arrow[:1])[0])):
-            part = Table(pa.table({}), part.path, options=replace(part.options, header=True), footer_rows=0)
+            part = Table(pa.table({}), part.path, options=replace(part.options, header=True), is_part=True)
             one_file.parse_file(part, (), self.where, as_text=True)
         one_file.name_columns(part)
         return part

@@ -65,7 +65,7 @@ def drop_non_data(table: Table, header: Row | None, layouts: Layouts) -> tuple[n
     for rows in skipped.values():
         keep[rows] = False
     skipped[FOOTER] = _footer_rows(arrow, keep)
-    if table.footer_rows is not None:
+    if table.is_part:
         table.footer_rows = len(skipped.pop(FOOTER))
     kept, arrow = drop_rows(table, skipped), table.arrow
 

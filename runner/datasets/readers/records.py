@@ -44,7 +44,7 @@ def read_json(data: bytes, table: Table) -> None:
         rows.append(row)
         lines.append(line)
     table.locate = lambda row: f"line {lines[row]}"
-    if len(rows) == 1:
+    if len(rows) == 1 and not (table.is_part and re.fullmatch(r"\{.*+\s*", text)):  # A part may have just one line.
         table.locate = lambda row: f"row {row + 1}"
         rows = _unwrap(rows[0], table)
     table.arrow = from_python(rows, table)

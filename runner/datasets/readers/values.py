@@ -47,7 +47,8 @@ class Table:
     locate: Callable[[int], str] = lambda row: f"row {row + 1}"  # a row's position in its file, such as "line 12"
     format: str = "CSV"
     has_header: bool = True
-    footer_rows: int | None = None  # A part keeps the last rows that look like totals, and counts them here.
+    is_part: bool = False
+    footer_rows: int = 0  # A part keeps its last rows if they look like totals, and counts them here.
     notes: list[str] = dataclasses.field(default_factory=list)
     options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
     conventions: Conventions = dataclasses.field(default_factory=Conventions)

@@ -92,6 +92,7 @@ def test_options_apply_to_each_part_and_totals_are_skipped():
         [[[], []], [[1, 2]], [[0.5, 1]]],
         [["2024-01-01", "2024-01-02"], ["soon", "late"]],
         [[2**70, 1], [2, 3]],
+        [[[{"a": 1}]], [[{"a": 2}]]],
     ],
     ids=str,
 )
@@ -204,6 +205,13 @@ GOOD = "x,y\n" + "1,a\n2,b\n" * 3
 def test_a_mistake_is_named_with_its_part(files, message):
     write({f"d/{name}": content for name, content in files.items()})
     with pytest.raises(UsageError, match=message):
+        read("d")
+
+
+def test_a_part_that_is_a_link_to_nothing_is_not_passed_over():
+    write({"d/a.csv": GOOD})
+    Path("d/b.csv").symlink_to("not fetched")
+    with pytest.raises(UsageError, match=r"d/b\.csv does not exist"):
         read("d")
 
 

@@ -135,11 +135,12 @@ def test_a_column_with_a_stray_word_can_be_a_category():
     assert data.schema.columns[0].type == "category"
 
 
-def test_a_date_of_another_form_is_read_with_its_format():
-    content = "x,y\nJan-99,a\nFeb-01,b\n"
+@pytest.mark.parametrize("form", ["%b-%y", "%m.%Y", "%Y.%m", "%Y%m"])
+def test_a_date_of_another_form_is_read_with_its_format(form):
+    months = [datetime(1999, 1, 1), datetime(2000, 10, 1)]
+    content = "x,y\n" + "".join(f"{month:{form}},a\n" for month in months)
     assert "data.read.date_order to its format, such as %b-%y" in refusal(to_dates, read(content), "x")
-    found = to_dates(read(content, "data.read.date_order=%b-%y"), "x")
-    assert found.to_pylist() == [datetime(1999, 1, 1), datetime(2001, 2, 1)]
+    assert to_dates(read(content, f"data.read.date_order={form}"), "x").to_pylist() == months
 
 
 def test_advice_on_units_marks_and_python_rows_works():
