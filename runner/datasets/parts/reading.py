@@ -49,23 +49,26 @@ class _PartReader:
         self.starts = [0]
 
     def read_all(self, path: str) -> Table:
-        arrows, footers, notes = {}, list[int](), {}
+        arrows, lone_headers, footers, notes = {}, {}, list[int](), {}
         for name in self.parts.names:
             part = self._read(name, self.first)
             part.locate = self._locate  # Its own would keep the file open.
             self.starts.append(end := self.starts[-1] + len(part.arrow))
             footers += range(end - part.footer_rows, end)
             notes[name] = part.notes if len(part.arrow) else ["There are no rows."]
-            if len(part.arrow) or (part.format == "CSV" and part.arrow.num_columns):  # A lone header must match too.
-                arrows[name] = _with_partitions(part.arrow, self.parts.root, name)
             if len(part.arrow):
                 self.first = self.first or replace(part, arrow=part.arrow.schema.empty_table())
                 self._check_format(path, self.first, part)
+                arrows[name] = _with_columns(part.arrow, _partitions(self.parts.root, name))
+            elif part.format == "CSV":
+                lone_headers[name] = part.arrow
         if (first := self.first) is None:
             raise UsageError(
                 f"{self.where}: {path} has no rows in any part ({_few(self.parts.names)}). Check the job that wrote "
                 "it, and data.read.skip_rows if it is set."
             )
+        # A lone header with other names counts as a part that differs, since it may be a row of words.
+        arrows |= {name: arrow for name, arrow in lone_headers.items() if not _words(arrow) <= _words(first.arrow)}
         table = Table(pa.table({}), path, self._locate, first.format, first.has_header, options=self.options)
         table.notes = _describe(self.parts, notes)
         table.arrow = joining.join(arrows.values(), _column_names(arrows, table, self.where))
@@ -78,8 +81,10 @@ class _PartReader:
             part.options = replace(first.options, header=False, skip_rows=self.options.skip_rows or 0)
         elif first and first.options.delimiter not in tuple(",;|\t"):  # These four show in each part's header.
             part.options = first.options
+        in_folders = _partitions(self.parts.root, name)
+        layouts = [*([key for key in keys if key not in in_folders] for keys in self.layouts), *self.layouts]
         with contextlib.suppress(NoRows):
-            one_file.parse_file(part, [first.arrow.column_names] if first else self.layouts, self.where, as_text=True)
+            one_file.parse_file(part, [first.arrow.column_names] if first else layouts, self.where, as_text=True)
         # `split` leaves the header in the first part alone. But a row of words may be a header with other names.
         lacks_header = first and first.has_header and not part.has_header and len(part.arrow)
         if lacks_header and not any(map(grid.is_value, grid.to_rows(part.arrow[:1])[0])):
@@ -113,15 +118,25 @@ def _check(parts: Parts, path: str | os.PathLike[str], where: str) -> None:
         )
 
 
-def _with_partitions(arrow: pa.Table, root: Path, name: str) -> pa.Table:
-    """Hive's folders, such as year=2020, as the last columns. The root may itself be such a folder."""
+def _partitions(root: Path, name: str) -> dict[str, str]:
+    """The keys and values of a part's folders, such as Hive's year=2020. The root may itself be such a folder."""
     above = list(itertools.takewhile(lambda folder: "=" in folder, reversed(root.parts)))
-    for folder in [*reversed(above), *Path(name).parts[:-1]]:
-        key, is_partition, value = map(unquote, folder.partition("="))
-        if is_partition and key not in arrow.column_names:
-            cell = pa.scalar("" if value == "__HIVE_DEFAULT_PARTITION__" else value, pa.string())
-            arrow = arrow.append_column(key, pa.repeat(cell, len(arrow)))
+    pairs = (
+        map(unquote, folder.split("=", 1)) for folder in [*reversed(above), *Path(name).parts[:-1]] if "=" in folder
+    )
+    return {key: "" if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
+
+
+def _with_columns(arrow: pa.Table, constants: Mapping[str, str]) -> pa.Table:
+    for name, cell in constants.items():
+        if name not in arrow.column_names:
+            arrow = arrow.append_column(name, pa.repeat(pa.scalar(cell, pa.string()), len(arrow)))
     return arrow
+
+
+def _words(arrow: pa.Table) -> set[str]:
+    """One line alone does not show whether spaces separate its cells."""
+    return set(" ".join(arrow.column_names).split())
 
 
 def _column_names(arrows: Mapping[str, pa.Table], table: Table, where: str) -> list[str]:

@@ -76,6 +76,11 @@ def test_a_part_may_be_saved_in_another_way(second):
     check_equals_one_file(["x,y\n1,a\n2,b\n", second], "x,y\n1,a\n2,b\n3,c\n")
 
 
+@pytest.mark.parametrize(("header", "rows"), [(",x,y\n", "0,1,2\n1,3,4\n"), ("x y\n", "1 2\n3 4\n")])
+def test_a_lone_header_is_passed_over(header, rows):
+    check_equals_one_file([header, header + rows, header, '""\n'], header + rows)
+
+
 def test_options_apply_to_each_part_and_totals_are_skipped():
     part = "a,b\nx|y\np|1\nq|2\nr|3\nTotal|6\n"
     check_equals_one_file([part, part], "\nx|y\n" + "p|1\nq|2\nr|3\n" * 2, skip_rows=1)
@@ -135,6 +140,12 @@ def test_partition_folders_become_columns():
     assert read(f"d/{folders[1]}/part-0.parquet").arrow.column_names == ["x"]
     write({"e/year=2020/a.csv": "year,x\n2020,1\n"})
     assert read("e").arrow.to_pylist() == [{"year": 2020, "x": 1}]
+
+
+def test_new_parts_without_a_header_get_the_training_names_beside_their_partitions():
+    write({"d/year=2020/a.csv": "1,cat\n"})
+    table = read_table("d", ReadOptions(), layouts=[["x", "y", "year"], ["x", "year"]])
+    assert table.arrow.to_pylist() == [{"x": 1, "y": "cat", "year": 2020}]
 
 
 def test_only_the_parts_are_found_and_in_a_fixed_order(monkeypatch):
