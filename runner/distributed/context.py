@@ -42,9 +42,13 @@ class Distributed:
 
     def run_on_rank_zero(self, compute: Callable[[], T]) -> T:
         """Call `compute` on rank 0 alone. Every rank gets its value, or raises its error."""
-        with self.run_on_all_ranks():
-            value: Any = compute() if self.is_rank_zero else None
+        value: Any = self.keep_on_rank_zero(compute)
         return self.groups.broadcast(value) if self.groups else value
+
+    def keep_on_rank_zero(self, compute: Callable[[], T]) -> T | None:
+        """As `run_on_rank_zero`, but the value stays there, and the other ranks get None."""
+        with self.run_on_all_ranks():
+            return compute() if self.is_rank_zero else None
 
     def raised_on_all_ranks(self, error: Exception) -> Exception:
         """Mark an error that every rank is about to raise at this point, so that none has to be told of it."""

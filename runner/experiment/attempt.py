@@ -27,7 +27,6 @@ from runner.rundir.provenance import record_attempt
 from runner.rundir.recorder import Recorder
 from runner.sharing.attempt import Sharing
 from runner.signals import deferring_stop_signals
-from runner.state.transfer import only_on_rank_zero
 from runner.train.frozen import hint_at_storing_once
 from runner.train.runner import Runner
 
@@ -54,7 +53,7 @@ def attempt(
         if run.profile and distributed.is_rank_zero:
             callbacks = [*callbacks, cleanup.enter_context(contextlib.closing(Profiler(directory.path / "profile")))]
         # Only rank 0 has what the run starts from, until the model is built and shows what each rank needs of it.
-        checkpoint = only_on_rank_zero(distributed, lambda: _read_checkpoint(job, directory, distributed))
+        checkpoint = distributed.keep_on_rank_zero(lambda: _read_checkpoint(job, directory, distributed))
         resumes = distributed.run_on_rank_zero(lambda: checkpoint is not None)
         warm_start = None if resumes else read_warm_start(job, device, distributed, directory.path)
         schemas = distributed.run_on_rank_zero(lambda: starting_schemas(config, checkpoint, warm_start))
@@ -68,7 +67,7 @@ def attempt(
             sharing.keep_branch_points()
         cleanup.callback(runner.checkpointer.saver.close)
         start = first_step(checkpoint, warm_start)
-        shared = only_on_rank_zero(distributed, lambda: sharing.find(start, checkpoint))
+        shared = distributed.keep_on_rank_zero(lambda: sharing.find(start, checkpoint))
         is_new_state = distributed.run_on_rank_zero(lambda: bool(shared or warm_start))
         _restore(runner, config, components, shared.state if shared else checkpoint, None if shared else warm_start)
         with distributed.run_on_all_ranks():

@@ -9,6 +9,7 @@ from runner.config import Config
 from runner.errors import RunError
 from runner.state.rng import fork_rng
 from runner.train import backend
+from runner.train.device_errors import is_out_of_memory
 
 
 @contextlib.contextmanager
@@ -19,7 +20,7 @@ def isolated_torch(config: Config, device: torch.device) -> Iterator[None]:
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            if not backend.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             raise RunError(
                 f"Out of memory on {device}. Raise train.accumulate (now {config.train.accumulate}) to work through "

@@ -30,7 +30,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import AnyPath
 from runner.signals import deferring_stop_signals
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints
-from runner.state.transfer import only_on_rank_zero, read_all
+from runner.state.transfer import read_all
 from runner.train.runner import Runner
 from runner.user_code.importing import importing_from
 from runner.user_code.snapshot import CodeSnapshot
@@ -50,13 +50,13 @@ def read_warm_start(job: Job, device: torch.device, distributed: Distributed, sc
     if job.config.init.source is None:
         return None
     if step is None or not distributed.run_on_rank_zero(lambda: needs_plan(job)):
-        return only_on_rank_zero(distributed, lambda: from_stored(job, lazy))
-    whole = only_on_rank_zero(distributed, lambda: plan_replay(RunDirectory(source_path(job)), step, job.code, lazy))
+        return distributed.keep_on_rank_zero(lambda: from_stored(job, lazy))
+    whole = distributed.keep_on_rank_zero(lambda: plan_replay(RunDirectory(source_path(job)), step, job.code, lazy))
     outline = distributed.run_on_rank_zero(lambda: whole and whole.without_tensors())
     plan = whole or outline
     assert plan
     state = _state_of(plan, device, distributed, scratch, lazy)
-    return only_on_rank_zero(distributed, lambda: from_state(job, ParentState(plan.run, state)))
+    return distributed.keep_on_rank_zero(lambda: from_state(job, ParentState(plan.run, state)))
 
 
 def state_at_step(
@@ -89,7 +89,7 @@ def _state_of(
         return _replay(plan, device, distributed, scratch, lazy)
     if plan.replay.world_sizes == {1}:
         whole = replace(plan, base=read_all(plan.base)) if lazy else plan  # One process had room for it before.
-        return only_on_rank_zero(distributed, lambda: _replay(whole, device, Distributed(), scratch, lazy)) or {}
+        return distributed.keep_on_rank_zero(lambda: _replay(whole, device, Distributed(), scratch, lazy)) or {}
     sizes = " and ".join(map(str, sorted(plan.replay.world_sizes)))
     advice = "Branch from it under torchrun with as many." if len(plan.replay.world_sizes) == 1 else ""
     refusal = plan.refusal(f"its bits depend on the number of processes that trained it, which was {sizes}", advice)

@@ -9,7 +9,7 @@ from runner.errors import RunError, UsageError
 from runner.finetune.warm_start import WarmStart, load_warm_start
 from runner.seeds import derive_seed
 from runner.state.rng import seed_all
-from runner.train import backend
+from runner.train.device_errors import is_out_of_memory
 from runner.train.parallel import Parallel
 from runner.train.runner import Runner
 
@@ -58,7 +58,7 @@ def load_state(runner: Runner, config: Config, checkpoint: dict[str, Any] | None
         try:
             missing, unexpected = runner.state.load_state_dict(checkpoint, strict=config.run.resume != "force")
         except RuntimeError as error:
-            if backend.is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             raise UsageError(
                 f"The checkpoint does not fit this run's code: {error}\n"

@@ -26,7 +26,7 @@ from runner.schedule.scheduler import ParamScheduler, evenly_spaced, run_length
 from runner.seeds import derive_seed
 from runner.spec.base import first_line
 from runner.state.rng import seed_all
-from runner.train import backend
+from runner.train.device_errors import is_out_of_memory
 from runner.train.step_metrics import step_loss
 from runner.user_code.importing import importing_from
 
@@ -134,7 +134,7 @@ def _fill(curve: LossCurve, losses: Generator[float, None, None]) -> None:
                     return
     except (RuntimeError, ValueError) as error:
         # Some losses raise on the NaN of a model that has diverged. The control has passed these very batches.
-        if not curve.losses or isinstance(error, UsageError) or backend.is_out_of_memory(error):
+        if not curve.losses or isinstance(error, UsageError) or is_out_of_memory(error):
             raise
         curve.ended_by = f"the step failed ({type(error).__name__}: {first_line(error)})"
 

@@ -28,12 +28,6 @@ class _Header(NamedTuple):
     """The marks of a tensor that is frozen, or was saved from a device."""
 
 
-def only_on_rank_zero(distributed: Distributed, compute: Callable[[], T]) -> T | None:
-    """As `run_on_rank_zero`, but the value stays there, and the other ranks get None."""
-    with distributed.run_on_all_ranks():
-        return compute() if distributed.is_rank_zero else None
-
-
 def broadcast_state(value: T, distributed: Distributed) -> T:
     """Rank 0's value, on every rank. Stored tensors are read on their way."""
     if distributed.world_size == 1:
@@ -52,7 +46,7 @@ def read_all(value: T) -> T:
 def broadcast_from_rank_zero(sources: Sequence[Tensor | StoredTensor], distributed: Distributed) -> list[Tensor]:
     """Rank 0's tensors, on the CPU, with their layouts and their marks."""
     assert distributed.groups
-    tensors = only_on_rank_zero(distributed, lambda: list(map(as_tensor, sources))) or []
+    tensors = distributed.keep_on_rank_zero(lambda: list(map(as_tensor, sources))) or []
     headers = distributed.groups.broadcast(list(map(_header, tensors)))
     if not distributed.is_rank_zero:
         for header in headers:

@@ -15,7 +15,6 @@ from torch import nn
 from runner.state.tf32 import set_tf32, using_tf32
 from runner.train.determinism import logging_nondeterministic_ops
 from runner.train.device_errors import explaining_full_device
-from runner.train.device_errors import is_out_of_memory as is_out_of_memory
 
 _SMALL_STEP = 20_000_000
 """The product of parameters and rows below which waking a second thread costs more than it saves."""
