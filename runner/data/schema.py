@@ -147,6 +147,13 @@ class Schema:
             raw["reading"],
         )
 
+    @property
+    def format(self) -> int:
+        """The format of a run or an export with this schema. It is 4 for what earlier releases would misread."""
+        has_new_target = self.target and (self.target.parts or self.target.kind == "multilabel")
+        converts_images = any(column.type == "image" and "conversion" in column.state for column in self.columns)
+        return 4 if has_new_target or converts_images else 1
+
     def column(self, name: str) -> Column | None:
         """The column of that name, unless it was left out."""
         return next((column for column in self.columns if column.name == name and column.type != LEFT_OUT), None)

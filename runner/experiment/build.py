@@ -240,7 +240,7 @@ def build_runner(
     loggers = build_loggers(job, directory, recorder, progress, best.monitor, extra_loggers)
     constants = {"id": directory.id, "name": config.name, "steps": progress.steps, "rows": data.counts}
     constants |= {"monitor": best.monitor, "monitor_mode": best.mode}
-    result = ResultFile(directory, progress.steps_per_epoch, constants)
+    result = ResultFile(directory, progress.steps_per_epoch, data.schema.format, constants)
     # The runner and the state manager share these objects, and the dicts among them are restored in place.
     plain_state = SimpleNamespace(
         metrics={}, callback_metrics={}, schema=data.schema.to_dict(), numerics=components.numerics

@@ -20,7 +20,7 @@ from runner.loggers.jsonl import warn_if_damaged
 from runner.loggers.python_logging import logging_to
 from runner.mirror.writer import MirrorWriter
 from runner.rundir.changes import check_finished, check_resume
-from runner.rundir.directory import RESULT_FORMAT, RunDirectory, is_final
+from runner.rundir.directory import FORMAT, RunDirectory, is_final
 from runner.rundir.forks import find_run
 from runner.rundir.identity import run_id
 from runner.rundir.labels import relabel
@@ -77,7 +77,7 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
 def cached_result(job: Job, directory: RunDirectory, version: Version | None = None) -> dict[str, Any] | None:
     """The result of a run that needs no more work. Raises for one that diverged, or whose data or code has changed."""
     result = directory.read_result() or {}
-    if isinstance(result.get("format"), int) and result["format"] > RESULT_FORMAT:
+    if isinstance(result.get("format"), int) and result["format"] > FORMAT:
         raise RunError(f"{directory} was written by a newer release of runner. Upgrade to open it.")
     if not is_final(result):
         return None

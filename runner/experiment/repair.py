@@ -38,7 +38,7 @@ def repair_views(run: RunDirectory) -> None:
 
 
 def _lacking_frozen_tensors(run: RunDirectory, views: list[str]) -> list[str]:
-    if (run.read_result() or {}).get("format") != 2:
+    if (run.read_result() or {}).get("format", 1) == 1:
         return []
     try:
         needs = {view: hashes_in(run.path.glob(view)) for view in views}

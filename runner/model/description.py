@@ -11,7 +11,8 @@ from runner.datasets.options import parse_data
 from runner.errors import UsageError
 from runner.model.model import user_layers
 from runner.model.options import parse_model
-from runner.model.views import FORMAT, GROUPS
+from runner.model.views import GROUPS
+from runner.rundir.directory import FORMAT
 from runner.spec.losses import LossSpec
 from runner.spec.network import NetworkSpec
 from runner.spec.registry import BUILTIN
@@ -20,7 +21,7 @@ from runner.state.tensor_bytes import MALFORMED
 
 def describe_model(config: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
     """`config` is resolved; the schema has the shapes."""
-    return {"format": FORMAT, **{group: config.get(group) for group in GROUPS}, "schema": schema.to_dict()}
+    return {"format": schema.format, **{group: config.get(group) for group in GROUPS}, "schema": schema.to_dict()}
 
 
 def parse_description(text: str | bytes, where: str | Path) -> dict[str, Any]:

@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import UsageError
-from runner.rundir.directory import RunDirectory
+from runner.rundir.directory import FORMAT, RunDirectory
 from runner.rundir.identity import canonical
 from runner.rundir.json_files import json_safe, read_json
 from runner.state.manifest import MANIFEST
 from runner.state.tensor_bytes import CHECKSUM_KEY, EXTRA_KEY, MALFORMED, TensorBytes
 from runner.user_code.syntax_cache import cache_path
 
-FORMAT = 1
 GROUPS = ("model", "loss", "task", "data")
 """The config groups that a model's description has."""
 DESCRIPTION, BEST, LAST = "model.json", "weights/best.safetensors", "weights/last.safetensors"

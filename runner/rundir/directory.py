@@ -21,8 +21,8 @@ from runner.rundir.relaunch import current_launch, is_relaunch
 
 log = logging.getLogger(__name__)
 
-RESULT_FORMAT = 2
-"""The newest format of a run."""
+FORMAT = 4
+"""The newest format of a run's result.json and model.json, and of an export."""
 RUN_NAME = re.compile(r"[^.].*-[0-9a-f]{12}")
 OLD_RUN_SUFFIX = re.compile(r"\.old-\d+$")
 """How the name of a directory ends once `restart` has moved it."""
@@ -82,7 +82,7 @@ class RunDirectory:
 
     def write_model(self, description: Mapping[str, Any]) -> None:
         """Release 1 opens a model by model.json alone, so that has the run's format. The description stays the same."""
-        write_json(self.model, {**description, **(_FORMAT_2 if self.format == 2 else {})})
+        write_json(self.model, {**description, **(_FORMAT_2 if self.format > description["format"] else {})})
         self._model_format = self.format
 
     def read_model(self) -> dict[str, Any] | None:

@@ -10,9 +10,14 @@ from runner.rundir.json_files import json_safe
 class ResultFile:
     """It tells only of what a checkpoint has committed, so that it is still true after a crash."""
 
-    def __init__(self, directory: RunDirectory, steps_per_epoch: int, constants: Mapping[str, Any]) -> None:
-        self.directory, self.steps_per_epoch = directory, steps_per_epoch
-        self.content: dict[str, Any] = {"format": directory.format, "status": "running", "reason": None, **constants}
+    def __init__(
+        self, directory: RunDirectory, steps_per_epoch: int, schema_format: int, constants: Mapping[str, Any]
+    ) -> None:
+        self.directory, self.steps_per_epoch, self.schema_format = directory, steps_per_epoch, schema_format
+        self.content: dict[str, Any] = {"format": self._format(), "status": "running", "reason": None, **constants}
+
+    def _format(self) -> int:
+        return max(self.directory.format, self.schema_format)
 
     def note_changes(self, changes: list[dict[str, Any]]) -> None:
         """The changes of code or data that the run was resumed across."""
@@ -20,7 +25,7 @@ class ResultFile:
 
     def write_progress(self, step: int, best_step: int | None, best_metrics: Mapping[str, float]) -> None:
         epoch = step // self.steps_per_epoch
-        self.content["format"] = self.directory.format
+        self.content["format"] = self._format()
         self.content |= {"step": step, "epoch": epoch, "best_step": best_step, "metrics": dict(best_metrics)}
         self.directory.write_result(self.content)
 
