@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from runner.data.schema import TARGET, UNSEEN, Schema, Target, abbreviate
-from runner.datasets.label_sets import LabelSets, are_flags
+from runner.datasets.label_sets import LabelSets, are_flags, raw_flags_target
 from runner.datasets.labels import MAX_LABELS, Labels
 from runner.datasets.options import CustomOptions, target_keys
 from runner.datasets.splits import sample
-from runner.datasets.targets import fit_target, join_targets, multilabel_note
+from runner.datasets.targets import fit_target, join_targets
 from runner.errors import UsageError, suggest
 from runner.task import Batch
 
@@ -47,36 +47,38 @@ class TargetFitter:
             return self._fit_several(key, list(first[key]), first)
         return replace(self._fit_one(key, first[key]), key=key)
 
-    def _fit_one(self, key: str, first: Any) -> Target:
+    def _fit_one(self, key: str, collated: Any) -> Target:
         options = self.options
-        first = first if options.loss_kind == "other" and not options.target_type else _as_matrix(first)
+        first = collated if options.loss_kind == "other" and not options.target_type else _as_matrix(collated)
         kind = options.target_type or _infer_kind(first, options.classes is not None)
+        if not options.target_type and options.loss_kind in ("default", "binary") and _are_rows(first):
+            if kind == "raw" and are_flags(_to_numpy(first)):
+                is_as_given = options.loss_kind == "binary" and isinstance(collated, Tensor)
+                return self._flags_as_given(key, first.shape[1]) if is_as_given else self._fit_likely_flags(key, first)
+            if options.loss_kind == "binary" and ((first >= 0) & (first <= 1)).all():
+                kind = "multilabel"
         if kind == "category":
             return self._fit_category(key, self._scan(key, sample(self.rows, SCAN_ROWS) if self.classes else self.rows))
         if kind == "number":
             return fit_target(key, self._scan(key, sample(self.rows, SCAN_ROWS)), self.inherited, self.notes)
         if kind == "multilabel":
             return self._fit_flags(key, self._scan(key, sample(self.rows, SCAN_ROWS)))
-        if not options.target_type and isinstance(first, Tensor) and first.ndim == 2 and are_flags(_to_numpy(first)):
-            return self._fit_likely_flags(key, first) or Target(key, key, "tensor")
         return Target(key, key, "tensor")
 
-    def _fit_likely_flags(self, key: str, first: Tensor) -> Target | None:
-        """Release 1 passed rows of 0 and 1 on as they were, so whatever could train on them then is not changed."""
-        loss_kind = self.options.loss_kind
-        if loss_kind not in ("default", "binary"):
-            return None
+    def _flags_as_given(self, key: str, width: int) -> Target:
+        """No further example is read. Release 1 read none, and reading one may advance the dataset's own generator."""
+        names = list(map(str, self.classes))
+        return raw_flags_target(key, names if len(set(names)) == width else list(map(str, range(width))), self.notes)
+
+    def _fit_likely_flags(self, key: str, first: Tensor) -> Target:
+        """The first rows hold only 0 and 1, but so may those of numbers or of padded tokens."""
         chunks = [_to_numpy(batch[key]) for batch in self.batches(sample(self.rows, SCAN_ROWS))]
-        if {chunk.shape[1:] for chunk in chunks} != {first.shape[1:]}:
-            return None
-        if not are_flags(values := np.concatenate(chunks)):
-            is_number = loss_kind == "default" and first.is_floating_point()
-            return fit_target(key, values, self.inherited, self.notes) if is_number else None
-        collated = next(self.batches(self.rows[:1]))[key]
-        could_train = loss_kind == "binary" and isinstance(collated, Tensor) and collated.is_floating_point()
-        if could_train:
-            self.notes.append(multilabel_note(key, "multi-label, with the model's raw output as the prediction"))
-        return replace(self._fit_flags(key, values), raw_output=could_train)
+        if {chunk.shape[1:] for chunk in chunks} == {first.shape[1:]}:
+            if are_flags(values := np.concatenate(chunks)) or self.options.loss_kind == "binary":
+                return self._fit_flags(key, values)
+            if first.is_floating_point():
+                return fit_target(key, values, self.inherited, self.notes)
+        return Target(key, key, "tensor")
 
     def _fit_several(self, key: str, names: list[str], first: Batch) -> Target:
         if self.options.classes:
@@ -88,6 +90,11 @@ class TargetFitter:
         parts = []
         for name, kind in kinds.items():
             values = _joined(name, [chunk[name] for chunk in chunks])
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                raise UsageError(
+                    f"data.target: {name!r} is NaN or infinite in some examples, and each needs all its targets. "
+                    "Leave those examples out."
+                )
             if not self.options.target_type and values.dtype.kind in "biuf":
                 is_number = self.options.loss_kind == "number"
                 kind = "multilabel" if are_flags(values) and not is_number else kind
@@ -159,7 +166,7 @@ def _encode(target: Target, values: Any) -> Any:
     if target.kind == "number":
         numbers = _as_rows(target, values, len(target.center)).double()
         return ((numbers - numbers.new_tensor(target.center)) / numbers.new_tensor(target.scale)).float()
-    if target.kind == "multilabel":
+    if target.kind == "multilabel" and not target.raw_output:
         flags = _as_rows(target, values, len(target.labels)).float()
         if not ((flags >= 0) & (flags <= 1)).all():
             raise _not_flags(target.name)
@@ -171,6 +178,10 @@ def _encode(target: Target, values: Any) -> Any:
         return torch.tensor([known.get(value, UNSEEN) for value in values])
     codes = torch.as_tensor(values).long().reshape(-1)
     return codes.masked_fill((codes < 0) | (codes >= len(target.labels)), UNSEEN)
+
+
+def _are_rows(values: Any) -> bool:
+    return isinstance(values, Tensor) and values.ndim == 2 and values.shape[1] > 1
 
 
 def _as_rows(target: Target, values: Any, width: int) -> Tensor:

@@ -7,7 +7,8 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +17,16 @@ from runner.datasets.labels import MAX_LABELS, sorted_labels, to_label
 from runner.errors import UsageError
 
 MAX_FLAGS = 2**30
-"""The limit on rows times labels. The batches are cut from a float32 matrix of that size."""
+"""The limit on rows times labels. The batches are cut from a matrix of that many bytes."""
 LIST_MARKS = r"^[\[({]|[,;|]"
 """What tells a cell that holds a list from one that holds a single value."""
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}
+_NUMBER = re.compile(r"[-+.\de]+|nan", re.IGNORECASE)
+_NO_LABEL = re.compile(r"-|0\.|nan|.*e", re.IGNORECASE)
+"""Among numbers, what marks an ignored or a soft label. Others may be the labels' codes."""
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_CONSTRUCTOR = re.compile(r"^(?:set|array|tensor)\((\[.*\])?(?:,\s*\w+=[^()]*)?\)$", re.DOTALL)
+_NESTED = re.compile(rf"[\[(]\s*[\[({{]|\{{\s*(?:{_STRING}|\d+)\s*:")
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,8 @@ class LabelSets:
     names: Sequence[str]
     by_position: bool = True
     """Whether the data gave flags, so that a label is known by its position and not by its name."""
+    stratify: bool = True
+    raw_output: bool = False
 
     @classmethod
     def of(cls, flags: np.ndarray, names: Sequence[str] = ()) -> "LabelSets":
@@ -37,11 +46,11 @@ class LabelSets:
         return cls(flags, names or [str(position) for position in range(flags.shape[1])])
 
     def __getitem__(self, rows: np.ndarray) -> "LabelSets":
-        return LabelSets(self.flags[rows], self.names, self.by_position)
+        return replace(self, flags=self.flags[rows])
 
     def rarest(self) -> np.ndarray:
         """Each row's rarest label, as its rank from 1, or 0 for a row without labels."""
-        by_count = self.flags[:, np.argsort(self.flags.sum(0), kind="stable")]
+        by_count = self.flags.take(np.argsort(self.flags.sum(0), kind="stable"), 1)
         return np.where(by_count.any(1), by_count.argmax(1) + 1, 0)
 
 
@@ -53,25 +62,33 @@ def are_label_lists(cells: Sequence[str]) -> bool:
     """Whether the cells hold flags, names or the labels' numbers, and not measurements."""
     lists = [_items(cell) for cell in cells]
     items = {item for items in lists for item in items}
-    if items <= _FLAGS.keys() or not all(re.fullmatch(r"[-+.\de]+|nan", item, re.IGNORECASE) for item in items):
+    if items <= _FLAGS.keys() or not all(map(_NUMBER.fullmatch, items)):
         return True
     return all(item.isdecimal() for item in items) and len({len(items) for items in lists}) > 1
 
 
+def may_be_flags(width: int, fitted: Target | None) -> bool:
+    """In new data, `[0, 1]` names two labels, unless the run's target is two flags."""
+    return fitted is None or width > 2 or fitted.labels == tuple(map(str, range(width)))
+
+
 def parse_label_sets(
-    cells: Sequence[str], codes: np.ndarray, renames: dict[str, str], place: Callable[[int], str]
+    cells: Sequence[str], codes: np.ndarray, renames: dict[str, str], fitted: Target | None, place: Callable[[int], str]
 ) -> LabelSets:
     """Rows from the distinct `cells` of a column and each row's position among them. `place` names a row."""
     lists = [_items(cell) for cell in cells]
     lengths = np.array([len(items) for items in lists])
     width = int(np.bincount(lengths[codes]).argmax())
+    distinct = {item for items in lists for item in items}
     # Lists of the labels 0 and 1 have at most two items, so longer ones, or ones that are all as long, are flags.
-    is_regular = lengths.max() > 2 or lengths.min() == lengths.max() > 0
-    if is_regular and all(item in _FLAGS for items in lists for item in items):
+    is_even = lengths.min() == lengths.max() > 0
+    if distinct <= _FLAGS.keys() and (lengths.max() > 2 or (is_even and may_be_flags(width, fitted))):
         if len(odd := np.flatnonzero(lengths[codes] != width)):
             raise UsageError(f"{place(int(odd[0]))}: has {lengths[codes[odd[0]]]} flags, and most rows have {width}.")
         return LabelSets.of(np.array([[_FLAGS[item] for item in items] for items in lists], bool)[codes])
-    lists = [[renames.get(item, item) for item in items] for items in lists]
+    if found := _misfit(cells, lists, is_even and width > 1 and all(map(_NUMBER.fullmatch, distinct))):
+        raise UsageError(f"{place(int((codes == found[0]).argmax()))}: {found[1]}")
+    lists = [[renames.get(item, item) for item in items] for items in lists] if renames else lists
     names = sorted_labels({item for items in lists for item in items})
     if len(names) > MAX_LABELS or len(names) * len(codes) > MAX_FLAGS:
         raise UsageError(
@@ -84,11 +101,26 @@ def parse_label_sets(
     return LabelSets(flags[codes], names, by_position=False)
 
 
+def _misfit(cells: Sequence[str], lists: list[list[str]], are_vectors: bool) -> tuple[int, str] | None:
+    """The first cell whose items would make labels that nobody meant, and what is wrong with it."""
+    for at, (cell, items) in enumerate(zip(cells, lists, strict=True)):
+        if "..." in items and cell.startswith("["):
+            return at, "the list was cut short with '...' when it was saved. Save it with tolist(), or as Parquet."
+        if _NESTED.match(cell):
+            return at, f"{cell!r:.60} is no flat list. Give each row a list of its labels, or of flags."
+        if are_vectors and (odd := next(filter(_NO_LABEL.match, items), None)):
+            return (
+                at,
+                f"{odd} is neither a flag nor a label. Give each label a 0 or a 1, or set data.target_type=number.",
+            )
+    return None
+
+
 def _items(cell: str) -> list[str]:
     """A list as JSON, Python, NumPy or PostgreSQL writes it, or labels with a comma, semicolon or bar between them."""
+    cell = _CONSTRUCTOR.sub(r"\1", cell) if cell.endswith(")") else cell
     if is_bracketed := cell[:1] + cell[-1:] in ("[]", "()", "{}"):
-        # NumPy leaves out the commas, and Python would join its strings.
-        for parse in (json.loads, lambda text: ast.literal_eval(re.sub(r"'\s+'", "','", text))):
+        for parse in (json.loads, _python_list):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 if isinstance(items := parse(cell), list | tuple | set):
                     return [_label(item) for item in items if item not in (None, "")]
@@ -97,21 +129,43 @@ def _items(cell: str) -> list[str]:
     return [_label(item) for item in re.split(separator, text) if item.strip()]
 
 
+def _python_list(text: str) -> Any:
+    """NumPy 2 writes np.int64(1) for 1. An array has no commas, without which Python would join its strings."""
+    text = re.sub(rf"({_STRING})|np\.(?:(True|False)_|\w+\(({_STRING}|[^()]*)\))", r"\1\2\3", text)
+    return ast.literal_eval(re.sub(rf"({_STRING})\s*,?", r"\1,", text))
+
+
 @functools.lru_cache(4096, typed=True)
 def _label(item: object) -> str:
     """As a category's label is spelt: 1.0 is "1", and True is "true"."""
-    label = re.sub(r"^(-?\d+)\.0*$", r"\1", unicodedata.normalize("NFC", to_label(item).strip()))
+    label = re.sub(r"^([01])\.0*$|^(-?\d+)\.0?$", r"\1\2", unicodedata.normalize("NFC", to_label(item).strip()))
     return label.lower() if label.lower() in _FLAGS else label
 
 
+def multilabel_note(name: str, read_as: str) -> str:
+    """Release 1 read such a target in another way, and a config must go on giving the same run."""
+    return (
+        f"The target {name!r} is read as {read_as}. To predict each of its labels as present or absent, "
+        "set data.target_type=multilabel."
+    )
+
+
+def raw_flags_target(name: str, labels: Sequence[str], notes: list[str]) -> Target:
+    """Flags that release 1 gave to a binary loss as they were. Nothing is fitted, and only scores are added."""
+    notes.append(multilabel_note(name, "multi-label, with the model's raw output as the prediction"))
+    return Target(TARGET, name, "multilabel", tuple(labels), center=(0.0,) * len(labels), raw_output=True)
+
+
 def fit_label_sets(name: str, sets: LabelSets, old: Target | None, notes: list[str]) -> Target:
+    if sets.raw_output:
+        return raw_flags_target(name, sets.names, notes)
     counts = dict(zip(sets.names, sets.flags.sum(0).tolist(), strict=True))
     if not any(counts.values()) and tuple(counts) != (name,):
         raise UsageError(f"data.target: no training row has any label of {name!r}. Check the target and the split.")
     labels = tuple(label for label, count in counts.items() if count or sets.by_position)
     if old and old.kind == "multilabel" and not sets.by_position and set(labels) <= set(old.labels):
         labels = old.labels
-    elif old and old.labels != labels:
+    elif old and old.kind != "tensor" and old.labels != labels:
         notes.append(f"The parent's target does not cover the labels of {name!r}, so its head does not apply to them.")
     shares = tuple(counts.get(label, 0) / len(sets.flags) for label in labels)
     return Target(TARGET, name, "multilabel", labels, center=shares)
@@ -121,11 +175,14 @@ def encode_label_sets(target: Target, sets: LabelSets, where: str, warnings: lis
     if sets.by_position:
         if len(sets.names) != len(target.labels):
             raise UsageError(f"{where}: {target.name!r} has {len(sets.names)} flags a row, not {len(target.labels)}.")
-        return sets.flags.astype(np.float32)
+        return sets.flags
+    if tuple(sets.names) == target.labels:
+        return sets.flags
     known = {label: index for index, label in enumerate(target.labels)}
     positions = np.array([known.get(name, -1) for name in sets.names], np.int64)
-    flags = np.zeros((len(sets.flags), len(known)), np.float32)
-    flags[:, positions[positions >= 0]] = sets.flags[:, positions >= 0]
+    flags = np.zeros((len(sets.flags), len(known)), bool)
+    rows, columns = np.nonzero(sets.flags & (positions >= 0))
+    flags[rows, positions[columns]] = True
     if unseen := [sets.names[index] for index in np.flatnonzero(sets.flags.any(0) & (positions < 0)).tolist()]:
         warnings.append(
             f"{where}: {int(sets.flags[:, positions < 0].any(1).sum()):,} of {len(flags):,} rows have a label of "

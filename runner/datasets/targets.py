@@ -1,5 +1,6 @@
 """Fitting and encoding whatever is predicted: a class, numbers, a set of labels, or several of these."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from runner.data.schema import TARGET, Schema, Target
+from runner.datasets.arrays.memory_map import RowView
 from runner.datasets.label_sets import LabelSets, encode_label_sets, fit_label_sets
 from runner.datasets.labels import Labels, encode_labels, fit_labels
+from runner.datasets.transforms import SMALL_BYTES
 from runner.errors import UsageError
 
 OneTarget = Labels | LabelSets | np.ndarray
@@ -33,14 +36,14 @@ def one_or_several(parts: Mapping[str, OneTarget]) -> TargetValues:
     return Several(parts) if len(parts) > 1 else next(iter(parts.values()))
 
 
-def strata(targets: TargetValues) -> np.ndarray:
+def strata(targets: TargetValues) -> np.ndarray | None:
     """What a split keeps in proportion. Of several targets that is the first, unless all are labels."""
     if isinstance(targets, Several):
         parts = list(targets.parts.values())
         flags = [part.flags for part in parts if isinstance(part, LabelSets)]
         return strata(LabelSets.of(np.hstack(flags)) if len(flags) == len(parts) else parts[0])
     if isinstance(targets, LabelSets):
-        return targets.rarest()
+        return targets.rarest() if targets.stratify else None
     return targets.codes if isinstance(targets, Labels) else targets.reshape(len(targets), -1)[:, 0].astype(float)
 
 
@@ -93,20 +96,16 @@ def encode_target(target: Target, values: TargetValues, where: str, warnings: li
             encode_target(part, own, f"{where}, {part.name!r}", warnings, mappable)
             for part, own in zip(target.parts, values.parts.values(), strict=True)
         )
-        return np.column_stack([array.astype(np.float32, copy=False) for array in encoded])
+        return np.column_stack([array[:].astype(np.float32, copy=False) for array in encoded])
     if isinstance(values, Labels):
         return encode_labels(target, values, where, warnings, mappable)
     if isinstance(values, LabelSets):
-        return encode_label_sets(target, values, where, warnings)
+        flags = encode_label_sets(target, values, where, warnings)
+        if target.raw_output:
+            return flags
+        view = RowView(flags, np.arange(len(flags)), functools.partial(np.asarray, dtype=np.float32))
+        return view if 4 * flags.size > SMALL_BYTES else view[:]
     numbers = values.reshape(len(values), -1)
     if numbers.shape[1] != len(target.center):
         raise UsageError(f"{where}: the target has {numbers.shape[1]} numbers a row, not {len(target.center)}.")
     return ((numbers - np.array(target.center)) / np.array(target.scale)).astype(np.float32)
-
-
-def multilabel_note(name: str, read_as: str) -> str:
-    """Release 1 read such a target in another way, and a config must go on giving the same run."""
-    return (
-        f"The target {name!r} is read as {read_as}. To predict each of its labels as present or absent, "
-        "set data.target_type=multilabel."
-    )

@@ -125,7 +125,7 @@ def check_loss(loss: Any, target: Target) -> None:
             f"loss: {name} tells two labels apart, but {target.name!r} has {len(target.labels)}. Use CrossEntropyLoss, "
             "or set data.target_type=multilabel if a row may have several."
         )
-    for key in ("weight", "pos_weight") if target.kind == "multilabel" else ():
+    for key in ("weight", "pos_weight") if target.kind == "multilabel" and not target.raw_output else ():
         if (weights := getattr(loss, key, None)) is not None and weights.numel() not in (1, len(target.labels)):
             raise _wrong_weights(key, weights, target)
     is_multiclass = isinstance(loss, _MULTICLASS) and target.labels
@@ -209,7 +209,10 @@ def make_loss_fn(loss: Any, target: Target, *, training: bool) -> Callable[[Tens
         result = base_fn(output[seen], truth[seen])
         return result if result.weight is not None else Loss(result.value, float(count), result.metrics)
 
-    base_fn = binary if isinstance(loss, BINARY) else plain
+    def soft_margin(output: Tensor, truth: Tensor) -> Loss:
+        return plain(output, truth.float() if truth.dtype is torch.bool else truth)
+
+    base_fn = binary if isinstance(loss, BINARY) else soft_margin if isinstance(loss, MULTILABEL) else plain
     loss_fn = base_fn
     if type(loss) in _MULTICLASS:
         equal_weights = training and target.kind == "category" and loss.weight is None and loss.ignore_index < 0

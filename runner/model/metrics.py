@@ -72,11 +72,9 @@ def multilabel(probabilities: np.ndarray, truth: np.ndarray, shares: np.ndarray)
         scores[f"{prefix}subset_accuracy"] = float(right.all(1).mean())
         scores[f"{prefix}f1"] = mean_of_defined(2 * hits[totals > 0] / totals[totals > 0])
         scores[f"{prefix}micro_f1"] = float(2 * hits.sum() / totals.sum()) if totals.any() else math.nan
-    for metric in auc, average_precision:
-        scores[metric.__name__] = mean_of_defined(
-            [metric(*pair) for pair in zip(probabilities.T, truth.T, strict=True)]
-        )
-    return scores
+    columns = zip(map(np.ascontiguousarray, probabilities.T), map(np.ascontiguousarray, truth.T), strict=True)
+    areas, precisions = zip(*((auc(*pair), average_precision(*pair)) for pair in columns), strict=True)
+    return scores | {"auc": mean_of_defined(areas), "average_precision": mean_of_defined(precisions)}
 
 
 def regression(predicted: np.ndarray, truth: np.ndarray, mean: np.ndarray) -> dict[str, float]:

@@ -46,7 +46,7 @@ class Model:
         self.device = torch.device("cpu")
         self._example, self._spec = example, spec
         self._adapter = None if spec else ForwardAdapter(module, schema)
-        self._size = output_size(schema.target, loss)
+        self._size = None if schema.target and schema.target.raw_output else output_size(schema.target, loss)
         self.gives_probabilities = isinstance(loss, nn.BCELoss)
         """Whether the module ends in a softmax or a sigmoid, as far as `check` has found."""
 
@@ -148,8 +148,8 @@ class Model:
                     f"model: gives {actual} for {rows} rows, but {target.name!r} with {type(self.loss).__name__} needs "
                     f"{list(expected)}. {self._size_advice()}"
                 )
-            if target.labels and not isinstance(self.loss, nn.BCELoss):
-                self.gives_probabilities = _are_probabilities(self.module, output, target)
+        if target and target.labels and isinstance(output, Tensor) and not isinstance(self.loss, nn.BCELoss):
+            self.gives_probabilities = _are_probabilities(self.module, output, target)
         return output
 
     def _size_advice(self) -> str:
@@ -183,7 +183,7 @@ def build_model(
         spec = NetworkSpec.from_dict(options.layers, where="model.layers")
         module = _build_spec(spec, options, schema, example or dummy_batch(schema), size, initialize, store)
         return Model(module, schema, loss, example, spec)
-    user_module = instantiate(options.target, "model", **inferred_arguments(schema, size))
+    user_module = instantiate(options.target, "model", **inferred_arguments(schema, size, options.target))
     if not isinstance(user_module, nn.Module):
         raise UsageError(
             f"model._target_: {options.target['_target_']} gives a {type(user_module).__name__}, not an nn.Module."
@@ -234,6 +234,10 @@ def _build_spec(
 
 
 def _are_probabilities(module: nn.Module, output: Tensor, target: Target) -> bool:
-    if output.shape[-1] == 1 or target.kind == "multilabel":  # Logits may lie between 0 and 1 too.
-        return isinstance(list(module.modules())[-1], nn.Sigmoid)
+    """Logits may lie between 0 and 1 too, and a module may hold a Sigmoid that it does not end in."""
+    has_sigmoid = isinstance(list(module.modules())[-1], nn.Sigmoid)
+    if target.kind == "multilabel":
+        return has_sigmoid and bool(((output >= 0) & (output <= 1)).all())
+    if output.shape[-1] == 1:
+        return has_sigmoid
     return bool((output >= 0).all() and ((output.sum(-1) - 1).abs() < 1e-5).all())

@@ -35,10 +35,11 @@ def prediction_columns(target: Target | None, decoded: np.ndarray, raw: np.ndarr
     parts = list(split_output(target, decoded)) if target and target.parts else [(target, decoded)]
     pairs = [pair for part, own in parts for pair in _predicted(part, own, raw, part is not target)]
     for part, own in parts:
-        if part and part.labels:
+        if part and _has_probabilities(part, own):
             names = part.labels if part is target else part.output_names()
             pairs += [
-                (f"probability_{name}", column.astype(np.float32)) for name, column in zip(names, own.T, strict=True)
+                (f"probability_{name}", column.astype(np.float32))
+                for name, column in zip(names, own.reshape(-1, len(names)).T, strict=True)
             ]
     return dict(pairs)
 
@@ -52,9 +53,15 @@ def _fields(target: Target | None, decoded: np.ndarray, raw: np.ndarray) -> dict
     fields = {"prediction": predictions if isinstance(predictions, list) else predictions.tolist()}
     if target and target.is_flag:
         fields["probabilities"] = decoded[:, 0].tolist()
-    elif target and target.kind in ("category", "multilabel"):
-        fields["probabilities"] = [dict(zip(target.labels, row, strict=True)) for row in decoded.tolist()]
+    elif target and _has_probabilities(target, decoded):
+        rows = decoded.reshape(-1, len(target.labels)).tolist()
+        fields["probabilities"] = [dict(zip(target.labels, row, strict=True)) for row in rows]
     return fields
+
+
+def _has_probabilities(target: Target, decoded: np.ndarray) -> bool:
+    """A raw output may have any shape."""
+    return bool(target.labels) and math.prod(decoded.shape[1:]) == len(target.labels)
 
 
 def _prediction(target: Target | None, decoded: np.ndarray, raw: np.ndarray) -> np.ndarray | list[list[str]]:

@@ -33,20 +33,23 @@ class Supervised:
             raise UsageError("data.target: the data has no target to predict. Name one, or bring a task: task=custom.")
         self.model, self.target = model, model.schema.target
         check_loss(model.loss, self.target)
-        self._has_labels = any(part.labels for part in self.target.each())
+        self._has_labels = any(part.labels for part in self.target.each()) and not self.target.raw_output
         self.names = ["loss", *metric_names(self.target)]
         self.metrics: dict[str, Callable[[Tensor, Tensor], Any]] = {}
         self.metric_objects: dict[str, MetricObject] = {}
         for name, node in check(dict[str, Any], {} if metrics is None else metrics, "task.metrics").items():
             where = f"task.metrics.{name}"
-            if name in self.names:
+            # Release 1 scored no raw output, so its users have their own f1, which takes the built-in one's place.
+            if name == "loss" or (name in self.names and not self.target.raw_output):
                 raise UsageError(f"{where}: a built-in metric has this name. Choose another.")
             metric: Any = node if callable(node) else bind(check(dict[str, Any], node, where), where, 2)
             if is_metric_object(metric):
-                self.metric_objects[name] = _DecodingMetric(metric, self._for_metrics, self._has_labels)
+                self.metric_objects[name] = _DecodingMetric(
+                    metric, self._for_metrics, self._has_labels, self.target.kind
+                )
             else:
                 self.metrics[name] = metric
-        self.names += [*self.metrics, *self.metric_objects]
+        self.names = list(dict.fromkeys([*self.names, *self.metrics, *self.metric_objects]))
         self._majority_label = int(np.argmax(self.target.counts or [0]))
         self._training_loss = make_loss_fn(model.loss, self.target, training=True)
         self._evaluation_loss = make_loss_fn(model.loss, self.target, training=False)
@@ -79,7 +82,11 @@ class Supervised:
         for outputs in rest:
             if kind != "tensor" or self.metrics:
                 joined.add(outputs)
-            if kind == "category" and not self.metrics and (values := values + outputs[0].numel()) > MAX_HELD_VALUES:
+            if not self.metrics and (kind == "category" or self.target.raw_output):
+                values += outputs[0].numel()
+            if values > MAX_HELD_VALUES:
+                if self.target.raw_output:  # Release 1 held none of these, and its runs must still fit in memory.
+                    return {}, ()
                 first, classes = itertools.chain(iter([joined.pop()]), rest), len(self.target.labels)
                 del outputs
                 scores, labels = score_in_two_passes(first, batches, self.model.decode, classes, self._majority_label)
@@ -104,6 +111,8 @@ class Supervised:
         scores: dict[str, float] = {}
         if self.target.kind == "sequence":
             scores = self._token_accuracy([outputs])
+        elif self.target.raw_output:
+            scores = self._score_raw(*outputs)
         elif self.target.kind != "tensor":
             scores = score_target(self.target, *map(Tensor.numpy, self._decoded(*outputs)))
         predicted, truth = self._for_metrics(*outputs) if self.metrics else outputs
@@ -114,6 +123,17 @@ class Supervised:
             except (TypeError, ValueError, RuntimeError) as error:
                 raise UsageError(f"task.metrics.{name}: must return one number, but returned {value!r:.80}.") from error
         return _defined(scores)
+
+    def _score_raw(self, *outputs: Any) -> dict[str, float]:
+        """Nothing has checked these, so they are scored only if they are what the first examples promised."""
+        width = len(self.target.labels)
+        if not all(isinstance(rows, Tensor) and rows.numel() == len(outputs[1]) * width for rows in outputs):
+            return {}
+        predicted, truth = self._decoded(*(rows.reshape(-1, width).float() for rows in outputs))
+        if predicted.isnan().any() or not ((truth >= 0) & (truth <= 1)).all():
+            return {}
+        scores = score_target(self.target, predicted.numpy(), truth.numpy())
+        return {name: value for name, value in scores.items() if name not in self.metric_objects}
 
     def figures(self, module: Any, *labels: Tensor) -> dict[str, Figure]:
         if self.target.kind == "sequence":
@@ -158,9 +178,12 @@ class Supervised:
 class _DecodingMetric(nn.Module):
     """Updates a metric object with what a metric's function would get."""
 
-    def __init__(self, metric: MetricObject, decode: Callable[..., tuple[Any, Any]], has_labels: bool) -> None:
+    def __init__(
+        self, metric: MetricObject, decode: Callable[..., tuple[Any, Any]], has_labels: bool, kind: str
+    ) -> None:
         super().__init__()
         self.metric, self.has_labels, self.has_nan = metric, has_labels, False
+        self.is_category = kind == "category"
         self.decode = lambda *outputs: decode(*outputs)  # Copying a bound method would copy the model too.
 
     def reset(self) -> None:
@@ -171,7 +194,7 @@ class _DecodingMetric(nn.Module):
         if not self.has_nan:
             predicted, truth = self.decode(*outputs)
             # torchmetrics' binary metrics take the second class's probability alone.
-            is_binary = any(type(part).__name__.startswith("Binary") for part in self.modules())
+            is_binary = self.is_category and any(type(part).__name__.startswith("Binary") for part in self.modules())
             self.metric.update(predicted[:, 1] if is_binary and predicted.shape[1:] == (2,) else predicted, truth)
 
     def compute(self) -> Any:

@@ -48,7 +48,8 @@ def score_target(target: Target, predicted: np.ndarray, truth: np.ndarray) -> di
 def _overall_names(target: Target) -> Sequence[str]:
     if target.kind == "mixed":
         return [name for name in _WITHOUT_UNITS if any(name in _NAMES[part.kind] for part in target.parts)]
-    return _ONE_LABEL if target.kind == "multilabel" and len(target.labels) == 1 else _NAMES[target.kind]
+    names = _ONE_LABEL if target.kind == "multilabel" and len(target.labels) == 1 else _NAMES[target.kind]
+    return [name for name in names if not (target.raw_output and name.startswith("baseline_"))]
 
 
 def _scored_parts(target: Target) -> Sequence[Target]:

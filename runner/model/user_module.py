@@ -2,21 +2,23 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from runner.data.schema import PAD, Input, Schema
 from runner.errors import UsageError
-from runner.imports import parameters
+from runner.imports import locate, parameters
 from runner.model.encoders import encode, fixed_encoder
 from runner.task import Batch
 
 log = logging.getLogger(__name__)
 
 
-def inferred_arguments(schema: Schema, out_features: int | None) -> dict[str, Any]:
+def inferred_arguments(
+    schema: Schema, out_features: int | None, node: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """The arguments that a constructor gets if it declares them. Any that the data does not determine is left out."""
     image = next((input for input in schema.inputs if input.kind == "image"), None)
     tokens = next((input for input in schema.inputs if input.kind in ("text", "sequence")), None)
@@ -24,13 +26,17 @@ def inferred_arguments(schema: Schema, out_features: int | None) -> dict[str, An
         sum(input.sizes) - len(input.sizes) if input.kind == "categories" else math.prod(input.shape)
         for input in schema.inputs
     ]
+    sizes = ["out_features", "num_classes", "num_labels"]
+    if node and schema.target and schema.target.raw_output:  # Release 1 inferred no size here, so a default stays.
+        declared = parameters(locate(node["_target_"], "model._target_")) or {}
+        sizes = [name for name in sizes if name in declared and declared[name].default is declared[name].empty]
     known = {
         "schema": schema,
         "in_features": sum(widths) or None,
         "input_shape": schema.inputs[0].shape if len(schema.inputs) == 1 else None,
         **dict.fromkeys(("in_channels", "in_chans"), image and image.shape[0]),
         "vocab_size": tokens and tokens.sizes[0],
-        **dict.fromkeys(("out_features", "num_classes", "num_labels"), out_features),
+        **dict.fromkeys(sizes, out_features),
     }
     return {name: value for name, value in known.items() if value is not None}
 

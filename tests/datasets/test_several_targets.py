@@ -101,6 +101,11 @@ class TestTables:
             ("t.parquet", SETS, NAMES),
             ("t.csv", SETS, NAMES),
             ("t.csv", [str(np.array(names)) for names in SETS], NAMES),
+            ("t.csv", [str(np.array(["a", "b's", "c, d"])[row == 1]) for row in FLAGS], ["a", "b's", "c, d"]),
+            ("t.csv", [str([*row]) for row in FLAGS], "012"),
+            ("t.csv", [str([*row]) for row in FLAGS == 1], "012"),
+            ("t.csv", [str([*np.array(names)]) for names in SETS], NAMES),
+            ("t.jsonl", [[*np.array(["25", "25.00", "V1"])[row == 1]] for row in FLAGS], ["25", "25.00", "V1"]),
             ("t.jsonl", [(np.flatnonzero(row) * 5).tolist() for row in FLAGS], ["0", "5", "10"]),
         ],
     )
@@ -125,6 +130,52 @@ class TestTables:
         assert data.schema.target.kind == kind
         assert "parts" not in data.schema.to_dict()["target"]
         assert any("data.target_type=multilabel" in note for note in data.notes)
+
+    @pytest.mark.parametrize("cells", [[set(names) for names in SETS], [*map(torch.tensor, FLAGS)]])
+    def test_sets_and_tensors_are_read_as_python_prints_them(self, cells):
+        data = load(path=write("t.csv", y=[*map(str, cells)]), target="y", target_type="multilabel")
+        assert targets(data).tolist() == FLAGS.tolist()
+
+    @pytest.mark.parametrize(
+        ("cell", "message"),
+        [
+            ("[0 0 1 ... 0 1 0]", "cut short"),
+            ("[[0, 1], [1, 0]]", "no flat list"),
+            ("{'war': 1}", "no flat list"),
+            ("[0, -1, 1]", "-1 is neither"),
+            ("[0.0, nan, 1.0]", "nan is neither"),
+            ("[0, 0.9, 1]", "0.9 is neither"),
+        ],
+    )
+    def test_a_list_that_holds_neither_flags_nor_labels_is_refused(self, cell, message):
+        with pytest.raises(UsageError, match=f"line 41.*{message}"):
+            load(path=write("t.csv", y=[*FLAGS[1:].tolist(), cell]), target="y", target_type="multilabel")
+
+    def test_flags_may_have_a_decimal_comma(self):
+        lines = (f"{x};{a}.0;{b}.0".replace(".", ",") for x, (a, b, _) in zip(X, FLAGS, strict=True))
+        with open("t.csv", "w") as file:
+            file.write("\n".join(["x;a;b", *lines]))
+        data = load(path="t.csv", target=["a", "b"], target_type="multilabel")
+        assert targets(data).tolist() == FLAGS[:, :2].tolist()
+
+    def test_cells_without_a_mark_between_their_labels_get_a_note(self):
+        data = load(path=write("t.csv", y=[*map(" ".join, SETS)]), target="y", target_type="multilabel")
+        assert any("put , ; or | between them" in note for note in data.notes)
+
+    @pytest.mark.parametrize("cell", [[1], [0, 1]])
+    def test_new_rows_that_list_only_the_labels_0_and_1_are_no_flags(self, cell):
+        path = write("t.jsonl", y=[np.flatnonzero(row).tolist() for row in FLAGS])
+        data = load("binary", path=path, test_path=write("test.jsonl", y=[cell] * ROWS), target="y")
+        assert data.test.rows[TARGET].tolist() == [[0 in cell, 1, 0]] * ROWS
+
+    def test_many_flags_become_floats_only_as_they_are_read(self, monkeypatch):
+        monkeypatch.setattr("runner.datasets.targets.SMALL_BYTES", 0)
+        flags = targets(load("binary", path=write("t.jsonl", y=FLAGS), target="y"))
+        assert (flags.array.dtype, flags[:].dtype, flags[:].tolist()) == (bool, np.float32, FLAGS.tolist())
+
+    def test_two_labels_in_brackets_are_the_two_classes_of_a_binary_loss(self):
+        path = write("t.csv", y=[["[low]", "[high]"][flag] for flag in FLAGS[:, 0]])
+        assert load("binary", path=path, target="y").schema.target.kind == "category"
 
     def test_a_binary_loss_makes_no_labels_of_measurements(self):
         assert load("binary", path=write("t.jsonl", y=FLAGS * 0.5), target="y").schema.target.kind == "number"
@@ -247,6 +298,8 @@ EXAMPLES = {
     "ints": lambda row: (X[row], FLAGS[row]),
     "list": lambda row: (X[row], FLAGS[row].tolist()),
     "late_numbers": lambda row: (X[row], torch.tensor([0.0, row // 20 * 7.0])),
+    "soft": lambda row: (X[row], FLAGS[row] * 0.75),
+    "gaps": lambda row: (X[row], {"a": X[row], "b": np.nan if row == 30 else 0.5}),
     "keys": lambda row: {
         "x": X[row],
         "target": 1.0,
@@ -272,11 +325,18 @@ class TestDatasets:
         data = self.load(form, loss, classes=NAMES)
         assert (data.schema.target.kind, data.schema.target.labels) == ("multilabel", tuple(NAMES))
         assert targets(data).tolist() == FLAGS.tolist()
-        assert data.schema.target.raw_output == ((form, loss) == ("floats", "binary"))
+        assert data.schema.target.raw_output == (loss == "binary" and form != "list")
 
     def test_they_stay_raw_for_a_loss_or_a_task_of_the_users(self):
         assert self.load("floats", "other").schema.target.kind == "tensor"
         assert self.load("floats", "other", target_type="multilabel").schema.target.kind == "multilabel"
+
+    def test_soft_labels_are_multi_label_by_the_loss(self):
+        assert targets(self.load("soft", "binary")).tolist() == (FLAGS * 0.75).tolist()
+
+    def test_a_missing_number_is_refused(self):
+        with pytest.raises(UsageError, match="'b' is NaN or infinite"):
+            self.load("gaps")
 
     def test_numbers_that_begin_like_flags_are_numbers(self):
         assert self.load("late_numbers").schema.target.center == (0, 3.5)

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from runner.datasets.label_sets import LabelSets, are_flags
+from runner.datasets.label_sets import LabelSets, are_flags, multilabel_note
 from runner.datasets.labels import Labels, look_like_classes
 from runner.datasets.options import ArraysOptions
-from runner.datasets.targets import OneTarget, TargetValues, multilabel_note, one_or_several
+from runner.datasets.targets import OneTarget, TargetValues, one_or_several
 from runner.errors import UsageError
 
 
@@ -22,6 +23,8 @@ def choose_kinds(arrays: Mapping[str, Any], options: ArraysOptions, notes: list[
     kind = _infer_kind(array)
     if len(array.shape) != 2 or array.shape[1] == 1 or not are_flags(array[:]):
         return [kind]
+    if options.loss_kind == "binary" and kind == "raw":
+        return ["raw_flags"]
     # One-hot rows of two columns are the two classes that a binary loss has always told apart.
     if options.loss_kind == "binary" and (kind != "category" or array.shape[1] > 2):
         return ["multilabel"]
@@ -68,7 +71,13 @@ def read_targets(where: str, arrays: Mapping[str, Any], kinds: list[str], rows: 
             raise UsageError(f"{place}: has {rows:,} rows of inputs, but targets of shape {[*array.shape]}.")
         if kind != "category" and array.dtype.kind not in "biuf":
             raise UsageError(f"data.target_type: the targets of {place} are {array.dtype}, which must be a category.")
-        values[name] = array if kind in ("raw", "tensor") else _values(place, name, array[:], kind)
+        if kind in ("raw", "tensor"):
+            values[name] = array
+        elif kind in ("multilabel", "raw_flags") and array.dtype.kind == "b" and len(arrays) == 1 and array.shape[1:]:
+            # Release 1 did not stratify by an array of booleans, and its runs keep their splits.
+            values[name] = replace(LabelSets.of(array[:]), stratify=False, raw_output=kind == "raw_flags")
+        else:
+            values[name] = _values(place, name, array[:], kind)
     return one_or_several(values)
 
 

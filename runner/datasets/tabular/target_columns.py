@@ -1,6 +1,5 @@
 """A table's target columns: choosing the kind of each, and reading its values."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -9,16 +8,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.data.schema import Schema, Target
-from runner.datasets.label_sets import LIST_MARKS, LabelSets, are_flags, are_label_lists, parse_label_sets
+from runner.datasets.label_sets import (
+    LIST_MARKS,
+    LabelSets,
+    are_flags,
+    are_label_lists,
+    may_be_flags,
+    multilabel_note,
+    parse_label_sets,
+)
 from runner.datasets.labels import look_like_classes, to_label
 from runner.datasets.options import TableOptions
 from runner.datasets.readers.values import Table, as_strings, type_columns
 from runner.datasets.tabular.columns import check, column_as, factorize, floats, is_number, is_text, labels, matrix
 from runner.datasets.tabular.fields import vector_width
-from runner.datasets.targets import OneTarget, TargetValues, multilabel_note, one_or_several
+from runner.datasets.targets import OneTarget, TargetValues, one_or_several
 from runner.errors import UsageError
 
 TARGET_TYPES = ("number", "category", "boolean", "vector", "multilabel")
+_FLAG = r"[01](\.0?)?"
 _BOOLEANS = pa.array(["true", "t", "yes", "y", "on", "1", "false", "f", "no", "n", "off", "0"])
 
 
@@ -76,7 +84,7 @@ class TargetReader:
         table, written, fitted = self.table, self.table.arrow[name], self.fitted.get(name)
         kind = fitted.kind if fitted else self.declared[name]
         if self._holds_label_lists(written, kind, fitted):
-            return self._label_sets(name)
+            return self._label_sets(name, fitted)
         as_text = self.declared[name] == "category" or (self.known and name in self.known.reading.get("text", []))
         if is_text(written.type) and not as_text:
             alone = type_columns(replace(table, arrow=table.arrow.select([name])), (), table.conventions)
@@ -103,16 +111,26 @@ class TargetReader:
     def _holds_label_lists(self, written: pa.ChunkedArray, kind: str | None, fitted: Target | None) -> bool:
         """Whether each cell is a whole set of labels. The other multi-label column is a single flag."""
         if fitted:
-            return kind == "multilabel" and not fitted.is_flag
+            return kind == "multilabel" and (not fitted.is_flag or _starts_with_list(written))
         if kind == "multilabel":
-            has_lists = pc.any(pc.match_substring_regex(_distinct(written), LIST_MARKS)).as_py()
+            if _starts_with_list(written):
+                return True
+            cells = _distinct(written)
+            if (self.is_several or self.table.conventions.decimal == ",") and _all_match(cells, "[01](,0+)?"):
+                return False  # Each cell is one flag, with a decimal comma.
+            has_lists = pc.any(pc.match_substring_regex(cells, LIST_MARKS)).as_py()
             return bool(has_lists) or not (self.is_several or _are_booleans(written))
-        if kind or not (self.is_several or self.options.loss_kind == "binary") or not _starts_with_list(written):
+        loss_kind = self.options.loss_kind
+        if kind or loss_kind == "number" or not (self.is_several or loss_kind == "binary"):
             return False
+        if not _starts_with_list(written):
+            return False
+        if _flag_rows(written.drop_null()) is not None:
+            return True
         cells = _distinct(written).to_pylist()
-        if not self.is_several and len(cells) <= 2 and re.search("['\"]", "".join(cells)):
-            return False  # Two lists of names are the two classes that a binary loss has always told apart.
-        return self.options.loss_kind != "number" and are_label_lists(cells[:1000]) and are_label_lists(cells)
+        if not self.is_several and len(cells) <= 2:
+            return False  # These are the two classes that a binary loss has always told apart.
+        return are_label_lists(cells[:1000]) and are_label_lists(cells)
 
     def _infer_kind(self, name: str) -> str:
         values, options = self.table.arrow[name], self.options
@@ -130,16 +148,22 @@ class TargetReader:
             return "category"
         return "category" if look_like_classes(floats(values.drop_null())) else "number"
 
-    def _label_sets(self, name: str) -> tuple[LabelSets, np.ndarray]:
+    def _label_sets(self, name: str, fitted: Target | None) -> tuple[LabelSets, np.ndarray]:
         """An empty cell is a missing value among lists in brackets, and has no labels among those without."""
         table, written = self.table, self.table.arrow[name]
         present = np.asarray(written.is_valid()) | (not _starts_with_list(written))
-        rows, encoded = np.flatnonzero(present), as_strings(written).filter(present).fill_null("").dictionary_encode()
-        encoded = encoded.combine_chunks()
-        renames = {to_label(rule.old): to_label(rule.new) for rule in self.options.relabel}
-        cells, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
-        sets = parse_label_sets(cells, codes, renames, lambda row: table.place(int(rows[row]), name))
-        return sets[(present.cumsum() - 1).clip(0)], present  # A row without a value gets a neighbour's, unused.
+        rows, cells = np.flatnonzero(present), written.filter(present)
+        if (flags := _flag_rows(cells)) is not None and may_be_flags(flags.shape[1], fitted):
+            sets = LabelSets.of(flags)
+        else:
+            encoded = as_strings(cells).fill_null("").dictionary_encode().combine_chunks()
+            renames = {to_label(rule.old): to_label(rule.new) for rule in self.options.relabel}
+            distinct, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+            sets = parse_label_sets(distinct, codes, renames, fitted, lambda row: table.place(int(rows[row]), name))
+        if not fitted and not sets.by_position and not _starts_with_list(written) and sets.flags.sum(1).max() < 2:
+            self.notes.append(f"No row has two labels of {name!r}. If a cell lists several, put , ; or | between them.")
+        # A row without a value gets a neighbour's, which is not used.
+        return sets if present.all() else sets[(present.cumsum() - 1).clip(0)], present
 
     def _numbers(self, name: str) -> np.ndarray:
         table = self.table
@@ -150,6 +174,20 @@ class TargetReader:
         problem = f"is not a list of {width} numbers. If the lists hold labels, set data.target_type=multilabel"
         check(table, name, pc.equal(pc.list_value_length(values), width), problem)
         return matrix(values, width)
+
+
+def _flag_rows(cells: pa.ChunkedArray) -> np.ndarray | None:
+    """The cells as a matrix, if all are lists of as many 0s and 1s. This is much faster than parsing each."""
+    if cells.null_count or not is_text(cells.type) or not _all_match(cells, rf"\[{_FLAG}((,\s*|\s+){_FLAG})*\]"):
+        return None
+    digits = [cell.replace(".0", "").encode().translate(None, b"[]., \t\n\r\f") for cell in cells.to_pylist()]
+    if len(set(map(len, digits))) != 1:
+        return None
+    return np.frombuffer(b"".join(digits), np.uint8).reshape(len(digits), -1) == ord("1")
+
+
+def _all_match(cells: pa.Array | pa.ChunkedArray, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(cells, f"^(?:{pattern})$")).as_py())
 
 
 def _distinct(values: pa.ChunkedArray) -> pa.Array:
