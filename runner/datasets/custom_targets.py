@@ -63,6 +63,11 @@ class TargetFitter:
             return fit_target(key, self._scan(key, sample(self.rows, SCAN_ROWS)), self.inherited, self.notes)
         if kind == "multilabel":
             return self._fit_flags(key, self._scan(key, sample(self.rows, SCAN_ROWS)))
+        if options.loss_kind == "default" and not options.target_type and isinstance(first, list | tuple):
+            raise UsageError(
+                f"data.train: an example's {key!r} is a list or a tuple that has no default loss. Name its parts in a "
+                "dict, as in (input, {'area': 1.5, 'shape': 'wide'}), or give a loss of your own."
+            )
         return Target(key, key, "tensor")
 
     def _flags_as_given(self, key: str, width: int) -> Target:
@@ -100,7 +105,7 @@ class TargetFitter:
                 kind = "multilabel" if are_flags(values) and not is_number else kind
                 kind = "number" if is_number or kind == "raw" else kind
             if kind == "category":
-                part = replace(self, classes=())._fit_category(name, values)
+                part = replace(self, classes=())._fit_category(name, values, is_alone=False)
             elif kind == "multilabel":
                 part = replace(self, classes=())._fit_flags(name, values)
             elif values.dtype.kind in "biuf":
@@ -110,14 +115,14 @@ class TargetFitter:
             parts.append(replace(part, key=key if key in first else name))
         return replace(join_targets(parts, self.inherited.target if self.inherited else None, self.notes), key=key)
 
-    def _fit_category(self, key: str, values: np.ndarray) -> Target:
+    def _fit_category(self, key: str, values: np.ndarray, is_alone: bool = True) -> Target:
         classes, values = self.classes, values.reshape(-1)
         if values.dtype.kind == "U" and not classes:
             return fit_target(key, Labels.of(values), self.inherited, self.notes)
         if not classes and not 0 <= values.min() <= values.max() < MAX_LABELS:
             raise UsageError(
                 f"data.target_type: {key!r} runs from {values.min()} to {values.max()}, but classes are numbered from "
-                "0. Renumber them, or set this to number or raw."
+                f"0. Renumber them, or set this to number{' or raw' * is_alone}."
             )
         target = Target(key, key, "category", tuple(map(str, classes or range(max(int(values.max()) + 1, 2)))))
         codes = _encode(target, values.tolist()).numpy()

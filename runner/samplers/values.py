@@ -25,8 +25,9 @@ _CHECKED_ROWS = 64
 
 def balancing_weights(options: ValueOptions, data: FittedData) -> np.ndarray:
     """One over the size of each row's class."""
-    if options.column is None and options.function is None:
-        _, codes, counts = np.unique(_target_codes(data), return_inverse=True, return_counts=True)
+    is_default = options.column is None and options.function is None
+    if (known := _target_codes(data) if is_default else _part_codes(data, options.column)) is not None:
+        _, codes, counts = np.unique(known, return_inverse=True, return_counts=True)
         return 1 / counts[codes]
     rows, classes = training_rows(data), []
     for row, value in enumerate(map(_scalar, _values(options, rows))):
@@ -100,6 +101,18 @@ def _target_codes(data: FittedData) -> np.ndarray:
     if len(codes := read(every_row)) != len(every_row):
         raise UsageError("sampler.function: the examples have several labels each. Give a function that picks one.")
     return codes
+
+
+def _part_codes(data: FittedData, name: Any) -> np.ndarray | None:
+    """The classes of the one among several targets that has this name, if it is a category or a flag."""
+    target, split = data.schema.target, data.train
+    if target is None or not any(part.name == name and (part.counts or part.is_flag) for part in target.parts):
+        return None
+    column = sum(len(part.center) or 1 for part in target.parts[: target.sources.index(name)])
+    if isinstance(split.rows, Mapping):
+        return split.rows[target.key][:, column]
+    assert split.collate is not None
+    return collate_column(split.rows, split.collate, target.key, np.arange(len(split.rows)))[:, column]
 
 
 def _scalar(value: Any) -> Any:

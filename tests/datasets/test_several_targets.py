@@ -13,6 +13,8 @@ from runner.datasets import label_sets
 from runner.datasets.options import parse_data
 from runner.datasets.registry import load_data, load_split
 from runner.errors import UsageError
+from runner.samplers.options import ValueOptions
+from runner.samplers.values import balancing_weights
 
 ROWS = 40
 X = np.arange(ROWS) + 0.5
@@ -300,6 +302,7 @@ EXAMPLES = {
     "late_numbers": lambda row: (X[row], torch.tensor([0.0, row // 20 * 7.0])),
     "soft": lambda row: (X[row], FLAGS[row] * 0.75),
     "gaps": lambda row: (X[row], {"a": X[row], "b": np.nan if row == 30 else 0.5}),
+    "tuple": lambda row: (X[row], (X[row], "ab"[FLAGS[row, 0]])),
     "keys": lambda row: {
         "x": X[row],
         "target": 1.0,
@@ -333,6 +336,22 @@ class TestDatasets:
 
     def test_soft_labels_are_multi_label_by_the_loss(self):
         assert targets(self.load("soft", "binary")).tolist() == (FLAGS * 0.75).tolist()
+
+    def test_parts_without_names_are_refused_with_the_form_that_works(self):
+        with pytest.raises(UsageError, match="Name its parts in a dict"):
+            self.load("tuple")
+        assert self.load("tuple", "other").schema.target.kind == "tensor"
+
+    @pytest.mark.parametrize("source", ["dataset", "arrays"])
+    def test_a_sampler_balances_by_one_of_the_targets(self, source, project):
+        np.savez("a.npz", x=X, size=X**2, kind=FLAGS[:, 0])
+        given = {"kind": "arrays", "path": "a.npz"}
+        if source == "dataset":
+            given = {"train": {"_target_": f"{__name__}.dataset", "form": "nested"}}
+        weights = balancing_weights(
+            ValueOptions(kind="balanced", column="kind"), load(target=["size", "kind"], **given)
+        )
+        assert weights.tolist() == [1 / 20] * ROWS
 
     def test_a_missing_number_is_refused(self):
         with pytest.raises(UsageError, match="'b' is NaN or infinite"):

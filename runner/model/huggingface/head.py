@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from runner.data.schema import Target
 from runner.model.dry_run import dry_run_mode, dummy_batch
 from runner.model.huggingface.pretrained import base_of
-from runner.model.loss import BINARY
+from runner.model.loss import MULTILABEL
 from runner.model.model import Model
 from runner.spec.base import first_line
 
@@ -34,9 +34,10 @@ def adapt_head(model: Model, pretrained: nn.Module, description: Mapping[str, An
     target, base = model.schema.target, base_of(pretrained)
     if target is None:
         return
-    if target.kind in ("tensor", "sequence"):  # The head of a tagger, say. That of a language model has no names.
-        classes = target.labels or description["data"].get("classes")
-        if isinstance(model.loss, BINARY) and base.config.num_labels > 1:
+    # The head of a tagger, say. That of a language model has no names.
+    if target.kind in ("tensor", "sequence") or target.raw_output:
+        classes = target.labels if target.kind == "sequence" else description["data"].get("classes")
+        if isinstance(model.loss, MULTILABEL) and base.config.num_labels > 1:
             base.config.problem_type = "multi_label_classification"  # Otherwise a pipeline applies a softmax.
         if isinstance(classes, Sequence) and not base.can_generate():
             if len(classes) == base.config.num_labels:
