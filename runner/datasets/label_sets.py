@@ -39,6 +39,7 @@ class LabelSets:
     """Whether the data gave flags, so that a label is known by its position and not by its name."""
     stratify: bool = True
     raw_output: bool = False
+    """Whether to fit it as `Target.raw_output` describes."""
 
     @classmethod
     def of(cls, flags: np.ndarray, names: Sequence[str] = ()) -> "LabelSets":
@@ -109,10 +110,8 @@ def _misfit(cells: Sequence[str], lists: list[list[str]], are_vectors: bool) -> 
         if _NESTED.match(cell):
             return at, f"{cell!r:.60} is no flat list. Give each row a list of its labels, or of flags."
         if are_vectors and (odd := next(filter(_NO_LABEL.match, items), None)):
-            return (
-                at,
-                f"{odd} is neither a flag nor a label. Give each label a 0 or a 1, or set data.target_type=number.",
-            )
+            advice = "Give each label a 0 or a 1, or set data.target_type=number."
+            return at, f"{odd} is neither a flag nor a label. {advice}"
     return None
 
 

@@ -1,5 +1,6 @@
 """The built-in task: predict the target from the inputs, and score the predictions over the whole set."""
 
+import collections
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -86,6 +87,7 @@ class Supervised:
                 values += outputs[0].numel()
             if values > MAX_HELD_VALUES:
                 if self.target.raw_output:  # Release 1 held none of these, and its runs must still fit in memory.
+                    collections.deque(rest, 0)
                     return {}, ()
                 first, classes = itertools.chain(iter([joined.pop()]), rest), len(self.target.labels)
                 del outputs
@@ -183,7 +185,7 @@ class _DecodingMetric(nn.Module):
     ) -> None:
         super().__init__()
         self.metric, self.has_labels, self.has_nan = metric, has_labels, False
-        self.is_category = kind == "category"
+        self.is_multilabel = kind == "multilabel"
         self.decode = lambda *outputs: decode(*outputs)  # Copying a bound method would copy the model too.
 
     def reset(self) -> None:
@@ -194,8 +196,9 @@ class _DecodingMetric(nn.Module):
         if not self.has_nan:
             predicted, truth = self.decode(*outputs)
             # torchmetrics' binary metrics take the second class's probability alone.
-            is_binary = self.is_category and any(type(part).__name__.startswith("Binary") for part in self.modules())
-            self.metric.update(predicted[:, 1] if is_binary and predicted.shape[1:] == (2,) else predicted, truth)
+            is_binary = any(type(part).__name__.startswith("Binary") for part in self.modules())
+            has_two_classes = is_binary and not self.is_multilabel and predicted.shape[1:] == (2,)
+            self.metric.update(predicted[:, 1] if has_two_classes else predicted, truth)
 
     def compute(self) -> Any:
         return {} if self.has_nan else self.metric.compute()

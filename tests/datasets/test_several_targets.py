@@ -211,6 +211,14 @@ class TestTables:
         data = load("binary", path=write("t.jsonl", y=SETS), target="y", relabel=[{"old": "war", "new": "Sci-Fi"}])
         assert targets(data).tolist() == np.stack([FLAGS[:, 0] | FLAGS[:, 2], FLAGS[:, 1]], 1).tolist()
 
+    def test_a_misspelt_label_of_a_set_gets_a_note_whose_advice_works(self):
+        path = write("t.jsonl", y=[["War"], *SETS[1:]])
+        assert any(
+            "data.relabel=[{old:'War',new:'war'}]" in note for note in load("binary", path=path, target="y").notes
+        )
+        fixed = load("binary", path=path, target="y", relabel=[{"old": "War", "new": "war"}])
+        assert (fixed.schema.target.labels, fixed.notes) == (tuple(NAMES), [])
+
     def test_the_split_keeps_a_rare_label_in_every_part(self):
         path = write("t.csv", common=FLAGS[:, 0], rare=(X % 10 < 1) * 1)
         for seed in range(5):

@@ -69,3 +69,10 @@ def test_it_only_gains_scores_and_probabilities(given, is_scored):
     assert [row["prediction"] for row in after] == [row["prediction"] for row in before]
     expected = torch.tensor(before[0]["prediction"]).sigmoid().flatten().tolist()
     assert list(after[0]["probabilities"].values()) == pytest.approx(expected, abs=1e-6)
+
+
+def test_too_many_flags_to_hold_have_the_loss_of_all_rows_and_no_scores(monkeypatch):
+    monkeypatch.setattr("runner.model.supervised.MAX_HELD_VALUES", 3)
+    options = [*dataset("float"), "loss=BCEWithLogitsLoss", "model=custom", f"model._target_={__name__}.Tagger"]
+    options += ["train.max_steps=1", "train.batch_size=2"]
+    assert train(*options)["metrics"] == train(*options, "data.target_type=raw")["metrics"]

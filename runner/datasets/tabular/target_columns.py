@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.data.schema import Schema, Target
+from runner.data.schema import TARGET, Schema, Target
 from runner.datasets.label_sets import (
     LIST_MARKS,
     LabelSets,
@@ -17,7 +17,7 @@ from runner.datasets.label_sets import (
     multilabel_note,
     parse_label_sets,
 )
-from runner.datasets.labels import look_like_classes, to_label
+from runner.datasets.labels import find_label_typos, look_like_classes, to_label
 from runner.datasets.options import TableOptions
 from runner.datasets.readers.values import Table, as_strings, type_columns
 from runner.datasets.tabular.columns import check, column_as, factorize, floats, is_number, is_text, labels, matrix
@@ -160,8 +160,11 @@ class TargetReader:
             renames = {to_label(rule.old): to_label(rule.new) for rule in self.options.relabel}
             distinct, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
             sets = parse_label_sets(distinct, codes, renames, fitted, lambda row: table.place(int(rows[row]), name))
-        if not fitted and not sets.by_position and not _starts_with_list(written) and sets.flags.sum(1).max() < 2:
-            self.notes.append(f"No row has two labels of {name!r}. If a cell lists several, put , ; or | between them.")
+        if not fitted and not sets.by_position:
+            counts = tuple(sets.flags.sum(0).tolist())
+            self.notes += find_label_typos(Target(TARGET, name, "multilabel", tuple(sets.names), counts))
+            if not _starts_with_list(written) and sets.flags.sum(1).max() < 2:
+                self.notes.append(f"No row has two labels of {name!r}. If a cell has more, put , ; or | between them.")
         # A row without a value gets a neighbour's, which is not used.
         return sets if present.all() else sets[(present.cumsum() - 1).clip(0)], present
 

@@ -156,6 +156,18 @@ def test_several_labels_of_a_row_each_get_their_own_probability_and_anyone_can_r
     assert len({path.stat().st_mode for path in Path("out").iterdir()}) == 1
 
 
+@pytest.mark.parametrize(
+    ("targets", "ignored", "key"), [("[b,a]", "[x,y]", "probabilities"), ("[y,x]", "[a,b]", "prediction")]
+)
+def test_several_targets_name_the_outputs(targets, ignored, key):
+    lines = [f"{WORDS[n % 5]} {WORDS[n % 3]},{n % 2},{n % 3 // 2},{n / 7},{1000 + n / 3}" for n in range(24)]
+    Path("rows.csv").write_text("\n".join(["text,a,b,x,y", *lines]))
+    run = exported("subjects.Wrapper", *TABLE, f"data.target={targets}", f"data.ignore={ignored}")
+    answers = pipeline("text-classification", "out", top_k=None)(TEXTS)
+    for answer, row in zip(answers, predictions(run), strict=True):
+        assert {item["label"]: item["score"] for item in answer} == pytest.approx(row[key], rel=1e-4)
+
+
 def test_a_folder_without_its_format_is_refused(cli):
     assert "--format huggingface" in cli("export", train("subjects.classifier", *TOKENIZED), "--out", "out/").err
 
