@@ -54,6 +54,7 @@ class TargetFitter:
         if not options.target_type and options.loss_kind in ("default", "binary") and _are_rows(first):
             if kind == "raw" and are_flags(_to_numpy(first)):
                 is_as_given = options.loss_kind == "binary" and isinstance(collated, Tensor)
+                is_as_given &= not options.infers_output_size
                 return self._flags_as_given(key, first.shape[1]) if is_as_given else self._fit_likely_flags(key, first)
             if options.loss_kind == "binary" and ((first >= 0) & (first <= 1)).all():
                 kind = "multilabel"

@@ -115,6 +115,8 @@ class Relabel:
 class _Options:
     loss_kind: LossKind = field(default="other", metadata={typed.NO_KEY: True})
     """What the built-in task's loss says about a target that could be read in two ways."""
+    infers_output_size: bool = field(default=False, metadata={typed.NO_KEY: True})
+    """Whether the model takes its output's size from the target, which then cannot be raw."""
 
     def paths(self) -> list[str]:
         """The files and folders that the data's fingerprint covers."""

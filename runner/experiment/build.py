@@ -21,6 +21,7 @@ from runner.data.devices import move_to_device
 from runner.data.loader import Loader
 from runner.data.schema import FittedData, Schema
 from runner.datasets.cache import cached_data
+from runner.datasets.options import DataOptions
 from runner.distributed.context import Distributed
 from runner.experiment import loop_setup, parallel_setup, validation_setup
 from runner.experiment.logger_setup import build_loggers
@@ -113,8 +114,7 @@ def build_components(
     # The data and the model. The user's constructors draw from the generators seeded here, so their order is fixed.
     with distributed.run_on_all_ranks(), explaining_full_device(device):
         parallel, store = parallel_setup.build_parallel(config, device, distributed)
-        options = replace(config.data, loss_kind="other" if "_target_" in config.task else loss_kind(config.loss))
-        data = cached_data(options, schema, inherited_schema, sampler=config.sampler.kind)
+        data = cached_data(_data_options(config), schema, inherited_schema, sampler=config.sampler.kind)
         example = data.example()
         seed_all(derive_seed(config.seed, "init"))
         model = build_model(config.model, config.loss, data.schema, example, initialize=schema is None, store=store)
@@ -303,6 +303,12 @@ def build_runner(
         metrics=plain_state.metrics,
         callback_metrics=plain_state.callback_metrics,
     )
+
+
+def _data_options(config: Config) -> DataOptions:
+    """The data group, with what the loss and the model say about the target."""
+    kind = "other" if "_target_" in config.task else loss_kind(config.loss)
+    return replace(config.data, loss_kind=kind, infers_output_size=config.model.infers_output_size)
 
 
 def _can_compile(config: Config, parallel: Parallel) -> bool:

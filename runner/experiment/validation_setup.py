@@ -98,6 +98,8 @@ def choose_monitor(
 
 
 def _refuse_clashing_names(data: FittedData, task: Supervised) -> None:
+    if not task.target.parts and (task.target.kind == "number" or task.target.raw_output):
+        return  # Release 1 took any name here. The set's metrics then take the place of that column's.
     targets = {f"val/{name.rpartition('/')[0]}" for name in task.names}
     if clash := next((prefix for prefix in data.val_sets if prefix in targets), None):
         raise UsageError(f"data: {clash}/… would name the metrics of a validation set and of a target. Rename the set.")

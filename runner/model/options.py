@@ -38,6 +38,12 @@ class ModelOptions:
     embedding: int = 64
     """The embedding size of text columns, and of category columns that have more values than this."""
 
+    @property
+    def infers_output_size(self) -> bool:
+        """Whether it is a spec that ends in a Linear without a size, as the built-in models do."""
+        last = self.layers[-1] if isinstance(self.layers, list) and self.layers else None
+        return isinstance(last, Mapping) and last.get("layer") == "Linear" and last.get("out_features") is None
+
 
 def parse_model(raw: Any) -> ModelOptions:
     node = dict(check(dict[str, Any], raw, "model"))

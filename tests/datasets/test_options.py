@@ -18,7 +18,8 @@ def test_each_config_file_lists_every_key_with_its_default(file):
     raw = yaml.safe_load(file.read_text())
     required = {key: value for key, value in raw.items() if "???" in str(value) or key == "kind"}
     raw["split"] |= {"folds": None, "fold": None}  # Listed, they would be stored, and release 1 could not read a run.
-    assert dataclasses.asdict(parse_data(required)) == raw | {"loss_kind": "other"}  # That one is no key.
+    no_keys = {"loss_kind": "other", "infers_output_size": False}
+    assert dataclasses.asdict(parse_data(required)) == raw | no_keys
 
 
 @pytest.mark.parametrize(

@@ -126,6 +126,7 @@ def test_each_number_is_scored_in_its_own_units_and_can_be_monitored():
         (table, "tags", ["data.target_type=multilabel", "+loss.pos_weight=[1,2,1]"], sorted(NAMES)),
         (arrays, "flags", ["loss=MultiLabelSoftMarginLoss"], "012"),
         (custom, "flags", [], "012"),
+        (custom, "flags", ["loss=BCEWithLogitsLoss"], "012"),
     ],
 )
 def test_a_multi_label_model_predicts_the_labels_above_one_half(source, target, given, labels):

@@ -23,7 +23,7 @@ def choose_kinds(arrays: Mapping[str, Any], options: ArraysOptions, notes: list[
     kind = _infer_kind(array)
     if len(array.shape) != 2 or array.shape[1] == 1 or not are_flags(array[:]):
         return [kind]
-    if options.loss_kind == "binary" and kind == "raw":
+    if options.loss_kind == "binary" and kind == "raw" and not options.infers_output_size:
         return ["raw_flags"]
     # One-hot rows of two columns are the two classes that a binary loss has always told apart.
     if options.loss_kind == "binary" and (kind != "category" or array.shape[1] > 2):
