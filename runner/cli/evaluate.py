@@ -9,6 +9,7 @@ from runner.data.loader import Loader
 from runner.data.schema import FittedData, Schema, Split
 from runner.datasets.new_data import NewDataset
 from runner.datasets.options import DataOptions, parse_data
+from runner.datasets.parts.files import fingerprint_paths
 from runner.datasets.registry import load_data, load_split
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
@@ -17,7 +18,7 @@ from runner.model.origin import Origin
 from runner.model.predictor import Predictor
 from runner.model.preparation import build_task, find_aux_modules
 from runner.model.stored import StoredModel
-from runner.rundir.file_hashes import fingerprint_data, fingerprint_files, single_hash
+from runner.rundir.file_hashes import fingerprint_files, single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.state.manager import StateDictSource
 from runner.task import Batch
@@ -69,7 +70,7 @@ def _example(split: Split, model: Model) -> Batch:
 def _data_as_trained(stored: StoredModel, options: DataOptions, schema: Schema) -> FittedData:
     """The test split is drawn again from the data, so it has the same rows only if the data is the same."""
     origin = stored.origin or Origin(Fingerprints({}, {}))
-    then, now = origin.fingerprints, fingerprint_data(options.paths())
+    then, now = origin.fingerprints, fingerprint_paths(options)
     for path, fingerprint in now.items():
         if fingerprint is None:
             raise UsageError(f"{path} is not here, so the test split cannot be found again. Name a FILE to score.")

@@ -17,6 +17,7 @@ from runner.data.loader import Loader
 from runner.data.schema import Split
 from runner.datasets.new_data import NewDataset
 from runner.datasets.options import parse_data
+from runner.datasets.parts.files import table_files
 from runner.datasets.registry import read_inputs
 from runner.errors import RunError, UsageError, explain_write_errors
 from runner.model.dry_run import dry_run_mode
@@ -65,7 +66,7 @@ class Predictor:
 
         from runner.model.csv_output import write_csv
 
-        with writing(Path(out), map(Path, file.files() if isinstance(file, NewDataset) else [file])):
+        with writing(Path(out), map(Path, file.files()) if isinstance(file, NewDataset) else table_files(file)):
             values, table = self._run(file)
             target = self.model.schema.target
             cells = _as_columns(values) if isinstance(values, list) else prediction_columns(target, *values)

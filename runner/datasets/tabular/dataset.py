@@ -1,10 +1,10 @@
 """`data=table`: reading the files, and splitting and encoding the rows."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from runner.datasets.images.image_io import LazyImages
 from runner.datasets.label_sets import LabelSets
 from runner.datasets.labels import Labels, find_label_typos
 from runner.datasets.options import TableOptions, config_key, target_keys
-from runner.datasets.readers.table import read_table, table_from_rows
+from runner.datasets.parts.files import find_shared_parts, suffix_of
+from runner.datasets.parts.reading import read_table
+from runner.datasets.readers.table import table_from_rows
 from runner.datasets.readers.values import Conventions, Table
 from runner.datasets.splits import sample, shuffled, split_rows
 from runner.datasets.tabular.columns import check, column_as, is_number, is_text, labels, resolve, take
@@ -43,6 +45,7 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
     main = TargetReader(table, targets, schema, inherited, options, notes).read()
     notes[:0] = [f"{table.path}: {note}" for note in table.notes]
     given = options.held_out_paths()
+    warnings += find_shared_parts(options.path, given.values())
     parts = _split(main, options, given, notes)
     if schema is None:
         train = parts["train"]
@@ -63,6 +66,19 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
     return FittedData(schema, splits["train"], *held_out(splits), notes, warnings, files=files, read_table_rows=reread)
 
 
+@contextlib.contextmanager
+def _with_fixed_options() -> Iterator[None]:
+    """A reader's advice may be to set a key, which only training can do."""
+    try:
+        yield
+    except UsageError as error:
+        if "data.read." not in str(error):
+            raise
+        fix = "A trained model keeps the data.read of its run, so write the new rows as the training file has them."
+        raise UsageError(f"{error} {fix}") from None
+
+
+@_with_fixed_options()
 def read(source: Any, schema: Schema, options: TableOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
     if labelled:
         return _read_labelled(source, schema, options, "FILE", warnings, warnings), None
@@ -158,7 +174,7 @@ def _read_new_data(source: Any, schema: Schema, options: TableOptions, where: st
             raise UsageError("There are no rows to read.")
         return table
     # The options that describe the training file's layout do not apply to a file of another format.
-    if where == "FILE" and Path(source).suffix.lower() != Path(options.path).suffix.lower():
+    if where == "FILE" and suffix_of(source) != suffix_of(options.path):
         read_as = replace(read_as, format=None, encoding=None, delimiter=None, skip_rows=None, header=None, sheet=None)
     return read_table(source, read_as, layouts=_layouts(schema), as_text=as_text, fallback=fallback, where=where)
 

@@ -20,7 +20,7 @@ from runner.datasets.readers import delimited, grid, text_file
 from runner.datasets.readers.options import ReadOptions
 from runner.datasets.readers.table import read_table, table_from_rows
 from runner.datasets.readers.values import to_dates, to_numbers
-from runner.datasets.registry import load_data
+from runner.datasets.registry import load_data, read_inputs
 from runner.errors import UsageError
 from runner.typed import parse
 
@@ -187,6 +187,15 @@ def test_a_sheet_that_a_message_offers_is_read():
         for name in written.namelist():  # Such a program stores the formula's result.
             calculated.writestr(name, re.sub(rb"<v ?/>|<v></v>", b"<v>2</v>", written.read(name)))
     assert first_column(read(saved.getvalue())) == [2]
+
+
+def test_a_new_file_cannot_be_given_options_and_is_read_once_written_like_the_training_file():
+    Path("a.txt").write_text("x,y\n" + "".join(f"{1000 + 7 * row},{'ab'[row % 2]}\n" for row in range(20)))
+    schema = load_data(options := parse_data({"path": "a.txt", "target": "y"})).schema
+    Path("new.txt").write_text('x,y\n"1,234",a\n')
+    assert "write the new rows as the training file has them" in refusal(read_inputs, "new.txt", schema, options)
+    Path("new.txt").write_text("x,y\n1234,a\n")
+    assert len(read_inputs("new.txt", schema, options)[1]) == 1
 
 
 def test_a_text_is_read_with_the_key_that_its_message_names():
