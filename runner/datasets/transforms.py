@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from runner.data.schema import Column
+from runner.datasets.images.conversion import Ranges
 from runner.datasets.options import AugmentOptions
 from runner.errors import UsageError
 from runner.task import Batch
@@ -19,14 +20,15 @@ SMALL_BYTES = 32 << 20
 """A column up to this size is stored in the model's dtype, so that steps need not convert it."""
 
 
-def fit_pixels(name: str, images: np.ndarray) -> Column:
-    """Each channel's mean and std, from a sample of images with their channels first."""
+def fit_pixels(name: str, images: np.ndarray, ranges: Ranges | None = None) -> Column:
+    """Each channel's mean and std, from a sample of images with their channels first, which `ranges` converted."""
     channels = [images[:, channel].astype(np.float64) for channel in range(images.shape[1])]
-    state = {
-        "shape": list(images.shape[1:]),
+    stats: dict[str, Any] = {
         "mean": [float(channel.mean()) for channel in channels],
         "std": [float(channel.std()) or 1.0 for channel in channels],
     }
+    # Beside ranges the statistics are nested, so that a release which would ignore the ranges fails to find them.
+    state = {"shape": list(images.shape[1:])} | ({"conversion": {"ranges": ranges, **stats}} if ranges else stats)
     return Column(name, "image", " x ".join(map(str, images.shape[1:])), state)
 
 
@@ -48,7 +50,8 @@ class DeviceTransform:
     def __call__(self, batch: Batch, bits: Tensor) -> Batch:
         batch = batch | {key: batch[key].long() for key in self.ids}
         for key, state in self.images.items():
-            mean, inverse = _pixel_stats(tuple(state["mean"]), tuple(state["std"]), batch[key].device)
+            stats = state.get("conversion", state)
+            mean, inverse = _pixel_stats(tuple(stats["mean"]), tuple(stats["std"]), batch[key].device)
             batch[key] = (augment(batch[key], bits, self.augment).float() - mean) * inverse
         return batch
 

@@ -11,6 +11,8 @@ import torch
 
 from runner.data.schema import SPLITS, TARGET, Column, FittedData, Input, Schema, Split, Target, held_out
 from runner.datasets.arrays.memory_map import RowView
+from runner.datasets.images import conversion
+from runner.datasets.images.image_io import LazyImages
 from runner.datasets.options import ArraysOptions, AugmentOptions, DigitsOptions, ImagesOptions
 from runner.datasets.scaling import SAMPLE_SIZE, fit_scale, scale
 from runner.datasets.splits import sample, split_rows
@@ -73,7 +75,13 @@ def encode_examples(
 ) -> Split:
     column, key = schema.columns[0], schema.inputs[0].key
     rows = np.arange(examples.inputs.shape[0]) if rows is None else rows
-    inputs: Any = RowView(examples.inputs, rows, functools.partial(_convert, column, examples.where))
+    inputs: Any
+    if isinstance(examples.inputs, LazyImages):
+        inputs = RowView(LazyImages.fitted(examples.inputs.sources, column.state), rows, np.asarray)
+    else:
+        inputs = RowView(examples.inputs, rows, functools.partial(_convert, column, examples.where))
+        if column.type == "image":
+            _warn_of_units(examples, rows, column, warnings)
     transform = None
     if column.type == "image":
         transform = DeviceTransform(images={key: column.state}, augment=augment or AugmentOptions())
@@ -101,14 +109,34 @@ def _fit(examples: Examples, rows: np.ndarray, kind: str, inherited: Schema | No
     if kind == "image":
         if len(shape) not in (2, 3):
             raise UsageError(f"data.input_type: rows of shape {list(shape)} in {examples.where} are not images.")
-        column = fit_pixels("image", _check_finite(_channels_first(sampled), examples.where))
-    elif kind == "vector":
+        return _fit_image(examples, _channels_first(sampled), inherited.column("image") if inherited else None)
+    if kind == "vector":
         state = fit_scale(sampled.reshape(len(sampled), -1)) | {"shape": [math.prod(shape)]}
         column = Column("input", kind, f"{math.prod(shape)} numbers", state)
     else:
         column = Column("input", kind, f"{_to_model_dtype(sampled).dtype} {list(shape)}", {"shape": list(shape)})
     old = inherited.column(column.name) if inherited else None
     return old if old and old.type == kind and old.state["shape"] == column.state["shape"] else column
+
+
+def _fit_image(examples: Examples, images: np.ndarray, old: Column | None) -> Column:
+    old_ranges = conversion.stored_ranges(old.state) if old else None
+    if isinstance(examples.inputs, LazyImages):
+        ranges = examples.inputs.ranges
+    else:
+        few = _check_finite(images, examples.where)[sample(np.arange(len(images)), conversion.SAMPLE_IMAGES)]
+        keeps_old = old and old_ranges and conversion.suits(list(map(conversion.Levels.of, few)), old.state)
+        ranges = old_ranges if keeps_old else conversion.fit_array_ranges(few)
+        images = conversion.scale_pixels(images, ranges) if ranges else images
+    column = fit_pixels("image", images, ranges)
+    fits = old and old.type == "image" and old.state["shape"] == column.state["shape"] and old_ranges == ranges
+    return old if old and fits else column
+
+
+def _warn_of_units(examples: Examples, rows: np.ndarray, column: Column, warnings: list[str]) -> None:
+    problem = conversion.find_array_problem(examples.inputs[sample(rows, 16)], column.state)
+    if problem and not any(warning.startswith(f"{examples.where}: an image") for warning in warnings):
+        warnings.append(f"{examples.where}: an image {problem}")
 
 
 def _input(column: Column, examples: Examples) -> Input:
@@ -131,7 +159,9 @@ def _convert(column: Column, where: str, rows: np.ndarray) -> np.ndarray:
         raise UsageError(f"{where}: each row has shape {list(given)}, but the model takes {list(shape)}.")
     if column.type == "vector":
         return scale(rows, column.state)
-    if column.type == "image" and rows.dtype != np.uint8:
+    if ranges := conversion.stored_ranges(column.state):
+        rows = conversion.scale_pixels(rows, ranges)
+    elif column.type == "image" and rows.dtype != np.uint8:
         rows = _check_finite(rows.astype(np.float32), where)
     return np.ascontiguousarray(rows) if column.type == "image" else _to_model_dtype(rows)
 

@@ -67,6 +67,11 @@ def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None
 
 
 def read(source: Any, schema: Schema, options: DataOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
+    examples, source_table = read_examples(source, schema, options, labelled)
+    return encode_examples(examples, schema, warnings), source_table
+
+
+def read_examples(source: Any, schema: Schema, options: DataOptions, labelled: bool) -> tuple[Examples, Any]:
     """Rows from a NumPy file, a table with a column for each number, or Python."""
     assert schema.target is not None
     given = options.input if isinstance(options, ArraysOptions) else None
@@ -83,8 +88,7 @@ def read(source: Any, schema: Schema, options: DataOptions, labelled: bool, warn
             targets = {name: arrays[found] for name, found in _require_targets(arrays, options, "test", where).items()}
     else:
         inputs, targets, source_table = _from_table(where, math.prod(shape), schema.target.sources, labelled)
-    examples = _examples(where, inputs, targets, [part.kind for part in schema.target.each()])
-    return encode_examples(examples, schema, warnings), source_table
+    return _examples(where, inputs, targets, [part.kind for part in schema.target.each()]), source_table
 
 
 def as_array(rows: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import numpy as np
 from runner.data.schema import FittedData, Schema, Split, abbreviate
 from runner.datasets.arrays import npy
 from runner.datasets.arrays.examples import Examples, encode_examples, load_examples
-from runner.datasets.images.image_io import SUFFIXES, LazyImages, choose_shape
+from runner.datasets.arrays.memory_map import RowView
+from runner.datasets.images.conversion import SAMPLE_IMAGES, first_problem, stored_ranges
+from runner.datasets.images.image_io import SUFFIXES, LazyImages, choose_ranges, choose_shape
 from runner.datasets.labels import Labels
 from runner.datasets.options import ImagesOptions, config_key
 from runner.datasets.splits import sample, split_rows
@@ -36,15 +39,17 @@ def load(options: ImagesOptions, schema: Schema | None, inherited: Schema | None
             folders.pop("val", None)
         folders[part] = _folder(path, config_key(part, "path"))
     listed = {part: _labelled_images(folder, notes) for part, folder in folders.items()}
-    known = schema or (inherited if options.size is None else None)
-    if known and (column := known.column("image")) and column.type == "image":
-        shape = column.state["shape"]
-    else:
+    shape, ranges = schema.inputs[0].shape if schema else (), None
+    if not schema:
         paths, labels = listed["train"]
         rows = split_rows(len(paths), options.split, [], folders, strata=labels.codes)["train"]
-        shape = choose_shape([paths[row] for row in sample(rows, 200)], options.size, notes)
+        sampled = [paths[row] for row in sample(rows, SAMPLE_IMAGES)]
+        old = column if inherited and (column := inherited.column("image")) and column.type == "image" else None
+        shape = old.state["shape"] if old and options.size is None else choose_shape(sampled, options.size, notes)
+        ranges = choose_ranges(sampled, old, notes)
     found = {
-        part: Examples(str(folders[part]), LazyImages(paths, shape), labels) for part, (paths, labels) in listed.items()
+        part: Examples(str(folders[part]), LazyImages(paths, shape, ranges), labels)
+        for part, (paths, labels) in listed.items()
     }
     return load_examples(found, options, schema, inherited, notes)
 
@@ -54,25 +59,49 @@ def read(source: Any, schema: Schema, options: ImagesOptions, labelled: bool, wa
     import pyarrow as pa
 
     items = list(source) if isinstance(source, list | tuple) else [source]
-    if isinstance(source, list | tuple) and all(map(_is_image_array, items)):
-        items = [require("PIL.Image", "images", "Resizing images").fromarray(item) for item in items]
+    shape, state = schema.inputs[0].shape, schema.columns[0].state
+    is_resizable = isinstance(source, list | tuple) and all(_is_image_array(item, shape) for item in items)
+    if is_resizable and not stored_ranges(state):
+        if _needs_cutting(items, state, warnings):
+            items = [_high_bytes(item) for item in items]
+        if is_resizable := all(item.dtype == np.uint8 for item in items):
+            items = [require("PIL.Image", "images", "Resizing images").fromarray(item) for item in items]
     named = bool(items) and all(isinstance(item, str | os.PathLike) for item in items)
-    if not (named or (items and hasattr(items[0], "getexif"))) or str(source).lower().endswith((".npy", ".npz")):
-        return npy.read(source, schema, options, labelled, warnings)
+    is_images = named or (items and (is_resizable or hasattr(items[0], "getexif")))
+    if not is_images or (isinstance(source, str | os.PathLike) and str(source).lower().endswith((".npy", ".npz"))):
+        examples, source_table = npy.read_examples(source, schema, options, labelled)
+        pixels, rows = examples.inputs, np.arange(examples.inputs.shape[0])
+        if _needs_cutting(pixels[sample(rows, SAMPLE_IMAGES)], state, warnings):
+            examples = replace(examples, inputs=RowView(pixels, rows, _high_bytes))
+        return encode_examples(examples, schema, warnings), source_table
     labels = None
     if labelled:
         items, labels = _labelled_images(_folder(source, "FILE"), warnings)
     elif named:
         items = [path for item in items for path in (_scan(Path(item), warnings) if Path(item).is_dir() else [item])]
-    examples = Examples(str(source) if labelled else "The images", LazyImages(items, schema.inputs[0].shape), labels)
+    examples = Examples(str(source) if labelled else "The images", LazyImages(items, shape), labels)
     source_table = pa.table({"path": [os.fsencode(item).decode(errors="replace") for item in items]}) if named else None
     return encode_examples(examples, schema, warnings), source_table
 
 
-def _is_image_array(item: Any) -> bool:
-    """Whether it is a uint8 array in Pillow's layout (height, width and perhaps channels), which can be resized."""
-    is_uint8 = isinstance(item, np.ndarray) and item.dtype == np.uint8
-    return is_uint8 and item.ndim > 1 and item.shape[2:] in ((), (3,), (4,))
+def _is_image_array(item: Any, shape: tuple[int, ...]) -> bool:
+    """Whether it is an array in Pillow's layout (height, width and perhaps channels), which can be resized."""
+    is_pixels = isinstance(item, np.ndarray) and item.dtype.kind in "biuf" and item.ndim > 1
+    return is_pixels and item.shape[2:] in ((), (3,), (4,)) and (item.dtype == np.uint8 or item.shape != shape)
+
+
+def _needs_cutting(images: Any, state: dict[str, Any], warnings: list[str]) -> bool:
+    """Whether these are 16-bit arrays for a model that cuts 16-bit files to 8 bits. Other arrays are on that scale."""
+    is_16_bit = all(image.dtype == np.uint16 for image in images) and any(image.max() > 255 for image in images)
+    if not is_16_bit or stored_ranges(state):
+        return False
+    if problem := first_problem(images, state):
+        warnings.append(f"An image {problem}")
+    return True
+
+
+def _high_bytes(pixels: np.ndarray) -> np.ndarray:
+    return (pixels >> 8).astype(np.uint8)
 
 
 def _folder(path: str | Path, where: str) -> Path:

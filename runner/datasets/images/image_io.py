@@ -1,36 +1,103 @@
-"""Image files as a lazy array of uint8 pixels, all of one size."""
+"""Image files as a lazy array of pixels, all of one size."""
 
 import contextlib
+import itertools
+import logging
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
+from runner.data.schema import Column
+from runner.datasets.images import conversion
+from runner.datasets.images.bit_depth import full_pixels, is_byte_swapped, is_deep, loses_bits
+from runner.datasets.images.conversion import Levels, Ranges, stored_ranges
 from runner.errors import UsageError
 from runner.imports import require
+
+log = logging.getLogger(__name__)
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _MAX_DEFAULT_SIDE = 64
 _GREY = ("1", "L", "LA", "I", "F")
 _EXIF_ORIENTATION = 0x0112
+_LUMA = (0.299, 0.587, 0.114)
+_CHECKED_SIDE = 256
+_LOSES_BITS = "has 16-bit colours, of which Pillow reads only 8 bits in this format. Save it as a 16-bit PNG."
+_GARBLED = "is compressed and big-endian, so Pillow garbles it when it is cut to 8 bits. Save it uncompressed."
 
 
 class LazyImages:
-    """An array of paths or Pillow images, decoded when indexed. None stands for a missing image, which is black."""
+    """An array of paths, Pillow images or arrays in Pillow's layout, decoded when indexed. None is a black image.
 
-    dtype = np.dtype(np.uint8)
+    Pixels are uint8, or float32 if `ranges` converts them. Given the fitted column's `state`, it warns of the first
+    image that loses its content.
+    """
 
-    def __init__(self, sources: Sequence[Any], shape: Sequence[int]) -> None:
-        self.sources, self.shape = sources, (len(sources), *shape)
-        self.nbytes = int(np.prod(self.shape))
+    def __init__(
+        self,
+        sources: Sequence[Any],
+        shape: Sequence[int],
+        ranges: Ranges | None = None,
+        state: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.sources, self.shape, self.ranges, self.state = sources, (len(sources), *shape), ranges, state
+        self.dtype = np.dtype(np.float32 if ranges else np.uint8)
+        self.nbytes = int(np.prod(self.shape)) * self.dtype.itemsize
+
+    @classmethod
+    def fitted(cls, sources: Sequence[Any], state: Mapping[str, Any]) -> Self:
+        return cls(sources, state["shape"], stored_ranges(state), state)
 
     def __getitem__(self, rows: Any) -> np.ndarray:
-        pixels = np.zeros((len(rows), *self.shape[1:]), np.uint8)
+        pixels = np.zeros((len(rows), *self.shape[1:]), self.dtype)
         for out, row in zip(pixels, np.asarray(rows).tolist(), strict=True):
-            if self.sources[row] is not None:
-                out[:] = _read_pixels(self.sources[row], *self.shape[1:])
+            if (source := self.sources[row]) is not None:
+                out[:] = self._read(source, f"{source}" if isinstance(source, str | os.PathLike) else f"Image {row}")
         return pixels
+
+    def _read(self, source: Any, name: str) -> np.ndarray:
+        with _open_image(source) as image:
+            if not isinstance(image, np.ndarray) and loses_bits(image):
+                self._warn(name, _LOSES_BITS)
+            elif not self.ranges and is_byte_swapped(image):
+                self._warn(name, _GARBLED)
+            if self.ranges or (self.state and is_deep(image)):
+                pixels = np.atleast_3d(image) if isinstance(image, np.ndarray) else full_pixels(image)
+                if self.state:
+                    down, across = (-(-side // _CHECKED_SIDE) for side in pixels.shape[:2])
+                    self._warn(name, conversion.find_problem(Levels.of(pixels[::down, ::across, :3]), self.state))
+                if self.ranges:
+                    return _scaled(pixels, self.ranges, *self.shape[1:])
+            return _eight_bits(image, image is not source, *self.shape[1:])
+
+    def _warn(self, name: str, problem: str | None) -> None:
+        if problem and self.state:
+            log.warning("%s %s Other images may be like it.", name, problem)
+            self.state = None
+
+
+def choose_ranges(paths: Sequence[str], inherited: Column | None, notes: list[str]) -> Ranges | None:
+    """The conversion for these training images, or None to cut them to 8 bits. An inherited one is kept if it fits."""
+    old = stored_ranges(inherited.state) if inherited else None
+    deep, is_garbled = [], False
+    for path in paths:
+        with _open_image(path) as image:
+            deep.append(is_deep(image))
+            is_garbled |= is_byte_swapped(image)
+    levels = [_levels(path) for path in itertools.compress(paths, deep)]
+    if not old and not is_garbled and conversion.fits_eight_bits(levels):
+        return None
+    levels += [_levels(path) for path, has_depth in zip(paths, deep, strict=True) if not has_depth]
+    if inherited and old and conversion.suits(levels, inherited.state):
+        return old
+    ranges = conversion.fit_ranges(levels) if is_garbled or not conversion.fits_eight_bits(levels) else None
+    if inherited:
+        notes.append("init.source: its conversion of pixels does not suit these images, so one is fitted anew.")
+    if ranges:
+        notes.append(f"Images keep their full depth. They mostly hold {conversion.describe_ranges(ranges)}.")
+    return ranges
 
 
 def choose_shape(paths: Sequence[str], size: int | list[int] | None, notes: list[str]) -> tuple[int, int, int]:
@@ -57,19 +124,38 @@ def _open_image(source: Any) -> Iterator[Any]:
         with pillow.open(source) if isinstance(source, str | os.PathLike) else contextlib.nullcontext(source) as image:
             yield image
     except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
-        raise UsageError(f"{source} cannot be read as an image: {error}. Repair it, or remove it.") from error
+        advice = "Repair it, or remove it."
+        if isinstance(error, pillow.UnidentifiedImageError) and str(source).lower().endswith((".tif", ".tiff")):
+            advice += " Pillow reads no 64-bit or float colour TIFFs: save those as one .npy file, for data=arrays."
+        raise UsageError(f"{source} cannot be read as an image: {error}. {advice}") from error
 
 
-def _read_pixels(source: Any, channels: int, height: int, width: int) -> np.ndarray:
-    with _open_image(source) as image:
-        from PIL import Image, ImageOps
+def _levels(path: str) -> Levels:
+    with _open_image(path) as image:
+        return Levels.of(full_pixels(image)[..., :3])
 
-        if image is not source:
-            image.draft(None, (2 * max(height, width),) * 2)  # a large JPEG decodes several times faster
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # converting 16 bits would clip them rather than scale them
-            image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-        if image.mode in ("LA", "PA", "RGBA") or "transparency" in image.info:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
-        return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+def _scaled(pixels: np.ndarray, ranges: Ranges, channels: int, height: int, width: int) -> np.ndarray:
+    pillow = require("PIL.Image", "images", "Resizing images")
+    values = conversion.scale_pixels(pixels[..., :3], ranges)
+    if pixels.shape[2] == 4:
+        alpha = pixels[..., 3:] / (1 if pixels.dtype.kind in "fb" else np.iinfo(pixels.dtype).max)
+        values = values * alpha + (1 - alpha)
+    if values.shape[2] > channels:
+        values = (values * _LUMA).sum(2, keepdims=True)
+    planes = (pillow.fromarray(plane) for plane in np.ascontiguousarray(values.transpose(2, 0, 1), np.float32))
+    return np.stack([np.asarray(plane.resize((width, height), pillow.Resampling.BILINEAR)) for plane in planes])
+
+
+def _eight_bits(image: Any, is_ours: bool, channels: int, height: int, width: int) -> np.ndarray:
+    from PIL import Image, ImageOps
+
+    if is_ours:
+        image.draft(None, (2 * max(height, width),) * 2)  # a large JPEG decodes several times faster
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # converting 16 bits would clip them rather than scale them
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.mode in ("LA", "PA", "RGBA") or "transparency" in image.info:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)

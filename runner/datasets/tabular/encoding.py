@@ -101,7 +101,7 @@ def encode_rows(table: Table, schema: Schema, parts: Mapping[str, np.ndarray]) -
         for column, values in used:
             if column.type == "image":
                 paths = image_paths(table, values.take(rows))
-                arrays[part][keys[column.name]] = LazyImages(paths, column.state["shape"])
+                arrays[part][keys[column.name]] = LazyImages.fitted(paths, column.state)
         splits[part] = Split(arrays[part], transform=DeviceTransform(narrow, images) if narrow or images else None)
     return splits
 

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.data.schema import LEFT_OUT, Column, Schema, abbreviate
-from runner.datasets.images.image_io import LazyImages, choose_shape
+from runner.datasets.images.conversion import SAMPLE_IMAGES, stored_ranges
+from runner.datasets.images.image_io import LazyImages, choose_ranges, choose_shape
 from runner.datasets.options import TableOptions
 from runner.datasets.readers.values import Table
 from runner.datasets.scaling import SAMPLE_SIZE
@@ -40,6 +41,7 @@ class ColumnFitter:
         """The columns, and the vocabulary of those that are text."""
         # Inherited columns come first and in their old order, so that the pretrained weights get the same inputs.
         columns = {column.name: column for column in _inherited_columns(inherited, names, declared)}
+        columns |= {name: self._fit_image(name, old) for name, old in columns.items() if old.type == "image"}
         inherits_text = any(column.type == "text" for column in columns.values())
         new = [name for name in names if name not in columns]
         for name, (kind, reason) in self._choose_types(new, declared).items():
@@ -84,14 +86,10 @@ class ColumnFitter:
         return chosen | {name: ("number", "") for name, maximum in maxima.items() if sharing[maximum] > 10}
 
     def _fit_column(self, name: str, kind: str) -> Column:
+        if kind == "image":
+            return self._fit_image(name)
         train, sampled = self.train, self.sampled
         full = column_as(self.table, name, "number" if kind == INTEGER_CODE else kind)
-        if kind == "image":
-            paths = [path for path in image_paths(self.table, take(full, sample(train, 200))) if path]
-            if not paths:
-                raise UsageError(f"data.fields: column {name!r} names no images in the training rows.")
-            images = LazyImages(paths, choose_shape(paths, self.options.size, self.notes))
-            return fit_pixels(name, images[np.arange(len(paths))])
         values = take(full, sampled if kind in BUILT_IN or kind == INTEGER_CODE else train)
         state, detail = fit_field("category" if kind == INTEGER_CODE else kind, values)
         if len(sampled) < len(train) and kind == "category" and (state["rare"] or len(state["values"]) < 2):
@@ -102,6 +100,17 @@ class ColumnFitter:
         if missing and kind in ("number", "boolean", "date", "vector") and not self.options.input_type:
             state, detail = state | {"indicator": True}, f"{detail}; {missing:.1%} missing, with an indicator"
         return Column(name, kind, detail, state)
+
+    def _fit_image(self, name: str, inherited: Column | None = None) -> Column:
+        names = take(column_as(self.table, name, "image"), sample(self.train, SAMPLE_IMAGES))
+        paths = [path for path in image_paths(self.table, names) if path]
+        if not paths and not inherited:
+            raise UsageError(f"data.fields: column {name!r} names no images in the training rows.")
+        ranges = choose_ranges(paths, inherited, self.notes)
+        if inherited and ranges == stored_ranges(inherited.state):
+            return inherited
+        shape = inherited.state["shape"] if inherited else choose_shape(paths, self.options.size, self.notes)
+        return fit_pixels(name, LazyImages(paths, shape, ranges)[np.arange(len(paths))], ranges)
 
     def _fit_texts(self, columns: dict[str, Column], vocabulary: tuple[str, ...]) -> tuple[str, ...]:
         """Fit the new text columns in place, with one vocabulary for all."""
