@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+import runner
 from runner.datasets.readers.options import ReadOptions
 from runner.datasets.readers.table import read_table, table_from_rows
 from runner.datasets.tabular.missing_codes import find_missing_codes
@@ -125,6 +126,20 @@ def test_the_advised_override_makes_the_cells_missing(tmp_path, name, spelling, 
     table = read_table(path, ReadOptions(missing=advised_marks(note)))
     assert [column.null_count for column in table.arrow.columns] == [30, 30]
     assert notes_of(table) == []
+
+
+def test_a_run_notes_codes_in_inputs_and_targets_and_its_advice_leaves_them_out(tmp_path, caplog):
+    caplog.set_level("INFO", "runner")
+    command = ["data=table", f"data.path={write(tmp_path / 'a.csv', '-200,0')}", "data.target=y", "train.epochs=1"]
+    command += [f"run.root={tmp_path / 'runs'}"]
+    before = runner.run(command)
+    assert "-200 in 'x', 'y'" in caplog.text
+    advice = override(caplog.text)
+    caplog.clear()
+    after = runner.run([*command, advice])
+    assert "dropped 30 of 600 rows" in caplog.text
+    assert "may be a code" not in caplog.text
+    assert after["metrics"]["test/rmse"] < 3 < 10 < before["metrics"]["test/rmse"]
 
 
 def test_of_the_public_tables_only_adult_has_a_code(shared_data):
