@@ -310,6 +310,7 @@ def test_a_run_without_a_conversion_keeps_its_own_and_warns_and_a_restart_learns
 
     caplog.clear()
     runner.run([*command, "run.resume=restart"])
+    assert [json.loads((run / name).read_text())["format"] for name in ("model.json", "result.json")] == [4, 4]
     export(run, tmp_path / "model.safetensors")
     predictions = runner.load(tmp_path / "model.safetensors").predict(paths)
     assert [row["prediction"] for row in predictions] == ["a", "b"] * (COUNT // 2)
