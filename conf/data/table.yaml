@@ -1,4 +1,4 @@
-# A CSV, TSV, JSON Lines, Parquet or xlsx file, and the column to predict.
+# A CSV, TSV, JSON Lines, Parquet or xlsx file, or a folder or glob of parts, and the column to predict.
 kind: table
 path: ???
 target: ??? # a column's name or its position (-1 is the last), or a list of several

@@ -6,6 +6,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from runner.data.schema import abbreviate
 from runner.datasets.new_data import NewDataset, with_arguments
 from runner.datasets.options import parse_data
 from runner.errors import UsageError
@@ -19,7 +20,8 @@ def new_data(arguments: list[str], description: dict[str, Any]) -> str | NewData
     if not overrides and len(arguments) <= 1:
         return next(iter(arguments), None)
     if overrides != arguments:
-        raise UsageError(f"Give one FILE, or else overrides such as data.test.path=new.txt, not {' '.join(arguments)}.")
+        given, hint = abbreviate(arguments), "" if overrides else " Put a glob of a table's parts in quotes."
+        raise UsageError(f"Give one FILE, or else overrides such as data.test.path=new.txt, not {given}.{hint}")
     values: dict[str, Any] = {}
     for line in overrides:
         try:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, default_collate
 
 from runner.data.schema import TARGET, Column, FittedData, Input, Schema, Split, Target, held_out
-from runner.datasets.arrays.memory_map import open_arrays
+from runner.datasets.arrays.memory_map import read_columns
 from runner.datasets.custom_targets import SCAN_ROWS, TargetFitter, encode_in_batch, example_keys
 from runner.datasets.labels import Labels
 from runner.datasets.new_data import NewDataset, for_file
@@ -132,7 +132,7 @@ def read(source: Any, schema: Schema, options: CustomOptions, labelled: bool, wa
     if isinstance(source, NewDataset):
         return _as_split(_construct(replace(options, test=source.node), "test"), collate, options), None
     if isinstance(source, str | os.PathLike):
-        source = {name or keys[0]: array[:].copy() for name, array in open_arrays(str(source), "FILE").items()}
+        source = read_columns(str(source), "FILE", keys, warnings)
         collate = Collate(None, schema.target)
     if isinstance(source, Mapping):
         source = [dict(zip(source, values, strict=True)) for values in zip(*source.values(), strict=True)]

@@ -39,9 +39,6 @@ class Labels:
         return counts
 
 
-TargetValues = Labels | np.ndarray
-
-
 def to_label(value: Any) -> str:
     """A value as a label. It does not depend on the type that the file gave it: 1 and 1.0 both give "1"."""
     if isinstance(value, bool):

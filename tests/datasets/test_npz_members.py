@@ -4,6 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from runner.data.schema import Input, Schema, Target
 from runner.datasets.arrays.memory_map import open_arrays, read_columns
 from runner.datasets.options import parse_data
 from runner.datasets.registry import load_data, load_split, read_inputs
@@ -82,3 +83,13 @@ def test_a_file_of_columns_keeps_the_other_arrays_that_have_a_value_for_each_row
     assert "'meta' is left out" in warnings[0]
     with pytest.raises(UsageError, match=r"'meta'.*pickled"):
         read_columns(path, "FILE", ["input", "meta"], [])
+
+
+def test_a_model_of_a_users_dataset_reads_only_the_members_that_it_can_use(tmp_path):
+    np.savez(path := tmp_path / "a.npz", meta={"by": "me"}, input=X, target=Y)
+    custom = parse_data({"kind": "custom", "train": {"_target_": "builtins.list"}})
+    schema = Schema((Input("input", "tensor", (5,)),), Target("target", "target", "category", ("0", "1")))
+    assert load_split(path, schema, custom).count_rows() == 400
+    damage(path, "input")
+    with pytest.raises(UsageError, match=r"'input'.*damaged"):
+        read_inputs(path, schema, custom)

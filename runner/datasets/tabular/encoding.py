@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from runner.data.schema import LEFT_OUT, TARGET, Column, Input, Schema, Split
 from runner.datasets.images.image_io import LazyImages
+from runner.datasets.parts.files import split_glob
 from runner.datasets.readers.values import Table
 from runner.datasets.tabular.columns import check, column_as
 from runner.datasets.tabular.fields import encode_field
@@ -76,8 +77,9 @@ def describe_inputs(table: Table, columns: Sequence[Column], vocabulary: Sequenc
 def image_paths(table: Table, values: Any) -> list[str | None]:
     """A relative path starts at the table's folder or, if the first one is not there, at the working directory."""
     names = [name and name.replace("\\", "/") for name in values.to_pylist()]
-    first, folder = next(filter(None, names), ""), Path(table.path).expanduser().parent
-    folder = Path() if not (folder / first).exists() and Path(first).exists() else folder
+    first, split = next(filter(None, names), ""), split_glob(table.path)
+    folders = [split[0], split[0].parent] if split else [Path(table.path).expanduser().parent]
+    folder = next((folder for folder in [*folders, Path()] if (folder / first).exists()), folders[0])
     return [str(folder / name) if name else None for name in names]
 
 

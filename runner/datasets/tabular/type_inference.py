@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from runner.data.schema import LEFT_OUT, abbreviate
 from runner.datasets.images.image_io import SUFFIXES
-from runner.datasets.labels import Labels, TargetValues
+from runner.datasets.labels import Labels
 from runner.datasets.tabular.columns import factorize, floats, is_number, is_text
 from runner.datasets.tabular.tokenizer import UNSPACED
 
@@ -68,7 +68,7 @@ def _text_type(name: str, present: pa.Array, count: int) -> tuple[str, str]:
     return "category", ""
 
 
-def find_leaks(columns: Mapping[str, pa.Array], targets: TargetValues, target: str) -> list[str]:
+def find_leaks(columns: Mapping[str, pa.Array], targets: Labels | np.ndarray, target: str) -> list[str]:
     """Warnings about columns that nearly determine the target. The rows must be a shuffled sample."""
     y = targets.codes if isinstance(targets, Labels) else targets
     if len(y) < 50 or y.ndim > 1:
