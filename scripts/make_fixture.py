@@ -7,12 +7,15 @@ A new format gets an entry in FORMATS, and --format N writes its fixture alone.
 
 import argparse
 import contextlib
+import csv
 import json
 import random
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from omegaconf import OmegaConf
 
 import runner
@@ -31,7 +34,11 @@ OVERRIDES = [
     *["scheduler.lr.threshold=0.9", "train.epochs=5", "train.batch_size=16", "train.ema=0.8"],
     *["run.root=runs", "run.log_every=3", "run.device=cpu"],
 ]
-FORMATS = {1: OVERRIDES, 2: [*OVERRIDES, "init.freeze=[hidden]", "run.checkpoint.frozen=once"]}
+FORMATS = {
+    1: OVERRIDES,
+    2: [*OVERRIDES, "init.freeze=[hidden]", "run.checkpoint.frozen=once"],
+    4: [*OVERRIDES, "data.target=[label,area,tags]"],
+}
 STAND_INS = {"_target_": "mine.Thing", "lr": "0.1", "layers": "[{layer:Linear}]", "path": "data", "target": "y"}
 CHOICES = {"sampler=weighted": ["sampler.column=w"]}
 """For an option that needs one of several keys, so that none of them is marked as missing."""
@@ -58,14 +65,36 @@ def missing(node: object, key: str = "") -> list[str]:
     return [key] if node == "???" else []
 
 
-def write_run(fixture: Path, overrides: list[str]) -> None:
-    shutil.rmtree(fixture, ignore_errors=True)
+def write_table(with_images: bool) -> list[dict[str, Any]]:
+    """Returns the rows' inputs. With images come a number and a set of labels as further targets."""
     rng = random.Random(0)
-    rows = [{"size": round(rng.gauss(5, 2), 2), "colour": rng.choice(["red", "green", "blue"])} for _ in range(80)]
-    labels = ["yes" if row["size"] + len(row["colour"]) + rng.gauss(0, 1) > 9 else "no" for row in rows]
-    lines = [f"{row['size']},{row['colour']},{label}\n" for row, label in zip(rows, labels, strict=True)]
-    Path("rows.csv").write_text("size,colour,label\n" + "".join(lines))
+    rows: list[dict[str, Any]] = [
+        {"size": round(rng.gauss(5, 2), 2), "colour": rng.choice(["red", "green", "blue"])} for _ in range(80)
+    ]
+    targets: list[dict[str, Any]] = [
+        {"label": "yes" if row["size"] + len(row["colour"]) + rng.gauss(0, 1) > 9 else "no"} for row in rows
+    ]
+    if with_images:
+        from PIL import Image
 
+        Path("images").mkdir()
+        for number in range(8):
+            pixels = [[rng.gauss(number, 1) / 1000 for _ in range(2)] for _ in range(2)]
+            Image.fromarray(np.array(pixels, np.float32)).save(f"images/{number}.tif")
+        for row, target in zip(rows, targets, strict=True):
+            row["scan"] = f"images/{(number := rng.randrange(8))}.tif"
+            tags = ["bright"] * (number > 3) + ["small"] * (row["size"] < 5)
+            target |= {"area": round(row["size"] ** 2, 2), "tags": json.dumps(tags)}
+    with open("rows.csv", "w") as file:
+        writer = csv.DictWriter(file, [*rows[0], *targets[0]], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(row | target for row, target in zip(rows, targets, strict=True))
+    return rows
+
+
+def write_run(fixture: Path, overrides: list[str], with_images: bool = False) -> None:
+    shutil.rmtree(fixture, ignore_errors=True)
+    rows = write_table(with_images)
     paused = Path(runner.run([*overrides, "run.pause_at=10", "run.checkpoint.keep=1"])["dir"])
     shutil.copytree(".", fixture, ignore=shutil.ignore_patterns(".lock", ".gitignore"))
     provenance = fixture / paused / "provenance.json"
@@ -93,7 +122,7 @@ def main() -> None:
         if flags.new_ids:
             write_ids(json.loads((FIXTURES / "run_ids.json").read_text()))
         else:
-            write_run(FIXTURES / f"format-{flags.format}", FORMATS[flags.format])
+            write_run(FIXTURES / f"format-{flags.format}", FORMATS[flags.format], with_images=flags.format == 4)
 
 
 if __name__ == "__main__":

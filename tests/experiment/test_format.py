@@ -9,9 +9,9 @@ import torch
 
 import runner
 from runner.cli.composing import Composer
-from runner.rundir.identity import run_id
+from runner.rundir.directory import FORMAT
+from runner.rundir.identity import flatten, run_id
 from runner.state.checkpoints import Checkpoints
-from runner.state.manifest import FORMAT
 from scripts.crash_test import CONFIGS
 from scripts.make_fixture import FIXTURES, options
 from tests.resuming import train
@@ -26,6 +26,8 @@ each_format = pytest.mark.parametrize(
 
 
 def facts_of(fixture):
+    if (fixture / "images").exists():
+        pytest.importorskip("PIL")
     return json.loads((fixture / "expected" / "facts.json").read_text())
 
 
@@ -42,12 +44,23 @@ def test_a_run_of_any_released_format_is_found_and_resumes(project, fixture):
 
 
 @each_format
-def test_an_export_of_any_released_format_predicts_the_same(fixture):
+def test_an_export_of_any_released_format_predicts_the_same(project, fixture):
+    shutil.copytree(fixture, project, dirs_exist_ok=True)
     facts = facts_of(fixture)
-    predictions = runner.load(fixture / "export.safetensors").predict(facts["rows"])
-    for found, expected in zip(predictions, facts["predictions"], strict=True):
-        assert found["prediction"] == expected["prediction"]
-        assert found["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-5)
+    predictions = runner.load("export.safetensors").predict(facts["rows"])
+    for found, expected in zip(map(flatten, predictions), map(flatten, facts["predictions"]), strict=True):
+        assert found.keys() == expected.keys()
+        for key, value in expected.items():
+            assert found[key] == (pytest.approx(value, rel=1e-5, abs=1e-5) if isinstance(value, float) else value)
+
+
+@pytest.mark.parametrize(("overrides", "format"), [([], 4), (["data.target=label", "data.ignore=[scan]"], 1)])
+def test_only_a_schema_that_earlier_releases_would_misread_has_format_4(project, overrides, format):
+    shutil.copytree(FIXTURES / "format-4", project, dirs_exist_ok=True)
+    frozen = ["init.freeze=[hidden]", "run.checkpoint.frozen=once"] * (format == 4)
+    result = train(*facts_of(project)["overrides"], *overrides, *frozen, "train.epochs=1")
+    assert json.loads((directory(result) / "model.json").read_text())["format"] == result["format"] == format
+    assert runner.load(result["dir"]).description["format"] == format
 
 
 @each_format
