@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from runner.data.schema import TARGET, UNSEEN, Schema
-from runner.datasets import label_sets
 from runner.datasets.options import parse_data
 from runner.datasets.registry import load_data, load_split
+from runner.datasets.tabular import label_lists
 from runner.errors import UsageError
 from runner.samplers.options import ValueOptions
 from runner.samplers.values import balancing_weights
@@ -253,7 +253,7 @@ class TestTables:
             load(path=path, **given)
 
     def test_too_many_labels_are_refused_before_they_take_memory(self, monkeypatch):
-        monkeypatch.setattr(label_sets, "MAX_FLAGS", 3 * ROWS - 1)
+        monkeypatch.setattr(label_lists, "MAX_FLAGS", 3 * ROWS - 1)
         with pytest.raises(UsageError, match="has 3 labels in 40 rows"):
             load("binary", path=write("t.jsonl", y=SETS), target="y")
 

@@ -8,20 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.data.schema import TARGET, Schema, Target
-from runner.datasets.label_sets import (
-    LIST_MARKS,
-    LabelSets,
-    are_flags,
-    are_label_lists,
-    may_be_flags,
-    multilabel_note,
-    parse_label_sets,
-)
+from runner.datasets.label_sets import LabelSets, are_flags, multilabel_note
 from runner.datasets.labels import find_label_typos, look_like_classes, to_label
 from runner.datasets.options import TableOptions
 from runner.datasets.readers.values import Table, as_strings, type_columns
 from runner.datasets.tabular.columns import check, column_as, factorize, floats, is_number, is_text, labels, matrix
 from runner.datasets.tabular.fields import vector_width
+from runner.datasets.tabular.label_lists import LIST_MARKS, are_label_lists, may_be_flags, parse_label_sets
 from runner.datasets.targets import OneTarget, TargetValues, one_or_several
 from runner.errors import UsageError
 
