@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from runner.datasets.options import DataOptions
 from runner.errors import UsageError
 from runner.rundir.file_hashes import FindParts, fingerprint_data, walk
+from runner.rundir.lock import LOCK_FILE
 
 _PART_NAMES = (
     r"\.(parquet|parq|pq|csv|tsv|jsonl|ndjson)(\.gz)?$",
@@ -63,15 +64,18 @@ def suffix_of(path: str | os.PathLike[str]) -> str:
     return next((file.suffix.lower() for file in table_files(path)), "")
 
 
-def find_shared_parts(path: str, held_out: Iterable[str]) -> Iterator[str]:
-    """Warnings about held-out files that are also parts of the training table, as a folder's test.csv is."""
-    training = set(map(os.path.realpath, table_files(path))) if split_glob(path) else set()
-    for other in held_out if training else ():
-        if shared := [file for file in table_files(other) if os.path.realpath(file) in training]:
-            yield (
-                f"{shared[0]} is held out, but is also a part of {path}, so the model trains on its rows and the "
-                "scores are too good. Move it, or choose the training parts with a glob."
-            )
+def find_leaking_parts(path: str, held_out: Iterable[str]) -> Iterator[str]:
+    """Warnings about training parts that are held out, that are named as if they should be, or that count twice."""
+    root, names, _ = find_parts(path) or Parts(Path(), [], [])
+    training = {os.path.realpath(root / name): name for name in names}
+    words = {word: name for name in reversed(names) for word in re.findall("[a-z]+", name.lower())}
+    fix = "Move it, or choose the training parts with a glob."
+    if shared := [file for other in held_out for file in table_files(other) if os.path.realpath(file) in training]:
+        yield f"{shared[0]} is held out, but is also a part of {path}, so the scores are too good. {fix}"
+    elif "train" in words and (name := next(filter(None, map(words.get, ("test", "validation", "valid", "val"))), "")):
+        yield f"{name} is a part of {path}, so the model trains on its rows too. {fix} data.test_path holds files out."
+    if twice := set(names) - set(training.values()):
+        yield f"{min(twice)} is a part of {path} twice, through a link, so held-out rows are also trained on. {fix}"
 
 
 def parts_finder(options: DataOptions) -> FindParts | None:
@@ -86,6 +90,8 @@ def fingerprint_paths(options: DataOptions) -> dict[str, Any]:
 def _visible_files(root: Path, pattern: str) -> Iterator[str]:
     """As in Spark, a leading underscore hides a name, unless it is a partition's or the pattern spells it out."""
     for match in glob.iglob(pattern, root_dir=root, recursive=True) if pattern else [""]:
+        if any((root / folder / LOCK_FILE).exists() for folder in [Path(match), *Path(match).parents][:-1]):
+            continue  # A run's own files are no data.
         inside = [name for name, _ in walk(str(root / match))] if (root / match).is_dir() else [""]
         for name in (Path(match, name) for name in inside):
             if "/_" in f"/{pattern}" or not any(part[0] == "_" and "=" not in part for part in name.parts):

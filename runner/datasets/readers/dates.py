@@ -32,6 +32,12 @@ def first_days(strings: pa.ChunkedArray) -> pa.ChunkedArray:
     return strings
 
 
+def fit(strings: pa.ChunkedArray, form: str | None) -> float:
+    """The fraction of the cells that have the strptime format `form`, and with it a likely year."""
+    years = np.asarray(pc.year(pc.strptime(strings, form, "s", error_is_null=True)).fill_null(0))
+    return float(np.mean((years >= 1500) & (years <= 2200)))
+
+
 def split(strings: pa.Array) -> pa.StructArray:
     """Each cell's three date fields, time and zone; null where the cell does not match."""
     return pc.extract_regex(pc.utf8_lower(strings), _PARTS)

@@ -8,7 +8,7 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ import pyarrow.csv
 
 from runner.datasets.readers import grid
 from runner.datasets.readers.grid import Layouts, Row
-from runner.datasets.readers.values import NA_VALUES, Conventions, Table, stays_text, to_text
+from runner.datasets.readers.values import NA_VALUES, AsText, Conventions, Table, stays_text, to_text
 from runner.errors import UsageError
 
 MAX_ROW_BYTES = 16 << 20
@@ -28,68 +28,53 @@ _DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,17})(?:\.\d+)?(?:[eE][-+]?\d+)?")
 _CLEAR_DECIMAL = re.compile(r"-?(?:0\.\d+|\d+\.(?:\d\d?|\d{4,}))")
 
 
-@dataclasses.dataclass
-class Plan:
-    """How to parse a file, as sniffed from its first rows."""
+class DelimitedFile:
+    """Sniffs the first rows of UTF-8 text. `on_disk` lets Arrow read the file later, so that `data` can be freed."""
 
-    delimiter: str
-    quote: str
-    width: int
-    header: Row | None
-    first_line: int  # of the data
-    floats: list[int]  # the columns that Arrow may parse as it reads
-    open_rows: Callable[[], pa.NativeFile]
+    def __init__(self, data: bytes, table: Table, layouts: Layouts, as_text: AsText, on_disk: bool) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+        text, self.delimiter, self.quote = _prepare(data, table, layouts)
+        head = list(itertools.islice(_records(_head(text), self.delimiter, self.quote, table.path), grid.SAMPLE_ROWS))
+        lines, rows = [line for line, _ in head], [row for _, row in head]
+        width = _usual_width(rows)[0]
+        header, first_row = grid.find_header(rows, lines, width, table, layouts)
+        body = rows[first_row:]
+        self.has_rows = bool(body)
+        if not body:
+            table.arrow = pa.schema([(name, pa.string()) for name in header or () if name]).empty_table()
+            return
+        if header:
+            if any(header[width:]) or any(any(row[len(header) :]) for row in body if len(row) == width):
+                width = len(header)  # The rows are ragged, so parsing will report the first that differs.
+            header = (header + [""] * width)[:width]
+        names = header or next((names for names in layouts if len(names) == width), [""] * width)
+        self.header, self.width, self.first_line = header, width, lines[first_row]
+        self.floats = _float_columns(body, stays_text(names, as_text), table)
+        start, end = _line_start(text, self.first_line), len(text)
+        while end > start + 1 and text[end - 1] in b"\n\x1a":
+            end -= 1
+        source = pa.OSFile(os.path.expanduser(table.path)) if on_disk and text is data else pa.BufferReader(text)
+        self.open_rows = functools.partial(source.get_stream, start, end - start)
 
+    def read(self, reread: Callable[[], bytes], table: Table, layouts: Layouts) -> None:
+        """Fill `table`. `reread` gives the text again, for finding the line number of an error message."""
 
-def sniff(data: bytes, table: Table, layouts: Layouts, as_text: Collection[str] | bool, on_disk: bool) -> Plan | None:
-    """Plan the parsing of UTF-8 text; None if it has no rows. `on_disk` lets Arrow read the file instead of `data`."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    text, delimiter, quote = _prepare(data, table, layouts)
-    head = list(itertools.islice(_records(_head(text), delimiter, quote, table.path), grid.SAMPLE_ROWS))
-    lines, rows = [line for line, _ in head], [row for _, row in head]
-    width = _usual_width(rows)[0]
-    header, first_row = grid.find_header(rows, lines, width, table, layouts)
-    body = rows[first_row:]
-    if not body:
-        table.arrow = pa.schema([(name, pa.string()) for name in header or () if name]).empty_table()
-        return None
-    if header:
-        if any(header[width:]) or any(any(row[len(header) :]) for row in body if len(row) == width):
-            width = len(header)  # The rows are ragged, so parsing will report the first that differs.
-        header = (header + [""] * width)[:width]
-    names = header or next((names for names in layouts if len(names) == width), [""] * width)
-    floats = float_columns(body, stays_text(names, as_text), table)
-    start, end = _line_start(text, lines[first_row]), len(text)
-    while end > start + 1 and text[end - 1] in b"\n\x1a":
-        end -= 1
-    source = pa.OSFile(os.path.expanduser(table.path)) if on_disk and text is data else pa.BufferReader(text)
-    open_rows = functools.partial(source.get_stream, start, end - start)
-    return Plan(delimiter, quote, width, header, lines[first_row], floats, open_rows)
+        def line_of(record: int) -> str:
+            if self.quote:  # A record may have several lines.
+                text = _prepare(reread(), dataclasses.replace(table, notes=[]))[0]
+                reader = _reader(text[_line_start(text, self.first_line) :], self.delimiter, self.quote)
+                collections.deque(itertools.islice(reader, record), maxlen=0)
+                record = reader.line_num
+            return f"line {self.first_line + record}"
 
+        def locate(row: int) -> str:
+            for record in sorted(skipped):
+                row += record <= row
+            return line_of(row)
 
-def read_delimited(plan: Plan, reread: Callable[[], bytes], table: Table, layouts: Layouts) -> None:
-    """Fill `table`. `reread` gives the text again, for finding the line number of an error message."""
-    skipped: list[int] = []
-
-    def line_of(record: int) -> int:
-        if not plan.quote:
-            return plan.first_line + record
-        text = _prepare(reread(), dataclasses.replace(table, notes=[]))[0]
-        reader = _reader(text[_line_start(text, plan.first_line) :], plan.delimiter, plan.quote)
-        collections.deque(itertools.islice(reader, record), maxlen=0)
-        return plan.first_line + reader.line_num
-
-    def locate(row: int) -> str:
-        for record in sorted(skipped):
-            row += record <= row
-        return f"line {line_of(row)}"
-
-    table.locate = locate
-    arrow = _parse_regular(plan, table)
-    if arrow is None:
-        arrow, skipped = _parse_irregular(plan, table, line_of)
-    table.arrow = arrow
-    grid.drop_non_data(table, plan.header, layouts)
+        table.locate = locate
+        table.arrow, skipped = _parse_regular(self, table) or _parse_irregular(self, table, line_of)
+        grid.drop_non_data(table, self.header, layouts)
 
 
 def _prepare(data: bytes, table: Table, layouts: Layouts = ()) -> tuple[bytes, str, str]:
@@ -126,10 +111,7 @@ def _head(data: bytes) -> bytes:
 
 
 def _line_start(data: bytes, line: int) -> int:
-    offset = 0
-    for _ in range(min(line - 1, len(data))):
-        offset = data.find(b"\n", offset) + 1 or len(data)
-    return offset
+    return sum(map(len, itertools.islice(io.BytesIO(data), line - 1)))
 
 
 def _reader(data: bytes, delimiter: str, quote: str) -> Any:
@@ -251,7 +233,7 @@ def _fix_quotes(data: bytes, delimiter: str, quote: str, table: Table) -> bytes:
     return b"".join([*parts, data[done:]])
 
 
-def float_columns(rows: list[Row], unparsed: list[bool], table: Table) -> list[int]:
+def _float_columns(rows: list[Row], unparsed: list[bool], table: Table) -> list[int]:
     """The columns that Arrow may parse as floats. Integers are read as text, since a later 007 would lose its zeros."""
     if table.options.decimal == "," or table.options.thousands == "." or "%" in (table.options.date_order or ""):
         return []
@@ -265,16 +247,12 @@ def float_columns(rows: list[Row], unparsed: list[bool], table: Table) -> list[i
     ]
 
 
-def na_values(table: Table) -> list[str]:
-    return [pad + str(mark) for mark in [*NA_VALUES, *(table.options.missing or ())] for pad in ("", " ")]
-
-
-def _parse(plan: Plan, floats: list[int], nulls: list[str], handler: Callable | None = None) -> pa.Table:
-    types = {str(index): pa.string() for index in range(plan.width)} | {str(index): pa.float64() for index in floats}
-    block = MAX_ROW_BYTES if handler else min(MAX_ROW_BYTES, max(1 << 20, plan.width << 13))
-    dialect = {"delimiter": plan.delimiter, "quote_char": plan.quote or False, "newlines_in_values": bool(plan.quote)}
+def _parse(file: DelimitedFile, floats: list[int], nulls: list[str], handler: Callable | None = None) -> pa.Table:
+    types = {str(index): pa.string() for index in range(file.width)} | {str(index): pa.float64() for index in floats}
+    block = MAX_ROW_BYTES if handler else min(MAX_ROW_BYTES, max(1 << 20, file.width << 13))
+    dialect = {"delimiter": file.delimiter, "quote_char": file.quote or False, "newlines_in_values": bool(file.quote)}
     arrow = pyarrow.csv.read_csv(
-        plan.open_rows(),
+        file.open_rows(),
         # With threads, Arrow does not tell the handler which row it has.
         pyarrow.csv.ReadOptions(column_names=list(types), block_size=block, use_threads=not handler),
         pyarrow.csv.ParseOptions(ignore_empty_lines=False, invalid_row_handler=handler, **dialect),
@@ -283,26 +261,27 @@ def _parse(plan: Plan, floats: list[int], nulls: list[str], handler: Callable | 
     return pa.table([cells if cells.type == pa.float64() else to_text(cells) for cells in arrow.columns], list(types))
 
 
-def _parse_regular(plan: Plan, table: Table) -> pa.Table | None:
+def _parse_regular(file: DelimitedFile, table: Table) -> tuple[pa.Table, list[int]] | None:
     """The fast path, for a file whose rows all look like its first ones. Returns None for any other."""
+    nulls = [pad + str(mark) for mark in [*NA_VALUES, *(table.options.missing or ())] for pad in ("", " ")]
     try:
-        arrow = _parse(plan, plan.floats, na_values(table))
+        arrow = _parse(file, file.floats, nulls)
     except pa.ArrowInvalid:
         return None
-    if plan.floats:
-        if len(grid.rows_equal(arrow, [""] * plan.width)):
+    if file.floats:
+        if len(grid.rows_equal(arrow, [""] * file.width)):
             return None  # a row of NA is data and a blank one is not, and only the text tells them apart
         table.conventions = Conventions(decimal=".")
-    return arrow
+    return arrow, []
 
 
-def _parse_irregular(plan: Plan, table: Table, line_of: Callable[[int], int]) -> tuple[pa.Table, list[int]]:
+def _parse_irregular(file: DelimitedFile, table: Table, line_of: Callable[[int], str]) -> tuple[pa.Table, list[int]]:
     """The slow path: all cells as strings, and the rows skipped. A ragged row is an error unless clearly not data."""
     skipped: dict[str, list[int]] = {"comment": [], "blank": [], "footer": []}
     odd: dict[int, Row] = {}  # footers and ragged rows
 
     def handle(row: pyarrow.csv.InvalidRow) -> str:
-        cells = next(_records(row.text.encode(), plan.delimiter, plan.quote, table.path))[1]
+        cells = next(_records(row.text.encode(), file.delimiter, file.quote, table.path))[1]
         if not any(cells) or grid.is_comment(cells):
             skipped["comment" if any(cells) else "blank"].append(row.number - 1)
             return "skip"
@@ -312,26 +291,24 @@ def _parse_irregular(plan: Plan, table: Table, line_of: Callable[[int], int]) ->
 
     def ragged() -> UsageError:
         cells = odd[min(odd)]
-        fix = "Quote any cell that holds the delimiter" if len(cells) > plan.width else "Complete or remove the row"
+        fix = "Quote any cell that holds the delimiter" if len(cells) > file.width else "Complete or remove the row"
         return UsageError(
-            f"{table.path}, line {line_of(min(odd))}, column {min(len(cells), plan.width) + 1}: expected {plan.width} "
+            f"{table.path}, {line_of(min(odd))}, column {min(len(cells), file.width) + 1}: expected {file.width} "
             f"cells, but the row has {len(cells)} ({grid.describe(cells)}). {fix}, or set data.read.delimiter or "
             "data.read.skip_rows."
         )
 
     try:
-        arrow = _parse(plan, [], [], handle)
+        arrow = _parse(file, [], [], handle)
     except pa.ArrowInvalid:
         if odd:
             raise ragged() from None
-        lines = plan.open_rows().read().split(b"\n")
-        raise _too_long(f"{table.path}, line {plan.first_line + lines.index(max(lines, key=len))}") from None
+        lines = file.open_rows().read().split(b"\n")
+        raise _too_long(f"{table.path}, line {file.first_line + lines.index(max(lines, key=len))}") from None
     if odd:
         below = arrow[min(odd) - sum(record < min(odd) for records in skipped.values() for record in records) :]
-        if len(grid.rows_equal(below, [""] * plan.width)) < len(below):
+        if len(grid.rows_equal(below, [""] * file.width)) < len(below):
             raise ragged()
     skipped["footer"] = list(odd)
-    for what, records in skipped.items():
-        if records:
-            grid.note_skipped(table, what, len(records), f"line {line_of(records[0])}")
+    grid.note_skipped(table, skipped, line_of)
     return arrow, [record for records in skipped.values() for record in records]

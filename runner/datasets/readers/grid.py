@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +20,6 @@ SAMPLE_ROWS = 2000
 Row = list[str]
 Layouts = Sequence[Sequence[str]]
 
-FOOTER = "total or footer"
 NA_SET = frozenset(NA_VALUES)
 _VALUE = re.compile(  # roughly a number, a date or a boolean
     r"[-+(\u2212$€£¥ ]*[.,]?\d[\d.,:/'\u2019\s+-]*(?:e[-+]?\d+|t[\d:.+-]+z?|z|[ap]m)?[%€$£) ]*|true|false"
@@ -29,7 +29,7 @@ _VALUE = re.compile(  # roughly a number, a date or a boolean
 _UNIT = re.compile(
     r"[(\[].*[)\]]|[%$€£°µ].{0,3}|[mck]?[gmlswv]|k?pa|hz|min|h|pcs|usd|eur|years?|days?|units?|\w+/\w+", re.I
 )
-TOTAL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum|summe|gesamt|totale?|totaal|average|mean|合计|合計|итого):?", re.I)
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|totale?|totaal|average|mean|合计|合計|итого):?", re.I)
 
 
 def find_header(
@@ -57,17 +57,19 @@ def find_header(
 
 def drop_non_data(table: Table, header: Row | None, layouts: Layouts) -> tuple[np.ndarray, list[int]]:
     """Drop rows that are not data and unnamed empty columns, and name the rest. Returns the kept positions."""
-    arrow = table.arrow
-    keep = np.ones(len(arrow), bool)
+    arrow, locate, keep = table.arrow, table.locate, np.ones(len(table.arrow), bool)
     skipped = {"blank": rows_equal(arrow, [""] * arrow.num_columns)}
     if header and arrow.num_columns > 1:
         skipped["repeated header"] = rows_equal(arrow, header)
     for rows in skipped.values():
         keep[rows] = False
-    skipped[FOOTER] = _footer_rows(arrow, keep)
-    if table.is_part:
-        table.footer_rows = len(skipped.pop(FOOTER))
-    kept, arrow = drop_rows(table, skipped), table.arrow
+    skipped["total or footer"] = footer = _footer_rows(arrow, keep)
+    keep[footer] = False
+    note_skipped(table, skipped, locate)
+    kept = np.flatnonzero(keep)
+    if len(kept) < len(keep):
+        arrow = arrow[: len(kept)] if keep[: len(kept)].all() else arrow.filter(keep)
+        table.locate = lambda row: locate(int(kept[row]))
 
     def is_empty(index: int) -> bool:
         return len(rows_equal(arrow.select([index]), [""])) == len(arrow)
@@ -86,22 +88,11 @@ def drop_non_data(table: Table, header: Row | None, layouts: Layouts) -> tuple[n
     return kept, used
 
 
-def drop_rows(table: Table, skipped: dict[str, np.ndarray]) -> np.ndarray:
-    arrow, locate, keep = table.arrow, table.locate, np.ones(len(table.arrow), bool)
+def note_skipped(table: Table, skipped: Mapping[str, Any], locate: Callable[[int], str]) -> None:
     for what, rows in skipped.items():
-        keep[rows] = False
         if len(rows):
-            note_skipped(table, what, len(rows), locate(int(rows[0])))
-    kept = np.flatnonzero(keep)
-    if len(kept) < len(keep):
-        table.arrow = arrow[: len(kept)] if keep[: len(kept)].all() else arrow.filter(keep)
-        table.locate = lambda row: locate(int(kept[row]))
-    return kept
-
-
-def note_skipped(table: Table, what: str, count: int, first: str) -> None:
-    rows = f"a {what} row," if count == 1 else f"{count:,} {what} rows, the first"
-    table.notes.append(f"Skipped {rows} at {first}.")
+            which = f"a {what} row," if len(rows) == 1 else f"{len(rows):,} {what} rows, the first"
+            table.notes.append(f"Skipped {which} at {locate(int(rows[0]))}.")
 
 
 def check_width(width: int, path: str) -> None:
@@ -123,11 +114,6 @@ def rows_equal(arrow: pa.Table, cells: Row) -> np.ndarray:
     return np.asarray(rows)
 
 
-def to_rows(arrow: pa.Table) -> list[Row]:
-    cells = [["" if cell is None else str(cell) for cell in column.to_pylist()] for column in arrow.columns]
-    return [trim(row) for row in zip(*cells, strict=True)]
-
-
 def trim(row: Sequence[str]) -> Row:
     return [cell.strip(PADDING) for cell in row]
 
@@ -146,7 +132,7 @@ def is_value(cell: str) -> bool:
 
 def is_total(row: Row) -> bool:
     words = [cell for cell in row if cell not in NA_SET and not is_value(cell)]
-    return len(words) == 1 and bool(TOTAL.fullmatch(words[0])) and any(map(is_value, row))
+    return len(words) == 1 and bool(_TOTAL.fullmatch(words[0])) and any(map(is_value, row))
 
 
 def _count_filled(row: Row) -> int:
@@ -253,7 +239,8 @@ def _footer_rows(arrow: pa.Table, keep: np.ndarray) -> np.ndarray:
     tail = arrow[int(last[0]) : int(last[-1]) + 1].filter(keep[last[0] : last[-1] + 1])
     if not any(is_text(column.type) for column in tail.columns):
         return np.arange(0)
-    rows = to_rows(tail)
+    cells = [["" if cell is None else str(cell) for cell in column.to_pylist()] for column in tail.columns]
+    rows = [trim(row) for row in zip(*cells, strict=True)]
     end = len(rows)
     while end > 2:
         row, above = rows[end - 1], rows[: end - 1]

@@ -1,63 +1,52 @@
 """A file, or rows in Python, as a clean and typed Arrow table."""
 
 import contextlib
-import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from runner.datasets.readers import records
-from runner.datasets.readers.delimited import read_delimited, sniff
+from runner.datasets.readers.delimited import DelimitedFile
 from runner.datasets.readers.excel import read_excel
 from runner.datasets.readers.grid import Layouts, check_width
 from runner.datasets.readers.options import ReadOptions
 from runner.datasets.readers.text_file import is_gzip, read_bytes, to_utf8
-from runner.datasets.readers.values import Conventions, Table, normalize_name, type_columns
+from runner.datasets.readers.values import AsText, Conventions, Table, normalize_name, type_columns
 from runner.errors import UsageError
 
 _ARFF = re.compile(rb"(?i)(?:\s|%.*)*+@relation\s(?s:.*?)^[ \t]*@data\b.*", re.MULTILINE)
 
 
 def read_table(
-    path: str | os.PathLike[str],
+    path: str | Path,
     options: ReadOptions = ReadOptions(),  # noqa: B008 (it is frozen)
     *,
     layouts: Layouts = (),
-    as_text: Collection[str] | bool = (),
+    as_text: AsText = (),
     fallback: Conventions | None = None,
     where: str = "data.path",
 ) -> Table:
     """Read a CSV, TSV, JSON, JSON Lines, Parquet or xlsx file.
 
-    `layouts` holds the lists of column names that a file without a header may have. The columns in `as_text` stay
-    strings; True means all of them, with NA values as written. `fallback` applies where this file's numbers or dates
-    are ambiguous. `where` is the config key that named the file.
+    `layouts` holds the lists of column names that a file without a header may have. `fallback` applies where this
+    file's numbers or dates are ambiguous. `where` is the config key that named the file.
     """
-    table = Table(pa.table({}), str(path), options=options)
-    parse_file(table, layouts, where, as_text)
+    parse_file(table := Table(str(path), options), layouts, where, as_text)
     if not len(table.arrow):
         fix = "" if table.format in ("JSON", "Parquet") else " If its one row is data, set data.read.header=false."
         raise UsageError(f"{where}: {path} has no rows of data.{fix}")
     return clean(table, as_text, fallback)
 
 
-def table_from_rows(
-    rows: Any,
-    options: ReadOptions = ReadOptions(),  # noqa: B008
-    *,
-    as_text: Collection[str] | bool = (),
-    fallback: Conventions | None = None,
-) -> Table:
+def table_from_rows(rows: Any, options: ReadOptions = ReadOptions(), **keys: Any) -> Table:  # noqa: B008
     """A list of dicts, one dict, a dict of columns, an Arrow table or a DataFrame, cleaned as a file would be."""
-    table = Table(pa.table({}), "the input", lambda row: f"row {row}", options=options)
+    table = Table("the input", options, locate=lambda row: f"row {row}")
     table.arrow = records.from_python(rows, table)
-    return clean(table, as_text, fallback)
+    return clean(table, **keys)
 
 
-def parse_file(table: Table, layouts: Layouts, where: str, as_text: Collection[str] | bool) -> None:
+def parse_file(table: Table, layouts: Layouts, where: str, as_text: AsText) -> None:
     """Fill `table` with the cells of its file, before they are cleaned and typed."""
     path, options, label = Path(table.path), table.options, f"{where}: {table.path}"
     raw = read_bytes(path, where)
@@ -81,17 +70,19 @@ def parse_file(table: Table, layouts: Layouts, where: str, as_text: Collection[s
         return records.read_json(data, table)
     piped = None if file.is_file() else data  # a pipe can be read only once
     with _only_the_rows(arff, table, label) if arff else contextlib.nullcontext():
-        plan = sniff(data, table, layouts, as_text, on_disk)
+        sniffed = DelimitedFile(data, table, layouts, as_text, on_disk)
         del data  # Free the text before Arrow builds the table, to lower peak memory.
-        if plan:
-            read_delimited(plan, lambda: piped or to_utf8(read_bytes(file, where), encoding, label)[0], table, layouts)
+        if sniffed.has_rows:
+            sniffed.read(lambda: piped or to_utf8(read_bytes(file, where), encoding, label)[0], table, layouts)
 
 
 @contextlib.contextmanager
 def _only_the_rows(arff: re.Match[bytes], table: Table, label: str) -> Iterator[None]:
     """An ARFF file's rows are CSV. It is refused unless what stands above them is skipped, on request or as titles."""
     table.format, lines, rows = "ARFF", arff[0].count(b"\n") + 1, arff.string[arff.end() :]
-    sparse, quote = re.search(rb"(?m)^ *\{", rows), """ "data.read.quote=\\"'\\"\"""" * (b"'" in rows)
+    table.notes.append("This is an ARFF file. Its rows are read as CSV, without the names and types that it declares.")
+    sparse, quoted = re.search(rb"(?m)^ *\{", rows), re.search(rb"(?m)^([^%\"\n]*,)? *'", rows)
+    quote = """ "data.read.quote=\\"'\\"\"""" if quoted else ""
     fix = f", or read its rows without their names: data.read.skip_rows={lines} data.read.header=false{quote}"
     refusal = UsageError(f"{label} is an ARFF file, Weka's format. Save it as CSV{'.' if sparse else fix}")
     try:
@@ -104,7 +95,7 @@ def _only_the_rows(arff: re.Match[bytes], table: Table, label: str) -> Iterator[
         raise refusal
 
 
-def clean(table: Table, as_text: Collection[str] | bool, fallback: Conventions | None) -> Table:
+def clean(table: Table, as_text: AsText = (), fallback: Conventions | None = None) -> Table:
     table.arrow = records.standardise(table.arrow)
     check_width(table.arrow.num_columns, table.path)
     name_columns(table)

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import os
 import re
 import unicodedata
@@ -43,8 +44,7 @@ def read_bytes(path: Path, where: str) -> bytes:
     label = f"{where}: {path}"
     try:
         data = path.expanduser().read_bytes()
-        if data.startswith(_GZIP):
-            data = _decompress(path.expanduser(), len(data), label)
+        return _decompress(data, label) if data.startswith(_GZIP) else data
     except FileNotFoundError:
         folder = path.expanduser().parent
         hint = suggest(path.name, sorted(os.listdir(folder))) if folder.is_dir() else f"Nor does the folder {folder}."
@@ -56,7 +56,6 @@ def read_bytes(path: Path, where: str) -> bytes:
         raise UsageError(f"{label} is a damaged gzip file ({error}). Copy or download it again.") from None
     except OSError as error:
         raise UsageError(f"{label} cannot be read: {error.strerror}.") from None
-    return data
 
 
 def is_gzip(path: Path) -> bool:
@@ -99,14 +98,11 @@ def to_utf8(
     return data, encoding
 
 
-def _decompress(path: Path, compressed_size: int, label: str) -> bytes:
-    parts, size = [], 0
-    with gzip.open(path) as stream:
-        while part := stream.read(1 << 22):
-            parts.append(part)
-            size += len(part)
-            check_decompressed_size(size, compressed_size, label)
-    return b"".join(parts)
+def _decompress(data: bytes, label: str) -> bytes:
+    stream, unpacked = gzip.open(io.BytesIO(data)), io.BytesIO()  # noqa: SIM115 (it is in memory)
+    while unpacked.write(stream.read(1 << 22)):
+        check_decompressed_size(unpacked.tell(), len(data), label)
+    return unpacked.getvalue()
 
 
 def _guess_encoding(data: bytes, label: str) -> str:

@@ -30,6 +30,8 @@ _INTS = (pa.int8(), pa.int16(), pa.int32())
 _SAMPLE_CELLS = 500
 MAX_SMALL_TEXT = 1 << 29  # Arrow's ordinary strings hold 2 GiB an array, and cleaning can make text longer.
 
+AsText = Collection[str] | bool  # the columns that stay strings; True means all, with NA values as written
+
 
 @dataclasses.dataclass(frozen=True)
 class Conventions:
@@ -42,15 +44,14 @@ class Conventions:
 
 @dataclasses.dataclass
 class Table:
-    arrow: pa.Table
     path: str
+    options: ReadOptions
+    arrow: pa.Table = dataclasses.field(default_factory=lambda: pa.table({}))
     locate: Callable[[int], str] = lambda row: f"row {row + 1}"  # a row's position in its file, such as "line 12"
     format: str = "CSV"
     has_header: bool = True
     is_part: bool = False
-    footer_rows: int = 0  # A part keeps its last rows if they look like totals, and counts them here.
     notes: list[str] = dataclasses.field(default_factory=list)
-    options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
     conventions: Conventions = dataclasses.field(default_factory=Conventions)
 
     def place(self, row: int, column: str) -> str:
@@ -113,14 +114,14 @@ def normalize_name(name: str) -> str:
     return unicodedata.normalize("NFC", re.sub(r"[\n\xa0]+", " ", name.strip(PADDING)))
 
 
-def stays_text(names: Sequence[str], as_text: Collection[str] | bool) -> list[bool]:
+def stays_text(names: Sequence[str], as_text: AsText) -> list[bool]:
     if isinstance(as_text, bool):
         return [as_text] * len(names)
     kept = {normalize_name(name).casefold() for name in as_text}
     return [normalize_name(name).casefold() in kept or f"column_{index}" in kept for index, name in enumerate(names)]
 
 
-def type_columns(table: Table, as_text: Collection[str] | bool, fallback: Conventions | None) -> Table:
+def type_columns(table: Table, as_text: AsText, fallback: Conventions | None) -> Table:
     """Clean and type every column of a table, in place."""
     names, columns = table.arrow.column_names, table.arrow.columns
     table.arrow = pa.table({})  # so that each column of strings is freed as soon as it has its type
@@ -213,7 +214,8 @@ def _infer(table: Table, name: str, strings: pa.ChunkedArray) -> pa.ChunkedArray
 
 def _guess_kind(table: Table, sample: pa.ChunkedArray, fraction: float) -> str | None:
     """Returns "number" or "date" if at least `fraction` of the sample parses as one, and None otherwise."""
-    formatted = "%" in (table.options.date_order or "")  # the format may be all digits, as %Y%m%d is
+    # A date's format may look like a number, as %Y%m%d and %m.%Y do. But 5.25 is not May of the year 25.
+    formatted = "%" in (table.options.date_order or "") and dates.fit(sample, table.options.date_order) >= fraction
     if not formatted and numbers.try_cast(sample, pa.float64()) is not None:
         return "number"
     if pc.mean(pc.match_substring_regex(sample, r"\p{Nd}")).as_py() < fraction:

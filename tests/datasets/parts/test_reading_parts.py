@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import shlex
 from datetime import date, datetime
 from pathlib import Path
 
@@ -48,10 +49,10 @@ def check_equals_one_file(parts, whole, **options):
         ["1,a\n2,b\n", ",c\n,d\n", "3,\n4,\n"],
         ["", "1,a\n2,b\n", "", "3,c;d\n", ""],
         ["01/02/2024,1\n02/03/2024,2\n", "25/03/2024,3\n"],
-        ["0.5,a\n1.5,b\n" * 101, "007,c\n"],
+        ["0.5,a\n1.5,b\n" * 101, "7,c\nNA,d\n"],
         ["1,a\n" * 100 + "0.5,b\n", "1,a\n" * 900],
         ['1,"a\nb"\n2,c\n', '3,"d,e"\n'],
-        ["1,good\n2,poor\n3,good\n4,average\n", "5,average\n6,good\n"],
+        ["1,good\n2,average\n3,good\n4,average\n", "5,average\n6,good\n"],
     ],
     ids=lambda bodies: bodies[1][:12],
 )
@@ -63,14 +64,13 @@ def test_csv_parts_equal_the_joined_file(header, bodies):
     "second",
     [
         "y,x\nc,3\n",
-        "x;y\r\n3;c",
+        "x,y\r\n3,c",
         "\ufeffx,y\n3,c\n",
         "Report\n\nx,y\n3,c\n",
-        "3,c\n",
         gzip.compress(b"x,y\n3,c\n"),
         "x,y\n3,c\n".encode("utf-16"),
     ],
-    ids=["other order", "semicolons", "bom", "title", "header in the first alone", "gzip", "utf-16"],
+    ids=["other order", "crlf", "bom", "title", "gzip", "utf-16"],
 )
 def test_a_part_may_be_saved_in_another_way(second):
     check_equals_one_file(["x,y\n1,a\n2,b\n", second], "x,y\n1,a\n2,b\n3,c\n")
@@ -84,7 +84,7 @@ def test_a_lone_header_is_passed_over(header, rows):
 def test_options_apply_to_each_part_and_totals_are_skipped():
     part = "a,b\nx|y\np|1\nq|2\nr|3\nTotal|6\n"
     check_equals_one_file([part, part], "\nx|y\n" + "p|1\nq|2\nr|3\n" * 2, skip_rows=1)
-    assert "Skipped 2 total or footer rows, the first at part-0, line 6." in read("d", skip_rows=1).notes
+    assert "part-0 and 1 more: Skipped a total or footer row, at line 6." in read("d", skip_rows=1).notes
 
 
 @pytest.mark.parametrize(
@@ -129,6 +129,11 @@ def test_parquet_parts_equal_the_joined_file(first, second, whole):
     check_equals_one_file(parts, {"x": whole, "y": [1, 2]})
 
 
+def test_types_that_do_not_go_together_get_a_note():
+    write({"d/a.pq": {"x": [True], "y": [1]}, "d/b.pq": {"x": [0], "y": [0.5]}})
+    assert read("d").notes[1:] == ["Column 'x' is bool, int64 in different parts, so it is typed from its cells."]
+
+
 def test_partition_folders_become_columns():
     folders = ["year=9/town=S%C3%A3o Paulo", "year=10/town=__HIVE_DEFAULT_PARTITION__"]
     write({f"d/{folder}/part-0.parquet": {"x": [index]} for index, folder in enumerate(folders)})
@@ -162,6 +167,12 @@ def test_only_the_parts_are_found_and_in_a_fixed_order(monkeypatch):
     assert find_parts("e").names == ["1.part", "part-00000"]
     write({f"f/{name}": "" for name in ("a.csv", "a.csv.gz", "b.CSV.gz", "cat.png")})
     assert find_parts("f").names == ["a.csv", "b.CSV.gz"]
+
+
+@pytest.mark.parametrize("path", [".", "**/*.jsonl", "**", "*/*"])
+def test_the_files_of_a_run_are_no_parts(path):
+    write(dict.fromkeys(["d/a.jsonl", "outputs/run/.lock", "outputs/run/metrics.jsonl", "outputs/run/b/c.jsonl"], ""))
+    assert find_parts(path).names == ["d/a.jsonl"]
 
 
 def test_a_path_that_exists_is_no_glob():
@@ -204,6 +215,9 @@ GOOD = "x,y\n" + "1,a\n2,b\n" * 3
             {"a.csv": "t,y\nfine,a\n", "b.csv": "text,label\nbad,b\n"},
             "b.csv came without 't', 'y' and with 'label', 'text'",
         ),
+        ({"a.csv": GOOD, "b.csv": "2019,2020\n1,2\n"}, "b.csv came without 'x', 'y' and with '2019', '2020'"),
+        ({"a.csv": GOOD, "b.csv": "3,c\n"}, "b.csv came without 'x', 'y' .* the same header and delimiter"),
+        ({"a.csv": GOOD, "b.csv": "x;y\n3;c\n"}, "b.csv came without 'x', 'y' and with 'x;y'"),
         ({"a.csv": "1,2\n3,4\n", "b.csv": "5,6,7\n"}, "b.csv came with 'column_2'"),
         ({"a.pq": {"x": [1], "y": [2]}, "b.pq": {"x": [1]}}, "Unlike a.pq, b.pq came without 'y'"),
         ({"a.jsonl": '{"x": 1}\n', "b.jsonl": '{"z": 1}\n'}, "b.jsonl came without 'x' and with 'z'"),
@@ -239,7 +253,7 @@ def test_the_glob_that_a_refusal_offers_works(other, cause):
     write({"d/a.parquet": {"x": [1]}, f"d/{other}": "x\n1\n"})
     with pytest.raises(UsageError, match=cause) as refusal:
         read("d")
-    assert read(str(refusal.value).split()[-1]).arrow.to_pylist() == [{"x": 1}]
+    assert read(shlex.split(str(refusal.value))[-1]).arrow.to_pylist() == [{"x": 1}]
 
 
 def test_parts_of_words_without_a_header_are_read_as_advised():

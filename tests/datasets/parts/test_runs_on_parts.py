@@ -76,6 +76,23 @@ def test_held_out_parts_are_read_and_must_not_be_training_parts():
     assert warning.startswith("d/part.10.csv is held out, but is also a part of d")
 
 
+def test_a_test_file_among_the_training_parts_gets_a_warning_whose_advice_works():
+    Path("d/part.1.csv").rename("d/train-00000.csv")
+    assert load_data(options("d")).warnings == []
+    Path("d/part.2.csv").rename("d/test-00000.csv")
+    (warning,) = load_data(options("d")).warnings
+    assert warning.startswith("test-00000.csv is a part of d, so the model trains on its rows too.")
+    data = load_data(options("d/train-*", test_path="d/test-*"))
+    assert (data.counts["test"], data.warnings) == (20, [])
+
+
+def test_a_part_that_a_link_repeats_gets_a_warning():
+    Path("d/latest.csv").symlink_to("part.10.csv")
+    (warning,) = load_data(options("d")).warnings
+    assert warning.startswith("latest.csv is a part of d twice")
+    assert load_data(options("d/part*")).warnings == []
+
+
 def test_the_options_for_the_parts_apply_to_a_new_file_of_their_kind():
     chosen = options("d", target=1, read={"skip_rows": 2, "header": False})
     assert len(read_inputs("whole.csv", load_data(chosen).schema, chosen)[1]) == 59

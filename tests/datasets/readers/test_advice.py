@@ -94,6 +94,12 @@ def test_an_arff_file_is_named_and_its_rows_are_read_as_advised(content):
     assert table.arrow.to_pydict() == {"column_0": [1, 2], "column_1": ["a", "b, c"]}
 
 
+def test_an_apostrophe_in_an_arff_file_is_not_taken_for_its_quote():
+    content = ARFF.replace("2,'b, c'", "2,\"b, 'c\"\n% Fisher's")
+    table = read(content, refusal(read, content).partition("names: ")[2])
+    assert table.arrow["column_1"].to_pylist() == ["a", "b, 'c"]
+
+
 def zipped(text, name="a.csv"):
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr(name, text)

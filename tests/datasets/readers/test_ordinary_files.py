@@ -69,6 +69,35 @@ def test_the_latest_months_are_held_out_and_a_declared_month_is_a_date():
     assert np.array_equal(*rows)
 
 
+@pytest.mark.parametrize(("form", "advised"), [("%m.%Y", "%m.%Y"), ("%-m.%Y", "%m.%Y"), ("%Y.%-m", "%Y.%m")])
+def test_months_that_sort_wrongly_as_numbers_get_a_warning_whose_advice_works(form, advised):
+    months = [datetime(1968 + n // 12, n % 12 + 1, 1).strftime(form) for n in range(40)]
+    save({"month": months, "x": [5.25, 3.1, 1.4321, 9.7] * 10, "y": [n + 0.5 for n in range(40)]}, "csv")
+    keys = {"path": "a", "target": "y", "split": {"time": "month"}}
+    assert load_data(parse_data(keys)).warnings[0].endswith(f"set data.read.date_order={advised}")
+    data = load_data(parse_data(keys | {"read": {"date_order": advised}}))
+    assert data.train.rows["target"].max() < data.val.rows["target"].min() < data.test.rows["target"].min()
+    assert [column.type for column in data.schema.columns] == ["date", "number"]
+    assert "data.split.time" not in str(data.warnings)
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        lambda n: 1964 + n / 4,
+        lambda n: 1964 + n / 10,
+        lambda n: 1 + n / 5,
+        lambda n: f"{1964 + n // 12}.{n % 12 + 1:02}",
+        lambda n: f"{1964 + n // 12}{n % 12 + 1:02}",
+    ],
+)
+def test_numbers_that_sort_rightly_are_times_without_a_warning(time):
+    save({"t": list(map(time, range(40))), "y": [n + 0.5 for n in range(40)]}, "csv")
+    data = load_data(parse_data({"path": "a", "target": "y", "split": {"time": "t"}}))
+    assert data.train.rows["target"].max() < data.val.rows["target"].min() < data.test.rows["target"].min()
+    assert "data.split.time" not in str(data.warnings)
+
+
 @pytest.mark.parametrize("skip", [299, 301, 2001])
 @pytest.mark.parametrize("delimiter", [",", "\t", " "])
 def test_any_number_of_lines_can_be_skipped(skip, delimiter):
@@ -90,6 +119,7 @@ def test_skipping_more_lines_than_there_are_is_refused():
 def test_an_arff_file_whose_declarations_pass_for_titles_is_still_read():
     Path("a").write_text("@relation r\n@attribute x real\n@attribute y real\n@data\n" + "1,2\n3,4\n" * 9)
     assert read_table("a").arrow.shape == (18, 2)
+    assert "a: This is an ARFF file" in load_data(parse_data({"path": "a", "target": -1})).notes[0]
     with pytest.raises(UsageError, match=r"no column 'y'.* ARFF .* -1 is the last"):
         load_data(parse_data({"path": "a", "target": "y"}))
 
