@@ -8,8 +8,10 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 import runner
+from runner.datasets.options import parse_data
 from runner.datasets.readers.options import ReadOptions
 from runner.datasets.readers.table import read_table, table_from_rows
+from runner.datasets.registry import load_data
 from runner.datasets.tabular.missing_codes import find_missing_codes
 
 RNG = np.random.default_rng(0)
@@ -49,6 +51,10 @@ def advised_marks(note):
         (RNG.integers(0, 2, ROWS), -9999, 0.1),
         (RNG.integers(0, 10, ROWS), 65535, 0.1),
         (NORMAL, 999.9, 0.05),
+        (NORMAL * 12 + 15, 99.9, 0.05),
+        (SKEWED * 20, -9.99, 0.05),
+        (SKEWED * 50, -999.25, 0.05),
+        (SKEWED * 1e5, -999, 0.05),
         (SKEWED, 1e20, 0.05),
         (NORMAL, -3.4028234663852886e38, 0.3),
     ],
@@ -67,6 +73,10 @@ def test_a_frequent_and_far_value_is_noted(values, code, share):
         np.minimum(SKEWED * 1e4, 250_000),
         coded(RNG.integers(0, 50, ROWS), -1),
         coded(NORMAL, -999, 1 / ROWS),
+        coded(RNG.random(ROWS) * 0.3, 1, 0.3),
+        np.log(coded(SKEWED + 1, 1e-8)),
+        RNG.choice([9, 19, 29, 49, 99, 199, 499, 999], ROWS),
+        RNG.choice([-100, 0, 50, 100], ROWS),
         *(
             RNG.choice(levels, ROWS)
             for levels in ([0, 1], [-1, 1], [0, 999], [-1, 0, 1], [1, 2, 3, 9], [1, 10, 100, 1000], [200, 201, 500])
@@ -76,6 +86,32 @@ def test_a_frequent_and_far_value_is_noted(values, code, share):
 )
 def test_ordinary_columns_get_no_note(values):
     assert notes(x=values) == []
+
+
+@pytest.mark.parametrize(("top", "codes"), [(6, [99, 98]), (100, [-9, -8, -7]), (300, [9999, 7777])])
+def test_codes_side_by_side_are_all_noted(top, codes):
+    [note] = notes(x=coded(RNG.integers(1, top, ROWS), RNG.choice(codes, ROWS), 0.1))
+    assert advised_marks(note) == codes
+
+
+def test_a_code_among_declared_categories_is_noted():
+    [note] = notes_of(table_from_rows({"y": coded(RNG.integers(0, 2, ROWS), -999)}, as_text=["y"]))
+    assert advised_marks(note) == [-999]
+
+
+def test_codes_in_arrays_get_notes_whose_advice_works(tmp_path):
+    def load(x, y):
+        np.savez(tmp_path / "a.npz", x=x, y=y)
+        data = load_data(parse_data({"kind": "arrays", "path": str(tmp_path / "a.npz")}))
+        return data, [note for note in data.notes if "may be a code" in note]
+
+    x, y = np.stack([SKEWED, coded(NORMAL, -999)[::-1]], 1), coded(NORMAL, -200)
+    inputs, target = load(x, y)[1]
+    assert "-999 in column 1 of the inputs. It is left as it is. To read it as missing, save it as NaN" in inputs
+    assert "-200 in the target. It is left as it is. To leave those rows out, save the arrays without" in target
+    data, found = load(np.where(x == -999, np.nan, x)[y != -200], y[y != -200])
+    assert not found
+    assert np.abs(data.train.rows["numbers"][:, 1]).max() < 4
 
 
 def test_one_note_covers_all_columns_and_codes_and_keeps_the_marks_in_use():

@@ -14,6 +14,9 @@ from runner.datasets.arrays.examples import Examples, encode_examples, is_image,
 from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.arrays.target_arrays import choose_kinds, read_targets
 from runner.datasets.options import ArraysOptions, DataOptions, config_key, target_keys
+from runner.datasets.scaling import SAMPLE_SIZE
+from runner.datasets.sentinels import describe_codes, find_codes
+from runner.datasets.splits import sample
 from runner.errors import UsageError, suggest
 
 _NAMES = {
@@ -21,6 +24,7 @@ _NAMES = {
     "target": ("y", "target", "targets", "label", "labels", "class", "digit", "arr_1"),
 }
 _PART_NAMES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
+_SAMPLE_VALUES = 1 << 22
 
 
 def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
@@ -54,15 +58,24 @@ def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None
     kinds: list[str] = [part.kind for part in fitted.each()] if fitted else choose_kinds(targets, options, notes)
     found = {part: _examples(*pair, kinds) for part, pair in pairs.items()}
     shape = inputs.shape[1:]
+    input_type = options.input_type or ("image" if is_image(shape) else "vector" if len(shape) < 2 else "raw")
+    raw_target = kinds[0] in ("raw", "tensor")
+    if schema is None:
+        for where, input_array, target_arrays in pairs.values():
+            if input_type == "vector":
+                notes += _note_codes(where, {"the inputs": input_array}, "To read it as missing, save it as NaN.")
+            if not raw_target:
+                labelled = {f"the target {name!r}".removesuffix(" 'target'"): y for name, y in target_arrays.items()}
+                notes += _note_codes(where, labelled, "To leave those rows out, save the arrays without them.")
     return load_examples(
         found,
         options,
         schema,
         inherited,
         notes,
-        input_type=options.input_type or ("image" if is_image(shape) else "vector" if len(shape) < 2 else "raw"),
+        input_type=input_type,
         target_name=next(iter(targets)),
-        raw_target=kinds[0] in ("raw", "tensor"),
+        raw_target=raw_target,
     )
 
 
@@ -145,6 +158,18 @@ def _examples(where: str, inputs: Any, targets: Mapping[str, Any], kinds: list[s
     if not inputs.shape or not all(inputs.shape) or inputs.dtype.kind not in "biuf":
         raise UsageError(f"{where}: expected rows of numbers, but got {inputs.dtype} of shape {list(inputs.shape)}.")
     return Examples(where, inputs, read_targets(where, targets, kinds, inputs.shape[0]) if targets else None)
+
+
+def _note_codes(where: str, arrays: Mapping[str, Any], advice: str) -> list[str]:
+    """One note on the likely codes for a missing value in the columns of these arrays, or none."""
+    found: dict[float, list[str]] = {}
+    for name, array in arrays.items():
+        if array.dtype.kind in "iuf" and (width := math.prod(array.shape[1:])):
+            rows = sample(np.arange(array.shape[0]), min(SAMPLE_SIZE, max(_SAMPLE_VALUES // width, 16)))
+            for index, column in enumerate(array[rows].reshape(len(rows), width).T):
+                for code in find_codes(column):
+                    found.setdefault(code, []).append(f"column {index} of {name}" if width > 1 else name)
+    return [f"{where}: {describe_codes(found)} It is left as it is. {advice}"] if found else []
 
 
 def _from_table(
