@@ -24,6 +24,8 @@ HALVES = np.broadcast_to(LABELS[:, None, None] == (np.arange(SIDE) < SIDE / 2), 
 SCENES = 0.7 * HALVES + 0.3 * NOISE
 """From 0 to 1: the class says which half is the brighter."""
 COUNTS, FULL = (SCENES * 200).astype(np.uint16), (SCENES * 45_000 + 3000).astype(np.uint16)
+STARS = (500 + 30 * NOISE).astype(np.uint16)
+STARS[:, 4:6, 4:6] = FULL[:, :2, :2] // 4 + 45_000
 BYTES, FLOATS = (SCENES * 255).astype(np.uint8), SCENES.astype(np.float32)
 
 
@@ -111,6 +113,7 @@ def test_images_of_any_depth_keep_their_content(tmp_path, caplog, images, suffix
     ("images", "value", "where"),
     [
         (COUNTS, 65_535, np.s_[:, 3, 3:5]),
+        (COUNTS, [65_535, 40_000], np.s_[:, 3, 3:5]),
         (COUNTS, 65_535, np.s_[:, :2]),
         (COUNTS + 30_000, 0, np.s_[:, :2]),
         (COUNTS, FULL[4], np.s_[4]),
@@ -189,6 +192,7 @@ def test_tiffs_that_pillow_cannot_open_are_read_as_arrays(tmp_path):
         (FULL, FULL >> 8),
         (np.stack([FULL] * 3, -1), FULL >> 8),
         (FULL * (NOISE > 0.98), (FULL >> 8) * (NOISE > 0.98)),
+        (np.pad(STARS, [(0, 0), (0, 20), (0, 20)], "edge"), np.pad(STARS, [(0, 0), (0, 20), (0, 20)], "edge") >> 8),
         ((BYTES // 8).astype(np.uint16) * 257, BYTES // 8),
         (FLOATS * 250, (FLOATS * 250).astype(np.uint8)),
     ],
@@ -203,6 +207,19 @@ def test_images_that_eight_bits_hold_are_read_as_8_bit_files_are(tmp_path, caplo
     for source in [paths, images, list(images)] if images.dtype == np.uint16 else [paths]:
         assert np.array_equal(model_input(source, schema, data), model_input(plain, schema, data))
     assert not caplog.text
+
+
+def test_a_fill_value_that_leaves_the_rest_coarse_gets_a_note_whose_advice_works(tmp_path):
+    save(tmp_path, with_pixels(COUNTS * 20, 65_535, np.s_[:, :2]))
+    assert "If those areas hold a fill value, replace it" in load_data(options(tmp_path)).notes[0]
+    paths = save(tmp_path, with_pixels(COUNTS * 20, 100, np.s_[:, :2]))
+    assert_shows(model_input(paths, load_data(options(tmp_path)).schema, options(tmp_path)), where=np.s_[:, 2:])
+
+
+def test_a_float_mask_keeps_its_thin_lines_when_it_is_shrunk(tmp_path):
+    paths = save(tmp_path, with_pixels(np.zeros_like(FLOATS), 1, np.s_[1::2, 2]))
+    inputs = model_input(paths, load_data(data := options(tmp_path, size=3)).schema, data)
+    assert inputs[1].max() - inputs[0].max() > 1
 
 
 def test_only_the_training_images_are_fitted_and_large_folders_are_read_alike(tmp_path, monkeypatch):
@@ -281,6 +298,7 @@ def test_fine_tuning_keeps_a_conversion_that_suits_and_else_fits_one(tmp_path, k
         (COUNTS.astype(np.int16) - 1000, False),
         (FLOATS * 1e-12, False),
         (SCENES + 1e9, True),
+        (SCENES * 1e300, True),
         (SCENES * 1e-50, True),
         (with_pixels(COUNTS, 65_535, np.s_[:, 0, 0]), True),
         (with_pixels(FLOATS, -9999, np.s_[:, 0]), True),
@@ -291,8 +309,39 @@ def test_arrays_keep_their_content(tmp_path, caplog, images, is_converted):
     fitted = load_data(data := parse_data({"kind": "arrays", "path": str(tmp_path / "a.npz")}))
     assert_shows(model_input(images, fitted.schema, data), where=np.s_[:, 1:])
     assert ("conversion" in fitted.schema.columns[0].state) == is_converted
+    assert any("by a logarithm" in note for note in fitted.notes) == is_converted
     assert not fitted.warnings
     assert not caplog.text
+
+
+def load_arrays(path, images, inherit=None):
+    np.savez(path, x=images, y=LABELS)
+    return load_data(parse_data({"kind": "arrays", "path": str(path)}), inherit=inherit)
+
+
+@pytest.mark.parametrize(
+    "images",
+    [
+        np.tan(np.pi * (NOISE - 0.5)),
+        NOISE**-1.5,
+        np.exp(-2000 * NOISE),
+        (NOISE > 0.99) + 1e-16 * NOISE,
+        with_pixels(NOISE, 300 * NOISE[3], 3),
+        np.stack([NOISE, np.full(NOISE.shape, 1e4)], 1),
+        (NOISE + 1e6).astype(np.float32),
+    ],
+)
+def test_sparse_and_heavy_tailed_arrays_are_only_standardized(tmp_path, images):
+    fitted = load_arrays(tmp_path / "a.npz", images)
+    assert list(fitted.schema.columns[0].state) == ["shape", "mean", "std"]
+    assert not fitted.warnings
+
+
+def test_fine_tuning_on_arrays_in_other_units_gets_a_warning(tmp_path):
+    parent = load_arrays(tmp_path / "a.npz", BYTES).schema
+    [warning] = load_arrays(tmp_path / "b.npz", FLOATS, parent).warnings
+    assert "Give it the depth and the units of the training images" in warning
+    assert not load_arrays(tmp_path / "c.npz", FLOATS * 255, parent).warnings
 
 
 def test_a_run_without_a_conversion_keeps_its_own_and_warns_and_a_restart_learns(tmp_path, caplog, monkeypatch):

@@ -46,17 +46,24 @@ def load_examples(
     """Split, fit and encode. `examples` has the training examples, and those of any split with its own file."""
     main, augment = examples["train"], options.augment
     assert main.targets is not None
+    warnings: list[str] = []
     classes = None if raw_target else strata(main.targets)
     rows = split_rows(main.inputs.shape[0], options.split, notes, examples, strata=classes)
     if schema is None:
         column = _fit(main, rows["train"], input_type, inherited)
+        if (ranges := conversion.stored_ranges(column.state)) and not isinstance(main.inputs, LazyImages):
+            notes.append(
+                f"{main.where} mostly holds {conversion.describe_ranges(ranges)}. They are scaled by that range, and "
+                "values beyond it by a logarithm, since standardizing alone would hide their content."
+            )
+        if inherited and column in inherited.columns:
+            warnings += _check_units(main, column)
         target = Target(TARGET, target_name, "tensor")
         if not raw_target:
             target = fit_target(target_name, main.targets[rows["train"]], inherited, notes)
         schema = Schema((_input(column, main),), target, (column,))
     if augment != AugmentOptions() and schema.columns[0].type != "image":
         raise UsageError(f"data.augment: crops and flips images, but {main.where} is read as {schema.columns[0].type}.")
-    warnings: list[str] = []
     augments = {"train": augment}
     splits = {
         part: encode_examples(examples.get(part, main), schema, warnings, rows.get(part), augments.get(part))
@@ -74,14 +81,15 @@ def encode_examples(
     augment: AugmentOptions | None = None,
 ) -> Split:
     column, key = schema.columns[0], schema.inputs[0].key
+    is_whole_file = rows is None
     rows = np.arange(examples.inputs.shape[0]) if rows is None else rows
     inputs: Any
     if isinstance(examples.inputs, LazyImages):
         inputs = RowView(LazyImages.fitted(examples.inputs.sources, column.state), rows, np.asarray)
     else:
         inputs = RowView(examples.inputs, rows, functools.partial(_convert, column, examples.where))
-        if column.type == "image":
-            _warn_of_units(examples, rows, column, warnings)
+        if is_whole_file:
+            warnings += _check_units(examples, column)
     transform = None
     if column.type == "image":
         transform = DeviceTransform(images={key: column.state}, augment=augment or AugmentOptions())
@@ -124,19 +132,31 @@ def _fit_image(examples: Examples, images: np.ndarray, old: Column | None) -> Co
     if isinstance(examples.inputs, LazyImages):
         ranges = examples.inputs.ranges
     else:
-        few = _check_finite(images, examples.where)[sample(np.arange(len(images)), conversion.SAMPLE_IMAGES)]
-        keeps_old = old and old_ranges and conversion.suits(list(map(conversion.Levels.of, few)), old.state)
-        ranges = old_ranges if keeps_old else conversion.fit_array_ranges(few)
+        ranges = _choose_ranges(_check_finite(images, examples.where), old)
         images = conversion.scale_pixels(images, ranges) if ranges else images
     column = fit_pixels("image", images, ranges)
     fits = old and old.type == "image" and old.state["shape"] == column.state["shape"] and old_ranges == ranges
     return old if old and fits else column
 
 
-def _warn_of_units(examples: Examples, rows: np.ndarray, column: Column, warnings: list[str]) -> None:
-    problem = conversion.find_array_problem(examples.inputs[sample(rows, 16)], column.state)
-    if problem and not any(warning.startswith(f"{examples.where}: an image") for warning in warnings):
-        warnings.append(f"{examples.where}: an image {problem}")
+def _choose_ranges(images: np.ndarray, old: Column | None) -> conversion.Ranges | None:
+    """The conversion for an array of images, or None to only standardize them. An inherited one is kept if it suits."""
+    old_ranges, is_needed = conversion.stored_ranges(old.state) if old else None, conversion.needs_ranges(images)
+    if not old_ranges and not is_needed:
+        return None
+    levels = [conversion.Levels.of(images[row]) for row in sample(np.arange(len(images)), conversion.SAMPLE_IMAGES)]
+    if old and old_ranges and conversion.suits(levels, old.state):
+        return old_ranges
+    return conversion.fit_ranges(levels) if is_needed else None
+
+
+def _check_units(examples: Examples, column: Column) -> list[str]:
+    """A warning if an array's images are unlike those that the column was fitted to. `LazyImages` checks its own."""
+    if column.type != "image" or isinstance(examples.inputs, LazyImages):
+        return []
+    images = examples.inputs[sample(np.arange(examples.inputs.shape[0]), 16)]
+    problem = conversion.find_array_problem(images, column.state)
+    return [f"{examples.where}: an image {problem}"] if problem else []
 
 
 def _input(column: Column, examples: Examples) -> Input:

@@ -46,7 +46,7 @@ def load(options: ImagesOptions, schema: Schema | None, inherited: Schema | None
         sampled = [paths[row] for row in sample(rows, SAMPLE_IMAGES)]
         old = column if inherited and (column := inherited.column("image")) and column.type == "image" else None
         shape = old.state["shape"] if old and options.size is None else choose_shape(sampled, options.size, notes)
-        ranges = choose_ranges(sampled, old, notes)
+        ranges = choose_ranges(sampled, shape, old, notes)
     found = {
         part: Examples(str(folders[part]), LazyImages(paths, shape, ranges), labels)
         for part, (paths, labels) in listed.items()
@@ -62,9 +62,11 @@ def read(source: Any, schema: Schema, options: ImagesOptions, labelled: bool, wa
     shape, state = schema.inputs[0].shape, schema.columns[0].state
     is_resizable = isinstance(source, list | tuple) and all(_is_image_array(item, shape) for item in items)
     if is_resizable and not stored_ranges(state):
+        # Without a conversion, only 8-bit pixels are resized. Other arrays must have the model's shape.
         if _needs_cutting(items, state, warnings):
             items = [_high_bytes(item) for item in items]
-        if is_resizable := all(item.dtype == np.uint8 for item in items):
+        is_resizable = all(item.dtype == np.uint8 for item in items)
+        if is_resizable:
             items = [require("PIL.Image", "images", "Resizing images").fromarray(item) for item in items]
     named = bool(items) and all(isinstance(item, str | os.PathLike) for item in items)
     is_images = named or (items and (is_resizable or hasattr(items[0], "getexif")))

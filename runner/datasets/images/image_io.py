@@ -1,6 +1,7 @@
 """Image files as a lazy array of pixels, all of one size."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import os
@@ -23,7 +24,6 @@ _MAX_DEFAULT_SIDE = 64
 _GREY = ("1", "L", "LA", "I", "F")
 _EXIF_ORIENTATION = 0x0112
 _LUMA = (0.299, 0.587, 0.114)
-_CHECKED_SIDE = 256
 _LOSES_BITS = "has 16-bit colours, of which Pillow reads only 8 bits in this format. Save it as a 16-bit PNG."
 _GARBLED = "is compressed and big-endian, so Pillow garbles it when it is cut to 8 bits. Save it uncompressed."
 
@@ -45,6 +45,7 @@ class LazyImages:
         self.sources, self.shape, self.ranges, self.state = sources, (len(sources), *shape), ranges, state
         self.dtype = np.dtype(np.float32 if ranges else np.uint8)
         self.nbytes = int(np.prod(self.shape)) * self.dtype.itemsize
+        self._unchecked = np.full(len(sources), state is not None)
 
     @classmethod
     def fitted(cls, sources: Sequence[Any], state: Mapping[str, Any]) -> Self:
@@ -53,32 +54,37 @@ class LazyImages:
     def __getitem__(self, rows: Any) -> np.ndarray:
         pixels = np.zeros((len(rows), *self.shape[1:]), self.dtype)
         for out, row in zip(pixels, np.asarray(rows).tolist(), strict=True):
-            if (source := self.sources[row]) is not None:
-                out[:] = self._read(source, f"{source}" if isinstance(source, str | os.PathLike) else f"Image {row}")
+            if self.sources[row] is not None:
+                out[:] = self._read(row)
         return pixels
 
-    def _read(self, source: Any, name: str) -> np.ndarray:
-        with _open_image(source) as image:
-            if not isinstance(image, np.ndarray) and loses_bits(image):
-                self._warn(name, _LOSES_BITS)
-            elif not self.ranges and is_byte_swapped(image):
-                self._warn(name, _GARBLED)
-            if self.ranges or (self.state and is_deep(image)):
-                pixels = np.atleast_3d(image) if isinstance(image, np.ndarray) else full_pixels(image)
-                if self.state:
-                    down, across = (-(-side // _CHECKED_SIDE) for side in pixels.shape[:2])
-                    self._warn(name, conversion.find_problem(Levels.of(pixels[::down, ::across, :3]), self.state))
-                if self.ranges:
-                    return _scaled(pixels, self.ranges, *self.shape[1:])
+    def _read(self, row: int) -> np.ndarray:
+        with _open_image(source := self.sources[row]) as image:
+            is_array = isinstance(image, np.ndarray)
+            # This comes first, since an image that has been decoded no longer tells how its file is packed.
+            problem = None if is_array else self._decoding_problem(image)
+            if self.ranges or (self._unchecked[row] and is_deep(image)):
+                pixels = np.atleast_3d(image) if is_array else full_pixels(image)
+                if self._unchecked[row] and self.state:
+                    problem = problem or conversion.find_problem(_levels(pixels, self.shape[1:]), self.state)
+            if problem and self._unchecked[row]:
+                name = source if isinstance(source, str | os.PathLike) else f"Image {row}"
+                log.warning("%s %s Other images may be like it.", name, problem)
+                self._unchecked[:] = False
+            self._unchecked[row] = False
+            if self.ranges:
+                return _scaled(pixels, self.ranges, *self.shape[1:])
             return _eight_bits(image, image is not source, *self.shape[1:])
 
-    def _warn(self, name: str, problem: str | None) -> None:
-        if problem and self.state:
-            log.warning("%s %s Other images may be like it.", name, problem)
-            self.state = None
+    def _decoding_problem(self, image: Any) -> str | None:
+        if loses_bits(image):
+            return _LOSES_BITS
+        return _GARBLED if is_byte_swapped(image) and not self.ranges else None
 
 
-def choose_ranges(paths: Sequence[str], inherited: Column | None, notes: list[str]) -> Ranges | None:
+def choose_ranges(
+    paths: Sequence[str], shape: Sequence[int], inherited: Column | None, notes: list[str]
+) -> Ranges | None:
     """The conversion for these training images, or None to cut them to 8 bits. An inherited one is kept if it fits."""
     old = stored_ranges(inherited.state) if inherited else None
     deep, is_garbled = [], False
@@ -86,10 +92,11 @@ def choose_ranges(paths: Sequence[str], inherited: Column | None, notes: list[st
         with _open_image(path) as image:
             deep.append(is_deep(image))
             is_garbled |= is_byte_swapped(image)
-    levels = [_levels(path) for path in itertools.compress(paths, deep)]
+    levels = [_levels(_read_pixels(path), shape) for path in itertools.compress(paths, deep)]
     if not old and not is_garbled and conversion.fits_eight_bits(levels):
+        notes += conversion.note_flat_areas(levels)
         return None
-    levels += [_levels(path) for path, has_depth in zip(paths, deep, strict=True) if not has_depth]
+    levels += [_levels(_read_pixels(path), shape) for path, is_read in zip(paths, deep, strict=True) if not is_read]
     if inherited and old and conversion.suits(levels, inherited.state):
         return old
     ranges = conversion.fit_ranges(levels) if is_garbled or not conversion.fits_eight_bits(levels) else None
@@ -130,9 +137,17 @@ def _open_image(source: Any) -> Iterator[Any]:
         raise UsageError(f"{source} cannot be read as an image: {error}. {advice}") from error
 
 
-def _levels(path: str) -> Levels:
+def _read_pixels(path: str) -> np.ndarray:
     with _open_image(path) as image:
-        return Levels.of(full_pixels(image)[..., :3])
+        return full_pixels(image)
+
+
+def _levels(pixels: np.ndarray, shape: Sequence[int]) -> Levels:
+    """The levels of an image that is to be resized to `shape`."""
+    levels = Levels.of(pixels[..., :3])
+    # 8 bits hold a mask of 0 and 1, but not once it is shrunk: its thin lines then round to 0.
+    is_shrunk_mask = levels.ceiling == levels.step and pixels.shape[0] >= 2 * shape[1]
+    return dataclasses.replace(levels, is_exact=False) if is_shrunk_mask else levels
 
 
 def _scaled(pixels: np.ndarray, ranges: Ranges, channels: int, height: int, width: int) -> np.ndarray:

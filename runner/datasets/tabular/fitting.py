@@ -106,10 +106,10 @@ class ColumnFitter:
         paths = [path for path in image_paths(self.table, names) if path]
         if not paths and not inherited:
             raise UsageError(f"data.fields: column {name!r} names no images in the training rows.")
-        ranges = choose_ranges(paths, inherited, self.notes)
+        shape = inherited.state["shape"] if inherited else choose_shape(paths, self.options.size, self.notes)
+        ranges = choose_ranges(paths, shape, inherited, self.notes)
         if inherited and ranges == stored_ranges(inherited.state):
             return inherited
-        shape = inherited.state["shape"] if inherited else choose_shape(paths, self.options.size, self.notes)
         return fit_pixels(name, LazyImages(paths, shape, ranges)[np.arange(len(paths))], ranges)
 
     def _fit_texts(self, columns: dict[str, Column], vocabulary: tuple[str, ...]) -> tuple[str, ...]:
