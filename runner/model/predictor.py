@@ -17,7 +17,7 @@ from runner.data.loader import Loader
 from runner.data.schema import Split
 from runner.datasets.new_data import NewDataset
 from runner.datasets.options import parse_data
-from runner.datasets.parts.files import table_files
+from runner.datasets.parts.files import split_glob, table_files
 from runner.datasets.registry import read_inputs
 from runner.errors import RunError, UsageError, explain_write_errors
 from runner.model.dry_run import dry_run_mode
@@ -73,7 +73,14 @@ class Predictor:
             added = {name: pa.array(column) for name, column in cells.items()}
             names, columns = (table.column_names, table.columns) if table is not None else ([], [])
             write_csv(Path(out), [*_rename_clashes(names, added), *added], [*columns, *added.values()])
+        self._warn_if_part(Path(out), file)
         return len(next(iter(added.values())))
+
+    def _warn_if_part(self, out: Path, file: str | Path | NewDataset) -> None:
+        options = parse_data(self.description["data"])
+        for path in [str(file), *options.paths()] if options.kind == "table" else ():
+            if split_glob(path) and out.resolve() in map(Path.resolve, table_files(path)):
+                return log.warning("%s now counts as a part of %s. Move it before that table is read again.", out, path)
 
     def _run(self, source: Any) -> tuple[tuple[np.ndarray, np.ndarray] | list[Any], Any]:
         """The outputs, decoded and raw, or the task's own predictions, and the source's own columns."""

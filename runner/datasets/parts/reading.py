@@ -78,7 +78,9 @@ def _read_parts(parts: Parts, table: Table, layouts: Layouts, where: str) -> Tab
             arrows[name] = _with_partitions(part.arrow, _partitions(parts.root, name))
     first.arrow = first.arrow.schema.empty_table()  # `locate` keeps `first`, and needs only its names.
     table.locate, table.format, table.has_header = locate, first.format, first.has_header
-    table.notes = _describe(parts, notes)
+    table.notes = [f"The parts are {_few(parts.names)}."] * (where != "FILE")  # There a note is shown as a warning.
+    table.notes += [f"Left out {_few(parts.others)}, for not being named like the parts."] * bool(parts.others)
+    table.notes += _merge_notes(notes)
     names = _column_names(arrows, table, where)
     table.arrow = pa.table([_join(arrows.values(), name, table.notes) for name in names], names)
     return table
@@ -131,14 +133,12 @@ def _join(arrows: Collection[pa.Table], name: str, notes: list[str]) -> pa.Chunk
     return records.to_column([cell for cells in pieces for cell in cells.to_pylist()])
 
 
-def _describe(parts: Parts, notes: Mapping[str, Sequence[str]]) -> list[str]:
-    """What was read and what was not, and each kind of note on the parts once."""
+def _merge_notes(notes: Mapping[str, Sequence[str]]) -> list[str]:
+    """Each kind of note once, with the parts that have it."""
     alike: dict[str, list[tuple[str, str]]] = {}
     for name, note in ((name, note) for name, own in notes.items() for note in own):
         alike.setdefault(re.sub(r"\d|'.*", "", note), []).append((name, note))
-    found = [f"The parts are {_few(parts.names)}."]
-    found += [f"Left out {_few(parts.others)}, for not being named like the parts."] if parts.others else []
-    return found + [f"{_few([name for name, _ in group], 1)}: {group[0][1]}" for group in alike.values()]
+    return [f"{_few([name for name, _ in group], 1)}: {group[0][1]}" for group in alike.values()]
 
 
 def _few(names: Sequence[str], limit: int = 3) -> str:

@@ -34,7 +34,7 @@ def first_days(strings: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def fit(strings: pa.ChunkedArray, form: str | None) -> float:
     """The fraction of the cells that have the strptime format `form`, and with it a likely year."""
-    years = np.asarray(pc.year(pc.strptime(strings, form, "s", error_is_null=True)).fill_null(0))
+    years = np.asarray(pc.year(pc.strptime(strings, form, "us", error_is_null=True).cast(TIMESTAMP)).fill_null(0))
     return float(np.mean((years >= 1500) & (years <= 2200)))
 
 

@@ -56,7 +56,10 @@ def test_a_run_on_a_glob_is_that_on_one_file_and_notices_a_new_part(cli):
     assert len({(path / "weights/best.safetensors").read_bytes() for path in (run, whole)}) == 1
     assert json.loads(cli("evaluate", run, "--json").out) == json.loads(cli("evaluate", whole, "--json").out)
     assert cli("evaluate", run, "d").out == cli("evaluate", run, "whole.csv").out != ""
-    assert cli("predict", run, "d/*.csv", "--out", "a.csv").status == 0
+    predicted = cli("predict", run, "d/*.csv", "--out", "a.csv")
+    assert (predicted.status, "Warning" in predicted.err) == (0, False)
+    assert "d/p.csv now counts as a part of d." in cli("predict", run, "d", "--out", "d/p.csv").err
+    Path("d/p.csv").unlink()
     assert cli("predict", run, "whole.csv", "--out", "b.csv").status == 0
     assert Path("a.csv").read_text() == Path("b.csv").read_text()
     assert "is also an input" in cli("predict", run, "d", "--out", "d/part.1.csv").err
