@@ -178,6 +178,17 @@ def test_a_run_notes_codes_in_inputs_and_targets_and_its_advice_leaves_them_out(
     assert after["metrics"]["test/rmse"] < 3 < 10 < before["metrics"]["test/rmse"]
 
 
+def test_a_code_in_a_held_out_file_alone_gets_the_note_too(project):
+    for name, x in ("train", NORMAL), ("test", coded(NORMAL, -200)):
+        pq.write_table(pa.table({"x": x, "y": SKEWED}), name)
+    keys = {"path": "train", "test_path": "test", "target": "y"}
+    [note] = load_data(parse_data(keys)).notes
+    assert note.startswith("test: ")
+    advised = load_data(parse_data(keys | {"read": {"missing": advised_marks(note)}}))
+    assert advised.notes == ["test: 30 of 600 rows hold no value that is used (first: row 1)."]
+    assert np.abs(advised.test.rows["numbers"]).max() < 4
+
+
 def test_of_the_public_tables_only_adult_has_a_code(shared_data):
     paths = [path for pattern in ("*/*.csv", "*/*.data") for path in shared_data.glob(pattern)]
     found = {path.name: list(map(override, notes_of(read_table(path)))) for path in paths}

@@ -56,7 +56,7 @@ class Table:
 
     def place(self, row: int, column: str) -> str:
         """Where a cell is, for a message. It may read the file again."""
-        return f"{self.path}, {self.locate(row)}, column {column!r}"
+        return f"{self.path}{' (an ARFF file)' * (self.format == 'ARFF')}, {self.locate(row)}, column {column!r}"
 
 
 @dataclasses.dataclass

@@ -1,4 +1,4 @@
-"""`data=table`: reading the files, and splitting and encoding the rows."""
+"""`data=table`: reading the files, and fitting and encoding their rows."""
 
 import contextlib
 import functools
@@ -19,16 +19,17 @@ from runner.datasets.parts.files import find_leaking_parts, suffix_of
 from runner.datasets.parts.reading import read_table
 from runner.datasets.readers.table import table_from_rows
 from runner.datasets.readers.values import Conventions, Table
-from runner.datasets.splits import sample, shuffled, split_rows
-from runner.datasets.tabular.columns import check, column_as, is_number, is_text, labels, resolve, take
+from runner.datasets.splits import sample, shuffled
+from runner.datasets.tabular.columns import is_text, resolve, take
 from runner.datasets.tabular.encoding import describe_inputs, encode_rows
 from runner.datasets.tabular.fitting import IGNORED, ColumnFitter
 from runner.datasets.tabular.missing_codes import find_missing_codes
 from runner.datasets.tabular.schema_matching import match_columns
 from runner.datasets.tabular.source_rows import TableRows
+from runner.datasets.tabular.splitting import split_table
 from runner.datasets.tabular.target_columns import TARGET_TYPES, Labelled, TargetReader
 from runner.datasets.tabular.type_inference import find_leaks
-from runner.datasets.targets import Several, encode_target, fit_target, strata
+from runner.datasets.targets import Several, encode_target, fit_target
 from runner.errors import UsageError
 
 _AS_WRITTEN = ("category", "text", "image", "multilabel")
@@ -46,7 +47,7 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
     notes[:0] = [f"{table.path}: {note}" for note in table.notes]
     given = options.held_out_paths()
     warnings += find_leaking_parts(options.path, given.values())
-    parts = _split(main, options, given, notes, warnings)
+    parts = split_table(main, options, given, notes, warnings)
     if schema is None:
         train = parts["train"]
         target = fit_target(next(iter(targets)), main.targets[train], inherited, notes)
@@ -54,8 +55,7 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
         columns, vocabulary = ColumnFitter(table, train, options, notes).fit(names, declared, inherited)
         inputs = describe_inputs(table, columns, vocabulary)
         schema = Schema(inputs, target, columns, vocabulary, _describe_reading(table, columns, targets))
-        numeric = [column.name for column in columns if column.type in ("number", "category", "raw")]
-        notes += find_missing_codes(table, train, [*numeric, *targets])
+        notes += _find_codes(table, train, schema)
         warnings += _find_problems(main, train, target, columns)
     splits = _encode(main, schema, parts, warnings)
     for part, path in given.items():
@@ -187,43 +187,9 @@ def _read_labelled(
     match_columns(table, schema, where, labelled=True)
     labelled = TargetReader(table, dict.fromkeys(schema.target.sources), schema, None, options, notes).read()
     notes += [f"{table.path}: {note}" for note in table.notes]
+    if where != "FILE":  # The note's advice is a key that only training can set.
+        notes += _find_codes(table, labelled.rows, schema)
     return _encode(labelled, schema, {"all": labelled.rows}, warnings)["all"]
-
-
-def _split(
-    main: Labelled, options: TableOptions, given: Collection[str], notes: list[str], warnings: list[str]
-) -> dict[str, np.ndarray]:
-    table, rows, split = main.table, main.rows, options.split
-    times = groups = None
-    if split.time is not None:
-        name = resolve(table, split.time, "data.split.time")
-        values = column_as(table, name, "number" if is_number(table.arrow[name].type) else "date")
-        dated = np.asarray(values.is_valid()) | ~np.isin(np.arange(len(values)), rows)
-        check(table, name, pa.array(dated), "gives no time for data.split.time. Fill it in, or remove the row")
-        times = np.asarray(values.take(rows))
-        if form := _month_format(times):
-            warnings.append(
-                f"data.split.time: column {name!r} is sorted as numbers, which is wrong if it holds months. Then write "
-                f"them as 1964-01 or, where the file has them as text, set data.read.date_order={form}"
-            )
-    if split.group is not None:
-        codes = labels(column_as(table, resolve(table, split.group, "data.split.group"), "category"), []).codes[rows]
-        groups = np.unique(codes, return_inverse=True)[1]
-    parts = split_rows(len(rows), split, notes, given, strata=strata(main.targets[rows]), times=times, groups=groups)
-    return {part: rows[found] for part, found in parts.items()}
-
-
-def _month_format(times: np.ndarray) -> str | None:
-    """The format of numbers that may be months out of order: 01.1965 is less than 02.1964, and 1964.11 than 1964.2."""
-    if times.dtype.kind != "f":
-        return None
-    whole, rest = np.divmod(np.unique(times), 1)
-    rest = np.round(rest * 10_000, 2)
-    if np.isin(whole, range(1, 13)).all() and np.isin(rest, range(1500, 2201)).all():
-        return "%m.%Y" if (np.diff(rest) < 0).any() else None
-    late, early = np.isin(rest, (1100, 1200)), np.isin(rest, range(2000, 10_000, 1000))
-    are_months = np.isin(whole, range(1500, 2201)).all() and (late | early | (rest == 1000)).all()
-    return "%Y.%m" if are_months and late.any() and early.any() else None
 
 
 def _describe_reading(table: Table, columns: Sequence[Column], targets: Collection[str]) -> dict[str, Any]:
@@ -232,6 +198,12 @@ def _describe_reading(table: Table, columns: Sequence[Column], targets: Collecti
     used = [*(column.name for column in columns if column.type != LEFT_OUT), *targets]
     text = [name for name in used if is_text(table.arrow[name].type)]
     return {"columns": table.arrow.column_names, "text": text, "conventions": conventions}
+
+
+def _find_codes(table: Table, rows: np.ndarray, schema: Schema) -> list[str]:
+    assert schema.target is not None
+    inputs = [column.name for column in schema.columns if column.type in ("number", "category", "raw")]
+    return find_missing_codes(table, rows, [*inputs, *schema.target.sources])
 
 
 def _find_problems(main: Labelled, train: np.ndarray, target: Target, columns: Sequence[Column]) -> list[str]:

@@ -124,6 +124,11 @@ def test_an_arff_file_whose_declarations_pass_for_titles_is_still_read():
         load_data(parse_data({"path": "a", "target": "y"}))
 
 
+def test_an_error_in_an_arff_files_cell_names_the_format():
+    with pytest.raises(UsageError, match=r"\(an ARFF file\), line 104"):
+        read("@relation r\n@attribute x real\n@data\n" + "".join(f"{n},2\n" for n in range(100)) + "oops,2\n")
+
+
 def test_a_sparse_arff_file_is_refused_whatever_is_skipped():
     with pytest.raises(UsageError, match=r"ARFF .* Save it as CSV\.$"):
         read("@relation r\n@data\n{0 1, 3 a}\n{1 2, 3 b}\n", skip_rows=2, header=False)

@@ -1,0 +1,48 @@
+"""Splitting a table's rows: at random, by time or by group."""
+
+from collections.abc import Collection
+
+import numpy as np
+import pyarrow as pa
+
+from runner.datasets.options import TableOptions
+from runner.datasets.splits import split_rows
+from runner.datasets.tabular.columns import check, column_as, is_number, labels, resolve
+from runner.datasets.tabular.target_columns import Labelled
+from runner.datasets.targets import strata
+
+
+def split_table(
+    main: Labelled, options: TableOptions, given: Collection[str], notes: list[str], warnings: list[str]
+) -> dict[str, np.ndarray]:
+    table, rows, split = main.table, main.rows, options.split
+    times = groups = None
+    if split.time is not None:
+        name = resolve(table, split.time, "data.split.time")
+        values = column_as(table, name, "number" if is_number(table.arrow[name].type) else "date")
+        dated = np.asarray(values.is_valid()) | ~np.isin(np.arange(len(values)), rows)
+        check(table, name, pa.array(dated), "gives no time for data.split.time. Fill it in, or remove the row")
+        times = np.asarray(values.take(rows))
+        if form := _month_format(times):
+            warnings.append(
+                f"data.split.time: column {name!r} is sorted as numbers, which is wrong if it holds months. Then write "
+                f"them as 1964-01 or, where the file has them as text, set data.read.date_order={form}"
+            )
+    if split.group is not None:
+        codes = labels(column_as(table, resolve(table, split.group, "data.split.group"), "category"), []).codes[rows]
+        groups = np.unique(codes, return_inverse=True)[1]
+    parts = split_rows(len(rows), split, notes, given, strata=strata(main.targets[rows]), times=times, groups=groups)
+    return {part: rows[found] for part, found in parts.items()}
+
+
+def _month_format(times: np.ndarray) -> str | None:
+    """The format of numbers that may be months out of order: 01.1965 is less than 02.1964, and 1964.11 than 1964.2."""
+    if times.dtype.kind != "f":
+        return None
+    whole, rest = np.divmod(np.unique(times), 1)
+    rest = np.round(rest * 10_000, 2)
+    if np.isin(whole, range(1, 13)).all() and np.isin(rest, range(1500, 2201)).all():
+        return "%m.%Y" if (np.diff(rest) < 0).any() else None
+    late, early = np.isin(rest, (1100, 1200)), np.isin(rest, range(2000, 10_000, 1000))
+    are_months = np.isin(whole, range(1500, 2201)).all() and (late | early | (rest == 1000)).all()
+    return "%Y.%m" if are_months and late.any() and early.any() else None
