@@ -178,6 +178,14 @@ def test_a_run_notes_codes_in_inputs_and_targets_and_its_advice_leaves_them_out(
     assert after["metrics"]["test/rmse"] < 3 < 10 < before["metrics"]["test/rmse"]
 
 
+def test_the_note_says_to_keep_a_text_columns_word_for_missing():
+    columns = {"x": coded(NORMAL, -200), "kind": ["one", "NA", "two"] * 200}
+    [note] = notes(**columns)
+    assert note.endswith("If 'kind' has a word for a missing value, such as NA, add that to the list too.")
+    advised = table_from_rows(columns, ReadOptions(missing=[*advised_marks(note), "NA"]))
+    assert [column.null_count for column in advised.arrow.columns] == [30, 200]
+
+
 def test_a_code_in_a_held_out_file_alone_gets_the_note_too(project):
     for name, x in ("train", NORMAL), ("test", coded(NORMAL, -200)):
         pq.write_table(pa.table({"x": x, "y": SKEWED}), name)

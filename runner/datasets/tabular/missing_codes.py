@@ -32,7 +32,12 @@ def find_missing_codes(table: Table, rows: np.ndarray, names: Sequence[str]) -> 
         for name in names
         if np.isin(_numbers(table.arrow[name], rows), [code for code in found if repr(name) not in found[code]]).any()
     ]
-    return [f"{note} That also applies where it occurs in {abbreviate(others, 20)}." if others else note]
+    if others:
+        note += f" That also applies where it occurs in {abbreviate(others, 20)}."
+    gaps = [repr(name) for name in names if is_text(table.arrow[name].type) and table.arrow[name].null_count]
+    if gaps and table.options.missing is None:  # In a text column, the list replaces the usual words.
+        note += f" If {abbreviate(gaps)} has a word for a missing value, such as NA, add that to the list too."
+    return [note]
 
 
 def _numbers(cells: pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:
