@@ -88,6 +88,16 @@ class Target:
         """Whether it is a single label, which a column of 0 and 1 gives."""
         return self.kind == "multilabel" and self.labels == (self.name,)
 
+    @property
+    def width(self) -> int:
+        """The columns that it takes in a batch's target, beside other targets. A category takes one."""
+        return sum(1 if part.kind == "category" else len(part.labels or part.center) for part in self.each())
+
+    @property
+    def majority_label(self) -> int:
+        """The position of the label that most training rows have, which a classifier's baseline predicts."""
+        return int(np.argmax(self.counts or [0]))
+
     def output_names(self) -> list[str]:
         """A name for each of a part's outputs, which tells it from those of the other parts."""
         own = self.labels or tuple(map(str, range(len(self.center))))

@@ -26,7 +26,7 @@ def dummy_batch(schema: Schema, rows: int = 2) -> Batch:
     if (target := schema.target) and target.kind == "category":
         batch[target.key] = torch.arange(rows) % len(target.labels)
     elif target and target.kind in ("number", "multilabel", "mixed"):
-        batch[target.key] = torch.zeros(rows, sum(len(part.center) or 1 for part in target.each()))
+        batch[target.key] = torch.zeros(rows, target.width)
     return batch
 
 

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -51,7 +50,6 @@ class Supervised:
             else:
                 self.metrics[name] = metric
         self.names = list(dict.fromkeys([*self.names, *self.metrics, *self.metric_objects]))
-        self._majority_label = int(np.argmax(self.target.counts or [0]))
         self._training_loss = make_loss_fn(model.loss, self.target, training=True)
         self._evaluation_loss = make_loss_fn(model.loss, self.target, training=False)
         batch = model.example()
@@ -91,7 +89,9 @@ class Supervised:
                     return {}, ()
                 first, classes = itertools.chain(iter([joined.pop()]), rest), len(self.target.labels)
                 del outputs
-                scores, labels = score_in_two_passes(first, batches, self.model.decode, classes, self._majority_label)
+                scores, labels = score_in_two_passes(
+                    first, batches, self.model.decode, classes, self.target.majority_label
+                )
                 return _defined(scores), labels
         outputs = joined.pop()
         return self.score(*outputs), self._classes(*outputs) if outputs else ()
@@ -173,7 +173,7 @@ class Supervised:
         for predicted, truth in batches:
             tokens += truth.numel()
             right += int(truth.eq(predicted).sum())
-            frequent += int(truth.eq(self._majority_label).sum())
+            frequent += int(truth.eq(self.target.majority_label).sum())
         return {"accuracy": right / tokens, "baseline_accuracy": frequent / tokens} if tokens else {}
 
 

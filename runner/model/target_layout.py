@@ -16,9 +16,9 @@ def spans(parts: Sequence[Target]) -> Iterator[tuple[Target, slice, slice | int]
     """Each part, with its columns of the output and of the batch's target, in which a category has a single one."""
     output = truth = 0
     for part in parts:
-        width, is_category = output_width(part), part.kind == "category"
-        yield part, slice(output, output + width), truth if is_category else slice(truth, truth + width)
-        output, truth = output + width, truth + (1 if is_category else width)
+        own, given = slice(output, output + output_width(part)), slice(truth, truth + part.width)
+        yield part, own, truth if part.kind == "category" else given
+        output, truth = own.stop, given.stop
 
 
 def split_output(target: Target, output: Any) -> Iterator[tuple[Target, Any]]:

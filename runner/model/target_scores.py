@@ -34,7 +34,7 @@ def score_target(target: Target, predicted: np.ndarray, truth: np.ndarray) -> di
     parts = target.parts if target.kind == "mixed" else shown
     by_part = {part.name: score_target(part, predicted[:, own], truth[:, given]) for part, own, given in spans(parts)}
     if target.kind == "category":
-        scores = classification(predicted, truth.astype(np.int64, copy=False), int(np.argmax(target.counts or [0])))
+        scores = classification(predicted, truth.astype(np.int64, copy=False), target.majority_label)
     elif target.kind == "mixed":
         scores = {
             name: mean_of_defined([own[name] for own in by_part.values() if name in own]) for name in _WITHOUT_UNITS

@@ -108,7 +108,7 @@ def _part_codes(data: FittedData, name: Any) -> np.ndarray | None:
     target, split = data.schema.target, data.train
     if target is None or not any(part.name == name and (part.counts or part.is_flag) for part in target.parts):
         return None
-    column = sum(len(part.center) or 1 for part in target.parts[: target.sources.index(name)])
+    column = sum(part.width for part in target.parts[: target.sources.index(name)])
     if isinstance(split.rows, Mapping):
         return split.rows[target.key][:, column]
     assert split.collate is not None

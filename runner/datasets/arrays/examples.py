@@ -111,9 +111,14 @@ def is_image(shape: tuple[int, ...]) -> bool:
     return (len(shape) == 2 and min(shape) > 1) or (len(shape) == 3 and min(shape[0], shape[2]) <= 4)
 
 
+def sample_array(array: Any, rows: np.ndarray) -> np.ndarray:
+    """Enough of these rows for statistics. The wider a row is, the fewer are read."""
+    return array[sample(rows, min(SAMPLE_SIZE, max(_SAMPLE_VALUES // math.prod(array.shape[1:]), 16)))]
+
+
 def _fit(examples: Examples, rows: np.ndarray, kind: str, inherited: Schema | None) -> Column:
     shape = examples.inputs.shape[1:]
-    sampled = examples.inputs[sample(rows, min(SAMPLE_SIZE, max(_SAMPLE_VALUES // math.prod(shape), 16)))]
+    sampled = sample_array(examples.inputs, rows)
     if kind == "image":
         if len(shape) not in (2, 3):
             raise UsageError(f"data.input_type: rows of shape {list(shape)} in {examples.where} are not images.")

@@ -10,13 +10,11 @@ import numpy as np
 import torch
 
 from runner.data.schema import SPLITS, FittedData, Schema, Split, abbreviate
-from runner.datasets.arrays.examples import Examples, encode_examples, is_image, load_examples
+from runner.datasets.arrays.examples import Examples, encode_examples, is_image, load_examples, sample_array
 from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.arrays.target_arrays import choose_kinds, read_targets
 from runner.datasets.options import ArraysOptions, DataOptions, config_key, target_keys
-from runner.datasets.scaling import SAMPLE_SIZE
 from runner.datasets.sentinels import describe_codes, find_codes
-from runner.datasets.splits import sample
 from runner.errors import UsageError, suggest
 
 _NAMES = {
@@ -24,7 +22,6 @@ _NAMES = {
     "target": ("y", "target", "targets", "label", "labels", "class", "digit", "arr_1"),
 }
 _PART_NAMES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
-_SAMPLE_VALUES = 1 << 22
 
 
 def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
@@ -165,8 +162,8 @@ def _note_codes(where: str, arrays: Mapping[str, Any], advice: str) -> list[str]
     found: dict[float, list[str]] = {}
     for name, array in arrays.items():
         if array.dtype.kind in "iuf" and (width := math.prod(array.shape[1:])):
-            rows = sample(np.arange(array.shape[0]), min(SAMPLE_SIZE, max(_SAMPLE_VALUES // width, 16)))
-            for index, column in enumerate(array[rows].reshape(len(rows), width).T):
+            sampled = sample_array(array, np.arange(array.shape[0]))
+            for index, column in enumerate(sampled.reshape(len(sampled), width).T):
                 for code in find_codes(column):
                     found.setdefault(code, []).append(f"column {index} of {name}" if width > 1 else name)
     return [f"{where}: {describe_codes(found)} It is left as it is. {advice}"] if found else []

@@ -59,7 +59,7 @@ def _infer_kind(targets: Any) -> str:
 
 
 def _is_one_hot(values: np.ndarray) -> bool:
-    return values.ndim == 2 and bool(((values == 0) | (values == 1)).all() and (values.sum(1) == 1).all())
+    return values.ndim == 2 and are_flags(values) and bool((values.sum(1) == 1).all())
 
 
 def read_targets(where: str, arrays: Mapping[str, Any], kinds: list[str], rows: int) -> TargetValues:

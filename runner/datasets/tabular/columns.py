@@ -1,5 +1,6 @@
 """Finding a table's column, and converting it to what a field type needs, whichever type the file gave it."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,11 @@ import pyarrow.compute as pc
 
 from runner.datasets.labels import Labels, to_label
 from runner.datasets.options import ColumnName
-from runner.datasets.readers.values import Table, as_strings, to_dates, to_numbers, to_text
-from runner.datasets.readers.values import is_text as is_text
+from runner.datasets.readers.values import Table, as_strings, is_text, to_dates, to_numbers, to_text, type_columns
 from runner.errors import UsageError, suggest
 
 _TRUE, _FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
+BOOLEAN_WORDS = pa.array(_TRUE + _FALSE)
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -32,6 +33,12 @@ def resolve(table: Table, column: ColumnName, key: str) -> str:
     raise UsageError(f"{key}: {table.path} has no column {column!r}. {hint}")
 
 
+def parse_column(table: Table, name: str) -> None:
+    """Give a column that was read as text the type that its cells have, in place."""
+    alone = type_columns(replace(table, arrow=table.arrow.select([name])), (), table.conventions)
+    table.arrow = table.arrow.set_column(table.arrow.column_names.index(name), name, alone.arrow[name])
+
+
 def column_as(table: Table, name: str, kind: str) -> pa.ChunkedArray:
     """The column as `kind` needs it, or an error that names the first cell that does not fit."""
     values = table.arrow[name]
@@ -46,7 +53,7 @@ def column_as(table: Table, name: str, kind: str) -> pa.ChunkedArray:
         values = as_strings(values)
     if kind == "boolean" and not pa.types.is_boolean(values.type):
         words = pc.utf8_lower(canonical(values))
-        valid = pc.or_(pc.is_in(words, pa.array(_TRUE + _FALSE)), words.is_null())
+        valid = pc.or_(pc.is_in(words, BOOLEAN_WORDS), words.is_null())
         check(table, name, valid, "is neither true nor false. Correct it, or make the column a category in data.fields")
         return pc.if_else(words.is_null(), None, pc.is_in(words, pa.array(_TRUE)))
     return as_strings(values) if kind in ("text", "image") and not is_text(values.type) else values

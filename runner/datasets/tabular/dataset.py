@@ -18,9 +18,9 @@ from runner.datasets.options import TableOptions, config_key, target_keys
 from runner.datasets.parts.files import find_leaking_parts, suffix_of
 from runner.datasets.parts.reading import read_table
 from runner.datasets.readers.table import table_from_rows
-from runner.datasets.readers.values import Conventions, Table
+from runner.datasets.readers.values import Conventions, Table, is_text
 from runner.datasets.splits import sample, shuffled
-from runner.datasets.tabular.columns import is_text, resolve, take
+from runner.datasets.tabular.columns import resolve, take
 from runner.datasets.tabular.encoding import describe_inputs, encode_rows
 from runner.datasets.tabular.fitting import IGNORED, ColumnFitter
 from runner.datasets.tabular.missing_codes import find_missing_codes

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 
 from runner.data.schema import Column, abbreviate
 from runner.datasets.custom import seeded
+from runner.datasets.readers.values import is_text
 from runner.datasets.scaling import fit_scale, scale
-from runner.datasets.tabular.columns import factorize, floats, is_text, matrix
+from runner.datasets.tabular.columns import factorize, floats, matrix
 from runner.errors import UsageError
 from runner.imports import locate
 

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from runner.data.schema import abbreviate
-from runner.datasets.readers.values import Table
+from runner.datasets.readers.values import Table, is_text
 from runner.datasets.scaling import SAMPLE_SIZE
 from runner.datasets.sentinels import describe_codes, find_codes
 from runner.datasets.splits import sample
-from runner.datasets.tabular.columns import floats, is_number, is_text, take
+from runner.datasets.tabular.columns import floats, is_number, take
 from runner.rundir.overrides import format_value
 
 

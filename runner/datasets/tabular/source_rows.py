@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from runner.datasets.readers.values import Table, type_columns
-from runner.datasets.tabular.columns import column_as, is_text, resolve
+from runner.datasets.readers.values import Table, is_text
+from runner.datasets.tabular.columns import column_as, parse_column, resolve
 from runner.errors import UsageError
 
 
@@ -19,8 +19,7 @@ class TableRows:
         for name in unparsed:
             if is_text(table.arrow[name].type):
                 with contextlib.suppress(UsageError):  # It may have been left out for its odd cells, and stays text.
-                    alone = type_columns(replace(table, arrow=table.arrow.select([name])), (), table.conventions)
-                    table.arrow = table.arrow.set_column(table.arrow.column_names.index(name), name, alone.arrow[name])
+                    parse_column(table, name)
         self._table = replace(table, arrow=table.arrow.take(rows), locate=lambda row: table.locate(int(rows[row])))
 
     def __len__(self) -> int:

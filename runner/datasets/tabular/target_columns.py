@@ -1,7 +1,7 @@
 """A table's target columns: choosing the kind of each, and reading its values."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +11,18 @@ from runner.data.schema import TARGET, Schema, Target
 from runner.datasets.label_sets import LabelSets, are_flags, multilabel_note
 from runner.datasets.labels import find_label_typos, look_like_classes, to_label
 from runner.datasets.options import TableOptions
-from runner.datasets.readers.values import Table, as_strings, type_columns
-from runner.datasets.tabular.columns import check, column_as, factorize, floats, is_number, is_text, labels, matrix
+from runner.datasets.readers.values import Table, as_strings, is_text
+from runner.datasets.tabular.columns import (
+    BOOLEAN_WORDS,
+    check,
+    column_as,
+    factorize,
+    floats,
+    is_number,
+    labels,
+    matrix,
+    parse_column,
+)
 from runner.datasets.tabular.fields import vector_width
 from runner.datasets.tabular.label_lists import LIST_MARKS, are_label_lists, may_be_flags, parse_label_sets
 from runner.datasets.targets import OneTarget, TargetValues, one_or_several
@@ -20,7 +30,6 @@ from runner.errors import UsageError
 
 TARGET_TYPES = ("number", "category", "boolean", "vector", "multilabel")
 _FLAG = r"[01](\.0?)?"
-_BOOLEANS = pa.array(["true", "t", "yes", "y", "on", "1", "false", "f", "no", "n", "off", "0"])
 
 
 @dataclass(frozen=True)
@@ -80,8 +89,7 @@ class TargetReader:
             return self._label_sets(name, fitted)
         as_text = self.declared[name] == "category" or (self.known and name in self.known.reading.get("text", []))
         if is_text(written.type) and not as_text:
-            alone = type_columns(replace(table, arrow=table.arrow.select([name])), (), table.conventions)
-            table.arrow = table.arrow.set_column(table.arrow.column_names.index(name), name, alone.arrow[name])
+            parse_column(table, name)
         values = table.arrow[name]
         kind = kind or self._infer_kind(name)
         if kind == "multilabel" or (kind == "boolean" and self.is_several):
@@ -198,6 +206,6 @@ def _starts_with_list(values: pa.ChunkedArray) -> bool:
 def _are_booleans(values: pa.ChunkedArray) -> bool:
     """The first 1,000 are tried first, to fail quickly."""
     return all(
-        pc.all(pc.is_in(pc.utf8_lower(_distinct(subset)), _BOOLEANS), min_count=0).as_py()
+        pc.all(pc.is_in(pc.utf8_lower(_distinct(subset)), BOOLEAN_WORDS), min_count=0).as_py()
         for subset in (values[:1000], values)
     )

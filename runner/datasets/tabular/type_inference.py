@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from runner.data.schema import LEFT_OUT, abbreviate
 from runner.datasets.images.image_io import SUFFIXES
 from runner.datasets.labels import Labels
-from runner.datasets.tabular.columns import factorize, floats, is_number, is_text
+from runner.datasets.readers.values import is_text
+from runner.datasets.tabular.columns import factorize, floats, is_number
 from runner.datasets.tabular.tokenizer import UNSPACED
 
 INTEGER_CODE = "code"
