@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.overrides import format_value
 from runner.rundir.identity import ABSENT
-from runner.rundir.overrides import format_value
 from runner.sweep.entries import Entry
 from runner.sweep.hparam_columns import hparam_columns, short_keys
 from runner.sweep.leaderboard import FOLD_KEY, SEED_KEYS, short_text

@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, open_dict
 
 from runner.cli.logger_group import load_with_loggers
-from runner.rundir.overrides import override_key
+from runner.overrides import override_key
 
 _LIST = re.compile(r"\+*callbacks=\s*(null\s*$|\[\s*[{\]$])")
 """An override with the callbacks themselves (`null`, `[]`, `[{...}]`), and not options' names (`[a,b]`)."""

@@ -28,9 +28,9 @@ from runner.cli.shorthands import FOLD_KEYS, ShorthandLoader
 from runner.config import NEEDS_PACKAGE_LINE, Job
 from runner.errors import UsageError, suggest
 from runner.imports import add_cwd_to_path
+from runner.overrides import override_key
 from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import flatten
-from runner.rundir.overrides import override_key
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig, open_dict
 
 from runner.errors import UsageError, suggest
-from runner.rundir.overrides import override_key
+from runner.overrides import override_key
 
 
 def load_with_debug_key(

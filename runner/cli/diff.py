@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from runner.errors import UsageError
 from runner.mirror.reading import CODE, local_path
+from runner.overrides import format_value
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import ABSENT, config_diff
 from runner.rundir.key_order import order_changes
-from runner.rundir.overrides import format_value
 from runner.rundir.provenance import read_attempts
 from runner.rundir.stored_code import read_stored_code
 from runner.rundir.version import differences

@@ -9,8 +9,8 @@ from runner import output_dir
 from runner.cli.expansion import check_references
 from runner.errors import UsageError, suggest
 from runner.model.options import HYPERPARAMETERS
+from runner.overrides import override_key
 from runner.rundir.identity import hashed_config
-from runner.rundir.overrides import override_key
 
 log = logging.getLogger(__name__)
 

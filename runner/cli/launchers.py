@@ -22,8 +22,8 @@ from runner.cli.streams import outliving_the_terminal
 from runner.distributed.context import Distributed
 from runner.distributed.world import usable_cores
 from runner.errors import UsageError, explain_write_errors
+from runner.overrides import as_override, escape_interpolation
 from runner.rundir.lock import RunLock
-from runner.rundir.overrides import as_override, escape_interpolation
 from runner.signals import STOP_SIGNALS
 from runner.sweep.pool import Pool
 from runner.sweep.sweep import POLL_SECONDS, Sweep, run_sequentially

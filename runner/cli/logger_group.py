@@ -10,8 +10,8 @@ from typing import Any
 from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 
 from runner.cli.optional_groups import LOGGER_MARK, load_with_optional_groups
+from runner.overrides import override_key
 from runner.rundir.identity import flatten
-from runner.rundir.overrides import override_key
 
 
 def load_with_loggers(loader: Any, lines: list[str], load: Callable[[list[str]], DictConfig]) -> DictConfig:

@@ -23,7 +23,7 @@ from runner.distributed.world import World
 from runner.errors import UsageError
 from runner.experiment.launch import directory_of, launch, result_if_ended, version_of
 from runner.loggers.python_logging import is_runners
-from runner.rundir.overrides import override_key, shell_command
+from runner.overrides import override_key, shell_command
 from runner.sharing.course import Course
 from runner.sharing.eligibility import course_of
 from runner.sweep.listing import outcome_rows

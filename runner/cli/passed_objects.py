@@ -15,7 +15,7 @@ from runner.errors import UsageError
 from runner.objects import registry
 from runner.objects.checks import are_named_datasets
 from runner.objects.passed import PassedDataset, PassedModule
-from runner.rundir.overrides import override_key
+from runner.overrides import override_key
 
 
 class ObjectComposer(Composer):

@@ -15,7 +15,7 @@ from runner.cli.config_files import ConfigFiles
 from runner.cli.debug_group import load_with_debug_key
 from runner.cli.pickle_cache import PickleCache, try_pickle
 from runner.errors import UsageError
-from runner.rundir.overrides import as_override, override_key
+from runner.overrides import as_override, override_key
 
 _DEFAULT_OPTIONS = {"model": "mlp", "task": "supervised", "optimizer": "adamw"}
 """The default option of each config group that also has a `custom` option for a user's own `_target_`."""

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.objects.nodes import rerun_command, seeding_advice
+from runner.overrides import as_override, format_value, override_key, persistent_overrides
 from runner.rundir.directory import RUN_NAME, RunDirectory
 from runner.rundir.identity import ABSENT, canonical, config_diff, hashed_values, run_id
 from runner.rundir.json_files import AnyPath
-from runner.rundir.overrides import as_override, format_value, override_key, persistent_overrides
 
 MAX_KEYS = 5
 """Runs that differ in more keys than this are not nearly identical."""

@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 
 from runner.errors import UsageError, suggest
-from runner.rundir.overrides import override_key
+from runner.overrides import override_key
 from runner.sweep.leaderboard import FOLD_KEY, SEED_KEYS
 from runner.sweep.plans import check_grid_size
 from runner.sweep.space import Choice, Interval

@@ -7,8 +7,8 @@ from typing import Any
 
 from runner.errors import UsageError
 from runner.loggers.options import is_histograms, parse_loggers
+from runner.overrides import override_key
 from runner.rundir.directory import RunDirectory
-from runner.rundir.overrides import override_key
 from runner.sweep.entries import read_runs
 from runner.trackers.destination import BUILT_IN, Busy, Destination
 from runner.trackers.run_info import read_run_info

@@ -22,9 +22,9 @@ from runner.model.stored import describe_model
 from runner.performance.cuda_graph import CudaGraphStep
 from runner.performance.profiling import Profiler
 from runner.rundir.directory import RunDirectory
-from runner.rundir.labels import with_stored_labels
 from runner.rundir.provenance import record_attempt
 from runner.rundir.recorder import Recorder
+from runner.rundir.tags import with_stored_labels
 from runner.sharing.attempt import Sharing
 from runner.signals import deferring_stop_signals
 from runner.train.frozen import hint_at_storing_once

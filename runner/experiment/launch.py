@@ -19,14 +19,14 @@ from runner.experiment.repair import repair_views
 from runner.loggers.jsonl import warn_if_damaged
 from runner.loggers.python_logging import logging_to
 from runner.mirror.writer import MirrorWriter
-from runner.rundir.changes import check_finished, check_resume
+from runner.overrides import shell_command
+from runner.rundir.change_checks import check_finished, check_resume
 from runner.rundir.directory import FORMAT, RunDirectory, is_final
 from runner.rundir.forks import find_run
 from runner.rundir.identity import run_id
-from runner.rundir.labels import relabel
 from runner.rundir.lock import RunLock, RunLocked
-from runner.rundir.overrides import shell_command
 from runner.rundir.recorder import Recorder
+from runner.rundir.tags import relabel
 from runner.rundir.trust import trusting_code
 from runner.rundir.version import Version
 from runner.user_code.importing import importing_from

@@ -15,8 +15,8 @@ from runner.mirror.store import Store, open_store
 from runner.mirror.working_copy import WorkingCopy
 from runner.mirror.writer import MirrorWriter
 from runner.rundir.directory import RunDirectory, is_final
-from runner.rundir.labels import labels_of
 from runner.rundir.lock import RunLock, RunLocked
+from runner.rundir.tags import labels_of
 from runner.signals import deferring_stop_signals
 
 log = logging.getLogger(__name__)

@@ -29,8 +29,8 @@ from runner.loggers.console import ConsoleLogger
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import AnyPath
 from runner.signals import deferring_stop_signals
+from runner.state.broadcast import read_all
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints
-from runner.state.transfer import read_all
 from runner.train.runner import Runner
 from runner.user_code.importing import importing_from
 from runner.user_code.snapshot import CodeSnapshot

@@ -14,10 +14,10 @@ from runner.data.subsets import FixedRows, RepeatedBatch, StreamHead
 from runner.datasets.custom import is_stream
 from runner.distributed.context import Distributed
 from runner.errors import UsageError, suggest
+from runner.metric_mode import metric_mode
 from runner.model.model import Model
 from runner.model.preparation import is_mlp
 from runner.model.supervised import Supervised
-from runner.rundir.metric_mode import metric_mode
 from runner.spec.combined_optimizer import parts_of
 from runner.train.evaluation import Evaluator
 from runner.train.validation import Validation, declared_metrics

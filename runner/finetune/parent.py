@@ -9,8 +9,8 @@ from runner.errors import RunError, UsageError
 from runner.loggers.jsonl import read_metrics, warn_if_damaged
 from runner.model.frozen_source import FrozenSource
 from runner.rundir.directory import RunDirectory
-from runner.rundir.inputs import fingerprint_checkpoint
 from runner.rundir.json_files import read_json
+from runner.rundir.weight_sources import fingerprint_checkpoint
 from runner.state.checkpoints import read_checkpoint
 from runner.state.frozen import Rebuild
 from runner.state.manifest import MANIFEST, DamagedCheckpoint

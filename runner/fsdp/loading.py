@@ -13,10 +13,7 @@ from torch.distributed.tensor import Shard as ShardPlacement
 from torch.optim import Optimizer
 
 from runner.distributed.context import Distributed
-from runner.state.codec import is_dense
-from runner.state.shards import Shard, is_dtensor, row_range
-from runner.state.stored_tensor import StoredTensor
-from runner.state.transfer import (
+from runner.state.broadcast import (
     broadcast_from_rank_zero,
     buckets,
     put_tensors,
@@ -24,6 +21,9 @@ from runner.state.transfer import (
     send_packed,
     take_tensors,
 )
+from runner.state.codec import is_dense
+from runner.state.shards import Shard, is_dtensor, row_range
+from runner.state.stored_tensor import StoredTensor
 
 T = TypeVar("T")
 

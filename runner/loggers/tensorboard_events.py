@@ -13,7 +13,7 @@ from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.hparams import plugin_data_pb2
 
-from runner.rundir.overrides import format_value
+from runner.overrides import format_value
 from runner.task import EncodedFigure
 
 

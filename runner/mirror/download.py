@@ -11,8 +11,8 @@ from pathlib import Path
 from runner import atomic
 from runner.errors import explain_write_errors
 from runner.mirror.head import LOCAL_PREFIX, Files, Part, step_of
-from runner.mirror.parallel import map_in_threads
 from runner.mirror.remote import RemoteRun
+from runner.mirror.threads import map_in_threads
 from runner.state.manifest import MANIFEST
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from runner import atomic
 from runner.errors import RunError, explain_write_errors
 from runner.mirror.address import check_url
-from runner.mirror.parallel import map_in_threads
 from runner.mirror.reading import Need, cached_folder, copy_of
 from runner.mirror.remote import RemoteRun, runs_below
 from runner.mirror.store import Store, StoreError, open_store
+from runner.mirror.threads import map_in_threads
 from runner.rundir.directory import RUN_NAME
 from runner.rundir.json_files import AnyPath
 

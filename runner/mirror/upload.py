@@ -13,9 +13,9 @@ from collections.abc import Callable, Collection
 from runner.mirror.download import is_log
 from runner.mirror.head import PART_BYTES, Files, Part, checkpoint_steps, keys_of, step_of
 from runner.mirror.lease import Lease
-from runner.mirror.parallel import map_in_threads
 from runner.mirror.snapshot import Snapshot, Stamp
 from runner.mirror.store import StoreError
+from runner.mirror.threads import map_in_threads
 from runner.state.manifest import MANIFEST
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ So the run's id covers an object's content, and its code is fingerprinted like t
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from runner.rundir.overrides import shell_command
+from runner.overrides import shell_command
 
 LOOKUP = "runner.objects.registry.lookup"
 """Run ids depend on this name."""

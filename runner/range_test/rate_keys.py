@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.config import Job
 from runner.errors import UsageError
-from runner.rundir.overrides import as_override
+from runner.overrides import as_override
 from runner.schedule.options import TORCH, ScheduleOptions
 
 _CURVE_KEYS = ("initial_value", "max_value", "final_value", "min_value")

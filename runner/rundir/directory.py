@@ -14,9 +14,9 @@ from typing import Any, Self
 
 from runner import atomic
 from runner.errors import UsageError, explain_write_errors
+from runner.overrides import escape_interpolation, unescape_interpolation
 from runner.rundir.json_files import AnyPath, read_json, write_json
 from runner.rundir.lock import LOCK_FILE, RunLock
-from runner.rundir.overrides import escape_interpolation, unescape_interpolation
 from runner.rundir.relaunch import current_launch, is_relaunch
 
 log = logging.getLogger(__name__)

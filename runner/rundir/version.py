@@ -11,9 +11,9 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import FindParts, fingerprint_data, fingerprint_files
 from runner.rundir.fingerprints import Change, Fingerprints, Kind
 from runner.rundir.import_guard import is_in_a_run
-from runner.rundir.inputs import fingerprint_inputs
 from runner.rundir.json_files import read_json
 from runner.rundir.key_order import order_changes
+from runner.rundir.weight_sources import fingerprint_inputs
 from runner.user_code.discovery import module_of
 from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
 from runner.user_code.source_file import SourceFile, read_if_there

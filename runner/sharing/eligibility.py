@@ -5,11 +5,11 @@ from typing import Any
 
 from runner import output_dir
 from runner.config import TOP_LEVEL_KEYS, Job
+from runner.overrides import override_key
 from runner.progress import Progress
 from runner.rundir.fingerprints import digest
 from runner.rundir.identity import canonical, hashed_config, run_id
 from runner.rundir.key_order import key_order
-from runner.rundir.overrides import override_key
 from runner.schedule.binding import find_curve, has_state
 from runner.schedule.curves import CURVES
 from runner.schedule.options import ScheduleOptions

@@ -12,9 +12,9 @@ from runner.mirror.reading import RECORDS, Need
 from runner.rundir.directory import OLD_RUN_SUFFIX, RUN_NAME, RunDirectory
 from runner.rundir.identity import hashed_values
 from runner.rundir.json_files import AnyPath
-from runner.rundir.labels import labels_of
 from runner.rundir.lock import LOCK_FILE, is_locked
 from runner.rundir.provenance import read_attempts
+from runner.rundir.tags import labels_of
 from runner.sweep import membership
 from runner.sweep.version_columns import RunVersion, read_version
 from runner.urls import is_url

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from runner.objects.nodes import without_bookkeeping
+from runner.overrides import override_key
 from runner.rundir.identity import ABSENT, canonical
-from runner.rundir.overrides import override_key
 from runner.sweep.entries import Entry
 
 _VAGUE_NAMES = ("_target_", "type", "kind", "name")

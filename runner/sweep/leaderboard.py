@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from runner.errors import UsageError, suggest
+from runner.metric_mode import metric_mode
 from runner.objects.nodes import passed_keys, rerun_command
+from runner.overrides import format_value, persistent_overrides, shell_command
 from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import ABSENT, canonical
 from runner.rundir.json_files import AnyPath, json_safe
-from runner.rundir.metric_mode import metric_mode
-from runner.rundir.overrides import format_value, persistent_overrides, shell_command
 from runner.sweep.entries import Entry, read_runs
 from runner.sweep.fitting import fitted_lines, terminal_width
 from runner.sweep.hparam_columns import hparam_columns

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import UsageError, suggest
+from runner.overrides import format_value
 from runner.rundir.identity import canonical
-from runner.rundir.overrides import format_value
 from runner.sweep.entries import Entry
 from runner.sweep.membership import LAST, members, sweep_ids
 

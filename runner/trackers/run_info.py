@@ -13,9 +13,9 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import digest
 from runner.rundir.identity import flatten, hashed_config
 from runner.rundir.json_files import read_json
-from runner.rundir.labels import labels_of
 from runner.rundir.lock import is_locked
 from runner.rundir.provenance import read_attempts
+from runner.rundir.tags import labels_of
 
 NOTES = ".trackers"
 """The folder in a run that holds its key, and how far each tracker has got."""

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
-from runner.state.transfer import broadcast_state
+from runner.state.broadcast import broadcast_state
 from runner.task import Batch
 from runner.train.checkpointer import Checkpointer
 from runner.train.ddp import wrap_in_ddp

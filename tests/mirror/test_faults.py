@@ -39,7 +39,7 @@ def rewrite_head(s3, change):
 @pytest.mark.parametrize("fault", [DOWN, ANSWER_LOST, "dies"], ids=["refused", "answer lost", "machine dies"])
 def test_a_failure_at_each_request_of_a_commit_loses_nothing(s3, monkeypatch, fault):
     """The run's own steps are not what is tested here, so each turn commits the same directory to the same head."""
-    monkeypatch.setattr("runner.mirror.parallel.THREADS", 1)
+    monkeypatch.setattr("runner.mirror.threads.THREADS", 1)
     train("a", s3.url, "run.pause_at=2")
     train("a", s3.url, "run.pause_at=4")
     start, ahead = s3.objects(), RunDirectory(train("a", None, "run.pause_at=8")["dir"])

@@ -13,11 +13,11 @@ import runner
 from runner.cli.output import format_metrics
 from runner.data.schema import UNSEEN, Target
 from runner.errors import UsageError
+from runner.metric_mode import metric_mode
 from runner.model import target_scores
 from runner.model.loss import MixedLoss
 from runner.model.metrics import multilabel
 from runner.model.stored import export
-from runner.rundir.metric_mode import metric_mode
 from tests.resuming import kill_at, train
 from tests.runs import assert_same_run
 

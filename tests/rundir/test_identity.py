@@ -7,11 +7,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+from runner.metric_mode import metric_mode
+from runner.overrides import as_override, shell_command
 from runner.rundir import identity
 from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import ABSENT, config_diff, flatten, run_id
-from runner.rundir.metric_mode import metric_mode
-from runner.rundir.overrides import as_override, shell_command
 
 AWKWARD = ["1e3", "1_000", "007", "null", "True", "no", "inf", ".5", "", " a ", "a,b", "${x}", r"\${x}", "a\\", '\\"']
 AWKWARD += ["${", r"\\${a}\b", "it's", "2024-01-01", "1:30", "a\nb\n", "größe", "~", "=", "#", "./a.csv", "a=[1]"]

@@ -5,7 +5,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import runner
-from runner.rundir.overrides import as_override
+from runner.overrides import as_override
 from tests.runs import assert_same_run, history
 
 SMALL = ["train.max_steps=12", "train.batch_size=320", "model.width=8", "run.log_every=1", "scheduler=torch"]

@@ -12,7 +12,7 @@ from runner.datasets.scaling import SAMPLE_SIZE
 from runner.datasets.sentinels import describe_codes, find_codes
 from runner.datasets.splits import sample
 from runner.datasets.tabular.columns import floats, is_number, take
-from runner.rundir.overrides import format_value
+from runner.overrides import format_value
 
 
 def find_missing_codes(table: Table, rows: np.ndarray, names: Sequence[str]) -> list[str]:
