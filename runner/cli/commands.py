@@ -53,8 +53,8 @@ def _open_model(flags: argparse.Namespace, step: int | None = None) -> tuple["St
 
 
 def _weights_at_step(flags: argparse.Namespace, step: int) -> dict[str, Any]:
-    from runner.experiment.replay import weights_at_step
     from runner.mirror.reading import local_path, state_at
+    from runner.replay.retraining import weights_at_step
 
     if not (run := local_path(flags.run, state_at(step), "RUN")).is_dir():
         raise UsageError(f"--step: {flags.run} is not a run's directory, and only a run has steps.")

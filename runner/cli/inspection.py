@@ -12,9 +12,9 @@ from runner.experiment.isolation import isolated_torch
 from runner.experiment.launch import directory_of, version_of
 from runner.experiment.mirroring import records_of
 from runner.experiment.restoring import stored_schema
-from runner.finetune.replay_plan import needs_plan, plan_replay, preview_warm_start
 from runner.finetune.warm_start import load_inherited_weights, source_path
 from runner.model.model import Model
+from runner.replay.plan import needs_plan, plan_replay, preview_warm_start
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
 from runner.rundir.trust import trusting_code

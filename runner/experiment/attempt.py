@@ -13,7 +13,6 @@ from runner.errors import Diverged, Interrupted, RunError, UsageError
 from runner.experiment.build import Components, build_components, build_runner
 from runner.experiment.isolation import isolated_torch
 from runner.experiment.parallel_setup import is_sharded
-from runner.experiment.replay import read_warm_start, state_at_step
 from runner.experiment.restoring import first_step, load_from_rank_zero, starting_schemas
 from runner.finetune.warm_start import WarmStart
 from runner.loggers.logger import Logger
@@ -21,6 +20,7 @@ from runner.model.frozen_source import FrozenSource
 from runner.model.stored import describe_model
 from runner.performance.cuda_graph import CudaGraphStep
 from runner.performance.profiling import Profiler
+from runner.replay.retraining import read_warm_start, state_at_step
 from runner.rundir.directory import RunDirectory
 from runner.rundir.provenance import record_attempt
 from runner.rundir.recorder import Recorder

@@ -49,9 +49,9 @@ def _lacking_frozen_tensors(run: RunDirectory, views: list[str]) -> list[str]:
 
 
 def _repair(run: RunDirectory, suspects: dict[str, Condition], incomplete: list[str]) -> None:
-    from runner.experiment.replay import state_at_step
     from runner.model.frozen_source import FrozenSource
     from runner.model.recovery import Recovery
+    from runner.replay.retraining import state_at_step
 
     recovery = Recovery(run, FrozenSource(write=True, replay=state_at_step))
     try:

@@ -18,10 +18,10 @@ from runner.distributed.context import Distributed
 from runner.errors import UsageError
 from runner.experiment.build import Components, build_components
 from runner.experiment.isolation import isolated_torch
-from runner.experiment.replay import read_warm_start
 from runner.finetune.warm_start import load_inherited_weights
 from runner.range_test.curve import LossCurve
 from runner.range_test.rate_keys import base_rate, curve_peak, cycle_peak, sets_rate
+from runner.replay.retraining import read_warm_start
 from runner.schedule.scheduler import ParamScheduler, evenly_spaced, run_length
 from runner.seeds import derive_seed
 from runner.spec.base import first_line

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import runner
-from runner.experiment.replay import weights_at_step
+from runner.replay.retraining import weights_at_step
 from tests import disk
 from tests.adapters import ADAPTED, ONCE, assert_same_models, formats, whole_weights, write_base, write_project
 from tests.resuming import SMALL, train

@@ -54,7 +54,7 @@ class Replay:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReplayPlan:
     run: RunDirectory
     step: int
     base: dict[str, Any] | None = field(repr=False)
@@ -70,7 +70,7 @@ class Plan:
         steps = f"{self.step - start} steps from {origin}{check}"
         return f"{self.run} has no checkpoint at step {self.step}, so it takes a replay of {steps}."
 
-    def without_tensors(self) -> "Plan":
+    def without_tensors(self) -> "ReplayPlan":
         """For the other ranks, which get their part of `base` only when they load it."""
         replay = self.replay and replace(self.replay, weights=None if self.replay.weights is None else {})
         return replace(self, base=self.base and {"progress": self.base["progress"]}, replay=replay)
@@ -96,7 +96,7 @@ def preview_warm_start(job: Job) -> WarmStart | None:
     return WarmStart({}, {}, inherited_schema(job, read_json(plan.run.model)))
 
 
-def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, lazy: bool = False) -> Plan:
+def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, lazy: bool = False) -> ReplayPlan:
     """Raise if the step cannot be had. Nothing is imported or trained. `code` is what the caller's own run imports.
 
     With `lazy`, the plan's tensors stay in their files.
@@ -107,7 +107,7 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
         )
     history, saved = read_history(run), Checkpoints(run.checkpoints).committed()
     base = read_first_intact({at: path for at, path in reversed(saved.items()) if at <= step}, lazy)
-    plan = Plan(run, step, base)
+    plan = ReplayPlan(run, step, base)
     if base and base["progress"]["step"] == step:
         return plan
     last = _last_step(run, [*saved, *(line["step"] for line in history)])
@@ -140,7 +140,7 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
     return replace(plan, replay=Replay(job, start, until, lines, weights, attempts, keys[step]))
 
 
-def remember(plan: Plan, state: dict[str, Any]) -> None:
+def remember(plan: ReplayPlan, state: dict[str, Any]) -> None:
     """Keep a copy of a replayed state. The oldest ones make room, but the newest stays whatever its size."""
     assert plan.replay
     _replayed[plan.replay.cache_key, plan.step] = copy.deepcopy(state)
@@ -171,7 +171,7 @@ def _first_step(job: Job, attempts: Sequence[dict[str, Any]]) -> int:
     return init.step if init.step is not None else int(attempts[0].get("step", 0)) if attempts else 0
 
 
-def _stored_job(plan: Plan, own: CodeSnapshot | None) -> Job:
+def _stored_job(plan: ReplayPlan, own: CodeSnapshot | None) -> Job:
     """The run's config, with the project's present code. The copy of the code in the run is never executed."""
     try:
         raw = plan.run.read_config()
@@ -191,7 +191,7 @@ def _stored_job(plan: Plan, own: CodeSnapshot | None) -> Job:
     return replace(job, code=code)
 
 
-def _check_version(plan: Plan, job: Job, start: int) -> None:
+def _check_version(plan: ReplayPlan, job: Job, start: int) -> None:
     version = job.version()
     if (stored := Fingerprints.read(plan.run)) is None:
         if version.code.hashes or version.data:

@@ -9,8 +9,8 @@ import torch
 
 from runner.data.devices import named_tensors
 from runner.errors import UsageError
-from runner.finetune.replay_plan import Plan
 from runner.loggers.logger import Logger
+from runner.replay.plan import ReplayPlan
 from runner.rundir.json_files import json_safe
 from runner.state.stored_tensor import in_memory
 from runner.train import backend
@@ -23,7 +23,7 @@ _VALIDATION_TOLERANCE = 1e-6
 class HistoryCheck(Logger):
     """It is a logger of the replay on rank 0, and its `callback` runs on every rank."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ReplayPlan) -> None:
         assert plan.replay
         self.plan, self.replay = plan, plan.replay
         self.callback = SimpleNamespace(on_before_step=self._prepare_step)

@@ -18,14 +18,14 @@ from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
 from runner.errors import Diverged, Interrupted, UsageError, explain_write_errors
 from runner.experiment.build import build_components, build_runner
-from runner.experiment.history_check import HistoryCheck
 from runner.experiment.isolation import isolated_torch
 from runner.experiment.parallel_setup import is_sharded
 from runner.experiment.restoring import load_from_rank_zero, starting_schemas
 from runner.finetune.parent import ParentState
-from runner.finetune.replay_plan import Plan, needs_plan, plan_replay, remember
 from runner.finetune.warm_start import WarmStart, from_state, from_stored, source_path
 from runner.loggers.console import ConsoleLogger
+from runner.replay.history_check import HistoryCheck
+from runner.replay.plan import ReplayPlan, needs_plan, plan_replay, remember
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import AnyPath
 from runner.signals import deferring_stop_signals
@@ -79,7 +79,7 @@ def weights_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> 
 
 
 def _state_of(
-    plan: Plan, device: torch.device, distributed: Distributed, scratch: Path, lazy: bool = False
+    plan: ReplayPlan, device: torch.device, distributed: Distributed, scratch: Path, lazy: bool = False
 ) -> dict[str, Any]:
     """Only rank 0 can rely on the value."""
     if plan.replay is None:
@@ -96,7 +96,9 @@ def _state_of(
     raise distributed.raised_on_all_ranks(refusal)
 
 
-def _replay(plan: Plan, device: torch.device, distributed: Distributed, scratch: Path, lazy: bool) -> dict[str, Any]:
+def _replay(
+    plan: ReplayPlan, device: torch.device, distributed: Distributed, scratch: Path, lazy: bool
+) -> dict[str, Any]:
     assert plan.replay
     replay, recorded = plan.replay, plan.replay.attempt_of(plan.replay.start + 1)
     job = replay.job.with_run_options(
@@ -158,7 +160,7 @@ def _restored_runner(
     return runner
 
 
-def _train_and_check(plan: Plan, runner: Runner, check: HistoryCheck, lazy: bool) -> dict[str, Any]:
+def _train_and_check(plan: ReplayPlan, runner: Runner, check: HistoryCheck, lazy: bool) -> dict[str, Any]:
     distributed, replay = runner.distributed, check.replay
 
     def saved_state() -> dict[str, Any]:

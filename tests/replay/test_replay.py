@@ -10,8 +10,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from runner.errors import Diverged, Interrupted, UsageError
-from runner.experiment.replay import weights_at_step
-from runner.finetune import replay_plan
+from runner.replay import plan
+from runner.replay.retraining import weights_at_step
 from runner.train.step import TrainStep
 from scripts.elastic_test import Job, torchrun
 from scripts.make_fixture import FIXTURES
@@ -32,7 +32,7 @@ def net():
 
 @pytest.fixture(autouse=True)
 def _nothing_replayed():
-    replay_plan._replayed.clear()
+    plan._replayed.clear()
 
 
 @pytest.fixture
@@ -167,7 +167,7 @@ def test_a_child_gives_the_steps_before_and_after_its_branch():
     source = train(*SMALL)
     config = [*SMALL, "optimizer.lr=0.1"]
     child = train(*config, *branch(source, 14), "run.checkpoint.keep=1")
-    replay_plan._replayed.clear()
+    plan._replayed.clear()
     assert_same_training(train(*config, *branch(child, 19)), child)
     assert_same_training(train(*SMALL, *branch(child, 5)), source)
     longer = train(*SMALL, "train.epochs=4", f"init.source={source['dir']}", "init.parts=all", "run.checkpoint.keep=1")
