@@ -73,10 +73,16 @@ class Target:
     parts: tuple["Target", ...] = ()
     """The targets that this one joins, if the user named several."""
     raw_output: bool = False
-    """Whether predictions and the user's metrics get the model's output as it is, as they do for a tensor."""
+    """Marks multi-label flags that release 1 read as a tensor, and that stay raw. See model/raw_flags.py."""
 
     def each(self) -> tuple["Target", ...]:
+        """Its parts, or else the target itself."""
         return self.parts or (self,)
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether its values and the model's output go as they are to the loss, the user's metrics and `predict`."""
+        return self.kind == "tensor" or self.raw_output
 
     @property
     def sources(self) -> tuple[str, ...]:

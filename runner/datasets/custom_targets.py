@@ -53,9 +53,10 @@ class TargetFitter:
         kind = options.target_type or _infer_kind(first, options.classes is not None)
         if not options.target_type and options.loss_kind in ("default", "binary") and _are_rows(first):
             if kind == "raw" and are_flags(_to_numpy(first)):
-                is_as_given = options.loss_kind == "binary" and isinstance(collated, Tensor)
-                is_as_given &= not options.infers_output_size
-                return self._flags_as_given(key, first.shape[1]) if is_as_given else self._fit_likely_flags(key, first)
+                if options.keeps_flags_raw and isinstance(collated, Tensor):
+                    # No further example is read, since reading one may advance the dataset's own generator.
+                    return raw_flags_target(key, self._flag_names(first.shape[1]), self.notes)
+                return self._fit_likely_flags(key, first)
             if options.loss_kind == "binary" and ((first >= 0) & (first <= 1)).all():
                 kind = "multilabel"
         if kind == "category":
@@ -71,10 +72,10 @@ class TargetFitter:
             )
         return Target(key, key, "tensor")
 
-    def _flags_as_given(self, key: str, width: int) -> Target:
-        """No further example is read. Release 1 read none, and reading one may advance the dataset's own generator."""
+    def _flag_names(self, width: int) -> list[str]:
+        """The classes if there is one for each flag, and otherwise the flags' positions."""
         names = list(map(str, self.classes))
-        return raw_flags_target(key, names if len(set(names)) == width else list(map(str, range(width))), self.notes)
+        return names if len(set(names)) == width else list(map(str, range(width)))
 
     def _fit_likely_flags(self, key: str, first: Tensor) -> Target:
         """The first rows hold only 0 and 1, but so may those of numbers or of padded tokens."""
@@ -172,7 +173,7 @@ def _encode(target: Target, values: Any) -> Any:
     if target.kind == "number":
         numbers = _as_rows(target, values, len(target.center)).double()
         return ((numbers - numbers.new_tensor(target.center)) / numbers.new_tensor(target.scale)).float()
-    if target.kind == "multilabel" and not target.raw_output:
+    if target.kind == "multilabel" and not target.is_raw:
         flags = _as_rows(target, values, len(target.labels)).float()
         if not ((flags >= 0) & (flags <= 1)).all():
             raise _not_flags(target.name)

@@ -17,9 +17,6 @@ class LabelSets:
     names: Sequence[str]
     by_position: bool = True
     """Whether the data gave flags, so that a label is known by its position and not by its name."""
-    stratify: bool = True
-    raw_output: bool = False
-    """Whether to fit it as `Target.raw_output` describes."""
 
     @classmethod
     def of(cls, flags: np.ndarray, names: Sequence[str] = ()) -> "LabelSets":
@@ -48,14 +45,12 @@ def multilabel_note(name: str, read_as: str) -> str:
 
 
 def raw_flags_target(name: str, labels: Sequence[str], notes: list[str]) -> Target:
-    """Flags that release 1 gave to a binary loss as they were. Nothing is fitted, and only scores are added."""
+    """The target for flags that stay raw, as model/raw_flags.py explains. Nothing is fitted."""
     notes.append(multilabel_note(name, "multi-label, with the model's raw output as the prediction"))
     return Target(TARGET, name, "multilabel", tuple(labels), center=(0.0,) * len(labels), raw_output=True)
 
 
 def fit_label_sets(name: str, sets: LabelSets, old: Target | None, notes: list[str]) -> Target:
-    if sets.raw_output:
-        return raw_flags_target(name, sets.names, notes)
     counts = dict(zip(sets.names, sets.flags.sum(0).tolist(), strict=True))
     if not any(counts.values()) and tuple(counts) != (name,):
         raise UsageError(f"data.target: no training row has any label of {name!r}. Check the target and the split.")

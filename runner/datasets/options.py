@@ -118,6 +118,11 @@ class _Options:
     infers_output_size: bool = field(default=False, metadata={typed.NO_KEY: True})
     """Whether the model takes its output's size from the target, which then cannot be raw."""
 
+    @property
+    def keeps_flags_raw(self) -> bool:
+        """Whether release 1 could train this loss and model on flags of no declared type, which it left raw."""
+        return self.loss_kind == "binary" and not self.infers_output_size
+
     def paths(self) -> list[str]:
         """The files and folders that the data's fingerprint covers."""
         keys = [key for key in vars(self) if key.rpartition("_")[2] == "path"]

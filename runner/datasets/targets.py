@@ -36,14 +36,14 @@ def one_or_several(parts: Mapping[str, OneTarget]) -> TargetValues:
     return Several(parts) if len(parts) > 1 else next(iter(parts.values()))
 
 
-def strata(targets: TargetValues) -> np.ndarray | None:
+def strata(targets: TargetValues) -> np.ndarray:
     """What a split keeps in proportion. Of several targets that is the first, unless all are labels."""
     if isinstance(targets, Several):
         parts = list(targets.parts.values())
         flags = [part.flags for part in parts if isinstance(part, LabelSets)]
         return strata(LabelSets.of(np.hstack(flags)) if len(flags) == len(parts) else parts[0])
     if isinstance(targets, LabelSets):
-        return targets.rarest() if targets.stratify else None
+        return targets.rarest()
     return targets.codes if isinstance(targets, Labels) else targets.reshape(len(targets), -1)[:, 0].astype(float)
 
 
@@ -101,7 +101,7 @@ def encode_target(target: Target, values: TargetValues, where: str, warnings: li
         return encode_labels(target, values, where, warnings, mappable)
     if isinstance(values, LabelSets):
         flags = encode_label_sets(target, values, where, warnings)
-        if target.raw_output:
+        if target.is_raw:
             return flags
         view = RowView(flags, np.arange(len(flags)), functools.partial(np.asarray, dtype=np.float32))
         return view if 4 * flags.size > SMALL_BYTES else view[:]

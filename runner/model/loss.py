@@ -39,20 +39,20 @@ class MixedLoss(nn.Module):
         self.spans = list(spans(target.parts))
 
     def forward(self, output: Tensor, truth: Tensor) -> Tensor:
-        losses = [self._part_loss(part, output[:, own], truth[:, given]) for part, own, given in self.spans]
-        return torch.stack(losses).mean()
-
-    @staticmethod
-    def _part_loss(part: Target, output: Tensor, truth: Tensor) -> Tensor:
-        if part.kind == "number":
-            return functional.mse_loss(output, truth)
-        if part.kind == "multilabel":
-            return functional.binary_cross_entropy_with_logits(output, truth)
-        # An unseen label counts as 0, so that the mean is over the rows, however they are cut into batches.
-        return functional.cross_entropy(output, truth.long(), ignore_index=UNSEEN, reduction="sum") / len(truth)
+        parts = ((part, output[:, in_output], truth[:, in_truth]) for part, in_output, in_truth in self.spans)
+        return torch.stack([_default_part_loss(*part) for part in parts]).mean()
 
 
-def default_loss(target: Target | None) -> nn.Module | None:
+def _default_part_loss(part: Target, output: Tensor, truth: Tensor) -> Tensor:
+    if part.kind == "number":
+        return functional.mse_loss(output, truth)
+    if part.kind == "multilabel":
+        return functional.binary_cross_entropy_with_logits(output, truth)
+    # An unseen label counts as 0, so that the mean is over the rows, however they are cut into batches.
+    return functional.cross_entropy(output, truth.long(), ignore_index=UNSEEN, reduction="sum") / len(truth)
+
+
+def _default_loss(target: Target | None) -> nn.Module | None:
     if target and target.kind == "mixed":
         return MixedLoss(target)
     return _ALLOWED[target.kind][0]() if target and target.kind in _ALLOWED else None
@@ -60,7 +60,7 @@ def default_loss(target: Target | None) -> nn.Module | None:
 
 def build_loss(config: Any, target: Target | None) -> Any:
     """Arguments that name no loss are for the target's default one."""
-    default = default_loss(target)
+    default = _default_loss(target)
     if config is None:
         return default
     if isinstance(default, MixedLoss) and _named_loss(config) is None:
@@ -87,12 +87,9 @@ def output_size(target: Target | None, loss: Any) -> int | None:
     """The length of the last axis that the network must give, if the target decides it."""
     if target is None or target.kind == "tensor":
         return None
-    return 1 if has_one_logit(target, loss) else output_width(target)
-
-
-def has_one_logit(target: Target, loss: Any) -> bool:
-    """Whether a single output, for the second label, stands for both."""
-    return target.kind in ("category", "sequence") and isinstance(loss, BINARY) and len(target.labels) <= 2
+    # With a binary loss, a single logit for the second label stands for both.
+    has_one_logit = target.kind in ("category", "sequence") and isinstance(loss, BINARY) and len(target.labels) <= 2
+    return 1 if has_one_logit else output_width(target)
 
 
 def check_loss(loss: Any, target: Target) -> None:
@@ -125,9 +122,10 @@ def check_loss(loss: Any, target: Target) -> None:
             f"loss: {name} tells two labels apart, but {target.name!r} has {len(target.labels)}. Use CrossEntropyLoss, "
             "or set data.target_type=multilabel if a row may have several."
         )
-    for key in ("weight", "pos_weight") if target.kind == "multilabel" and not target.raw_output else ():
-        if (weights := getattr(loss, key, None)) is not None and weights.numel() not in (1, len(target.labels)):
-            raise _wrong_weights(key, weights, target)
+    if target.kind == "multilabel" and not target.is_raw:
+        for key in "weight", "pos_weight":
+            if (weights := getattr(loss, key, None)) is not None and weights.numel() not in (1, len(target.labels)):
+                raise _wrong_weights(key, weights, target)
     is_multiclass = isinstance(loss, _MULTICLASS) and target.labels
     if is_multiclass and loss.weight is not None and loss.weight.shape != (len(target.labels),):
         raise _wrong_weights("weight", loss.weight, target)

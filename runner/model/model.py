@@ -46,7 +46,8 @@ class Model:
         self.device = torch.device("cpu")
         self._example, self._spec = example, spec
         self._adapter = None if spec else ForwardAdapter(module, schema)
-        self._size = None if schema.target and schema.target.raw_output else output_size(schema.target, loss)
+        self._output_size = None if schema.target and schema.target.is_raw else output_size(schema.target, loss)
+        """The length that the output's last axis must have, or None if any output will do."""
         self.gives_probabilities = isinstance(loss, nn.BCELoss)
         """Whether the module ends in a softmax or a sigmoid, as far as `check` has found."""
 
@@ -90,7 +91,7 @@ class Model:
         output = module(batch) if self._adapter is None else self._adapter(module, batch)
         if not isinstance(output, Tensor):  # Hugging Face models return an object that holds the logits.
             output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
-        if self._size is None or not isinstance(output, Tensor):
+        if self._output_size is None or not isinstance(output, Tensor):
             return output
         return (output[:, None] if output.ndim == 1 else output).float()
 
@@ -100,13 +101,13 @@ class Model:
         if target is None or target.kind == "tensor":
             return output
         if target.kind == "mixed":
-            return torch.cat([self._decode(part, own) for part, own in split_output(target, output)], 1)
+            return torch.cat([self._decode(part, columns) for part, columns in split_output(target, output)], 1)
         return self._decode(target, output)
 
     def _decode(self, target: Target, output: Tensor) -> Tensor:
         if target.kind == "number":
-            return output * output.new_tensor(target.scale) + output.new_tensor(target.center)
-        if target.kind == "multilabel" or self._size == 1:
+            return unscale(target, output)
+        if target.kind == "multilabel" or self._output_size == 1:
             positive = output if self.gives_probabilities else output.sigmoid()
             return positive if target.kind == "multilabel" else torch.cat([1 - positive, positive], -1)
         return output if self.gives_probabilities else output.softmax(-1)
@@ -135,31 +136,39 @@ class Model:
                 f"model: {type(self.module).__name__} fails on a batch of {shapes} "
                 f"with {type(error).__name__}: {first_line(error)}."
             ) from error
-        if (target := self.schema.target) and self._size:
-            first = self.schema.inputs[0] if self.schema.inputs else None
-            # A collate function may join the rows in any way, as it does a graph's nodes, so only the target tells
-            # their number. To predict, a batch has none.
-            counted = batch[first.key] if first and first.kind != "tensor" else batch.get(target.key, output)
-            rows = len(counted) if isinstance(counted, Tensor) and counted.ndim else 1
-            expected = (rows, *(first.shape if first and target.kind == "sequence" else ()), self._size)
-            if not isinstance(output, Tensor) or output.shape != expected:
-                actual = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
-                raise UsageError(
-                    f"model: gives {actual} for {rows} rows, but {target.name!r} with {type(self.loss).__name__} needs "
-                    f"{list(expected)}. {self._size_advice()}"
-                )
+        if (target := self.schema.target) and self._output_size:
+            self._check_shape(output, batch, target)
         if target and target.labels and isinstance(output, Tensor) and not isinstance(self.loss, nn.BCELoss):
             self.gives_probabilities = _are_probabilities(self.module, output, target)
         return output
 
+    def _check_shape(self, output: Any, batch: Batch, target: Target) -> None:
+        first = self.schema.inputs[0] if self.schema.inputs else None
+        # A collate function may join the rows in any way, as it does a graph's nodes, so only the target tells their
+        # number. A batch to predict has no target, and there the output's own length is trusted.
+        counted = batch[first.key] if first and first.kind != "tensor" else batch.get(target.key, output)
+        rows = len(counted) if isinstance(counted, Tensor) and counted.ndim else 1
+        expected = (rows, *(first.shape if first and target.kind == "sequence" else ()), self._output_size)
+        if not isinstance(output, Tensor) or output.shape != expected:
+            actual = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
+            raise UsageError(
+                f"model: gives {actual} for {rows} rows, but {target.name!r} with {type(self.loss).__name__} needs "
+                f"{list(expected)}. {self._size_advice()}"
+            )
+
     def _size_advice(self) -> str:
         if is_transformers_model(base_of(self.module)):
             return (
-                f"Load a classifier with num_labels={self._size}, and with ignore_mismatched_sizes=true to replace a "
-                "head that it already has."
+                f"Load a classifier with num_labels={self._output_size}, and with ignore_mismatched_sizes=true to "
+                "replace a head that it already has."
             )
         advice = "Leave the last layer's size out" if self._spec else "Take out_features in its constructor"
         return f"{advice} to have it inferred, and flatten any further axes."
+
+
+def unscale(target: Target, standardised: Tensor) -> Tensor:
+    """Numbers in the target's own units."""
+    return standardised * standardised.new_tensor(target.scale) + standardised.new_tensor(target.center)
 
 
 def build_model(

@@ -65,7 +65,7 @@ def _has_probabilities(target: Target, decoded: np.ndarray) -> bool:
 
 
 def _prediction(target: Target | None, decoded: np.ndarray, raw: np.ndarray) -> np.ndarray | list[list[str]]:
-    if target is None or target.kind == "tensor" or target.raw_output:
+    if target is None or target.is_raw:
         return raw
     if target.kind == "number":
         return decoded[:, 0] if decoded.shape[1] == 1 else decoded

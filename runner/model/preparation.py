@@ -10,6 +10,7 @@ from runner import imports
 from runner.errors import UsageError
 from runner.model.dry_run import dry_run_mode
 from runner.model.model import Model
+from runner.model.raw_flags import RawFlagsTask
 from runner.model.supervised import Supervised
 from runner.task import evaluation_losses
 
@@ -18,7 +19,8 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 
 def build_task(node: dict[str, Any], model: Model) -> Any:
     if "_target_" not in node:
-        return Supervised(model, node.get("metrics"))
+        has_raw_flags = model.schema.target and model.schema.target.raw_output
+        return (RawFlagsTask if has_raw_flags else Supervised)(model, node.get("metrics"))
     task = imports.bind(node, "task", 2, loss=model.loss, schema=model.schema)
     if not callable(task) and not hasattr(task, "phases"):
         raise UsageError(

@@ -1,6 +1,5 @@
 """The built-in task: predict the target from the inputs, and score the predictions over the whole set."""
 
-import collections
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,7 +17,7 @@ from runner.model.generation import continue_text
 from runner.model.loss import check_loss, check_output, dry_run_loss, make_loss_fn
 from runner.model.many_classes import MAX_HELD_VALUES, score_in_two_passes
 from runner.model.metrics import THRESHOLD
-from runner.model.model import Model
+from runner.model.model import Model, unscale
 from runner.model.target_layout import spans
 from runner.model.target_scores import MAX_SCORED_TARGETS, metric_names, score_target
 from runner.task import Batch, Figure, Loss, MetricObject, is_metric_object
@@ -33,14 +32,13 @@ class Supervised:
             raise UsageError("data.target: the data has no target to predict. Name one, or bring a task: task=custom.")
         self.model, self.target = model, model.schema.target
         check_loss(model.loss, self.target)
-        self._has_labels = any(part.labels for part in self.target.each()) and not self.target.raw_output
+        self._has_labels = any(part.labels for part in self.target.each()) and not self.target.is_raw
         self.names = ["loss", *metric_names(self.target)]
         self.metrics: dict[str, Callable[[Tensor, Tensor], Any]] = {}
         self.metric_objects: dict[str, MetricObject] = {}
         for name, node in check(dict[str, Any], {} if metrics is None else metrics, "task.metrics").items():
             where = f"task.metrics.{name}"
-            # Release 1 scored no raw output, so its users have their own f1, which takes the built-in one's place.
-            if name == "loss" or (name in self.names and not self.target.raw_output):
+            if self._is_reserved(name):
                 raise UsageError(f"{where}: a built-in metric has this name. Choose another.")
             metric: Any = node if callable(node) else bind(check(dict[str, Any], node, where), where, 2)
             if is_metric_object(metric):
@@ -52,6 +50,7 @@ class Supervised:
         self.names = list(dict.fromkeys([*self.names, *self.metrics, *self.metric_objects]))
         self._training_loss = make_loss_fn(model.loss, self.target, training=True)
         self._evaluation_loss = make_loss_fn(model.loss, self.target, training=False)
+        # A dry run shows a mistake in the model or the loss before anything is trained.
         batch = model.example()
         output = model.check(batch)
         check_output(model.loss, output, model.gives_probabilities)
@@ -81,42 +80,23 @@ class Supervised:
         for outputs in rest:
             if kind != "tensor" or self.metrics:
                 joined.add(outputs)
-            if not self.metrics and (kind == "category" or self.target.raw_output):
+            if kind == "category" and not self.metrics:
                 values += outputs[0].numel()
             if values > MAX_HELD_VALUES:
-                if self.target.raw_output:  # Release 1 held none of these, and its runs must still fit in memory.
-                    collections.deque(rest, 0)
-                    return {}, ()
-                first, classes = itertools.chain(iter([joined.pop()]), rest), len(self.target.labels)
+                first_pass, classes = itertools.chain(iter([joined.pop()]), rest), len(self.target.labels)
                 del outputs
                 scores, labels = score_in_two_passes(
-                    first, batches, self.model.decode, classes, self.target.majority_label
+                    first_pass, batches, self.model.decode, classes, self.target.majority_label
                 )
                 return _defined(scores), labels
         outputs = joined.pop()
         return self.score(*outputs), self._classes(*outputs) if outputs else ()
 
-    def _classes(self, *outputs: Any) -> tuple[Tensor, ...]:
-        """The predicted and the true class of each row, for each target that is a category."""
-        if self.target.kind == "category":
-            return self.model.decode(outputs[0]).argmax(1), outputs[1]
-        classes: list[Tensor] = []
-        for part, own, given in spans(self.target.parts):
-            if part.kind == "category":
-                classes += outputs[0][:, own].argmax(1), outputs[1][:, given].long()
-        return tuple(classes)
-
     def score(self, *outputs: Any) -> dict[str, float]:
         """The metrics of a whole set, from the concatenated `Loss.outputs`. Undefined metrics are left out."""
         if not outputs or (self._has_labels and outputs[0].isnan().any()):
             return {}  # argmax would treat a NaN as the predicted class.
-        scores: dict[str, float] = {}
-        if self.target.kind == "sequence":
-            scores = self._token_accuracy([outputs])
-        elif self.target.raw_output:
-            scores = self._score_raw(*outputs)
-        elif self.target.kind != "tensor":
-            scores = score_target(self.target, *map(Tensor.numpy, self._decoded(*outputs)))
+        scores = self._builtin_scores(*outputs)
         predicted, truth = self._for_metrics(*outputs) if self.metrics else outputs
         for name, metric in self.metrics.items():
             value = metric(predicted, truth)
@@ -125,17 +105,6 @@ class Supervised:
             except (TypeError, ValueError, RuntimeError) as error:
                 raise UsageError(f"task.metrics.{name}: must return one number, but returned {value!r:.80}.") from error
         return _defined(scores)
-
-    def _score_raw(self, *outputs: Any) -> dict[str, float]:
-        """Nothing has checked these, so they are scored only if they are what the first examples promised."""
-        width = len(self.target.labels)
-        if not all(isinstance(rows, Tensor) and rows.numel() == len(outputs[1]) * width for rows in outputs):
-            return {}
-        predicted, truth = self._decoded(*(rows.reshape(-1, width).float() for rows in outputs))
-        if predicted.isnan().any() or not ((truth >= 0) & (truth <= 1)).all():
-            return {}
-        scores = score_target(self.target, predicted.numpy(), truth.numpy())
-        return {name: value for name, value in scores.items() if name not in self.metric_objects}
 
     def figures(self, module: Any, *labels: Tensor) -> dict[str, Figure]:
         if self.target.kind == "sequence":
@@ -148,20 +117,40 @@ class Supervised:
             figures |= {f"{part.name}/{name}" if self.target.parts else name: drawn[name] for name in drawn}
         return figures
 
+    def _is_reserved(self, name: str) -> bool:
+        return name in self.names
+
+    def _builtin_scores(self, *outputs: Any) -> dict[str, float]:
+        if self.target.kind == "sequence":
+            return self._token_accuracy([outputs])
+        if self.target.kind == "tensor":
+            return {}
+        return score_target(self.target, *map(Tensor.numpy, self._decoded(*outputs)))
+
+    def _classes(self, *outputs: Any) -> tuple[Tensor, ...]:
+        """The predicted and the true class of each row, for each target that is a category."""
+        if self.target.kind == "category":
+            return self.model.decode(outputs[0]).argmax(1), outputs[1]
+        classes: list[Tensor] = []
+        for part, in_output, in_truth in spans(self.target.parts):
+            if part.kind == "category":
+                classes += outputs[0][:, in_output].argmax(1), outputs[1][:, in_truth].long()
+        return tuple(classes)
+
     def _decoded(self, output: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
         """Probabilities or numbers in the target's units, and the targets with their numbers in those units."""
         predicted, truth = self.model.decode(output.detach().cpu().double()), truth.cpu()
         if self.target.kind in ("number", "mixed"):
             truth = truth.to(torch.float64, copy=True)
-            for part, _, given in spans(self.target.each()):
+            for part, _, in_truth in spans(self.target.each()):
                 if part.kind == "number":
-                    truth[:, given] = truth[:, given] * truth.new_tensor(part.scale) + truth.new_tensor(part.center)
+                    truth[:, in_truth] = unscale(part, truth[:, in_truth])
         return predicted, truth
 
     def _for_metrics(self, *outputs: Any) -> tuple[Any, Any]:
         """The predictions and the targets as the user's metrics get them."""
         predicted, truth = (output.detach().cpu() if isinstance(output, Tensor) else output for output in outputs)
-        if self.target.kind in ("tensor", "sequence") or self.target.raw_output:
+        if self.target.is_raw or self.target.kind == "sequence":
             return predicted, truth
         predicted, truth = self._decoded(predicted, truth)
         if self.target.kind == "number":

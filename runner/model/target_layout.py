@@ -14,11 +14,11 @@ def output_width(target: Target) -> int:
 
 def spans(parts: Sequence[Target]) -> Iterator[tuple[Target, slice, slice | int]]:
     """Each part, with its columns of the output and of the batch's target, in which a category has a single one."""
-    output = truth = 0
+    in_output = in_truth = slice(0, 0)
     for part in parts:
-        own, given = slice(output, output + output_width(part)), slice(truth, truth + part.width)
-        yield part, own, truth if part.kind == "category" else given
-        output, truth = own.stop, given.stop
+        in_output = slice(in_output.stop, in_output.stop + output_width(part))
+        in_truth = slice(in_truth.stop, in_truth.stop + part.width)
+        yield part, in_output, in_truth.start if part.kind == "category" else in_truth
 
 
 def split_output(target: Target, output: Any) -> Iterator[tuple[Target, Any]]:

@@ -72,7 +72,15 @@ def test_it_only_gains_scores_and_probabilities(given, is_scored):
 
 
 def test_too_many_flags_to_hold_have_the_loss_of_all_rows_and_no_scores(monkeypatch):
-    monkeypatch.setattr("runner.model.supervised.MAX_HELD_VALUES", 3)
+    monkeypatch.setattr("runner.model.raw_flags.MAX_HELD_VALUES", 3)
     options = [*dataset("float"), "loss=BCEWithLogitsLoss", "model=custom", f"model._target_={__name__}.Tagger"]
     options += ["train.max_steps=1", "train.batch_size=2"]
     assert train(*options)["metrics"] == train(*options, "data.target_type=raw")["metrics"]
+
+
+def test_a_held_out_file_may_give_the_flags_as_numbers():
+    np.savez("a.npz", x=X, y=FLAGS["bool"])
+    np.savez("b.npz", x=X, y=FLAGS["float"])
+    options = ["data=arrays", "data.path=a.npz", "loss=BCEWithLogitsLoss", "train.epochs=1"]
+    options += ["model=custom", f"model._target_={__name__}.Tagger"]
+    assert train(*options, "data.val_path=b.npz")["metrics"] == train(*options, "data.val_path=a.npz")["metrics"]

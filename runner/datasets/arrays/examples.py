@@ -41,13 +41,17 @@ def load_examples(
     *,
     input_type: str = "image",
     target_name: str = "label",
-    raw_target: bool = False,
+    target: Target | None = None,
+    stratify: bool = True,
 ) -> FittedData:
-    """Split, fit and encode. `examples` has the training examples, and those of any split with its own file."""
+    """Split, fit and encode. `examples` has the training examples, and those of any split with its own file.
+
+    Unless `target` is given, one called `target_name` is fitted.
+    """
     main, augment = examples["train"], options.augment
     assert main.targets is not None
     warnings: list[str] = []
-    classes = None if raw_target else strata(main.targets)
+    classes = strata(main.targets) if stratify else None
     rows = split_rows(main.inputs.shape[0], options.split, notes, examples, strata=classes)
     if schema is None:
         column = _fit(main, rows["train"], input_type, inherited)
@@ -58,9 +62,7 @@ def load_examples(
             )
         if inherited and column in inherited.columns:
             warnings += _check_units(main, column)
-        target = Target(TARGET, target_name, "tensor")
-        if not raw_target:
-            target = fit_target(target_name, main.targets[rows["train"]], inherited, notes)
+        target = target or fit_target(target_name, main.targets[rows["train"]], inherited, notes)
         schema = Schema((_input(column, main),), target, (column,))
     if augment != AugmentOptions() and schema.columns[0].type != "image":
         raise UsageError(f"data.augment: crops and flips images, but {main.where} is read as {schema.columns[0].type}.")

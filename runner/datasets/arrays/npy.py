@@ -12,7 +12,7 @@ import torch
 from runner.data.schema import SPLITS, FittedData, Schema, Split, abbreviate
 from runner.datasets.arrays.examples import Examples, encode_examples, is_image, load_examples, sample_array
 from runner.datasets.arrays.memory_map import open_arrays
-from runner.datasets.arrays.target_arrays import choose_kinds, read_targets
+from runner.datasets.arrays.target_arrays import choose_kinds, is_boolean_matrix, raw_target, read_targets
 from runner.datasets.options import ArraysOptions, DataOptions, config_key, target_keys
 from runner.datasets.sentinels import describe_codes, find_codes
 from runner.errors import UsageError, suggest
@@ -56,12 +56,12 @@ def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None
     found = {part: _examples(*pair, kinds) for part, pair in pairs.items()}
     shape = inputs.shape[1:]
     input_type = options.input_type or ("image" if is_image(shape) else "vector" if len(shape) < 2 else "raw")
-    raw_target = kinds[0] in ("raw", "tensor")
+    is_tensor = kinds[0] in ("raw", "tensor")
     if schema is None:
         for where, input_array, target_arrays in pairs.values():
             if input_type == "vector":
                 notes += _note_codes(where, {"the inputs": input_array}, "To read it as missing, save it as NaN.")
-            if not raw_target:
+            if not is_tensor:
                 labelled = {f"the target {name!r}".removesuffix(" 'target'"): y for name, y in target_arrays.items()}
                 notes += _note_codes(where, labelled, "To leave those rows out, save the arrays without them.")
     return load_examples(
@@ -72,7 +72,9 @@ def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None
         notes,
         input_type=input_type,
         target_name=next(iter(targets)),
-        raw_target=raw_target,
+        target=fitted or raw_target(targets, kinds, options, notes),
+        # Release 1 did not stratify by a matrix of booleans, and its runs keep their splits.
+        stratify=not is_tensor and not is_boolean_matrix(targets, kinds),
     )
 
 

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from runner.datasets.label_sets import LabelSets, are_flags, multilabel_note
+from runner.data.schema import TARGET, Target
+from runner.datasets.label_sets import LabelSets, are_flags, multilabel_note, raw_flags_target
 from runner.datasets.labels import Labels, look_like_classes
 from runner.datasets.options import ArraysOptions
 from runner.datasets.targets import OneTarget, TargetValues, one_or_several
@@ -23,8 +23,6 @@ def choose_kinds(arrays: Mapping[str, Any], options: ArraysOptions, notes: list[
     kind = _infer_kind(array)
     if len(array.shape) != 2 or array.shape[1] == 1 or not are_flags(array[:]):
         return [kind]
-    if options.loss_kind == "binary" and kind == "raw" and not options.infers_output_size:
-        return ["raw_flags"]
     # One-hot rows of two columns are the two classes that a binary loss has always told apart.
     if options.loss_kind == "binary" and (kind != "category" or array.shape[1] > 2):
         return ["multilabel"]
@@ -33,6 +31,22 @@ def choose_kinds(arrays: Mapping[str, Any], options: ArraysOptions, notes: list[
     if kind == "number":
         notes.append(multilabel_note(name, "numbers"))
     return [kind]
+
+
+def raw_target(arrays: Mapping[str, Any], kinds: list[str], options: ArraysOptions, notes: list[str]) -> Target | None:
+    """The target if it reaches the loss as it is, so that there is nothing to fit."""
+    name, array = next(iter(arrays.items()))
+    if kinds == ["raw"]:
+        return Target(TARGET, name, "tensor")
+    if is_boolean_matrix(arrays, kinds) and options.keeps_flags_raw and not options.target_type:
+        return raw_flags_target(name, list(map(str, range(array.shape[1]))), notes)
+    return None
+
+
+def is_boolean_matrix(arrays: Mapping[str, Any], kinds: list[str]) -> bool:
+    """Whether the one target is multi-label, and has a row of booleans for each example."""
+    array = next(iter(arrays.values()))
+    return kinds == ["multilabel"] and array.dtype.kind == "b" and len(array.shape) > 1
 
 
 def _kind_among_several(array: Any, options: ArraysOptions) -> str:
@@ -73,9 +87,8 @@ def read_targets(where: str, arrays: Mapping[str, Any], kinds: list[str], rows: 
             raise UsageError(f"data.target_type: the targets of {place} are {array.dtype}, which must be a category.")
         if kind in ("raw", "tensor"):
             values[name] = array
-        elif kind in ("multilabel", "raw_flags") and array.dtype.kind == "b" and len(arrays) == 1 and array.shape[1:]:
-            # Release 1 did not stratify by an array of booleans, and its runs keep their splits.
-            values[name] = replace(LabelSets.of(array[:]), stratify=False, raw_output=kind == "raw_flags")
+        elif is_boolean_matrix(arrays, kinds):
+            values[name] = LabelSets.of(array[:])
         else:
             values[name] = _values(place, name, array[:], kind)
     return one_or_several(values)

@@ -35,7 +35,7 @@ def adapt_head(model: Model, pretrained: nn.Module, description: Mapping[str, An
     if target is None:
         return
     # The head of a tagger, say. That of a language model has no names.
-    if target.kind in ("tensor", "sequence") or target.raw_output:
+    if target.is_raw or target.kind == "sequence":
         classes = target.labels if target.kind == "sequence" else description["data"].get("classes")
         if isinstance(model.loss, MULTILABEL) and base.config.num_labels > 1:
             base.config.problem_type = "multi_label_classification"  # Otherwise a pipeline applies a softmax.
