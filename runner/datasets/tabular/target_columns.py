@@ -85,8 +85,11 @@ class TargetReader:
         """The values, and whether each row has one."""
         table, written, fitted = self.table, self.table.arrow[name], self.fitted.get(name)
         kind = fitted.kind if fitted else self.declared[name]
-        if self._holds_label_lists(written, kind, fitted):
-            return self._label_sets(name, fitted)
+        is_declared = kind == "multilabel" and self._has_list_in_each_cell(written, fitted)
+        if is_declared or (not kind and self._may_imply_label_lists() and _starts_with_list(written)):
+            flag_rows = _flag_rows(written)
+            if is_declared or flag_rows is not None or self._look_like_label_lists(written):
+                return self._label_sets(name, flag_rows)
         as_text = self.declared[name] == "category" or (self.known and name in self.known.reading.get("text", []))
         if is_text(written.type) and not as_text:
             parse_column(table, name)
@@ -109,25 +112,23 @@ class TargetReader:
             self.notes.append(multilabel_note(name, "numbers"))
         return numbers, present
 
-    def _holds_label_lists(self, written: pa.ChunkedArray, kind: str | None, fitted: Target | None) -> bool:
-        """Whether each cell is a whole set of labels. The other multi-label column is a single flag."""
-        if fitted:
-            return kind == "multilabel" and (not fitted.is_flag or _starts_with_list(written))
-        if kind == "multilabel":
-            if _starts_with_list(written):
-                return True
-            cells = _distinct(written)
-            if (self.is_several or self.table.conventions.decimal == ",") and _all_match(cells, "[01](,0+)?"):
-                return False  # Each cell is one flag, with a decimal comma.
-            has_lists = pc.any(pc.match_substring_regex(cells, LIST_MARKS)).as_py()
-            return bool(has_lists) or not (self.is_several or _are_booleans(written))
-        loss_kind = self.options.loss_kind
-        if kind or loss_kind == "number" or not (self.is_several or loss_kind == "binary"):
-            return False
-        if not _starts_with_list(written):
-            return False
-        if _flag_rows(written.drop_null()) is not None:
+    def _has_list_in_each_cell(self, written: pa.ChunkedArray, fitted: Target | None) -> bool:
+        """A multi-label column has either a whole set of labels in each cell, or a single flag."""
+        if _starts_with_list(written):
             return True
+        if fitted:
+            return not fitted.is_flag
+        cells = _distinct(written)
+        if (self.is_several or self.table.conventions.decimal == ",") and _all_match(cells, "[01](,0+)?"):
+            return False  # Each cell is one flag, with a decimal comma.
+        has_lists = pc.any(pc.match_substring_regex(cells, LIST_MARKS)).as_py()
+        return bool(has_lists) or not (self.is_several or _are_booleans(written))
+
+    def _may_imply_label_lists(self) -> bool:
+        """Whether a column of lists can be multi-label without being declared so."""
+        return self.options.loss_kind == "binary" or (self.is_several and self.options.loss_kind != "number")
+
+    def _look_like_label_lists(self, written: pa.ChunkedArray) -> bool:
         cells = _distinct(written).to_pylist()
         if not self.is_several and len(cells) <= 2:
             return False  # These are the two classes that a binary loss has always told apart.
@@ -149,14 +150,14 @@ class TargetReader:
             return "category"
         return "category" if look_like_classes(floats(values.drop_null())) else "number"
 
-    def _label_sets(self, name: str, fitted: Target | None) -> tuple[LabelSets, np.ndarray]:
+    def _label_sets(self, name: str, flags: np.ndarray | None) -> tuple[LabelSets, np.ndarray]:
         """An empty cell is a missing value among lists in brackets, and has no labels among those without."""
-        table, written = self.table, self.table.arrow[name]
+        table, written, fitted = self.table, self.table.arrow[name], self.fitted.get(name)
         present = np.asarray(written.is_valid()) | (not _starts_with_list(written))
-        rows, cells = np.flatnonzero(present), written.filter(present)
-        if (flags := _flag_rows(cells)) is not None and may_be_flags(flags.shape[1], fitted):
+        if flags is not None and may_be_flags(flags.shape[1], fitted):
             sets = LabelSets.of(flags)
         else:
+            rows, cells = np.flatnonzero(present), written.filter(present)
             encoded = as_strings(cells).fill_null("").dictionary_encode().combine_chunks()
             renames = {to_label(rule.old): to_label(rule.new) for rule in self.options.relabel}
             distinct, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
@@ -180,9 +181,10 @@ class TargetReader:
         return matrix(values, width)
 
 
-def _flag_rows(cells: pa.ChunkedArray) -> np.ndarray | None:
-    """The cells as a matrix, if all are lists of as many 0s and 1s. This is much faster than parsing each."""
-    if cells.null_count or not is_text(cells.type) or not _all_match(cells, rf"\[{_FLAG}((,\s*|\s+){_FLAG})*\]"):
+def _flag_rows(written: pa.ChunkedArray) -> np.ndarray | None:
+    """The filled cells as a matrix, if all are lists of as many 0s and 1s. This is much faster than parsing each."""
+    cells = written.drop_null()
+    if not _starts_with_list(written) or not _all_match(cells, rf"\[{_FLAG}((,\s*|\s+){_FLAG})*\]"):
         return None
     digits = [cell.replace(".0", "").encode().translate(None, b"[]., \t\n\r\f") for cell in cells.to_pylist()]
     if len(set(map(len, digits))) != 1:
