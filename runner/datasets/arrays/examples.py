@@ -139,22 +139,13 @@ def _fit_image(examples: Examples, images: np.ndarray, old: Column | None) -> Co
     if isinstance(examples.inputs, LazyImages):
         ranges = examples.inputs.ranges
     else:
-        ranges = _choose_ranges(_check_finite(images, examples.where), old)
+        is_needed = conversion.array_needs_ranges(_check_finite(images, examples.where))
+        sampled = images[sample(np.arange(len(images)), conversion.SAMPLE_IMAGES)]
+        ranges = conversion.choose_ranges(map(conversion.Levels.of, sampled), is_needed, old)
         images = conversion.scale_pixels(images, ranges) if ranges else images
     column = fit_pixels("image", images, ranges)
     fits = old and old.type == "image" and old.state["shape"] == column.state["shape"] and old_ranges == ranges
     return old if old and fits else column
-
-
-def _choose_ranges(images: np.ndarray, old: Column | None) -> conversion.Ranges | None:
-    """The conversion for an array of images, or None to only standardize them. An inherited one is kept if it suits."""
-    old_ranges, is_needed = conversion.stored_ranges(old.state) if old else None, conversion.needs_ranges(images)
-    if not old_ranges and not is_needed:
-        return None
-    levels = [conversion.Levels.of(images[row]) for row in sample(np.arange(len(images)), conversion.SAMPLE_IMAGES)]
-    if old and old_ranges and conversion.suits(levels, old.state):
-        return old_ranges
-    return conversion.fit_ranges(levels) if is_needed else None
 
 
 def _check_units(examples: Examples, column: Column) -> list[str]:

@@ -10,6 +10,8 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from runner.data.schema import Column
+
 Ranges: TypeAlias = Mapping[str, Mapping[str, float]]
 """For each depth, five numbers. Pixels of `zero` and `one` are converted to 0 and 1. Most training images lie between
 `low` and `high`, and span at least `contrast`."""
@@ -93,12 +95,24 @@ def note_flat_areas(images: Sequence[Levels]) -> list[str]:
         return []
     return [
         f"Images are cut to 8 bits, since large areas of one value make them full-range. The rest of them, "
-        f"{describe_ranges(fit_ranges(coarse))}, becomes coarse. If those areas hold a fill value, replace it by one "
+        f"{describe_ranges(_fit_ranges(coarse))}, becomes coarse. If those areas hold a fill value, replace it by one "
         "in that range."
     ]
 
 
-def fit_ranges(images: Iterable[Levels]) -> Ranges:
+def choose_ranges(images: Iterable[Levels], is_needed: bool, inherited: Column | None) -> Ranges | None:
+    """The inherited ranges if they suit the training images, or else new ones if any are needed.
+
+    `images` is read only if that is necessary to decide.
+    """
+    if inherited and (old := stored_ranges(inherited.state)):
+        images = list(images)
+        if sum(bool(find_problem(image, inherited.state)) for image in images) <= len(images) / 10:
+            return old
+    return _fit_ranges(images) if is_needed else None
+
+
+def _fit_ranges(images: Iterable[Levels]) -> Ranges:
     return {depth: _fit_range(group) for depth, group in _by_depth(images).items()}
 
 
@@ -160,12 +174,7 @@ def first_problem(images: Iterable[np.ndarray], state: Mapping[str, Any]) -> str
     return next(filter(None, (find_problem(Levels.of(image), state) for image in images)), None)
 
 
-def suits(images: Sequence[Levels], state: Mapping[str, Any]) -> bool:
-    """Whether the conversion in a column's state keeps the content of nine in ten of these images."""
-    return sum(bool(find_problem(image, state)) for image in images) <= len(images) / 10
-
-
-def needs_ranges(images: np.ndarray) -> bool:
+def array_needs_ranges(images: np.ndarray) -> bool:
     """Whether standardizing an array of images as float32, a channel at a time, would hide their content."""
     if depth_of(images) == BYTES:
         return False

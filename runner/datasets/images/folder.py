@@ -13,7 +13,7 @@ from runner.datasets.arrays import npy
 from runner.datasets.arrays.examples import Examples, encode_examples, load_examples
 from runner.datasets.arrays.memory_map import RowView
 from runner.datasets.images.conversion import SAMPLE_IMAGES, first_problem, stored_ranges
-from runner.datasets.images.image_io import SUFFIXES, LazyImages, choose_ranges, choose_shape
+from runner.datasets.images.image_io import SUFFIXES, LazyImages, choose_shape, ranges_for_files
 from runner.datasets.labels import Labels
 from runner.datasets.options import ImagesOptions, config_key
 from runner.datasets.splits import sample, split_rows
@@ -46,7 +46,7 @@ def load(options: ImagesOptions, schema: Schema | None, inherited: Schema | None
         sampled = [paths[row] for row in sample(rows, SAMPLE_IMAGES)]
         old = column if inherited and (column := inherited.column("image")) and column.type == "image" else None
         shape = old.state["shape"] if old and options.size is None else choose_shape(sampled, options.size, notes)
-        ranges = choose_ranges(sampled, shape, old, notes)
+        ranges = ranges_for_files(sampled, shape, old, notes)
     found = {
         part: Examples(str(folders[part]), LazyImages(paths, shape, ranges), labels)
         for part, (paths, labels) in listed.items()

@@ -82,24 +82,22 @@ class LazyImages:
         return _GARBLED if is_byte_swapped(image) and not self.ranges else None
 
 
-def choose_ranges(
+def ranges_for_files(
     paths: Sequence[str], shape: Sequence[int], inherited: Column | None, notes: list[str]
 ) -> Ranges | None:
-    """The conversion for these training images, or None to cut them to 8 bits. An inherited one is kept if it fits."""
-    old = stored_ranges(inherited.state) if inherited else None
-    deep, is_garbled = [], False
+    """The conversion for these training images, or None to cut them to 8 bits."""
+    deep, shallow, is_garbled = list[str](), list[str](), False
     for path in paths:
         with _open_image(path) as image:
-            deep.append(is_deep(image))
+            (deep if is_deep(image) else shallow).append(path)
             is_garbled |= is_byte_swapped(image)
-    levels = [_levels(_read_pixels(path), shape) for path in itertools.compress(paths, deep)]
-    if not old and not is_garbled and conversion.fits_eight_bits(levels):
-        notes += conversion.note_flat_areas(levels)
-        return None
-    levels += [_levels(_read_pixels(path), shape) for path, is_read in zip(paths, deep, strict=True) if not is_read]
-    if inherited and old and conversion.suits(levels, inherited.state):
-        return old
-    ranges = conversion.fit_ranges(levels) if is_garbled or not conversion.fits_eight_bits(levels) else None
+    levels = [_read_levels(path, shape) for path in deep]
+    is_needed = is_garbled or not conversion.fits_eight_bits(levels)
+    all_levels = itertools.chain(levels, (_read_levels(path, shape) for path in shallow))
+    ranges = conversion.choose_ranges(all_levels, is_needed, inherited)
+    if ranges is (stored_ranges(inherited.state) if inherited else None):
+        notes += [] if ranges else conversion.note_flat_areas(levels)
+        return ranges
     if inherited:
         notes.append("init.source: its conversion of pixels does not suit these images, so one is fitted anew.")
     if ranges:
@@ -137,9 +135,9 @@ def _open_image(source: Any) -> Iterator[Any]:
         raise UsageError(f"{source} cannot be read as an image: {error}. {advice}") from error
 
 
-def _read_pixels(path: str) -> np.ndarray:
+def _read_levels(path: str, shape: Sequence[int]) -> Levels:
     with _open_image(path) as image:
-        return full_pixels(image)
+        return _levels(full_pixels(image), shape)
 
 
 def _levels(pixels: np.ndarray, shape: Sequence[int]) -> Levels:

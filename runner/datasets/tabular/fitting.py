@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from runner.data.schema import LEFT_OUT, Column, Schema, abbreviate
 from runner.datasets.images.conversion import SAMPLE_IMAGES, stored_ranges
-from runner.datasets.images.image_io import LazyImages, choose_ranges, choose_shape
+from runner.datasets.images.image_io import LazyImages, choose_shape, ranges_for_files
 from runner.datasets.options import TableOptions
 from runner.datasets.readers.values import Table
 from runner.datasets.scaling import SAMPLE_SIZE
@@ -107,7 +107,7 @@ class ColumnFitter:
         if not paths and not inherited:
             raise UsageError(f"data.fields: column {name!r} names no images in the training rows.")
         shape = inherited.state["shape"] if inherited else choose_shape(paths, self.options.size, self.notes)
-        ranges = choose_ranges(paths, shape, inherited, self.notes)
+        ranges = ranges_for_files(paths, shape, inherited, self.notes)
         if inherited and ranges == stored_ranges(inherited.state):
             return inherited
         return fit_pixels(name, LazyImages(paths, shape, ranges)[np.arange(len(paths))], ranges)
