@@ -1,12 +1,11 @@
 """`runner evaluate`: scoring a stored model."""
 
-import contextlib
-import copy
 import logging
 from typing import Any
 
 from runner.data.loader import Loader
-from runner.data.schema import FittedData, Schema, Split
+from runner.data.schema import FittedData, Schema, Split, Target
+from runner.datasets.custom import peek
 from runner.datasets.new_data import NewDataset
 from runner.datasets.options import DataOptions, parse_data
 from runner.datasets.parts.files import fingerprint_paths
@@ -20,7 +19,6 @@ from runner.model.preparation import build_task, find_aux_modules
 from runner.model.stored import StoredModel
 from runner.rundir.file_hashes import fingerprint_files, single_hash
 from runner.rundir.fingerprints import Fingerprints
-from runner.state.manager import StateDictSource
 from runner.task import Batch
 from runner.train import backend
 from runner.train.evaluation import Evaluator
@@ -38,56 +36,54 @@ def evaluate(
     with predictor.code.running():
         if source is None:
             data = _data_as_trained(stored, options, model.schema)
-            split = data.test
-            if data.first_examples:
-                model.use_example(data.example())
         else:
             split = load_split(source, model.schema, options)
-            if split.collate:
-                model.use_example(_example(split, model))
-        if split is None:
+            data = FittedData(model.schema, split, test=split, first_examples=peek(split.rows) if split.collate else ())
+        if data.test is None:
             raise UsageError(f"{stored.path} was trained without a test split. Name a FILE to score.")
-        return _score(model, build_task(stored.description["task"], model), split, batch_size)
+        if data.first_examples:
+            model.use_example(_with_seen_labels(data.example(), model.schema.target))
+        return _score(model, build_task(stored.description["task"], model), data.test, batch_size)
 
 
-def _example(split: Split, model: Model) -> Batch:
-    """The first two rows. A stream is put back to its start."""
-    loader, target = Loader(split, 2, shuffle=False, workers=0), model.schema.target
-    state = copy.deepcopy(loader.state_dict()) if isinstance(split.rows, StateDictSource) else None
-    with contextlib.closing(loader.one_pass()) as batches:
-        _, batch, _ = next(batches, (0, {}, 0))
-    if not batch:
-        raise UsageError("There are no rows to read.")
+def _with_seen_labels(batch: Batch, target: Target | None) -> Batch:
+    """The model's checks use the training loss, which needs a target and knows no unseen label."""
     if target and target.key not in batch:
         raise UsageError(f"The new examples have no {target.key!r} to score against. `predict` needs none.")
-    if state is not None:
-        loader.load_state_dict(state)
-    if target and target.labels:  # The model's checks use the training loss, which knows no unseen label.
-        batch[target.key] = batch[target.key].clamp_min(0)
-    return batch
+    return batch | {target.key: batch[target.key].clamp_min(0)} if target and target.labels else batch
 
 
 def _data_as_trained(stored: StoredModel, options: DataOptions, schema: Schema) -> FittedData:
     """The test split is drawn again from the data, so it has the same rows only if the data is the same."""
     origin = stored.origin or Origin(Fingerprints({}, {}))
-    then, now = origin.fingerprints, fingerprint_paths(options)
-    for path, fingerprint in now.items():
-        if fingerprint is None:
-            raise UsageError(f"{path} is not here, so the test split cannot be found again. Name a FILE to score.")
-        if path in then.data and then.data[path] != single_hash(fingerprint):
-            raise _refusal(f"{path} has changed since training")
+    then = origin.fingerprints
+    _check_unchanged(options, then)
     data = load_data(options, schema)
+    paths = _check_unchanged(options, then)  # A file may have changed, or a part been added, while the data was read.
     if then.images and then.images != fingerprint_files(data.files):
         raise _refusal("An image that the table names has changed since training")
     doubts = list(origin.other_data)
     # This shows what no fingerprint covers, such as a file that the user's dataset opens by itself.
     if (before := origin.rows.get("train")) and (rows := data.counts["train"]) and rows != before:
         doubts.append(f"the data now gives {rows:,} training rows, and gave {before:,}")
-    if now and stored.origin is None:
-        doubts.append(f"{stored.path} has no fingerprint to show that {', '.join(now)} is the data that it trained on")
+    if paths and stored.origin is None:
+        doubts.append(
+            f"{stored.path} has no fingerprint to show that {', '.join(paths)} is the data that it trained on"
+        )
     if doubts and data.test:
         log.warning("%s, because %s. To be sure of a score, name a FILE.", _MOVED.capitalize(), "; ".join(doubts))
     return data
+
+
+def _check_unchanged(options: DataOptions, then: Fingerprints) -> list[str]:
+    """Refuse data that is missing, or is not what the model was trained on. Returns the data's paths."""
+    now = fingerprint_paths(options)
+    for path, fingerprint in now.items():
+        if fingerprint is None:
+            raise UsageError(f"{path} is not here, so the test split cannot be found again. Name a FILE to score.")
+        if path in then.data and then.data[path] != single_hash(fingerprint):
+            raise _refusal(f"{path} has changed since training")
+    return list(now)
 
 
 def _refusal(problem: str) -> UsageError:

@@ -19,12 +19,15 @@ def cached_data(
     if options.named_code():
         # This is not cached, because the user's objects may be stateful.
         return load_data(options, schema, inherit=inherit, sampler=sampler)
-    source = (os.getcwd(), options, fingerprint_paths(options))
+    fingerprint = fingerprint_paths(options)
+    source = (os.getcwd(), options, fingerprint)
     for (cached_source, *fitted_with), data, images in _entries:
         fits = data.schema == schema if schema else fitted_with == [None, inherit]
         if cached_source == source and fits and images == fingerprint_files(data.files):
             return data
     del _entries[: 1 - _MAX_ENTRIES]
     data = load_data(options, schema, inherit=inherit)
-    _entries.append(((source, schema, inherit), data, fingerprint_files(data.files)))
+    # Data that changed while it was read is not what the fingerprint names, even if the change is undone later.
+    if fingerprint_paths(options) == fingerprint:
+        _entries.append(((source, schema, inherit), data, fingerprint_files(data.files)))
     return data

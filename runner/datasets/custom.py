@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, default_collate
 
+from runner.data.feeds import StreamFeed
 from runner.data.schema import TARGET, Column, FittedData, Input, Schema, Split, Target, held_out
 from runner.datasets.arrays.memory_map import read_columns
 from runner.datasets.custom_targets import SCAN_ROWS, TargetFitter, encode_in_batch, example_keys
@@ -185,6 +186,19 @@ def _construct(options: CustomOptions, part: str) -> Any:
             f"data.train: the iterable {name} needs state_dict and load_state_dict, so that it can resume."
         )
     return dataset
+
+
+def peek(dataset: Any) -> list[Any]:
+    """The examples of a first batch of two. A stream is put back to its start."""
+    with seeded(0):
+        if not is_stream(dataset):
+            count = len(dataset) if len(dataset) <= 3 else 2  # As in the loader, a lone last row joins the batch.
+            return [dataset[row] for row in range(count)]
+        stream = StreamFeed(dataset)
+        if not (examples := stream.take(2, repeat=False)):
+            raise UsageError("There are no rows to read.")
+        stream.rewind()
+    return examples
 
 
 def is_stream(dataset: Any) -> bool:
