@@ -348,7 +348,7 @@ def test_a_run_without_a_conversion_keeps_its_own_and_warns_and_a_restart_learns
     paths = save(tmp_path / "data", FLOATS)
     command = ["data=images", f"data.path={tmp_path / 'data'}", f"run.root={tmp_path / 'runs'}", "train.epochs=8"]
     with monkeypatch.context() as patch:
-        patch.setattr(folder, "choose_ranges", lambda *_: None)  # as in release 1
+        patch.setattr(folder, "ranges_for_files", lambda *_: None)  # as in release 1
         patch.setattr("runner.datasets.cache._entries", [])
         runner.run(command)
     [run] = (tmp_path / "runs").glob("*-*")
