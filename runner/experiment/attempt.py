@@ -15,6 +15,7 @@ from runner.experiment.isolation import isolated_torch
 from runner.experiment.parallel_setup import is_sharded
 from runner.experiment.restoring import first_step, load_from_rank_zero, starting_schemas
 from runner.finetune.warm_start import WarmStart
+from runner.frozen.tensors import hint_at_storing_once
 from runner.loggers.logger import Logger
 from runner.model.frozen_source import FrozenSource
 from runner.model.stored import describe_model
@@ -27,7 +28,6 @@ from runner.rundir.recorder import Recorder
 from runner.rundir.tags import with_stored_labels
 from runner.sharing.attempt import Sharing
 from runner.signals import deferring_stop_signals
-from runner.train.frozen import hint_at_storing_once
 from runner.train.runner import Runner
 
 log = logging.getLogger(__name__)

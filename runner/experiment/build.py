@@ -34,6 +34,7 @@ from runner.experiment.optimizer_setup import (
     take_learning_rates,
 )
 from runner.finetune.freeze import freeze
+from runner.frozen.tensors import FrozenTensors
 from runner.loggers.logger import Logger
 from runner.model import preparation
 from runner.model.loss import loss_kind
@@ -58,7 +59,6 @@ from runner.train.callbacks import Callbacks
 from runner.train.determinism import DeterminismFallback, avoid_cudnn_dropout
 from runner.train.device_errors import explaining_full_device
 from runner.train.ema import EMA
-from runner.train.frozen import FrozenTensors
 from runner.train.gradients import PhaseLoss
 from runner.train.meter import Meter
 from runner.train.parallel import Parallel

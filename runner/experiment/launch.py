@@ -14,10 +14,10 @@ from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import Diverged, RunError, UsageError, explain_write_errors
-from runner.experiment import mirroring
 from runner.experiment.repair import repair_views
 from runner.loggers.jsonl import warn_if_damaged
 from runner.loggers.python_logging import logging_to
+from runner.mirror import attempt as mirroring
 from runner.mirror.writer import MirrorWriter
 from runner.overrides import shell_command
 from runner.rundir.change_checks import check_finished, check_resume

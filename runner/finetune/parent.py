@@ -12,7 +12,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
 from runner.rundir.weight_sources import fingerprint_checkpoint
 from runner.state.checkpoints import read_checkpoint
-from runner.state.frozen import Rebuild
+from runner.state.frozen_refs import Rebuild
 from runner.state.manifest import MANIFEST, DamagedCheckpoint
 
 log = logging.getLogger(__name__)

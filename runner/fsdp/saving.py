@@ -14,11 +14,11 @@ from typing import Any
 
 from runner.distributed.context import Distributed
 from runner.errors import RunError, UsageError, explain_write_errors
+from runner.fsdp.checkpoints import write_shard
 from runner.fsdp.refusals import refusal
 from runner.state.checkpoints import Draft, open_committed
 from runner.state.manifest import FileEntry
 from runner.state.saver import BackgroundSaver, Hook
-from runner.state.sharded_checkpoints import write_shard
 from runner.train.checkpointer import Checkpointer
 
 GRACE_SECONDS = 5.0

@@ -28,8 +28,8 @@ from runner.seeds import derive_seed
 from runner.spec.base import first_line
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints, read_stored_state
 from runner.state.codec import is_dense
-from runner.state.frozen import FrozenWriter, describe_loss, read_frozen, sha256_of
 from runner.state.frozen_files import FrozenRef, folder_for
+from runner.state.frozen_refs import FrozenWriter, describe_loss, read_frozen, sha256_of
 from runner.state.manifest import MANIFEST, DamagedCheckpoint
 from runner.state.rng import fork_rng, seed_all
 from runner.state.tensor_file import DTYPES_BY_NAME

@@ -18,8 +18,8 @@ from runner.model.views import BEST, DESCRIPTION, Condition, check_view, intact_
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import json_safe
 from runner.state.checkpoints import Checkpoints
-from runner.state.frozen import with_refs
 from runner.state.frozen_files import FrozenRef
+from runner.state.frozen_refs import with_refs
 from runner.state.weights import load_weights, save_weights
 
 log = logging.getLogger(__name__)

@@ -87,8 +87,8 @@ def build_scheduler(
 
     `base` holds the config's optimizer keys, and `roots` the model, the loss and the task.
     """
+    from runner.custom_schedules.torch_scheduler import TorchSchedule
     from runner.schedule.setters import TargetSetter, resolve_targets
-    from runner.schedule.torch_scheduler import TorchSchedule
 
     targets = {f"scheduler.{name}.target": spec.target for name, spec in options.items() if spec.type != TORCH}
     setters = resolve_targets(targets, optimizers=optimizers, base=base, roots=roots)

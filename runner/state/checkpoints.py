@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from runner.atomic import move, sync, try_rename
 from runner.errors import RunError, write_advice
 from runner.state.codec import decode, encode
-from runner.state.frozen import Rebuild, has_refs, with_tensors
 from runner.state.frozen_files import folder_for
+from runner.state.frozen_refs import Rebuild, has_refs, with_tensors
 from runner.state.manifest import (
     MANIFEST,
     DamagedCheckpoint,

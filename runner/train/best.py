@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from runner.errors import UsageError, suggest
+from runner.frozen.tensors import FrozenTensors
 from runner.state.codec import map_tensors
-from runner.state.frozen import ref_of
+from runner.state.frozen_refs import ref_of
 from runner.state.on_device import OnDevice
 from runner.state.shards import Shard, as_shard
-from runner.train.frozen import FrozenTensors
 
 Copies = tuple[dict[str, Any], dict[str, Any] | None]
 """The state of the module, and that of the loss and the task if they have parameters."""

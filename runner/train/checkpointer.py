@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from runner.data.devices import named_tensors
 from runner.distributed.context import Distributed
 from runner.errors import Diverged
+from runner.frozen.tensors import FrozenTensors
 from runner.loggers.logger import LoggerGroup
 from runner.rundir.directory import RunDirectory
 from runner.rundir.result import ResultFile
-from runner.state.frozen import FrozenWriter, frozen_in, with_refs
 from runner.state.frozen_files import FrozenRef, remove_unused
+from runner.state.frozen_refs import FrozenWriter, frozen_in, with_refs
 from runner.state.manager import StateManager
 from runner.state.saver import BackgroundSaver
 from runner.state.weights import save_weights
-from runner.train.frozen import FrozenTensors
 from runner.train.retention import RetainedCheckpoints
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from runner import typed
 from runner.errors import UsageError
+from runner.fsdp.checkpoints import ShardedCheckpoints
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json, write_json
 from runner.state.checkpoints import Draft
-from runner.state.sharded_checkpoints import ShardedCheckpoints
 from runner.train.best import BestTracker
 
 log = logging.getLogger(__name__)

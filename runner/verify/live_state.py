@@ -21,10 +21,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import Subset
 
+from runner.custom_schedules.torch_scheduler import TorchSchedule
 from runner.datasets.options import config_key
 from runner.model.supervised import Supervised
 from runner.schedule.scheduler import ParamScheduler
-from runner.schedule.torch_scheduler import TorchSchedule
 from runner.state.tensor_file import checksum
 from runner.train.runner import Runner
 from runner.verify.trace import Kind, Leaf, Snapshot

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import runner
+from runner.frozen import tensors
 from runner.state.checkpoints import read_checkpoint
 from runner.state.weights import load_weights
-from runner.train import frozen
 from tests import disk
 from tests.adapters import ADAPTED, ONCE, assert_same_models, formats, whole_weights, write_project
 from tests.resuming import SMALL, at_step, kill_at, train
@@ -239,5 +239,5 @@ def test_a_run_that_would_gain_much_says_so(monkeypatch, caplog):
         return caplog.text.count("run.checkpoint.frozen=once")
 
     assert hints() == 0
-    monkeypatch.setattr(frozen, "_HINT_BYTES", 10_000)
+    monkeypatch.setattr(tensors, "_HINT_BYTES", 10_000)
     assert (hints(), hints(ONCE), hints("+model.train_base=true")) == (1, 0, 0)

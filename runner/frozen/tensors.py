@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.state.codec import is_dense
-from runner.state.frozen import frozen_copy, frozen_in, ref_of
+from runner.state.frozen_refs import frozen_copy, frozen_in, ref_of
 from runner.state.tensor_file import DTYPES, as_bytes
 
 log = logging.getLogger(__name__)
