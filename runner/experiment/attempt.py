@@ -11,11 +11,11 @@ from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
 from runner.errors import Diverged, Interrupted, RunError, UsageError
 from runner.experiment.build import Components, build_components, build_runner
+from runner.experiment.checkpoint_setup import hint_at_storing_once
 from runner.experiment.isolation import isolated_torch
 from runner.experiment.parallel_setup import is_sharded
 from runner.experiment.restoring import first_step, load_from_rank_zero, starting_schemas
 from runner.finetune.warm_start import WarmStart
-from runner.frozen.tensors import hint_at_storing_once
 from runner.loggers.logger import Logger
 from runner.model.frozen_source import FrozenSource
 from runner.model.stored import describe_model
@@ -81,6 +81,7 @@ def attempt(
                 runner.reporter.loggers.open(start, cleanup)
                 for logger in runner.reporter.loggers:
                     logger.log_history(source.history if (source := shared or warm_start) else [])
+                hint_at_storing_once(run.checkpoint, components.best)
                 _announce(directory, components, runner, checkpoint)
         with deferring_stop_signals(runner.policy.on_signal):
             if is_new_state:
@@ -152,8 +153,6 @@ def _announce(
     directory: RunDirectory, components: Components, runner: Runner, checkpoint: dict[str, Any] | None
 ) -> None:
     """Bring result.json and weights/ to the restored state, and say what is about to happen."""
-    if not components.best.frozen:
-        hint_at_storing_once(components.model.module, components.best.aux_modules)
     if checkpoint:
         runner.checkpointer.publish_restored(checkpoint["progress"]["step"], checkpoint)
         log.info("Resuming %s at step %d of %d.", directory, runner.step, runner.progress.steps)

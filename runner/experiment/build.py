@@ -23,7 +23,7 @@ from runner.data.schema import FittedData, Schema
 from runner.datasets.cache import cached_data
 from runner.datasets.options import DataOptions
 from runner.distributed.context import Distributed
-from runner.experiment import loop_setup, parallel_setup, validation_setup
+from runner.experiment import checkpoint_setup, loop_setup, parallel_setup, validation_setup
 from runner.experiment.logger_setup import build_loggers
 from runner.experiment.optimizer_setup import (
     MAIN_PHASE,
@@ -34,7 +34,6 @@ from runner.experiment.optimizer_setup import (
     take_learning_rates,
 )
 from runner.finetune.freeze import freeze
-from runner.frozen.tensors import FrozenTensors
 from runner.loggers.logger import Logger
 from runner.model import preparation
 from runner.model.loss import loss_kind
@@ -65,7 +64,6 @@ from runner.train.parallel import Parallel
 from runner.train.per_rank_state import PerRankRandomState, PerRankState
 from runner.train.policy import SaveAndStopPolicy
 from runner.train.reporter import Reporter
-from runner.train.retention import RetainedCheckpoints
 from runner.train.rollback import Rollback, modules_in
 from runner.train.runner import Runner
 from runner.train.step import PhaseStep, TrainStep
@@ -133,8 +131,8 @@ def build_components(
         order = fingerprint_order(config.sampler, loader.sampler)
         progress = loop_setup.build_progress(config, loader)
         monitor, monitor_mode = validation_setup.choose_monitor(config, data, task, bool(extra_callbacks))
-        frozen = FrozenTensors(module, aux_modules) if config.run.checkpoint.frozen == "once" else None
-        best = BestTracker(module, aux_modules, monitor, monitor_mode, train.patience, frozen)
+        tracker_class = checkpoint_setup.best_tracker_class(config.run.checkpoint)
+        best = tracker_class(module, aux_modules, monitor, monitor_mode, train.patience)
         plans = plan_phases(config.optimizer, task, module, aux_modules)
     loop_setup.refuse_unequal_orders(order, distributed)
 
@@ -274,9 +272,8 @@ def build_runner(
         sources[name] = on_device(sources[name], loader.device)
     state = _state_manager(sources) or StateManager()
     saves = run.checkpoint
-    checkpoints = RetainedCheckpoints(directory, saves.keep, saves.keep_every, saves.keep_best, best)
-    checkpointer = components.parallel.checkpointer_class(
-        state, module, directory, checkpoints, loggers, result, distributed, best.frozen
+    checkpointer = checkpoint_setup.build_checkpointer(
+        saves, components, state, directory, loggers, result, distributed
     )
     deadline = None if run.max_seconds is None else began + run.max_seconds
     limits = saves.every_steps, saves.every_seconds, run.pause_at, deadline

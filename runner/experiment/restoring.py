@@ -67,4 +67,4 @@ def load_state(runner: Runner, config: Config, checkpoint: dict[str, Any] | None
             ) from error
         if left_out := ", ".join(missing + unexpected):
             log.warning("run.resume=force: only the checkpoint or the code has %s, so that is left out.", left_out)
-    runner.validation.best.share_frozen(checkpoint)
+    runner.checkpointer.after_restore(checkpoint)

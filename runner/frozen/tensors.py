@@ -1,4 +1,4 @@
-"""`run.checkpoint.frozen=once`: finding the tensors that do not train, and noticing when one changes after all."""
+"""Finding the tensors that do not train, and noticing when one changes after all."""
 
 import copy
 import logging
@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.frozen.writing import frozen_copy
 from runner.state.codec import is_dense
-from runner.state.frozen_refs import frozen_copy, frozen_in, ref_of
+from runner.state.frozen_refs import frozen_in, ref_of
 from runner.state.tensor_file import DTYPES, as_bytes
 
 log = logging.getLogger(__name__)
@@ -83,7 +84,7 @@ class FrozenTensors:
         yield from self._root.named_buffers()
 
 
-def hint_at_storing_once(module: nn.Module, aux_modules: nn.ModuleDict) -> None:
+def hint_if_mostly_frozen(module: nn.Module, aux_modules: nn.ModuleDict) -> None:
     params = list(nn.ModuleList([module, aux_modules]).parameters())
     frozen = sum(param.nbytes for param in params if _is_frozen(param))
     trained = sum(param.nbytes for param in params if param.requires_grad and is_dense(param))

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from runner.distributed.world import World
 from runner.spec.parameter_store import ParameterStore
-from runner.state.shards import row_range
 
 
 class InitialRows(ParameterStore):
@@ -49,3 +48,9 @@ class InitialRows(ParameterStore):
 
     def _own(self, param: Tensor) -> slice:
         return row_range(len(param), self.world.rank, self.world.size)
+
+
+def row_range(rows: int, rank: int, world_size: int) -> slice:
+    """The rows that FSDP gives a rank. They are cut as by `torch.chunk`, so the last ranks may have none."""
+    size = -(-rows // world_size)
+    return slice(min(rows, rank * size), min(rows, (rank + 1) * size))

@@ -13,6 +13,7 @@ from torch.distributed.tensor import Shard as ShardPlacement
 from torch.optim import Optimizer
 
 from runner.distributed.context import Distributed
+from runner.fsdp.initial_rows import row_range
 from runner.state.broadcast import (
     broadcast_from_rank_zero,
     buckets,
@@ -22,7 +23,7 @@ from runner.state.broadcast import (
     take_tensors,
 )
 from runner.state.codec import is_dense
-from runner.state.shards import Shard, is_dtensor, row_range
+from runner.state.shards import Shard, is_dtensor
 from runner.state.stored_tensor import StoredTensor
 
 T = TypeVar("T")

@@ -14,9 +14,9 @@ from typing import Any
 
 from runner.distributed.context import Distributed
 from runner.errors import RunError, UsageError, explain_write_errors
-from runner.fsdp.checkpoints import write_shard
+from runner.fsdp.checkpoints import RetainedShardedCheckpoints, open_committed, write_shard
 from runner.fsdp.refusals import refusal
-from runner.state.checkpoints import Draft, open_committed
+from runner.state.checkpoints import Draft
 from runner.state.manifest import FileEntry
 from runner.state.saver import BackgroundSaver, Hook
 from runner.train.checkpointer import Checkpointer
@@ -32,6 +32,8 @@ class _Abandoned(Exception):
 
 
 class ShardedCheckpointer(Checkpointer):
+    checkpoints: RetainedShardedCheckpoints
+
     def _build_saver(self) -> BackgroundSaver:
         self._writer = _ShardWriter(self)
         after = self.publish if self.distributed.is_rank_zero else None

@@ -21,6 +21,7 @@ from runner.distributed.context import Distributed
 from runner.errors import RunError, UsageError
 from runner.fsdp import loading, refusals
 from runner.fsdp.callback_access import CallbackAccess
+from runner.fsdp.checkpoints import RetainedShardedCheckpoints
 from runner.fsdp.gradients import ShardedAccumulator, ShardedLoss, UnusedParameters
 from runner.fsdp.initial_rows import InitialRows
 from runner.fsdp.lockstep import Lockstep
@@ -50,6 +51,7 @@ class FullySharded(Parallel):
     sharded = True
     accumulator_class = ShardedAccumulator
     checkpointer_class = ShardedCheckpointer
+    checkpoints_class = RetainedShardedCheckpoints
 
     def __init__(self, distributed: Distributed, device: torch.device) -> None:
         super().__init__(distributed, device)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from runner.data.devices import named_tensors
 from runner.data.schema import Schema
 from runner.errors import RunError, UsageError
+from runner.frozen.writing import FrozenWriter, sha256_of
 from runner.mirror.reading import local_path, state_at
 from runner.model.description import describe_model, named_code
 from runner.model.model import build_model
@@ -29,7 +30,7 @@ from runner.spec.base import first_line
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints, read_stored_state
 from runner.state.codec import is_dense
 from runner.state.frozen_files import FrozenRef, folder_for
-from runner.state.frozen_refs import FrozenWriter, describe_loss, read_frozen, sha256_of
+from runner.state.frozen_refs import describe_loss, read_frozen
 from runner.state.manifest import MANIFEST, DamagedCheckpoint
 from runner.state.rng import fork_rng, seed_all
 from runner.state.tensor_file import DTYPES_BY_NAME

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from runner.data.schema import Schema
 from runner.errors import RunError, UsageError, explain_write_errors
+from runner.frozen.writing import with_refs
 from runner.model.description import describe_model, parse_description
 from runner.model.frozen_source import FrozenSource
 from runner.model.views import BEST, DESCRIPTION, Condition, check_view, intact_stamps_file, stored_configs
@@ -19,7 +20,6 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import json_safe
 from runner.state.checkpoints import Checkpoints
 from runner.state.frozen_files import FrozenRef
-from runner.state.frozen_refs import with_refs
 from runner.state.weights import load_weights, save_weights
 
 log = logging.getLogger(__name__)

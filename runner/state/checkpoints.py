@@ -24,7 +24,6 @@ from runner.state.manifest import (
     MANIFEST,
     DamagedCheckpoint,
     FileEntry,
-    read_manifest,
     verify,
     write_file,
     write_manifest,
@@ -235,11 +234,6 @@ def read_checkpoint(path: Path, step: int, rebuild: Rebuild | None = None, *, la
 def read_stored_state(path: Path, step: int) -> Any:
     """As `read_checkpoint`, but the frozen tensors stay references, and frozen/ is not read."""
     return read_state(path, verify(path, step))
-
-
-def open_committed(path: Path, step: int) -> Any:
-    """The lazy state of a checkpoint that this process has just written or verified."""
-    return with_tensors(read_state(path, read_manifest(path, step), lazy=True), folder_for(path))
 
 
 def tree_as_json(tree: Any) -> bytes:

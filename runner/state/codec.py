@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,14 +43,6 @@ def map_tensors(
     return decode(
         tree, {name: skipped[name] if name in skipped else function(t) for name, t in encoder.tensors.items()}
     )
-
-
-def shard_names(tree: Any) -> Iterator[str]:
-    """The names of the sharded tensors in a tree."""
-    if type(tree) is dict and tree["type"] == "shard":
-        yield tree["name"]
-    for node in tree if type(tree) is list else tree.get("items", ()) if type(tree) is dict else ():
-        yield from shard_names(node)
 
 
 def as_tensor(tensor: Any) -> torch.Tensor:

@@ -36,9 +36,3 @@ def local(tensor: Any) -> Tensor:
 def gathered(tensor: Any) -> Tensor:
     """The whole tensor. For a DTensor, every rank must call this."""
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
-
-
-def row_range(rows: int, rank: int, world_size: int) -> slice:
-    """The rows that FSDP gives a rank. They are cut as by `torch.chunk`, so the last ranks may have none."""
-    size = -(-rows // world_size)
-    return slice(min(rows, rank * size), min(rows, (rank + 1) * size))

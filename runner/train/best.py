@@ -8,9 +8,7 @@ import torch
 from torch import nn
 
 from runner.errors import UsageError, suggest
-from runner.frozen.tensors import FrozenTensors
 from runner.state.codec import map_tensors
-from runner.state.frozen_refs import ref_of
 from runner.state.on_device import OnDevice
 from runner.state.shards import Shard, as_shard
 
@@ -28,7 +26,6 @@ class BestTracker:
     monitor: str | None
     mode: str
     patience: int | None = None
-    frozen: FrozenTensors | None = None
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     weights: dict[str, Any] | None = None
@@ -76,21 +73,11 @@ class BestTracker:
         self.step, self.metrics, self.weights = state["step"], state["metrics"], state["weights"]
         self.validations_since_best, self.aux_weights = state["bad"], state.get("learnt")
 
-    def share_frozen(self, checkpoint: dict[str, Any] | None) -> None:
-        """Call this after a restore. It swaps the best weights' frozen tensors for the copies that all saves share."""
-        if self.frozen:
-            self.frozen.begin(checkpoint)
-            self.frozen.share_earlier(self.weights or {}, self.module)
-            self.frozen.share_earlier(self.aux_weights or {}, self.aux_modules)
-
     def _copy_state(self, module: nn.Module) -> dict[str, Any]:
-        state = self.frozen.share(module.state_dict()) if self.frozen else module.state_dict()
-        return {
-            key: value if self.frozen and ref_of(value) else _copy_to_cpu(key, value) for key, value in state.items()
-        }
+        return {key: copy_to_cpu(key, value) for key, value in module.state_dict().items()}
 
 
-def _copy_to_cpu(key: str, value: Any) -> Any:
+def copy_to_cpu(key: str, value: Any) -> Any:
     if shard := as_shard(value):
         return Shard(shard.rows.to("cpu", copy=True), shard.shape)
     return map_tensors(lambda tensor: tensor.to("cpu", copy=True), value, f"state['model'][{key!r}]")

@@ -10,12 +10,10 @@ from torch import Tensor, nn
 from runner.data.devices import named_tensors
 from runner.distributed.context import Distributed
 from runner.errors import Diverged
-from runner.frozen.tensors import FrozenTensors
 from runner.loggers.logger import LoggerGroup
 from runner.rundir.directory import RunDirectory
 from runner.rundir.result import ResultFile
-from runner.state.frozen_files import FrozenRef, remove_unused
-from runner.state.frozen_refs import FrozenWriter, frozen_in, with_refs
+from runner.state.frozen_files import remove_unused
 from runner.state.manager import StateManager
 from runner.state.saver import BackgroundSaver
 from runner.state.weights import save_weights
@@ -34,15 +32,12 @@ class Checkpointer:
         loggers: LoggerGroup,
         result: ResultFile,
         distributed: Distributed,
-        frozen: FrozenTensors | None,
     ) -> None:
         self.state, self.directory, self.distributed = state, directory, distributed
         self.checkpoints, self.loggers, self.result = checkpoints, loggers, result
         self.saver = self._build_saver()
-        self.frozen, self._frozen_writer = frozen, FrozenWriter(directory.frozen)
         self.after_commit: list[Callable[[int], object]] = []
         """Each is called with a committed step, on rank 0, before a later save can prune it."""
-        self._frozen_to_store: dict[FrozenRef, Tensor] = {}
         # A buffer that is infinite from the start, such as an attention mask, is no sign of divergence.
         buffers = model.named_buffers(remove_duplicate=False)
         self._infinite_buffers = {f"model.{name}" for name, buffer in buffers if not _is_finite(buffer)}
@@ -53,10 +48,14 @@ class Checkpointer:
     def save(self) -> None:
         state = self.state.state_dict()
         if self.distributed.is_rank_zero:
-            if self.frozen:
-                self.saver.wait()  # The save in flight may still be storing its own frozen tensors.
-                state = self._replace_frozen_with_refs(self.frozen.share_state(state))
-            self.saver.save(state["progress"]["step"], state, read_only="best")
+            self.saver.save(state["progress"]["step"], self._as_stored(state), read_only="best")
+
+    def _as_stored(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A subclass may keep a part of the state outside the checkpoint."""
+        return state
+
+    def after_restore(self, checkpoint: dict[str, Any] | None) -> None:
+        """Called on every rank once the run has its starting state. A new run has no `checkpoint`."""
 
     def is_among_best(self, step: int, scores: Mapping[str, float]) -> bool:
         """Whether `keep_best` wants the checkpoint of this validation. Only rank 0 knows the earlier ones' scores."""
@@ -76,9 +75,7 @@ class Checkpointer:
         """Do what an attempt that was killed just after this commit has left undone."""
         if checkpoint["progress"]["ended"]:
             self.checkpoints.finish_pruning()
-        stored = self._replace_frozen_with_refs(checkpoint) if self.frozen else checkpoint
-        self._frozen_writer.store(self._frozen_to_store)
-        self.publish(step, stored)
+        self.publish(step, checkpoint)
 
     def publish(self, step: int, state: Mapping[str, Any]) -> None:
         """Bring weights/ and result.json to a committed state."""
@@ -90,17 +87,11 @@ class Checkpointer:
             # Making the parent folders would bring back a run that has been moved.
             save_weights(self.directory.weights / f"{name}.safetensors", weights, parents=False)
         if state["progress"]["ended"]:
-            remove_unused(self.directory.frozen)
+            remove_unused(self.directory.frozen)  # Any attempt at this run may have had run.checkpoint.frozen=once.
             self.directory.update_format()
         self.result.write_progress(step, best["step"], best["metrics"])
         for logger in self.loggers:
             logger.on_commit(step, state["history"])
-
-    def _replace_frozen_with_refs(self, state: dict[str, Any]) -> dict[str, Any]:
-        """The frozen tensors are set aside for `before_commit`. They never change, so they need no snapshot."""
-        weights = {part: state[part] for part in ("model", "loss", "task", "best") if part in state}
-        self._frozen_to_store = frozen_in(weights)
-        return state | with_refs(weights)
 
     def before_commit(self, step: int, state: Mapping[str, Any]) -> None:
         """Refuse a state that has diverged, and put on the disk whatever the checkpoint refers to."""
@@ -109,7 +100,6 @@ class Checkpointer:
                 # A `Shard` keeps its tensor in the field `rows`, which is no part of the parameter's name.
                 raise Diverged(step, f"{name.removesuffix('.rows')} is not finite")
         self.loggers.sync()  # The checkpoint records how long the logs are, so that much must be on the disk first.
-        self._frozen_writer.store(self._frozen_to_store)
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -16,6 +16,7 @@ from runner.task import Batch
 from runner.train.checkpointer import Checkpointer
 from runner.train.ddp import wrap_in_ddp
 from runner.train.gradients import GradientAccumulator, PhaseLoss
+from runner.train.retention import RetainedCheckpoints
 
 T = TypeVar("T")
 NamedParameters: TypeAlias = Sequence[tuple[str, nn.Parameter]]
@@ -31,6 +32,7 @@ class Parallel:
     """If the model is sharded, all ranks must run each forward pass together, and none can hold a checkpoint."""
     accumulator_class: Callable[..., GradientAccumulator] = GradientAccumulator
     checkpointer_class: type[Checkpointer] = Checkpointer
+    checkpoints_class: type[RetainedCheckpoints] = RetainedCheckpoints
 
     def __init__(self, distributed: Distributed, device: torch.device) -> None:
         self.distributed, self.device = distributed, device

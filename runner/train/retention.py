@@ -8,10 +8,9 @@ from pathlib import Path
 
 from runner import typed
 from runner.errors import UsageError
-from runner.fsdp.checkpoints import ShardedCheckpoints
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json, write_json
-from runner.state.checkpoints import Draft
+from runner.state.checkpoints import Checkpoints, Draft
 from runner.train.best import BestTracker
 
 log = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ class _Record:
     """The monitored score at each step that `keep_best` has saved. Only an attempt with `keep_best` deletes these."""
 
 
-class RetainedCheckpoints(ShardedCheckpoints):
+class RetainedCheckpoints(Checkpoints):
     """A run's checkpoints. What one attempt was told to keep is on record, so that the next one keeps it too."""
 
     def __init__(

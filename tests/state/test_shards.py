@@ -10,9 +10,10 @@ from safetensors.torch import save_file
 
 from runner.errors import RunError, UsageError
 from runner.fsdp.checkpoints import ShardedCheckpoints, write_shard
+from runner.fsdp.initial_rows import row_range
 from runner.state.broadcast import buckets, put_tensors, read_all, receive_packed, send_packed, take_tensors
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints
-from runner.state.shards import Shard, row_range
+from runner.state.shards import Shard
 from runner.state.tensor_file import open_tensors
 from runner.state.weights import load_weights, save_weights
 
