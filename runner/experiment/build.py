@@ -33,6 +33,7 @@ from runner.experiment.optimizer_setup import (
     plan_phases,
     take_learning_rates,
 )
+from runner.experiment.schedule_setup import build_scheduler
 from runner.finetune.freeze import freeze
 from runner.loggers.logger import Logger
 from runner.model import preparation
@@ -45,7 +46,6 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.recorder import Recorder
 from runner.rundir.result import ResultFile
 from runner.samplers.build import fingerprint_order
-from runner.schedule.options import build_scheduler
 from runner.schedule.scheduler import Scheduler
 from runner.seeds import derive_seed
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager, WriteOnlyWrapper

@@ -1,23 +1,15 @@
-"""The `scheduler` config group: validated without torch or the user's code, and built once the optimizers exist."""
+"""The `scheduler` config group, which is checked without torch or the user's code."""
 
-from __future__ import annotations
-
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
 from runner import typed
 from runner.errors import UsageError, did_you_mean, suggest
 from runner.imports import check_dotted_name, is_dotted_name, named_code, parameters
 from runner.schedule.binding import bind_curve, find_curve, split_chain
-from runner.schedule.scheduler import Event, ParamScheduler, Schedule, Scheduler, Unit, evenly_spaced, run_length
-
-if TYPE_CHECKING:
-    from torch.optim import Optimizer
-
-log = logging.getLogger(__name__)
+from runner.schedule.scheduler import Event, Unit
 
 _ROOTS = ("optimizer", "model", "loss", "task")
 _SCHEDULE_KEYS = ("target", "type", "unit", "event")
@@ -72,43 +64,6 @@ def parse_schedules(raw: Mapping[str, Any] | None) -> dict[str, ScheduleOptions]
     return schedules
 
 
-def build_scheduler(
-    options: Mapping[str, ScheduleOptions],
-    *,
-    optimizers: Mapping[str, Optimizer],
-    base: Mapping[str, Any],
-    roots: Mapping[str, object],
-    steps: int,
-    steps_per_epoch: int,
-    monitor: str,
-    mode: Literal["min", "max"],
-) -> Scheduler:
-    """Bind the schedules to their targets. Call it before any state is loaded into the optimizers.
-
-    `base` holds the config's optimizer keys, and `roots` the model, the loss and the task.
-    """
-    from runner.custom_schedules.torch_scheduler import TorchSchedule
-    from runner.schedule.setters import TargetSetter, resolve_targets
-
-    targets = {f"scheduler.{name}.target": spec.target for name, spec in options.items() if spec.type != TORCH}
-    setters = resolve_targets(targets, optimizers=optimizers, base=base, roots=roots)
-    schedules: dict[str, Schedule] = {}
-    for name, spec in options.items():
-        where, length = f"scheduler.{name}", run_length(spec.unit, steps, steps_per_epoch)
-        if spec.type == TORCH:
-            watched = monitor, mode
-            schedules[name] = TorchSchedule(spec.arguments, [*optimizers.values()], spec.unit, length, watched, where)
-            continue
-        arguments = _with_defaults(spec.type, spec.arguments, where, length, (monitor, mode))
-        _warn_if_steps_were_meant(spec, arguments, where, length)
-        setter = setters[f"{where}.target"]
-        schedule = ParamScheduler(setter, spec.type, unit=spec.unit, event=spec.event, where=where, **arguments)
-        if isinstance(setter, TargetSetter) and not spec.code:  # A user's curve may have side effects.
-            _check_range(schedule, {slot.rule: slot.label for slot in setter.slots if slot.rule}, length)
-        schedules[name] = schedule
-    return Scheduler(schedules)
-
-
 def _parse_schedule(node: Any, where: str) -> ScheduleOptions:
     if not isinstance(node, Mapping):
         raise UsageError(
@@ -133,7 +88,7 @@ def _parse_schedule(node: Any, where: str) -> ScheduleOptions:
         if is_dotted_name(kind):
             continue
         # Neither the run's length nor its monitored metric is known yet, so the checks use placeholders.
-        bind_curve(kind, _with_defaults(kind, given, place, 1, (given.get("metric") or "val/loss", "min")), place)
+        bind_curve(kind, with_defaults(kind, given, place, 1, (given.get("metric") or "val/loss", "min")), place)
         if isinstance(options.target, str) and options.target.startswith("optimizer."):
             for key in _VALUE_KEYS:
                 typed.check(typed.NonNegative, given.get(key) or 0, f"{place}.{key}")
@@ -147,16 +102,6 @@ def _parse_torch_schedule(node: Mapping[str, Any], where: str) -> ScheduleOption
         _parse_torch_schedule({"_target_": None} | typed.check(dict[str, Any], inner, at), at)
     unit = typed.check(Unit, node.get("unit", "step"), f"{where}.unit")
     return ScheduleOptions("optimizer.lr", TORCH, unit, arguments={k: v for k, v in node.items() if k != "unit"})
-
-
-def _warn_if_steps_were_meant(spec: ScheduleOptions, arguments: Mapping[str, Any], where: str, length: int) -> None:
-    """These curves usually count steps, but inherit `unit: epoch` when only the default's `type` is changed."""
-    key = {"linear": "step_max_value", "cosine": "length", "wsd": "length"}.get(spec.type)
-    if key and spec.unit == "epoch" and (length == 1 or arguments[key] > length):
-        log.warning(
-            "%s: it counts epochs, and the run has only %d, so the value %s. If you meant steps, add %s.unit=step.",
-            *(where, length, "never moves" if length == 1 else f"does not reach its end at {arguments[key]}", where),
-        )
 
 
 def _accepts(kind: Any, key: str, where: str) -> bool:
@@ -184,7 +129,7 @@ def _leaf_curves(kind: Any, arguments: Mapping[str, Any], where: str) -> Iterato
         yield from _leaf_curves(*segment, f"{where}.curves[{index}]")
 
 
-def _with_defaults(
+def with_defaults(
     kind: Any, given: Mapping[str, Any], where: str, length: int, monitor: tuple[str, str]
 ) -> dict[str, Any]:
     """Fill in the arguments that default to the run's `length`, or to its `monitor`: the monitored metric and mode."""
@@ -211,19 +156,7 @@ def _with_defaults(
         segments, boundaries = split_chain(arguments, where)
         spans = [max(1, end - start) for start, end in zip([0, *boundaries], [*boundaries, length], strict=True)]
         arguments["curves"] = [
-            {"type": segment[0], **_with_defaults(*segment, f"{where}.curves[{index}]", spans[index], monitor)}
+            {"type": segment[0], **with_defaults(*segment, f"{where}.curves[{index}]", spans[index], monitor)}
             for index, segment in enumerate(segments)
         ]
     return arguments
-
-
-def _check_range(schedule: ParamScheduler, rules: Mapping[typed.Rule, str], length: int) -> None:
-    """Refuse now, and not hours into the run, a curve that leaves the range of its target."""
-    counts = evenly_spaced(length, 200)
-    for rule, label in rules.items():
-        for n, value in zip(counts, schedule.preview(counts), strict=True):
-            if not rule.holds(value):
-                raise UsageError(
-                    f"{schedule.where}: {label} must be {rule.text}, "
-                    f"but the curve gives {value:g} at {schedule.unit} {n}."
-                )

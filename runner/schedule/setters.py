@@ -1,32 +1,41 @@
-"""Resolves a target such as `optimizer.lr` or `model.*.p` to its slots, the values it names, and a setter for them."""
+"""The slots of a target such as `optimizer.lr`, which are the values that it names, and the setter that writes them."""
 
-import fnmatch
-import functools
-import inspect
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
 
-from runner.errors import UsageError, did_you_mean, suggest
-from runner.imports import check_arguments, instantiate, locate, parameters
-from runner.schedule.scheduler import Setter
+from runner.errors import UsageError, suggest
 from runner.typed import Rule
-
-log = logging.getLogger(__name__)
 
 _NOT_NEGATIVE = Rule("at least 0", lambda value: value >= 0)
 _BETA = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
-_PROBABILITY = Rule("between 0 and 1", lambda value: 0 <= value <= 1)
+
+
+class Slot(Protocol):
+    """One value that a schedule sets. `GroupSlot` explains the attributes."""
+
+    label: str
+    specificity: int
+    scale: tuple[float, float] | None
+
+    @property
+    def identity(self) -> tuple[Any, ...]: ...
+
+    @property
+    def rule(self) -> Rule | None: ...
+
+    def get(self) -> Any: ...
+
+    def set(self, value: Any) -> None: ...
 
 
 @dataclass
-class _GroupSlot:
+class GroupSlot:
     """A hyperparameter of one parameter group. The group is kept by index, as loading an optimizer replaces it."""
 
     optimizer: Optimizer
@@ -58,37 +67,10 @@ class _GroupSlot:
         group[self.key] = value
 
 
-class _AttributeSlot:
-    """An attribute of an object, or an item of a dict."""
-
-    specificity = 0
-    scale = None
-
-    def __init__(self, owner: Any, key: str, label: str) -> None:
-        self.owner, self.key, self.label = owner, key, label
-        self.identity = id(owner), key
-        self.rule = _PROBABILITY if key == "p" and "Dropout" in type(owner).__name__ else None
-        self._is_int = type(self.get()) is int
-
-    def get(self) -> Any:
-        return _lookup(self.owner, self.key)
-
-    def set(self, value: Any) -> None:
-        if self._is_int and value == int(value):
-            value = int(value)  # The curves give floats, and a count may be used as an index.
-        if isinstance(self.owner, dict):
-            self.owner[self.key] = value
-        else:
-            setattr(self.owner, self.key, value)
-
-
-_Slot = _GroupSlot | _AttributeSlot
-
-
 class TargetSetter:
     """Sets every slot that one target names."""
 
-    def __init__(self, slots: list[_Slot], sets_lr: bool) -> None:
+    def __init__(self, slots: list[Slot], sets_lr: bool) -> None:
         self.slots, self.sets_lr = slots, sets_lr
         self._last_fills: dict[int, tuple[torch.Tensor, int, float]] = {}
 
@@ -113,56 +95,8 @@ class TargetSetter:
             self._last_fills[id(tensor)] = tensor, tensor._version, value
 
 
-def resolve_targets(
-    targets: Mapping[str, str | Mapping[str, Any]],
-    *,
-    optimizers: Mapping[str, Optimizer],
-    base: Mapping[str, Any],
-    roots: Mapping[str, object],
-) -> dict[str, Setter]:
-    """A setter for each target, by its config key. The optimizers must still hold their configured values."""
-    found: dict[str, list[Any]] = {}
-    setters: dict[str, Setter] = {}
-    # Of several targets that name one slot, the most specific wins. Two that are equally specific are an error.
-    claims: dict[Any, dict[int, str]] = {}
-
-    def claim(identity: Any, specificity: int, where: str, label: str) -> None:
-        other = claims.setdefault(identity, {}).setdefault(specificity, where)
-        if other != where:
-            raise UsageError(
-                f"{where}: {label} is already set by {other}. "
-                f"Chain the two curves, or turn one off with {other.removesuffix('.target')}=null."
-            )
-
-    for where, target in targets.items():
-        if isinstance(target, str):
-            root, _, rest = target.partition(".")
-            if root == "optimizer":
-                found[where] = _find_group_slots(rest, optimizers, base, where)
-            else:
-                found[where] = _find_attribute_slots(root, rest, roots, where)
-            for slot in found[where]:
-                claim(slot.identity, slot.specificity, where, slot.label)
-        else:
-            claim(repr(sorted(target.items())), 0, where, str(target.get("_target_")))
-            single = {"optimizer": next(iter(optimizers.values()))} if len(optimizers) == 1 else {}
-            setters[where] = _bind_setter(target, {**roots, **single, "optimizers": optimizers}, where)
-    for where, slots in found.items():
-        kept = {slot.identity: slot for slot in slots if slot.specificity == max(claims[slot.identity])}
-        sets_lr = all(isinstance(slot, _GroupSlot) and slot.key == "lr" for slot in slots)
-        setters[where] = TargetSetter([slot for slot in kept.values() if _can_scale(slot, where)], sets_lr)
-    return setters
-
-
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)
-
-
-def _can_scale(slot: _Slot, where: str) -> bool:
-    if slot.scale is None or slot.scale[1] != 0:
-        return True
-    log.warning("%s: %s stays at %g, as it has no ratio to a base value of 0.", where, slot.label, slot.scale[0])
-    return False
 
 
 def _hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -171,12 +105,12 @@ def _hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in list(flat.items()):
         if isinstance(value, list | tuple):
             flat |= {f"{key}.{index}": item for index, item in enumerate(value)}
-    return {key: value for key, value in flat.items() if _is_number(value) and not isinstance(value, bool)}
+    return {key: value for key, value in flat.items() if is_number(value) and not isinstance(value, bool)}
 
 
-def _find_group_slots(
+def find_group_slots(
     path: str, optimizers: Mapping[str, Optimizer], base: Mapping[str, Any], where: str
-) -> list[_GroupSlot]:
+) -> list[GroupSlot]:
     """The slots for `[phase.][group.]hyperparameter`. Unless a group is named, each keeps its ratio to the base."""
     parts = path.split(".")
     size = 2 if parts[-1].isdecimal() else 1
@@ -196,7 +130,7 @@ def _find_group_slots(
             if hyperparam not in numbers:
                 continue
             label, specificity = f"{hyperparam} of group {own_name!r}", aliases.index(name)
-            slot = _GroupSlot(optimizer, position, key, int(index) if index else None, label, specificity)
+            slot = GroupSlot(optimizer, position, key, int(index) if index else None, label, specificity)
             if specificity < 2:
                 bases = _hyperparameters(optimizer.defaults) | (_hyperparameters(base) if specificity == 0 else {})
                 own = numbers[hyperparam]
@@ -228,83 +162,3 @@ def _shares_tensor(value: Any, hyperparam: str, optimizers: Mapping[str, Optimiz
     """An optimizer that is given a tensor as its lr puts that one tensor into every group."""
     groups = (group for optimizer in optimizers.values() for group in optimizer.param_groups)
     return torch.is_tensor(value) and sum(_hyperparameters(group).get(hyperparam) is value for group in groups) > 1
-
-
-def _lookup(owner: Any, key: str) -> Any:
-    return owner.get(key) if isinstance(owner, dict) else getattr(owner, key, None)
-
-
-def _find_attribute_slots(root: str, rest: str, roots: Mapping[str, object], where: str) -> list[_AttributeSlot]:
-    top = roots.get(root)
-    if top is None:
-        present = ["optimizer", *(name for name, value in roots.items() if value is not None)]
-        raise UsageError(f"{where}: this run has no {root!r} to schedule. {suggest(root, present)}")
-    path, _, key = rest.rpartition(".")
-    modules = dict(top.named_modules(remove_duplicate=False)) if isinstance(top, torch.nn.Module) else {}
-    direct = functools.reduce(_lookup, path.split("."), top) if path else top
-    exact = {name: module for name, module in modules.items() if path and fnmatch.fnmatchcase(name, path)}
-    nested = {name: module for name, module in modules.items() if path and fnmatch.fnmatchcase(name, f"*.{path}")}
-    if direct is not None:
-        exact[path] = direct
-    for owners in (exact, nested):  # A path from the root wins over one that matches only the end of a module's name.
-        slots = [
-            _AttributeSlot(owner, key, ".".join(filter(None, (root, name, key))))
-            for name, owner in owners.items()
-            if _is_number(_lookup(owner, key))
-        ]
-        if owners is nested and len(slots) > 1 and path.partition(".")[0].isdecimal():
-            labels = ", ".join(slot.label for slot in slots)
-            raise UsageError(f"{where}: the position {path} could mean any of {labels}. Give the whole path.")
-        if slots:
-            return [_check_writable(slot, where) for slot in slots]
-    named = [module for name, module in modules.items() if fnmatch.fnmatchcase(f".{name}", f"*.{rest}")]
-    if named and all("Dropout" in type(module).__name__ and hasattr(module, "p") for module in named):
-        return _find_attribute_slots(root, f"{rest}.p", roots, where)  # A dropout layer's name is short for its `p`.
-    raise UsageError(f"{where}: {_not_found_message(root, path, key, exact | nested, modules)}")
-
-
-def _check_writable(slot: _AttributeSlot, where: str) -> _AttributeSlot:
-    if not isinstance(slot.get(), torch.Tensor):
-        try:
-            slot.set(slot.get())
-        except AttributeError as error:
-            raise UsageError(f"{where}: {slot.label} is read-only. Schedule what it is computed from.") from error
-    return slot
-
-
-def _not_found_message(root: str, path: str, key: str, owners: Mapping[str, Any], modules: Mapping[str, Any]) -> str:
-    keys = (key, "p") if key == "dropout" else (key,)
-    candidates = [
-        f"{root}.{name}.{attribute}"
-        for name, module in modules.items()
-        for attribute in keys
-        if name and _is_number(_lookup(module, attribute))
-    ]
-    elsewhere = f" These exist: {', '.join(candidates[:6])}." if candidates else ""
-
-    def hint(name: str, known: Mapping[str, None]) -> str:
-        return elsewhere if elsewhere and not did_you_mean(name, known) else f" {suggest(name, known)}{elsewhere}"
-
-    if not owners:
-        names = dict.fromkeys(alias for name in modules if name for alias in (name, name.rpartition(".")[2]))
-        return f"{root} has no part {path!r}.{hint(path, names)}"
-    numbers = {
-        name: None
-        for owner in owners.values()
-        for name in (owner if isinstance(owner, dict) else dir(owner))
-        if not str(name).startswith("_") and _is_number(value := _lookup(owner, name)) and not isinstance(value, bool)
-    }
-    return f"{'.'.join(filter(None, (root, path)))} has no number {key!r} to set.{hint(key, numbers)}"
-
-
-def _bind_setter(node: Mapping[str, Any], offered: Mapping[str, Any], where: str) -> Setter:
-    """The user's function of the value, or an instance of their class, given the roots that its signature names."""
-    function = locate(node.get("_target_"), f"{where}._target_")
-    if inspect.isclass(function):
-        return instantiate(node, where, **offered)
-    bound = instantiate({**node, "_partial_": True}, where)
-    leading = 1 + len(bound.args)
-    named = list(parameters(function) or ())[leading:]
-    given = {name: offered[name] for name in named if name in offered and name not in node}
-    check_arguments(function, [*bound.keywords, *given], where, leading)
-    return functools.partial(bound, **given)

@@ -7,7 +7,8 @@ import torch
 from omegaconf import OmegaConf
 
 from runner.errors import UsageError
-from runner.schedule.options import build_scheduler, parse_schedules
+from runner.experiment.schedule_setup import build_scheduler
+from runner.schedule.options import parse_schedules
 
 ROOT = Path(__file__).parents[2]
 LR = {"target": "optimizer.lr", "initial_value": 1.0}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from runner.errors import UsageError
-from runner.schedule.setters import resolve_targets
+from runner.experiment.schedule_setup import resolve_targets
 
 
 def adam(*groups, lr=0.1, weight_decay=0.01):

@@ -1,0 +1,125 @@
+"""Binding the `scheduler` config group to the optimizers, and to whatever else it sets."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from torch.optim import Optimizer
+
+from runner import typed
+from runner.errors import UsageError
+from runner.schedule.options import TORCH, ScheduleOptions, with_defaults
+from runner.schedule.scheduler import ParamScheduler, Schedule, Scheduler, Setter, evenly_spaced, run_length
+from runner.schedule.setters import GroupSlot, Slot, TargetSetter, find_group_slots
+
+log = logging.getLogger(__name__)
+
+
+def build_scheduler(
+    options: Mapping[str, ScheduleOptions],
+    *,
+    optimizers: Mapping[str, Optimizer],
+    base: Mapping[str, Any],
+    roots: Mapping[str, object],
+    steps: int,
+    steps_per_epoch: int,
+    monitor: str,
+    mode: Literal["min", "max"],
+) -> Scheduler:
+    """Bind the schedules to their targets. Call it before any state is loaded into the optimizers.
+
+    `base` holds the config's optimizer keys, and `roots` the model, the loss and the task.
+    """
+    from runner.custom_schedules.torch_scheduler import TorchSchedule
+
+    targets = {f"scheduler.{name}.target": spec.target for name, spec in options.items() if spec.type != TORCH}
+    setters = resolve_targets(targets, optimizers=optimizers, base=base, roots=roots)
+    schedules: dict[str, Schedule] = {}
+    for name, spec in options.items():
+        where, length = f"scheduler.{name}", run_length(spec.unit, steps, steps_per_epoch)
+        if spec.type == TORCH:
+            from runner.custom_schedules.torch_scheduler import TorchSchedule
+
+            watched = monitor, mode
+            schedules[name] = TorchSchedule(spec.arguments, [*optimizers.values()], spec.unit, length, watched, where)
+            continue
+        arguments = with_defaults(spec.type, spec.arguments, where, length, (monitor, mode))
+        _warn_if_steps_were_meant(spec, arguments, where, length)
+        setter = setters[f"{where}.target"]
+        schedule = ParamScheduler(setter, spec.type, unit=spec.unit, event=spec.event, where=where, **arguments)
+        if isinstance(setter, TargetSetter) and not spec.code:  # A user's curve may have side effects.
+            _check_range(schedule, {slot.rule: slot.label for slot in setter.slots if slot.rule}, length)
+        schedules[name] = schedule
+    return Scheduler(schedules)
+
+
+def resolve_targets(
+    targets: Mapping[str, str | Mapping[str, Any]],
+    *,
+    optimizers: Mapping[str, Optimizer],
+    base: Mapping[str, Any],
+    roots: Mapping[str, object],
+) -> dict[str, Setter]:
+    """A setter for each target, by its config key. The optimizers must still hold their configured values."""
+    found: dict[str, Sequence[Slot]] = {}
+    setters: dict[str, Setter] = {}
+    # Of several targets that name one slot, the most specific wins. Two that are equally specific are an error.
+    claims: dict[Any, dict[int, str]] = {}
+
+    def claim(identity: Any, specificity: int, where: str, label: str) -> None:
+        other = claims.setdefault(identity, {}).setdefault(specificity, where)
+        if other != where:
+            raise UsageError(
+                f"{where}: {label} is already set by {other}. "
+                f"Chain the two curves, or turn one off with {other.removesuffix('.target')}=null."
+            )
+
+    for where, target in targets.items():
+        if isinstance(target, str) and target.partition(".")[0] == "optimizer":
+            found[where] = find_group_slots(target.partition(".")[2], optimizers, base, where)
+        else:
+            from runner.custom_schedules.targets import bind_setter, find_attribute_slots
+
+            if isinstance(target, str):
+                root, _, rest = target.partition(".")
+                found[where] = find_attribute_slots(root, rest, roots, where)
+            else:
+                claim(repr(sorted(target.items())), 0, where, str(target.get("_target_")))
+                single = {"optimizer": next(iter(optimizers.values()))} if len(optimizers) == 1 else {}
+                setters[where] = bind_setter(target, {**roots, **single, "optimizers": optimizers}, where)
+        for slot in found.get(where, ()):
+            claim(slot.identity, slot.specificity, where, slot.label)
+    for where, slots in found.items():
+        kept = {slot.identity: slot for slot in slots if slot.specificity == max(claims[slot.identity])}
+        sets_lr = all(isinstance(slot, GroupSlot) and slot.key == "lr" for slot in slots)
+        setters[where] = TargetSetter([slot for slot in kept.values() if _can_scale(slot, where)], sets_lr)
+    return setters
+
+
+def _can_scale(slot: Slot, where: str) -> bool:
+    if slot.scale is None or slot.scale[1] != 0:
+        return True
+    log.warning("%s: %s stays at %g, as it has no ratio to a base value of 0.", where, slot.label, slot.scale[0])
+    return False
+
+
+def _warn_if_steps_were_meant(spec: ScheduleOptions, arguments: Mapping[str, Any], where: str, length: int) -> None:
+    """These curves usually count steps, but inherit `unit: epoch` when only the default's `type` is changed."""
+    key = {"linear": "step_max_value", "cosine": "length", "wsd": "length"}.get(spec.type)
+    if key and spec.unit == "epoch" and (length == 1 or arguments[key] > length):
+        log.warning(
+            "%s: it counts epochs, and the run has only %d, so the value %s. If you meant steps, add %s.unit=step.",
+            *(where, length, "never moves" if length == 1 else f"does not reach its end at {arguments[key]}", where),
+        )
+
+
+def _check_range(schedule: ParamScheduler, rules: Mapping[typed.Rule, str], length: int) -> None:
+    """Refuse now, and not hours into the run, a curve that leaves the range of its target."""
+    counts = evenly_spaced(length, 200)
+    for rule, label in rules.items():
+        for n, value in zip(counts, schedule.preview(counts), strict=True):
+            if not rule.holds(value):
+                raise UsageError(
+                    f"{schedule.where}: {label} must be {rule.text}, "
+                    f"but the curve gives {value:g} at {schedule.unit} {n}."
+                )
