@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
@@ -11,8 +12,6 @@ from runner.datasets.options import DataOptions, parse_data
 from runner.datasets.parts.files import parts_finder, split_glob
 from runner.errors import UsageError
 from runner.loggers.options import parse_loggers
-from runner.mirror.address import check_url
-from runner.mirror.sources import fingerprint_source
 from runner.model.options import ModelOptions, parse_model
 from runner.rundir.version import Version
 from runner.samplers import options as samplers
@@ -41,8 +40,18 @@ def _check_limit(value: Any) -> Any:
     return typed.check(Count | None, value, "train.limit_val_batches")
 
 
-def _check_mirror(value: Any) -> str | None:
-    return None if value is None else check_url(typed.check(str, value, "run.mirror"), "run.mirror")
+def _check_url(value: Any, where: str = "run.mirror") -> str | None:
+    if value is None:
+        return None
+    from runner.mirror.address import check_url
+
+    return check_url(typed.check(str, value, where), where)
+
+
+def _fingerprint_source(init: Mapping[str, Any]) -> dict[str, Any]:
+    from runner.mirror.sources import fingerprint_source  # `init.source` may be a URL.
+
+    return fingerprint_source(init)
 
 
 @dataclass(frozen=True)
@@ -88,7 +97,7 @@ class InitOptions:
 
     def __post_init__(self) -> None:
         if self.source and is_url(self.source):
-            check_url(self.source, "init.source")
+            _check_url(self.source, "init.source")
         if self.source is None and self.parts != ["model"]:
             raise UsageError("init.parts: there is nothing to take them from. Set init.source to a run's directory.")
         if self.source is None and self.step is not None:
@@ -108,7 +117,7 @@ class CheckpointOptions:
 @dataclass(frozen=True)
 class RunOptions:
     root: str = "outputs"
-    mirror: Annotated[str | None, ParsedBy(_check_mirror)] = None
+    mirror: Annotated[str | None, ParsedBy(_check_url)] = None
     lease: Positive = 60
     trust_code: bool = False
     device: str = "auto"
@@ -130,6 +139,7 @@ class RunOptions:
     max_time: Positive | Duration | None = None
     log_every: Count = 100
     checkpoint: CheckpointOptions = CheckpointOptions()
+    loggers: Annotated[dict[str, dict[str, Any]], ParsedBy(parse_loggers)] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         refuse_url(self.root, "run.root", "Leave it a local folder, and give the URL as run.mirror.")
@@ -137,8 +147,6 @@ class RunOptions:
             folder = os.path.realpath(self.mirror.removeprefix("file://"))
             if folder == os.path.realpath(os.path.expanduser(self.root)):
                 raise UsageError("run.mirror: this is the folder run.root itself. Name another, or leave it out.")
-
-    loggers: Annotated[dict[str, dict[str, Any]], ParsedBy(parse_loggers)] = field(default_factory=dict)
 
     @property
     def max_seconds(self) -> float | None:
@@ -275,7 +283,7 @@ class Job:
         """Call `with_code` first."""
         assert self.code is not None
         data = self.config.data
-        return Version(self.raw, self.code, data.paths(), fingerprint_source, parts_finder(data))
+        return Version(self.raw, self.code, data.paths(), _fingerprint_source, parts_finder(data))
 
     def with_run_options(self, **changes: Any) -> Self:
         """A copy with other values under `run`, which has the same id."""

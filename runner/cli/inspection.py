@@ -9,10 +9,9 @@ from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
 from runner.experiment.build import Components, build_components
 from runner.experiment.isolation import isolated_torch
-from runner.experiment.launch import directory_of, version_of
+from runner.experiment.launch import directory_of, records_of, version_of
 from runner.experiment.restoring import stored_schema
 from runner.finetune.warm_start import load_inherited_weights, source_path
-from runner.mirror.attempt import records_of
 from runner.model.model import Model
 from runner.replay.plan import needs_plan, plan_replay, preview_warm_start
 from runner.rundir.directory import RunDirectory

@@ -1,5 +1,7 @@
 """Finding a job's run directory and locking it. torch is imported only if there is something to train."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import logging
@@ -7,7 +9,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner import atomic, output_dir
 from runner.config import Job
@@ -17,8 +19,6 @@ from runner.errors import Diverged, RunError, UsageError, explain_write_errors
 from runner.experiment.repair import repair_views
 from runner.loggers.jsonl import warn_if_damaged
 from runner.loggers.python_logging import logging_to
-from runner.mirror import attempt as mirroring
-from runner.mirror.writer import MirrorWriter
 from runner.overrides import shell_command
 from runner.rundir.change_checks import check_finished, check_resume
 from runner.rundir.directory import FORMAT, RunDirectory, is_final
@@ -26,11 +26,14 @@ from runner.rundir.forks import find_run
 from runner.rundir.identity import run_id
 from runner.rundir.lock import RunLock, RunLocked
 from runner.rundir.recorder import Recorder
-from runner.rundir.tags import relabel
+from runner.rundir.tags import labels_of, relabel
 from runner.rundir.trust import trusting_code
 from runner.rundir.version import Version
 from runner.user_code.importing import importing_from
 from runner.user_code.snapshot import CodeSnapshot
+
+if TYPE_CHECKING:
+    from runner.mirror.attempt import Mirror
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +45,13 @@ def version_of(job: Job) -> Version:
 def directory_of(job: Job, version: Version | None = None) -> RunDirectory:
     run = job.config.run
     root = os.path.expanduser(run.root)
-    records = functools.partial(mirroring.records_of, job)
+    records = functools.partial(records_of, job)
     return find_run(root, job.config.name, version or version_of(job), may_fork=run.resume == "fork", records=records)
+
+
+def records_of(job: Job, directory: RunDirectory) -> RunDirectory:
+    """The directory that tells of this run: its own, or a copy of the small files in its mirror."""
+    return mirror.records_of(directory) if (mirror := _mirror_of(job)) else directory
 
 
 def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], None] | None = None) -> dict[str, Any]:
@@ -55,12 +63,12 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
     distributed = init_distributed(World.from_environment())
     with trusting_code(job.config.run.trust_code), distributed.propagating_failures() as cleanup:
         recorder: Recorder | None = None
-        mirror: MirrorWriter | None = None
+        mirror = _mirror_of(job)
 
         def open_run() -> tuple[str, dict[str, Any] | None, CodeSnapshot]:
-            nonlocal recorder, mirror
+            nonlocal recorder
             version = version_of(job)
-            directory, result, recorder, mirror = _find_and_lock(job, version, cleanup)
+            directory, result, recorder = _find_and_lock(job, version, mirror, cleanup)
             return str(directory), result, version.code
 
         path, result, code = distributed.run_on_rank_zero(open_run)
@@ -68,8 +76,9 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
             from runner.experiment.attempt import attempt
 
             with importing_from(code), output_dir.set_to(path):  # All ranks run the code that rank 0 has read.
-                job, directory, loggers = replace(job, code=code), RunDirectory(path), [mirror] if mirror else []
-                with mirroring.waiting_for_upload(job, mirror, distributed):
+                job, directory = replace(job, code=code), RunDirectory(path)
+                loggers = [mirror.writer] if mirror and mirror.writer else []
+                with mirror.waiting_for_upload(distributed) if mirror else contextlib.nullcontext():
                     result = attempt(job, directory, recorder, distributed, callbacks, began, on_new_run, loggers)
     return result | {"dir": path}
 
@@ -98,24 +107,35 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
 
 def result_if_ended(job: Job, directory: RunDirectory) -> dict[str, Any] | None:
     """`cached_result` for a sweep, which also has to fetch a mirrored run, or finish its upload."""
-    if not job.config.run.mirror:
+    if (mirror := _mirror_of(job)) is None:
         return cached_result(job, directory)
     with contextlib.suppress(RunLocked), contextlib.ExitStack() as cleanup:
-        if mirroring.has_ended(job, directory):
-            mirroring.join_mirror(job, cleanup.enter_context(RunLock(directory)), cleanup)
+        if mirror.has_ended(directory):
+            mirror.join(cleanup.enter_context(RunLock(directory)), cleanup)
             return cached_result(job, directory)
     return None
 
 
+def _mirror_of(job: Job) -> Mirror | None:
+    run = job.config.run
+    if run.mirror is None:
+        return None
+    from runner.mirror.attempt import Mirror
+
+    keep = run.checkpoint.keep if isinstance(run.checkpoint.keep, int) else 1
+    trusted = None if run.trust_code else job.config.named_code()
+    return Mirror(run.mirror, run.lease, keep, run.resume == "restart", trusted, labels_of(job.raw))
+
+
 def _find_and_lock(
-    job: Job, version: Version, cleanup: contextlib.ExitStack
-) -> tuple[RunDirectory, dict[str, Any] | None, Recorder | None, MirrorWriter | None]:
+    job: Job, version: Version, mirror: Mirror | None, cleanup: contextlib.ExitStack
+) -> tuple[RunDirectory, dict[str, Any] | None, Recorder | None]:
     """The run and its result, if it has finished. If not, it has a recorder, and is locked until `cleanup` closes."""
     directory, resume = directory_of(job, version), job.config.run.resume
-    lock = mirror = None
-    if job.config.run.mirror:
+    lock = None
+    if mirror:
         lock = cleanup.enter_context(RunLock(directory))
-        mirror = mirroring.join_mirror(job, lock, cleanup)
+        mirror.join(lock, cleanup)
     elif resume == "restart":
         directory.restart()
         directory = RunDirectory.find(directory.path.parent, job.config.name, directory.id)
@@ -126,7 +146,7 @@ def _find_and_lock(
     if result is not None:
         log.info("This run has already finished, so there is nothing to train.")
         warn_if_damaged(directory.metrics)
-        return directory, result, None, None
+        return directory, result, None
     assert lock is not None
     cleanup.enter_context(_recording_failure(directory, lock))
     cleanup.enter_context(logging_to(directory.log, job.verbose))
@@ -138,7 +158,7 @@ def _find_and_lock(
         command = shell_command(["diff", str(first), str(directory)])
         log.info("This is a fork of %s. To see how they differ:\n  %s", first, command)
     changes = check_resume(directory, version, resume) if directory.has_checkpoint() else []
-    return directory, None, Recorder(lock, version, changes), mirror
+    return directory, None, Recorder(lock, version, changes)
 
 
 @contextlib.contextmanager

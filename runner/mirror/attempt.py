@@ -1,11 +1,11 @@
-"""`run.mirror` as `launch` uses it: finding the run in the store, and keeping the store up to date."""
+"""An attempt's part in `run.mirror`: finding the run in the store, and keeping the store up to date."""
 
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from runner.config import Job
 from runner.distributed.context import Distributed
 from runner.errors import Interrupted, RunError, UsageError
 from runner.mirror.head import checkpoint_steps
@@ -24,51 +24,59 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def records_of(job: Job, local: RunDirectory) -> RunDirectory:
-    """Where to look up a run's version. The mirror's word counts, since a local copy that differs will give way."""
-    if (url := job.config.run.mirror) is None:
-        return local
-    found = _at_start(url, lambda store: find_remote(store, local.id))
-    mirrored = RunDirectory(_at_start(url, lambda _: copy_of(*found, SUMMARY_ONLY))) if found else local
-    return mirrored if mirrored.has_trained() or not local.path.is_dir() else local
+@dataclass
+class Mirror:
+    """Every rank has one, and only rank 0 may `join` it."""
 
+    url: str
+    lease_seconds: float
+    keep: int
+    restart: bool
+    trusted: list[str] | None
+    """The code that the user's own config names, or None if all code is trusted."""
+    labels: dict[str, Any]
+    """The tags and notes that the command gives."""
+    writer: MirrorWriter | None = field(default=None, init=False)
 
-def has_ended(job: Job, directory: RunDirectory) -> bool:
-    """Whether the run has finished, diverged or been pruned, here or in the mirror."""
-    results = (run.read_result() or {} for run in (directory, records_of(job, directory)))
-    return any(is_final(found) or found.get("reason") == "pruned" for found in results)
+    def records_of(self, local: RunDirectory) -> RunDirectory:
+        """Where to look up a run's version. The mirror's word counts, since a local copy that differs will give way."""
+        found = self._at_start(lambda store: find_remote(store, local.id))
+        mirrored = RunDirectory(self._at_start(lambda _: copy_of(*found, SUMMARY_ONLY))) if found else local
+        return mirrored if mirrored.has_trained() or not local.path.is_dir() else local
 
+    def has_ended(self, directory: RunDirectory) -> bool:
+        """Whether the run has finished, diverged or been pruned, here or in the mirror."""
+        results = (run.read_result() or {} for run in (directory, self.records_of(directory)))
+        return any(is_final(found) or found.get("reason") == "pruned" for found in results)
 
-def join_mirror(job: Job, lock: RunLock, cleanup: contextlib.ExitStack) -> MirrorWriter | None:
-    """Bring the locked directory up to the mirror. Returns None if the run has ended, and the mirror has all of it."""
-    run, directory = job.config.run, RunDirectory(lock.path.parent)
-    keep = run.checkpoint.keep if isinstance(run.checkpoint.keep, int) else 1
-    trusted = None if run.trust_code else job.config.named_code()
-    try:
-        url, restart = str(run.mirror), run.resume == "restart"
-        copy = _at_start(url, lambda store: WorkingCopy(store, directory, run.lease, keep, trusted, cleanup))
-        if not restart and _at_start(url, lambda _: copy.fetch_if_ended()):
-            given = labels_of(job.raw)
-            if given and not given.items() <= labels_of(directory.read_config_fast() or {}).items():
-                cleanup.enter_context(_uploading_labels(copy))
-            return None
-        writer = _at_start(url, lambda _: copy.open(restart))
-    except Exception:
-        directory.discard(lock)
-        raise
-    cleanup.enter_context(_uploading_at_end(writer))
-    return writer
+    def join(self, lock: RunLock, cleanup: contextlib.ExitStack) -> None:
+        """Bring the locked directory up to the mirror. A run that has ended, and is all there, gets no `writer`."""
+        directory = RunDirectory(lock.path.parent)
+        try:
+            copy = self._at_start(
+                lambda store: WorkingCopy(store, directory, self.lease_seconds, self.keep, self.trusted, cleanup)
+            )
+            if not self.restart and self._at_start(lambda _: copy.fetch_if_ended()):
+                if self.labels and not self.labels.items() <= labels_of(directory.read_config_fast() or {}).items():
+                    cleanup.enter_context(_uploading_labels(copy))
+                return
+            self.writer = self._at_start(lambda _: copy.open(self.restart))
+        except Exception:
+            directory.discard(lock)
+            raise
+        cleanup.enter_context(_uploading_at_end(self.writer))
 
+    @contextlib.contextmanager
+    def waiting_for_upload(self, distributed: Distributed) -> Iterator[None]:
+        """A launcher ends all ranks once one has left after a signal, so all stay until rank 0's save is uploaded."""
+        try:
+            yield
+        except Interrupted:
+            distributed.run_on_rank_zero(lambda: _flush(self.writer, is_stopping=True) if self.writer else None)
+            raise
 
-@contextlib.contextmanager
-def waiting_for_upload(job: Job, writer: MirrorWriter | None, distributed: Distributed) -> Iterator[None]:
-    """A launcher ends all ranks once one has left after a signal. So all stay until rank 0 has uploaded its save."""
-    try:
-        yield
-    except Interrupted:
-        if job.config.run.mirror:
-            distributed.run_on_rank_zero(lambda: _flush(writer, is_stopping=True) if writer else None)
-        raise
+    def _at_start(self, call: Callable[[Store], T]) -> T:
+        return open_store(self.url).insisting("run.mirror", call)
 
 
 def _flush(writer: MirrorWriter, is_stopping: bool = False) -> None:
@@ -110,7 +118,3 @@ def _uploading_labels(copy: WorkingCopy) -> Iterator[None]:
     if writer:
         writer.submit(only=["config.yaml", ".config.json"])
         writer.wait()
-
-
-def _at_start(url: str, call: Callable[[Store], T]) -> T:
-    return open_store(url).insisting("run.mirror", call)
