@@ -11,11 +11,11 @@ from runner.datasets.splits import hint_at_large_sampler
 from runner.distributed.context import Distributed
 from runner.distributed.world import World
 from runner.errors import UsageError
-from runner.experiment.overfit import overfitting_loader
 from runner.model.model import Model
 from runner.model.preparation import trains_batch_norm
 from runner.progress import Progress
 from runner.samplers.build import build_sampler
+from runner.samplers.overfit import overfitting_loader
 
 
 def build_train_loader(config: Config, data: FittedData, model: Model, device: torch.device, world: World) -> Loader:
