@@ -1,10 +1,13 @@
 """One attempt at a run: build it, restore it and train it."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from runner.config import Config, Job
 from runner.data.devices import choose_device
@@ -15,20 +18,21 @@ from runner.experiment.checkpoint_setup import hint_at_storing_once
 from runner.experiment.isolation import isolated_torch
 from runner.experiment.parallel_setup import is_sharded
 from runner.experiment.restoring import first_step, load_from_rank_zero, starting_schemas
-from runner.finetune.warm_start import WarmStart
 from runner.loggers.logger import Logger
-from runner.model.frozen_source import FrozenSource
-from runner.model.stored import describe_model
-from runner.performance.cuda_graph import CudaGraphStep
-from runner.performance.profiling import Profiler
-from runner.replay.retraining import read_warm_start, state_at_step
+from runner.model.description import describe_model
 from runner.rundir.directory import RunDirectory
 from runner.rundir.provenance import record_attempt
 from runner.rundir.recorder import Recorder
 from runner.rundir.tags import with_stored_labels
 from runner.sharing.attempt import Sharing
 from runner.signals import deferring_stop_signals
+from runner.state.checkpoints import Checkpoints, LazyCheckpoints
+from runner.state.frozen_files import FrozenRef
 from runner.train.runner import Runner
+from runner.train.step import TrainStep
+
+if TYPE_CHECKING:
+    from runner.finetune.warm_start import WarmStart
 
 log = logging.getLogger(__name__)
 
@@ -51,11 +55,17 @@ def attempt(
         log.info("run.parallel=fsdp: one process holds the whole model. To shard it, start several with torchrun.")
     with isolated_torch(config, device), contextlib.ExitStack() as cleanup:
         if run.profile and distributed.is_rank_zero:
+            from runner.performance.profiling import Profiler
+
             callbacks = [*callbacks, cleanup.enter_context(contextlib.closing(Profiler(directory.path / "profile")))]
         # Only rank 0 has what the run starts from, until the model is built and shows what each rank needs of it.
         checkpoint = distributed.keep_on_rank_zero(lambda: _read_checkpoint(job, directory, distributed))
         resumes = distributed.run_on_rank_zero(lambda: checkpoint is not None)
-        warm_start = None if resumes else read_warm_start(job, device, distributed, directory.path)
+        warm_start = None
+        if config.init.source is not None and not resumes:
+            from runner.replay.retraining import read_warm_start
+
+            warm_start = read_warm_start(job, device, distributed, directory.path)
         schemas = distributed.run_on_rank_zero(lambda: starting_schemas(config, checkpoint, warm_start))
         components = build_components(config, device, distributed, *schemas, callbacks)
         components.parallel.check_directory(directory.path)
@@ -102,9 +112,9 @@ def attempt(
 
 def _read_checkpoint(job: Job, directory: RunDirectory, distributed: Distributed) -> dict[str, Any] | None:
     """The state in the newest checkpoint, or None for a run that starts afresh."""
-    replay = functools.partial(state_at_step, device=job.config.run.device, code=job.code)
-    source, lazy = FrozenSource(write=True, replay=replay), is_sharded(job.config.run, distributed)
-    if found := source.checkpoints(directory, lazy).load():
+    checkpoints = (LazyCheckpoints if is_sharded(job.config.run, distributed) else Checkpoints)(directory.checkpoints)
+    checkpoints.rebuild = functools.partial(_rebuild_frozen, job)
+    if found := checkpoints.load():
         return dict(found[1])
     if any(directory.weights.glob("*.safetensors")):
         raise RunError(
@@ -112,6 +122,14 @@ def _read_checkpoint(job: Job, directory: RunDirectory, distributed: Distributed
             "Restore them, or start over with run.resume=restart."
         )
     return None
+
+
+def _rebuild_frozen(job: Job, folder: Path, lost: Collection[FrozenRef]) -> Mapping[str, Any]:
+    from runner.model.frozen_source import FrozenSource
+    from runner.replay.retraining import state_at_step
+
+    replay = functools.partial(state_at_step, device=job.config.run.device, code=job.code)
+    return FrozenSource(write=True, replay=replay)(folder, lost)
 
 
 def _restore(
@@ -140,7 +158,7 @@ def _record_attempt(
         "overrides": job.overrides,
         "choices": job.choices,
         **{key.removeprefix("run.").replace(" ", "_"): value for key, value in components.numerics.items()},
-        "graph": isinstance(components.train_step, CudaGraphStep),
+        "graph": not isinstance(components.train_step, TrainStep),
         "device": str(components.loader.device),
         "placement": components.loader.placement,
         "workers": components.loader.workers,

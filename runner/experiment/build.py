@@ -3,9 +3,8 @@
 import contextlib
 import copy
 import functools
-import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +17,7 @@ from runner import imports
 from runner.config import Config, Job
 from runner.config_nodes import read_only
 from runner.data.devices import move_to_device
-from runner.data.loader import Loader
+from runner.data.loader import Loader, StepBatch
 from runner.data.schema import FittedData, Schema
 from runner.datasets.cache import cached_data
 from runner.datasets.options import DataOptions
@@ -34,18 +33,14 @@ from runner.experiment.optimizer_setup import (
     take_learning_rates,
 )
 from runner.experiment.schedule_setup import build_scheduler
-from runner.finetune.freeze import freeze
 from runner.loggers.logger import Logger
 from runner.model import preparation
 from runner.model.loss import loss_kind
 from runner.model.model import Model, build_model
-from runner.performance import cuda_graph
-from runner.performance.compile import compile_loss
 from runner.progress import Progress
 from runner.rundir.directory import RunDirectory
 from runner.rundir.recorder import Recorder
 from runner.rundir.result import ResultFile
-from runner.samplers.build import fingerprint_order
 from runner.schedule.scheduler import Scheduler
 from runner.seeds import derive_seed
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager, WriteOnlyWrapper
@@ -59,7 +54,7 @@ from runner.train.determinism import DeterminismFallback, avoid_cudnn_dropout
 from runner.train.device_errors import explaining_full_device
 from runner.train.ema import EMA
 from runner.train.gradients import PhaseLoss
-from runner.train.meter import Meter
+from runner.train.meter import Meter, WeightedMetric
 from runner.train.parallel import Parallel
 from runner.train.per_rank_state import PerRankRandomState, PerRankState
 from runner.train.policy import SaveAndStopPolicy
@@ -67,8 +62,6 @@ from runner.train.reporter import Reporter
 from runner.train.rollback import Rollback, modules_in
 from runner.train.runner import Runner
 from runner.train.step import PhaseStep, TrainStep
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -87,7 +80,8 @@ class Components:
     scheduler: Scheduler
     callbacks: Callbacks
     ema: EMA | None
-    train_step: TrainStep | cuda_graph.CudaGraphStep
+    train_step: Callable[[StepBatch], list[WeightedMetric]]
+    """A `TrainStep`, or a CUDA graph around one."""
     numerics: dict[str, Any]
     """What decides the last bits of the arithmetic, although it is no part of the run's id. A resume compares it."""
 
@@ -121,14 +115,14 @@ def build_components(
         wanted = not parallel.sharded and config.run.channels_last  # FSDP takes only contiguous parameters.
         channels_last = preparation.use_channels_last(wanted, model, task, device)
         preparation.prepare_model(model, task, aux_modules, parallel.build_device, channels_last)
-        freeze(module, [str(pattern) for pattern in config.init.freeze])
+        _freeze(module, config.init.freeze)
         blocks = parallel_setup.prepare_blocks(config.run, module, parallel)
     with explaining_full_device(device):
         parallel.place(module, aux_modules, blocks)
     with distributed.run_on_all_ranks(), explaining_full_device(device):
         model.now_on(device)
         loader = loop_setup.build_train_loader(config, data, model, device, distributed.world)
-        order = fingerprint_order(config.sampler, loader.sampler)
+        order = loop_setup.order_fingerprint(config, loader)
         progress = loop_setup.build_progress(config, loader)
         monitor, monitor_mode = validation_setup.choose_monitor(config, data, task, bool(extra_callbacks))
         tracker_class = checkpoint_setup.best_tracker_class(config.run.checkpoint)
@@ -145,10 +139,8 @@ def build_components(
     accumulator = parallel.accumulator_class(
         autocast, train.accumulate, distributed.world_size, len(plans) > 1, fallback
     )
-    compiled = config.run.compile and _can_compile(config, parallel)
-    if compiled:
-        torch.compiler.reset()  # What earlier runs of this process compiled must not count against the cache's limit.
-    losses = [_phase_loss(plan, module, compiled, deterministic=fallback is not None) for plan in plans]
+    compiler = _compiler(config, parallel, deterministic=fallback is not None)
+    losses = [_phase_loss(plan, module, compiler) for plan in plans]
     if distributed.world_size > 1:
         user_code = [] if preparation.runs_only_builtin_code(model, task) else [module, task, model.loss]
         moved = move_to_device(example, device)
@@ -182,7 +174,11 @@ def build_components(
         callbacks = Callbacks([*_configured_callbacks(config), *from_python], module, parallel.calling_back)
         ema = EMA(module, train.ema) if train.ema else None
         eager_step = TrainStep(list(phases.values()), loader.finish, accumulator, train.clip_norm, ema, learning_rates)
-        graph_step = _cuda_graph_step(config, eager_step, scheduler, callbacks, rollback)
+        graph_step = None
+        if config.run.graph is True:
+            from runner.performance.fast_paths import cuda_graph_step
+
+            graph_step = cuda_graph_step(config, eager_step, scheduler, callbacks, rollback)
     for plan in plans:
         build = functools.partial(build_optimizer, plan.optimizer, sparse=sparse)
         parallel.adopt_optimizer(phases[plan.name].optimizer, plan.named_params, build)
@@ -209,7 +205,7 @@ def build_components(
             "torch": str(torch.__version__),
             "threads": torch.get_num_threads(),
             "world size": distributed.world_size,
-            "run.compile": compiled,
+            "run.compile": compiler is not None,
             "run.channels_last": channels_last,
             "run.deterministic": config.run.deterministic,
             **({"run.parallel": "fsdp", "run.blocks": config.run.blocks} if parallel.sharded else {}),
@@ -308,22 +304,25 @@ def _data_options(config: Config) -> DataOptions:
     return replace(config.data, loss_kind=kind, infers_output_size=config.model.infers_output_size)
 
 
-def _can_compile(config: Config, parallel: Parallel) -> bool:
-    if parallel.sharded or config.run.activation_checkpointing:
-        key = "run.parallel=fsdp" if parallel.sharded else "run.activation_checkpointing"
-        log.warning("run.compile: training uncompiled, as that does not work with %s.", key)
-        return False
-    for name, schedule in config.scheduler.items():
-        if not str(schedule.target).startswith("optimizer."):
-            log.warning("run.compile: training uncompiled, as each value of scheduler.%s would compile anew.", name)
-            return False
-    return True
+def _freeze(module: nn.Module, patterns: Sequence[str | int]) -> None:
+    if patterns:
+        from runner.finetune.freeze import freeze
+
+        freeze(module, list(map(str, patterns)))
 
 
-def _phase_loss(plan: PhasePlan, module: nn.Module, compiled: bool, deterministic: bool) -> PhaseLoss:
+def _compiler(config: Config, parallel: Parallel, deterministic: bool) -> Callable[[Any], Any] | None:
+    if not config.run.compile:
+        return None
+    from runner.performance.fast_paths import loss_compiler
+
+    return loss_compiler(config, parallel.sharded, deterministic)
+
+
+def _phase_loss(plan: PhasePlan, module: nn.Module, compiler: Callable[[Any], Any] | None) -> PhaseLoss:
     compute = functools.partial(plan.loss, module)
     prefix = "" if plan.name == MAIN_PHASE else f"{plan.name}/"
-    return PhaseLoss(compile_loss(compute, deterministic) if compiled else compute, prefix)
+    return PhaseLoss(compiler(compute) if compiler else compute, prefix)
 
 
 @contextlib.contextmanager
@@ -338,19 +337,6 @@ def _configured_callbacks(config: Config) -> Iterator[tuple[Any, Any]]:
     for index, node in enumerate(config.callbacks):
         arguments = {key: value for key, value in node.items() if key != "event"}
         yield imports.bind(arguments, f"callbacks[{index}]", 1), node.get("event")
-
-
-def _cuda_graph_step(
-    config: Config, step: TrainStep, scheduler: Scheduler, callbacks: Callbacks, rollback: Rollback
-) -> cuda_graph.CudaGraphStep | None:
-    if config.run.graph is not True:
-        return None
-    recomputes = config.run.activation_checkpointing and "activation checkpointing resets the generators in each step"
-    if reason := cuda_graph.unsupported_reason(step, rollback.device) or recomputes:
-        log.warning("run.graph: training eagerly, because %s.", reason)
-        return None
-    reads_gradients = bool(callbacks.objects) or "histograms" in config.run.loggers
-    return cuda_graph.CudaGraphStep(step, scheduler, rollback, has_callbacks=reads_gradients)
 
 
 def _state_manager(candidates: Mapping[str, Any]) -> StateManager | None:

@@ -12,7 +12,6 @@ from runner.loggers.version import VersionLogger
 from runner.progress import Progress
 from runner.rundir.directory import RunDirectory
 from runner.rundir.recorder import Recorder
-from runner.trackers.process import Trackers, destinations_of
 
 
 def build_loggers(
@@ -31,6 +30,9 @@ def build_loggers(
     if recorder is not None:
         loggers += [VersionLogger(recorder), JsonlLogger(directory.metrics), TensorBoardLogger(directory, job.raw)]
         loggers += [ConsoleLogger(progress, monitor=monitor), *extra_loggers]
-        if destinations := destinations_of(job, directory):
-            loggers.append(Trackers(destinations))
+        if job.config.run.loggers:
+            from runner.trackers.process import Trackers, destinations_of
+
+            if destinations := destinations_of(job, directory):
+                loggers.append(Trackers(destinations))
     return loggers

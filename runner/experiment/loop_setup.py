@@ -14,8 +14,6 @@ from runner.errors import UsageError
 from runner.model.model import Model
 from runner.model.preparation import trains_batch_norm
 from runner.progress import Progress
-from runner.samplers.build import build_sampler
-from runner.samplers.overfit import overfitting_loader
 
 
 def build_train_loader(config: Config, data: FittedData, model: Model, device: torch.device, world: World) -> Loader:
@@ -26,7 +24,11 @@ def build_train_loader(config: Config, data: FittedData, model: Model, device: t
     if config.sampler.kind == "shuffle" and config.data.kind != "custom":  # A user's dataset had it before its split.
         hint_at_large_sampler(rows or 0)
     batch_size = (rows or 1) if train.batch_size == -1 else train.batch_size
-    sampler = build_sampler(config.sampler, data, batch_size, config.seed)
+    sampler = None
+    if config.sampler.kind != "shuffle":
+        from runner.samplers.build import build_sampler
+
+        sampler = build_sampler(config.sampler, data, batch_size, config.seed)
     if has_batch_norm:
         _refuse_single_rows(model, train.batch_size, sampler)
     loader = Loader(
@@ -39,7 +41,21 @@ def build_train_loader(config: Config, data: FittedData, model: Model, device: t
         sharing=BatchPartition(world.rank, world.size, train.accumulate, min_rows=2 if has_batch_norm else 1),
         sampler=sampler,
     )
-    return overfitting_loader(config, loader) if train.debug and train.debug.overfit else loader
+    if train.debug and train.debug.overfit:
+        from runner.samplers.overfit import overfitting_loader
+
+        steps = train.eval_every or train.max_steps or 1
+        return overfitting_loader(loader, steps, seed=config.seed, workers=run.workers, placement=run.placement)
+    return loader
+
+
+def order_fingerprint(config: Config, loader: Loader) -> str | None:
+    """A hash of the order of rows, if the user's code or data has a part in it."""
+    if config.sampler.kind == "shuffle":
+        return None
+    from runner.samplers.build import fingerprint_order
+
+    return fingerprint_order(config.sampler, loader.sampler)
 
 
 def _refuse_single_rows(model: Model, batch_size: int, sampler: Sampler | None) -> None:

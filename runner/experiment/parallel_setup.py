@@ -9,7 +9,6 @@ from runner.config import Config, RunOptions
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
 from runner.model.blocks import find_blocks
-from runner.performance.activation_checkpointing import checkpoint_activations
 from runner.spec.parameter_store import IN_LAYERS, ParameterStore
 from runner.train.parallel import Parallel
 
@@ -43,5 +42,7 @@ def prepare_blocks(run: RunOptions, module: nn.Module, parallel: Parallel) -> di
         effect = "it is gathered whole for each step" if parallel.sharded else "all its activations are kept"
         log.warning("run.blocks: the model has no repeated layers, so %s. Name its large parts in this key.", effect)
     if run.activation_checkpointing:
+        from runner.performance.activation_checkpointing import checkpoint_activations
+
         checkpoint_activations(module, blocks.values())
     return blocks

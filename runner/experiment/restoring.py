@@ -1,17 +1,21 @@
 """Bringing a run that was just built to where it starts: a checkpoint, a warm start or its seed."""
 
+from __future__ import annotations
+
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.config import Config
 from runner.data.schema import Schema
 from runner.errors import RunError, UsageError
-from runner.finetune.warm_start import WarmStart, load_warm_start
 from runner.seeds import derive_seed
 from runner.state.rng import seed_all
 from runner.train.device_errors import is_out_of_memory
 from runner.train.parallel import Parallel
 from runner.train.runner import Runner
+
+if TYPE_CHECKING:
+    from runner.finetune.warm_start import WarmStart
 
 log = logging.getLogger(__name__)
 
@@ -42,18 +46,20 @@ def first_step(checkpoint: dict[str, Any] | None, warm_start: WarmStart | None) 
 def load_from_rank_zero(
     runner: Runner, config: Config, parallel: Parallel, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None
 ) -> None:
-    """`load_state` with what rank 0 has read. Every rank calls this."""
+    """Load what rank 0 has read. Every rank calls this."""
     states = [warm_start.state, {"model": warm_start.weights}] if warm_start else [checkpoint or {}]
     checkpoint, warm_start = parallel.distribute((checkpoint, warm_start), states)
     with runner.distributed.run_on_all_ranks():
-        load_state(runner, config, checkpoint, warm_start)
+        _load_state(runner, config, checkpoint, warm_start)
 
 
-def load_state(runner: Runner, config: Config, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None) -> None:
+def _load_state(
+    runner: Runner, config: Config, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None
+) -> None:
     # This seed holds for a new run, and for a rank whose generators the loaded state lacks.
     seed_all(derive_seed(config.seed, "train", runner.rank, first_step(checkpoint, warm_start)))
     if warm_start:
-        load_warm_start(warm_start, config, runner.state, runner.model, runner.loader)
+        warm_start.load(config, runner.state, runner.model, runner.loader)
     elif checkpoint:
         try:
             missing, unexpected = runner.state.load_state_dict(checkpoint, strict=config.run.resume != "force")

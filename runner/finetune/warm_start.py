@@ -51,6 +51,29 @@ class WarmStart:
     history: list[dict[str, Any]] = field(default_factory=list)
     """The lines of metrics that the new run's curves begin with."""
 
+    def load(self, config: Config, manager: StateManager, module: nn.Module, loader: Loader) -> None:
+        init, state = config.init, dict(self.state)
+        if "model" in state:
+            load_inherited_weights(state.pop("model"), module, init.strict, loader.device)
+        if _mismatches(self.weights, module.state_dict()):  # A fused optimizer would not notice a wrong shape.
+            leave_out(state, ["optimizer", "ema", "best"], "the two models differ")
+        if self.config is None and _lacks_parameters(state, module):
+            leave_out(state, ["optimizer", "ema"], "it lacks parameters that now train")
+        if self.config and "progress" in state:
+            warn_if_rows_shift(self.config, config, state["progress"]["step"], loader)
+        if init.parts != "all" and (absent := [name for name in state if name not in manager.names]):
+            raise UsageError(f"init.parts: this run has no {absent[0]!r} to load into.")
+        missing, unexpected = manager.load_state_dict(state, strict=False, only=state.keys() & manager.names)
+        if left_out := ", ".join([*missing, *unexpected, *(name for name in state if name not in manager.names)]):
+            log.info("init.source: only one of the two runs has %s, so that is left out.", left_out)
+        parts = "whole state" if init.parts == "all" else ", ".join(init.parts)
+        at_step = "" if init.step is None else f" at step {init.step}"
+        log.info("Starting from the %s of %s%s.", parts, init.source, at_step)
+        if init.step and "progress" not in state:
+            log.info(
+                "This run counts its own steps from 0. With init.parts=all it would go on from step %d.", init.step
+            )
+
 
 def source_path(job: Job) -> Path:
     path = local_path(job.config.init.source or "", state_at(job.config.init.step), "init.source")
@@ -125,29 +148,6 @@ def inherited_schema(job: Job, stored: dict[str, Any] | None) -> Schema | None:
         log.warning("init.source: its fields name code that this config does not, so they are fitted anew.")
         return None
     return schema
-
-
-def load_warm_start(
-    warm_start: WarmStart, config: Config, manager: StateManager, module: nn.Module, loader: Loader
-) -> None:
-    init, state = config.init, dict(warm_start.state)
-    if "model" in state:
-        load_inherited_weights(state.pop("model"), module, init.strict, loader.device)
-    if _mismatches(warm_start.weights, module.state_dict()):  # A fused optimizer would not notice a wrong shape.
-        leave_out(state, ["optimizer", "ema", "best"], "the two models differ")
-    if warm_start.config is None and _lacks_parameters(state, module):
-        leave_out(state, ["optimizer", "ema"], "it lacks parameters that now train")
-    if warm_start.config and "progress" in state:
-        warn_if_rows_shift(warm_start.config, config, state["progress"]["step"], loader)
-    if init.parts != "all" and (absent := [name for name in state if name not in manager.names]):
-        raise UsageError(f"init.parts: this run has no {absent[0]!r} to load into.")
-    missing, unexpected = manager.load_state_dict(state, strict=False, only=state.keys() & manager.names)
-    if left_out := ", ".join([*missing, *unexpected, *(name for name in state if name not in manager.names)]):
-        log.info("init.source: only one of the two runs has %s, so that is left out.", left_out)
-    parts = "whole state" if init.parts == "all" else ", ".join(init.parts)
-    log.info("Starting from the %s of %s%s.", parts, init.source, "" if init.step is None else f" at step {init.step}")
-    if init.step and "progress" not in state:
-        log.info("This run counts its own steps from 0. With init.parts=all it would go on from step %d.", init.step)
 
 
 def _lacks_parameters(state: dict[str, Any], module: nn.Module) -> bool:
