@@ -30,8 +30,6 @@ def build_scheduler(
 
     `base` holds the config's optimizer keys, and `roots` the model, the loss and the task.
     """
-    from runner.custom_schedules.torch_scheduler import TorchSchedule
-
     targets = {f"scheduler.{name}.target": spec.target for name, spec in options.items() if spec.type != TORCH}
     setters = resolve_targets(targets, optimizers=optimizers, base=base, roots=roots)
     schedules: dict[str, Schedule] = {}
@@ -75,19 +73,21 @@ def resolve_targets(
             )
 
     for where, target in targets.items():
-        if isinstance(target, str) and target.partition(".")[0] == "optimizer":
-            found[where] = find_group_slots(target.partition(".")[2], optimizers, base, where)
-        else:
-            from runner.custom_schedules.targets import bind_setter, find_attribute_slots
+        if not isinstance(target, str):
+            from runner.custom_schedules.targets import bind_setter
 
-            if isinstance(target, str):
-                root, _, rest = target.partition(".")
-                found[where] = find_attribute_slots(root, rest, roots, where)
-            else:
-                claim(repr(sorted(target.items())), 0, where, str(target.get("_target_")))
-                single = {"optimizer": next(iter(optimizers.values()))} if len(optimizers) == 1 else {}
-                setters[where] = bind_setter(target, {**roots, **single, "optimizers": optimizers}, where)
-        for slot in found.get(where, ()):
+            claim(repr(sorted(target.items())), 0, where, str(target.get("_target_")))
+            single = {"optimizer": next(iter(optimizers.values()))} if len(optimizers) == 1 else {}
+            setters[where] = bind_setter(target, {**roots, **single, "optimizers": optimizers}, where)
+            continue
+        root, _, rest = target.partition(".")
+        if root == "optimizer":
+            found[where] = find_group_slots(rest, optimizers, base, where)
+        else:
+            from runner.custom_schedules.targets import find_attribute_slots
+
+            found[where] = find_attribute_slots(root, rest, roots, where)
+        for slot in found[where]:
             claim(slot.identity, slot.specificity, where, slot.label)
     for where, slots in found.items():
         kept = {slot.identity: slot for slot in slots if slot.specificity == max(claims[slot.identity])}
