@@ -15,10 +15,10 @@ import pyarrow as pa
 from runner.datasets.parts.files import Parts, find_parts
 from runner.datasets.readers import records
 from runner.datasets.readers import table as one_file
+from runner.datasets.readers.cells import Table
 from runner.datasets.readers.grid import Layouts
 from runner.datasets.readers.options import ReadOptions
 from runner.datasets.readers.text_file import NoRows
-from runner.datasets.readers.values import Table
 from runner.errors import UsageError
 
 

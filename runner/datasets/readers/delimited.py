@@ -16,8 +16,8 @@ import pyarrow as pa
 import pyarrow.csv
 
 from runner.datasets.readers import grid
+from runner.datasets.readers.cells import NA_VALUES, AsText, Conventions, Table, stays_text, to_text
 from runner.datasets.readers.grid import Layouts, Row
-from runner.datasets.readers.values import NA_VALUES, AsText, Conventions, Table, stays_text, to_text
 from runner.errors import UsageError
 
 MAX_ROW_BYTES = 16 << 20

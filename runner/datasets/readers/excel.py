@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 
 from runner.datasets.readers import grid
+from runner.datasets.readers.cells import Table
 from runner.datasets.readers.text_file import check_decompressed_size
-from runner.datasets.readers.values import Table
 from runner.errors import UsageError, suggest
 
 # A formula with no stored result: a program wrote it, and no spreadsheet has opened the file since.

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from runner.datasets.readers.cells import NA_VALUES, PADDING, Table, as_strings, is_text
 from runner.datasets.readers.options import ReadOptions
 from runner.datasets.readers.text_file import NoRows
-from runner.datasets.readers.values import NA_VALUES, PADDING, Table, as_strings, is_text
 from runner.errors import UsageError
 
 MAX_COLUMNS = 100_000

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from runner.datasets.readers.cells import Table, to_text
 from runner.datasets.readers.dates import TIMESTAMP
 from runner.datasets.readers.grid import check_width
-from runner.datasets.readers.values import Table, to_text
 from runner.errors import UsageError
 
 MAX_NESTING = 64

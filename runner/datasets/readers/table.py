@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from runner.datasets.readers import records
+from runner.datasets.readers.cells import AsText, Conventions, Table, normalize_name
 from runner.datasets.readers.delimited import DelimitedFile
 from runner.datasets.readers.excel import read_excel
 from runner.datasets.readers.grid import Layouts, check_width
 from runner.datasets.readers.options import ReadOptions
 from runner.datasets.readers.text_file import is_gzip, read_bytes, to_utf8
-from runner.datasets.readers.values import AsText, Conventions, Table, normalize_name, type_columns
+from runner.datasets.readers.values import type_columns
 from runner.errors import UsageError
 
 _ARFF = re.compile(rb"(?i)(?:\s|%.*)*+@relation\s(?s:.*?)^[ \t]*@data\b.*", re.MULTILINE)

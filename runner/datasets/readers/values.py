@@ -2,10 +2,7 @@
 
 import contextlib
 import dataclasses
-import json
-import re
-import unicodedata
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,50 +10,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.datasets.readers import dates, numbers
+from runner.datasets.readers.cells import (
+    NA_VALUES,
+    TEXT_NA_VALUES,
+    AsText,
+    Conventions,
+    Table,
+    as_strings,
+    is_text,
+    lowest_byte,
+    stays_text,
+)
 from runner.datasets.readers.options import ReadOptions
 from runner.errors import UsageError
 
-# Text columns have fewer NA values than others, since "None" and "-" are often real categories.
-TEXT_NA_VALUES = ["NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "?", "<NA>", r"\N", "#N/A"]
-_NA_WORDS = r"na n/a n.a. #n/a <na> nan -nan nat null (null) none nil missing \n ? . - -- --- " + "\u2013 \u2014 "
-_NA_WORDS += "#div/0! #value! #ref! #name? #num! #null!"
-NA_VALUES = sorted(
-    {"", "NaN", "NaT", *(case(mark) for mark in _NA_WORDS.split() for case in (str, str.upper, str.title))}
-)
-PADDING = " \t\n\r\0\x1a\xa0\u2009\u200b\u202f\u3000\ufeff"
 _BOOLEANS = pa.array(["true", "false"])
 _ZERO_DECIMALS = (".0", ",0", ".00", ",00")
 _INTS = (pa.int8(), pa.int16(), pa.int32())
 _SAMPLE_CELLS = 500
-MAX_SMALL_TEXT = 1 << 29  # Arrow's ordinary strings hold 2 GiB an array, and cleaning can make text longer.
-
-AsText = Collection[str] | bool  # the columns that stay strings; True means all, with NA values as written
-
-
-@dataclasses.dataclass(frozen=True)
-class Conventions:
-    """The formats detected in the training file. The schema stores them, for later files that are ambiguous."""
-
-    decimal: str | None = None
-    date_order: str | None = None
-    na_is_code: Collection[str] = ()  # the columns in which NA is a value, such as Namibia
-
-
-@dataclasses.dataclass
-class Table:
-    path: str
-    options: ReadOptions
-    arrow: pa.Table = dataclasses.field(default_factory=lambda: pa.table({}))
-    locate: Callable[[int], str] = lambda row: f"row {row + 1}"  # a row's position in its file, such as "line 12"
-    format: str = "CSV"
-    has_header: bool = True
-    is_part: bool = False
-    notes: list[str] = dataclasses.field(default_factory=list)
-    conventions: Conventions = dataclasses.field(default_factory=Conventions)
-
-    def place(self, row: int, column: str) -> str:
-        """Where a cell is, for a message. It may read the file again."""
-        return f"{self.path}{' (an ARFF file)' * (self.format == 'ARFF')}, {self.locate(row)}, column {column!r}"
 
 
 @dataclasses.dataclass
@@ -86,39 +57,6 @@ def to_dates(table: Table, column: str) -> pa.ChunkedArray:
             strings = pc.replace_substring_regex(strings, r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3")
         cells = _parse_strictly(table, column, dates.first_days(strings), "date")
     return cells
-
-
-def as_strings(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A column of any type as trimmed strings."""
-    if pa.types.is_timestamp(cells.type):
-        return pc.replace_substring_regex(cells.cast(pa.string()), r"( 00:00:00)?\.0+$| 00:00:00$", "")
-    if pa.types.is_nested(cells.type):
-        encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
-        texts = [cell if cell is None else encode(cell) for cell in cells.to_pylist()]
-        cells = pa.chunked_array([texts], pa.large_string())
-    cells = to_text(cells)
-    # Looking at the bytes is several times quicker than trimming a column that needs none.
-    return pc.utf8_trim(cells, PADDING) if _lowest_byte(cells) <= ord(" ") else cells
-
-
-def is_text(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
-
-
-def to_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Strings of a type that can hold the whole column in one array, as `take` needs."""
-    return cells.cast(pa.large_string() if cells.get_total_buffer_size() > MAX_SMALL_TEXT else pa.string())
-
-
-def normalize_name(name: str) -> str:
-    return unicodedata.normalize("NFC", re.sub(r"[\n\xa0]+", " ", name.strip(PADDING)))
-
-
-def stays_text(names: Sequence[str], as_text: AsText) -> list[bool]:
-    if isinstance(as_text, bool):
-        return [as_text] * len(names)
-    kept = {normalize_name(name).casefold() for name in as_text}
-    return [normalize_name(name).casefold() in kept or f"column_{index}" in kept for index, name in enumerate(names)]
 
 
 def type_columns(table: Table, as_text: AsText, fallback: Conventions | None) -> Table:
@@ -172,7 +110,7 @@ def _convert_column(table: Table, name: str, cells: pa.ChunkedArray, unparsed: b
     usual = [mark for mark in TEXT_NA_VALUES if mark != "NA" or name not in table.conventions.na_is_code]
     spellings = [mark + end for mark in _user_na(table) if mark.lstrip("-").isdigit() for end in _ZERO_DECIMALS]
     strings = _mask_na(strings, ["", *(usual if table.options.missing is None else _user_na(table)), *spellings])
-    if _lowest_byte(strings) >= 0:
+    if lowest_byte(strings) >= 0:
         return strings
     # Equal words must be equal bytes: macOS writes an accent apart from its letter, and web pages have no-break spaces.
     return pc.replace_substring(pc.utf8_normalize(strings, "NFC"), "\xa0", " ")
@@ -373,9 +311,3 @@ def _sample(cells: pa.ChunkedArray) -> pa.ChunkedArray:
         chunks = [chunk for start in starts for chunk in cells.slice(start, _SAMPLE_CELLS // 10).chunks]
         cells = pa.chunked_array([pa.concat_arrays(chunks)])
     return cells.drop_null()
-
-
-def _lowest_byte(strings: pa.ChunkedArray) -> int:
-    """Bytes beyond ASCII count as negative."""
-    buffers = (chunk.buffers()[2] or b"" for chunk in strings.chunks)
-    return min((np.frombuffer(buffer, np.int8).min(initial=127) for buffer in buffers), default=127)

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from runner.datasets.labels import Labels, to_label
 from runner.datasets.options import ColumnName
-from runner.datasets.readers.values import Table, as_strings, is_text, to_dates, to_numbers, to_text, type_columns
+from runner.datasets.readers.cells import Table, as_strings, is_text, to_text
+from runner.datasets.readers.values import to_dates, to_numbers, type_columns
 from runner.errors import UsageError, suggest
 
 _TRUE, _FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")

@@ -10,32 +10,27 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from runner.data.schema import LEFT_OUT, SPLITS, TARGET, Column, FittedData, Schema, Split, Target, held_out
+from runner.data.schema import LEFT_OUT, SPLITS, TARGET, Column, FittedData, Schema, Split, held_out
 from runner.datasets.images.image_io import LazyImages
-from runner.datasets.label_sets import LabelSets
-from runner.datasets.labels import Labels, find_label_typos
 from runner.datasets.options import TableOptions, config_key, target_keys
 from runner.datasets.parts.files import find_leaking_parts, suffix_of
 from runner.datasets.parts.reading import read_table
+from runner.datasets.readers.cells import Conventions, Table, is_text
 from runner.datasets.readers.table import table_from_rows
-from runner.datasets.readers.values import Conventions, Table, is_text
-from runner.datasets.splits import sample, shuffled
-from runner.datasets.tabular.columns import resolve, take
+from runner.datasets.tabular.columns import resolve
 from runner.datasets.tabular.encoding import describe_inputs, encode_rows
 from runner.datasets.tabular.fitting import IGNORED, ColumnFitter
 from runner.datasets.tabular.missing_codes import find_missing_codes
+from runner.datasets.tabular.problems import find_problems
 from runner.datasets.tabular.schema_matching import match_columns
 from runner.datasets.tabular.source_rows import TableRows
 from runner.datasets.tabular.splitting import split_table
 from runner.datasets.tabular.target_columns import TARGET_TYPES, Labelled, TargetReader
-from runner.datasets.tabular.type_inference import find_leaks
-from runner.datasets.targets import Several, encode_target, fit_target
+from runner.datasets.targets import encode_target, fit_target
 from runner.errors import UsageError
 
 _AS_WRITTEN = ("category", "text", "image", "multilabel")
 """Columns that are declared as these are not parsed, so that 007 and 1.10 stay what they are."""
-_MAX_CHECKED_TARGETS = 100
-"""Each target is compared with each column, so only this many are checked for leaks."""
 
 
 def load(options: TableOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
@@ -56,7 +51,7 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
         inputs = describe_inputs(table, columns, vocabulary)
         schema = Schema(inputs, target, columns, vocabulary, _describe_reading(table, columns, targets))
         notes += _find_codes(table, train, schema)
-        warnings += _find_problems(main, train, target, columns)
+        warnings += find_problems(main, train, target, columns)
     splits = _encode(main, schema, parts, warnings)
     for part, path in given.items():
         splits[part] = _read_labelled(path, schema, options, config_key(part, "path"), notes, warnings)
@@ -204,27 +199,6 @@ def _find_codes(table: Table, rows: np.ndarray, schema: Schema) -> list[str]:
     assert schema.target is not None
     inputs = [column.name for column in schema.columns if column.type in ("number", "category", "raw")]
     return find_missing_codes(table, rows, [*inputs, *schema.target.sources])
-
-
-def _find_problems(main: Labelled, train: np.ndarray, target: Target, columns: Sequence[Column]) -> list[str]:
-    """Warnings about misspelt labels, a target that looks like an id, and columns that leak the target."""
-    arrow, warnings = main.table.arrow, []
-    sampled = sample(train, 5000)
-    order = shuffled(len(sampled), 0)
-    plain = [column.name for column in columns if column.type in ("number", "category", "boolean")]
-    samples = {key: take(arrow[key], sampled).take(order) for key in plain if not pa.types.is_list(arrow[key].type)}
-    targets = main.targets[sampled[order]]
-    for part in target.each()[:_MAX_CHECKED_TARGETS]:
-        values = targets.parts[part.name] if isinstance(targets, Several) else targets
-        if part.kind == "category":
-            warnings += find_label_typos(part)
-            if len(part.labels) > max(len(train) / 2, 20):
-                count = f"{len(part.labels):,} labels in {len(train):,} rows"
-                warnings.append(f"The target {part.name!r} has {count}. Is it an id?")
-        if isinstance(values, LabelSets):
-            values = Labels.of(values.flags) if len(values.names) == 1 else values.flags
-        warnings += find_leaks(samples, values, part.name)
-    return warnings
 
 
 def _encode(source: Labelled, schema: Schema, parts: dict[str, np.ndarray], warnings: list[str]) -> dict[str, Split]:

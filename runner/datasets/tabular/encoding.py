@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from runner.data.schema import LEFT_OUT, TARGET, Column, Input, Schema, Split
 from runner.datasets.images.image_io import LazyImages
 from runner.datasets.parts.files import split_glob
-from runner.datasets.readers.values import Table
+from runner.datasets.readers.cells import Table
 from runner.datasets.tabular.columns import check, column_as
 from runner.datasets.tabular.fields import encode_field
 from runner.datasets.tabular.tokenizer import encode_texts

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from runner.data.schema import Column, abbreviate
 from runner.datasets.custom import seeded
-from runner.datasets.readers.values import is_text
+from runner.datasets.readers.cells import is_text
 from runner.datasets.scaling import fit_scale, scale
 from runner.datasets.tabular.columns import factorize, floats, matrix
 from runner.errors import UsageError

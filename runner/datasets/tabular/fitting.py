@@ -12,7 +12,7 @@ from runner.data.schema import LEFT_OUT, Column, Schema, abbreviate
 from runner.datasets.images.conversion import SAMPLE_IMAGES, stored_ranges
 from runner.datasets.images.image_io import LazyImages, choose_shape, ranges_for_files
 from runner.datasets.options import TableOptions
-from runner.datasets.readers.values import Table
+from runner.datasets.readers.cells import Table
 from runner.datasets.scaling import SAMPLE_SIZE
 from runner.datasets.splits import sample
 from runner.datasets.tabular.columns import column_as, resolve, take

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from runner.data.schema import abbreviate
-from runner.datasets.readers.values import Table, is_text
+from runner.datasets.readers.cells import Table, is_text
 from runner.datasets.scaling import SAMPLE_SIZE
 from runner.datasets.sentinels import describe_codes, find_codes
 from runner.datasets.splits import sample

@@ -3,7 +3,7 @@
 import numpy as np
 
 from runner.data.schema import LEFT_OUT, Schema
-from runner.datasets.readers.values import Table
+from runner.datasets.readers.cells import Table
 from runner.datasets.tabular.columns import factorize
 from runner.datasets.tabular.encoding import column_values
 from runner.errors import UsageError, did_you_mean

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.datasets.readers.values import Table, is_text
+from runner.datasets.readers.cells import Table, is_text
 from runner.datasets.tabular.columns import column_as, parse_column, resolve
 from runner.errors import UsageError
 

@@ -11,7 +11,7 @@ from runner.data.schema import TARGET, Schema, Target
 from runner.datasets.label_sets import LabelSets, are_flags, multilabel_note
 from runner.datasets.labels import find_label_typos, look_like_classes, to_label
 from runner.datasets.options import TableOptions
-from runner.datasets.readers.values import Table, as_strings, is_text
+from runner.datasets.readers.cells import Table, as_strings, is_text
 from runner.datasets.tabular.columns import (
     BOOLEAN_WORDS,
     check,

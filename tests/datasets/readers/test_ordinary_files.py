@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from runner.datasets.options import parse_data
-from runner.datasets.readers import values
 from runner.datasets.readers.options import ReadOptions
 from runner.datasets.readers.table import read_table, table_from_rows
 from runner.datasets.readers.values import to_dates
@@ -193,7 +192,7 @@ def test_large_strings_and_small_blocks_change_no_result(kind, monkeypatch):
         return written["text"].type, data.schema, arrays, Path("out.csv").read_bytes()
 
     small = results()
-    monkeypatch.setattr(values, "MAX_SMALL_TEXT", -1)
+    monkeypatch.setattr("runner.datasets.readers.cells.MAX_SMALL_TEXT", -1)
     monkeypatch.setattr(tokenizer, "_BLOCK_BYTES", 1)
     monkeypatch.setattr(csv_output, "_BYTES_PER_WRITE", 50_000)
     assert (small[0], results()) == (pa.string(), (pa.large_string(), *small[1:]))

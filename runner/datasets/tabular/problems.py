@@ -1,0 +1,77 @@
+"""Warnings about a table that trains without an error, but probably not as its user meant."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from runner.data.schema import Column, Target, abbreviate
+from runner.datasets.label_sets import LabelSets
+from runner.datasets.labels import Labels, find_label_typos
+from runner.datasets.splits import sample, shuffled
+from runner.datasets.tabular.columns import factorize, floats, is_number, take
+from runner.datasets.tabular.target_columns import Labelled
+from runner.datasets.targets import Several
+
+_MAX_CHECKED_TARGETS = 100
+"""Each target is compared with each column, so only this many are checked for leaks."""
+
+
+def find_problems(main: Labelled, train: np.ndarray, target: Target, columns: Sequence[Column]) -> list[str]:
+    """Warnings about misspelt labels, a target that looks like an id, and columns that leak the target."""
+    arrow, warnings = main.table.arrow, []
+    sampled = sample(train, 5000)
+    order = shuffled(len(sampled), 0)
+    plain = [column.name for column in columns if column.type in ("number", "category", "boolean")]
+    samples = {key: take(arrow[key], sampled).take(order) for key in plain if not pa.types.is_list(arrow[key].type)}
+    targets = main.targets[sampled[order]]
+    for part in target.each()[:_MAX_CHECKED_TARGETS]:
+        values = targets.parts[part.name] if isinstance(targets, Several) else targets
+        if part.kind == "category":
+            warnings += find_label_typos(part)
+            if len(part.labels) > max(len(train) / 2, 20):
+                count = f"{len(part.labels):,} labels in {len(train):,} rows"
+                warnings.append(f"The target {part.name!r} has {count}. Is it an id?")
+        if isinstance(values, LabelSets):
+            values = Labels.of(values.flags) if len(values.names) == 1 else values.flags
+        warnings += _find_leaks(samples, values, part.name)
+    return warnings
+
+
+def _find_leaks(columns: Mapping[str, pa.Array], targets: Labels | np.ndarray, target: str) -> list[str]:
+    """Warnings about columns that nearly determine the target. The rows must be a shuffled sample."""
+    y = targets.codes if isinstance(targets, Labels) else targets
+    if len(y) < 50 or y.ndim > 1:
+        return []
+    advice = "If that is not known when predicting, the scores are too good: add it to data.ignore."
+    numbers = {name: floats(values) for name, values in columns.items() if is_number(values.type)}
+    features = {name: numbers[name] if name in numbers else factorize(values)[0] for name, values in columns.items()}
+    if leaks := [name for name, values in features.items() if _predicts_target(values, y, isinstance(targets, Labels))]:
+        return [f"Column {name!r} all but gives the target {target!r} away. {advice}" for name in leaks]
+    if not isinstance(targets, Labels) and (terms := _linear_terms(numbers, y)):
+        return [f"The target {target!r} is a weighted sum of {abbreviate(terms)}, which gives it away. {advice}"]
+    return []
+
+
+def _predicts_target(values: np.ndarray, y: np.ndarray, classes: bool) -> bool:
+    """Whether rows that are adjacent when sorted by this column have far more similar targets than random pairs."""
+    order = np.argsort(values, kind="stable")
+    paired = np.ones(len(order) - 1, bool) if values.dtype.kind == "f" else np.diff(values[order]) == 0
+    near, baseline = np.diff(y[order])[paired].astype(float), np.diff(y).astype(float)
+    if classes:
+        near, baseline = np.sign(near), np.sign(baseline)
+    # Even a number that determines the class has one differing pair at each class boundary, so those are discounted.
+    borders = len(np.unique(y)) - 1 if classes and values.dtype.kind == "f" else 0
+    enough = paired.mean() > 0.5 and borders < len(order) / 10
+    return bool(enough and max(np.sum(near**2) - borders, 0) / len(near) < 0.02 * np.mean(baseline**2))
+
+
+def _linear_terms(numbers: Mapping[str, np.ndarray], y: np.ndarray) -> list[str]:
+    """The columns of which the target is an exact linear combination, if any."""
+    names = [name for name, values in numbers.items() if np.abs(values).max() < 1e100 and values.std() > 0]
+    if not 0 < len(names) <= min(200, len(y) / 5) or not y.std():
+        return []
+    scores = np.stack([(array - array.mean()) / array.std() for array in (*map(numbers.__getitem__, names), y)], 1)
+    weights = np.linalg.lstsq(scores[:, :-1], scores[:, -1], rcond=None)[0]
+    exact = np.mean((scores[:, :-1] @ weights - scores[:, -1]) ** 2) < 1e-6
+    return [name for name, weight in zip(names, weights, strict=True) if exact and abs(weight) > 1e-3]
