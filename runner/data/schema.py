@@ -170,9 +170,12 @@ class Schema:
         converts_images = any(column.type == "image" and "conversion" in column.state for column in self.columns)
         return 4 if has_new_target or converts_images else 1
 
+    @property
+    def used_columns(self) -> list[Column]:
+        return [column for column in self.columns if column.type != LEFT_OUT]
+
     def column(self, name: str) -> Column | None:
-        """The column of that name, unless it was left out."""
-        return next((column for column in self.columns if column.name == name and column.type != LEFT_OUT), None)
+        return next((column for column in self.used_columns if column.name == name), None)
 
     def describe(self) -> list[list[str]]:
         """A table for people to read, with a header row."""

@@ -33,15 +33,15 @@ class TargetFitter:
     notes: list[str]
 
     def fit(self, first: Batch) -> Target | None:
-        usual = next((key for key in (TARGET, "label", "labels") if key in first), None)
+        usual_key = next((key for key in (TARGET, "label", "labels") if key in first), None)
         given = target_keys(self.options.target)
         if len(given) > 1:
-            is_nested = usual and isinstance(first[usual], Mapping) and not first.keys() >= set(given.values())
-            joined_key = usual if usual and is_nested else _free_key(first)
-            _require_keys(given, _holder(first, joined_key))
+            is_nested = usual_key and isinstance(first[usual_key], Mapping) and not first.keys() >= set(given.values())
+            joined_key = usual_key if usual_key and is_nested else _free_key(first)
+            _require_keys(given, _targets_in(first, joined_key))
             return self._fit_several(joined_key, list(map(str, given.values())), first)
         _require_keys(given, first)
-        if (key := next(iter(given.values())) or usual) is None:
+        if (key := next(iter(given.values())) or usual_key) is None:
             return None
         if isinstance(first[key], Mapping) and self.options.loss_kind != "other" and self.options.target_type != "raw":
             return self._fit_several(key, list(first[key]), first)
@@ -51,11 +51,11 @@ class TargetFitter:
         options = self.options
         first = collated if options.loss_kind == "other" and not options.target_type else _as_matrix(collated)
         kind = options.target_type or _infer_kind(first, options.classes is not None)
-        if not options.target_type and options.loss_kind in ("default", "binary") and _are_rows(first):
+        if not options.target_type and options.loss_kind in ("default", "binary") and _is_wide_matrix(first):
             if kind == "raw" and are_flags(_to_numpy(first)):
                 if options.keeps_flags_raw and isinstance(collated, Tensor):
                     # No further example is read, since reading one may advance the dataset's own generator.
-                    return raw_flags_target(key, self._flag_names(first.shape[1]), self.notes)
+                    return raw_flags_target(key, self._flag_names(key, first.shape[1]), self.notes)
                 return self._fit_likely_flags(key, first)
             if options.loss_kind == "binary" and ((first >= 0) & (first <= 1)).all():
                 kind = "multilabel"
@@ -72,11 +72,6 @@ class TargetFitter:
             )
         return Target(key, key, "tensor")
 
-    def _flag_names(self, width: int) -> list[str]:
-        """The classes if there is one for each flag, and otherwise the flags' positions."""
-        names = list(map(str, self.classes))
-        return names if len(set(names)) == width else list(map(str, range(width)))
-
     def _fit_likely_flags(self, key: str, first: Tensor) -> Target:
         """The first rows hold only 0 and 1, but so may those of numbers or of padded tokens."""
         chunks = [_to_numpy(batch[key]) for batch in self.batches(sample(self.rows, SCAN_ROWS))]
@@ -90,10 +85,10 @@ class TargetFitter:
     def _fit_several(self, key: str, names: list[str], first: Batch) -> Target:
         if self.options.classes:
             raise UsageError("data.classes: is for a single target. Leave it out; a target's labels may be strings.")
-        firsts = {name: _as_matrix(_holder(first, key)[name]) for name in names}
+        firsts = {name: _as_matrix(_targets_in(first, key)[name]) for name in names}
         kinds = {name: self.options.target_type or _infer_kind(values, False) for name, values in firsts.items()}
         rows = self.rows if "category" in kinds.values() else sample(self.rows, SCAN_ROWS)
-        chunks = [{name: _to_numpy(_holder(batch, key)[name]) for name in names} for batch in self.batches(rows)]
+        chunks = [{name: _to_numpy(_targets_in(batch, key)[name]) for name in names} for batch in self.batches(rows)]
         parts = []
         for name, kind in kinds.items():
             values = _joined(name, [chunk[name] for chunk in chunks])
@@ -138,11 +133,15 @@ class TargetFitter:
     def _fit_flags(self, key: str, values: np.ndarray) -> Target:
         if values.dtype.kind not in "biuf" or not ((values >= 0) & (values <= 1)).all():
             raise _not_flags(key)
-        width, names = values[0].size, list(map(str, self.classes))
-        if self.options.classes and len(names) != width:
-            raise UsageError(f"data.classes: there are {len(names)} classes, but {key!r} has {width} flags an example.")
-        names = names if len(set(names)) == width else [key] if width == 1 else []
-        return fit_target(key, LabelSets.of(values >= 0.5, names), self.inherited, self.notes)
+        width, classes = values[0].size, len(self.classes)
+        if self.options.classes and classes != width:
+            raise UsageError(f"data.classes: there are {classes} classes, but {key!r} has {width} flags an example.")
+        return fit_target(key, LabelSets.of(values >= 0.5, self._flag_names(key, width)), self.inherited, self.notes)
+
+    def _flag_names(self, key: str, width: int) -> list[str]:
+        """The classes if there is one for each flag, and otherwise a lone flag's key or the flags' positions."""
+        names = list(map(str, self.classes))
+        return names if len(set(names)) == width else [key] if width == 1 else list(map(str, range(width)))
 
     def _scan(self, key: str, rows: np.ndarray) -> np.ndarray:
         return _joined(key, [_to_numpy(batch[key]) for batch in self.batches(rows)])
@@ -157,8 +156,8 @@ def encode_in_batch(target: Target, batch: Batch, classes: Sequence[str]) -> Non
     """Put the target in the form that `Target` describes, if the batch has it. `classes` names its label numbers."""
     if target.parts:
         # The parts leave the batch, so that a model cannot read them.
-        holder = dict(batch.pop(target.key)) if isinstance(batch.get(target.key), Mapping) else batch
-        found = [(part, holder.pop(part.name)) for part in target.parts if part.name in holder]
+        targets = dict(batch.pop(target.key)) if isinstance(batch.get(target.key), Mapping) else batch
+        found = [(part, targets.pop(part.name)) for part in target.parts if part.name in targets]
         if len(found) == len(target.parts):
             batch[target.key] = torch.column_stack([_encode(part, values).float() for part, values in found])
     elif target.key in batch:
@@ -187,7 +186,7 @@ def _encode(target: Target, values: Any) -> Any:
     return codes.masked_fill((codes < 0) | (codes >= len(target.labels)), UNSEEN)
 
 
-def _are_rows(values: Any) -> bool:
+def _is_wide_matrix(values: Any) -> bool:
     return isinstance(values, Tensor) and values.ndim == 2 and values.shape[1] > 1
 
 
@@ -227,7 +226,7 @@ def _infer_kind(values: Any, has_classes: bool) -> str:
     return "number" if values.is_floating_point() and not ((values == 0) | (values == 1)).all() else "raw"
 
 
-def _holder(batch: Batch, key: str) -> Any:
+def _targets_in(batch: Batch, key: str) -> Any:
     """Several targets are keys of the batch, or of a dict that stands in the target's place."""
     return batch[key] if isinstance(batch.get(key), Mapping) else batch
 

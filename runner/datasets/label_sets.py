@@ -50,14 +50,14 @@ def raw_flags_target(name: str, labels: Sequence[str], notes: list[str]) -> Targ
     return Target(TARGET, name, "multilabel", tuple(labels), center=(0.0,) * len(labels), raw_output=True)
 
 
-def fit_label_sets(name: str, sets: LabelSets, old: Target | None, notes: list[str]) -> Target:
+def fit_label_sets(name: str, sets: LabelSets, parent: Target | None, notes: list[str]) -> Target:
     counts = dict(zip(sets.names, sets.flags.sum(0).tolist(), strict=True))
     if not any(counts.values()) and tuple(counts) != (name,):
         raise UsageError(f"data.target: no training row has any label of {name!r}. Check the target and the split.")
     labels = tuple(label for label, count in counts.items() if count or sets.by_position)
-    if old and old.kind == "multilabel" and not sets.by_position and set(labels) <= set(old.labels):
-        labels = old.labels
-    elif old and old.kind != "tensor" and old.labels != labels:
+    if parent and parent.kind == "multilabel" and not sets.by_position and set(labels) <= set(parent.labels):
+        labels = parent.labels
+    elif parent and parent.kind != "tensor" and parent.labels != labels:
         notes.append(f"The parent's target does not cover the labels of {name!r}, so its head does not apply to them.")
     shares = tuple(counts.get(label, 0) / len(sets.flags) for label in labels)
     return Target(TARGET, name, "multilabel", labels, center=shares)

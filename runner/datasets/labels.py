@@ -62,13 +62,13 @@ def sorted_labels(labels: Collection[str]) -> tuple[str, ...]:
     return tuple(sorted(labels, key=lambda label: (float(label) if numeric else 0, label)))
 
 
-def fit_labels(name: str, values: Labels, old: Target | None, notes: list[str]) -> Target:
+def fit_labels(name: str, values: Labels, parent: Target | None, notes: list[str]) -> Target:
     counts = values.counts()
     labels = sorted_labels(counts)
-    if old and old.kind == "category" and set(labels) <= set(old.labels):
-        labels = old.labels
-    elif old:
-        effect = "its head must learn them anew" if len(labels) == len(old.labels) else "the model needs a new head"
+    if parent and parent.kind == "category" and set(labels) <= set(parent.labels):
+        labels = parent.labels
+    elif parent:
+        effect = "its head must learn them anew" if len(labels) == len(parent.labels) else "the model needs a new head"
         notes.append(f"The parent's target does not cover the labels of {name!r}, so {effect}.")
     if not 2 <= len(labels) <= MAX_LABELS:
         raise UsageError(
@@ -78,13 +78,14 @@ def fit_labels(name: str, values: Labels, old: Target | None, notes: list[str]) 
     return Target(TARGET, name, "category", labels, tuple(counts.get(label, 0) for label in labels))
 
 
-def encode_labels(target: Target, values: Labels, where: str, warnings: list[str], mappable: bool) -> np.ndarray:
+def encode_labels(target: Target, values: Labels, where: str, warnings: list[str], can_relabel: bool) -> np.ndarray:
     known = {label: code for code, label in enumerate(target.labels)}
     codes = np.array([known.get(name, UNSEEN) for name in values.names], np.int64)[values.codes]
     if unseen := values[codes == UNSEEN].counts():
+        cause = _likely_cause(list(unseen), target.labels, can_relabel)
         warnings.append(
             f"{where}: {sum(unseen.values()):,} of {len(codes):,} rows have a label that no training row has "
-            f"({abbreviate(list(unseen))}), and count as wrong. {_likely_cause(list(unseen), target.labels, mappable)}"
+            f"({abbreviate(list(unseen))}), and count as wrong. {cause}"
         )
     return codes
 
@@ -96,7 +97,7 @@ def find_label_typos(target: Target) -> list[str]:
     typos = [label for label in by_count if _simplify(label) and commonest[_simplify(label)] != label]
     if not typos:
         return []
-    cause = _likely_cause(typos, list(commonest.values()), mappable=True)
+    cause = _likely_cause(typos, list(commonest.values()), can_relabel=True)
     return [
         f"Some labels of {target.name!r} may be misspelt ({abbreviate(typos)}), and are classes of their own. {cause}"
     ]
@@ -107,12 +108,12 @@ def _simplify(label: str) -> str:
     return " ".join(spaced.split()).rstrip(" .,;:!").strip("'\"")
 
 
-def _likely_cause(unseen: list[str], labels: Sequence[str], mappable: bool) -> str:
+def _likely_cause(unseen: list[str], labels: Sequence[str], can_relabel: bool) -> str:
     known = {_simplify(label): label for label in labels}
     pairs = [(label, known[_simplify(label)]) for label in unseen if _simplify(label) in known]
     if not pairs:
-        advice = " If they are other names for known labels, map them with data.relabel." * mappable
+        advice = " If they are other names for known labels, map them with data.relabel." * can_relabel
         return f"They may be rare or new classes.{advice}"
     cause = f"{pairs[0][0]!r} differs from {pairs[0][1]!r} only in case, spaces or punctuation."
     entries = ",".join(f"{{old:{old!r},new:{new!r}}}" for old, new in pairs[:10])
-    return f'{cause} Map them with "data.relabel=[{entries}]"' if mappable else cause
+    return f'{cause} Map them with "data.relabel=[{entries}]"' if can_relabel else cause

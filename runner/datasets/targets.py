@@ -20,25 +20,25 @@ OneTarget = Labels | LabelSets | np.ndarray
 
 
 @dataclass(frozen=True)
-class Several:
+class SeveralTargets:
     """The values of several targets, by name."""
 
     parts: Mapping[str, OneTarget]
 
-    def __getitem__(self, rows: np.ndarray) -> "Several":
-        return Several({name: values[rows] for name, values in self.parts.items()})
+    def __getitem__(self, rows: np.ndarray) -> "SeveralTargets":
+        return SeveralTargets({name: values[rows] for name, values in self.parts.items()})
 
 
-TargetValues = OneTarget | Several
+TargetValues = OneTarget | SeveralTargets
 
 
 def one_or_several(parts: Mapping[str, OneTarget]) -> TargetValues:
-    return Several(parts) if len(parts) > 1 else next(iter(parts.values()))
+    return SeveralTargets(parts) if len(parts) > 1 else next(iter(parts.values()))
 
 
 def strata(targets: TargetValues) -> np.ndarray:
     """What a split keeps in proportion. Of several targets that is the first, unless all are labels."""
-    if isinstance(targets, Several):
+    if isinstance(targets, SeveralTargets):
         parts = list(targets.parts.values())
         flags = [part.flags for part in parts if isinstance(part, LabelSets)]
         return strata(LabelSets.of(np.hstack(flags)) if len(flags) == len(parts) else parts[0])
@@ -49,31 +49,31 @@ def strata(targets: TargetValues) -> np.ndarray:
 
 def fit_target(name: str, targets: TargetValues, inherited: Schema | None, notes: list[str]) -> Target:
     """Fit to the training rows. Inherited labels or scaling are kept if they apply, so the pretrained head fits."""
-    old = inherited.target if inherited else None
-    if isinstance(targets, Several):
+    parent = inherited.target if inherited else None
+    if isinstance(targets, SeveralTargets):
         parts = [fit_target(name, values, inherited, notes) for name, values in targets.parts.items()]
-        return join_targets(parts, old, notes)
-    if old and old.parts:
-        old = next((part for part in old.parts if part.name == name), None)
+        return join_targets(parts, parent, notes)
+    if parent and parent.parts:
+        parent = next((part for part in parent.parts if part.name == name), None)
     if isinstance(targets, Labels):
-        return fit_labels(name, targets, old, notes)
+        return fit_labels(name, targets, parent, notes)
     if isinstance(targets, LabelSets):
-        return fit_label_sets(name, targets, old, notes)
+        return fit_label_sets(name, targets, parent, notes)
     numbers = targets.reshape(len(targets), -1).astype(np.float64)
-    if old and old.kind == "number" and old.name == name and len(old.center) == numbers.shape[1]:
-        return old
+    if parent and parent.kind == "number" and parent.name == name and len(parent.center) == numbers.shape[1]:
+        return parent
     if (largest := np.abs(numbers).max()) > 1e100:
         raise UsageError(f"data.target: {name!r} reaches {largest:.3g}, too much to scale. Predict its logarithm.")
     center, scale = numbers.mean(0).tolist(), numbers.std(0).tolist()
     return Target(TARGET, name, "number", center=tuple(center), scale=tuple(std or 1.0 for std in scale))
 
 
-def join_targets(parts: Sequence[Target], old: Target | None, notes: list[str]) -> Target:
+def join_targets(parts: Sequence[Target], parent: Target | None, notes: list[str]) -> Target:
     """Numbers alone, or labels alone, make one wider target of their kind, which torch's own losses take."""
     names = [part.name for part in parts]
-    if old and old.parts and list(old.sources) != names:
+    if parent and parent.parts and list(parent.sources) != names:
         notes.append(
-            f"The parent predicts {old.name}. A head's outputs go by position, so the parent's does not apply to "
+            f"The parent predicts {parent.name}. A head's outputs go by position, so the parent's does not apply to "
             f"{', '.join(names)}."
         )
     outputs = [name for part in parts for name in part.output_names()]
@@ -89,16 +89,18 @@ def join_targets(parts: Sequence[Target], old: Target | None, notes: list[str]) 
     return Target(TARGET, name, "mixed", parts=tuple(parts))
 
 
-def encode_target(target: Target, values: TargetValues, where: str, warnings: list[str], mappable: bool = False) -> Any:
-    """The target as batches hold it. `mappable` lets a warning suggest `data.relabel`."""
-    if isinstance(values, Several):
+def encode_target(
+    target: Target, values: TargetValues, where: str, warnings: list[str], can_relabel: bool = False
+) -> Any:
+    """The target as batches hold it. `can_relabel` lets a warning suggest `data.relabel`."""
+    if isinstance(values, SeveralTargets):
         encoded = (
-            encode_target(part, own, f"{where}, {part.name!r}", warnings, mappable)
-            for part, own in zip(target.parts, values.parts.values(), strict=True)
+            encode_target(part, part_values, f"{where}, {part.name!r}", warnings, can_relabel)
+            for part, part_values in zip(target.parts, values.parts.values(), strict=True)
         )
         return np.column_stack([array[:].astype(np.float32, copy=False) for array in encoded])
     if isinstance(values, Labels):
-        return encode_labels(target, values, where, warnings, mappable)
+        return encode_labels(target, values, where, warnings, can_relabel)
     if isinstance(values, LabelSets):
         flags = encode_label_sets(target, values, where, warnings)
         if target.is_raw:

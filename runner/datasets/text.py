@@ -38,7 +38,7 @@ class RandomWindow:
 
 def load(options: TextOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
     notes: list[str] = []
-    text, context, split = _read(options.path, options, "data.path", notes), options.context, options.split
+    text, context, split = read_text(options.path, options.encoding, "data.path", notes), options.context, options.split
     test_from = len(text) - round(len(text) * split.test)
     train_texts, val_text = (_fold if split.folds else _hold_out_end)(text, test_from, options)
     warnings: list[str] = []
@@ -54,23 +54,18 @@ def read(source: Any, schema: Schema, options: TextOptions, labelled: bool, warn
     """A text to evaluate on, or prompts (a list, or a file's lines), each cut or padded on the left to one window."""
     context = schema.inputs[0].shape[0]
     if labelled:
-        return _windows([_read(source, options, "FILE", warnings)], context + 1, schema, str(source), warnings), None
+        text = read_text(source, options.encoding, "FILE", warnings)
+        return _windows([text], context + 1, schema, str(source), warnings), None
     import pyarrow as pa
 
-    rows = _read(source, options, "FILE", warnings).splitlines() if isinstance(source, str | os.PathLike) else source
-    prompts: list[Any] = [row.get(KEY) if isinstance(row, Mapping) else row for row in rows]
+    if isinstance(source, str | os.PathLike):
+        source = read_text(source, options.encoding, "FILE", warnings).splitlines()
+    prompts: list[Any] = [row.get(KEY) if isinstance(row, Mapping) else row for row in source]
     if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
         raise UsageError("Expected prompts: a list of strings, or a file with one on each line.")
     fill = next((char for char in "\n " if char in schema.vocabulary), UNKNOWN)
     ids = _encode("".join(prompt[-context:].rjust(context, fill) for prompt in prompts), schema.vocabulary)
     return Split({KEY: ids.reshape(-1, context).astype(np.int64)}), pa.table({KEY: prompts})
-
-
-def _read(path: Any, options: TextOptions, where: str, notes: list[str]) -> str:
-    found: list[str] = []
-    text = read_text(path, options.encoding, where, found)
-    notes += [f"{path}: {note}" for note in found]
-    return text
 
 
 def _hold_out_end(text: str, test_from: int, options: TextOptions) -> tuple[list[str], str | None]:

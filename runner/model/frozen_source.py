@@ -19,7 +19,7 @@ from runner.model.description import describe_model, named_code
 from runner.model.model import build_model
 from runner.model.model_code import ModelCode
 from runner.model.options import parse_model
-from runner.model.origin import Origin
+from runner.model.origin import MAX_ANCESTORS, Origin, owning_run
 from runner.model.preparation import build_task, find_aux_modules
 from runner.model.views import stored_configs
 from runner.rundir.directory import RunDirectory
@@ -37,8 +37,6 @@ from runner.state.tensor_file import DTYPES_BY_NAME
 from runner.state.weights import load_weights
 
 log = logging.getLogger(__name__)
-
-_MAX_ANCESTORS = 20
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class FrozenSource:
         found: dict[str, Tensor] = {}
         used: list[str] = []
         outcomes = []
-        for source, states in self._sources(run, lost, _MAX_ANCESTORS):
+        for source, states in self._sources(run, lost, MAX_ANCESTORS):
             before = len(found)
             try:
                 if _gather(lost, states, found):
@@ -99,9 +97,8 @@ class FrozenSource:
         init = configs[-1].get("init") or {}
         if named := init.get("source"):
             source = Path(named)
-            with contextlib.suppress(
-                RunError, UsageError
-            ):  # A source that cannot be had is reported as one that fails.
+            # A source that cannot be fetched is reported later, as one that fails.
+            with contextlib.suppress(RunError, UsageError):
                 source = local_path(named, state_at(init.get("step")), "init.source")
             yield f"init.source ({named})", _stored_states(source, init.get("step"), lost)
         yield f"the model that the config of {run} builds", self._initial_states(run, configs[-1])
@@ -109,8 +106,7 @@ class FrozenSource:
         if named and self.replay and init.get("step") is not None:
             yield f"a replay of {named}", map(self.replay, [source], [init["step"]])
         if named and ancestors:  # The source may have lost the same tensors, and have a source of its own.
-            owner = source.parent.parent if source.parent.name in ("checkpoints", "weights") else source
-            yield from self._sources(RunDirectory(owner), lost, ancestors - 1)
+            yield from self._sources(RunDirectory(owning_run(source)), lost, ancestors - 1)
 
     def _initial_states(self, run: RunDirectory, config: dict[str, Any]) -> Iterator[Any]:
         """The modules as the run's first attempt built them."""

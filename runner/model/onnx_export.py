@@ -31,7 +31,7 @@ class _Graph(nn.Module):
         output = self.model.output(self.module, dict(zip(self.keys, inputs, strict=True)))
         decoded, target = self.model.decode(output), self.model.schema.target
         if target and target.kind == "mixed":
-            return tuple(own for _, own in split_output(target, decoded))
+            return tuple(columns for _, columns in split_output(target, decoded))
         return (output, decoded) if target and target.raw_output else (decoded,)
 
     def example(self, rows: int) -> list[Tensor]:
@@ -39,10 +39,10 @@ class _Graph(nn.Module):
         return [batch[key] for key in self.keys]
 
 
-def _outputs(target: Target | None) -> dict[str, np.ndarray]:
+def _output_scales(target: Target | None) -> dict[str, np.ndarray]:
     """By the name of each of the graph's outputs, the scale of its numbers."""
     if target and target.kind == "mixed":
-        return {f"{name}_{part.name}": scale for part in target.parts for name, scale in _outputs(part).items()}
+        return {f"{name}_{part.name}": scale for part in target.parts for name, scale in _output_scales(part).items()}
     if target and target.raw_output:
         return dict.fromkeys(["prediction", "probabilities"], np.ones(1))
     name = "probabilities" if target and target.labels else "prediction"
@@ -56,7 +56,7 @@ def write_onnx(model: Model, out: Path) -> None:
 
     model.check()
     graph, target = _Graph(model).eval(), model.schema.target
-    scales = _outputs(target)
+    scales = _output_scales(target)
     names = [f"input_{key}" if key in scales else key for key in graph.keys]
     disabled = logging.root.manager.disable
     try:

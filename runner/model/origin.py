@@ -16,7 +16,7 @@ from runner.state.tensor_bytes import MALFORMED, TensorBytes
 
 ORIGIN_KEY = "runner.fingerprints"
 _EXPORTED = ("data", "images", "code", "syntax", "late_files", "changes")
-_MAX_ANCESTORS = 20
+MAX_ANCESTORS = 20
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Origin:
     """Each way in which the weights were also trained on another version of the same data, as a clause."""
 
     @classmethod
-    def read(cls, path: Path, ancestors: int = _MAX_ANCESTORS) -> Self | None:
+    def read(cls, path: Path, ancestors: int = MAX_ANCESTORS) -> Self | None:
         """That of a run or an export. None if it is lost, or for an export of release 1."""
         if not path.is_dir():
             return cls._read_export(path)
@@ -48,7 +48,7 @@ class Origin:
             other_data.append("the run was resumed with run.resume=force, perhaps on other data")
         source = ((run.read_config_fast() or {}).get("init") or {}).get("source")
         records = source_records(source) if source and ancestors else None
-        if records and (parent := cls.read(_owner(records), ancestors - 1)):
+        if records and (parent := cls.read(owning_run(records), ancestors - 1)):
             shared = [name for name in data if name in parent.fingerprints.data]
             other_data += parent.other_data if shared else []
             differing = [name for name in shared if parent.fingerprints.data[name] != data[name]]
@@ -72,6 +72,6 @@ class Origin:
         return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data})
 
 
-def _owner(source: Path) -> Path:
+def owning_run(source: Path) -> Path:
     """The run that a checkpoint or a weights file lies in, or else the source itself."""
     return source.parent.parent if source.parent.name in ("checkpoints", "weights") else source

@@ -26,8 +26,8 @@ def has_predict_step(node: dict[str, Any] | None) -> bool:
     return callable(method) and list(imports.parameters(method) or ())[1:2] != ["batch"]
 
 
-def predict_by_task(node: dict[str, Any], model: Model, loader: Loader) -> list[Any]:
-    """A plain value for each row."""
+def predict_by_task(node: dict[str, Any], model: Model, loader: Loader) -> list[dict[str, Any]]:
+    """A dict of plain values for each row."""
     task, predictions = build_task(node, model), []
     find_aux_modules(model, task).to(model.device).eval()
     for _, batch, rows in loader.one_pass():
@@ -38,7 +38,7 @@ def predict_by_task(node: dict[str, Any], model: Model, loader: Loader) -> list[
                 f"task: predict_step must give an entry for each of a batch's {rows} rows, but gave {got}."
             )
         predictions += found
-    return predictions
+    return [value if isinstance(value, dict) else {"prediction": value} for value in predictions]
 
 
 def _plain(value: Any) -> Any:

@@ -14,7 +14,7 @@ from runner.model.target_layout import split_output
 
 log = logging.getLogger(__name__)
 
-OWN_PREDICTIONS = "A task of your own can make the predictions, in a method predict_step(model, batch)."
+PREDICT_STEP_HINT = "A task of your own can make the predictions, in a method predict_step(model, batch)."
 _KEYS = ("prediction", "probabilities")
 _MANY_COLUMNS = 10_000
 
@@ -24,8 +24,8 @@ def prediction_rows(target: Target | None, decoded: np.ndarray, raw: np.ndarray)
     if target is None or not target.parts:
         fields = _fields(target, decoded, raw)
     else:
-        by_part = {part.name: _fields(part, own, own) for part, own in split_output(target, decoded)}
-        by_key = {key: {name: own[key] for name, own in by_part.items() if key in own} for key in _KEYS}
+        by_part = {part.name: _fields(part, values, values) for part, values in split_output(target, decoded)}
+        by_key = {key: {name: found[key] for name, found in by_part.items() if key in found} for key in _KEYS}
         fields = {key: _as_rows(columns) for key, columns in by_key.items() if columns}
     return _as_rows(fields)
 
@@ -33,13 +33,13 @@ def prediction_rows(target: Target | None, decoded: np.ndarray, raw: np.ndarray)
 def prediction_columns(target: Target | None, decoded: np.ndarray, raw: np.ndarray) -> dict[str, Any]:
     """The predictions first, and then the probabilities. Each column is an array or a list."""
     parts = list(split_output(target, decoded)) if target and target.parts else [(target, decoded)]
-    pairs = [pair for part, own in parts for pair in _predicted(part, own, raw, part is not target)]
-    for part, own in parts:
-        if part and _has_probabilities(part, own):
+    pairs = [pair for part, values in parts for pair in _as_cells(part, values, raw, part is not target)]
+    for part, values in parts:
+        if part and _has_probabilities(part, values):
             names = part.labels if part is target else part.output_names()
             pairs += [
                 (f"probability_{name}", column.astype(np.float32))
-                for name, column in zip(names, own.reshape(-1, len(names)).T, strict=True)
+                for name, column in zip(names, values.reshape(-1, len(names)).T, strict=True)
             ]
     return dict(pairs)
 
@@ -79,7 +79,7 @@ def _prediction(target: Target | None, decoded: np.ndarray, raw: np.ndarray) -> 
     )
 
 
-def _predicted(target: Target | None, decoded: np.ndarray, raw: np.ndarray, named: bool) -> Iterator[tuple[str, Any]]:
+def _as_cells(target: Target | None, decoded: np.ndarray, raw: np.ndarray, named: bool) -> Iterator[tuple[str, Any]]:
     name = f"prediction_{target.name}" if target and named else "prediction"
     if isinstance(predictions := _prediction(target, decoded, raw), list):
         yield name, [json.dumps(labels, ensure_ascii=False) for labels in predictions]
@@ -87,5 +87,5 @@ def _predicted(target: Target | None, decoded: np.ndarray, raw: np.ndarray, name
         yield name, flat[0]
     else:
         if len(flat) > _MANY_COLUMNS:
-            log.warning("Each row gets %s columns, which is slow. %s", f"{len(flat):,}", OWN_PREDICTIONS)
+            log.warning("Each row gets %s columns, which is slow. %s", f"{len(flat):,}", PREDICT_STEP_HINT)
         yield from ((f"{name}_{index}", column) for index, column in enumerate(flat))

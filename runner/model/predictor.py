@@ -25,7 +25,7 @@ from runner.model.generation import continue_text
 from runner.model.model import Model
 from runner.model.model_code import ModelCode
 from runner.model.predict_step import has_predict_step, predict_by_task
-from runner.model.predictions import OWN_PREDICTIONS, prediction_columns, prediction_rows
+from runner.model.predictions import PREDICT_STEP_HINT, prediction_columns, prediction_rows
 from runner.state.on_device import OnDevice
 from runner.state.tf32 import using_tf32
 from runner.urls import UPLOAD_IT, refuse_url
@@ -56,9 +56,7 @@ class Predictor:
         if isinstance(rows, list | tuple) and not rows:
             return []
         values, _ = self._run(rows)
-        if isinstance(values, list):
-            return [value if isinstance(value, dict) else {"prediction": value} for value in values]
-        return prediction_rows(self.model.schema.target, *values)
+        return values if isinstance(values, list) else prediction_rows(self.model.schema.target, *values)
 
     def write_predictions(self, file: str | Path | NewDataset, out: str | Path) -> int:
         """Write `file`'s own columns and the predictions as CSV. Returns the number of rows."""
@@ -82,8 +80,8 @@ class Predictor:
             if split_glob(path) and out.resolve() in map(Path.resolve, table_files(path)):
                 return log.warning("%s now counts as a part of %s. Move it before that table is read again.", out, path)
 
-    def _run(self, source: Any) -> tuple[tuple[np.ndarray, np.ndarray] | list[Any], Any]:
-        """The outputs, decoded and raw, or the task's own predictions, and the source's own columns."""
+    def _run(self, source: Any) -> tuple[tuple[np.ndarray, np.ndarray] | list[dict[str, Any]], Any]:
+        """The outputs, decoded and raw, or else a finished dict for each row; and the source's own columns."""
         model, target = self.model, self.model.schema.target
         # cuDNN uses TF32 by default, but the run's metrics were computed without it.
         no_tf32 = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
@@ -96,8 +94,8 @@ class Predictor:
             split, table = read_inputs(source, model.schema, parse_data(self.description["data"]))
             if target and target.kind == "sequence":
                 model.check()
-                texts = [continue_text(model, model.module, prompt) for prompt in table.column(0).to_pylist()]
-                return texts, table
+                prompts = table.column(0).to_pylist()
+                return [{"prediction": continue_text(model, model.module, prompt)} for prompt in prompts], table
             if has_predict_step(task := self.description["task"]):
                 loader = Loader(split, self._batch_size(), device=model.device, shuffle=False)
                 return predict_by_task(task, model, loader), table
@@ -119,15 +117,14 @@ class Predictor:
         """Rounding depends on the batch size, so short batches are padded to full size by repeating their last row."""
         model, size = self.model, self._batch_size()
         for position, batch, rows in Loader(split, size, device=model.device, shuffle=False).one_pass():
-            pad = rows != size and _has_rows(batch, rows)
-            if position == 0:
-                first = _take(batch, [min(row, rows - 1) for row in range(size)]) if pad else batch
-                if not isinstance(output := model.check(first), Tensor):
-                    problem = f"model: to predict, it must give a tensor, not a {type(output).__name__}."
-                    raise UsageError(f"{problem} {OWN_PREDICTIONS}")
-            # The loader's last batch can be one row longer than the others.
-            indices = [[min(row, rows - 1) for row in range(at, at + size)] for at in range(0, rows, size)]
-            outputs = [model.output(model.module, _take(batch, index)) for index in indices if pad]
+            # The loader's last batch can be one row longer than the others, and is then cut in two.
+            starts = range(0, rows, size) if rows != size and _has_rows(batch, rows) else ()
+            indices = [[min(row, rows - 1) for row in range(start, start + size)] for start in starts]
+            first = _take(batch, indices[0]) if indices else batch
+            if position == 0 and not isinstance(output := model.check(first), Tensor):
+                problem = f"model: to predict, it must give a tensor, not a {type(output).__name__}."
+                raise UsageError(f"{problem} {PREDICT_STEP_HINT}")
+            outputs = [model.output(model.module, _take(batch, index)) for index in indices]
             if outputs and all(len(output) == size for output in outputs):
                 yield torch.cat(outputs)[:rows].cpu()
             else:
@@ -139,18 +136,17 @@ def _joined(outputs: list[Tensor]) -> Tensor:
         raise UsageError("There are no rows to read.")
     if len({output.shape[1:] for output in outputs}) > 1:
         raise UsageError(
-            f"model: its outputs differ in shape between batches, so they make no table. {OWN_PREDICTIONS}"
+            f"model: its outputs differ in shape between batches, so they make no table. {PREDICT_STEP_HINT}"
         )
     return torch.cat(outputs)
 
 
-def _as_columns(predictions: list[Any]) -> dict[str, list[str | None]]:
-    """A dict gives a column for each key. What is not text is written as JSON."""
+def _as_columns(rows: list[dict[str, Any]]) -> dict[str, list[str | None]]:
+    """A column for each key. What is not text is written as JSON."""
 
     def cell(value: Any) -> str | None:
         return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
-    rows = [value if isinstance(value, dict) else {"prediction": value} for value in predictions]
     names = dict.fromkeys(name for row in rows for name in row) or ["prediction"]
     return {str(name): [cell(row.get(name)) for row in rows] for name in names}
 

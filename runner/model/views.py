@@ -1,4 +1,4 @@
-"""Checking a run's views, weights/ and model.json, which repeat what its checkpoint and its config hold.
+"""Checking a run's views: the files weights/* and model.json, which only repeat what its checkpoint and config hold.
 
 This imports no torch, so it reads a checkpoint's tree as plain JSON, and compares tensors by their bytes.
 """

@@ -78,8 +78,10 @@ def _read_parts(parts: Parts, table: Table, layouts: Layouts, where: str) -> Tab
             arrows[name] = _with_partitions(part.arrow, _partitions(parts.root, name))
     first.arrow = first.arrow.schema.empty_table()  # `locate` keeps `first`, and needs only its names.
     table.locate, table.format, table.has_header = locate, first.format, first.has_header
-    table.notes = [f"The parts are {_few(parts.names)}."] * (where != "FILE")  # There a note is shown as a warning.
-    table.notes += [f"Left out {_few(parts.others)}, for not being named like the parts."] * bool(parts.others)
+    if where != "FILE":  # There a note is shown as a warning.
+        table.notes.append(f"The parts are {_few(parts.names)}.")
+    if parts.others:
+        table.notes.append(f"Left out {_few(parts.others)}, for not being named like the parts.")
     table.notes += _merge_notes(notes)
     names = _column_names(arrows, table, where)
     table.arrow = pa.table([_join(arrows.values(), name, table.notes) for name in names], names)

@@ -31,11 +31,11 @@ class NoRows(UsageError):
     """A file is empty, as a table's part may be."""
 
 
-def read_text(
-    path: str | os.PathLike[str], encoding: str | None = None, where: str = "data.path", notes: list[str] | None = None
-) -> str:
+def read_text(path: str | os.PathLike[str], encoding: str | None, where: str, notes: list[str]) -> str:
     """The text of a file, with every line end as "\\n". `where` is the config key that named the file."""
-    data, _ = to_utf8(read_bytes(Path(path), where), encoding, f"{where}: {path}", notes, "data.encoding")
+    found: list[str] = []
+    data, _ = to_utf8(read_bytes(Path(path), where), encoding, f"{where}: {path}", found, "data.encoding")
+    notes += [f"{path}: {note}" for note in found]
     return unicodedata.normalize("NFC", data.decode())
 
 
@@ -81,7 +81,8 @@ def to_utf8(
             raise UsageError(f"{label} is {what}.")
     encoding = codecs.lookup(given or _guess_encoding(data, label)).name
     if notes is not None and not given and encoding != "utf-8":
-        notes.append(f"The text is read as {encoding}{_effect(data, key) if encoding == 'cp1252' else f' ({key})'}.")
+        detail = _show_cp1252_cells(data, key) if encoding == "cp1252" else f" ({key})"
+        notes.append(f"The text is read as {encoding}{detail}.")
     if encoding != "utf-8" or not data.isascii():
         try:
             data = data.decode(encoding).lstrip("\ufeff").encode()
@@ -107,10 +108,12 @@ def _decompress(data: bytes, label: str) -> bytes:
 
 def _guess_encoding(data: bytes, label: str) -> str:
     """The encoding to decode with. For an unsupported one this is UTF-8, so that decoding names the first bad byte."""
+    # The library ranks candidates by how much their text looks like prose, and no argument makes it prefer valid
+    # UTF-8. Asked about them all at once, it reads a short table with °C or é as cp1252 or UTF-16.
     head = data[:4096]
     is_wide = head.count(0) > len(head) / 30 or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     candidates = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if is_wide else ["cp1252"]
-    if not is_wide:  # The library is not asked about UTF-8, since it takes many a short file for something else.
+    if not is_wide:
         try:
             if not data.isascii():
                 data.decode()
@@ -129,7 +132,7 @@ def _guess_encoding(data: bytes, label: str) -> str:
     return "utf-8" if match is None else match.encoding
 
 
-def _effect(data: bytes, key: str) -> str:
+def _show_cp1252_cells(data: bytes, key: str) -> str:
     """What cp1252 makes of some cells. Those that another Latin code page would read differently come first."""
     high = [bytes([byte]) for byte in sorted(set(data.translate(None, bytes(range(128)))))]
     high.sort(key=lambda byte: [byte.decode(page, "ignore") == byte.decode("cp1252") for page in ("cp1250", "cp1254")])

@@ -21,7 +21,8 @@ def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
-def resolve(table: Table, column: ColumnName, key: str) -> str:
+def find_column(table: Table, column: ColumnName, key: str) -> str:
+    """The name of a column that the config's `key` gives by name or by position."""
     names = table.arrow.column_names
     if isinstance(column, int) and str(column) not in names and -len(names) <= column < len(names):
         return str(names[column])
@@ -55,12 +56,13 @@ def column_as(table: Table, name: str, kind: str) -> pa.ChunkedArray:
     if kind == "boolean" and not pa.types.is_boolean(values.type):
         words = pc.utf8_lower(canonical(values))
         valid = pc.or_(pc.is_in(words, BOOLEAN_WORDS), words.is_null())
-        check(table, name, valid, "is neither true nor false. Correct it, or make the column a category in data.fields")
+        problem = "is neither true nor false. Correct it, or make the column a category in data.fields"
+        check_cells(table, name, valid, problem)
         return pc.if_else(words.is_null(), None, pc.is_in(words, pa.array(_TRUE)))
     return as_strings(values) if kind in ("text", "image") and not is_text(values.type) else values
 
 
-def check(table: Table, name: str, valid: Any, problem: str) -> None:
+def check_cells(table: Table, name: str, valid: Any, problem: str) -> None:
     """Raise a UsageError that names the first row where `valid` is false."""
     if (row := pc.index(valid, False).as_py()) >= 0:
         value = table.arrow[name][row].as_py()
@@ -73,7 +75,7 @@ def take(values: pa.ChunkedArray, rows: np.ndarray) -> pa.Array:
     return values.take(rows).combine_chunks()
 
 
-def floats(values: Any) -> np.ndarray:
+def as_floats(values: Any) -> np.ndarray:
     """NaN where a value is missing."""
     return np.asarray(values.cast(pa.float64(), safe=False))
 
@@ -100,7 +102,7 @@ def factorize(values: Any) -> tuple[np.ndarray, pa.Array]:
     return encoded.indices.fill_null(len(names) - 1).to_numpy(), names
 
 
-def labels(values: Any, renames: list[tuple[Any, Any]]) -> Labels:
+def as_labels(values: Any, renames: list[tuple[Any, Any]]) -> Labels:
     """Labels numbered in sorted order, so that a split does not depend on the file's format. A null becomes ""."""
     codes, names = factorize(values)
     olds = canonical(pa.array([to_label(old) for old, _ in renames], pa.string())).to_pylist()
@@ -120,8 +122,8 @@ def _vectors(table: Table, name: str) -> pa.ChunkedArray:
         raise UsageError(f"data.fields: column {name!r} does not hold lists of numbers: {error}.") from error
 
 
-def matrix(values: pa.Array, width: int) -> np.ndarray:
+def as_matrix(values: pa.Array, width: int) -> np.ndarray:
     """Equally long lists as rows, with NaN for a missing one."""
     rows = np.full((len(values), width), np.nan)
-    rows[np.asarray(values.is_valid())] = floats(values.flatten()).reshape(-1, width)
+    rows[np.asarray(values.is_valid())] = as_floats(values.flatten()).reshape(-1, width)
     return rows

@@ -17,7 +17,7 @@ from runner.datasets.parts.files import find_leaking_parts, suffix_of
 from runner.datasets.parts.reading import read_table
 from runner.datasets.readers.cells import Conventions, Table, is_text
 from runner.datasets.readers.table import table_from_rows
-from runner.datasets.tabular.columns import resolve
+from runner.datasets.tabular.columns import find_column
 from runner.datasets.tabular.encoding import describe_inputs, encode_rows
 from runner.datasets.tabular.fitting import IGNORED, ColumnFitter
 from runner.datasets.tabular.missing_codes import find_missing_codes
@@ -25,7 +25,7 @@ from runner.datasets.tabular.problems import find_problems
 from runner.datasets.tabular.schema_matching import match_columns
 from runner.datasets.tabular.source_rows import TableRows
 from runner.datasets.tabular.splitting import split_table
-from runner.datasets.tabular.target_columns import TARGET_TYPES, Labelled, TargetReader
+from runner.datasets.tabular.target_columns import TARGET_TYPES, LabelledTable, TargetReader
 from runner.datasets.targets import encode_target, fit_target
 from runner.errors import UsageError
 
@@ -38,22 +38,22 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
     warnings: list[str] = []
     known = schema or inherited
     table, targets, declared = _read_training_file(options, known.reading.get("text", []) if known else [])
-    main = TargetReader(table, targets, schema, inherited, options, notes).read()
+    source = TargetReader(table, targets, schema, inherited, options, notes).read()
     notes[:0] = [f"{table.path}: {note}" for note in table.notes]
-    given = options.held_out_paths()
-    warnings += find_leaking_parts(options.path, given.values())
-    parts = split_table(main, options, given, notes, warnings)
+    held_out_paths = options.held_out_paths()
+    warnings += find_leaking_parts(options.path, held_out_paths.values())
+    parts = split_table(source, options, held_out_paths, notes, warnings)
     if schema is None:
         train = parts["train"]
-        target = fit_target(next(iter(targets)), main.targets[train], inherited, notes)
+        target = fit_target(next(iter(targets)), source.targets[train], inherited, notes)
         names = [name for name in table.arrow.column_names if name not in targets]
         columns, vocabulary = ColumnFitter(table, train, options, notes).fit(names, declared, inherited)
         inputs = describe_inputs(table, columns, vocabulary)
         schema = Schema(inputs, target, columns, vocabulary, _describe_reading(table, columns, targets))
-        notes += _find_codes(table, train, schema)
-        warnings += find_problems(main, train, target, columns)
-    splits = _encode(main, schema, parts, warnings)
-    for part, path in given.items():
+        notes += _find_missing_codes(table, train, schema)
+        warnings += find_problems(source, train, target, columns)
+    splits = _encode(source, schema, parts, warnings)
+    for part, path in held_out_paths.items():
         splits[part] = _read_labelled(path, schema, options, config_key(part, "path"), notes, warnings)
     images = (column for split in splits.values() for column in split.rows.values() if isinstance(column, LazyImages))
     files = sorted({path for column in images for path in column.sources if path})
@@ -62,7 +62,7 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
 
 
 @contextlib.contextmanager
-def _with_fixed_options() -> Iterator[None]:
+def _explain_fixed_read_options() -> Iterator[None]:
     """A reader's advice may be to set a key, which only training can do."""
     try:
         yield
@@ -73,7 +73,7 @@ def _with_fixed_options() -> Iterator[None]:
         raise UsageError(f"{error} {fix}") from None
 
 
-@_with_fixed_options()
+@_explain_fixed_read_options()
 def read(source: Any, schema: Schema, options: TableOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:
     if labelled:
         return _read_labelled(source, schema, options, "FILE", warnings, warnings), None
@@ -98,11 +98,11 @@ def _read_training_file(
     targets: dict[str, str | None] = {}
     declared: dict[str, str] = {}
     for key, column in given.items():
-        if (name := resolve(table, column, key)) in targets:
+        if (name := find_column(table, column, key)) in targets:
             raise UsageError(f"{key}: column {name!r} is listed twice.")
         targets[name] = options.target_type
     for index, field in enumerate(options.fields):
-        if (name := resolve(table, field.column, f"data.fields[{index}].column")) in declared:
+        if (name := find_column(table, field.column, f"data.fields[{index}].column")) in declared:
             raise UsageError(f"data.fields[{index}]: column {name!r} is listed twice.")
         if name in targets and field.type not in TARGET_TYPES:
             raise UsageError(
@@ -115,12 +115,12 @@ def _read_training_file(
             )
         declared[name] = field.type
     for index, column in enumerate(options.ignore):
-        if (name := resolve(table, column, f"data.ignore[{index}]")) in targets:
+        if (name := find_column(table, column, f"data.ignore[{index}]")) in targets:
             raise UsageError(f"data.ignore[{index}]: {name!r} is the target. Take it out of this list.")
         declared[name] = IGNORED
     targets = {name: declared.pop(name, kind) for name, kind in targets.items()}
     # A column that is counted from the end has no name until the file is read. If parsing changed it, read again.
-    from_end = [resolve(table, column, "data") for column in unparsed if isinstance(column, int) and column < 0]
+    from_end = [find_column(table, column, "data") for column in unparsed if isinstance(column, int) and column < 0]
     if any(
         pa.types.is_boolean(table.arrow[name].type)
         or (pa.types.is_floating(table.arrow[name].type) and (declared | targets).get(name) in _AS_WRITTEN)
@@ -139,7 +139,7 @@ def _read_training_rows(options: TableOptions, schema: Schema, rows: np.ndarray)
 def _layouts(schema: Schema) -> list[list[str]]:
     """The columns that rows without names may have: all, all but the target, or those that the model reads."""
     names = schema.reading["columns"]
-    used = {column.name for column in schema.columns if column.type != LEFT_OUT}
+    used = {column.name for column in schema.used_columns}
     inputs = [name for name in names if schema.target and name not in schema.target.sources]
     return [names, inputs, [name for name in inputs if name in used]]
 
@@ -183,7 +183,7 @@ def _read_labelled(
     labelled = TargetReader(table, dict.fromkeys(schema.target.sources), schema, None, options, notes).read()
     notes += [f"{table.path}: {note}" for note in table.notes]
     if where != "FILE":  # The note's advice is a key that only training can set.
-        notes += _find_codes(table, labelled.rows, schema)
+        notes += _find_missing_codes(table, labelled.rows, schema)
     return _encode(labelled, schema, {"all": labelled.rows}, warnings)["all"]
 
 
@@ -195,16 +195,19 @@ def _describe_reading(table: Table, columns: Sequence[Column], targets: Collecti
     return {"columns": table.arrow.column_names, "text": text, "conventions": conventions}
 
 
-def _find_codes(table: Table, rows: np.ndarray, schema: Schema) -> list[str]:
+def _find_missing_codes(table: Table, rows: np.ndarray, schema: Schema) -> list[str]:
     assert schema.target is not None
     inputs = [column.name for column in schema.columns if column.type in ("number", "category", "raw")]
     return find_missing_codes(table, rows, [*inputs, *schema.target.sources])
 
 
-def _encode(source: Labelled, schema: Schema, parts: dict[str, np.ndarray], warnings: list[str]) -> dict[str, Split]:
+def _encode(
+    source: LabelledTable, schema: Schema, parts: dict[str, np.ndarray], warnings: list[str]
+) -> dict[str, Split]:
     assert schema.target is not None
     splits = encode_rows(source.table, schema, parts)
     for part, rows in parts.items():
-        where = source.table.path + f" ({part} rows)" * (part in SPLITS)
-        splits[part].rows[TARGET] = encode_target(schema.target, source.targets[rows], where, warnings, mappable=True)
+        where = f"{source.table.path} ({part} rows)" if part in SPLITS else source.table.path
+        targets = source.targets[rows]
+        splits[part].rows[TARGET] = encode_target(schema.target, targets, where, warnings, can_relabel=True)
     return splits

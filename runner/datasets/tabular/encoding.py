@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.data.schema import LEFT_OUT, TARGET, Column, Input, Schema, Split
+from runner.data.workers import RANDOM_BITS
 from runner.datasets.images.image_io import LazyImages
 from runner.datasets.parts.files import split_glob
 from runner.datasets.readers.cells import Table
-from runner.datasets.tabular.columns import check, column_as
+from runner.datasets.tabular.columns import check_cells, column_as
 from runner.datasets.tabular.fields import encode_field
 from runner.datasets.tabular.tokenizer import encode_texts
 from runner.datasets.transforms import SMALL_BYTES, DeviceTransform
@@ -27,7 +28,7 @@ def batch_keys(columns: Sequence[Column]) -> dict[str, str]:
     names, keys = {column.name for column in columns}, {}
     for column in columns:
         key = column.name
-        while key in (NUMBERS, CATEGORIES, TARGET, "__bits__") or (key != column.name and key in names):
+        while key in (NUMBERS, CATEGORIES, TARGET, RANDOM_BITS) or (key != column.name and key in names):
             key += "_"
         keys[column.name] = key
     return keys
@@ -38,13 +39,13 @@ def column_values(table: Table, column: Column) -> pa.ChunkedArray:
     name, state = column.name, column.state
     if column.type == "vector" or (column.type == "raw" and "length" in state):
         values, width = column_as(table, name, "vector"), state.get("length") or len(state["center"])
-        check(table, name, pc.equal(pc.list_value_length(values), width), f"is not a list of {width} numbers")
+        check_cells(table, name, pc.equal(pc.list_value_length(values), width), f"is not a list of {width} numbers")
     elif (column.type == "category" and "center" in state) or (column.type == "raw" and "whole" in state):
         values = column_as(table, name, "number")
     else:
         values = column_as(table, name, column.type)
     if state.get("whole"):
-        check(table, name, values.is_valid(), "cannot be passed on as a whole number")
+        check_cells(table, name, values.is_valid(), "cannot be passed on as a whole number")
     return values
 
 
@@ -86,7 +87,7 @@ def image_paths(table: Table, values: Any) -> list[str | None]:
 def encode_rows(table: Table, schema: Schema, parts: Mapping[str, np.ndarray]) -> dict[str, Split]:
     """Encode the inputs, but not the target, of each split. `parts` holds sorted row numbers."""
     keys = batch_keys(schema.columns)
-    used = [(column, column_values(table, column)) for column in schema.columns if column.type != LEFT_OUT]
+    used = [(column, column_values(table, column)) for column in schema.used_columns]
     arrays: dict[str, dict[str, Any]] = {part: {} for part in parts}
     for start, stop, block in _blocks([pair for pair in used if pair[0].type != "image"], schema, keys):
         for part, rows in parts.items():

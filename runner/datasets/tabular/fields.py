@@ -13,7 +13,7 @@ from runner.data.schema import Column, abbreviate
 from runner.datasets.custom import seeded
 from runner.datasets.readers.cells import is_text
 from runner.datasets.scaling import fit_scale, scale
-from runner.datasets.tabular.columns import factorize, floats, matrix
+from runner.datasets.tabular.columns import as_floats, as_matrix, factorize
 from runner.errors import UsageError
 from runner.imports import locate
 
@@ -43,12 +43,12 @@ class Encoded:
 
 
 def fit_number(values: pa.Array) -> tuple[State, str]:
-    state = fit_scale(floats(values)[:, None])
+    state = fit_scale(as_floats(values)[:, None])
     return state, f"center {state['center'][0]:.4g}, scale {state['scale'][0]:.3g}"
 
 
 def encode_number(values: pa.Array, state: State) -> Encoded:
-    return Encoded(scale(floats(values)[:, None], state))
+    return Encoded(scale(as_floats(values)[:, None], state))
 
 
 def fit_boolean(values: pa.Array) -> tuple[State, str]:
@@ -56,7 +56,7 @@ def fit_boolean(values: pa.Array) -> tuple[State, str]:
 
 
 def encode_boolean(values: pa.Array, state: State) -> Encoded:
-    return Encoded(np.nan_to_num(2 * floats(values) - 1)[:, None])
+    return Encoded(np.nan_to_num(2 * as_floats(values) - 1)[:, None])
 
 
 def fit_category(values: Any) -> tuple[State, str]:
@@ -98,17 +98,17 @@ def encode_date(values: pa.Array, state: State) -> Encoded:
 
 
 def _days(values: pa.Array) -> np.ndarray:
-    return floats(values.cast(pa.timestamp("ms", values.type.tz), safe=False).cast(pa.int64())) / 86_400_000
+    return as_floats(values.cast(pa.timestamp("ms", values.type.tz), safe=False).cast(pa.int64())) / 86_400_000
 
 
 def fit_vector(values: pa.Array) -> tuple[State, str]:
     width = vector_width(values)
     values = values.filter(pc.equal(pc.list_value_length(values), width))  # Encoding reports rows of another length.
-    return fit_scale(matrix(values, width)), f"{width} numbers"
+    return fit_scale(as_matrix(values, width)), f"{width} numbers"
 
 
 def encode_vector(values: pa.Array, state: State) -> Encoded:
-    return Encoded(scale(matrix(values, len(state["center"])), state))
+    return Encoded(scale(as_matrix(values, len(state["center"])), state))
 
 
 def vector_width(values: pa.Array) -> int:
@@ -130,7 +130,7 @@ def encode_raw(values: pa.Array, state: State) -> Encoded:
         return Encoded(separate=np.fromiter(values.to_pylist(), object, len(values)))
     if state["whole"] and "length" not in state:
         return Encoded(separate=np.asarray(values.cast(pa.int64(), safe=False)))
-    numbers = matrix(values, state["length"]) if "length" in state else floats(values)
+    numbers = as_matrix(values, state["length"]) if "length" in state else as_floats(values)
     return Encoded(separate=numbers.astype(np.int64 if state["whole"] else np.float32))
 
 

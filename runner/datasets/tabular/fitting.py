@@ -15,7 +15,7 @@ from runner.datasets.options import TableOptions
 from runner.datasets.readers.cells import Table
 from runner.datasets.scaling import SAMPLE_SIZE
 from runner.datasets.splits import sample
-from runner.datasets.tabular.columns import column_as, resolve, take
+from runner.datasets.tabular.columns import column_as, find_column, take
 from runner.datasets.tabular.encoding import image_paths
 from runner.datasets.tabular.fields import BUILT_IN, fit_field
 from runner.datasets.tabular.tokenizer import fit_length, fit_vocabulary
@@ -67,7 +67,7 @@ class ColumnFitter:
     def _choose_types(self, names: Sequence[str], declared: Mapping[str, str]) -> dict[str, tuple[str, str]]:
         """Each column's type, with the reason if it is left out."""
         table, split = self.table, self.options.split
-        group = None if split.group is None else resolve(table, split.group, "data.split.group")
+        group = None if split.group is None else find_column(table, split.group, "data.split.group")
         chosen, maxima = {}, {}
         for name in names:
             kind, reason = declared.get(name) or self.options.input_type, ""

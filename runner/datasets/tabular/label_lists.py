@@ -31,7 +31,7 @@ _NESTED = re.compile(rf"[\[(]\s*[\[({{]|\{{\s*(?:{_STRING}|\d+)\s*:")
 
 def are_label_lists(cells: Sequence[str]) -> bool:
     """Whether the cells hold flags, names or the labels' numbers, and not measurements."""
-    lists = [_items(cell) for cell in cells]
+    lists = [_parse_list(cell) for cell in cells]
     items = {item for items in lists for item in items}
     if items <= _FLAGS.keys() or not all(map(_NUMBER.fullmatch, items)):
         return True
@@ -47,17 +47,17 @@ def parse_label_sets(
     cells: Sequence[str], codes: np.ndarray, renames: dict[str, str], fitted: Target | None, place: Callable[[int], str]
 ) -> LabelSets:
     """Rows from the distinct `cells` of a column and each row's position among them. `place` names a row."""
-    lists = [_items(cell) for cell in cells]
+    lists = [_parse_list(cell) for cell in cells]
     lengths = np.array([len(items) for items in lists])
     width = int(np.bincount(lengths[codes]).argmax())
     distinct = {item for items in lists for item in items}
     # Lists of the labels 0 and 1 have at most two items, so longer ones, or ones that are all as long, are flags.
-    is_even = lengths.min() == lengths.max() > 0
-    if distinct <= _FLAGS.keys() and (lengths.max() > 2 or (is_even and may_be_flags(width, fitted))):
+    have_one_length = lengths.min() == lengths.max() > 0
+    if distinct <= _FLAGS.keys() and (lengths.max() > 2 or (have_one_length and may_be_flags(width, fitted))):
         if len(odd := np.flatnonzero(lengths[codes] != width)):
             raise UsageError(f"{place(int(odd[0]))}: has {lengths[codes[odd[0]]]} flags, and most rows have {width}.")
         return LabelSets.of(np.array([[_FLAGS[item] for item in items] for items in lists], bool)[codes])
-    if found := _misfit(cells, lists, is_even and width > 1 and all(map(_NUMBER.fullmatch, distinct))):
+    if found := _first_bad_cell(cells, lists, have_one_length and width > 1 and all(map(_NUMBER.fullmatch, distinct))):
         raise UsageError(f"{place(int((codes == found[0]).argmax()))}: {found[1]}")
     lists = [[renames.get(item, item) for item in items] for items in lists] if renames else lists
     names = sorted_labels({item for items in lists for item in items})
@@ -72,7 +72,7 @@ def parse_label_sets(
     return LabelSets(flags[codes], names, by_position=False)
 
 
-def _misfit(cells: Sequence[str], lists: list[list[str]], are_vectors: bool) -> tuple[int, str] | None:
+def _first_bad_cell(cells: Sequence[str], lists: list[list[str]], are_vectors: bool) -> tuple[int, str] | None:
     """The first cell whose items would make labels that nobody meant, and what is wrong with it."""
     for at, (cell, items) in enumerate(zip(cells, lists, strict=True)):
         if "..." in items and cell.startswith("["):
@@ -85,17 +85,17 @@ def _misfit(cells: Sequence[str], lists: list[list[str]], are_vectors: bool) -> 
     return None
 
 
-def _items(cell: str) -> list[str]:
+def _parse_list(cell: str) -> list[str]:
     """A list as JSON, Python, NumPy or PostgreSQL writes it, or labels with a comma, semicolon or bar between them."""
     cell = _CONSTRUCTOR.sub(r"\1", cell) if cell.endswith(")") else cell
     if is_bracketed := cell[:1] + cell[-1:] in ("[]", "()", "{}"):
         for parse in (json.loads, _python_list):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 if isinstance(items := parse(cell), list | tuple | set):
-                    return [_label(item) for item in items if item not in (None, "")]
+                    return [_normalize_label(item) for item in items if item not in (None, "")]
     text = cell[1:-1] if is_bracketed else cell
     separator = r"[\s,;|]" if re.fullmatch(r"([\d.\s,;|]|true|false)*", text, re.IGNORECASE) else "[,;|]"
-    return [_label(item) for item in re.split(separator, text) if item.strip()]
+    return [_normalize_label(item) for item in re.split(separator, text) if item.strip()]
 
 
 def _python_list(text: str) -> Any:
@@ -105,7 +105,7 @@ def _python_list(text: str) -> Any:
 
 
 @functools.lru_cache(4096, typed=True)
-def _label(item: object) -> str:
+def _normalize_label(item: object) -> str:
     """As a category's label is spelt: 1.0 is "1", and True is "true"."""
     label = re.sub(r"^([01])\.0*$|^(-?\d+)\.0?$", r"\1\2", unicodedata.normalize("NFC", to_label(item).strip()))
     return label.lower() if label.lower() in _FLAGS else label

@@ -11,7 +11,7 @@ from runner.datasets.readers.cells import Table, is_text
 from runner.datasets.scaling import SAMPLE_SIZE
 from runner.datasets.sentinels import describe_codes, find_codes
 from runner.datasets.splits import sample
-from runner.datasets.tabular.columns import floats, is_number, take
+from runner.datasets.tabular.columns import as_floats, is_number, take
 from runner.overrides import format_value
 
 
@@ -44,5 +44,5 @@ def _numbers(cells: pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:
     """Empty unless all are numbers. A column that is declared a category has its numbers as text."""
     if is_number(cells.type) or is_text(cells.type):
         with contextlib.suppress(pa.ArrowInvalid):
-            return floats(take(cells, rows))
+            return as_floats(take(cells, rows))
     return np.empty(0)

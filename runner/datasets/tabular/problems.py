@@ -9,24 +9,24 @@ from runner.data.schema import Column, Target, abbreviate
 from runner.datasets.label_sets import LabelSets
 from runner.datasets.labels import Labels, find_label_typos
 from runner.datasets.splits import sample, shuffled
-from runner.datasets.tabular.columns import factorize, floats, is_number, take
-from runner.datasets.tabular.target_columns import Labelled
-from runner.datasets.targets import Several
+from runner.datasets.tabular.columns import as_floats, factorize, is_number, take
+from runner.datasets.tabular.target_columns import LabelledTable
+from runner.datasets.targets import SeveralTargets
 
 _MAX_CHECKED_TARGETS = 100
 """Each target is compared with each column, so only this many are checked for leaks."""
 
 
-def find_problems(main: Labelled, train: np.ndarray, target: Target, columns: Sequence[Column]) -> list[str]:
+def find_problems(source: LabelledTable, train: np.ndarray, target: Target, columns: Sequence[Column]) -> list[str]:
     """Warnings about misspelt labels, a target that looks like an id, and columns that leak the target."""
-    arrow, warnings = main.table.arrow, []
+    arrow, warnings = source.table.arrow, []
     sampled = sample(train, 5000)
     order = shuffled(len(sampled), 0)
     plain = [column.name for column in columns if column.type in ("number", "category", "boolean")]
     samples = {key: take(arrow[key], sampled).take(order) for key in plain if not pa.types.is_list(arrow[key].type)}
-    targets = main.targets[sampled[order]]
+    targets = source.targets[sampled[order]]
     for part in target.each()[:_MAX_CHECKED_TARGETS]:
-        values = targets.parts[part.name] if isinstance(targets, Several) else targets
+        values = targets.parts[part.name] if isinstance(targets, SeveralTargets) else targets
         if part.kind == "category":
             warnings += find_label_typos(part)
             if len(part.labels) > max(len(train) / 2, 20):
@@ -44,7 +44,7 @@ def _find_leaks(columns: Mapping[str, pa.Array], targets: Labels | np.ndarray, t
     if len(y) < 50 or y.ndim > 1:
         return []
     advice = "If that is not known when predicting, the scores are too good: add it to data.ignore."
-    numbers = {name: floats(values) for name, values in columns.items() if is_number(values.type)}
+    numbers = {name: as_floats(values) for name, values in columns.items() if is_number(values.type)}
     features = {name: numbers[name] if name in numbers else factorize(values)[0] for name, values in columns.items()}
     if leaks := [name for name, values in features.items() if _predicts_target(values, y, isinstance(targets, Labels))]:
         return [f"Column {name!r} all but gives the target {target!r} away. {advice}" for name in leaks]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from runner.data.schema import LEFT_OUT, Schema
+from runner.data.schema import Schema
 from runner.datasets.readers.cells import Table
 from runner.datasets.tabular.columns import factorize
 from runner.datasets.tabular.encoding import column_values
@@ -12,7 +12,7 @@ from runner.errors import UsageError, did_you_mean
 def match_columns(table: Table, schema: Schema, where: str, labelled: bool) -> None:
     """Refuse a table that lacks a needed column, and note unusable values. Names may differ in letter case."""
     assert schema.target is not None
-    needed = [column.name for column in schema.columns if column.type != LEFT_OUT] + [*schema.target.sources] * labelled
+    needed = [column.name for column in schema.used_columns] + [*schema.target.sources] * labelled
     names, known = table.arrow.column_names, {*needed, *schema.reading["columns"]}
     unmatched: dict[str, list[str]] = {}
     for name in names:
@@ -34,7 +34,7 @@ def match_columns(table: Table, schema: Schema, where: str, labelled: bool) -> N
 
 def _find_unusable_values(table: Table, schema: Schema) -> list[str]:
     """Notes on rows that get a prediction although they have an unknown category, or no input value at all."""
-    notes, used = [], [column for column in schema.columns if column.type != LEFT_OUT]
+    notes, used = [], schema.used_columns
     for column in (column for column in used if column.type == "category"):
         codes, names = factorize(column_values(table, column))
         values, known = names.to_pylist(), {*column.state["values"], None}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from runner.datasets.readers.cells import Table, is_text
-from runner.datasets.tabular.columns import column_as, parse_column, resolve
+from runner.datasets.tabular.columns import column_as, find_column, parse_column
 from runner.errors import UsageError
 
 
@@ -30,7 +30,7 @@ class TableRows:
         return {name: column[row].as_py() for name, column in zip(arrow.column_names, arrow.columns, strict=True)}
 
     def column(self, name: str | int, numeric: bool) -> list[Any]:
-        name = resolve(self._table, name, "sampler.column")
+        name = find_column(self._table, name, "sampler.column")
         return (column_as(self._table, name, "number") if numeric else self._table.arrow[name]).to_pylist()
 
     def place(self, row: int) -> str:

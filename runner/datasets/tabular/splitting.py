@@ -7,21 +7,21 @@ import pyarrow as pa
 
 from runner.datasets.options import TableOptions
 from runner.datasets.splits import split_rows
-from runner.datasets.tabular.columns import check, column_as, is_number, labels, resolve
-from runner.datasets.tabular.target_columns import Labelled
+from runner.datasets.tabular.columns import as_labels, check_cells, column_as, find_column, is_number
+from runner.datasets.tabular.target_columns import LabelledTable
 from runner.datasets.targets import strata
 
 
 def split_table(
-    main: Labelled, options: TableOptions, given: Collection[str], notes: list[str], warnings: list[str]
+    source: LabelledTable, options: TableOptions, predefined: Collection[str], notes: list[str], warnings: list[str]
 ) -> dict[str, np.ndarray]:
-    table, rows, split = main.table, main.rows, options.split
+    table, rows, split = source.table, source.rows, options.split
     times = groups = None
     if split.time is not None:
-        name = resolve(table, split.time, "data.split.time")
+        name = find_column(table, split.time, "data.split.time")
         values = column_as(table, name, "number" if is_number(table.arrow[name].type) else "date")
         dated = np.asarray(values.is_valid()) | ~np.isin(np.arange(len(values)), rows)
-        check(table, name, pa.array(dated), "gives no time for data.split.time. Fill it in, or remove the row")
+        check_cells(table, name, pa.array(dated), "gives no time for data.split.time. Fill it in, or remove the row")
         times = np.asarray(values.take(rows))
         if form := _month_format(times):
             warnings.append(
@@ -29,9 +29,10 @@ def split_table(
                 f"them as 1964-01 or, where the file has them as text, set data.read.date_order={form}"
             )
     if split.group is not None:
-        codes = labels(column_as(table, resolve(table, split.group, "data.split.group"), "category"), []).codes[rows]
-        groups = np.unique(codes, return_inverse=True)[1]
-    parts = split_rows(len(rows), split, notes, given, strata=strata(main.targets[rows]), times=times, groups=groups)
+        name = find_column(table, split.group, "data.split.group")
+        groups = np.unique(as_labels(column_as(table, name, "category"), []).codes[rows], return_inverse=True)[1]
+    classes = strata(source.targets[rows])
+    parts = split_rows(len(rows), split, notes, predefined, strata=classes, times=times, groups=groups)
     return {part: rows[found] for part, found in parts.items()}
 
 

@@ -14,13 +14,13 @@ from runner.datasets.options import TableOptions
 from runner.datasets.readers.cells import Table, as_strings, is_text
 from runner.datasets.tabular.columns import (
     BOOLEAN_WORDS,
-    check,
+    as_floats,
+    as_labels,
+    as_matrix,
+    check_cells,
     column_as,
     factorize,
-    floats,
     is_number,
-    labels,
-    matrix,
     parse_column,
 )
 from runner.datasets.tabular.fields import vector_width
@@ -33,7 +33,7 @@ _FLAG = r"[01](\.0?)?"
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabelledTable:
     """A table with its targets' values, and the rows that have them all."""
 
     table: Table
@@ -42,7 +42,7 @@ class Labelled:
 
 
 class TargetReader:
-    """`declared` has each target's type from the config, or None. `schema` is the run's own, and `known` its parent's.
+    """`declared` has each target's type from the config, or None. `schema` is the run's own, `inherited` its parent's.
 
     The targets were read as text, so that a label such as True keeps its spelling, and are typed here.
     """
@@ -52,17 +52,16 @@ class TargetReader:
         table: Table,
         declared: Mapping[str, str | None],
         schema: Schema | None,
-        known: Schema | None,
+        inherited: Schema | None,
         options: TableOptions,
         notes: list[str],
     ) -> None:
         self.table, self.declared, self.options, self.notes = table, declared, options, notes
         self.fitted = {part.name: part for part in schema.target.each()} if schema and schema.target else {}
-        self.known = known = schema or known
-        self.old = known.target if known else None
+        self.known = schema or inherited
         self.is_several = len(declared) > 1
 
-    def read(self) -> Labelled:
+    def read(self) -> LabelledTable:
         table, columns = self.table, {name: self._read_column(name) for name in self.declared}
         if self.options.relabel and all(isinstance(values, np.ndarray) for values, _ in columns.values()):
             raise UsageError(f"data.relabel: maps labels, but the target {', '.join(columns)!r} is a number.")
@@ -79,7 +78,7 @@ class TargetReader:
                 f"{table.path}: dropped {missing:,} of {total:,} rows for having no {gaps} (first: {first})."
             )
         targets = one_or_several({name: values for name, (values, _) in columns.items()})
-        return Labelled(table, targets, np.flatnonzero(present))
+        return LabelledTable(table, targets, np.flatnonzero(present))
 
     def _read_column(self, name: str) -> tuple[OneTarget, np.ndarray]:
         """The values, and whether each row has one."""
@@ -102,10 +101,10 @@ class TargetReader:
             spellings: list[str] = (
                 pc.unique(written).drop_null().to_pylist() if pa.types.is_boolean(values.type) else []
             )
-            if self.old:
-                spellings += next((part for part in self.old.parts if part.name == name), self.old).labels
+            if known := self.known and self.known.target:
+                spellings += next((part for part in known.parts if part.name == name), known).labels
             renames = [(label, label) for label in spellings] + [(rule.old, rule.new) for rule in self.options.relabel]
-            return labels(column_as(table, name, "category"), renames), np.asarray(values.is_valid())
+            return as_labels(column_as(table, name, "category"), renames), np.asarray(values.is_valid())
         numbers = self._numbers(name)
         present = np.asarray(np.isfinite(numbers).reshape(len(numbers), -1).all(1))
         if not (fitted or self.declared[name]) and numbers.shape[1:] > (1,) and are_flags(numbers[present]):
@@ -148,7 +147,7 @@ class TargetReader:
             self.notes.append(multilabel_note(name, "one class for each combination of labels"))
         if not is_numeric or (options.relabel and not self.is_several):
             return "category"
-        return "category" if look_like_classes(floats(values.drop_null())) else "number"
+        return "category" if look_like_classes(as_floats(values.drop_null())) else "number"
 
     def _label_sets(self, name: str, flags: np.ndarray | None) -> tuple[LabelSets, np.ndarray]:
         """An empty cell is a missing value among lists in brackets, and has no labels among those without."""
@@ -173,12 +172,12 @@ class TargetReader:
     def _numbers(self, name: str) -> np.ndarray:
         table = self.table
         if not pa.types.is_list(table.arrow[name].type):
-            return floats(column_as(table, name, "number"))
+            return as_floats(column_as(table, name, "number"))
         values = column_as(table, name, "vector").combine_chunks()
         width = vector_width(values)
         problem = f"is not a list of {width} numbers. If the lists hold labels, set data.target_type=multilabel"
-        check(table, name, pc.equal(pc.list_value_length(values), width), problem)
-        return matrix(values, width)
+        check_cells(table, name, pc.equal(pc.list_value_length(values), width), problem)
+        return as_matrix(values, width)
 
 
 def _flag_rows(written: pa.ChunkedArray) -> np.ndarray | None:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from runner.data.schema import LEFT_OUT
 from runner.datasets.images.image_io import SUFFIXES
 from runner.datasets.readers.cells import is_text
-from runner.datasets.tabular.columns import floats, is_number
+from runner.datasets.tabular.columns import as_floats, is_number
 from runner.datasets.tabular.tokenizer import UNSPACED
 
 INTEGER_CODE = "code"
@@ -41,7 +41,7 @@ def infer_type(name: str, full: pa.ChunkedArray, train: np.ndarray, sampled: pa.
         return "date", ""
     if is_text(sampled.type):
         return _text_type(name, present, count)
-    numbers = floats(present)
+    numbers = as_floats(present)
     if not (numbers == np.floor(numbers)).all():
         return "number", ""
     if count > max(len(present) / 2, 10) and _ID_NAME.search(name):

@@ -335,7 +335,7 @@ def test_plain_text_is_decoded_and_its_line_ends_normalised(tmp_path):
     written = "“Café”\r\n\r\n  two\rthree"
     for content in (*map(written.encode, ("utf-8", "utf-8-sig", "utf-16", "cp1252")), gzip.compress(written.encode())):
         (tmp_path / "a.txt").write_bytes(content)
-        assert text_file.read_text(tmp_path / "a.txt") == "“Café”\n\n  two\nthree"
+        assert text_file.read_text(tmp_path / "a.txt", None, "data.path", []) == "“Café”\n\n  two\nthree"
 
 
 @pytest.mark.parametrize(
