@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from runner.distributed.sparse import SPARSE_LAYOUTS, broadcast_sparse
 from runner.distributed.world import World
 
 T = TypeVar("T")
@@ -79,11 +80,15 @@ class ProcessGroups:
 
 def broadcast_tensors(tensors: Iterable[torch.Tensor]) -> None:
     """Overwrite the tensors on every rank with rank 0's values."""
-    for tensor in map(as_sendable, tensors):
-        contiguous = tensor.detach().contiguous()
+    for tensor in tensors:
+        if tensor.layout in SPARSE_LAYOUTS:
+            broadcast_sparse(tensor, broadcast_tensors)
+            continue
+        sendable = as_sendable(tensor).detach()
+        contiguous = sendable.contiguous()
         dist.broadcast(contiguous, src=0)
-        if not tensor.is_contiguous():
-            tensor.detach().copy_(contiguous)
+        if not sendable.is_contiguous():
+            sendable.copy_(contiguous)
 
 
 def as_sendable(tensor: torch.Tensor) -> torch.Tensor:

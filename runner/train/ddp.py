@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.data.loader import StepBatch
-from runner.distributed.collectives import as_sendable
+from runner.distributed.collectives import as_sendable, broadcast_tensors
+from runner.distributed.sparse import SPARSE_LAYOUTS
 from runner.errors import UsageError
 from runner.task import Batch, Loss
 from runner.train.gradients import GradientAccumulator, PhaseLoss
@@ -28,6 +29,7 @@ def wrap_in_ddp(
     """
     if not params:
         return loss
+    _refuse_sparse_parameters(params, user_code)
     dry_run_batch = StepBatch([(example, _EXAMPLE_ROWS)], _EXAMPLE_ROWS)
     accumulator(loss, params, dry_run_batch)  # This shows which gradients are sparse or absent.
     _refuse_sparse_gradients_under_nccl(params)
@@ -37,8 +39,11 @@ def wrap_in_ddp(
     module = _PhaseModule(loss, params, carrier, user_code)
     find_unused = bool(user_code) or any(param.grad is None for param in params)
     ddp = DistributedDataParallel(module, find_unused_parameters=find_unused, gradient_as_bucket_view=True)
+    has_sparse_buffers = bool(module.buffers_by_layout(sparse=True))
 
     def compute(batch: Batch) -> Loss:
+        if has_sparse_buffers and ddp.require_forward_param_sync:  # This is when DDP broadcasts the dense ones.
+            broadcast_tensors(module.buffers_by_layout(sparse=True))
         value = ddp(lambda: batch)  # Hidden in a function, the batch is spared DDP's search for tensors.
         return Loss(value, module.last_loss.weight, module.last_loss.metrics)
 
@@ -47,6 +52,17 @@ def wrap_in_ddp(
     # more ranks are added up. If that pass were a real step, a resumed run would differ from an unbroken one.
     accumulator(wrapped, params, dry_run_batch)
     return wrapped
+
+
+def _refuse_sparse_parameters(params: list[nn.Parameter], user_code: list[Any]) -> None:
+    sparse = {param for param in params if param.layout in SPARSE_LAYOUTS}
+    for owner in user_code:
+        for name, param in owner.named_parameters() if isinstance(owner, nn.Module) else ():
+            if param in sparse:
+                raise UsageError(
+                    f"{type(owner).__name__}.{name} is a sparse parameter, which several ranks cannot train. Make its "
+                    "values a dense parameter and build the sparse tensor in forward, or train in one process."
+                )
 
 
 def _refuse_sparse_gradients_under_nccl(params: list[nn.Parameter]) -> None:
@@ -69,8 +85,11 @@ class _PhaseModule(nn.Module):
 
     def named_buffers(self, *_: Any, **__: Any) -> Iterator[tuple[str, Tensor]]:
         """DDP broadcasts these before each step. Only rank 0's are saved, so no other rank's may affect training."""
+        return ((str(index), as_sendable(buffer)) for index, buffer in enumerate(self.buffers_by_layout(sparse=False)))
+
+    def buffers_by_layout(self, *, sparse: bool) -> list[Tensor]:
         buffers = (buffer for module in self.buffer_owners for buffer in module.buffers())
-        return ((str(index), as_sendable(buffer)) for index, buffer in enumerate(buffers))
+        return [buffer for buffer in buffers if (buffer.layout in SPARSE_LAYOUTS) == sparse]
 
     def forward(self, get_batch: Callable[[], Batch]) -> Tensor:
         self.last_loss = as_loss(self.compute(get_batch()))

@@ -56,6 +56,43 @@ class Centring(nn.Module):
         return self.head(x - self.centre)
 
 
+class Graph(nn.Module):
+    """Training reads a sparse buffer, and changes its number of entries by the rows that the rank has."""
+
+    def __init__(self, learned=False):
+        super().__init__()
+        self.head = nn.Linear(5, 3)
+        self.links = nn.Parameter(torch.rand(5, 5).triu().to_sparse(), requires_grad=learned)
+        self.register_buffer("recent", torch.eye(5).to_sparse())
+
+    def forward(self, x):
+        output = self.head((self.links @ (self.recent @ x.T)).T)
+        if self.training:
+            self.recent = (0.5 * self.recent.to_dense() + x.T @ x / 9 - 0.1).relu().to_sparse()
+        return output
+
+
+class Layouts(nn.Linear):
+    """Each rank starts with other entries in every sparse layout, and fails unless it has been given rank 0's."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+        for name, buffer in self.made_by(RANK).items():
+            self.register_buffer(name, buffer, persistent=False)
+
+    @staticmethod
+    def made_by(rank):
+        dense = torch.arange(24).view(4, 6).triu(2 * rank - 1).to(torch.int16)
+        made = {"coo": dense.to_sparse(), "csr": dense.to_sparse_csr(), "csc": dense.to_sparse_csc()}
+        made |= {"bsr": dense.to_sparse_bsr((2, 3)), "bsc": dense.to_sparse_bsc((2, 3)), "rows": dense.to_sparse(1)}
+        return made | {"empty": (rank * dense).to_sparse(), "repeats": torch.cat([made["coo"]] * 2)}
+
+    def forward(self, x):
+        if self.training and dist.is_initialized():
+            torch.testing.assert_close(dict(self.named_buffers()), self.made_by(0), rtol=0, atol=0)
+        return super().forward(x)
+
+
 class Pair(nn.Module):
     def __init__(self):
         super().__init__()
@@ -228,7 +265,7 @@ class Sums:
     """Keeps each rank's own view of the end of a run."""
 
     def on_end(self, run):
-        self.seen = {"metrics": run.metrics, "weights": [param.tolist() for param in run.model.parameters()]}
+        self.seen = {"metrics": run.metrics, "weights": [param.to_dense().tolist() for param in run.model.parameters()]}
 
 
 def uneven_batches(dataset):

@@ -33,6 +33,7 @@ AGREEING = {
     "host batches": [*MLP, "run.placement=host", "seed=1"],
     "unused parameters": [*custom("Branching"), "train.accumulate=2"],
     "sparse gradients": [*custom("Sparse"), "optimizer.momentum=0"],
+    "sparse layouts": [*custom("Layouts"), "train.epochs=1"],
     "a task's own weights": [*custom("Branching", "Counting"), "train.accumulate=2"],
     "two optimizers": [*custom("Pair", "TwoPhases"), "train.accumulate=2"],
     "stream": [*STREAM, "model.dropout=0"],
@@ -58,6 +59,7 @@ RESUMING = {
     "several buckets": [*MLP, "model.dropout=0.3", "model.width=600", "model.depth=3", WEIGHTED, "train.ema=0.9"],
     "fp16": [*MLP, "model.dropout=0.3", "train.precision=fp16", "train.accumulate=2", WEIGHTED],
     "a user's buffer": [*custom("Centring"), "train.accumulate=2"],
+    "a sparse buffer": [*custom("Graph"), "train.accumulate=2"],
     "a task's state": [*custom("Pair", "Baseline"), "train.monitor=val/luck", "train.monitor_mode=max"],
     "two optimizers": custom("Pair", "TwoPhases"),
     "stream": [*STREAM, "model.dropout=0.3"],
@@ -89,6 +91,7 @@ FAILING = {
     "save": ([*LONG, "run.checkpoint.every_steps=6", "@Fault full_disk 0"], "RunError: No space left on device."),
     "set-up": (custom("FailsToBuild"), "no such layer"),
     "config": ([*MLP, "train.monitor=val/acuracy"], "UsageError: train.monitor:"),
+    "sparse parameter": ([*custom("Graph"), "+model.learned=true"], "UsageError: Graph.links is a sparse parameter"),
     "unequal orders": ([*MLP, f"sampler._target_={SUBJECTS}.unseeded_order"], "the ranks drew different orders"),
     "divergence": ([*LONG, "optimizer.lr=1e30"], "Diverged: The run diverged at step"),
 }
@@ -241,7 +244,7 @@ def test_a_failure_is_raised_on_every_rank_and_recorded(on, case, ranks):
     message = FAILING[case][1]
     assert all(message in str(outcome.error) for outcome in on[ranks][case]), on[ranks][case]
     runs = list(Path(root(case, ranks)).glob("*-*"))
-    if case in ("set-up", "config", "mistake in a step", "unequal orders"):
+    if case in ("set-up", "config", "mistake in a step", "sparse parameter", "unequal orders"):
         assert not runs
     else:
         ending = result(runs[0])
