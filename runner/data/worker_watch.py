@@ -1,11 +1,11 @@
-"""Noticing a loader worker that has died, or one that hangs while the run wants to leave."""
+"""Noticing a loader worker that has died, that never starts, or that hangs while the run wants to leave."""
 
 import contextlib
-import multiprocessing.connection
 import signal
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from runner.errors import RunError
@@ -35,14 +35,27 @@ def giving_up_when(wants_to_leave: Callable[[], object]) -> Iterator[None]:
         _wants_to_leave.reset(token)
 
 
-def watched(batches: Any, is_retry: bool) -> Iterator[Any]:
-    """The batches of a DataLoader's iterator that has workers, and `POLL_SECONDS` as its timeout."""
+def disable_torch_watch(batches: Any) -> None:
+    """torch's handler of SIGCHLD would raise wherever this thread is, such as halfway through an optimizer step."""
     if getattr(batches, "_worker_pids_set", False):
-        # torch's handler of SIGCHLD would raise wherever this thread is, such as halfway through an optimizer step.
         from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
         _remove_worker_pids(id(batches))
         batches._worker_pids_set = False
+
+
+def not_started(workers: list[Any], reports: Connection, seconds: float) -> list[Any]:
+    """The workers that have neither ended nor sent their process id to `reports` in this time."""
+    waiting, deadline = {worker.pid: worker for worker in workers}, time.monotonic() + seconds
+    while waiting and (left := deadline - time.monotonic()) > 0:
+        ready = wait([reports, *(worker.sentinel for worker in waiting.values())], left)
+        reported = reports.recv() if reports in ready else None
+        waiting = {pid: worker for pid, worker in waiting.items() if pid != reported and worker.sentinel not in ready}
+    return list(waiting.values())
+
+
+def watched(batches: Any, is_retry: bool) -> Iterator[Any]:
+    """The batches of a DataLoader's iterator that has workers, and `POLL_SECONDS` as its timeout."""
     least = STALL_SECONDS * (6 if is_retry else 1)  # Giving up on a retry loses steps.
     began, longest, extra = time.monotonic(), 0.0, STALL_SECONDS  # The first batch also waits for the workers' start.
     while True:
@@ -71,7 +84,7 @@ def _raise_if_dead(workers: list[Any], error: Exception) -> None:
     if str(error).startswith("Caught "):  # This is how torch passes on an exception in the dataset's code.
         return
     # A dying worker's connections break a moment before it has an exit status.
-    ended = multiprocessing.connection.wait([worker.sentinel for worker in workers], timeout=1)
+    ended = wait([worker.sentinel for worker in workers], timeout=1)
     for worker in workers:
         if worker.sentinel in ended:
             worker.join(1)

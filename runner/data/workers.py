@@ -1,13 +1,17 @@
 """Reading batches on the host, in this process or in workers, with the same result."""
 
 import ctypes
+import functools
 import gc
+import itertools
+import logging
 import multiprocessing
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +19,18 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from runner.data.schema import Split, as_tensor
-from runner.data.worker_watch import POLL_SECONDS, WorkerFailed, watched
+from runner.data.worker_watch import POLL_SECONDS, WorkerFailed, disable_torch_watch, not_started, watched
 from runner.errors import RunError, UsageError
 from runner.signals import STOP_SIGNALS
 from runner.state.rng import fork_rng, seed_host
 from runner.task import Batch
 
+log = logging.getLogger(__name__)
+
 RANDOM_BITS = "__bits__"
 """The key under which a batch's random bits travel with it to the device."""
+START_SECONDS = (5.0, 10.0, 20.0)
+"""How long forked workers get to start, at the first try and at each later one."""
 
 _PR_SET_PDEATHSIG = 1
 
@@ -76,6 +84,13 @@ def _init_worker(_: int) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
 
 
+def _init_and_report(reports: Connection, worker_id: int) -> None:
+    try:
+        _init_worker(worker_id)
+    finally:
+        reports.send(os.getpid())  # torch passes an error on with the first batch.
+
+
 def _die_with_parent() -> None:
     """For systems without prctl, and for a parent that was killed before this worker could call it."""
     if parent := multiprocessing.parent_process():
@@ -97,10 +112,7 @@ def _identity(batch: Any) -> Any:
     return batch
 
 
-def read_batches(
-    split: Split, requests: Iterable[BatchRequest], workers: int, pin: bool, is_retry: bool = False
-) -> Generator[Batch, None, None]:
-    """One batch for each request, in order. Closing the iterator ends the workers."""
+def _start(split: Split, requests: Iterable[BatchRequest], workers: int, pin: bool, init: Callable[[int], None]) -> Any:
     loader = DataLoader(
         BatchReader(split),
         batch_size=None,
@@ -109,7 +121,7 @@ def read_batches(
         num_workers=workers,
         pin_memory=pin,
         timeout=POLL_SECONDS if workers else 0,
-        worker_init_fn=_init_worker,
+        worker_init_fn=init,
         multiprocessing_context=_start_method() if workers else None,
         generator=torch.Generator(),  # Without one, starting the loader draws from the training RNG.
     )
@@ -119,6 +131,56 @@ def read_batches(
         batches = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    disable_torch_watch(batches)
+    return batches
+
+
+def _start_forked(split: Split, requests: Iterable[BatchRequest], workers: int, pin: bool) -> Any:
+    """As `_start`, but if a worker hangs before it has run any of the dataset's code, all are started anew.
+
+    A lock that another thread holds during a fork stays locked in the child. Before Python 3.11.8 that can happen to
+    the interpreter's own list of threads, which gloo's threads lock just after a collective (CPython's gh-112275).
+    """
+    for seconds in START_SECONDS:
+        taken, requests = itertools.tee(requests)  # A loader takes its first requests as it starts.
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        with reader, writer:
+            batches = _start(split, taken, workers, pin, functools.partial(_init_and_report, writer))
+            try:
+                hung = not_started(batches._workers, reader, seconds)
+            except KeyboardInterrupt:
+                _shut_down(batches)
+                raise
+        if not hung:
+            return batches
+        log.warning("A loader worker (process %d) did not start within %.0f s, so it was ended.", hung[0].pid, seconds)
+        for worker in hung:
+            worker.kill()
+        _shut_down(batches)
+    raise WorkerFailed(
+        f"Loader workers hung at their start {len(START_SECONDS)} times in a row. A thread of this "
+        "process may hold a lock that they need, or the machine may be short of memory. Use run.workers=0."
+    )
+
+
+def _shut_down(batches: Any) -> None:
+    # torch has no public call that ends the workers while a traceback still refers to their iterator.
+    shut_down: Callable[[], None] | None = getattr(batches, "_shutdown_workers", None)
+    if shut_down:
+        shut_down()
+        for worker in getattr(batches, "_workers", ()):
+            worker.kill()  # One that is stuck in a dataset's code has ignored torch's SIGTERM.
+            worker.join()
+
+
+def read_batches(
+    split: Split, requests: Iterable[BatchRequest], workers: int, pin: bool, is_retry: bool = False
+) -> Generator[Batch, None, None]:
+    """One batch for each request, in order. Closing the iterator ends the workers."""
+    if workers and _start_method() == "fork":
+        batches = _start_forked(split, requests, workers, pin)
+    else:
+        batches = _start(split, requests, workers, pin, _init_worker)
     try:
         for batch in watched(batches, is_retry) if workers else batches:
             if isinstance(batch, Exception):
@@ -129,10 +191,4 @@ def read_batches(
             worker.kill()  # torch would wait ten seconds for each that hangs, and the run has yet to save.
         raise
     finally:
-        # torch has no public call that ends the workers while a traceback still refers to their iterator.
-        shut_down: Callable[[], None] | None = getattr(batches, "_shutdown_workers", None)
-        if shut_down:
-            shut_down()
-            for worker in getattr(batches, "_workers", ()):
-                worker.kill()  # One that is stuck in a dataset's code has ignored torch's SIGTERM.
-                worker.join()
+        _shut_down(batches)
