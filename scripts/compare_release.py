@@ -14,58 +14,52 @@ import itertools
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parent))  # The tests import this file as scripts.compare_release.
+from elastic_test import confinement, kill_tree, torchrun
 from release_cases import Case, make_cases, write_project
 from release_diff import differences, read_outputs, signature_differences
 
 REPO = Path(__file__).resolve().parents[1]
 PENGUINS = REPO.parent / "shared" / "data" / "penguins" / "penguins.csv"
-TIMEOUT_SECONDS = 1200
+STALL_SECONDS = 300
+"""The time without a finished case after which a side counts as hung."""
 MAX_SHOWN = 4
 
 
-def torchrun(python: str, ranks: int) -> list[str]:
-    """torchrun listens on every interface, so where `unshare` is permitted it gets a network with only loopback."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    command = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    for flags in ("-n", "-rn"):
-        prefix = ["unshare", flags, "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-        with contextlib.suppress(OSError):
-            if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
-                return [*prefix, *command]
-    return command
+def run_until_stalled(command: list[str], env: dict[str, str], log: Path, progress: Callable[[], int]) -> str | None:
+    """Run a command in the log's folder, for as long as `progress` keeps changing. Say how it ended, if not well."""
+    with log.open("w") as stream:
+        child = subprocess.Popen(command, cwd=log.parent, env=env, stdout=stream, stderr=stream)
+    done, since = progress(), time.monotonic()
+    while time.monotonic() - since < STALL_SECONDS:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return f"ended with status {child.returncode}" if child.wait(STALL_SECONDS / 100) else None
+        if (now := progress()) != done:
+            done, since = now, time.monotonic()
+    kill_tree(child.pid)  # A loader worker that hangs at its start heeds no other signal, and outlives its parent.
+    child.wait()
+    return f"finished no case for {STALL_SECONDS} seconds, and was killed"
 
 
 def run_side(side: str, python: str, tree: Path, ranks: int, project: Path) -> str | None:
     """Run one side's driver on the code in `tree`. If it does not end well, return the end of its log."""
-    command = torchrun(python, ranks) if ranks > 1 else [python]
+    command = [*confinement(), python, *torchrun(ranks)[1:]] if ranks > 1 else [python]
     command += [str(REPO / "scripts" / "release_driver.py"), str(tree), f"cases-{ranks}.json", side]
     # PYTHONPATH comes before an editable install, which would give both sides the same code.
     env = os.environ | {"PYTHONPATH": f"{project}{os.pathsep}{tree}", "CUDA_VISIBLE_DEVICES": ""}
     env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     env["OMP_WAIT_POLICY"] = "passive"  # Idle threads would otherwise spin on cores that other cases need.
     log = project / f"{side}-{ranks}.log"
-    with (
-        log.open("w") as stream,
-        subprocess.Popen(command, cwd=project, env=env, stdout=stream, stderr=stream) as child,
-    ):
-        try:
-            ending = child.wait(TIMEOUT_SECONDS) and f"ended with status {child.returncode}"
-        except subprocess.TimeoutExpired:
-            ending = f"was stopped after {TIMEOUT_SECONDS} seconds"
-            child.terminate()  # torchrun passes this on to its ranks, which a kill would leave running.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(60)
-            child.kill()
+    runs = project / "runs" / str(ranks)
+    ending = run_until_stalled(command, env, log, lambda: len(list(runs.glob(f"*/*/{side}.status"))))
     return f"The {side} side {ending}. Its log ends:\n{log.read_text(errors='replace')[-4000:]}" if ending else None
 
 

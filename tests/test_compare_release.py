@@ -1,7 +1,9 @@
 """What scripts/compare_release.py counts as a difference from the release. CI runs the script itself."""
 
+import itertools
 import json
 import math
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from scripts import compare_release
 from scripts.release_diff import differences, read_outputs, signature_differences
 from scripts.release_driver import describe_api
 
@@ -122,3 +125,17 @@ def test_a_class_keeps_its_module_and_its_public_members() -> None:
     moved, *missing = api_changes(Old, New)
     assert moved.endswith("is now 'elsewhere'")
     assert missing == ["f.load is missing", "f.size is missing"]
+
+
+def test_a_side_that_stalls_is_killed_with_the_processes_that_it_started(tmp_path, monkeypatch):
+    monkeypatch.setattr(compare_release, "STALL_SECONDS", 0.2)
+    os.mkfifo(tmp_path / "held")
+    held, log, calls = os.open(tmp_path / "held", os.O_RDONLY | os.O_NONBLOCK), tmp_path / "log", itertools.count(1)
+    command = ["sh", "-c", "trap '' TERM; exec 3> held; sleep 600 & echo started; wait"]
+    ending = compare_release.run_until_stalled(
+        command, {**os.environ}, log, lambda: 0 if log.read_text() else next(calls)
+    )
+    assert ending == "finished no case for 0.2 seconds, and was killed"
+    os.set_blocking(held, True)
+    with open(held) as pipe:
+        assert pipe.read() == ""  # This returns only when no process has the pipe open.
