@@ -14,7 +14,7 @@ SPARSE_LAYOUTS = (torch.sparse_coo, *_BY_ROWS, *_BY_COLUMNS)
 @torch.no_grad()
 def broadcast_sparse(tensor: Tensor, broadcast_dense: Callable[[list[Tensor]], None]) -> None:
     """Overwrite the tensor with rank 0's, which may have another number of entries."""
-    parts = _parts(tensor)
+    parts: Any = _parts(tensor)
     # Whether a tensor is coalesced chooses its kernels, and so the last bits of what they give.
     header: list[Any] = [[(part.shape, part.dtype) for part in parts], tensor.is_sparse and tensor.is_coalesced()]
     dist.broadcast_object_list(header, src=0)
