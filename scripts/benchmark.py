@@ -5,6 +5,7 @@ Contenders take turns within each round. A figure is the median over the rounds 
 
 import argparse
 import functools
+import itertools
 import logging
 import subprocess
 import sys
@@ -88,8 +89,9 @@ def launch(flags: argparse.Namespace, folder: Path) -> None:
 
 def fingerprints(flags: argparse.Namespace, folder: Path) -> None:
     print(f"\nSeconds to import a project of {FILES} files")
-    for first, title in (True, "the first time"), (False, "after an edit of one file"):
-        start = functools.partial(seconds_to_start, folder, ENV, first=first)
+    for script, first in itertools.product((False, True), (True, False)):
+        title = f"{'a script' if script else 'a command'}, {'the first time' if first else 'after an edit of one file'}"
+        start = functools.partial(seconds_to_start, folder, ENV, first=first, script=script)
         starts = {
             "plain": functools.partial(start, fingerprint=False),
             "runner": functools.partial(start, fingerprint=True),

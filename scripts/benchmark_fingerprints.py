@@ -23,6 +23,7 @@ class Block{number}(Base):
 '''
 
 # Each start is a new process. The plain one only imports the project. The other one does so as a launch does.
+# A script has imported the project before it calls runner, which then has to compare each module with its file.
 _START = """
 import contextlib, importlib, sys, time
 from runner.cli.composing import Composer
@@ -33,6 +34,8 @@ from runner.user_code.importing import importing_from
 
 job = Composer().job(["model=custom", "model._target_=project.Net"])
 began = time.perf_counter()
+if sys.argv[3] == "script":
+    importlib.import_module("project")
 with contextlib.ExitStack() as stack:
     if sys.argv[1] != "plain":
         version = version_of(job)
@@ -55,7 +58,7 @@ def write_project(folder: Path) -> None:
     (folder / "project/__init__.py").write_text("".join(f"from . import {module}\n" for module in modules))
 
 
-def seconds_to_start(folder: Path, env: dict[str, str], *, fingerprint: bool, first: bool) -> float:
+def seconds_to_start(folder: Path, env: dict[str, str], *, fingerprint: bool, first: bool, script: bool) -> float:
     """A `first` start has no cached bytecode or hashes. Before any other, one file is edited."""
     folder = folder / ("fingerprinted" if fingerprint else "plain")
     if not folder.exists():
@@ -65,5 +68,5 @@ def seconds_to_start(folder: Path, env: dict[str, str], *, fingerprint: bool, fi
     with (folder / "project/part0.py").open("a") as file:
         file.write("EDITED = True\n")
     env = env | {"XDG_CACHE_HOME": str(folder / "cache"), "PYTHONDONTWRITEBYTECODE": ""}
-    command = [sys.executable, "-c", _START, folder.name, str(FILES)]
+    command = [sys.executable, "-c", _START, folder.name, str(FILES), "script" if script else "command"]
     return float(subprocess.run(command, cwd=folder, env=env, stdout=subprocess.PIPE, check=True).stdout)

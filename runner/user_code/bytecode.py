@@ -1,16 +1,16 @@
-"""Comparing code that Python has already compiled with source, which may have been edited since."""
+"""Reading code that Python has already compiled, and finding it in source that may have been edited since."""
 
 import ast
+import contextlib
 import dis
+import functools
 import hashlib
 import inspect
+import itertools
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
-
-from runner.user_code.syntax import parse
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -32,49 +32,43 @@ def hash_code(code: CodeType) -> str:
     return hashlib.sha256(ascii([code.co_varnames, code.co_argcount, operations]).encode()).hexdigest()
 
 
-class CompiledSource:
-    """Source as Python would compile it now."""
-
-    def __init__(self, source: str | bytes, filename: str) -> None:
-        self.tree = parse(source) or ast.Module([], [])
-        self._by_name: dict[str, list[CodeType]] = defaultdict(list)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                module = compile(self.tree, filename, "exec", dont_inherit=True)
-        except SyntaxError:
-            return
-        for code in nested_code(module):
-            self._by_name[code.co_qualname].append(code)
-
-    def find(self, code: CodeType) -> CodeType | None:
-        """The function in this source that does what `code` does, wherever it has moved to."""
-        candidates = self._by_name[code.co_qualname]
-        if code in candidates:
-            return code
-        return next((other for other in candidates if hash_code(other) == hash_code(code)), None)
+def globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
+    """Each global that the code reads, with the attribute that it takes from it, if any."""
+    for part in nested_code(code):
+        for (opname, name), (following, attribute) in itertools.pairwise(_operations(part)):
+            if opname in ("LOAD_GLOBAL", "LOAD_NAME") and not name.startswith("__"):
+                yield name, attribute if following in ("LOAD_ATTR", "LOAD_METHOD") else None
 
 
-def differences(module: ModuleType, source: bytes) -> dict[str, str]:
-    """The functions of an imported module that its source does not give, each with its own hash."""
-    compiled = CompiledSource(source, str(module.__file__))
-    found = {}
-    nodes = [node for node in ast.walk(compiled.tree) if isinstance(node, ast.FunctionDef)]
-    defaults = {(node.name, first_line(node)): node.args.defaults for node in nodes}
-    # Only the names in the source count, since a reload leaves behind those that were deleted from it.
-    written = {node.name: node for node in compiled.tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    members = {name: value for name, value in vars(module).items() if name in written}
-    for function in functions_in(members):
-        code, values = function.__code__, function.__defaults__ or ()
-        if code.co_filename != module.__file__:
-            continue
-        same = compiled.find(code)
-        if not same or any(map(_contradicts, defaults.get((same.co_name, same.co_firstlineno), ()), values)):
-            found[code.co_qualname] = hash_code(code) + ascii([value for value in values if is_scalar(value)])
-    for name, cls in members.items():
-        if isinstance(cls, type) and cls.__module__ == module.__name__:
-            methods = (node.name for node in written[name].body if isinstance(node, ast.FunctionDef))
-            found |= {f"{name}.{method}": "" for method in methods if method[:2] != "__" and method not in vars(cls)}
-    return found
+def modules_imported(code: CodeType) -> Iterator[str]:
+    module = ""
+    for opname, name in itertools.chain.from_iterable(map(_operations, nested_code(code))):
+        if opname == "IMPORT_NAME":
+            yield (module := name)
+        elif opname == "IMPORT_FROM":
+            yield f"{module}.{name}"
+
+
+@functools.lru_cache(maxsize=1024)  # Disassembling is slow, and a run looks at each function several times.
+def _operations(code: CodeType) -> list[tuple[str, Any]]:
+    return [(op.opname, op.argval) for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+
+
+def compile_by_name(tree: ast.Module) -> dict[str, tuple[CodeType, ...]]:
+    """The code objects that Python would compile a module to now, by qualified name."""
+    found: dict[str, list[CodeType]] = {}
+    with contextlib.suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+        for code in nested_code(compile(tree, "", "exec", dont_inherit=True)):
+            found.setdefault(code.co_qualname, []).append(code)
+    return {name: tuple(codes) for name, codes in found.items()}
+
+
+def find_code(compiled: Mapping[str, tuple[CodeType, ...]], code: CodeType) -> CodeType | None:
+    """The function among these that does what `code` does, wherever in the file it has moved to."""
+    candidates = compiled.get(code.co_qualname, ())
+    if code in candidates:
+        return code
+    return next((other for other in candidates if hash_code(other) == hash_code(code)), None)
 
 
 def first_line(node: Any) -> int:
@@ -92,12 +86,3 @@ def functions_in(members: Mapping[str, Any], within: str = "") -> Iterator[Funct
                 yield function
         elif isinstance(member, type) and member.__qualname__ == within + name:
             yield from functions_in(vars(member), f"{member.__qualname__}.")
-
-
-def _contradicts(written: ast.expr | None, value: Any) -> bool:
-    is_constant = isinstance(written, ast.Constant) and is_scalar(written.value)
-    return is_constant and is_scalar(value) and getattr(written, "value", None) != value
-
-
-def is_scalar(value: Any) -> bool:
-    return type(value) in (bool, int, float, str)

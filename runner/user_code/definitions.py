@@ -7,7 +7,6 @@ import argparse
 import ast
 import contextlib
 import dataclasses
-import dis
 import enum
 import functools
 import hashlib
@@ -16,10 +15,10 @@ import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from runner.user_code.bytecode import hash_code, nested_code
+from runner.user_code.bytecode import globals_read, hash_code, modules_imported
 from runner.user_code.discovery import ModuleLocator
 from runner.user_code.imported import outdated
 from runner.user_code.main_source import MainSource
@@ -115,7 +114,7 @@ class Definitions:
         nodes = self.source.function_nodes(code)
         yield from map(hash_tree, nodes) if nodes else [hash_code(code)]
         yield from bound_values(function)
-        self.modules.update(_modules_imported(code))
+        self.modules.update(modules_imported(code))
         for node in nodes:
             for decorator in getattr(node, "decorator_list", ()):
                 self._pending += self._names_in(decorator)
@@ -191,29 +190,11 @@ def bound_values(function: FunctionType) -> list[Any]:
     return values
 
 
-def _modules_imported(code: CodeType) -> Iterator[str]:
-    module = ""
-    for op in itertools.chain.from_iterable(map(dis.get_instructions, nested_code(code))):
-        if op.opname == "IMPORT_NAME":
-            yield (module := op.argval)
-        elif op.opname == "IMPORT_FROM":
-            yield f"{module}.{op.argval}"
-
-
 def generator_state(value: Any) -> Any:
     if hasattr(value, "bit_generator"):
         return value.bit_generator.state
     getter = getattr(value, "get_state", None) or getattr(value, "getstate", None)
     return getter() if getter else None
-
-
-def globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
-    """Each global that the code reads, with the attribute that it takes from it, if any."""
-    for part in nested_code(code):
-        operations = [op for op in dis.get_instructions(part) if op.opname != "EXTENDED_ARG"]
-        for op, following in itertools.pairwise(operations):
-            if op.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not op.argval.startswith("__"):
-                yield op.argval, following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
 
 
 def _array_parts(value: Any) -> list[Any]:

@@ -1,23 +1,22 @@
 """What this process really has of the user's modules that it has already imported. Their files may say otherwise."""
 
-import ast
 import contextlib
-import functools
 import hashlib
 import logging
 import sys
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 from runner.user_code import bytecode
+from runner.user_code.outline import Outline, differences, is_scalar
 from runner.user_code.source_file import SourceFile, SourceLoader
-from runner.user_code.syntax import parse
 
 log = logging.getLogger(__name__)
+
+ReadOutline: TypeAlias = Callable[[bytes], Outline]
 
 _known: dict[str, tuple[ModuleSpec, SourceFile, str]] = {}
 """The version that each module was last found to have, and the hash of its file then. A reload changes the spec."""
@@ -25,7 +24,7 @@ _set_by_runs: dict[tuple[str, str], tuple[Any, Any]] = {}
 """By module and name, the value that a run left in a global, and the one before (None if it was not yet imported)."""
 
 
-def imported_version(name: str, on_disk: SourceFile | None) -> SourceFile | None:
+def imported_version(name: str, on_disk: SourceFile | None, outline: ReadOutline) -> SourceFile | None:
     module = sys.modules.get(name)
     if module is None or (spec := getattr(module, "__spec__", None)) is None:
         return None
@@ -35,38 +34,39 @@ def imported_version(name: str, on_disk: SourceFile | None) -> SourceFile | None
         _, known, compared_with = _known[name]
     if on_disk is None or on_disk.syntax_hash == compared_with:
         return known
-    file = _best_match(module, known, on_disk) if type(spec.loader) in (SourceFileLoader, SourceLoader) else on_disk
+    is_plain_source = type(spec.loader) in (SourceFileLoader, SourceLoader)
+    file = _best_match(module, known, on_disk, outline) if is_plain_source else on_disk
     _known[name] = spec, file, on_disk.syntax_hash
     return file
 
 
-def _best_match(module: ModuleType, known: SourceFile | None, on_disk: SourceFile) -> SourceFile:
+def _best_match(module: ModuleType, known: SourceFile | None, on_disk: SourceFile, outline: ReadOutline) -> SourceFile:
     """The module itself must vouch for a source: nobody saw it being imported, or IPython may have patched it since."""
     if known and "IPython.extensions.autoreload" not in sys.modules:
         return known
-    differences = bytecode.differences(module, on_disk.source) if on_disk.source else {}
-    still_known = known and known.source and not bytecode.differences(module, known.source)
-    if differences and still_known:
+    differing = differences(module, outline(on_disk.source)) if on_disk.source else {}
+    still_known = known and known.source and not differences(module, outline(known.source))
+    if differing and still_known:
         return known or on_disk
-    if not differences and not still_known:
+    if not differing and not still_known:
         return on_disk
     # Neither source fits, or both do. This version then equals no other, and there is no source to copy.
-    parts = [on_disk.syntax_hash, known and known.syntax_hash, sorted(differences.items())]
+    parts = [on_disk.syntax_hash, known and known.syntax_hash, sorted(differing.items())]
     digest = hashlib.sha256(ascii(parts).encode()).hexdigest()
     return replace(on_disk, source=None, byte_hash=digest, syntax_hash=digest)
 
 
-def departures(files: Iterable[SourceFile]) -> dict[str, str]:
+def departures(files: Iterable[SourceFile], outline: ReadOutline) -> dict[str, str]:
     """By dotted name, the constants that the program has set to other values, and definitions from before a reload."""
     found, by_module = {}, {file.module: file for file in files}
     for name, file in by_module.items():
         if (module := sys.modules.get(name)) is None:
             continue
-        for key, written in _constants(file.source or b"").items():
+        for key, written in outline(file.source).constants.items() if file.source else ():
             value = vars(module).get(key)
             left, before = _set_by_runs.get((name, key), (None, None))
-            value = before if bytecode.is_scalar(value) and value == left else value
-            if bytecode.is_scalar(value) and value != written:
+            value = before if is_scalar(value) and value == left else value
+            if is_scalar(value) and value != written:
                 log.info("%s.%s is %r in this process, and %r in %s.", name, key, value, written, file.label)
                 found[f"{name}.{key}"] = ascii(value)
         for key, value in list(vars(module).items()):
@@ -96,7 +96,7 @@ def discounting_own_settings(files: Iterable[SourceFile]) -> Iterator[None]:
 
     def scalars() -> dict[tuple[str, str], Any]:
         members = ((name, list(getattr(sys.modules.get(name), "__dict__", {}).items())) for name in modules)
-        return {(name, key): value for name, items in members for key, value in items if bytecode.is_scalar(value)}
+        return {(name, key): value for name, items in members for key, value in items if is_scalar(value)}
 
     modules = [file.module for file in files]
     before = scalars()
@@ -107,16 +107,3 @@ def discounting_own_settings(files: Iterable[SourceFile]) -> Iterator[None]:
             if (earlier := before.get(place)) != value:
                 left, first = _set_by_runs.get(place, (None, None))
                 _set_by_runs[place] = value, (first if earlier is not None and earlier == left else earlier)
-
-
-@functools.lru_cache(maxsize=1000)
-def _constants(source: bytes) -> dict[str, Any]:
-    """The names that are assigned once, to a constant. The module itself may have changed the others."""
-    tree, found = parse(source) or ast.Module([], []), {}
-    stores = Counter(node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store)
-    for node in tree.body:
-        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Constant):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            if isinstance(target, ast.Name) and stores[target.id] == 1:
-                found[target.id] = node.value.value
-    return found

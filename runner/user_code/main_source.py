@@ -14,7 +14,8 @@ from collections.abc import Iterable
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
-from runner.user_code.bytecode import CompiledSource, first_line, functions_in, nested_code
+from runner.user_code.bytecode import compile_by_name, find_code, first_line, functions_in, nested_code
+from runner.user_code.syntax import parse
 
 _MAX_LITERAL = 10_000
 _VOLATILE = re.compile(
@@ -24,21 +25,35 @@ _VOLATILE = re.compile(
 """Calls whose value is another one in every process."""
 
 
+class _ParsedSource:
+    def __init__(self, text: str) -> None:
+        self.tree = parse(text) or ast.Module([], [])
+        self.code = compile_by_name(self.tree)
+        self.classes: dict[str, list[ast.ClassDef]] = {}
+        self.functions: dict[tuple[str, int], list[ast.AST]] = {}
+        """By name and first line, as a code object has them."""
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.ClassDef):
+                self.classes.setdefault(node.name, []).append(node)
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+                self.functions.setdefault((getattr(node, "name", "<lambda>"), first_line(node)), []).append(node)
+
+
+_parse_source = functools.lru_cache(maxsize=64)(_ParsedSource)  # A run looks at its script several times.
+
+
 class MainSource:
     def __init__(self) -> None:
         self._globals = vars(sys.modules["__main__"])
         self._lines = functools.cache(linecache.getlines)
-        self._compiled = functools.cache(lambda file: CompiledSource("".join(self._lines(file)), file))
+        self._parsed = functools.cache(lambda file: _parse_source("".join(self._lines(file))))
 
     def function_nodes(self, code: CodeType) -> list[Any]:
         """A function's syntax tree; several for lambdas on one line; none if its source is gone or was edited."""
-        compiled = self._compiled(code.co_filename)
+        parsed = self._parsed(code.co_filename)
         # A notebook's cell is no file and cannot change, and its statements are compiled one by one, to other bytecode.
-        same = compiled.find(code) if os.path.isfile(code.co_filename) else code
-        kinds = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-        nodes = (node for node in ast.walk(compiled.tree) if isinstance(node, kinds))
-        place = (same.co_name, same.co_firstlineno) if same else None
-        return [node for node in nodes if (getattr(node, "name", "<lambda>"), first_line(node)) == place]
+        same = find_code(parsed.code, code) if os.path.isfile(code.co_filename) else code
+        return parsed.functions.get((same.co_name, same.co_firstlineno), []) if same else []
 
     def volatile_assignment(self, name: str, depth: int = 0) -> ast.expr | None:
         """What was assigned to a global, if that depends on the clock or the like. Its value would never recur."""
@@ -54,7 +69,7 @@ class MainSource:
         """The expression that was last assigned to each name, outside functions and classes."""
         found: dict[str, ast.expr] = {}
         for file in reversed(self._files()):
-            pending = list(reversed(self._compiled(file).tree.body))
+            pending = list(reversed(self._parsed(file).tree.body))
             while pending:
                 node = pending.pop()
                 if isinstance(node, ast.If | ast.With):
@@ -114,8 +129,8 @@ class MainSource:
             return None
         within = self.function_nodes(methods[0])[0] if methods else None
         for file in [methods[0].co_filename] if methods else self._files():
-            for node in ast.walk(self._compiled(file).tree):
-                if isinstance(node, ast.ClassDef) and node.name == value.__name__ and within in (None, *ast.walk(node)):
+            for node in self._parsed(file).classes.get(value.__name__, ()):
+                if within in (None, *ast.walk(node)):
                     return self._text(file, node)
         return None
 

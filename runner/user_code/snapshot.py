@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from runner.user_code.definitions import Definitions
 from runner.user_code.discovery import ModuleLocator, label_of
 from runner.user_code.imported import departures, imported_version
+from runner.user_code.outline import Outline, read_outline
 from runner.user_code.source_file import SourceFile, read_if_there
-from runner.user_code.syntax import hash_bytes
-from runner.user_code.syntax_cache import SyntaxCache
+from runner.user_code.syntax import Syntax, hash_bytes, read_syntax
+from runner.user_code.syntax_cache import SourceCache
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +45,11 @@ class CodeReader:
     def __init__(self) -> None:
         self._snapshots: dict[frozenset[str], CodeSnapshot] = {}
         self._files: dict[str, SourceFile | None] = {}
+        self._syntax, self._outlines = SourceCache(Syntax, read_syntax), SourceCache(Outline, read_outline)
 
     @functools.cached_property
     def locator(self) -> ModuleLocator:
         return ModuleLocator()
-
-    @functools.cached_property
-    def _syntax(self) -> SyntaxCache:
-        return SyntaxCache()
 
     def snapshot(self, names: Iterable[str]) -> CodeSnapshot:
         """The code behind some dotted names, such as my_models.Net."""
@@ -63,7 +61,9 @@ class CodeReader:
                 snapshot = CodeSnapshot(main_names=in_main, main_hashes=definitions.hashes, main_source=source)
                 names |= definitions.modules
             files = self.reachable_files(names)
-            self._snapshots[key] = replace(snapshot, files=files, departures=departures(files.values()))
+            departed = departures(files.values(), self._outlines.read)
+            self._outlines.save()
+            self._snapshots[key] = replace(snapshot, files=files, departures=departed)
         return self._snapshots[key]
 
     def reachable_files(self, names: Iterable[str]) -> dict[str, SourceFile]:
@@ -76,14 +76,14 @@ class CodeReader:
                 if file := self._module_file(name):
                     found[file.label] = file
                     pending += file.imports
-        if found:
-            self._syntax.save()
+        self._syntax.save()
+        self._outlines.save()
         return dict(sorted(found.items()))
 
     def read(self, module: str, path: str) -> SourceFile | None:
         """A module's code: what this process has imported, if it has, and otherwise the file at `path`."""
         on_disk = self._read_disk(module, path)
-        imported = imported_version(module, on_disk)
+        imported = imported_version(module, on_disk, self._outlines.read)
         if imported and on_disk and imported.syntax_hash != on_disk.syntax_hash:
             log.warning(
                 "%s is not what this process has imported, and the imported code is what runs and is recorded. "

@@ -29,7 +29,7 @@ def read_syntax(source: bytes) -> Syntax:
     if (tree := parse(source)) is None:
         return Syntax(hash_bytes(source), [])
     imports: list[str] = []
-    for node in _statements(tree):
+    for node in statements(tree):
         if isinstance(node, ast.Import):
             imports += (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -48,12 +48,12 @@ def hash_tree(tree: ast.AST) -> str:
     return hashlib.sha256(" ".join(_tokens(tree)).encode()).hexdigest()
 
 
-def _statements(node: Any) -> Iterator[ast.AST]:
-    """This is far quicker than `ast.walk`, which visits every expression too."""
+def statements(node: Any) -> Iterator[ast.AST]:
+    """The statements at any depth. This is far quicker than `ast.walk`, which visits every expression too."""
     for field in ("body", "orelse", "finalbody", "handlers", "cases"):
         for statement in getattr(node, field, ()):
             yield statement
-            yield from _statements(statement)
+            yield from statements(statement)
 
 
 def _tokens(tree: ast.AST) -> Iterator[str]:

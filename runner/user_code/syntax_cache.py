@@ -1,15 +1,23 @@
-"""Remembers the syntax of a project's files by their bytes, so that a start parses only those that were edited."""
+"""The user's cache folder, and what is remembered there of a project's files so that a start parses only new ones."""
 
 import contextlib
+import functools
 import hashlib
-import json
+import marshal
 import os
+import sys
+import zlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from runner import atomic
-from runner.user_code.syntax import Syntax, hash_bytes, read_syntax
+from runner.user_code.syntax import hash_bytes
 
-_MAX_ENTRIES = 5000
+Entry = TypeVar("Entry", bound=tuple[Any, ...])
+
+_MAX_UNUSED = 1000
+"""This many entries are kept beside those in use, for an edit that is undone and for the project's other configs."""
 _MIN_BYTES = 20_000
 """Less source than this is parsed about as quickly as the cache is written."""
 
@@ -23,23 +31,46 @@ def cache_path(kind: str, subject: str) -> Path:
     return cache_folder() / f"{kind}{hashlib.sha256(os.fsencode(os.path.realpath(subject))).hexdigest()}.json"
 
 
-class SyntaxCache:
-    def __init__(self) -> None:
-        self._path, self._parsed_bytes = cache_path("syntax-", os.getcwd()), 0
-        self._entries: dict[str, Syntax] = {}
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            self._entries = {key: Syntax(*entry) for key, entry in json.loads(self._path.read_bytes())}
+class SourceCache(Generic[Entry]):
+    """Calls `parse` only for source that it has not seen. An entry is a named tuple of what `marshal` can hold."""
 
-    def read(self, source: bytes) -> Syntax:
-        if (syntax := self._entries.pop(key := hash_bytes(source), None)) is None:
-            syntax = read_syntax(source)
-            self._parsed_bytes += len(source)
-        self._entries[key] = syntax  # The most recently used come last.
-        return syntax
+    def __init__(self, kind: type[Entry], parse: Callable[[bytes], Entry]) -> None:
+        self._kind, self._parse, self._parsed_bytes = kind, parse, 0
+        self._in_use: dict[str, Entry] = {}
+
+    @functools.cached_property
+    def _path(self) -> Path:
+        # An entry may hold bytecode, which depends on the version of Python and on its -O flag.
+        name = f"{self._kind.__name__.lower()}-{sys.implementation.cache_tag}-{sys.flags.optimize}-"
+        return cache_path(name, os.getcwd()).with_suffix(".marshal")
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, bytes]:
+        with contextlib.suppress(OSError):
+            data = self._path.read_bytes()
+            if data[:4] == _checksum(data[4:]):  # `marshal` is not safe on damaged input.
+                return marshal.loads(data[4:])
+        return {}
+
+    def read(self, source: bytes) -> Entry:
+        if (key := hash_bytes(source)) not in self._in_use:
+            if stored := self._stored.pop(key, None):
+                self._in_use[key] = self._kind(*marshal.loads(stored))
+            else:
+                self._in_use[key] = self._parse(source)
+                self._parsed_bytes += len(source)
+            self._stored[key] = stored or marshal.dumps(tuple(self._in_use[key]))  # The most recently used come last.
+        return self._in_use[key]
 
     def save(self) -> None:
         if self._parsed_bytes >= _MIN_BYTES:
             self._parsed_bytes = 0
+            content = marshal.dumps(dict(list(self._stored.items())[-len(self._in_use) - _MAX_UNUSED :]))
             with contextlib.suppress(OSError):  # Without the cache, the next start is only slower.
                 self._path.parent.mkdir(parents=True, exist_ok=True)
-                atomic.write_text(self._path, json.dumps(list(self._entries.items())[-_MAX_ENTRIES:]))
+                with atomic.replacing(self._path) as temp_path:
+                    temp_path.write_bytes(_checksum(content) + content)
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.adler32(content).to_bytes(4)

@@ -1,3 +1,4 @@
+import ast
 import importlib
 import inspect
 import pickle
@@ -114,6 +115,29 @@ def test_a_file_that_was_edited_after_the_user_imported_it_is_not_recorded_as_wh
     assert "net.py is not what this process has imported" in caplog.text
     forget_imports()
     assert (stale.hashes != snapshot("net.Net").hashes, stale.files["net.py"].source) == (True, None)
+
+
+def test_a_later_start_of_a_script_compares_its_imports_with_their_files_without_parsing(monkeypatch, project):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(project / "cache"))
+    padded = MODULE + "# A long file.\n" * 2000
+
+    def start(imported, width=1):
+        forget_imports()
+        write({"net.py": imported})
+        importlib.import_module("net").WIDTH = width
+        write({"net.py": padded})
+        return snapshot("net.Net").hashes
+
+    cases = [(padded,), (padded, 2), (padded.replace("=2", "=55"),), (padded.replace("3", "5555"),)]
+    expected = []
+    for case in cases:
+        shutil.rmtree("cache", ignore_errors=True)
+        expected.append(start(*case))
+    assert len(set(map(str, expected))) == len(cases)
+    with monkeypatch.context() as patch:
+        patch.setattr(ast, "parse", None)
+        found = [start(*case) for case in cases]
+    assert found == expected
 
 
 def test_a_module_that_the_user_imported_and_used_and_commented_is_its_file(caplog):

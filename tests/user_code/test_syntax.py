@@ -1,8 +1,7 @@
 import pytest
 
-from runner.user_code import syntax_cache
-from runner.user_code.syntax import read_syntax
-from runner.user_code.syntax_cache import SyntaxCache
+from runner.user_code.syntax import Syntax, read_syntax
+from runner.user_code.syntax_cache import SourceCache
 
 PLAIN = "import os\nclass A:\n    def f(self, x=1):\n        return {'a': x + 2}\n    def g(self): pass\n"
 
@@ -78,18 +77,22 @@ def test_a_long_expression_and_a_huge_number_are_hashed():
 def test_a_later_start_parses_only_what_was_edited(project, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(project))
     sources, parsed = [(PLAIN * 300).encode(), b"import a"], []
-    monkeypatch.setattr(syntax_cache, "read_syntax", lambda source: parsed.append(source) or read_syntax(source))
 
     def start(*sources):
-        cache = SyntaxCache()
+        cache = SourceCache(Syntax, lambda source: parsed.append(source) or read_syntax(source))
         assert [cache.read(source) for source in sources] == list(map(read_syntax, sources))
         cache.save()
 
     start(*sources)
     start(sources[0], b"import b")
     assert parsed == [*sources, b"import b"]
-    next(project.glob("runner/*.json")).write_text("[1")
-    start(*sources)
+    (file,) = project.glob("runner/*")
+    whole, digest = file.read_bytes(), hash_of(sources[0]).encode()
+    for damaged in b"", whole[:-9], whole.replace(digest, digest[::-1]):
+        file.write_bytes(damaged)
+        parsed.clear()
+        start(*sources)
+        assert parsed == sources
 
 
 def test_imports_are_found_in_every_kind_of_block():

@@ -1,0 +1,76 @@
+"""What a source file defines, in a form that can be cached, and how an imported module departs from that."""
+
+import ast
+from collections import Counter
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+from runner.user_code.bytecode import compile_by_name, find_code, first_line, functions_in, hash_code
+from runner.user_code.syntax import parse, statements
+
+
+class Outline(NamedTuple):
+    code: dict[str, tuple[CodeType, ...]]
+    """What Python would compile the source to now, by qualified name."""
+    defaults: dict[tuple[str, int], tuple[Any, ...]]
+    """Each function's default arguments, by its name and first line. One that is no plain constant is None."""
+    methods: dict[str, tuple[str, ...]]
+    """The classes and functions at the top level, each with the functions that it defines."""
+    constants: dict[str, Any]
+    """The names that are assigned once, to a constant. The module itself may have changed the others."""
+
+
+def read_outline(source: bytes) -> Outline:
+    tree = parse(source) or ast.Module([], [])
+    functions = (node for node in statements(tree) if isinstance(node, ast.FunctionDef))
+    defaults = {(node.name, first_line(node)): tuple(map(_plain_constant, node.args.defaults)) for node in functions}
+    methods = {
+        node.name: tuple(member.name for member in node.body if isinstance(member, ast.FunctionDef))
+        for node in tree.body
+        if isinstance(node, ast.FunctionDef | ast.ClassDef)
+    }
+    return Outline(compile_by_name(tree), defaults, methods, _constants(tree))
+
+
+def differences(module: ModuleType, outline: Outline) -> dict[str, str]:
+    """The functions of an imported module that its source does not give, each with its own hash."""
+    found = {}
+    # Only the names in the source count, since a reload leaves behind those that were deleted from it.
+    members = {name: value for name, value in vars(module).items() if name in outline.methods}
+    for function in functions_in(members):
+        code, values = function.__code__, function.__defaults__ or ()
+        if code.co_filename != module.__file__:
+            continue
+        same = find_code(outline.code, code)
+        if not same or any(map(_contradicts, outline.defaults.get((same.co_name, same.co_firstlineno), ()), values)):
+            found[code.co_qualname] = hash_code(code) + ascii([value for value in values if is_scalar(value)])
+    for name, cls in members.items():
+        if isinstance(cls, type) and cls.__module__ == module.__name__:
+            missing = (method for method in outline.methods[name] if method[:2] != "__" and method not in vars(cls))
+            found |= {f"{name}.{method}": "" for method in missing}
+    return found
+
+
+def is_scalar(value: Any) -> bool:
+    return type(value) in (bool, int, float, str)
+
+
+def _plain_constant(node: ast.expr) -> Any:
+    return node.value if isinstance(node, ast.Constant) and is_scalar(node.value) else None
+
+
+def _contradicts(written: Any, value: Any) -> bool:
+    return written is not None and is_scalar(value) and written != value
+
+
+def _constants(tree: ast.Module) -> dict[str, Any]:
+    found = {}
+    for node in tree.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Constant):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            if isinstance(target, ast.Name):
+                found[target.id] = node.value.value
+    if not found:
+        return {}
+    stores = Counter(node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store)
+    return {name: value for name, value in found.items() if stores[name] == 1}
