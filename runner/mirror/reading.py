@@ -23,7 +23,7 @@ from runner.rundir.lock import waiting_for_lock
 from runner.rundir.trust import mark_as_downloaded
 from runner.state.manifest import MANIFEST
 from runner.urls import is_url
-from runner.user_code.syntax_cache import cache_folder
+from runner.user_code.cache import cache_folder
 
 log = logging.getLogger(__name__)
 

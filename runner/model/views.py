@@ -16,7 +16,7 @@ from runner.rundir.identity import canonical
 from runner.rundir.json_files import json_safe, read_json
 from runner.state.manifest import MANIFEST
 from runner.state.tensor_bytes import CHECKSUM_KEY, EXTRA_KEY, MALFORMED, TensorBytes
-from runner.user_code.syntax_cache import cache_path
+from runner.user_code.cache import cache_path
 
 GROUPS = ("model", "loss", "task", "data")
 """The config groups that a model's description has."""

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from runner.errors import RunError, UsageError
 from runner.rundir.json_files import AnyPath, read_json, write_json
 from runner.rundir.lock import LOCK_FILE
-from runner.user_code.syntax_cache import cache_path
+from runner.user_code.cache import cache_path
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from runner.user_code.cache import SourceCache
 from runner.user_code.definitions import Definitions
 from runner.user_code.discovery import ModuleLocator, label_of
 from runner.user_code.imported import departures, imported_version
 from runner.user_code.outline import Outline, read_outline
 from runner.user_code.source_file import SourceFile, read_if_there
 from runner.user_code.syntax import Syntax, hash_bytes, read_syntax
-from runner.user_code.syntax_cache import SourceCache
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 import pytest
 
+from runner.user_code.cache import SourceCache
 from runner.user_code.syntax import Syntax, read_syntax
-from runner.user_code.syntax_cache import SourceCache
 
 PLAIN = "import os\nclass A:\n    def f(self, x=1):\n        return {'a': x + 2}\n    def g(self): pass\n"
 
