@@ -1,7 +1,7 @@
 """Metrics over a whole set of predictions. An undefined metric is NaN."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
@@ -61,8 +61,13 @@ def label_scores(
     }
 
 
-def multilabel(probabilities: np.ndarray, truth: np.ndarray, shares: np.ndarray) -> dict[str, float]:
-    """Both arrays have a column for each label. The baseline predicts the labels that most training rows have."""
+def multilabel(
+    probabilities: np.ndarray, truth: np.ndarray, shares: np.ndarray, by_label: Collection[Mapping[str, float]] = ()
+) -> dict[str, float]:
+    """Both arrays have a column for each label. The baseline predicts the labels that most training rows have.
+
+    Ranking the rows is the slow part, so a caller that has scored each label passes those scores as `by_label`.
+    """
     truth, scores = truth >= THRESHOLD, {}
     for prefix, predicted in ("", probabilities > THRESHOLD), ("baseline_", (shares > THRESHOLD)[None]):
         right = predicted == truth
@@ -73,8 +78,8 @@ def multilabel(probabilities: np.ndarray, truth: np.ndarray, shares: np.ndarray)
         scores[f"{prefix}f1"] = mean_of_defined(2 * hits[totals > 0] / totals[totals > 0])
         scores[f"{prefix}micro_f1"] = float(2 * hits.sum() / totals.sum()) if totals.any() else math.nan
     columns = zip(map(np.ascontiguousarray, probabilities.T), map(np.ascontiguousarray, truth.T), strict=True)
-    areas, precisions = zip(*((auc(*pair), average_precision(*pair)) for pair in columns), strict=True)
-    return scores | {"auc": mean_of_defined(areas), "average_precision": mean_of_defined(precisions)}
+    by_label = by_label or [{"auc": auc(*pair), "average_precision": average_precision(*pair)} for pair in columns]
+    return scores | {name: mean_of_defined(own[name] for own in by_label) for name in ("auc", "average_precision")}
 
 
 def regression(predicted: np.ndarray, truth: np.ndarray, mean: np.ndarray) -> dict[str, float]:

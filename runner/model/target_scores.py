@@ -39,8 +39,11 @@ def score_target(target: Target, predicted: np.ndarray, truth: np.ndarray) -> di
         scores = {
             name: mean_of_defined([own[name] for own in by_part.values() if name in own]) for name in _WITHOUT_UNITS
         }
+    elif target.kind == "number":
+        scores = regression(predicted, truth, np.array(target.center))
     else:
-        scores = (regression if target.kind == "number" else multilabel)(predicted, truth, np.array(target.center))
+        by_label = () if target.parts else by_part.values()  # One of several targets may have several labels.
+        scores = multilabel(predicted, truth, np.array(target.center), by_label)
     overall = {name: value for name, value in scores.items() if name in _overall_names(target)}
     return overall | {f"{part.name}/{name}": value for part in shown for name, value in by_part[part.name].items()}
 

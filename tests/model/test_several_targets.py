@@ -230,6 +230,17 @@ def test_multi_label_scores_match_a_worked_example():
     assert multilabel(probabilities, truth, np.array([0.6, 0.3, 0.1])) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("joined", [False, True])
+def test_each_label_counts_the_same_in_the_overall_scores(joined):
+    random, shares = np.random.default_rng(0), (0.6, 0.3, 0.1)
+    probabilities, truth = random.random((50, 3)), random.random((50, 3)) < shares
+    flag = Target("", "a", "multilabel", ("a",), center=shares[:1])
+    tags = Target("", "tags", "multilabel", ("b", "c"), center=shares[1:])
+    target = Target("", "y", "multilabel", ("a", "b", "c"), center=shares, parts=(flag, tags) if joined else ())
+    expected = multilabel(probabilities, truth, np.array(shares))
+    assert expected.items() <= score_target(target, probabilities, truth).items()
+
+
 @pytest.mark.parametrize(("width", "scored"), [(100, 100), (101, 0)])
 def test_very_many_labels_get_only_overall_scores(width, scored):
     target = Target("", "y", "multilabel", tuple(map(str, range(width))), center=(0.5,) * width)
