@@ -112,10 +112,10 @@ class ShardedAccumulator(GradientAccumulator):
         """The graph holds the gathered parameters, not these. Another phase clears the gradients that it gets here."""
 
     def _denominator(
-        self, phase_loss: PhaseLoss, weights: list[Any], has_weights: bool, device: torch.device
+        self, phase_loss: PhaseLoss, weights: list[Any], has_weights: bool, params: list[nn.Parameter]
     ) -> torch.Tensor | None:
         assert isinstance(phase_loss, ShardedLoss)
         if not has_weights and not phase_loss.unused:
             return None
-        dist.all_reduce(denominator := total_weight(weights, device))
+        dist.all_reduce(denominator := total_weight(weights, params[0].device))
         return denominator

@@ -60,12 +60,14 @@ class Callbacks:
     def fire(self, event: Event, runner: RunControl) -> None:
         # Checking that the callbacks have left the model's structure alone is too slow for every step.
         check = self.objects and event in ("start", "after_validation", "after_epoch")
-        buffers = dict(self._model.named_buffers()) if check else {}
-        for hook in self._hooks[event]:
+        hooks = self._hooks[event]
+        buffers = dict(self._model.named_buffers()) if check and hooks else None
+        for hook in hooks:
             with self._context():
                 hook(runner)
         if check:
             self.check_parameters()
+        if buffers is not None:
             # A forward pass may add a buffer too, so only those count that have appeared just now.
             added = [name for name, _ in self._model.named_buffers() if name not in buffers]
             if saved := added and [name for name in self._model.state_dict() if name in added]:

@@ -80,10 +80,7 @@ class GradientAccumulator:
                     (scaler.scale(value) if scaler else value).backward(inputs=inputs)
             if rows:
                 metrics += new_metrics
-        if (
-            params
-            and (denominator := self._denominator(phase_loss, weights, has_weights, params[0].device)) is not None
-        ):
+        if params and (denominator := self._denominator(phase_loss, weights, has_weights, params)) is not None:
             factor = torch.where(denominator > 0, batch.rows / denominator, 0.0)
             for param in params:
                 if param.grad is not None:
@@ -96,12 +93,12 @@ class GradientAccumulator:
         return [*params, *([] if carrier is None else [carrier])] if self.several_phases else None
 
     def _denominator(
-        self, phase_loss: PhaseLoss, weights: list[Any], has_weights: bool, device: torch.device
+        self, phase_loss: PhaseLoss, weights: list[Any], has_weights: bool, params: list[nn.Parameter]
     ) -> Tensor | None:
         """The sum of all ranks' weights, or None if that is sure to be the batch's rows."""
         if phase_loss.denominator_carrier is not None:
             return phase_loss.denominator_carrier.grad
-        return total_weight(weights, device) if has_weights else None
+        return total_weight(weights, params[0].device) if has_weights else None
 
 
 def total_weight(weights: list[Any], device: torch.device) -> Tensor:

@@ -58,10 +58,7 @@ class SaveAndStopPolicy:
             save, pause_reason = self._sync(step, now, save) if step >= self._next_sync_step else _CONTINUE
         if step == self.pause_at or self.pause_agreed:
             pause_reason = pause_reason or self.pause_requested or "pause_at"
-        is_due = step in self.save_steps or any(
-            every and step % every == 0 for every in (self.every_steps, self.keep_every)
-        )
-        if save or pause_reason or is_due or self.save_requested:
+        if save or pause_reason or self._is_due(step) or self.save_requested:
             self.save_requested = False
             self._plan_save(now)
             return Decision(True, pause_reason)
@@ -88,6 +85,11 @@ class SaveAndStopPolicy:
         """The stop signal that any rank has received."""
         self.signum = next(filter(None, self.distributed.all_gather(self.signum)), None)
         return self.signum
+
+    def _is_due(self, step: int) -> bool:
+        is_regular = self.every_steps and step % self.every_steps == 0
+        is_kept = self.keep_every and step % self.keep_every == 0
+        return bool(is_regular or is_kept) or step in self.save_steps
 
     def _plan_save(self, now: float) -> None:
         seconds = self.every_seconds
