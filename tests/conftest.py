@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.startup import sitecustomize as startup
+
 # Test processes run side by side, and would otherwise each spin a thread on every core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -15,10 +17,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 STARTUP = str(Path(__file__).with_name("startup"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
 sys.path.append(STARTUP)
-
-# A small run syncs some twenty times, which can take longer than all the rest. Only a power cut could tell,
-# so in this process a sync just checks its descriptor. Tests can still watch it or make it fail, and children do sync.
-os.fsync = lambda descriptor: os.fstat(descriptor) and None
 
 MISSING = [name for name in ("hypothesis", "PIL", "peft", "transformers") if not find_spec(name)]
 """A GPU machine may lack these, and have no network to install them from."""
@@ -82,8 +80,10 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    before = dict(sys.modules)
     yield tmp_path
-    for name, module in list(sys.modules.items()):
+    changed = {name: module for name, module in dict(sys.modules).items() if before.get(name) is not module}
+    for name, module in changed.items():
         if str(vars(module).get("__file__") if hasattr(module, "__dict__") else "").startswith(str(tmp_path)):
             del sys.modules[name]
 
@@ -105,7 +105,26 @@ def cli(project, capsys):
     return call
 
 
-def pytest_collection_finish():
-    """Sweeps collect garbage between trials, and would each time walk all that the test files have imported."""
+def freeze_live_objects():
+    """Sweeps collect garbage between trials, and would each time walk all that the tests have imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with startup.collector_paused():
+        outcome = yield
+        freeze_live_objects()
+    startup.save_bytecode()
+    return outcome
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Some tests import a large library, such as MLflow, only when they run."""
+    modules = len(sys.modules)
+    outcome = yield
+    if len(sys.modules) > modules + 20:
+        freeze_live_objects()
+    return outcome
