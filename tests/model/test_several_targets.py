@@ -238,7 +238,7 @@ def test_each_label_counts_the_same_in_the_overall_scores(joined):
     tags = Target("", "tags", "multilabel", ("b", "c"), center=shares[1:])
     target = Target("", "y", "multilabel", ("a", "b", "c"), center=shares, parts=(flag, tags) if joined else ())
     expected = multilabel(probabilities, truth, np.array(shares))
-    assert expected.items() <= score_target(target, probabilities, truth).items()
+    assert expected.items() <= target_scores.score_target(target, probabilities, truth).items()
 
 
 @pytest.mark.parametrize(("width", "scored"), [(100, 100), (101, 0)])
