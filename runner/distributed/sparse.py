@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 _BY_ROWS, _BY_COLUMNS = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_csc, torch.sparse_bsc)
-SPARSE_LAYOUTS = (torch.sparse_coo, *_BY_ROWS, *_BY_COLUMNS)
+COMPRESSED_LAYOUTS = (*_BY_ROWS, *_BY_COLUMNS)
+SPARSE_LAYOUTS = (torch.sparse_coo, *COMPRESSED_LAYOUTS)
 
 
 @torch.no_grad()

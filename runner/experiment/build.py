@@ -16,7 +16,7 @@ from torch import nn
 from runner import imports
 from runner.config import Config, Job
 from runner.config_nodes import read_only
-from runner.data.devices import move_to_device
+from runner.data.devices import move_to_device, named_tensors
 from runner.data.loader import Loader, StepBatch
 from runner.data.schema import FittedData, Schema
 from runner.datasets.cache import cached_data
@@ -43,6 +43,7 @@ from runner.rundir.recorder import Recorder
 from runner.rundir.result import ResultFile
 from runner.schedule.scheduler import Scheduler
 from runner.seeds import derive_seed
+from runner.state.codec import refuse_compressed
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager, WriteOnlyWrapper
 from runner.state.on_device import on_device
 from runner.state.rng import fork_rng, seed_all
@@ -327,7 +328,13 @@ def _phase_loss(plan: PhasePlan, module: nn.Module, compiler: Callable[[Any], An
 
 @contextlib.contextmanager
 def _restoring_state(objects: Sequence[Any]) -> Iterator[None]:
-    saved = [(source, copy.deepcopy(source.state_dict())) for source in objects if isinstance(source, StateDictSource)]
+    saved = []
+    for source in objects:
+        if isinstance(source, StateDictSource):
+            state = source.state_dict()
+            for path, tensor in named_tensors(state, f"{type(source).__name__}."):
+                refuse_compressed(tensor, path)  # torch cannot even copy one.
+            saved.append((source, copy.deepcopy(state)))
     yield
     for source, state in saved:
         source.load_state_dict(state)

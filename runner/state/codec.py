@@ -11,6 +11,7 @@ import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from runner.config_nodes import AttributeDict
+from runner.distributed.sparse import COMPRESSED_LAYOUTS
 from runner.errors import UsageError
 from runner.state.frozen_files import FrozenRef
 from runner.state.shards import Shard, as_shard
@@ -85,6 +86,14 @@ def is_dense(value: Any) -> bool:
     )
 
 
+def refuse_compressed(value: Any, path: str) -> None:
+    if isinstance(value, torch.Tensor) and value.layout in COMPRESSED_LAYOUTS:
+        raise UsageError(
+            f"{path} cannot be saved: it has the layout {value.layout}, and of the sparse layouts a checkpoint holds "
+            "only COO. Convert it with to_sparse_coo(), or register a constant buffer with persistent=False."
+        )
+
+
 class _Encoder:
     def __init__(self, sharded: bool) -> None:
         self.sharded = sharded
@@ -141,6 +150,7 @@ class _Encoder:
             from omegaconf import OmegaConf
 
             return self.encode(OmegaConf.to_container(value, resolve=True), path)
+        refuse_compressed(value, path)
         raise UsageError(
             f"{path} cannot be saved: a checkpoint cannot hold this {kind.__module__}.{kind.__qualname__}. "
             "Have state_dict() return numbers, text, bytes, dense tensors, NumPy arrays without objects, "

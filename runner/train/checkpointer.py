@@ -104,6 +104,6 @@ class Checkpointer:
 
 def _is_finite(tensor: Tensor) -> bool:
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    if not tensor.is_floating_point() or not tensor.numel() or tensor.itemsize < 2 or tensor.is_sparse:
+    if not tensor.is_floating_point() or not tensor.numel() or tensor.itemsize < 2 or tensor.layout != torch.strided:
         return True
     return all(map(math.isfinite, torch.aminmax(tensor.detach())))  # Unlike isfinite, this allocates nothing.

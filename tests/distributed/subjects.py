@@ -59,14 +59,15 @@ class Centring(nn.Module):
 class Graph(nn.Module):
     """Training reads a sparse buffer, and changes its number of entries by the rows that the rank has."""
 
-    def __init__(self, learned=False):
+    def __init__(self, learned=False, saves_csr=False):
         super().__init__()
         self.head = nn.Linear(5, 3)
         self.links = nn.Parameter(torch.rand(5, 5).triu().to_sparse(), requires_grad=learned)
         self.register_buffer("recent", torch.eye(5).to_sparse())
+        self.register_buffer("by_rows", torch.eye(5).flip(0).to_sparse_csr(), persistent=saves_csr)
 
     def forward(self, x):
-        output = self.head((self.links @ (self.recent @ x.T)).T)
+        output = self.head((self.links @ (self.recent @ (self.by_rows @ x.T))).T)
         if self.training:
             self.recent = (0.5 * self.recent.to_dense() + x.T @ x / 9 - 0.1).relu().to_sparse()
         return output

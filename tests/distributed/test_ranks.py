@@ -92,6 +92,7 @@ FAILING = {
     "set-up": (custom("FailsToBuild"), "no such layer"),
     "config": ([*MLP, "train.monitor=val/acuracy"], "UsageError: train.monitor:"),
     "sparse parameter": ([*custom("Graph"), "+model.learned=true"], "UsageError: Graph.links is a sparse parameter"),
+    "CSR buffer": ([*custom("Graph"), "+model.saves_csr=true"], "UsageError: Graph.by_rows cannot be saved"),
     "unequal orders": ([*MLP, f"sampler._target_={SUBJECTS}.unseeded_order"], "the ranks drew different orders"),
     "divergence": ([*LONG, "optimizer.lr=1e30"], "Diverged: The run diverged at step"),
 }
@@ -244,7 +245,7 @@ def test_a_failure_is_raised_on_every_rank_and_recorded(on, case, ranks):
     message = FAILING[case][1]
     assert all(message in str(outcome.error) for outcome in on[ranks][case]), on[ranks][case]
     runs = list(Path(root(case, ranks)).glob("*-*"))
-    if case in ("set-up", "config", "mistake in a step", "sparse parameter", "unequal orders"):
+    if case in ("set-up", "config", "mistake in a step", "sparse parameter", "CSR buffer", "unequal orders"):
         assert not runs
     else:
         ending = result(runs[0])

@@ -166,3 +166,11 @@ def test_a_state_that_contains_itself_is_refused():
     state.append(state)
     with pytest.raises(UsageError, match="contains itself"):
         encode(state)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+@pytest.mark.parametrize("name", ["csr", "csc", "bsr", "bsc"])
+def test_a_compressed_sparse_tensor_is_refused_with_advice(name):
+    tensor = torch.eye(4).to_sparse(layout=getattr(torch, f"sparse_{name}"), blocksize=(2, 2) if "b" in name else None)
+    with pytest.raises(UsageError, match=rf"'links'.*sparse_{name}.*to_sparse_coo"):
+        encode({"links": tensor})
