@@ -116,7 +116,6 @@ def pytest_collection():
     with startup.collector_paused():
         outcome = yield
         freeze_live_objects()
-    startup.save_bytecode()
     return outcome
 
 

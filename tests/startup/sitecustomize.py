@@ -6,15 +6,12 @@ A test that is about any of this sets PLAIN_STARTUP=1.
 
 import atexit
 import contextlib
-import functools
 import gc
-import marshal
 import os
 import sys
 from importlib.machinery import PathFinder
 
 LARGE_MODULES = ("torch", "torch._dynamo", "torchmetrics", "transformers.modeling_utils")
-BYTECODE = os.path.join(os.path.dirname(__file__), "__pycache__", f"dataclasses.{sys.implementation.cache_tag}")
 
 
 @contextlib.contextmanager
@@ -29,55 +26,6 @@ def collector_paused():
             gc.enable()
 
 
-@contextlib.contextmanager
-def frames_looked_up_by_name():
-    """torch notes where each of its operators is defined. For that, `inspect` resolves the path of every module."""
-    import inspect
-
-    def getmodule(value, *rest):
-        by_name = inspect.isframe(value) and sys.modules.get(value.f_globals.get("__name__"))
-        return by_name or original(value, *rest)
-
-    original, inspect.getmodule = inspect.getmodule, getmodule
-    try:
-        yield
-    finally:
-        inspect.getmodule = original
-
-
-@functools.cache
-def bytecode_by_source():
-    with contextlib.suppress(OSError, EOFError, ValueError), open(BYTECODE, "rb") as file:
-        return marshal.loads(file.read())
-    return {}
-
-
-def save_bytecode():
-    """Only pytest's own process calls this, so a child writes no file that its test does not expect."""
-    with contextlib.suppress(OSError):
-        os.makedirs(os.path.dirname(BYTECODE), exist_ok=True)
-        with open(temp_path := f"{BYTECODE}.{os.getpid()}", "wb") as file:
-            marshal.dump(bytecode_by_source(), file)
-        os.replace(temp_path, BYTECODE)
-
-
-@contextlib.contextmanager
-def dataclasses_from_bytecode():
-    """`dataclasses` compiles each method that it generates, and Python keeps no bytecode of these thousands."""
-    import dataclasses
-
-    def execute(source, *namespaces):
-        if source not in (known := bytecode_by_source()):
-            known[source] = compile(source, "<string>", "exec")
-        exec(known[source], *namespaces)
-
-    original, dataclasses.exec = getattr(dataclasses, "exec", exec), execute
-    try:
-        yield
-    finally:
-        dataclasses.exec = original
-
-
 class LargeModuleFinder:
     @staticmethod
     def find_spec(name, path=None, target=None):
@@ -87,7 +35,7 @@ class LargeModuleFinder:
 
         def exec_module(module):
             del loader.exec_module
-            with collector_paused(), frames_looked_up_by_name(), dataclasses_from_bytecode():
+            with collector_paused():
                 loader.exec_module(module)
                 if name == "torch":  # The others come when a run's objects exist already.
                     gc.freeze()
