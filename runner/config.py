@@ -228,7 +228,7 @@ def _callback_list(node: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Branching:
+class BranchPlan:
     """A trial's part in its sweep's plan for sharing steps."""
 
     id: str
@@ -254,7 +254,7 @@ class Job:
     """The user's code as it was submitted. Without it, the code is read when the job is launched."""
     verbose: tuple[str, ...] = ()
     """The loggers whose debug messages are shown. The empty name stands for all of the user's."""
-    branching: Branching | None = None
+    branch_plan: BranchPlan | None = None
 
     @classmethod
     def parse(cls, raw: dict[str, Any], overrides: list[str], choices: dict[str, str | None]) -> Self:

@@ -29,7 +29,7 @@ import contextlib, importlib, sys, time
 from runner.cli.composing import Composer
 from runner.experiment.launch import directory_of, version_of
 from runner.rundir.lock import RunLock
-from runner.rundir.recorder import Recorder
+from runner.rundir.version_recorder import VersionRecorder
 from runner.user_code.importing import importing_from
 
 job = Composer().job(["model=custom", "model._target_=project.Net"])
@@ -40,7 +40,7 @@ with contextlib.ExitStack() as stack:
     if sys.argv[1] != "plain":
         version = version_of(job)
         assert len(version.code.files) == int(sys.argv[2])
-        Recorder(stack.enter_context(RunLock(directory_of(job, version))), version, []).begin(0, [])
+        VersionRecorder(stack.enter_context(RunLock(directory_of(job, version))), version, []).begin(0, [])
         stack.enter_context(importing_from(version.code))
     importlib.import_module("project")
     print(time.perf_counter() - began)

@@ -22,8 +22,8 @@ from runner.loggers.logger import Logger
 from runner.model.description import describe_model
 from runner.rundir.directory import RunDirectory
 from runner.rundir.provenance import record_attempt
-from runner.rundir.recorder import Recorder
 from runner.rundir.tags import with_stored_labels
+from runner.rundir.version_recorder import VersionRecorder
 from runner.sharing.attempt import Sharing
 from runner.signals import deferring_stop_signals
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 def attempt(
     job: Job,
     directory: RunDirectory,
-    recorder: Recorder | None,
+    recorder: VersionRecorder | None,
     distributed: Distributed,
     callbacks: Sequence[Any],
     began: float,

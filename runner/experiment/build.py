@@ -22,7 +22,7 @@ from runner.data.schema import FittedData, Schema
 from runner.datasets.cache import cached_data
 from runner.datasets.options import DataOptions
 from runner.distributed.context import Distributed
-from runner.experiment import checkpoint_setup, loop_setup, parallel_setup, validation_setup
+from runner.experiment import checkpoint_setup, loader_setup, parallel_setup, validation_setup
 from runner.experiment.logger_setup import build_loggers
 from runner.experiment.optimizer_setup import (
     MAIN_PHASE,
@@ -39,8 +39,8 @@ from runner.model.loss import loss_kind
 from runner.model.model import Model, build_model
 from runner.progress import Progress
 from runner.rundir.directory import RunDirectory
-from runner.rundir.recorder import Recorder
 from runner.rundir.result import ResultFile
+from runner.rundir.version_recorder import VersionRecorder
 from runner.schedule.scheduler import Scheduler
 from runner.seeds import derive_seed
 from runner.state.codec import refuse_compressed
@@ -122,14 +122,14 @@ def build_components(
         parallel.place(module, aux_modules, blocks)
     with distributed.run_on_all_ranks(), explaining_full_device(device):
         model.now_on(device)
-        loader = loop_setup.build_train_loader(config, data, model, device, distributed.world)
-        order = loop_setup.order_fingerprint(config, loader)
-        progress = loop_setup.build_progress(config, loader)
+        loader = loader_setup.build_train_loader(config, data, model, device, distributed.world)
+        order = loader_setup.order_fingerprint(config, loader)
+        progress = loader_setup.build_progress(config, loader)
         monitor, monitor_mode = validation_setup.choose_monitor(config, data, task, bool(extra_callbacks))
         tracker_class = checkpoint_setup.best_tracker_class(config.run.checkpoint)
         best = tracker_class(module, aux_modules, monitor, monitor_mode, train.patience)
         plans = plan_phases(config.optimizer, task, module, aux_modules)
-    loop_setup.refuse_unequal_orders(order, distributed)
+    loader_setup.refuse_unequal_orders(order, distributed)
 
     # The wrappers around the model: torch.compile, and the parallel strategy around that.
     rollback, fallback = Rollback([module, task, model.loss], device), None
@@ -219,7 +219,7 @@ def build_runner(
     job: Job,
     components: Components,
     directory: RunDirectory,
-    recorder: Recorder | None,
+    recorder: VersionRecorder | None,
     distributed: Distributed,
     began: float,
     extra_loggers: Sequence[Logger] = (),

@@ -25,10 +25,10 @@ from runner.rundir.directory import FORMAT, RunDirectory, is_final
 from runner.rundir.forks import find_run
 from runner.rundir.identity import run_id
 from runner.rundir.lock import RunLock, RunLocked
-from runner.rundir.recorder import Recorder
 from runner.rundir.tags import labels_of, relabel
 from runner.rundir.trust import trusting_code
 from runner.rundir.version import Version
+from runner.rundir.version_recorder import VersionRecorder
 from runner.user_code.importing import importing_from
 from runner.user_code.snapshot import CodeSnapshot
 
@@ -62,7 +62,7 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
     began = time.monotonic()
     distributed = init_distributed(World.from_environment())
     with trusting_code(job.config.run.trust_code), distributed.propagating_failures() as cleanup:
-        recorder: Recorder | None = None
+        recorder: VersionRecorder | None = None
         mirror = _mirror_of(job)
 
         def open_run() -> tuple[str, dict[str, Any] | None, CodeSnapshot]:
@@ -129,7 +129,7 @@ def _mirror_of(job: Job) -> Mirror | None:
 
 def _find_and_lock(
     job: Job, version: Version, mirror: Mirror | None, cleanup: contextlib.ExitStack
-) -> tuple[RunDirectory, dict[str, Any] | None, Recorder | None]:
+) -> tuple[RunDirectory, dict[str, Any] | None, VersionRecorder | None]:
     """The run and its result, if it has finished. If not, it has a recorder, and is locked until `cleanup` closes."""
     directory, resume = directory_of(job, version), job.config.run.resume
     lock = None
@@ -158,7 +158,7 @@ def _find_and_lock(
         command = shell_command(["diff", str(first), str(directory)])
         log.info("This is a fork of %s. To see how they differ:\n  %s", first, command)
     changes = check_resume(directory, version, resume) if directory.has_checkpoint() else []
-    return directory, None, Recorder(lock, version, changes)
+    return directory, None, VersionRecorder(lock, version, changes)
 
 
 @contextlib.contextmanager

@@ -11,13 +11,13 @@ from runner.loggers.tensorboard import TensorBoardLogger
 from runner.loggers.version import VersionLogger
 from runner.progress import Progress
 from runner.rundir.directory import RunDirectory
-from runner.rundir.recorder import Recorder
+from runner.rundir.version_recorder import VersionRecorder
 
 
 def build_loggers(
     job: Job,
     directory: RunDirectory,
-    recorder: Recorder | None,
+    recorder: VersionRecorder | None,
     progress: Progress,
     monitor: str | None,
     extra_loggers: Sequence[Logger],

@@ -5,7 +5,7 @@ from typing import Any
 
 from runner import imports, typed
 from runner.errors import UsageError, suggest
-from runner.loggers.credentials import without_credentials
+from runner.loggers.redaction import without_credentials
 from runner.rundir.identity import flatten
 from runner.typed import Count
 

@@ -16,8 +16,8 @@ from runner.mirror.store import Conflict, Store, StoreError
 from runner.mirror.writer import MirrorWriter
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json, write_json
+from runner.rundir.launcher_restarts import current_launch, is_launcher_restart
 from runner.rundir.lock import RunLocked
-from runner.rundir.relaunch import current_launch, is_relaunch
 from runner.rundir.trust import mark_as_downloaded
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class WorkingCopy:
 
     def _restart(self, lease: Lease) -> None:
         head, run, launch = lease.head, lease.run, current_launch()
-        if is_relaunch(head.launch, launch):
+        if is_launcher_restart(head.launch, launch):
             log.info("run.resume=restart: the launcher has restarted this job, so it goes on where it was.")
             lease.write(launch=launch)
             return

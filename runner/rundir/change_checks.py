@@ -8,9 +8,9 @@ from dataclasses import replace
 from runner.errors import RunError, UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Change, Fingerprints, digest
-from runner.rundir.recorder import code_fingerprints, sources_of
 from runner.rundir.stored_code import store_code
 from runner.rundir.version import Version, describe
+from runner.rundir.version_recorder import code_fingerprints, sources_of
 
 log = logging.getLogger(__name__)
 

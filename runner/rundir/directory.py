@@ -16,8 +16,8 @@ from runner import atomic
 from runner.errors import UsageError, explain_write_errors
 from runner.overrides import escape_interpolation, unescape_interpolation
 from runner.rundir.json_files import AnyPath, read_json, write_json
+from runner.rundir.launcher_restarts import current_launch, is_launcher_restart
 from runner.rundir.lock import LOCK_FILE, RunLock
-from runner.rundir.relaunch import current_launch, is_relaunch
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ class RunDirectory:
         """Move the run aside and return where to, unless a launcher restarted this job. Call it before locking."""
         launch, aside = current_launch(), None
         with RunLock(self) as lock, explain_write_errors(self):
-            if is_relaunch(read_json(self._launch_file) or {}, launch):
+            if is_launcher_restart(read_json(self._launch_file) or {}, launch):
                 log.info("run.resume=restart: the launcher has restarted this job, so it goes on where it was.")
             elif not lock.fresh:
                 aside = self.move_aside()

@@ -55,7 +55,7 @@ class Sharing:
         self._record: dict[str, Any] | None = None
 
     def keep_branch_points(self) -> None:
-        points = frozenset(self.job.branching.points if self.job.branching else ())
+        points = frozenset(self.job.branch_plan.points if self.job.branch_plan else ())
 
         def keep(step: int) -> None:
             if step in points:
@@ -66,7 +66,7 @@ class Sharing:
 
     def find(self, start: int, checkpoint: dict[str, Any] | None) -> SharedSteps | None:
         """The latest step after `start` that another run has saved, and that this one reaches with the same bits."""
-        job, sweep = self.job, self.job.branching
+        job, sweep = self.job, self.job.branch_plan
         self._record = own = self._own_record(resumes=checkpoint is not None)
         has_ended = checkpoint and checkpoint["progress"]["ended"]
         if own is None or has_ended or (job.config.run.resume == "restart" and not sweep):
@@ -106,7 +106,7 @@ class Sharing:
             return None
         if not resumes:
             setting = self._setting() | {_INITIAL: initial_model(self.runner, self.parallel.initial_checksums)}
-            return {"setting": setting, "sweep": self.job.branching and self.job.branching.id}
+            return {"setting": setting, "sweep": self.job.branch_plan and self.job.branch_plan.id}
         before = donors.record_of(self.directory)
         then = before.get("setting") or {}
         return before if then == self._setting() | {_INITIAL: then.get(_INITIAL)} else None

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 from runner.mirror.store import Conflict, Store, open_store
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import json_safe, read_json, write_json
+from runner.rundir.launcher_restarts import current_launch, is_launcher_restart
 from runner.rundir.lock import waiting_for_lock
-from runner.rundir.relaunch import current_launch, is_relaunch
 from runner.state.manifest import json_with_checksum, matches_checksum
 from runner.sweep.study import Study, Trials, parse_trials
 
@@ -48,7 +48,7 @@ class MirroredStudy(Study):
 
     def restart(self) -> None:
         def set_aside(stored: _Stored) -> None:
-            if not is_relaunch(stored.content.get("launch") or {}, launch := current_launch()):
+            if not is_launcher_restart(stored.content.get("launch") or {}, launch := current_launch()):
                 if stored.trials:
                     key = f"{self._key}.old-{uuid.uuid4().hex[:8]}"
                     open_store(self.url).put(key, json.dumps(stored.content).encode())

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
-from runner.config import Branching, Job
+from runner.config import BranchPlan, Job
 from runner.mirror.sources import source_records
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
@@ -60,8 +60,8 @@ class Tree:
             points[node.parent].add(node.start)
         for number, node in self._nodes.items():
             restarts = node.trial.job.config.run.resume == "restart"
-            branching = Branching(self._id, tuple(sorted(points[number])), restarts, node.source is not None)
-            node.trial.job = replace(node.trial.job, branching=branching)
+            branch_plan = BranchPlan(self._id, tuple(sorted(points[number])), restarts, node.source is not None)
+            node.trial.job = replace(node.trial.job, branch_plan=branch_plan)
         # An earlier sweep may have been killed before it removed its branch points.
         paths = [*finished, *(trial.directory for trial in trials)]
         self._keepers = {path for path in paths if any(RunDirectory(path).checkpoints.glob("branch-*"))}
@@ -100,7 +100,7 @@ class Tree:
             remove_branches(RunDirectory(path), needed[path])
 
     def _has_passed(self, node: _Node, has_ended: bool) -> bool:
-        restarts = node.trial.job.branching and node.trial.job.branching.restarts
+        restarts = node.trial.job.branch_plan and node.trial.job.branch_plan.restarts
         if restarts and not has_ended and donors.record_of(node.run).get("sweep") != self._id:
             return False  # Its directory still holds the old run.
         return _latest_step(node.run) >= node.start

@@ -11,9 +11,9 @@ from typing import Any
 
 from runner import imports, output_dir
 from runner.errors import RunError, UsageError
-from runner.loggers.credentials import hide_credentials
 from runner.loggers.logger import Logger, RunInfo
 from runner.loggers.options import config_key
+from runner.loggers.redaction import hide_credentials
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import digest
 from runner.rundir.json_files import json_safe, read_json, write_json

@@ -7,8 +7,8 @@ from datetime import datetime
 from typing import Any
 
 from runner import atomic
-from runner.loggers.credentials import without_credentials
 from runner.loggers.logger import RunInfo
+from runner.loggers.redaction import without_credentials
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import digest
 from runner.rundir.identity import flatten, hashed_config

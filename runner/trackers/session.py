@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from runner.errors import RunError, UsageError
-from runner.loggers.credentials import hide_credentials
 from runner.loggers.logger import RunInfo
+from runner.loggers.redaction import hide_credentials
 from runner.trackers.destination import Destination
 from runner.trackers.history import History, Step, numbers
 from runner.trackers.run_info import fingerprint, keep_key, tracker_key

@@ -26,5 +26,5 @@ def current_launch() -> dict[str, int | None]:
     return launch
 
 
-def is_relaunch(earlier: Mapping[str, Any], now: Mapping[str, int | None]) -> bool:
+def is_launcher_restart(earlier: Mapping[str, Any], now: Mapping[str, int | None]) -> bool:
     return any(name in earlier and (count is None or count > earlier[name]) for name, count in now.items())

@@ -18,7 +18,7 @@ from runner.user_code.snapshot import MAIN_FILE, CodeSnapshot
 from runner.user_code.syntax import hash_bytes
 
 
-class Recorder:
+class VersionRecorder:
     """A resume's changes are written only with its first commit. An edit that crashes and is undone leaves no trace."""
 
     def __init__(self, lock: RunLock, version: Version, changes: Sequence[Change]) -> None:
