@@ -35,7 +35,7 @@ class ReadPlan(NamedTuple):
     spans: list[tuple[int, int]]
 
 
-def in_memory(column: Any) -> bool:
+def is_in_memory(column: Any) -> bool:
     return isinstance(column, torch.Tensor | np.ndarray) and not isinstance(column, np.memmap)
 
 
@@ -44,7 +44,7 @@ def _upload(column: Any, device: torch.device) -> torch.Tensor:
         with warnings.catch_warnings(action="ignore"):  # The array may be read-only; nothing writes to it.
             return torch.as_tensor(array)
 
-    if in_memory(column):
+    if is_in_memory(column):
         return tensor(column).to(device).contiguous()
     rows = column.shape[0]
     chunk = max(1, _UPLOAD_BYTES * rows // max(1, column.nbytes))

@@ -14,9 +14,9 @@ import torch
 from torch.utils.data import IterableDataset
 
 from runner.data.devices import move_to_device
-from runner.data.feeds import DeviceFeed, HostFeed, ReadPlan, StreamFeed, in_memory
+from runner.data.feeds import DeviceFeed, HostFeed, ReadPlan, StreamFeed, is_in_memory
 from runner.data.order import BatchPartition, row_bits
-from runner.data.sampler import Block, Sampler, Sequential, Shuffle
+from runner.data.sampler import BatchBlock, Sampler, SequentialSampler, ShuffleSampler
 from runner.data.schema import Split
 from runner.data.workers import RANDOM_BITS, collate
 from runner.distributed.world import cores_per_rank, usable_cores
@@ -70,7 +70,7 @@ class Loader:
         """The rows of all steps so far, over all ranks."""
         source = self.split.rows
         self.rows = self.split.count_rows()
-        self.sampler = sampler or (Shuffle if shuffle else Sequential)(self.rows or 0, batch_size, seed)
+        self.sampler = sampler or (ShuffleSampler if shuffle else SequentialSampler)(self.rows or 0, batch_size, seed)
         self.workers = 0
         self._feed: DeviceFeed | HostFeed | StreamFeed
         if isinstance(source, IterableDataset) or not hasattr(source, "__getitem__"):
@@ -114,7 +114,7 @@ class Loader:
         spans_of = functools.cache(self.sharing.micro_batches)
         sizes: deque[int] = deque()  # Those of the batches that the feed was told of, which reads ahead.
 
-        def plan(block: Block) -> ReadPlan:
+        def plan(block: BatchBlock) -> ReadPlan:
             sizes.extend(block.sizes)
             spans = [(at + a, at + b) for at, end in block.bounds() for a, b, _ in spans_of(end - at)]
             return ReadPlan(block.rows, block.bits, spans)
@@ -174,7 +174,7 @@ class Loader:
             self._feed.dataset.load_state_dict(state)
             self._feed.examples = None
 
-    def _blocks(self, step: int, stop: int | None) -> Iterator[Block]:
+    def _blocks(self, step: int, stop: int | None) -> Iterator[BatchBlock]:
         per_epoch = self.sampler.steps_per_epoch
         while stop is None or step < stop:
             epoch, first = divmod(step, per_epoch)
@@ -206,11 +206,11 @@ def _fits_on_device(source: Any, device: torch.device, forced: bool) -> bool:
     size = sum(column.nbytes for column in columns)
     if device.type == "cuda":
         return size <= torch.cuda.mem_get_info(device)[0] // 3  # The rest is for the model and its activations.
-    return size <= _MAX_PRELOADED_BYTES or (device.type == "cpu" and all(map(in_memory, columns)))
+    return size <= _MAX_PRELOADED_BYTES or (device.type == "cpu" and all(map(is_in_memory, columns)))
 
 
 def _auto_workers(source: Any, device: torch.device) -> int:
-    if isinstance(source, Mapping) and all(map(in_memory, source.values())):
+    if isinstance(source, Mapping) and all(map(is_in_memory, source.values())):
         return 0  # Indexing an array costs less than sending the result to another process.
     if sys.platform != "linux":
         return 0  # Workers are spawned there: each imports torch, for each validation, and the dataset must pickle.

@@ -13,7 +13,7 @@ BLOCK_ROWS = 2**16
 """The rows that are planned at once, where an order can be computed piece by piece."""
 
 
-class Block(NamedTuple):
+class BatchBlock(NamedTuple):
     """Consecutive batches: their row numbers end to end, the random bits of each row, and the size of each batch."""
 
     rows: np.ndarray
@@ -31,12 +31,12 @@ class Sampler(Protocol):
     @property
     def steps_per_epoch(self) -> int: ...
 
-    def blocks(self, epoch: int, start: int, stop: int) -> Iterator[Block]:
+    def blocks(self, epoch: int, start: int, stop: int) -> Iterator[BatchBlock]:
         """The epoch's batches from number `start` up to `stop`."""
 
 
 @dataclass(frozen=True)
-class Sequential:
+class SequentialSampler:
     """The rows in their own order, in batches of one size. A subclass gives another order in `rows_at`."""
 
     rows: int
@@ -58,15 +58,15 @@ class Sequential:
     def bits(self, epoch: int, start: int, rows: np.ndarray) -> np.ndarray:
         return row_bits(rows, self.seed, epoch)
 
-    def blocks(self, epoch: int, start: int, stop: int) -> Iterator[Block]:
+    def blocks(self, epoch: int, start: int, stop: int) -> Iterator[BatchBlock]:
         size, per_block = self.batch_size, -(-self.block_rows // self.batch_size)
         for first in range(start, stop, per_block):
             last = min(first + per_block, stop)
             rows = self.rows_at(epoch, first * size, self.rows if last == self.steps_per_epoch else last * size)
-            yield Block(rows, self.bits(epoch, first * size, rows), batch_sizes(len(rows), size))
+            yield BatchBlock(rows, self.bits(epoch, first * size, rows), batch_sizes(len(rows), size))
 
 
-class Shuffle(Sequential):
+class ShuffleSampler(SequentialSampler):
     """Every row once, in another order in each epoch. That takes a sort of all rows, so an epoch is one block."""
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from runner.data.order import FeistelPermutation, batch_sizes, count_batches, row_bits
-from runner.data.sampler import Block
+from runner.data.sampler import BatchBlock
 from runner.seeds import derive_seed
 
 
@@ -30,20 +30,20 @@ class FixedRows:
     def steps_per_epoch(self) -> int:
         return count_batches(len(self.rows), self.batch_size)
 
-    def blocks(self, epoch: int, start: int, stop: int) -> Iterator[Block]:
+    def blocks(self, epoch: int, start: int, stop: int) -> Iterator[BatchBlock]:
         sizes = batch_sizes(len(self.rows), self.batch_size)
         span = slice(sum(sizes[:start]), sum(sizes[:stop]))
-        yield Block(self.rows[span], self.bits[span], sizes[start:stop])
+        yield BatchBlock(self.rows[span], self.bits[span], sizes[start:stop])
 
 
 @dataclass(frozen=True)
 class RepeatedBatch:
     """A sampler that gives one batch at every step, with the same augmentation."""
 
-    batch: Block
+    batch: BatchBlock
     steps_per_epoch: int
 
-    def blocks(self, epoch: int, start: int, stop: int) -> Iterator[Block]:
+    def blocks(self, epoch: int, start: int, stop: int) -> Iterator[BatchBlock]:
         return itertools.repeat(self.batch, stop - start)
 
 

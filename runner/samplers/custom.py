@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from runner.data.order import batch_sizes, row_bits
-from runner.data.sampler import Block
+from runner.data.sampler import BatchBlock
 from runner.errors import UsageError
 from runner.imports import instantiate, locate, parameters
 from runner.seeds import derive_seed
@@ -30,7 +30,7 @@ class CustomSampler:
         self.steps_per_epoch = len(self._first_epoch[1])
         self._warned = False
 
-    def blocks(self, epoch: int, start: int, stop: int) -> Iterator[Block]:
+    def blocks(self, epoch: int, start: int, stop: int) -> Iterator[BatchBlock]:
         rows, sizes = self._first_epoch if epoch == 0 and self._first_epoch else self._draw(epoch)
         if epoch > 0:
             self._first_epoch = None
@@ -43,7 +43,7 @@ class CustomSampler:
             )
         sizes = np.resize(sizes, stop).tolist()  # This repeats an array that is too short, and cuts a long one.
         positions = np.arange(sum(sizes[:start]), sum(sizes))
-        yield Block(rows[positions % len(rows)], row_bits(positions, self.seed, epoch), sizes[start:])
+        yield BatchBlock(rows[positions % len(rows)], row_bits(positions, self.seed, epoch), sizes[start:])
 
     def _draw(self, epoch: int) -> tuple[np.ndarray, list[int]]:
         """The epoch's row numbers, and the size of each batch."""

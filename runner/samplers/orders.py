@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.data.order import FeistelPermutation, batch_sizes, epoch_order, permutation, row_bits
-from runner.data.sampler import Block, Sequential, Shuffle
+from runner.data.sampler import BatchBlock, SequentialSampler, ShuffleSampler
 from runner.seeds import derive_seed
 
 _POOL_BATCHES = 64
 """Rows are sorted by length within pools of this many batches. A larger pool pads less, and mixes less."""
 
 
-class Large(Sequential):
+class Large(SequentialSampler):
     """Every row once, in another order in each epoch, in time and memory that do not depend on the number of rows."""
 
     def rows_at(self, epoch: int, start: int, stop: int) -> np.ndarray:
@@ -21,7 +21,7 @@ class Large(Sequential):
 
 
 @dataclass(frozen=True)
-class Weighted(Shuffle):
+class Weighted(ShuffleSampler):
     """As many draws as there are rows, each row in proportion to its weight.
 
     The draws are evenly spaced along the weights' running sum (systematic sampling). So a row that is due 2.3 times
@@ -73,11 +73,11 @@ class Bucketed:
     def steps_per_epoch(self) -> int:
         return len(self.sizes)
 
-    def blocks(self, epoch: int, start: int, stop: int) -> Iterator[Block]:
+    def blocks(self, epoch: int, start: int, stop: int) -> Iterator[BatchBlock]:
         count = len(self.lengths)
         order = epoch_order(count, self.seed, epoch)
         order = order[np.lexsort((-self.lengths[order], np.arange(count) // self.pool_rows))]
         batches = permutation(len(self.sizes), derive_seed(self.seed, "batches", epoch))[start:stop]
         ends, sizes = np.cumsum(self.sizes)[batches], self.sizes[batches]
         rows = order[np.arange(sizes.sum()) + np.repeat(ends - np.cumsum(sizes), sizes)]
-        yield Block(rows, row_bits(rows, self.seed, epoch), sizes.tolist())
+        yield BatchBlock(rows, row_bits(rows, self.seed, epoch), sizes.tolist())
