@@ -44,8 +44,8 @@ from runner.rundir.version_recorder import VersionRecorder
 from runner.schedule.scheduler import Scheduler
 from runner.seeds import derive_seed
 from runner.state.codec import refuse_compressed
+from runner.state.device_loading import with_device_loading
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager, WriteOnlyWrapper
-from runner.state.on_device import on_device
 from runner.state.rng import fork_rng, seed_all
 from runner.task import Batch
 from runner.train import backend
@@ -252,7 +252,9 @@ def build_runner(
         "ema": components.ema,
         "loss": model.loss,
         "task": PerRankState(task, distributed) if task_differs_by_rank else task,
-        "callbacks": _state_manager({name: on_device(source, loader.device) for name, source in callbacks.items()}),
+        "callbacks": _state_manager(
+            {name: with_device_loading(source, loader.device) for name, source in callbacks.items()}
+        ),
         "scheduler": components.scheduler,
         "loader": loader if isinstance(data.train.rows, StateDictSource) else None,
         "progress": progress,
@@ -266,7 +268,7 @@ def build_runner(
         "setting": WriteOnlyWrapper(AttributeWrapper(plain_state, "numerics")),
     }
     for name in ("model", "loss", "task", "scheduler", "loader"):  # These may hold the user's own tensors.
-        sources[name] = on_device(sources[name], loader.device)
+        sources[name] = with_device_loading(sources[name], loader.device)
     state = _state_manager(sources) or StateManager()
     saves = run.checkpoint
     checkpointer = checkpoint_setup.build_checkpointer(

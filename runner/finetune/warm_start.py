@@ -27,8 +27,8 @@ from runner.model.stored import is_export, read_export
 from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import canonical
 from runner.rundir.json_files import read_json
+from runner.state.device_loading import DeviceLoadingWrapper
 from runner.state.manager import StateManager
-from runner.state.on_device import OnDevice
 from runner.state.shards import Shard
 from runner.state.weights import load_weights
 
@@ -187,4 +187,4 @@ def load_inherited_weights(
         raise UsageError(f"init.source: some weights do not fit. With init.strict=false they are skipped.{listing}")
     if mismatches:
         log.info("init.source: these weights are skipped:%s", listing)
-    OnDevice(module, torch.device(device)).load_state_dict(matching, strict=False)
+    DeviceLoadingWrapper(module, torch.device(device)).load_state_dict(matching, strict=False)

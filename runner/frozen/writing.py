@@ -12,7 +12,7 @@ from torch import Tensor
 from runner import atomic
 from runner.errors import explain_write_errors
 from runner.state.frozen_files import FrozenRef, file_of, is_intact
-from runner.state.frozen_refs import TENSOR_KEY, describe_loss, marked, replace_frozen
+from runner.state.frozen_refs import TENSOR_KEY, describe_lost_tensors, marked, replace_frozen
 from runner.state.tensor_file import DTYPES, serialize
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class FrozenWriter:
                     continue
                 if not is_intact(file):
                     if file in self._intact:
-                        log.warning("%s. It is written again from memory.", describe_loss(self.folder, [ref]))
+                        log.warning("%s. It is written again from memory.", describe_lost_tensors(self.folder, [ref]))
                     self._write(file, tensor)
                 self._intact[file] = _stamp(file)
 

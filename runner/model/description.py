@@ -16,7 +16,7 @@ from runner.rundir.directory import FORMAT
 from runner.spec.losses import LossSpec
 from runner.spec.network import NetworkSpec
 from runner.spec.registry import BUILTIN
-from runner.state.tensor_bytes import MALFORMED
+from runner.state.raw_safetensors import MALFORMED
 
 
 def describe_model(config: Mapping[str, Any], schema: Schema) -> dict[str, Any]:

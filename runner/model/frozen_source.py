@@ -30,7 +30,7 @@ from runner.spec.base import first_line
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints, read_stored_state
 from runner.state.codec import is_dense
 from runner.state.frozen_files import FrozenRef, folder_for
-from runner.state.frozen_refs import describe_loss, read_frozen
+from runner.state.frozen_refs import describe_lost_tensors, read_frozen
 from runner.state.manifest import MANIFEST, DamagedCheckpoint
 from runner.state.rng import fork_rng, seed_all
 from runner.state.tensor_file import DTYPES_BY_NAME
@@ -57,7 +57,7 @@ class FrozenSource:
         return checkpoints
 
     def __call__(self, folder: Path, lost: Collection[FrozenRef]) -> dict[str, Tensor]:
-        run, problem = RunDirectory(folder.parent), describe_loss(folder, lost)
+        run, problem = RunDirectory(folder.parent), describe_lost_tensors(folder, lost)
         found: dict[str, Tensor] = {}
         used: list[str] = []
         outcomes = []
@@ -73,7 +73,7 @@ class FrozenSource:
             used += [source] * (len(found) > before)
         tried = "".join(f"\n  {outcome}" for outcome in outcomes) or f"\n  {run} has no config to tell of a source"
         raise RunError(
-            f"{describe_loss(folder, [ref for ref in lost if ref.sha256 not in found])}. "
+            f"{describe_lost_tensors(folder, [ref for ref in lost if ref.sha256 not in found])}. "
             f"It cannot be rebuilt from its source:{tried}\nNothing was changed. Restore or copy the folder {folder}, "
             "or bring back the source as it was when the run began, or train again with run.resume=restart."
         )

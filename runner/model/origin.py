@@ -12,7 +12,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.provenance import read_attempts
-from runner.state.tensor_bytes import MALFORMED, TensorBytes
+from runner.state.raw_safetensors import MALFORMED, RawSafetensors
 
 ORIGIN_KEY = "runner.fingerprints"
 _EXPORTED = ("data", "images", "code", "syntax", "late_files", "changes")
@@ -59,7 +59,7 @@ class Origin:
     @classmethod
     def _read_export(cls, path: Path) -> Self | None:
         with contextlib.suppress(OSError, *MALFORMED), open(path, "rb") as file:
-            stored = json.loads(TensorBytes(file).metadata[ORIGIN_KEY])
+            stored = json.loads(RawSafetensors(file).metadata[ORIGIN_KEY])
             known = {key: stored["fingerprints"][key] for key in _EXPORTED}  # A later release may have added others.
             fields = {"fingerprints": known, "rows": stored["rows"], "other_data": stored["other_data"]}
             return typed.parse(cls, fields, "")

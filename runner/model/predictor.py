@@ -26,7 +26,7 @@ from runner.model.model import Model
 from runner.model.model_code import ModelCode
 from runner.model.predict_step import has_predict_step, predict_by_task
 from runner.model.predictions import PREDICT_STEP_HINT, prediction_columns, prediction_rows
-from runner.state.on_device import OnDevice
+from runner.state.device_loading import DeviceLoadingWrapper
 from runner.state.tf32 import using_tf32
 from runner.urls import UPLOAD_IT, refuse_url
 
@@ -46,7 +46,7 @@ class Predictor:
         """Replace the module's weights, with those of another step of its run, say."""
         with self.code.running():
             try:
-                OnDevice(self.model.module, self.model.device).load_state_dict(weights)
+                DeviceLoadingWrapper(self.model.module, self.model.device).load_state_dict(weights)
             except RuntimeError as error:
                 problem = f"{self.code.path}: the weights do not fit the model. Has its code changed? {error}"
                 raise self.code.with_advice(problem) from error

@@ -15,7 +15,7 @@ from runner.rundir.directory import FORMAT, RunDirectory
 from runner.rundir.identity import canonical
 from runner.rundir.json_files import json_safe, read_json
 from runner.state.manifest import MANIFEST
-from runner.state.tensor_bytes import CHECKSUM_KEY, EXTRA_KEY, MALFORMED, TensorBytes
+from runner.state.raw_safetensors import CHECKSUM_KEY, EXTRA_KEY, MALFORMED, RawSafetensors
 from runner.user_code.cache import cache_path
 
 GROUPS = ("model", "loss", "task", "data")
@@ -75,7 +75,7 @@ def _check_description(run: RunDirectory) -> Condition:
 
 def _check_weights(run: RunDirectory, view: str) -> Condition:
     with open(run.path / view, "rb") as stream:
-        file = TensorBytes(stream)
+        file = RawSafetensors(stream)
         if CHECKSUM_KEY in file.metadata:
             return Condition.INTACT if file.matches_checksum() else Condition.DAMAGED
         # Release 1 wrote no checksum. Any checkpoint may vouch for the file, since a live run's views lag the newest.
@@ -85,7 +85,7 @@ def _check_weights(run: RunDirectory, view: str) -> Condition:
         with contextlib.suppress(OSError, *MALFORMED), contextlib.ExitStack() as files:
             tree = _tree(checkpoint)
             best = _entry(_entry(tree, "best"), "weights") if view == BEST else None
-            shards = [TensorBytes(files.enter_context(open(path, "rb"))) for path in _files(checkpoint, "tensors")]
+            shards = [RawSafetensors(files.enter_context(open(path, "rb"))) for path in _files(checkpoint, "tensors")]
             if _plain(best or _entry(tree, "model"), shards) == weights:
                 return Condition.INTACT
     return Condition.UNCONFIRMED
@@ -108,7 +108,7 @@ def _entry(mapping: Any, key: str) -> Any:
     return dict(mapping["items"])[key]
 
 
-def _plain(node: Any, files: Sequence[TensorBytes]) -> Any:
+def _plain(node: Any, files: Sequence[RawSafetensors]) -> Any:
     """A tree of state/codec.py as values that compare. A tensor becomes its summary, whatever name it is kept by."""
     if isinstance(node, list):
         return [_plain(item, files) for item in node]

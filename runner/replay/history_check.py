@@ -12,7 +12,7 @@ from runner.errors import UsageError
 from runner.loggers.logger import Logger
 from runner.replay.plan import ReplayPlan
 from runner.rundir.json_files import json_safe
-from runner.state.stored_tensor import in_memory
+from runner.state.stored_tensor import read_if_stored
 from runner.train import backend
 from runner.train.runner import Runner
 
@@ -47,8 +47,8 @@ class HistoryCheck(Logger):
         if self._unseen:
             raise self.departure(f"it did not get to the line of step {min(self._unseen)}")
         for key, value in (self.replay.weights or {}).items():
-            replayed = dict(named_tensors({key: in_memory((weights or {}).get(key))}))
-            for name, saved in named_tensors({key: in_memory(value)}):
+            replayed = dict(named_tensors({key: read_if_stored((weights or {}).get(key))}))
+            for name, saved in named_tensors({key: read_if_stored(value)}):
                 if name not in replayed or not torch.equal(replayed[name], saved):
                     raise self.departure(f"{name} at step {self.replay.until} is not as in that step's checkpoint")
 

@@ -15,7 +15,7 @@ from runner.distributed.sparse import COMPRESSED_LAYOUTS
 from runner.errors import UsageError
 from runner.state.frozen_files import FrozenRef
 from runner.state.shards import Shard, as_shard
-from runner.state.stored_tensor import StoredTensor, in_memory
+from runner.state.stored_tensor import StoredTensor, read_if_stored
 from runner.state.tensor_file import DTYPES, as_bytes
 
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
@@ -254,7 +254,9 @@ def decode(tree: Any, tensors: Mapping[str, Any], *, sharded: bool = False) -> A
             case "bytes":
                 return bytes.fromhex(node["hex"])
             case "array":
-                return _restore_array(in_memory(tensors[node["name"]]).numpy(), build(node["dtype"]), node["shape"])
+                return _restore_array(
+                    read_if_stored(tensors[node["name"]]).numpy(), build(node["dtype"]), node["shape"]
+                )
             case "scalar":
                 return _restore_array(bytearray.fromhex(node["hex"]), build(node["dtype"]), [])[()]
             case "sparse":
@@ -284,7 +286,7 @@ def _restore_shard(node: Mapping[str, Any], tensor: Any, sharded: bool) -> Any:
 
 def _restore_tensor(node: Mapping[str, Any], tensor: Any) -> Any:
     if "dtype" in node:
-        tensor = as_bytes(in_memory(tensor)).view(_TORCH_DTYPES[node["dtype"]]).reshape(node["shape"])
+        tensor = as_bytes(read_if_stored(tensor)).view(_TORCH_DTYPES[node["dtype"]]).reshape(node["shape"])
     if order := node.get("order"):
         tensor = (
             replace(tensor, order=tuple(order)) if isinstance(tensor, StoredTensor) else _with_axis_order(tensor, order)

@@ -64,8 +64,9 @@ def with_tensors(state: Any, folder: Path, rebuild: Rebuild | None = None) -> An
     if lost := [ref for ref in refs if ref.sha256 not in found]:
         if rebuild is None:
             raise RunError(
-                f"{describe_loss(folder, lost)}. Run the training command of its run again, which rebuilds the folder "
-                "from its source. A copy of a checkpoint or of a weights file needs a copy of that folder beside it."
+                f"{describe_lost_tensors(folder, lost)}. Run the training command of its run again, which "
+                "rebuilds the folder from its source. A copy of a checkpoint or of a weights file needs a copy of "
+                "that folder beside it."
             )
         found |= rebuild(folder, lost)
     unclaimed, by_ref = dict(found), {}
@@ -84,7 +85,7 @@ def read_frozen(folder: Path, sha256: str) -> Tensor | None:
         raise RunError(f"Cannot read {file}: {error.strerror or error}. Check the permissions and the disk.") from error
 
 
-def describe_loss(folder: Path, lost: Collection[FrozenRef]) -> str:
+def describe_lost_tensors(folder: Path, lost: Collection[FrozenRef]) -> str:
     first = next(iter(lost))
     file = file_of(folder, first.sha256)
     how = "damaged: it does not match its checksum" if file.exists() else "missing"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from runner.atomic import sync_descriptor
 from runner.errors import RunError
-from runner.state.tensor_bytes import crc32_of
+from runner.state.raw_safetensors import crc32_of
 
 FORMAT = 3
 """The newest format. A checkpoint has the oldest that fits: 2 if it refers to frozen tensors, and otherwise 1."""

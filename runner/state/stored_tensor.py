@@ -88,6 +88,6 @@ def join_rows(parts: Iterable[StoredTensor]) -> StoredTensor:
     return StoredTensor(first.dtype, shape, tuple(piece for part in (first, *others) for piece in part.pieces))
 
 
-def in_memory(value: Any) -> Any:
+def read_if_stored(value: Any) -> Any:
     """A stored tensor's values. Anything else stays as it is."""
     return value.read() if isinstance(value, StoredTensor) else value

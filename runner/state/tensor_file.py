@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from runner.state.raw_safetensors import RawSafetensors, crc32_of
 from runner.state.stored_tensor import OpenFile, StoredTensor, join_rows
-from runner.state.tensor_bytes import TensorBytes, crc32_of
 
 # What every supported release of safetensors can read. The codec stores any other dtype as bytes.
 DTYPES = {
@@ -79,7 +79,7 @@ def open_tensors(paths: Iterable[Path]) -> tuple[dict[str, StoredTensor], dict[s
     parts: dict[str, list[StoredTensor]] = {}
     metadata: dict[str, str] = {}
     for file in map(OpenFile, paths):
-        content = TensorBytes(file.stream)
+        content = RawSafetensors(file.stream)
         metadata |= content.metadata
         end = 0
         for name in sorted(content.names, key=lambda name: content.header[name]["data_offsets"]):

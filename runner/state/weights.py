@@ -16,8 +16,8 @@ from runner.errors import RunError, UsageError, explain_write_errors
 from runner.state.codec import as_from_device, decode, encode, is_dense, is_from_device
 from runner.state.frozen_files import folder_for
 from runner.state.frozen_refs import Rebuild, with_tensors
+from runner.state.raw_safetensors import CHECKSUM_KEY, EXTRA_KEY, weights_checksum
 from runner.state.stored_tensor import StoredTensor
-from runner.state.tensor_bytes import CHECKSUM_KEY, EXTRA_KEY, weights_checksum
 from runner.state.tensor_file import DTYPES, has_only_plain_dtypes, open_tensors, read_tensors, serialize
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from torch import nn
 
 from runner.errors import UsageError, suggest
 from runner.state.codec import map_tensors
-from runner.state.on_device import OnDevice
+from runner.state.device_loading import DeviceLoadingWrapper
 from runner.state.shards import Shard, as_shard
 
 Copies = tuple[dict[str, Any], dict[str, Any] | None]
@@ -60,9 +60,9 @@ class BestTracker:
 
     def load_best_weights(self, device: torch.device) -> None:
         assert self.weights is not None, "the last step is always validated"
-        OnDevice(self.module, device).load_state_dict(self.weights)
+        DeviceLoadingWrapper(self.module, device).load_state_dict(self.weights)
         if self.aux_weights and list(self.aux_modules.parameters()):
-            OnDevice(self.aux_modules, device).load_state_dict(self.aux_weights)
+            DeviceLoadingWrapper(self.aux_modules, device).load_state_dict(self.aux_weights)
 
     def state_dict(self) -> dict[str, Any]:
         # The keys "bad" and "learnt" are part of the checkpoint format.

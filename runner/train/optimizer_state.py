@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from runner.errors import UsageError
 from runner.imports import parameters
 from runner.state.codec import is_dense
-from runner.state.on_device import return_to_device
+from runner.state.device_loading import return_to_device
 
 _UNSAVED_GROUP_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
 _SCHEDULED_GROUP_KEYS = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"}

@@ -16,7 +16,7 @@ from runner.model.recovery import Recovery
 from runner.model.views import BEST, DESCRIPTION, LAST, Condition, check_view
 from runner.rundir.directory import RunDirectory
 from runner.state.checkpoints import Checkpoints
-from runner.state.tensor_bytes import CHECKSUM_KEY
+from runner.state.raw_safetensors import CHECKSUM_KEY
 from runner.state.tensor_file import read_tensors, serialize
 from runner.state.weights import load_weights, save_weights
 from scripts.make_fixture import FIXTURES

@@ -10,7 +10,7 @@ from torch import nn
 from runner.data.devices import named_tensors
 from runner.state.checkpoints import Checkpoints
 from runner.state.codec import decode, encode, is_from_device, map_tensors
-from runner.state.on_device import OnDevice, return_to_device
+from runner.state.device_loading import DeviceLoadingWrapper, return_to_device
 from runner.state.saver import BackgroundSaver
 from runner.train.per_rank_state import PerRankState
 from tests.devices import DEVICES
@@ -63,5 +63,7 @@ def test_of_a_modules_state_only_what_it_does_not_copy_in_place_is_moved():
 
     layer = Layer(2)
     state = layer.state_dict() | {"_extra_state": torch.ones(1)}
-    OnDevice(layer, torch.device("meta")).load_state_dict({key: from_device(state[key], "cpu") for key in state})
+    DeviceLoadingWrapper(layer, torch.device("meta")).load_state_dict(
+        {key: from_device(state[key], "cpu") for key in state}
+    )
     assert layer.moved == ["_extra_state"]

@@ -19,7 +19,7 @@ def return_to_device(state: Any, device: torch.device) -> Any:
 
 
 @dataclass
-class OnDevice:
+class DeviceLoadingWrapper:
     """Gives `source` its tensors where it had them: on the run's device, or on the CPU."""
 
     source: StateDictSource
@@ -40,6 +40,6 @@ class OnDevice:
         self.source.load_state_dict(state, **options)
 
 
-def on_device(candidate: Any, device: torch.device) -> Any:
-    """`candidate` within `OnDevice` if it has state, and otherwise as it is."""
-    return OnDevice(candidate, device) if isinstance(candidate, StateDictSource) else candidate
+def with_device_loading(candidate: Any, device: torch.device) -> Any:
+    """`candidate` within `DeviceLoadingWrapper` if it has state, and otherwise as it is."""
+    return DeviceLoadingWrapper(candidate, device) if isinstance(candidate, StateDictSource) else candidate

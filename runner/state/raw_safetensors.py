@@ -20,7 +20,7 @@ def weights_checksum(header: Mapping[str, Any], data: Iterable[Any]) -> str:
     return crc32_of(data, zlib.crc32(json.dumps(covered, sort_keys=True).encode()))
 
 
-class TensorBytes:
+class RawSafetensors:
     """An open safetensors file. A damaged one raises one of `MALFORMED`."""
 
     def __init__(self, file: BinaryIO) -> None:
