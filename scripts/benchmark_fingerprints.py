@@ -30,7 +30,7 @@ from runner.cli.composing import Composer
 from runner.experiment.launch import directory_of, version_of
 from runner.rundir.lock import RunLock
 from runner.rundir.version_recorder import VersionRecorder
-from runner.user_code.importing import importing_from
+from runner.user_code.import_hook import importing_from
 
 job = Composer().job(["model=custom", "model._target_=project.Net"])
 began = time.perf_counter()

@@ -19,7 +19,7 @@ from runner.rundir.json_files import read_json
 from runner.rundir.trust import trusting_code
 from runner.samplers.options import BucketOptions
 from runner.text_tables import aligned_lines
-from runner.user_code.importing import importing_from
+from runner.user_code.import_hook import importing_from
 
 _BARS = "▁▂▃▄▅▆▇█"
 _POINTS = 40

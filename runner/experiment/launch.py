@@ -29,7 +29,7 @@ from runner.rundir.tags import labels_of, relabel
 from runner.rundir.trust import trusting_code
 from runner.rundir.version import Version
 from runner.rundir.version_recorder import VersionRecorder
-from runner.user_code.importing import importing_from
+from runner.user_code.import_hook import importing_from
 from runner.user_code.snapshot import CodeSnapshot
 
 if TYPE_CHECKING:

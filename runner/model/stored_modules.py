@@ -10,7 +10,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.stored_code import read_stored_code
 from runner.spec.registry import REGISTERED
-from runner.user_code.importing import SourceFinder
+from runner.user_code.import_hook import SourceFinder
 from runner.user_code.source_file import SourceFile
 
 _swapping = threading.RLock()

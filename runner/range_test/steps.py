@@ -28,7 +28,7 @@ from runner.spec.base import first_line
 from runner.state.rng import seed_all
 from runner.train.device_errors import is_out_of_memory
 from runner.train.step_metrics import step_loss
-from runner.user_code.importing import importing_from
+from runner.user_code.import_hook import importing_from
 
 log = logging.getLogger(__name__)
 

@@ -32,7 +32,7 @@ from runner.signals import deferring_stop_signals
 from runner.state.broadcast import read_all
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints
 from runner.train.runner import Runner
-from runner.user_code.importing import importing_from
+from runner.user_code.import_hook import importing_from
 from runner.user_code.snapshot import CodeSnapshot
 
 log = logging.getLogger(__name__)

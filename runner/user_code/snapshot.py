@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from runner.user_code.cache import SourceCache
-from runner.user_code.definitions import Definitions
 from runner.user_code.discovery import ModuleLocator, label_of
-from runner.user_code.imported import departures, imported_version
+from runner.user_code.live_modules import imported_version, runtime_changes
+from runner.user_code.main_definitions import MainDefinitions
 from runner.user_code.outline import Outline, read_outline
 from runner.user_code.source_file import SourceFile, read_if_there
 from runner.user_code.syntax import Syntax, hash_bytes, read_syntax
@@ -29,14 +29,18 @@ class CodeSnapshot:
     """What the config names in `__main__`."""
     main_hashes: dict[str, str] = field(default_factory=dict)
     main_source: bytes | None = None
-    departures: dict[str, str] = field(default_factory=dict)
+    runtime_changes: dict[str, str] = field(default_factory=dict)
     """The hashes of the values in which modules that are already imported depart from their files."""
 
     @property
     def hashes(self) -> dict[str, str]:
         """The hashes that are known before the code runs."""
         files = {label: file.syntax_hash for label, file in self.files.items()}
-        return files | self.departures | {f"__main__.{name}": value for name, value in sorted(self.main_hashes.items())}
+        return (
+            files
+            | self.runtime_changes
+            | {f"__main__.{name}": value for name, value in sorted(self.main_hashes.items())}
+        )
 
 
 class CodeReader:
@@ -56,14 +60,14 @@ class CodeReader:
         if (key := frozenset(names)) not in self._snapshots:
             snapshot, names = CodeSnapshot(), set(key)
             if in_main := sorted({name.split(".")[1] for name in names if name.startswith("__main__.")}):
-                definitions = Definitions(in_main, self.locator)
+                definitions = MainDefinitions(in_main, self.locator)
                 source = definitions.source.module_text(in_main).encode()
                 snapshot = CodeSnapshot(main_names=in_main, main_hashes=definitions.hashes, main_source=source)
                 names |= definitions.modules
             files = self.reachable_files(names)
-            departed = departures(files.values(), self._outlines.read)
+            changed = runtime_changes(files.values(), self._outlines.read)
             self._outlines.save()
-            self._snapshots[key] = replace(snapshot, files=files, departures=departed)
+            self._snapshots[key] = replace(snapshot, files=files, runtime_changes=changed)
         return self._snapshots[key]
 
     def reachable_files(self, names: Iterable[str]) -> dict[str, SourceFile]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.user_code.importing import importing_from
+from runner.user_code.import_hook import importing_from
 from runner.user_code.snapshot import CodeReader
 from tests.editing import forget_imports, write
 

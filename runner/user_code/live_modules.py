@@ -56,7 +56,7 @@ def _best_match(module: ModuleType, known: SourceFile | None, on_disk: SourceFil
     return replace(on_disk, source=None, byte_hash=digest, syntax_hash=digest)
 
 
-def departures(files: Iterable[SourceFile], outline: ReadOutline) -> dict[str, str]:
+def runtime_changes(files: Iterable[SourceFile], outline: ReadOutline) -> dict[str, str]:
     """By dotted name, the constants that the program has set to other values, and definitions from before a reload."""
     found, by_module = {}, {file.module: file for file in files}
     for name, file in by_module.items():
@@ -91,7 +91,7 @@ def outdated(definition: Any) -> str | None:
 
 
 @contextlib.contextmanager
-def discounting_own_settings(files: Iterable[SourceFile]) -> Iterator[None]:
+def ignoring_writes_to_modules(files: Iterable[SourceFile]) -> Iterator[None]:
     """What a run itself stores in a module, such as a count of its steps, is not a departure."""
 
     def scalars() -> dict[tuple[str, str], Any]:

@@ -20,7 +20,7 @@ from typing import Any
 
 from runner.user_code.bytecode import globals_read, hash_code, modules_imported
 from runner.user_code.discovery import ModuleLocator
-from runner.user_code.imported import outdated
+from runner.user_code.live_modules import outdated
 from runner.user_code.main_source import MainSource
 from runner.user_code.syntax import hash_tree
 
@@ -39,7 +39,7 @@ _before_runs: dict[tuple[str, str], str] = {}
 """By a global's name and the hash that a run left it with, its hash before that run."""
 
 
-class Definitions:
+class MainDefinitions:
     """The globals that `names` lead to. One that is a class or a function leads to those that its code reads."""
 
     def __init__(self, names: Iterable[str], locator: ModuleLocator) -> None:
@@ -151,11 +151,11 @@ class Definitions:
 
 
 @contextlib.contextmanager
-def discounting_own_changes(names: list[str]) -> Iterator[None]:
+def ignoring_writes_to_main(names: list[str]) -> Iterator[None]:
     """What a run does to a global, such as appending its losses to a list, is not an edit."""
 
     def hashes() -> dict[str, str]:
-        return Definitions(names, ModuleLocator()).hashes if names else {}
+        return MainDefinitions(names, ModuleLocator()).hashes if names else {}
 
     before = hashes()
     try:

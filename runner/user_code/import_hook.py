@@ -11,8 +11,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from runner.user_code.definitions import discounting_own_changes
-from runner.user_code.imported import discounting_own_settings
+from runner.user_code.live_modules import ignoring_writes_to_modules
+from runner.user_code.main_definitions import ignoring_writes_to_main
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 from runner.user_code.source_file import SourceFile, SourceLoader
 
@@ -103,7 +103,7 @@ def importing_from(snapshot: CodeSnapshot) -> Iterator[None]:
         return
     with (
         _RecordingFinder(snapshot).installed(),
-        discounting_own_changes(snapshot.main_names),
-        discounting_own_settings(snapshot.files.values()),
+        ignoring_writes_to_main(snapshot.main_names),
+        ignoring_writes_to_modules(snapshot.files.values()),
     ):
         yield
