@@ -74,7 +74,7 @@ def suggest(name: object, known: Iterable[object], limit: int = 12) -> str:
     return f"Choose from {', '.join(names[:limit])}{more}."
 
 
-def write_advice(error: OSError) -> str:
+def advice_for_write_error(error: OSError) -> str:
     if (
         error.errno in RENAME_REFUSED
         and error.filename2
@@ -99,5 +99,5 @@ def explain_write_errors(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        reason, advice = error.strerror or error, write_advice(error)
+        reason, advice = error.strerror or error, advice_for_write_error(error)
         raise RunError(f"Cannot write {os.fspath(path)}: {reason}. {advice}, then run the command again.") from error

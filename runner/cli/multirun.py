@@ -22,7 +22,7 @@ from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import UsageError
 from runner.experiment.launch import directory_of, launch, result_if_ended, version_of
-from runner.loggers.python_logging import is_runners
+from runner.loggers.python_logging import is_from_runner
 from runner.overrides import override_key, shell_command
 from runner.sharing.course import Course
 from runner.sharing.eligibility import course_of
@@ -161,7 +161,7 @@ def _deduplicating_logs() -> Iterator[None]:
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        if not is_runners(record):
+        if not is_from_runner(record):
             return True
         message, count = record.getMessage(), len(seen)
         seen.add(message)

@@ -172,7 +172,7 @@ def build_components(
             mode=monitor_mode,
         )
         from_python = [(callback, None) for callback in extra_callbacks]
-        callbacks = Callbacks([*_configured_callbacks(config), *from_python], module, parallel.calling_back)
+        callbacks = Callbacks([*_configured_callbacks(config), *from_python], module, parallel.callback_context)
         ema = EMA(module, train.ema) if train.ema else None
         eager_step = TrainStep(list(phases.values()), loader.finish, accumulator, train.clip_norm, ema, learning_rates)
         graph_step = None

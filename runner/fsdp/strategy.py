@@ -181,7 +181,7 @@ class FullySharded(Parallel):
             self._lockstep.end_forward(value)
         return value
 
-    def calling_back(self) -> contextlib.AbstractContextManager[None]:
+    def callback_context(self) -> contextlib.AbstractContextManager[None]:
         return self._access.active()
 
     @functools.cached_property

@@ -26,7 +26,7 @@ class _Forwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_library = not _LIBRARY_FOLDERS.isdisjoint(record.pathname.split(os.sep))
         is_wanted = record.levelno >= logging.WARNING or not is_library or f"{record.name}.".startswith(self.named)
-        if is_wanted and not is_runners(record):
+        if is_wanted and not is_from_runner(record):
             for handler in logging.getLogger("runner").handlers:
                 is_repeated = not isinstance(handler, logging.FileHandler) and _has_own_console(record)
                 if max(record.levelno, logging.INFO) >= handler.level and not is_repeated:
@@ -40,7 +40,7 @@ def _has_own_console(record: logging.LogRecord) -> bool:
     return logger is not None
 
 
-def is_runners(record: logging.LogRecord) -> bool:
+def is_from_runner(record: logging.LogRecord) -> bool:
     return record.name.partition(".")[0] == "runner"
 
 

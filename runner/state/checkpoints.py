@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.atomic import move, sync, try_rename
-from runner.errors import RunError, write_advice
+from runner.errors import RunError, advice_for_write_error
 from runner.state.codec import decode, encode
 from runner.state.frozen_files import folder_for
 from runner.state.frozen_refs import Rebuild, has_refs, with_tensors
@@ -247,7 +247,7 @@ def explain_save_errors(directory: Path, step: int) -> Iterator[None]:
     except OSError as error:
         raise RunError(
             f"Cannot save the checkpoint of step {step} in {directory}: {error.strerror or error}. "
-            f"Earlier checkpoints are unharmed. {write_advice(error)}, then run the command again."
+            f"Earlier checkpoints are unharmed. {advice_for_write_error(error)}, then run the command again."
         ) from error
 
 
@@ -291,7 +291,7 @@ def _set_aside(path: Path) -> Path:
     except OSError as error:
         raise RunError(
             f"Checkpoint {path} is damaged, and cannot be set aside: {error.strerror or error}. "
-            f"{write_advice(error)}, and run again."
+            f"{advice_for_write_error(error)}, and run again."
         ) from error
     return aside
 

@@ -66,7 +66,7 @@ class Parallel:
         """Call a function that uses the model outside a training step."""
         return function()
 
-    def calling_back(self) -> contextlib.AbstractContextManager[None]:
+    def callback_context(self) -> contextlib.AbstractContextManager[None]:
         """The context in which callbacks run."""
         return contextlib.nullcontext()
 
