@@ -63,7 +63,7 @@ class Loader:
             raise UsageError(f"batch_size must be at least 1, but is {batch_size}.")
         self.split = data if isinstance(data, Split) else Split(data)
         self.batch_size, self.device, self.shuffle, self.seed = batch_size, torch.device(device), shuffle, seed
-        self.sharing = sharing or BatchPartition()
+        self.partition = sharing or BatchPartition()
         self.waited = 0.0
         """Seconds spent waiting for batches so far."""
         self.rows_served = 0
@@ -80,6 +80,15 @@ class Loader:
         else:
             self.workers = _auto_workers(source, self.device) if workers == "auto" else workers
             self._feed = HostFeed(self.split, self.device, self.workers)
+
+    @property
+    def sharing(self) -> BatchPartition:
+        """Release 1's name for `partition`, which the argument has too. It is unrelated to runner/sharing/."""
+        return self.partition
+
+    @sharing.setter
+    def sharing(self, partition: BatchPartition) -> None:
+        self.partition = partition
 
     @property
     def placement(self) -> str:
@@ -103,7 +112,7 @@ class Loader:
         """As `starting_at`, but with each step's micro-batches kept together and not yet finished."""
         steps = itertools.count(step) if stop is None else range(step, stop)
         if isinstance(self._feed, StreamFeed):
-            spans = self.sharing.micro_batches(self.batch_size)
+            spans = self.partition.micro_batches(self.batch_size)
             for current in steps:
                 staged = self._from_stream(self._feed, current, [span[:2] for span in spans], repeat=True)
                 self.rows_served += self.batch_size
@@ -111,7 +120,7 @@ class Loader:
             return
         if not self.rows:
             raise UsageError("There are no rows to make batches of.")
-        spans_of = functools.cache(self.sharing.micro_batches)
+        spans_of = functools.cache(self.partition.micro_batches)
         sizes: deque[int] = deque()  # Those of the batches that the feed was told of, which reads ahead.
 
         def plan(block: BatchBlock) -> ReadPlan:
@@ -132,7 +141,7 @@ class Loader:
 
     def one_pass(self) -> Generator[tuple[int, Batch, int], None, None]:
         """For evaluation: every row once. Ranks take whole batches in turn; each comes with its position and rows."""
-        rank, world_size = self.sharing.rank, self.sharing.world_size
+        rank, world_size = self.partition.rank, self.partition.world_size
         if isinstance(self._feed, StreamFeed):
             self._feed.rewind()
             for position in itertools.count():

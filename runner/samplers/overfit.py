@@ -35,6 +35,6 @@ def overfitting_loader(
         device=loader.device,
         workers=workers,
         placement=placement,
-        sharing=loader.sharing,
+        sharing=loader.partition,
         sampler=RepeatedBatch(next(sampler.blocks(0, 0, 1)), steps_per_epoch),
     )
