@@ -280,10 +280,10 @@ class Job:
         return self if self.code else replace(self, code=(reader or CodeReader()).snapshot(self.config.named_code()))
 
     def version(self) -> Version:
-        """Call `with_code` first."""
-        assert self.code is not None
-        data = self.config.data
-        return Version(self.raw, self.code, data.paths(), _fingerprint_source, parts_finder(data))
+        """The code and data that this job would train with. Without a snapshot of the code, it is read now."""
+        code, data = self.with_code().code, self.config.data
+        assert code is not None
+        return Version(self.raw, code, data.paths(), _fingerprint_source, parts_finder(data))
 
     def with_run_options(self, **changes: Any) -> Self:
         """A copy with other values under `run`, which has the same id."""

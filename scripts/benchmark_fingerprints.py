@@ -27,7 +27,7 @@ class Block{number}(Base):
 _START = """
 import contextlib, importlib, sys, time
 from runner.cli.composing import Composer
-from runner.experiment.launch import directory_of, version_of
+from runner.experiment.launch import directory_of
 from runner.rundir.lock import RunLock
 from runner.rundir.version_recorder import VersionRecorder
 from runner.user_code.import_hook import importing_from
@@ -38,7 +38,7 @@ if sys.argv[3] == "script":
     importlib.import_module("project")
 with contextlib.ExitStack() as stack:
     if sys.argv[1] != "plain":
-        version = version_of(job)
+        version = job.version()
         assert len(version.code.files) == int(sys.argv[2])
         VersionRecorder(stack.enter_context(RunLock(directory_of(job, version))), version, []).begin(0, [])
         stack.enter_context(importing_from(version.code))

@@ -9,7 +9,7 @@ from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
 from runner.experiment.build import Components, build_components
 from runner.experiment.isolation import isolated_torch
-from runner.experiment.launch import directory_of, records_of, version_of
+from runner.experiment.launch import directory_of, records_of
 from runner.experiment.restoring import stored_schema
 from runner.finetune.warm_start import load_inherited_weights, source_path
 from runner.model.model import Model
@@ -27,7 +27,7 @@ _POINTS = 40
 
 def dry_run(job: Job) -> Components:
     """Build the job on the CPU, and raise what a start of it would. Nothing is written or replayed."""
-    config, version = job.with_run_options(compile=False, graph=False).config, version_of(job)
+    config, version = job.with_run_options(compile=False, graph=False).config, job.version()
     directory, cpu = records_of(job, directory_of(job, version)), choose_device("cpu")
     choose_device(config.run.device)
     resumes = config.run.resume != "restart" and directory.has_checkpoint()

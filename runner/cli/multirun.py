@@ -21,7 +21,7 @@ from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import UsageError
-from runner.experiment.launch import directory_of, launch, result_if_ended, version_of
+from runner.experiment.launch import directory_of, launch, result_if_ended
 from runner.loggers.python_logging import is_from_runner
 from runner.overrides import override_key, shell_command
 from runner.sharing.course import Course
@@ -104,7 +104,7 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str])
         return as_job(trial_config).with_code(code)
 
     dry_run = functools.partial(_dry_run, remote)
-    runs = RunOperations(compose, version_of, directory_of, result_if_ended, dry_run)
+    runs = RunOperations(compose, Job.version, directory_of, result_if_ended, dry_run)
     with composer.loader.reusing_files():
         if kind == _SEARCH and swept:
             with composer.translating_errors(overrides):

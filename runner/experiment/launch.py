@@ -38,15 +38,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def version_of(job: Job) -> Version:
-    return job.with_code().version()
-
-
 def directory_of(job: Job, version: Version | None = None) -> RunDirectory:
     run = job.config.run
     root = os.path.expanduser(run.root)
     records = functools.partial(records_of, job)
-    return find_run(root, job.config.name, version or version_of(job), may_fork=run.resume == "fork", records=records)
+    return find_run(root, job.config.name, version or job.version(), may_fork=run.resume == "fork", records=records)
 
 
 def records_of(job: Job, directory: RunDirectory) -> RunDirectory:
@@ -67,7 +63,7 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
 
         def open_run() -> tuple[str, dict[str, Any] | None, CodeSnapshot]:
             nonlocal recorder
-            version = version_of(job)
+            version = job.version()
             directory, result, recorder = _find_and_lock(job, version, mirror, cleanup)
             return str(directory), result, version.code
 
@@ -90,7 +86,7 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
         raise RunError(f"{directory} was written by a newer release of runner. Upgrade to open it.")
     if not is_final(result):
         return None
-    check_finished(directory, version or version_of(job), job.config.run.resume)
+    check_finished(directory, version or job.version(), job.config.run.resume)
     if finished := result["status"] == "finished":
         repair_views(directory)
         relabel(directory, job.raw)

@@ -8,10 +8,19 @@ from runner.loggers.jsonl import JsonlLogger
 from runner.loggers.logger import Logger, LoggerGroup
 from runner.loggers.options import is_histograms
 from runner.loggers.tensorboard import TensorBoardLogger
-from runner.loggers.version import VersionLogger
 from runner.progress import Progress
 from runner.rundir.directory import RunDirectory
 from runner.rundir.version_recorder import VersionRecorder
+
+
+class _RecordVersionOnSync(Logger):
+    """It logs nothing. Loggers are synced before each checkpoint and the result, when the version must be on disk."""
+
+    def __init__(self, recorder: VersionRecorder) -> None:
+        self.recorder = recorder
+
+    def sync(self) -> None:
+        self.recorder.commit()
 
 
 def build_loggers(
@@ -28,7 +37,11 @@ def build_loggers(
         if is_histograms(name, options):
             loggers.histograms = options
     if recorder is not None:
-        loggers += [VersionLogger(recorder), JsonlLogger(directory.metrics), TensorBoardLogger(directory, job.raw)]
+        loggers += [
+            _RecordVersionOnSync(recorder),
+            JsonlLogger(directory.metrics),
+            TensorBoardLogger(directory, job.raw),
+        ]
         loggers += [ConsoleLogger(progress, monitor=monitor), *extra_loggers]
         if job.config.run.loggers:
             from runner.trackers.process import Trackers, destinations_of
