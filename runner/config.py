@@ -229,15 +229,16 @@ def _callback_list(node: Any) -> Any:
 
 @dataclass(frozen=True)
 class BranchPlan:
-    """A trial's part in its sweep's plan for sharing steps."""
+    """A trial's part in a sweep whose trials branch off each other's checkpoints, to train common steps only once."""
 
     id: str
-    """That of this start of the sweep."""
+    """Identifies this start of the sweep. A rerun of the sweep has another."""
     points: tuple[int, ...]
-    """The steps to keep for other trials."""
+    """The steps at which other trials branch off this one, so it must keep their checkpoints."""
     restarts: bool
-    """Whether it may take steps only from trials that have begun under this `id`."""
+    """Under `run.resume=restart`, it may branch only off trials that have begun under this `id`."""
     has_donor: bool
+    """Whether the plan has it start from another trial's checkpoint."""
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,7 @@ class Loader:
         if not self.rows:
             raise UsageError("There are no rows to make batches of.")
         spans_of = functools.cache(self.partition.micro_batches)
-        sizes: deque[int] = deque()  # Those of the batches that the feed was told of, which reads ahead.
+        sizes: deque[int] = deque()  # The feed reads ahead, so planned batches' sizes queue up here.
 
         def plan(block: BatchBlock) -> ReadPlan:
             sizes.extend(block.sizes)

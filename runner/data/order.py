@@ -20,7 +20,7 @@ def _splitmix64(rows: np.ndarray, seed: int) -> np.ndarray:
 
 
 def row_bits(rows: np.ndarray, seed: int, epoch: int) -> np.ndarray:
-    """62 random bits for each row, from which its augmentation in this epoch follows."""
+    """62 random bits for each row: the seed of its augmentation in this epoch. The loader calls these `bits`."""
     return (_splitmix64(rows, derive_seed(seed, "augment", epoch)) >> np.uint64(2)).astype(np.int64)
 
 

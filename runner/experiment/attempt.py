@@ -77,8 +77,9 @@ def attempt(
             sharing.keep_branch_points()
         cleanup.callback(runner.checkpointer.saver.close)
         start = first_step(checkpoint, warm_start)
+        # Another run, the donor, may have saved a later step that this one would reach with the same bits.
         shared = distributed.keep_on_rank_zero(lambda: sharing.find(start, checkpoint))
-        is_new_state = distributed.run_on_rank_zero(lambda: bool(shared or warm_start))
+        starts_from_other_run = distributed.run_on_rank_zero(lambda: bool(shared or warm_start))
         _restore(runner, config, components, shared.state if shared else checkpoint, None if shared else warm_start)
         with distributed.run_on_all_ranks():
             if recorder:
@@ -94,7 +95,7 @@ def attempt(
                 hint_at_storing_once(run.checkpoint, components.best)
                 _announce(directory, components, runner, checkpoint)
         with deferring_stop_signals(runner.policy.on_signal):
-            if is_new_state:
+            if starts_from_other_run:
                 runner.checkpointer.save()  # From here on, the run needs neither its donor nor its init.source.
                 runner.checkpointer.wait()
             checkpoint = warm_start = shared = source = None  # This frees them, and they can be as large as the model.

@@ -1,4 +1,4 @@
-"""A run's hold on torch's process-wide state."""
+"""Applying a run's settings to torch's process-wide state, and restoring the caller's afterwards."""
 
 import contextlib
 from collections.abc import Iterator

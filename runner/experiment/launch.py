@@ -46,7 +46,7 @@ def directory_of(job: Job, version: Version | None = None) -> RunDirectory:
 
 
 def records_of(job: Job, directory: RunDirectory) -> RunDirectory:
-    """The directory that tells of this run: its own, or a copy of the small files in its mirror."""
+    """Where to read this run's result and fingerprints: its own directory, or a copy of its mirror's small files."""
     return mirror.records_of(directory) if (mirror := _mirror_of(job)) else directory
 
 

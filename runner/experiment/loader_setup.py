@@ -21,7 +21,8 @@ def build_train_loader(config: Config, data: FittedData, model: Model, device: t
     if train.batch_size == -1 and rows is None:
         raise UsageError("train.batch_size: -1 is the whole set, but this stream does not tell its length.")
     has_batch_norm = trains_batch_norm(model)
-    if config.sampler.kind == "shuffle" and config.data.kind != "custom":  # A user's dataset had it before its split.
+    # For a user's dataset, this hint has already been given, before its rows were split.
+    if config.sampler.kind == "shuffle" and config.data.kind != "custom":
         hint_at_large_sampler(rows or 0)
     batch_size = (rows or 1) if train.batch_size == -1 else train.batch_size
     sampler = None

@@ -105,7 +105,7 @@ def _build_fused(spec: OptimizerSpec, members: dict[str, list[nn.Parameter]], sp
 
 
 def take_learning_rates(optimizers: Iterable[Optimizer]) -> DeviceLearningRates | None:
-    """Hand the step the tensors that `build_optimizer` has put on the GPU, and leave the configured floats."""
+    """Take the `lr` tensors that `build_optimizer` has put on the GPU out of the groups, which get floats again."""
 
     def has_tensors(optimizer: Optimizer) -> bool:
         rates = [group.get("lr") for group in optimizer.param_groups]

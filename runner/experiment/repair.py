@@ -1,4 +1,7 @@
-"""A rerun of a finished run restores its damaged views. torch is imported only if there are some."""
+"""A rerun of a finished run repairs its *views*: weights/* and model.json, which repeat its checkpoint and config.
+
+torch is imported only if one of them is damaged.
+"""
 
 import contextlib
 import logging
@@ -64,7 +67,10 @@ def _repair(run: RunDirectory, suspects: dict[str, Condition], incomplete: list[
 
 
 def _stamps(paths: list[Path]) -> dict[str, list[int]] | None:
-    """The sizes and times of views that are too large to read at each rerun, once any write would change these."""
+    """The files' sizes and times, so that a later rerun can see that they are unchanged without reading them.
+
+    None if they are small enough to read each time, or so new that another write might leave the same times.
+    """
     try:
         files = {path.name: path.stat() for path in paths}
     except OSError:

@@ -11,7 +11,8 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json, write_json
 
 Kind: TypeAlias = Literal["code", "data", "images", "input", "config", "argument"]
-"""The last two are orders of keys: one that is known to matter, and one in an argument of the user's code."""
+"""What has changed. `input` is a source of the first weights. The last two are changes in the order of a mapping's
+keys: `config` where that order is known to matter, and `argument` in an argument of the user's code."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Fingerprints:
     syntax: dict[str, str] | None = None
     """The hash of each file's syntax, and of each definition in `__main__`. A run of release 1 has none."""
     late_files: dict[str, str] = field(default_factory=dict)
-    """The path of each file that no import statement leads to."""
+    """The path of each file that was imported while the run ran, although no import statement leads to it."""
     images: str | None = None
     """One hash for the image files that a table names."""
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)

@@ -16,9 +16,10 @@ from runner.rundir.version import Version
 def find_run(
     root: str, name: object, version: Version, *, may_fork: bool, records: Callable[[RunDirectory], RunDirectory]
 ) -> RunDirectory:
-    """The fork that has this version, or else the first run. With `may_fork`, a new fork if that one has another.
+    """The fork that was trained with this version, or else the config's first run.
 
-    `records` gives the directory that tells of a run, which is another than its own if it is kept elsewhere.
+    With `may_fork`, a new fork if the first run was trained with another version. `records` gives the directory in
+    which to read a run's result and fingerprints, which for a mirrored run may be a copy.
     """
     first = RunDirectory.find(root, name, run_id(version.config))
     for fork_id in _fork_ids(first.id, version):

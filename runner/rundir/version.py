@@ -22,13 +22,13 @@ from runner.user_code.syntax import hash_bytes
 
 @dataclass(frozen=True)
 class Version:
-    """Each part is hashed when it is first needed, and only once."""
+    """One version of a config's code and data. Each part is hashed when it is first needed, and only once."""
 
     config: Mapping[str, Any]
     code: CodeSnapshot
     data_paths: Sequence[str]
     fingerprint_source: Callable[[Mapping[str, Any]], dict[str, Any]]
-    """Is given the `init` keys. Their source may be a URL, which this package cannot read."""
+    """Fingerprints `init.source`, given the `init` keys. It is passed in because this package cannot read a URL."""
     find_parts: FindParts | None = None
 
     @functools.cached_property
@@ -76,7 +76,10 @@ def late_files_now(stored: Fingerprints, code: CodeSnapshot) -> dict[str, Source
 
 
 def _may_import(label: str, path: str) -> bool:
-    """A stranger's record must not lead out of code/, or have a run's file or one of another name imported."""
+    """Whether a late file's entry in fingerprints.json is safe to follow, since the run may be a stranger's.
+
+    Its label must stay inside code/, and its path must have the label's name and lie outside any run directory.
+    """
     stems = {os.path.basename(name).partition(".")[0] for name in (label, path)}
     is_plain = all(label.split("/")) and ".." not in label
     return is_plain and len(stems) == 1 and not is_in_a_run(os.path.dirname(os.path.abspath(path)))

@@ -19,7 +19,10 @@ from runner.user_code.syntax import hash_bytes
 
 
 class VersionRecorder:
-    """A resume's changes are written only with its first commit. An edit that crashes and is undone leaves no trace."""
+    """Keeps fingerprints.json and code/ in step with the checkpoints.
+
+    A resume's changes are written only with its first commit, so an edit that crashes and is undone leaves no trace.
+    """
 
     def __init__(self, lock: RunLock, version: Version, changes: Sequence[Change]) -> None:
         self.directory = directory = RunDirectory(lock.path.parent)
@@ -38,7 +41,10 @@ class VersionRecorder:
             self._write()  # Another start must see at once which version this directory is for.
 
     def note_source(self, loaded: dict[str, Any]) -> None:
-        """What `init.source` really gave. Its newest checkpoint may have been damaged, or it may have saved since."""
+        """Record the checkpoint that was really loaded from `init.source`.
+
+        It may not be the one that was fingerprinted, if that was damaged or the source has saved another since.
+        """
         inputs = self.fingerprints.inputs
         if (expected := inputs.get("init.source", loaded)["hash"]) != loaded["hash"]:
             loaded = loaded | {"passed_over": expected}

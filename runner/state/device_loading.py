@@ -20,7 +20,7 @@ def return_to_device(state: Any, device: torch.device) -> Any:
 
 @dataclass
 class DeviceLoadingWrapper:
-    """Gives `source` its tensors where it had them: on the run's device, or on the CPU."""
+    """Loads `source`'s state with each tensor where it was when saved: on the run's device, or on the CPU."""
 
     source: StateDictSource
     device: torch.device

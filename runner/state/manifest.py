@@ -11,7 +11,7 @@ from runner.errors import RunError
 from runner.state.raw_safetensors import crc32_of
 
 FORMAT = 3
-"""The newest format. A checkpoint has the oldest that fits: 2 if it refers to frozen tensors, and otherwise 1."""
+"""The newest format. A checkpoint has the oldest that fits: 3 if sharded, 2 with frozen references, otherwise 1."""
 SHARDED_FORMAT = 3
 """Several files hold rows of one tensor. A reader of format 2 would mistake the last file's rows for all of it."""
 MANIFEST = "manifest.json"

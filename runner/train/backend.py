@@ -51,7 +51,7 @@ def torch_settings(device: torch.device, *, deterministic: bool, tf32: bool) -> 
 
 
 def reapply_settings(device: torch.device, *, deterministic: bool, tf32: bool) -> None:
-    """Overrule what the user's code has set. It is imported once in a process, so only one run there would see that."""
+    """Undo what importing the user's code has set, as only the first run in a process would get those settings."""
     if device.type == "cuda":
         torch.set_deterministic_debug_mode("warn" if deterministic else "default")
         torch.backends.cudnn.benchmark = not deterministic

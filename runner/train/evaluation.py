@@ -24,7 +24,7 @@ from runner.train.parallel import Parallel
 from runner.train.task_output import as_loss, weighted_metrics
 
 _MAX_PENDING_VALUES = 2**24
-"""A GPU's outputs are fetched only once they are this many, so that it does not idle between batches."""
+"""Outputs stay on a GPU until they hold this many numbers, since fetching each batch's would leave it idle."""
 
 
 @dataclass
@@ -111,7 +111,7 @@ class Evaluator:
         return self.task.score(*outputs) if batches.rows and hasattr(self.task, "score") else {}, outputs
 
     def _evaluate_some(self, batches: Iterator[Any], objects: MetricObjects) -> tuple[list[_BatchResult], bool]:
-        """This rank's next results, and whether they are its last."""
+        """Evaluate this rank's next batch, or several on a GPU. Returns the results, and whether none are left."""
         results, values, is_last = [], 0, True
         for position, batch, rows in batches:
             result = self.parallel.call_model(functools.partial(self._evaluate, position, batch, rows, objects))

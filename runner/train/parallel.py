@@ -78,5 +78,8 @@ class Parallel:
         """Refuse a run directory in which the ranks cannot save."""
 
     def distribute(self, value: T, states: Sequence[Mapping[str, Any]]) -> T:
-        """What this rank needs of rank 0's value. On rank 0, `states` are the states of a run that lie in it."""
+        """Send rank 0's `value` to every rank.
+
+        On rank 0, `states` are the run states within `value`. A sharded strategy sends only each rank's rows of them.
+        """
         return broadcast_state(value, self.distributed)

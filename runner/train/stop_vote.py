@@ -31,7 +31,7 @@ class StopVote:
     def __init__(self, distributed: Distributed, progress: Progress) -> None:
         self.distributed, self.progress = distributed, progress
         self.failure: WorkerFailed | None = None
-        """Any rank's, once all know of it."""
+        """The failure of any rank's loader workers, once all ranks know of it."""
         self._key, self._point, self._vote_at = "", 0, 0
         self._reason: str | None = None
         self._request: _Request | None = None
@@ -54,7 +54,7 @@ class StopVote:
             self.progress.ended = self.progress.ended or reason
 
     def pass_point(self, is_validated: bool) -> None:
-        """In a validated step the ranks wait for each other anyway, so they always vote."""
+        """Count a point, and vote if one is due. In a validated step the ranks wait anyway, so they always vote."""
         if not is_validated:
             if not self._vote_at:
                 self._vote_at = self._count_point(call_vote=bool(self._reason))

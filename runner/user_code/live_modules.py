@@ -1,4 +1,4 @@
-"""What this process really has of the user's modules that it has already imported. Their files may say otherwise."""
+"""The code of the user's modules that this process has already imported, whose files may have been edited since."""
 
 import contextlib
 import hashlib
@@ -41,7 +41,10 @@ def imported_version(name: str, on_disk: SourceFile | None, outline: ReadOutline
 
 
 def _best_match(module: ModuleType, known: SourceFile | None, on_disk: SourceFile, outline: ReadOutline) -> SourceFile:
-    """The module itself must vouch for a source: nobody saw it being imported, or IPython may have patched it since."""
+    """Which source the live module runs: `known`, from its import, or the one on disk.
+
+    Where its import was not seen, or IPython's autoreload may have patched it, its functions are compared with each.
+    """
     if known and "IPython.extensions.autoreload" not in sys.modules:
         return known
     differing = differences(module, outline(on_disk.source)) if on_disk.source else {}
@@ -92,7 +95,7 @@ def outdated(definition: Any) -> str | None:
 
 @contextlib.contextmanager
 def ignoring_writes_to_modules(files: Iterable[SourceFile]) -> Iterator[None]:
-    """What a run itself stores in a module, such as a count of its steps, is not a departure."""
+    """What a run itself stores in a module, such as a count of its steps, is no change to its code."""
 
     def scalars() -> dict[tuple[str, str], Any]:
         members = ((name, list(getattr(sys.modules.get(name), "__dict__", {}).items())) for name in modules)

@@ -1,4 +1,4 @@
-"""What a source file defines, in a form that can be cached, and how an imported module departs from that."""
+"""What a source file defines, in a form that can be cached, and how an imported module differs from that."""
 
 import ast
 from collections import Counter

@@ -30,7 +30,7 @@ class CodeSnapshot:
     main_hashes: dict[str, str] = field(default_factory=dict)
     main_source: bytes | None = None
     runtime_changes: dict[str, str] = field(default_factory=dict)
-    """The hashes of the values in which modules that are already imported depart from their files."""
+    """The hashes of values in imported modules that differ from their files, such as a constant that a script set."""
 
     @property
     def hashes(self) -> dict[str, str]:
