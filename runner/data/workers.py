@@ -29,9 +29,11 @@ log = logging.getLogger(__name__)
 
 RANDOM_BITS = "__bits__"
 """The key under which a batch's random bits travel with it to the device."""
-START_SECONDS = (5.0, 10.0, 20.0)
-"""How long forked workers get to start, at the first try and at each later one."""
+START_SECONDS = 5.0
+"""How long forked workers get to start, before others take over."""
 
+_PREFETCH = 2
+"""The requests that each worker is given ahead."""
 _PR_SET_PDEATHSIG = 1
 
 
@@ -121,6 +123,7 @@ def _start(split: Split, requests: Iterable[BatchRequest], workers: int, pin: bo
         num_workers=workers,
         pin_memory=pin,
         timeout=POLL_SECONDS if workers else 0,
+        prefetch_factor=_PREFETCH if workers else None,
         worker_init_fn=init,
         multiprocessing_context=_start_method() if workers else None,
         generator=torch.Generator(),  # Without one, starting the loader draws from the training RNG.
@@ -136,31 +139,32 @@ def _start(split: Split, requests: Iterable[BatchRequest], workers: int, pin: bo
 
 
 def _start_forked(split: Split, requests: Iterable[BatchRequest], workers: int, pin: bool) -> Any:
-    """As `_start`, but if a worker hangs before it has run any of the dataset's code, all are started anew.
+    """As `_start`, but if a worker hangs before it has run any of the dataset's code, all are started once more.
 
     A lock that another thread holds during a fork stays locked in the child. Before Python 3.11.8 that can happen to
     the interpreter's own list of threads, which gloo's threads lock just after a collective (CPython's gh-112275).
     """
-    for seconds in START_SECONDS:
-        taken, requests = itertools.tee(requests)  # A loader takes its first requests as it starts.
-        reader, writer = multiprocessing.Pipe(duplex=False)
-        with reader, writer:
-            batches = _start(split, taken, workers, pin, functools.partial(_init_and_report, writer))
-            try:
-                hung = not_started(batches._workers, reader, seconds)
-            except KeyboardInterrupt:
-                _shut_down(batches)
-                raise
-        if not hung:
-            return batches
-        log.warning("A loader worker (process %d) did not start within %.0f s, so it was ended.", hung[0].pid, seconds)
-        for worker in hung:
-            worker.kill()
-        _shut_down(batches)
-    raise WorkerFailed(
-        f"Loader workers hung at their start {len(START_SECONDS)} times in a row. A thread of this "
-        "process may hold a lock that they need, or the machine may be short of memory. Use run.workers=0."
+    requests = iter(requests)
+    first = list(itertools.islice(requests, _PREFETCH * workers))  # A loader takes these as it starts.
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    with reader, writer:
+        init = functools.partial(_init_and_report, writer)
+        batches = _start(split, itertools.chain(first, requests), workers, pin, init)
+        try:
+            hung = not_started(batches._workers, reader, START_SECONDS)
+        except KeyboardInterrupt:
+            _shut_down(batches)
+            raise
+    if not hung:
+        return batches
+    log.warning(
+        "A loader worker (process %d) did not start within %.0f s. New ones take over.", hung[0].pid, START_SECONDS
     )
+    for worker in hung:
+        worker.kill()
+    _shut_down(batches)
+    # The machine may only be slow, so these have no limit.
+    return _start(split, itertools.chain(first, requests), workers, pin, _init_worker)
 
 
 def _shut_down(batches: Any) -> None:

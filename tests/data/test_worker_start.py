@@ -5,11 +5,12 @@ import multiprocessing
 import os
 import sys
 import time
+import weakref
 
 import numpy as np
 import pytest
 
-from runner.data import workers
+from runner.data import worker_watch, workers
 from runner.data.schema import Split
 from runner.data.worker_watch import WorkerFailed
 
@@ -44,23 +45,42 @@ def read_rows():
     return [batch["x"].item() for batch in workers.read_batches(Split({"x": rows}), requests, workers=2, pin=False)]
 
 
-@pytest.mark.parametrize("numbers", [[0], [1, 2]])
+@pytest.mark.parametrize("numbers", [[0], [1], [0, 1]])
 def test_new_workers_give_every_batch_once(in_forks, monkeypatch, caplog, numbers):
-    monkeypatch.setattr(workers, "START_SECONDS", (0.05,) * len(numbers) + (600,))
+    monkeypatch.setattr(workers, "START_SECONDS", 0.05)
     in_forks(numbers, hang)
     assert read_rows() == list(range(9))
-    assert caplog.text.count("did not start within") == len(numbers)
+    assert caplog.text.count("did not start within") == 1
 
 
-def test_workers_that_never_start_are_an_error(in_forks, monkeypatch):
-    monkeypatch.setattr(workers, "START_SECONDS", (0.05, 0.05))
+def test_workers_that_are_only_slow_to_start_are_waited_for(in_forks, monkeypatch):
+    monkeypatch.setattr(workers, "START_SECONDS", 0.01)
+    in_forks(range(4), lambda: time.sleep(0.2))
+    assert read_rows() == list(range(9))
+
+
+def test_a_run_that_wants_to_leave_gives_up_on_workers_that_never_start(in_forks, monkeypatch):
+    monkeypatch.setattr(workers, "START_SECONDS", 0.05)
+    monkeypatch.setattr(worker_watch, "STALL_SECONDS", 0.05)
     in_forks(range(4), hang)
-    with pytest.raises(WorkerFailed, match=r"hung at their start 2 times in a row.*run\.workers=0"):
+    with worker_watch.giving_up_when(lambda: True), pytest.raises(worker_watch.WorkerStalled):
         read_rows()
 
 
+def test_requests_that_were_answered_are_not_kept():
+    alive = []
+
+    def requests():
+        for row in np.arange(40)[:, None]:
+            alive.append(weakref.ref(row))
+            yield workers.BatchRequest(row, row)
+
+    batches = workers.read_batches(Split({"x": np.arange(40)}), requests(), workers=1, pin=False)
+    assert max(sum(ref() is not None for ref in alive) for _ in batches) < 10
+
+
 def test_a_worker_that_dies_at_its_start_is_not_taken_for_hung(in_forks, monkeypatch, caplog):
-    monkeypatch.setattr(workers, "START_SECONDS", (600,))
+    monkeypatch.setattr(workers, "START_SECONDS", 600)
     in_forks([1], lambda: os._exit(3))
     with pytest.raises(WorkerFailed, match="exited with status 3"):
         read_rows()
