@@ -1,6 +1,5 @@
 """Reading code that Python has already compiled, and finding it in source that may have been edited since."""
 
-import ast
 import contextlib
 import dis
 import functools
@@ -54,11 +53,11 @@ def _operations(code: CodeType) -> list[tuple[str, Any]]:
     return [(op.opname, op.argval) for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
 
 
-def compile_by_name(tree: ast.Module) -> dict[str, tuple[CodeType, ...]]:
+def compile_by_name(source: str | bytes) -> dict[str, tuple[CodeType, ...]]:
     """The code objects that Python would compile a module to now, by qualified name."""
     found: dict[str, list[CodeType]] = {}
-    with contextlib.suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
-        for code in nested_code(compile(tree, "", "exec", dont_inherit=True)):
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
+        for code in nested_code(compile(source, "", "exec", dont_inherit=True)):
             found.setdefault(code.co_qualname, []).append(code)
     return {name: tuple(codes) for name, codes in found.items()}
 

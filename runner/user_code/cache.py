@@ -40,9 +40,9 @@ class SourceCache(Generic[Entry]):
 
     @functools.cached_property
     def _path(self) -> Path:
-        # An entry may hold bytecode, which depends on the version of Python and on its -O flag.
-        name = f"{self._kind.__name__.lower()}-{sys.implementation.cache_tag}-{sys.flags.optimize}-"
-        return cache_path(name, os.getcwd()).with_suffix(".marshal")
+        # An entry may hold bytecode, which differs even between patch releases of Python, and with its -O flag.
+        variant = _checksum(ascii([sys.version, sys.flags.optimize, self._kind.__annotations__]).encode()).hex()
+        return cache_path(f"{self._kind.__name__.lower()}-{variant}-", os.getcwd()).with_suffix(".marshal")
 
     @functools.cached_property
     def _stored(self) -> dict[str, bytes]:
@@ -73,4 +73,4 @@ class SourceCache(Generic[Entry]):
 
 
 def _checksum(content: bytes) -> bytes:
-    return zlib.adler32(content).to_bytes(4)
+    return zlib.crc32(content).to_bytes(4)

@@ -28,7 +28,7 @@ _VOLATILE = re.compile(
 class _ParsedSource:
     def __init__(self, text: str) -> None:
         self.tree = parse(text) or ast.Module([], [])
-        self.code = compile_by_name(self.tree)
+        self.code = compile_by_name(text)
         self.classes: dict[str, list[ast.ClassDef]] = {}
         self.functions: dict[tuple[str, int], list[ast.AST]] = {}
         """By name and first line, as a code object has them."""

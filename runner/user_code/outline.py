@@ -29,7 +29,7 @@ def read_outline(source: bytes) -> Outline:
         for node in tree.body
         if isinstance(node, ast.FunctionDef | ast.ClassDef)
     }
-    return Outline(compile_by_name(tree), defaults, methods, _constants(tree))
+    return Outline(compile_by_name(source), defaults, methods, _constants(tree))
 
 
 def differences(module: ModuleType, outline: Outline) -> dict[str, str]:

@@ -140,6 +140,13 @@ def test_a_later_start_of_a_script_compares_its_imports_with_their_files_without
     assert found == expected
 
 
+def test_an_imported_module_with_a_very_long_expression_is_its_file(caplog):
+    write({"net.py": "def net(x):\n    return " + " + ".join(f"{number} * x" for number in range(1100))})
+    expected = snapshot("net.net").hashes
+    importlib.import_module("net")
+    assert (snapshot("net.net").hashes, caplog.text) == (expected, "")
+
+
 def test_a_module_that_the_user_imported_and_used_and_commented_is_its_file(caplog):
     write({"net.py": MODULE})
     expected = snapshot("net.Net").hashes

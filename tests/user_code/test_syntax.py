@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from runner.user_code.cache import SourceCache
@@ -93,6 +95,9 @@ def test_a_later_start_parses_only_what_was_edited(project, monkeypatch):
         parsed.clear()
         start(*sources)
         assert parsed == sources
+    monkeypatch.setattr(sys, "version", f"{sys.version}, with a patch")
+    start(*sources)
+    assert parsed == sources * 2
 
 
 def test_imports_are_found_in_every_kind_of_block():
