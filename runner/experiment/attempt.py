@@ -1,23 +1,19 @@
 """One attempt at a run: build it, restore it and train it."""
 
-from __future__ import annotations
-
 import contextlib
-import functools
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from runner.config import Config, Job
 from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
-from runner.errors import Diverged, Interrupted, RunError, UsageError
+from runner.errors import Diverged, Interrupted, UsageError
 from runner.experiment.build import Components, build_components, build_runner
 from runner.experiment.checkpoint_setup import hint_at_storing_once
 from runner.experiment.isolation import isolated_torch
-from runner.experiment.parallel_setup import is_sharded
-from runner.experiment.restoring import first_step, load_from_rank_zero, starting_schemas
+from runner.experiment.restoring import load_from_rank_zero, starting_schemas
+from runner.experiment.starting_point import StartingPoint, read_starting_point
 from runner.loggers.logger import Logger
 from runner.model.description import describe_model
 from runner.rundir.directory import RunDirectory
@@ -26,13 +22,8 @@ from runner.rundir.tags import with_stored_labels
 from runner.rundir.version_recorder import VersionRecorder
 from runner.sharing.attempt import Sharing
 from runner.signals import deferring_stop_signals
-from runner.state.checkpoints import Checkpoints, LazyCheckpoints
-from runner.state.frozen_files import FrozenRef
 from runner.train.runner import Runner
 from runner.train.step import TrainStep
-
-if TYPE_CHECKING:
-    from runner.finetune.warm_start import WarmStart
 
 log = logging.getLogger(__name__)
 
@@ -58,15 +49,8 @@ def attempt(
             from runner.performance.profiling import Profiler
 
             callbacks = [*callbacks, cleanup.enter_context(contextlib.closing(Profiler(directory.path / "profile")))]
-        # Only rank 0 has what the run starts from, until the model is built and shows what each rank needs of it.
-        checkpoint = distributed.keep_on_rank_zero(lambda: _read_checkpoint(job, directory, distributed))
-        resumes = distributed.run_on_rank_zero(lambda: checkpoint is not None)
-        warm_start = None
-        if config.init.source is not None and not resumes:
-            from runner.replay.retraining import read_warm_start
-
-            warm_start = read_warm_start(job, device, distributed, directory.path)
-        schemas = distributed.run_on_rank_zero(lambda: starting_schemas(config, checkpoint, warm_start))
+        start = read_starting_point(job, directory, device, distributed)
+        schemas = distributed.run_on_rank_zero(lambda: starting_schemas(config, start.checkpoint, start.warm_start))
         components = build_components(config, device, distributed, *schemas, callbacks)
         components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
@@ -76,77 +60,63 @@ def attempt(
             )
             sharing.keep_branch_points()
         cleanup.callback(runner.checkpointer.saver.close)
-        start = first_step(checkpoint, warm_start)
-        # Another run, the donor, may have saved a later step that this one would reach with the same bits.
-        shared = distributed.keep_on_rank_zero(lambda: sharing.find(start, checkpoint))
-        starts_from_other_run = distributed.run_on_rank_zero(lambda: bool(shared or warm_start))
-        _restore(runner, config, components, shared.state if shared else checkpoint, None if shared else warm_start)
+
+        start.shared = distributed.keep_on_rank_zero(lambda: sharing.find(start.own_step, start.checkpoint))
+        starts_from_other_run = distributed.run_on_rank_zero(lambda: start.other_run is not None)
+        _restore(runner, config, components, start)
+
         with distributed.run_on_all_ranks():
             if recorder:
-                if warm_start and warm_start.fingerprint:
-                    recorder.note_source(warm_start.fingerprint)
-                runner.reporter.result.note_changes(recorder.begin(runner.step, components.data.files))
-                if on_new_run and not shared and not directory.result.exists():
+                _record_version(recorder, runner, components, start)
+                if on_new_run and not start.shared and not directory.result.exists():
                     on_new_run(job)
-                _record_attempt(job, directory, components, start, sharing.record(shared))
-                runner.reporter.loggers.open(start, cleanup)
-                for logger in runner.reporter.loggers:
-                    logger.log_history(source.history if (source := shared or warm_start) else [])
+                _record_attempt(job, directory, components, start.own_step, sharing.record(start.shared))
+                _open_loggers(runner, start, cleanup)
                 hint_at_storing_once(run.checkpoint, components.best)
-                _announce(directory, components, runner, checkpoint)
-        with deferring_stop_signals(runner.policy.on_signal):
-            if starts_from_other_run:
-                runner.checkpointer.save()  # From here on, the run needs neither its donor nor its init.source.
-                runner.checkpointer.wait()
-            checkpoint = warm_start = shared = source = None  # This frees them, and they can be as large as the model.
-            try:
-                result = runner.run()
-            except Diverged:
-                runner.reporter.loggers.sync()  # A rerun reports this outcome, so it needs its version on record.
-                raise
-            if signum := runner.policy.agree_on_signal():
-                advice = "see its result" if result["status"] == "finished" else "continue"
-                log.info("Saved at step %d in %s. Run the same command to %s.", runner.step, directory, advice)
-                raise Interrupted(signum)
-        return result
+                _announce(directory, components, runner, start.checkpoint)
+        start = StartingPoint()  # This frees the states, which can be as large as the model.
+        return _train(runner, directory, save_first=starts_from_other_run)
 
 
-def _read_checkpoint(job: Job, directory: RunDirectory, distributed: Distributed) -> dict[str, Any] | None:
-    """The state in the newest checkpoint, or None for a run that starts afresh."""
-    checkpoints = (LazyCheckpoints if is_sharded(job.config.run, distributed) else Checkpoints)(directory.checkpoints)
-    checkpoints.rebuild = functools.partial(_rebuild_frozen, job)
-    if found := checkpoints.load():
-        return dict(found[1])
-    if any(directory.weights.glob("*.safetensors")):
-        raise RunError(
-            f"{directory} has weights, but its checkpoints are gone, so it cannot go on. Nothing was changed. "
-            "Restore them, or start over with run.resume=restart."
-        )
-    return None
+def _train(runner: Runner, directory: RunDirectory, save_first: bool) -> dict[str, Any]:
+    """Train until the run ends or pauses. A stop signal waits for the end of its step, and for a checkpoint."""
+    with deferring_stop_signals(runner.policy.on_signal):
+        if save_first:
+            runner.checkpointer.save()  # From here on, the run does not need the one that it started from.
+            runner.checkpointer.wait()
+        try:
+            result = runner.run()
+        except Diverged:
+            runner.reporter.loggers.sync()  # A rerun reports this outcome, so it needs its version on record.
+            raise
+        if signum := runner.policy.agree_on_signal():
+            advice = "see its result" if result["status"] == "finished" else "continue"
+            log.info("Saved at step %d in %s. Run the same command to %s.", runner.step, directory, advice)
+            raise Interrupted(signum)
+    return result
 
 
-def _rebuild_frozen(job: Job, folder: Path, lost: Collection[FrozenRef]) -> Mapping[str, Any]:
-    from runner.model.frozen_source import FrozenSource
-    from runner.replay.retraining import state_at_step
-
-    replay = functools.partial(state_at_step, device=job.config.run.device, code=job.code)
-    return FrozenSource(write=True, replay=replay)(folder, lost)
-
-
-def _restore(
-    runner: Runner,
-    config: Config,
-    components: Components,
-    checkpoint: dict[str, Any] | None,
-    warm_start: WarmStart | None,
-) -> None:
-    load_from_rank_zero(runner, config, components.parallel, checkpoint, warm_start)
+def _restore(runner: Runner, config: Config, components: Components, start: StartingPoint) -> None:
+    load_from_rank_zero(runner, config, components.parallel, *start.to_load())
     if runner.step >= runner.progress.steps and not runner.progress.ended:
         error = UsageError(
             f"train.epochs: the run starts at step {runner.step}, but its budget is {runner.progress.steps} steps. "
             "The budget counts the steps already done, so raise train.epochs or train.max_steps."
         )
         raise runner.distributed.raised_on_all_ranks(error)
+
+
+def _record_version(recorder: VersionRecorder, runner: Runner, components: Components, start: StartingPoint) -> None:
+    if start.warm_start and start.warm_start.fingerprint:
+        recorder.note_source(start.warm_start.fingerprint)
+    runner.reporter.result.note_changes(recorder.begin(runner.step, components.data.files))
+
+
+def _open_loggers(runner: Runner, start: StartingPoint, cleanup: contextlib.ExitStack) -> None:
+    """Truncate the logs to the run's own last step, and add the lines that it takes from another run."""
+    runner.reporter.loggers.open(start.own_step, cleanup)
+    for logger in runner.reporter.loggers:
+        logger.log_history(start.other_run.history if start.other_run else [])
 
 
 def _record_attempt(
