@@ -19,7 +19,9 @@ def test_the_handlers_are_restored_after_an_error():
 
 
 @pytest.mark.parametrize("first", STOP_SIGNALS)
-def test_the_first_signal_is_deferred_and_a_further_ctrl_c_is_not(first):
+def test_the_first_signal_is_deferred_and_a_further_ctrl_c_is_not(first, request):
+    inherited = signal.signal(first, signal.SIG_DFL)  # Under nohup, SIGHUP is ignored, and runner leaves it so.
+    request.addfinalizer(lambda: signal.signal(first, inherited))
     outer, deferred = [], []
     with handling_stop_signals(lambda signum, _: outer.append(signum)), deferring_stop_signals(deferred.append):
         os.kill(os.getpid(), first)
