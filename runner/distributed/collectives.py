@@ -1,10 +1,8 @@
 """A job's process groups, and the collectives that runner sends over them."""
 
 import contextlib
-import os
-import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -19,21 +17,6 @@ T = TypeVar("T")
 _SENDABLE_BY_SIZE = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
 _SENDABLE = {*_SENDABLE_BY_SIZE.values(), torch.bool, torch.int8, torch.bfloat16, torch.float32, torch.float64}
 """The real dtypes that both gloo and NCCL know. Among the others are int16, uint16 and the 8-bit floats."""
-
-
-@contextlib.contextmanager
-def _starting_batch_threads() -> Iterator[None]:
-    """Threads that start in this block do not preempt others when they wake. They keep their share of the CPU.
-
-    gloo's socket thread spins while another thread holds a connection's lock. If it has just taken that thread's
-    core, it spins for a whole time slice.
-    """
-    with contextlib.ExitStack() as undo:
-        with contextlib.suppress(OSError):  # A sandbox may forbid these calls.
-            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
 
 
 class ProcessGroups:
@@ -84,7 +67,6 @@ class ProcessGroups:
     def default_group(self) -> Any:
         return dist.group.WORLD
 
-    @_starting_batch_threads()
     def _connect(self, store: dist.Store) -> None:
         self.store = store
         if not dist.is_initialized():  # A Python caller may have done it.
