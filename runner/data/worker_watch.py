@@ -2,8 +2,9 @@
 
 import contextlib
 import signal
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -35,13 +36,22 @@ def giving_up_when(wants_to_leave: Callable[[], object]) -> Iterator[None]:
         _wants_to_leave.reset(token)
 
 
-def disable_torch_watch(batches: Any) -> None:
-    """torch's handler of SIGCHLD would raise wherever this thread is, such as halfway through an optimizer step."""
-    if getattr(batches, "_worker_pids_set", False):
-        from torch.utils.data._utils.signal_handling import _remove_worker_pids
+def start_without_torch_watch(loader: Iterable[Any]) -> Any:
+    """`iter(loader)` for a DataLoader with workers, whose deaths are left for `watched` to report.
 
-        _remove_worker_pids(id(batches))
-        batches._worker_pids_set = False
+    torch's handler of SIGCHLD would raise wherever this thread is, such as halfway through an optimizer step.
+    """
+    from torch.utils.data._utils import signal_handling
+
+    with contextlib.ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():  # A worker may die before `iter` has returned.
+            signal_handling._set_SIGCHLD_handler()  # torch does this once, and other loaders need it to last.
+            undo.callback(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, lambda *_: None))
+        batches: Any = iter(loader)
+        if getattr(batches, "_worker_pids_set", False):
+            signal_handling._remove_worker_pids(id(batches))
+            batches._worker_pids_set = False
+    return batches
 
 
 def not_started(workers: list[Any], reports: Connection, seconds: float) -> list[Any]:

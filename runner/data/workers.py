@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from runner.data.schema import Split, as_tensor
-from runner.data.worker_watch import POLL_SECONDS, WorkerFailed, disable_torch_watch, not_started, watched
+from runner.data.worker_watch import POLL_SECONDS, WorkerFailed, not_started, start_without_torch_watch, watched
 from runner.errors import RunError, UsageError
 from runner.signals import STOP_SIGNALS
 from runner.state.rng import fork_rng, seed_host
@@ -131,11 +131,9 @@ def _start(split: Split, requests: Iterable[BatchRequest], workers: int, pin: bo
     # Workers inherit the blocked signals, so none can kill them before `_init_worker` runs.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if workers else ())
     try:
-        batches = iter(loader)
+        return start_without_torch_watch(loader) if workers else iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    disable_torch_watch(batches)
-    return batches
 
 
 def _start_forked(split: Split, requests: Iterable[BatchRequest], workers: int, pin: bool) -> Any:
@@ -155,16 +153,17 @@ def _start_forked(split: Split, requests: Iterable[BatchRequest], workers: int, 
         except KeyboardInterrupt:
             _shut_down(batches)
             raise
-    if not hung:
-        return batches
-    log.warning(
-        "A loader worker (process %d) did not start within %.0f s. New ones take over.", hung[0].pid, START_SECONDS
-    )
-    for worker in hung:
-        worker.kill()
-    _shut_down(batches)
-    # The machine may only be slow, so these have no limit.
-    return _start(split, itertools.chain(first, requests), workers, pin, _init_worker)
+    if hung:
+        log.warning(
+            "A loader worker (process %d) did not start within %.0f s. New ones take over.", hung[0].pid, START_SECONDS
+        )
+        for worker in hung:
+            worker.kill()
+        _shut_down(batches)
+        # The machine may only be slow, so these have no limit.
+        batches = _start(split, itertools.chain(first, requests), workers, pin, _init_worker)
+    first.clear()  # The loader has taken them, and each is a view that keeps its whole epoch's order in memory.
+    return batches
 
 
 def _shut_down(batches: Any) -> None:

@@ -1,7 +1,7 @@
 """A worker that never returns from its fork, as when it has inherited a lock that another thread held."""
 
 import itertools
-import multiprocessing
+import multiprocessing.connection
 import os
 import sys
 import time
@@ -9,6 +9,7 @@ import weakref
 
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader
 
 from runner.data import worker_watch, workers
 from runner.data.schema import Split
@@ -76,7 +77,9 @@ def test_requests_that_were_answered_are_not_kept():
             yield workers.BatchRequest(row, row)
 
     batches = workers.read_batches(Split({"x": np.arange(40)}), requests(), workers=1, pin=False)
-    assert max(sum(ref() is not None for ref in alive) for _ in batches) < 10
+    oldest = [min(row for row, ref in enumerate(alive) if ref() is not None) for _ in itertools.islice(batches, 30)]
+    batches.close()
+    assert all(row >= answered - 5 for answered, row in enumerate(oldest))
 
 
 def test_a_worker_that_dies_at_its_start_is_not_taken_for_hung(in_forks, monkeypatch, caplog):
@@ -85,3 +88,19 @@ def test_a_worker_that_dies_at_its_start_is_not_taken_for_hung(in_forks, monkeyp
     with pytest.raises(WorkerFailed, match="exited with status 3"):
         read_rows()
     assert "did not start" not in caplog.text
+
+
+def test_a_worker_that_dies_before_the_loader_has_started_is_reported_alike(in_forks, monkeypatch):
+    start = DataLoader.__iter__
+
+    def slow_start(loader):
+        batches = start(loader)
+        batches._workers[1].kill()
+        multiprocessing.connection.wait([batches._workers[1].sentinel])
+        time.sleep(0.1)  # The signal comes a moment after the sentinel.
+        return batches
+
+    monkeypatch.setattr(DataLoader, "__iter__", slow_start)
+    in_forks([1], hang)
+    with pytest.raises(WorkerFailed, match="was killed"):
+        read_rows()
