@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset
 from runner.data.devices import move_to_device
 from runner.data.feeds import DeviceFeed, HostFeed, ReadPlan, StreamFeed, is_in_memory
 from runner.data.order import BatchPartition, row_bits
-from runner.data.sampler import BatchBlock, Sampler, SequentialSampler, ShuffleSampler
+from runner.data.sampler import BatchBlock, Sampler, Sequential, Shuffle
 from runner.data.schema import Split
 from runner.data.workers import RANDOM_BITS, collate
 from runner.distributed.world import cores_per_rank, usable_cores
@@ -63,14 +63,15 @@ class Loader:
             raise UsageError(f"batch_size must be at least 1, but is {batch_size}.")
         self.split = data if isinstance(data, Split) else Split(data)
         self.batch_size, self.device, self.shuffle, self.seed = batch_size, torch.device(device), shuffle, seed
-        self.partition = sharing or BatchPartition()
+        self.sharing = sharing or BatchPartition()
+        """How a batch is divided among ranks and micro-batches. It is unrelated to runner/sharing/."""
         self.waited = 0.0
         """Seconds spent waiting for batches so far."""
         self.rows_served = 0
         """The rows of all steps so far, over all ranks."""
         source = self.split.rows
         self.rows = self.split.count_rows()
-        self.sampler = sampler or (ShuffleSampler if shuffle else SequentialSampler)(self.rows or 0, batch_size, seed)
+        self.sampler = sampler or (Shuffle if shuffle else Sequential)(self.rows or 0, batch_size, seed)
         self.workers = 0
         self._feed: DeviceFeed | HostFeed | StreamFeed
         if isinstance(source, IterableDataset) or not hasattr(source, "__getitem__"):
@@ -80,15 +81,6 @@ class Loader:
         else:
             self.workers = _auto_workers(source, self.device) if workers == "auto" else workers
             self._feed = HostFeed(self.split, self.device, self.workers)
-
-    @property
-    def sharing(self) -> BatchPartition:
-        """Release 1's name for `partition`, which the argument has too. It is unrelated to runner/sharing/."""
-        return self.partition
-
-    @sharing.setter
-    def sharing(self, partition: BatchPartition) -> None:
-        self.partition = partition
 
     @property
     def placement(self) -> str:
@@ -112,7 +104,7 @@ class Loader:
         """As `starting_at`, but with each step's micro-batches kept together and not yet finished."""
         steps = itertools.count(step) if stop is None else range(step, stop)
         if isinstance(self._feed, StreamFeed):
-            spans = self.partition.micro_batches(self.batch_size)
+            spans = self.sharing.micro_batches(self.batch_size)
             for current in steps:
                 staged = self._from_stream(self._feed, current, [span[:2] for span in spans], repeat=True)
                 self.rows_served += self.batch_size
@@ -120,7 +112,7 @@ class Loader:
             return
         if not self.rows:
             raise UsageError("There are no rows to make batches of.")
-        spans_of = functools.cache(self.partition.micro_batches)
+        spans_of = functools.cache(self.sharing.micro_batches)
         sizes: deque[int] = deque()  # The feed reads ahead, so planned batches' sizes queue up here.
 
         def plan(block: BatchBlock) -> ReadPlan:
@@ -141,7 +133,7 @@ class Loader:
 
     def one_pass(self) -> Generator[tuple[int, Batch, int], None, None]:
         """For evaluation: every row once. Ranks take whole batches in turn; each comes with its position and rows."""
-        rank, world_size = self.partition.rank, self.partition.world_size
+        rank, world_size = self.sharing.rank, self.sharing.world_size
         if isinstance(self._feed, StreamFeed):
             self._feed.rewind()
             for position in itertools.count():

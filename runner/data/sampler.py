@@ -36,7 +36,7 @@ class Sampler(Protocol):
 
 
 @dataclass(frozen=True)
-class SequentialSampler:
+class Sequential:
     """The rows in their own order, in batches of one size. A subclass gives another order in `rows_at`."""
 
     rows: int
@@ -66,7 +66,7 @@ class SequentialSampler:
             yield BatchBlock(rows, self.bits(epoch, first * size, rows), batch_sizes(len(rows), size))
 
 
-class ShuffleSampler(SequentialSampler):
+class Shuffle(Sequential):
     """Every row once, in another order in each epoch. That takes a sort of all rows, so an epoch is one block."""
 
     @property

@@ -5,7 +5,7 @@ import torch
 from runner.config import Config, DebugOptions
 from runner.data.loader import Loader
 from runner.data.order import BatchPartition
-from runner.data.sampler import Sampler, SequentialSampler
+from runner.data.sampler import Sampler, Sequential
 from runner.data.schema import FittedData
 from runner.datasets.splits import hint_at_large_sampler
 from runner.distributed.context import Distributed
@@ -60,7 +60,7 @@ def order_fingerprint(config: Config, loader: Loader) -> str | None:
 
 
 def _refuse_single_rows(model: Model, batch_size: int, sampler: Sampler | None) -> None:
-    if sampler is None or isinstance(sampler, SequentialSampler):
+    if sampler is None or isinstance(sampler, Sequential):
         key, advice, is_single = "train.batch_size", "Use 2 or more.", batch_size == 1
     else:
         key, advice = "sampler", "The sampler makes such a batch, so make its batches larger."

@@ -48,7 +48,7 @@ def build_validation(config: Config, components: Components, distributed: Distri
 
 def _eval_loader(config: Config, split: Split, limit: int | None, model: Model, train_loader: Loader) -> Loader:
     """`limit` counts training batches. Evaluation's batch size is no part of the id, so it must decide no score."""
-    run, world_size, rows = config.run, train_loader.partition.world_size, config.run.eval_batch_size
+    run, world_size, rows = config.run, train_loader.sharing.world_size, config.run.eval_batch_size
     if rows == "auto":  # Without gradients, twice the rows of a micro-batch fit, and for an MLP far more.
         rows = 2 * -(-train_loader.batch_size // (config.train.accumulate * world_size))
         rows = max(rows, 1024) if is_mlp(model) else rows
@@ -66,7 +66,7 @@ def _eval_loader(config: Config, split: Split, limit: int | None, model: Model, 
         shuffle=False,
         workers=run.workers,
         placement=run.placement,
-        sharing=BatchPartition(train_loader.partition.rank, world_size),
+        sharing=BatchPartition(train_loader.sharing.rank, world_size),
         sampler=sampler,
     )
 

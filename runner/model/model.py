@@ -46,7 +46,7 @@ class Model:
         self.device = torch.device("cpu")
         self._example, self._spec = example, spec
         self._adapter = None if spec else ForwardAdapter(module, schema)
-        self._output_size = None if schema.target and schema.target.is_raw else output_size(schema.target, loss)
+        self._size = None if schema.target and schema.target.is_raw else output_size(schema.target, loss)
         """The length that the output's last axis must have, or None if any output will do."""
         self.gives_probabilities = isinstance(loss, nn.BCELoss)
         """Whether the module ends in a softmax or a sigmoid, as far as `check` has found."""
@@ -91,7 +91,7 @@ class Model:
         output = module(batch) if self._adapter is None else self._adapter(module, batch)
         if not isinstance(output, Tensor):  # Hugging Face models return an object that holds the logits.
             output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
-        if self._output_size is None or not isinstance(output, Tensor):
+        if self._size is None or not isinstance(output, Tensor):
             return output
         return (output[:, None] if output.ndim == 1 else output).float()
 
@@ -107,7 +107,7 @@ class Model:
     def _decode(self, target: Target, output: Tensor) -> Tensor:
         if target.kind == "number":
             return unscale(target, output)
-        if target.kind == "multilabel" or self._output_size == 1:
+        if target.kind == "multilabel" or self._size == 1:
             positive = output if self.gives_probabilities else output.sigmoid()
             return positive if target.kind == "multilabel" else torch.cat([1 - positive, positive], -1)
         return output if self.gives_probabilities else output.softmax(-1)
@@ -136,7 +136,7 @@ class Model:
                 f"model: {type(self.module).__name__} fails on a batch of {shapes} "
                 f"with {type(error).__name__}: {first_line(error)}."
             ) from error
-        if (target := self.schema.target) and self._output_size:
+        if (target := self.schema.target) and self._size:
             self._check_shape(output, batch, target)
         if target and target.labels and isinstance(output, Tensor) and not isinstance(self.loss, nn.BCELoss):
             self.gives_probabilities = _are_probabilities(self.module, output, target)
@@ -148,7 +148,7 @@ class Model:
         # number. A batch to predict has no target, and there the output's own length is trusted.
         counted = batch[first.key] if first and first.kind != "tensor" else batch.get(target.key, output)
         rows = len(counted) if isinstance(counted, Tensor) and counted.ndim else 1
-        expected = (rows, *(first.shape if first and target.kind == "sequence" else ()), self._output_size)
+        expected = (rows, *(first.shape if first and target.kind == "sequence" else ()), self._size)
         if not isinstance(output, Tensor) or output.shape != expected:
             actual = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise UsageError(
@@ -159,7 +159,7 @@ class Model:
     def _size_advice(self) -> str:
         if is_transformers_model(base_of(self.module)):
             return (
-                f"Load a classifier with num_labels={self._output_size}, and with ignore_mismatched_sizes=true to "
+                f"Load a classifier with num_labels={self._size}, and with ignore_mismatched_sizes=true to "
                 "replace a head that it already has."
             )
         advice = "Leave the last layer's size out" if self._spec else "Take out_features in its constructor"

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.data.order import FeistelPermutation, batch_sizes, epoch_order, permutation, row_bits
-from runner.data.sampler import BatchBlock, SequentialSampler, ShuffleSampler
+from runner.data.sampler import BatchBlock, Sequential, Shuffle
 from runner.seeds import derive_seed
 
 _POOL_BATCHES = 64
 """Rows are sorted by length within pools of this many batches. A larger pool pads less, and mixes less."""
 
 
-class Large(SequentialSampler):
+class Large(Sequential):
     """Every row once, in another order in each epoch, in time and memory that do not depend on the number of rows."""
 
     def rows_at(self, epoch: int, start: int, stop: int) -> np.ndarray:
@@ -21,7 +21,7 @@ class Large(SequentialSampler):
 
 
 @dataclass(frozen=True)
-class Weighted(ShuffleSampler):
+class Weighted(Shuffle):
     """As many draws as there are rows, each row in proportion to its weight.
 
     The draws are evenly spaced along the weights' running sum (systematic sampling). So a row that is due 2.3 times

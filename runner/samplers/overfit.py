@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from runner.data.loader import Loader
-from runner.data.sampler import Sampler, SequentialSampler
+from runner.data.sampler import Sampler, Sequential
 from runner.data.subsets import RepeatedBatch
 from runner.datasets.custom import seeded
 
@@ -27,7 +27,7 @@ def overfitting_loader(
     if loader.placement == "stream":
         with seeded(seed):
             split = replace(split, rows=list(itertools.islice(split.rows, loader.batch_size)))
-        sampler = SequentialSampler(len(split.rows), loader.batch_size, seed)
+        sampler = Sequential(len(split.rows), loader.batch_size, seed)
     steps_per_epoch = loader.steps_per_epoch or stream_epoch_steps
     return Loader(
         split,
@@ -35,6 +35,6 @@ def overfitting_loader(
         device=loader.device,
         workers=workers,
         placement=placement,
-        sharing=loader.partition,
+        sharing=loader.sharing,
         sampler=RepeatedBatch(next(sampler.blocks(0, 0, 1)), steps_per_epoch),
     )

@@ -177,8 +177,8 @@ def test_columns_of_unequal_length_are_refused():
         Loader({"a": np.arange(3), "b": np.arange(4)}, 2)
 
 
-def test_sharing_is_another_name_for_the_partition():
+def test_sharing_can_be_read_and_set():
     loader = Loader({"row": np.arange(8)}, 4, shuffle=False, sharing=BatchPartition(0, 2))
-    assert loader.sharing == loader.partition == BatchPartition(0, 2)
+    assert loader.sharing == BatchPartition(0, 2)
     loader.sharing = BatchPartition(1, 2)
     assert next(loader.starting_at(0))["row"].tolist() == [2, 3]

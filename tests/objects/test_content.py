@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 
+import runner
 from runner.errors import UsageError
 from runner.objects import content
 from runner.objects.passed import PassedDataset, PassedModule
@@ -97,6 +98,19 @@ def test_the_hashes_are_the_same_on_every_python(project):
     )
     example = {"x": np.arange(3.0), "path": Path("a"), "words": {"b", "c"}, "f": lambda x: [y + 1 for y in x]}
     assert dataset_hash([example, Subset(TensorDataset(torch.arange(3)), [1]), random.Random(0)]) == "9401e1cfae491d8a"
+
+
+def test_the_hashes_of_runners_own_objects_stay_what_stored_runs_have():
+    def held(value):
+        module = nn.Linear(1, 1)
+        module.held = value
+        return PassedModule(module).node["hash"]
+
+    loaders = [runner.Loader({"x": torch.arange(8.0)}, 2, shuffle=shuffle) for shuffle in (True, False)]
+    assert list(map(held, loaders)) == ["096584a96d8be7df", "ab23fb2c753517dc"]
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    teachers = [runner.load(fixtures / name / "export.safetensors") for name in ("format-1", "format-4")]
+    assert list(map(held, teachers)) == ["628cd40193178866", "40d45c659ff9f9c5"]
 
 
 def test_an_array_counts_by_its_values_wherever_and_however_they_lie(project, monkeypatch):
