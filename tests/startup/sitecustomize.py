@@ -51,3 +51,8 @@ if not os.environ.get("PLAIN_STARTUP"):
     # A small run syncs some twenty times, which can take longer than all the rest. Only a power cut could tell,
     # so a sync just checks its descriptor. Tests can still watch it or make it fail.
     os.fsync = lambda descriptor: os.fstat(descriptor) and None
+    # The tests start more ranks than there are cores. A thread of gloo's that preempts the one whose lock it needs
+    # then spins for a whole time slice, and under this policy none preempts another.
+    if "WORLD_SIZE" in os.environ and sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
