@@ -209,7 +209,7 @@ def test_a_file_that_is_taken_out_of_a_data_folder_is_a_change():
 
 
 def assigned(value):
-    np.save("w.npy", np.full((2, 1), value))
+    np.save("w.npy", [[0.0], [value]])  # With equal weights for both classes, the value would change no score.
     return [*OWN_TABLE, "model.layers=[{layer:Linear,initializer:{weight:{init_func:assign,param:{file:w.npy}}}}]"]
 
 
