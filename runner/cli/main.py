@@ -1,6 +1,7 @@
 """The entry point. It dispatches to a command, and turns exceptions into an exit status."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import sys
@@ -99,4 +100,7 @@ def _exit_at_once(signum: int, _: Any) -> None:
     """Outside the training loop there is nothing to save, and a run survives being killed at any time."""
     with contextlib.suppress(OSError):
         os.write(2, f"\n{Interrupted(signum)}\n".encode())
+    for child in multiprocessing.active_children():
+        if child.daemon:  # A loader worker ends with its parent only once it has got past its fork.
+            child.kill()
     os._exit(128 + signum)

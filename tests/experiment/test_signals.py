@@ -23,11 +23,14 @@ pytestmark = pytest.mark.usefixtures("project")
 GATE = """
 import os, time
 
+def hold():
+    open("waiting", "w").close()
+    while os.path.exists("waiting"):
+        time.sleep(0.01)
+
 def wait(runner):
     if str(runner.step) == os.environ.get("GATE"):
-        open("waiting", "w").close()
-        while os.path.exists("waiting"):
-            time.sleep(0.01)
+        hold()
 """
 GATED = [*CONFIGS["workers, callback"].split(), "callbacks=[{_target_:gate.wait}]", "train.epochs=4"]
 GATED += ["run.log_every=1", "run.workers=0"]
@@ -84,6 +87,16 @@ def test_a_second_ctrl_c_leaves_at_once(unbroken):
         os.killpg(process.pid, signal.SIGINT)
         assert ending(process)[0] == 130
     assert_same_run(train(*GATED), unbroken)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+def test_a_second_ctrl_c_also_ends_a_worker_that_hangs_as_it_is_forked(project):
+    (project / "gate.py").write_text(GATE + "os.register_at_fork(after_in_child=hold)")
+    with held_at(0) as process:
+        os.killpg(process.pid, signal.SIGINT)
+        assert any("Ctrl-C again" in line for line in process.stderr)
+        os.killpg(process.pid, signal.SIGINT)
+        assert ending(process)[0] == 130
 
 
 @pytest.mark.parametrize("event", ["start", "after_validation", "end"])
