@@ -16,6 +16,7 @@ from runner.rundir.result import ResultFile
 from runner.state.frozen_files import remove_unused
 from runner.state.manager import StateManager
 from runner.state.saver import BackgroundSaver
+from runner.state.shards import local
 from runner.state.weights import save_weights
 from runner.train.retention import RetainedCheckpoints
 
@@ -38,9 +39,9 @@ class Checkpointer:
         self.saver = self._build_saver()
         self.after_commit: list[Callable[[int], object]] = []
         """Each is called with a committed step, on rank 0, before a later save can prune it."""
-        # A buffer that is infinite from the start, such as an attention mask, is no sign of divergence.
-        buffers = model.named_buffers(remove_duplicate=False)
-        self._infinite_buffers = {f"model.{name}" for name, buffer in buffers if not _is_finite(buffer)}
+        # A tensor that is infinite from the start, such as an attention mask, is no sign of divergence.
+        tensors = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
+        self._masks = {f"model.{name}" for name, tensor in tensors if not _is_finite(local(tensor.detach()))}
 
     def _build_saver(self) -> BackgroundSaver:
         return BackgroundSaver(self.checkpoints, self.before_commit, self.publish)
@@ -95,10 +96,10 @@ class Checkpointer:
 
     def before_commit(self, step: int, state: Mapping[str, Any]) -> None:
         """Refuse a state that has diverged, and put on the disk whatever the checkpoint refers to."""
-        for name, tensor in named_tensors({key: state.get(key) for key in ("model", "optimizer", "ema")}):
-            if name not in self._infinite_buffers and not _is_finite(tensor):
-                # A `Shard` keeps its tensor in the field `rows`, which is no part of the parameter's name.
-                raise Diverged(step, f"{name.removesuffix('.rows')} is not finite")
+        for path, tensor in named_tensors({key: state.get(key) for key in ("model", "optimizer", "ema")}):
+            name = path.removesuffix(".rows")  # A `Shard` keeps its tensor in that field.
+            if self._masks.isdisjoint((path, name)) and not _is_finite(tensor):
+                raise Diverged(step, f"{name} is not finite")
         self.loggers.sync()  # The checkpoint records how long the logs are, so that much must be on the disk first.
 
 

@@ -95,8 +95,9 @@ class Meter:
             self._add_step(step, [metric for metrics in by_rank for metric in metrics])
 
     def _add_step(self, step: int, metrics: list[tuple[str, float, float]]) -> None:
-        for name, mean, _ in metrics:
-            if not math.isfinite(mean) and name.rpartition("/")[2] == "loss":
+        for name, mean, weight in metrics:
+            # A mean over nothing, such as over a micro-batch without labels, is NaN and does not count.
+            if weight and not math.isfinite(mean) and name.rpartition("/")[2] == "loss":
                 self.overflows_in_a_row += 1
                 if self.skip_overflows and self.overflows_in_a_row != _MAX_OVERFLOWS:
                     return

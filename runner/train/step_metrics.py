@@ -36,4 +36,12 @@ def step_loss(metrics: Sequence[WeightedMetric], device: torch.device) -> Tensor
 def _weighted_mean(parts: list[WeightedMetric]) -> Tensor | float:
     if len(parts) == 1:
         return parts[0].mean
-    return sum(part.mean * part.weight for part in parts) / sum(part.weight for part in parts)
+    return sum(map(_total, parts)) / sum(part.weight for part in parts)
+
+
+def _total(part: WeightedMetric) -> Tensor | float:
+    """A mean over nothing may be NaN, and adds 0."""
+    total = part.mean * part.weight
+    if not isinstance(part.weight, Tensor) and part.weight:
+        return total
+    return torch.where(torch.as_tensor(part.weight) != 0, total, 0)
