@@ -226,6 +226,12 @@ class Split:
         """None for an iterable dataset that has no length."""
         if not isinstance(self.rows, Mapping):
             return len(self.rows) if isinstance(self.rows, Sized) else None
+        for key, column in self.rows.items():
+            if not getattr(column, "shape", ()):
+                kind = "a single value" if hasattr(column, "shape") else f"a {type(column).__name__}"
+                raise UsageError(
+                    f"The column {key!r} is {kind}. Give a tensor or a NumPy array, with an entry for each row."
+                )
         lengths = {key: int(column.shape[0]) for key, column in self.rows.items()}
         if len(set(lengths.values())) != 1:
             raise UsageError(f"The columns must be equally long, but their lengths are {lengths}.")

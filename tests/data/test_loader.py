@@ -177,6 +177,12 @@ def test_columns_of_unequal_length_are_refused():
         Loader({"a": np.arange(3), "b": np.arange(4)}, 2)
 
 
+@pytest.mark.parametrize(("column", "kind"), [(["x", "y"], "a list"), (np.array(1), "a single value")])
+def test_a_column_that_is_no_array_of_rows_is_named(column, kind):
+    with pytest.raises(UsageError, match=f"The column 'b' is {kind}"):
+        Loader({"a": np.arange(2), "b": column}, 2)
+
+
 def test_sharing_can_be_read_and_set():
     loader = Loader({"row": np.arange(8)}, 4, shuffle=False, sharing=BatchPartition(0, 2))
     assert loader.sharing == BatchPartition(0, 2)
