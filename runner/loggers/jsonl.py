@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 class JsonlLogger(Logger):
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._has_warned = False
 
     def open(self, step: int, state: Mapping[str, Any] | None, cleanup: contextlib.ExitStack) -> None:
         with explain_write_errors(self.path):
@@ -27,7 +28,12 @@ class JsonlLogger(Logger):
         cleanup.callback(self._file.close)
 
     def log_metrics(self, step: int, values: Mapping[str, Any]) -> None:
-        self._last_line = json.dumps(json_safe({"step": step, **values})) + "\n"
+        if "step" in values and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "A callback logs 'step', which %s keeps for its own step. Log it under another name.", self.path
+            )
+        self._last_line = json.dumps(json_safe({"step": step, **values} | {"step": step})) + "\n"
         self._file.write(self._last_line.encode())
 
     def state_dict(self) -> dict[str, Any]:
@@ -85,4 +91,7 @@ def parse_line(line: bytes) -> dict[str, Any] | None:
         row = json.loads(line)
     except ValueError:
         return None
-    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+    step = row.get("step") if isinstance(row, dict) else None
+    # In a run of an earlier release, a callback that logged `step` may have made it a float.
+    is_whole = isinstance(step, int) or (isinstance(step, float) and step.is_integer())
+    return row | {"step": int(row["step"])} if is_whole else None

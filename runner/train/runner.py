@@ -242,11 +242,11 @@ class Runner:
 
     def stop(self, reason: str = "stopped") -> None:
         """Finish the run after this step. If only some ranks call this, all may take one more."""
-        self._stop_vote.request(reason)
+        self._stop_vote.request(reason or "stopped")
 
     def pause(self, reason: str = "paused") -> None:
         """Save and leave after this step. The same command continues from there."""
-        self.policy.request_pause(reason)
+        self.policy.request_pause(reason or "paused")
 
     def pause_all_ranks(self, reason: str) -> None:
         self.policy.request_pause(reason, agreed=True)

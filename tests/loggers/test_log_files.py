@@ -13,7 +13,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from runner.errors import RunError, UsageError
-from runner.loggers.jsonl import JsonlLogger
+from runner.loggers.jsonl import JsonlLogger, read_metrics
 from runner.loggers.logger import LoggerGroup
 from runner.loggers.tensorboard import TensorBoardLogger
 from runner.rundir.directory import RunDirectory
@@ -99,6 +99,11 @@ def test_lost_lines_get_a_warning_and_no_step_twice(tmp_path, caplog, size, kept
     attempt(tmp_path, state, 4, 6, save_at=6)
     assert logged(tmp_path) == [*kept, 5, 6]
     assert "metrics.jsonl is not as the checkpoint" in caplog.text
+
+
+def test_a_line_whose_step_a_callback_had_made_a_float_is_read(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 3.0, "a": 1}\n{"step": 3.5}\n{"step": null}\n[4]\n')
+    assert repr(list(read_metrics(tmp_path / "metrics.jsonl"))) == "[{'step': 3, 'a': 1}]"
 
 
 def test_a_new_event_file_sorts_last_although_the_clock_went_back(tmp_path, monkeypatch):

@@ -87,3 +87,16 @@ def test_a_callback_may_add_only_a_buffer_that_is_not_saved(project):
     with pytest.raises(runner.UsageError, match=r"buffers were added during the run \(extra\)"):
         runner.run(SHORT, callbacks=adding(persistent=True))
     assert runner.run(SHORT, callbacks=adding(persistent=False))["status"] == "finished"
+
+
+def test_a_value_that_is_logged_as_step_does_not_replace_the_lines_own(project, caplog):
+    result = runner.run(SHORT, callbacks=[lambda run: run.log({"step": 32 * run.step, "other": 1})])
+    assert [(line["step"], line["other"]) for line in history(result)] == [(1, 1), (2, 1), (3, 1), (4, 1)]
+    assert caplog.text.count("Log it under another name") == 1
+
+
+@pytest.mark.parametrize("reason", ["", None])
+@pytest.mark.parametrize(("request_", "ending"), [("stop", "stopped"), ("pause", "paused")])
+def test_a_stop_or_a_pause_with_an_empty_reason_takes_effect(project, request_, ending, reason):
+    result = runner.run(SHORT, callbacks=[lambda run: getattr(run, request_)(reason)])
+    assert (result["step"], result["reason"]) == (1, ending)
