@@ -63,6 +63,7 @@ def prepare_model(model: Model, task: Any, aux_modules: nn.Module, device: torch
         with dry_run_mode(all_modules, model.device):  # Lazy layers learn their sizes from a first batch.
             for loss in evaluation_losses(task, module).values():
                 loss(module, model.example())
+        _refuse_unsized(nn.ModuleDict({"model": module, **dict(aux_modules.named_children())}))
     model.to(device)
     aux_modules.to(device)
     if channels_last:
@@ -74,6 +75,15 @@ def prepare_model(model: Model, task: Any, aux_modules: nn.Module, device: torch
     module.train()
     for layer in keep_in_eval:
         layer.eval()
+
+
+def _refuse_unsized(modules: nn.Module) -> None:
+    for name, tensor in (*modules.named_parameters(), *modules.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise UsageError(
+                f"{name} belongs to a lazy layer that the first batch does not reach in eval mode, so it has no size. "
+                "Give that layer its sizes, or remove it."
+            )
 
 
 def _is_frozen(module: nn.Module) -> bool:

@@ -37,6 +37,18 @@ def task(model, batch): return cross_entropy(model(batch["image"]), batch["targe
     assert weights(resumes_to_the_bit(*MODULE, *TASK, "train.ema=0.9"))["2.num_batches_tracked"] == 10
 
 
+def test_a_lazy_layer_that_is_never_called_is_named():
+    write("""
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.spare = nn.LazyLinear(10), nn.LazyLinear(3)
+    def forward(self, image): return self.head(image.flatten(1))
+""")
+    with pytest.raises(runner.UsageError, match=r"model\.spare\.weight belongs to a lazy layer"):
+        runner.run(MODULE)
+
+
 def test_a_frozen_part_stays_in_eval_mode_and_a_trainable_one_does_not():
     write("""
 def Net():
