@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from runner.distributed.context import Distributed
 from runner.fsdp.refusals import refusal
@@ -30,7 +31,7 @@ class Lockstep:
         self._calls: list[list[Any]] = []
         """For each call of a block in this forward pass, the autograd nodes of its outputs."""
         self._key, self._meetings = distributed.run_on_rank_zero(lambda: f"fsdp/{uuid.uuid4().hex}"), 0
-        self._blocks = blocks
+        self._blocks, self._autograd = blocks, ModuleTracker()
 
     def watch_blocks(self) -> None:
         for index, block in enumerate(self._blocks):
@@ -64,11 +65,11 @@ class Lockstep:
             arrived = store.add(self._key, 0)
 
     def _before_block(self, index: int, *_: Any) -> None:
-        if torch._C._current_graph_task_id() == -1:  # The backward pass repeats calls that were checked before.
+        if not self._autograd.is_bw:  # The backward pass repeats calls that were checked before.
             self._agree(index, self._blocks[index].path)
 
     def _after_block(self, _: Any, __: Any, output: Any) -> None:
-        if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+        if torch.is_grad_enabled() and not self._autograd.is_bw:
             self._calls.append([tensor.grad_fn for tensor in differentiable(output)])
 
     def _agree(self, number: int, place: str) -> None:
