@@ -84,7 +84,7 @@ class Course:
             common = self._agreement(track, donor.tracks[name], common)
         return common
 
-    def obstacle(self, other: "Course") -> str | None:
+    def unshared_reason(self, other: "Course") -> str | None:
         """Why two courses that have no steps in common might have had some, as a clause that follows "because"."""
         if self.steps_per_epoch != other.steps_per_epoch:
             return "a stream without a length has its budget for an epoch, unless you set train.eval_every"

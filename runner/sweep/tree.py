@@ -71,7 +71,8 @@ class Tree:
         nodes = self._nodes.values()
         if any(node.trial.job.config.run.share is not False for node in nodes):
             train, saved = sum(max(0, n.end - n.start) for n in nodes), sum(n.start - n.done for n in nodes)
-            log.info("The sweep will train %s steps, and saves %s by sharing.", f"{train:,}", f"{saved:,}")
+            saving = f", and saves {saved:,} by sharing" if saved else ""
+            log.info("The sweep will train %s steps%s.", f"{train:,}", saving)
         names = [name for node in nodes if node.source for name in node.trial.job.config.named_code()]
         if any(not name.startswith("torch.") for name in names):
             log.info("Sharing needs your own code to resume exactly, which `runner verify` checks.")
@@ -124,7 +125,7 @@ class Tree:
         for other in earlier:
             common = course.common_steps(other.course, other.end)
             if common < worthwhile:
-                self._reason = self._reason or (None if common else course.obstacle(other.course))
+                self._reason = self._reason or (None if common else course.unshared_reason(other.course))
                 continue
             step = common if limit is None else min(common, limit)
             if refusal := own_refusal or other.course.refusal or _untrusted(other):
