@@ -58,7 +58,6 @@ def attempt(
             sharing = Sharing(
                 job, directory, runner, components.data, components.example, components.numerics, components.parallel
             )
-            sharing.keep_branch_points()
         cleanup.callback(runner.checkpointer.saver.close)
 
         start.shared = distributed.keep_on_rank_zero(lambda: sharing.find(start.own_step, start.checkpoint))

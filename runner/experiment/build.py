@@ -23,7 +23,7 @@ from runner.datasets.cache import cached_data
 from runner.datasets.options import DataOptions
 from runner.distributed.context import Distributed
 from runner.experiment import checkpoint_setup, loader_setup, parallel_setup, validation_setup
-from runner.experiment.logger_setup import build_loggers
+from runner.experiment.logger_setup import build_loggers, histogram_options
 from runner.experiment.optimizer_setup import (
     MAIN_PHASE,
     PhasePlan,
@@ -271,12 +271,16 @@ def build_runner(
         sources[name] = with_device_loading(sources[name], loader.device)
     state = _state_manager(sources) or StateManager()
     saves = run.checkpoint
-    checkpointer = checkpoint_setup.build_checkpointer(
-        saves, components, state, directory, loggers, result, distributed
-    )
+    checkpointer = checkpoint_setup.build_checkpointer(job, components, state, directory, loggers, result, distributed)
     deadline = None if run.max_seconds is None else began + run.max_seconds
     limits = saves.every_steps, saves.every_seconds, run.pause_at, deadline
-    policy = SaveAndStopPolicy(distributed, *limits, checkpointer.saver.busy, keep_every=saves.keep_every)
+    policy = SaveAndStopPolicy(
+        distributed,
+        *limits,
+        checkpointer.saver.busy,
+        keep_every=saves.keep_every,
+        save_steps=checkpoint_setup.branch_points(job),
+    )
 
     return Runner(
         dir=Path(os.path.abspath(directory)),
@@ -293,7 +297,7 @@ def build_runner(
         policy=policy,
         progress=progress,
         meter=meter,
-        reporter=Reporter(loggers, result, run.log_every, progress, loader, distributed),
+        reporter=Reporter(loggers, result, run.log_every, progress, loader, distributed, histogram_options(run)),
         callbacks=components.callbacks,
         distributed=distributed,
         metrics=plain_state.metrics,

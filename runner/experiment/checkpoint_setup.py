@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from runner.config import CheckpointOptions
+from runner.config import CheckpointOptions, Job
 from runner.distributed.context import Distributed
 from runner.loggers.logger import LoggerGroup
 from runner.rundir.directory import RunDirectory
@@ -26,7 +27,7 @@ def best_tracker_class(options: CheckpointOptions) -> type[BestTracker]:
 
 
 def build_checkpointer(
-    options: CheckpointOptions,
+    job: Job,
     components: Components,
     state: StateManager,
     directory: RunDirectory,
@@ -34,14 +35,28 @@ def build_checkpointer(
     result: ResultFile,
     distributed: Distributed,
 ) -> Checkpointer:
-    parallel, best = components.parallel, components.best
+    options, parallel, best = job.config.run.checkpoint, components.parallel, components.best
     checkpoints = parallel.checkpoints_class(directory, options.keep, options.keep_every, options.keep_best, best)
     checkpointer_class = parallel.checkpointer_class
     if options.frozen == "once":
         from runner.frozen.saving import FrozenCheckpointer
 
         checkpointer_class = FrozenCheckpointer
-    return checkpointer_class(state, best.module, directory, checkpoints, loggers, result, distributed)
+    after_commit = _branch_point_keeper(job, directory)
+    return checkpointer_class(state, best.module, directory, checkpoints, loggers, result, distributed, after_commit)
+
+
+def branch_points(job: Job) -> frozenset[int]:
+    """The steps at which other trials of a sweep branch off this run."""
+    return frozenset(job.branch_plan.points if job.branch_plan else ())
+
+
+def _branch_point_keeper(job: Job, directory: RunDirectory) -> Callable[[int], None] | None:
+    if not (points := branch_points(job)):
+        return None
+    from runner.sharing.branches import keep_branch
+
+    return lambda step: keep_branch(directory, step) if step in points else None
 
 
 def hint_at_storing_once(options: CheckpointOptions, best: BestTracker) -> None:

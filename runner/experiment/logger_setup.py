@@ -1,8 +1,9 @@
 """Choosing the loggers that a run writes to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from runner.config import Job
+from runner.config import Job, RunOptions
 from runner.loggers.console import ConsoleLogger
 from runner.loggers.jsonl import JsonlLogger
 from runner.loggers.logger import Logger, LoggerGroup
@@ -23,6 +24,10 @@ class _RecordVersionOnSync(Logger):
         self.recorder.commit()
 
 
+def histogram_options(run: RunOptions) -> Mapping[str, Any] | None:
+    return next((options for name, options in reversed(run.loggers.items()) if is_histograms(name, options)), None)
+
+
 def build_loggers(
     job: Job,
     directory: RunDirectory,
@@ -33,9 +38,6 @@ def build_loggers(
 ) -> LoggerGroup:
     """Only rank 0, which has the recorder, writes."""
     loggers = LoggerGroup()
-    for name, options in job.config.run.loggers.items():
-        if is_histograms(name, options):
-            loggers.histograms = options
     if recorder is not None:
         loggers += [
             _RecordVersionOnSync(recorder),

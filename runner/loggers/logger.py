@@ -77,8 +77,6 @@ class LoggerGroup(list[Logger]):
     """Whether the figures that callbacks logged at the run's first start are written. A resume skips its own."""
     figure_names: Sequence[str] = ()
     """The figures that were written at the latest step. A figure at the run's end must not take their names."""
-    histograms: Mapping[str, Any] | None = None
-    """The options of `logger=histograms`, on every rank."""
 
     def open(self, step: int, cleanup: contextlib.ExitStack) -> None:
         """The loggers stay open until `cleanup` is closed."""

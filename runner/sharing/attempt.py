@@ -1,4 +1,4 @@
-"""An attempt's part in sharing: taking a donor's state and history, and keeping branch points for other trials."""
+"""An attempt's part in sharing: finding a donor, a run that has taken the same first steps, and reading its state."""
 
 import functools
 import json
@@ -13,7 +13,6 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.version import late_files_now
 from runner.sharing import donors
-from runner.sharing.branches import keep_branch
 from runner.sharing.eligibility import course_of, family_of
 from runner.sharing.setting import initial_model, setting_of
 from runner.state.checkpoints import read_checkpoint
@@ -53,16 +52,6 @@ class Sharing:
         self.course = course_of(job, runner.progress, runner.scheduler, runner.callbacks.objects)
         self._setting = functools.partial(setting_of, job, runner, data, example, numerics)
         self._record: dict[str, Any] | None = None
-
-    def keep_branch_points(self) -> None:
-        points = frozenset(self.job.branch_plan.points if self.job.branch_plan else ())
-
-        def keep(step: int) -> None:
-            if step in points:
-                keep_branch(self.directory, step)
-
-        self.runner.policy.save_steps = points
-        self.runner.checkpointer.after_commit.append(keep)
 
     def find(self, start: int, checkpoint: dict[str, Any] | None) -> SharedSteps | None:
         """The latest step after `start` that another run has saved, and that this one reaches with the same bits."""

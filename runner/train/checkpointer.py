@@ -33,12 +33,13 @@ class Checkpointer:
         loggers: LoggerGroup,
         result: ResultFile,
         distributed: Distributed,
+        after_commit: Callable[[int], object] | None = None,
     ) -> None:
         self.state, self.directory, self.distributed = state, directory, distributed
         self.checkpoints, self.loggers, self.result = checkpoints, loggers, result
         self.saver = self._build_saver()
-        self.after_commit: list[Callable[[int], object]] = []
-        """Each is called with a committed step, on rank 0, before a later save can prune it."""
+        self.after_commit = after_commit
+        """It is called with a committed step, on rank 0, before a later save can prune it."""
         # A tensor that is infinite from the start, such as an attention mask, is no sign of divergence.
         tensors = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
         self._masks = {f"model.{name}" for name, tensor in tensors if not _is_finite(local(tensor.detach()))}
@@ -80,8 +81,8 @@ class Checkpointer:
 
     def publish(self, step: int, state: Mapping[str, Any]) -> None:
         """Bring weights/ and result.json to a committed state."""
-        for hook in self.after_commit:
-            hook(step)
+        if self.after_commit:
+            self.after_commit(step)
         best = state["best"]
         self.directory.update_format()  # Release 1 must refuse the run before its weights/ lack any tensor.
         for name, weights in ("last", state["model"]), ("best", best["weights"] or state["model"]):

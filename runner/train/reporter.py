@@ -32,6 +32,8 @@ class Reporter:
     progress: Progress
     loader: Loader
     distributed: Distributed
+    histograms: Mapping[str, Any] | None = None
+    """The options of `logger=histograms`."""
     _figures: dict[str, EncodedFigure] = field(default_factory=dict, init=False)
 
     @contextlib.contextmanager
@@ -68,7 +70,7 @@ class Reporter:
 
     def add_histograms(self, model: nn.Module, is_validated: bool) -> None:
         """Every rank calls this after the update, while the gradients are still there."""
-        every = (self.loggers.histograms or {}).get("every")
+        every = (self.histograms or {}).get("every")
         if (self.progress.step % every == 0 or self.progress.ended) if every else is_validated:
             for name, histogram in model_histograms(model):
                 if self.loggers:

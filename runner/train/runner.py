@@ -110,7 +110,7 @@ class Runner:
             self.meter.add(progress.step + 1, self._step_metrics)
             scheduled = self.scheduler.values()
             progress.advance()
-            if self.reporter.loggers.histograms is not None:
+            if self.reporter.histograms is not None:
                 self.reporter.add_histograms(self.model, self.validation.due(progress))
             self._fire("after_step")
 
