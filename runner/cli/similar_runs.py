@@ -7,18 +7,20 @@ from typing import Any
 from runner.objects.nodes import rerun_command, seeding_advice
 from runner.overrides import as_override, format_value, override_key, persistent_overrides
 from runner.rundir.directory import RUN_NAME, RunDirectory
+from runner.rundir.fingerprints import Change, Fingerprints
 from runner.rundir.identity import ABSENT, canonical, config_diff, hashed_values, run_id
 from runner.rundir.json_files import AnyPath
+from runner.rundir.version import Version, describe
 
 MAX_KEYS = 5
 """Runs that differ in more keys than this are not nearly identical."""
 _BUDGET_KEYS = ("train.epochs", "train.max_steps")
 
 
-def describe_similar_run(root: AnyPath, config: Mapping[str, Any], overrides: list[str]) -> str | None:
+def describe_similar_run(root: AnyPath, version: Version, overrides: list[str]) -> str | None:
     """A note on how a new run differs from the one most like it under `root`, if any is nearly identical."""
-    new = hashed_values(config)
-    similar = _nearly_identical(root, config)
+    new = hashed_values(version.config)
+    similar = _nearly_identical(root, version.config)
     source = new.get("init.source")
     shorter = [(run, old) for run, old in similar if _only_budget_grew(run, old, new)]
     # A user who names one of these runs as init.source already knows that this run is a new one.
@@ -26,13 +28,15 @@ def describe_similar_run(root: AnyPath, config: Mapping[str, Any], overrides: li
     if not similar or (deliberate and not shorter):
         return None
     if shorter:
-        run, old = max(shorter, key=lambda pair: (pair[0].read_result() or {}).get("step") or 0)
+        run, old = min(shorter, key=lambda pair: (bool(_changes(pair[0], version)), -_last_step(pair[0])))
     else:
         run, old = similar[0]
     lines = [f"This is a new run. It differs from {run} in:"]
     for key, (before, now) in config_diff(old, new).items():
         lines.append(f"  {key}: {_abbreviate(before)} -> {_abbreviate(now)}")
-    if shorter:
+    if shorter and (changes := _changes(run, version)):
+        lines.append(f"That run has other code or data, too: {describe(changes)}.")
+    elif shorter:
         replaced = ("init.source", "init.parts")
         kept = [override for override in persistent_overrides(overrides) if override_key(override) not in replaced]
         lines.append("To continue that run instead of starting from the beginning:")
@@ -40,6 +44,16 @@ def describe_similar_run(root: AnyPath, config: Mapping[str, Any], overrides: li
     elif advice := seeding_advice(config_diff(old, new), new):
         lines.append(advice)
     return "\n".join(lines)
+
+
+def _changes(run: RunDirectory, version: Version) -> list[Change]:
+    stored = Fingerprints.read(run)
+    changes = version.changes_since(run, stored) if stored else []
+    return [change for change in changes if change.kind != "input"]  # Continuing reads no first weights.
+
+
+def _last_step(run: RunDirectory) -> int:
+    return (run.read_result() or {}).get("step") or 0
 
 
 def _nearly_identical(root: AnyPath, config: Mapping[str, Any]) -> list[tuple[RunDirectory, dict[str, Any]]]:

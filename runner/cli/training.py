@@ -98,7 +98,7 @@ def _train_one(config: DictConfig) -> None:
 
 
 def _log_similar_run(job: Job) -> None:
-    if note := describe_similar_run(directory_of(job).path.parent, job.raw, job.overrides):
+    if note := describe_similar_run(directory_of(job).path.parent, job.version(), job.overrides):
         log.info("%s", note)
 
 

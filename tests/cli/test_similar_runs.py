@@ -3,6 +3,8 @@ import pytest
 from runner.cli.similar_runs import describe_similar_run
 from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import run_id
+from runner.rundir.version import Version
+from runner.user_code.snapshot import CodeSnapshot
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +17,10 @@ def config(epochs=2, max_steps=None, lr=0.1, source=None):
     return {"train": train, "optimizer": {"lr": lr}, "scheduler": scheduler, "init": {"source": source}}
 
 
+def describe(config, overrides):
+    return describe_similar_run("out", Version(config, CodeSnapshot(), [], lambda init: {}), overrides)
+
+
 def finished(config):
     run = RunDirectory.find("out", "a", run_id(config))
     (run.checkpoints / "step-20").mkdir(parents=True)
@@ -25,32 +31,32 @@ def finished(config):
 
 
 def test_nothing_is_said_unless_another_run_is_nearly_identical():
-    assert describe_similar_run("out", config(), []) is None
+    assert describe(config(), []) is None
     finished(config())
-    assert describe_similar_run("out", config(), []) is None
-    assert describe_similar_run("out", config() | {"model": dict.fromkeys("abcdef", 1)}, []) is None
+    assert describe(config(), []) is None
+    assert describe(config() | {"model": dict.fromkeys("abcdef", 1)}, []) is None
 
 
 def test_the_keys_that_differ_from_the_nearest_run_are_given():
     finished(config(epochs=9, lr=0.3))
     run = finished(config())
-    note = describe_similar_run("out", config(lr=0.2), [])
+    note = describe(config(lr=0.2), [])
     assert note == f"This is a new run. It differs from {run} in:\n  optimizer.lr: 0.1 -> 0.2"
 
 
 def test_a_larger_budget_gets_the_command_that_continues_the_longest_run():
     finished(config())
     run = finished(config(epochs=3))
-    note = describe_similar_run("out", config(epochs=4), ["name='a b'", "train.epochs=4", "init.parts=[model]"])
+    note = describe(config(epochs=4), ["name='a b'", "train.epochs=4", "init.parts=[model]"])
     assert "train.epochs: 3 -> 4" in note
     assert note.endswith(f"""python -m runner 'name='"'"'a b'"'"'' train.epochs=4 init.source={run} init.parts=all""")
-    assert describe_similar_run("out", config(epochs=4, source=f"./{run}"), []) is None
+    assert describe(config(epochs=4, source=f"./{run}"), []) is None
 
 
 def test_a_fine_tuned_run_can_be_continued_although_its_source_is_nearly_identical():
     source = str(finished(config()))
     child = finished(config(source=source))
-    assert f"init.source={child} " in describe_similar_run("out", config(epochs=4, source=source), [])
+    assert f"init.source={child} " in describe(config(epochs=4, source=source), [])
 
 
 @pytest.mark.parametrize(
@@ -59,4 +65,4 @@ def test_a_fine_tuned_run_can_be_continued_although_its_source_is_nearly_identic
 )
 def test_continuing_is_offered_only_if_the_budget_alone_grew(new, continues):
     finished(config())
-    assert ("init.parts=all" in describe_similar_run("out", new, [])) == continues
+    assert ("init.parts=all" in describe(new, [])) == continues

@@ -65,6 +65,20 @@ def test_an_edit_forks_and_undoing_it_finds_the_first_run_again(caplog, kind, pa
     assert (warnings_in(caplog), len(os.listdir("outputs"))) == ("", 2)
 
 
+def test_a_larger_budget_offers_to_continue_only_a_run_of_the_present_code(cli):
+    job = [*JOB, FORK, "run.share=false"]
+    runs = {}
+    for activation in "ReLU", "Tanh":
+        write_net(activation)
+        runs[activation] = train(*job)["dir"]
+    for epochs, activation in enumerate(runs, start=3):
+        write_net(activation)
+        assert f"init.source={runs[activation]} " in cli(*job, f"train.epochs={epochs}").err
+    write_net("ELU")
+    said = cli(*job, "train.epochs=5").err
+    assert ("other code or data, too: net.py has changed" in said, "init.source" in said) == (True, False)
+
+
 def test_a_fork_is_found_under_another_name_without_the_first_run_and_is_what_restart_restarts():
     first = train(*JOB)
     write_net("Tanh")
