@@ -1,5 +1,6 @@
 """Hyperparameter search: a plan that chooses each trial from the stored outcomes of the earlier ones."""
 
+import itertools
 import logging
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -154,19 +155,26 @@ class Search(Plan):
 
     def _find_study(self, examples: list[Trial], metadata: dict[str, Any]) -> Study:
         """Scores of other code or data must not steer this search, so a study forks as a run does."""
+        root = Path(examples[0].directory).parent
 
         def study(identity: dict[str, Any]) -> Study:
-            path = Path(examples[0].directory).parent / f".sweeps/search-{run_id(identity)}/study.json"
+            path = root / f".sweeps/search-{run_id(identity)}/study.json"
             mirror = examples[0].job.config.run.mirror
             return MirroredStudy(path, identity, mirror) if mirror else Study(path, identity)
 
         versions = [self.runs.version(trial.job) for trial in examples]
         hashes = {digest([version.code.hashes, version.data, version.inputs]) for version in versions}
-        first, fork = study(metadata), study(metadata | {"versions": sorted(hashes)})
-        if fork.exists():
-            return fork
-        may_fork = examples[0].job.config.run.resume == "fork"
-        return fork if may_fork and not all(map(self._has_same_run, first.trials())) else first
+        first, forked = study(metadata), metadata | {"versions": sorted(hashes)}
+        # Versions that have the same hashes, such as those that differ in a late file, are numbered.
+        for number in itertools.count():
+            if not (fork := study(forked | ({"number": number} if number else {}))).exists():
+                break
+            on_disk = (trial for trial in fork.trials() if trial.get("run") and (root / trial["run"]).is_dir())
+            if all(map(self._has_same_run, on_disk)):
+                return fork
+        if examples[0].job.config.run.resume != "fork":
+            return study(forked) if number else first
+        return first if all(map(self._has_same_run, first.trials())) else fork
 
     def _has_same_run(self, stored: dict[str, Any]) -> bool:
         """Whether a stored trial's values still lead to the run that its scores came from."""

@@ -93,3 +93,15 @@ def test_a_grid_does_not_take_an_initializer_in_another_order_for_the_same_trial
     assert (swept.status, "initializer has the order" in swept.err) == (2, True)
     assert cli("-m", "experiment=a,b", "train.max_steps=2", "run.resume=fork").status == 0
     assert len(scores("outputs")) == 2
+
+
+def test_a_search_has_a_study_for_each_version_of_a_module_that_is_loaded_by_name(cli):
+    write({"net.py": "import importlib\n" + NET.replace("nn.ReLU", "importlib.import_module('act').Layer")})
+    shown = {}
+    for layer in ("ReLU", "Tanh", "ELU") * 2:
+        forget_imports()
+        write({"act.py": f"from torch.nn import {layer} as Layer"})
+        done = cli("-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH, "run.resume=fork")
+        assert (done.status, done.out) == (0, shown.setdefault(layer, done.out))
+    studies = [json.loads(path.read_text())["trials"] for path in Path("outputs").glob(".sweeps/*/study.json")]
+    assert len({trials[0]["cost"] for trials in studies}) == len(studies) == 3
