@@ -3,7 +3,7 @@
 import difflib
 import importlib.util
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from runner.errors import UsageError
@@ -20,6 +20,11 @@ from runner.user_code.snapshot import MAIN_FILE
 
 _MAX_FILES = 50
 _HOW = {"is new": "is only in B", "is gone": "is only in A", "has changed": "differs"}
+_HOW_SET = {
+    "is new": "was set by B's program, and has its file's value in A",
+    "is gone": "was set by A's program, and has its file's value in B",
+    "has changed": "was set to different values",
+}
 
 
 @dataclass(frozen=True)
@@ -73,9 +78,11 @@ def _config_lines(a: dict[str, Any], b: dict[str, Any]) -> Iterator[str]:
 
 
 def _code_lines(a: _Run, b: _Run, old: Fingerprints, new: Fingerprints) -> Iterator[str]:
+    if old.values is None or new.values is None:
+        old, new = replace(old, values=None), replace(new, values=None)
     for change in differences("code", old.code, new.code):
         label, summary = change.name, f"  {change.name} {_HOW[change.how]}"
-        if old.syntax and new.syntax and _syntax(label, old.syntax) == _syntax(label, new.syntax):
+        if old.syntax and new.syntax and _syntax(label, old) == _syntax(label, new):
             summary += " only in comments, docstrings or formatting, which is no change to a run"
         texts = [run.sources.get(label) if label in known.code else b"" for run, known in ((a, old), (b, new))]
         if texts[0] is None or texts[1] is None:
@@ -84,16 +91,21 @@ def _code_lines(a: _Run, b: _Run, old: Fingerprints, new: Fingerprints) -> Itera
             continue
         yield f"{summary}:"
         yield from difflib.unified_diff(_lines(texts[0]), _lines(texts[1]), f"A/{label}", f"B/{label}", lineterm="")
-    if old.syntax and new.syntax and old.code.get(MAIN_FILE) == new.code.get(MAIN_FILE):
+    if not (old.syntax and new.syntax):
+        return
+    if old.code.get(MAIN_FILE) == new.code.get(MAIN_FILE):
         # A global such as an array has a hash, but no source in the copy.
-        for change in differences("code", _syntax(MAIN_FILE, old.syntax), _syntax(MAIN_FILE, new.syntax)):
+        for change in differences("code", _syntax(MAIN_FILE, old), _syntax(MAIN_FILE, new)):
             yield f"  {change.name} {_HOW[change.how]}."
+    for change in differences("code", old.settings, new.settings):
+        yield f"  {change.name} {_HOW_SET[change.how]}."
 
 
-def _syntax(label: str, hashes: dict[str, str]) -> dict[str, str]:
+def _syntax(label: str, known: Fingerprints) -> dict[str, str]:
     """A file has one hash of its syntax, and `__main__` one for each definition."""
-    prefix = "__main__." if label == MAIN_FILE else None
-    return {name: value for name, value in hashes.items() if name == label or (prefix and name.startswith(prefix))}
+    prefix, syntax, values = "__main__." if label == MAIN_FILE else None, known.syntax or {}, known.values or {}
+    names = (name for name in syntax | values if name == label or (prefix and name.startswith(prefix)))
+    return {name: syntax.get(name, "") + values.get(name, "") for name in names}
 
 
 def _lines(source: bytes) -> list[str]:

@@ -150,7 +150,9 @@ def _changed_code(job: Job, run: RunDirectory) -> str | None:
     then, now = stored.syntax, code.hashes
     if then is None:  # Release 1 hashed bytes.
         then, now = stored.code, {label: file.byte_hash for label, file in code.files.items()}
-    return describe([f"{label} has changed" for label in now if then.get(label, now[label]) != now[label]]) or None
+    changed = {label for label in now if then.get(label, now[label]) != now[label]}
+    changed |= {name for name, value in code.values.items() if (stored.values or {}).get(name, value) != value}
+    return describe([f"{label} has changed" for label in sorted(changed)]) or None
 
 
 def _changed_later(parent: ParentState, kinds: tuple[str, ...]) -> str | None:

@@ -10,7 +10,7 @@ from runner.loggers.jsonl import read_metrics, warn_if_damaged
 from runner.model.frozen_source import FrozenSource
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
-from runner.rundir.weight_sources import fingerprint_checkpoint
+from runner.rundir.other_inputs import fingerprint_checkpoint
 from runner.state.checkpoints import read_checkpoint
 from runner.state.frozen_refs import Rebuild
 from runner.state.manifest import MANIFEST, DamagedCheckpoint

@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.errors import RunError, UsageError
 from runner.mirror.reading import SUMMARY_ONLY, local_path
-from runner.rundir.weight_sources import fingerprint_local_source
+from runner.rundir.other_inputs import fingerprint_local_source
 from runner.urls import is_url
 
 

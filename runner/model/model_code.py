@@ -52,7 +52,7 @@ class ModelCode:
             if change["kind"] == "code":
                 what = f"it was resumed at step {change['step']} although {change['what']}"
                 log.warning("No single version of the code trained %s: %s.", self.path, what)
-        for name in sorted(_settings(self._recorded)) if self._stored else ():
+        for name in sorted(self._recorded.settings) if self._stored else ():
             log.warning("The stored code is not quite what trained %s: %s %s.", self.path, name, _WAS_SET)
         if not self._stored and (changes := self._changes(self._recorded, will_import)):
             log.warning("The code is not what trained %s: %s. %s", self.path, describe(changes), self._advice())
@@ -103,12 +103,13 @@ class ModelCode:
             reader = CodeReader()
             code = reader.snapshot([*self.names, *map(module_of, recorded.late_files)])
             changes = code_changes(recorded, code)
-        used = {*code.hashes, *recorded.late_files, *([MAIN_FILE] if code.main_hashes else [])}
+        used = {*code.hashes, *code.values, *recorded.late_files, *([MAIN_FILE] if code.main_hashes else [])}
         modules = {part for name in self.names for part in (name, name.rpartition(".")[0])}
         needed = set() if will_import else {name for name in modules if not reader.locator.is_installed(name)}
         edited = [change for change in changes if not change.is_missing and change.name in used]
-        in_use = {module_of(label) for label in code.files}
-        edited += [Change("code", name, _WAS_SET) for name in _settings(recorded) - used if _owner(name) in in_use]
+        in_use = tuple(f"{module_of(label)}." for label in code.files)
+        unset = sorted(recorded.settings.keys() - used)
+        edited += [Change("code", name, _WAS_SET) for name in unset if name.startswith(in_use)]
         return edited + [change for change in changes if change.is_missing and module_of(change.name) in needed]
 
     def _advice(self) -> str:
@@ -118,12 +119,3 @@ class ModelCode:
         if (sources := read_stored_code(run)) and None not in sources.values():
             return f"To use the copy in {run.code}, add --stored-code, or stored_code=True in Python."
         return "Restore the code that trained it: the run has no intact copy for --stored-code."
-
-
-def _settings(recorded: Fingerprints) -> set[str]:
-    """The names in imported modules to which the training program had given other values."""
-    return {name for name in recorded.syntax or () if name not in recorded.code and not name.startswith("__main__.")}
-
-
-def _owner(name: str) -> str:
-    return name.rpartition(".")[0]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from runner.rundir.file_hashes import fingerprint_data, fingerprint_files, single_hash
-from runner.rundir.weight_sources import OUTPUT_WORDS
+from runner.rundir.other_inputs import OUTPUT_WORDS
 
 _SAMPLE = 100
 

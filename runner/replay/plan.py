@@ -1,6 +1,7 @@
 """How to get a run's state at any step: where a replay starts, what it is checked against, and whether it can work."""
 
 import copy
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,9 +19,11 @@ from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.json_files import read_json
 from runner.rundir.provenance import read_attempts
 from runner.rundir.trust import require_trust
-from runner.rundir.version import describe
+from runner.rundir.version import code_differences, describe
 from runner.state.checkpoints import Checkpoints
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
+
+log = logging.getLogger(__name__)
 
 _MAX_CACHED_BYTES = 2**30
 _replayed: dict[tuple[str, int], dict[str, Any]] = {}
@@ -118,7 +121,7 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
     start = base["progress"]["step"] if base else _first_step(job, attempts)
     _check_version(plan, job, start)
     if step < start and job.config.init.step is not None:  # Up to its branch, this run is its source.
-        return plan_replay(RunDirectory(source_path(job)), step, code, lazy)
+        return _plan_of_source(plan, job, code, lazy)
     if step < start:
         cause = f"it began at step {start}, from {job.config.init.source}"
         raise plan.refusal(cause, "Name that run instead.")
@@ -138,6 +141,23 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
     if attempts:  # Release 1 recorded this only in the config, which is that of the last attempt.
         attempts[-1].setdefault("log_every", job.config.run.log_every)
     return replace(plan, replay=Replay(job, start, until, lines, weights, attempts, keys[step]))
+
+
+def _plan_of_source(plan: ReplayPlan, job: Job, code: CodeSnapshot | None, lazy: bool) -> ReplayPlan:
+    run, source = plan.run, job.config.init.source
+    try:
+        path = source_path(job)
+    except UsageError as error:
+        cause = f"that step belongs to {source}, from which it branched at step {job.config.init.step}"
+        raise plan.refusal(f"{cause}, and which cannot be found", "Put that run back, or name it instead.") from error
+    parent = RunDirectory(path)
+    own, inherited = Fingerprints.read(run), Fingerprints.read(parent)
+    if own and inherited and (differing := code_differences(inherited, own)):
+        log.warning(
+            "Step %d of %s was trained by %s, which had other code in %s. To use that code, name that run.",
+            *(plan.step, run, parent, describe(differing)),
+        )
+    return plan_replay(parent, plan.step, code, lazy)
 
 
 def remember(plan: ReplayPlan, state: dict[str, Any]) -> None:

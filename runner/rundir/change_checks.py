@@ -40,6 +40,7 @@ def check_finished(directory: RunDirectory, version: Version, resume: str) -> No
     else:
         raise _refusal(directory, changes, "keeps the result")
     _warn_if_mixed(directory, stored)
+    _warn_if_unrecorded(directory, stored, version)
     with contextlib.suppress(RunError):  # A finished run prints its result even from a directory that is read-only.
         store_code(directory, sources_of(version.code), updated.code)
         if updated != stored and (updated.syntax or updated.accepted):
@@ -63,6 +64,7 @@ def check_resume(directory: RunDirectory, version: Version, resume: str) -> list
     elif changes:
         log.warning("%s The run goes on from what it started with. %s.", _summary(directory, changes), _FORK)
     _warn_if_mixed(directory, stored)
+    _warn_if_unrecorded(directory, stored, version)
     return effective
 
 
@@ -73,7 +75,7 @@ def _read(directory: RunDirectory) -> Fingerprints | None:
 
 
 def _summary(directory: RunDirectory, changes: Sequence[Change]) -> str:
-    kind = {"images": "data", "argument": "config"}.get(changes[0].kind, changes[0].kind)
+    kind = {"images": "data", "file": "input", "argument": "config"}.get(changes[0].kind, changes[0].kind)
     return f"The {kind} of {directory} is not what it was: {describe(changes)}."
 
 
@@ -90,4 +92,13 @@ def _warn_if_mixed(directory: RunDirectory, stored: Fingerprints) -> None:
         history = describe([f"{change['what']} at step {change['step']}" for change in stored.changes])
         log.warning(
             "The scores of %s belong to no single version of its code and data: %s. %s.", directory, history, _FORK
+        )
+
+
+def _warn_if_unrecorded(directory: RunDirectory, stored: Fingerprints, version: Version) -> None:
+    settings = [name for name in version.code.values if not name.startswith("__main__.")]
+    if settings and stored.values is None:
+        log.warning(
+            "This program sets %s. %s is of an earlier release, which did not record whether it was trained so. %s.",
+            *(describe(settings), directory, _RESTART),
         )

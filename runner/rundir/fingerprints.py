@@ -10,9 +10,10 @@ from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json, write_json
 
-Kind: TypeAlias = Literal["code", "data", "images", "input", "config", "argument"]
-"""What has changed. `input` is a source of the first weights. The last two are changes in the order of a mapping's
-keys: `config` where that order is known to matter, and `argument` in an argument of the user's code."""
+Kind: TypeAlias = Literal["code", "data", "images", "input", "file", "config", "argument"]
+"""What has changed. `input` is a source of the first weights, and `file` another input, which every attempt reads.
+The last two are changes in the order of a mapping's keys: `config` where that order is known to matter, and `argument`
+in an argument of the user's code."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,14 @@ class Fingerprints:
     """The hash of each source file's bytes. Release 1 compared these. Now they vouch for the copy in code/."""
     syntax: dict[str, str] | None = None
     """The hash of each file's syntax, and of each definition in `__main__`. A run of release 1 has none."""
+    values: dict[str, str] | None = None
+    """Further hashes of constants that the program has set, and of `__main__`. A run of an earlier release has none."""
     late_files: dict[str, str] = field(default_factory=dict)
     """The path of each file that was imported while the run ran, although no import statement leads to it."""
     images: str | None = None
     """One hash for the image files that a table names."""
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By config key, the `path` and `hash` of a file or run that the first weights came from, and a run's `step`."""
+    """By config key, the `path` and `hash` of each other input, and the `step` of one that is a run."""
     changes: list[dict[str, Any]] = field(default_factory=list)
     """The `step`, `kind` and `what` of each change that the run was resumed across. The hashes are the latest ones."""
     accepted: list[str] = field(default_factory=list)
@@ -64,7 +67,17 @@ class Fingerprints:
         write_json(directory.fingerprints, asdict(self))
 
     @property
+    def settings(self) -> dict[str, str]:
+        """The hash of each name in an imported module to which the program had given another value than its file."""
+        hashes = (self.syntax or {}) | (self.values or {})
+        return {
+            name: value for name, value in hashes.items() if name not in self.code and not name.startswith("__main__.")
+        }
+
+    @property
     def code_version(self) -> str:
+        if self.values:
+            return digest([self.syntax, self.values])
         return digest(self.code if self.syntax is None else self.syntax)
 
     @property

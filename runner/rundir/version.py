@@ -13,7 +13,7 @@ from runner.rundir.fingerprints import Change, Fingerprints, Kind
 from runner.rundir.import_guard import is_in_a_run
 from runner.rundir.json_files import read_json
 from runner.rundir.key_order import order_changes
-from runner.rundir.weight_sources import fingerprint_inputs
+from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files
 from runner.user_code.discovery import module_of
 from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
 from runner.user_code.source_file import SourceFile, read_if_there
@@ -39,6 +39,10 @@ class Version:
     def inputs(self) -> dict[str, dict[str, Any]]:
         return fingerprint_inputs(self.config, self.fingerprint_source)
 
+    @functools.cached_property
+    def read_files(self) -> dict[str, dict[str, Any]]:
+        return fingerprint_read_files(self.config)
+
     def changes_since(self, directory: RunDirectory, stored: Fingerprints) -> list[Change]:
         # A path that was missing at first is one that the run's own dataset went on to download.
         old_data = {path: value for path, value in stored.data.items() if value is not None}
@@ -50,10 +54,12 @@ class Version:
         if stored.images and images_now(directory) not in (stored.images, None):
             changes.append(Change("images", "an image that the table names"))
         for key, then in stored.inputs.items():
-            if (now := self.inputs.get(key, then))["hash"] not in (then["hash"], then.get("passed_over")):
+            is_read = key.startswith(("task.", "data."))
+            now = (self.read_files if is_read else self.inputs).get(key, then)
+            if now["hash"] not in (then["hash"], then.get("passed_over")):
                 steps = then.get("step"), now.get("step")
                 how = "was at step {} and is now at step {}".format(*steps) if len(set(steps)) > 1 else "has changed"
-                changes.append(Change("input", f"{then['path']} ({key})", how))
+                changes.append(Change("file" if is_read else "input", f"{then['path']} ({key})", how))
         return changes
 
 
@@ -61,18 +67,45 @@ def code_changes(stored: Fingerprints, code: CodeSnapshot) -> list[Change]:
     if stored.syntax is None:
         return list(differences("code", *_release_1_hashes(stored, code)))
     late = {label: file.syntax_hash for label, file in late_files_now(stored, code).items()}
-    return list(differences("code", stored.syntax, code.hashes | late))
+    found = [*differences("code", stored.syntax, code.hashes | late)]
+    lacks_main = any(name.startswith("__main__.") for name in stored.syntax) and not code.main_hashes
+    if stored.values is not None and not lacks_main:
+        known = {change.name for change in found}
+        more = differences("code", stored.values, code.values)
+        # A definition that the model no longer uses in this way is not missing.
+        found += [Change("code", change.name) for change in more if change.name not in known]
+    # Nor is a constant that has its file's value again.
+    settings = stored.settings
+    return [Change("code", change.name) if change.name in settings else change for change in found]
+
+
+def code_differences(one: Fingerprints, other: Fingerprints) -> list[str]:
+    """The files and definitions that two runs have both used, in other versions, and constants that one has set."""
+    if one.syntax is None or other.syntax is None:
+        return [label for label in one.code if other.code.get(label, one.code[label]) != one.code[label]]
+    groups = (one.syntax, other.syntax), (one.values or {}, other.values or {})
+    names = {name for then, now in groups for name in then.keys() & now.keys() if then[name] != now[name]}
+    return sorted(names | (one.settings.keys() ^ other.settings.keys()))
 
 
 def late_files_now(stored: Fingerprints, code: CodeSnapshot) -> dict[str, SourceFile]:
     """The present state of the files that the run imported without an import statement."""
     reader = CodeReader()
-    found = {
-        label: code.late_files.get(label) or reader.read(module_of(label), os.path.abspath(path))
+    found = (
+        code.late_files.get(label) or reader.read(module_of(label), _present_path(label, path, code, reader))
         for label, path in stored.late_files.items()
         if _may_import(label, path)
-    }
-    return {label: file for label, file in found.items() if file}
+    )
+    return {file.label: file for file in found if file}
+
+
+def _present_path(label: str, path: str, code: CodeSnapshot, reader: CodeReader) -> str:
+    """A module is wherever its package is now. One outside the code's packages may need a folder that the code adds
+    to `sys.path` as it runs, so it is looked for by name only once its file is gone.
+    """
+    is_in_a_package = f"{label.partition('/')[0]}/__init__.py" in code.files
+    spec = reader.locator.find(module_of(label)) if is_in_a_package or not os.path.exists(path) else None
+    return spec.origin if spec and spec.has_location and spec.origin else os.path.abspath(path)
 
 
 def _may_import(label: str, path: str) -> bool:

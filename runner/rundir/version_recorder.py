@@ -1,5 +1,6 @@
 """Writing down the version that an attempt trains with: fingerprints.json, and the copy of the code."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,10 +13,13 @@ from runner.rundir.file_hashes import fingerprint_data, fingerprint_files
 from runner.rundir.fingerprints import Change, Fingerprints
 from runner.rundir.json_files import write_json
 from runner.rundir.lock import RunLock
+from runner.rundir.other_inputs import fingerprint_read_files
 from runner.rundir.stored_code import store_code
 from runner.rundir.version import Version, describe, late_files_now
 from runner.user_code.snapshot import MAIN_FILE, CodeSnapshot
 from runner.user_code.syntax import hash_bytes
+
+log = logging.getLogger(__name__)
 
 
 class VersionRecorder:
@@ -29,7 +33,9 @@ class VersionRecorder:
         self._lock, self._version, self._changes = lock, version, changes
         self._written = stored = Fingerprints.read(directory) if directory.has_checkpoint() else None
         self._copied: dict[str, str] | None = None
-        self.fingerprints = stored or Fingerprints({}, {}, inputs=version.inputs)
+        self.fingerprints = stored or Fingerprints({}, {}, inputs=version.inputs | version.read_files)
+        inputs = {key: version.read_files.get(key, entry) for key, entry in self.fingerprints.inputs.items()}
+        self.fingerprints = replace(self.fingerprints, inputs=inputs)
         code_changed = any(change.kind == "code" for change in changes)
         if stored:
             version.code.late_files = late_files_now(stored, version.code) | version.code.late_files
@@ -75,10 +81,23 @@ class VersionRecorder:
         """Call this before each checkpoint and before the result."""
         self._lock.check_in_place()
         self._set_old_code_aside()
+        self._forget_outputs()
         self._write()
         if self._copied != self.fingerprints.code:
             store_code(self.directory, sources_of(self._version.code), self.fingerprints.code)
             self._copied = self.fingerprints.code
+
+    def _forget_outputs(self) -> None:
+        """A task may write to a path that it is given. As an input, that file would make each rerun another version."""
+        inputs = dict(self.fingerprints.inputs)
+        if any(key.startswith("task.") for key in inputs):
+            for key, now in fingerprint_read_files({"task": self._version.config["task"]}).items():
+                if inputs.get(key, now) != now:
+                    del inputs[key]
+                    log.warning(
+                        "%s (%s) changed during the run, so it counts as an output from now on.", now["path"], key
+                    )
+            self.fingerprints = replace(self.fingerprints, inputs=inputs)
 
     def _set_old_code_aside(self) -> None:
         for change in self.fingerprints.changes[len(self._written.changes) if self._written else 0 :]:
@@ -105,7 +124,7 @@ def code_fingerprints(fingerprints: Fingerprints, code: CodeSnapshot) -> Fingerp
     """A copy that has this code, without its late files."""
     byte_hashes = {label: file.byte_hash for label, file in code.files.items()}
     byte_hashes |= {MAIN_FILE: hash_bytes(code.main_source)} if code.main_source else {}
-    return replace(fingerprints, code=byte_hashes, syntax=code.hashes, late_files={})
+    return replace(fingerprints, code=byte_hashes, syntax=code.hashes, values=code.values, late_files={})
 
 
 def sources_of(code: CodeSnapshot) -> dict[str, bytes]:

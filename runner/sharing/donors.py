@@ -61,6 +61,8 @@ def objection(run: RunDirectory, version: Version) -> str | None:
     stored = Fingerprints.read(run)
     if not record_of(run) or stored is None or stored.changes or stored.accepted:
         return "it was forced, or resumed with other code, callbacks or settings"
+    if stored.values is None and (version.code.values or version.read_files):
+        return "it is of an earlier release, which recorded less of its code and its inputs"
     changes = version.changes_since(run, stored)
     return str(changes[0]) if changes else None
 

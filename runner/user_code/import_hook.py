@@ -11,10 +11,13 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from runner.user_code.live_modules import ignoring_writes_to_modules
 from runner.user_code.main_definitions import ignoring_writes_to_main
+from runner.user_code.settings import ignoring_writes_to_modules
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 from runner.user_code.source_file import SourceFile, SourceLoader
+
+_IMPORTS_BY_NAME = re.compile(rb"\b(import_module|__import__|resolve_name|hydra\b(?s:.*)\bget_(class|method|object))\b")
+"""The functions of the standard library and of Hydra that import a module whose name they are given."""
 
 _late_imports: dict[str, tuple[set[str], SourceFile]] = {}
 """The late files of this process, each with the paths of the snapshot that led to it. They are imported only once."""
@@ -63,8 +66,13 @@ class _RecordingFinder(SourceFinder):
         for label, (paths, file) in _late_imports.items():
             if paths & self.paths and label not in snapshot.files and file.module in sys.modules:
                 snapshot.late_files[label] = self.reader.read(file.module, file.path) or file
-        if any(re.search(rb"\b(import_module|__import__)\b", file.source or b"") for file in snapshot.files.values()):
-            for name in list(sys.modules):  # Python asks no finder for a module that it has already imported.
+        # Python asks no finder for a module that it has already imported.
+        packages = {file.module.partition(".")[0] for file in snapshot.files.values()}
+        for name in sorted({name for file in snapshot.files.values() for name in file.imports}):
+            if (package := name.partition(".")[0]) not in packages and package in sys.modules:
+                self._add(name)  # It may be in a folder that the code has added to sys.path.
+        if any(_IMPORTS_BY_NAME.search(file.source or b"") for file in snapshot.files.values()):
+            for name in list(sys.modules):
                 if (spec := self.locator.find(name)) and self._is_in_project(spec):
                     self._add(name)
         super().__init__(snapshot.files | snapshot.late_files)

@@ -1,18 +1,20 @@
 """The code of the user's modules that this process has already imported, whose files may have been edited since."""
 
-import contextlib
 import hashlib
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 from runner.user_code import bytecode
+from runner.user_code.assignments import Assignments
 from runner.user_code.outline import Outline, differences, is_scalar
+from runner.user_code.settings import changed_settings
 from runner.user_code.source_file import SourceFile, SourceLoader
+from runner.user_code.syntax import hash_bytes
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +22,6 @@ ReadOutline: TypeAlias = Callable[[bytes], Outline]
 
 _known: dict[str, tuple[ModuleSpec, SourceFile, str]] = {}
 """The version that each module was last found to have, and the hash of its file then. A reload changes the spec."""
-_set_by_runs: dict[tuple[str, str], tuple[Any, Any]] = {}
-"""By module and name, the value that a run left in a global, and the one before (None if it was not yet imported)."""
 
 
 def imported_version(name: str, on_disk: SourceFile | None, outline: ReadOutline) -> SourceFile | None:
@@ -59,23 +59,27 @@ def _best_match(module: ModuleType, known: SourceFile | None, on_disk: SourceFil
     return replace(on_disk, source=None, byte_hash=digest, syntax_hash=digest)
 
 
-def runtime_changes(files: Iterable[SourceFile], outline: ReadOutline) -> dict[str, str]:
-    """By dotted name, the constants that the program has set to other values, and definitions from before a reload."""
-    found, by_module = {}, {file.module: file for file in files}
+def runtime_changes(files: Iterable[SourceFile], outline: ReadOutline) -> tuple[dict[str, str], dict[str, str]]:
+    """Hashes by dotted name, for a snapshot's `runtime_changes` and its `values`.
+
+    The first are of definitions from before a reload, and of literals that the program has set to other literals.
+    The second are of all the other constants that it has set.
+    """
+    found: dict[str, str] = {}
+    values: dict[str, str] = {}
+    by_module = {file.module: file for file in files}
     for name, file in by_module.items():
         if (module := sys.modules.get(name)) is None:
             continue
-        for key, written in outline(file.source).constants.items() if file.source else ():
-            value = vars(module).get(key)
-            left, before = _set_by_runs.get((name, key), (None, None))
-            value = before if is_scalar(value) and value == left else value
-            if is_scalar(value) and value != written:
-                log.info("%s.%s is %r in this process, and %r in %s.", name, key, value, written, file.label)
-                found[f"{name}.{key}"] = ascii(value)
+        if file.source:
+            assigned = Assignments(*outline(file.source).assignments)
+            for key, value in changed_settings(module, file, assigned):
+                is_literal = key in assigned.literals and is_scalar(value)
+                (found if is_literal else values)[f"{name}.{key}"] = hash_bytes(ascii(value).encode())
         for key, value in list(vars(module).items()):
             if isinstance(value, type | FunctionType) and value.__module__ in by_module and (old := outdated(value)):
-                found[f"{name}.{key}"] = old
-    return {name: hashlib.sha256(text.encode()).hexdigest() for name, text in found.items()}
+                found[f"{name}.{key}"] = hash_bytes(old.encode())
+    return found, values
 
 
 def outdated(definition: Any) -> str | None:
@@ -91,22 +95,3 @@ def outdated(definition: Any) -> str | None:
     name = f"{definition.__module__}.{definition.__qualname__}"
     log.warning("The run uses a %s from before its module was reloaded. To use the new one, import it again.", name)
     return hashes(definition)
-
-
-@contextlib.contextmanager
-def ignoring_writes_to_modules(files: Iterable[SourceFile]) -> Iterator[None]:
-    """What a run itself stores in a module, such as a count of its steps, is no change to its code."""
-
-    def scalars() -> dict[tuple[str, str], Any]:
-        members = ((name, list(getattr(sys.modules.get(name), "__dict__", {}).items())) for name in modules)
-        return {(name, key): value for name, items in members for key, value in items if is_scalar(value)}
-
-    modules = [file.module for file in files]
-    before = scalars()
-    try:
-        yield
-    finally:
-        for place, value in scalars().items():
-            if (earlier := before.get(place)) != value:
-                left, first = _set_by_runs.get(place, (None, None))
-                _set_by_runs[place] = value, (first if earlier is not None and earlier == left else earlier)

@@ -45,25 +45,41 @@ class MainDefinitions:
     def __init__(self, names: Iterable[str], locator: ModuleLocator) -> None:
         self._locator = locator
         self.globals, self.source = vars(sys.modules["__main__"]), MainSource()
-        self.hashes: dict[str, str] = {}
         self.modules: set[str] = set()
         """The other modules that these definitions use, among which may be the user's."""
-        self._pending = list(names)
+        self._pending, self._done = list(names), set[str]()
+        self._extras: dict[str, list[Any]] | None = {}
+        """By global, the `_extra_parts` of all that it holds. None once they are hashed along with the rest."""
+        self.hashes = dict(self._hash_pending())
+
+        # The ids of stored forks follow from `hashes` and `modules`, so whatever else counts is kept apart.
+        extras, self._extras, first_modules = self._extras, None, set(self.modules)
+        self.values = {name: self._hash(name, parts) for name, parts in extras.items()}
+        self.values |= dict(self._hash_pending())
+        self.modules, self.more_modules = first_modules, self.modules - first_modules
+
+    def _hash_pending(self) -> Iterator[tuple[str, str]]:
         while self._pending:
             name = self._pending.pop()
             head, _, attribute = name.partition(".")
-            if name not in self.hashes and head in self.globals:
+            if name not in self._done and head in self.globals:
+                self._done.add(name)
                 value = getattr(self.globals[head], attribute, None) if attribute else self.globals[head]
-                self._seen: dict[int, tuple[int, Any]] = {}
                 if expression := self.source.volatile_assignment(name):
                     value = hash_tree(expression)
                     self._pending += self._names_in(expression)
-                found = hashlib.sha256(" ".join(self._tokens(value, 0)).encode()).hexdigest()
-                self.hashes[name] = _before_runs.get((name, found), found)
+                yield name, self._hash(name, value)
+
+    def _hash(self, name: str, value: Any) -> str:
+        self._name = name
+        self._seen: dict[int, tuple[int, Any]] = {}
+        found = hashlib.sha256(" ".join(self._tokens(value, 0)).encode()).hexdigest()
+        return _before_runs.get((name, found), found)
 
     def _tokens(self, value: Any, depth: int) -> Iterator[str]:
         if value is None or isinstance(value, int | float | complex | str | bytes | range | os.PathLike):
             yield ascii(value)
+            yield from self._extra_tokens(value, depth) if isinstance(value, enum.Enum) else ()
         elif isinstance(value, ModuleType):
             self.modules.add(value.__name__)
             yield f"module {value.__name__}"
@@ -79,7 +95,15 @@ class MainDefinitions:
             yield "("
             for part in parts:
                 yield from self._tokens(part, depth + 1)
+            yield from self._extra_tokens(value, depth)
             yield ")"
+
+    def _extra_tokens(self, value: Any, depth: int) -> Iterator[str]:
+        if extra := self._extra_parts(value):
+            if self._extras is None:
+                yield from self._tokens(extra, depth + 1)
+            else:
+                self._extras.setdefault(self._name, []).append(extra)
 
     def _parts(self, value: Any) -> Iterable[Any]:
         """What a value is made of."""
@@ -108,6 +132,21 @@ class MainDefinitions:
         if libraries & {"numpy", "torch", "pandas"} and hasattr(value, "__array__"):
             return _array_parts(value)
         return [type(value), self._state(value)]
+
+    def _extra_parts(self, value: Any) -> list[Any]:
+        """What `_parts` leaves out: a set's objects, and the class and slots of a user's enum, container or object."""
+        kind = type(value)
+        if kind in (set, frozenset):
+            # The order of a set differs between processes, so only members that have a name can be put in one.
+            named = (item for item in value if isinstance(item, enum.Enum | type | FunctionType))
+            return sorted(named, key=lambda item: getattr(item, "__qualname__", None) or repr(item))
+        if kind.__module__ != "__main__" and not self._locator.find(str(kind.__module__)):
+            return []
+        members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+        slots = sorted(name for name, member in members if inspect.ismemberdescriptor(member))
+        if slots or isinstance(value, enum.Enum | list | tuple | Mapping):
+            return [kind, *(getattr(value, name, None) for name in slots)]
+        return []
 
     def _function_parts(self, function: FunctionType) -> Iterator[Any]:
         code = function.__code__
@@ -154,16 +193,18 @@ class MainDefinitions:
 def ignoring_writes_to_main(names: list[str]) -> Iterator[None]:
     """What a run does to a global, such as appending its losses to a list, is not an edit."""
 
-    def hashes() -> dict[str, str]:
-        return MainDefinitions(names, ModuleLocator()).hashes if names else {}
+    def hashes() -> dict[tuple[int, str], str]:
+        found = MainDefinitions(names, ModuleLocator()) if names else None
+        groups = (found.hashes, found.values) if found else ()
+        return {(number, name): value for number, group in enumerate(groups) for name, value in group.items()}
 
     before = hashes()
     try:
         yield
     finally:
-        for name, after in hashes().items():
-            if before.get(name, after) != after:
-                _before_runs[name, after] = before[name]
+        for key, after in hashes().items():
+            if before.get(key, after) != after:
+                _before_runs[key[1], after] = before[key]
 
 
 def class_parts(cls: type) -> Iterator[Any]:

@@ -1,10 +1,10 @@
 """What a source file defines, in a form that can be cached, and how an imported module differs from that."""
 
 import ast
-from collections import Counter
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+from runner.user_code.assignments import read_assignments
 from runner.user_code.bytecode import compile_by_name, find_code, first_line, functions_in, hash_code
 from runner.user_code.syntax import parse, statements
 
@@ -16,8 +16,8 @@ class Outline(NamedTuple):
     """Each function's default arguments, by its name and first line. One that is no plain constant is None."""
     methods: dict[str, tuple[str, ...]]
     """The classes and functions at the top level, each with the functions that it defines."""
-    constants: dict[str, Any]
-    """The names that are assigned once, to a constant. The module itself may have changed the others."""
+    assignments: tuple[dict[str, str], set[str], set[str]]
+    """The fields of its `Assignments`."""
 
 
 def read_outline(source: bytes) -> Outline:
@@ -29,7 +29,7 @@ def read_outline(source: bytes) -> Outline:
         for node in tree.body
         if isinstance(node, ast.FunctionDef | ast.ClassDef)
     }
-    return Outline(compile_by_name(source), defaults, methods, _constants(tree))
+    return Outline(compile_by_name(source), defaults, methods, (*read_assignments(tree),))
 
 
 def differences(module: ModuleType, outline: Outline) -> dict[str, str]:
@@ -61,16 +61,3 @@ def _plain_constant(node: ast.expr) -> Any:
 
 def _contradicts(written: Any, value: Any) -> bool:
     return written is not None and is_scalar(value) and written != value
-
-
-def _constants(tree: ast.Module) -> dict[str, Any]:
-    found = {}
-    for node in tree.body:
-        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Constant):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            if isinstance(target, ast.Name):
-                found[target.id] = node.value.value
-    if not found:
-        return {}
-    stores = Counter(node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store)
-    return {name: value for name, value in found.items() if stores[name] == 1}

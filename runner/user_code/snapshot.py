@@ -31,6 +31,8 @@ class CodeSnapshot:
     main_source: bytes | None = None
     runtime_changes: dict[str, str] = field(default_factory=dict)
     """The hashes of values in imported modules that differ from their files, such as a constant that a script set."""
+    values: dict[str, str] = field(default_factory=dict)
+    """Further hashes of that kind, and of `__main__`. They are no part of `hashes`, from which forks have their ids."""
 
     @property
     def hashes(self) -> dict[str, str]:
@@ -58,16 +60,20 @@ class CodeReader:
     def snapshot(self, names: Iterable[str]) -> CodeSnapshot:
         """The code behind some dotted names, such as my_models.Net."""
         if (key := frozenset(names)) not in self._snapshots:
-            snapshot, names = CodeSnapshot(), set(key)
+            snapshot, names, more_modules = CodeSnapshot(), set(key), set[str]()
             if in_main := sorted({name.split(".")[1] for name in names if name.startswith("__main__.")}):
                 definitions = MainDefinitions(in_main, self.locator)
                 source = definitions.source.module_text(in_main).encode()
                 snapshot = CodeSnapshot(main_names=in_main, main_hashes=definitions.hashes, main_source=source)
-                names |= definitions.modules
+                snapshot.values = {f"__main__.{name}": value for name, value in sorted(definitions.values.items())}
+                names, more_modules = names | definitions.modules, definitions.more_modules
             files = self.reachable_files(names)
-            changed = runtime_changes(files.values(), self._outlines.read)
+            late = {label: file for label, file in self.reachable_files(more_modules).items() if label not in files}
+            changed, values = runtime_changes(files.values(), self._outlines.read)
             self._outlines.save()
-            self._snapshots[key] = replace(snapshot, files=files, runtime_changes=changed)
+            self._snapshots[key] = replace(
+                snapshot, files=files, late_files=late, runtime_changes=changed, values=snapshot.values | values
+            )
         return self._snapshots[key]
 
     def reachable_files(self, names: Iterable[str]) -> dict[str, SourceFile]:

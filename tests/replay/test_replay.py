@@ -176,6 +176,21 @@ def test_a_child_gives_the_steps_before_and_after_its_branch():
         weights_at_step(longer["dir"], 5)
 
 
+def test_a_step_before_the_branch_warns_of_the_sources_other_code_and_names_a_source_that_is_gone(cli):
+    job = ["model=custom", "model._target_=mine.net", "train.max_steps=6", "run.checkpoint.keep_every=2"]
+    Path("mine.py").write_text(NET.format("Tanh"))
+    parent = train(*job)["dir"]
+    branch = [*job, f"init.source={parent}", "init.step=4", "init.parts=all"]
+    assert cli("evaluate", train(*branch, "run.root=same")["dir"], "--step=2").err == ""
+    Path("mine.py").write_text(NET.format("Sigmoid"))
+    del sys.modules["mine"]
+    child = train(*branch)["dir"]
+    assert f"trained by {parent}, which had other code in mine.py" in cli("evaluate", child, "--step=2").err
+    os.rename(parent, "moved")
+    gone = cli("evaluate", child, "--step=2")
+    assert (gone.status, f"that step belongs to {parent}" in gone.err) == (2, True)
+
+
 def test_a_live_run_gives_the_steps_that_it_has_logged():
     found = []
 

@@ -12,6 +12,7 @@ import runner
 from runner.model.stored_modules import StoredModules
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import digest
+from runner.user_code.import_hook import importing_from
 from runner.user_code.snapshot import CodeReader
 from tests.editing import JOB, write, write_table
 
@@ -186,6 +187,69 @@ def test_a_global_of_any_kind_counts_by_its_value(execute, one, other):
         return hashes()
 
     assert with_value(one) == with_value(one) != with_value(other)
+
+
+HELD = """
+import dataclasses, enum, typing
+class Act(enum.Enum):
+    A = "a"
+    B = "b"
+    def build(self):
+        from helper import scale
+        return GAIN * 1
+class Level(enum.IntEnum):
+    LOW = 0
+    def double(self): return 2 * self
+class Shape(typing.NamedTuple):
+    base: int = 8
+    @property
+    def width(self): return self.base * 4
+@dataclasses.dataclass(slots=True)
+class Node:
+    scale: float = 1.0
+    post: object = lambda x: x
+    left: object = None
+    right: object = None
+GAIN, act, level, shape, tricks, node = 1, Act.A, Level.LOW, Shape(), {Act.A}, Node(scale=0.5)
+node.left = node.right = node
+def Net(): return act, level, shape, tricks, node
+"""
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("GAIN * 1", "GAIN * 2"),
+        ("= 1, Act", "= 2, Act"),
+        ("2 * self", "3 * self"),
+        ("base * 4", "base * 5"),
+        ("{Act.A}", "{Act.A, Act.B}"),
+        ("scale=0.5", "scale=0.1"),
+    ],
+)
+def test_the_class_of_an_enum_or_a_tuple_counts_and_so_do_slots_and_a_sets_members(execute, edit):
+    def taken(cell):
+        execute(cell)
+        return CodeReader().snapshot(["__main__.Net"])
+
+    before, again, edited = taken(HELD), taken(HELD), taken(HELD.replace(*edit))
+    assert before.values == again.values != edited.values
+    assert (before.hashes, list(before.late_files)) == (edited.hashes, ["helper.py"])
+
+
+@pytest.mark.parametrize("execute", ["script"], indirect=True)
+def test_these_hashes_too_are_the_same_on_every_python_and_leave_the_ids_of_forks_alone(execute):
+    execute(HELD)
+    taken = CodeReader().snapshot(["__main__.Net"])
+    assert (digest(taken.hashes), digest(taken.values)) == ("68f01bff8495", "994a6658ce30")
+
+
+@pytest.mark.parametrize("execute", ["notebook"], indirect=True)
+def test_what_a_run_writes_to_a_slot_does_not_count(execute):
+    execute(HELD)
+    with importing_from(before := CodeReader().snapshot(["__main__.Net"])):
+        execute("node.scale = 9")
+    assert CodeReader().snapshot(["__main__.Net"]).values == before.values
 
 
 @pytest.mark.parametrize("execute", ["notebook", "script"], indirect=True)

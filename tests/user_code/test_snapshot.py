@@ -5,6 +5,7 @@ import pickle
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -134,10 +135,10 @@ def test_a_later_start_of_a_script_compares_its_imports_with_their_files_without
         shutil.rmtree("cache", ignore_errors=True)
         expected.append(start(*case))
     assert len(set(map(str, expected))) == len(cases)
-    with monkeypatch.context() as patch:
-        patch.setattr(ast, "parse", None)
+    with mock.patch.object(ast, "parse", wraps=ast.parse) as parse:
         found = [start(*case) for case in cases]
     assert found == expected
+    assert {call.args[0] for call in parse.call_args_list} <= {"0", "1"}  # Only the values of constants that were set.
 
 
 def test_an_imported_module_with_a_very_long_expression_is_its_file(caplog):

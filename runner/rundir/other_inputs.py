@@ -1,4 +1,4 @@
-"""Fingerprints of the files and runs that a run's first weights come from."""
+"""Fingerprints of a run's inputs besides its code and data: where its first weights come from, and files it reads."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
-from runner.rundir.file_hashes import fingerprint_data, single_hash
+from runner.rundir.file_hashes import fingerprint_data, fingerprint_files, single_hash
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id, walk_mappings
 from runner.rundir.json_files import read_json
@@ -25,6 +25,18 @@ def fingerprint_inputs(
     if source := init.get("source"):
         found["init.source"] = source, of_source(init)
     return {key: {"path": os.path.normpath(path), **entry} for key, (path, entry) in found.items() if entry}
+
+
+def fingerprint_read_files(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """By config key, what every attempt reads: the task's `path` and `paths` arguments, and a dataset's `paths`."""
+    found = {}
+    for group, endings in ("task", ("path", "paths")), ("data", ("paths",)):
+        for where, node in walk_mappings(config.get(group), group):
+            for key, value in node.items():
+                paths = [path for path in (value if isinstance(value, list) else [value]) if isinstance(path, str)]
+                if _names_an_input(key, endings) and (entry := _fingerprint_paths(paths)):
+                    found[f"{where}.{key}"] = {"path": paths[0] + ", ..." * (len(paths) > 1), **entry}
+    return found
 
 
 def fingerprint_checkpoint(path: Path, manifest_only: bool = False) -> dict[str, Any]:
@@ -45,11 +57,25 @@ def _named_files(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for group in ("model", "loss"):
         for where, node in walk_mappings(config.get(group), group):
             for key, value in node.items():
-                words = str(key).split("_")
-                is_path = words[-1] == "path" and OUTPUT_WORDS.isdisjoint(words)
-                is_path |= key == "file" and ".initializer." in where
+                is_path = _names_an_input(key, ("path",)) or (key == "file" and ".initializer." in where)
                 if is_path and isinstance(value, str) and value:
                     yield f"{where}.{key}", value
+
+
+def _names_an_input(key: object, endings: tuple[str, ...]) -> bool:
+    words = str(key).split("_")
+    return words[-1] in endings and OUTPUT_WORDS.isdisjoint(words)
+
+
+def _fingerprint_paths(paths: list[str]) -> dict[str, Any]:
+    """Files are hashed together, so that many small ones are cached as a large one is."""
+    expanded = list(map(os.path.expanduser, paths))
+    folders = [_fingerprint_path(path) for path in expanded if os.path.isdir(path)]
+    files = list(filter(os.path.isfile, expanded))
+    try:
+        return {"hash": digest([folders, fingerprint_files(files)])} if folders or files else {}
+    except UsageError:
+        return {}
 
 
 def _fingerprint_path(path: str | Path) -> dict[str, Any]:

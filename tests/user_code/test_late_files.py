@@ -1,0 +1,80 @@
+"""Modules that no import statement leads to before the code runs."""
+
+import shutil
+import sys
+
+import pytest
+
+from tests.editing import JOB, NET, forget_imports, write, write_table
+from tests.resuming import train
+from tests.runs import directory
+
+FORK = "run.resume=fork"
+
+
+@pytest.fixture(autouse=True)
+def _files(project):
+    write_table()
+    yield
+    forget_imports()
+
+
+def layer(name):
+    return f"from torch.nn import {name} as Act"
+
+
+def loading(module):
+    return "import importlib\n" + NET.replace("nn.ReLU", f"importlib.import_module({module!r}).Act")
+
+
+@pytest.mark.parametrize(
+    ("helper", "header"),
+    [
+        (
+            "third_party/blocks.py",
+            "import os, sys\nsys.path.append(os.path.abspath('third_party'))\nfrom blocks import Act",
+        ),
+        ("blocks.py", "from hydra.utils import get_class\nAct = get_class('blocks.Act')"),
+    ],
+    ids=["sys.path", "hydra"],
+)
+def test_a_helper_that_an_earlier_run_has_imported_counts_for_another_model_too(helper, header):
+    net = header + NET.replace("nn.ReLU", "Act")
+    write({helper: layer("ReLU"), "net.py": net, "wide.py": net.replace("8", "9")})
+    train(*JOB)
+    wide = [*JOB, "model._target_=wide.Net", FORK]
+    first = train(*wide)
+    assert (directory(first) / "code/blocks.py").exists()
+    forget_imports()
+    write({helper: layer("Tanh")})
+    assert train(*wide)["metrics"] == train(*wide, "run.root=fresh")["metrics"] != first["metrics"]
+
+
+def test_a_module_is_compared_in_the_checkout_that_its_package_now_comes_from(project, monkeypatch):
+    job, runs = [*JOB, "model._target_=proj.net.Net", FORK], []
+    for checkout, name in [("v1", "ReLU"), ("v2", "Tanh")] * 2:
+        files = {"__init__.py": "", "net.py": loading("proj.act"), "act.py": layer(name)}
+        write({f"{checkout}/proj/{file}": text for file, text in files.items()})
+        forget_imports()
+        monkeypatch.setattr(sys, "path", [str(project / checkout), *sys.path])
+        runs.append(train(*job))
+        assert name in (directory(runs[-1]) / "code/proj/act.py").read_text()
+    assert runs[0] == runs[2] != runs[1] == runs[3]
+
+
+def test_a_module_that_has_become_a_package_is_a_change():
+    write({"net.py": loading("acts.a"), "acts/a.py": layer("ReLU")})
+    first = train(*JOB)
+    shutil.rmtree("acts")
+    forget_imports()
+    write({"acts/a/__init__.py": layer("Tanh")})
+    assert train(*JOB, FORK)["metrics"] == train(*JOB, "run.root=fresh")["metrics"] != first["metrics"]
+
+
+def test_a_module_from_a_folder_that_the_code_adds_is_not_taken_for_its_namesake(caplog):
+    net = "import sys\nsys.path.insert(0, 'third_party')\n" + loading("acts")
+    write({"net.py": net, "third_party/acts.py": layer("Tanh"), "acts.py": "raise SystemExit"})
+    paused = train(*JOB, "run.pause_at=2")
+    del sys.modules["acts"], sys.modules["net"], sys.path[0]
+    assert (train(*JOB, FORK)["dir"], "WARNING" in caplog.text) == (paused["dir"], False)
+    del sys.modules["acts"]
