@@ -16,9 +16,6 @@ from runner.user_code.settings import ignoring_writes_to_modules
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 from runner.user_code.source_file import SourceFile, SourceLoader
 
-_IMPORTS_BY_NAME = re.compile(rb"\b(import_module|__import__|resolve_name|hydra\b(?s:.*)\bget_(class|method|object))\b")
-"""The functions of the standard library and of Hydra that import a module whose name they are given."""
-
 _late_imports: dict[str, tuple[set[str], SourceFile]] = {}
 """The late files of this process, each with the paths of the snapshot that led to it. They are imported only once."""
 
@@ -71,7 +68,7 @@ class _RecordingFinder(SourceFinder):
         for name in sorted({name for file in snapshot.files.values() for name in file.imports}):
             if (package := name.partition(".")[0]) not in packages and package in sys.modules:
                 self._add(name)  # It may be in a folder that the code has added to sys.path.
-        if any(_IMPORTS_BY_NAME.search(file.source or b"") for file in snapshot.files.values()):
+        if any(_imports_by_name(file.source or b"") for file in snapshot.files.values()):
             for name in list(sys.modules):
                 if (spec := self.locator.find(name)) and self._is_in_project(spec):
                     self._add(name)
@@ -96,6 +93,13 @@ class _RecordingFinder(SourceFinder):
         file = Path(spec.origin or "")
         inside = (file.relative_to(root) for root in self.roots if spec.has_location and file.is_relative_to(root))
         return any(not any(part.startswith(".") for part in relative.parts) for relative in inside)
+
+
+def _imports_by_name(source: bytes) -> bool:
+    """Whether it names a function of the standard library, or of Hydra, that imports a module that it is told of."""
+    names = [b"import_module", b"__import__", b"resolve_name"]
+    names += [b"get_class", b"get_method", b"get_object"] if b"hydra" in source else []
+    return any(name in source and re.search(rb"\b%s\b" % name, source) for name in names)  # `in` is far quicker.
 
 
 def _importer() -> str:

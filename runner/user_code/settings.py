@@ -74,10 +74,14 @@ def _all_values(modules: list[str]) -> dict[tuple[str, str], Any]:
     found = {}
     for module in modules:
         for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
-            if not name.startswith("__"):
-                found[module, name] = _plain(value)
-                if not issubclass(type(value), type) or value.__module__ == module:
-                    found |= {(module, f"{name}.{key}"): _plain(item) for key, item in _members(value).items()}
+            if name.startswith("__"):
+                continue
+            found[module, name] = _plain(value)
+            is_imported_class = issubclass(type(value), type) and value.__module__ != module
+            for key, member in () if is_imported_class else _members(value).items():
+                place = f"{name}.{key}"
+                if type(member) is not FunctionType or member.__qualname__ != place:  # A method is no constant.
+                    found[module, place] = _plain(member)
     return found
 
 
