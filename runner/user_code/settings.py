@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -38,6 +38,7 @@ class _Definition(str):
 
 def changed_settings(module: ModuleType, file: SourceFile, assigned: Assignments) -> Iterator[tuple[str, Any]]:
     """Each name in the module that has another value than its file gives it, with that value."""
+    evaluate = functools.partial(_evaluate, module=module, written_to=assigned.written_to)
     for name, expression in assigned.expressions.items():
         owner, _, key = name.rpartition(".")
         live = (_members(vars(module).get(owner)) if owner else vars(module)).get(key, _UNKNOWN)
@@ -46,7 +47,7 @@ def changed_settings(module: ModuleType, file: SourceFile, assigned: Assignments
         if repr(plain) == expression and (file.module, name) not in _set_by_runs:
             continue  # This is so for most names, and spares them the parser.
         node = ast.parse(expression, mode="eval").body
-        for place, value, written in _written_values(name, live, node, module, assigned):
+        for place, value, written in _written_values(name, live, node, evaluate):
             left, before = _set_by_runs.get((file.module, place), (_UNKNOWN, _UNKNOWN))
             value = before if (value := _plain(value)) == left else value
             is_own_change = place not in assigned.literals and not assigned.written_to.isdisjoint(place.split("."))
@@ -86,32 +87,29 @@ def _all_values(modules: list[str]) -> dict[tuple[str, str], Any]:
 
 
 def _written_values(
-    name: str, live: Any, node: ast.expr, module: ModuleType, assigned: Assignments
+    name: str, live: Any, node: ast.expr, evaluate: Callable[[ast.expr | None], Any]
 ) -> Iterator[tuple[str, Any, Any]]:
-    """The name, the live value and the written value of a constant, or of each of its members."""
-    evaluate = functools.partial(_evaluate, module=module, written_to=assigned.written_to)
-    members, kind = _members(live), type(live)
-    written: dict[Any, Any]
-    if "." not in name and isinstance(node, ast.Dict) and kind is dict:
-        written = {
-            key.value: evaluate(item)
-            for key, item in zip(node.keys, node.values, strict=True)
-            if isinstance(key, ast.Constant)
-        }
-        written = written if all(node.keys) else {}
-    elif (
-        "." not in name
-        and isinstance(node, ast.Call)
-        and evaluate(node.func) is kind
-        and all(k.arg for k in node.keywords)
-    ):
-        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-        written = {field.name: field.default for field in fields} | {k.arg: evaluate(k.value) for k in node.keywords}
-        written = {} if hasattr(kind, "__post_init__") else written
-    else:
+    """The name, the live value and the written value of a constant, or of each member of one at the top level."""
+    written = None if "." in name else _written_members(node, type(live), evaluate)
+    if written is None:
         yield name, live, _plain(evaluate(node))
-        return
-    yield from ((f"{name}.{key}", members[key], _plain(value)) for key, value in written.items() if key in members)
+    else:
+        members = _members(live)
+        yield from ((f"{name}.{key}", members[key], _plain(value)) for key, value in written.items() if key in members)
+
+
+def _written_members(node: ast.expr, kind: type, evaluate: Callable[[ast.expr | None], Any]) -> dict[Any, Any] | None:
+    """None unless the expression makes a dict, or calls `kind` itself. A `**` in it could override any member."""
+    match node:
+        case ast.Dict(keys, values) if kind is dict and all(keys):
+            return {
+                key.value: evaluate(v) for key, v in zip(keys, values, strict=True) if isinstance(key, ast.Constant)
+            }
+        case ast.Call(function, [], keywords) if evaluate(function) is kind and not hasattr(kind, "__post_init__"):
+            fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+            given = {keyword.arg: evaluate(keyword.value) for keyword in keywords}
+            return None if None in given else {field.name: field.default for field in fields} | given
+    return None
 
 
 def _evaluate(node: ast.expr | None, module: ModuleType, written_to: set[str]) -> Any:
