@@ -78,8 +78,8 @@ def _config_lines(a: dict[str, Any], b: dict[str, Any]) -> Iterator[str]:
 
 
 def _code_lines(a: _Run, b: _Run, old: Fingerprints, new: Fingerprints) -> Iterator[str]:
-    if old.values is None or new.values is None:
-        old, new = replace(old, values=None), replace(new, values=None)
+    if old.extra_hashes is None or new.extra_hashes is None:
+        old, new = replace(old, extra_hashes=None), replace(new, extra_hashes=None)
     for change in differences("code", old.code, new.code):
         label, summary = change.name, f"  {change.name} {_HOW[change.how]}"
         if old.syntax and new.syntax and _syntax(label, old) == _syntax(label, new):
@@ -103,7 +103,7 @@ def _code_lines(a: _Run, b: _Run, old: Fingerprints, new: Fingerprints) -> Itera
 
 def _syntax(label: str, known: Fingerprints) -> dict[str, str]:
     """A file has one hash of its syntax, and `__main__` one for each definition."""
-    prefix, syntax, values = "__main__." if label == MAIN_FILE else None, known.syntax or {}, known.values or {}
+    prefix, syntax, values = "__main__." if label == MAIN_FILE else None, known.syntax or {}, known.extra_hashes or {}
     names = (name for name in syntax | values if name == label or (prefix and name.startswith(prefix)))
     return {name: syntax.get(name, "") + values.get(name, "") for name in names}
 

@@ -43,7 +43,13 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
     rows = _scored_rows(old.get("train") or {}) != _scored_rows(job.raw["train"])
     monitor = "" if (job.config.train.monitor or "val/").startswith("val/") else "callbacks"
     measure = "other rows were validated" if rows else monitor and differs(monitor)
-    if scores := loss or measure or differs("task") or _changed_code(job, run) or _changed_later(parent, ("code",)):
+    if (
+        scores := loss
+        or measure
+        or differs("task")
+        or _changed_code(job, run)
+        or _changed_later(parent, ("code", "setting"))
+    ):
         leave_out(state, ["best"], f"scores may not compare: {scores}")
         for schedule in state.get("scheduler", {}).values():
             schedule.pop("kind", None)  # A plateau's state is such a score. Without its kind, it is not loaded.
@@ -151,7 +157,9 @@ def _changed_code(job: Job, run: RunDirectory) -> str | None:
     if then is None:  # Release 1 hashed bytes.
         then, now = stored.code, {label: file.byte_hash for label, file in code.files.items()}
     changed = {label for label in now if then.get(label, now[label]) != now[label]}
-    changed |= {name for name, value in code.values.items() if (stored.values or {}).get(name, value) != value}
+    changed |= {
+        name for name, value in code.extra_hashes.items() if (stored.extra_hashes or {}).get(name, value) != value
+    }
     return describe([f"{label} has changed" for label in sorted(changed)]) or None
 
 

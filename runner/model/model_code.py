@@ -49,7 +49,7 @@ class ModelCode:
                 log.warning("%s has lost its fingerprints.json, so a change to the code cannot be seen.", self.path)
             return
         for change in self._recorded.changes:
-            if change["kind"] == "code":
+            if change["kind"] in ("code", "setting"):
                 what = f"it was resumed at step {change['step']} although {change['what']}"
                 log.warning("No single version of the code trained %s: %s.", self.path, what)
         for name in sorted(self._recorded.settings) if self._stored else ():
@@ -103,7 +103,7 @@ class ModelCode:
             reader = CodeReader()
             code = reader.snapshot([*self.names, *map(module_of, recorded.late_files)])
             changes = code_changes(recorded, code)
-        used = {*code.hashes, *code.values, *recorded.late_files, *([MAIN_FILE] if code.main_hashes else [])}
+        used = {*code.hashes, *code.extra_hashes, *recorded.late_files, *([MAIN_FILE] if code.main_hashes else [])}
         modules = {part for name in self.names for part in (name, name.rpartition(".")[0])}
         needed = set() if will_import else {name for name in modules if not reader.locator.is_installed(name)}
         edited = [change for change in changes if not change.is_missing and change.name in used]

@@ -61,14 +61,14 @@ class Origin:
         with contextlib.suppress(OSError, *MALFORMED), open(path, "rb") as file:
             stored = json.loads(RawSafetensors(file).metadata[ORIGIN_KEY])
             known = {key: stored["fingerprints"][key] for key in _EXPORTED}  # A later release may have added others.
-            known["values"] = stored["fingerprints"].get("values")
+            known["extra_hashes"] = stored["fingerprints"].get("extra_hashes")
             fields = {"fingerprints": known, "rows": stored["rows"], "other_data": stored["other_data"]}
             return typed.parse(cls, fields, "")
         return None
 
     def to_json(self) -> str:
         """For an export, which has no use for the paths of this machine's code and first weights."""
-        known = {key: getattr(self.fingerprints, key) for key in (*_EXPORTED, "values")}
+        known = {key: getattr(self.fingerprints, key) for key in (*_EXPORTED, "extra_hashes")}
         known["late_files"] = {label: label for label in known["late_files"]}
         return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data})
 

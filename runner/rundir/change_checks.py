@@ -52,8 +52,8 @@ def check_resume(directory: RunDirectory, version: Version, resume: str) -> list
     if (stored := _read(directory)) is None:
         return [Change("data", "fingerprints.json", "was lost")] if version.code.hashes or version.data else []
     changes = version.changes_since(directory, stored)
-    # A resume does not read again what the first weights came from.
-    effective = [change for change in changes if change.kind != "input"]
+    # A resume does not read again what the first weights came from. A changed file is marked as rewritten instead.
+    effective = [change for change in changes if change.kind not in ("input", "file")]
     if changes and resume == "force":
         log.warning("%s Going on, because of run.resume=force.", _summary(directory, changes))
     elif any(change.kind in ("data", "config") for change in changes):
@@ -61,6 +61,10 @@ def check_resume(directory: RunDirectory, version: Version, resume: str) -> list
     elif effective:
         advice = f"{_FORK}; {_RESTART}"
         log.warning("%s Resuming with the change, as run.resume=force would; %s.", _summary(directory, changes), advice)
+    elif any(change.kind == "file" for change in changes):
+        log.warning(
+            "%s Resuming, since the run may have written that itself; %s.", _summary(directory, changes), _RESTART
+        )
     elif changes:
         log.warning("%s The run goes on from what it started with. %s.", _summary(directory, changes), _FORK)
     _warn_if_mixed(directory, stored)
@@ -75,7 +79,9 @@ def _read(directory: RunDirectory) -> Fingerprints | None:
 
 
 def _summary(directory: RunDirectory, changes: Sequence[Change]) -> str:
-    kind = {"images": "data", "file": "input", "argument": "config"}.get(changes[0].kind, changes[0].kind)
+    kind = {"images": "data", "setting": "code", "file": "input", "argument": "config"}.get(
+        changes[0].kind, changes[0].kind
+    )
     return f"The {kind} of {directory} is not what it was: {describe(changes)}."
 
 
@@ -88,6 +94,14 @@ def _refusal(directory: RunDirectory, changes: Sequence[Change], forced: str) ->
 
 
 def _warn_if_mixed(directory: RunDirectory, stored: Fingerprints) -> None:
+    if stored.rewritten:
+        log.warning(
+            "%s changed before %s had finished. Unless the run only writes to it, "
+            "its scores belong to no single version of it; %s.",
+            describe(stored.rewritten),
+            directory,
+            _RESTART,
+        )
     if stored.changes:
         history = describe([f"{change['what']} at step {change['step']}" for change in stored.changes])
         log.warning(
@@ -96,8 +110,8 @@ def _warn_if_mixed(directory: RunDirectory, stored: Fingerprints) -> None:
 
 
 def _warn_if_unrecorded(directory: RunDirectory, stored: Fingerprints, version: Version) -> None:
-    settings = [name for name in version.code.values if not name.startswith("__main__.")]
-    if settings and stored.values is None:
+    settings = [name for name in version.code.extra_hashes if not name.startswith("__main__.")]
+    if settings and stored.extra_hashes is None:
         log.warning(
             "This program sets %s. %s is of an earlier release, which did not record whether it was trained so. %s.",
             *(describe(settings), directory, _RESTART),

@@ -10,10 +10,10 @@ from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json, write_json
 
-Kind: TypeAlias = Literal["code", "data", "images", "input", "file", "config", "argument"]
-"""What has changed. `input` is a source of the first weights, and `file` another input, which every attempt reads.
-The last two are changes in the order of a mapping's keys: `config` where that order is known to matter, and `argument`
-in an argument of the user's code."""
+Kind: TypeAlias = Literal["code", "setting", "data", "images", "input", "file", "config", "argument"]
+"""What has changed. `setting` is a constant that the program sets. `input` is a source of the first weights, and `file`
+another input, which every attempt reads. The last two are changes in the order of a mapping's keys: `config` where that
+order is known to matter, and `argument` in an argument of the user's code."""
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,17 @@ class Fingerprints:
     """The hash of each source file's bytes. Release 1 compared these. Now they vouch for the copy in code/."""
     syntax: dict[str, str] | None = None
     """The hash of each file's syntax, and of each definition in `__main__`. A run of release 1 has none."""
-    values: dict[str, str] | None = None
-    """Further hashes of constants that the program has set, and of `__main__`. A run of an earlier release has none."""
+    extra_hashes: dict[str, str] | None = None
+    """The hashes of constants that were set, and of parts of `__main__`, beyond `syntax`. Older runs have none."""
     late_files: dict[str, str] = field(default_factory=dict)
     """The path of each file that was imported while the run ran, although no import statement leads to it."""
     images: str | None = None
     """One hash for the image files that a table names."""
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By config key, the `path` and `hash` of each other input, and the `step` of one that is a run."""
+    """By config key, the `path` and `hash` of each other input, and the `step` of one that is a run.
+
+    A file is marked as `rewritten` if it changed before the run had finished. The run may have written it itself.
+    """
     changes: list[dict[str, Any]] = field(default_factory=list)
     """The `step`, `kind` and `what` of each change that the run was resumed across. The hashes are the latest ones."""
     accepted: list[str] = field(default_factory=list)
@@ -69,20 +72,25 @@ class Fingerprints:
     @property
     def settings(self) -> dict[str, str]:
         """The hash of each name in an imported module to which the program had given another value than its file."""
-        hashes = (self.syntax or {}) | (self.values or {})
+        hashes = (self.syntax or {}) | (self.extra_hashes or {})
         return {
             name: value for name, value in hashes.items() if name not in self.code and not name.startswith("__main__.")
         }
 
     @property
     def code_version(self) -> str:
-        if self.values:
-            return digest([self.syntax, self.values])
+        if self.extra_hashes:
+            return digest([self.syntax, self.extra_hashes])
         return digest(self.code if self.syntax is None else self.syntax)
 
     @property
     def data_version(self) -> str:
-        return digest([self.data, self.images, {key: item["hash"] for key, item in self.inputs.items()}])
+        inputs = {key: item["hash"] for key, item in self.inputs.items() if not item.get("rewritten")}
+        return digest([self.data, self.images, inputs])
+
+    @property
+    def rewritten(self) -> list[str]:
+        return [f"{item['path']} ({key})" for key, item in self.inputs.items() if item.get("rewritten")]
 
 
 def digest(value: Any) -> str:

@@ -46,4 +46,7 @@ def _has_version(directory: RunDirectory, version: Version, first: bool = False)
     stored = Fingerprints.read(directory)
     if stored is None:
         return not first or not (version.code.hashes or version.data or version.inputs)
-    return not stored.changes and all(change.is_missing for change in version.changes_since(directory, stored))
+    changes = [change for change in version.changes_since(directory, stored) if not change.is_missing]
+    if {change.kind for change in changes} == {"file"} and (directory.read_result() or {}).get("status") != "finished":
+        changes = []  # The run may have written it, just before it was killed.
+    return not stored.changes and not changes

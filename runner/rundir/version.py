@@ -54,12 +54,11 @@ class Version:
         if stored.images and images_now(directory) not in (stored.images, None):
             changes.append(Change("images", "an image that the table names"))
         for key, then in stored.inputs.items():
-            is_read = key.startswith(("task.", "data."))
-            now = (self.read_files if is_read else self.inputs).get(key, then)
-            if now["hash"] not in (then["hash"], then.get("passed_over")):
+            now = self.read_files.get(key) or self.inputs.get(key, then)
+            if now["hash"] not in (then["hash"], then.get("passed_over")) and not then.get("rewritten"):
                 steps = then.get("step"), now.get("step")
                 how = "was at step {} and is now at step {}".format(*steps) if len(set(steps)) > 1 else "has changed"
-                changes.append(Change("file" if is_read else "input", f"{then['path']} ({key})", how))
+                changes.append(Change("file" if key in self.read_files else "input", f"{then['path']} ({key})", how))
         return changes
 
 
@@ -67,23 +66,21 @@ def code_changes(stored: Fingerprints, code: CodeSnapshot) -> list[Change]:
     if stored.syntax is None:
         return list(differences("code", *_release_1_hashes(stored, code)))
     late = {label: file.syntax_hash for label, file in late_files_now(stored, code).items()}
-    found = [*differences("code", stored.syntax, code.hashes | late)]
+    found = {change.name: change for change in differences("code", stored.syntax, code.hashes | late)}
+    # A constant that has its file's value again is another version, and not something that is missing.
+    found |= {name: Change("setting", name) for name in found.keys() & stored.settings if found[name].is_missing}
     lacks_main = any(name.startswith("__main__.") for name in stored.syntax) and not code.main_hashes
-    if stored.values is not None and not lacks_main:
-        known = {change.name for change in found}
-        more = differences("code", stored.values, code.values)
-        # A definition that the model no longer uses in this way is not missing.
-        found += [Change("code", change.name) for change in more if change.name not in known]
-    # Nor is a constant that has its file's value again.
-    settings = stored.settings
-    return [Change("code", change.name) if change.name in settings else change for change in found]
+    if stored.extra_hashes is not None and not lacks_main:
+        for name in (change.name for change in differences("code", stored.extra_hashes, code.extra_hashes)):
+            found.setdefault(name, Change("code" if name.startswith("__main__.") else "setting", name))
+    return list(found.values())
 
 
 def code_differences(one: Fingerprints, other: Fingerprints) -> list[str]:
     """The files and definitions that two runs have both used, in other versions, and constants that one has set."""
     if one.syntax is None or other.syntax is None:
         return [label for label in one.code if other.code.get(label, one.code[label]) != one.code[label]]
-    groups = (one.syntax, other.syntax), (one.values or {}, other.values or {})
+    groups = (one.syntax, other.syntax), (one.extra_hashes or {}, other.extra_hashes or {})
     names = {name for then, now in groups for name in then.keys() & now.keys() if then[name] != now[name]}
     return sorted(names | (one.settings.keys() ^ other.settings.keys()))
 

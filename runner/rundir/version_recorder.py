@@ -1,6 +1,5 @@
 """Writing down the version that an attempt trains with: fingerprints.json, and the copy of the code."""
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,8 +18,6 @@ from runner.rundir.version import Version, describe, late_files_now
 from runner.user_code.snapshot import MAIN_FILE, CodeSnapshot
 from runner.user_code.syntax import hash_bytes
 
-log = logging.getLogger(__name__)
-
 
 class VersionRecorder:
     """Keeps fingerprints.json and code/ in step with the checkpoints.
@@ -34,9 +31,7 @@ class VersionRecorder:
         self._written = stored = Fingerprints.read(directory) if directory.has_checkpoint() else None
         self._copied: dict[str, str] | None = None
         self.fingerprints = stored or Fingerprints({}, {}, inputs=version.inputs | version.read_files)
-        inputs = {key: version.read_files.get(key, entry) for key, entry in self.fingerprints.inputs.items()}
-        self.fingerprints = replace(self.fingerprints, inputs=inputs)
-        code_changed = any(change.kind == "code" for change in changes)
+        code_changed = any(change.kind in ("code", "setting") for change in changes)
         if stored:
             version.code.late_files = late_files_now(stored, version.code) | version.code.late_files
         if not stored or stored.syntax is None or code_changed:
@@ -81,22 +76,19 @@ class VersionRecorder:
         """Call this before each checkpoint and before the result."""
         self._lock.check_in_place()
         self._set_old_code_aside()
-        self._forget_outputs()
+        self._mark_rewritten_files()
         self._write()
         if self._copied != self.fingerprints.code:
             store_code(self.directory, sources_of(self._version.code), self.fingerprints.code)
             self._copied = self.fingerprints.code
 
-    def _forget_outputs(self) -> None:
-        """A task may write to a path that it is given. As an input, that file would make each rerun another version."""
+    def _mark_rewritten_files(self) -> None:
+        """The user's code may write to a path that it is given. That must not make each rerun another version."""
         inputs = dict(self.fingerprints.inputs)
-        if any(key.startswith("task.") for key in inputs):
-            for key, now in fingerprint_read_files({"task": self._version.config["task"]}).items():
-                if inputs.get(key, now) != now:
-                    del inputs[key]
-                    log.warning(
-                        "%s (%s) changed during the run, so it counts as an output from now on.", now["path"], key
-                    )
+        if inputs.keys() & self._version.read_files.keys():
+            for key, now in fingerprint_read_files(self._version.config).items():
+                if inputs.get(key, now)["hash"] != now["hash"]:
+                    inputs[key] = inputs[key] | {"rewritten": True}
             self.fingerprints = replace(self.fingerprints, inputs=inputs)
 
     def _set_old_code_aside(self) -> None:
@@ -124,7 +116,7 @@ def code_fingerprints(fingerprints: Fingerprints, code: CodeSnapshot) -> Fingerp
     """A copy that has this code, without its late files."""
     byte_hashes = {label: file.byte_hash for label, file in code.files.items()}
     byte_hashes |= {MAIN_FILE: hash_bytes(code.main_source)} if code.main_source else {}
-    return replace(fingerprints, code=byte_hashes, syntax=code.hashes, values=code.values, late_files={})
+    return replace(fingerprints, code=byte_hashes, syntax=code.hashes, extra_hashes=code.extra_hashes, late_files={})
 
 
 def sources_of(code: CodeSnapshot) -> dict[str, bytes]:

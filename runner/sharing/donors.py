@@ -59,9 +59,9 @@ def offers(job: Job, course: Course, own: RunDirectory) -> list[Offer]:
 def objection(run: RunDirectory, version: Version) -> str | None:
     """Why a run's steps are not those that `version` would train, as far as its records tell."""
     stored = Fingerprints.read(run)
-    if not record_of(run) or stored is None or stored.changes or stored.accepted:
-        return "it was forced, or resumed with other code, callbacks or settings"
-    if stored.values is None and (version.code.values or version.read_files):
+    if not record_of(run) or stored is None or stored.changes or stored.accepted or stored.rewritten:
+        return "it was forced, or resumed with other code, files, callbacks or settings"
+    if stored.extra_hashes is None and (version.code.extra_hashes or version.read_files):
         return "it is of an earlier release, which recorded less of its code and its inputs"
     changes = version.changes_since(run, stored)
     return str(changes[0]) if changes else None

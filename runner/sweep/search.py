@@ -172,9 +172,8 @@ class Search(Plan):
             on_disk = (trial for trial in fork.trials() if trial.get("run") and (root / trial["run"]).is_dir())
             if all(map(self._has_same_run, on_disk)):
                 return fork
-        if examples[0].job.config.run.resume != "fork":
-            return study(forked) if number else first
-        return first if all(map(self._has_same_run, first.trials())) else fork
+        may_fork = examples[0].job.config.run.resume == "fork"
+        return fork if may_fork and not all(map(self._has_same_run, first.trials())) else first
 
     def _has_same_run(self, stored: dict[str, Any]) -> bool:
         """Whether a stored trial's values still lead to the run that its scores came from."""

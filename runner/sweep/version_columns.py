@@ -41,7 +41,7 @@ def read_version(run: RunDirectory, config: Mapping[str, Any], result: Mapping[s
         changes = UNKNOWN
     try:
         found = Fingerprints(**{key: stored[key] for key in Fingerprints.__dataclass_fields__ if key in stored})
-        data = found.data_version if found.data or found.inputs else ""
+        data = found.data_version if found.data or len(found.inputs) > len(found.rewritten) else ""
         return RunVersion(found.code_version if found.code else "", digest(found.code), data, changes)
     except (LookupError, TypeError, AttributeError):
         return RunVersion(UNKNOWN * _names_code(config), "", UNKNOWN * _names_files(config), changes)

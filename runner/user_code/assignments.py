@@ -1,4 +1,4 @@
-"""What a source file assigns to its constants, so that settings.py can tell when a program has set them otherwise."""
+"""What a source file assigns to its constants, and which of them its code goes on to change."""
 
 import ast
 import contextlib
@@ -7,16 +7,21 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _MUTATORS = frozenset({"append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear", "sort"})
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_READERS = frozenset({"get", "items", "keys", "values", "copy"})
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class Assignments(NamedTuple):
+    """A *place* is a dotted path such as `CFG.lr`, also for `CFG["lr"]`. `CFG.*` stands for any of its members."""
+
     expressions: dict[str, str]
-    """The source of what is assigned to each name that is assigned once, at the top level or in a class there."""
+    """The source of what each place is given, if that happens once, at the top level or in a class there."""
     literals: set[str]
-    """The names at the top level that are given a single literal, and that no function has as a variable."""
-    written_to: set[str]
-    """The names and attributes that the module itself changes, so that their first value says nothing."""
+    """Those at the top level that are given a single literal, and whose name no function has for a variable."""
+    written: set[str]
+    """The places that the file's code writes to, anywhere."""
+    written_at_import: set[str]
+    """The places that its top level writes to, or hands to a call that might. They may be another module's."""
 
 
 def read_assignments(tree: ast.Module) -> Assignments:
@@ -24,18 +29,22 @@ def read_assignments(tree: ast.Module) -> Assignments:
     for cls in tree.body:
         if isinstance(cls, ast.ClassDef):
             found |= {f"{cls.name}.{name}": value for name, value in _assigned_once(cls.body)}
-    nodes = list(ast.walk(tree)) if found else []
-    stores = _count_stores(nodes)
-    literals = {name for name, value in found.items() if isinstance(value, ast.Constant) and stores[name] == 1}
     expressions = {}
     for name, value in found.items():
         with contextlib.suppress(RecursionError, ValueError):  # A sum can be too long to print, and so can a number.
             expressions[name] = ast.unparse(value)
-    return Assignments(expressions, literals, {name for node in nodes for name in _written_to(node)})
+    nodes = {line: list(ast.walk(line)) for line in tree.body} if found else {}
+    stores = _count_stores([node for within in nodes.values() for node in within])
+    return Assignments(
+        expressions,
+        literals={name for name, value in found.items() if isinstance(value, ast.Constant) and stores[name] == 1},
+        written={_in_class(place, line) for line in nodes for node in nodes[line] for place in _written(node)},
+        written_at_import={place for node in _own_nodes(tree.body) for place in (*_written(node), *_handed_over(node))},
+    )
 
 
 def _assigned_once(body: list[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:
-    stores = _count_stores([node for line in body if not isinstance(line, _SCOPES) for node in ast.walk(line)])
+    stores = _count_stores(_own_nodes(body))
     for line in body:
         match line:
             case ast.Assign([ast.Name(name), *_], value) | ast.AnnAssign(ast.Name(name), value=ast.expr() as value):
@@ -43,26 +52,48 @@ def _assigned_once(body: list[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:
                     yield name, value
 
 
+def _own_nodes(body: list[ast.stmt]) -> list[ast.AST]:
+    """Those of a module or a class, with only the decorators of its functions and classes."""
+    parts = (line.decorator_list if isinstance(line, (*_FUNCTIONS, ast.ClassDef)) else [line] for line in body)
+    return [node for roots in parts for root in roots for node in ast.walk(root)]
+
+
 def _count_stores(nodes: list[ast.AST]) -> Counter[str]:
     return Counter(node.id for node in nodes if isinstance(node, ast.Name) and type(node.ctx) is ast.Store)
 
 
-def _written_to(node: ast.AST) -> list[str]:
-    kind = type(node)
-    if kind is ast.Global or kind is ast.Attribute or kind is ast.Subscript:
-        match node:
-            case ast.Global(names):
-                return names
-            case ast.Attribute(owner, name, ast.Store()) if getattr(owner, "id", None) != "self":
-                return [name]
-            case ast.Attribute(owner, name) if name in _MUTATORS:
-                return _container(owner)
-            case ast.Subscript(owner, _, ast.Store() | ast.Del()):
-                return _container(owner)
+def _written(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
+            return [place_of(node)]
+        case ast.Attribute(owner, method) if method in _MUTATORS:
+            return [f"{place_of(owner)}.*"]
+        case ast.Call(ast.Name("setattr"), [owner, *_]):
+            return [f"{place_of(owner)}.*"]
+        case ast.Global(names):
+            return names
     return []
 
 
-def _container(node: ast.expr) -> list[str]:
-    while isinstance(node, ast.Subscript):
+def _in_class(place: str, line: ast.stmt) -> str:
+    """A method reaches its class's members through `cls`, and what they contain also through `self`."""
+    head, _, rest = place.partition(".")
+    is_member = head == "cls" or (head == "self" and "." in rest)
+    return f"{line.name}.{rest}" if is_member and isinstance(line, ast.ClassDef) else place
+
+
+def _handed_over(node: ast.AST) -> list[str]:
+    if not isinstance(node, ast.Call):
+        return []
+    owners = [node.func.value] if isinstance(node.func, ast.Attribute) and node.func.attr not in _READERS else []
+    return [f"{place_of(value)}.*" for value in (*owners, *node.args, *(keyword.value for keyword in node.keywords))]
+
+
+def place_of(node: ast.expr) -> str:
+    """It starts with a dot if the expression does not start with a name."""
+    parts = []
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        key = node.attr if isinstance(node, ast.Attribute) else getattr(node.slice, "value", None)
+        parts.append(key if isinstance(key, str) else "*")
         node = node.value
-    return [node.id] if isinstance(node, ast.Name) else [node.attr] if isinstance(node, ast.Attribute) else []
+    return ".".join([getattr(node, "id", ""), *reversed(parts)])

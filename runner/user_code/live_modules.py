@@ -1,5 +1,6 @@
 """The code of the user's modules that this process has already imported, whose files may have been edited since."""
 
+import functools
 import hashlib
 import logging
 import sys
@@ -7,12 +8,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import FunctionType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from runner.user_code import bytecode
 from runner.user_code.assignments import Assignments
+from runner.user_code.main_source import MainSource
 from runner.user_code.outline import Outline, differences, is_scalar
-from runner.user_code.settings import changed_settings
+from runner.user_code.settings import ModuleSettings
 from runner.user_code.source_file import SourceFile, SourceLoader
 from runner.user_code.syntax import hash_bytes
 
@@ -22,6 +24,15 @@ ReadOutline: TypeAlias = Callable[[bytes], Outline]
 
 _known: dict[str, tuple[ModuleSpec, SourceFile, str]] = {}
 """The version that each module was last found to have, and the hash of its file then. A reload changes the spec."""
+
+
+class RuntimeChanges(NamedTuple):
+    """Both are by dotted name. `CodeSnapshot.extra_hashes` says why there are two."""
+
+    hashes: dict[str, str]
+    """Of literals that were set to other literals, and of definitions from before a reload."""
+    extra_hashes: dict[str, str]
+    """Of all the other constants that were set."""
 
 
 def imported_version(name: str, on_disk: SourceFile | None, outline: ReadOutline) -> SourceFile | None:
@@ -59,27 +70,28 @@ def _best_match(module: ModuleType, known: SourceFile | None, on_disk: SourceFil
     return replace(on_disk, source=None, byte_hash=digest, syntax_hash=digest)
 
 
-def runtime_changes(files: Iterable[SourceFile], outline: ReadOutline) -> tuple[dict[str, str], dict[str, str]]:
-    """Hashes by dotted name, for a snapshot's `runtime_changes` and its `values`.
-
-    The first are of definitions from before a reload, and of literals that the program has set to other literals.
-    The second are of all the other constants that it has set.
-    """
-    found: dict[str, str] = {}
-    values: dict[str, str] = {}
-    by_module = {file.module: file for file in files}
-    for name, file in by_module.items():
-        if (module := sys.modules.get(name)) is None:
-            continue
-        if file.source:
-            assigned = Assignments(*outline(file.source).assignments)
-            for key, value in changed_settings(module, file, assigned):
-                is_literal = key in assigned.literals and is_scalar(value)
-                (found if is_literal else values)[f"{name}.{key}"] = hash_bytes(ascii(value).encode())
+def runtime_changes(files: Iterable[SourceFile], outline: ReadOutline) -> RuntimeChanges:
+    """The constants that the program has set to other values, and the definitions from before a reload."""
+    found, by_module = RuntimeChanges({}, {}), {file.module: file for file in files}
+    imported = {name: module for name in by_module if (module := sys.modules.get(name)) is not None}
+    sources = {name: source for name in imported if (source := by_module[name].source)}
+    assignments = {name: Assignments(*outline(source).assignments) for name, source in sources.items()}
+    written_at_import = set[str]().union(*(assigned.written_at_import for assigned in assignments.values()))
+    script = functools.cache(MainSource)
+    for name, assigned in assignments.items():
+        for place, value, in_file in ModuleSettings(name, imported[name], assigned, written_at_import).changed():
+            is_literal = place in assigned.literals and is_scalar(value)
+            if is_literal or not script().sets_from_the_clock(place.rpartition(".")[2]):
+                label = by_module[name].label
+                log.info("%s.%s is %r in this process, and %r in %s.", name, place, value, in_file, label)
+                hashes = found.hashes if is_literal else found.extra_hashes
+                hashes[f"{name}.{place}"] = hash_bytes(ascii(value).encode())
+    for name, module in imported.items():
         for key, value in list(vars(module).items()):
-            if isinstance(value, type | FunctionType) and value.__module__ in by_module and (old := outdated(value)):
-                found[f"{name}.{key}"] = hash_bytes(old.encode())
-    return found, values
+            is_definition = issubclass(type(value), type | FunctionType)  # `isinstance` would wake a lazy proxy.
+            if is_definition and value.__module__ in by_module and (old := outdated(value)):
+                found.hashes[f"{name}.{key}"] = hash_bytes(old.encode())
+    return found
 
 
 def outdated(definition: Any) -> str | None:

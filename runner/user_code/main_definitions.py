@@ -48,14 +48,15 @@ class MainDefinitions:
         self.modules: set[str] = set()
         """The other modules that these definitions use, among which may be the user's."""
         self._pending, self._done = list(names), set[str]()
-        self._extras: dict[str, list[Any]] | None = {}
-        """By global, the `_extra_parts` of all that it holds. None once they are hashed along with the rest."""
+        self._extras: dict[str, list[Any]] = {}
+        """By global, the `_extra_parts` of all that it holds. The first pass sets them aside for the second."""
+        self._is_first_pass = True
         self.hashes = dict(self._hash_pending())
 
         # The ids of stored forks follow from `hashes` and `modules`, so whatever else counts is kept apart.
-        extras, self._extras, first_modules = self._extras, None, set(self.modules)
-        self.values = {name: self._hash(name, parts) for name, parts in extras.items()}
-        self.values |= dict(self._hash_pending())
+        self._is_first_pass, first_modules = False, set(self.modules)
+        self.extra_hashes = {name: self._hash(name, parts) for name, parts in self._extras.items()}
+        self.extra_hashes |= dict(self._hash_pending())
         self.modules, self.more_modules = first_modules, self.modules - first_modules
 
     def _hash_pending(self) -> Iterator[tuple[str, str]]:
@@ -71,7 +72,7 @@ class MainDefinitions:
                 yield name, self._hash(name, value)
 
     def _hash(self, name: str, value: Any) -> str:
-        self._name = name
+        self._current_name = name
         self._seen: dict[int, tuple[int, Any]] = {}
         found = hashlib.sha256(" ".join(self._tokens(value, 0)).encode()).hexdigest()
         return _before_runs.get((name, found), found)
@@ -100,10 +101,10 @@ class MainDefinitions:
 
     def _extra_tokens(self, value: Any, depth: int) -> Iterator[str]:
         if extra := self._extra_parts(value):
-            if self._extras is None:
-                yield from self._tokens(extra, depth + 1)
+            if self._is_first_pass:
+                self._extras.setdefault(self._current_name, []).append(extra)
             else:
-                self._extras.setdefault(self._name, []).append(extra)
+                yield from self._tokens(extra, depth + 1)
 
     def _parts(self, value: Any) -> Iterable[Any]:
         """What a value is made of."""
@@ -137,9 +138,8 @@ class MainDefinitions:
         """What `_parts` leaves out: a set's objects, and the class and slots of a user's enum, container or object."""
         kind = type(value)
         if kind in (set, frozenset):
-            # The order of a set differs between processes, so only members that have a name can be put in one.
-            named = (item for item in value if isinstance(item, enum.Enum | type | FunctionType))
-            return sorted(named, key=lambda item: getattr(item, "__qualname__", None) or repr(item))
+            # A set's order differs between processes, so only members that have a name of their own can be sorted.
+            return sorted((item for item in value if _own_name(item)), key=_own_name)
         if kind.__module__ != "__main__" and not self._locator.find(str(kind.__module__)):
             return []
         members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
@@ -195,7 +195,7 @@ def ignoring_writes_to_main(names: list[str]) -> Iterator[None]:
 
     def hashes() -> dict[tuple[int, str], str]:
         found = MainDefinitions(names, ModuleLocator()) if names else None
-        groups = (found.hashes, found.values) if found else ()
+        groups = (found.hashes, found.extra_hashes) if found else ()
         return {(number, name): value for number, group in enumerate(groups) for name, value in group.items()}
 
     before = hashes()
@@ -251,6 +251,14 @@ def _array_parts(value: Any) -> list[Any]:
     flat = array.ravel()
     content = flat.tolist() if array.dtype.hasobject else hashlib.sha256(flat.view(np.uint8).data).hexdigest()
     return [array.shape, str(array.dtype), content]
+
+
+def _own_name(value: Any) -> str:
+    """That of an enum's member, a class or a function. Lambdas and closures share theirs, and so have none."""
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__qualname__}.{value.name}"
+    is_named = isinstance(value, type | FunctionType) and "<" not in value.__qualname__
+    return f"{value.__module__}.{value.__qualname__}" if is_named else ""
 
 
 def _is_plain(value: Any) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
+from runner.user_code.assignments import place_of
 from runner.user_code.bytecode import compile_by_name, find_code, first_line, functions_in, nested_code
 from runner.user_code.syntax import parse
 
@@ -63,6 +64,21 @@ class MainSource:
         if _VOLATILE.search(ast.unparse(expression)) or any(self.volatile_assignment(n, depth + 1) for n in others):
             return expression
         return None
+
+    def sets_from_the_clock(self, key: str) -> bool:
+        """Whether any attribute or item of this name is given such a value, as in `CFG.log_file = f"{time()}.log"`."""
+        return key in self._volatile_keys
+
+    @functools.cached_property
+    def _volatile_keys(self) -> set[str]:
+        places: set[str] = set()
+        for file in reversed(self._files()):
+            lines = (node for node in ast.walk(self._parsed(file).tree) if isinstance(node, ast.Assign))
+            for line in sorted(lines, key=lambda node: node.lineno):
+                read = {place_of(node) for node in ast.walk(line.value) if isinstance(node, ast.Name | ast.Attribute)}
+                if read & places or _VOLATILE.search(ast.unparse(line.value)):
+                    places.update(map(place_of, line.targets))
+        return {place.rpartition(".")[2] for place in places if "." in place}
 
     @functools.cached_property
     def _assignments(self) -> dict[str, ast.expr]:

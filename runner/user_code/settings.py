@@ -1,8 +1,4 @@
-"""The constants of imported modules that a program has set to other values, as with `settings.WIDTH = 64`.
-
-Only plain values count: numbers, text, None, classes, functions, dtypes and small containers of those. They may be a
-module's globals, or the members of a class, a dict, a dataclass or a namespace there.
-"""
+"""The constants of imported modules that a program has set to other values, as with `settings.WIDTH = 64`."""
 
 import argparse
 import ast
@@ -10,51 +6,113 @@ import builtins
 import contextlib
 import dataclasses
 import functools
-import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from runner.user_code import bytecode
-from runner.user_code.assignments import Assignments
+from runner.user_code.assignments import Assignments, place_of
+from runner.user_code.plain_values import UNKNOWN, is_definition, members, plain
 from runner.user_code.source_file import SourceFile
 
-log = logging.getLogger(__name__)
-
-_MAX_ITEMS = 1000
-_UNKNOWN = object()
-_SINGLE_VALUES = (type(None), type(...), bool, int, float, complex, str, bytes)
-_DEFINITIONS = (type, FunctionType, BuiltinFunctionType)
 _ARITHMETIC = (ast.Constant, ast.UnaryOp, ast.BinOp, ast.unaryop, ast.operator)
 
 _set_by_runs: dict[tuple[str, str], tuple[Any, Any]] = {}
-"""By module and name, the value that a run left there, and the one before (unknown if it was not yet imported)."""
+"""By module and place, the value that a run left there, and the one before (unknown if it was not yet imported)."""
 
 
-class _Definition(str):
-    """A class, a function or a dtype, by its name."""
+@dataclass(frozen=True)
+class ModuleSettings:
+    name: str
+    module: ModuleType
+    assigned: Assignments
+    written_at_import: set[str]
+    """That of all the run's files together."""
+
+    def changed(self) -> Iterator[tuple[str, Any, Any]]:
+        """Each place that the program has set, with its value and the one that the file gives it."""
+        for place, live, in_file in self._constants():
+            value = self._before_runs(place, plain(live))
+            is_other = value is not UNKNOWN and in_file is not UNKNOWN and value != in_file
+            if is_other and (place in self.assigned.literals or not self._is_changed_by_code(place, in_file)):
+                yield place, value, in_file
+
+    def _constants(self) -> Iterator[tuple[str, Any, Any]]:
+        for place, expression in self.assigned.expressions.items():
+            owner, _, key = place.rpartition(".")
+            live = (members(vars(self.module).get(owner)) if owner else vars(self.module)).get(key, UNKNOWN)
+            value = plain(live)
+            if value is UNKNOWN and not members(live):
+                continue
+            if repr(value) == expression and (self.name, place) not in _set_by_runs:
+                continue  # This is so for most constants, and spares them the parser.
+            node = ast.parse(expression, mode="eval").body
+            whole = plain(self._evaluate(node))
+            is_comparable = value is not UNKNOWN and whole is not UNKNOWN and not self._is_changed_by_code(place, whole)
+            if not is_comparable and not owner and (by_key := self._members_in_file(node, type(live))):
+                found = members(live)
+                yield from ((f"{place}.{key}", found.get(key, UNKNOWN), plain(item)) for key, item in by_key.items())
+            else:
+                yield place, live, whole
+
+    def _before_runs(self, place: str, value: Any) -> Any:
+        left, before = _set_by_runs.get((self.name, place), (UNKNOWN, UNKNOWN))
+        return before if value == left else value
+
+    def _is_changed_by_code(self, place: str, in_file: Any) -> bool:
+        """The first value of such a place says nothing of what it holds once all is imported."""
+        owner = place.rpartition(".")[0]
+        rebindings = {place, owner, f"{owner}.*"} if owner else {place}
+        is_mutable = isinstance(in_file, list | dict)
+        return any(write in rebindings or (is_mutable and write.startswith(f"{place}.")) for write in self._writes)
+
+    @functools.cached_property
+    def _writes(self) -> set[str]:
+        prefix = f"{self.name.rpartition('.')[2]}."  # Another module may write to `settings.SIZES`.
+        return self.assigned.written | {place.removeprefix(prefix) for place in self.written_at_import}
+
+    def _members_in_file(self, node: ast.expr, kind: type) -> dict[Any, Any]:
+        """Those of a dict, or of an object that is made by calling its class. A `**` could override any of them."""
+        match node:
+            case ast.Dict(keys, values) if kind is dict and all(keys):
+                items = zip(keys, values, strict=True)
+                return {key.value: self._evaluate(value) for key, value in items if isinstance(key, ast.Constant)}
+            case ast.Call(function, [], keywords) if self._evaluate(function) is kind and _keeps_arguments(kind):
+                fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+                given = {keyword.arg: self._evaluate(keyword.value) for keyword in keywords}
+                return {} if None in given else {field.name: field.default for field in fields} | given
+        return {}
+
+    def _evaluate(self, node: ast.expr | None) -> Any:
+        """The value of an expression, if it can be had without calling anything and is the same at any time."""
+        with contextlib.suppress(ArithmeticError, TypeError, ValueError):  # The file may have been edited since it ran.
+            match node:
+                case ast.Constant(value):
+                    return value
+                case ast.UnaryOp() | ast.BinOp() if all(isinstance(part, _ARITHMETIC) for part in ast.walk(node)):
+                    return eval(compile(ast.Expression(node), "", "eval"), {})
+                case ast.List(items) | ast.Tuple(items) | ast.Set(items):
+                    return {ast.List: list, ast.Tuple: tuple, ast.Set: set}[type(node)](map(self._evaluate, items))
+                case ast.Dict(keys, values):
+                    return dict(zip(map(self._evaluate, keys), map(self._evaluate, values), strict=True))
+                case ast.Name() | ast.Attribute() if place_of(node) not in self.assigned.written:
+                    return self._definition_at(place_of(node))
+        return UNKNOWN
+
+    def _definition_at(self, place: str) -> Any:
+        name, *attributes = place.split(".")
+        value = vars(self.module).get(name, vars(builtins).get(name, UNKNOWN))
+        for attribute in attributes:
+            value = vars(value).get(attribute, UNKNOWN) if issubclass(type(value), ModuleType | type) else UNKNOWN
+        return value if is_definition(value) else UNKNOWN
 
 
-def changed_settings(module: ModuleType, file: SourceFile, assigned: Assignments) -> Iterator[tuple[str, Any]]:
-    """Each name in the module that has another value than its file gives it, with that value."""
-    evaluate = functools.partial(_evaluate, module=module, written_to=assigned.written_to)
-    for name, expression in assigned.expressions.items():
-        owner, _, key = name.rpartition(".")
-        live = (_members(vars(module).get(owner)) if owner else vars(module)).get(key, _UNKNOWN)
-        if (plain := _plain(live)) is _UNKNOWN and not _members(live):
-            continue
-        if repr(plain) == expression and (file.module, name) not in _set_by_runs:
-            continue  # This is so for most names, and spares them the parser.
-        node = ast.parse(expression, mode="eval").body
-        for place, value, written in _written_values(name, live, node, evaluate):
-            left, before = _set_by_runs.get((file.module, place), (_UNKNOWN, _UNKNOWN))
-            value = before if (value := _plain(value)) == left else value
-            is_own_change = place not in assigned.literals and not assigned.written_to.isdisjoint(place.split("."))
-            # Other modules fill a registry that starts empty, as they are imported.
-            if not is_own_change and value is not _UNKNOWN and written not in (value, _UNKNOWN, [], {}):
-                log.info("%s.%s is %r in this process, and %r in %s.", file.module, place, value, written, file.label)
-                yield place, value
+def _keeps_arguments(kind: type) -> bool:
+    """A dataclass may not, if it has code of its own for that. The `__init__` that Python writes is in no file."""
+    code = getattr(vars(kind).get("__init__"), "__code__", None)
+    is_generated = code is not None and code.co_filename.startswith("<") and not hasattr(kind, "__post_init__")
+    return is_generated or kind in (dict, SimpleNamespace, argparse.Namespace)
 
 
 @contextlib.contextmanager
@@ -66,8 +124,8 @@ def ignoring_writes_to_modules(files: Iterable[SourceFile]) -> Iterator[None]:
         yield
     finally:
         for place, value in _all_values(modules).items():
-            if (earlier := before.get(place, _UNKNOWN)) != value:
-                left, first = _set_by_runs.get(place, (_UNKNOWN, _UNKNOWN))
+            if (earlier := before.get(place, UNKNOWN)) != value:
+                left, first = _set_by_runs.get(place, (UNKNOWN, UNKNOWN))
                 _set_by_runs[place] = value, (first if earlier == left else earlier)
 
 
@@ -77,112 +135,10 @@ def _all_values(modules: list[str]) -> dict[tuple[str, str], Any]:
         for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
             if name.startswith("__"):
                 continue
-            found[module, name] = _plain(value)
+            found[module, name] = plain(value)
             is_imported_class = issubclass(type(value), type) and value.__module__ != module
-            for key, member in () if is_imported_class else _members(value).items():
+            for key, member in () if is_imported_class else members(value).items():
                 place = f"{name}.{key}"
                 if type(member) is not FunctionType or member.__qualname__ != place:  # A method is no constant.
-                    found[module, place] = _plain(member)
+                    found[module, place] = plain(member)
     return found
-
-
-def _written_values(
-    name: str, live: Any, node: ast.expr, evaluate: Callable[[ast.expr | None], Any]
-) -> Iterator[tuple[str, Any, Any]]:
-    """The name, the live value and the written value of a constant, or of each member of one at the top level."""
-    written = None if "." in name else _written_members(node, type(live), evaluate)
-    if written is None:
-        yield name, live, _plain(evaluate(node))
-    else:
-        members = _members(live)
-        yield from ((f"{name}.{key}", members[key], _plain(value)) for key, value in written.items() if key in members)
-
-
-def _written_members(node: ast.expr, kind: type, evaluate: Callable[[ast.expr | None], Any]) -> dict[Any, Any] | None:
-    """None unless the expression makes a dict, or calls `kind` itself. A `**` in it could override any member."""
-    match node:
-        case ast.Dict(keys, values) if kind is dict and all(keys):
-            return {
-                key.value: evaluate(v) for key, v in zip(keys, values, strict=True) if isinstance(key, ast.Constant)
-            }
-        case ast.Call(function, [], keywords) if evaluate(function) is kind and not hasattr(kind, "__post_init__"):
-            fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-            given = {keyword.arg: evaluate(keyword.value) for keyword in keywords}
-            return None if None in given else {field.name: field.default for field in fields} | given
-    return None
-
-
-def _evaluate(node: ast.expr | None, module: ModuleType, written_to: set[str]) -> Any:
-    """The value of an expression, if it can be had without calling anything and is the same at any time."""
-    evaluate = functools.partial(_evaluate, module=module, written_to=written_to)
-    match node:
-        case ast.Constant(value):
-            return value
-        case ast.UnaryOp() | ast.BinOp() if all(isinstance(part, _ARITHMETIC) for part in ast.walk(node)):
-            with contextlib.suppress(Exception):  # The file may have been edited since it ran.
-                return eval(compile(ast.Expression(node), "", "eval"), {})
-        case ast.List(items):
-            return list(map(evaluate, items))
-        case ast.Tuple(items):
-            return tuple(map(evaluate, items))
-        case ast.Set(items):
-            with contextlib.suppress(TypeError):
-                return set(map(evaluate, items))
-        case ast.Dict(keys, values):
-            with contextlib.suppress(TypeError):
-                return dict(zip(map(evaluate, keys), map(evaluate, values), strict=True))
-        case ast.Name(name) if name not in written_to:
-            return _if_definition(vars(module).get(name, getattr(builtins, name, _UNKNOWN)))
-        case ast.Attribute(owner, name) if name not in written_to:
-            return _if_definition(getattr(evaluate(owner), "__dict__", {}).get(name, _UNKNOWN))
-    return _UNKNOWN
-
-
-def _if_definition(value: Any) -> Any:
-    return value if issubclass(type(value), (*_DEFINITIONS, ModuleType)) or _is_dtype(type(value)) else _UNKNOWN
-
-
-def _is_dtype(kind: type) -> bool:
-    return (kind.__name__, kind.__module__) == ("dtype", "torch")
-
-
-def _members(value: Any) -> Mapping[str, Any]:
-    kind = type(value)  # Unlike isinstance, this runs none of a proxy's code.
-    if kind is dict:
-        return {key: item for key, item in list(value.items()) if type(key) is str} if len(value) <= _MAX_ITEMS else {}
-    if issubclass(kind, type | SimpleNamespace | argparse.Namespace):
-        return {key: item for key, item in list(vars(value).items()) if not key.startswith("__")}
-    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    return {field.name: getattr(value, field.name, _UNKNOWN) for field in fields}
-
-
-def _plain(value: Any) -> Any:
-    """A copy whose `ascii` is the same in every process, or `_UNKNOWN`."""
-    try:
-        return _copy(value, iter(range(_MAX_ITEMS)))
-    except (TypeError, RecursionError):
-        return _UNKNOWN
-
-
-def _copy(value: Any, budget: Iterator[int]) -> Any:
-    kind = type(value)
-    if next(budget, None) is None or (kind is int and value.bit_length() > _MAX_ITEMS):
-        raise TypeError("too large")
-    if kind in _SINGLE_VALUES:
-        return value
-    if kind in (list, tuple):
-        return kind([_copy(item, budget) for item in value])
-    if kind in (set, frozenset):
-        return sorted([_copy(item, budget) for item in list(value)], key=ascii)
-    if kind is dict:
-        return {_copy(key, budget): _copy(item, budget) for key, item in list(value.items())}
-    if _is_dtype(kind):
-        return _Definition(value)
-    if not issubclass(kind, _DEFINITIONS):
-        raise TypeError("not plain")
-    package = str(value.__module__).partition(".")[0]  # Libraries move their names.
-    # No file's hash covers a script's own definition.
-    functions = bytecode.functions_in({value.__name__: value}) if package == "__main__" else ()
-    return _Definition(
-        " ".join([f"{package}.{value.__qualname__}", *(bytecode.hash_code(f.__code__) for f in functions)])
-    )

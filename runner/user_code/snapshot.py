@@ -31,8 +31,11 @@ class CodeSnapshot:
     main_source: bytes | None = None
     runtime_changes: dict[str, str] = field(default_factory=dict)
     """The hashes of values in imported modules that differ from their files, such as a constant that a script set."""
-    values: dict[str, str] = field(default_factory=dict)
-    """Further hashes of that kind, and of `__main__`. They are no part of `hashes`, from which forks have their ids."""
+    extra_hashes: dict[str, str] = field(default_factory=dict)
+    """Those of the other constants that were set, and of the enums, slots and sets in `__main__`.
+
+    A stored fork's id follows from `hashes`, so nothing can be added there. These are compared with a run's record.
+    """
 
     @property
     def hashes(self) -> dict[str, str]:
@@ -65,14 +68,20 @@ class CodeReader:
                 definitions = MainDefinitions(in_main, self.locator)
                 source = definitions.source.module_text(in_main).encode()
                 snapshot = CodeSnapshot(main_names=in_main, main_hashes=definitions.hashes, main_source=source)
-                snapshot.values = {f"__main__.{name}": value for name, value in sorted(definitions.values.items())}
+                snapshot.extra_hashes = {
+                    f"__main__.{name}": value for name, value in sorted(definitions.extra_hashes.items())
+                }
                 names, more_modules = names | definitions.modules, definitions.more_modules
             files = self.reachable_files(names)
             late = {label: file for label, file in self.reachable_files(more_modules).items() if label not in files}
-            changed, values = runtime_changes(files.values(), self._outlines.read)
+            changed, extra = runtime_changes(files.values(), self._outlines.read)
             self._outlines.save()
             self._snapshots[key] = replace(
-                snapshot, files=files, late_files=late, runtime_changes=changed, values=snapshot.values | values
+                snapshot,
+                files=files,
+                late_files=late,
+                runtime_changes=changed,
+                extra_hashes=snapshot.extra_hashes | extra,
             )
         return self._snapshots[key]
 

@@ -1,10 +1,13 @@
 """Files that a task or a dataset is given, and that every attempt reads."""
 
+from pathlib import Path
+
 import pytest
 
+import runner
+from runner.rundir.provenance import read_attempts
 from tests.editing import JOB, OWN_NET, write, write_net, write_table
-from tests.resuming import train
-from tests.runs import result
+from tests.resuming import at_step, train
 
 CODE = """
 from pathlib import Path
@@ -55,16 +58,23 @@ def test_a_changed_file_gets_a_warning_or_a_fork(job, caplog):
     assert train(*job, FORK) == first
 
 
-def test_a_resume_across_a_changed_file_is_on_record_once():
-    train(*JOBS["task"], "run.pause_at=2")
+@pytest.mark.parametrize("is_live", [False, True])
+def test_a_file_that_changes_before_the_run_has_finished_gets_a_warning_from_then_on(is_live, caplog):
+    job, replace = [*JOBS["task"], FORK], at_step(1, lambda _: is_live and write({"b.txt": "2"}))
+    paused = train(*job, "run.pause_at=2", callbacks=[replace])
     write({"b.txt": "2"})
-    train(*JOBS["task"], "run.pause_at=4")
-    expected = {"step": 2, "kind": "file", "what": "b.txt (task.teacher_path) has changed"}
-    assert result(train(*JOBS["task"]))["changes"] == [expected]
+    for _ in range(3):
+        caplog.clear()
+        assert train(*job)["dir"] == paused["dir"]
+        assert "b.txt (task.teacher_path)" in caplog.text
 
 
-def test_a_file_that_the_task_writes_is_no_input(caplog):
-    job = [*TASK, "+task.plot_path=a.txt", FORK]
-    paused = train(*job, "run.pause_at=3")
-    assert (train(*job)["dir"], train(*job)["dir"]) == (paused["dir"], paused["dir"])
-    assert caplog.text.count("WARNING") == caplog.text.count("counts as an output") == 1
+def test_a_run_that_writes_to_its_path_goes_on_after_a_kill_and_is_averaged_with_its_seeds():
+    job = [*TASK, "+task.plot_path=plot.txt", FORK]
+    train(*job, "seed=1")
+    train(*job, "run.pause_at=2")
+    Path("plot.txt").write_text("as if a killed attempt had written it")
+    assert [attempt["step"] for attempt in read_attempts(train(*job)["dir"])] == [0, 2]
+    train(*job)
+    one, other = runner.list_runs("outputs")
+    assert one["data_version"] == other["data_version"]

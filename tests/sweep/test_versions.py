@@ -103,5 +103,7 @@ def test_a_search_has_a_study_for_each_version_of_a_module_that_is_loaded_by_nam
         write({"act.py": f"from torch.nn import {layer} as Layer"})
         done = cli("-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH, "run.resume=fork")
         assert (done.status, done.out) == (0, shown.setdefault(layer, done.out))
+        study = next(line for line in done.err.splitlines() if "search is kept" in line)
+        assert study in cli("-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH).err  # `auto` finds it too.
     studies = [json.loads(path.read_text())["trials"] for path in Path("outputs").glob(".sweeps/*/study.json")]
     assert len({trials[0]["cost"] for trials in studies}) == len(studies) == 3

@@ -233,7 +233,7 @@ def test_the_class_of_an_enum_or_a_tuple_counts_and_so_do_slots_and_a_sets_membe
         return CodeReader().snapshot(["__main__.Net"])
 
     before, again, edited = taken(HELD), taken(HELD), taken(HELD.replace(*edit))
-    assert before.values == again.values != edited.values
+    assert before.extra_hashes == again.extra_hashes != edited.extra_hashes
     assert (before.hashes, list(before.late_files)) == (edited.hashes, ["helper.py"])
 
 
@@ -241,7 +241,7 @@ def test_the_class_of_an_enum_or_a_tuple_counts_and_so_do_slots_and_a_sets_membe
 def test_these_hashes_too_are_the_same_on_every_python_and_leave_the_ids_of_forks_alone(execute):
     execute(HELD)
     taken = CodeReader().snapshot(["__main__.Net"])
-    assert (digest(taken.hashes), digest(taken.values)) == ("68f01bff8495", "994a6658ce30")
+    assert (digest(taken.hashes), digest(taken.extra_hashes)) == ("68f01bff8495", "994a6658ce30")
 
 
 @pytest.mark.parametrize("execute", ["notebook"], indirect=True)
@@ -249,7 +249,7 @@ def test_what_a_run_writes_to_a_slot_does_not_count(execute):
     execute(HELD)
     with importing_from(before := CodeReader().snapshot(["__main__.Net"])):
         execute("node.scale = 9")
-    assert CodeReader().snapshot(["__main__.Net"]).values == before.values
+    assert CodeReader().snapshot(["__main__.Net"]).extra_hashes == before.extra_hashes
 
 
 @pytest.mark.parametrize("execute", ["notebook", "script"], indirect=True)

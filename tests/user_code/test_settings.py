@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import sys
+from types import ModuleType
 
 import pytest
 import torch
@@ -29,8 +31,13 @@ DTYPE = torch.float32
 OPTIONS = {"lr": 0.1, "device": torch.device("cpu"), "acts": [nn.Tanh]}
 MORE = dict(depth=2)
 args = argparse.Namespace(heads=4)
+WEIGHTS = {0: 1.0, 1: 1.0}
 class CFG:
     gain = 1.0
+    layers = []
+    log_file = "train.log"
+print(CFG.gain, HIDDEN, OPTIONS.get("lr"))
+OPTIONS["device"] = "cpu"
 @dataclasses.dataclass
 class Config:
     scale: float = 1.0
@@ -39,12 +46,42 @@ class Config:
 cfg = Config(bias=False)
 class Net:
     def __init__(self):
-        gain = self.gain = CFG.gain
+        self.head = argparse.Namespace()
+        gain = self.gain = self.head.gain = CFG.gain
+        layers = self.layers = []
+        layers.append(1), self.layers.append(1)
 
 # None of what follows has the value that its first assignment shows, and yet no program has set it.
 BEGAN = time.time()
 REGISTRY, LAYERS, TABLE = {}, [1], {"a": 1}
-PLUGINS = []
+PLUGINS = ["built in"]
+ORDER = [1, 2]
+ORDER.reverse()
+MERGED = {"a": 1}
+def merge(into, more):
+    into.update(more)
+merge(MERGED, {"a": 2})
+class Loaded:
+    rate = 1
+for key in ["rate"]:
+    setattr(Loaded, key, 2)
+class Rewriting(type):
+    def __new__(meta, name, bases, members):
+        return super().__new__(meta, name, bases, members | {"fields": (1, 2)})
+class Node(metaclass=Rewriting):
+    fields = (1,)
+class Base:
+    seen = []
+    built = 0
+    def __init_subclass__(cls):
+        Base.built += 1
+        cls.seen.append(1)
+class Child(Base): pass
+class Proxy:
+    __class__ = property(lambda self: 1 / 0)
+lazy = Proxy()
+odd = argparse.Namespace()
+vars(odd)[0] = "no text"
 STAGES = [1]
 STAGES.append(2)
 LIMITS = {"a": 1}
@@ -83,6 +120,9 @@ CHANGES = {
     "OPTIONS.acts": ("OPTIONS['acts'][0] = nn.ELU", "OPTIONS['acts'] = []"),
     "MORE.depth": ("MORE.update(depth=3)", "MORE['depth'] = 4"),
     "args.heads": ("args.heads = 2", "args.heads = 1"),
+    "WEIGHTS": ("WEIGHTS[1] = 5.0", "WEIGHTS = {2: 1.0}"),
+    "WIDTH": ("import numpy; WIDTH = numpy.int64(4)", "import numpy; WIDTH = numpy.logspace(0, 1, 2)[1]"),
+    "CFG.layers": ("CFG.layers = [64]", "CFG.layers = [64, 64]"),
     "CFG.gain": ("CFG.gain = 3.0", "CFG.gain = None"),
     "cfg.scale": ("cfg.scale = 5.0", "cfg = Config(scale=2.0, bias=False)"),
     "cfg.bias": ("cfg.bias = True", "cfg.bias = None"),
@@ -108,7 +148,7 @@ def execute(line):
 def test_a_module_that_is_only_imported_has_the_hashes_of_its_file():
     written = snapshot()
     execute("Net()")
-    assert (snapshot(), written.values) == (written, {})
+    assert (snapshot(), written.extra_hashes) == (written, {})
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -117,7 +157,7 @@ def test_each_kind_of_constant_counts_with_its_value_and_leaves_the_ids_of_forks
     for line in CHANGES[name] * 2:
         forget_imports()
         execute(line)
-        found.append(snapshot().values)
+        found.append(snapshot().extra_hashes)
         assert (list(found[-1]), snapshot().hashes) == ([f"settings.{name}"], written.hashes)
     assert found[0] == found[2] != found[1] == found[3]
 
@@ -135,7 +175,7 @@ def test_what_a_run_sets_does_not_count(is_imported):
 
 def test_a_value_that_is_too_large_or_not_plain_is_passed_over():
     execute("HIDDEN = tuple(range(10**5)); SIZES.append(SIZES); CLAMP = torch.ones(1); AREA = 10**5000")
-    assert snapshot().values == {}
+    assert snapshot().extra_hashes == {}
 
 
 def test_a_scripts_own_function_counts_by_its_code():
@@ -143,7 +183,7 @@ def test_a_scripts_own_function_counts_by_its_code():
     for body in "x", "2 * x", "x":
         execute("pass")
         importlib.import_module("settings").ACT = eval(f"lambda x: {body}", {"__name__": "__main__"})
-        found.append(snapshot().values)
+        found.append(snapshot().extra_hashes)
     assert found[0] == found[2] != found[1]
 
 
@@ -165,12 +205,38 @@ def test_a_loop_over_a_constant_gives_each_value_a_run_also_where_the_first_is_n
         assert f"settings.{name} had another value in training" in cli("evaluate", *model).err
 
 
+def test_without_fork_another_value_gets_a_warning_and_a_resume_across_it_is_on_record(caplog):
+    write_table()
+    finished, _ = runner.run(JOB), runner.run([*JOB, "seed=1", "run.pause_at=3"])
+    execute("CFG.gain = 3.0")
+    assert (runner.run(JOB), "settings.CFG.gain has changed" in caplog.text) == (finished, True)
+    runner.run([*JOB, "seed=1", "run.pause_at=4"])
+    expected = {"step": 3, "kind": "setting", "what": "settings.CFG.gain has changed"}
+    assert runner.run([*JOB, "seed=1"])["changes"] == [expected]
+
+
+def test_a_value_from_the_clock_does_not_count(project, monkeypatch):
+    script = """
+import net, settings, time
+def main():
+    stamp = time.time()
+    settings.CFG.log_file = f"{stamp}.log"
+    settings.CFG.gain = 2.0
+main()
+"""
+    write({"train.py": script})
+    monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
+    main.__file__ = str(project / "train.py")
+    exec(script, vars(main))
+    assert list(snapshot().extra_hashes) == ["settings.CFG.gain"]
+
+
 def test_a_run_of_an_earlier_release_goes_on_with_a_warning_and_shares_no_steps(caplog):
     write_table()
     execute("CFG.gain = 3.0")
     paused = runner.run([*JOB, "run.pause_at=3"])
     stored = json.loads((file := directory(paused) / "fingerprints.json").read_text())
-    del stored["values"]
+    del stored["extra_hashes"]
     file.write_text(json.dumps(stored))
     resumed = runner.run([*JOB, "run.resume=fork"])
     assert (resumed["dir"], resumed["status"], resumed.get("changes", [])) == (paused["dir"], "finished", [])
