@@ -11,6 +11,7 @@ import torch
 
 import runner
 from tests.runs import COMMAND, ENV, REPO, assert_same_run, history, wait_until
+from tests.verify.in_process import attempt_in_this_process
 
 CASES = {
     "spirals": ([], lambda run: run["metrics"]["test/worst_recall"] > 0.9 and history(run)[-1]["head/travel"] > 0),
@@ -60,7 +61,9 @@ def test_an_example_learns_and_resumes_exactly(examples, name, caplog):
 
 
 @pytest.mark.parametrize("name", VERIFIED)
-def test_an_example_passes_verify(examples, name, cli):
+def test_an_example_passes_verify(examples, name, cli, monkeypatch):
+    if name in ("encoder", "tagger"):  # lora has new processes with transformers, and its library keeps names in sets.
+        attempt_in_this_process(monkeypatch, name)
     if name == "pretrain":
         write_shards()
     done = cli("verify", f"experiment={name}", *VERIFIED[name])

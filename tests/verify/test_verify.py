@@ -2,19 +2,17 @@
 
 import math
 import os
-import pickle
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from runner.verify import plan, worker
-from runner.verify.processes import Processes
+from runner.verify import plan
 from tests.runs import COMMAND, ENV, REPO, shell, wait_until
+from tests.verify.in_process import attempt_in_this_process
 
 ROWS = ["data=custom", "data.train._target_=subjects.Rows", "+data.train.size=2000"]
 
@@ -38,12 +36,7 @@ def scratch(project, tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def verify(cli, scratch, monkeypatch):
-    def record(self, job, plan, hash_seed):
-        sys.modules.pop("subjects", None)
-        return worker.record(*pickle.loads(pickle.dumps((job, plan))))
-
-    monkeypatch.setattr(Processes, "prestart", lambda self, hash_seeds: None)
-    monkeypatch.setattr(Processes, "record", record)
+    attempt_in_this_process(monkeypatch, "subjects")
     monkeypatch.setattr(plan, "_MAX_STEPS", 24)
     monkeypatch.setattr(plan, "_TRAINING_SECONDS", 1e6)
 
