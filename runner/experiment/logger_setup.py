@@ -17,11 +17,11 @@ from runner.rundir.version_recorder import VersionRecorder
 class _RecordVersionOnSync(Logger):
     """It logs nothing. Loggers are synced before each checkpoint and the result, when the version must be on disk."""
 
-    def __init__(self, recorder: VersionRecorder) -> None:
-        self.recorder = recorder
+    def __init__(self, recorder: VersionRecorder, progress: Progress) -> None:
+        self.recorder, self.progress = recorder, progress
 
     def sync(self) -> None:
-        self.recorder.commit()
+        self.recorder.commit(has_ended=self.progress.ended is not None)
 
 
 def histogram_options(run: RunOptions) -> Mapping[str, Any] | None:
@@ -40,7 +40,7 @@ def build_loggers(
     loggers = LoggerGroup()
     if recorder is not None:
         loggers += [
-            _RecordVersionOnSync(recorder),
+            _RecordVersionOnSync(recorder, progress),
             JsonlLogger(directory.metrics),
             TensorBoardLogger(directory, job.raw),
         ]

@@ -14,6 +14,7 @@ from runner.rundir.version_recorder import code_fingerprints, sources_of
 
 log = logging.getLogger(__name__)
 
+_KIND_NAMES = {"images": "data", "setting": "code", "file": "input", "argument": "config"}
 _FORK = "run.resume=fork trains a run for the present version beside it"
 _RESTART = "run.resume=restart moves the run aside and trains afresh"
 
@@ -79,9 +80,7 @@ def _read(directory: RunDirectory) -> Fingerprints | None:
 
 
 def _summary(directory: RunDirectory, changes: Sequence[Change]) -> str:
-    kind = {"images": "data", "setting": "code", "file": "input", "argument": "config"}.get(
-        changes[0].kind, changes[0].kind
-    )
+    kind = _KIND_NAMES.get(changes[0].kind, changes[0].kind)
     return f"The {kind} of {directory} is not what it was: {describe(changes)}."
 
 

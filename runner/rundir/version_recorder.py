@@ -31,6 +31,7 @@ class VersionRecorder:
         self._written = stored = Fingerprints.read(directory) if directory.has_checkpoint() else None
         self._copied: dict[str, str] | None = None
         self.fingerprints = stored or Fingerprints({}, {}, inputs=version.inputs | version.read_files)
+        self._mark_rewritten(version.read_files)
         code_changed = any(change.kind in ("code", "setting") for change in changes)
         if stored:
             version.code.late_files = late_files_now(stored, version.code) | version.code.late_files
@@ -72,24 +73,24 @@ class VersionRecorder:
             self._write()
         return self.fingerprints.changes
 
-    def commit(self) -> None:
+    def commit(self, has_ended: bool) -> None:
         """Call this before each checkpoint and before the result."""
         self._lock.check_in_place()
         self._set_old_code_aside()
-        self._mark_rewritten_files()
+        if has_ended and self._version.read_files:  # Until then, the next attempt would notice a change as it starts.
+            self._mark_rewritten(fingerprint_read_files(self._version.config))
         self._write()
         if self._copied != self.fingerprints.code:
             store_code(self.directory, sources_of(self._version.code), self.fingerprints.code)
             self._copied = self.fingerprints.code
 
-    def _mark_rewritten_files(self) -> None:
+    def _mark_rewritten(self, read_files: dict[str, dict[str, Any]]) -> None:
         """The user's code may write to a path that it is given. That must not make each rerun another version."""
-        inputs = dict(self.fingerprints.inputs)
-        if inputs.keys() & self._version.read_files.keys():
-            for key, now in fingerprint_read_files(self._version.config).items():
-                if inputs.get(key, now)["hash"] != now["hash"]:
-                    inputs[key] = inputs[key] | {"rewritten": True}
-            self.fingerprints = replace(self.fingerprints, inputs=inputs)
+        inputs = {
+            key: then if read_files.get(key, then)["hash"] == then["hash"] else then | {"rewritten": True}
+            for key, then in self.fingerprints.inputs.items()
+        }
+        self.fingerprints = replace(self.fingerprints, inputs=inputs)
 
     def _set_old_code_aside(self) -> None:
         for change in self.fingerprints.changes[len(self._written.changes) if self._written else 0 :]:

@@ -69,6 +69,14 @@ def test_a_file_that_changes_before_the_run_has_finished_gets_a_warning_from_the
         assert "b.txt (task.teacher_path)" in caplog.text
 
 
+def test_a_resume_across_a_change_stays_on_record_when_the_file_is_put_back(caplog):
+    for text, pause in ("1", 2), ("2", 4), ("1", "null"), ("1", "null"):
+        write({"b.txt": text})
+        caplog.clear()
+        train(*JOBS["task"], f"run.pause_at={pause}")
+    assert "b.txt (task.teacher_path) changed before" in caplog.text
+
+
 def test_a_run_that_writes_to_its_path_goes_on_after_a_kill_and_is_averaged_with_its_seeds():
     job = [*TASK, "+task.plot_path=plot.txt", FORK]
     train(*job, "seed=1")
