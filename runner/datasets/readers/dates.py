@@ -69,7 +69,7 @@ def assemble(parts: pa.StructArray, order: str) -> pa.Array:
     year = np.where(year_size == 2, year + np.where(year < 69, 2000, 1900), year)  # as strptime does
     month, day = np.where(month_first, a, b), np.where(year_first, c, np.where(month_first, b, a))
     months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
-    days = months.astype("datetime64[D]") + (day - 1)
+    days = months.astype("datetime64[D]") + (day - 1).astype("timedelta64[D]")
 
     hour, minute, second = number("hour"), number("minute"), number("second")
     valid = (year_size > 1) & (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)
@@ -83,4 +83,4 @@ def assemble(parts: pa.StructArray, order: str) -> pa.Array:
     zone = (number("zone_hour") * 60 + number("zone_minute")) * np.where(equals("side", "-"), -1, 1)
     text["fraction"] = pc.utf8_slice_codeunits(pc.ascii_rpad(text["fraction"], 6, "0"), 0, 6)
     micros = ((hour * 60 + minute - zone) * 60 + second) * 10**6 + number("fraction")
-    return pa.array(days.astype("datetime64[us]") + micros, TIMESTAMP, mask=~valid)
+    return pa.array(days.astype("datetime64[us]") + micros.astype("timedelta64[us]"), TIMESTAMP, mask=~valid)
