@@ -35,7 +35,7 @@ def mixed():
         "hour": [rng.randrange(5) for _ in range(N)],
         "zip": [rng.choice(["007", "A12", "", "010"]) for _ in range(N)],
         "paid": [rng.random() < 0.5 for _ in range(N)],
-        "day": [str(np.datetime64("2020-01-01") + rng.randrange(900)) for _ in range(N)],
+        "day": [str(np.datetime64("2020-01-01") + np.timedelta64(rng.randrange(900), "D")) for _ in range(N)],
         "note": [" ".join(rng.choices(WORDS, k=6)) for _ in range(N)],
         "place": [f"[{rng.random():.3f}, {rng.random():.3f}]" for _ in range(N)],
         "token": [f"{rng.getrandbits(64):x}z" for _ in range(N)],
