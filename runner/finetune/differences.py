@@ -16,7 +16,7 @@ from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
 from runner.rundir.json_files import read_json
-from runner.rundir.version import describe, differences, images_now
+from runner.rundir.version import changed_in_both, describe, differences, images_now
 from runner.samplers.options import has_token_budget, parse_sampler
 
 log = logging.getLogger(__name__)
@@ -156,10 +156,7 @@ def _changed_code(job: Job, run: RunDirectory) -> str | None:
     then, now = stored.syntax, code.hashes
     if then is None:  # Release 1 hashed bytes.
         then, now = stored.code, {label: file.byte_hash for label, file in code.files.items()}
-    changed = {label for label in now if then.get(label, now[label]) != now[label]}
-    changed |= {
-        name for name, value in code.extra_hashes.items() if (stored.extra_hashes or {}).get(name, value) != value
-    }
+    changed = changed_in_both(then, now) | changed_in_both(stored.extra_hashes, code.extra_hashes)
     return describe([f"{label} has changed" for label in sorted(changed)]) or None
 
 

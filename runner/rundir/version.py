@@ -79,10 +79,14 @@ def code_changes(stored: Fingerprints, code: CodeSnapshot) -> list[Change]:
 def code_differences(one: Fingerprints, other: Fingerprints) -> list[str]:
     """The files and definitions that two runs have both used, in other versions, and constants that one has set."""
     if one.syntax is None or other.syntax is None:
-        return [label for label in one.code if other.code.get(label, one.code[label]) != one.code[label]]
-    groups = (one.syntax, other.syntax), (one.extra_hashes or {}, other.extra_hashes or {})
-    names = {name for then, now in groups for name in then.keys() & now.keys() if then[name] != now[name]}
+        return sorted(changed_in_both(one.code, other.code))
+    names = changed_in_both(one.syntax, other.syntax) | changed_in_both(one.extra_hashes, other.extra_hashes)
     return sorted(names | (one.settings.keys() ^ other.settings.keys()))
+
+
+def changed_in_both(then: Mapping[str, str] | None, now: Mapping[str, str] | None) -> set[str]:
+    """The names that have a hash on both sides, and not the same one."""
+    return {name for name in then.keys() & now.keys() if then[name] != now[name]} if then and now else set()
 
 
 def late_files_now(stored: Fingerprints, code: CodeSnapshot) -> dict[str, SourceFile]:
