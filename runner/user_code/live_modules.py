@@ -1,6 +1,5 @@
 """The code of the user's modules that this process has already imported, whose files may have been edited since."""
 
-import functools
 import hashlib
 import logging
 import sys
@@ -77,11 +76,11 @@ def runtime_changes(files: Iterable[SourceFile], outline: ReadOutline) -> Runtim
     sources = {name: source for name in imported if (source := by_module[name].source)}
     assignments = {name: Assignments(*outline(source).assignments) for name, source in sources.items()}
     written_at_import = set[str]().union(*(assigned.written_at_import for assigned in assignments.values()))
-    script = functools.cache(MainSource)
+    script = MainSource()
     for name, assigned in assignments.items():
         for place, value, in_file in ModuleSettings(name, imported[name], assigned, written_at_import).changed():
             is_literal = place in assigned.literals and is_scalar(value)
-            if is_literal or not script().sets_from_the_clock(place.rpartition(".")[2]):
+            if is_literal or not script.sets_from_the_clock(place.rpartition(".")[2]):
                 label = by_module[name].label
                 log.info("%s.%s is %r in this process, and %r in %s.", name, place, value, in_file, label)
                 hashes = found.hashes if is_literal else found.extra_hashes

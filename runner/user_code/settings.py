@@ -32,16 +32,18 @@ class ModuleSettings:
 
     def changed(self) -> Iterator[tuple[str, Any, Any]]:
         """Each place that the program has set, with its value and the one that the file gives it."""
-        for place, live, in_file in self._constants():
-            value = self._before_runs(place, plain(live))
+        for place, now, in_file in self._constants():
+            value = self._before_runs(place, now)
             is_other = value is not UNKNOWN and in_file is not UNKNOWN and value != in_file
             if is_other and (place in self.assigned.literals or not self._is_changed_by_code(place, in_file)):
                 yield place, value, in_file
 
     def _constants(self) -> Iterator[tuple[str, Any, Any]]:
+        """Each place, with plain copies of its value now and of the one in the file."""
+        scope = functools.cache(lambda owner: members(vars(self.module).get(owner)) if owner else vars(self.module))
         for place, expression in self.assigned.expressions.items():
             owner, _, key = place.rpartition(".")
-            live = (members(vars(self.module).get(owner)) if owner else vars(self.module)).get(key, UNKNOWN)
+            live = scope(owner).get(key, UNKNOWN)
             value = plain(live)
             if value is UNKNOWN and not members(live):
                 continue
@@ -52,9 +54,10 @@ class ModuleSettings:
             is_comparable = value is not UNKNOWN and whole is not UNKNOWN and not self._is_changed_by_code(place, whole)
             if not is_comparable and not owner and (by_key := self._members_in_file(node, type(live))):
                 found = members(live)
-                yield from ((f"{place}.{key}", found.get(key, UNKNOWN), plain(item)) for key, item in by_key.items())
+                for key, item in by_key.items():
+                    yield f"{place}.{key}", plain(found.get(key, UNKNOWN)), plain(item)
             else:
-                yield place, live, whole
+                yield place, value, whole
 
     def _before_runs(self, place: str, value: Any) -> Any:
         left, before = _set_by_runs.get((self.name, place), (UNKNOWN, UNKNOWN))
@@ -65,7 +68,12 @@ class ModuleSettings:
         owner = place.rpartition(".")[0]
         rebindings = {place, owner, f"{owner}.*"} if owner else {place}
         is_mutable = isinstance(in_file, list | dict)
-        return any(write in rebindings or (is_mutable and write.startswith(f"{place}.")) for write in self._writes)
+        return not rebindings.isdisjoint(self._writes) or (is_mutable and place in self._written_into)
+
+    @functools.cached_property
+    def _written_into(self) -> set[str]:
+        """The places that hold one that is written to."""
+        return {write[:at] for write in self._writes for at, letter in enumerate(write) if letter == "."}
 
     @functools.cached_property
     def _writes(self) -> set[str]:
