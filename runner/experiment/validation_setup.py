@@ -80,8 +80,10 @@ def choose_monitor(
     if isinstance(task, Supervised):
         _refuse_clashing_names(data, task)
     if data.val is None and (monitor or "val/").startswith("val/"):
-        if key := "train.patience" if train.patience else next(iter(plateaus), None):
-            raise UsageError(f"{key}: this needs validation rows, and there are none. Raise data.split.val.")
+        for key in ["train.patience"] if train.patience else plateaus:
+            if not key.endswith("]"):  # A chain's other curves still do their work.
+                raise UsageError(f"{key}: this needs validation rows, and there are none. Raise data.split.val.")
+            log.warning("%s: without validation rows, this plateau never decays. Raise data.split.val.", key)
         if has_callbacks and monitor not in (None, "val/loss"):
             log.warning(
                 "train.monitor: without validation rows, %s is not monitored. If a callback logs it, give it a name "
@@ -99,16 +101,15 @@ def choose_monitor(
 
 def _refuse_clashing_names(data: FittedData, task: Supervised) -> None:
     if not task.target.parts and (task.target.kind == "number" or task.target.raw_output):
-        return  # Release 1 took any name here. The set's metrics then take the place of that column's.
+        return  # Release 1 let such a run name a set like one of its outputs. The set's metrics then hide the output's.
     targets = {f"val/{name.rpartition('/')[0]}" for name in task.names}
     if clash := next((prefix for prefix in data.val_sets if prefix in targets), None):
         raise UsageError(f"data: {clash}/… would name the metrics of a validation set and of a target. Rename the set.")
 
 
 def _watched_by_schedules(config: Config) -> dict[str, str | None]:
-    """By the key of each schedule that watches a metric, that metric, or None if it is the monitored one."""
-    schedules = config.scheduler.items()
-    return {f"scheduler.{name}": item.arguments.get("metric") for name, item in schedules if item.watches_metric}
+    by_schedule = (schedule.plateaus(f"scheduler.{name}") for name, schedule in config.scheduler.items())
+    return {key: metric for plateaus in by_schedule for key, metric in plateaus.items()}
 
 
 def _check_reported(key: str, metric: str, data: FittedData, task: Any) -> None:

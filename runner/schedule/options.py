@@ -26,9 +26,13 @@ class ScheduleOptions:
     event: Event = "before_step"
     arguments: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def watches_metric(self) -> bool:
-        return self.type == "plateau" or str(self.arguments.get("_target_")).endswith(".ReduceLROnPlateau")
+    def plateaus(self, where: str) -> dict[str, str | None]:
+        """By the config key of each curve that watches a metric, that metric, or None if it is the monitored one."""
+        return {
+            key: given.get("metric")
+            for kind, given, key in _leaf_curves(self.type, self.arguments, where)
+            if kind == "plateau" or str(given.get("_target_")).endswith(".ReduceLROnPlateau")
+        }
 
     @property
     def code(self) -> list[str]:
