@@ -77,7 +77,9 @@ class Validation:
 
 
 def declared_metrics(task: Any, sets: Collection[str]) -> list[str]:
-    names = getattr(task, "names", None) or ()
+    names = getattr(task, "names", None)
+    if not isinstance(names, list | tuple):  # A user's task may keep something else under that name.
+        return []
     return [f"{prefix}/{name}" for prefix in dict.fromkeys(["val", *sets] if sets else []) for name in names]
 
 
