@@ -86,6 +86,11 @@ class Components:
     numerics: dict[str, Any]
     """What decides the last bits of the arithmetic, although it is no part of the run's id. A resume compares it."""
 
+    @property
+    def loss_names(self) -> list[str]:
+        """The name of each phase's loss among a step's metrics."""
+        return [f"{phase.loss.metric_prefix}loss" for phase in self.phases.values()]
+
 
 def build_components(
     config: Config,
@@ -231,7 +236,7 @@ def build_runner(
     optimizers = {name: phase.optimizer for name, phase in phases.items()}
 
     validation = validation_setup.build_validation(config, components, distributed)
-    meter = Meter(distributed, skip_overflows=train.precision == "fp16")
+    meter = Meter(distributed, components.loss_names, skip_overflows=train.precision == "fp16")
     loggers = build_loggers(job, directory, recorder, progress, best.monitor, extra_loggers)
     constants = {"id": directory.id, "name": config.name, "steps": progress.steps, "rows": data.counts}
     constants |= {"monitor": best.monitor, "monitor_mode": best.mode}
@@ -272,12 +277,13 @@ def build_runner(
     state = _state_manager(sources) or StateManager()
     saves = run.checkpoint
     checkpointer = checkpoint_setup.build_checkpointer(job, components, state, directory, loggers, result, distributed)
-    deadline = None if run.max_seconds is None else began + run.max_seconds
-    limits = saves.every_steps, saves.every_seconds, run.pause_at, deadline
     policy = SaveAndStopPolicy(
         distributed,
-        *limits,
-        checkpointer.saver.busy,
+        every_steps=saves.every_steps,
+        every_seconds=saves.every_seconds,
+        pause_at=run.pause_at,
+        deadline=None if run.max_seconds is None else began + run.max_seconds,
+        is_saving=checkpointer.saver.busy,
         keep_every=saves.keep_every,
         save_steps=checkpoint_setup.branch_points(job),
     )

@@ -14,6 +14,7 @@ from tests.resuming import SMALL, kill_at
 from tests.runs import assert_same_run, history, weights
 
 CODE = """
+import runner
 import torch
 from torch import nn
 
@@ -40,6 +41,18 @@ class Net(nn.Linear):
         seen.extend(row.tolist() if not self.training and len(row) != 2 else [])
         return super().forward(x)
 
+class Animals:
+    names = torch.arange(2).numpy()
+    def __call__(self, model, batch):
+        return nn.functional.cross_entropy(model(batch["x"], batch["row"]), batch["label"])
+
+class Parts(Animals):
+    def phases(self, model):
+        return [runner.Phase("a", self.with_part, [model.weight]), runner.Phase("a/b", self, [model.bias])]
+    def with_part(self, model, batch):
+        loss = self(model, batch)
+        return runner.Loss(loss, metrics={"part/loss": 100 * loss})
+
 def peak(run, at=20, name="bleu", every=1):
     if run.epoch % every == 0 or run.epoch == 1:
         run.log({name: -abs(run.step - at)})
@@ -53,6 +66,7 @@ def first_weight(run):
 """
 CUSTOM = ["data=custom", "data.train._target_=mine.Rows", "+data.train.rows=64", "data.split.test=0"]
 CUSTOM += ["model._target_=mine.Net", "train.epochs=4", "train.batch_size=8", "optimizer.lr=0.05"]
+CHAIN = "target:optimizer.lr,type:chain,unit:step,boundaries:[3]"
 TWO_SETS = "+data.val={same:{_target_:mine.Rows,rows:30},flipped:{_target_:mine.Rows,rows:11,flipped:true}}"
 
 
@@ -192,6 +206,39 @@ def test_a_plateau_schedule_can_watch_a_callbacks_metric(watcher):
     job = [*SMALL, peak(at=10), *watcher, "scheduler=plateau", "scheduler.lr.patience=0", "optimizer.lr=1"]
     rates = [line["schedule/lr"] for line in history(runner.run([*job, "optimizer=sgd"])) if "val/loss" in line]
     assert rates[0] == rates[1] > rates[2]
+
+
+def warm_up_then_plateau(keys=""):
+    curves = f"[{{type:constant,initial_value:1}},{{type:plateau,initial_value:1,factor:0.5,patience:0{keys}}}]"
+    return [*SMALL, "optimizer=sgd", "~scheduler.lr", f"+scheduler.lr={{{CHAIN},curves:{curves}}}"]
+
+
+def test_a_plateau_in_a_chain_can_watch_a_callbacks_metric():
+    run = runner.run([*warm_up_then_plateau(",metric:bleu,mode:max"), peak(at=10)])
+    assert [line["schedule/lr"] for line in history(run) if "val/loss" in line][:3] == [1, 1, 0.5]
+
+
+def test_a_plateau_in_a_chain_is_checked_before_training(caplog):
+    with pytest.raises(UsageError, match=r"curves\[1\].metric: validation does not report.*'val/accuracy'"):
+        runner.run(warm_up_then_plateau(",metric:val/acuracy,mode:max"))
+    assert "Training in" not in caplog.text
+    assert runner.run([*warm_up_then_plateau(), "data.split.val=0"])["status"] == "finished"
+    assert "scheduler.lr.curves[1]: without validation rows, this plateau never decays" in caplog.text
+
+
+def test_the_total_loss_is_that_of_the_phases_whatever_their_metrics_are_called():
+    losses = []
+    job = [*CUSTOM, "task=custom", "task._target_=mine.Parts", "run.log_every=1"]
+    lines = history(runner.run(job, callbacks=[lambda run: losses.append(run.loss.item())]))
+    assert losses == pytest.approx([line["train/loss"] for line in lines])
+    for split in ("train", "val"):
+        line = lines[-1]
+        assert line[f"{split}/loss"] == line[f"{split}/a/loss"] + line[f"{split}/a/b/loss"]
+        assert line[f"{split}/a/part/loss"] == pytest.approx(100 * line[f"{split}/a/loss"])
+
+
+def test_a_task_may_have_an_array_called_names():
+    assert runner.run([*CUSTOM, "task=custom", "task._target_=mine.Animals"])["status"] == "finished"
 
 
 def test_a_callbacks_metric_needs_no_validation_rows(caplog):
