@@ -11,10 +11,10 @@ from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from runner.user_code.bytecode import globals_read, hash_code
 from runner.user_code.discovery import ModuleLocator
-from runner.user_code.main_definitions import bound_values, class_parts
-from runner.user_code.main_source import MainSource
+from runner.user_code.live.bytecode import globals_read, hash_code
+from runner.user_code.live.main_definitions import bound_values, class_parts
+from runner.user_code.live.main_source import MainSource
 from runner.user_code.syntax import hash_tree
 
 

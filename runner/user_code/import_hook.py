@@ -11,8 +11,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from runner.user_code.main_definitions import ignoring_writes_to_main
-from runner.user_code.settings import ignoring_writes_to_modules
+from runner.user_code.live.main_definitions import ignoring_writes_to_main
+from runner.user_code.live.settings import ignoring_writes_to_modules
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 from runner.user_code.source_file import SourceFile, SourceLoader
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from runner.user_code.cache import SourceCache
 from runner.user_code.discovery import ModuleLocator, label_of
-from runner.user_code.live_modules import imported_version, runtime_changes
-from runner.user_code.main_definitions import MainDefinitions
-from runner.user_code.outline import Outline, read_outline
+from runner.user_code.live.imported_modules import imported_version, runtime_changes
+from runner.user_code.live.main_definitions import MainDefinitions
+from runner.user_code.live.outline import Outline, read_outline
 from runner.user_code.source_file import SourceFile, read_if_there
 from runner.user_code.syntax import Syntax, hash_bytes, read_syntax
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any
 
-from runner.user_code import bytecode
+from runner.user_code.live import bytecode
 
 UNKNOWN = object()
 """Stands for a value that is absent, or not plain."""

@@ -4,8 +4,8 @@ import ast
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from runner.user_code.assignments import read_assignments
-from runner.user_code.bytecode import compile_by_name, find_code, first_line, functions_in, hash_code
+from runner.user_code.live.assignments import read_assignments
+from runner.user_code.live.bytecode import compile_by_name, find_code, first_line, functions_in, hash_code
 from runner.user_code.syntax import parse, statements
 
 

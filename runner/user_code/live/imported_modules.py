@@ -9,11 +9,11 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-from runner.user_code import bytecode
-from runner.user_code.assignments import Assignments
-from runner.user_code.main_source import MainSource
-from runner.user_code.outline import Outline, differences, is_scalar
-from runner.user_code.settings import ModuleSettings
+from runner.user_code.live import bytecode
+from runner.user_code.live.assignments import Assignments
+from runner.user_code.live.main_source import MainSource
+from runner.user_code.live.outline import Outline, differences, is_scalar
+from runner.user_code.live.settings import ModuleSettings
 from runner.user_code.source_file import SourceFile, SourceLoader
 from runner.user_code.syntax import hash_bytes
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from runner.user_code.assignments import Assignments, place_of
-from runner.user_code.plain_values import UNKNOWN, is_definition, members, plain
+from runner.user_code.live.assignments import Assignments, place_of
+from runner.user_code.live.plain_values import UNKNOWN, is_definition, members, plain
 from runner.user_code.source_file import SourceFile
 
 _ARITHMETIC = (ast.Constant, ast.UnaryOp, ast.BinOp, ast.unaryop, ast.operator)

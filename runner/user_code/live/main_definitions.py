@@ -18,10 +18,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from runner.user_code.bytecode import globals_read, hash_code, modules_imported
 from runner.user_code.discovery import ModuleLocator
-from runner.user_code.live_modules import outdated
-from runner.user_code.main_source import MainSource
+from runner.user_code.live.bytecode import globals_read, hash_code, modules_imported
+from runner.user_code.live.imported_modules import outdated
+from runner.user_code.live.main_source import MainSource
 from runner.user_code.syntax import hash_tree
 
 _MAX_DEPTH = 40

@@ -14,8 +14,8 @@ from collections.abc import Iterable
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
-from runner.user_code.assignments import place_of
-from runner.user_code.bytecode import compile_by_name, find_code, first_line, functions_in, nested_code
+from runner.user_code.live.assignments import place_of
+from runner.user_code.live.bytecode import compile_by_name, find_code, first_line, functions_in, nested_code
 from runner.user_code.syntax import parse
 
 _MAX_LITERAL = 10_000
