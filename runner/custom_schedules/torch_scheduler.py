@@ -16,7 +16,7 @@ from runner import typed
 from runner.errors import UsageError, suggest
 from runner.imports import instantiate
 from runner.schedule.binding import has_state
-from runner.schedule.scheduler import Event, Unit
+from runner.schedule.scheduler import StepEvent, Unit
 
 _LENGTH_ARGUMENTS = ("T_max", "total_steps", "num_training_steps")
 _SCHEDULED_KEYS = ("lr", "momentum", "betas")
@@ -28,7 +28,7 @@ class TorchSchedule:
     `length` is the run's, in `unit`. A `ReduceLROnPlateau` is stepped with the `monitor`ed metric instead.
     """
 
-    event: Event = "before_step"
+    event: StepEvent = "before_step"
 
     def __init__(
         self,

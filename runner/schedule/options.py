@@ -9,7 +9,7 @@ from runner import typed
 from runner.errors import UsageError, did_you_mean, suggest
 from runner.imports import check_dotted_name, is_dotted_name, named_code, parameters
 from runner.schedule.binding import bind_curve, find_curve, split_chain
-from runner.schedule.scheduler import Event, Unit
+from runner.schedule.scheduler import StepEvent, Unit
 
 _ROOTS = ("optimizer", "model", "loss", "task")
 _SCHEDULE_KEYS = ("target", "type", "unit", "event")
@@ -23,7 +23,7 @@ class ScheduleOptions:
     target: str | dict[str, Any]
     type: str
     unit: Unit = "step"
-    event: Event = "before_step"
+    event: StepEvent = "before_step"
     arguments: dict[str, Any] = field(default_factory=dict)
 
     def plateaus(self, where: str) -> dict[str, str | None]:

@@ -14,7 +14,7 @@ from runner.schedule.binding import bind_curve, has_state
 log = logging.getLogger(__name__)
 
 Unit = Literal["step", "epoch"]
-Event = Literal["before_step", "after_step", "after_validation", "after_epoch"]
+StepEvent = Literal["before_step", "after_step", "after_validation", "after_epoch"]
 Setter = Callable[[Any], object]
 
 
@@ -31,7 +31,7 @@ class ParamScheduler:
         curve: str | Callable[..., Any],
         *,
         unit: Unit = "step",
-        event: Event = "before_step",
+        event: StepEvent = "before_step",
         where: str = "schedule",
         **arguments: Any,
     ) -> None:
@@ -39,7 +39,7 @@ class ParamScheduler:
             raise UsageError(f"{where}: the setter must be a function of the value, but is {setter!r}.")
         self.setter, self.where = setter, where
         self.unit: Unit = typed.check(Unit, unit, f"{where}.unit")
-        self.event: Event = typed.check(Event, event, f"{where}.event")
+        self.event: StepEvent = typed.check(StepEvent, event, f"{where}.event")
         self.curve: Any = bind_curve(curve, arguments, where)
         self._stateless = not has_state(self.curve) and not hasattr(self.curve, "observe")
         self._kind = type(self.curve).__name__
@@ -131,7 +131,7 @@ class Schedule(Protocol):
     """What `Scheduler` needs of a `ParamScheduler`, or of a `TorchSchedule`."""
 
     unit: Unit
-    event: Event
+    event: StepEvent
 
     @property
     def value(self) -> float: ...
@@ -162,7 +162,7 @@ class Scheduler:
     def __iter__(self) -> Iterator[tuple[str, Schedule]]:
         return iter(self._schedules.items())
 
-    def apply(self, event: Event, step: int, epoch: int) -> None:
+    def apply(self, event: StepEvent, step: int, epoch: int) -> None:
         """Apply the schedules that act on `event`. `step` and `epoch` count finished units."""
         if self._needs_reapply:
             # If the optimizer or the model was loaded after the scheduler, it has overwritten the scheduled values.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.distributed.context import Distributed
-from runner.state.codec import as_tensor, is_dense
+from runner.state.codec import is_dense, materialize
 from runner.state.stored_tensor import StoredTensor
 from runner.state.tensor_file import as_bytes
 
@@ -40,13 +40,13 @@ def broadcast_state(value: T, distributed: Distributed) -> T:
 def read_all(value: T) -> T:
     """A copy of a value that was read lazily, with its tensors in memory."""
     outline, tensors = take_tensors(value)
-    return put_tensors(outline, [as_tensor(tensor) for tensor in tensors])
+    return put_tensors(outline, [materialize(tensor) for tensor in tensors])
 
 
 def broadcast_from_rank_zero(sources: Sequence[Tensor | StoredTensor], distributed: Distributed) -> list[Tensor]:
     """Rank 0's tensors, on the CPU, with their layouts and their marks."""
     assert distributed.groups
-    tensors = distributed.keep_on_rank_zero(lambda: list(map(as_tensor, sources))) or []
+    tensors = distributed.keep_on_rank_zero(lambda: list(map(materialize, sources))) or []
     headers = distributed.groups.broadcast(list(map(_header, tensors)))
     if not distributed.is_rank_zero:
         for header in headers:

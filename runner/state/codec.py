@@ -46,7 +46,7 @@ def map_tensors(
     )
 
 
-def as_tensor(tensor: Any) -> torch.Tensor:
+def materialize(tensor: Any) -> torch.Tensor:
     """A `StoredTensor` as `decode` would have given it from memory. A tensor stays as it is."""
     if not isinstance(tensor, StoredTensor):
         return tensor
@@ -133,7 +133,7 @@ class _Encoder:
         if is_dense(value):
             return self._tensor(_alias(value, is_from_device(value)), path)
         if kind is StoredTensor:
-            return self._tensor(as_tensor(value), path)
+            return self._tensor(materialize(value), path)
         if shard := as_shard(value):
             node = self._shard(shard, path)
             self.originals[node["name"]] = value
@@ -261,7 +261,7 @@ def decode(tree: Any, tensors: Mapping[str, Any], *, sharded: bool = False) -> A
                 return _restore_array(bytearray.fromhex(node["hex"]), build(node["dtype"]), [])[()]
             case "sparse":
                 indices, values, shape, coalesced = build(node["items"])
-                indices, values = as_tensor(indices), as_tensor(values)
+                indices, values = materialize(indices), materialize(values)
                 sparse = torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
                 return _alias(sparse, is_from_device(values))
         raise ValueError(f"unknown type {node['type']!r}")

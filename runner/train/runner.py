@@ -16,7 +16,7 @@ from runner.data.worker_watch import WorkerFailed, WorkerStalled, giving_up_when
 from runner.distributed.context import Distributed
 from runner.errors import RunError
 from runner.progress import Progress
-from runner.schedule.scheduler import Event, Scheduler
+from runner.schedule.scheduler import Scheduler, StepEvent
 from runner.state.manager import StateManager
 from runner.state.rng import fork_rng
 from runner.task import Figure
@@ -193,7 +193,7 @@ class Runner:
         if self.validation.best.out_of_patience:
             self.progress.ended = self.progress.ended or "early_stop"  # All ranks agree, so no vote is needed.
 
-    def _fire(self, event: Event) -> None:
+    def _fire(self, event: StepEvent) -> None:
         self.scheduler.apply(event, self.progress.step, self.progress.epoch)
         self.callbacks.fire(event, self)
         if event != "before_step" and self._stop_vote.is_open:
