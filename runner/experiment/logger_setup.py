@@ -36,18 +36,19 @@ def build_loggers(
     monitor: str | None,
     extra_loggers: Sequence[Logger],
 ) -> LoggerGroup:
-    """Only rank 0, which has the recorder, writes."""
-    loggers = LoggerGroup()
-    if recorder is not None:
-        loggers += [
-            _RecordVersionOnSync(recorder, progress),
-            JsonlLogger(directory.metrics),
-            TensorBoardLogger(directory, job.raw),
-        ]
-        loggers += [ConsoleLogger(progress, monitor=monitor), *extra_loggers]
-        if job.config.run.loggers:
-            from runner.trackers.process import Trackers, destinations_of
+    """Only a process that has the recorder writes to the run's directory. That is rank 0, unless this is a replay."""
+    if recorder is None:
+        return LoggerGroup(extra_loggers)
+    loggers = [
+        _RecordVersionOnSync(recorder, progress),
+        JsonlLogger(directory.metrics),
+        TensorBoardLogger(directory, job.raw),
+        ConsoleLogger(progress, monitor=monitor),
+        *extra_loggers,
+    ]
+    if job.config.run.loggers:
+        from runner.trackers.process import Trackers, destinations_of
 
-            if destinations := destinations_of(job, directory):
-                loggers.append(Trackers(destinations))
-    return loggers
+        if destinations := destinations_of(job, directory):
+            loggers.append(Trackers(destinations))
+    return LoggerGroup(loggers)

@@ -23,38 +23,35 @@ _VALIDATION_TOLERANCE = 1e-6
 class HistoryCheck(Logger):
     """It is a logger of the replay on rank 0, and its `callback` runs on every rank."""
 
-    def __init__(self, plan: ReplayPlan) -> None:
+    def __init__(self, plan: ReplayPlan, device: torch.device) -> None:
         assert plan.replay
-        self.plan, self.replay = plan, plan.replay
+        self.plan, self.replay, self.device = plan, plan.replay, device
         self.callback = SimpleNamespace(on_before_step=self._prepare_step)
         self._unseen = set(self.replay.lines)
-
-    def attach(self, runner: Runner) -> None:
-        self._runner = runner
-        if runner.distributed.is_rank_zero:
-            runner.reporter.loggers.append(self)
+        self._callback_metrics: Mapping[str, float] = {}
 
     def log_metrics(self, step: int, values: Mapping[str, Any]) -> None:
         self._unseen.discard(step)
         for key, logged in self.replay.lines.get(step, {}).items():
             # What callbacks log may depend on the clock.
-            is_own = key.startswith(("train/", "val/", "schedule/")) and key not in self._runner.callback_metrics
+            is_own = key.startswith(("train/", "val/", "schedule/")) and key not in self._callback_metrics
             if is_own and key in values and not _agree(key, logged, replayed := json_safe(values[key])):
-                raise self.departure(f"{key} at step {step} is {replayed}, and metrics.jsonl has {logged}")
+                raise self.departure(step, f"{key} at step {step} is {replayed}, and metrics.jsonl has {logged}")
 
     def finish(self, weights: dict[str, Any] | None) -> None:
         """`weights` are those at the replay's last step, if they are to be compared."""
+        until = self.replay.until
         if self._unseen:
-            raise self.departure(f"it did not get to the line of step {min(self._unseen)}")
+            raise self.departure(until, f"it did not get to the line of step {min(self._unseen)}")
         for key, value in (self.replay.weights or {}).items():
             replayed = dict(named_tensors({key: read_if_stored((weights or {}).get(key))}))
             for name, saved in named_tensors({key: read_if_stored(value)}):
                 if name not in replayed or not torch.equal(replayed[name], saved):
-                    raise self.departure(f"{name} at step {self.replay.until} is not as in that step's checkpoint")
+                    raise self.departure(until, f"{name} at step {until} is not as in that step's checkpoint")
 
-    def departure(self, how: str) -> UsageError:
-        then = self.replay.attempt_of(self._runner.step)
-        now = {"hardware": backend.hardware_name(self._runner.loader.device), "torch": str(torch.__version__)}
+    def departure(self, step: int, how: str) -> UsageError:
+        then = self.replay.attempt_of(step)
+        now = {"hardware": backend.hardware_name(self.device), "torch": str(torch.__version__)}
         causes = [
             f"Its {key} was {then[key]}, and is now {now[key]}." for key in now if then.get(key, now[key]) != now[key]
         ]
@@ -64,7 +61,7 @@ class HistoryCheck(Logger):
         return self.plan.refusal(f"the replay departs from the run's history, as {how}", " ".join(causes) or unknown)
 
     def _prepare_step(self, runner: Runner) -> None:
-        step = runner.step + 1
+        step, self._callback_metrics = runner.step + 1, runner.callback_metrics
         attempt = self.replay.attempt_of(step)
         if (threads := attempt.get("threads")) and threads != torch.get_num_threads():
             torch.set_num_threads(threads)

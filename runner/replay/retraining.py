@@ -119,15 +119,12 @@ def _replay(
         cleanup.enter_context(importing_from(job.code or CodeSnapshot()))
         cleanup.enter_context(output_dir.set_to(folder))
         cleanup.enter_context(isolated_torch(job.config, device))
-        check = HistoryCheck(plan)
+        check = HistoryCheck(plan, device)
         try:
             runner = _restored_runner(job, plan.base, check, device, distributed, folder)
         except UsageError as error:
             raise plan.refusal(f"its own config fails now ({error})") from error
         cleanup.callback(runner.checkpointer.saver.close)
-        check.attach(runner)
-        if distributed.is_rank_zero:
-            runner.reporter.loggers.append(ConsoleLogger(runner.progress, replay.until))
         state = _train_and_check(plan, runner, check, lazy)
     if distributed.is_rank_zero and not lazy:  # A lazy state would keep its deleted files open.
         remember(plan, state)
@@ -154,7 +151,8 @@ def _restored_runner(
     components = build_components(job.config, device, distributed, *schemas, [check.callback])
     components.parallel.check_directory(folder)
     with distributed.run_on_all_ranks():
-        runner = build_runner(job, components, RunDirectory(folder), None, distributed, time.monotonic())
+        loggers = [check, ConsoleLogger(components.progress, check.replay.until)] if distributed.is_rank_zero else []
+        runner = build_runner(job, components, RunDirectory(folder), None, distributed, time.monotonic(), loggers)
         runner.id = check.plan.run.id  # A callback may seed a generator with it.
     load_from_rank_zero(runner, job.config, components.parallel, base, warm_start)
     return runner
@@ -197,4 +195,5 @@ def _train_until(step: int, runner: Runner, check: HistoryCheck) -> None:
                 log.info("The replay was stopped at step %d. The same command starts it again.", runner.step)
                 raise Interrupted(signum)
     if runner.step != step:
-        raise runner.distributed.raised_on_all_ranks(check.departure(f"it is at step {runner.step} in place of {step}"))
+        departure = check.departure(runner.step, f"it is at step {runner.step} in place of {step}")
+        raise runner.distributed.raised_on_all_ranks(departure)
