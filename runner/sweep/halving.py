@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.sweep.study import Study, Trials
-from runner.train.callbacks import RunControl
+from runner.train.callbacks import BestScoreCallback, RunControl
 
 
 def cost(score: float | None, mode: str) -> float | None:
@@ -25,7 +25,7 @@ def is_pruned(stored: Mapping[str, Any]) -> bool:
 
 
 @dataclass
-class SuccessiveHalving:
+class SuccessiveHalving(BestScoreCallback):
     """The pruner, a callback of each trial. A decision is stored before it takes effect, so a resume repeats it."""
 
     study: Study
@@ -62,7 +62,7 @@ class SuccessiveHalving:
 
 
 @dataclass
-class FollowFirstRun:
+class FollowFirstRun(BestScoreCallback):
     """In a search over means, the first run of each point is judged. This stops the others if that one is pruned."""
 
     study: Study

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, get_args
@@ -39,6 +40,14 @@ class RunControl(Protocol):
         """Pause without taking a further step. Every rank must call this at the same event."""
 
 
+class BestScoreCallback(abc.ABC):
+    """One of runner's own callbacks that acts on the best score, such as a search's pruner."""
+
+    @abc.abstractmethod
+    def after_best_updated(self, runner: RunControl) -> None:
+        """`best_score` now includes this step's validation, even if another callback logs the monitored metric."""
+
+
 class Callbacks:
     """Calls each callback's `on_<event>` methods. A callback that is paired with an event is itself called at that.
 
@@ -74,10 +83,9 @@ class Callbacks:
                 raise _refusal("buffers were added", saved, "Register them in the model's constructor.")
 
     def fire_best_updated(self, runner: RunControl) -> None:
-        """Tell runner's own callbacks that `best_score` includes this validation, even if a callback logs it."""
         for callback in self.objects:
-            if hook := getattr(callback, "after_best_updated", None):
-                hook(runner)
+            if isinstance(callback, BestScoreCallback):
+                callback.after_best_updated(runner)
 
     def check_parameters(self) -> None:
         """Refuse a model whose weights would no longer load into the one that the config builds."""
