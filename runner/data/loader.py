@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 import sys
 import time
 from collections import deque
@@ -20,11 +21,14 @@ from runner.data.sampler import BatchBlock, Sampler, Sequential, Shuffle
 from runner.data.schema import Split
 from runner.data.workers import RANDOM_BITS, collate
 from runner.distributed.world import cores_per_rank, usable_cores
-from runner.errors import UsageError
+from runner.errors import UsageError, suggest
 from runner.seeds import derive_seed
 from runner.state.rng import fork_rng, seed_host
 from runner.task import Batch
 
+log = logging.getLogger(__name__)
+
+_PLACEMENTS = ("auto", "device", "host")
 _MAX_PRELOADED_BYTES = 2**28
 """Columns on disk are read into the host's memory up to this size."""
 
@@ -61,6 +65,8 @@ class Loader:
     ) -> None:
         if batch_size < 1:
             raise UsageError(f"batch_size must be at least 1, but is {batch_size}.")
+        if placement not in _PLACEMENTS:
+            log.warning("placement=%r is taken as 'auto'. %s", placement, suggest(placement, _PLACEMENTS))
         self.split = data if isinstance(data, Split) else Split(data)
         self.batch_size, self.device, self.shuffle, self.seed = batch_size, torch.device(device), shuffle, seed
         self.sharing = sharing or BatchPartition()

@@ -188,3 +188,8 @@ def test_sharing_can_be_read_and_set():
     assert loader.sharing == BatchPartition(0, 2)
     loader.sharing = BatchPartition(1, 2)
     assert next(loader.starting_at(0))["row"].tolist() == [2, 3]
+
+
+def test_an_unknown_placement_is_named(caplog):
+    assert Loader(COLUMNS, 8, placement="hots").placement == "device"
+    assert "placement='hots' is taken as 'auto'. Did you mean 'host'?" in caplog.text
