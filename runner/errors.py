@@ -13,6 +13,8 @@ RENAME_REFUSED = (
 )
 """How a mount says that it cannot rename a directory."""
 
+_MAX_CHOICES = 12
+
 
 class UsageError(ValueError):
     """A mistake in the config or the data: exit status 2. The message says where, what, and what to do next."""
@@ -63,15 +65,15 @@ def did_you_mean(name: object, known: Iterable[object]) -> str:
     return f"Did you mean {folded[close[0]]!r}?" if close else ""
 
 
-def suggest(name: object, known: Iterable[object], limit: int = 12) -> str:
+def suggest(name: object, known: Iterable[object]) -> str:
     """`did_you_mean`, or else a sentence that lists the known names."""
     names = list(map(str, known))
     if hint := did_you_mean(name, names):
         return hint
     if not names:
         return "There are none to choose from."
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return f"Choose from {', '.join(names[:limit])}{more}."
+    more = f" and {len(names) - _MAX_CHOICES} more" if len(names) > _MAX_CHOICES else ""
+    return f"Choose from {', '.join(names[:_MAX_CHOICES])}{more}."
 
 
 def advice_for_write_error(error: OSError) -> str:

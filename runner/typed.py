@@ -27,11 +27,14 @@ class ParsedBy:
     function: Callable[[Any], Any]
 
 
+NOT_NEGATIVE = Rule("at least 0", lambda value: value >= 0)
+BELOW_ONE = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
+
 Count = Annotated[int, Rule("at least 1", lambda value: value >= 1)]
-Natural = Annotated[int, Rule("at least 0", lambda value: value >= 0)]
+Natural = Annotated[int, NOT_NEGATIVE]
 Positive = Annotated[float, Rule("above 0", lambda value: value > 0)]
-NonNegative = Annotated[float, Rule("at least 0", lambda value: value >= 0)]
-Fraction = Annotated[float, Rule("at least 0 and below 1", lambda value: 0 <= value < 1)]
+NonNegative = Annotated[float, NOT_NEGATIVE]
+Fraction = Annotated[float, BELOW_ONE]
 
 NO_KEY = "no_key"
 """In a field's metadata, this says that the config has no key for it."""

@@ -50,8 +50,10 @@ def attempt(
 
             callbacks = [*callbacks, cleanup.enter_context(contextlib.closing(Profiler(directory.path / "profile")))]
         start = read_starting_point(job, directory, device, distributed)
-        schemas = distributed.run_on_rank_zero(lambda: starting_schemas(config, start.checkpoint, start.warm_start))
-        components = build_components(config, device, distributed, *schemas, callbacks)
+        schema, inherited_schema = distributed.run_on_rank_zero(
+            lambda: starting_schemas(config, start.checkpoint, start.warm_start)
+        )
+        components = build_components(config, device, distributed, schema, inherited_schema, callbacks)
         components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)
@@ -70,7 +72,7 @@ def attempt(
                 if on_new_run and not start.shared and not directory.result.exists():
                     on_new_run(job)
                 _record_attempt(job, directory, components, start.own_step, sharing.record(start.shared))
-                _open_loggers(runner, start, cleanup)
+                runner.reporter.open(start.own_step, start.other_run.history if start.other_run else [], cleanup)
                 hint_at_storing_once(run.checkpoint, components.best)
                 _announce(directory, components, runner, start.checkpoint)
         start = StartingPoint()  # This frees the states, which can be as large as the model.
@@ -109,13 +111,6 @@ def _record_version(recorder: VersionRecorder, runner: Runner, components: Compo
     if start.warm_start and start.warm_start.fingerprint:
         recorder.note_source(start.warm_start.fingerprint)
     runner.reporter.result.note_changes(recorder.begin(runner.step, components.data.files))
-
-
-def _open_loggers(runner: Runner, start: StartingPoint, cleanup: contextlib.ExitStack) -> None:
-    """Truncate the logs to the run's own last step, and add the lines that it takes from another run."""
-    runner.reporter.loggers.open(start.own_step, cleanup)
-    for logger in runner.reporter.loggers:
-        logger.log_history(start.other_run.history if start.other_run else [])
 
 
 def _record_attempt(

@@ -10,10 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from runner.errors import UsageError, suggest
-from runner.typed import Rule
-
-_NOT_NEGATIVE = Rule("at least 0", lambda value: value >= 0)
-_BETA = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
+from runner.typed import BELOW_ONE, NOT_NEGATIVE, Rule
 
 
 class Slot(Protocol):
@@ -54,7 +51,7 @@ class GroupSlot:
 
     @property
     def rule(self) -> Rule | None:
-        return _BETA if self.key == "betas" else _NOT_NEGATIVE
+        return BELOW_ONE if self.key == "betas" else NOT_NEGATIVE
 
     def get(self) -> Any:
         value = self.optimizer.param_groups[self.group][self.key]

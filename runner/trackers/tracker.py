@@ -10,6 +10,8 @@ from typing import Any, Self
 
 from runner.loggers.logger import Logger, RunInfo
 
+_MAX_NAME_BYTES = 200
+
 
 @dataclass(frozen=True)
 class Position:
@@ -43,10 +45,10 @@ class Tracker(Logger):
     def write_position(self, position: Position) -> None: ...
 
 
-def safe_name(name: str, limit: int = 200) -> str:
+def safe_name(name: str) -> str:
     """A name that is valid as a key and as a relative path. One that has to change gets a checksum, to stay unique."""
     parts = (re.sub(r"[^\w. -]|^\.", "_", part).strip() or "_" for part in name.split("/"))
-    safe = "/".join(parts).encode()[:limit].decode(errors="ignore")
+    safe = "/".join(parts).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
     return name if safe == name else f"{safe.rstrip('/')}-{zlib.crc32(name.encode(errors='backslashreplace')):08x}"
 
 

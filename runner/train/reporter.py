@@ -4,7 +4,7 @@ import contextlib
 import resource
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +35,12 @@ class Reporter:
     histograms: Mapping[str, Any] | None = None
     """The options of `logger=histograms`."""
     _figures: dict[str, EncodedFigure] = field(default_factory=dict, init=False)
+
+    def open(self, step: int, history: Sequence[Mapping[str, Any]], cleanup: contextlib.ExitStack) -> None:
+        """Truncate the logs to the run's own last step, and add the lines that it takes from another run."""
+        self.loggers.open(step, cleanup)
+        for logger in self.loggers:
+            logger.log_history(history)
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
