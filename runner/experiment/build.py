@@ -1,4 +1,4 @@
-"""Building a run from its config, top to bottom. Each part is complete when it is made, and is not patched later."""
+"""Building a run from its config, top to bottom. Each part is made from those above it."""
 
 import contextlib
 import copy

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class StartingPoint:
-    """Only rank 0's holds anything, since it takes the built model to show what each other rank needs of it."""
+    """Only rank 0 reads these. The other ranks' is empty, and they are sent their part once the model is built."""
 
     checkpoint: dict[str, Any] | None = None
     """The run's own newest state."""

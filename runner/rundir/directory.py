@@ -22,7 +22,11 @@ from runner.rundir.lock import LOCK_FILE, RunLock
 log = logging.getLogger(__name__)
 
 FORMAT = 4
-"""The newest format of a run's result.json and model.json, and of an export."""
+"""The newest format of a run's result.json and model.json, and of an export.
+
+Each has the lowest that holds it: 2 if frozen tensors are stored apart, 4 for the schemas that `Schema.format` names,
+and otherwise 1. Format 3, for sharded checkpoints, appears only in their manifests.
+"""
 RUN_NAME = re.compile(r"[^.].*-[0-9a-f]{12}")
 OLD_RUN_SUFFIX = re.compile(r"\.old-\d+$")
 """How the name of a directory ends once `restart` has moved it."""

@@ -11,9 +11,14 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json, write_json
 
 Kind: TypeAlias = Literal["code", "setting", "data", "images", "input", "file", "config", "argument"]
-"""What has changed. `setting` is a constant that the program sets. `input` is a source of the first weights, and `file`
-another input, which every attempt reads. The last two are changes in the order of a mapping's keys: `config` where that
-order is known to matter, and `argument` in an argument of the user's code."""
+"""What has changed, apart from the code, the data and a table's images:
+
+- `setting`: a constant that the program sets in a module;
+- `input`: a source of the first weights;
+- `file`: another input, which every attempt reads;
+- `config`: the order of a mapping's keys, where that order is known to matter;
+- `argument`: the order of the keys in an argument of the user's code.
+"""
 
 
 @dataclass(frozen=True)

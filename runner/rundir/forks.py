@@ -33,7 +33,11 @@ def find_run(
 
 
 def _fork_ids(config_id: str, version: Version) -> Iterator[str]:
-    """Versions that differ only in what a run finds out as it starts, such as a table's images, are numbered."""
+    """The ids that a fork of this version may have, in order.
+
+    Two versions can have the same code and data, and differ in another input, such as a table's images. The later of
+    the two gets the next number.
+    """
     return (digest([config_id, version.code.hashes, version.data, number]) for number in itertools.count())
 
 

@@ -132,7 +132,7 @@ class Runner:
 
             save, pause_reason = self.policy.decide(progress.step)
             if save and self._stop_vote.is_pending():
-                continue  # A checkpoint would not record the stop that a rank has asked for.
+                continue  # A rank has asked to stop, which a checkpoint would forget. The next step ends and saves.
             if save or progress.ended:
                 self.callbacks.check_parameters()
                 self.checkpointer.save()

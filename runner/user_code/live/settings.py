@@ -28,7 +28,7 @@ class ModuleSettings:
     module: ModuleType
     assigned: Assignments
     written_at_import: set[str]
-    """That of all the run's files together."""
+    """The places that any of the run's files writes to while it is imported."""
 
     def changed(self) -> Iterator[tuple[str, Any, Any]]:
         """Each place that the program has set, with its value and the one that the file gives it."""
