@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from runner.replay.retraining import model_at_step
 from scripts.environment import child_environment
 
 REPO = Path(__file__).resolve().parents[1]
@@ -37,6 +38,10 @@ def directory(run):
 
 def weights(run, which="last"):
     return load_file(directory(run) / "weights" / f"{which}.safetensors")
+
+
+def weights_at_step(run, step):
+    return model_at_step(directory(run), step).weights
 
 
 def history(run):

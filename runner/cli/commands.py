@@ -5,7 +5,7 @@ import json
 import os
 import pkgutil
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from runner.cli.output import format_metrics
 from runner.errors import UsageError
@@ -16,7 +16,7 @@ from runner.urls import DOWNLOAD_IT, UPLOAD_IT, refuse_url
 
 if TYPE_CHECKING:
     from runner.model.predictor import Predictor
-    from runner.model.stored import StoredModel
+    from runner.model.stored import ModelAtStep, StoredModel
 
 _DATA_HELP = "or, for a dataset of your own, other arguments, such as data.test.split=dev"
 
@@ -29,6 +29,7 @@ def _parser(name: str, description: str, *, takes_model: bool = False) -> argpar
             "--trust-code", action="store_true", help="let an export or a run from a bucket import the code it names"
         )
         parser.add_argument("--stored-code", action="store_true", help="use the run's own copy of your code")
+        parser.add_argument("--step", type=int, metavar="N", help="use the weights at this step, replaying if need be")
         if not is_in_a_run(os.curdir):
             add_cwd_to_path()
     return parser
@@ -38,7 +39,7 @@ def _add_device_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps; by default, a GPU if there is one")
 
 
-def _open_model(flags: argparse.Namespace, step: int | None = None) -> tuple["StoredModel", "Predictor"]:
+def _open_model(flags: argparse.Namespace) -> tuple["StoredModel", "Predictor"]:
     from runner.data.devices import choose_device
     from runner.model.stored import StoredModel
 
@@ -47,19 +48,20 @@ def _open_model(flags: argparse.Namespace, step: int | None = None) -> tuple["St
     except UsageError as error:  # Its message names the config's key.
         raise UsageError(str(error).replace("run.device", "--device")) from error
     with trusting_code(flags.trust_code):
-        weights = None if step is None else _weights_at_step(flags, step)
-        stored = StoredModel.read(flags.run, weights, stored_code=flags.stored_code)
+        stored = StoredModel.read(flags.run, _model_at_step(flags, flags.device), stored_code=flags.stored_code)
         return stored, stored.build(device, trust_code=flags.trust_code, stored_code=flags.stored_code)
 
 
-def _weights_at_step(flags: argparse.Namespace, step: int) -> dict[str, Any]:
+def _model_at_step(flags: argparse.Namespace, device: str = "auto") -> "ModelAtStep | None":
+    if (step := flags.step) is None:
+        return None
     from runner.mirror.reading import local_path, state_at
-    from runner.replay.retraining import weights_at_step
+    from runner.replay.retraining import model_at_step
 
     if not (run := local_path(flags.run, state_at(step), "RUN")).is_dir():
         raise UsageError(f"--step: {flags.run} is not a run's directory, and only a run has steps.")
     with not_importing_from_runs():
-        return weights_at_step(run, step, flags.device)
+        return model_at_step(run, step, device)
 
 
 def _diff(arguments: list[str]) -> None:
@@ -90,7 +92,6 @@ def _evaluate(arguments: list[str]) -> None:
     parser.add_argument("data", nargs="*", metavar="FILE", help=_DATA_HELP)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--batch-size", type=int, default=128, metavar="ROWS", help="128 by default")
-    parser.add_argument("--step", type=int, metavar="N", help="score the weights at this step, replaying if need be")
     _add_device_flag(parser)
     flags = parser.parse_intermixed_args(arguments)
     if flags.batch_size < 1:
@@ -99,7 +100,7 @@ def _evaluate(arguments: list[str]) -> None:
     from runner.cli.evaluate import evaluate
     from runner.rundir.json_files import json_safe
 
-    stored, predictor = _open_model(flags, flags.step)
+    stored, predictor = _open_model(flags)
     scores = evaluate(stored, predictor, new_data(flags.data, stored.description), flags.batch_size)
     print(json.dumps(json_safe(scores)) if flags.json else format_metrics(scores))
 
@@ -132,7 +133,8 @@ def _export(arguments: list[str]) -> None:
     from runner.model.stored import export
 
     with trusting_code(flags.trust_code):
-        export(flags.run, flags.out, format=flags.format, trust_code=flags.trust_code, stored_code=flags.stored_code)
+        options = {"format": flags.format, "trust_code": flags.trust_code, "stored_code": flags.stored_code}
+        export(flags.run, flags.out, at_step=_model_at_step(flags), **options)
     print(flags.out)
 
 

@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+from torch import nn
+
 from runner.data.loader import Loader
 from runner.data.schema import FittedData, Schema, Split, Target
 from runner.datasets.custom import peek
@@ -19,6 +21,7 @@ from runner.model.preparation import build_task, find_aux_modules
 from runner.model.stored import StoredModel
 from runner.rundir.file_hashes import fingerprint_files, single_hash
 from runner.rundir.fingerprints import Fingerprints
+from runner.state.manager import StateDictSource
 from runner.task import Batch
 from runner.train import backend
 from runner.train.evaluation import Evaluator
@@ -43,7 +46,9 @@ def evaluate(
             raise UsageError(f"{stored.path} was trained without a test split. Name a FILE to score.")
         if data.first_examples:
             model.use_example(_with_seen_labels(data.example(), model.schema.target))
-        return _score(model, build_task(stored.description["task"], model), data.test, batch_size)
+        task = build_task(stored.description["task"], model)
+        _warn_of_lost_state(stored, {"loss": model.loss, "task": task})
+        return _score(model, task, data.test, batch_size)
 
 
 def _with_seen_labels(batch: Batch, target: Target | None) -> Batch:
@@ -92,13 +97,23 @@ def _refusal(problem: str) -> UsageError:
     )
 
 
-def _score(model: Model, task: Any, split: Split, batch_size: int) -> dict[str, Any]:
-    aux_modules = find_aux_modules(model, task).to(model.device)
-    for name, module in aux_modules.items():
-        if list(module.parameters()):
+def _warn_of_lost_state(stored: StoredModel, parts: dict[str, Any]) -> None:
+    """A stored model is the module alone, so its loss and its task are as their constructors made them."""
+    for name, part in parts.items():
+        is_users = type(part).__module__.partition(".")[0] not in ("torch", "runner")
+        if isinstance(part, nn.Module) and list(part.parameters()):
             log.warning(
                 "The %s has parameters of its own. A stored model lacks them, so they are untrained here.", name
             )
+        elif is_users and isinstance(part, StateDictSource) and part.state_dict():
+            log.warning("The %s has state of its own. A stored model lacks whatever training has made of it.", name)
+    for target in stored.scheduled.targets:
+        if target.partition(".")[0] in parts:
+            log.warning("A schedule set %s in training. Here it has its value from the config.", target)
+
+
+def _score(model: Model, task: Any, split: Split, batch_size: int) -> dict[str, Any]:
+    aux_modules = find_aux_modules(model, task).to(model.device)
     evaluator = Evaluator(model.module, task, aux_modules, model.device, Distributed())
     with backend.torch_settings(model.device, deterministic=True, tf32=False):
         scores = evaluator(Loader(split, batch_size, device=model.device, shuffle=False))

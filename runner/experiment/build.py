@@ -32,7 +32,7 @@ from runner.experiment.optimizer_setup import (
     plan_phases,
     take_learning_rates,
 )
-from runner.experiment.schedule_setup import build_scheduler
+from runner.experiment.schedule_setup import build_scheduler, scheduled_attributes
 from runner.loggers.logger import Logger
 from runner.model import preparation
 from runner.model.loss import loss_kind
@@ -132,7 +132,8 @@ def build_components(
         progress = loader_setup.build_progress(config, loader)
         monitor, monitor_mode = validation_setup.choose_monitor(config, data, task, bool(extra_callbacks))
         tracker_class = checkpoint_setup.best_tracker_class(config.run.checkpoint)
-        best = tracker_class(module, aux_modules, monitor, monitor_mode, train.patience)
+        attributes = scheduled_attributes(config.scheduler, module)
+        best = tracker_class(module, aux_modules, monitor, monitor_mode, train.patience, attributes)
         plans = plan_phases(config.optimizer, task, module, aux_modules)
     loader_setup.refuse_unequal_orders(order, distributed)
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from torch import nn
 from torch.optim import Optimizer
 
 from runner import typed
@@ -11,6 +12,7 @@ from runner.errors import UsageError
 from runner.schedule.options import TORCH, ScheduleOptions, with_defaults
 from runner.schedule.scheduler import ParamScheduler, Schedule, Scheduler, Setter, evenly_spaced, run_length
 from runner.schedule.setters import GroupSlot, Slot, TargetSetter, find_group_slots
+from runner.state.manager import StateDictSource
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +51,17 @@ def build_scheduler(
             _check_range(schedule, {slot.rule: slot.label for slot in setter.slots if slot.rule}, length)
         schedules[name] = schedule
     return Scheduler(schedules)
+
+
+def scheduled_attributes(options: Mapping[str, ScheduleOptions], module: nn.Module) -> StateDictSource | None:
+    """The numbers in the module that schedules set, if any of them matters in evaluation."""
+    targets = {f"scheduler.{name}.target": str(spec.target) for name, spec in options.items()}
+    if not (in_model := {where: target for where, target in targets.items() if target.startswith("model.")}):
+        return None
+    from runner.custom_schedules.attributes import ScheduledAttributes
+
+    attributes = ScheduledAttributes(module, in_model)
+    return attributes if attributes.slots else None
 
 
 def resolve_targets(

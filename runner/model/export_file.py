@@ -14,16 +14,25 @@ from runner.atomic import replacing
 from runner.errors import UsageError
 from runner.model.description import parse_description
 from runner.model.origin import ORIGIN_KEY, Origin
+from runner.model.scheduled_values import SCHEDULED_KEY, ScheduledValues
 from runner.state.tensor_file import read_tensors, serialize
 from runner.state.weights import encode_weights, load_weights
 
 _DESCRIPTION_KEY, _CHECKSUM_KEY = "runner.model", "runner.sha256"
 
 
-def write_export(out: Path, description: Mapping[str, Any], weights: Mapping[str, Any], origin: Origin | None) -> None:
+def write_export(
+    out: Path,
+    description: Mapping[str, Any],
+    weights: Mapping[str, Any],
+    origin: Origin | None,
+    scheduled: ScheduledValues | None = None,
+) -> None:
     tensors, metadata = encode_weights(weights, {_DESCRIPTION_KEY: json.dumps(description)})
     if origin:
         metadata[ORIGIN_KEY] = origin.to_json()
+    if scheduled:
+        metadata[SCHEDULED_KEY] = scheduled.to_json()
     metadata[_CHECKSUM_KEY] = _checksum(tensors, metadata)
     with replacing(out) as temporary, temporary.open("wb") as file:
         file.writelines(serialize(tensors, dict(sorted(metadata.items()))))

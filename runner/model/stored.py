@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -20,6 +20,7 @@ from runner.model.options import parse_model
 from runner.model.origin import Origin
 from runner.model.predictor import Predictor, writing
 from runner.model.recovery import Recovery
+from runner.model.scheduled_values import ScheduledValues
 from runner.model.views import BEST, DESCRIPTION
 from runner.objects.nodes import LOOKUP
 from runner.rundir.directory import RunDirectory
@@ -31,6 +32,13 @@ __all__ = ["StoredModel", "describe_model", "export", "is_export", "load", "name
 log = logging.getLogger(__name__)
 
 
+class ModelAtStep(NamedTuple):
+    """What takes the place of a run's best weights, which the run then need not have."""
+
+    weights: dict[str, Any]
+    scheduled: dict[str, float] | None
+
+
 @dataclass(frozen=True)
 class StoredModel:
     """What a run or an export holds, once it has been checked. No code that it names has been imported."""
@@ -39,20 +47,19 @@ class StoredModel:
     description: dict[str, Any]
     weights: dict[str, Any]
     origin: Origin | None
+    scheduled: ScheduledValues
 
     @classmethod
-    def read(cls, path: str | Path, weights: dict[str, Any] | None = None, *, stored_code: bool = False) -> Self:
-        """`weights` take the place of a run's best ones, which it then need not have."""
+    def read(cls, path: str | Path, at_step: ModelAtStep | None = None, *, stored_code: bool = False) -> Self:
         run = RunDirectory(path := local_path(path, BEST_WEIGHTS, "RUN"))
         if not path.is_dir():
-            return cls(path, *read_export(path), Origin.read(path))
+            return cls(path, *read_export(path), Origin.read(path), ScheduledValues.of_export(path))
         if not run.model.is_file() and not run.config.is_file() and not run.has_checkpoint():
-            raise UsageError(
-                f"{path} is not a run directory: it has no {DESCRIPTION}. `python -m runner list` shows runs."
-            )
+            raise UsageError(f"{path} is not a run directory: it has no {DESCRIPTION}. {_how_to_name_a_run(path)}")
         recovery = Recovery(run, FrozenSource(stored_code=stored_code))
-        weights = recovery.read(BEST) if weights is None else weights
-        return cls(path, recovery.read(DESCRIPTION), weights, Origin.read(path))
+        weights, scheduled = at_step or (recovery.read(BEST), recovery.result.get("scheduled"))
+        description = recovery.read(DESCRIPTION)
+        return cls(path, description, weights, Origin.read(path), ScheduledValues.of_run(run, scheduled))
 
     def build(self, device: torch.device, *, trust_code: bool = False, stored_code: bool = False) -> Predictor:
         description, names = self.description, named_code(self.description)
@@ -72,8 +79,15 @@ class StoredModel:
                 raise code.with_advice(str(error)) from error
             predictor = Predictor(model.to(device), description, code)
             predictor.load_weights(self.weights)
+            self.scheduled.apply(model.module, self.path)
             model.to(device).module.eval()
         return predictor
+
+
+def _how_to_name_a_run(path: Path) -> str:
+    if path.parent.name == "checkpoints" and (step := path.name.removeprefix("step-")).isdecimal():
+        return f"To use that checkpoint, name {path.parent.parent} and add --step {int(step)}."
+    return "`python -m runner list` shows runs."
 
 
 def load(
@@ -99,11 +113,12 @@ def export(
     format: str | None = None,
     trust_code: bool = False,
     stored_code: bool = False,
+    at_step: ModelAtStep | None = None,
 ) -> None:
     """Write a run's or an export's model. By default that is ONNX if `out` ends in .onnx, and safetensors otherwise."""
     if format != "huggingface" and str(out).endswith("/"):
         raise UsageError(f"--out: {out} names a folder. Name a file, or add --format huggingface.")
-    stored = StoredModel.read(source, stored_code=stored_code)
+    stored = StoredModel.read(source, at_step, stored_code=stored_code)
     source, out = stored.path, Path(out)
     if format == "huggingface":
         from runner.model.huggingface.export import check_folder, write_huggingface
@@ -130,4 +145,4 @@ def export(
         where = f", which is in {RunDirectory(source).code}" if stored_code else ""
         log.info("The export names %s. Whoever opens it needs that code%s, and --trust-code.", ", ".join(names), where)
     with writing(out, sources):
-        write_export(out, stored.description, stored.weights, stored.origin)
+        write_export(out, stored.description, stored.weights, stored.origin, stored.scheduled)

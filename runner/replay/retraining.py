@@ -24,6 +24,7 @@ from runner.experiment.restoring import load_from_rank_zero, starting_schemas
 from runner.finetune.parent import ParentState
 from runner.finetune.warm_start import WarmStart, from_state, from_stored, source_path
 from runner.loggers.console import ConsoleLogger
+from runner.model.stored import ModelAtStep
 from runner.replay.history_check import HistoryCheck
 from runner.replay.plan import ReplayPlan, needs_plan, plan_replay, remember
 from runner.rundir.directory import RunDirectory
@@ -68,14 +69,14 @@ def state_at_step(
         return _state_of(plan, choose_device(device), Distributed(), Path(scratch))
 
 
-def weights_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> dict[str, Any]:
-    """The state_dict that a validation at this step scores: the EMA's, if the run has one. It is on the CPU."""
+def model_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> ModelAtStep:
+    """What a validation at this step scores: the EMA's weights, if the run has one. They are on the CPU."""
     state = state_at_step(run_directory, step, device)
-    weights: dict[str, Any] = state["model"]
+    weights, best = state["model"], state["best"]
     if (ema := state.get("ema")) and ema["mass"] > 0:
         for name, biased in ema["sums"].items():
             weights[name].copy_(biased / ema["mass"][0])  # This is in place, so that tied weights stay tied.
-    return weights
+    return ModelAtStep(weights, best.get("scheduled" if best["step"] == step else "scheduled_last"))
 
 
 def _state_of(

@@ -23,10 +23,18 @@ class ResultFile:
         """The changes of code or data that the run was resumed across."""
         self.content |= {"changes": changes} if changes else {}
 
-    def write_progress(self, step: int, best_step: int | None, best_metrics: Mapping[str, float]) -> None:
+    def write_progress(
+        self,
+        step: int,
+        best_step: int | None,
+        best_metrics: Mapping[str, float],
+        scheduled: Mapping[str, float] | None = None,
+    ) -> None:
+        """`scheduled` has the values that schedules had set in the model when it had the best weights."""
         epoch = step // self.steps_per_epoch
         self.content["format"] = self._format()
         self.content |= {"step": step, "epoch": epoch, "best_step": best_step, "metrics": dict(best_metrics)}
+        self.content |= {"scheduled": dict(scheduled)} if scheduled else {}
         self.directory.write_result(self.content)
 
     def write_ending(self, status: str, reason: str | None, scores: Mapping[str, float]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -10,10 +10,16 @@ from torch import nn
 from runner.errors import UsageError, suggest
 from runner.state.codec import map_tensors
 from runner.state.device_loading import DeviceLoadingWrapper
+from runner.state.manager import StateDictSource
 from runner.state.shards import Shard, as_shard
 
-Copies = tuple[dict[str, Any], dict[str, Any] | None]
-"""The state of the module, and that of the loss and the task if they have parameters."""
+
+class Copies(NamedTuple):
+    """All that a validation has scored. `BestTracker` explains the fields."""
+
+    weights: dict[str, Any]
+    aux_weights: dict[str, Any] | None
+    scheduled: dict[str, float] | None
 
 
 @dataclass
@@ -26,12 +32,16 @@ class BestTracker:
     monitor: str | None
     mode: str
     patience: int | None = None
+    attributes: StateDictSource | None = None
+    """The numbers in the module that schedules set, if there are any."""
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     weights: dict[str, Any] | None = None
     """Better ones replace them. They never change in place, since a save reads them without a copy."""
     aux_weights: dict[str, Any] | None = None
     """Those of the loss and the task, if they have parameters. The test needs the ones that went with `weights`."""
+    scheduled: dict[str, float] | None = None
+    """The values of `attributes` that went with `weights`."""
     validations_since_best: int = 0
 
     def update(self, step: int, metrics: dict[str, float], copies: Copies | None = None) -> None:
@@ -48,11 +58,14 @@ class BestTracker:
         self.validations_since_best = 0 if improved else self.validations_since_best + 1
         if improved or has_no_best:
             self.step, self.metrics = step, metrics
-            self.weights, self.aux_weights = copies or self.copy_weights()
+            self.weights, self.aux_weights, self.scheduled = copies or self.copy_weights()
 
     def copy_weights(self) -> Copies:
-        has_aux_params = bool(list(self.aux_modules.parameters()))
-        return self._copy_state(self.module), self._copy_state(self.aux_modules) if has_aux_params else None
+        return Copies(
+            self._copy_state(self.module),
+            self._copy_state(self.aux_modules) if list(self.aux_modules.parameters()) else None,
+            self.attributes.state_dict() if self.attributes else None,
+        )
 
     @property
     def out_of_patience(self) -> bool:
@@ -63,15 +76,20 @@ class BestTracker:
         DeviceLoadingWrapper(self.module, device).load_state_dict(self.weights)
         if self.aux_weights and list(self.aux_modules.parameters()):
             DeviceLoadingWrapper(self.aux_modules, device).load_state_dict(self.aux_weights)
+        if self.attributes and self.scheduled:
+            self.attributes.load_state_dict(self.scheduled)
 
     def state_dict(self) -> dict[str, Any]:
         # The keys "bad" and "learnt" are part of the checkpoint format.
-        state = {"step": self.step, "metrics": self.metrics, "weights": self.weights}
+        state: dict[str, Any] = {"step": self.step, "metrics": self.metrics, "weights": self.weights}
+        if self.attributes:  # A stored model needs the values of this step too, and has no scheduler to compute them.
+            state |= {"scheduled": self.scheduled, "scheduled_last": self.attributes.state_dict()}
         return state | {"bad": self.validations_since_best} | ({"learnt": self.aux_weights} if self.aux_weights else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.metrics, self.weights = state["step"], state["metrics"], state["weights"]
         self.validations_since_best, self.aux_weights = state["bad"], state.get("learnt")
+        self.scheduled = state.get("scheduled")
 
     def _copy_state(self, module: nn.Module) -> dict[str, Any]:
         return {key: copy_to_cpu(key, value) for key, value in module.state_dict().items()}

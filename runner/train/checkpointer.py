@@ -91,7 +91,8 @@ class Checkpointer:
         if state["progress"]["ended"]:
             remove_unused(self.directory.frozen)  # Any attempt at this run may have had run.checkpoint.frozen=once.
             self.directory.update_format()
-        self.result.write_progress(step, best["step"], best["metrics"])
+        scheduled = best.get("scheduled" if best["weights"] else "scheduled_last")
+        self.result.write_progress(step, best["step"], best["metrics"], scheduled)
         for logger in self.loggers:
             logger.on_commit(step, state["history"])
 

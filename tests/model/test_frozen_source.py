@@ -9,11 +9,10 @@ import pytest
 import torch
 
 import runner
-from runner.replay.retraining import weights_at_step
 from tests import disk
 from tests.adapters import ADAPTED, ONCE, assert_same_models, formats, whole_weights, write_base, write_project
 from tests.resuming import SMALL, train
-from tests.runs import directory, weights
+from tests.runs import directory, weights, weights_at_step
 
 PLAIN = [*ADAPTED, "model._target_=adapters.Plain"]
 """Its base is random, unless `init.source` gives it one."""

@@ -11,13 +11,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from runner.errors import Diverged, Interrupted, UsageError
 from runner.replay import plan
-from runner.replay.retraining import weights_at_step
 from runner.train.step import TrainStep
 from scripts.elastic_test import Job, torchrun
 from scripts.make_fixture import FIXTURES
 from tests.disk import contents
 from tests.resuming import SMALL, at_step, kill_at, train
-from tests.runs import directory, history, result, weights
+from tests.runs import directory, history, result, weights, weights_at_step
 
 pytestmark = pytest.mark.usefixtures("project")
 

@@ -13,12 +13,13 @@ template: |
   python -m runner sync ROOT [logger=NAME]            send existing runs to MLflow or W&B
   python -m runner list [ROOT] [--sort METRIC]        rank the runs under a folder (--json, --csv)
   python -m runner diff A B                           show how two runs differ: config, code, data, versions
-  python -m runner evaluate RUN [FILE] [--step N]     score the best weights on the test split, or on a file
+  python -m runner evaluate RUN [FILE]                score the best weights on the test split, or on a file
   python -m runner predict RUN FILE --out OUT.csv     predict each row of a file
   python -m runner export RUN --out PATH              write a model that stands alone (.onnx for ONNX)
   python -m runner convert JOB.json                   print a FATE job as an experiment
 
-  With --stored-code, evaluate, predict and export use the run's own copy of your code.
+  With --step N, evaluate, predict and export use the weights of that step, and with --stored-code the run's own
+  copy of your code.
   With run.resume=fork, edited code or other data gets a run of its own.
   With run.mirror=s3://bucket/project, a run continues on any machine.
 
