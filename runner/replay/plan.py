@@ -37,11 +37,11 @@ class Replay:
     job: Job
     start: int
     until: int
-    """The step itself, or a later one if the run has left nothing to compare with up to there."""
+    """The first step, from the wanted one on, of which the run has left a line or a checkpoint to compare with."""
     lines: dict[int, dict[str, Any]]
     """The lines of metrics that the replay must log, by step."""
     weights: dict[str, Any] | None
-    """The weights that it must have at `until`, if there is no line."""
+    """The weights that it must have at `until`, if that step has no line."""
     attempts: list[dict[str, Any]]
     cache_key: str
 
@@ -134,13 +134,21 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
             return plan
 
     later = {line["step"]: line for line in history if line["step"] > start}
-    until, weights = max(step, min(later, default=step)), None
-    if not later and (witness := read_first_intact({at: path for at, path in saved.items() if at > step}, lazy)):
+    next_line = min((at for at in later if at >= step), default=None)
+    until, weights = step if next_line is None else next_line, None
+    following = {at: path for at, path in saved.items() if at > step}
+    if next_line is None and (witness := read_first_intact(following, lazy)):
         until, weights = witness["progress"]["step"], witness["model"]
-    lines = {at: line for at, line in later.items() if at <= until}
     if attempts:  # Release 1 recorded this only in the config, which is that of the last attempt.
         attempts[-1].setdefault("log_every", job.config.run.log_every)
-    return replace(plan, replay=Replay(job, start, until, lines, weights, attempts, keys[step]))
+    replay = Replay(job, start, until, _up_to(later, until), weights, attempts, keys[step])
+    shorter = replace(replay, until=step, lines=_up_to(later, step), weights=None)
+    # Steps that another number of processes has trained cannot be repeated here.
+    return replace(plan, replay=shorter if shorter.lines and shorter.world_sizes != replay.world_sizes else replay)
+
+
+def _up_to(lines: dict[int, dict[str, Any]], step: int) -> dict[int, dict[str, Any]]:
+    return {at: line for at, line in lines.items() if at <= step}
 
 
 def _plan_of_source(plan: ReplayPlan, job: Job, code: CodeSnapshot | None, lazy: bool) -> ReplayPlan:

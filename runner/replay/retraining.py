@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -92,7 +93,7 @@ def _state_of(
         whole = replace(plan, base=read_all(plan.base)) if lazy else plan  # One process had room for it before.
         return distributed.keep_on_rank_zero(lambda: _replay(whole, device, Distributed(), scratch, lazy)) or {}
     sizes = " and ".join(map(str, sorted(plan.replay.world_sizes)))
-    advice = "Branch from it under torchrun with as many." if len(plan.replay.world_sizes) == 1 else ""
+    advice = "A run with init.step can replay it, under torchrun with as many." * (len(plan.replay.world_sizes) == 1)
     refusal = plan.refusal(f"its bits depend on the number of processes that trained it, which was {sizes}", advice)
     raise distributed.raised_on_all_ranks(refusal)
 
@@ -113,6 +114,8 @@ def _replay(
     )
     device = torch.device("cpu") if recorded.get("device") == "cpu" else device
     log.info("%s", plan)
+    if callbacks := ", ".join(str(node.get("_target_")) for node in job.config.callbacks):
+        log.info("The replay calls %s again. What that writes outside run.dir is written again.", callbacks)
     if not replay.lines and replay.weights is None:
         log.warning("%s has no line of metrics and no checkpoint that the replay can be checked against.", plan.run)
     with contextlib.ExitStack() as cleanup:
@@ -120,6 +123,7 @@ def _replay(
         cleanup.enter_context(importing_from(job.code or CodeSnapshot()))
         cleanup.enter_context(output_dir.set_to(folder))
         cleanup.enter_context(isolated_torch(job.config, device))
+        cleanup.enter_context(_naming_the_replay(plan, replay.start))
         check = HistoryCheck(plan, device)
         try:
             runner = _restored_runner(job, plan.base, check, device, distributed, folder)
@@ -127,9 +131,20 @@ def _replay(
             raise plan.refusal(f"its own config fails now ({error})") from error
         cleanup.callback(runner.checkpointer.saver.close)
         state = _train_and_check(plan, runner, check, lazy)
-    if distributed.is_rank_zero and not lazy:  # A lazy state would keep its deleted files open.
+    # A lazy state would keep its deleted files open, and a doubtful one needs its warning each time.
+    if distributed.is_rank_zero and not lazy and not check.is_in_doubt:
         remember(plan, state)
     return state
+
+
+@contextlib.contextmanager
+def _naming_the_replay(plan: ReplayPlan, start: int) -> Iterator[None]:
+    """An error in the user's code keeps its traceback, and gets a last line that says where that code was running."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"This was a replay of {plan.run}. It began at step {start}, in an empty, temporary run.dir.")
+        raise
 
 
 def _temporary_folder(scratch: Path) -> tempfile.TemporaryDirectory[str]:
@@ -171,19 +186,22 @@ def _train_and_check(plan: ReplayPlan, runner: Runner, check: HistoryCheck, lazy
         return found[1] if found else {}
 
     try:
-        _train_until(plan.step, runner, check)
+        _train_until(plan.step, runner)
     except Diverged as error:
         cause = f"at step {error.step}, {error.cause}"
         raise distributed.raised_on_all_ranks(plan.refusal(cause, "Choose an earlier step.")) from error
+    if runner.step != plan.step:
+        departure = check.departure(runner.step, f"it is at step {runner.step} in place of {plan.step}")
+        raise distributed.raised_on_all_ranks(departure)
     state = saved_state()
     if replay.until > plan.step:
         with contextlib.suppress(Diverged):  # The run itself may have diverged there. If not, a line is missed.
-            _train_until(replay.until, runner, check)
+            _train_until(replay.until, runner)
     distributed.run_on_rank_zero(lambda: check.finish(saved_state()["model"] if replay.weights else None))
     return state
 
 
-def _train_until(step: int, runner: Runner, check: HistoryCheck) -> None:
+def _train_until(step: int, runner: Runner) -> None:
     """Train to this step and commit it. A signal ends the replay, and the next start repeats it."""
     if runner.step == step:
         runner.checkpointer.save()
@@ -195,6 +213,3 @@ def _train_until(step: int, runner: Runner, check: HistoryCheck) -> None:
             if signum := runner.policy.agree_on_signal():
                 log.info("The replay was stopped at step %d. The same command starts it again.", runner.step)
                 raise Interrupted(signum)
-    if runner.step != step:
-        departure = check.departure(runner.step, f"it is at step {runner.step} in place of {step}")
-        raise runner.distributed.raised_on_all_ranks(departure)

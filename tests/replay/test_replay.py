@@ -76,7 +76,8 @@ def test_a_branch_at_a_step_that_was_never_saved_ends_with_the_bits_of_the_unbro
     ("step", "replayed", "message"),
     [
         (16, 0, "at step 16."),
-        (19, 3, "a replay of 3 steps from step 16."),
+        (20, 4, "a replay of 4 steps from step 16."),
+        (19, 4, "a replay of 3 steps from step 16, and 1 more to check the result."),
         (17, 2, "a replay of 1 steps from step 16, and 1 more to check the result."),
     ],
 )
@@ -284,6 +285,34 @@ def test_a_replay_that_departs_from_the_history_is_refused(log_every, step, sign
     with pytest.raises(UsageError, match=f"departs from the run's history.*{sign}"):
         train(*SMALL, *branch(source, step))
     assert list(Path("outputs").iterdir()) == [directory(source)]
+
+
+@pytest.mark.parametrize("witness", ["line", "checkpoint"])
+def test_a_departure_since_the_last_line_before_the_step_gets_a_warning_each_time(caplog, witness):
+    @torch.no_grad()
+    def nudge(run):
+        next(run.model.parameters()).mul_(1.001)
+
+    source = train(*SMALL, f"run.pause_at={6 if witness == 'line' else 5}", callbacks=[at_step(4, nudge)])
+    for _ in range(2):
+        weights_at_step(source, 4)
+    assert caplog.text.count(f"This may not be step 4 as {source['dir']} had it. The replay agrees with the run") == 2
+    weights_at_step(source, 3)
+    assert caplog.text.count("may not be step") == 2
+
+
+def test_a_replay_names_the_callbacks_that_it_calls_and_itself_in_their_errors(caplog):
+    caplog.set_level("INFO", "runner")
+    Path("samples.py").write_text(
+        "def save(run):\n"
+        "    if run.step == 1:\n"
+        "        (run.dir / 'samples').mkdir()\n"
+        "    (run.dir / 'samples' / str(run.step)).touch()\n"
+    )
+    source = train(*SMALL, "callbacks=[{_target_:samples.save}]", "run.checkpoint.keep_every=8")
+    with pytest.raises(FileNotFoundError, match=r"a replay of .* began at step 8, in an empty, temporary run\.dir"):
+        weights_at_step(source, 9)
+    assert "The replay calls samples.save again" in caplog.text
 
 
 def test_lines_that_are_lost_are_no_departure(caplog):
