@@ -10,7 +10,7 @@ from runner.data.loader import Loader
 from runner.data.order import count_batches
 from runner.datasets.parts.files import fingerprint_paths
 from runner.finetune.parent import ParentState
-from runner.model.origin import Origin
+from runner.model.origin import Origin, split_changes
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
@@ -82,8 +82,7 @@ def warn_if_export_had_other_data(job: Job, export: Path, description: Mapping[s
 
 def _changed_split(job: Job, stored: Mapping[str, Any]) -> str | None:
     """Whether the source divided the same data in another way, such as another fold."""
-    keys = config_diff({"data": stored.get("data")}, {"data": job.raw["data"]})
-    return "data.split differs" if keys and all(f"{key}.".startswith("data.split.") for key in keys) else None
+    return "data.split differs" if split_changes(stored.get("data"), job.raw["data"]) else None
 
 
 def _warn_of_moved_rows(job: Job, source: object, cause: str | None) -> None:

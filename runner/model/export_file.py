@@ -13,12 +13,12 @@ from safetensors import SafetensorError
 from runner.atomic import replacing
 from runner.errors import UsageError
 from runner.model.description import parse_description
-from runner.model.origin import ORIGIN_KEY, Origin
+from runner.model.origin import DESCRIPTION_KEY, ORIGIN_KEY, Origin
 from runner.model.scheduled_values import SCHEDULED_KEY, ScheduledValues
 from runner.state.tensor_file import read_tensors, serialize
 from runner.state.weights import encode_weights, load_weights
 
-_DESCRIPTION_KEY, _CHECKSUM_KEY = "runner.model", "runner.sha256"
+_CHECKSUM_KEY = "runner.sha256"
 
 
 def write_export(
@@ -28,7 +28,7 @@ def write_export(
     origin: Origin | None,
     scheduled: ScheduledValues | None = None,
 ) -> None:
-    tensors, metadata = encode_weights(weights, {_DESCRIPTION_KEY: json.dumps(description)})
+    tensors, metadata = encode_weights(weights, {DESCRIPTION_KEY: json.dumps(description)})
     if origin:
         metadata[ORIGIN_KEY] = origin.to_json()
     if scheduled:
@@ -43,17 +43,17 @@ def is_export(path: str | Path) -> bool:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = file.read(length) if length < 2**27 else b""
-        return any(f'"{key}":'.encode() in header for key in (_DESCRIPTION_KEY, _CHECKSUM_KEY))
+        return any(f'"{key}":'.encode() in header for key in (DESCRIPTION_KEY, _CHECKSUM_KEY))
     return False
 
 
 def read_export(path: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """An export's description and state_dict, checked against its checksum. Nothing that it names is imported."""
     tensors, metadata = _read_file(Path(path))
-    if not metadata.keys() & {_DESCRIPTION_KEY, _CHECKSUM_KEY}:
+    if not metadata.keys() & {DESCRIPTION_KEY, _CHECKSUM_KEY}:
         raise UsageError(f"{path} holds weights, but no description of a model. Give the run's directory or an export.")
     # The version comes first, since a later format may have another checksum.
-    description = parse_description(metadata.get(_DESCRIPTION_KEY, ""), path)
+    description = parse_description(metadata.get(DESCRIPTION_KEY, ""), path)
     if metadata.get(_CHECKSUM_KEY) != _checksum(tensors, metadata):
         raise UsageError(f"{path} is damaged: it does not match its checksum. Copy or export it again.")
     return description, load_weights(path)

@@ -4,19 +4,23 @@ import contextlib
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from runner import typed
 from runner.mirror.sources import source_records
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
+from runner.rundir.identity import config_diff
 from runner.rundir.provenance import read_attempts
 from runner.state.raw_safetensors import MALFORMED, RawSafetensors
 
-ORIGIN_KEY = "runner.fingerprints"
+DESCRIPTION_KEY, ORIGIN_KEY = "runner.model", "runner.fingerprints"
+"""Two keys of an export's metadata."""
 _EXPORTED = ("data", "images", "code", "syntax", "late_files", "changes")
 MAX_ANCESTORS = 20
+_FOLD_KEYS = ("data.split.folds", "data.split.fold")
+"""All folds have the test rows of the split without folds."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Origin:
     rows: dict[str, int | None] = field(default_factory=dict)
     """The size of each split."""
     other_data: list[str] = field(default_factory=list)
-    """Each way in which the weights were also trained on another version of the same data, as a clause."""
+    """Each way in which the weights were also trained on another version or split of the same data, as a clause."""
 
     @classmethod
     def read(cls, path: Path, ancestors: int = MAX_ANCESTORS) -> Self | None:
@@ -46,13 +50,18 @@ class Origin:
         resumes = read_attempts(run)[1:] if found.syntax is None and data else []
         if any("run.resume=force" in str(attempt.get("overrides")) for attempt in resumes):
             other_data.append("the run was resumed with run.resume=force, perhaps on other data")
-        source = ((run.read_config_fast() or {}).get("init") or {}).get("source")
+        config = run.read_config_fast() or {}
+        source = (config.get("init") or {}).get("source")
         records = source_records(source) if source and ancestors else None
         if records and (parent := cls.read(owning_run(records), ancestors - 1)):
             shared = [name for name in data if name in parent.fingerprints.data]
-            other_data += parent.other_data if shared else []
+            split_keys = split_changes(_data_group(owning_run(records)), group := config.get("data") or {})
+            other_data += parent.other_data if shared or split_keys is not None else []
             differing = [name for name in shared if parent.fingerprints.data[name] != data[name]]
             other_data += [f"the run started from {source}, which trained on another {name}" for name in differing]
+            moved = [key for key in split_keys or () if key not in _FOLD_KEYS]
+            if moved and not (group.get("test") or group.get("test_path")):
+                other_data.append(f"the run started from {source}, which had another {' and '.join(moved)}")
         rows = (run.read_result() or {}).get("rows")
         return cls(replace(found, data=data), rows if isinstance(rows, dict) else {}, other_data)
 
@@ -71,6 +80,21 @@ class Origin:
         known = {key: getattr(self.fingerprints, key) for key in (*_EXPORTED, "extra_hashes")}
         known["late_files"] = {label: label for label in known["late_files"]}
         return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data})
+
+
+def _data_group(source: Path) -> Any:
+    """That of a run's config, or of an export's description."""
+    if source.is_dir():
+        return (RunDirectory(source).read_config_fast() or {}).get("data")
+    with contextlib.suppress(OSError, *MALFORMED), open(source, "rb") as file:
+        return json.loads(RawSafetensors(file).metadata[DESCRIPTION_KEY])["data"]
+    return None
+
+
+def split_changes(one: Any, other: Any) -> list[str] | None:
+    """The keys in which two `data` groups divide the same data differently. None if the data itself differs."""
+    keys = list(config_diff({"data": one}, {"data": other}))
+    return keys if all(f"{key}.".startswith("data.split.") for key in keys) else None
 
 
 def owning_run(source: Path) -> Path:

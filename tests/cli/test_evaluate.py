@@ -144,3 +144,43 @@ def test_a_run_that_starts_from_an_export_is_warned_of_appended_rows(cli):
     assert "may have moved" not in cli(*TABLE, "init.source=model").err
     write_table(1010)
     assert "d.csv has changed, so rows that model trained on" in cli(*TABLE, "init.source=model", "seed=1").err
+
+
+@pytest.mark.parametrize(
+    ("split", "has_moved"),
+    [
+        (["data.split.seed=1"], True),
+        (["data.split.val=0.3"], True),
+        (["data.split.folds=3", "data.split.fold=1"], False),
+        ([], False),
+    ],
+)
+def test_a_source_with_other_test_rows_is_warned_of_in_all_that_descends_from_it(cli, split, has_moved):
+    source = train(*SMALL)["dir"]
+    cli("export", source, "--out", "model")
+    child = train(*SMALL, *split, f"init.source={source}")["dir"]
+    cli("export", child, "--out", "child")
+    grandchild = train(*SMALL, *split, f"init.source={child}")["dir"]
+    for model in child, "child", grandchild, train(*SMALL, *split, "init.source=model")["dir"]:
+        assert verdict(cli("evaluate", model)) == (0, has_moved)
+
+
+def test_predict_and_export_take_a_step_too_and_a_checkpoints_directory_leads_there(cli):
+    job = [*SMALL, "train.monitor=null"]
+    run, short = directory(train(*job, "run.checkpoint.keep_every=7")), train(*job, "train.max_steps=7")["dir"]
+    np.save("new.npy", np.random.default_rng(0).random((3, 8, 8)))
+    refused = cli("export", run / "checkpoints/step-000000007", "--out", "model")
+    assert (refused.status, f"name {run} and add --step 7." in refused.err) == (2, True)
+    assert cli("export", run, "--step", 7, "--out", "model").status == 0
+    for number, source in enumerate([[short], ["model"], [run, "--step", 7], [run]]):
+        assert cli("predict", *source, "new.npy", "--out", f"{number}.csv").status == 0
+    expected, exported, at_step, best = (Path(f"{number}.csv").read_text() for number in range(4))
+    assert expected == exported == at_step != best
+
+
+def test_a_run_that_diverged_before_it_saved_is_sent_to_an_earlier_step(cli):
+    assert cli(*SMALL, "optimizer=sgd", "optimizer.lr=1e30").status == 1
+    [run] = Path("outputs").iterdir()
+    refused = cli("evaluate", run)
+    assert (refused.status, "before it had saved. Name an earlier one: --step N" in refused.err) == (2, True)
+    assert cli("evaluate", run, "--step", 0).status == 0
