@@ -51,7 +51,9 @@ class ModelCode:
         for change in self._recorded.changes:
             if change["kind"] in ("code", "setting"):
                 what = f"it was resumed at step {change['step']} although {change['what']}"
-                log.warning("No single version of the code trained %s: %s.", self.path, what)
+                earlier = self.path / f"code-until-{change['step']}"
+                where = f" The code of the steps before is in {earlier}, which is never executed." * earlier.is_dir()
+                log.warning("No single version of the code trained %s: %s.%s", self.path, what, where)
         for name in sorted(self._recorded.settings) if self._stored else ():
             log.warning("The stored code is not quite what trained %s: %s %s.", self.path, name, _WAS_SET)
         if not self._stored and (changes := self._changes(self._recorded, will_import)):

@@ -52,6 +52,9 @@ class Recovery:
             if view != DESCRIPTION:
                 log.warning("%s has no checksum, and no intact checkpoint has its step, so it is not checked.", path)
             return self._read_file(view)
+        if condition is Condition.MISSING and not self.run.has_checkpoint() and self.result.get("reason") == "diverged":
+            step = self.result.get("step")
+            raise UsageError(f"{self.run} diverged at step {step}, before it had saved. Name an earlier one: --step N.")
         if condition is Condition.MISSING and not self.run.has_checkpoint() and not self.result.get("step"):
             raise UsageError(f"{self.run} has no {view} yet. Run its command again, until it has saved a checkpoint.")
         raise UsageError(self._lost(view, condition))

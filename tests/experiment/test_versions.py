@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import runner
 from runner import atomic
 from runner.errors import RunError, UsageError
 from runner.rundir.directory import RunDirectory
@@ -130,6 +131,8 @@ def test_a_resume_under_edited_code_is_on_record_with_both_versions(caplog):
     caplog.clear()
     assert train(*JOB) == mixed
     assert "net.py has changed at step 3" in warnings_in(caplog)
+    runner.load(mixed["dir"], stored_code=True)
+    assert f"The code of the steps before is in {directory(mixed) / 'code-until-3'}" in warnings_in(caplog)
     assert train(*JOB, FORK)["metrics"] == train(*JOB, "run.root=fresh")["metrics"] != mixed["metrics"]
 
 
