@@ -86,11 +86,6 @@ class Components:
     numerics: dict[str, Any]
     """What decides the last bits of the arithmetic, although it is no part of the run's id. A resume compares it."""
 
-    @property
-    def loss_names(self) -> list[str]:
-        """The name of each phase's loss among a step's metrics."""
-        return [f"{phase.loss.metric_prefix}loss" for phase in self.phases.values()]
-
 
 def build_components(
     config: Config,
@@ -237,7 +232,7 @@ def build_runner(
     optimizers = {name: phase.optimizer for name, phase in phases.items()}
 
     validation = validation_setup.build_validation(config, components, distributed)
-    meter = Meter(distributed, components.loss_names, skip_overflows=train.precision == "fp16")
+    meter = Meter(distributed, skip_overflows=train.precision == "fp16")
     loggers = build_loggers(job, directory, recorder, progress, best.monitor, extra_loggers)
     constants = {"id": directory.id, "name": config.name, "steps": progress.steps, "rows": data.counts}
     constants |= {"monitor": best.monitor, "monitor_mode": best.mode}

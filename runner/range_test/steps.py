@@ -122,7 +122,7 @@ def _losses(
         for rate, batch in zip(rates, batches, strict=True):
             for group, ratio in ratios:
                 group["lr"] = rate * ratio
-            yield float(step_loss(components.train_step(batch), components.loss_names, components.loader.device))
+            yield float(step_loss(components.train_step(batch), components.loader.device))
 
 
 def _fill(curve: LossCurve, losses: Generator[float, None, None]) -> None:

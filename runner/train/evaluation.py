@@ -66,8 +66,7 @@ class Evaluator:
         with self.eval_mode(), contextlib.ExitStack() as cleanup:
             batches = _BatchOutputs(self, loader, cleanup)
             scores, outputs = self._score(batches)
-            metrics = batches.means.compute([f"{prefix}loss" for prefix in self._losses])
-            metrics |= {name: float(value) for name, value in scores.items()}
+            metrics = batches.means.compute() | {name: float(value) for name, value in scores.items()}
             # All ranks must have the same scores, since they stop and schedule by them.
             metrics |= self.distributed.run_on_rank_zero(batches.objects.compute)
         return Scores(metrics, batches.rows, outputs)

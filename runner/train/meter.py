@@ -1,7 +1,7 @@
 """Weighted means of what the steps report, without waiting for the device at each step."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -51,18 +51,18 @@ class WeightedMeans:
             sums[0] += mean * weight
             sums[1] += weight
 
-    def compute(self, loss_names: Collection[str]) -> dict[str, float]:
-        """The means by name. With several phases, `loss` is the sum of their losses, which have `loss_names`."""
+    def compute(self) -> dict[str, float]:
+        """The means by name. With several phases, `loss` is the sum of theirs."""
         means = {name: total / weight for name, (total, weight) in self.sums.items()}
-        phase_losses = [mean for name, mean in means.items() if name in loss_names]
+        phase_losses = [mean for name, mean in means.items() if name.endswith("/loss")]
         return {"loss": sum(phase_losses)} | means if phase_losses else means
 
 
 class Meter:
     """The training metrics since they were last logged. Every rank holds the sums over all ranks."""
 
-    def __init__(self, distributed: Distributed, loss_names: Collection[str], skip_overflows: bool) -> None:
-        self.distributed, self.loss_names, self.skip_overflows = distributed, loss_names, skip_overflows
+    def __init__(self, distributed: Distributed, skip_overflows: bool) -> None:
+        self.distributed, self.skip_overflows = distributed, skip_overflows
         self.means = WeightedMeans()
         self.overflows_in_a_row = 0
         self._pending: list[tuple[int, list[WeightedMetric]]] = []
@@ -75,7 +75,7 @@ class Meter:
     def compute_and_reset(self) -> dict[str, float]:
         self._flush()
         means, self.means = self.means, WeightedMeans()
-        return means.compute(self.loss_names)
+        return means.compute()
 
     def state_dict(self) -> dict[str, Any]:
         self._flush()

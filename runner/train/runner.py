@@ -225,8 +225,7 @@ class Runner:
     @property
     def loss(self) -> Tensor | None:
         """The loss of the step just taken, over this rank's rows. It is on the device, so only reading it syncs."""
-        metrics = self._step_metrics
-        return None if metrics is None else step_loss(metrics, self.meter.loss_names, self.device)
+        return None if self._step_metrics is None else step_loss(self._step_metrics, self.device)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add numbers to the next line of metrics.jsonl, and to TensorBoard."""

@@ -1,7 +1,7 @@
 """What one step's metrics say of that step alone: its loss, and the norm of its gradient."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -23,11 +23,11 @@ def gradient_norms(metrics: Sequence[WeightedMetric]) -> Iterator[tuple[str, flo
             yield name, value
 
 
-def step_loss(metrics: Sequence[WeightedMetric], loss_names: Collection[str], device: torch.device) -> Tensor:
+def step_loss(metrics: Sequence[WeightedMetric], device: torch.device) -> Tensor:
     """The weighted mean over the micro-batches, summed over the phases. It is NaN on a rank that had no rows."""
     by_phase: dict[str, list[WeightedMetric]] = {}
     for metric in metrics:
-        if metric.name in loss_names:
+        if metric.name.rpartition("/")[2] == "loss":
             by_phase.setdefault(metric.name, []).append(metric)
     phases = [by_phase["loss"]] if "loss" in by_phase else by_phase.values()
     return torch.full((), 0.0 if phases else math.nan, device=device) + sum(map(_weighted_mean, phases))

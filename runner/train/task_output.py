@@ -1,5 +1,7 @@
 """Checking what a task returns, and turning it into metrics that can be averaged."""
 
+import functools
+import logging
 from numbers import Real
 from typing import Any
 
@@ -9,6 +11,8 @@ from runner.errors import UsageError
 from runner.state.shards import gathered
 from runner.task import Loss, is_metric_object
 from runner.train.meter import WeightedMetric
+
+log = logging.getLogger(__name__)
 
 
 def as_loss(output: Any) -> Loss:
@@ -28,10 +32,22 @@ def weighted_metrics(loss: Loss, rows: int, prefix: str = "") -> list[WeightedMe
             raise UsageError("task: 'loss' is the name under which Loss.value is logged. Give the metric another.")
         if not isinstance(mean, Tensor) and is_metric_object(mean):
             continue
+        if prefix and name.endswith("/loss"):
+            _warn_of_added_loss(name)
         value = _scalar(mean, f"the metric {name!r}")
         # It is read many steps later, by when a view of a parameter or a buffer would have changed.
         metrics.append(WeightedMetric(prefix + name, value.clone() if isinstance(value, Tensor) else value, weight))
     return metrics
+
+
+@functools.cache
+def _warn_of_added_loss(name: str) -> None:
+    """Stored runs have their best score and their history by this total, so it cannot change."""
+    log.warning(
+        "task: the metric %r is named like a phase's loss, so train/loss and val/loss include it. "
+        "To leave it out of those totals, call it %r.",
+        *(name, name.removesuffix("/loss") + "_loss"),
+    )
 
 
 def _scalar(value: Any, what: str) -> Tensor | float:

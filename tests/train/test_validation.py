@@ -48,7 +48,7 @@ class Animals:
 
 class Parts(Animals):
     def phases(self, model):
-        return [runner.Phase("a", self.with_part, [model.weight]), runner.Phase("a/b", self, [model.bias])]
+        return [runner.Phase("a", self.with_part, [model.weight]), runner.Phase("b", self, [model.bias])]
     def with_part(self, model, batch):
         loss = self(model, batch)
         return runner.Loss(loss, metrics={"part/loss": 100 * loss})
@@ -226,15 +226,10 @@ def test_a_plateau_in_a_chain_is_checked_before_training(caplog):
     assert "scheduler.lr.curves[1]: without validation rows, this plateau never decays" in caplog.text
 
 
-def test_the_total_loss_is_that_of_the_phases_whatever_their_metrics_are_called():
-    losses = []
-    job = [*CUSTOM, "task=custom", "task._target_=mine.Parts", "run.log_every=1"]
-    lines = history(runner.run(job, callbacks=[lambda run: losses.append(run.loss.item())]))
-    assert losses == pytest.approx([line["train/loss"] for line in lines])
-    for split in ("train", "val"):
-        line = lines[-1]
-        assert line[f"{split}/loss"] == line[f"{split}/a/loss"] + line[f"{split}/a/b/loss"]
-        assert line[f"{split}/a/part/loss"] == pytest.approx(100 * line[f"{split}/a/loss"])
+def test_a_metric_that_is_named_like_a_phases_loss_is_added_to_the_total_with_one_warning(caplog):
+    line = history(runner.run([*CUSTOM, "task=custom", "task._target_=mine.Parts"]))[-1]
+    assert line["val/loss"] == line["val/a/loss"] + line["val/a/part/loss"] + line["val/b/loss"]
+    assert caplog.text.count("To leave it out of those totals, call it 'part_loss'") == 1
 
 
 def test_a_task_may_have_an_array_called_names():
