@@ -34,6 +34,8 @@ def build_validation(config: Config, components: Components, distributed: Distri
     limit = min(filter(None, [debug_limit, config.train.limit_val_batches]), default=None)
     has_test = data.test and not isinstance(loader.sampler, RepeatedBatch)
     watched = [best.monitor, *_watched_by_schedules(config).values()] if components.callbacks.objects else []
+    if data.val is None and best.monitor is None:
+        watched = []  # `choose_monitor` has warned that a chain's plateau never decays.
     return Validation(
         Evaluator(model.module, components.task, best.aux_modules, loader.device, distributed, components.parallel),
         {name: _eval_loader(config, split, limit, model, loader) for name, split in data.val_sets.items()},
@@ -76,12 +78,14 @@ def choose_monitor(
 ) -> tuple[str | None, Literal["min", "max"]]:
     """The metric that picks the best weights, or None if nothing gives it, and whether lower is better."""
     train, monitor, plateaus = config.train, config.train.monitor, _watched_by_schedules(config)
+    # A run may never get to a chain's plateau, and the other curves do their work anyway. So it gets only warnings.
+    chained = plateaus.keys() - {f"scheduler.{name}" for name in config.scheduler}
     has_callbacks = bool(config.callbacks) or python_callbacks  # What they will log is not known yet.
     if isinstance(task, Supervised):
         _refuse_clashing_names(data, task)
     if data.val is None and (monitor or "val/").startswith("val/"):
         for key in ["train.patience"] if train.patience else plateaus:
-            if not key.endswith("]"):  # A chain's other curves still do their work.
+            if key not in chained:
                 raise UsageError(f"{key}: this needs validation rows, and there are none. Raise data.split.val.")
             log.warning("%s: without validation rows, this plateau never decays. Raise data.split.val.", key)
         if has_callbacks and monitor not in (None, "val/loss"):
@@ -92,10 +96,13 @@ def choose_monitor(
             )
         monitor = None
     elif not has_callbacks:
-        watched = {"train.monitor": monitor} | {f"{where}.metric": metric for where, metric in plateaus.items()}
-        for key, metric in watched.items():
-            if metric:
-                _check_reported(key, metric, data, task)
+        if monitor and (problem := _why_not_reported(monitor, data, task)):
+            raise UsageError(f"train.monitor: {problem}")
+        for key, metric in plateaus.items():
+            if metric and (problem := _why_not_reported(metric, data, task)):
+                if key not in chained:
+                    raise UsageError(f"{key}.metric: {problem}")
+                log.warning("%s.metric: %s The run will fail when it gets to that curve.", key, problem)
     return monitor, metric_mode(monitor or "val/loss") if train.monitor_mode == "auto" else train.monitor_mode
 
 
@@ -112,13 +119,14 @@ def _watched_by_schedules(config: Config) -> dict[str, str | None]:
     return {key: metric for plateaus in by_schedule for key, metric in plateaus.items()}
 
 
-def _check_reported(key: str, metric: str, data: FittedData, task: Any) -> None:
+def _why_not_reported(metric: str, data: FittedData, task: Any) -> str | None:
     """Only the built-in task can tell its metrics before it has run, and even it cannot tell an object's parts."""
     names = declared_metrics(task, data.val_sets)
     if isinstance(task, Supervised):
         is_reported = metric in names or any(f"/{name}/" in metric for name in task.metric_objects)
     else:
         is_reported = data.val is not None and metric.startswith("val/")
-    if not is_reported:
-        hint = suggest(metric, names) if names else "Its metrics begin with val/, as val/loss does."
-        raise UsageError(f"{key}: validation does not report {metric!r}. {hint}")
+    if is_reported:
+        return None
+    hint = suggest(metric, names) if names else "Its metrics begin with val/, as val/loss does."
+    return f"validation does not report {metric!r}. {hint}"
