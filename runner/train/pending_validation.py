@@ -23,9 +23,9 @@ class PendingValidation:
     @contextlib.contextmanager
     def scoring(self) -> Iterator[None]:
         """Give callbacks the model as validation had it: in evaluation mode, and with the EMA's weights if any."""
-        with self.validation.validated_weights(), self.validation.evaluator.eval_mode():
-            self._copies = self.validation.best.copy_weights()
-            with torch.enable_grad():
+        with self.validation.validated_weights():
+            self._copies = self.validation.best.copy_weights()  # Evaluation mode may merge adapters into the weights.
+            with self.validation.evaluator.eval_mode(), torch.enable_grad():
                 yield
 
     def update_best(self, progress: Progress, logged: dict[str, float]) -> dict[str, float] | None:

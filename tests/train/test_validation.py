@@ -41,6 +41,12 @@ class Net(nn.Linear):
         seen.extend(row.tolist() if not self.training and len(row) != 2 else [])
         return super().forward(x)
 
+class Merging(Net):
+    def train(self, mode=True):
+        if mode != self.training:
+            self.bias.data[0] += -8 if mode else 8
+        return super().train(mode)
+
 class Animals:
     names = torch.arange(2).numpy()
     def __call__(self, model, batch):
@@ -218,18 +224,25 @@ def test_a_plateau_in_a_chain_can_watch_a_callbacks_metric():
     assert [line["schedule/lr"] for line in history(run) if "val/loss" in line][:3] == [1, 1, 0.5]
 
 
-def test_a_plateau_in_a_chain_is_checked_before_training(caplog):
-    with pytest.raises(UsageError, match=r"curves\[1\].metric: validation does not report.*'val/accuracy'"):
-        runner.run(warm_up_then_plateau(",metric:val/acuracy,mode:max"))
-    assert "Training in" not in caplog.text
-    assert runner.run([*warm_up_then_plateau(), "data.split.val=0"])["status"] == "finished"
-    assert "scheduler.lr.curves[1]: without validation rows, this plateau never decays" in caplog.text
+def test_a_plateau_in_a_chain_that_cannot_work_is_warned_of_before_training(caplog):
+    assert runner.run([*warm_up_then_plateau(",metric:val/acuracy,mode:max"), "run.pause_at=2"])["step"] == 2
+    assert "curves[1].metric: validation does not report 'val/acuracy'. Did you mean 'val/accuracy'?" in caplog.text
+    for callbacks in [], [peak()]:
+        job = [*warm_up_then_plateau(",metric:val/accuracy,mode:max"), "data.split.val=0", *callbacks]
+        assert runner.run(job)["status"] == "finished"
+    assert caplog.text.count("scheduler.lr.curves[1]: without validation rows, this plateau never decays") == 2
 
 
 def test_a_metric_that_is_named_like_a_phases_loss_is_added_to_the_total_with_one_warning(caplog):
     line = history(runner.run([*CUSTOM, "task=custom", "task._target_=mine.Parts"]))[-1]
     assert line["val/loss"] == line["val/a/loss"] + line["val/a/part/loss"] + line["val/b/loss"]
     assert caplog.text.count("To leave it out of those totals, call it 'part_loss'") == 1
+
+
+def test_the_best_weights_by_a_callbacks_metric_are_not_those_that_evaluation_mode_has_merged():
+    run = runner.run([*CUSTOM, "model._target_=mine.Merging", peak(at=99), "train.monitor=bleu"])
+    assert run["best_step"] == run["step"]
+    torch.testing.assert_close(weights(run, "best"), weights(run, "last"))
 
 
 def test_a_task_may_have_an_array_called_names():
