@@ -30,6 +30,8 @@ class HistoryCheck(Logger):
         assert plan.replay
         self.plan, self.replay, self.device = plan, plan.replay, device
         self.callback = SimpleNamespace(on_before_step=self._prepare_step)
+        self.last_line = max((at for at in self.replay.lines if at <= plan.step), default=None)
+        """The step of the last line up to the wanted step, if there is one."""
         self.is_in_doubt = False
         """Whether the replay agrees with the run's lines before the wanted step, but not with what follows it."""
         self._unseen = set(self.replay.lines)
@@ -41,18 +43,18 @@ class HistoryCheck(Logger):
             # What callbacks log may depend on the clock.
             is_own = key.startswith(("train/", "val/", "schedule/")) and key not in self._callback_metrics
             if is_own and key in values and not _agree(key, logged, replayed := json_safe(values[key])):
-                self._report(step, f"{key} at step {step} is {replayed}, and metrics.jsonl has {logged}")
+                self.report(step, f"{key} at step {step} is {replayed}, and metrics.jsonl has {logged}")
 
     def finish(self, weights: dict[str, Any] | None) -> None:
         """`weights` are those at the replay's last step, if they are to be compared."""
         until = self.replay.until
         if self._unseen:
-            self._report(min(self._unseen), f"it did not get to the line of step {min(self._unseen)}")
+            self.report(min(self._unseen), f"it did not get to the line of step {min(self._unseen)}")
         for key, value in (self.replay.weights or {}).items():
             replayed = dict(named_tensors({key: read_if_stored((weights or {}).get(key))}))
             for name, saved in named_tensors({key: read_if_stored(value)}):
                 if name not in replayed or not torch.equal(replayed[name], saved):
-                    self._report(until, f"{name} at step {until} is not as in that step's checkpoint")
+                    self.report(until, f"{name} at step {until} is not as in that step's checkpoint")
 
     def departure(self, step: int, how: str) -> UsageError:
         then = self.replay.attempt_of(step)
@@ -65,16 +67,15 @@ class HistoryCheck(Logger):
         unknown = "Its code may have state that is not saved, or read files that runner does not know of."
         return self.plan.refusal(f"the replay departs from the run's history, as {how}", " ".join(causes) or unknown)
 
-    def _report(self, step: int, how: str) -> None:
+    def report(self, step: int, how: str) -> None:
         """A departure that shows only after the wanted step may also have begun after it, so that is not refused."""
-        agreed = [at for at in self.replay.lines if at <= self.plan.step]
-        if step <= self.plan.step or not agreed:
+        if step <= self.plan.step or self.last_line is None:
             raise self.departure(step, how)
         if not self.is_in_doubt:
             self.is_in_doubt = True
             log.warning(
                 "This may not be step %d as %s had it. The replay agrees with the run at step %d, but %s.",
-                *(self.plan.step, self.plan.run, max(agreed), how),
+                *(self.plan.step, self.plan.run, self.last_line, how),
             )
 
     def _prepare_step(self, runner: Runner) -> None:

@@ -143,8 +143,8 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
         attempts[-1].setdefault("log_every", job.config.run.log_every)
     replay = Replay(job, start, until, _up_to(later, until), weights, attempts, keys[step])
     shorter = replace(replay, until=step, lines=_up_to(later, step), weights=None)
-    # Steps that another number of processes has trained cannot be repeated here.
-    return replace(plan, replay=shorter if shorter.lines and shorter.world_sizes != replay.world_sizes else replay)
+    # One process can shrug off an error in the further steps, and several cannot. So they take them only if they must.
+    return replace(plan, replay=shorter if shorter.lines and replay.world_sizes != {1} else replay)
 
 
 def _up_to(lines: dict[int, dict[str, Any]], step: int) -> dict[int, dict[str, Any]]:

@@ -71,7 +71,7 @@ def state_at_step(
 
 
 def model_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> ModelAtStep:
-    """What a validation at this step scores: the EMA's weights, if the run has one. They are on the CPU."""
+    """The model at the end of this step, with the EMA's weights if the run has one. They are on the CPU."""
     state = state_at_step(run_directory, step, device)
     weights, best = state["model"], state["best"]
     if (ema := state.get("ema")) and ema["mass"] > 0:
@@ -195,8 +195,14 @@ def _train_and_check(plan: ReplayPlan, runner: Runner, check: HistoryCheck, lazy
         raise distributed.raised_on_all_ranks(departure)
     state = saved_state()
     if replay.until > plan.step:
-        with contextlib.suppress(Diverged):  # The run itself may have diverged there. If not, a line is missed.
+        try:
             _train_until(replay.until, runner)
+        except Diverged:
+            pass  # The run itself may have diverged there. If not, a line is missed.
+        except Exception as error:
+            if check.last_line is None:
+                raise
+            check.report(replay.until, f"it fails at step {runner.step} with {error!r}")
     distributed.run_on_rank_zero(lambda: check.finish(saved_state()["model"] if replay.weights else None))
     return state
 

@@ -301,6 +301,13 @@ def test_a_departure_since_the_last_line_before_the_step_gets_a_warning_each_tim
     assert caplog.text.count("may not be step") == 2
 
 
+def test_an_error_after_the_wanted_step_is_only_a_warning(caplog):
+    logs_bleu = [lambda run: run.log({"bleu": run.step})]
+    source = train(*SMALL, "train.monitor=bleu", "run.log_every=4", callbacks=logs_bleu)
+    assert_equal(weights_at_step(source, 9), weights(train(*SMALL, "run.pause_at=9")))
+    assert "agrees with the run at step 8, but it fails at step 10 with UsageError" in caplog.text
+
+
 def test_a_replay_names_the_callbacks_that_it_calls_and_itself_in_their_errors(caplog):
     caplog.set_level("INFO", "runner")
     Path("samples.py").write_text(
