@@ -94,12 +94,24 @@ class Leaderboard:
             labels = [" ".join(cell.split()) for cell in self._label_cells(entry)]  # Notes may have several lines.
             rows.append([str(rank), *scores, *map(short_text, [*row.values(), *labels]), *last_cells])
         parts = [_titled(f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:", rows, metrics)]
+        if cause := self._why_not_comparable():
+            parts.append(f"These scores may not compare, because {cause}.")
         groups = self._group_by_config(hparams)
         if any(len(runs) > 1 for _, runs in groups):
             parts.append(_table_of_means(groups, metrics))
         if groups:
             parts.append(self._commands(groups[0][1][0], groups[0][0]))
         return "\n\n".join(parts)
+
+    def _why_not_comparable(self) -> str | None:
+        configs = [entry.hparams for entry in self.entries if entry.hparams and entry.score(self.metric) is not None]
+        losses = {canonical({key: config[key] for key in config if key.split(".")[0] == "loss"}) for config in configs}
+        if self.metric.endswith("/loss") and len(losses) > 1:
+            return "the runs have different losses. Rank them by another metric, with train.monitor or --sort"
+        rows = {(config.get("train.limit_val_batches") or 0) * config.get("train.batch_size", 1) for config in configs}
+        if self.metric.startswith("val/") and len(rows) > 1:
+            return "train.limit_val_batches gives the runs different validation rows"
+        return None
 
     def _label_cells(self, entry: Entry) -> list[str]:
         texts = {"tags": ",".join(entry.labels.get("tags", ())), "notes": entry.labels.get("notes", "")}
