@@ -1,6 +1,7 @@
 """`runner evaluate`: scoring a stored model."""
 
 import logging
+import math
 from typing import Any
 
 from torch import nn
@@ -21,7 +22,6 @@ from runner.model.preparation import build_task, find_aux_modules
 from runner.model.stored import StoredModel
 from runner.rundir.file_hashes import fingerprint_files, single_hash
 from runner.rundir.fingerprints import Fingerprints
-from runner.state.manager import StateDictSource
 from runner.task import Batch
 from runner.train import backend
 from runner.train.evaluation import Evaluator
@@ -29,6 +29,8 @@ from runner.train.evaluation import Evaluator
 log = logging.getLogger(__name__)
 
 _MOVED = "training rows may have moved into the test split"
+_LOSS_TOLERANCE = 0.01
+"""The share by which another device, precision or batch size may round a loss."""
 
 
 def evaluate(
@@ -48,7 +50,10 @@ def evaluate(
             model.use_example(_with_seen_labels(data.example(), model.schema.target))
         task = build_task(stored.description["task"], model)
         _warn_of_lost_state(stored, {"loss": model.loss, "task": task})
-        return _score(model, task, data.test, batch_size)
+        scores = _score(model, task, data.test, batch_size)
+    if source is None and stored.origin:
+        _compare_with_own_test(stored.origin, scores.get("loss"), batch_size)
+    return scores
 
 
 def _with_seen_labels(batch: Batch, target: Target | None) -> Batch:
@@ -100,16 +105,26 @@ def _refusal(problem: str) -> UsageError:
 def _warn_of_lost_state(stored: StoredModel, parts: dict[str, Any]) -> None:
     """A stored model is the module alone, so its loss and its task are as their constructors made them."""
     for name, part in parts.items():
-        is_users = type(part).__module__.partition(".")[0] not in ("torch", "runner")
         if isinstance(part, nn.Module) and list(part.parameters()):
             log.warning(
                 "The %s has parameters of its own. A stored model lacks them, so they are untrained here.", name
             )
-        elif is_users and isinstance(part, StateDictSource) and part.state_dict():
-            log.warning("The %s has state of its own. A stored model lacks whatever training has made of it.", name)
     for target in stored.scheduled.targets:
         if target.partition(".")[0] in parts:
             log.warning("A schedule set %s in training. Here it has its value from the config.", target)
+
+
+def _compare_with_own_test(origin: Origin, loss: float | None, batch_size: int) -> None:
+    """This notices whatever the model's score depends on and a stored model lacks."""
+    own, own_size = origin.test_loss, origin.eval_batch_size
+    if own is None or loss is None or math.isclose(loss, own, rel_tol=_LOSS_TOLERANCE, abs_tol=1e-4):
+        return
+    advice = f" If the loss depends on how rows are batched, add --batch-size {own_size}, as the run had."
+    log.warning(
+        "The run's own test gave a loss of %.4g, and this one gives %.4g. With the same code and data, the score "
+        "depends on more than the weights, such as a task's state or an attribute that a callback sets.%s",
+        *(own, loss, advice if own_size not in (None, batch_size) else ""),
+    )
 
 
 def _score(model: Model, task: Any, split: Split, batch_size: int) -> dict[str, Any]:

@@ -15,13 +15,13 @@ class ScheduledAttributes:
         self.slots: dict[str, list[AttributeSlot]] = {}
         for where, target in targets.items():
             found = find_attribute_slots("model", target.removeprefix("model."), {"model": module}, where)
-            # Dropout does nothing in evaluation, and a buffer is among the weights already.
-            if slots := [slot for slot in found if not slot.is_dropout and not _is_in_state(slot.get(), module)]:
+            if slots := [slot for slot in found if not _is_torch_dropout(slot) and not _is_a_weight(slot, module)]:
                 self.slots[target] = slots
 
     def state_dict(self) -> dict[str, float]:
-        values = {target: slots[0].get() for target, slots in self.slots.items()}
-        return {target: float(value.item() if isinstance(value, Tensor) else value) for target, value in values.items()}
+        """A target is left out while its slots still have different values from their constructors."""
+        found = {target: set(map(_number, slots)) for target, slots in self.slots.items()}
+        return {target: values.pop() for target, values in found.items() if len(values) == 1}
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
         for target, slots in self.slots.items():
@@ -29,5 +29,17 @@ class ScheduledAttributes:
                 TargetSetter([*slots], sets_lr=False)(state[target])
 
 
-def _is_in_state(value: object, module: nn.Module) -> bool:
-    return isinstance(value, Tensor) and any(value is item for item in module.state_dict(keep_vars=True).values())
+def _number(slot: AttributeSlot) -> float:
+    value = slot.get()
+    return float(value.item() if isinstance(value, Tensor) else value)
+
+
+def _is_torch_dropout(slot: AttributeSlot) -> bool:
+    """It does nothing in evaluation, whereas a user's own may."""
+    owner = slot.owner
+    is_torchs = isinstance(owner, nn.Module) and type(owner).forward.__module__.startswith("torch.nn.")
+    return is_torchs and (slot.key == "dropout" or (slot.key == "p" and "Dropout" in type(owner).__name__))
+
+
+def _is_a_weight(slot: AttributeSlot, module: nn.Module) -> bool:
+    return isinstance(slot.get(), Tensor) and slot.label.removeprefix("model.") in module.state_dict()

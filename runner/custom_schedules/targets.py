@@ -26,8 +26,7 @@ class AttributeSlot:
     def __init__(self, owner: Any, key: str, label: str) -> None:
         self.owner, self.key, self.label = owner, key, label
         self.identity = id(owner), key
-        self.is_dropout = key == "p" and "Dropout" in type(owner).__name__
-        self.rule = _PROBABILITY if self.is_dropout else None
+        self.rule = _PROBABILITY if key == "p" and "Dropout" in type(owner).__name__ else None
         self._is_int = type(self.get()) is int
 
     def get(self) -> Any:

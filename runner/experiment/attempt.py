@@ -24,6 +24,7 @@ from runner.sharing.attempt import Sharing
 from runner.signals import deferring_stop_signals
 from runner.train.runner import Runner
 from runner.train.step import TrainStep
+from runner.train.validation import Validation
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,9 @@ def attempt(
                 _record_version(recorder, runner, components, start)
                 if on_new_run and not start.shared and not directory.result.exists():
                     on_new_run(job)
-                _record_attempt(job, directory, components, start.own_step, sharing.record(start.shared))
+                _record_attempt(
+                    job, directory, components, runner.validation, start.own_step, sharing.record(start.shared)
+                )
                 runner.reporter.open(start.own_step, start.other_run.history if start.other_run else [], cleanup)
                 hint_at_storing_once(run.checkpoint, components.best)
                 _announce(directory, components, runner, start.checkpoint)
@@ -114,7 +117,12 @@ def _record_version(recorder: VersionRecorder, runner: Runner, components: Compo
 
 
 def _record_attempt(
-    job: Job, directory: RunDirectory, components: Components, step: int, sharing: dict[str, Any]
+    job: Job,
+    directory: RunDirectory,
+    components: Components,
+    validation: Validation,
+    step: int,
+    sharing: dict[str, Any],
 ) -> None:
     directory.write_config(with_stored_labels(job.raw, directory))
     directory.write_model(describe_model(job.raw, components.data.schema))
@@ -128,6 +136,7 @@ def _record_attempt(
         "placement": components.loader.placement,
         "workers": components.loader.workers,
         "log_every": job.config.run.log_every,
+        "eval_batch_size": validation.test_loader and validation.test_loader.batch_size,
     }
     record_attempt(directory, details | sharing)
 

@@ -1,16 +1,22 @@
 """What follows when a new run's config, code or data is not its source's: state is left out, or the user is warned."""
 
+import contextlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from runner.config import Config, Job
+from runner.custom_schedules.attributes import ScheduledAttributes
 from runner.data.loader import Loader
 from runner.data.order import count_batches
 from runner.datasets.parts.files import fingerprint_paths
+from runner.errors import UsageError
 from runner.finetune.parent import ParentState
-from runner.model.origin import Origin, split_changes
+from runner.model.origin import Origin
+from runner.model.split_changes import split_changes
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
@@ -47,6 +53,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         scores := loss
         or measure
         or differs("task")
+        or _changed_model(old, job)
         or _changed_code(job, run)
         or _changed_later(parent, ("code", "setting"))
     ):
@@ -59,6 +66,33 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         leave_out(state, ["optimizer"], "the optimizer is of another class")
     if not set(old.get("init", {}).get("freeze", ())) <= set(job.config.init.freeze):
         leave_out(state, ["optimizer", "ema"], "parameters that were frozen may now train")
+
+
+def _changed_model(old: Mapping[str, Any], job: Job) -> str | None:
+    """Whether the same weights may give other outputs in evaluation."""
+    then, now = (_without_training_keys(config.get("model")) for config in (old, job.raw))
+    return "the model differs" if then and config_diff({"model": then}, {"model": now}) else None
+
+
+def _without_training_keys(node: Any) -> Any:
+    """A model's config without its dropout and its initializers."""
+    if isinstance(node, Mapping):
+        kept = (key for key in node if "drop" not in str(key).lower() and key != "initializer")
+        return {key: _without_training_keys(node[key]) for key in kept}
+    if isinstance(node, list):
+        layers = ((item.get("layer") if isinstance(item, Mapping) else item, item) for item in node)
+        return [_without_training_keys(item) for layer, item in layers if "Dropout" not in str(layer)]
+    return node
+
+
+def changed_attributes(old: Mapping[str, Any], config: Config, module: nn.Module) -> str | None:
+    """Whether only one of the two runs has a schedule on a number in the model that matters in evaluation."""
+    then = {str(node.get("target")) for node in (old.get("scheduler") or {}).values() if isinstance(node, Mapping)}
+    for target in sorted(then ^ {str(schedule.target) for schedule in config.scheduler.values()}):
+        with contextlib.suppress(UsageError):
+            if target.startswith("model.") and ScheduledAttributes(module, {target: target}).slots:
+                return f"only one of the two runs has a schedule of {target}"
+    return None
 
 
 def _scored_rows(train: Mapping[str, Any]) -> Any:
@@ -82,7 +116,8 @@ def warn_if_export_had_other_data(job: Job, export: Path, description: Mapping[s
 
 def _changed_split(job: Job, stored: Mapping[str, Any]) -> str | None:
     """Whether the source divided the same data in another way, such as another fold."""
-    return "data.split differs" if split_changes(stored.get("data"), job.raw["data"]) else None
+    keys = split_changes(stored.get("data"), job.raw["data"])
+    return f"{'.'.join(keys[0].split('.')[:2])} differs" if keys else None
 
 
 def _warn_of_moved_rows(job: Job, source: object, cause: str | None) -> None:

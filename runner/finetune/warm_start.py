@@ -14,6 +14,7 @@ from runner.data.loader import Loader
 from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.finetune.differences import (
+    changed_attributes,
     leave_out,
     leave_out_stale,
     warn_if_export_had_other_data,
@@ -59,6 +60,8 @@ class WarmStart:
             leave_out(state, ["optimizer", "ema", "best"], "the two models differ")
         if self.config is None and _lacks_parameters(state, module):
             leave_out(state, ["optimizer", "ema"], "it lacks parameters that now train")
+        if self.config and (cause := changed_attributes(self.config, config, module)):
+            leave_out(state, ["best"], f"scores may not compare: {cause}")
         if self.config and "progress" in state:
             warn_if_rows_shift(self.config, config, state["progress"]["step"], loader)
         if init.parts != "all" and (absent := [name for name in state if name not in manager.names]):

@@ -1,4 +1,4 @@
-"""What a stored model was trained with: the fingerprints that a run has recorded, and that an export takes along."""
+"""What a stored model was trained with and what it scored, as its run has recorded it. An export takes this along."""
 
 import contextlib
 import json
@@ -8,19 +8,18 @@ from typing import Any, Self
 
 from runner import typed
 from runner.mirror.sources import source_records
+from runner.model.split_changes import FOLD_KEYS, has_own_test_set, split_changes
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
-from runner.rundir.identity import config_diff
 from runner.rundir.provenance import read_attempts
 from runner.state.raw_safetensors import MALFORMED, RawSafetensors
 
 DESCRIPTION_KEY, ORIGIN_KEY = "runner.model", "runner.fingerprints"
 """Two keys of an export's metadata."""
 _EXPORTED = ("data", "images", "code", "syntax", "late_files", "changes")
+_OPTIONAL = ("seed", "test_loss", "eval_batch_size")
 MAX_ANCESTORS = 20
-_FOLD_KEYS = ("data.split.folds", "data.split.fold")
-"""All folds have the test rows of the split without folds."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,11 @@ class Origin:
     """The size of each split."""
     other_data: list[str] = field(default_factory=list)
     """Each way in which the weights were also trained on another version or split of the same data, as a clause."""
+    seed: int | None = None
+    """The run's. A constructor may draw tensors that are not among the weights, and must draw the same again."""
+    test_loss: float | None = None
+    """What the run's own test gave for these weights, and `eval_batch_size` is how many rows it took at once."""
+    eval_batch_size: int | None = None
 
     @classmethod
     def read(cls, path: Path, ancestors: int = MAX_ANCESTORS) -> Self | None:
@@ -47,7 +51,8 @@ class Origin:
             if change["kind"] in ("data", "images")
         ]
         # Release 1 kept no note of what run.resume=force had let through.
-        resumes = read_attempts(run)[1:] if found.syntax is None and data else []
+        attempts = read_attempts(run)
+        resumes = attempts[1:] if found.syntax is None and data else []
         if any("run.resume=force" in str(attempt.get("overrides")) for attempt in resumes):
             other_data.append("the run was resumed with run.resume=force, perhaps on other data")
         config = run.read_config_fast() or {}
@@ -59,11 +64,20 @@ class Origin:
             other_data += parent.other_data if shared or split_keys is not None else []
             differing = [name for name in shared if parent.fingerprints.data[name] != data[name]]
             other_data += [f"the run started from {source}, which trained on another {name}" for name in differing]
-            moved = [key for key in split_keys or () if key not in _FOLD_KEYS]
-            if moved and not (group.get("test") or group.get("test_path")):
+            moved = [key for key in split_keys or () if key not in FOLD_KEYS]
+            if moved and not has_own_test_set(group):
                 other_data.append(f"the run started from {source}, which had another {' and '.join(moved)}")
-        rows = (run.read_result() or {}).get("rows")
-        return cls(replace(found, data=data), rows if isinstance(rows, dict) else {}, other_data)
+        result = run.read_result() or {}
+        rows, metrics = (value if isinstance(value, dict) else {} for value in map(result.get, ("rows", "metrics")))
+        is_whole_test = isinstance(metrics.get("test/loss"), float) and not (config.get("train") or {}).get("debug")
+        return cls(
+            replace(found, data=data),
+            rows,
+            other_data,
+            seed=config.get("seed"),
+            test_loss=metrics["test/loss"] if is_whole_test else None,
+            eval_batch_size=[{}, *attempts][-1].get("eval_batch_size"),
+        )
 
     @classmethod
     def _read_export(cls, path: Path) -> Self | None:
@@ -72,14 +86,15 @@ class Origin:
             known = {key: stored["fingerprints"][key] for key in _EXPORTED}  # A later release may have added others.
             known["extra_hashes"] = stored["fingerprints"].get("extra_hashes")
             fields = {"fingerprints": known, "rows": stored["rows"], "other_data": stored["other_data"]}
-            return typed.parse(cls, fields, "")
+            return typed.parse(cls, fields | {key: stored.get(key) for key in _OPTIONAL}, "")
         return None
 
     def to_json(self) -> str:
         """For an export, which has no use for the paths of this machine's code and first weights."""
         known = {key: getattr(self.fingerprints, key) for key in (*_EXPORTED, "extra_hashes")}
         known["late_files"] = {label: label for label in known["late_files"]}
-        return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data})
+        optional = {key: getattr(self, key) for key in _OPTIONAL}
+        return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data, **optional})
 
 
 def _data_group(source: Path) -> Any:
@@ -89,12 +104,6 @@ def _data_group(source: Path) -> Any:
     with contextlib.suppress(OSError, *MALFORMED), open(source, "rb") as file:
         return json.loads(RawSafetensors(file).metadata[DESCRIPTION_KEY])["data"]
     return None
-
-
-def split_changes(one: Any, other: Any) -> list[str] | None:
-    """The keys in which two `data` groups divide the same data differently. None if the data itself differs."""
-    keys = list(config_diff({"data": one}, {"data": other}))
-    return keys if all(f"{key}.".startswith("data.split.") for key in keys) else None
 
 
 def owning_run(source: Path) -> Path:

@@ -73,5 +73,5 @@ def _set_attribute(module: nn.Module, target: str, value: float | None) -> str |
     if value is not None:
         attributes.load_state_dict({target: value})
     elif attributes.slots:
-        return "the run has no record of its value, so the model has the one from its constructor."
+        return "the run has no record of its value."
     return None

@@ -1,7 +1,7 @@
 """Opening and exporting a trained model, from a run's directory or from an export."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -25,7 +25,8 @@ from runner.model.views import BEST, DESCRIPTION
 from runner.objects.nodes import LOOKUP
 from runner.rundir.directory import RunDirectory
 from runner.rundir.trust import require_trust, trusting_code
-from runner.state.rng import fork_rng
+from runner.seeds import derive_seed
+from runner.state.rng import fork_rng, seed_all
 
 __all__ = ["StoredModel", "describe_model", "export", "is_export", "load", "named_code", "read_export"]
 
@@ -58,8 +59,10 @@ class StoredModel:
             raise UsageError(f"{path} is not a run directory: it has no {DESCRIPTION}. {_how_to_name_a_run(path)}")
         recovery = Recovery(run, FrozenSource(stored_code=stored_code))
         weights, scheduled = at_step or (recovery.read(BEST), recovery.result.get("scheduled"))
-        description = recovery.read(DESCRIPTION)
-        return cls(path, description, weights, Origin.read(path), ScheduledValues.of_run(run, scheduled))
+        description, origin = recovery.read(DESCRIPTION), Origin.read(path)
+        if origin and at_step:
+            origin = replace(origin, test_loss=None)
+        return cls(path, description, weights, origin, ScheduledValues.of_run(run, scheduled))
 
     def build(self, device: torch.device, *, trust_code: bool = False, stored_code: bool = False) -> Predictor:
         description, names = self.description, named_code(self.description)
@@ -73,6 +76,8 @@ class StoredModel:
         code.warn_of_changes(will_import=True)
         with code.running(), fork_rng(torch.device("cpu")):
             schema, options = Schema.from_dict(description["schema"]), parse_model(description["model"])
+            if self.origin and self.origin.seed is not None:
+                seed_all(derive_seed(self.origin.seed, "init"), devices=False)
             try:
                 model = build_model(options, description["loss"], schema, None, initialize=False)
             except UsageError as error:

@@ -20,7 +20,7 @@ from runner.train.runner import Runner
 
 def setting_of(job: Job, runner: Runner, data: FittedData, example: Batch, numerics: dict[str, Any]) -> dict[str, Any]:
     """It runs none of the user's code, which might move a generator of theirs."""
-    run = job.config.run
+    run, attributes = job.config.run, runner.validation.best.attributes
     return {
         "code": family_of(job),  # A run may be resumed under edited code.
         # This notices much of a change to files that the user's dataset opens by itself, which have no fingerprint.
@@ -31,6 +31,8 @@ def setting_of(job: Job, runner: Runner, data: FittedData, example: Batch, numer
         "run.log_every": run.log_every,
         "run.eval_batch_size": [loader.batch_size for loader in runner.validation.val_loaders.values()],
         "library versions": digest(versions()),
+        # A donor must have recorded these beside its best weights.
+        **({"scheduled attributes": "recorded"} if attributes else {}),
     }
 
 

@@ -12,13 +12,13 @@ import torch
 log = logging.getLogger(__name__)
 
 
-def seed_all(seed: int) -> None:
-    """Seed Python, NumPy, and torch on every device, from a seed of up to 63 bits."""
+def seed_all(seed: int, *, devices: bool = True) -> None:
+    """Seed Python, NumPy, and torch on the CPU and on all `devices`, from a seed of up to 63 bits."""
     random.seed(seed)
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32])  # NumPy takes a seed in words of 32 bits.
     torch.default_generator.manual_seed(seed)
     # torch.manual_seed alone would do, but it spends milliseconds on a stack trace for each absent kind of device.
-    if torch.accelerator.is_available():
+    if devices and torch.accelerator.is_available():
         torch.manual_seed(seed)
 
 

@@ -1,5 +1,6 @@
 """The best weights so far, and early stopping."""
 
+import logging
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from runner.state.codec import map_tensors
 from runner.state.device_loading import DeviceLoadingWrapper
 from runner.state.manager import StateDictSource
 from runner.state.shards import Shard, as_shard
+
+log = logging.getLogger(__name__)
 
 
 class Copies(NamedTuple):
@@ -71,13 +74,19 @@ class BestTracker:
     def out_of_patience(self) -> bool:
         return self.patience is not None and self.validations_since_best >= self.patience
 
-    def load_best_weights(self, device: torch.device) -> None:
+    def load_best_weights(self, last_step: int, device: torch.device) -> None:
         assert self.weights is not None, "the last step is always validated"
         DeviceLoadingWrapper(self.module, device).load_state_dict(self.weights)
         if self.aux_weights and list(self.aux_modules.parameters()):
             DeviceLoadingWrapper(self.aux_modules, device).load_state_dict(self.aux_weights)
         if self.attributes and self.scheduled:
             self.attributes.load_state_dict(self.scheduled)
+        elif self.attributes and self.step != last_step:
+            log.warning(
+                "The checkpoint has no record of what schedules had set in the model at step %s. "
+                "The best weights are tested with the last step's values.",
+                self.step,
+            )
 
     def state_dict(self) -> dict[str, Any]:
         # The keys "bad" and "learnt" are part of the checkpoint format.

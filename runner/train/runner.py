@@ -76,7 +76,7 @@ class Runner:
         if pause_reason := self.train():
             return self.reporter.finish("paused", pause_reason, {})
         with giving_up_when(self.policy.reason_to_pause):
-            scores, figures = self.validation.test_best()
+            scores, figures = self.validation.test_best(self.step)
         self.metrics |= scores
         self.log_figures(figures)
         self.callback_metrics.clear()

@@ -67,9 +67,9 @@ class Validation:
                     figures |= _prefixed(prefix, self.evaluator.figures(by_set.get(prefix)))
             return metrics, figures
 
-    def test_best(self) -> tuple[dict[str, float], dict[str, Figure]]:
+    def test_best(self, last_step: int) -> tuple[dict[str, float], dict[str, Figure]]:
         """Put the best weights in the module, and score them on the test rows."""
-        self.best.load_best_weights(self.evaluator.device)
+        self.best.load_best_weights(last_step, self.evaluator.device)
         if not self.test_loader:
             return {}, {}
         scores = self.evaluator(self.test_loader)

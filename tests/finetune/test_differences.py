@@ -45,6 +45,12 @@ def test_the_best_scores_of_code_that_was_edited_are_left_out(caplog):
     assert "edited.py has changed" in caplog.text
 
 
+@pytest.mark.parametrize(("change", "best_step"), [("model.activation=Sigmoid", 31), ("model.dropout=0.4", 30)])
+def test_the_best_scores_are_left_out_if_the_model_evaluates_differently(change, best_step):
+    source = train(*SMALL)
+    assert train(*SMALL, *continuing(source), change, "train.max_steps=31", "optimizer.lr=9")["best_step"] == best_step
+
+
 @pytest.mark.parametrize(
     ("rows", "change", "cause"),
     [

@@ -23,6 +23,14 @@ class Net(nn.Linear):
     def forward(self, image):
         return super().forward(image.flatten(1)) * self.gain * self.tensor_gain * self.saved_gain
 
+class Two(nn.Sequential):
+    def __init__(self):
+        super().__init__(Net(), nn.Identity())
+        self[1].gain = 5.0
+
+class AlwaysDropout(Net):
+    p = 0.5
+
 def set_gain(value, model):
     model.gain = value
 
@@ -96,6 +104,44 @@ def test_a_value_that_was_not_recorded_gets_a_warning(caplog):
     assert "a schedule of model.gain, which is not set here: the run has no record" in caplog.text
 
 
+def test_a_checkpoint_without_the_record_is_tested_with_a_warning_and_gives_no_steps_to_a_new_run(monkeypatch, caplog):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("runner.experiment.build.scheduled_attributes", lambda *_: None)
+        train(*fading(), "run.pause_at=25")
+    longer = [*fading(), "train.epochs=4"]
+    assert_same_run(train(*longer), train(*longer, "run.root=alone"))
+    assert "tested with the last step's values" not in caplog.text
+    train(*fading(), "run.share=false")
+    assert "set in the model at step 20. The best weights are tested with the last step's values" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("parent", "child", "keeps_best"),
+    [
+        (fading(), fading(), True),
+        (fading(), NET, False),
+        (NET, fading(), False),
+        (fading(), fading("model.tensor_gain"), False),
+    ],
+)
+def test_a_branch_keeps_the_best_weights_only_under_schedules_of_the_same_numbers(cli, parent, child, keeps_best):
+    branch = [f"init.source={train(*parent)['dir']}", "init.step=25", "init.parts=all"]
+    run = train(*child, *branch, "optimizer.lr=3")
+    assert run["best_step"] == (20 if keeps_best else 30)
+    assert evaluated(cli, run["dir"]) == pytest.approx(run["metrics"]["test/loss"], rel=1e-5)
+
+
+def test_before_the_first_step_each_layer_has_its_own_value(cli):
+    run = train(*fading("model.*.gain"), "model._target_=gains.Two")
+    assert cli("export", run["dir"], "--step", 0, "--out", "start").status == 0
+    assert [layer.gain for layer in runner.load("start", trust_code=True).model.module] == [1, 5]
+
+
+def test_a_users_own_dropout_may_act_in_evaluation_so_it_is_recorded():
+    run = train(*fading("model.p"), "++scheduler.gain.initial_value=0.25", "model._target_=gains.AlwaysDropout")
+    assert run["scheduled"].keys() == {"model.p"}
+
+
 def test_dropout_is_neither_recorded_nor_warned_of(caplog):
     run = train(*SMALL, "+scheduler.drop={target:model.*.p,type:linear,initial_value:0.0,max_value:0.5}")
     assert runner.load(run["dir"]).model.module.layers.hidden[0].dropout.p == 0.1
@@ -111,7 +157,7 @@ def test_dropout_is_neither_recorded_nor_warned_of(caplog):
             [*NET, "+scheduler.smooth={target:loss.label_smoothing,type:constant,initial_value:0.2}"],
             "A schedule set loss.label_smoothing in training",
         ),
-        ([*NET, "task=custom", "task._target_=gains.Centred"], "The task has state of its own"),
+        ([*NET, "task=custom", "task._target_=gains.Centred"], "The run's own test gave a loss of"),
     ],
 )
 def test_evaluate_warns_of_what_a_stored_model_lacks(cli, job, warning):
