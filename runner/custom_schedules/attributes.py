@@ -36,9 +36,9 @@ def _number(slot: AttributeSlot) -> float:
 
 def _is_torch_dropout(slot: AttributeSlot) -> bool:
     """It does nothing in evaluation, whereas a user's own may."""
-    owner = slot.owner
-    is_torchs = isinstance(owner, nn.Module) and type(owner).forward.__module__.startswith("torch.nn.")
-    return is_torchs and (slot.key == "dropout" or (slot.key == "p" and "Dropout" in type(owner).__name__))
+    kind = type(slot.owner)
+    is_rate = slot.key == "dropout" or (slot.key == "p" and "Dropout" in kind.__name__)
+    return is_rate and kind.__module__.startswith("torch.nn.")
 
 
 def _is_a_weight(slot: AttributeSlot, module: nn.Module) -> bool:

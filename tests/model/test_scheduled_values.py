@@ -28,6 +28,17 @@ class Two(nn.Sequential):
         super().__init__(Net(), nn.Identity())
         self[1].gain = 5.0
 
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = 1.0
+    def forward(self, x):
+        return x * self.gain
+
+class Scripted(nn.Sequential):
+    def __init__(self):
+        super().__init__(Net(), torch.jit.script(Gain()))
+
 class AlwaysDropout(Net):
     p = 0.5
 
@@ -135,6 +146,11 @@ def test_before_the_first_step_each_layer_has_its_own_value(cli):
     run = train(*fading("model.*.gain"), "model._target_=gains.Two")
     assert cli("export", run["dir"], "--step", 0, "--out", "start").status == 0
     assert [layer.gain for layer in runner.load("start", trust_code=True).model.module] == [1, 5]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_an_attribute_of_a_scripted_module_is_recorded_too():
+    assert train(*fading("model.1.gain"), "model._target_=gains.Scripted")["scheduled"] == {"model.1.gain": 2.0}
 
 
 def test_a_users_own_dropout_may_act_in_evaluation_so_it_is_recorded():
