@@ -1,6 +1,7 @@
 """Runs ranked best first, as text, JSON or CSV."""
 
 import json
+import math
 import statistics
 import textwrap
 from collections import Counter
@@ -23,6 +24,7 @@ from runner.text_tables import aligned_lines, csv_cell
 
 SEED_KEYS = ("seed", "data.split.seed")
 FOLD_KEY = "data.split.fold"
+_DEFAULT_LOSSES = ("None", "CrossEntropyLoss", "MSELoss")
 
 Group: TypeAlias = tuple[dict[str, Any], list[Entry]]
 """The columns that some runs have in common, and those runs."""
@@ -104,12 +106,10 @@ class Leaderboard:
         return "\n\n".join(parts)
 
     def _why_not_comparable(self) -> str | None:
-        configs = [entry.hparams for entry in self.entries if entry.hparams and entry.score(self.metric) is not None]
-        losses = {canonical({key: config[key] for key in config if key.split(".")[0] == "loss"}) for config in configs}
-        if self.metric.endswith("/loss") and len(losses) > 1:
+        scored = [entry for entry in self.entries if entry.hparams and entry.score(self.metric) is not None]
+        if self.metric.endswith("/loss") and len(set(map(_loss_options, scored))) > 1:
             return "the runs have different losses. Rank them by another metric, with train.monitor or --sort"
-        rows = {(config.get("train.limit_val_batches") or 0) * config.get("train.batch_size", 1) for config in configs}
-        if self.metric.startswith("val/") and len(rows) > 1:
+        if self.metric.startswith("val/") and len(set(map(_validation_limit, scored))) > 1:
             return "train.limit_val_batches gives the runs different validation rows"
         return None
 
@@ -170,6 +170,19 @@ class Leaderboard:
                 predict.append("--stored-code")
         use = f"runner.load({best.location!r})" if "model" in passed_keys(best.hparams) else shell_command(predict)
         return f"Run the best config:\n  {rerun_command(rerun, best.hparams)}{note}\nPredict with it:\n  {use}"
+
+
+def _loss_options(entry: Entry) -> str:
+    """Naming one of the default losses changes nothing."""
+    options = {key: value for key, value in entry.hparams.items() if key.split(".")[0] == "loss"}
+    return canonical({key: value for key, value in options.items() if not str(value).endswith(_DEFAULT_LOSSES)})
+
+
+def _validation_limit(entry: Entry) -> int | None:
+    """The rows that `train.limit_val_batches` leaves, or None if it leaves all."""
+    limit = (entry.hparams.get("train.limit_val_batches") or 0) * entry.hparams.get("train.batch_size", 1)
+    rows = entry.result["rows"].get("val") if isinstance(entry.result.get("rows"), dict) else None
+    return limit if 0 < limit < (rows or math.inf) else None
 
 
 def _table_of_means(groups: list[Group], metrics: list[str]) -> str:

@@ -172,10 +172,12 @@ def test_folds_and_seeds_are_averaged_and_a_mean_that_lacks_a_run_ranks_last():
         ([{"loss": {"label_smoothing": share}} for share in (0, 0.1)], "val/accuracy", None),
         ([{"train": {"limit_val_batches": 2, "batch_size": rows}} for rows in (8, 32)], None, "train.limit_val"),
         ([{"train": {"limit_val_batches": None, "batch_size": rows}} for rows in (8, 32)], None, None),
+        ([{"train": {"limit_val_batches": 99, "batch_size": rows}} for rows in (8, 32)], None, None),
+        ([{"loss": None}, {"loss": {"_target_": "torch.nn.CrossEntropyLoss"}}], None, None),
     ],
 )
 def test_scores_that_may_not_compare_get_a_note(configs, sort, cause):
     for seed, config in enumerate(configs):
-        run = make_run(0.5, seed=seed)
+        run = make_run(0.5, result={"rows": {"val": 269}}, seed=seed)
         run.write_config(run.read_config() | config)
     assert (f"These scores may not compare, because {cause or ''}" in list_runs("out", sort)) == bool(cause)
