@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -49,9 +50,10 @@ def evaluate(
         if data.first_examples:
             model.use_example(_with_seen_labels(data.example(), model.schema.target))
         task = build_task(stored.description["task"], model)
-        _warn_of_lost_state(stored, {"loss": model.loss, "task": task})
+        for sentence in (lost := list(_lost_state(stored, {"loss": model.loss, "task": task}))):
+            log.warning("%s", sentence)
         scores = _score(model, task, data.test, batch_size)
-    if source is None and stored.origin:
+    if source is None and stored.origin and not lost:
         _compare_with_own_test(stored.origin, scores.get("loss"), batch_size)
     return scores
 
@@ -102,16 +104,14 @@ def _refusal(problem: str) -> UsageError:
     )
 
 
-def _warn_of_lost_state(stored: StoredModel, parts: dict[str, Any]) -> None:
+def _lost_state(stored: StoredModel, parts: dict[str, Any]) -> Iterator[str]:
     """A stored model is the module alone, so its loss and its task are as their constructors made them."""
     for name, part in parts.items():
         if isinstance(part, nn.Module) and list(part.parameters()):
-            log.warning(
-                "The %s has parameters of its own. A stored model lacks them, so they are untrained here.", name
-            )
+            yield f"The {name} has parameters of its own. A stored model lacks them, so they are untrained here."
     for target in stored.scheduled.targets:
         if target.partition(".")[0] in parts:
-            log.warning("A schedule set %s in training. Here it has its value from the config.", target)
+            yield f"A schedule set {target} in training. Here it has its value from the config."
 
 
 def _compare_with_own_test(origin: Origin, loss: float | None, batch_size: int) -> None:
@@ -119,11 +119,14 @@ def _compare_with_own_test(origin: Origin, loss: float | None, batch_size: int) 
     own, own_size = origin.test_loss, origin.eval_batch_size
     if own is None or loss is None or math.isclose(loss, own, rel_tol=_LOSS_TOLERANCE, abs_tol=1e-4):
         return
-    advice = f" If the loss depends on how rows are batched, add --batch-size {own_size}, as the run had."
+    cause = "something that is not stored with the weights, such as a task's state or an attribute that a callback sets"
+    if own_size != batch_size:
+        advice = f"add --batch-size {own_size}, as the run had" if own_size else "give --batch-size the run's"
+        cause = f"the batch size, as a loss with random draws does ({advice}); or on {cause}"
     log.warning(
-        "The run's own test gave a loss of %.4g, and this one gives %.4g. With the same code and data, the score "
-        "depends on more than the weights, such as a task's state or an attribute that a callback sets.%s",
-        *(own, loss, advice if own_size not in (None, batch_size) else ""),
+        "The run's own test gave a loss of %.4g, and this one gives %.4g. "
+        "Unless the code or the data has changed, it depends on %s.",
+        *(own, loss, cause),
     )
 
 

@@ -1,22 +1,17 @@
 """What follows when a new run's config, code or data is not its source's: state is left out, or the user is warned."""
 
-import contextlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from runner.config import Config, Job
-from runner.custom_schedules.attributes import ScheduledAttributes
 from runner.data.loader import Loader
 from runner.data.order import count_batches
 from runner.datasets.parts.files import fingerprint_paths
-from runner.errors import UsageError
 from runner.finetune.parent import ParentState
 from runner.model.origin import Origin
-from runner.model.split_changes import split_changes
+from runner.model.split_changes import draws_split, split_changes
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
@@ -53,7 +48,6 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         scores := loss
         or measure
         or differs("task")
-        or _changed_model(old, job)
         or _changed_code(job, run)
         or _changed_later(parent, ("code", "setting"))
     ):
@@ -66,33 +60,6 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         leave_out(state, ["optimizer"], "the optimizer is of another class")
     if not set(old.get("init", {}).get("freeze", ())) <= set(job.config.init.freeze):
         leave_out(state, ["optimizer", "ema"], "parameters that were frozen may now train")
-
-
-def _changed_model(old: Mapping[str, Any], job: Job) -> str | None:
-    """Whether the same weights may give other outputs in evaluation."""
-    then, now = (_without_training_keys(config.get("model")) for config in (old, job.raw))
-    return "the model differs" if then and config_diff({"model": then}, {"model": now}) else None
-
-
-def _without_training_keys(node: Any) -> Any:
-    """A model's config without its dropout and its initializers."""
-    if isinstance(node, Mapping):
-        kept = (key for key in node if "drop" not in str(key).lower() and key != "initializer")
-        return {key: _without_training_keys(node[key]) for key in kept}
-    if isinstance(node, list):
-        layers = ((item.get("layer") if isinstance(item, Mapping) else item, item) for item in node)
-        return [_without_training_keys(item) for layer, item in layers if "Dropout" not in str(layer)]
-    return node
-
-
-def changed_attributes(old: Mapping[str, Any], config: Config, module: nn.Module) -> str | None:
-    """Whether only one of the two runs has a schedule on a number in the model that matters in evaluation."""
-    then = {str(node.get("target")) for node in (old.get("scheduler") or {}).values() if isinstance(node, Mapping)}
-    for target in sorted(then ^ {str(schedule.target) for schedule in config.scheduler.values()}):
-        with contextlib.suppress(UsageError):
-            if target.startswith("model.") and ScheduledAttributes(module, {target: target}).slots:
-                return f"only one of the two runs has a schedule of {target}"
-    return None
 
 
 def _scored_rows(train: Mapping[str, Any]) -> Any:
@@ -121,8 +88,7 @@ def _changed_split(job: Job, stored: Mapping[str, Any]) -> str | None:
 
 
 def _warn_of_moved_rows(job: Job, source: object, cause: str | None) -> None:
-    split = job.raw["data"].get("split") or {}
-    if cause and (split.get("val") or split.get("test") or split.get("folds")):
+    if cause and any(draws_split(job.raw["data"], name) for name in ("val", "test")):
         log.warning(
             "init.source: %s, so rows that %s trained on may have moved into the validation or test split, and this "
             "run's scores may be too good. Score it on rows that neither run has seen: runner evaluate RUN FILE.",

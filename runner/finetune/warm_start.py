@@ -14,13 +14,13 @@ from runner.data.loader import Loader
 from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.finetune.differences import (
-    changed_attributes,
     leave_out,
     leave_out_stale,
     warn_if_export_had_other_data,
     warn_if_rows_shift,
     warn_if_splits_mix,
 )
+from runner.finetune.model_changes import changed_model
 from runner.finetune.parent import ParentState, is_checkpoint, read_history, read_named_checkpoint, read_newest
 from runner.mirror.reading import local_path, state_at
 from runner.model.frozen_source import FrozenSource
@@ -47,6 +47,8 @@ class WarmStart:
     schema: Schema | None
     config: dict[str, Any] | None = None
     """That of the run whose state this is, if it is known."""
+    new_config: dict[str, Any] = field(default_factory=dict)
+    """That of the new run, to compare with."""
     fingerprint: dict[str, Any] | None = None
     """The `path`, `hash` and `step` of the checkpoint that was read, unless `init.step` chose it."""
     history: list[dict[str, Any]] = field(default_factory=list)
@@ -60,7 +62,8 @@ class WarmStart:
             leave_out(state, ["optimizer", "ema", "best"], "the two models differ")
         if self.config is None and _lacks_parameters(state, module):
             leave_out(state, ["optimizer", "ema"], "it lacks parameters that now train")
-        if self.config and (cause := changed_attributes(self.config, config, module)):
+        # A plateau's state stays, since stored branches were trained with it and must replay to the same bits.
+        if self.config and (cause := changed_model(self.config, self.new_config, module)):
             leave_out(state, ["best"], f"scores may not compare: {cause}")
         if self.config and "progress" in state:
             warn_if_rows_shift(self.config, config, state["progress"]["step"], loader)
@@ -136,7 +139,7 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
         state["progress"] = state["progress"] | {"ended": None}
     leave_out_stale(state, job, parent)
     warn_if_splits_mix(job, run)
-    warm_start = WarmStart(state, stored["model"], inherited_schema(job, stored), run.read_config_fast())
+    warm_start = WarmStart(state, stored["model"], inherited_schema(job, stored), run.read_config_fast(), job.raw)
     if init.step is None and parent.fingerprint:
         warm_start.fingerprint = {"path": os.path.normpath(init.source or ""), **parent.fingerprint}
     if init.step is not None and "progress" in state:

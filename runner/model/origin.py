@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from runner import typed
 from runner.mirror.sources import source_records
-from runner.model.split_changes import FOLD_KEYS, has_own_test_set, split_changes
+from runner.model.split_changes import FOLD_KEYS, draws_split, split_changes
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
@@ -65,7 +65,7 @@ class Origin:
             differing = [name for name in shared if parent.fingerprints.data[name] != data[name]]
             other_data += [f"the run started from {source}, which trained on another {name}" for name in differing]
             moved = [key for key in split_keys or () if key not in FOLD_KEYS]
-            if moved and not has_own_test_set(group):
+            if moved and draws_split(group, "test"):
                 other_data.append(f"the run started from {source}, which had another {' and '.join(moved)}")
         result = run.read_result() or {}
         rows, metrics = (value if isinstance(value, dict) else {} for value in map(result.get, ("rows", "metrics")))
@@ -74,7 +74,7 @@ class Origin:
             replace(found, data=data),
             rows,
             other_data,
-            seed=config.get("seed"),
+            seed=int(seed) if isinstance(seed := config.get("seed"), int | float) else None,  # It may be written 1e3.
             test_loss=metrics["test/loss"] if is_whole_test else None,
             eval_batch_size=[{}, *attempts][-1].get("eval_batch_size"),
         )

@@ -9,22 +9,33 @@ from runner.rundir.identity import config_diff
 FOLD_KEYS = ("data.split.folds", "data.split.fold")
 """These leave the test rows alone."""
 
-_OWN_SPLITS = ("val_path", "test_path", "val", "test")
-
 
 def split_changes(one: Mapping[str, Any] | None, other: Mapping[str, Any] | None) -> list[str] | None:
-    """The keys that make the two splits differ. None if the groups do not read the same training data."""
+    """The keys by which `other` holds out other rows than `one`. None if they do not read the same training data."""
     if not one or not other or config_diff(_source(one), _source(other)):
         return None
     split = other.get("split") or {}
     keys = list(config_diff({"data": {"split": one.get("split")}}, {"data": {"split": other.get("split")}}))
-    keys += [f"data.{key}" for key in _OWN_SPLITS if (one.get(key) is None) != (other.get(key) is None)]
-    is_stratified = split.get("stratify") and split.get("time") is None and split.get("group") is None
-    return keys + (["data.target"] if is_stratified and one.get("target") != other.get("target") else [])
+    is_random = split.get("time") is None and split.get("group") is None  # The others take the last rows for the test.
+    for name in ("val", "test") if is_random else ("test",):
+        if _own_set(one, name) and not _own_set(other, name):
+            keys.append(f"data.{_own_set(one, name)}")
+        elif is_random and _own_set(other, name) and not _own_set(one, name):
+            keys.append(f"data.{_own_set(other, name)}")
+    then, now = (target if isinstance(target := group.get("target"), list) else [target] for group in (one, other))
+    are_names = all(isinstance(target, str) for target in (*then, *now))  # A position may stand for the same column.
+    return keys + (["data.target"] if is_random and split.get("stratify") and are_names and then != now else [])
 
 
-def has_own_test_set(group: Mapping[str, Any]) -> bool:
-    return bool(group.get("test") or group.get("test_path"))
+def draws_split(group: Mapping[str, Any], name: str) -> bool:
+    """Whether `val` or `test` is drawn from the training data."""
+    split = group.get("split") or {}
+    return bool(split.get(name) or (name == "val" and split.get("folds"))) and not _own_set(group, name)
+
+
+def _own_set(group: Mapping[str, Any], name: str) -> str | None:
+    """The key that gives this split a file or a dataset of its own, if one does."""
+    return next((key for key in (name, f"{name}_path") if group.get(key)), None)
 
 
 def _source(group: Mapping[str, Any]) -> dict[str, Any]:

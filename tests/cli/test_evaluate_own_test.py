@@ -27,7 +27,7 @@ def contrastive(model, batch):
     codes = model(batch["image"])
     return nn.functional.cross_entropy(codes @ codes.roll(1, 1).T / 100, torch.arange(len(codes)))
 """
-JOB = ["model=custom", "model._target_=projected.Projected", "train.epochs=1", "seed=3"]
+JOB = ["model=custom", "model._target_=projected.Projected", "train.epochs=1", "seed=3.0"]
 DIFFERS = "The run's own test gave a loss of"
 
 

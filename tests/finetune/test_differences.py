@@ -45,10 +45,18 @@ def test_the_best_scores_of_code_that_was_edited_are_left_out(caplog):
     assert "edited.py has changed" in caplog.text
 
 
-@pytest.mark.parametrize(("change", "best_step"), [("model.activation=Sigmoid", 31), ("model.dropout=0.4", 30)])
+@pytest.mark.parametrize(
+    ("change", "best_step"), [("model.activation=Sigmoid", 31), ("model.dropout=0.4", 30), ("model.embedding=8", 30)]
+)
 def test_the_best_scores_are_left_out_if_the_model_evaluates_differently(change, best_step):
     source = train(*SMALL)
     assert train(*SMALL, *continuing(source), change, "train.max_steps=31", "optimizer.lr=9")["best_step"] == best_step
+
+
+def test_a_plateau_keeps_its_reductions_under_another_model():
+    job = [*SMALL, "scheduler=plateau", "scheduler.lr.patience=0", "scheduler.lr.threshold=0.9"]
+    child = train(*job, *continuing(train(*job)), "model.activation=Tanh", "train.max_steps=31")
+    assert history(child)[-1]["schedule/lr"] == 0.002 / 4
 
 
 @pytest.mark.parametrize(
