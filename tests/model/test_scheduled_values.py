@@ -148,6 +148,7 @@ def test_before_the_first_step_each_layer_has_its_own_value(cli):
     assert [layer.gain for layer in runner.load("start", trust_code=True).model.module] == [1, 5]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_an_attribute_of_a_scripted_module_is_recorded_too():
     assert train(*fading("model.1.gain"), "model._target_=gains.Scripted")["scheduled"] == {"model.1.gain": 2.0}
