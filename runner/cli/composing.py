@@ -24,8 +24,9 @@ from runner import output_dir
 from runner.cli import hydra_compat
 from runner.cli.interpolations import check_interpolations, referenced_words, with_placeholders, without_runtime_paths
 from runner.cli.own_keys import check_own_keys
-from runner.cli.shorthands import FOLD_KEYS, ShorthandLoader
+from runner.cli.shorthands import ShorthandLoader
 from runner.config import NEEDS_PACKAGE_LINE, Job
+from runner.datasets.options import FOLD_KEYS
 from runner.errors import UsageError, suggest
 from runner.imports import add_cwd_to_path
 from runner.overrides import override_key

@@ -14,13 +14,12 @@ from runner.cli.callback_group import load_with_callbacks
 from runner.cli.config_files import ConfigFiles
 from runner.cli.debug_group import load_with_debug_key
 from runner.cli.pickle_cache import PickleCache, try_pickle
+from runner.datasets.options import FOLD_KEYS
 from runner.errors import UsageError
 from runner.overrides import as_override, override_key
 
 _DEFAULT_OPTIONS = {"model": "mlp", "task": "supervised", "optimizer": "adamw"}
 """The default option of each config group that also has a `custom` option for a user's own `_target_`."""
-FOLD_KEYS = ("data.split.folds", "data.split.fold")
-"""No data option lists these, so that a run without folds stores a config that earlier releases can read."""
 
 _MERGED = PickleCache()
 _RESOLVER_CALL = re.compile(rb"\$\{\s*(?!(?:now|hydra_\w+|oc\.select)\s*:)[\w.${}-]+\s*:")

@@ -1,6 +1,7 @@
 """The numbers that schedules set in a model, such as a temperature. Its weights are scored and used with them."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
@@ -13,9 +14,11 @@ class ScheduledAttributes:
 
     def __init__(self, module: nn.Module, targets: Mapping[str, str]) -> None:
         self.slots: dict[str, list[AttributeSlot]] = {}
+        saved_names = functools.cache(lambda: set(module.state_dict()))  # Only a target that is a tensor needs them.
         for where, target in targets.items():
             found = find_attribute_slots("model", target.removeprefix("model."), {"model": module}, where)
-            if slots := [slot for slot in found if not _is_torch_dropout(slot) and not _is_a_weight(slot, module)]:
+            slots = [slot for slot in found if not _is_torch_dropout(slot) and not _is_a_weight(slot, saved_names)]
+            if slots:
                 self.slots[target] = slots
 
     def state_dict(self) -> dict[str, float]:
@@ -41,5 +44,5 @@ def _is_torch_dropout(slot: AttributeSlot) -> bool:
     return is_rate and kind.__module__.startswith("torch.nn.")
 
 
-def _is_a_weight(slot: AttributeSlot, module: nn.Module) -> bool:
-    return isinstance(slot.get(), Tensor) and slot.label.removeprefix("model.") in module.state_dict()
+def _is_a_weight(slot: AttributeSlot, saved_names: Callable[[], set[str]]) -> bool:
+    return isinstance(slot.get(), Tensor) and slot.label.removeprefix("model.") in saved_names()

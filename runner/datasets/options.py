@@ -23,6 +23,9 @@ LossKind: TypeAlias = Literal["default", "binary", "number", "other"]
 Side = Annotated[int, Rule("from 1 to 4096", lambda side: 1 <= side <= 4096)]
 Size = Side | Annotated[list[Side], Rule("[height, width]", lambda sides: len(sides) == 2)]
 
+FOLD_KEYS = ("data.split.folds", "data.split.fold")
+"""No data option lists these, so that a run without folds stores a config that earlier releases can read."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class FoldOptions:

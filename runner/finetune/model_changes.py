@@ -10,6 +10,7 @@ from torch import nn
 from runner.custom_schedules.attributes import ScheduledAttributes
 from runner.errors import UsageError
 from runner.rundir.identity import config_diff
+from runner.schedule.options import targets_in
 
 _ONLY_IN_TRAINING = re.compile(r"dropout|(^|_)p?drop(_path|_rate|_prob|$)|^initializer$")
 
@@ -41,5 +42,4 @@ def _without_training_keys(node: Any) -> Any:
 
 
 def _model_targets(config: Mapping[str, Any]) -> set[str]:
-    nodes = (node for node in (config.get("scheduler") or {}).values() if isinstance(node, Mapping))
-    return {target for node in nodes if (target := str(node.get("target"))).startswith("model.")}
+    return {target for target in map(str, targets_in(config)) if target.startswith("model.")}

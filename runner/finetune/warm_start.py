@@ -63,7 +63,7 @@ class WarmStart:
         if self.config is None and _lacks_parameters(state, module):
             leave_out(state, ["optimizer", "ema"], "it lacks parameters that now train")
         # A plateau's state stays, since stored branches were trained with it and must replay to the same bits.
-        if self.config and (cause := changed_model(self.config, self.new_config, module)):
+        if self.config and "best" in state and (cause := changed_model(self.config, self.new_config, module)):
             leave_out(state, ["best"], f"scores may not compare: {cause}")
         if self.config and "progress" in state:
             warn_if_rows_shift(self.config, config, state["progress"]["step"], loader)

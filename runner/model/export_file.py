@@ -13,8 +13,9 @@ from safetensors import SafetensorError
 from runner.atomic import replacing
 from runner.errors import UsageError
 from runner.model.description import parse_description
-from runner.model.origin import DESCRIPTION_KEY, ORIGIN_KEY, Origin
-from runner.model.scheduled_values import SCHEDULED_KEY, ScheduledValues
+from runner.model.export_metadata import DESCRIPTION_KEY, ORIGIN_KEY, SCHEDULED_KEY
+from runner.model.origin import Origin
+from runner.model.scheduled_values import ScheduledValues
 from runner.state.tensor_file import read_tensors, serialize
 from runner.state.weights import encode_weights, load_weights
 

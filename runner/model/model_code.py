@@ -51,7 +51,7 @@ class ModelCode:
         for change in self._recorded.changes:
             if change["kind"] in ("code", "setting"):
                 what = f"it was resumed at step {change['step']} although {change['what']}"
-                earlier = self.path / f"code-until-{change['step']}"
+                earlier = RunDirectory(self.path).code_until(change["step"])
                 where = f" The code of the steps before is in {earlier}, which is never executed." * earlier.is_dir()
                 log.warning("No single version of the code trained %s: %s.%s", self.path, what, where)
         for name in sorted(self._recorded.settings) if self._stored else ():

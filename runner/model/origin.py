@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from runner import typed
+from runner.datasets.options import FOLD_KEYS
 from runner.mirror.sources import source_records
-from runner.model.split_changes import FOLD_KEYS, draws_split, split_changes
+from runner.model.export_metadata import DESCRIPTION_KEY, ORIGIN_KEY, read_metadata
+from runner.model.split_changes import draws_split, split_changes
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.provenance import read_attempts
-from runner.state.raw_safetensors import MALFORMED, RawSafetensors
+from runner.state.raw_safetensors import MALFORMED
 
-DESCRIPTION_KEY, ORIGIN_KEY = "runner.model", "runner.fingerprints"
-"""Two keys of an export's metadata."""
 _EXPORTED = ("data", "images", "code", "syntax", "late_files", "changes")
 _OPTIONAL = ("seed", "test_loss", "eval_batch_size")
 MAX_ANCESTORS = 20
@@ -56,17 +56,7 @@ class Origin:
         if any("run.resume=force" in str(attempt.get("overrides")) for attempt in resumes):
             other_data.append("the run was resumed with run.resume=force, perhaps on other data")
         config = run.read_config_fast() or {}
-        source = (config.get("init") or {}).get("source")
-        records = source_records(source) if source and ancestors else None
-        if records and (parent := cls.read(owning_run(records), ancestors - 1)):
-            shared = [name for name in data if name in parent.fingerprints.data]
-            split_keys = split_changes(_data_group(owning_run(records)), group := config.get("data") or {})
-            other_data += parent.other_data if shared or split_keys is not None else []
-            differing = [name for name in shared if parent.fingerprints.data[name] != data[name]]
-            other_data += [f"the run started from {source}, which trained on another {name}" for name in differing]
-            moved = [key for key in split_keys or () if key not in FOLD_KEYS]
-            if moved and draws_split(group, "test"):
-                other_data.append(f"the run started from {source}, which had another {' and '.join(moved)}")
+        other_data += _other_data_of_source(config, data, ancestors)
         result = run.read_result() or {}
         rows, metrics = (value if isinstance(value, dict) else {} for value in map(result.get, ("rows", "metrics")))
         is_whole_test = isinstance(metrics.get("test/loss"), float) and not (config.get("train") or {}).get("debug")
@@ -81,8 +71,8 @@ class Origin:
 
     @classmethod
     def _read_export(cls, path: Path) -> Self | None:
-        with contextlib.suppress(OSError, *MALFORMED), open(path, "rb") as file:
-            stored = json.loads(RawSafetensors(file).metadata[ORIGIN_KEY])
+        with contextlib.suppress(OSError, *MALFORMED):
+            stored = read_metadata(path, ORIGIN_KEY)
             known = {key: stored["fingerprints"][key] for key in _EXPORTED}  # A later release may have added others.
             known["extra_hashes"] = stored["fingerprints"].get("extra_hashes")
             fields = {"fingerprints": known, "rows": stored["rows"], "other_data": stored["other_data"]}
@@ -97,12 +87,29 @@ class Origin:
         return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data, **optional})
 
 
+def _other_data_of_source(config: dict[str, Any], data: dict[str, Any], ancestors: int) -> list[str]:
+    """What a run with this config and these hashes of its data inherits of `Origin.other_data`."""
+    source, group = (config.get("init") or {}).get("source"), config.get("data") or {}
+    records = source_records(source) if source and ancestors else None
+    if not records or not (parent := Origin.read(owning_run(records), ancestors - 1)):
+        return []
+    shared = [name for name in data if name in parent.fingerprints.data]
+    split_keys = split_changes(_data_group(owning_run(records)), group)
+    found = [*parent.other_data] if shared or split_keys is not None else []
+    differing = [name for name in shared if parent.fingerprints.data[name] != data[name]]
+    found += [f"the run started from {source}, which trained on another {name}" for name in differing]
+    moved = [key for key in split_keys or () if key not in FOLD_KEYS]  # All folds have the same test rows.
+    if moved and draws_split(group, "test"):
+        found.append(f"the run started from {source}, which had another {' and '.join(moved)}")
+    return found
+
+
 def _data_group(source: Path) -> Any:
     """That of a run's config, or of an export's description."""
     if source.is_dir():
         return (RunDirectory(source).read_config_fast() or {}).get("data")
-    with contextlib.suppress(OSError, *MALFORMED), open(source, "rb") as file:
-        return json.loads(RawSafetensors(file).metadata[DESCRIPTION_KEY])["data"]
+    with contextlib.suppress(OSError, *MALFORMED):
+        return read_metadata(source, DESCRIPTION_KEY)["data"]
     return None
 
 

@@ -12,13 +12,13 @@ from torch import nn
 
 from runner import typed
 from runner.errors import UsageError
+from runner.model.export_metadata import SCHEDULED_KEY, read_metadata
 from runner.model.views import stored_configs
 from runner.rundir.directory import RunDirectory
-from runner.state.raw_safetensors import MALFORMED, RawSafetensors
+from runner.schedule.options import targets_in
+from runner.state.raw_safetensors import MALFORMED
 
 log = logging.getLogger(__name__)
-
-SCHEDULED_KEY = "runner.scheduled"
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,7 @@ class ScheduledValues:
     @classmethod
     def of_run(cls, run: RunDirectory, recorded: Any) -> Self:
         """`recorded` is what the run's result or checkpoint holds for the weights in question."""
-        schedules = next(stored_configs(run), {}).get("scheduler") or {}
-        targets = [node.get("target") for node in schedules.values() if isinstance(node, Mapping)]
+        targets = targets_in(next(stored_configs(run), {}))
         values = typed.check(dict[str, float | None] | None, recorded, f"{run.result}: scheduled") or {}
         named = [target for target in targets if isinstance(target, str) and not target.startswith("optimizer.")]
         setters = [str(target.get("_target_")) for target in targets if isinstance(target, Mapping)]
@@ -43,8 +42,8 @@ class ScheduledValues:
 
     @classmethod
     def of_export(cls, path: Path) -> Self:
-        with contextlib.suppress(OSError, *MALFORMED), open(path, "rb") as file:
-            stored = json.loads(RawSafetensors(file).metadata[SCHEDULED_KEY])
+        with contextlib.suppress(OSError, *MALFORMED):
+            stored = read_metadata(path, SCHEDULED_KEY)
             return typed.parse(cls, {key: stored[key] for key in ("targets", "setters")}, "")
         return cls()
 

@@ -6,9 +6,6 @@ from typing import Any
 
 from runner.rundir.identity import config_diff
 
-FOLD_KEYS = ("data.split.folds", "data.split.fold")
-"""These leave the test rows alone."""
-
 
 def split_changes(one: Mapping[str, Any] | None, other: Mapping[str, Any] | None) -> list[str] | None:
     """The keys by which `other` holds out other rows than `one`. None if they do not read the same training data."""
@@ -18,10 +15,9 @@ def split_changes(one: Mapping[str, Any] | None, other: Mapping[str, Any] | None
     keys = list(config_diff({"data": {"split": one.get("split")}}, {"data": {"split": other.get("split")}}))
     is_random = split.get("time") is None and split.get("group") is None  # The others take the last rows for the test.
     for name in ("val", "test") if is_random else ("test",):
-        if _own_set(one, name) and not _own_set(other, name):
-            keys.append(f"data.{_own_set(one, name)}")
-        elif is_random and _own_set(other, name) and not _own_set(one, name):
-            keys.append(f"data.{_own_set(other, name)}")
+        before, after = _own_set(one, name), _own_set(other, name)
+        if (before and not after) or (is_random and after and not before):
+            keys.append(f"data.{before or after}")
     then, now = (target if isinstance(target := group.get("target"), list) else [target] for group in (one, other))
     are_names = all(isinstance(target, str) for target in (*then, *now))  # A position may stand for the same column.
     return keys + (["data.target"] if is_random and split.get("stratify") and are_names and then != now else [])

@@ -37,7 +37,7 @@ class Replay:
     job: Job
     start: int
     until: int
-    """The first step, from the wanted one on, of which the run has left a line or a checkpoint to compare with."""
+    """The wanted step, or the next one of which the run has left a line or a checkpoint to compare with."""
     lines: dict[int, dict[str, Any]]
     """The lines of metrics that the replay must log, by step."""
     weights: dict[str, Any] | None

@@ -84,6 +84,10 @@ class RunDirectory:
         """2 if frozen tensors are stored apart, as release 1 would take weights/ for the whole model."""
         return 2 if any(self.frozen.glob("[0-9a-f]" * 64 + ".safetensors")) else 1
 
+    def code_until(self, step: int) -> Path:
+        """The copy of the code that trained the run until it was resumed, at this step, across a change."""
+        return self.path / f"code-until-{step}"
+
     def write_model(self, description: Mapping[str, Any]) -> None:
         """Release 1 opens a model by model.json alone, so that has the run's format. The description stays the same."""
         write_json(self.model, {**description, **(_FORMAT_2 if self.format > description["format"] else {})})

@@ -94,7 +94,7 @@ class VersionRecorder:
 
     def _set_old_code_aside(self) -> None:
         for change in self.fingerprints.changes[len(self._written.changes) if self._written else 0 :]:
-            kept = self.directory.path / f"code-until-{change['step']}"
+            kept = self.directory.code_until(change["step"])
             if change["kind"] == "code" and self.directory.code.is_dir() and not kept.exists():
                 with explain_write_errors(kept):
                     atomic.move(self.directory.code, kept)

@@ -68,6 +68,11 @@ def parse_schedules(raw: Mapping[str, Any] | None) -> dict[str, ScheduleOptions]
     return schedules
 
 
+def targets_in(config: Mapping[str, Any]) -> list[Any]:
+    """The `target` of each schedule in a whole config that is not parsed, such as a stored run's."""
+    return [node.get("target") for node in (config.get("scheduler") or {}).values() if isinstance(node, Mapping)]
+
+
 def _parse_schedule(node: Any, where: str) -> ScheduleOptions:
     if not isinstance(node, Mapping):
         raise UsageError(
