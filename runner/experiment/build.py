@@ -28,9 +28,9 @@ from runner.experiment.optimizer_setup import (
     MAIN_PHASE,
     PhasePlan,
     build_optimizer,
+    build_optimizers,
     optimizer_states,
     plan_phases,
-    take_learning_rates,
 )
 from runner.experiment.schedule_setup import build_scheduler, scheduled_attributes
 from runner.loggers.logger import Logger
@@ -153,18 +153,14 @@ def build_components(
     # The optimizers, the schedules, the callbacks and the step.
     with distributed.run_on_all_ranks(), explaining_full_device(device):
         sparse = any(getattr(layer, "sparse", False) is True for layer in module.modules())
+        optimizers, learning_rates = build_optimizers(plans, sparse=sparse)
         phases = {
-            plan.name: PhaseStep(
-                loss,
-                build_optimizer(plan.optimizer, plan.named_params, sparse=sparse),
-                torch.amp.GradScaler(device.type) if train.precision == "fp16" else None,
-            )
-            for plan, loss in zip(plans, losses, strict=True)
+            name: PhaseStep(loss, optimizer, torch.amp.GradScaler(device.type) if train.precision == "fp16" else None)
+            for (name, optimizer), loss in zip(optimizers.items(), losses, strict=True)
         }
-        learning_rates = take_learning_rates(phase.optimizer for phase in phases.values())
         scheduler = build_scheduler(
             config.scheduler,
-            optimizers={name: phase.optimizer for name, phase in phases.items()},
+            optimizers=optimizers,
             base=config.optimizer,
             roots={"model": module, "loss": model.loss, "task": task},
             steps=progress.steps,
@@ -183,7 +179,7 @@ def build_components(
             graph_step = cuda_graph_step(config, eager_step, scheduler, callbacks, rollback)
     for plan in plans:
         build = functools.partial(build_optimizer, plan.optimizer, sparse=sparse)
-        parallel.adopt_optimizer(phases[plan.name].optimizer, plan.named_params, build)
+        parallel.adopt_optimizer(optimizers[plan.name], plan.named_params, build)
 
     backend.reapply_settings(device, deterministic=config.run.deterministic, tf32=train.precision != "fp32")
     threads = backend.auto_threads(module, loader.batch_size, available_threads, preparation.is_mlp(model))

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -70,15 +70,40 @@ def _matches_any(group: dict[str, Any], names: Iterable[str]) -> bool:
     return any(matches_parameter(name, pattern) for name in names for pattern in patterns)
 
 
+def build_optimizers(
+    plans: Sequence[PhasePlan], *, sparse: bool
+) -> tuple[dict[str, Optimizer], DeviceLearningRates | None]:
+    """Each phase's optimizer, and the learning rates that their steps read on a GPU.
+
+    `sparse` says whether some gradients are sparse.
+    """
+    parts = {plan.name: _build_parts(plan.optimizer, plan.named_params, sparse) for plan in plans}
+    on_gpu = [part.optimizer for of_phase in parts.values() for part in of_phase if part.is_fused_on_gpu]
+    optimizers = {name: combine([part.optimizer for part in of_phase]) for name, of_phase in parts.items()}
+    return optimizers, DeviceLearningRates(on_gpu) if on_gpu else None
+
+
 def build_optimizer(spec: OptimizerSpec, named: Sequence[tuple[str, nn.Parameter]], *, sparse: bool) -> Optimizer:
-    """`sparse` says whether some gradients are sparse."""
+    """An optimizer as a phase would get it, for any parameters."""
+    return combine([part.optimizer for part in _build_parts(spec, named, sparse)])
+
+
+class _Part(NamedTuple):
+    """The optimizer of one class. A phase has several if some of its groups have a class of their own."""
+
+    optimizer: Optimizer
+    is_fused_on_gpu: bool = False
+    """Whether runner has fused it there. One that the user has fused keeps a float as its learning rate."""
+
+
+def _build_parts(spec: OptimizerSpec, named: Sequence[tuple[str, nn.Parameter]], sparse: bool) -> list[_Part]:
     parts = [_build_fused(part, members, sparse) for part, members in spec.by_class(named)]
     for part in parts:
-        set_mode(part, "train")  # A checkpoint is saved in this mode, so this comes before one is loaded.
-    return combine(parts)
+        set_mode(part.optimizer, "train")  # A checkpoint is saved in this mode, so this comes before one is loaded.
+    return parts
 
 
-def _build_fused(spec: OptimizerSpec, members: dict[str, list[nn.Parameter]], sparse: bool) -> Optimizer:
+def _build_fused(spec: OptimizerSpec, members: dict[str, list[nn.Parameter]], sparse: bool) -> _Part:
     """Use torch's fused kernels where it has them."""
     optimizer = spec.build_groups(members)
     closure = (imports.parameters(optimizer.step) or {}).get("closure")
@@ -90,29 +115,15 @@ def _build_fused(spec: OptimizerSpec, members: dict[str, list[nn.Parameter]], sp
     trainable = [param for params in members.values() for param in params]
     supported = all(param.is_floating_point() and param.device.type in ("cpu", "cuda") for param in trainable)
     if type(optimizer) is SGD and any(map(is_dtensor, trainable)):  # Its fused kernel takes no sharded tensors.
-        return optimizer
+        return _Part(optimizer)
     if not (can_fuse and trainable and supported):
-        return optimizer
-    device = trainable[0].device
-    capturable = {"capturable": True} if device.type == "cuda" and spec.accepts("capturable") else {}
+        return _Part(optimizer)
+    on_gpu = trainable[0].device.type == "cuda"
+    capturable = {"capturable": True} if on_gpu and spec.accepts("capturable") else {}
     optimizer = spec.build_groups(members, fused=True, **capturable)
-    if device.type == "cuda":  # A CUDA graph needs a tensor here. Eager steps get one too, so both give the same bits.
-        for group in optimizer.param_groups:
-            group["lr"] = torch.tensor(float(group["lr"]), dtype=torch.float64, device=device)
     if type(optimizer) is SGD:
         optimizer.register_step_pre_hook(_init_momentum_buffers)
-    return optimizer
-
-
-def take_learning_rates(optimizers: Iterable[Optimizer]) -> DeviceLearningRates | None:
-    """Take the `lr` tensors that `build_optimizer` has put on the GPU out of the groups, which get floats again."""
-
-    def has_tensors(optimizer: Optimizer) -> bool:
-        rates = [group.get("lr") for group in optimizer.param_groups]
-        return type(optimizer) in _FUSABLE and all(isinstance(lr, torch.Tensor) and lr.is_cuda for lr in rates)
-
-    with_tensors = [part for optimizer in optimizers for part in parts_of(optimizer) if has_tensors(part)]
-    return DeviceLearningRates(with_tensors) if with_tensors else None
+    return _Part(optimizer, on_gpu)
 
 
 def _init_momentum_buffers(optimizer: Optimizer, *_: Any) -> None:

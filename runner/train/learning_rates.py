@@ -20,10 +20,10 @@ class _LearningRate:
 
 
 class DeviceLearningRates:
-    """Takes over the tensors that these optimizers have as their `lr`, and leaves floats in their place.
+    """Keeps a tensor for each `lr` of these optimizers, on the device of their parameters.
 
-    A CUDA graph needs a tensor that changes in place. Schedules and callbacks get a float, as on the CPU, so a value
-    that they have read stays as it was, and reading it does not wait for the device.
+    A CUDA graph needs a tensor that changes in place. Eager steps get it too, so both give the same bits. Schedules and
+    callbacks get a float, as on the CPU, so a value that they have read stays as it was, and reading it never waits.
     """
 
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
@@ -32,9 +32,9 @@ class DeviceLearningRates:
         """Whether a learning rate has been set within a step, which a graph could not repeat."""
         self._rates: list[_LearningRate] = []
         for optimizer in self.optimizers:
-            for index, group in enumerate(optimizer.param_groups):
-                self._rates.append(_LearningRate(optimizer, index, group["lr"].to(torch.float32, copy=True)))
-                group["lr"] = group["lr"].item()
+            device = next(param.device for group in optimizer.param_groups for param in group["params"])
+            for index in range(len(optimizer.param_groups)):
+                self._rates.append(_LearningRate(optimizer, index, torch.zeros((), dtype=torch.float32, device=device)))
 
     def send(self) -> None:
         """Write the rates that have changed to the device."""

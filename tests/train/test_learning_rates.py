@@ -10,8 +10,7 @@ from tests.runs import assert_same_run, history
 
 
 def test_the_step_gets_one_tensor_that_follows_whatever_is_put_in_the_group():
-    original = torch.tensor(0.001, dtype=torch.float64)
-    optimizer = torch.optim.SGD([torch.zeros(1)], lr=original)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.001)
     rates, tensors = DeviceLearningRates([optimizer]), []
     assert optimizer.param_groups[0]["lr"] == 0.001
     for value in (0.5, torch.tensor([0.25]), 0.5):
@@ -23,7 +22,6 @@ def test_the_step_gets_one_tensor_that_follows_whatever_is_put_in_the_group():
         assert tensors[-1] is tensors[0]
         assert tensors[-1].item() == value
         assert optimizer.param_groups[0]["lr"] is value
-    assert original.item() == 0.001
 
 
 @pytest.mark.cuda
