@@ -64,8 +64,8 @@ def read_starting_point(
 
 def _read_checkpoint(job: Job, directory: RunDirectory, distributed: Distributed) -> dict[str, Any] | None:
     """The state in the newest checkpoint, or None for a run that starts afresh."""
-    checkpoints = (LazyCheckpoints if is_sharded(job.config.run, distributed) else Checkpoints)(directory.checkpoints)
-    checkpoints.rebuild = functools.partial(_rebuild_frozen, job)
+    checkpoints_class = LazyCheckpoints if is_sharded(job.config.run, distributed) else Checkpoints
+    checkpoints = checkpoints_class(directory.checkpoints, rebuild=functools.partial(_rebuild_frozen, job))
     if found := checkpoints.load():
         return dict(found[1])
     if any(directory.weights.glob("*.safetensors")):

@@ -52,9 +52,7 @@ class FrozenSource:
     stored_code: bool = False
 
     def checkpoints(self, run: RunDirectory, lazy: bool = False) -> Checkpoints:
-        checkpoints = (LazyCheckpoints if lazy else Checkpoints)(run.checkpoints)
-        checkpoints.rebuild = self
-        return checkpoints
+        return (LazyCheckpoints if lazy else Checkpoints)(run.checkpoints, rebuild=self)
 
     def __call__(self, folder: Path, lost: Collection[FrozenRef]) -> dict[str, Tensor]:
         run, problem = RunDirectory(folder.parent), describe_lost_tensors(folder, lost)

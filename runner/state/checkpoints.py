@@ -60,12 +60,12 @@ class Checkpoints:
 
     _lazy = False
 
-    def __init__(self, directory: Path | str, keep: int = 2) -> None:
+    def __init__(self, directory: Path | str, keep: int = 2, *, rebuild: Rebuild | None = None) -> None:
         refuse_url(directory, "Checkpoints", "To keep a run in a bucket, use run.mirror.")
         if keep < 1:
             raise ValueError(f"keep must be at least 1, but is {keep}.")
         self.directory, self.keep = Path(directory), keep
-        self.rebuild: Rebuild | None = None
+        self.rebuild = rebuild
         """Called for frozen tensors that a checkpoint refers to, if their files are lost."""
 
     def committed(self) -> dict[int, Path]:
