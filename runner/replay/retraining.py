@@ -119,7 +119,7 @@ def _replay(
     if not replay.lines and replay.weights is None:
         log.warning("%s has no line of metrics and no checkpoint that the replay can be checked against.", plan.run)
     with contextlib.ExitStack() as cleanup:
-        folder = Path(distributed.run_on_rank_zero(lambda: cleanup.enter_context(_temporary_folder(scratch))))
+        folder = Path(distributed.run_on_rank_zero(lambda: cleanup.enter_context(_temporary_folder(plan.run, scratch))))
         cleanup.enter_context(importing_from(job.code or CodeSnapshot()))
         cleanup.enter_context(output_dir.set_to(folder))
         cleanup.enter_context(isolated_torch(job.config, device))
@@ -147,11 +147,14 @@ def _naming_the_replay(plan: ReplayPlan, start: int) -> Iterator[None]:
         raise
 
 
-def _temporary_folder(scratch: Path) -> tempfile.TemporaryDirectory[str]:
+def _temporary_folder(run: RunDirectory, scratch: Path) -> tempfile.TemporaryDirectory[str]:
+    """Its name ends with the run's id, so that the replay has that id. A callback may seed a generator with it."""
     for leftover in scratch.glob(f"{_SCRATCH_PREFIX}*"):  # A replay that was killed could not remove its own.
         shutil.rmtree(leftover, ignore_errors=True)
+    recorded = str((run.read_result() or {}).get("id", ""))  # The run's own directory may have been renamed.
+    suffix = f"-{recorded if recorded.isalnum() else run.id}"
     with explain_write_errors(scratch):
-        return tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=scratch, ignore_cleanup_errors=True)
+        return tempfile.TemporaryDirectory(suffix, _SCRATCH_PREFIX, scratch, ignore_cleanup_errors=True)
 
 
 def _restored_runner(
@@ -169,7 +172,6 @@ def _restored_runner(
     with distributed.run_on_all_ranks():
         loggers = [check, ConsoleLogger(components.progress, check.replay.until)] if distributed.is_rank_zero else []
         runner = build_runner(job, components, RunDirectory(folder), None, distributed, time.monotonic(), loggers)
-        runner.id = check.plan.run.id  # A callback may seed a generator with it.
     load_from_rank_zero(runner, job.config, components.parallel, base, warm_start)
     return runner
 
@@ -213,7 +215,7 @@ def _train_until(step: int, runner: Runner) -> None:
         runner.checkpointer.save()
         runner.checkpointer.wait()
     while runner.step < step and not runner.progress.ended:  # One of the run's callbacks may pause it on the way.
-        runner.policy = replace(runner.policy, pause_at=step)
+        runner.policy.continue_until(step)
         with deferring_stop_signals(runner.policy.on_signal):
             runner.train()
             if signum := runner.policy.agree_on_signal():

@@ -74,6 +74,10 @@ class SaveAndStopPolicy:
         self.pause_requested = self.pause_requested or reason
         self.pause_agreed |= agreed
 
+    def continue_until(self, step: int) -> None:
+        """After a pause, let the same runner train on, and pause again at this step."""
+        self.pause_at, self.pause_requested, self.pause_agreed = step, None, False
+
     def on_signal(self, signum: int) -> None:
         if self.signum is None:
             self.signum, self.pause_requested = signum, "signal"

@@ -322,6 +322,15 @@ def test_a_replay_names_the_callbacks_that_it_calls_and_itself_in_their_errors(c
     assert "The replay calls samples.save again" in caplog.text
 
 
+def test_a_callback_sees_the_runs_id_in_a_replay_even_if_its_directory_was_renamed():
+    Path("seen.py").write_text("ids = set()\ndef note(run):\n    ids.add(run.id)\n")
+    source = train(*SMALL, "callbacks=[{_target_:seen.note}]")
+    directory(source).rename("my-baseline")
+    sys.modules["seen"].ids.clear()
+    weights_at_step(source | {"dir": "my-baseline"}, 3)
+    assert sys.modules["seen"].ids == {source["id"]}
+
+
 def test_lines_that_are_lost_are_no_departure(caplog):
     source = train(*SMALL)
     metrics = directory(source) / "metrics.jsonl"
