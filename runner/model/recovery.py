@@ -21,6 +21,7 @@ from runner.rundir.json_files import json_safe
 from runner.state.checkpoints import Checkpoints
 from runner.state.frozen_files import FrozenRef
 from runner.state.weights import load_weights, save_weights
+from runner.train.best import scheduled_with_best
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,16 @@ class Recovery:
         if condition is Condition.MISSING and not self.run.has_checkpoint() and not self.result.get("step"):
             raise UsageError(f"{self.run} has no {view} yet. Run its command again, until it has saved a checkpoint.")
         raise UsageError(self._lost(view, condition))
+
+    def read_best(self, has_scheduled: bool) -> tuple[dict[str, Any], Any]:
+        """The best weights, and the values that schedules had set in the model when it had them.
+
+        weights/ and result.json are written in turn, so they may be of different steps if the run is live or crashed.
+        """
+        may_differ = has_scheduled and self.result.get("status") not in ("finished", "paused")
+        if may_differ and self._checkpoint and (weights := self._rebuild(BEST)) is not None:
+            return weights, scheduled_with_best(self._checkpoint[1]["best"])
+        return self.read(BEST), self.result.get("scheduled")
 
     def restore(self, view: str, condition: Condition) -> None:
         """Write a finished run's view again. The old file is kept, since it may have been edited on purpose."""

@@ -21,7 +21,7 @@ from runner.model.origin import Origin
 from runner.model.predictor import Predictor, writing
 from runner.model.recovery import Recovery
 from runner.model.scheduled_values import ScheduledValues
-from runner.model.views import BEST, DESCRIPTION
+from runner.model.views import DESCRIPTION
 from runner.objects.nodes import LOOKUP
 from runner.rundir.directory import RunDirectory
 from runner.rundir.trust import require_trust, trusting_code
@@ -58,7 +58,8 @@ class StoredModel:
         if not run.model.is_file() and not run.config.is_file() and not run.has_checkpoint():
             raise UsageError(f"{path} is not a run directory: it has no {DESCRIPTION}. {_how_to_name_a_run(path)}")
         recovery = Recovery(run, FrozenSource(stored_code=stored_code))
-        weights, scheduled = at_step or (recovery.read(BEST), recovery.result.get("scheduled"))
+        has_scheduled = any(target.startswith("model.") for target in ScheduledValues.of_run(run, None).targets)
+        weights, scheduled = at_step or recovery.read_best(has_scheduled)
         description, origin = recovery.read(DESCRIPTION), Origin.read(path)
         if origin and at_step:
             origin = replace(origin, test_loss=None)

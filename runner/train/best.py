@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -102,6 +103,11 @@ class BestTracker:
 
     def _copy_state(self, module: nn.Module) -> dict[str, Any]:
         return {key: copy_to_cpu(key, value) for key, value in module.state_dict().items()}
+
+
+def scheduled_with_best(state: Mapping[str, Any]) -> dict[str, float] | None:
+    """From a tracker's state, the values that go with the best weights, which are the last before any validation."""
+    return state.get("scheduled" if state["weights"] else "scheduled_last")
 
 
 def copy_to_cpu(key: str, value: Any) -> Any:

@@ -18,6 +18,7 @@ from runner.state.manager import StateManager
 from runner.state.saver import BackgroundSaver
 from runner.state.shards import local
 from runner.state.weights import save_weights
+from runner.train.best import scheduled_with_best
 from runner.train.retention import RetainedCheckpoints
 
 
@@ -91,8 +92,7 @@ class Checkpointer:
         if state["progress"]["ended"]:
             remove_unused(self.directory.frozen)  # Any attempt at this run may have had run.checkpoint.frozen=once.
             self.directory.update_format()
-        scheduled = best.get("scheduled" if best["weights"] else "scheduled_last")
-        self.result.write_progress(step, best["step"], best["metrics"], scheduled)
+        self.result.write_progress(step, best["step"], best["metrics"], scheduled_with_best(best))
         for logger in self.loggers:
             logger.on_commit(step, state["history"])
 

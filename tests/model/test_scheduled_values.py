@@ -191,3 +191,17 @@ def test_an_export_cannot_set_a_number_outside_its_model(cli, caplog):
     runner.load("odd.safetensors")
     assert torch.nn.Linear.dump_patches is False
     assert "special attribute" in caplog.text
+
+
+@pytest.mark.parametrize("result_file", ["lost", "behind the weights"])
+def test_the_value_comes_from_the_checkpoint_if_the_result_may_not_have_it(caplog, result_file):
+    run = train(*fading())
+    file = directory(run) / "result.json"
+    if result_file == "lost":
+        file.unlink()
+    else:
+        earlier = {"status": "running", "step": 10, "best_step": 10, "scheduled": {"model.gain": 7.0}}
+        file.write_text(json.dumps(json.loads(file.read_text()) | earlier))
+    caplog.clear()
+    assert runner.load(run["dir"]).model.module.gain == 2
+    assert not caplog.text
