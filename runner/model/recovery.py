@@ -18,10 +18,10 @@ from runner.model.frozen_source import FrozenSource
 from runner.model.views import BEST, DESCRIPTION, Condition, check_view, intact_stamps_file, stored_configs
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import json_safe
+from runner.rundir.result import scheduled_with_best
 from runner.state.checkpoints import Checkpoints
 from runner.state.frozen_files import FrozenRef
 from runner.state.weights import load_weights, save_weights
-from runner.train.best import scheduled_with_best
 
 log = logging.getLogger(__name__)
 

@@ -42,3 +42,8 @@ class ResultFile:
         self.content |= {"status": status, "reason": reason, "metrics": {**self.content["metrics"], **scores}}
         self.directory.write_result(self.content)
         return dict(json_safe(self.content))
+
+
+def scheduled_with_best(best: Mapping[str, Any]) -> dict[str, float] | None:
+    """A result's `scheduled`, from a checkpoint's `best`. Before any validation, the last weights count as the best."""
+    return best.get("scheduled" if best["weights"] else "scheduled_last")

@@ -12,13 +12,12 @@ from runner.distributed.context import Distributed
 from runner.errors import Diverged
 from runner.loggers.logger import LoggerGroup
 from runner.rundir.directory import RunDirectory
-from runner.rundir.result import ResultFile
+from runner.rundir.result import ResultFile, scheduled_with_best
 from runner.state.frozen_files import remove_unused
 from runner.state.manager import StateManager
 from runner.state.saver import BackgroundSaver
 from runner.state.shards import local
 from runner.state.weights import save_weights
-from runner.train.best import scheduled_with_best
 from runner.train.retention import RetainedCheckpoints
 
 
