@@ -23,6 +23,7 @@ from runner.model.preparation import build_task, find_aux_modules
 from runner.model.stored import StoredModel
 from runner.rundir.file_hashes import fingerprint_files, single_hash
 from runner.rundir.fingerprints import Fingerprints
+from runner.state.manager import StateDictSource
 from runner.task import Batch
 from runner.train import backend
 from runner.train.evaluation import Evaluator
@@ -107,8 +108,11 @@ def _refusal(problem: str) -> UsageError:
 def _lost_state(stored: StoredModel, parts: dict[str, Any]) -> Iterator[str]:
     """A stored model is the module alone, so its loss and its task are as their constructors made them."""
     for name, part in parts.items():
+        is_users = type(part).__module__.partition(".")[0] not in ("torch", "runner")
         if isinstance(part, nn.Module) and list(part.parameters()):
             yield f"The {name} has parameters of its own. A stored model lacks them, so they are untrained here."
+        elif is_users and isinstance(part, StateDictSource) and part.state_dict():
+            yield f"The {name} has state of its own. A stored model lacks whatever training has made of it."
     for target in stored.scheduled.targets:
         if target.partition(".")[0] in parts:
             yield f"A schedule set {target} in training. Here it has its value from the config."
@@ -119,7 +123,7 @@ def _compare_with_own_test(origin: Origin, loss: float | None, batch_size: int) 
     own, own_size = origin.test_loss, origin.eval_batch_size
     if own is None or loss is None or math.isclose(loss, own, rel_tol=_LOSS_TOLERANCE, abs_tol=1e-4):
         return
-    cause = "something that is not stored with the weights, such as a task's state or an attribute that a callback sets"
+    cause = "something that is not stored with the weights, such as an attribute that a callback sets"
     if own_size != batch_size:
         advice = f"add --batch-size {own_size}, as the run had" if own_size else "give --batch-size the run's"
         cause = f"the batch size, as a loss with random draws does ({advice}); or on {cause}"
