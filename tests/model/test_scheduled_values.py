@@ -39,6 +39,17 @@ class Scripted(nn.Sequential):
     def __init__(self):
         super().__init__(Net(), torch.jit.script(Gain()))
 
+class Mixed(nn.Sequential):
+    def __init__(self):
+        super().__init__(Net(), Gain())
+        self[0].gain = torch.ones(())
+
+class RenamedDropout(nn.Dropout): ...
+
+class Dropping(nn.Sequential):
+    def __init__(self):
+        super().__init__(Net(), RenamedDropout())
+
 class AlwaysDropout(Net):
     p = 0.5
 
@@ -159,6 +170,22 @@ def test_a_users_own_dropout_may_act_in_evaluation_so_it_is_recorded():
     assert run["scheduled"].keys() == {"model.p"}
 
 
+def test_a_target_that_is_a_float_in_one_layer_and_a_tensor_in_another_is_recorded(cli):
+    run = train(*fading("model.*.gain"), "++scheduler.gain.initial_value=2.1", "model._target_=gains.Mixed")
+    assert run["scheduled"] == {"model.*.gain": 2.1}
+    assert evaluated(cli, run["dir"]) == pytest.approx(run["metrics"]["test/loss"], rel=1e-5)
+
+
+def test_a_subclass_of_torchs_dropout_without_a_forward_of_its_own_is_not_recorded():
+    job = [*fading("model.1.p"), "++scheduler.gain.initial_value=0.25", "model._target_=gains.Dropping"]
+    assert "scheduled" not in train(*job)
+
+
+def test_a_tasks_state_is_warned_of_at_any_step(cli):
+    run = train(*NET, "task=custom", "task._target_=gains.Centred")
+    assert "The task has state of its own" in cli("evaluate", run["dir"], "--step", run["step"]).err
+
+
 def test_dropout_is_neither_recorded_nor_warned_of(caplog):
     run = train(*SMALL, "+scheduler.drop={target:model.*.p,type:linear,initial_value:0.0,max_value:0.5}")
     assert runner.load(run["dir"]).model.module.layers.hidden[0].dropout.p == 0.1
@@ -174,7 +201,7 @@ def test_dropout_is_neither_recorded_nor_warned_of(caplog):
             [*NET, "+scheduler.smooth={target:loss.label_smoothing,type:constant,initial_value:0.2}"],
             "A schedule set loss.label_smoothing in training",
         ),
-        ([*NET, "task=custom", "task._target_=gains.Centred"], "The run's own test gave a loss of"),
+        ([*NET, "task=custom", "task._target_=gains.Centred"], "The task has state of its own"),
     ],
 )
 def test_evaluate_warns_of_what_a_stored_model_lacks(cli, job, warning):
