@@ -25,6 +25,7 @@ from runner.text_tables import aligned_lines, csv_cell
 SEED_KEYS = ("seed", "data.split.seed")
 FOLD_KEY = "data.split.fold"
 _DEFAULT_LOSSES = ("None", "CrossEntropyLoss", "MSELoss")
+_DEFAULT_LOSS_ARGUMENTS = {"loss.label_smoothing": 0, "loss.reduction": "mean", "loss.ignore_index": -100}
 
 Group: TypeAlias = tuple[dict[str, Any], list[Entry]]
 """The columns that some runs have in common, and those runs."""
@@ -173,9 +174,16 @@ class Leaderboard:
 
 
 def _loss_options(entry: Entry) -> str:
-    """Naming one of the default losses changes nothing."""
-    options = {key: value for key, value in entry.hparams.items() if key.split(".")[0] == "loss"}
-    return canonical({key: value for key, value in options.items() if not str(value).endswith(_DEFAULT_LOSSES)})
+    """Naming one of the default losses, or a default of their arguments, changes nothing."""
+    return canonical(
+        {
+            key: value
+            for key, value in entry.hparams.items()
+            if key.split(".")[0] == "loss"
+            and str(value).removeprefix("torch.nn.") not in _DEFAULT_LOSSES
+            and value != _DEFAULT_LOSS_ARGUMENTS.get(key)
+        }
+    )
 
 
 def _validation_limit(entry: Entry) -> int | None:

@@ -174,6 +174,8 @@ def test_folds_and_seeds_are_averaged_and_a_mean_that_lacks_a_run_ranks_last():
         ([{"train": {"limit_val_batches": None, "batch_size": rows}} for rows in (8, 32)], None, None),
         ([{"train": {"limit_val_batches": 99, "batch_size": rows}} for rows in (8, 32)], None, None),
         ([{"loss": None}, {"loss": {"_target_": "torch.nn.CrossEntropyLoss"}}], None, None),
+        ([{"loss": None}, {"loss": {"label_smoothing": 0.0}}], None, None),
+        ([{"loss": None}, {"loss": {"_target_": "mine.FocalCrossEntropyLoss"}}], None, "the runs have different"),
     ],
 )
 def test_scores_that_may_not_compare_get_a_note(configs, sort, cause):
