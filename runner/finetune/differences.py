@@ -11,7 +11,7 @@ from runner.data.order import count_batches
 from runner.datasets.parts.files import fingerprint_paths
 from runner.finetune.parent import ParentState
 from runner.model.origin import Origin
-from runner.model.split_changes import draws_split, split_changes
+from runner.model.split_changes import draws_split, split_changes, with_named_target
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
@@ -70,20 +70,21 @@ def _scored_rows(train: Mapping[str, Any]) -> Any:
 
 def warn_if_splits_mix(job: Job, run: RunDirectory) -> None:
     """A split is drawn from all the rows, so a few more rows move many others from one split to another."""
-    _warn_of_moved_rows(job, run, _changed_split(job, _stored_groups(run)) or _changed_files(job, run))
+    cause = _changed_split(job, _stored_groups(run).get("data"), read_json(run.model)) or _changed_files(job, run)
+    _warn_of_moved_rows(job, run, cause)
 
 
 def warn_if_export_had_other_data(job: Job, export: Path, description: Mapping[str, Any]) -> None:
     origin, now = Origin.read(export), fingerprint_paths(job.config.data)
     then = origin.fingerprints.data if origin else {}
     changed = [path for path, value in now.items() if value and path in then and then[path] != single_hash(value)]
-    cause = _changed_split(job, description) or describe([f"{path} has changed" for path in changed])
-    _warn_of_moved_rows(job, export, cause)
+    cause = _changed_split(job, description.get("data"), description)
+    _warn_of_moved_rows(job, export, cause or describe([f"{path} has changed" for path in changed]))
 
 
-def _changed_split(job: Job, stored: Mapping[str, Any]) -> str | None:
+def _changed_split(job: Job, data: Any, description: Mapping[str, Any] | None) -> str | None:
     """Whether the source divided the same data in another way, such as another fold."""
-    keys = split_changes(stored.get("data"), job.raw["data"])
+    keys = split_changes(with_named_target(data, description), job.raw["data"])
     return f"{'.'.join(keys[0].split('.')[:2])} differs" if keys else None
 
 

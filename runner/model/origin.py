@@ -10,7 +10,7 @@ from runner import typed
 from runner.datasets.options import FOLD_KEYS
 from runner.mirror.sources import source_records
 from runner.model.export_metadata import DESCRIPTION_KEY, ORIGIN_KEY, read_metadata
-from runner.model.split_changes import draws_split, split_changes
+from runner.model.split_changes import draws_split, split_changes, with_named_target
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
@@ -56,7 +56,7 @@ class Origin:
         if any("run.resume=force" in str(attempt.get("overrides")) for attempt in resumes):
             other_data.append("the run was resumed with run.resume=force, perhaps on other data")
         config = run.read_config_fast() or {}
-        other_data += _other_data_of_source(config, data, ancestors)
+        other_data += _other_data_of_source(run, config, data, ancestors)
         result = run.read_result() or {}
         rows, metrics = (value if isinstance(value, dict) else {} for value in map(result.get, ("rows", "metrics")))
         is_whole_test = isinstance(metrics.get("test/loss"), float) and not (config.get("train") or {}).get("debug")
@@ -87,14 +87,14 @@ class Origin:
         return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data, **optional})
 
 
-def _other_data_of_source(config: dict[str, Any], data: dict[str, Any], ancestors: int) -> list[str]:
+def _other_data_of_source(run: RunDirectory, config: dict[str, Any], data: dict[str, Any], ancestors: int) -> list[str]:
     """What a run with this config and these hashes of its data inherits of `Origin.other_data`."""
     source, group = (config.get("init") or {}).get("source"), config.get("data") or {}
     records = source_records(source) if source and ancestors else None
     if not records or not (parent := Origin.read(owning_run(records), ancestors - 1)):
         return []
     shared = [name for name in data if name in parent.fingerprints.data]
-    split_keys = split_changes(_data_group(owning_run(records)), group)
+    split_keys = split_changes(_data_group(owning_run(records)), _data_group(run.path))
     found = [*parent.other_data] if shared or split_keys is not None else []
     differing = [name for name in shared if parent.fingerprints.data[name] != data[name]]
     found += [f"the run started from {source}, which trained on another {name}" for name in differing]
@@ -107,9 +107,11 @@ def _other_data_of_source(config: dict[str, Any], data: dict[str, Any], ancestor
 def _data_group(source: Path) -> Any:
     """That of a run's config, or of an export's description."""
     if source.is_dir():
-        return (RunDirectory(source).read_config_fast() or {}).get("data")
+        run = RunDirectory(source)
+        return with_named_target((run.read_config_fast() or {}).get("data"), run.read_model())
     with contextlib.suppress(OSError, *MALFORMED):
-        return read_metadata(source, DESCRIPTION_KEY)["data"]
+        description = read_metadata(source, DESCRIPTION_KEY)
+        return with_named_target(description["data"], description)
     return None
 
 

@@ -23,6 +23,13 @@ def split_changes(one: Mapping[str, Any] | None, other: Mapping[str, Any] | None
     return keys + (["data.target"] if is_random and split.get("stratify") and are_names and then != now else [])
 
 
+def with_named_target(group: Any, description: Mapping[str, Any] | None) -> Any:
+    """A run's `data` group, with the name that its model's description gives to a target that is a position."""
+    name = (((description or {}).get("schema") or {}).get("target") or {}).get("name")
+    is_position = isinstance(group, Mapping) and group.get("kind") == "table" and isinstance(group.get("target"), int)
+    return {**group, "target": name} if is_position and name else group
+
+
 def draws_split(group: Mapping[str, Any], name: str) -> bool:
     """Whether `val` or `test` is drawn from the training data."""
     split = group.get("split") or {}
