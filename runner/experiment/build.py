@@ -1,7 +1,5 @@
 """Building a run from its config, top to bottom. Each part is made from those above it."""
 
-import contextlib
-import copy
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +14,7 @@ from torch import nn
 from runner import imports
 from runner.config import Config, Job
 from runner.config_nodes import read_only
-from runner.data.devices import move_to_device, named_tensors
+from runner.data.devices import move_to_device
 from runner.data.loader import Loader, StepBatch
 from runner.data.schema import FittedData, Schema
 from runner.datasets.cache import cached_data
@@ -43,7 +41,6 @@ from runner.rundir.result import ResultFile
 from runner.rundir.version_recorder import VersionRecorder
 from runner.schedule.scheduler import Scheduler
 from runner.seeds import derive_seed
-from runner.state.codec import refuse_compressed
 from runner.state.device_loading import with_device_loading
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager, WriteOnlyWrapper
 from runner.state.rng import fork_rng, seed_all
@@ -60,7 +57,7 @@ from runner.train.parallel import Parallel
 from runner.train.per_rank_state import PerRankRandomState, PerRankState
 from runner.train.policy import SaveAndStopPolicy
 from runner.train.reporter import Reporter
-from runner.train.rollback import Rollback, modules_in
+from runner.train.rollback import Rollback, modules_in, restoring_state
 from runner.train.runner import Runner
 from runner.train.step import PhaseStep, TrainStep
 
@@ -146,7 +143,7 @@ def build_components(
     if distributed.world_size > 1:
         user_code = [] if preparation.runs_only_builtin_code(model, task) else [module, task, model.loss]
         moved = move_to_device(example, device)
-        with _restoring_state([module, task, model.loss]), fork_rng(device):  # Wrapping does dry runs.
+        with restoring_state([module, task, model.loss]), fork_rng(device):  # Wrapping does dry runs.
             pairs = zip(plans, losses, strict=True)
             losses = [parallel.wrap(loss, plan.trainable, accumulator, moved, user_code) for plan, loss in pairs]
 
@@ -328,20 +325,6 @@ def _phase_loss(plan: PhasePlan, module: nn.Module, compiler: Callable[[Any], An
     compute = functools.partial(plan.loss, module)
     prefix = "" if plan.name == MAIN_PHASE else f"{plan.name}/"
     return PhaseLoss(compiler(compute) if compiler else compute, prefix)
-
-
-@contextlib.contextmanager
-def _restoring_state(objects: Sequence[Any]) -> Iterator[None]:
-    saved = []
-    for source in objects:
-        if isinstance(source, StateDictSource):
-            state = source.state_dict()
-            for path, tensor in named_tensors(state, f"{type(source).__name__}."):
-                refuse_compressed(tensor, path)  # torch cannot even copy one.
-            saved.append((source, copy.deepcopy(state)))
-    yield
-    for source, state in saved:
-        source.load_state_dict(state)
 
 
 def _configured_callbacks(config: Config) -> Iterator[tuple[Any, Any]]:

@@ -51,6 +51,8 @@ def load_from_rank_zero(
     checkpoint, warm_start = parallel.distribute((checkpoint, warm_start), states)
     with runner.distributed.run_on_all_ranks():
         _load_state(runner, config, checkpoint, warm_start)
+    if warm_start:
+        warm_start.check_best(runner.validation)
 
 
 def _load_state(

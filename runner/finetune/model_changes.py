@@ -1,29 +1,48 @@
 """Whether a source's best weights would give other outputs in the new run's model, and so lose their score."""
 
 import contextlib
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
-
-from torch import nn
 
 from runner.custom_schedules.attributes import ScheduledAttributes
 from runner.errors import UsageError
 from runner.rundir.identity import config_diff
 from runner.schedule.options import targets_in
+from runner.train.best import Copies
+from runner.train.rollback import restoring_state
+from runner.train.validation import Validation
 
+_ROUNDING = 1e-5
+"""The share by which a score may move when only the order of its sums has changed."""
 _ONLY_IN_TRAINING = re.compile(r"dropout|(^|_)p?drop(_path|_rate|_prob|$)|^initializer$")
 
 
-def changed_model(old: Mapping[str, Any], new: Mapping[str, Any], module: nn.Module) -> str | None:
-    """How the two configs' models differ in evaluation, if they do. `module` is the new one's."""
-    if config_diff(_as_evaluated(old), _as_evaluated(new)):
-        return "the model differs"
+def why_best_is_stale(old: Mapping[str, Any], new: Mapping[str, Any], validation: Validation) -> str | None:
+    """Why the best weights of a run with the config `old` lose their score, if they do. Every rank calls this."""
     for target in sorted(_model_targets(old) ^ _model_targets(new)):
         with contextlib.suppress(UsageError):
-            if ScheduledAttributes(module, {target: target}).slots:
+            if ScheduledAttributes(validation.best.module, {target: target}).slots:
                 return f"only one of the two runs has a schedule of {target}"
+    if config_diff(_as_evaluated(old), _as_evaluated(new)) and not _scores_as_before(validation):
+        return "the model differs"
     return None
+
+
+def _scores_as_before(validation: Validation) -> bool:
+    """Many of a model's arguments leave its outputs alone, and only a validation of the best weights can tell which."""
+    best, evaluator = validation.best, validation.evaluator
+    assert best.weights is not None
+    latest = best.copy_weights()
+    with restoring_state([evaluator.task, *best.aux_modules.values()]):
+        best.load_weights(Copies(best.weights, best.aux_weights, best.scheduled), evaluator.device)
+        now, _ = validation.score()
+        best.load_weights(latest, evaluator.device)
+    return all(
+        math.isclose(best.metrics.get(name, math.nan), now.get(name, math.nan), rel_tol=_ROUNDING)
+        for name in ("val/loss", best.monitor or "val/loss")
+    )
 
 
 def _as_evaluated(config: Mapping[str, Any]) -> dict[str, Any]:

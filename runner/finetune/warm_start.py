@@ -20,7 +20,7 @@ from runner.finetune.differences import (
     warn_if_rows_shift,
     warn_if_splits_mix,
 )
-from runner.finetune.model_changes import changed_model
+from runner.finetune.model_changes import why_best_is_stale
 from runner.finetune.parent import ParentState, is_checkpoint, read_history, read_named_checkpoint, read_newest
 from runner.mirror.reading import local_path, state_at
 from runner.model.frozen_source import FrozenSource
@@ -32,6 +32,7 @@ from runner.state.device_loading import DeviceLoadingWrapper
 from runner.state.manager import StateManager
 from runner.state.shards import Shard
 from runner.state.weights import load_weights
+from runner.train.validation import Validation
 
 log = logging.getLogger(__name__)
 
@@ -62,9 +63,6 @@ class WarmStart:
             leave_out(state, ["optimizer", "ema", "best"], "the two models differ")
         if self.config is None and _lacks_parameters(state, module):
             leave_out(state, ["optimizer", "ema"], "it lacks parameters that now train")
-        # A plateau's state stays, since stored branches were trained with it and must replay to the same bits.
-        if self.config and "best" in state and (cause := changed_model(self.config, self.new_config, module)):
-            leave_out(state, ["best"], f"scores may not compare: {cause}")
         if self.config and "progress" in state:
             warn_if_rows_shift(self.config, config, state["progress"]["step"], loader)
         if init.parts != "all" and (absent := [name for name in state if name not in manager.names]):
@@ -79,6 +77,14 @@ class WarmStart:
             log.info(
                 "This run counts its own steps from 0. With init.parts=all it would go on from step %d.", init.step
             )
+
+    def check_best(self, validation: Validation) -> None:
+        """After `load`, drop the best weights if this model gives them another score. Every rank calls this."""
+        # A plateau's state stays, since stored branches were trained with it and must replay to the same bits.
+        is_inherited = validation.best.weights is not None
+        if self.config and is_inherited and (cause := why_best_is_stale(self.config, self.new_config, validation)):
+            validation.best.forget()
+            log.info("init.source: its state of best is left out, because scores may not compare: %s.", cause)
 
 
 def source_path(job: Job) -> Path:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -64,6 +63,11 @@ class BestTracker:
             self.step, self.metrics = step, metrics
             self.weights, self.aux_weights, self.scheduled = copies or self.copy_weights()
 
+    def forget(self) -> None:
+        """Go on as if nothing had been validated yet."""
+        self.step = self.weights = self.aux_weights = self.scheduled = None
+        self.metrics, self.validations_since_best = {}, 0
+
     def copy_weights(self) -> Copies:
         return Copies(
             self._copy_state(self.module),
@@ -77,17 +81,20 @@ class BestTracker:
 
     def load_best_weights(self, last_step: int, device: torch.device) -> None:
         assert self.weights is not None, "the last step is always validated"
-        DeviceLoadingWrapper(self.module, device).load_state_dict(self.weights)
-        if self.aux_weights and list(self.aux_modules.parameters()):
-            DeviceLoadingWrapper(self.aux_modules, device).load_state_dict(self.aux_weights)
-        if self.attributes and self.scheduled:
-            self.attributes.load_state_dict(self.scheduled)
-        elif self.attributes and self.step != last_step:
+        self.load_weights(Copies(self.weights, self.aux_weights, self.scheduled), device)
+        if self.attributes and not self.scheduled and self.step != last_step:
             log.warning(
                 "The checkpoint has no record of what schedules had set in the model at step %s. "
                 "The best weights are tested with the last step's values.",
                 self.step,
             )
+
+    def load_weights(self, copies: Copies, device: torch.device) -> None:
+        DeviceLoadingWrapper(self.module, device).load_state_dict(copies.weights)
+        if copies.aux_weights and list(self.aux_modules.parameters()):
+            DeviceLoadingWrapper(self.aux_modules, device).load_state_dict(copies.aux_weights)
+        if self.attributes and copies.scheduled:
+            self.attributes.load_state_dict(copies.scheduled)
 
     def state_dict(self) -> dict[str, Any]:
         # The keys "bad" and "learnt" are part of the checkpoint format.
@@ -103,11 +110,6 @@ class BestTracker:
 
     def _copy_state(self, module: nn.Module) -> dict[str, Any]:
         return {key: copy_to_cpu(key, value) for key, value in module.state_dict().items()}
-
-
-def scheduled_with_best(state: Mapping[str, Any]) -> dict[str, float] | None:
-    """From a tracker's state, the values that go with the best weights, which are the last before any validation."""
-    return state.get("scheduled" if state["weights"] else "scheduled_last")
 
 
 def copy_to_cpu(key: str, value: Any) -> Any:

@@ -1,15 +1,17 @@
-"""Undoing what a forward pass has changed, so that a step that failed half-way can be run again."""
+"""Undoing what a forward pass has changed: after a dry run, or so that a step that failed can be run again."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from runner.data.devices import named_tensors
 from runner.data.loader import StepBatch
-from runner.state.codec import is_dense, map_tensors
+from runner.state.codec import is_dense, map_tensors, refuse_compressed
 from runner.state.manager import StateDictSource
 from runner.state.rng import RandomState
 
@@ -22,6 +24,21 @@ def modules_in(objects: Sequence[Any]) -> list[nn.Module]:
     candidates = [*objects, *(value for owner in objects for value in getattr(owner, "__dict__", {}).values())]
     roots = (root for root in candidates if isinstance(root, nn.Module))
     return list(dict.fromkeys(module for root in roots for module in root.modules()))
+
+
+@contextlib.contextmanager
+def restoring_state(objects: Sequence[Any]) -> Iterator[None]:
+    """Undo what a dry run does to these objects' `state_dict`s. That is all that a resume would bring back."""
+    saved = []
+    for source in objects:
+        if isinstance(source, StateDictSource):
+            state = source.state_dict()
+            for path, tensor in named_tensors(state, f"{type(source).__name__}."):
+                refuse_compressed(tensor, path)  # torch cannot even copy one.
+            saved.append((source, copy.deepcopy(state)))
+    yield
+    for source, state in saved:
+        source.load_state_dict(state)
 
 
 class Rollback:

@@ -13,7 +13,7 @@ from runner.progress import Progress
 from runner.task import Figure
 from runner.train.best import BestTracker
 from runner.train.ema import EMA
-from runner.train.evaluation import Evaluator
+from runner.train.evaluation import Evaluator, Scores
 from runner.train.optimizer_modes import optimizers_in_eval
 
 _FIGURES_EVERY = 1000
@@ -52,10 +52,7 @@ class Validation:
 
     def validate(self, progress: Progress) -> tuple[dict[str, float], dict[str, Figure]]:
         with self.validated_weights():
-            by_set = {prefix: self.evaluator(loader) for prefix, loader in self.val_loaders.items()}
-            metrics = _prefixed("val", _mean_over_sets([scores.metrics for scores in by_set.values()]))
-            for prefix, scores in by_set.items():
-                metrics |= _prefixed(prefix, scores.metrics)
+            metrics, by_set = self.score()
             monitor = self.best.monitor
             if monitor in self.nan_metrics and not any(name.startswith(f"{monitor}/") for name in metrics):
                 metrics.setdefault(monitor, math.nan)
@@ -66,6 +63,14 @@ class Validation:
                 for prefix in by_set or ["val"]:
                     figures |= _prefixed(prefix, self.evaluator.figures(by_set.get(prefix)))
             return metrics, figures
+
+    def score(self) -> tuple[dict[str, float], dict[str, Scores]]:
+        """The metrics of the weights that the module has now, and each set's scores."""
+        by_set = {prefix: self.evaluator(loader) for prefix, loader in self.val_loaders.items()}
+        metrics = _prefixed("val", _mean_over_sets([scores.metrics for scores in by_set.values()]))
+        for prefix, scores in by_set.items():
+            metrics |= _prefixed(prefix, scores.metrics)
+        return metrics, by_set
 
     def test_best(self, last_step: int) -> tuple[dict[str, float], dict[str, Figure]]:
         """Put the best weights in the module, and score them on the test rows."""

@@ -3,9 +3,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.resuming import SMALL, train
-from tests.runs import directory, history, result
+from tests.runs import directory, history, result, weights
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -51,6 +52,38 @@ def test_the_best_scores_of_code_that_was_edited_are_left_out(caplog):
 def test_the_best_scores_are_left_out_if_the_model_evaluates_differently(change, best_step):
     source = train(*SMALL)
     assert train(*SMALL, *continuing(source), change, "train.max_steps=31", "optimizer.lr=9")["best_step"] == best_step
+
+
+ARGUMENTS = """
+from torch import nn
+class Net(nn.Linear):
+    def __init__(self, gain=1.0, verbose=False):
+        super().__init__(64, 10)
+        self.gain = gain
+    def forward(self, image):
+        return super().forward(image.flatten(1)) * self.gain
+
+class Counting:
+    calls = 0
+    def __call__(self, model, batch):
+        self.calls += 1
+        loss = nn.functional.cross_entropy(model(batch["image"]), batch["target"])
+        return loss * self.calls if model.training else loss
+    def state_dict(self): return self.calls
+    def load_state_dict(self, calls): self.calls = calls
+"""
+
+
+@pytest.mark.parametrize("more", [[], ["train.ema=0.5"], ["task=custom", "task._target_=arguments.Counting"]])
+def test_an_argument_that_leaves_the_score_alone_keeps_the_best_weights_and_the_bits(more):
+    Path("arguments.py").write_text(ARGUMENTS)
+    job = ["model._target_=arguments.Net", *SMALL[2:], *more]
+    source = train(*job)
+    job += [*continuing(source), "train.max_steps=33", "optimizer.lr=9"]
+    same, verbose = train(*job), train(*job, "+model.verbose=true")
+    assert (verbose["best_step"], verbose["metrics"]) == (30, same["metrics"])
+    torch.testing.assert_close(weights(verbose), weights(same), rtol=0, atol=0)
+    assert train(*job, "+model.gain=1.1")["best_step"] == 33
 
 
 def test_a_plateau_keeps_its_reductions_under_another_model():
@@ -138,3 +171,12 @@ def test_zeros_in_the_middle_of_the_metrics_are_named_by_a_resume_and_by_a_rerun
     assert result(run)["status"] == "finished"
     if pause_at == 20:
         assert history(run) == [line for line in history(train(*SMALL, "run.root=b")) if line["step"] != 6]
+
+
+@pytest.mark.parametrize(("target", "warns"), [("y", False), ("z", True)])
+def test_a_target_that_the_source_gave_by_position_is_compared_by_name(caplog, cli, target, warns):
+    Path("d.csv").write_text("x,z,y\n" + "".join(f"{row},{'ab'[row % 2]},{'cd'[row % 7 < 3]}\n" for row in range(250)))
+    source = train(*TABLE, "data.target=-1")
+    child = train(*TABLE, f"data.target={target}", f"init.source={directory(source)}", "init.strict=false")
+    assert ("data.target differs, so rows" in caplog.text) == warns
+    assert ("which had another data.target" in cli("evaluate", child["dir"]).err) == warns
