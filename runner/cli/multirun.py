@@ -16,6 +16,7 @@ from runner import typed
 from runner.cli import gpu_environment, launchers
 from runner.cli.composing import Composer, as_job
 from runner.cli.python_call import python_call
+from runner.cli.shorthands import FileCache
 from runner.cli.swept_values import averaged_choices, dimension, grid_choices
 from runner.config import Job
 from runner.distributed.context import init_distributed
@@ -94,27 +95,28 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str])
     by_key = {override.get_key_element(): override for override in parsed}
     swept = {key: override for key, override in by_key.items() if override.is_sweep_override()}
 
-    code, remote = CodeReader(), launchers.is_remote(config)
+    # A search composes its trials as it goes. These give them the code and the config files as they were submitted.
+    code, files, remote = CodeReader(), FileCache(), launchers.is_remote(config)
 
     def compose(values: Mapping[str, str]) -> Job:
         lines = [f"{key}={values[key]}" if key in swept else str(by_key[key].input_line) for key in by_key]
-        trial_config = composer.compose(lines)
+        with composer.loader.reusing_files(files):
+            trial_config = composer.compose(lines)
         if not remote:  # On a cluster, each trial has a process of its own.
             gpu_environment.check_trial(config, trial_config)
         return as_job(trial_config).with_code(code)
 
     dry_run = functools.partial(_dry_run, remote)
     runs = RunOperations(compose, Job.version, directory_of, result_if_ended, dry_run)
-    with composer.loader.reusing_files():
-        if kind == _SEARCH and swept:
-            with composer.translating_errors(overrides):
-                given = {key: options[key] for key in options if key not in ("_target_", "params")}
-                plain = OmegaConf.to_container(OmegaConf.create(given), resolve=True)
-            search_options = typed.parse(SearchOptions, plain, "hydra.sweeper")
-            averaged = averaged_choices(swept, search_options.mean_over)
-            if space := {key: dimension(override) for key, override in swept.items() if key not in averaged}:
-                return Search(runs, space, averaged, search_options)
-        return Grid(runs, grid_choices(swept))
+    if kind == _SEARCH and swept:
+        with composer.translating_errors(overrides):
+            given = {key: options[key] for key in options if key not in ("_target_", "params")}
+            plain = OmegaConf.to_container(OmegaConf.create(given), resolve=True)
+        search_options = typed.parse(SearchOptions, plain, "hydra.sweeper")
+        averaged = averaged_choices(swept, search_options.mean_over)
+        if space := {key: dimension(override) for key, override in swept.items() if key not in averaged}:
+            return Search(runs, space, averaged, search_options)
+    return Grid(runs, grid_choices(swept))
 
 
 def _dry_run(remote: bool, job: Job) -> Course:

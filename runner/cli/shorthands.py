@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -26,6 +27,12 @@ _RESOLVER_CALL = re.compile(rb"\$\{\s*(?!(?:now|hydra_\w+|oc\.select)\s*:)[\w.${
 """A call such as `${oc.env:HOME}`, whose value the files do not decide and may be a mapping to merge into."""
 
 
+@dataclass
+class FileCache:
+    loaded: PickleCache = field(default_factory=PickleCache)
+    merged: PickleCache = field(default_factory=PickleCache)
+
+
 class ShorthandLoader(ConfigLoaderImpl):
     """A run, a sweep's trials and `--cfg` all pass through this private method. Hydra 1.4 bypasses the public one."""
 
@@ -41,9 +48,13 @@ class ShorthandLoader(ConfigLoaderImpl):
         self._repository = repository if isinstance(repository, ConfigFiles) else ConfigFiles(repository)
 
     @contextlib.contextmanager
-    def reusing_files(self) -> Iterator[None]:
-        """Read each file once, and merge each choice of options once, whatever resolvers they call."""
-        self._merged, self.repository.loaded = PickleCache(), PickleCache()
+    def reusing_files(self, cache: FileCache | None = None) -> Iterator[None]:
+        """Read each file once, and merge each choice of options once, whatever resolvers they call.
+
+        Blocks that are given the same `cache` see the same version of each file.
+        """
+        cache = cache or FileCache()
+        self._merged, self.repository.loaded = cache.merged, cache.loaded
         try:
             yield
         finally:
