@@ -10,8 +10,9 @@ from typing import Annotated, Any
 
 from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
-from runner.rundir.fingerprints import digest
+from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
+from runner.rundir.version import describe
 from runner.sweep.halving import FollowFirstRun, SuccessiveHalving, cost, has_lost, is_pruned
 from runner.sweep.mirrored_study import MirroredStudy
 from runner.sweep.plans import Plan, RunOperations, combinations, label
@@ -21,6 +22,8 @@ from runner.sweep.trials import Outcome, Result, Trial
 from runner.typed import Count, Rule
 
 log = logging.getLogger(__name__)
+
+_FORK = "With run.resume=fork, the same command searches the present version afresh."
 
 Fraction = Annotated[float, Rule("above 0 and below 1", lambda fraction: 0 < fraction < 1)]
 
@@ -55,6 +58,8 @@ class Search(Plan):
                 "Each of %d points is scored by the mean of %d trials, over %s.", self.points, len(self.repeats), keys
             )
         self._paused = False
+        self._data: dict[str, Any] = {}
+        """The fingerprint of each path, as the first trial to train on it had it."""
         # These example points cover every choice of every key. They are dry-run, and hashed into the study's id.
         first = {key: dim.examples()[0] for key, dim in space.items()}
         points = [first, *(first | {key: value} for key, dim in space.items() for value in dim.examples()[1:])]
@@ -107,8 +112,25 @@ class Search(Plan):
             stored = self.study.trials()[trial.number // len(self.repeats)]
             # A process that has just pruned the trial releases the run before it records that in the study.
             if stored["state"] == "pruned" or (has_lost(stored) and result.get("reason") == "pruned"):
+                self._warn_if_pruned_on_other_version(trial)
                 return trial.outcome(result=result | {"reason": "pruned"})
+        if isinstance(found, Trial):
+            self._warn_if_data_has_changed(trial)
         return found
+
+    def _warn_if_pruned_on_other_version(self, trial: Trial) -> None:
+        """A pruned run is neither finished nor resumed, so nothing else compares it with the present code and data."""
+        run = RunDirectory(trial.directory)
+        changes = self.runs.version(trial.job).changes_since(run, stored) if (stored := Fingerprints.read(run)) else []
+        if changes := [change for change in changes if not change.is_missing]:
+            log.warning("Trials of this search were pruned under another version: %s. %s", describe(changes), _FORK)
+
+    def _warn_if_data_has_changed(self, trial: Trial) -> None:
+        for path, now in self.runs.version(trial.job).data.items():
+            if now is not None and self._data.setdefault(path, now) != now:
+                log.warning(
+                    "%s has changed during the search, which now compares scores on other data. %s", path, _FORK
+                )
 
     def record_outcome(self, outcome: Outcome) -> None:
         point, repeat = divmod(outcome.number, len(self.repeats))
