@@ -60,7 +60,7 @@ class Leaderboard:
         self.metric = sort or _most_common([entry.result.get("monitor") for entry in entries]) or "val/loss"
         modes = [entry.result.get("monitor_mode") for entry in entries if entry.result.get("monitor") == self.metric]
         self.mode = _most_common([mode for mode in modes if mode in ("min", "max")]) or metric_mode(self.metric)
-        self.entries = sorted(entries, key=self._sort_key)[:best]
+        self._all_entries, self.entries = entries, sorted(entries, key=self._sort_key)[:best]
         self.versions = version_columns([entry.version for entry in self.entries])
         self.labels = [key for key in ("tags", "notes") if any(key in entry.labels for entry in self.entries)]
 
@@ -157,7 +157,9 @@ class Leaderboard:
     def _commands(self, best: Entry, row: dict[str, Any]) -> str:
         """A command names a config and no version, so with several versions it says which one the score is of."""
         stored = ["--config-path", str(best.path.resolve()), "--config-name", "config"]
-        rerun = stored if best.overrides is None else persistent_overrides(best.overrides)
+        rerun = persistent_overrides(best.overrides or [])
+        if best.overrides is None or any(_files_differ(best, other) for other in self._all_entries):
+            rerun = stored
         predict = ["predict", best.location, "FILE", "--out", "predictions.csv"]
         own = {key: row[key] for key in ("code_version", "data_version") if row.get(key)}
         differing = [key for key in own if any(other[key] not in ("", own[key]) for other in self.versions)]
@@ -171,6 +173,14 @@ class Leaderboard:
                 predict.append("--stored-code")
         use = f"runner.load({best.location!r})" if "model" in passed_keys(best.hparams) else shell_command(predict)
         return f"Run the best config:\n  {rerun_command(rerun, best.hparams)}{note}\nPredict with it:\n  {use}"
+
+
+def _files_differ(one: Entry, other: Entry) -> bool:
+    """Whether a config file was edited between two runs: the same overrides gave them different values."""
+    if one.overrides is None or other.overrides is None or not other.hparams:
+        return False
+    is_same_command = sorted(persistent_overrides(one.overrides)) == sorted(persistent_overrides(other.overrides))
+    return is_same_command and canonical(one.hparams) != canonical(other.hparams)
 
 
 def _loss_options(entry: Entry) -> str:
