@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.config import Config, Job
 from runner.data.devices import choose_device
+from runner.datasets.stale_reads import warn_if_stale
 from runner.distributed.context import Distributed
 from runner.errors import Diverged, Interrupted, UsageError
 from runner.experiment.build import Components, build_components, build_runner
@@ -70,6 +71,8 @@ def attempt(
         with distributed.run_on_all_ranks():
             if recorder:
                 _record_version(recorder, runner, components, start)
+                if config.data.named_code():
+                    warn_if_stale(config.data, recorder.fingerprints.data, components.data, components.example)
                 if on_new_run and not start.shared and not directory.result.exists():
                     on_new_run(job)
                 _record_attempt(

@@ -33,6 +33,7 @@ from runner.experiment.optimizer_setup import (
 from runner.experiment.schedule_setup import build_scheduler, scheduled_attributes
 from runner.loggers.logger import Logger
 from runner.model import preparation
+from runner.model.import_draws import warning_of_import_draws
 from runner.model.loss import loss_kind
 from runner.model.model import Model, build_model
 from runner.progress import Progress
@@ -107,8 +108,9 @@ def build_components(
         data = cached_data(_data_options(config), schema, inherited_schema, sampler=config.sampler.kind)
         example = data.example()
         seed_all(derive_seed(config.seed, "init"))
-        model = build_model(config.model, config.loss, data.schema, example, initialize=schema is None, store=store)
-        task = preparation.build_task(config.task, model)
+        with warning_of_import_draws():
+            model = build_model(config.model, config.loss, data.schema, example, initialize=schema is None, store=store)
+            task = preparation.build_task(config.task, model)
         module, aux_modules = model.module, preparation.find_aux_modules(model, task)
         wanted = not parallel.sharded and config.run.channels_last  # FSDP takes only contiguous parameters.
         channels_last = preparation.use_channels_last(wanted, model, task, device)

@@ -1,11 +1,12 @@
 """Sweeps while code and data change."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pytest
 
-from tests.editing import JOB, NET, forget_imports, write, write_net, write_table
+from tests.editing import JOB, NET, OWN_NET, OWN_TABLE, forget_imports, write, write_net, write_table
 from tests.runs import ENV
 
 SAVE_DURING_TRIAL = """
@@ -107,3 +108,69 @@ def test_a_search_has_a_study_for_each_version_of_a_module_that_is_loaded_by_nam
         assert study in cli("-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH).err  # `auto` finds it too.
     studies = [json.loads(path.read_text())["trials"] for path in Path("outputs").glob(".sweeps/*/study.json")]
     assert len({trials[0]["cost"] for trials in studies}) == len(studies) == 3
+
+
+REPLACE_AFTER_TRIAL = """
+from pathlib import Path
+
+def replace(run, old, new):
+    if Path(new).exists():
+        Path(new).replace(old)
+"""
+
+
+def replacing(old, new):
+    """A callback that moves `new` over `old` at the end of the first trial, without making either an input."""
+    write({"swap.py": REPLACE_AFTER_TRIAL.replace("old, new):", f"old={old!r}, new={new!r}):")})
+    return "callbacks=[{_target_:swap.replace,event:end}]"
+
+
+def test_a_search_keeps_the_config_files_as_they_were_submitted(cli):
+    experiment = "# @package _global_\ntrain: {{epochs: {}, batch_size: 14}}"
+    write({"conf/experiment/e.yaml": experiment.format(2), "edited": experiment.format(1)})
+    search = ["-m", "experiment=e", *OWN_NET, *OWN_TABLE, "optimizer.lr=interval(0.01,0.1)", *SEARCH]
+    assert cli(*search, replacing("conf/experiment/e.yaml", "edited")).status == 0
+    assert not Path("edited").exists()
+    assert [json.loads(path.read_text())["steps"] for path in Path("outputs").glob("*/result.json")] == [6] * 3
+
+
+def test_a_search_warns_when_it_prunes_across_versions_of_its_data(cli):
+    search = ["-m", *JOB, "optimizer.lr=interval(0.1,0.2)", *SEARCH, replacing("d.csv", "noise.csv")]
+    write({"noise.csv": "x,y\n" + "".join(f"{row % 2},{row // 2 % 2}\n" for row in range(60))})
+    assert "d.csv has changed during the search" in cli(*search).err
+    write_table()
+    again = cli(*search)
+    assert (again.status, "pruned under another version: d.csv has changed" in again.err) == (0, True)
+    for _ in range(2):
+        forked = cli(*search, "run.resume=fork")
+        assert (forked.status, "d.csv has changed" in forked.err) == (0, False)
+
+
+ROWS = """
+import functools, numpy, torch
+
+{}
+def read(path):
+    return torch.tensor(numpy.loadtxt(path, delimiter=",", skiprows=1), dtype=torch.float32)
+
+def rows(path):
+    return torch.utils.data.TensorDataset(read(path)[:, :1], read(path)[:, 1].long())
+"""
+
+
+@pytest.mark.parametrize("cache", ["@functools.cache", ""])
+def test_a_dataset_that_gives_a_replaced_files_old_rows_is_warned_of(cli, cache):
+    write({"rows.py": ROWS.format(cache), "new.csv": "x,y\n" + "".join(f"{row},{row % 2}\n" for row in range(60))})
+    data = ["data=custom", "data.train._target_=rows.rows", "+data.train.path=d.csv", replacing("d.csv", "new.csv")]
+    done = cli("-m", *data, "train.max_steps=2", "seed=0,1")
+    assert (done.status, "this run trains on the old data" in done.err) == (0, bool(cache))
+
+
+def test_the_best_runs_command_gives_that_run_after_a_config_file_was_edited(cli):
+    for epochs in 9, 1:
+        write({"conf/experiment/e.yaml": f"# @package _global_\ntrain: {{epochs: {epochs}}}"})
+        assert cli("experiment=e", *OWN_NET, *OWN_TABLE).status == 0
+    command = shlex.split(cli("list").out.partition("Run the best config:")[2].splitlines()[1])
+    best = json.loads(cli("list", "--json").out)[0]
+    assert best["epoch"] == 9
+    assert Path(best["dir"]).name in cli(*command[3:]).out
