@@ -25,6 +25,8 @@ _ADVICE_BY_KIND = {
     "generator": "Draw from the global generators, or save its state in a state_dict().",
     "buffer": "It is a buffer with persistent=False, so make it persistent.",
     "flag": "No checkpoint holds this flag, so set it from run.step in on_before_step.",
+    "link": "Loading replaces an optimizer's param_groups. Share them again at the end of load_state_dict().",
+    "iterator": "No checkpoint holds an iterator's position. Choose its item from a count of steps that you save.",
     "clock": "It looks like a reading of the clock. Count steps instead.",
 }
 _ENTROPY = {
@@ -38,9 +40,13 @@ def lost_state(attempts: Sequence[Trace]) -> list[tuple[str, Leaf, str]]:
     """Each value that a resume did not bring back, the latest pause's first: its path, itself, and what happened."""
     lost: dict[str, tuple[str, Leaf, str]] = {}
     for paused, resumed in reversed(list(itertools.pairwise(attempts))):
+        still_there = {holder for path in resumed.at_start for holder in _holders(path)}
         for path, leaf in paused.at_pause.items() if resumed.at_start else ():
             after = resumed.at_start.get(path)
-            if after is None or after.text != leaf.text:
+            # An object that is wholly gone, such as a teacher that was copied in the first step, counts once.
+            if after is None and (gone := next((name for name in _holders(path) if name not in still_there), None)):
+                lost.setdefault(gone, (gone, Leaf("", "value", leaf.part, ""), "is not restored"))
+            elif after is None or after.text != leaf.text:
                 change = "is not restored"
                 if after and leaf.kind in ("value", "flag", "iterator") and after.kind == leaf.kind:
                     change = f"was {leaf.text} at the pause after step {paused.last_step}, and {after.text} on resuming"
@@ -50,6 +56,12 @@ def lost_state(attempts: Sequence[Trace]) -> list[tuple[str, Leaf, str]]:
     for path, leaf, change in sorted(lost.values(), key=lambda item: item[0].endswith(" (its length)")):
         by_container.setdefault(_container(path), (path, leaf, change))
     return sorted(by_container.values(), key=lambda item: item[1].kind == "clock")
+
+
+def _holders(path: str) -> list[str]:
+    """The attributes on the way to a value, outermost first: task.teacher.head.bias is in task.teacher and its head."""
+    names = _container(path).split(".")
+    return [".".join(names[:count]) for count in range(2, len(names))]
 
 
 def resume_causes(unbroken: Trace, attempts: Sequence[Trace], difference: Difference | None) -> list[str]:
@@ -117,7 +129,8 @@ def _subject(path: str, leaf: Leaf) -> str:
 
 
 def _advice(leaf: Leaf) -> str:
-    by_kind = None if leaf.part == "dataset" else _ADVICE_BY_KIND.get(leaf.kind)
+    has_own_advice = leaf.part == "dataset" or (leaf.part, leaf.kind) == ("stream", "iterator")
+    by_kind = None if has_own_advice else _ADVICE_BY_KIND.get(leaf.kind)
     return by_kind or _ADVICE.get(leaf.part, _STATE_DICT)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import itertools
 import logging
@@ -150,6 +151,9 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Optimizer):  # Loading adds defaults, and the parameters are the model's.
         attributes.pop("defaults", None)
         attributes["param_groups"] = [group | {"params": None} for group in value.param_groups]
+        for key, inner in list(attributes.items()):
+            if isinstance(inner, Optimizer) and any(a is b for a in value.param_groups for b in inner.param_groups):
+                attributes[f"{key}.param_groups (shared with the wrapper)"] = _SharedGroups()
     yield from ((key, item) for key, item in _public(attributes) if package != "torch" or not key.startswith("_"))
 
 
@@ -158,10 +162,16 @@ class _UnsavedBuffer:
         self.tensor = tensor
 
 
+class _SharedGroups:
+    """A schedule sets a wrapper's groups, so it reaches the inner optimizer only while they are the same objects."""
+
+
 def _describe(value: Any) -> tuple[str, Kind] | None:
     """The text that stands for a value without parts, and its kind."""
     if isinstance(value, _UnsavedBuffer):
         return _sampled_checksum(value.tensor), "buffer"
+    if isinstance(value, _SharedGroups):
+        return "shared", "link"
     if isinstance(value, Tensor | np.ndarray):
         return _sampled_checksum(value), "tensor"
     if isinstance(value, float) and _is_clock(value):
@@ -174,6 +184,10 @@ def _describe(value: Any) -> tuple[str, Kind] | None:
         return f"{zlib.crc32(repr(state).encode()):08x}", "generator"
     if isinstance(value, itertools.count):
         return repr(value), "value"
+    if isinstance(value, Iterator) and isinstance(taken := getattr(value, "_num_yielded", None), int):  # A DataLoader's
+        return f"{taken} batches in", "iterator"
+    if isinstance(value, itertools.cycle):  # It hides its position, but keeps a list of the items that it has given.
+        return f"{max(len(held) for held in gc.get_referents(value) if isinstance(held, list))} items in", "iterator"
     if isinstance(value, Iterator) and (left := operator.length_hint(value, -1)) >= 0:
         return f"{left} items left", "iterator"
     return None

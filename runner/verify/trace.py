@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from runner.verify.plan import Plan
 
-Kind = Literal["value", "tensor", "buffer", "generator", "iterator", "flag", "clock"]
+Kind = Literal["value", "tensor", "buffer", "generator", "iterator", "flag", "clock", "link"]
 
 
 class Leaf(NamedTuple):

@@ -1,5 +1,6 @@
 """A user's file, with code that hides state in each way that `verify` knows, and code that only seems to."""
 
+import copy
 import functools
 import itertools
 import os
@@ -289,3 +290,43 @@ class ForgetsItsPasses(IterableDataset):
 
     def load_state_dict(self, state):
         self.position = state["position"]
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, params, lr):
+        self.inner = torch.optim.SGD(params, lr=lr)
+        super().__init__(self.inner.param_groups, {"lr": lr})
+
+    def step(self, closure=None):
+        self.inner.step()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.inner.param_groups = self.param_groups
+
+
+class UnsharingWrapper(Wrapper):
+    def load_state_dict(self, state):
+        torch.optim.Optimizer.load_state_dict(self, state)
+
+
+class SecondLoader:
+    def __init__(self):
+        self.extra = iter(torch.utils.data.DataLoader(torch.linspace(1, 2, 1000)))
+
+    def __call__(self, model, batch):
+        weight = next(self.extra).item() if model.training else 1
+        return weight * nn.functional.cross_entropy(model(batch["image"]), batch["target"])
+
+
+class Cycling(SecondLoader):
+    def __init__(self):
+        self.extra = itertools.cycle(torch.utils.data.DataLoader(torch.linspace(1, 2, 10)))
+
+
+class LazyTeacher:
+    teacher = None
+
+    def __call__(self, model, batch):
+        self.teacher = self.teacher or copy.deepcopy(model).eval().requires_grad_(False)
+        return nn.functional.mse_loss(model(batch["image"]), self.teacher(batch["image"]) + 1)

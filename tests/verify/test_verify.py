@@ -21,6 +21,10 @@ def model(name="Net"):
     return ["model=custom", f"model._target_=subjects.{name}"]
 
 
+def task(name):
+    return [*model(), "task=custom", f"task._target_=subjects.{name}"]
+
+
 def callback(name):
     return [*model(), f"callbacks=[{{_target_:subjects.{name}}}]"]
 
@@ -61,7 +65,10 @@ HIDDEN_STATE = {
     "what a validation resets": (model("ResetByValidation"), ["Step 4", "model.since"]),
     "a draw in each process": (model("DrawsOnce"), ["drawn from a different number of times"]),
     "a loss": (["+loss._target_=subjects.CountingLoss", "train.accumulate=2"], ["loss.calls (in CountingLoss) was 6"]),
-    "a task": ([*model(), "task=custom", "task._target_=subjects.CountingTask"], ["task.counter", "count(4)"]),
+    "a task": (task("CountingTask"), ["task.counter", "count(4)"]),
+    "a second loader": (task("SecondLoader"), ["task.extra (in SecondLoader) was 3 batches in", "iterator's position"]),
+    "a cycle": (task("Cycling"), ["task.extra (in Cycling) was 3 items in"]),
+    "a lazy teacher": (task("LazyTeacher"), ["Likely cause:\n  The attribute task.teacher is not restored"]),
     "a curve": (
         ["~scheduler.lr", "+scheduler.own={type:subjects.CountingCurve,target:optimizer.lr}"],
         ["scheduler.own.calls"],
@@ -139,6 +146,13 @@ def test_lost_state_without_an_effect_is_only_a_warning(verify):
     done = verify(*model("Harmless"))
     assert done.status == 0
     assert done.out.endswith("might later:\n  model.calls\n")
+
+
+@pytest.mark.parametrize(("name", "is_shared"), [("Wrapper", True), ("UnsharingWrapper", False)])
+def test_a_wrapper_that_stops_sharing_its_groups_is_named_before_a_schedule_shows_it(verify, name, is_shared):
+    done = verify(*model(), "optimizer=custom", f"optimizer._target_=subjects.{name}", "optimizer.lr=0.1")
+    assert (done.status, "Warning" in done.out) == (0, not is_shared)
+    assert ("optimizer.inner.param_groups (shared with the wrapper)" in done.out) != is_shared
 
 
 def test_an_existing_run_is_not_touched_and_can_be_continued_from(verify, cli, project):
