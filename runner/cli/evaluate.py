@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -111,11 +111,16 @@ def _lost_state(stored: StoredModel, parts: dict[str, Any]) -> Iterator[str]:
         is_users = type(part).__module__.partition(".")[0] not in ("torch", "runner")
         if isinstance(part, nn.Module) and list(part.parameters()):
             yield f"The {name} has parameters of its own. A stored model lacks them, so they are untrained here."
-        elif is_users and isinstance(part, StateDictSource) and part.state_dict():
+        elif is_users and isinstance(part, StateDictSource) and _may_change(part.state_dict()):
             yield f"The {name} has state of its own. A stored model lacks whatever training has made of it."
     for target in stored.scheduled.targets:
         if target.partition(".")[0] in parts:
             yield f"A schedule set {target} in training. Here it has its value from the config."
+
+
+def _may_change(state: Any) -> bool:
+    """A subclass of one of torch's losses has its class weights in its state, and they come from the config."""
+    return bool(state.keys() - {"weight", "pos_weight"}) if isinstance(state, Mapping) else state is not None
 
 
 def _compare_with_own_test(origin: Origin, loss: float | None, batch_size: int) -> None:

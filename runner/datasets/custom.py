@@ -22,6 +22,7 @@ from runner.datasets.new_data import NewDataset, for_file
 from runner.datasets.options import CustomOptions, config_key
 from runner.datasets.splits import hint_at_large_sampler, split_permuted, split_rows
 from runner.errors import UsageError, suggest
+from runner.hazards.import_draws import warning_of_import_draws
 from runner.imports import bind, instantiate
 from runner.seeds import derive_seed
 from runner.state.rng import fork_rng, seed_host
@@ -173,7 +174,7 @@ def _splits_by_permutation(count: int, schema: Schema | None, inherited: Schema 
 
 def _construct(options: CustomOptions, part: str) -> Any:
     where = config_key(part)
-    with seeded(derive_seed(part, options.split.seed)):
+    with seeded(derive_seed(part, options.split.seed)), warning_of_import_draws():
         dataset = instantiate(options.datasets()[part], where)
     name = type(dataset).__name__
     if not is_stream(dataset):

@@ -7,9 +7,9 @@ from typing import Any
 
 from runner.config import Config, Job
 from runner.data.devices import choose_device
-from runner.datasets.stale_reads import warn_if_stale
 from runner.distributed.context import Distributed
 from runner.errors import Diverged, Interrupted, UsageError
+from runner.experiment import hazard_checks
 from runner.experiment.build import Components, build_components, build_runner
 from runner.experiment.checkpoint_setup import hint_at_storing_once
 from runner.experiment.isolation import isolated_torch
@@ -55,6 +55,7 @@ def attempt(
         schema, inherited_schema = distributed.run_on_rank_zero(
             lambda: starting_schemas(config, start.checkpoint, start.warm_start)
         )
+        hazard_checks.clear_stale_caches(job, recorder, distributed)
         components = build_components(config, device, distributed, schema, inherited_schema, callbacks)
         components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
@@ -70,14 +71,14 @@ def attempt(
 
         with distributed.run_on_all_ranks():
             if recorder:
+                hazard_checks.record_unnamed_code(job, components)
                 _record_version(recorder, runner, components, start)
-                if config.data.named_code():
-                    warn_if_stale(config.data, recorder.fingerprints.data, components.data, components.example)
                 if on_new_run and not start.shared and not directory.result.exists():
                     on_new_run(job)
-                _record_attempt(
-                    job, directory, components, runner.validation, start.own_step, sharing.record(start.shared)
-                )
+                more = sharing.record(start.shared) | hazard_checks.check_dataset(job, components, recorder)
+                if start.warm_start and not start.shared:  # A replay needs this, and cannot find it out again.
+                    more["inherits_best"] = components.best.weights is not None
+                _record_attempt(job, directory, components, runner.validation, start.own_step, more)
                 runner.reporter.open(start.own_step, start.other_run.history if start.other_run else [], cleanup)
                 hint_at_storing_once(run.checkpoint, components.best)
                 _announce(directory, components, runner, start.checkpoint)
@@ -125,7 +126,7 @@ def _record_attempt(
     components: Components,
     validation: Validation,
     step: int,
-    sharing: dict[str, Any],
+    more: dict[str, Any],
 ) -> None:
     directory.write_config(with_stored_labels(job.raw, directory))
     directory.write_model(describe_model(job.raw, components.data.schema))
@@ -141,7 +142,7 @@ def _record_attempt(
         "log_every": job.config.run.log_every,
         "eval_batch_size": validation.test_loader and validation.test_loader.batch_size,
     }
-    record_attempt(directory, details | sharing)
+    record_attempt(directory, details | more)
 
 
 def _announce(

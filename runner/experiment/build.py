@@ -31,9 +31,9 @@ from runner.experiment.optimizer_setup import (
     plan_phases,
 )
 from runner.experiment.schedule_setup import build_scheduler, scheduled_attributes
+from runner.hazards.import_draws import warning_of_import_draws
 from runner.loggers.logger import Logger
 from runner.model import preparation
-from runner.model.import_draws import warning_of_import_draws
 from runner.model.loss import loss_kind
 from runner.model.model import Model, build_model
 from runner.progress import Progress
@@ -42,6 +42,7 @@ from runner.rundir.result import ResultFile
 from runner.rundir.version_recorder import VersionRecorder
 from runner.schedule.scheduler import Scheduler
 from runner.seeds import derive_seed
+from runner.spec.initializers import Initialize
 from runner.state.device_loading import with_device_loading
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager, WriteOnlyWrapper
 from runner.state.rng import fork_rng, seed_all
@@ -95,11 +96,13 @@ def build_components(
 ) -> Components:
     """Build the data, the model, its wrappers, the optimizers, the schedules and the step.
 
-    With `schema`, the run has begun before: nothing is fitted, and initializers are skipped.
+    With `schema`, the run has begun before: nothing is fitted, and no initializer reads a file.
     With `inherited_schema`, that of `init.source`, only the columns that it lacks are fitted.
     This seeds the generators and sets torch's threads, so call it within `isolated_torch`.
     """
     train, available_threads = config.train, torch.get_num_threads()
+    # A resume loads its weights. But a task's constructor, say, must draw the numbers that follow the initializers'.
+    initialize: Initialize = True if schema is None else "draws" if config.named_code() else False
     torch.set_num_threads(1)  # Initial weights must not depend on the machine's size.
 
     # The data and the model. The user's constructors draw from the generators seeded here, so their order is fixed.
@@ -109,7 +112,7 @@ def build_components(
         example = data.example()
         seed_all(derive_seed(config.seed, "init"))
         with warning_of_import_draws():
-            model = build_model(config.model, config.loss, data.schema, example, initialize=schema is None, store=store)
+            model = build_model(config.model, config.loss, data.schema, example, initialize=initialize, store=store)
             task = preparation.build_task(config.task, model)
         module, aux_modules = model.module, preparation.find_aux_modules(model, task)
         wanted = not parallel.sharded and config.run.channels_last  # FSDP takes only contiguous parameters.

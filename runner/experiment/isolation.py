@@ -7,6 +7,7 @@ import torch
 
 from runner.config import Config
 from runner.errors import RunError
+from runner.hazards.torch_defaults import restoring_torch_defaults
 from runner.state.rng import fork_rng
 from runner.train import backend
 from runner.train.device_errors import is_out_of_memory
@@ -16,7 +17,8 @@ from runner.train.device_errors import is_out_of_memory
 def isolated_torch(config: Config, device: torch.device) -> Iterator[None]:
     """Set torch up for a run, and restore it and the generators afterwards."""
     tf32 = config.train.precision != "fp32"
-    with backend.torch_settings(device, deterministic=config.run.deterministic, tf32=tf32), fork_rng(device):
+    settings = backend.torch_settings(device, deterministic=config.run.deterministic, tf32=tf32)
+    with settings, restoring_torch_defaults(), fork_rng(device):
         try:
             yield
         except (RuntimeError, MemoryError) as error:

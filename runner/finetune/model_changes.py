@@ -19,30 +19,35 @@ _ROUNDING = 1e-5
 _ONLY_IN_TRAINING = re.compile(r"dropout|(^|_)p?drop(_path|_rate|_prob|$)|^initializer$")
 
 
-def why_best_is_stale(old: Mapping[str, Any], new: Mapping[str, Any], validation: Validation) -> str | None:
-    """Why the best weights of a run with the config `old` lose their score, if they do. Every rank calls this."""
+def why_best_is_stale(
+    old: Mapping[str, Any], new: Mapping[str, Any], validation: Validation, were_kept: bool | None
+) -> str | None:
+    """Why the best weights of a run with the config `old` lose their score, if they do. Every rank calls this.
+
+    A replay knows whether they `were_kept`, and validates nothing.
+    """
     for target in sorted(_model_targets(old) ^ _model_targets(new)):
         with contextlib.suppress(UsageError):
             if ScheduledAttributes(validation.best.module, {target: target}).slots:
                 return f"only one of the two runs has a schedule of {target}"
-    if config_diff(_as_evaluated(old), _as_evaluated(new)) and not _scores_as_before(validation):
-        return "the model differs"
-    return None
+    if not config_diff(_as_evaluated(old), _as_evaluated(new)):
+        return None
+    return None if (_scores_as_before(validation) if were_kept is None else were_kept) else "the model differs"
 
 
 def _scores_as_before(validation: Validation) -> bool:
     """Many of a model's arguments leave its outputs alone, and only a validation of the best weights can tell which."""
     best, evaluator = validation.best, validation.evaluator
     assert best.weights is not None
+    if not best.metrics or not all(name.startswith("val/") for name in best.metrics):
+        return False  # There are no validation rows, or only a callback knows the score.
     latest = best.copy_weights()
     with restoring_state([evaluator.task, *best.aux_modules.values()]):
         best.load_weights(Copies(best.weights, best.aux_weights, best.scheduled), evaluator.device)
         now, _ = validation.score()
         best.load_weights(latest, evaluator.device)
-    return all(
-        math.isclose(best.metrics.get(name, math.nan), now.get(name, math.nan), rel_tol=_ROUNDING)
-        for name in ("val/loss", best.monitor or "val/loss")
-    )
+    pairs = ((before, now.get(name, math.nan)) for name, before in best.metrics.items())
+    return all(math.isclose(*pair, rel_tol=_ROUNDING) or all(map(math.isnan, pair)) for pair in pairs)
 
 
 def _as_evaluated(config: Mapping[str, Any]) -> dict[str, Any]:

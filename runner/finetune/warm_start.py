@@ -54,6 +54,8 @@ class WarmStart:
     """The `path`, `hash` and `step` of the checkpoint that was read, unless `init.step` chose it."""
     history: list[dict[str, Any]] = field(default_factory=list)
     """The lines of metrics that the new run's curves begin with."""
+    best_was_kept: bool | None = None
+    """In a replay, whether the run kept its source's best weights."""
 
     def load(self, config: Config, manager: StateManager, module: nn.Module, loader: Loader) -> None:
         init, state = config.init, dict(self.state)
@@ -81,8 +83,9 @@ class WarmStart:
     def check_best(self, validation: Validation) -> None:
         """After `load`, drop the best weights if this model gives them another score. Every rank calls this."""
         # A plateau's state stays, since stored branches were trained with it and must replay to the same bits.
-        is_inherited = validation.best.weights is not None
-        if self.config and is_inherited and (cause := why_best_is_stale(self.config, self.new_config, validation)):
+        if not self.config or validation.best.weights is None:
+            return
+        if cause := why_best_is_stale(self.config, self.new_config, validation, self.best_was_kept):
             validation.best.forget()
             log.info("init.source: its state of best is left out, because scores may not compare: %s.", cause)
 

@@ -22,6 +22,7 @@ from runner.model.target_layout import split_output
 from runner.model.user_module import ForwardAdapter, inferred_arguments
 from runner.spec.base import first_line
 from runner.spec.builder import Builder
+from runner.spec.initializers import Initialize
 from runner.spec.modules import count_parameters
 from runner.spec.network import LayerSpec, NetworkSpec
 from runner.spec.parameter_store import IN_LAYERS, ParameterStore
@@ -177,7 +178,7 @@ def build_model(
     schema: Schema,
     example: Batch | None,
     *,
-    initialize: bool = True,
+    initialize: Initialize = True,
     store: ParameterStore = IN_LAYERS,
 ) -> Model:
     """The model on the CPU. Without `initialize`, a spec's initializers are skipped, since weights will be loaded."""
@@ -211,7 +212,7 @@ def _build_spec(
     schema: Schema,
     example: Batch,
     size: int | None,
-    initialize: bool,
+    initialize: Initialize,
     store: ParameterStore,
 ) -> FieldNetwork:
     if not schema.inputs:
@@ -237,7 +238,7 @@ def _build_spec(
     network = Builder(inputs, fields.sizes, initialize, store).build(spec, size, "model.layers")
     module = FieldNetwork(network, {name: fields.encoders[name] for name in network.reads})
     read = {encoder.key for encoder in module.encoders}
-    if initialize and (unread := [input.key for input in schema.inputs if input.key not in read]):
+    if initialize is True and (unread := [input.key for input in schema.inputs if input.key not in read]):
         log.warning("model.layers: no layer reads the inputs %s. The field 'features' holds them all.", unread)
     return module
 

@@ -34,6 +34,8 @@ class HistoryCheck(Logger):
         """The step of the last line up to the wanted step, if there is one."""
         self.is_in_doubt = False
         """Whether the replay agrees with the run's lines before the wanted step, but not with what follows it."""
+        self._threads = self.replay.attempt_of(self.replay.start + 1).get("threads")
+        """Those that the replay was built with. A callback may have set others since, as it did in the run."""
         self._unseen = set(self.replay.lines)
         self._callback_metrics: Mapping[str, float] = {}
 
@@ -81,7 +83,8 @@ class HistoryCheck(Logger):
     def _prepare_step(self, runner: Runner) -> None:
         step, self._callback_metrics = runner.step + 1, runner.callback_metrics
         attempt = self.replay.attempt_of(step)
-        if (threads := attempt.get("threads")) and threads != torch.get_num_threads():
+        if (threads := attempt.get("threads")) and threads != self._threads:
+            self._threads = threads
             torch.set_num_threads(threads)
         # A line's training loss is the mean since the line before, so the replay logs wherever the run did, even if
         # that line has been lost since. A step is always a multiple of 1, and never of the next step.

@@ -166,6 +166,7 @@ def _restored_runner(
     folder: Path,
 ) -> Runner:
     warm_start = None if base else read_warm_start(job, device, distributed, folder)
+    warm_start = warm_start and replace(warm_start, best_was_kept=_kept_sources_best(check.plan))
     schemas = distributed.run_on_rank_zero(lambda: starting_schemas(job.config, base, warm_start))
     components = build_components(job.config, device, distributed, *schemas, [check.callback])
     components.parallel.check_directory(folder)
@@ -174,6 +175,15 @@ def _restored_runner(
         runner = build_runner(job, components, RunDirectory(folder), None, distributed, time.monotonic(), loggers)
     load_from_rank_zero(runner, job.config, components.parallel, base, warm_start)
     return runner
+
+
+def _kept_sources_best(plan: ReplayPlan) -> bool:
+    """A run without a record of this shows it only if it never did better. Without them, it stops no earlier."""
+    assert plan.replay
+    if recorded := [attempt["inherits_best"] for attempt in plan.replay.attempts if "inherits_best" in attempt]:
+        return bool(recorded[-1])
+    best_step = (plan.run.read_result() or {}).get("best_step")
+    return isinstance(best_step, int) and best_step <= plan.replay.start
 
 
 def _train_and_check(plan: ReplayPlan, runner: Runner, check: HistoryCheck, lazy: bool) -> dict[str, Any]:

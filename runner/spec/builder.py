@@ -48,7 +48,7 @@ class Builder:
         self,
         inputs: Mapping[str, Tensor],
         codes: Mapping[str, int],
-        initialize: bool,
+        initialize: initializers.Initialize,
         store: ParameterStore = IN_LAYERS,
     ) -> None:
         self.codes, self.initialize, self.store = codes, initialize, store
@@ -83,9 +83,13 @@ class Builder:
                 if type(module).__name__ in BUILTIN and hasattr(module, "inplace"):
                     vars(module)["inplace"] = False
         # Blocks come before their layers in this list, so a layer's own initializer overrides its block's.
-        for module, initializer, at in self.pending_inits if self.initialize else ():
-            initializers.initialize(module, initializer, f"{at}.initializer", self.store)
+        for module, initializer, at in self.pending_inits:
+            self.apply_initializer(module, initializer, at, self.store)
         return network
+
+    def apply_initializer(self, module: nn.Module, initializer: dict[str, Any], at: str, store: ParameterStore) -> None:
+        if self.initialize:
+            initializers.initialize(module, initializer, f"{at}.initializer", store, assign=self.initialize != "draws")
 
     def add_items(self, block: Block, items: Items, previous: Value, outer: ChainMap[str, Value], prefix: str) -> Value:
         """Add the items to a block, and return the last one's output."""
@@ -215,7 +219,7 @@ class Builder:
             inputs = {} if self.rows is None else {"input": values[0].example}
             return spec.build(inputs, initialize=self.initialize, where=f"{where}.layers")
         module = self.construct(spec, values, where)
-        initializers.initialize(module, spec.initializer if self.initialize else {}, f"{where}.initializer")
+        self.apply_initializer(module, spec.initializer, where, IN_LAYERS)
         return module
 
     def join(self, values: list[Value], wire: Wire, axis: int | None, where: str) -> Value:

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -26,6 +26,9 @@ from runner.urls import DOWNLOAD_IT, refuse_url
 log = logging.getLogger(__name__)
 
 MAX_INLINE = 2**30
+
+Initialize: TypeAlias = bool | Literal["draws"]
+"""Whether to apply initializers. With "draws", `assign` is left out: it draws nothing, and its file may be gone."""
 
 _NAMES = "uniform normal trunc_normal constant ones zeros eye dirac orthogonal sparse"
 _SCALED = "xavier_uniform xavier_normal kaiming_uniform kaiming_normal"
@@ -161,10 +164,17 @@ def read_initializer(raw: Any, where: str) -> dict[str, tuple[str, dict[str, Any
 
 
 def initialize(
-    module: nn.Module, initializer: Mapping[str, Any], where: str, store: ParameterStore = IN_LAYERS
+    module: nn.Module,
+    initializer: Mapping[str, Any],
+    where: str,
+    store: ParameterStore = IN_LAYERS,
+    *,
+    assign: bool = True,
 ) -> None:
     """Apply a layer's or a block's `initializer`."""
     for pattern, (name, arguments) in read_initializer(initializer, where).items():
+        if name == "assign" and not assign:
+            continue
         tensors = _matching_tensors(module, pattern)
         if tensors and pattern == "weight" and name in _SCALED.split() and all(tensor.ndim < 2 for tensor in tensors):
             # These functions need a fan-in. FATE too passes over a layer without one, such as a BatchNorm.

@@ -13,7 +13,7 @@ from runner.errors import UsageError, suggest
 from runner.spec import fate_format
 from runner.spec.arguments import convert_arguments
 from runner.spec.base import Spec, plain_copy
-from runner.spec.initializers import read_initializer
+from runner.spec.initializers import Initialize, read_initializer
 from runner.spec.optimizers import OptimizerSpec
 from runner.spec.registry import BUILTIN, constructor, find_layer
 from runner.spec.shapes import INFERRED
@@ -222,7 +222,7 @@ class NetworkSpec(_Item):
         inputs: Mapping[str, Tensor] | None = None,
         *,
         out_features: int | None = None,
-        initialize: bool = True,
+        initialize: Initialize = True,
         sizes: Mapping[str, int] | None = None,
         where: str = "model.layers",
     ) -> Network:

@@ -12,7 +12,7 @@ from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
-from runner.rundir.version import describe
+from runner.rundir.version import describe, differences
 from runner.sweep.halving import FollowFirstRun, SuccessiveHalving, cost, has_lost, is_pruned
 from runner.sweep.mirrored_study import MirroredStudy
 from runner.sweep.plans import Plan, RunOperations, combinations, label
@@ -126,11 +126,11 @@ class Search(Plan):
             log.warning("Trials of this search were pruned under another version: %s. %s", describe(changes), _FORK)
 
     def _warn_if_data_has_changed(self, trial: Trial) -> None:
-        for path, now in self.runs.version(trial.job).data.items():
-            if now is not None and self._data.setdefault(path, now) != now:
-                log.warning(
-                    "%s has changed during the search, which now compares scores on other data. %s", path, _FORK
-                )
+        """A new file does not count, since a dataset may write a cache of its own beside its data."""
+        now = {path: value for path, value in self.runs.version(trial.job).data.items() if value is not None}
+        first = {path: self._data.setdefault(path, value) for path, value in now.items()}
+        if changes := [change for change in differences("data", first, now) if change.how != "is new"]:
+            log.warning("%s during the search, which now compares scores on other data. %s", describe(changes), _FORK)
 
     def record_outcome(self, outcome: Outcome) -> None:
         point, repeat = divmod(outcome.number, len(self.repeats))

@@ -1,22 +1,16 @@
 """One version of one of the user's files, and the loader that imports that version whatever the disk holds now."""
 
-import contextlib
 import importlib.util
 import linecache
 import zlib
-from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
+from runner.import_watch import watched_import
 from runner.user_code.discovery import module_of
-
-AroundImport: TypeAlias = Callable[[str], contextlib.AbstractContextManager[object]]
-around_import = ContextVar[AroundImport]("around_import", default=contextlib.nullcontext)
-"""Gives, for a file's label, the context in which that file's code is run."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +51,7 @@ class SourceLoader(SourceFileLoader):
         if read_if_there(self.path) != self.source:  # Tracebacks, TorchScript and Triton read source from linecache.
             lines = importlib.util.decode_source(self.source).splitlines(keepends=True)
             linecache.cache[self.path] = len(self.source), None, lines, self.path
-        with around_import.get()(self.file.label):
+        with watched_import(self.file.label):
             super().exec_module(module)
 
 

@@ -185,9 +185,10 @@ def _describe(value: Any) -> tuple[str, Kind] | None:
     if isinstance(value, itertools.count):
         return repr(value), "value"
     if isinstance(value, Iterator) and isinstance(taken := getattr(value, "_num_yielded", None), int):  # A DataLoader's
-        return f"{taken} batches in", "iterator"
+        return f"at batch {taken}", "iterator"
     if isinstance(value, itertools.cycle):  # It hides its position, but keeps a list of the items that it has given.
-        return f"{max(len(held) for held in gc.get_referents(value) if isinstance(held, list))} items in", "iterator"
+        given = max(len(held) for held in gc.get_referents(value) if isinstance(held, list))
+        return "under way" if given else "at its start", "iterator"
     if isinstance(value, Iterator) and (left := operator.length_hint(value, -1)) >= 0:
         return f"{left} items left", "iterator"
     return None

@@ -1,7 +1,9 @@
 import shutil
 import sys
 import threading
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from runner.errors import RunError
@@ -186,3 +188,20 @@ def test_the_error_of_a_background_save_ends_the_run(monkeypatch):
     with pytest.raises(RunError, match="on fire"):
         train(*SMALL, "run.pause_at=8")
     assert result(paused).items() >= {"status": "failed", "reason": "error", "step": 5}.items()
+
+
+def test_a_tasks_constructor_draws_the_same_numbers_after_initializers_on_a_resume():
+    Path("drawing.py").write_text(
+        "import torch\n"
+        "class Task:\n"
+        "    def __init__(self): self.target = torch.randn(10)\n"
+        "    def __call__(self, model, batch): return (model(batch) - self.target).square().mean()\n"
+    )
+    np.save("bias.npy", np.ones(10))
+    initializer = "{weight:kaiming_normal,bias:{init_func:assign,param:{file:bias.npy}}}"
+    job = ["model=layers", f"model.layers=[Flatten,{{layer:Linear,initializer:{initializer}}}]", "train.max_steps=4"]
+    job += ["task=custom", "task._target_=drawing.Task"]
+    unbroken = train(*job, "run.root=unbroken")
+    train(*job, "run.pause_at=2")
+    Path("bias.npy").unlink()
+    assert_same_run(train(*job), unbroken)

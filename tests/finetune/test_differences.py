@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from runner.finetune import model_changes
+from runner.replay.retraining import state_at_step
 from tests.resuming import SMALL, train
 from tests.runs import directory, history, result, weights
 
@@ -55,13 +57,19 @@ def test_the_best_scores_are_left_out_if_the_model_evaluates_differently(change,
 
 
 ARGUMENTS = """
+import runner
 from torch import nn
 class Net(nn.Linear):
-    def __init__(self, gain=1.0, verbose=False):
+    def __init__(self, gain=1.0, verbose=False, threshold=0.0):
         super().__init__(64, 10)
-        self.gain = gain
+        self.gain, self.threshold = gain, threshold
     def forward(self, image):
         return super().forward(image.flatten(1)) * self.gain
+
+def confident(model, batch):
+    output = model(batch["image"])
+    share = (output.softmax(1).amax(1) > model.threshold).float().mean()
+    return runner.Loss(nn.functional.cross_entropy(output, batch["target"]), metrics={"confident": share})
 
 class Counting:
     calls = 0
@@ -84,6 +92,28 @@ def test_an_argument_that_leaves_the_score_alone_keeps_the_best_weights_and_the_
     assert (verbose["best_step"], verbose["metrics"]) == (30, same["metrics"])
     torch.testing.assert_close(weights(verbose), weights(same), rtol=0, atol=0)
     assert train(*job, "+model.gain=1.1")["best_step"] == 33
+
+
+def test_an_argument_that_moves_only_a_metric_loses_the_best_weights():
+    Path("arguments.py").write_text(ARGUMENTS)
+    job = ["model._target_=arguments.Net", *SMALL[2:], "task=custom", "task._target_=arguments.confident"]
+    job += [*continuing(train(*job)), "train.max_steps=33", "optimizer.lr=9"]
+    assert train(*job, "+model.threshold=0.99")["best_step"] == 33
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+@pytest.mark.parametrize("were_kept", [True, False])
+def test_a_replay_keeps_the_sources_best_weights_if_the_run_did(monkeypatch, were_kept, is_recorded):
+    Path("arguments.py").write_text(ARGUMENTS)
+    job = ["model._target_=arguments.Net", *SMALL[2:], "+model.verbose=false"]
+    job += [*continuing(train(*job)), "model.verbose=true", "train.max_steps=36", "train.eval_every=2"]
+    with monkeypatch.context() as patch:
+        patch.setattr(model_changes, "_scores_as_before", lambda _: were_kept)
+        child = train(*job, "optimizer.lr=9", "run.checkpoint.keep=1")
+    if not is_recorded:
+        file = directory(child) / "provenance.json"
+        file.write_text(file.read_text().replace("inherits_best", "unknown"))
+    assert state_at_step(child["dir"], 33)["best"]["step"] == (30 if were_kept else 32)
 
 
 def test_a_plateau_keeps_its_reductions_under_another_model():

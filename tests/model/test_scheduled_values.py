@@ -186,6 +186,14 @@ def test_a_tasks_state_is_warned_of_at_any_step(cli):
     assert "The task has state of its own" in cli("evaluate", run["dir"], "--step", run["step"]).err
 
 
+@pytest.mark.parametrize(("state", "warns"), [("torch.zeros(3)", True), ("0", True), ("{}", False)])
+def test_a_tasks_state_may_be_any_value(cli, state, warns):
+    methods = f"    def state_dict(self): return {state}\n    def load_state_dict(self, state): ...\n"
+    Path("stateful.py").write_text(f"import gains, torch\nclass Task(gains.Centred):\n{methods}")
+    done = cli("evaluate", train(*NET, "task=custom", "task._target_=stateful.Task")["dir"])
+    assert (done.status, "The task has state of its own" in done.err) == (0, warns)
+
+
 def test_dropout_is_neither_recorded_nor_warned_of(caplog):
     run = train(*SMALL, "+scheduler.drop={target:model.*.p,type:linear,initial_value:0.0,max_value:0.5}")
     assert runner.load(run["dir"]).model.module.layers.hidden[0].dropout.p == 0.1

@@ -331,6 +331,12 @@ def test_a_callback_sees_the_runs_id_in_a_replay_even_if_its_directory_was_renam
     assert sys.modules["seen"].ids == {source["id"]}
 
 
+def test_threads_that_a_callback_sets_hold_in_a_replay_too(steps):
+    Path("single.py").write_text("import torch\ndef single(run):\n    torch.set_num_threads(1)\n")
+    weights_at_step(train(*SMALL, "run.threads=2", "callbacks=[{_target_:single.single,event:start}]"), 3)
+    assert set(steps) == {1}
+
+
 def test_lines_that_are_lost_are_no_departure(caplog):
     source = train(*SMALL)
     metrics = directory(source) / "metrics.jsonl"

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -149,7 +150,7 @@ def test_a_search_warns_when_it_prunes_across_versions_of_its_data(cli):
 ROWS = """
 import functools, numpy, torch
 
-{}
+@functools.cache
 def read(path):
     return torch.tensor(numpy.loadtxt(path, delimiter=",", skiprows=1), dtype=torch.float32)
 
@@ -158,12 +159,22 @@ def rows(path):
 """
 
 
-@pytest.mark.parametrize("cache", ["@functools.cache", ""])
-def test_a_dataset_that_gives_a_replaced_files_old_rows_is_warned_of(cli, cache):
-    write({"rows.py": ROWS.format(cache), "new.csv": "x,y\n" + "".join(f"{row},{row % 2}\n" for row in range(60))})
-    data = ["data=custom", "data.train._target_=rows.rows", "+data.train.path=d.csv", replacing("d.csv", "new.csv")]
-    done = cli("-m", *data, "train.max_steps=2", "seed=0,1")
-    assert (done.status, "this run trains on the old data" in done.err) == (0, bool(cache))
+def test_a_datasets_cache_is_emptied_when_its_file_is_replaced_and_only_then(cli):
+    write({"rows.py": ROWS, "new.csv": "x,y\n" + "".join(f"{row},{row % 2}\n" for row in range(60))})
+    job = ["data=custom", "data.train._target_=rows.rows", "+data.train.path=d.csv", replacing("d.csv", "new.csv")]
+    assert cli("-m", *job, "train.max_steps=2", "seed=0,1,2").status == 0
+    assert sys.modules["rows"].read.cache_info().hits == 3
+    forget_imports()
+    assert cli("-m", *job, "train.max_steps=2", "seed=1,2", "run.root=fresh").status == 0
+    assert set(scores("fresh")) < set(scores("outputs"))
+
+
+def test_a_search_does_not_take_a_datasets_own_new_file_for_other_data(cli):
+    writing = "    open(f'{path}/cache-{scale}', 'w').close()\n    return rows(f'{path}/d.csv')"
+    write({"rows.py": f"{ROWS}\ndef cached(path, scale):\n{writing}", "raw/d.csv": Path("d.csv").read_text()})
+    job = ["data=custom", "data.train._target_=rows.cached", "+data.train.path=raw", "train.max_steps=2"]
+    done = cli("-m", *job, "+data.train.scale=interval(1,5)", *SEARCH)
+    assert (done.status, "during the search" in done.err) == (0, False)
 
 
 def test_the_best_runs_command_gives_that_run_after_a_config_file_was_edited(cli):

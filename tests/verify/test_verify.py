@@ -66,8 +66,8 @@ HIDDEN_STATE = {
     "a draw in each process": (model("DrawsOnce"), ["drawn from a different number of times"]),
     "a loss": (["+loss._target_=subjects.CountingLoss", "train.accumulate=2"], ["loss.calls (in CountingLoss) was 6"]),
     "a task": (task("CountingTask"), ["task.counter", "count(4)"]),
-    "a second loader": (task("SecondLoader"), ["task.extra (in SecondLoader) was 3 batches in", "iterator's position"]),
-    "a cycle": (task("Cycling"), ["task.extra (in Cycling) was 3 items in"]),
+    "a second loader": (task("SecondLoader"), ["task.extra (in SecondLoader) was at batch 3", "iterator's position"]),
+    "a cycle": (task("Cycling"), ["task.extra (in Cycling) was under way"]),
     "a lazy teacher": (task("LazyTeacher"), ["Likely cause:\n  The attribute task.teacher is not restored"]),
     "a curve": (
         ["~scheduler.lr", "+scheduler.own={type:subjects.CountingCurve,target:optimizer.lr}"],

@@ -1,7 +1,7 @@
 """Warning of user code that seeds or draws from the global generators while it is imported.
 
-A run that is alone imports its model's code after it has seeded the generators. In a sweep that code has been imported
-before, so the same run would start from other weights.
+A run that is alone imports the code of its model or dataset after it has seeded the generators. In a sweep that code
+has been imported before, so the same constructor would draw other numbers.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.user_code.source_file import AroundImport, around_import
+from runner.import_watch import watching_imports
 
 log = logging.getLogger(__name__)
 
@@ -24,38 +24,36 @@ def warning_of_import_draws() -> Iterator[None]:
     """Put this around the constructors that draw from the generators as the run has seeded them."""
     moved: dict[str, tuple[str, Any]] = {}  # By generator: the file that moved it, and the state that it left.
     drawing: list[str] = []
+    depth = 0
 
     @contextlib.contextmanager
-    def watch(label: str) -> Iterator[None]:
-        before, seed = _states(), torch.initial_seed()
-        with _watching_with(contextlib.nullcontext):  # A file answers for those that it imports.
+    def watch(label: str | None) -> Iterator[None]:
+        nonlocal depth
+        if label is None or depth:  # The outermost of the user's files answers for those that it imports.
             yield
+            return
+        before, seed, depth = _states(), torch.initial_seed(), 1
+        try:
+            yield
+        finally:
+            depth = 0
         changed = {name: state for name, state in _states().items() if state != before[name]}
         for name, state in changed.items():
             moved.setdefault(name, (label, state))
         if "torch" in changed and seed == torch.initial_seed():  # What it drew depends on when it was imported.
             drawing.append(label)
 
-    with _watching_with(watch):
+    with watching_imports(watch):
         yield
     # A generator that no constructor went on to use has decided nothing.
     used = [label for name, (label, state) in moved.items() if _states()[name] != state]
     for label in dict.fromkeys([*used, *drawing]):
         log.warning(
-            "Importing %s seeds or draws from a global generator. So this run starts from other weights in a sweep "
-            "than alone, and `seed` may not decide them. Remove calls such as torch.manual_seed, since runner seeds "
-            "the generators, and draw tensors in a constructor.",
+            "Importing %s seeds or draws from a global generator, which happens only once in a process. So this run "
+            "may score differently in a sweep than alone. Remove calls such as torch.manual_seed, since runner seeds "
+            "the generators, and draw in a constructor.",
             label,
         )
-
-
-@contextlib.contextmanager
-def _watching_with(watch: AroundImport) -> Iterator[None]:
-    token = around_import.set(watch)
-    try:
-        yield
-    finally:
-        around_import.reset(token)
 
 
 def _states() -> dict[str, Any]:

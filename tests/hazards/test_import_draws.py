@@ -33,3 +33,10 @@ def test_a_sweep_warns_once(cli):
     write_table()
     forget_imports()
     assert cli("-m", *JOB, "seed=0,1").err.count(WARNING) == 1
+
+
+def test_a_datasets_file_is_watched_too(caplog):
+    rows = "def rows():\n    return torch.utils.data.TensorDataset(torch.randn(60, 2), torch.arange(60) % 2)"
+    write({"rows.py": f"import torch\ntorch.manual_seed(42)\n{rows}"})
+    train("data=custom", "data.train._target_=rows.rows", "train.max_steps=2")
+    assert "Importing rows.py seeds or draws" in caplog.text
