@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -39,8 +41,8 @@ def test_what_a_constructor_or_a_callback_sets_does_not_reach_the_next_run():
 
 
 @pytest.mark.parametrize("folder", [".", "site-packages"])
-def test_what_an_import_sets_stays_for_the_next_run(monkeypatch, folder):
+def test_what_an_import_sets_stays_for_the_next_run(project, folder):
     write({f"{folder}/net.py": f"import torch\ntorch.set_default_dtype(torch.float64)\n{NET}        self.float()"})
-    monkeypatch.syspath_prepend(folder)
+    sys.path.insert(0, str(project / folder))
     assert train(*JOB)["metrics"] == train(*JOB, "run.root=later")["metrics"]
     assert torch.get_default_dtype() is torch.float64
