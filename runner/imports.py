@@ -12,7 +12,6 @@ from typing import Any, Literal
 from runner import output_dir, typed
 from runner.config_nodes import AttributeDict
 from runner.errors import UsageError, suggest
-from runner.import_watch import watched_import
 
 _Convert = Literal["none", "partial", "object", "all"]
 MODE_KEYS = ("_convert_", "_recursive_")
@@ -56,8 +55,7 @@ def locate(name: object, where: str) -> Any:
             found = getattr(found, part)
             continue
         try:
-            with watched_import():
-                found = importlib.import_module(path)
+            found = importlib.import_module(path)
         except ModuleNotFoundError as error:
             if error.name != path:
                 raise UsageError(f"{where}: importing {path} failed: {error}.") from error

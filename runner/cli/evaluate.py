@@ -111,16 +111,17 @@ def _lost_state(stored: StoredModel, parts: dict[str, Any]) -> Iterator[str]:
         is_users = type(part).__module__.partition(".")[0] not in ("torch", "runner")
         if isinstance(part, nn.Module) and list(part.parameters()):
             yield f"The {name} has parameters of its own. A stored model lacks them, so they are untrained here."
-        elif is_users and isinstance(part, StateDictSource) and _may_change(part.state_dict()):
+        elif is_users and isinstance(part, StateDictSource) and _may_change(name, part.state_dict()):
             yield f"The {name} has state of its own. A stored model lacks whatever training has made of it."
     for target in stored.scheduled.targets:
         if target.partition(".")[0] in parts:
             yield f"A schedule set {target} in training. Here it has its value from the config."
 
 
-def _may_change(state: Any) -> bool:
+def _may_change(part: str, state: Any) -> bool:
     """A subclass of one of torch's losses has its class weights in its state, and they come from the config."""
-    return bool(state.keys() - {"weight", "pos_weight"}) if isinstance(state, Mapping) else state is not None
+    fixed = {"weight", "pos_weight"} if part == "loss" else set()
+    return bool(state.keys() - fixed) if isinstance(state, Mapping) else state is not None
 
 
 def _compare_with_own_test(origin: Origin, loss: float | None, batch_size: int) -> None:

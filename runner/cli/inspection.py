@@ -37,7 +37,7 @@ def dry_run(job: Job) -> Components:
         tempfile.TemporaryDirectory() as scratch,
         output_dir.set_to(scratch),  # The user's constructors may write there.
         importing_from(version.code),
-        isolated_torch(config, cpu),
+        isolated_torch(config, cpu, version.code),
     ):
         warm_start = None if stored else preview_warm_start(replace(job, code=version.code))
         inherited_schema = warm_start.schema if warm_start else None

@@ -15,6 +15,7 @@ from runner.experiment.checkpoint_setup import hint_at_storing_once
 from runner.experiment.isolation import isolated_torch
 from runner.experiment.restoring import load_from_rank_zero, starting_schemas
 from runner.experiment.starting_point import StartingPoint, read_starting_point
+from runner.hazards.history import warn_of_history
 from runner.loggers.logger import Logger
 from runner.model.description import describe_model
 from runner.rundir.directory import RunDirectory
@@ -46,7 +47,7 @@ def attempt(
         device = choose_device(run.device, distributed.world.local_rank)
     if run.parallel == "fsdp" and distributed.world_size == 1:
         log.info("run.parallel=fsdp: one process holds the whole model. To shard it, start several with torchrun.")
-    with isolated_torch(config, device), contextlib.ExitStack() as cleanup:
+    with isolated_torch(config, device, job.code), contextlib.ExitStack() as cleanup:
         if run.profile and distributed.is_rank_zero:
             from runner.performance.profiling import Profiler
 
@@ -60,9 +61,10 @@ def attempt(
         components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)
-            sharing = Sharing(
-                job, directory, runner, components.data, components.example, components.numerics, components.parallel
-            )
+            hazards = hazard_checks.record_hazards(job, components) if recorder else {}
+            unnamed = {"unnamed code": hazards["unnamed_code"]} if "unnamed_code" in hazards else {}
+            setting = components.numerics | unnamed  # A run takes steps only from one that has the same.
+            sharing = Sharing(job, directory, runner, components.data, components.example, setting, components.parallel)
         cleanup.callback(runner.checkpointer.saver.close)
 
         start.shared = distributed.keep_on_rank_zero(lambda: sharing.find(start.own_step, start.checkpoint))
@@ -71,14 +73,14 @@ def attempt(
 
         with distributed.run_on_all_ranks():
             if recorder:
-                hazard_checks.record_unnamed_code(job, components)
                 _record_version(recorder, runner, components, start)
                 if on_new_run and not start.shared and not directory.result.exists():
                     on_new_run(job)
-                more = sharing.record(start.shared) | hazard_checks.check_dataset(job, components, recorder)
+                more = sharing.record(start.shared) | hazards
                 if start.warm_start and not start.shared:  # A replay needs this, and cannot find it out again.
                     more["inherits_best"] = components.best.weights is not None
                 _record_attempt(job, directory, components, runner.validation, start.own_step, more)
+                warn_of_history(directory)
                 runner.reporter.open(start.own_step, start.other_run.history if start.other_run else [], cleanup)
                 hint_at_storing_once(run.checkpoint, components.best)
                 _announce(directory, components, runner, start.checkpoint)

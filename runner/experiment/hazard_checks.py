@@ -1,16 +1,19 @@
-"""Where an attempt looks for habits of the user's code that would give one run two scores."""
+"""What an attempt does about habits of the user's code that would give one run two scores."""
 
 from typing import Any
 
+from torch.utils.data import Subset
+
 from runner.config import Job
+from runner.data.devices import named_tensors
 from runner.distributed.context import Distributed
 from runner.experiment.build import Components
 from runner.hazards.data_caches import clear_if_data_has_changed
-from runner.hazards.first_rows import digest_rows, warn_if_other_rows
-from runner.hazards.unnamed_code import record_classes_of
-from runner.objects.nodes import LOOKUP
-from runner.rundir.provenance import read_attempts
+from runner.hazards.unnamed_code import find_unnamed_code
+from runner.rundir.fingerprints import digest
 from runner.rundir.version_recorder import VersionRecorder
+from runner.state.codec import is_dense
+from runner.state.tensor_file import checksum
 from runner.train.rollback import modules_in
 
 
@@ -21,18 +24,14 @@ def clear_stale_caches(job: Job, recorder: VersionRecorder | None, distributed: 
         clear_if_data_has_changed(fingerprints, job.code)
 
 
-def record_unnamed_code(job: Job, components: Components) -> None:
-    """Objects that were passed to `runner.run` need none of this, since their content is hashed with its code."""
-    if job.code and LOOKUP not in job.config.named_code():
-        parts = [components.model.module, components.model.loss, components.task]
-        record_classes_of([*parts, *modules_in(parts), components.data.train.rows], job.code)
-
-
-def check_dataset(job: Job, components: Components, recorder: VersionRecorder) -> dict[str, Any]:
-    """Returns what this attempt's provenance is to hold for the next one."""
-    if not job.config.data.named_code():
-        return {}
-    rows, run = digest_rows(components.data, components.example), recorder.directory
-    if run.has_checkpoint() and not recorder.fingerprints.changes:  # A change has had a warning of its own.
-        warn_if_other_rows([{}, *read_attempts(run)][-1], components.numerics["hardware"], rows)
-    return {"first_rows": rows}
+def record_hazards(job: Job, components: Components) -> dict[str, Any]:
+    """What goes in this attempt's provenance, for hazards/history.py. It runs none of the user's code."""
+    record: dict[str, Any] = {}
+    parts, rows = [components.model.module, components.model.loss, components.task], components.data.train.rows
+    objects = [*parts, *modules_in(parts), rows.dataset if type(rows) is Subset else rows]
+    if job.code and (unnamed := find_unnamed_code(objects, job.code)):
+        record["unnamed_code"] = unnamed
+    if job.config.data.named_code():
+        tensors = [checksum(tensor) for _, tensor in named_tensors(components.example) if is_dense(tensor)]
+        record["first_rows"] = digest([components.data.counts, tensors])
+    return record

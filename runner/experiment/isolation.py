@@ -11,14 +11,15 @@ from runner.hazards.torch_defaults import restoring_torch_defaults
 from runner.state.rng import fork_rng
 from runner.train import backend
 from runner.train.device_errors import is_out_of_memory
+from runner.user_code.snapshot import CodeSnapshot
 
 
 @contextlib.contextmanager
-def isolated_torch(config: Config, device: torch.device) -> Iterator[None]:
+def isolated_torch(config: Config, device: torch.device, code: CodeSnapshot | None) -> Iterator[None]:
     """Set torch up for a run, and restore it and the generators afterwards."""
     tf32 = config.train.precision != "fp32"
     settings = backend.torch_settings(device, deterministic=config.run.deterministic, tf32=tf32)
-    with settings, restoring_torch_defaults(), fork_rng(device):
+    with settings, restoring_torch_defaults(code or CodeSnapshot()), fork_rng(device):
         try:
             yield
         except (RuntimeError, MemoryError) as error:

@@ -17,6 +17,7 @@ from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import Diverged, RunError, UsageError, explain_write_errors
 from runner.experiment.repair import repair_views
+from runner.hazards.history import warn_of_history
 from runner.loggers.jsonl import warn_if_damaged
 from runner.loggers.python_logging import logging_to
 from runner.overrides import shell_command
@@ -87,6 +88,7 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
     if not is_final(result):
         return None
     check_finished(directory, version or job.version(), job.config.run.resume)
+    warn_of_history(directory)
     if finished := result["status"] == "finished":
         repair_views(directory)
         relabel(directory, job.raw)

@@ -1,1 +1,1 @@
-"""Habits of the user's code that would give one run two scores. Each is undone or warned of."""
+"""Undoing, or warning of, some habits of the user's code that would give one run two scores."""

@@ -22,10 +22,12 @@ def clear_if_data_has_changed(fingerprints: Mapping[str, Any], code: CodeSnapsho
 
 
 def _cached_functions(module: str) -> Iterator[Any]:
-    """Those that are defined at a module's top level, or in its classes."""
+    """Those at a module's top level or in its own classes, apart from any that it has only imported."""
     values = list(getattr(sys.modules.get(module), "__dict__", {}).values())
-    members = [member for value in values if inspect.isclass(value) for member in vars(value).values()]
-    for value in [*values, *members]:
+    classes = [value for value in values if inspect.isclass(value) and value.__module__ == module]
+    for value in [*values, *(member for kind in classes for member in vars(kind).values())]:
         function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
-        if hasattr(type(function), "cache_clear") and function.__module__ == module:
-            yield function
+        if hasattr(type(function), "cache_clear"):
+            home = sys.modules.get(function.__module__)
+            if function.__module__ == module or function is not getattr(home, getattr(function, "__name__", ""), None):
+                yield function

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.import_watch import watching_imports
+from runner.user_code.import_watch import watching_imports
 
 log = logging.getLogger(__name__)
 
@@ -24,19 +24,19 @@ def warning_of_import_draws() -> Iterator[None]:
     """Put this around the constructors that draw from the generators as the run has seeded them."""
     moved: dict[str, tuple[str, Any]] = {}  # By generator: the file that moved it, and the state that it left.
     drawing: list[str] = []
-    depth = 0
+    is_importing = False
 
     @contextlib.contextmanager
-    def watch(label: str | None) -> Iterator[None]:
-        nonlocal depth
-        if label is None or depth:  # The outermost of the user's files answers for those that it imports.
+    def watch(label: str) -> Iterator[None]:
+        nonlocal is_importing
+        if is_importing:  # The outermost of the user's files answers for those that it imports.
             yield
             return
-        before, seed, depth = _states(), torch.initial_seed(), 1
+        before, seed, is_importing = _states(), torch.initial_seed(), True
         try:
             yield
         finally:
-            depth = 0
+            is_importing = False
         changed = {name: state for name, state in _states().items() if state != before[name]}
         for name, state in changed.items():
             moved.setdefault(name, (label, state))

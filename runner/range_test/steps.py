@@ -76,7 +76,7 @@ def _built(job: Job) -> Iterator[Components]:
         tempfile.TemporaryDirectory() as scratch,
         output_dir.set_to(scratch),
         importing_from(job.code),
-        isolated_torch(config, device),
+        isolated_torch(config, device, job.code),
     ):
         warm_start = read_warm_start(job, device, Distributed(), Path(scratch))
         components = build_components(config, device, Distributed(), None, warm_start.schema if warm_start else None)

@@ -122,7 +122,7 @@ def _replay(
         folder = Path(distributed.run_on_rank_zero(lambda: cleanup.enter_context(_temporary_folder(plan.run, scratch))))
         cleanup.enter_context(importing_from(job.code or CodeSnapshot()))
         cleanup.enter_context(output_dir.set_to(folder))
-        cleanup.enter_context(isolated_torch(job.config, device))
+        cleanup.enter_context(isolated_torch(job.config, device, job.code))
         cleanup.enter_context(_naming_the_replay(plan, replay.start))
         check = HistoryCheck(plan, device)
         try:
@@ -178,7 +178,10 @@ def _restored_runner(
 
 
 def _kept_sources_best(plan: ReplayPlan) -> bool:
-    """A run without a record of this shows it only if it never did better. Without them, it stops no earlier."""
+    """An older run has no record of this. It kept them if its best step is not after its start.
+
+    Otherwise they are taken as dropped, which can only delay early stopping, and so cannot cut the replay short.
+    """
     assert plan.replay
     if recorded := [attempt["inherits_best"] for attempt in plan.replay.attempts if "inherits_best" in attempt]:
         return bool(recorded[-1])

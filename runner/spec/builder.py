@@ -89,7 +89,8 @@ class Builder:
 
     def apply_initializer(self, module: nn.Module, initializer: dict[str, Any], at: str, store: ParameterStore) -> None:
         if self.initialize:
-            initializers.initialize(module, initializer, f"{at}.initializer", store, assign=self.initialize != "draws")
+            only_draws = self.initialize == "draws"
+            initializers.initialize(module, initializer, f"{at}.initializer", store, only_draws=only_draws)
 
     def add_items(self, block: Block, items: Items, previous: Value, outer: ChainMap[str, Value], prefix: str) -> Value:
         """Add the items to a block, and return the last one's output."""

@@ -169,14 +169,15 @@ def initialize(
     where: str,
     store: ParameterStore = IN_LAYERS,
     *,
-    assign: bool = True,
+    only_draws: bool = False,
 ) -> None:
     """Apply a layer's or a block's `initializer`."""
     for pattern, (name, arguments) in read_initializer(initializer, where).items():
-        if name == "assign" and not assign:
-            continue
         tensors = _matching_tensors(module, pattern)
-        if tensors and pattern == "weight" and name in _SCALED.split() and all(tensor.ndim < 2 for tensor in tensors):
+        has_no_matrix = pattern == "weight" and name in _SCALED.split() and all(tensor.ndim < 2 for tensor in tensors)
+        if only_draws and (name == "assign" or has_no_matrix or not tensors):
+            continue
+        if tensors and has_no_matrix:
             # These functions need a fan-in. FATE too passes over a layer without one, such as a BatchNorm.
             log.warning(
                 "%s.weight has no effect: %s needs a matrix, and %s has none.", where, name, type(module).__name__

@@ -69,7 +69,9 @@ class _RecordingFinder(SourceFinder):
             if (package := name.partition(".")[0]) not in packages and package in sys.modules:
                 self._add(name)  # It may be in a folder that the code has added to sys.path.
         if any(_imports_by_name(file.source or b"") for file in snapshot.files.values()):
-            self.add_if_in_project(list(sys.modules))
+            for name in list(sys.modules):
+                if (spec := self.locator.find(name)) and self._is_in_project(spec):
+                    self._add(name)
         super().__init__(snapshot.files | snapshot.late_files)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -79,11 +81,6 @@ class _RecordingFinder(SourceFinder):
         for label, file in self.snapshot.late_files.items() if name in self.files else ():
             _late_imports[label] = self.paths, file
         return super().find_spec(name, path, target)
-
-    def add_if_in_project(self, names: Sequence[str]) -> None:
-        for name in names:
-            if (spec := self.locator.find(name)) and self._is_in_project(spec):
-                self._add(name)
 
     def _add(self, name: str) -> list[SourceFile]:
         known = self.snapshot.files | self.snapshot.late_files
@@ -109,11 +106,6 @@ def _importer() -> str:
     """The module whose code is importing another right now."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
     return next((name for name in names if not name.startswith(("importlib", "_frozen_importlib", __name__))), "")
-
-
-def add_imported_modules(snapshot: CodeSnapshot, names: Sequence[str]) -> None:
-    """Make late files of those that are the project's. They were imported before the run, so no finder saw them."""
-    _RecordingFinder(snapshot).add_if_in_project(names)
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from runner.import_watch import watched_import
 from runner.user_code.discovery import module_of
+from runner.user_code.import_watch import watched_import
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+import runner
 from tests.resuming import train
 
 ROWS = """
@@ -13,12 +14,29 @@ def rows():
 """
 
 
-@pytest.mark.parametrize("first", ["0", "1"])
-def test_a_resume_warns_if_the_dataset_gives_other_rows(project, caplog, first):
+JOB = ["data=custom", "data.train._target_=rows.rows", "train.max_steps=4"]
+WARNING = "resumed at step 2, your dataset gave other rows"
+
+
+@pytest.fixture(autouse=True)
+def _paused(project):
     Path("rows.py").write_text(ROWS)
     Path("unnamed.txt").write_text("0")
-    job = ["data=custom", "data.train._target_=rows.rows", "train.max_steps=4"]
-    train(*job, "run.pause_at=2")
-    Path("unnamed.txt").write_text(first)
-    train(*job)
-    assert ("does not give the rows that it gave before" in caplog.text) == (first == "1")
+    train(*JOB, "run.pause_at=2")
+    Path("unnamed.txt").write_text("1")
+
+
+def test_a_resume_on_other_rows_warns_and_so_does_its_result(caplog):
+    for _ in range(2):
+        caplog.clear()
+        train(*JOB)
+        assert WARNING in caplog.text
+
+
+def test_an_attempt_on_other_rows_that_saved_nothing_does_not_count(caplog):
+    with pytest.raises(ZeroDivisionError):
+        runner.run(JOB, callbacks=[lambda run: 1 / 0])
+    caplog.clear()
+    Path("unnamed.txt").write_text("0")
+    train(*JOB)
+    assert WARNING not in caplog.text

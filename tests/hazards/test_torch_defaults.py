@@ -46,3 +46,10 @@ def test_what_an_import_sets_stays_for_the_next_run(project, folder):
     sys.path.insert(0, str(project / folder))
     assert train(*JOB)["metrics"] == train(*JOB, "run.root=later")["metrics"]
     assert torch.get_default_dtype() is torch.float64
+
+
+def test_so_does_what_a_library_sets_when_a_constructor_imports_it(project):
+    net = NET.replace("        super()", "        import doubling\n        super()") + "        self.float()"
+    write({"net.py": net, "site-packages/doubling.py": "import torch\ntorch.set_default_dtype(torch.float64)"})
+    sys.path.insert(0, str(project / "site-packages"))
+    assert train(*JOB)["metrics"] == train(*JOB, "run.root=later")["metrics"]

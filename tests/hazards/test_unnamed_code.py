@@ -1,13 +1,14 @@
 """A script fills a registry, and the config names only the function that looks a model up."""
 
 import importlib
+import subprocess
+import sys
 
 import pytest
 
-from runner.errors import UsageError
 from tests.editing import JOB, NET, forget_imports, write, write_table
 from tests.resuming import train
-from tests.runs import directory
+from tests.runs import ENV, directory
 
 REGISTRY = """
 MODELS = {}
@@ -24,26 +25,49 @@ def _files(project):
     write({"registry.py": REGISTRY})
 
 
-def register(activation):
+def register(activation, comment=""):
     forget_imports()
-    write({"zoo.py": f"{NET.replace('ReLU', activation)}\nimport registry\nregistry.MODELS['net'] = Net"})
+    write({"zoo.py": f"{NET.replace('ReLU', activation)}\nimport registry\nregistry.MODELS['net'] = Net{comment}"})
     importlib.import_module("zoo")
 
 
-def test_the_file_of_a_registered_class_is_part_of_the_code():
+@pytest.mark.parametrize("first", [[], ["run.pause_at=2"]], ids=["finished", "paused"])
+def test_an_edit_to_a_registered_class_is_warned_of(caplog, first):
     register("ReLU")
-    first = train(*BY_NAME)
-    assert (directory(first) / "code/zoo.py").exists()
+    train(*BY_NAME, *first)
+    register("ReLU", " # A comment")
+    train(*BY_NAME, "run.pause_at=3")
+    assert "has changed" not in caplog.text
     register("Tanh")
-    with pytest.raises(UsageError, match=r"zoo\.py has changed"):
+    for _ in range(2):
+        caplog.clear()
         train(*BY_NAME)
-    assert train(*BY_NAME, "run.resume=fork")["metrics"] == train(*BY_NAME, "run.root=fresh")["metrics"]
-    register("ReLU")
-    assert train(*BY_NAME, "run.resume=fork") == first
+        assert "zoo.py has changed since" in caplog.text
 
 
-def test_a_class_that_the_script_itself_registers_is_warned_of(caplog):
+def test_a_longer_run_takes_no_steps_that_an_earlier_class_has_trained():
     register("ReLU")
-    importlib.import_module("zoo").Net.__module__ = "__main__"
     train(*BY_NAME)
-    assert "The config does not lead to Net in this script" in caplog.text
+    register("ReLU() if False else nn.ReLU")  # The layers print as before.
+    assert "shared_from" not in (directory(train(*BY_NAME, "train.epochs=3")) / "provenance.json").read_text()
+    assert "shared_from" in (directory(train(*BY_NAME, "train.epochs=4")) / "provenance.json").read_text()
+
+
+SCRIPT = """
+import runner
+from torch import nn
+
+@runner.register_layer
+class Gate(nn.Module):
+    def forward(self, x):
+        return x.{}()
+
+runner.run(["model=layers", "model.layers=[Flatten,Gate,Linear]", "train.max_steps=2"])
+"""
+
+
+def test_so_is_an_edit_to_a_layer_that_the_script_itself_registers():
+    for function, warns in ("tanh", False), ("neg", True):
+        write({"script.py": SCRIPT.format(function)})
+        done = subprocess.run([sys.executable, "script.py"], env=ENV, capture_output=True, text=True, check=True)
+        assert ("__main__.Gate has changed since" in done.stderr) == warns

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TypeAlias
 
-Watcher: TypeAlias = Callable[[str | None], contextlib.AbstractContextManager[object]]
-"""Gives the context to import in. It gets the label of the user's file, or None for any module that a config names."""
+Watcher: TypeAlias = Callable[[str], contextlib.AbstractContextManager[object]]
+"""Gives, for a file's label, the context in which that file's code is run."""
 
 _watchers = ContextVar[tuple[Watcher, ...]]("watchers", default=())
 
@@ -21,7 +21,7 @@ def watching_imports(watcher: Watcher) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watched_import(label: str | None = None) -> Iterator[None]:
+def watched_import(label: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for watcher in _watchers.get():
             stack.enter_context(watcher(label))

@@ -1,0 +1,25 @@
+"""Warning of what a run's provenance shows, when the run is resumed or its result is printed. This needs no torch."""
+
+from typing import Any
+
+from runner.hazards.first_rows import warn_if_rows_differ
+from runner.hazards.unnamed_code import warn_if_edited
+from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import Fingerprints
+from runner.rundir.provenance import read_attempts
+
+
+def warn_of_history(run: RunDirectory) -> None:
+    attempts = _lasting(read_attempts(run))
+    warn_if_edited(run, attempts)
+    if len(attempts) > 1 and not (Fingerprints.read(run) or Fingerprints({}, {})).changes:  # Those have a warning.
+        warn_if_rows_differ(run, attempts)
+
+
+def _lasting(attempts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Leave out each attempt whose steps a later one has trained again, as it had saved none of them."""
+    kept: list[dict[str, Any]] = []
+    for attempt in reversed(attempts):
+        if isinstance(attempt.get("step"), int) and (not kept or attempt["step"] < kept[-1]["step"]):
+            kept.append(attempt)
+    return kept[::-1]
