@@ -62,9 +62,8 @@ def attempt(
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)
             hazards = hazard_checks.record_hazards(job, components) if recorder else {}
-            unnamed = {"unnamed code": hazards["unnamed_code"]} if "unnamed_code" in hazards else {}
-            setting = components.numerics | unnamed  # A run takes steps only from one that has the same.
-            sharing = Sharing(job, directory, runner, components.data, components.example, setting, components.parallel)
+            built = components.data, components.example, components.numerics, components.parallel
+            sharing = Sharing(job, directory, runner, *built, hazards.get("unnamed_code"))
         cleanup.callback(runner.checkpointer.saver.close)
 
         start.shared = distributed.keep_on_rank_zero(lambda: sharing.find(start.own_step, start.checkpoint))

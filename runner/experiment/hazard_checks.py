@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from runner.config import Job
 from runner.data.devices import named_tensors
@@ -27,11 +27,16 @@ def clear_stale_caches(job: Job, recorder: VersionRecorder | None, distributed: 
 def record_hazards(job: Job, components: Components) -> dict[str, Any]:
     """What goes in this attempt's provenance, for hazards/history.py. It runs none of the user's code."""
     record: dict[str, Any] = {}
-    parts, rows = [components.model.module, components.model.loss, components.task], components.data.train.rows
-    objects = [*parts, *modules_in(parts), rows.dataset if type(rows) is Subset else rows]
+    parts = [components.model.module, components.model.loss, components.task]
+    objects = [*parts, *modules_in(parts), *_datasets_in(components.data.train.rows)]
     if job.code and (unnamed := find_unnamed_code(objects, job.code)):
         record["unnamed_code"] = unnamed
     if job.config.data.named_code():
         tensors = [checksum(tensor) for _, tensor in named_tensors(components.example) if is_dense(tensor)]
         record["first_rows"] = digest([components.data.counts, tensors])
     return record
+
+
+def _datasets_in(rows: Any) -> list[Any]:
+    inner = [rows.dataset] if type(rows) is Subset else rows.datasets if type(rows) is ConcatDataset else []
+    return [rows, *(dataset for part in inner for dataset in _datasets_in(part))]

@@ -28,6 +28,7 @@ def _cached_functions(module: str) -> Iterator[Any]:
     for value in [*values, *(member for kind in classes for member in vars(kind).values())]:
         function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
         if hasattr(type(function), "cache_clear"):
+            # `read = functools.cache(np.load)` takes NumPy's names, but is not what NumPy has under them.
             home = sys.modules.get(function.__module__)
             if function.__module__ == module or function is not getattr(home, getattr(function, "__name__", ""), None):
                 yield function

@@ -12,7 +12,9 @@ from runner.rundir.provenance import read_attempts
 def warn_of_history(run: RunDirectory) -> None:
     attempts = _lasting(read_attempts(run))
     warn_if_edited(run, attempts)
-    if len(attempts) > 1 and not (Fingerprints.read(run) or Fingerprints({}, {})).changes:  # Those have a warning.
+    fingerprints = Fingerprints.read(run) if len(attempts) > 1 else None
+    # A run that was resumed across a change of its code or data has a warning of its own.
+    if fingerprints and not fingerprints.changes:
         warn_if_rows_differ(run, attempts)
 
 

@@ -20,7 +20,7 @@ _DEFAULTS: dict[bytes, tuple[Callable[[], Any], Callable[[Any], object]]] = {
     b"set_detect_anomaly": (torch.is_anomaly_enabled, torch.autograd.set_detect_anomaly),
     b"mkldnn": (lambda: torch.backends.mkldnn.enabled, lambda value: setattr(torch.backends.mkldnn, "enabled", value)),
 }
-"""How to get and to set each, by the word that code needs to set it."""
+"""How to get and to set each. The user's sources are searched for its key, to tell whether they may have set it."""
 
 
 @contextlib.contextmanager

@@ -3,46 +3,68 @@
 It is no part of the run's version, because only the built run shows it. But a later edit to it gets a warning.
 """
 
+import inspect
 import logging
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from runner.imports import is_dotted_name
+from runner.rundir.fingerprints import digest
 from runner.rundir.version import changed_in_both, describe
+from runner.user_code.live.bytecode import hash_code
+from runner.user_code.live.main_source import MainSource
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
+from runner.user_code.syntax import hash_tree
 
 log = logging.getLogger(__name__)
 
-_LIBRARIES = ("builtins", "abc", "typing", "torch", "runner")
+_IN_MAIN = "__main__."
+_NEVER_THE_USERS = ("builtins", "abc", "typing", "torch", "runner")
+"""Most runs have classes from these alone, and so need not look for any file."""
 
 
-def find_unnamed_code(objects: Iterable[object], code: CodeSnapshot) -> dict[str, Any] | None:
-    """The `names` of these objects' classes that `code` lacks, and the `hashes` of the user's code behind them."""
-    known = {file.module for file in (code.files | code.late_files).values()}
-    classes = {base for kind in set(map(type, objects)) for base in kind.__mro__ if base.__module__ not in known}
-    found = {f"{kind.__module__}.{kind.__qualname__}" for kind in classes} - code.hashes.keys()
-    names = sorted(name for name in found if is_dotted_name(name) and name.partition(".")[0] not in _LIBRARIES)
-    covered = {*code.hashes, *code.late_files}
-    hashes = {label: value for label, value in _hashes(names).items() if label not in covered}
-    return {"names": names, "hashes": hashes} if hashes else None
+def find_unnamed_code(objects: Iterable[object], code: CodeSnapshot) -> dict[str, str]:
+    """The hash of each module of the user's that defines a class of these objects, and of each such class in a script.
+
+    Those that `code` covers are left out.
+    """
+    classes = {base for kind in set(map(type, objects)) for base in kind.__mro__}
+    names = {
+        _IN_MAIN + kind.__qualname__ if kind.__module__ == "__main__" else str(kind.__module__) for kind in classes
+    }
+    names -= {*code.hashes, *(file.module for file in (code.files | code.late_files).values())}
+    return _hashes(name for name in names if name.partition(".")[0] not in _NEVER_THE_USERS)
 
 
 def warn_if_edited(run: object, attempts: Sequence[Mapping[str, Any]]) -> None:
     """`attempts` are those that have trained the run, from its provenance."""
     records = [record for attempt in attempts if isinstance(record := attempt.get("unnamed_code"), dict)]
-    records = [one for one in records if isinstance(one.get("names"), list) and isinstance(one.get("hashes"), dict)]
-    now = _hashes([name for record in records for name in record["names"] if is_dotted_name(name)])
-    if edited := sorted({label for record in records for label in changed_in_both(record["hashes"], now)}):
+    now = _hashes({name for record in records for name in record})
+    if edited := sorted({name for record in records for name in changed_in_both(record, now)}):
+        is_in_main = edited[0].startswith(_IN_MAIN)
         log.warning(
-            "%s has changed since %s was trained with it, so the run's scores are not those of the present code. The "
-            "config does not lead to that code: list its module in model.imports, or name it in a _target_. "
-            "run.resume=restart trains afresh.",
+            "%s has changed since %s was trained with it, so the run's scores may not be those of the present code. "
+            "The config does not lead to that code. %s, which starts a new run that notices every edit.",
             *(describe(edited), run),
+            "Name it in a _target_" if is_in_main else f"Add ++model.imports=[{edited[0]}]",
         )
 
 
-def _hashes(names: Sequence[str]) -> dict[str, str]:
-    if not names:
-        return {}
-    code = CodeReader().snapshot(names)
-    return {label: value for label, value in code.hashes.items() if label not in code.runtime_changes}
+def _hashes(names: Iterable[str]) -> dict[str, str]:
+    reader, found = CodeReader(), {}
+    for name in sorted(names):
+        if name.startswith(_IN_MAIN):
+            if inspect.isclass(kind := vars(sys.modules["__main__"]).get(name.removeprefix(_IN_MAIN))):
+                found[name] = _hash_methods(kind)
+        elif (spec := reader.locator.find(name)) and spec.origin and (file := reader.read(name, spec.origin)):
+            found[name] = file.syntax_hash
+    return found
+
+
+def _hash_methods(kind: type) -> str:
+    """The globals that they read do not count, since the run itself may change those."""
+    source, hashes = MainSource(), {}
+    for name, member in sorted(vars(kind).items()):
+        if inspect.isroutine(member) and inspect.isfunction(function := inspect.unwrap(member)):
+            hashes[name] = [*map(hash_tree, source.function_nodes(function.__code__))] or [hash_code(function.__code__)]
+    return digest(hashes)

@@ -14,7 +14,7 @@ from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.version import late_files_now
 from runner.sharing import donors
 from runner.sharing.eligibility import course_of, family_of
-from runner.sharing.setting import initial_model, setting_of
+from runner.sharing.setting import UNNAMED_CODE, initial_model, setting_of
 from runner.state.checkpoints import read_checkpoint
 from runner.state.manifest import DamagedCheckpoint
 from runner.task import Batch
@@ -47,10 +47,11 @@ class Sharing:
         example: Batch,
         numerics: dict[str, Any],
         parallel: Parallel,
+        unnamed_code: dict[str, str] | None,
     ) -> None:
         self.job, self.directory, self.runner, self.parallel = job, directory, runner, parallel
         self.course = course_of(job, runner.progress, runner.scheduler, runner.callbacks.objects)
-        self._setting = functools.partial(setting_of, job, runner, data, example, numerics)
+        self._setting = functools.partial(setting_of, job, runner, data, example, numerics, unnamed_code)
         self._record: dict[str, Any] | None = None
 
     def find(self, start: int, checkpoint: dict[str, Any] | None) -> SharedSteps | None:
@@ -98,7 +99,7 @@ class Sharing:
             return {"setting": setting, "sweep": self.job.branch_plan and self.job.branch_plan.id}
         before = donors.record_of(self.directory)
         then = before.get("setting") or {}
-        return before if then == self._setting() | {_INITIAL: then.get(_INITIAL)} else None
+        return None if _difference(self._setting() | {_INITIAL: then.get(_INITIAL)}, then) else before
 
     def _read(self, offer: donors.Offer, checkpoint: dict[str, Any] | None) -> SharedSteps | None:
         """A run that has a `checkpoint` of its own keeps the history up to that."""
@@ -123,5 +124,6 @@ class Sharing:
 
 
 def _difference(own: dict[str, Any], other: dict[str, Any]) -> str | None:
-    differing = [key for key in own | other if own.get(key) != other.get(key)]
+    unrecorded = {UNNAMED_CODE} - other.keys()  # An earlier release did not look for that.
+    differing = [key for key in own | other if own.get(key) != other.get(key) and key not in unrecorded]
     return f"it differs from this one in its {' and '.join(differing)}" if differing else None

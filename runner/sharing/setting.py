@@ -17,8 +17,17 @@ from runner.state.tensor_file import checksum
 from runner.task import Batch
 from runner.train.runner import Runner
 
+UNNAMED_CODE = "unnamed code"
 
-def setting_of(job: Job, runner: Runner, data: FittedData, example: Batch, numerics: dict[str, Any]) -> dict[str, Any]:
+
+def setting_of(
+    job: Job,
+    runner: Runner,
+    data: FittedData,
+    example: Batch,
+    numerics: dict[str, Any],
+    unnamed_code: dict[str, str] | None,
+) -> dict[str, Any]:
     """It runs none of the user's code, which might move a generator of theirs."""
     run, attributes = job.config.run, runner.validation.best.attributes
     return {
@@ -31,6 +40,7 @@ def setting_of(job: Job, runner: Runner, data: FittedData, example: Batch, numer
         "run.log_every": run.log_every,
         "run.eval_batch_size": [loader.batch_size for loader in runner.validation.val_loaders.values()],
         "library versions": digest(versions()),
+        **({UNNAMED_CODE: unnamed_code} if unnamed_code else {}),
         # A donor must have recorded these beside its best weights.
         **({"scheduled attributes": "recorded"} if attributes else {}),
     }

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from runner.errors import UsageError
 from tests.editing import JOB, NET, forget_imports, write, write_table
 from tests.resuming import train
 from tests.runs import ENV, directory
@@ -42,7 +43,7 @@ def test_an_edit_to_a_registered_class_is_warned_of(caplog, first):
     for _ in range(2):
         caplog.clear()
         train(*BY_NAME)
-        assert "zoo.py has changed since" in caplog.text
+        assert "zoo has changed since" in caplog.text
 
 
 def test_a_longer_run_takes_no_steps_that_an_earlier_class_has_trained():
@@ -53,16 +54,36 @@ def test_a_longer_run_takes_no_steps_that_an_earlier_class_has_trained():
     assert "shared_from" in (directory(train(*BY_NAME, "train.epochs=4")) / "provenance.json").read_text()
 
 
+def test_the_advice_makes_the_module_count():
+    register("ReLU")
+    train(*BY_NAME, "++model.imports=[zoo]")
+    register("Tanh")
+    with pytest.raises(UsageError, match=r"zoo\.py has changed"):
+        train(*BY_NAME, "++model.imports=[zoo]")
+
+
+def test_a_run_without_a_record_of_that_code_still_gives_its_steps(monkeypatch):
+    register("ReLU")
+    with monkeypatch.context() as patch:
+        patch.setattr("runner.experiment.hazard_checks.find_unnamed_code", lambda *_: {})
+        train(*BY_NAME)
+    assert "shared_from" in (directory(train(*BY_NAME, "train.epochs=3")) / "provenance.json").read_text()
+
+
 SCRIPT = """
 import runner
 from torch import nn
 
+SHAPES = []
+
 @runner.register_layer
 class Gate(nn.Module):
     def forward(self, x):
+        SHAPES.append(x.shape)
         return x.{}()
 
-runner.run(["model=layers", "model.layers=[Flatten,Gate,Linear]", "train.max_steps=2"])
+for _ in range(2):
+    runner.run(["model=layers", "model.layers=[Flatten,Gate,Linear]", "train.max_steps=2"])
 """
 
 
@@ -70,4 +91,4 @@ def test_so_is_an_edit_to_a_layer_that_the_script_itself_registers():
     for function, warns in ("tanh", False), ("neg", True):
         write({"script.py": SCRIPT.format(function)})
         done = subprocess.run([sys.executable, "script.py"], env=ENV, capture_output=True, text=True, check=True)
-        assert ("__main__.Gate has changed since" in done.stderr) == warns
+        assert ("__main__.Gate has changed since" in done.stderr, "SHAPES" in done.stderr) == (warns, False)
