@@ -169,6 +169,7 @@ def build_components(
             steps_per_epoch=progress.steps_per_epoch,
             monitor=monitor or "val/loss",
             mode=monitor_mode,
+            on_gpu=learning_rates.optimizers if learning_rates else (),
         )
         from_python = [(callback, None) for callback in extra_callbacks]
         callbacks = Callbacks([*_configured_callbacks(config), *from_python], module, parallel.callback_context)

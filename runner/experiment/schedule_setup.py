@@ -27,13 +27,15 @@ def build_scheduler(
     steps_per_epoch: int,
     monitor: str,
     mode: Literal["min", "max"],
+    on_gpu: Sequence[Optimizer] = (),
 ) -> Scheduler:
     """Bind the schedules to their targets. Call it before any state is loaded into the optimizers.
 
     `base` holds the config's optimizer keys, and `roots` the model, the loss and the task.
+    `on_gpu` are the optimizers that read their learning rates there.
     """
     targets = {f"scheduler.{name}.target": spec.target for name, spec in options.items() if spec.type != TORCH}
-    setters = resolve_targets(targets, optimizers=optimizers, base=base, roots=roots)
+    setters = resolve_targets(targets, optimizers=optimizers, base=base, roots=roots, on_gpu=on_gpu)
     schedules: dict[str, Schedule] = {}
     for name, spec in options.items():
         where, length = f"scheduler.{name}", run_length(spec.unit, steps, steps_per_epoch)
@@ -70,6 +72,7 @@ def resolve_targets(
     optimizers: Mapping[str, Optimizer],
     base: Mapping[str, Any],
     roots: Mapping[str, object],
+    on_gpu: Sequence[Optimizer] = (),
 ) -> dict[str, Setter]:
     """A setter for each target, by its config key. The optimizers must still hold their configured values."""
     found: dict[str, Sequence[Slot]] = {}
@@ -95,7 +98,7 @@ def resolve_targets(
             continue
         root, _, rest = target.partition(".")
         if root == "optimizer":
-            found[where] = find_group_slots(rest, optimizers, base, where)
+            found[where] = find_group_slots(rest, optimizers, base, where, on_gpu)
         else:
             from runner.custom_schedules.targets import find_attribute_slots
 

@@ -1,7 +1,7 @@
 """The slots of a target such as `optimizer.lr`, which are the values that it names, and the setter that writes them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Protocol
@@ -106,9 +106,13 @@ def _hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def find_group_slots(
-    path: str, optimizers: Mapping[str, Optimizer], base: Mapping[str, Any], where: str
+    path: str, optimizers: Mapping[str, Optimizer], base: Mapping[str, Any], where: str, on_gpu: Iterable[Optimizer]
 ) -> list[GroupSlot]:
-    """The slots for `[phase.][group.]hyperparameter`. Unless a group is named, each keeps its ratio to the base."""
+    """The slots for `[phase.][group.]hyperparameter`. Unless a group is named, each keeps its ratio to the base.
+
+    The optimizers `on_gpu` read their learning rates there, as float32.
+    """
+    float32_groups = {id(group) for optimizer in on_gpu for group in optimizer.param_groups}
     parts = path.split(".")
     size = 2 if parts[-1].isdecimal() else 1
     name, hyperparam = ".".join(parts[:-size]), ".".join(parts[-size:])
@@ -131,7 +135,7 @@ def find_group_slots(
             if specificity < 2:
                 bases = _hyperparameters(optimizer.defaults) | (_hyperparameters(base) if specificity == 0 else {})
                 own = numbers[hyperparam]
-                if hyperparam == "lr" and _has_device_rate(group, base):
+                if hyperparam == "lr" and id(group) in float32_groups:
                     own = torch.as_tensor(own, dtype=torch.float32)  # Stored runs took their ratios from this value.
                 slot.scale = _scale(own, bases.get(hyperparam, numbers[hyperparam]))
             if specificity and _shares_tensor(slot.get(), hyperparam, optimizers):
@@ -142,11 +146,6 @@ def find_group_slots(
     if not available:
         raise UsageError(f"{where}: there is no parameter group or phase named {name!r}. {suggest(name, names)}")
     raise UsageError(f"{where}: the optimizer has no number {hyperparam!r} to set. {suggest(hyperparam, available)}")
-
-
-def _has_device_rate(group: Mapping[str, Any], base: Mapping[str, Any]) -> bool:
-    """Whether runner has fused this group on a GPU, where the step reads its learning rate as a float32."""
-    return bool(group.get("fused")) and "fused" not in base and any(param.is_cuda for param in group["params"])
 
 
 def _scale(own: Any, base: Any) -> tuple[float, float] | None:

@@ -114,8 +114,12 @@ def test_a_setter_is_constructed_with_the_configured_float(project):
 
 
 @pytest.mark.cuda
-def test_a_group_keeps_the_ratio_that_release_1_gave_it(project):
-    rates, group = [], "optimizer.groups=[{name:b,match:'*.bias',lr:0.0007}]"
-    job = ["run.device=cuda", "train.max_steps=1", "optimizer.lr=0.001", group]
+@pytest.mark.parametrize(
+    ("overrides", "of_group", "dtype"),
+    [([], "", torch.float32), (["++optimizer.fused=null"], "", torch.float32), ([], ",fused:true", torch.float64)],
+)
+def test_a_group_keeps_the_ratio_that_release_1_gave_it(project, overrides, of_group, dtype):
+    rates, group = [], f"optimizer.groups=[{{name:b,match:'*.bias',lr:0.0007{of_group}}}]"
+    job = ["run.device=cuda", "train.max_steps=1", "optimizer.lr=0.001", group, *overrides]
     runner.run(job, callbacks=[lambda run: rates.extend(group["lr"] for group in run.optimizers["main"].param_groups)])
-    assert sorted(rates) == [torch.tensor(0.0007).item(), 0.001]
+    assert sorted(rates) == [torch.tensor(0.0007, dtype=dtype).item(), 0.001]
