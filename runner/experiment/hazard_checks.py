@@ -5,15 +5,13 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from runner.config import Job
-from runner.data.devices import named_tensors
+from runner.data.checksums import dense_checksums
 from runner.distributed.context import Distributed
 from runner.experiment.build import Components
 from runner.hazards.data_caches import clear_if_data_has_changed
 from runner.hazards.unnamed_code import find_unnamed_code
 from runner.rundir.fingerprints import digest
 from runner.rundir.version_recorder import VersionRecorder
-from runner.state.codec import is_dense
-from runner.state.tensor_file import checksum
 from runner.train.rollback import modules_in
 
 
@@ -32,8 +30,7 @@ def record_hazards(job: Job, components: Components) -> dict[str, Any]:
     if job.code and (unnamed := find_unnamed_code(objects, job.code)):
         record["unnamed_code"] = unnamed
     if job.config.data.named_code():
-        tensors = [checksum(tensor) for _, tensor in named_tensors(components.example) if is_dense(tensor)]
-        record["first_rows"] = digest([components.data.counts, tensors])
+        record["first_rows"] = digest([components.data.counts, dense_checksums(components.example)])
     return record
 
 

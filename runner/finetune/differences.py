@@ -16,7 +16,6 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
-from runner.rundir.json_files import read_json
 from runner.rundir.version import changed_in_both, describe, differences, images_now
 from runner.samplers.options import has_token_budget, parse_sampler
 
@@ -70,7 +69,7 @@ def _scored_rows(train: Mapping[str, Any]) -> Any:
 
 def warn_if_splits_mix(job: Job, run: RunDirectory) -> None:
     """A split is drawn from all the rows, so a few more rows move many others from one split to another."""
-    cause = _changed_split(job, _stored_groups(run).get("data"), read_json(run.model)) or _changed_files(job, run)
+    cause = _changed_split(job, _stored_groups(run).get("data"), run.read_model()) or _changed_files(job, run)
     _warn_of_moved_rows(job, run, cause)
 
 
@@ -129,7 +128,7 @@ def warn_if_rows_shift(old: Mapping[str, Any], config: Config, step: int, loader
 
 def _stored_groups(run: RunDirectory) -> dict[str, Any]:
     """The run's config. If that is lost, model.json still has its data, loss and task."""
-    return run.read_config_fast() or read_json(run.model) or {}
+    return run.read_config_fast() or run.read_model() or {}
 
 
 def _changed_files(job: Job, run: RunDirectory) -> str | None:

@@ -10,7 +10,6 @@ from runner.custom_schedules.attributes import ScheduledAttributes
 from runner.errors import UsageError
 from runner.rundir.identity import config_diff
 from runner.schedule.options import targets_in
-from runner.train.best import Copies
 from runner.train.rollback import restoring_state
 from runner.train.validation import Validation
 
@@ -38,12 +37,11 @@ def why_best_is_stale(
 def _scores_as_before(validation: Validation) -> bool:
     """Many of a model's arguments leave its outputs alone, and only a validation of the best weights can tell which."""
     best, evaluator = validation.best, validation.evaluator
-    assert best.weights is not None
     if not best.metrics or not all(name.startswith("val/") for name in best.metrics):
         return False  # There are no validation rows, or only a callback knows the score.
     latest = best.copy_weights()
     with restoring_state([evaluator.task, *best.aux_modules.values()]):
-        best.load_weights(Copies(best.weights, best.aux_weights, best.scheduled), evaluator.device)
+        best.load_weights(best.best_copies, evaluator.device)
         now, _ = validation.score()
         best.load_weights(latest, evaluator.device)
     pairs = ((before, now.get(name, math.nan)) for name, before in best.metrics.items())

@@ -11,10 +11,8 @@ from typing import Any
 
 from runner.rundir.fingerprints import digest
 from runner.rundir.version import changed_in_both, describe
-from runner.user_code.live.bytecode import hash_code
 from runner.user_code.live.main_source import MainSource
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
-from runner.user_code.syntax import hash_tree
 
 log = logging.getLogger(__name__)
 
@@ -66,5 +64,5 @@ def _hash_methods(kind: type) -> str:
     source, hashes = MainSource(), {}
     for name, member in sorted(vars(kind).items()):
         if inspect.isroutine(member) and inspect.isfunction(function := inspect.unwrap(member)):
-            hashes[name] = [*map(hash_tree, source.function_nodes(function.__code__))] or [hash_code(function.__code__)]
+            hashes[name] = source.function_hashes(function.__code__)
     return digest(hashes)

@@ -108,7 +108,7 @@ class FrozenSource:
 
     def _initial_states(self, run: RunDirectory, config: dict[str, Any]) -> Iterator[Any]:
         """The modules as the run's first attempt built them."""
-        stored = next(_checkpoint_states(run), None) or read_json(run.model)
+        stored = next(_checkpoint_states(run), None) or run.read_model()
         if stored is None:
             raise UsageError("it has neither an intact checkpoint nor a model.json")
         schema = Schema.from_dict(stored["schema"])

@@ -94,7 +94,7 @@ def _other_data_of_source(run: RunDirectory, config: dict[str, Any], data: dict[
     if not records or not (parent := Origin.read(owning_run(records), ancestors - 1)):
         return []
     shared = [name for name in data if name in parent.fingerprints.data]
-    split_keys = split_changes(_data_group(owning_run(records)), _data_group(run.path))
+    split_keys = split_changes(_data_group(owning_run(records)), with_named_target(group, run.read_model()))
     found = [*parent.other_data] if shared or split_keys is not None else []
     differing = [name for name in shared if parent.fingerprints.data[name] != data[name]]
     found += [f"the run started from {source}, which trained on another {name}" for name in differing]

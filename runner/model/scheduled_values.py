@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,13 +32,12 @@ class ScheduledValues:
         return bool(self.targets or self.setters)
 
     @classmethod
-    def of_run(cls, run: RunDirectory, recorded: Any) -> Self:
-        """`recorded` is what the run's result or checkpoint holds for the weights in question."""
+    def of_run(cls, run: RunDirectory) -> Self:
+        """What the run's config schedules, as yet without values."""
         targets = targets_in(next(stored_configs(run), {}))
-        values = typed.check(dict[str, float | None] | None, recorded, f"{run.result}: scheduled") or {}
         named = [target for target in targets if isinstance(target, str) and not target.startswith("optimizer.")]
         setters = [str(target.get("_target_")) for target in targets if isinstance(target, Mapping)]
-        return cls(dict.fromkeys(named) | values, setters)
+        return cls(dict.fromkeys(named), setters)
 
     @classmethod
     def of_export(cls, path: Path) -> Self:
@@ -46,6 +45,15 @@ class ScheduledValues:
             stored = read_metadata(path, SCHEDULED_KEY)
             return typed.parse(cls, {key: stored[key] for key in ("targets", "setters")}, "")
         return cls()
+
+    @property
+    def sets_model(self) -> bool:
+        return any(target.startswith("model.") for target in self.targets)
+
+    def with_values(self, recorded: Any, run: RunDirectory) -> Self:
+        """`recorded` is what the run's result or checkpoint holds for the weights in question."""
+        values = typed.check(dict[str, float | None] | None, recorded, f"{run.result}: scheduled") or {}
+        return replace(self, targets=self.targets | values)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -58,12 +58,12 @@ class StoredModel:
         if not run.model.is_file() and not run.config.is_file() and not run.has_checkpoint():
             raise UsageError(f"{path} is not a run directory: it has no {DESCRIPTION}. {_how_to_name_a_run(path)}")
         recovery = Recovery(run, FrozenSource(stored_code=stored_code))
-        has_scheduled = any(target.startswith("model.") for target in ScheduledValues.of_run(run, None).targets)
-        weights, scheduled = at_step or recovery.read_best(has_scheduled)
+        scheduled = ScheduledValues.of_run(run)
+        weights, values = at_step or recovery.read_best(scheduled.sets_model)
         description, origin = recovery.read(DESCRIPTION), Origin.read(path)
         if origin and at_step:
             origin = replace(origin, test_loss=None)
-        return cls(path, description, weights, origin, ScheduledValues.of_run(run, scheduled))
+        return cls(path, description, weights, origin, scheduled.with_values(values, run))
 
     def build(self, device: torch.device, *, trust_code: bool = False, stored_code: bool = False) -> Predictor:
         description, names = self.description, named_code(self.description)

@@ -7,13 +7,11 @@ from typing import Any
 from torch import nn
 
 from runner.config import Job
-from runner.data.devices import named_tensors
+from runner.data.checksums import dense_checksums
 from runner.data.schema import FittedData
 from runner.rundir.fingerprints import digest
 from runner.rundir.provenance import versions
 from runner.sharing.eligibility import family_of
-from runner.state.codec import is_dense
-from runner.state.tensor_file import checksum
 from runner.task import Batch
 from runner.train.runner import Runner
 
@@ -33,7 +31,7 @@ def setting_of(
     return {
         "code": family_of(job),  # A run may be resumed under edited code.
         # This notices much of a change to files that the user's dataset opens by itself, which have no fingerprint.
-        "data": digest([json.dumps(data.schema.to_dict(), default=str), data.counts, _checksums(example)]),
+        "data": digest([json.dumps(data.schema.to_dict(), default=str), data.counts, dense_checksums(example)]),
         **numerics,
         "device": runner.device.type,
         "run.graph": run.graph is True,
@@ -50,8 +48,4 @@ def initial_model(runner: Runner, sharded_checksums: list[str]) -> str:
     """The user's constructors may read files too, such as pretrained weights. Call this before any state is loaded."""
     modules = nn.ModuleList([runner.model, runner.validation.best.aux_modules])
     layers = re.sub(r"0x[0-9a-f]+", "", repr(modules))
-    return digest([layers, sharded_checksums + _checksums([*modules.parameters(), *modules.buffers()])])
-
-
-def _checksums(tensors: Any) -> list[str]:
-    return [checksum(tensor) for _, tensor in named_tensors(tensors) if is_dense(tensor)]
+    return digest([layers, sharded_checksums + dense_checksums([*modules.parameters(), *modules.buffers()])])

@@ -76,12 +76,16 @@ class BestTracker:
         )
 
     @property
+    def best_copies(self) -> Copies:
+        assert self.weights is not None, "a validation comes first"
+        return Copies(self.weights, self.aux_weights, self.scheduled)
+
+    @property
     def out_of_patience(self) -> bool:
         return self.patience is not None and self.validations_since_best >= self.patience
 
     def load_best_weights(self, last_step: int, device: torch.device) -> None:
-        assert self.weights is not None, "the last step is always validated"
-        self.load_weights(Copies(self.weights, self.aux_weights, self.scheduled), device)
+        self.load_weights(self.best_copies, device)
         if self.attributes and not self.scheduled and self.step != last_step:
             log.warning(
                 "The checkpoint has no record of what schedules had set in the model at step %s. "

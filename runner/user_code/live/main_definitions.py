@@ -19,7 +19,7 @@ from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from runner.user_code.discovery import ModuleLocator
-from runner.user_code.live.bytecode import globals_read, hash_code, modules_imported
+from runner.user_code.live.bytecode import globals_read, modules_imported
 from runner.user_code.live.imported_modules import outdated
 from runner.user_code.live.main_source import MainSource
 from runner.user_code.syntax import hash_tree
@@ -150,11 +150,10 @@ class MainDefinitions:
 
     def _function_parts(self, function: FunctionType) -> Iterator[Any]:
         code = function.__code__
-        nodes = self.source.function_nodes(code)
-        yield from map(hash_tree, nodes) if nodes else [hash_code(code)]
+        yield from self.source.function_hashes(code)
         yield from bound_values(function)
         self.modules.update(modules_imported(code))
-        for node in nodes:
+        for node in self.source.function_nodes(code):
             for decorator in getattr(node, "decorator_list", ()):
                 self._pending += self._names_in(decorator)
         for name, attribute in globals_read(code):

@@ -15,8 +15,8 @@ from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 from runner.user_code.live.assignments import place_of
-from runner.user_code.live.bytecode import compile_by_name, find_code, first_line, functions_in, nested_code
-from runner.user_code.syntax import parse
+from runner.user_code.live.bytecode import compile_by_name, find_code, first_line, functions_in, hash_code, nested_code
+from runner.user_code.syntax import hash_tree, parse
 
 _MAX_LITERAL = 10_000
 _VOLATILE = re.compile(
@@ -55,6 +55,10 @@ class MainSource:
         # A notebook's cell is no file and cannot change, and its statements are compiled one by one, to other bytecode.
         same = find_code(parsed.code, code) if os.path.isfile(code.co_filename) else code
         return parsed.functions.get((same.co_name, same.co_firstlineno), []) if same else []
+
+    def function_hashes(self, code: CodeType) -> list[str]:
+        """Those of a function's syntax trees, or else that of its bytecode."""
+        return [*map(hash_tree, self.function_nodes(code))] or [hash_code(code)]
 
     def volatile_assignment(self, name: str, depth: int = 0) -> ast.expr | None:
         """What was assigned to a global, if that depends on the clock or the like. Its value would never recur."""
