@@ -57,11 +57,12 @@ def attempt(
             lambda: starting_schemas(config, start.checkpoint, start.warm_start)
         )
         hazard_checks.clear_stale_caches(job, recorder, distributed)
-        components = build_components(config, device, distributed, schema, inherited_schema, callbacks)
+        with hazard_checks.watching_opened_files(job, recorder) as opened_files:
+            components = build_components(config, device, distributed, schema, inherited_schema, callbacks)
         components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)
-            hazards = hazard_checks.record_hazards(job, components) if recorder else {}
+            hazards = hazard_checks.record_hazards(job, components, opened_files) if recorder else {}
             built = components.data, components.example, components.numerics, components.parallel
             sharing = Sharing(job, directory, runner, *built, hazards.get("unnamed_code"))
         cleanup.callback(runner.checkpointer.saver.close)

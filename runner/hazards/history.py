@@ -3,6 +3,7 @@
 from typing import Any
 
 from runner.hazards.first_rows import warn_if_rows_differ
+from runner.hazards.opened_files import warn_if_changed
 from runner.hazards.unnamed_code import warn_if_edited
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
@@ -10,18 +11,19 @@ from runner.rundir.provenance import read_attempts
 
 
 def warn_of_history(run: RunDirectory) -> None:
-    attempts = _lasting(read_attempts(run))
+    attempts = lasting_attempts(run)
     warn_if_edited(run, attempts)
+    warn_if_changed(run, attempts)
     fingerprints = Fingerprints.read(run) if len(attempts) > 1 else None
     # A run that was resumed across a change of its code or data has a warning of its own.
     if fingerprints and not fingerprints.changes:
         warn_if_rows_differ(run, attempts)
 
 
-def _lasting(attempts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def lasting_attempts(run: RunDirectory) -> list[dict[str, Any]]:
     """Leave out each attempt whose steps a later one has trained again, as it had saved none of them."""
     kept: list[dict[str, Any]] = []
-    for attempt in reversed(attempts):
+    for attempt in reversed(read_attempts(run)):
         if isinstance(attempt.get("step"), int) and (not kept or attempt["step"] < kept[-1]["step"]):
             kept.append(attempt)
     return kept[::-1]

@@ -1,0 +1,53 @@
+"""Files that the user's code opens by itself while a run is built, such as a table that a dataset's source names.
+
+They are no part of the run's version, because only running the code shows them. But a later change gets a warning.
+"""
+
+import functools
+import hashlib
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from runner.rundir.version import changed_in_both, describe
+
+log = logging.getLogger(__name__)
+
+_HASHED_BYTES = 16 * 2**20
+"""Of a larger file only these and its size count, so that a start does not wait for all of a memory map."""
+
+
+def hash_files(paths: Sequence[str]) -> dict[str, str]:
+    """Those that are gone or cannot be read are left out."""
+    found = {}
+    for path in filter(os.path.isfile, paths):
+        try:
+            status = os.stat(path)
+            found[path] = _hash_start(os.path.abspath(path), status.st_size, status.st_ctime_ns)
+        except OSError:
+            continue
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _hash_start(path: str, size: int, changed_at: int) -> str:
+    """The trials of a sweep open the same files. `changed_at` is there to outdate the cached value."""
+    with open(path, "rb") as file:
+        return hashlib.sha256(b"%d " % size + file.read(_HASHED_BYTES)).hexdigest()
+
+
+def changed_files(attempts: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The files that are no longer as one of these attempts, from a run's provenance, has read them."""
+    records = [record for attempt in attempts if isinstance(record := attempt.get("opened_files"), dict)]
+    return sorted({path for record in records for path in changed_in_both(record, hash_files([*record]))})
+
+
+def warn_if_changed(run: object, attempts: Sequence[Mapping[str, Any]]) -> None:
+    if changed := changed_files(attempts):
+        log.warning(
+            "%s has changed since your code read it for %s, so the run's scores may not be those of the present file. "
+            "Add run.resume=restart to train again. To have each version of the file in a run of its own, pass it as "
+            "an argument whose name ends in _path, and add run.resume=fork.",
+            *(describe(changed), run),
+        )

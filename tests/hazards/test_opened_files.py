@@ -1,0 +1,105 @@
+"""The user's code opens a file that no `path` argument names."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from runner.rundir.provenance import read_attempts
+from tests.editing import JOB, NET, forget_imports, write, write_table
+from tests.resuming import train
+from tests.runs import directory
+
+ROWS = """
+import numpy as np, torch
+
+def rows(csv_file="d.csv"):
+    table = torch.tensor(np.loadtxt(csv_file, delimiter=",", skiprows=1)).float()
+    return torch.utils.data.TensorDataset(table[:, :1], table[:, 1].long())
+"""
+OWN_ROWS = ["data=custom", "data.train._target_=rows.rows", "train.max_steps=4"]
+READS_AT_IMPORT = "import json, pathlib\nRATE = json.loads(pathlib.Path(__file__).with_name('rate.json').read_text())\n"
+WARNING = "has changed since your code read it"
+
+
+@pytest.fixture(autouse=True)
+def _files(project):
+    write_table()
+    write({"rows.py": ROWS, "rate.json": "0.1", "net.py": READS_AT_IMPORT + NET.replace("0.1", "RATE")})
+
+
+def opened(result):
+    return sorted(read_attempts(directory(result))[-1].get("opened_files", ()))
+
+
+@pytest.mark.parametrize("first", [[], ["run.pause_at=2"]], ids=["finished", "paused"])
+def test_a_replaced_file_is_warned_of_each_time(caplog, first):
+    train(*OWN_ROWS, *first)
+    write_table(rule=1)
+    for _ in range(2):
+        caplog.clear()
+        train(*OWN_ROWS)
+        assert f"d.csv {WARNING}" in caplog.text
+
+
+def test_a_file_that_is_saved_again_restored_or_deleted_gets_no_warning(caplog):
+    train(*OWN_ROWS)
+    write_table(rule=1)
+    write_table()
+    train(*OWN_ROWS)
+    Path("d.csv").unlink()
+    train(*OWN_ROWS)
+    assert WARNING not in caplog.text
+
+
+def test_a_restart_trains_on_the_present_file(caplog):
+    first = train(*OWN_ROWS)
+    write_table(rule=1)
+    train(*OWN_ROWS, "run.resume=restart")
+    assert train(*OWN_ROWS)["metrics"] != first["metrics"]
+    assert WARNING not in caplog.text
+
+
+def test_what_a_module_read_at_import_counts_for_the_later_runs_of_its_process(caplog):
+    assert [opened(train(*JOB, f"seed={seed}")) for seed in (0, 1)] == [["rate.json"], ["rate.json"]]
+    write({"rate.json": "0.5"})
+    train(*JOB, "seed=2")  # The module still has the old rate.
+    assert f"rate.json {WARNING}" in caplog.text
+    caplog.clear()
+    forget_imports()
+    train(*JOB, "seed=3")
+    assert WARNING not in caplog.text
+
+
+def test_what_another_trial_has_read_does_not_count():
+    shutil.copy("d.csv", "other.csv")
+    train(*OWN_ROWS)
+    assert opened(train(*OWN_ROWS, "+data.train.csv_file=other.csv")) == ["other.csv"]
+
+
+def test_a_longer_run_takes_no_steps_that_were_trained_with_an_earlier_file():
+    train(*OWN_ROWS, "train.eval_every=2")
+    table = Path("d.csv").read_text()
+    write({"d.csv": table.replace("\n2.1,", "\n2.2,")})  # The number of rows and the first ones stay the same.
+    shared = [
+        "shared_from" in read_attempts(directory(train(*OWN_ROWS, "train.eval_every=2", f"train.max_steps={steps}")))[0]
+        for steps in (6, 8)
+    ]
+    assert shared == [False, True]
+
+
+def test_only_the_projects_own_inputs_are_recorded(tmp_path_factory):
+    outside = tmp_path_factory.mktemp("data") / "far.txt"
+    images = {f"images/{number}.png": "" for number in range(30)}
+    write({outside: "", ".env": "", "named.txt": "", "own.egg-info/PKG-INFO": "", **images})
+    reads = [str(outside), ".env", "named.txt", "own.egg-info/PKG-INFO", *images, "/proc/self/stat", "made.txt"]
+    code = f"""
+def busy(extra_path):
+    open("made.txt", "w").close()
+    for path in {reads!r}:
+        open(path).close()
+    return rows()
+"""
+    write({"rows.py": ROWS + code})
+    result = train(*OWN_ROWS, "data.train._target_=rows.busy", "+data.train.extra_path=named.txt")
+    assert opened(result) == sorted([str(outside), "d.csv", *list(images)[:10]])
