@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.distributed.world import World
 from runner.errors import LaunchError
+from runner.rundir.directory import same_command
 from runner.text_tables import aligned_lines, printable
 
 _MAX_LINES = 30
@@ -73,10 +74,10 @@ def _format_number(value: Any) -> str:
     return f"{value:.4f}" if 0.001 <= abs(value) < 1e4 or not value else f"{value:.4g}"
 
 
-def format_result(result: Mapping[str, Any]) -> str:
+def format_result(result: Mapping[str, Any], resume: str) -> str:
     head = f"{result['status'].capitalize()} at step {result['step']} of {result['steps']} ({result['reason']})."
     if result["status"] == "paused":
-        head += " Run the same command to continue."
+        head += f" Run {same_command(resume)} to continue."
     if result["metrics"]:
         head += f" The best weights, from step {result['best_step']}, score:"
     return "\n".join(filter(None, [head, format_metrics(result["metrics"]), f"Directory: {result['dir']}"]))

@@ -94,7 +94,7 @@ def _train_one(config: DictConfig) -> None:
     join_tasks(job)
     result = launch(job, on_new_run=_log_similar_run)
     if World.from_environment().is_rank_zero:
-        print(format_result(result))
+        print(format_result(result, job.config.run.resume))
 
 
 def _log_similar_run(job: Job) -> None:

@@ -18,7 +18,7 @@ from runner.experiment.starting_point import StartingPoint, read_starting_point
 from runner.hazards.history import warn_of_history
 from runner.loggers.logger import Logger
 from runner.model.description import describe_model
-from runner.rundir.directory import RunDirectory
+from runner.rundir.directory import RunDirectory, same_command
 from runner.rundir.provenance import record_attempt
 from runner.rundir.tags import with_stored_labels
 from runner.rundir.version_recorder import VersionRecorder
@@ -85,10 +85,10 @@ def attempt(
                 hint_at_storing_once(run.checkpoint, components.best)
                 _announce(directory, components, runner, start.checkpoint)
         start = StartingPoint()  # This frees the states, which can be as large as the model.
-        return _train(runner, directory, save_first=starts_from_other_run)
+        return _train(runner, directory, run.resume, save_first=starts_from_other_run)
 
 
-def _train(runner: Runner, directory: RunDirectory, save_first: bool) -> dict[str, Any]:
+def _train(runner: Runner, directory: RunDirectory, resume: str, save_first: bool) -> dict[str, Any]:
     """Train until the run ends or pauses. A stop signal waits for the end of its step, and for a checkpoint."""
     with deferring_stop_signals(runner.policy.on_signal):
         if save_first:
@@ -101,7 +101,7 @@ def _train(runner: Runner, directory: RunDirectory, save_first: bool) -> dict[st
             raise
         if signum := runner.policy.agree_on_signal():
             advice = "see its result" if result["status"] == "finished" else "continue"
-            log.info("Saved at step %d in %s. Run the same command to %s.", runner.step, directory, advice)
+            log.info("Saved at step %d in %s. Run %s to %s.", runner.step, directory, same_command(resume), advice)
             raise Interrupted(signum)
     return result
 

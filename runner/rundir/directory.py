@@ -205,6 +205,11 @@ def is_final(result: Mapping[str, Any]) -> bool:
     return result.get("status") == "finished" or result.get("reason") == "diverged"
 
 
+def same_command(resume: str) -> str:
+    """The words for the command that continues a run, which under `restart` is not the one that was typed."""
+    return "the same command" + " without run.resume=restart" * (resume == "restart")
+
+
 def config_yaml(config: Mapping[str, Any]) -> str:
     import yaml
 

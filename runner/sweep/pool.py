@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from runner.errors import Interrupted
+from runner.rundir.directory import same_command
 from runner.rundir.lock import is_locked
 from runner.signals import deferring_stop_signals
 from runner.sweep.sweep import POLL_SECONDS, Sweep
@@ -42,7 +43,7 @@ class Pool:
                 self._fill()
             if self.signum:
                 self.worker_config.stop_file.touch()
-                log.info("Saving the running trials. Run the same command to continue.")
+                log.info("Saving the running trials. Run %s to continue.", same_command(first.job.config.run.resume))
                 # A job that waits in a cluster's queue has nothing to save, and will leave when it finds the file.
                 while any(self.worker_config.local or is_locked(trial.directory) for trial in self.running.values()):
                     self._collect()

@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from runner.errors import UsageError
-from runner.rundir.directory import RunDirectory
+from runner.rundir.directory import RunDirectory, same_command
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
-from runner.rundir.version import describe, differences
+from runner.rundir.version import Version, describe, differences
 from runner.sweep.halving import FollowFirstRun, SuccessiveHalving, cost, has_lost, is_pruned
 from runner.sweep.mirrored_study import MirroredStudy
 from runner.sweep.plans import Plan, RunOperations, combinations, label
 from runner.sweep.space import Space, propose, space_size
 from runner.sweep.study import Study, Trials
+from runner.sweep.study_version import changed_since_scored, has_scores, summarize
 from runner.sweep.trials import Outcome, Result, Trial
 from runner.typed import Count, Rule
 
@@ -75,9 +76,16 @@ class Search(Plan):
             "options": {"seed": options.seed, "prune_at": options.prune_at, "keep": options.keep},
             **({"mean_over": averaged} if averaged else {}),
         }
-        self.study = self._find_study(examples, metadata)
-        restart = examples[0].job.config.run.resume == "restart"
-        ended = [] if restart else [trial for trial in self.study.trials()[: self.points] if trial["state"] != "open"]
+        versions = [self.runs.version(trial.job) for trial in examples]
+        self._version, self._resume = summarize(versions), examples[0].job.config.run.resume
+        self.study = self._find_study(examples, versions, metadata)
+        restart = self._resume == "restart"
+        stored = [] if restart else self.study.trials()
+        self._changed = changed_since_scored(stored, self._version)
+        if self._changed:
+            changed = describe(self._changed)
+            log.warning("Earlier scores steer this search, and %s has changed since they were had. %s", changed, _FORK)
+        ended = [trial for trial in stored[: self.points] if trial["state"] != "open"]
         self.remaining = (self.points - len(ended)) * len(self.repeats)
         if self.remaining:
             self._dry_run(examples)
@@ -89,7 +97,7 @@ class Search(Plan):
         for number in range(self.size):
             point, repeat = divmod(number, len(self.repeats))
             if self._paused:  # What comes next depends on how that trial ends.
-                log.info("The search pauses with its trial. Run the same command to continue.")
+                log.info("The search pauses with its trial. Run %s to continue.", same_command(self._resume))
                 return
             if (values := self._values(point)) is None:
                 log.info("The search ends after %d trials, as it finds no values that it has not tried.", number)
@@ -122,7 +130,7 @@ class Search(Plan):
         """A pruned run is neither finished nor resumed, so nothing else compares it with the present code and data."""
         run = RunDirectory(trial.directory)
         changes = self.runs.version(trial.job).changes_since(run, stored) if (stored := Fingerprints.read(run)) else []
-        if changes := [change for change in changes if not change.is_missing]:
+        if not self._changed and (changes := [change for change in changes if not change.is_missing]):
             log.warning("Trials of this search were pruned under another version: %s. %s", describe(changes), _FORK)
 
     def _warn_if_data_has_changed(self, trial: Trial) -> None:
@@ -175,7 +183,7 @@ class Search(Plan):
             mean = cost(stored["cost"], result["monitor_mode"])  # Turning a cost again gives the score back.
             log.info("%s: mean %s %.4g", label(stored["values"]), result["monitor"], mean)
 
-    def _find_study(self, examples: list[Trial], metadata: dict[str, Any]) -> Study:
+    def _find_study(self, examples: list[Trial], versions: list[Version], metadata: dict[str, Any]) -> Study:
         """Scores of other code or data must not steer this search, so a study forks as a run does."""
         root = Path(examples[0].directory).parent
 
@@ -184,7 +192,6 @@ class Search(Plan):
             mirror = examples[0].job.config.run.mirror
             return MirroredStudy(path, identity, mirror) if mirror else Study(path, identity)
 
-        versions = [self.runs.version(trial.job) for trial in examples]
         hashes = {digest([version.code.hashes, version.data, version.inputs]) for version in versions}
         first, forked = study(metadata), metadata | {"versions": sorted(hashes)}
         # Versions that have the same hashes, such as those that differ in a late file, are numbered.
@@ -194,11 +201,15 @@ class Search(Plan):
             on_disk = (trial for trial in fork.trials() if trial.get("run") and (root / trial["run"]).is_dir())
             if all(map(self._has_same_run, on_disk)):
                 return fork
-        may_fork = examples[0].job.config.run.resume == "fork"
-        return fork if may_fork and not all(map(self._has_same_run, first.trials())) else first
+        if self._resume != "fork":
+            return first
+        is_same = not changed_since_scored(trials := first.trials(), self._version)
+        return first if is_same and all(map(self._has_same_run, trials)) else fork
 
     def _has_same_run(self, stored: dict[str, Any]) -> bool:
         """Whether a stored trial's values still lead to the run that its scores came from."""
+        if "version" in stored and not stored.get("run"):
+            return True  # It has not ended, and its run may be a fork. Its version has been compared.
         try:
             trial = self._make_trial(0, stored["values"] | self.repeats[0])
         except UsageError:
@@ -208,11 +219,18 @@ class Search(Plan):
     def _values(self, number: int) -> dict[str, str] | None:
         """A trial's values from the study. A new proposal is stored first, so a rerun gets the same one."""
 
+        def is_outdated(trials: Trials) -> bool:
+            return number >= len(trials) or not (
+                has_scores(trials[number]) or trials[number].get("version", {}) == self._version
+            )
+
         def add(trials: Trials) -> Trials:
             if number == len(trials) and (values := propose(self.space, trials, self.options.seed)):
                 trials.append({"values": values, "state": "open", "cost": None, "rungs": {}})
+            if number < len(trials) and is_outdated(trials):
+                trials[number]["version"] = self._version
             return trials
 
-        if number >= len(trials := self.study.trials()):
+        if is_outdated(trials := self.study.trials()):
             trials = self.study.update(add)
         return {key: trials[number]["values"][key] for key in self.space} if number < len(trials) else None

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -185,3 +186,40 @@ def test_the_best_runs_command_gives_that_run_after_a_config_file_was_edited(cli
     best = json.loads(cli("list", "--json").out)[0]
     assert best["epoch"] == 9
     assert Path(best["dir"]).name in cli(*command[3:]).out
+
+
+def studies(root="outputs"):
+    return [json.loads(path.read_text())["trials"] for path in Path(root).glob(".sweeps/*/study.json")]
+
+
+def test_a_search_knows_its_version_after_its_runs_are_deleted(cli):
+    search, warning = ["-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH], "the code has changed since"
+    assert cli(*search).status == 0
+    for run in Path("outputs").glob("d-*"):
+        shutil.rmtree(run)
+    for root, activation in ("same", "ReLU"), ("edited", "Tanh"):
+        write_net(activation, comment="# This is no change.\n")
+        shutil.copytree("outputs", root)
+        assert (warning in cli(*search, f"run.root={root}").err) == (root == "edited")
+    assert warning not in cli(*search, "run.resume=fork").err
+    assert cli(*search, "run.root=fresh").status == 0
+    assert (len(studies()), studies("fresh")[0] in studies()) == (2, True)
+
+
+def test_a_search_that_failed_before_any_score_goes_on_under_the_fixed_code(cli):
+    search = ["-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH]
+    write({"net.py": f"{NET}\nraise KeyError"})
+    assert cli(*search).status == 1
+    write_net()
+    for _ in range(2):
+        fixed = cli(*search)
+        assert (fixed.status, "has changed" in fixed.err) == (0, False)
+
+
+def test_a_search_that_pauses_in_a_forked_trial_keeps_its_study(cli):
+    assert cli(*JOB).status == 0
+    write_net("Tanh")
+    search = ["-m", *(key for key in JOB if "lr=" not in key), "optimizer.lr=0.03,0.01", *SEARCH, "run.resume=fork"]
+    for pause_at in (2, 4, "null"):
+        cli(*search, "hydra.sweeper.n_trials=1", f"run.pause_at={pause_at}")
+    assert [trial["values"] for trials in studies() for trial in trials] == [{"optimizer.lr": "0.03"}]
