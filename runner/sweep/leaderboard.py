@@ -137,12 +137,14 @@ class Leaderboard:
         A mean that lacks a fold or a pruned run may lack the hard one, so it ranks below all that are whole.
         """
         groups: dict[str, Group] = {}
-        pruned = set()
+        pruned, counted = set(), set()
         for entry, row in zip(self.entries, hparams, strict=True):
             shared = {key: value for key, value in row.items() if key not in (*SEED_KEYS, FOLD_KEY)}
             key = canonical(shared) if entry.version.is_comparable else entry.location
             if entry.state == "finished" and entry.hparams and entry.score(self.metric) is not None:
-                groups.setdefault(key, (shared, []))[1].append(entry)
+                if (repeat := (key, canonical(row))) not in counted:  # A run may have been copied, or trained twice.
+                    counted.add(repeat)
+                    groups.setdefault(key, (shared, []))[1].append(entry)
             elif entry.state == "pruned":
                 pruned.add(key)
 

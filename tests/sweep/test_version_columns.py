@@ -42,6 +42,13 @@ def test_seeds_on_a_replaced_file_are_kept_apart_and_those_on_one_file_are_avera
     assert seed_counts() == [1, 2]
 
 
+def test_a_seed_that_was_trained_in_two_places_counts_once():
+    write_table(40)
+    for more in "seed=0", "run.root=outputs/again", "seed=1":
+        train(*TABLE, more)
+    assert seed_counts() == [2]
+
+
 def test_a_comment_keeps_the_version_and_release_1_shares_it_where_the_bytes_agree():
     write_code(COUNTER)
     old, _ = directory(train(*CODED)), train(*CODED, "seed=1")
