@@ -15,6 +15,7 @@ from runner.mirror.remote import RemoteRun, StoredHead, find_remote, runs_with_i
 from runner.mirror.store import Conflict, Store, StoreError
 from runner.mirror.writer import MirrorWriter
 from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.json_files import read_json, write_json
 from runner.rundir.launcher_restarts import current_launch, is_launcher_restart
 from runner.rundir.lock import RunLocked
@@ -147,6 +148,8 @@ class WorkingCopy:
         def is_needed(name: str) -> bool:
             if name == "provenance.json":
                 return len(local.attempts) < len(remote.attempts)
+            if name == "fingerprints.json" and local.has_ended and (own := Fingerprints.read(self.directory)):
+                return not own.accepted  # What run.resume=force has accepted since the run ended is not uploaded.
             is_missing = step_of(name) is None and not (self.directory.path / name).exists()
             return not local.has_ended or "/" not in name or is_missing
 

@@ -132,6 +132,7 @@ def test_a_fork_is_found_again_by_another_machine(s3, project):
     assert trained("c", "old", "run.resume=fork")["id"] == first["id"]
     with pytest.raises(runner.UsageError, match=r"rows\.csv has changed"):
         trained("d", "third")
+    assert trained("d", "third", "run.resume=force")["id"] == trained("d", "third")["id"] == first["id"]
 
 
 def test_tags_given_to_a_finished_run_reach_the_mirror(s3):
