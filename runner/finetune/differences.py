@@ -21,6 +21,8 @@ from runner.samplers.options import has_token_budget, parse_sampler
 
 log = logging.getLogger(__name__)
 
+_DATA, _CODE = ("data", "images"), ("code", "setting")
+
 
 def leave_out(state: dict[str, Any], names: list[str], reason: str) -> None:
     if dropped := [name for name in names if state.pop(name, None)]:
@@ -36,7 +38,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
             return f"{run} has no readable config.yaml, so its {key} cannot be compared with this run's"
         return f"the {key} differs" if config_diff({key: old[key]}, {key: job.raw.get(key)}) else None
 
-    if data := differs("data") or _changed_files(job, run) or _changed_later(parent, ("data", "images")):
+    if data := differs("data") or _changed_files(job, run) or _changed_later(parent, _DATA, parent.step):
         leave_out(state, ["loader"], data)
     if loss := data or differs("loss"):  # Class weights, say, are part of a loss's state.
         leave_out(state, ["loss"], loss)
@@ -48,11 +50,13 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         or measure
         or differs("task")
         or _changed_code(job, run)
-        or _changed_later(parent, ("code", "setting"))
+        or _changed_later(parent, _CODE, parent.step)
     ):
         leave_out(state, ["best"], f"scores may not compare: {scores}")
         for schedule in state.get("scheduler", {}).values():
             schedule.pop("kind", None)  # A plateau's state is such a score. Without its kind, it is not loaded.
+    elif change := _changed_later(parent, _DATA + _CODE, parent.state["best"]["step"] or parent.step):
+        leave_out(state, ["best"], f"since its best score, {change}")
     target = str(job.config.optimizer.get("_target_"))
     classes = {saved["class"] for saved in state.get("optimizer", {}).values()}
     if str(old["optimizer"].get("_target_")) != target if "optimizer" in old else target.split(".")[-1] not in classes:
@@ -160,8 +164,8 @@ def _changed_code(job: Job, run: RunDirectory) -> str | None:
     return describe([f"{label} has changed" for label in sorted(changed)]) or None
 
 
-def _changed_later(parent: ParentState, kinds: tuple[str, ...]) -> str | None:
+def _changed_later(parent: ParentState, kinds: tuple[str, ...], step: int) -> str | None:
     """A run's fingerprints are those of its latest version, and an earlier state may belong to another."""
     changes = (Fingerprints.read(parent.run) or Fingerprints({}, {})).changes
-    later = [change["what"] for change in changes if change["kind"] in kinds and change["step"] >= parent.step]
+    later = [change["what"] for change in changes if change["kind"] in kinds and change["step"] >= step]
     return describe(later) or None

@@ -1,16 +1,23 @@
 """Which of a config's runs belongs to the present code and data.
 
-The first run has the config's id. A fork's id is a hash of that id and of the fingerprints, so no search is needed.
+The first run has the config's id. A fork's id is a hash of that id and of the fingerprints, so no search is needed,
+unless a file is gone.
 """
 
 import itertools
+import logging
+import os
 from collections.abc import Callable, Iterator
 
-from runner.rundir.directory import RunDirectory
+from runner.rundir.directory import RUN_NAME, RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
 from runner.rundir.lock import is_locked
-from runner.rundir.version import Version
+from runner.rundir.version import Version, describe
+
+log = logging.getLogger(__name__)
+
+_config_ids: dict[str, str] = {}
 
 
 def find_run(
@@ -22,6 +29,8 @@ def find_run(
     which to read a run's result and fingerprints, which for a mirrored run may be a copy.
     """
     first = RunDirectory.find(root, name, run_id(version.config))
+    if version.missing and (found := _latest_despite_missing(first, version)):
+        return found
     for fork_id in _fork_ids(first.id, version):
         fork = RunDirectory.find(root, name, fork_id)
         if not (known := records(fork)).path.is_dir():
@@ -30,6 +39,30 @@ def find_run(
             return fork
     is_taken = may_fork and not _is_unused(known := records(first)) and not _has_version(known, version, first=True)
     return fork if is_taken else first
+
+
+def _latest_despite_missing(first: RunDirectory, version: Version) -> RunDirectory | None:
+    """Of the runs that agree with all that is still there, the one that was trained last."""
+    stored = Fingerprints.read(first) or Fingerprints({}, {})
+    if not (gone := [name for name in sorted(version.missing) if stored.data.get(name) or name in stored.inputs]):
+        return None
+    root = first.path.parent
+    runs = [RunDirectory(root / name) for name in os.listdir(root) if RUN_NAME.fullmatch(name)]
+    runs = [run for run in runs if _config_id(run) == first.id and run.has_trained() and _has_version(run, version)]
+    runs.sort(key=lambda run: run.provenance.stat().st_mtime_ns if run.provenance.exists() else 0)
+    if len(runs) > 1:
+        log.warning(
+            "%s is gone, so it is not known which version is meant. This is %s, which was trained last, and not %s.",
+            *(describe(gone), runs[-1], describe(runs[:-1])),
+        )
+    return runs[-1] if runs else None
+
+
+def _config_id(run: RunDirectory) -> str | None:
+    """That of the first run of this run's config. It is cached, since each trial of a sweep asks for every run's."""
+    if run.id not in _config_ids and (config := run.read_config_fast()):
+        _config_ids[run.id] = run_id(config)
+    return _config_ids.get(run.id)
 
 
 def _fork_ids(config_id: str, version: Version) -> Iterator[str]:

@@ -27,6 +27,12 @@ def fingerprint_inputs(
     return {key: {"path": os.path.normpath(path), **entry} for key, (path, entry) in found.items() if entry}
 
 
+def input_keys(config: Mapping[str, Any]) -> set[str]:
+    """The keys that `fingerprint_inputs` gives if nothing is missing."""
+    has_source = (config.get("init") or {}).get("source")
+    return {key for key, _ in _named_files(config)} | ({"init.source"} if has_source else set())
+
+
 def fingerprint_read_files(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """By config key, what every attempt reads: the task's `path` and `paths` arguments, and a dataset's `paths`."""
     found = {}
@@ -94,7 +100,9 @@ def fingerprint_local_source(path: Path, init: Mapping[str, Any], manifest_only:
     if init.get("step") is not None and (config := parent.read_config_fast()):
         # A run's state at a step follows from these, whichever checkpoints it has now and however far it goes on.
         trained = Fingerprints.read(parent) or Fingerprints({}, {})
-        return {"hash": digest([run_id(config), trained.code_version, trained.data_version]), "step": init["step"]}
+        found = {"hash": digest([run_id(config), trained.code_version, trained.data_version]), "step": init["step"]}
+        changes = [change["step"] for change in trained.changes if change["step"] < init["step"]]
+        return found | ({"changes": changes} if changes else {})
     for checkpoint in [path, *sorted(parent.checkpoints.glob("step-*"), reverse=True)]:
         if found := fingerprint_checkpoint(checkpoint, manifest_only):
             return found

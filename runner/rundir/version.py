@@ -13,7 +13,7 @@ from runner.rundir.fingerprints import Change, Fingerprints, Kind
 from runner.rundir.import_guard import is_in_a_run
 from runner.rundir.json_files import read_json
 from runner.rundir.key_order import order_changes
-from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files
+from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files, input_keys
 from runner.user_code.discovery import module_of
 from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
 from runner.user_code.source_file import SourceFile, read_if_there
@@ -43,6 +43,12 @@ class Version:
     def read_files(self) -> dict[str, dict[str, Any]]:
         return fingerprint_read_files(self.config)
 
+    @property
+    def missing(self) -> set[str]:
+        """The paths of the data, and the keys of the inputs, that the config names and that are not there."""
+        paths = {path for path, value in self.data.items() if value is None}
+        return paths | (input_keys(self.config) - self.inputs.keys())
+
     def changes_since(self, directory: RunDirectory, stored: Fingerprints) -> list[Change]:
         # A path that was missing at first is one that the run's own dataset went on to download.
         old_data = {path: value for path, value in stored.data.items() if value is not None}
@@ -55,7 +61,10 @@ class Version:
             changes.append(Change("images", "an image that the table names"))
         for key, then in stored.inputs.items():
             now = self.read_files.get(key) or self.inputs.get(key, then)
-            if now["hash"] not in (then["hash"], then.get("passed_over")) and not then.get("rewritten"):
+            # A source that was resumed across a change has the hash of its latest version, as has one that never was.
+            was_retrained = "changes" in then and then["changes"] != now.get("changes")
+            differs = was_retrained or now["hash"] not in (then["hash"], then.get("passed_over"))
+            if differs and not then.get("rewritten"):
                 steps = then.get("step"), now.get("step")
                 how = "was at step {} and is now at step {}".format(*steps) if len(set(steps)) > 1 else "has changed"
                 changes.append(Change("file" if key in self.read_files else "input", f"{then['path']} ({key})", how))

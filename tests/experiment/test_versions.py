@@ -428,3 +428,52 @@ def test_a_rename_during_a_commit_leaves_no_second_directory(monkeypatch):
     with pytest.raises(RunError, match="was moved, renamed or deleted"):
         train(*JOB)
     assert len(os.listdir("outputs")) == 1
+
+
+@pytest.mark.parametrize("kind", EDITS)
+def test_a_fork_is_still_found_when_its_data_is_gone(caplog, kind):
+    first = train(*JOB)
+    EDITS[kind]()
+    forked = train(*JOB, FORK)
+    Path("d.csv").unlink()
+    assert train(*JOB, FORK) == train(*JOB) == forked
+    assert (f"trained last, and not {first['dir']}" in warnings_in(caplog)) == (kind == "data")
+
+
+def test_the_latest_fork_resumes_when_its_source_is_gone(caplog):
+    source = train(*JOB, "run.root=sources", "run.pause_at=2")["dir"]
+    child = [*JOB, f"init.source={source}", FORK]
+    first = train(*child)
+    train(*JOB, "run.root=sources")
+    paused = train(*child, "run.pause_at=2")
+    shutil.rmtree(source)
+    assert train(*child)["dir"] == paused["dir"] != first["dir"]
+    assert "init.source is gone" in warnings_in(caplog)
+
+
+@pytest.mark.parametrize("kind", EDITS)
+def test_a_child_does_not_inherit_a_best_score_from_before_its_source_was_changed(kind):
+    source = [*JOB, "train.eval_every=3"]
+    train(*source, "run.pause_at=3")
+    EDITS[kind]()
+    paused = train(*source, "run.resume=force", "run.pause_at=5")
+    assert paused["best_step"] == 3
+    child = train(*source, f"init.source={paused['dir']}", "init.parts=all", "optimizer.lr=9")
+    assert child["best_step"] == 6
+
+
+def test_a_branch_forks_once_its_mixed_source_has_been_trained_again():
+    train(*JOB, "run.pause_at=2")
+    write_net("Tanh")
+    source = train(*JOB, "run.checkpoint.keep=all")
+    branch = [*JOB, f"init.source={source['dir']}", "init.step=4", "init.parts=all", "train.epochs=3", FORK]
+    first = train(*branch)
+    assert train(*branch) == first
+    train(*JOB, "run.resume=restart")
+    assert train(*branch)["metrics"] == train(*branch, "run.root=fresh")["metrics"] != first["metrics"]
+
+
+def test_the_advice_after_a_restart_does_not_lead_to_another(cli):
+    paused = cli(*JOB, "run.resume=restart", "run.pause_at=2")
+    assert "Run the same command without run.resume=restart to continue." in paused.out
+    assert "Run the same command to continue." in cli(*JOB, "run.pause_at=3").out
