@@ -27,16 +27,21 @@ def key_order(config: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def order_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Change]:
+    seen = set()
     for kind, orders in _ORDERS.items():
         before = orders(old)
         for where, keys in orders(new).items():
-            if before.get(where, keys) != keys:
+            if before.get(where, keys) != keys and where not in seen:
+                seen.add(where)
                 yield Change(kind, where, f"has the order {', '.join(keys)}, and had {', '.join(before[where])}")
 
 
 def _arguments(config: Mapping[str, Any]) -> dict[str, list[str]]:
-    """The order of the mappings that are passed to the user's model, loss, task or datasets, which may heed it."""
-    return {
+    """The order of the mappings that are passed to the user's model, loss, task or datasets, which may heed it.
+
+    The arguments of a model that are built from a `_target_` of their own also draw their weights in order.
+    """
+    mappings = {
         where: list(map(str, argument))
         for group in ("model", "loss", "task", "data")
         for owner, node in walk_mappings(config.get(group), group)
@@ -44,6 +49,15 @@ def _arguments(config: Mapping[str, Any]) -> dict[str, list[str]]:
         for where, argument in walk_mappings(node, owner)
         if "_target_" not in argument and ".initializer" not in where
     }
+    return mappings | {
+        where: [str(key) for key, value in node.items() if _builds_something(value)]
+        for where, node in walk_mappings(config.get("model"), "model")
+        if "_target_" in node
+    }
+
+
+def _builds_something(argument: Any) -> bool:
+    return any("_target_" in node and not node.get("_partial_") for _, node in walk_mappings(argument, ""))
 
 
 def _draws(entry: Any) -> bool:

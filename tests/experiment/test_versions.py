@@ -477,3 +477,16 @@ def test_the_advice_after_a_restart_does_not_lead_to_another(cli):
     paused = cli(*JOB, "run.resume=restart", "run.pause_at=2")
     assert "Run the same command without run.resume=restart to continue." in paused.out
     assert "Run the same command to continue." in cli(*JOB, "run.pause_at=3").out
+
+
+def test_parts_of_a_model_that_are_built_in_another_order_are_another_version(caplog):
+    write({"net.py": "from torch import nn\ndef Net(body, head, gain): return nn.Sequential(body, head)"})
+    body, head = (
+        f"+model.{name}={{_target_:torch.nn.Linear,in_features:{one},out_features:{other}}}"
+        for name, one, other in [("body", 1, 4), ("head", 4, 2)]
+    )
+    first = train(*JOB, "+model.gain=1", body, head)
+    assert (train(*JOB, body, "+model.gain=1", head), warnings_in(caplog)) == (first, "")
+    train(*JOB, "+model.gain=1", head, body)
+    assert "model has the order head, body" in warnings_in(caplog)
+    assert train(*JOB, "+model.gain=1", head, body, FORK)["metrics"] != first["metrics"]
