@@ -20,6 +20,7 @@ from runner.rundir.import_guard import is_in_a_run, not_importing_from_runs
 from runner.rundir.stored_code import read_stored_code
 from runner.rundir.version import code_changes, describe
 from runner.user_code.discovery import module_of
+from runner.user_code.live.main_definitions import DETAILS
 from runner.user_code.snapshot import MAIN_FILE, CodeReader
 
 log = logging.getLogger(__name__)
@@ -106,6 +107,7 @@ class ModelCode:
             code = reader.snapshot([*self.names, *map(module_of, recorded.late_files)])
             changes = code_changes(recorded, code)
         used = {*code.hashes, *code.extra_hashes, *recorded.late_files, *([MAIN_FILE] if code.main_hashes else [])}
+        used |= {name.removesuffix(DETAILS) for name in code.extra_hashes}
         modules = {part for name in self.names for part in (name, name.rpartition(".")[0])}
         needed = set() if will_import else {name for name in modules if not reader.locator.is_installed(name)}
         edited = [change for change in changes if not change.is_missing and change.name in used]

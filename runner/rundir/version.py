@@ -15,6 +15,7 @@ from runner.rundir.json_files import read_json
 from runner.rundir.key_order import order_changes
 from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files, input_keys
 from runner.user_code.discovery import module_of
+from runner.user_code.live.main_definitions import DETAILS
 from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
 from runner.user_code.source_file import SourceFile, read_if_there
 from runner.user_code.syntax import hash_bytes
@@ -80,8 +81,9 @@ def code_changes(stored: Fingerprints, code: CodeSnapshot) -> list[Change]:
     found |= {name: Change("setting", name) for name in found.keys() & stored.settings if found[name].is_missing}
     lacks_main = any(name.startswith("__main__.") for name in stored.syntax) and not code.main_hashes
     if stored.extra_hashes is not None and not lacks_main:
-        for name in (change.name for change in differences("code", stored.extra_hashes, code.extra_hashes)):
-            found.setdefault(name, Change("code" if name.startswith("__main__.") else "setting", name))
+        for change in differences("code", stored.extra_hashes, code.extra_hashes):
+            if (name := change.name.removesuffix(DETAILS)) == change.name or change.how != "is new":
+                found.setdefault(name, Change("code" if name.startswith("__main__.") else "setting", name))
     return list(found.values())
 
 

@@ -32,7 +32,7 @@ class CodeSnapshot:
     runtime_changes: dict[str, str] = field(default_factory=dict)
     """The hashes of values in imported modules that differ from their files, such as a constant that a script set."""
     extra_hashes: dict[str, str] = field(default_factory=dict)
-    """Those of the other constants that were set, and of the enums, slots and sets in `__main__`.
+    """Those of the other constants that were set, and of further parts of `__main__`, such as enums and slots.
 
     A stored fork's id follows from `hashes`, so nothing can be added there. These are compared with a run's record.
     """

@@ -193,6 +193,21 @@ def test_a_module_that_ipython_has_patched_is_recorded_as_it_is_now(monkeypatch,
     assert not caplog.text
 
 
+def test_a_method_that_ipython_has_compiled_by_itself_is_found_in_its_file(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "IPython.extensions.autoreload", sys)
+    method = "\n    def forward(self):\n        return math.sqrt({})\n"
+    write({"net.py": f"import math\nclass Net:{method.format(1)}"})
+    net = importlib.import_module("net")
+    for number in 1, 22, 1:
+        write({"net.py": (text := f"import math\nclass Net:{method.format(number)}")})
+        exec(compile(f"class __autoreload_class__:{method.format(number)}", net.__file__, "exec"), made := {})
+        net.Net.forward.__code__ = made["__autoreload_class__"].forward.__code__  # As IPython 9 does.
+        assert snapshot("net.Net").files["net.py"].source == text.encode()
+    assert not caplog.text
+    write({"net.py": text.replace("sqrt", "exp")})
+    assert snapshot("net.Net").files["net.py"].source == text.encode()
+
+
 def test_a_module_that_the_code_finds_by_itself_is_recorded_wherever_and_whenever_it_was_imported(monkeypatch, project):
     loader = "import importlib, sys\nsys.path.append('../shared')\nimport acts\nimportlib.import_module('early')"
     write({"shared/acts.py": "", "own/net.py": loader, "own/early.py": ""})

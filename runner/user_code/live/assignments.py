@@ -22,24 +22,31 @@ class Assignments(NamedTuple):
     """The places that the file's code writes to, anywhere."""
     written_at_import: set[str]
     """The places that its top level writes to, or hands to a call that might. They may be another module's."""
+    imported: dict[str, str]
+    """The dotted name that each global is a copy of, by a `from` import at the top level. It may start with dots."""
 
 
 def read_assignments(tree: ast.Module) -> Assignments:
     found = dict(_assigned_once(tree.body))
+    single = set(found)
     for cls in tree.body:
         if isinstance(cls, ast.ClassDef):
             found |= {f"{cls.name}.{name}": value for name, value in _assigned_once(cls.body)}
-    expressions = {}
+    own_nodes = _own_nodes(tree.body)
+    bound = _count_bindings(tree.body, own_nodes)
+    found |= _unpacked_once(tree.body, bound)
+    expressions, imported = {}, dict(_imported_once(tree.body, bound))
     for name, value in found.items():
         with contextlib.suppress(RecursionError, ValueError):  # A sum can be too long to print, and so can a number.
             expressions[name] = ast.unparse(value)
-    nodes = {line: list(ast.walk(line)) for line in tree.body} if found else {}
+    nodes = {line: list(ast.walk(line)) for line in tree.body} if found or imported else {}
     stores = _count_stores([node for within in nodes.values() for node in within])
     return Assignments(
         expressions,
-        literals={name for name, value in found.items() if isinstance(value, ast.Constant) and stores[name] == 1},
+        literals={name for name in single if isinstance(found[name], ast.Constant) and stores[name] == 1},
         written={_in_class(place, line) for line in nodes for node in nodes[line] for place in _written(node)},
-        written_at_import={place for node in _own_nodes(tree.body) for place in (*_written(node), *_handed_over(node))},
+        written_at_import={place for node in own_nodes for place in (*_written(node), *_handed_over(node))},
+        imported=imported,
     )
 
 
@@ -50,6 +57,31 @@ def _assigned_once(body: list[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:
             case ast.Assign([ast.Name(name), *_], value) | ast.AnnAssign(ast.Name(name), value=ast.expr() as value):
                 if stores[name] == 1 and not (isinstance(value, ast.Call) and value.args):
                     yield name, value
+
+
+def _unpacked_once(body: list[ast.stmt], bound: Counter[str]) -> Iterator[tuple[str, ast.expr]]:
+    """As in `WIDTH, DEPTH = 8, 2`."""
+    for line in body:
+        match line:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                for target, value in zip(targets, values, strict=True):
+                    if isinstance(target, ast.Name) and bound[target.id] == 1 and isinstance(value, ast.Constant):
+                        yield target.id, value
+
+
+def _imported_once(body: list[ast.stmt], bound: Counter[str]) -> Iterator[tuple[str, str]]:
+    """An `import *` could bind any name again."""
+    lines = [] if bound["*"] else [line for line in body if isinstance(line, ast.ImportFrom)]
+    for line in lines:
+        for alias in line.names:
+            if bound[name := alias.asname or alias.name] == 1:
+                yield name, "." * line.level + ".".join(filter(None, [line.module, alias.name]))
+
+
+def _count_bindings(body: list[ast.stmt], own_nodes: list[ast.AST]) -> Counter[str]:
+    imports = (node.asname or node.name for node in own_nodes if isinstance(node, ast.alias))
+    definitions = (line.name for line in body if isinstance(line, (*_FUNCTIONS, ast.ClassDef)))
+    return _count_stores(own_nodes) + Counter([*imports, *definitions])
 
 
 def _own_nodes(body: list[ast.stmt]) -> list[ast.AST]:

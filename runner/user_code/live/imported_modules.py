@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from runner.user_code.live import bytecode
 from runner.user_code.live.assignments import Assignments
 from runner.user_code.live.main_source import MainSource
-from runner.user_code.live.outline import Outline, differences, is_scalar
+from runner.user_code.live.outline import Outline, differences, is_scalar, uses_autoreload
 from runner.user_code.live.settings import ModuleSettings
 from runner.user_code.source_file import SourceFile, SourceLoader
 from runner.user_code.syntax import hash_bytes
@@ -55,10 +55,10 @@ def _best_match(module: ModuleType, known: SourceFile | None, on_disk: SourceFil
 
     Where its import was not seen, or IPython's autoreload may have patched it, its functions are compared with each.
     """
-    if known and "IPython.extensions.autoreload" not in sys.modules:
+    if known and not uses_autoreload():
         return known
-    differing = differences(module, outline(on_disk.source)) if on_disk.source else {}
-    still_known = known and known.source and not differences(module, outline(known.source))
+    differing = differences(module, on_disk.source, outline(on_disk.source)) if on_disk.source else {}
+    still_known = known and known.source and not differences(module, known.source, outline(known.source))
     if differing and still_known:
         return known or on_disk
     if not differing and not still_known:
@@ -77,20 +77,36 @@ def runtime_changes(files: Iterable[SourceFile], outline: ReadOutline) -> Runtim
     assignments = {name: Assignments(*outline(source).assignments) for name, source in sources.items()}
     written_at_import = set[str]().union(*(assigned.written_at_import for assigned in assignments.values()))
     script = MainSource()
-    for name, assigned in assignments.items():
-        for place, value, in_file in ModuleSettings(name, imported[name], assigned, written_at_import).changed():
-            is_literal = place in assigned.literals and is_scalar(value)
-            if is_literal or not script.sets_from_the_clock(place.rpartition(".")[2]):
+    modules = {name: ModuleSettings(name, imported[name], assignments[name], written_at_import) for name in assignments}
+    for name, settings in modules.items():
+        for place, value, in_file in settings.changed():
+            is_literal = place in settings.assigned.literals and is_scalar(value)
+            if is_literal or not script.volatile.sets_from_the_clock(place.rpartition(".")[2]):
                 label = by_module[name].label
                 log.info("%s.%s is %r in this process, and %r in %s.", name, place, value, in_file, label)
                 hashes = found.hashes if is_literal else found.extra_hashes
-                hashes[f"{name}.{place}"] = hash_bytes(ascii(value).encode())
+                hashes[f"{name}.{place}"] = _hash_value(value)
+        for place, value in settings.patched(outline(sources[name]).methods):
+            found.extra_hashes[f"{name}.{place}"] = _hash_value(value)
+    for name, settings in modules.items():
+        for place, value, original, dotted in settings.differing_copies(modules):
+            if not script.volatile.sets_from_the_clock(place):
+                found.extra_hashes[f"{name}.{place}"] = _hash_value(value)
+                if dotted in found.hashes | found.extra_hashes:
+                    log.warning(
+                        "%s is %r, but %s imported it with `from` when it was %r, and still uses that. Write %s there.",
+                        *(dotted, original, by_module[name].label, value, dotted),
+                    )
     for name, module in imported.items():
         for key, value in list(vars(module).items()):
             is_definition = issubclass(type(value), type | FunctionType)  # `isinstance` would wake a lazy proxy.
             if is_definition and value.__module__ in by_module and (old := outdated(value)):
                 found.hashes[f"{name}.{key}"] = hash_bytes(old.encode())
     return found
+
+
+def _hash_value(value: Any) -> str:
+    return hash_bytes(ascii(value).encode())
 
 
 def outdated(definition: Any) -> str | None:

@@ -24,6 +24,9 @@ from runner.user_code.live.imported_modules import outdated
 from runner.user_code.live.main_source import MainSource
 from runner.user_code.syntax import hash_tree
 
+DETAILS = " (in detail)"
+"""How the name of a hash ends that an older run lacks. That it is new is then no change."""
+
 _MAX_DEPTH = 40
 _WRAPPERS: dict[Any, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
@@ -50,26 +53,38 @@ class MainDefinitions:
         self._pending, self._done = list(names), set[str]()
         self._extras: dict[str, list[Any]] = {}
         """By global, the `_extra_parts` of all that it holds. The first pass sets them aside for the second."""
-        self._is_first_pass = True
+        self._details: dict[str, list[Any]] = {}
+        """Likewise the `_detail_parts`, which wait for the third pass."""
+        self._pass = 1
         self.hashes = dict(self._hash_pending())
 
         # The ids of stored forks follow from `hashes` and `modules`, so whatever else counts is kept apart.
-        self._is_first_pass, first_modules = False, set(self.modules)
+        self._pass, first_modules = 2, set(self.modules)
         self.extra_hashes = {name: self._hash(name, parts) for name, parts in self._extras.items()}
         self.extra_hashes |= dict(self._hash_pending())
+
+        # A stored run may have the second pass's hashes and lack these, so their names set them apart.
+        self._pass = 3
+        for name, parts in self._details.items():
+            self.extra_hashes[name + DETAILS] = self._hash(name + DETAILS, parts)
+        self.extra_hashes |= dict(self._hash_pending(DETAILS))
         self.modules, self.more_modules = first_modules, self.modules - first_modules
 
-    def _hash_pending(self) -> Iterator[tuple[str, str]]:
+    def _hash_pending(self, suffix: str = "") -> Iterator[tuple[str, str]]:
         while self._pending:
             name = self._pending.pop()
             head, _, attribute = name.partition(".")
             if name not in self._done and head in self.globals:
                 self._done.add(name)
                 value = getattr(self.globals[head], attribute, None) if attribute else self.globals[head]
-                if expression := self.source.volatile_assignment(name):
-                    value = hash_tree(expression)
+                if expression := self.source.volatile.assignment(name):
+                    steady, value = self.source.volatile.steady_part(name, value), hash_tree(expression)
                     self._pending += self._names_in(expression)
-                yield name, self._hash(name, value)
+                    if steady is not None and self._pass < 3:
+                        self._details[name] = [steady]
+                    elif steady is not None:
+                        value = value, steady
+                yield name + suffix, self._hash(name + suffix, value)
 
     def _hash(self, name: str, value: Any) -> str:
         self._current_name = name
@@ -100,11 +115,12 @@ class MainDefinitions:
             yield ")"
 
     def _extra_tokens(self, value: Any, depth: int) -> Iterator[str]:
-        if extra := self._extra_parts(value):
-            if self._is_first_pass:
-                self._extras.setdefault(self._current_name, []).append(extra)
-            else:
-                yield from self._tokens(extra, depth + 1)
+        later = (2, self._extras, self._extra_parts), (3, self._details, self._detail_parts)
+        for number, set_aside, find_parts in later:
+            if (parts := find_parts(value)) and self._pass < number:
+                set_aside.setdefault(self._current_name, []).append(parts)
+            elif parts:
+                yield from self._tokens(parts, depth + 1)
 
     def _parts(self, value: Any) -> Iterable[Any]:
         """What a value is made of."""
@@ -147,6 +163,27 @@ class MainDefinitions:
         if slots or isinstance(value, enum.Enum | list | tuple | Mapping):
             return [kind, *(getattr(value, name, None) for name in slots)]
         return []
+
+    def _detail_parts(self, value: Any) -> list[Any]:
+        """What both leave out: special methods that are wrapped or were assigned, and what two library types hold."""
+        kind = type(value)
+        if issubclass(kind, type) and value.__module__ == "__main__":
+            taken = {part[0] for part in class_parts(value) if isinstance(part, tuple) and part}
+            others = ((name, member) for name, member in sorted(vars(value).items()) if name not in taken)
+            return [(name, member) for name, member in others if self._is_written_here(member)]
+        match kind.__module__.partition(".")[0], kind.__name__:
+            case "numpy", "vectorize":
+                return [value.pyfunc]
+            case "pandas", "DataFrame":
+                return list(map(str, value.columns))
+        return []
+
+    def _is_written_here(self, member: Any) -> bool:
+        """A method that `dataclass` or Python itself has made has no source."""
+        function = inspect.unwrap(member) if inspect.isroutine(member) else None
+        if not isinstance(function, FunctionType) or function.__globals__ is not self.globals:
+            return False
+        return bool(self.source.function_nodes(function.__code__))
 
     def _function_parts(self, function: FunctionType) -> Iterator[Any]:
         code = function.__code__

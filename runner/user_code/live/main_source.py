@@ -7,23 +7,17 @@ import functools
 import inspect
 import linecache
 import os
-import re
 import sys
 import textwrap
 from collections.abc import Iterable
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
-from runner.user_code.live.assignments import place_of
 from runner.user_code.live.bytecode import compile_by_name, find_code, first_line, functions_in, hash_code, nested_code
+from runner.user_code.live.volatile import VolatileGlobals
 from runner.user_code.syntax import hash_tree, parse
 
 _MAX_LITERAL = 10_000
-_VOLATILE = re.compile(
-    r"\b(time|time_ns|monotonic|perf_counter|now|utcnow|today|strftime|uuid[14]|getpid|mkdtemp|TemporaryDirectory"
-    r"|SummaryWriter|tqdm|wandb\.init)\(|\b(default_rng|Random|RandomState)\(\)"
-)
-"""Calls whose value is another one in every process."""
 
 
 class _ParsedSource:
@@ -60,44 +54,9 @@ class MainSource:
         """Those of a function's syntax trees, or else that of its bytecode."""
         return [*map(hash_tree, self.function_nodes(code))] or [hash_code(code)]
 
-    def volatile_assignment(self, name: str, depth: int = 0) -> ast.expr | None:
-        """What was assigned to a global, if that depends on the clock or the like. Its value would never recur."""
-        if (expression := self._assignments.get(name)) is None or depth > 5:
-            return None
-        others = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)} - {name}
-        if _VOLATILE.search(ast.unparse(expression)) or any(self.volatile_assignment(n, depth + 1) for n in others):
-            return expression
-        return None
-
-    def sets_from_the_clock(self, key: str) -> bool:
-        """Whether any attribute or item of this name is given such a value, as in `CFG.log_file = f"{time()}.log"`."""
-        return key in self._volatile_keys
-
     @functools.cached_property
-    def _volatile_keys(self) -> set[str]:
-        places: set[str] = set()
-        for file in reversed(self._files()):
-            lines = (node for node in ast.walk(self._parsed(file).tree) if isinstance(node, ast.Assign))
-            for line in sorted(lines, key=lambda node: node.lineno):
-                read = {place_of(node) for node in ast.walk(line.value) if isinstance(node, ast.Name | ast.Attribute)}
-                if read & places or _VOLATILE.search(ast.unparse(line.value)):
-                    places.update(map(place_of, line.targets))
-        return {place.rpartition(".")[2] for place in places if "." in place}
-
-    @functools.cached_property
-    def _assignments(self) -> dict[str, ast.expr]:
-        """The expression that was last assigned to each name, outside functions and classes."""
-        found: dict[str, ast.expr] = {}
-        for file in reversed(self._files()):
-            pending = list(reversed(self._parsed(file).tree.body))
-            while pending:
-                node = pending.pop()
-                if isinstance(node, ast.If | ast.With):
-                    pending += reversed(node.body)
-                elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
-                    for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                        found |= {target.id: node.value} if isinstance(target, ast.Name) else {}
-        return found
+    def volatile(self) -> VolatileGlobals:
+        return VolatileGlobals([self._parsed(file).tree for file in reversed(self._files())])
 
     def module_text(self, names: Iterable[str]) -> str:
         """A module that defines these globals and those that they mention, and runs nothing else of the script."""
@@ -132,7 +91,7 @@ class MainSource:
             return f"import types\n{name} = types.SimpleNamespace(**{options!r})"
         if _is_literal(value):
             return f"{name} = {value!r}"
-        expression = self._assignments.get(name)
+        expression = self.volatile.assignments.get(name)
         if expression and not any(isinstance(node, ast.Call) for node in ast.walk(expression)):  # A call could differ.
             return f"{name} = {ast.unparse(expression)}"
         return f"# {name} is of type {type(value).__name__}, and is not stored."

@@ -1,7 +1,9 @@
 """What a source file defines, in a form that can be cached, and how an imported module differs from that."""
 
 import ast
-from types import CodeType, ModuleType
+import sys
+import textwrap
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from runner.user_code.live.assignments import read_assignments
@@ -16,7 +18,7 @@ class Outline(NamedTuple):
     """Each function's default arguments, by its name and first line. One that is no plain constant is None."""
     methods: dict[str, tuple[str, ...]]
     """The classes and functions at the top level, each with the functions that it defines."""
-    assignments: tuple[dict[str, str], set[str], set[str], set[str]]
+    assignments: tuple[dict[str, str], set[str], set[str], set[str], dict[str, str]]
     """The fields of its `Assignments`, in a plain tuple because the cache holds no other."""
 
 
@@ -32,7 +34,7 @@ def read_outline(source: bytes) -> Outline:
     return Outline(compile_by_name(source), defaults, methods, (*read_assignments(tree),))
 
 
-def differences(module: ModuleType, outline: Outline) -> dict[str, str]:
+def differences(module: ModuleType, source: bytes, outline: Outline) -> dict[str, str]:
     """The functions of an imported module that its source does not give, each with its own hash."""
     found = {}
     # Only the names in the source count, since a reload leaves behind those that were deleted from it.
@@ -41,7 +43,7 @@ def differences(module: ModuleType, outline: Outline) -> dict[str, str]:
         code, values = function.__code__, function.__defaults__ or ()
         if code.co_filename != module.__file__:
             continue
-        same = find_code(outline.code, code)
+        same = find_code(outline.code, code) or _find_patched(function, source, outline)
         if not same or any(map(_contradicts, outline.defaults.get((same.co_name, same.co_firstlineno), ()), values)):
             found[code.co_qualname] = hash_code(code) + ascii([value for value in values if is_scalar(value)])
     for name, cls in members.items():
@@ -49,6 +51,23 @@ def differences(module: ModuleType, outline: Outline) -> dict[str, str]:
             missing = (method for method in outline.methods[name] if method[:2] != "__" and method not in vars(cls))
             found |= {f"{name}.{method}": "" for method in missing}
     return found
+
+
+def _find_patched(function: FunctionType, source: bytes, outline: Outline) -> CodeType | None:
+    """IPython 9's autoreload compiles an edited function alone, in a class of its own, and so to other bytecode."""
+    code, owner = function.__code__, function.__code__.co_qualname.rpartition(".")[0]
+    candidates = {other.co_firstlineno: other for other in outline.code.get(function.__qualname__, ())}
+    tree = parse(source) if candidates and uses_autoreload() else None
+    for node in statements(tree):
+        if isinstance(node, ast.FunctionDef) and (candidate := candidates.get(first_line(node))):
+            text = f"class {owner}:\n{textwrap.indent(ast.unparse(node), ' ')}" if owner else ast.unparse(node)
+            if find_code(compile_by_name(text), code):
+                return candidate
+    return None
+
+
+def uses_autoreload() -> bool:
+    return "IPython.extensions.autoreload" in sys.modules
 
 
 def is_scalar(value: Any) -> bool:

@@ -6,8 +6,9 @@ import builtins
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -37,6 +38,34 @@ class ModuleSettings:
             is_other = value is not UNKNOWN and in_file is not UNKNOWN and value != in_file
             if is_other and (place in self.assigned.literals or not self._is_changed_by_code(place, in_file)):
                 yield place, value, in_file
+
+    def differing_copies(self, modules: Mapping[str, "ModuleSettings"]) -> Iterator[tuple[str, Any, Any, str]]:
+        """Each name that `from` has copied out of one of these modules, and that is no longer equal to the original.
+
+        It comes with its value, and with the original's value and dotted name.
+        """
+        for name, dotted in self.assigned.imported.items():
+            with contextlib.suppress(ImportError, KeyError):  # It is a library's.
+                module, _, key = importlib.util.resolve_name(dotted, self.module.__package__).rpartition(".")
+                original = modules[module]
+                copy, now = self._steady_value(name), original._steady_value(key)
+                if key in original.assigned.expressions and UNKNOWN not in (copy, now) and ascii(copy) != ascii(now):
+                    yield name, copy, now, f"{module}.{key}"
+
+    def patched(self, methods: Mapping[str, Iterable[str]]) -> Iterator[tuple[str, Any]]:
+        """Each of the file's functions, classes and `methods` that the script has replaced with one of its own."""
+        for name, own in methods.items():
+            value = vars(self.module).get(name)
+            inside = vars(value) if issubclass(type(value), type) else {}
+            for place, found in (name, value), *((f"{name}.{method}", inside.get(method)) for method in own):
+                is_scripts = issubclass(type(found), type | FunctionType) and found.__module__ == "__main__"
+                if is_scripts and (before := self._before_runs(place, plain(found))) is not UNKNOWN:
+                    yield place, before
+
+    def _steady_value(self, name: str) -> Any:
+        """A global's plain value, unless the code changes that by itself."""
+        value = self._before_runs(name, plain(vars(self.module).get(name, UNKNOWN)))
+        return UNKNOWN if self._is_changed_by_code(name, value) else value
 
     def _constants(self) -> Iterator[tuple[str, Any, Any]]:
         """Each place, with plain copies of its value now and of the one in the file."""

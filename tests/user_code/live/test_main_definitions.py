@@ -2,6 +2,7 @@ import ast
 import itertools
 import linecache
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -11,7 +12,9 @@ import torch
 import runner
 from runner.model.stored_modules import StoredModules
 from runner.rundir.directory import RunDirectory
-from runner.rundir.fingerprints import digest
+from runner.rundir.fingerprints import Fingerprints, digest
+from runner.rundir.version import code_changes
+from runner.rundir.version_recorder import code_fingerprints
 from runner.user_code.import_hook import importing_from
 from runner.user_code.snapshot import CodeReader
 from tests.editing import JOB, write, write_table
@@ -287,3 +290,86 @@ def Net(in_features):
     execute(script.replace(", 2)", ", int(sizes))"))
     with pytest.raises(runner.UsageError, match="the global 'sizes'"):
         runner.load(runner.run([*IN_MAIN, "seed=1"])["dir"], stored_code=True)
+
+
+DETAILED = """
+import dataclasses, functools, time, uuid, numpy as np, torch
+tqdm = list
+GAIN, SIZES = 2, [1, 2]
+@dataclasses.dataclass
+class Config:
+    name: str
+    width: int = 8
+    layers: dict = dataclasses.field(default_factory=lambda: {"depth": 1})
+    def __post_init__(self):
+        self.folder = f"runs/{self.name}"
+@dataclasses.dataclass
+class Noise:
+    @torch.no_grad()
+    def __call__(self, x): return x * GAIN
+    @functools.lru_cache
+    def __getitem__(self, index): return index + 1
+def size(self): return 3
+Noise.__len__ = size
+cfg = Config(name=uuid.uuid4().hex)
+cfg.width = 16
+cfg.layers["depth"] = 2
+options = {"began": time.time(), "rate": 1}
+options["rate"] = 5
+options["until"] = time.time() + 60
+rows = np.array([number for number in tqdm(SIZES)])
+rows += 4
+each = np.vectorize(lambda x: x + 7)
+for seed in range(2):
+    stamp = uuid.uuid4().hex
+    trial = {"name": stamp, "seed": seed}
+def Net(): return Noise, cfg, options, rows, each, trial
+"""
+
+
+def changes_between(execute, one, other):
+    execute(one)
+    stored = code_fingerprints(Fingerprints({}, {}), CodeReader().snapshot(["__main__.Net"]))
+    execute(other)
+    return [
+        change.name.removeprefix("__main__.")
+        for change in code_changes(stored, CodeReader().snapshot(["__main__.Net"]))
+    ]
+
+
+@pytest.mark.parametrize("execute", ["notebook", "script"], indirect=True)
+@pytest.mark.parametrize(
+    ("old", "new", "changed"),
+    [
+        ("", "", []),
+        ("def Net", "cfg.width = 16\noptions['rate'] = 5\ndef Net", []),
+        ("x * GAIN", "x / GAIN", ["Noise"]),
+        ("= 2, [", "= 3, [", ["GAIN"]),
+        ("index + 1", "index + 2", ["Noise"]),
+        ("return 3", "return 4", ["Noise"]),
+        ("cfg.width = 16", "", ["cfg"]),
+        ('["depth"] = 2', '["depth"] = 3', ["cfg"]),
+        ('["rate"] = 5', '["rate"] = 6', ["options"]),
+        ("rows += 4", "rows += 5", ["rows"]),
+        ("x + 7", "x + 8", ["each"]),
+        ("range(2)", "range(3)", ["seed", "trial"]),
+    ],
+)
+def test_wrapped_methods_count_and_so_does_all_that_stands_beside_a_timestamp(execute, old, new, changed):
+    assert changes_between(execute, DETAILED, DETAILED.replace(old, new)) == changed
+
+
+@pytest.mark.parametrize("execute", ["script"], indirect=True)
+def test_a_run_that_was_stored_without_those_details_has_not_changed(execute):
+    execute(DETAILED)
+    code = CodeReader().snapshot(["__main__.Net"])
+    assert code.extra_hashes
+    assert code_changes(replace(code_fingerprints(Fingerprints({}, {}), code), extra_hashes={}), code) == []
+
+
+@pytest.mark.parametrize("execute", ["script"], indirect=True)
+def test_what_a_run_writes_beside_a_timestamp_does_not_count(execute):
+    execute(DETAILED)
+    with importing_from(before := CodeReader().snapshot(["__main__.Net"])):
+        sys.modules["__main__"].options["rate"] = 9
+    assert CodeReader().snapshot(["__main__.Net"]).extra_hashes == before.extra_hashes

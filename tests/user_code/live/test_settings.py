@@ -26,6 +26,7 @@ TAGS = {"a", "b"}
 SHIFT = -1.0
 AREA = 4 * 8
 CLAMP = 0.1
+ROWS, COLUMNS = 2, 3
 ACT = nn.ReLU
 DTYPE = torch.float32
 OPTIONS = {"lr": 0.1, "device": torch.device("cpu"), "acts": [nn.Tanh]}
@@ -113,6 +114,7 @@ CHANGES = {
     "TAGS": ("TAGS = {'a'}", "TAGS = {'b'}"),
     "SHIFT": ("SHIFT = 0.0", "SHIFT = 2.0"),
     "AREA": ("AREA = 64", "AREA = 16"),
+    "COLUMNS": ("COLUMNS = 4", "COLUMNS = 5"),
     "CLAMP": ("CLAMP = None", "CLAMP = (0, 1)"),
     "ACT": ("ACT = nn.Sigmoid", "ACT = nn.functional.gelu"),
     "DTYPE": ("DTYPE = torch.bfloat16", "DTYPE = torch.float16"),
@@ -243,3 +245,32 @@ def test_a_run_of_an_earlier_release_goes_on_with_a_warning_and_shares_no_steps(
     assert "This program sets settings.CFG.gain" in caplog.text
     runner.run([*JOB, "train.epochs=3"])
     assert "not shared, because it is of an earlier release" in caplog.text
+
+
+def test_a_copy_that_from_has_made_counts_once_it_differs_and_a_stale_one_is_warned_of(caplog):
+    write({"net.py": f"from settings import WIDTH as SIZE, SIZES, REGISTRY, BEGAN\n{NET}"})
+    written = snapshot()
+    execute("REGISTRY = {'a': 1}; SIZES.append(3)")
+    assert [*snapshot().extra_hashes] == ["settings.SIZES"]
+    execute("SIZES.pop()")
+    sys.modules["net"].SIZE = 4
+    assert ([*snapshot().extra_hashes], snapshot().hashes) == (["net.SIZE"], written.hashes)
+    assert "WARNING" not in caplog.text
+    execute("WIDTH = 64")
+    stale = snapshot()
+    assert "settings.WIDTH is 64, but net.py imported it with `from` when it was 4" in caplog.text
+    del sys.modules["net"]
+    assert (snapshot().hashes, snapshot().extra_hashes) == (stale.hashes, {}) != (stale.hashes, stale.extra_hashes)
+
+
+@pytest.mark.parametrize("place", ["load", "Net.__init__"])
+def test_a_definition_that_the_script_has_replaced_counts(place):
+    found = []
+    for body in "1", "2", "1":
+        execute("")
+        exec(
+            f"def own(self): return {body}\nsettings.{place} = own",
+            {"__name__": "__main__", "settings": sys.modules["settings"]},
+        )
+        found.append(snapshot().extra_hashes)
+    assert ([*found[0]], found[0] == found[2] != found[1]) == ([f"settings.{place}"], True)
