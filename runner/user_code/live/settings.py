@@ -63,8 +63,11 @@ class ModuleSettings:
                     yield place, before
 
     def _steady_value(self, name: str) -> Any:
-        """A global's plain value, unless the code changes that by itself."""
-        value = self._before_runs(name, plain(vars(self.module).get(name, UNKNOWN)))
+        """A global's plain value apart from what runs have set, or `UNKNOWN` if the code changes it by itself."""
+        value = self._before_runs(name, now := plain(vars(self.module).get(name, UNKNOWN)))
+        if value is UNKNOWN:  # A run has imported the module, and the program has not set this since.
+            text = self.assigned.expressions.get(name)
+            value = plain(self._evaluate(ast.parse(text, mode="eval").body)) if text else now
         return UNKNOWN if self._is_changed_by_code(name, value) else value
 
     def _constants(self) -> Iterator[tuple[str, Any, Any]]:

@@ -274,3 +274,17 @@ def test_a_definition_that_the_script_has_replaced_counts(place):
         )
         found.append(snapshot().extra_hashes)
     assert ([*found[0]], found[0] == found[2] != found[1]) == ([f"settings.{place}"], True)
+
+
+def test_a_fork_for_a_constant_has_its_score_although_an_earlier_run_has_imported_another_value(caplog):
+    write({"sizes.py": "WIDTH = 8", "net.py": "from sizes import WIDTH\n" + NET.replace("8", "WIDTH")})
+    write_table()
+
+    def metrics(width, *more):
+        importlib.import_module("sizes").WIDTH = width
+        return runner.run([*JOB, "run.resume=fork", *more])["metrics"]
+
+    assert metrics(2) == metrics(5)
+    assert "sizes.WIDTH is 5, but net.py imported it with `from` when it was 2" in caplog.text
+    forget_imports()
+    assert metrics(5) == metrics(5, "run.root=fresh")
