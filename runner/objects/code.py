@@ -13,8 +13,8 @@ from typing import Any
 
 from runner.user_code.discovery import ModuleLocator
 from runner.user_code.live.bytecode import globals_read, hash_code
-from runner.user_code.live.main_definitions import bound_values, class_parts
 from runner.user_code.live.main_source import MainSource
+from runner.user_code.live.value_parts import bound_values, class_parts
 from runner.user_code.syntax import hash_tree
 
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from runner.errors import UsageError
 from runner.objects.code import Code, public_name
-from runner.user_code.live.main_definitions import generator_state
+from runner.user_code.live.value_parts import generator_state
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ They are taken from the live objects, since a notebook has no file, and a script
 import argparse
 import ast
 import contextlib
-import dataclasses
 import enum
 import functools
 import hashlib
@@ -22,6 +21,14 @@ from runner.user_code.discovery import ModuleLocator
 from runner.user_code.live.bytecode import globals_read, modules_imported
 from runner.user_code.live.imported_modules import outdated
 from runner.user_code.live.main_source import MainSource
+from runner.user_code.live.value_parts import (
+    array_parts,
+    bound_values,
+    class_parts,
+    generator_state,
+    is_literal,
+    own_name,
+)
 from runner.user_code.syntax import hash_tree
 
 DETAILS = " (in detail)"
@@ -134,7 +141,7 @@ class MainDefinitions:
         if isinstance(value, list | tuple):
             return value
         if isinstance(value, set | frozenset):
-            return sorted(item if isinstance(item, str) else ascii(item) for item in value if _is_plain(item))
+            return sorted(item if isinstance(item, str) else ascii(item) for item in value if is_literal(item))
         if isinstance(value, Mapping) and value is not os.environ:
             return itertools.chain.from_iterable(list(value.items()))
         if isinstance(name := getattr(value, "__name__", None), str) and callable(value):
@@ -147,7 +154,7 @@ class MainDefinitions:
             return parts
         libraries = {base.__module__.partition(".")[0] for base in type(value).__mro__}
         if libraries & {"numpy", "torch", "pandas"} and hasattr(value, "__array__"):
-            return _array_parts(value)
+            return array_parts(value)
         return [type(value), self._state(value)]
 
     def _extra_parts(self, value: Any) -> list[Any]:
@@ -155,7 +162,7 @@ class MainDefinitions:
         kind = type(value)
         if kind in (set, frozenset):
             # A set's order differs between processes, so only members that have a name of their own can be sorted.
-            return sorted((item for item in value if _own_name(item)), key=_own_name)
+            return sorted((item for item in value if own_name(item)), key=own_name)
         if kind.__module__ != "__main__" and not self._locator.find(str(kind.__module__)):
             return []
         members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
@@ -241,61 +248,3 @@ def ignoring_writes_to_main(names: list[str]) -> Iterator[None]:
         for key, after in hashes().items():
             if before.get(key, after) != after:
                 _before_runs[key[1], after] = before[key]
-
-
-def class_parts(cls: type) -> Iterator[Any]:
-    yield from (cls.__name__, cls.__bases__)
-    for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
-        yield field.name, field.default_factory if callable(field.default_factory) else None
-    for name, member in sorted(vars(cls).items()):
-        code = getattr(getattr(member, "__func__", member), "__code__", None)
-        # Python adds methods and attributes of its own to a class, and other ones in each version.
-        is_written = code and f"{cls.__name__}." in code.co_qualname and not name.startswith("__annotate")
-        is_special = name.startswith("_") and (name.endswith("_") or name == "_abc_impl")
-        is_slot = inspect.isdatadescriptor(member) and not isinstance(member, property)
-        if is_written or not (is_special or is_slot):
-            yield name, member
-
-
-def bound_values(function: FunctionType) -> list[Any]:
-    """A function's defaults, and the variables of its closure."""
-    values: list[Any] = [function.__defaults__, function.__kwdefaults__]
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    for name in sorted(cells):
-        with contextlib.suppress(ValueError):  # The cell is empty.
-            values.append((name, cells[name].cell_contents))
-    return values
-
-
-def generator_state(value: Any) -> Any:
-    if hasattr(value, "bit_generator"):
-        return value.bit_generator.state
-    getter = getattr(value, "get_state", None) or getattr(value, "getstate", None)
-    return getter() if getter else None
-
-
-def _array_parts(value: Any) -> list[Any]:
-    """The content of a NumPy array, a tensor or a data frame."""
-    import numpy as np
-
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
-    array = np.asarray(value)
-    if isinstance(value, np.memmap):
-        return [array.shape, str(array.dtype)]  # It can be larger than the memory.
-    flat = array.ravel()
-    content = flat.tolist() if array.dtype.hasobject else hashlib.sha256(flat.view(np.uint8).data).hexdigest()
-    return [array.shape, str(array.dtype), content]
-
-
-def _own_name(value: Any) -> str:
-    """That of an enum's member, a class or a function. Lambdas and closures share theirs, and so have none."""
-    if isinstance(value, enum.Enum):
-        return f"{type(value).__qualname__}.{value.name}"
-    is_named = isinstance(value, type | FunctionType) and "<" not in value.__qualname__
-    return f"{value.__module__}.{value.__qualname__}" if is_named else ""
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, int | float | str | bytes) or (isinstance(value, tuple) and all(map(_is_plain, value)))
