@@ -32,7 +32,7 @@ from runner.user_code.live.value_parts import (
 from runner.user_code.syntax import hash_tree
 
 DETAILS = " (in detail)"
-"""How the name of a hash ends that an older run lacks. That it is new is then no change."""
+"""The ending of the names of the third pass's hashes. A stored run that lacks one of these has not changed."""
 
 _MAX_DEPTH = 40
 _WRAPPERS: dict[Any, tuple[str, ...]] = {
@@ -50,7 +50,12 @@ _before_runs: dict[tuple[str, str], str] = {}
 
 
 class MainDefinitions:
-    """The globals that `names` lead to. One that is a class or a function leads to those that its code reads."""
+    """The globals that `names` lead to. One that is a class or a function leads to those that its code reads.
+
+    There are three passes, because what stored runs have recorded must keep its hash. The first gives `hashes`, which
+    are in the ids of forks. The second adds the *extras* and the third the *details*, which differ only in that a
+    stored run may have extras and lack details.
+    """
 
     def __init__(self, names: Iterable[str], locator: ModuleLocator) -> None:
         self._locator = locator
@@ -65,12 +70,10 @@ class MainDefinitions:
         self._pass = 1
         self.hashes = dict(self._hash_pending())
 
-        # The ids of stored forks follow from `hashes` and `modules`, so whatever else counts is kept apart.
         self._pass, first_modules = 2, set(self.modules)
         self.extra_hashes = {name: self._hash(name, parts) for name, parts in self._extras.items()}
         self.extra_hashes |= dict(self._hash_pending())
 
-        # A stored run may have the second pass's hashes and lack these, so their names set them apart.
         self._pass = 3
         for name, parts in self._details.items():
             self.extra_hashes[name + DETAILS] = self._hash(name + DETAILS, parts)
@@ -172,7 +175,7 @@ class MainDefinitions:
         return []
 
     def _detail_parts(self, value: Any) -> list[Any]:
-        """What both leave out: special methods that are wrapped or were assigned, and what two library types hold."""
+        """A class's special methods that are wrapped or were assigned, a vectorized function, or a table's header."""
         kind = type(value)
         if issubclass(kind, type) and value.__module__ == "__main__":
             taken = {part[0] for part in class_parts(value) if isinstance(part, tuple) and part}

@@ -45,6 +45,13 @@ def members(value: Any) -> dict[str, Any]:
     return {key: item for key, item in list(found.items()) if type(key) is str and not key.startswith("__")}
 
 
+def keeps_arguments(kind: type) -> bool:
+    """Whether a class only stores its arguments. A dataclass's generated `__init__` is in no file."""
+    code = getattr(vars(kind).get("__init__"), "__code__", None)
+    is_generated = code is not None and code.co_filename.startswith("<") and not hasattr(kind, "__post_init__")
+    return is_generated or kind in (dict, SimpleNamespace, argparse.Namespace)
+
+
 def is_definition(value: Any) -> bool:
     kind = type(value)
     is_dtype = (kind.__name__, kind.__module__) == ("dtype", "torch")

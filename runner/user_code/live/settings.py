@@ -1,6 +1,5 @@
 """The constants of imported modules that a program has set to other values, as with `settings.WIDTH = 64`."""
 
-import argparse
 import ast
 import builtins
 import contextlib
@@ -10,11 +9,11 @@ import importlib.util
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any
 
 from runner.user_code.live.assignments import Assignments, place_of
-from runner.user_code.live.plain_values import UNKNOWN, is_definition, members, plain
+from runner.user_code.live.plain_values import UNKNOWN, is_definition, keeps_arguments, members, plain
 from runner.user_code.source_file import SourceFile
 
 _ARITHMETIC = (ast.Constant, ast.UnaryOp, ast.BinOp, ast.unaryop, ast.operator)
@@ -45,9 +44,11 @@ class ModuleSettings:
         It comes with its value, and with the original's value and dotted name.
         """
         for name, dotted in self.assigned.imported.items():
-            with contextlib.suppress(ImportError, KeyError):  # It is a library's.
+            with contextlib.suppress(ImportError, KeyError):  # It is a library's, or has been deleted.
                 module, _, key = importlib.util.resolve_name(dotted, self.module.__package__).rpartition(".")
                 original = modules[module]
+                if vars(self.module)[name] is vars(original.module)[key]:
+                    continue
                 copy, now = self._steady_value(name), original._steady_value(key)
                 if key in original.assigned.expressions and UNKNOWN not in (copy, now) and ascii(copy) != ascii(now):
                     yield name, copy, now, f"{module}.{key}"
@@ -118,7 +119,7 @@ class ModuleSettings:
             case ast.Dict(keys, values) if kind is dict and all(keys):
                 items = zip(keys, values, strict=True)
                 return {key.value: self._evaluate(value) for key, value in items if isinstance(key, ast.Constant)}
-            case ast.Call(function, [], keywords) if self._evaluate(function) is kind and _keeps_arguments(kind):
+            case ast.Call(function, [], keywords) if self._evaluate(function) is kind and keeps_arguments(kind):
                 fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
                 given = {keyword.arg: self._evaluate(keyword.value) for keyword in keywords}
                 return {} if None in given else {field.name: field.default for field in fields} | given
@@ -146,13 +147,6 @@ class ModuleSettings:
         for attribute in attributes:
             value = vars(value).get(attribute, UNKNOWN) if issubclass(type(value), ModuleType | type) else UNKNOWN
         return value if is_definition(value) else UNKNOWN
-
-
-def _keeps_arguments(kind: type) -> bool:
-    """A dataclass may not, if it has code of its own for that. The `__init__` that Python writes is in no file."""
-    code = getattr(vars(kind).get("__init__"), "__code__", None)
-    is_generated = code is not None and code.co_filename.startswith("<") and not hasattr(kind, "__post_init__")
-    return is_generated or kind in (dict, SimpleNamespace, argparse.Namespace)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The globals of a script or a notebook that differ at each start, such as a timestamp. Their values cannot count."""
 
 import ast
+import dataclasses
 import functools
 import os
 import re
@@ -8,14 +9,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runner.user_code.live.assignments import place_of
-from runner.user_code.live.plain_values import UNKNOWN, members, plain
+from runner.user_code.live.plain_values import UNKNOWN, keeps_arguments, members, plain
 
 _CLOCK = re.compile(
     r"\b(time|time_ns|monotonic|perf_counter|now|utcnow|today|strftime|uuid[14]|getpid|mkdtemp|TemporaryDirectory"
     r"|SummaryWriter|tqdm|wandb\.init)\(|\b(default_rng|Random|RandomState)\(\)"
 )
 """Calls whose value is another one in every process."""
-_LOOP_OVER_BAR = re.compile(r"( in (?:[\w.]+\()*?[\w.]*)tqdm\(")
+_BAR_IN_COMPREHENSION = re.compile(r" in ([\w.]+\()*?[\w.]*tqdm\(")
+"""A progress bar that is only looped over leaves nothing of itself in the result."""
 _MAX_DEPTH = 5
 
 
@@ -25,45 +27,51 @@ class VolatileGlobals:
         self._trees = trees
 
     def assignment(self, name: str) -> ast.expr | None:
-        """What was assigned to a global, if that depends on the clock or the like."""
-        expression = self._in_loops.get(name) or self.assignments.get(name)
-        return expression if expression and self._is_volatile(expression, name, bars_count=True) else None
+        """What was assigned to a global, if that depends on the clock or the like.
+
+        A comprehension over a progress bar is among these, because the ids of stored forks were made that way.
+        """
+        expression = self.assignments.get(name)
+        return expression if expression and self._is_volatile(expression, name, with_bars=True) else None
 
     def steady_part(self, name: str, value: Any) -> Any:
-        """What recurs of a global that has an `assignment`, although the script may change it. None if nothing does."""
-        expression = self.assignment(name)
-        assert expression
+        """The part of a global with such an `assignment` that is the same at each start, or None if none is known."""
+        expression = self.assignments[name]
         if not self._is_volatile(expression, name):
             return value  # It was only made under a progress bar.
         keys = {key for key, node in _arguments(expression) if self._is_volatile(node, name)}
-        if not keys or "" in keys:
-            return None
         is_scripts_own = type(value).__module__ == "__main__"
-        found = members(value) or (getattr(value, "__dict__", {}) if is_scripts_own else {})
-        stamps = [os.fspath(stamp) if isinstance(stamp := found.get(key), os.PathLike) else str(stamp) for key in keys]
-        return dict(self._steady_members({key: found[key] for key in found if key not in keys}, stamps, 0)) or None
+        found = _given_members(value) or (getattr(value, "__dict__", {}) if is_scripts_own else {})
+        if not keys or not keys <= found.keys():
+            return None  # There is no telling where the timestamp has gone.
+        stamps = [os.fspath(found[key]) if isinstance(found[key], os.PathLike) else str(found[key]) for key in keys]
+        if not _is_built_as_written(expression, type(value)):
+            stamps = [""]  # Its code may have made any text from the timestamp.
+        return dict(self._steady_members({key: found[key] for key in found.keys() - keys}, stamps, 0)) or None
 
     def sets_from_the_clock(self, key: str) -> bool:
         """Whether any attribute or item of this name is given such a value, as in `CFG.log_file = f"{time()}.log"`."""
         return key in self._volatile_keys
 
     def _steady_members(self, found: dict[str, Any], stamps: list[str], depth: int) -> Iterator[tuple[str, Any]]:
-        """A member that holds a timestamp's text was made from it, as a run's folder may be."""
+        """Text that contains one of the `stamps` was made from it, as a run's folder may be, and is left out."""
         for key, member in sorted(found.items()):
             if self.sets_from_the_clock(key):
                 continue
-            if (inner := not isinstance(member, type) and members(member)) and depth < _MAX_DEPTH:
+            if (inner := not isinstance(member, type) and _given_members(member)) and depth < _MAX_DEPTH:
                 yield key, dict(self._steady_members(inner, stamps, depth + 1))
-            elif plain(member) is not UNKNOWN and not any(stamp in str(member) for stamp in stamps):
+            elif plain(member) is not UNKNOWN and not any(stamp in text for text in _texts(member) for stamp in stamps):
                 yield key, member
 
-    def _is_volatile(self, expression: ast.expr, owner: str, bars_count: bool = False, depth: int = 0) -> bool:
-        """With `bars_count`, so is a loop over a progress bar. The ids of stored forks depend on that."""
-        if _calls_the_clock(expression, bars_count):
+    def _is_volatile(self, expression: ast.expr, owner: str, with_bars: bool = False, depth: int = 0) -> bool:
+        """Whether it calls the clock, or reads a global that does. `owner` is the global that it is assigned to."""
+        text = ast.unparse(expression)
+        if _CLOCK.search(text if with_bars else _BAR_IN_COMPREHENSION.sub(" in (", text)):
             return True
-        others = ((name, self._in_loops.get(name) or self.assignments.get(name)) for name in _names(expression))
+        names = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)} - {owner}
         return depth < _MAX_DEPTH and any(
-            other and name != owner and self._is_volatile(other, name, bars_count, depth + 1) for name, other in others
+            self._is_volatile(self.assignments[name], name, with_bars, depth + 1)
+            for name in names & self.assignments.keys()
         )
 
     @functools.cached_property
@@ -80,38 +88,40 @@ class VolatileGlobals:
     @functools.cached_property
     def assignments(self) -> dict[str, ast.expr]:
         """The expression that was last assigned to each name, outside functions, classes and loops."""
-        return {name: value for name, value, is_in_loop in self._all_assignments() if not is_in_loop}
-
-    @functools.cached_property
-    def _in_loops(self) -> dict[str, ast.expr]:
-        """The names that were last assigned in a loop, and there from the clock or from another of these."""
         found: dict[str, ast.expr] = {}
-        for name, value, is_in_loop in self._all_assignments():
-            if is_in_loop and (_calls_the_clock(value) or _names(value) & found.keys() - {name}):
-                found[name] = value
-            else:
-                found.pop(name, None)
-        return found
-
-    def _all_assignments(self) -> Iterator[tuple[str, ast.expr, bool]]:
-        pending = [(line, False) for tree in reversed(self._trees) for line in reversed(tree.body)]
+        pending = [line for tree in reversed(self._trees) for line in reversed(tree.body)]
         while pending:
-            node, is_in_loop = pending.pop()
-            if isinstance(node, ast.If | ast.With | ast.For):
-                pending += [(line, is_in_loop or isinstance(node, ast.For)) for line in reversed(node.body)]
+            node = pending.pop()
+            if isinstance(node, ast.If | ast.With):
+                pending += reversed(node.body)
             elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
                 for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                    if isinstance(target, ast.Name):
-                        yield target.id, node.value, is_in_loop
+                    found |= {target.id: node.value} if isinstance(target, ast.Name) else {}
+        return found
 
 
-def _calls_the_clock(expression: ast.expr, bars_count: bool = False) -> bool:
-    text = ast.unparse(expression)
-    return bool(_CLOCK.search(text if bars_count else _LOOP_OVER_BAR.sub(r"\1bar(", text)))
+def _given_members(value: Any) -> dict[str, Any]:
+    """The members, without a number or text that a dataclass has made by itself, since that may be an id or a time."""
+    found = members(value)
+    for field in dataclasses.fields(value) if dataclasses.is_dataclass(type(value)) else ():
+        if not field.init or (callable(field.default_factory) and isinstance(found[field.name], int | float | str)):
+            del found[field.name]
+    return found
 
 
-def _names(expression: ast.expr) -> set[str]:
-    return {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
+def _is_built_as_written(expression: ast.expr, kind: type) -> bool:
+    """Whether it is a dict, or a call of a class that only stores its arguments."""
+    if isinstance(expression, ast.Call):
+        return place_of(expression.func).rpartition(".")[2] == kind.__name__ and keeps_arguments(kind)
+    return isinstance(expression, ast.Dict)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple | set | frozenset | dict):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _texts(item)
 
 
 def _arguments(expression: ast.expr) -> list[tuple[str, ast.expr]]:

@@ -320,10 +320,26 @@ options["until"] = time.time() + 60
 rows = np.array([number for number in tqdm(SIZES)])
 rows += 4
 each = np.vectorize(lambda x: x + 7)
-for seed in range(2):
-    stamp = uuid.uuid4().hex
-    trial = {"name": stamp, "seed": seed}
-def Net(): return Noise, cfg, options, rows, each, trial
+@dataclasses.dataclass
+class Derived:
+    started: float
+    rate: float = 0.25
+    out: str = ""
+    token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    def __post_init__(self):
+        object.__setattr__(self, "out", str(self.started)[::-1])
+class Timer:
+    def __init__(self, start): self.t0 = start
+def make(name): return {"out": name[::-1]}
+derived = Derived(started=time.time())
+derived.rate = 0.5
+timer = Timer(start=time.time())
+made = make(name=uuid.uuid4().hex)
+options["act"] = "relu"
+options["out"] = f"runs/{options['began']}"
+for number in range(2):
+    number = time.time()
+def Net(): return Noise, cfg, options, rows, each, derived, timer, made
 """
 
 
@@ -352,7 +368,8 @@ def changes_between(execute, one, other):
         ('["rate"] = 5', '["rate"] = 6', ["options"]),
         ("rows += 4", "rows += 5", ["rows"]),
         ("x + 7", "x + 8", ["each"]),
-        ("range(2)", "range(3)", ["seed", "trial"]),
+        ('"relu"', '"gelu"', ["options"]),
+        ("rate = 0.5", "rate = 0.75", ["derived"]),
     ],
 )
 def test_wrapped_methods_count_and_so_does_all_that_stands_beside_a_timestamp(execute, old, new, changed):

@@ -288,3 +288,11 @@ def test_a_fork_for_a_constant_has_its_score_although_an_earlier_run_has_importe
     assert "sizes.WIDTH is 5, but net.py imported it with `from` when it was 2" in caplog.text
     forget_imports()
     assert metrics(5) == metrics(5, "run.root=fresh")
+
+
+def test_a_copy_that_is_still_the_original_does_not_count_whatever_has_changed_that():
+    write({"sizes.py": "LOG, WIDTH = [], 8\nSEEN = []\nglobals().update(WIDTH=9)"})
+    write({"net.py": f"from sizes import SEEN, WIDTH\nfill = SEEN\n{NET}"})
+    with importing_from(written := snapshot()):
+        importlib.import_module("net").fill.append(1)
+    assert snapshot() == written
