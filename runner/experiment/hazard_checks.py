@@ -1,18 +1,14 @@
 """What an attempt does about habits of the user's code that would give one run two scores."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from runner import output_dir
 from runner.config import Job
 from runner.data.checksums import dense_checksums
 from runner.distributed.context import Distributed
 from runner.experiment.build import Components
 from runner.hazards.data_caches import clear_if_data_has_changed
-from runner.hazards.open_watch import OpenWatch
 from runner.hazards.unnamed_code import find_unnamed_code
 from runner.rundir.fingerprints import digest
 from runner.rundir.version_recorder import VersionRecorder
@@ -26,23 +22,9 @@ def clear_stale_caches(job: Job, recorder: VersionRecorder | None, distributed: 
         clear_if_data_has_changed(fingerprints, job.code)
 
 
-@contextlib.contextmanager
-def watching_opened_files(job: Job, recorder: VersionRecorder | None) -> Iterator[dict[str, str]]:
-    """Afterwards the dict has the hashes of the files that the user's code has read, apart from its known inputs."""
-    opened: dict[str, str] = {}
-    if not (recorder and job.code and job.code.hashes):
-        yield opened
-        return
-    named = [*recorder.fingerprints.data, *(entry["path"] for entry in recorder.fingerprints.inputs.values())]
-    watch = OpenWatch(job.code, [*named, output_dir.fill_in(output_dir.PLACEHOLDER)])
-    with watch.watching():
-        yield opened
-    opened |= watch.hashes()
-
-
-def record_hazards(job: Job, components: Components, opened_files: dict[str, str]) -> dict[str, Any]:
+def record_hazards(job: Job, components: Components) -> dict[str, Any]:
     """What goes in this attempt's provenance, for hazards/history.py. It runs none of the user's code."""
-    record: dict[str, Any] = {"opened_files": opened_files} if opened_files else {}
+    record: dict[str, Any] = {}
     parts = [components.model.module, components.model.loss, components.task]
     objects = [*parts, *modules_in(parts), *_datasets_in(components.data.train.rows)]
     if job.code and (unnamed := find_unnamed_code(objects, job.code)):

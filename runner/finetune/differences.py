@@ -56,7 +56,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         for schedule in state.get("scheduler", {}).values():
             schedule.pop("kind", None)  # A plateau's state is such a score. Without its kind, it is not loaded.
     elif change := _changed_later(parent, _DATA + _CODE, parent.state["best"]["step"] or parent.step):
-        leave_out(state, ["best"], f"since its best score, {change}")
+        leave_out(state, ["best"], f"{change} after its best step")
     target = str(job.config.optimizer.get("_target_"))
     classes = {saved["class"] for saved in state.get("optimizer", {}).values()}
     if str(old["optimizer"].get("_target_")) != target if "optimizer" in old else target.split(".")[-1] not in classes:

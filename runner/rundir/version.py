@@ -62,7 +62,7 @@ class Version:
             changes.append(Change("images", "an image that the table names"))
         for key, then in stored.inputs.items():
             now = self.read_files.get(key) or self.inputs.get(key, then)
-            # A source that was resumed across a change has the hash of its latest version, as has one that never was.
+            # Restarting a source that was resumed across a change keeps its hash, and only clears its `changes`.
             was_retrained = "changes" in then and then["changes"] != now.get("changes")
             differs = was_retrained or now["hash"] not in (then["hash"], then.get("passed_over"))
             if differs and not then.get("rewritten"):

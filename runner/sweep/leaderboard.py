@@ -137,13 +137,17 @@ class Leaderboard:
         A mean that lacks a fold or a pruned run may lack the hard one, so it ranks below all that are whole.
         """
         groups: dict[str, Group] = {}
-        pruned, counted = set(), set()
+        pruned = set()
+        # A run may have been copied, or trained twice. Which of the two counts must not depend on their scores.
+        counted: dict[str, str] = {}
+        for entry, row in sorted(zip(self.entries, hparams, strict=True), key=lambda pair: pair[0].location):
+            if entry.state == "finished" and entry.version.is_comparable:
+                counted.setdefault(canonical(row), entry.location)
         for entry, row in zip(self.entries, hparams, strict=True):
             shared = {key: value for key, value in row.items() if key not in (*SEED_KEYS, FOLD_KEY)}
             key = canonical(shared) if entry.version.is_comparable else entry.location
             if entry.state == "finished" and entry.hparams and entry.score(self.metric) is not None:
-                if (repeat := (key, canonical(row))) not in counted:  # A run may have been copied, or trained twice.
-                    counted.add(repeat)
+                if not entry.version.is_comparable or counted[canonical(row)] == entry.location:
                     groups.setdefault(key, (shared, []))[1].append(entry)
             elif entry.state == "pruned":
                 pruned.add(key)

@@ -84,11 +84,13 @@ class Search(Plan):
         self._changed = changed_since_scored(stored, self._version)
         if self._changed:
             changed = describe(self._changed)
-            log.warning("Earlier scores steer this search, and %s has changed since they were had. %s", changed, _FORK)
+            log.warning("%s has changed since the trials that steer this search were scored. %s", changed, _FORK)
         ended = [trial for trial in stored[: self.points] if trial["state"] != "open"]
         self.remaining = (self.points - len(ended)) * len(self.repeats)
         if self.remaining:
             self._dry_run(examples)
+            # A dataset may just have downloaded its files, or written a cache among them.
+            self._version = summarize([self.runs.version(trial.job) for trial in examples])
         if restart:
             self.study.restart()
         log.info("The search is kept in %s.", self.study)
@@ -208,12 +210,12 @@ class Search(Plan):
 
     def _has_same_run(self, stored: dict[str, Any]) -> bool:
         """Whether a stored trial's values still lead to the run that its scores came from."""
-        if "version" in stored and not stored.get("run"):
-            return True  # It has not ended, and its run may be a fork. Its version has been compared.
         try:
             trial = self._make_trial(0, stored["values"] | self.repeats[0])
         except UsageError:
             return True
+        if not stored.get("run") and (not stored["rungs"] or Path(trial.directory).is_dir()):
+            return True  # It has not ended, so the study does not name its run, which may be a fork.
         return RunDirectory(trial.directory).id == RunDirectory(stored.get("run") or run_id(trial.job.raw)).id
 
     def _values(self, number: int) -> dict[str, str] | None:

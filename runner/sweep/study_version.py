@@ -1,4 +1,4 @@
-"""The code and data that a study's trial was scored with. Its run cannot tell if it is gone, or has never saved."""
+"""The code and data that a study's trial was scored with. The study keeps this, as the run may be deleted."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from runner.rundir.version import Version, changed_in_both
 def summarize(versions: Sequence[Version]) -> dict[str, str]:
     """One hash for the code of all these versions, and one for each of their files and folders that is there."""
     code = sorted({digest([version.code.hashes, version.code.extra_hashes]) for version in versions})
-    found = {"the code": digest(code)} if any(version.code.hashes for version in versions) else {}
+    found = {"Your code": digest(code)} if any(version.code.hashes for version in versions) else {}
     for version in versions:
         found |= {path: digest(single_hash(value)) for path, value in version.data.items() if value is not None}
         found |= {entry["path"]: digest(entry["hash"]) for entry in version.inputs.values()}

@@ -193,7 +193,7 @@ def studies(root="outputs"):
 
 
 def test_a_search_knows_its_version_after_its_runs_are_deleted(cli):
-    search, warning = ["-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH], "the code has changed since"
+    search, warning = ["-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH], "Your code has changed since"
     assert cli(*search).status == 0
     for run in Path("outputs").glob("d-*"):
         shutil.rmtree(run)
@@ -223,3 +223,26 @@ def test_a_search_that_pauses_in_a_forked_trial_keeps_its_study(cli):
     for pause_at in (2, 4, "null"):
         cli(*search, "hydra.sweeper.n_trials=1", f"run.pause_at={pause_at}")
     assert [trial["values"] for trials in studies() for trial in trials] == [{"optimizer.lr": "0.03"}]
+
+
+def test_a_cache_that_a_dataset_writes_among_its_data_is_no_change_to_a_search(cli):
+    rows = """
+import pathlib, torch
+def rows(path):
+    pathlib.Path(path, "cache.bin").write_text("made")
+    return torch.utils.data.TensorDataset(torch.arange(120.0).view(60, 2), torch.arange(60) % 2)
+"""
+    write({"rows.py": rows, "folder/raw.txt": ""})
+    own = ["data=custom", "data.train._target_=rows.rows", "+data.train.path=folder", "train.epochs=2"]
+    for _ in range(2):
+        done = cli("-m", *own, "optimizer.lr=interval(0.01,0.1)", *SEARCH, "run.resume=fork")
+        assert (done.status, "has changed" in done.err, len(studies())) == (0, False, 1)
+
+
+def test_a_paused_search_forks_after_an_edit_to_a_module_that_is_loaded_by_name(cli):
+    write({"net.py": "import importlib\n" + NET.replace("nn.ReLU", "importlib.import_module('act').Layer")})
+    for layer in "ReLU", "Tanh":
+        forget_imports()
+        write({"act.py": f"from torch.nn import {layer} as Layer"})
+        cli("-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH, "run.resume=fork", "run.pause_at=4")
+    assert len({trials[0]["rungs"]["0.5"]["cost"] for trials in studies()}) == 2
