@@ -12,6 +12,7 @@ from runner.experiment.isolation import isolated_torch
 from runner.experiment.launch import directory_of, records_of
 from runner.experiment.restoring import stored_schema
 from runner.finetune.warm_start import load_inherited_weights, source_path
+from runner.hazards.open_watch import OpenWatch
 from runner.model.model import Model
 from runner.replay.plan import needs_plan, plan_replay, preview_warm_start
 from runner.rundir.directory import RunDirectory
@@ -41,7 +42,9 @@ def dry_run(job: Job) -> Components:
     ):
         warm_start = None if stored else preview_warm_start(replace(job, code=version.code))
         inherited_schema = warm_start.schema if warm_start else None
-        components = build_components(config, cpu, Distributed(), stored_schema(config, stored), inherited_schema)
+        schemas = stored_schema(config, stored), inherited_schema
+        # A sweep's trials will not read again what the user's modules read now, as they are imported.
+        components = build_components(config, cpu, Distributed(), *schemas, open_watch=OpenWatch(version))
         if warm_start and "model" in warm_start.state:
             load_inherited_weights(warm_start.state["model"], components.model.module, config.init.strict)
     return components

@@ -16,6 +16,7 @@ from runner.experiment.isolation import isolated_torch
 from runner.experiment.restoring import load_from_rank_zero, starting_schemas
 from runner.experiment.starting_point import StartingPoint, read_starting_point
 from runner.hazards.history import warn_of_history
+from runner.hazards.open_watch import OpenWatch
 from runner.loggers.logger import Logger
 from runner.model.description import describe_model
 from runner.rundir.directory import RunDirectory, same_command
@@ -57,12 +58,12 @@ def attempt(
             lambda: starting_schemas(config, start.checkpoint, start.warm_start)
         )
         hazard_checks.clear_stale_caches(job, recorder, distributed)
-        with hazard_checks.watching_opened_files(job, recorder) as opened_files:
-            components = build_components(config, device, distributed, schema, inherited_schema, callbacks)
+        open_watch = OpenWatch(recorder.version) if recorder else None
+        components = build_components(config, device, distributed, schema, inherited_schema, callbacks, open_watch)
         components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)
-            hazards = hazard_checks.record_hazards(job, components, opened_files) if recorder else {}
+            hazards = hazard_checks.record_hazards(job, components, open_watch) if recorder else {}
             built = components.data, components.example, components.numerics, components.parallel
             sharing = Sharing(job, directory, runner, *built, hazards.get("unnamed_code"))
         cleanup.callback(runner.checkpointer.saver.close)

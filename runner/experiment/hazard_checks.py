@@ -9,6 +9,7 @@ from runner.data.checksums import dense_checksums
 from runner.distributed.context import Distributed
 from runner.experiment.build import Components
 from runner.hazards.data_caches import clear_if_data_has_changed
+from runner.hazards.open_watch import OpenWatch
 from runner.hazards.unnamed_code import find_unnamed_code
 from runner.rundir.fingerprints import digest
 from runner.rundir.version_recorder import VersionRecorder
@@ -22,9 +23,11 @@ def clear_stale_caches(job: Job, recorder: VersionRecorder | None, distributed: 
         clear_if_data_has_changed(fingerprints, job.code)
 
 
-def record_hazards(job: Job, components: Components) -> dict[str, Any]:
+def record_hazards(job: Job, components: Components, open_watch: OpenWatch | None) -> dict[str, Any]:
     """What goes in this attempt's provenance, for hazards/history.py. It runs none of the user's code."""
     record: dict[str, Any] = {}
+    if open_watch and (opened := open_watch.hashes()):
+        record["opened_files"] = opened
     parts = [components.model.module, components.model.loss, components.task]
     objects = [*parts, *modules_in(parts), *_datasets_in(components.data.train.rows)]
     if job.code and (unnamed := find_unnamed_code(objects, job.code)):

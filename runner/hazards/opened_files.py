@@ -3,9 +3,11 @@
 They are no part of the run's version, because only running the code shows them. But a later change gets a warning.
 """
 
+import contextlib
 import functools
 import hashlib
 import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,15 +20,13 @@ _HASHED_BYTES = 16 * 2**20
 """Of a larger file only these and its size count, so that a start does not wait for all of a memory map."""
 
 
-def hash_files(paths: Sequence[str]) -> dict[str, str]:
-    """Those that are gone or cannot be read are left out."""
+def hash_files(paths: Sequence[str], changed_before: float = math.inf) -> dict[str, str]:
+    """Those that are gone, cannot be read, or have changed since that time in nanoseconds are left out."""
     found = {}
     for path in filter(os.path.isfile, paths):
-        try:
-            status = os.stat(path)
-            found[path] = _hash_start(os.path.abspath(path), status.st_size, status.st_ctime_ns)
-        except OSError:
-            continue
+        with contextlib.suppress(OSError):
+            if (status := os.stat(path)).st_ctime_ns < changed_before:
+                found[path] = _hash_start(os.path.abspath(path), status.st_size, status.st_ctime_ns)
     return found
 
 

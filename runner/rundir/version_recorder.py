@@ -27,7 +27,7 @@ class VersionRecorder:
 
     def __init__(self, lock: RunLock, version: Version, changes: Sequence[Change]) -> None:
         self.directory = directory = RunDirectory(lock.path.parent)
-        self._lock, self._version, self._changes = lock, version, changes
+        self._lock, self.version, self._changes = lock, version, changes
         self._written = stored = Fingerprints.read(directory) if directory.has_checkpoint() else None
         self._copied: dict[str, str] | None = None
         self.fingerprints = stored or Fingerprints({}, {}, inputs=version.inputs | version.read_files)
@@ -54,10 +54,10 @@ class VersionRecorder:
 
     def begin(self, step: int, images: Sequence[str]) -> list[dict[str, Any]]:
         """Call this when the data is loaded and the state restored. Returns the run's changes, for its result."""
-        paths, find_parts = self._version.data_paths, self._version.find_parts
+        paths, find_parts = self.version.data_paths, self.version.find_parts
         files = [path for path in paths if find_parts or os.path.isfile(os.path.expanduser(path))]
         for path, now in fingerprint_data(files, find_parts).items():
-            if self._version.data[path] not in (now, None):
+            if self.version.data[path] not in (now, None):
                 raise RunError(f"{path} changed while the run was starting. Run the command again.")
         if images:
             write_json(self.directory.image_list, {"paths": images})
@@ -77,11 +77,11 @@ class VersionRecorder:
         """Call this before each checkpoint and before the result."""
         self._lock.check_in_place()
         self._set_old_code_aside()
-        if has_ended and self._version.read_files:  # Until then, the next attempt would notice a change as it starts.
-            self._mark_rewritten(fingerprint_read_files(self._version.config))
+        if has_ended and self.version.read_files:  # Until then, the next attempt would notice a change as it starts.
+            self._mark_rewritten(fingerprint_read_files(self.version.config))
         self._write()
         if self._copied != self.fingerprints.code:
-            store_code(self.directory, sources_of(self._version.code), self.fingerprints.code)
+            store_code(self.directory, sources_of(self.version.code), self.fingerprints.code)
             self._copied = self.fingerprints.code
 
     def _mark_rewritten(self, read_files: dict[str, dict[str, Any]]) -> None:
@@ -100,7 +100,7 @@ class VersionRecorder:
                     atomic.move(self.directory.code, kept)
 
     def _write(self) -> None:
-        known, late = self.fingerprints, dict(self._version.code.late_files)  # Training may be importing right now.
+        known, late = self.fingerprints, dict(self.version.code.late_files)  # Training may be importing right now.
         if new := {label: file for label, file in late.items() if label not in known.late_files}:
             self.fingerprints = replace(
                 known,

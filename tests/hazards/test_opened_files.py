@@ -103,3 +103,36 @@ def busy(extra_path):
     write({"rows.py": ROWS + code})
     result = train(*OWN_ROWS, "data.train._target_=rows.busy", "+data.train.extra_path=named.txt")
     assert opened(result) == sorted([str(outside), "d.csv", *list(images)[:10]])
+
+
+CACHED = ROWS.replace("def rows", "import functools\n@functools.cache\ndef rows")
+AT_IMPORT = f"{ROWS}\nREAD = rows()\ndef rows(): return READ"
+
+
+@pytest.mark.parametrize("code", [AT_IMPORT, CACHED], ids=["at import", "cached"])
+def test_a_sweep_knows_what_was_read_only_once_as_its_configs_were_checked(cli, code):
+    write({"rows.py": code})
+    sweep = ["-m", *OWN_ROWS, "seed=0,1"]
+    assert WARNING not in cli(*sweep).err
+    write_table(rule=1)
+    assert cli(*sweep).err.count(f"d.csv {WARNING}") == 2
+
+
+def test_memory_maps_and_reads_in_threads_count_and_what_the_run_keeps_itself_does_not():
+    code = """
+import concurrent.futures
+
+def busy():
+    np.memmap("tokens.bin", dtype="uint8")
+    concurrent.futures.ThreadPoolExecutor().submit(lambda: open("rate.json").close()).result()
+    torch.save(torch.ones(1), "processed.pt")
+    torch.load("processed.pt")
+    return rows()
+
+class Keeper:
+    def __init__(self): open("history.txt").close()
+    def on_end(self, run): open("history.txt", "a").write("more")
+"""
+    write({"rows.py": ROWS + code, "tokens.bin": "abc", "history.txt": ""})
+    result = train(*OWN_ROWS, "data.train._target_=rows.busy", "callbacks=[{_target_:rows.Keeper}]")
+    assert opened(result) == ["d.csv", "rate.json", "tokens.bin"]
