@@ -10,6 +10,7 @@ from runner.data.loader import Loader
 from runner.data.order import count_batches
 from runner.datasets.parts.files import fingerprint_paths
 from runner.finetune.parent import ParentState
+from runner.hazards.history import changed_opened_files
 from runner.model.origin import Origin
 from runner.model.split_changes import draws_split, split_changes, with_named_target
 from runner.rundir.directory import RunDirectory
@@ -50,6 +51,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         or measure
         or differs("task")
         or _changed_code(job, run)
+        or describe([f"{path} has changed" for path in changed_opened_files(run)])
         or _changed_later(parent, _CODE, parent.step)
     ):
         leave_out(state, ["best"], f"scores may not compare: {scores}")

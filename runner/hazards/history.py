@@ -3,7 +3,7 @@
 from typing import Any
 
 from runner.hazards.first_rows import warn_if_rows_differ
-from runner.hazards.opened_files import warn_if_changed
+from runner.hazards.opened_files import changed_files, warn_if_changed
 from runner.hazards.unnamed_code import warn_if_edited
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
@@ -11,7 +11,7 @@ from runner.rundir.provenance import read_attempts
 
 
 def warn_of_history(run: RunDirectory) -> None:
-    attempts = lasting_attempts(run)
+    attempts = _lasting_attempts(run)
     warn_if_edited(run, attempts)
     warn_if_changed(run, attempts)
     fingerprints = Fingerprints.read(run) if len(attempts) > 1 else None
@@ -20,7 +20,12 @@ def warn_of_history(run: RunDirectory) -> None:
         warn_if_rows_differ(run, attempts)
 
 
-def lasting_attempts(run: RunDirectory) -> list[dict[str, Any]]:
+def changed_opened_files(run: RunDirectory) -> list[str]:
+    """The files that the user's code opened by itself for this run, and that have other content now."""
+    return changed_files(_lasting_attempts(run))
+
+
+def _lasting_attempts(run: RunDirectory) -> list[dict[str, Any]]:
     """Leave out each attempt whose steps a later one has trained again, as it had saved none of them."""
     kept: list[dict[str, Any]] = []
     for attempt in reversed(read_attempts(run)):

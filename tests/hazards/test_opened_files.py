@@ -88,6 +88,14 @@ def test_a_longer_run_takes_no_steps_that_were_trained_with_an_earlier_file():
     assert shared == [False, True]
 
 
+def test_a_child_does_not_inherit_a_best_score_on_an_earlier_file():
+    source = train(*OWN_ROWS)
+    child = [*OWN_ROWS, f"init.source={source['dir']}", "init.parts=all", "train.max_steps=5", "optimizer.lr=9"]
+    assert train(*child)["best_step"] <= 4
+    write_table(rule=1)
+    assert train(*child, "run.root=other")["best_step"] == 5
+
+
 def test_only_the_projects_own_inputs_are_recorded(tmp_path_factory):
     outside = tmp_path_factory.mktemp("data") / "far.txt"
     images = {f"images/{number}.png": "" for number in range(30)}
