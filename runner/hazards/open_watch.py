@@ -19,16 +19,14 @@ from runner.user_code.source_file import SourceFile
 
 _MAX_PER_SUFFIX = 10
 """A dataset may read every image. A limit for each suffix still leaves room for the table that it reads next."""
-_TICK_NS = 10_000_000
-"""The clock that stamps files may lag by this much."""
 _CODE = (".py", ".pyc")
 _INSTALLED = ("site-packages", "dist-packages", ".dist-info", ".egg-info")
 _SYSTEM = ("/dev", "/etc", "/proc", "/sys", "/usr", sys.prefix, sys.base_prefix)
 
 _watches: list["OpenWatch"] = []
 """Those that are on. This is no context variable, because a dataset may read in threads of its own."""
-_kept_by_modules: dict[tuple[str, str], dict[str, str]] = {}
-"""What each version of a module has read at its import or in a cached function. Later runs use what was read then."""
+_kept_by_modules: dict[tuple[str, str], tuple[object, dict[str, str]]] = {}
+"""By the path and hash of a module's file, its spec and what it has read at its import or in a cached function."""
 
 
 class OpenWatch:
@@ -39,8 +37,9 @@ class OpenWatch:
         known = [*version.data, *(entry["path"] for entry in (version.inputs | version.read_files).values())]
         self._known = tuple(map(_as_folder, [*known, output_dir.fill_in(output_dir.PLACEHOLDER)]))
         self._system = tuple(map(_as_folder, [*_SYSTEM, str(cache_folder().parent)]))
-        self._read: dict[str, set[tuple[str, str]]] = {}
-        """Each file, with the versions of the modules that keep what they have read from it."""
+        self._read: dict[str, set[SourceFile]] = {}
+        """Each file, with the modules that keep what they have read from it."""
+        self._written: set[str] = set()
         self._counts = Counter[str]()
         self._hashes: dict[str, str] = {}
 
@@ -50,33 +49,36 @@ class OpenWatch:
             yield
             return
         _add_audit_hook()
-        began = time.time_ns() - _TICK_NS
+        began = time.time_ns()
         _watches.append(self)
         try:
             yield
         finally:
             _watches.remove(self)
-            # A file that has changed meanwhile is one that the code has written, and so is no input.
-            self._hashes = hash_files([*self._read], changed_before=began)
+            # What the code has written is no input. torch.save does not use Python's `open`, so the time tells of that.
+            self._hashes = hash_files([path for path in self._read if path not in self._written], changed_before=began)
             for path, value in self._hashes.items():
-                for module in self._read[path]:
-                    _kept_by_modules.setdefault(module, {})[path] = value
+                for file in self._read[path]:
+                    _kept_by(file)[path] = value
 
     def hashes(self) -> dict[str, str]:
         """By path, which is relative if the file is in the working directory, so that a project can be moved."""
         found = dict(self._hashes)
         for file in (self._code.files | self._code.late_files).values():
-            found |= _kept_by_modules.get(_version_of(file), {})
+            found |= _kept_by(file)
         return found
 
-    def note(self, path: str) -> None:
+    def note(self, path: str, flags: int) -> None:
+        if flags & (os.O_WRONLY | os.O_APPEND | os.O_TRUNC):  # A memory map is opened for both, and only read.
+            self._written.add(os.path.abspath(path).removeprefix(self._project))
+            return
         suffix = os.path.splitext(path)[1]
         suffix = suffix if suffix[1:].isalpha() else ""  # Numbered parts, such as train.00001, count as one kind.
         if self._counts[suffix] >= _MAX_PER_SUFFIX or not (name := self._name_as_input(path)):
             return
         if (keepers := self._modules_that_keep_it()) is not None and os.path.isfile(path):
             self._counts[suffix] += name not in self._read
-            self._read.setdefault(name, set()).update(map(_version_of, keepers))
+            self._read.setdefault(name, set()).update(keepers)
 
     def _name_as_input(self, path: str) -> str | None:
         """None for a file that is known, hidden, installed or the system's. The project itself may lie in /usr/src."""
@@ -87,11 +89,14 @@ class OpenWatch:
         return None if any(part.startswith(".") or part.endswith(_INSTALLED) for part in name.split("/")) else name
 
     def _modules_that_keep_it(self) -> list[SourceFile] | None:
-        """The user's modules whose import or cached function has led to this `open`. None if no code of theirs has."""
+        """The user's modules whose import or cached function has led to this `open`. None if no code of theirs has.
+
+        What runner or `logging` opens for them does not count.
+        """
         keepers, is_users = [], False
         for frame, _ in traceback.walk_stack(sys._getframe()):
             module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
-            if module.startswith("runner.") and module != __name__:
+            if module.startswith(("runner.", "logging.")) and module != __name__:
                 break
             label = label_of(module, frame.f_code.co_filename)
             file = self._code.files.get(label) or self._code.late_files.get(label)
@@ -105,8 +110,12 @@ def _as_folder(path: str) -> str:
     return os.path.join(os.path.abspath(os.path.expanduser(path)), "")
 
 
-def _version_of(file: SourceFile) -> tuple[str, str]:
-    return file.path, file.syntax_hash
+def _kept_by(file: SourceFile) -> dict[str, str]:
+    """The later runs of a process use what a module has read once. A reload, which changes its spec, reads it again."""
+    key, spec = (file.path, file.syntax_hash), getattr(sys.modules.get(file.module), "__spec__", None)
+    earlier_spec, hashes = _kept_by_modules.get(key, (spec, {}))
+    _kept_by_modules[key] = spec, (hashes if earlier_spec is spec else hash_files([*hashes]))
+    return _kept_by_modules[key][1]
 
 
 @functools.cache
@@ -116,8 +125,8 @@ def _add_audit_hook() -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and _watches:
             path, _, flags = arguments
-            if not (isinstance(path, int) or flags & os.O_WRONLY or (path := os.fsdecode(path)).endswith(_CODE)):
+            if not isinstance(path, int) and not (path := os.fsdecode(path)).endswith(_CODE):
                 for watch in _watches:
-                    watch.note(path)
+                    watch.note(path, flags)
 
     sys.addaudithook(hook)

@@ -46,8 +46,8 @@ def changed_files(attempts: Sequence[Mapping[str, Any]]) -> list[str]:
 def warn_if_changed(run: object, attempts: Sequence[Mapping[str, Any]]) -> None:
     if changed := changed_files(attempts):
         log.warning(
-            "%s has changed since your code read it for %s, so the run's scores may not be those of the present file. "
-            "Add run.resume=restart to train again. To have each version of the file in a run of its own, pass it as "
+            "The scores of %s may be out of date, as your code read files for it that have changed since: %s. "
+            "Add run.resume=restart to train again. To have each version of a file in a run of its own, pass it as "
             "an argument whose name ends in _path, and add run.resume=fork.",
-            *(describe(changed), run),
+            *(run, describe(changed)),
         )

@@ -1,6 +1,8 @@
 """The user's code opens a file that no `path` argument names."""
 
+import importlib
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,7 +21,7 @@ def rows(csv_file="d.csv"):
 """
 OWN_ROWS = ["data=custom", "data.train._target_=rows.rows", "train.max_steps=4"]
 READS_AT_IMPORT = "import json, pathlib\nRATE = json.loads(pathlib.Path(__file__).with_name('rate.json').read_text())\n"
-WARNING = "has changed since your code read it"
+WARNING = "that have changed since:"
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +41,7 @@ def test_a_replaced_file_is_warned_of_each_time(caplog, first):
     for _ in range(2):
         caplog.clear()
         train(*OWN_ROWS)
-        assert f"d.csv {WARNING}" in caplog.text
+        assert f"{WARNING} d.csv" in caplog.text
 
 
 def test_a_file_that_is_saved_again_restored_or_deleted_gets_no_warning(caplog):
@@ -64,11 +66,22 @@ def test_what_a_module_read_at_import_counts_for_the_later_runs_of_its_process(c
     assert [opened(train(*JOB, f"seed={seed}")) for seed in (0, 1)] == [["rate.json"], ["rate.json"]]
     write({"rate.json": "0.5"})
     train(*JOB, "seed=2")  # The module still has the old rate.
-    assert f"rate.json {WARNING}" in caplog.text
+    assert f"{WARNING} rate.json" in caplog.text
     caplog.clear()
     forget_imports()
     train(*JOB, "seed=3")
     assert WARNING not in caplog.text
+
+
+def test_a_reload_reads_a_modules_files_again(caplog):
+    train(*JOB)
+    write({"rate.json": "0.5"})
+    importlib.reload(sys.modules["net"])
+    train(*JOB, "run.resume=restart")
+    assert WARNING not in caplog.text
+    write({"rate.json": "0.1"})
+    train(*JOB)
+    assert f"{WARNING} rate.json" in caplog.text
 
 
 def test_what_another_trial_has_read_does_not_count():
@@ -123,16 +136,20 @@ def test_a_sweep_knows_what_was_read_only_once_as_its_configs_were_checked(cli, 
     sweep = ["-m", *OWN_ROWS, "seed=0,1"]
     assert WARNING not in cli(*sweep).err
     write_table(rule=1)
-    assert cli(*sweep).err.count(f"d.csv {WARNING}") == 2
+    assert cli(*sweep).err.count(f"{WARNING} d.csv") == 2
 
 
 def test_memory_maps_and_reads_in_threads_count_and_what_the_run_keeps_itself_does_not():
     code = """
-import concurrent.futures
+import concurrent.futures, contextlib, logging.config, time
 
 def busy():
     np.memmap("tokens.bin", dtype="uint8")
     concurrent.futures.ThreadPoolExecutor().submit(lambda: open("rate.json").close()).result()
+    open("history.txt", "a+").close()
+    with contextlib.suppress(Exception):
+        logging.config.fileConfig("logging.ini")  # It has no sections, and so sets nothing.
+    time.sleep(0.02)  # The clock that stamps files lags by a tick.
     torch.save(torch.ones(1), "processed.pt")
     torch.load("processed.pt")
     return rows()
@@ -141,6 +158,6 @@ class Keeper:
     def __init__(self): open("history.txt").close()
     def on_end(self, run): open("history.txt", "a").write("more")
 """
-    write({"rows.py": ROWS + code, "tokens.bin": "abc", "history.txt": ""})
+    write({"rows.py": ROWS + code, "tokens.bin": "abc", "history.txt": "", "logging.ini": "# Empty."})
     result = train(*OWN_ROWS, "data.train._target_=rows.busy", "callbacks=[{_target_:rows.Keeper}]")
     assert opened(result) == ["d.csv", "rate.json", "tokens.bin"]
