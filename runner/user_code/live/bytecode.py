@@ -39,6 +39,14 @@ def globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
                 yield name, attribute if following in ("LOAD_ATTR", "LOAD_METHOD") else None
 
 
+def names_mentioned(code: CodeType) -> Iterator[str]:
+    """The attributes that the code reads, and its strings, which may be keys."""
+    for part in nested_code(code):
+        for opname, value in _operations(part):
+            if opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST") and isinstance(value, str):
+                yield value
+
+
 def modules_imported(code: CodeType) -> Iterator[str]:
     module = ""
     for opname, name in itertools.chain.from_iterable(map(_operations, nested_code(code))):

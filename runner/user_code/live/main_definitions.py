@@ -18,7 +18,7 @@ from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from runner.user_code.discovery import ModuleLocator
-from runner.user_code.live.bytecode import globals_read, modules_imported
+from runner.user_code.live.bytecode import globals_read, modules_imported, names_mentioned
 from runner.user_code.live.imported_modules import outdated
 from runner.user_code.live.main_source import MainSource
 from runner.user_code.live.value_parts import (
@@ -67,6 +67,8 @@ class MainDefinitions:
         """By global, the `_extra_parts` of all that it holds. The first pass sets them aside for the second."""
         self._details: dict[str, list[Any]] = {}
         """Likewise the `_detail_parts`, which wait for the third pass."""
+        self._volatile: list[str] = []
+        self._mentioned: set[str] = set()
         self._pass = 1
         self.hashes = dict(self._hash_pending())
 
@@ -78,6 +80,10 @@ class MainDefinitions:
         for name, parts in self._details.items():
             self.extra_hashes[name + DETAILS] = self._hash(name + DETAILS, parts)
         self.extra_hashes |= dict(self._hash_pending(DETAILS))
+        for name in self._volatile:  # This comes last, when all the code has been seen. The list may still grow.
+            if (steady := self.source.volatile.steady_part(name, self.globals[name], self._mentioned)) is not None:
+                self.extra_hashes[name + DETAILS] = self._hash(name + DETAILS, steady)
+                self.extra_hashes |= dict(self._hash_pending(DETAILS))
         self.modules, self.more_modules = first_modules, self.modules - first_modules
 
     def _hash_pending(self, suffix: str = "") -> Iterator[tuple[str, str]]:
@@ -88,12 +94,9 @@ class MainDefinitions:
                 self._done.add(name)
                 value = getattr(self.globals[head], attribute, None) if attribute else self.globals[head]
                 if expression := self.source.volatile.assignment(name):
-                    steady, value = self.source.volatile.steady_part(name, value), hash_tree(expression)
+                    value = hash_tree(expression)
                     self._pending += self._names_in(expression)
-                    if steady is not None and self._pass < 3:
-                        self._details[name] = [steady]
-                    elif steady is not None:
-                        value = value, steady
+                    self._volatile.append(name)
                 yield name + suffix, self._hash(name + suffix, value)
 
     def _hash(self, name: str, value: Any) -> str:
@@ -200,6 +203,7 @@ class MainDefinitions:
         yield from self.source.function_hashes(code)
         yield from bound_values(function)
         self.modules.update(modules_imported(code))
+        self._mentioned.update(names_mentioned(code))
         for node in self.source.function_nodes(code):
             for decorator in getattr(node, "decorator_list", ()):
                 self._pending += self._names_in(decorator)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any
 
 from runner.user_code.live.assignments import place_of
@@ -18,6 +18,7 @@ _CLOCK = re.compile(
 """Calls whose value is another one in every process."""
 _BAR_IN_COMPREHENSION = re.compile(r" in ([\w.]+\()*?[\w.]*tqdm\(")
 """A progress bar that is only looped over leaves nothing of itself in the result."""
+_PLACES = (ast.Name, ast.Attribute, ast.Subscript)
 _MAX_DEPTH = 5
 
 
@@ -34,8 +35,11 @@ class VolatileGlobals:
         expression = self.assignments.get(name)
         return expression if expression and self._is_volatile(expression, name, with_bars=True) else None
 
-    def steady_part(self, name: str, value: Any) -> Any:
-        """The part of a global with such an `assignment` that is the same at each start, or None if none is known."""
+    def steady_part(self, name: str, value: Any, mentioned: Set[str]) -> Any:
+        """The part of a global with such an `assignment` that is the same at each start, or None if none is known.
+
+        Of its members only those count whose names the run's code has `mentioned`. The rest may be a job's number.
+        """
         expression = self.assignments[name]
         if not self._is_volatile(expression, name):
             return value  # It was only made under a progress bar.
@@ -45,23 +49,21 @@ class VolatileGlobals:
         if not keys or not keys <= found.keys():
             return None  # There is no telling where the timestamp has gone.
         stamps = [os.fspath(found[key]) if isinstance(found[key], os.PathLike) else str(found[key]) for key in keys]
-        if not _is_built_as_written(expression, type(value)):
-            stamps = [""]  # Its code may have made any text from the timestamp.
-        return dict(self._steady_members({key: found[key] for key in found.keys() - keys}, stamps, 0)) or None
+        keeps_text = _is_built_as_written(expression, type(value))
+
+        def is_steady(member: Any) -> bool:
+            """Text may have been made from the timestamp, as the name of a run's folder is."""
+            is_derived = (not keeps_text or any(stamp in text for stamp in stamps) for text in _texts(member))
+            return plain(member) is not UNKNOWN and not any(is_derived)
+
+        # A model's `self.width = cfg.width` is no assignment to `cfg`, but its class's `self.began = time()` may be.
+        places = self._places_set_from_the_clock(name, keys)
+        skipped = _keys_of(place for place, is_direct in places.items() if is_direct or place.startswith(f"{name}."))
+        return dict(_select({key: found[key] for key in found.keys() & mentioned}, skipped, is_steady))
 
     def sets_from_the_clock(self, key: str) -> bool:
         """Whether any attribute or item of this name is given such a value, as in `CFG.log_file = f"{time()}.log"`."""
         return key in self._volatile_keys
-
-    def _steady_members(self, found: dict[str, Any], stamps: list[str], depth: int) -> Iterator[tuple[str, Any]]:
-        """Text that contains one of the `stamps` was made from it, as a run's folder may be, and is left out."""
-        for key, member in sorted(found.items()):
-            if self.sets_from_the_clock(key):
-                continue
-            if (inner := not isinstance(member, type) and _given_members(member)) and depth < _MAX_DEPTH:
-                yield key, dict(self._steady_members(inner, stamps, depth + 1))
-            elif plain(member) is not UNKNOWN and not any(stamp in text for text in _texts(member) for stamp in stamps):
-                yield key, member
 
     def _is_volatile(self, expression: ast.expr, owner: str, with_bars: bool = False, depth: int = 0) -> bool:
         """Whether it calls the clock, or reads a global that does. `owner` is the global that it is assigned to."""
@@ -76,14 +78,22 @@ class VolatileGlobals:
 
     @functools.cached_property
     def _volatile_keys(self) -> set[str]:
-        places: set[str] = set()
+        return _keys_of(self._places_set_from_the_clock())
+
+    def _places_set_from_the_clock(self, owner: str = "", own_keys: Iterable[str] = ()) -> dict[str, bool]:
+        """What any line, even in a function, sets from the clock (True) or from another of these places (False).
+
+        Of the global `owner`, only the members `own_keys` are taken to come from the clock.
+        """
+        places = {f"{owner}.{key}": True for key in own_keys}
         for tree in self._trees:
             lines = (node for node in ast.walk(tree) if isinstance(node, ast.Assign))
             for line in sorted(lines, key=lambda node: node.lineno):
-                read = {place_of(node) for node in ast.walk(line.value) if isinstance(node, ast.Name | ast.Attribute)}
-                if read & places or _CLOCK.search(ast.unparse(line.value)):
-                    places.update(map(place_of, line.targets))
-        return {place.rpartition(".")[2] for place in places if "." in place}
+                read = {place_of(node) for node in ast.walk(line.value) if isinstance(node, _PLACES)}
+                if (is_direct := bool(_CLOCK.search(ast.unparse(line.value)))) or read & places.keys():
+                    for place in set(map(place_of, line.targets)) - {owner}:
+                        places[place] = is_direct or places.get(place, False)
+        return places
 
     @functools.cached_property
     def assignments(self) -> dict[str, ast.expr]:
@@ -98,6 +108,21 @@ class VolatileGlobals:
                 for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                     found |= {target.id: node.value} if isinstance(target, ast.Name) else {}
         return found
+
+
+def _keys_of(places: Iterable[str]) -> set[str]:
+    return {place.rpartition(".")[2] for place in places if "." in place}
+
+
+def _select(
+    found: dict[str, Any], skipped: Set[str], is_steady: Callable[[Any], bool], depth: int = 0
+) -> Iterator[tuple[str, Any]]:
+    for key in sorted(found.keys() - skipped):
+        member = found[key]
+        if (inner := not isinstance(member, type) and _given_members(member)) and depth < _MAX_DEPTH:
+            yield key, dict(_select(inner, skipped, is_steady, depth + 1))
+        elif is_steady(member):
+            yield key, member
 
 
 def _given_members(value: Any) -> dict[str, Any]:

@@ -339,7 +339,15 @@ options["act"] = "relu"
 options["out"] = f"runs/{options['began']}"
 for number in range(2):
     number = time.time()
-def Net(): return Noise, cfg, options, rows, each, derived, timer, made
+options["job"] = 1234
+options.update(again=time.time())
+class Net:
+    def __init__(self):
+        self.rate = options["rate"]
+        self.more = options["act"], options["out"], options["until"], options["began"]
+        self.width = cfg.width
+        self.parts = cfg.layers["depth"], cfg.folder, derived.rate, derived.out, derived.token
+        self.others = Noise, rows, each, timer.t0, made["out"]
 """
 
 
@@ -358,7 +366,8 @@ def changes_between(execute, one, other):
     ("old", "new", "changed"),
     [
         ("", "", []),
-        ("def Net", "cfg.width = 16\noptions['rate'] = 5\ndef Net", []),
+        ("class Net", "cfg.width = 16\noptions['rate'] = 5\nclass Net", []),
+        ("1234", "1235", []),
         ("x * GAIN", "x / GAIN", ["Noise"]),
         ("= 2, [", "= 3, [", ["GAIN"]),
         ("index + 1", "index + 2", ["Noise"]),
@@ -372,7 +381,7 @@ def changes_between(execute, one, other):
         ("rate = 0.5", "rate = 0.75", ["derived"]),
     ],
 )
-def test_wrapped_methods_count_and_so_does_all_that_stands_beside_a_timestamp(execute, old, new, changed):
+def test_wrapped_methods_count_and_so_does_what_is_read_beside_a_timestamp(execute, old, new, changed):
     assert changes_between(execute, DETAILED, DETAILED.replace(old, new)) == changed
 
 
