@@ -221,18 +221,19 @@ class Search(Plan):
     def _values(self, number: int) -> dict[str, str] | None:
         """A trial's values from the study. A new proposal is stored first, so a rerun gets the same one."""
 
-        def is_outdated(trials: Trials) -> bool:
-            return number >= len(trials) or not (
-                has_scores(trials[number]) or trials[number].get("version", {}) == self._version
-            )
+        def needs_update(trials: Trials) -> bool:
+            """Whether the trial is yet to be proposed, or has no score and so is to take the present version."""
+            if number >= len(trials):
+                return True
+            return not has_scores(trials[number]) and trials[number].get("version", {}) != self._version
 
         def add(trials: Trials) -> Trials:
             if number == len(trials) and (values := propose(self.space, trials, self.options.seed)):
                 trials.append({"values": values, "state": "open", "cost": None, "rungs": {}})
-            if number < len(trials) and is_outdated(trials):
+            if number < len(trials) and needs_update(trials):
                 trials[number]["version"] = self._version
             return trials
 
-        if is_outdated(trials := self.study.trials()):
+        if needs_update(trials := self.study.trials()):
             trials = self.study.update(add)
         return {key: trials[number]["values"][key] for key in self.space} if number < len(trials) else None

@@ -28,7 +28,7 @@ class Assignments(NamedTuple):
 
 def read_assignments(tree: ast.Module) -> Assignments:
     found = dict(_assigned_once(tree.body))
-    single = set(found)
+    top_level = set(found)
     for cls in tree.body:
         if isinstance(cls, ast.ClassDef):
             found |= {f"{cls.name}.{name}": value for name, value in _assigned_once(cls.body)}
@@ -43,7 +43,7 @@ def read_assignments(tree: ast.Module) -> Assignments:
     stores = _count_stores([node for within in nodes.values() for node in within])
     return Assignments(
         expressions,
-        literals={name for name in single if isinstance(found[name], ast.Constant) and stores[name] == 1},
+        literals={name for name in top_level if isinstance(found[name], ast.Constant) and stores[name] == 1},
         written={_in_class(place, line) for line in nodes for node in nodes[line] for place in _written(node)},
         written_at_import={place for node in own_nodes for place in (*_written(node), *_handed_over(node))},
         imported=imported,

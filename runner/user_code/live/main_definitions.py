@@ -69,6 +69,7 @@ class MainDefinitions:
         """Likewise the `_detail_parts`, which wait for the third pass."""
         self._volatile: list[str] = []
         self._mentioned: set[str] = set()
+        """The attributes and strings in the functions so far, by which they may read a volatile global's members."""
         self._pass = 1
         self.hashes = dict(self._hash_pending())
 
@@ -184,7 +185,7 @@ class MainDefinitions:
             taken = {part[0] for part in class_parts(value) if isinstance(part, tuple) and part}
             others = ((name, member) for name, member in sorted(vars(value).items()) if name not in taken)
             return [(name, member) for name, member in others if self._is_written_here(member)]
-        match kind.__module__.partition(".")[0], kind.__name__:
+        match str(kind.__module__).partition(".")[0], kind.__name__:
             case "numpy", "vectorize":
                 return [value.pyfunc]
             case "pandas", "DataFrame":
