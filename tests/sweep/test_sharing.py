@@ -50,7 +50,7 @@ class Net(torch.nn.Linear):
 class Loaded(Net):
     def __init__(self):
         super().__init__()
-        self.bias.data.fill_(float(open("bias.txt").read()))
+        self.bias.data.fill_(float(open(".bias").read()))
 
 class Noise:
     def __init__(self):
@@ -61,7 +61,7 @@ class Noise:
 
 class Rows(torch.utils.data.TensorDataset):
     def __init__(self):
-        x = torch.tensor([[float(word)] for word in open("unnamed.txt").read().split()])
+        x = torch.tensor([[float(word)] for word in open(".unnamed").read().split()])
         super().__init__(x, (x[:, 0] > 9).long())
 """
 OWN = ["data=custom", "data.train._target_=mine.Rows", "model._target_=mine.Net", "train.batch_size=3"]
@@ -77,7 +77,7 @@ STREAM = [
 @pytest.fixture(autouse=True)
 def mine(project):
     Path("mine.py").write_text(CODE)
-    Path("unnamed.txt").write_text(" ".join(map(str, range(21))))
+    Path(".unnamed").write_text(" ".join(map(str, range(21))))
 
 
 @pytest.fixture
@@ -199,9 +199,9 @@ def test_trials_that_paused_before_their_branch_point_still_share_the_rest(cli, 
 def test_a_line_says_why_a_longer_run_cannot_go_on_from_a_shorter_one(cli):
     cli(*SMALL, "train.max_steps=12")
     assert "not shared, because it has not kept that step" in cli(*SMALL, "train.max_steps=20").err
-    Path("bias.txt").write_text("1")
+    Path(".bias").write_text("1")  # A hidden file is not watched, so only the weights can show its change.
     cli(*OWN, "model._target_=mine.Loaded", "train.epochs=2")
-    Path("bias.txt").write_text("2")
+    Path(".bias").write_text("2")
     assert "in its initial model" in cli(*OWN, "model._target_=mine.Loaded", "train.epochs=3").err
 
 
@@ -319,7 +319,7 @@ SPOILERS = {
     "another log_every": lambda job: runner.run([*job, "run.log_every=2"]),
     "another evaluation batch": lambda job: runner.run([*job, "run.eval_batch_size=1"]),
     "edited code": edit("mine.py", "> 9", "> 8"),
-    "a file that the config does not name": edit("unnamed.txt", "1", "2"),
+    "a file that the config does not name": edit(".unnamed", "1", "2"),
     "a damaged checkpoint": damage("checkpoints/*/tensors*"),
     "a damaged history": damage("metrics.jsonl"),
     "no provenance": damage("provenance.json"),
