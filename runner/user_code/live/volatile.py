@@ -18,7 +18,6 @@ _CLOCK = re.compile(
 """Calls whose value is another one in every process."""
 _BAR_IN_COMPREHENSION = re.compile(r" in ([\w.]+\()*?[\w.]*tqdm\(")
 """A progress bar that is only looped over leaves nothing of itself in the result."""
-_PLACES = (ast.Name, ast.Attribute, ast.Subscript)
 _MAX_DEPTH = 5
 
 
@@ -59,7 +58,7 @@ class VolatileGlobals:
         # A model's `self.width = cfg.width` is no assignment to `cfg`, but its class's `self.began = time()` may be.
         places = self._places_set_from_the_clock(name, keys)
         skipped = _keys_of(place for place, is_direct in places.items() if is_direct or place.startswith(f"{name}."))
-        return dict(_select({key: found[key] for key in found.keys() & mentioned}, skipped, is_steady))
+        return dict(_select({key: found[key] for key in found.keys() & mentioned}, mentioned, skipped, is_steady))
 
     def sets_from_the_clock(self, key: str) -> bool:
         """Whether any attribute or item of this name is given such a value, as in `CFG.log_file = f"{time()}.log"`."""
@@ -83,15 +82,16 @@ class VolatileGlobals:
     def _places_set_from_the_clock(self, owner: str = "", own_keys: Iterable[str] = ()) -> dict[str, bool]:
         """What any line, even in a function, sets from the clock (True) or from another of these places (False).
 
-        Of the global `owner`, only the members `own_keys` are taken to come from the clock.
+        Of the global `owner`, only the members `own_keys` are taken to come from the clock. Without an owner this
+        follows fewer forms of code, because what it leaves out of a module's constants is fixed by stored runs.
         """
         places = {f"{owner}.{key}": True for key in own_keys}
+        kinds = (ast.Name, ast.Attribute, ast.Subscript) if owner else (ast.Name, ast.Attribute)
         for tree in self._trees:
-            lines = (node for node in ast.walk(tree) if isinstance(node, ast.Assign))
-            for line in sorted(lines, key=lambda node: node.lineno):
-                read = {place_of(node) for node in ast.walk(line.value) if isinstance(node, _PLACES)}
-                if (is_direct := bool(_CLOCK.search(ast.unparse(line.value)))) or read & places.keys():
-                    for place in set(map(place_of, line.targets)) - {owner}:
+            for targets, value in _writes(tree, in_any_form=bool(owner)):
+                read = {place_of(node) for node in ast.walk(value) if isinstance(node, kinds)}
+                if (is_direct := bool(_CLOCK.search(ast.unparse(value)))) or read & places.keys():
+                    for place in targets - {owner}:
                         places[place] = is_direct or places.get(place, False)
         return places
 
@@ -110,17 +110,30 @@ class VolatileGlobals:
         return found
 
 
+def _writes(tree: ast.Module, in_any_form: bool) -> Iterator[tuple[set[str], ast.expr]]:
+    """The places that each assignment writes to, and its value, in the order of the lines."""
+    for node in sorted(ast.walk(tree), key=lambda node: getattr(node, "lineno", 0)):
+        match node:
+            case ast.Assign(targets, value):
+                yield set(map(place_of, targets)), value
+            case ast.AnnAssign(target, value=ast.expr() as value) | ast.AugAssign(target, value=value) if in_any_form:
+                yield {place_of(target)}, value
+            case ast.Call(ast.Attribute(updated, "update"), keywords=keywords) if in_any_form:
+                yield from (({f"{place_of(updated)}.{keyword.arg}"}, keyword.value) for keyword in keywords)
+
+
 def _keys_of(places: Iterable[str]) -> set[str]:
     return {place.rpartition(".")[2] for place in places if "." in place}
 
 
 def _select(
-    found: dict[str, Any], skipped: Set[str], is_steady: Callable[[Any], bool], depth: int = 0
+    found: dict[str, Any], mentioned: Set[str], skipped: Set[str], is_steady: Callable[[Any], bool], depth: int = 0
 ) -> Iterator[tuple[str, Any]]:
-    for key in sorted(found.keys() - skipped):
+    """If the code mentions none of a nested group's keys, it is taken to use them all, as `**cfg.layer` does."""
+    for key in sorted((found.keys() & mentioned or found.keys()) - skipped):
         member = found[key]
         if (inner := not isinstance(member, type) and _given_members(member)) and depth < _MAX_DEPTH:
-            yield key, dict(_select(inner, skipped, is_steady, depth + 1))
+            yield key, dict(_select(inner, mentioned, skipped, is_steady, depth + 1))
         elif is_steady(member):
             yield key, member
 

@@ -339,12 +339,17 @@ options["act"] = "relu"
 options["out"] = f"runs/{options['began']}"
 for number in range(2):
     number = time.time()
-options["job"] = 1234
+options["job"] = cfg.layers["job"] = 1234
+tick: float = time.time()
+options["tick"], options["spent"] = 0, 0
+options["tick"] = tick
+options["spent"] += time.time()
 options.update(again=time.time())
 class Net:
     def __init__(self):
         self.rate = options["rate"]
         self.more = options["act"], options["out"], options["until"], options["began"]
+        self.times = options["again"], options["tick"], options["spent"]
         self.width = cfg.width
         self.parts = cfg.layers["depth"], cfg.folder, derived.rate, derived.out, derived.token
         self.others = Noise, rows, each, timer.t0, made["out"]

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 from types import ModuleType
 
@@ -296,3 +297,11 @@ def test_a_copy_that_is_still_the_original_does_not_count_whatever_has_changed_t
     with importing_from(written := snapshot()):
         importlib.import_module("net").fill.append(1)
     assert snapshot() == written
+
+
+def test_a_timestamp_in_an_unrelated_item_does_not_hide_a_constant(monkeypatch):
+    write({"script.py": "meta['t'] = time.time()\nrow['gain'] = meta['t']\n"})
+    monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
+    main.__file__ = os.path.abspath("script.py")
+    execute("CFG.gain = 3.0")
+    assert [*snapshot().extra_hashes] == ["settings.CFG.gain"]
