@@ -228,8 +228,12 @@ def build_runner(
     distributed: Distributed,
     began: float,
     extra_loggers: Sequence[Logger] = (),
+    is_logged: Callable[[int], bool] | None = None,
 ) -> Runner:
-    """Add validation, logging and checkpoints to the components. `run.max_time` counts from `began`."""
+    """Add validation, logging and checkpoints to the components.
+
+    `run.max_time` counts from `began`. `is_logged` chooses the steps that get a line, in place of `run.log_every`.
+    """
     config, data, model, task = job.config, components.data, components.model, components.task
     module, loader, progress, phases = model.module, components.loader, components.progress, components.phases
     train, run, best = config.train, config.run, components.best
@@ -238,6 +242,7 @@ def build_runner(
     validation = validation_setup.build_validation(config, components, distributed)
     meter = Meter(distributed, skip_overflows=train.precision == "fp16")
     loggers = build_loggers(job, directory, recorder, progress, best.monitor, extra_loggers)
+    is_logged = is_logged or (lambda step: step % run.log_every == 0)
     constants = {"id": directory.id, "name": config.name, "steps": progress.steps, "rows": data.counts}
     constants |= {"monitor": best.monitor, "monitor_mode": best.mode}
     result = ResultFile(directory, progress.steps_per_epoch, data.schema.format, constants)
@@ -303,7 +308,7 @@ def build_runner(
         policy=policy,
         progress=progress,
         meter=meter,
-        reporter=Reporter(loggers, result, run.log_every, progress, loader, distributed, histogram_options(run)),
+        reporter=Reporter(loggers, result, is_logged, progress, loader, distributed, histogram_options(run)),
         callbacks=components.callbacks,
         distributed=distributed,
         metrics=plain_state.metrics,

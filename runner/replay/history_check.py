@@ -39,6 +39,14 @@ class HistoryCheck(Logger):
         self._unseen = set(self.replay.lines)
         self._callback_metrics: Mapping[str, float] = {}
 
+    def is_logged(self, step: int) -> bool:
+        """A line's training loss is the mean since the line before, so the replay logs wherever the run did.
+
+        That includes a line that has been lost since.
+        """
+        log_every = self.replay.attempt_of(step).get("log_every")
+        return step in self.replay.lines or (log_every is not None and step % log_every == 0)
+
     def log_metrics(self, step: int, values: Mapping[str, Any]) -> None:
         self._unseen.discard(step)
         for key, logged in self.replay.lines.get(step, {}).items():
@@ -81,14 +89,11 @@ class HistoryCheck(Logger):
             )
 
     def _prepare_step(self, runner: Runner) -> None:
-        step, self._callback_metrics = runner.step + 1, runner.callback_metrics
-        attempt = self.replay.attempt_of(step)
+        self._callback_metrics = runner.callback_metrics
+        attempt = self.replay.attempt_of(runner.step + 1)
         if (threads := attempt.get("threads")) and threads != self._threads:
             self._threads = threads
             torch.set_num_threads(threads)
-        # A line's training loss is the mean since the line before, so the replay logs wherever the run did, even if
-        # that line has been lost since. A step is always a multiple of 1, and never of the next step.
-        runner.reporter.log_every = 1 if step in self.replay.lines else attempt.get("log_every", step + 1)
 
 
 def _agree(key: str, logged: Any, replayed: Any) -> bool:

@@ -172,7 +172,8 @@ def _restored_runner(
     components.parallel.check_directory(folder)
     with distributed.run_on_all_ranks():
         loggers = [check, ConsoleLogger(components.progress, check.replay.until)] if distributed.is_rank_zero else []
-        runner = build_runner(job, components, RunDirectory(folder), None, distributed, time.monotonic(), loggers)
+        directory, began = RunDirectory(folder), time.monotonic()
+        runner = build_runner(job, components, directory, None, distributed, began, loggers, check.is_logged)
     load_from_rank_zero(runner, job.config, components.parallel, base, warm_start)
     return runner
 

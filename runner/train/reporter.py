@@ -4,7 +4,7 @@ import contextlib
 import resource
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +28,8 @@ class Reporter:
 
     loggers: LoggerGroup
     result: ResultFile
-    log_every: int
+    is_logged: Callable[[int], bool]
+    """Whether a step has a line of metrics, even without a validation."""
     progress: Progress
     loader: Loader
     distributed: Distributed
@@ -52,7 +53,7 @@ class Reporter:
             yield
 
     def due(self) -> bool:
-        return self.progress.step % self.log_every == 0
+        return self.is_logged(self.progress.step)
 
     def log_metrics(self, values: Mapping[str, Any]) -> None:
         """Log one line, with the throughput since the line before."""
