@@ -30,11 +30,14 @@ class OptimizerState:
         if not _is_standard(rest):  # A wrapper of other optimizers may have a layout of its own.
             return {"class": type(self.optimizer).__name__, "state": {}, "groups": [], "rest": rest}
         state, groups = rest.pop("state"), rest.pop("param_groups")
+        # Some optimizers, such as MADGRAD, keep a counter beside the parameters' states, under a key of their own.
+        shared = {key: values for key, values in state.items() if key not in self.names}
         return {
             "class": type(self.optimizer).__name__,
-            "state": {self.names.get(index, index): values for index, values in state.items()},
+            "state": {self.names[index]: values for index, values in state.items() if index in self.names},
             "groups": [{k: v for k, v in group.items() if k not in _UNSAVED_GROUP_KEYS} for group in groups],
             "rest": rest,
+            **({"shared": shared} if shared else {}),
         }
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
@@ -51,20 +54,22 @@ class OptimizerState:
         state = {positions[name]: values for name, values in stored["state"].items() if name in positions}
         groups = self.optimizer.state_dict()["param_groups"]
         own_lrs = [group.get("lr") for group in groups]
+        # An older checkpoint has the shared entries among the parameters' states, each of which is a dict.
+        shared = {key: value for key, value in stored["state"].items() if not isinstance(value, dict)}
         # torch moves each parameter's state to its device, but nothing else.
-        stored_groups, rest = return_to_device(
-            (stored.get("groups") or self._counters(stored), stored["rest"]), self.device
+        stored_groups, rest, shared = return_to_device(
+            (stored.get("groups") or self._counters(stored), stored["rest"], stored.get("shared", shared)), self.device
         )
         for group, values in zip(groups, stored_groups, strict=False):
             group.update(values)
-        self.optimizer.load_state_dict({**rest, "state": state, "param_groups": groups})
+        self.optimizer.load_state_dict({**rest, "state": state | shared, "param_groups": groups})
         # The learning rate keeps the form that it has here, whether it was stored as a tensor or as a float.
         for group, lr in zip(self.optimizer.param_groups, own_lrs, strict=True):
             if lr is not None:
                 group["lr"] = lr.fill_(float(group["lr"])) if isinstance(lr, Tensor) else float(group["lr"])
         # A fused kernel walks a parameter and its state as flat memory, so both need one layout (channels-last, say).
         for param, values in self.optimizer.state.items():
-            for key, value in values.items():
+            for key, value in values.items() if isinstance(param, Tensor) else ():
                 if is_dense(value) and value.shape == param.shape and value.stride() != param.stride():
                     values[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)
 
