@@ -52,9 +52,9 @@ _before_runs: dict[tuple[str, str], str] = {}
 class MainDefinitions:
     """The globals that `names` lead to. One that is a class or a function leads to those that its code reads.
 
-    There are three passes, because what stored runs have recorded must keep its hash. The first gives `hashes`, which
-    are in the ids of forks. The second adds the *extras* and the third the *details*, which differ only in that a
-    stored run may have extras and lack details.
+    What stored runs have recorded must keep its hash, so what earlier releases did not hash has further passes. The
+    first pass gives `hashes`, which are in the ids of forks. The second gives the *extras* and the third the
+    *details*. These are only compared with a run's record, and a record that lacks a detail counts as unchanged.
     """
 
     def __init__(self, names: Iterable[str], locator: ModuleLocator) -> None:

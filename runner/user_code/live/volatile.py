@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 from runner.user_code.live.assignments import place_of
@@ -55,10 +55,22 @@ class VolatileGlobals:
             is_derived = (not keeps_text or any(stamp in text for stamp in stamps) for text in _texts(member))
             return plain(member) is not UNKNOWN and not any(is_derived)
 
-        # A model's `self.width = cfg.width` is no assignment to `cfg`, but its class's `self.began = time()` may be.
+        # A key that is set straight from the clock is skipped whatever its object, since `self.began = time()` may
+        # be in this global's class. One that is only derived from the clock is skipped if it is set on this global.
         places = self._places_set_from_the_clock(name, keys)
         skipped = _keys_of(place for place, is_direct in places.items() if is_direct or place.startswith(f"{name}."))
-        return dict(_select({key: found[key] for key in found.keys() & mentioned}, mentioned, skipped, is_steady))
+
+        def select(group: dict[str, Any], keys: Set[str], depth: int) -> Iterator[tuple[str, Any]]:
+            for key in sorted(keys - skipped):
+                member = group[key]
+                if (inner := not isinstance(member, type) and _given_members(member)) and depth < _MAX_DEPTH:
+                    # Code that hands a nested group to a call, or names none of its keys, is taken to use them all.
+                    used = set() if key in self._keys_passed_whole else inner.keys() & mentioned
+                    yield key, dict(select(inner, used or inner.keys(), depth + 1))
+                elif is_steady(member):
+                    yield key, member
+
+        return dict(select(found, found.keys() & mentioned, 0))
 
     def sets_from_the_clock(self, key: str) -> bool:
         """Whether any attribute or item of this name is given such a value, as in `CFG.log_file = f"{time()}.log"`."""
@@ -76,14 +88,21 @@ class VolatileGlobals:
         )
 
     @functools.cached_property
+    def _keys_passed_whole(self) -> set[str]:
+        """The last key of each argument of any call, such as `conv` in `nn.Conv2d(**cfg["conv"])`."""
+        calls = (node for tree in self._trees for node in ast.walk(tree) if isinstance(node, ast.Call))
+        return _keys_of(place_of(argument) for call in calls for _, argument in _arguments(call))
+
+    @functools.cached_property
     def _volatile_keys(self) -> set[str]:
         return _keys_of(self._places_set_from_the_clock())
 
     def _places_set_from_the_clock(self, owner: str = "", own_keys: Iterable[str] = ()) -> dict[str, bool]:
         """What any line, even in a function, sets from the clock (True) or from another of these places (False).
 
-        Of the global `owner`, only the members `own_keys` are taken to come from the clock. Without an owner this
-        follows fewer forms of code, because what it leaves out of a module's constants is fixed by stored runs.
+        Of the global `owner`, only the members `own_keys` are taken to come from the clock. Without an owner, the
+        result decides which of a module's constants are not hashed. Stored runs depend on that choice, so only a
+        plain `=` is followed then, and reading an item is not.
         """
         places = {f"{owner}.{key}": True for key in own_keys}
         kinds = (ast.Name, ast.Attribute, ast.Subscript) if owner else (ast.Name, ast.Attribute)
@@ -97,7 +116,7 @@ class VolatileGlobals:
 
     @functools.cached_property
     def assignments(self) -> dict[str, ast.expr]:
-        """The expression that was last assigned to each name, outside functions, classes and loops."""
+        """The expression that was last assigned to each name, at the top level or in an `if` or `with` there."""
         found: dict[str, ast.expr] = {}
         pending = [line for tree in reversed(self._trees) for line in reversed(tree.body)]
         while pending:
@@ -124,18 +143,6 @@ def _writes(tree: ast.Module, in_any_form: bool) -> Iterator[tuple[set[str], ast
 
 def _keys_of(places: Iterable[str]) -> set[str]:
     return {place.rpartition(".")[2] for place in places if "." in place}
-
-
-def _select(
-    found: dict[str, Any], mentioned: Set[str], skipped: Set[str], is_steady: Callable[[Any], bool], depth: int = 0
-) -> Iterator[tuple[str, Any]]:
-    """If the code mentions none of a nested group's keys, it is taken to use them all, as `**cfg.layer` does."""
-    for key in sorted((found.keys() & mentioned or found.keys()) - skipped):
-        member = found[key]
-        if (inner := not isinstance(member, type) and _given_members(member)) and depth < _MAX_DEPTH:
-            yield key, dict(_select(inner, mentioned, skipped, is_steady, depth + 1))
-        elif is_steady(member):
-            yield key, member
 
 
 def _given_members(value: Any) -> dict[str, Any]:

@@ -404,3 +404,22 @@ def test_what_a_run_writes_beside_a_timestamp_does_not_count(execute):
     with importing_from(before := CodeReader().snapshot(["__main__.Net"])):
         sys.modules["__main__"].options["rate"] = 9
     assert CodeReader().snapshot(["__main__.Net"]).extra_hashes == before.extra_hashes
+
+
+GROUPED = """
+import time
+cfg = {"name": time.time(), "conv": {"kernel_size": 3, "bias": True}}
+cfg["conv"]["kernel_size"] = 5
+class Net:
+    def __init__(self):
+        self.layer = dict(ARGUMENT)
+        self.zeroed = self.layer.bias
+"""
+
+
+@pytest.mark.parametrize("execute", ["script"], indirect=True)
+@pytest.mark.parametrize("argument", ['**cfg["conv"]', 'cfg["conv"]', 'options=cfg["conv"]'])
+@pytest.mark.parametrize(("size", "changed"), [("= 5", []), ("= 7", ["cfg"])])
+def test_a_group_beside_a_timestamp_counts_whole_if_it_is_handed_to_a_call(execute, argument, size, changed):
+    script = GROUPED.replace("ARGUMENT", argument)
+    assert changes_between(execute, script, script.replace("= 5", size)) == changed
