@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 _SECRET_NAME = re.compile(
-    r"(.*[_.-])?(api_?key|access_?key|secret(_?key)?|passw(or)?d|(api|auth|access|hf|tracking|databricks)_token)|token",
+    r"(.*[_.-])?(api_?key|access_?key|secret(_?key)?|passw(or)?d"
+    r"|(api|auth|access|bearer|session|sas|github|hf|tracking|databricks)_token)|token",
     re.IGNORECASE,
 )
 """A name that merely ends in `token`, such as `pad_token`, is no credential's."""
