@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset
 
 from runner.data.devices import map_movable, move_to_device
 from runner.data.schema import Split
@@ -37,6 +38,10 @@ class ReadPlan(NamedTuple):
 
 def is_in_memory(column: Any) -> bool:
     return isinstance(column, torch.Tensor | np.ndarray) and not isinstance(column, np.memmap)
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
 
 
 def _upload(column: Any, device: torch.device) -> torch.Tensor:

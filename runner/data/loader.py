@@ -12,10 +12,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
 
 from runner.data.devices import move_to_device
-from runner.data.feeds import DeviceFeed, HostFeed, ReadPlan, StreamFeed, is_in_memory
+from runner.data.feeds import DeviceFeed, HostFeed, ReadPlan, StreamFeed, is_in_memory, is_stream
 from runner.data.order import BatchPartition, row_bits
 from runner.data.sampler import BatchBlock, Sampler, Sequential, Shuffle
 from runner.data.schema import Split
@@ -80,7 +79,7 @@ class Loader:
         self.sampler = sampler or (Shuffle if shuffle else Sequential)(self.rows or 0, batch_size, seed)
         self.workers = 0
         self._feed: DeviceFeed | HostFeed | StreamFeed
-        if isinstance(source, IterableDataset) or not hasattr(source, "__getitem__"):
+        if is_stream(source):
             self._feed = StreamFeed(source)
         elif placement != "host" and _fits_on_device(source, self.device, forced=placement == "device"):
             self._feed = DeviceFeed(self.split, self.device)

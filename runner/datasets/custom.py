@@ -11,9 +11,9 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset, default_collate
+from torch.utils.data import Subset, default_collate
 
-from runner.data.feeds import StreamFeed
+from runner.data.feeds import StreamFeed, is_stream
 from runner.data.schema import TARGET, Column, FittedData, Input, Schema, Split, Target, held_out
 from runner.datasets.arrays.memory_map import read_columns
 from runner.datasets.custom_targets import SCAN_ROWS, TargetFitter, encode_in_batch, example_keys
@@ -200,10 +200,6 @@ def peek(dataset: Any) -> list[Any]:
             raise UsageError("There are no rows to read.")
         stream.rewind()
     return examples
-
-
-def is_stream(dataset: Any) -> bool:
-    return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
 
 
 def as_dict(value: Any) -> Batch:

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from runner.config import Config, DebugOptions
+from runner.data.feeds import is_stream
 from runner.data.loader import Loader
 from runner.data.order import BatchPartition
 from runner.data.schema import FittedData, Split
 from runner.data.subsets import FixedRows, RepeatedBatch, StreamHead
-from runner.datasets.custom import is_stream
 from runner.distributed.context import Distributed
 from runner.errors import UsageError, suggest
 from runner.metric_mode import metric_mode

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.datasets.custom import is_stream, seeded
+from runner.data.feeds import is_stream
+from runner.datasets.custom import seeded
 from runner.errors import UsageError
 from runner.objects import registry
 from runner.objects.checks import check_dataset, check_module

@@ -193,3 +193,11 @@ def test_sharing_can_be_read_and_set():
 def test_an_unknown_placement_is_named(caplog):
     assert Loader(COLUMNS, 8, placement="hots").placement == "device"
     assert "placement='hots' is taken as 'auto'. Did you mean 'host'?" in caplog.text
+
+
+def test_a_dataset_that_can_only_be_iterated_is_a_stream_whatever_it_inherits():
+    class Counting(torch.utils.data.Dataset):
+        def __iter__(self):
+            return ({"x": torch.tensor(row)} for row in range(5))
+
+    assert [batch["x"].tolist() for batch in Loader(Counting(), 3)] == [[0, 1, 2], [3, 4]]
