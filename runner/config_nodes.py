@@ -2,7 +2,7 @@
 
 import functools
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, SupportsIndex
 
 from runner import output_dir
@@ -64,3 +64,14 @@ def read_only(node: Any) -> Any:
     if isinstance(node, list):
         return list(map(read_only, node))
     return output_dir.fill_in(node) if isinstance(node, str) else node
+
+
+def walk_mappings(node: Any, where: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Every mapping in a config node, the node included, with its dotted key."""
+    if isinstance(node, Mapping):
+        yield where, node
+        for key, value in node.items():
+            yield from walk_mappings(value, f"{where}.{key}")
+    elif isinstance(node, list | tuple):
+        for index, item in enumerate(node):
+            yield from walk_mappings(item, f"{where}[{index}]")

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, Literal
 
 from runner import output_dir, typed
-from runner.config_nodes import AttributeDict
+from runner.config_nodes import AttributeDict, walk_mappings
 from runner.errors import UsageError, suggest
 
 _Convert = Literal["none", "partial", "object", "all"]
@@ -76,6 +76,11 @@ def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] 
         return None
 
 
+def named_parameters(declared: Mapping[str, inspect.Parameter]) -> list[inspect.Parameter]:
+    """Without `*args` and `**kwargs`."""
+    return [param for param in declared.values() if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)]
+
+
 @functools.lru_cache(maxsize=256)
 def _torch_signature(cls: type, init: Any) -> inspect.Signature:
     """Building a network asks for these many times. `init` is in the key, since a library may replace it."""
@@ -92,7 +97,7 @@ def check_arguments(function: Callable[..., Any], given: Iterable[str], where: s
         return
     given = [key for key in given if key not in MODE_KEYS]
     label = getattr(function, "__name__", type(function).__name__)
-    named = [param for param in declared.values() if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)]
+    named = named_parameters(declared)
     names = [param.name for param in named[positional:]]
     if not any(param.kind is param.VAR_KEYWORD for param in declared.values()):
         for key in given:
@@ -160,10 +165,4 @@ def bind(node: Mapping[str, Any], where: str, positional: int, **inferred: Any) 
 
 def named_code(node: Any) -> Iterator[str]:
     """Every `_target_` in a config node, at any depth."""
-    if isinstance(node, Mapping):
-        if "_target_" in node:
-            yield str(node["_target_"])
-        node = list(node.values())
-    if isinstance(node, list | tuple):
-        for item in node:
-            yield from named_code(item)
+    return (str(found["_target_"]) for _, found in walk_mappings(node, "") if "_target_" in found)

@@ -157,10 +157,16 @@ def build_components(
             pairs = zip(plans, losses, strict=True)
             losses = [parallel.wrap(loss, plan.trainable, accumulator, moved, user_code) for plan, loss in pairs]
 
-    # The optimizers, the schedules, the callbacks and the step.
+    # The optimizers.
     with distributed.run_on_all_ranks(), explaining_full_device(device):
         sparse = any(getattr(layer, "sparse", False) is True for layer in module.modules())
         optimizers, learning_rates = build_optimizers(plans, sparse=sparse)
+    for plan in plans:
+        build = functools.partial(build_optimizer, plan.optimizer, sparse=sparse)
+        parallel.adopt_optimizer(optimizers[plan.name], plan.named_params, build)
+
+    # The schedules, the callbacks and the step.
+    with distributed.run_on_all_ranks(), explaining_full_device(device):
         phases = {
             name: PhaseStep(loss, optimizer, torch.amp.GradScaler(device.type) if train.precision == "fp16" else None)
             for (name, optimizer), loss in zip(optimizers.items(), losses, strict=True)
@@ -185,9 +191,6 @@ def build_components(
             from runner.performance.fast_paths import cuda_graph_step
 
             graph_step = cuda_graph_step(config, eager_step, scheduler, callbacks, rollback)
-    for plan in plans:
-        build = functools.partial(build_optimizer, plan.optimizer, sparse=sparse)
-        parallel.adopt_optimizer(optimizers[plan.name], plan.named_params, build)
 
     backend.reapply_settings(device, deterministic=config.run.deterministic, tf32=train.precision != "fp32")
     threads = backend.auto_threads(module, loader.batch_size, available_threads, preparation.is_mlp(model))

@@ -114,9 +114,8 @@ def _build_fused(spec: OptimizerSpec, members: dict[str, list[nn.Parameter]], sp
     can_fuse = type(optimizer) in _FUSABLE and not has_dampening and not sparse and spec.accepts("fused")
     trainable = [param for params in members.values() for param in params]
     supported = all(param.is_floating_point() and param.device.type in ("cpu", "cuda") for param in trainable)
-    if type(optimizer) is SGD and any(map(is_dtensor, trainable)):  # Its fused kernel takes no sharded tensors.
-        return _Part(optimizer)
-    if not (can_fuse and trainable and supported):
+    is_sharded_sgd = type(optimizer) is SGD and any(map(is_dtensor, trainable))  # Its fused kernel takes no shards.
+    if not (can_fuse and trainable and supported) or is_sharded_sgd:
         return _Part(optimizer)
     on_gpu = trainable[0].device.type == "cuda"
     capturable = {"capturable": True} if on_gpu and spec.accepts("capturable") else {}

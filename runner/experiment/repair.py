@@ -3,16 +3,14 @@
 torch is imported only if one of them is damaged.
 """
 
-import contextlib
 import logging
-import time
 from pathlib import Path
 
 from runner.errors import RunError, UsageError
 from runner.model.views import BEST, DESCRIPTION, LAST, Condition, check_view, intact_stamps_file
 from runner.rundir.directory import RunDirectory
-from runner.rundir.file_hashes import MANY_BYTES, MIN_CACHE_AGE_SECONDS
-from runner.rundir.json_files import read_json, write_json
+from runner.rundir.file_hashes import MANY_BYTES, are_settled, write_cache
+from runner.rundir.json_files import read_json
 from runner.state.frozen_files import file_of, hashes_in, is_intact
 
 log = logging.getLogger(__name__)
@@ -35,9 +33,7 @@ def repair_views(run: RunDirectory) -> None:
     if suspects or incomplete:
         _repair(run, suspects, incomplete)
     elif stamps:
-        with contextlib.suppress(OSError, RunError):  # Without the cache, the next rerun is only slower.
-            intact_stamps_file(run).parent.mkdir(parents=True, exist_ok=True)
-            write_json(intact_stamps_file(run), stamps)
+        write_cache(intact_stamps_file(run), stamps)
 
 
 def _lacking_frozen_tensors(run: RunDirectory, views: list[str]) -> list[str]:
@@ -75,7 +71,6 @@ def _stamps(paths: list[Path]) -> dict[str, list[int]] | None:
         files = {path.name: path.stat() for path in paths}
     except OSError:
         return None
-    settled = all(abs(time.time() - info.st_ctime) >= MIN_CACHE_AGE_SECONDS for info in files.values())
-    if not settled or sum(info.st_size for info in files.values()) <= MANY_BYTES:
+    if not are_settled(files.values()) or sum(info.st_size for info in files.values()) <= MANY_BYTES:
         return None
     return {name: [info.st_size, info.st_mtime_ns, info.st_ctime_ns] for name, info in files.items()}

@@ -17,7 +17,7 @@ from runner.loggers.log_file import LogFile
 from runner.loggers.logger import Logger
 from runner.rundir.directory import RunDirectory, config_yaml
 from runner.rundir.identity import hashed_values
-from runner.task import Figure
+from runner.task import EncodedFigure
 
 log = logging.getLogger(__name__)
 
@@ -67,18 +67,17 @@ class TensorBoardLogger(Logger):
     def log_final_scores(self, step: int, scores: Mapping[str, float]) -> None:
         self.log_metrics(step, scores)
 
-    def log_figure(self, step: int, name: str, figure: Figure) -> None:
+    def log_figure(self, step: int, name: str, figure: EncodedFigure) -> None:
         """TensorBoard and W&B keep one kind of value under a name, so a figure gives way to a metric."""
         if not self._has_read_metrics:  # Those of earlier attempts count too.
             with suppress(OSError):
                 self._metric_names.update(key for line in read_metrics(self.directory.metrics) for key in line)
             self._metric_names.discard("step")
             self._has_read_metrics = True
-        encoded = encode_figure(name, figure)
         name = f"{name}/figure" if name in self._metric_names else name
-        if self._formats.setdefault(name, encoded.format) != encoded.format:
+        if self._formats.setdefault(name, figure.format) != figure.format:
             self._warn_of_clash(name)
-        self._write(events.figure(step, name, encoded))
+        self._write(events.figure(step, name, figure))
 
     def state_dict(self) -> dict[str, Any]:
         # "described" says that the config's text and the row of the HParams tab are among these events.

@@ -61,7 +61,7 @@ class Lineage:
 
 
 def _newest_intact(run: RunDirectory) -> int:
-    for path in sorted(run.checkpoints.glob("step-*"), reverse=True):
+    for path in run.checkpoints_newest_first():
         with contextlib.suppress(DamagedCheckpoint, ValueError):
             verify(path, step := int(path.name.removeprefix("step-")))
             return step

@@ -66,7 +66,7 @@ def _check_description(run: RunDirectory) -> Condition:
     described, schema = groups({group: description[group] for group in GROUPS}), description["schema"]
     if run.read_config_fast() and all(groups(config) != described for config in stored_configs(run)):
         return Condition.DAMAGED
-    for checkpoint in _checkpoints(run):
+    for checkpoint in run.checkpoints_newest_first():
         with contextlib.suppress(OSError, *MALFORMED):
             if json_safe(_plain(_entry(_tree(checkpoint), "schema"), [])) == schema:
                 return Condition.INTACT
@@ -81,7 +81,7 @@ def _check_weights(run: RunDirectory, view: str) -> Condition:
         # Release 1 wrote no checksum. Any checkpoint may vouch for the file, since a live run's views lag the newest.
         weights = _plain(json.loads(file.metadata[EXTRA_KEY]), [file]) if EXTRA_KEY in file.metadata else {}
         weights |= {name: file.summary(name) for name in file.names if not name.startswith(f"{EXTRA_KEY}[")}
-    for checkpoint in _checkpoints(run):
+    for checkpoint in run.checkpoints_newest_first():
         with contextlib.suppress(OSError, *MALFORMED), contextlib.ExitStack() as files:
             tree = _tree(checkpoint)
             best = _entry(_entry(tree, "best"), "weights") if view == BEST else None
@@ -89,10 +89,6 @@ def _check_weights(run: RunDirectory, view: str) -> Condition:
             if _plain(best or _entry(tree, "model"), shards) == weights:
                 return Condition.INTACT
     return Condition.UNCONFIRMED
-
-
-def _checkpoints(run: RunDirectory) -> list[Path]:
-    return sorted(run.checkpoints.glob("step-*"), reverse=True)
 
 
 def _files(checkpoint: Path, role: str) -> list[Path]:

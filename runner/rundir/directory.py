@@ -105,6 +105,9 @@ class RunDirectory:
         if self._model_format != self.format and (description := self.read_model()):
             self.write_model(description)
 
+    def checkpoints_newest_first(self) -> list[Path]:
+        return sorted(self.checkpoints.glob("step-*"), reverse=True)
+
     def has_checkpoint(self) -> bool:
         return any(self.checkpoints.glob("step-*"))
 

@@ -73,7 +73,7 @@ def _hash_files(root: str, files: Mapping[str, os.stat_result], cache_file: Path
     for cached in (_memory_cache.get(cache_file.name), read_json(cache_file) if large else None):
         if cached and cached.get("stamp") == stamp:
             return cached.get("value")
-    cacheable = all(abs(time.time() - info.st_ctime) >= MIN_CACHE_AGE_SECONDS for info in files.values())
+    cacheable = are_settled(files.values())
     if size > 16 * MANY_BYTES or len(files) > 50 * MANY_FILES:
         log.info("Reading %s (%.1f GB) once, to tell later whether it has changed.", root or "the images", size / 1e9)
     value: Any = _hash_file(root) if "" in files else {name: _hash_file(os.path.join(root, name)) for name in files}
@@ -82,10 +82,19 @@ def _hash_files(root: str, files: Mapping[str, os.stat_result], cache_file: Path
     if cacheable:
         _memory_cache[cache_file.name] = {"stamp": stamp, "value": value}
         if large:
-            with contextlib.suppress(OSError, RunError):  # Without the cache, the next start is only slower.
-                cache_file.parent.mkdir(parents=True, exist_ok=True)
-                write_json(cache_file, _memory_cache[cache_file.name])
+            write_cache(cache_file, _memory_cache[cache_file.name])
     return value
+
+
+def are_settled(files: Iterable[os.stat_result]) -> bool:
+    """Whether the files are old enough that another write would give them other times."""
+    return all(abs(time.time() - info.st_ctime) >= MIN_CACHE_AGE_SECONDS for info in files)
+
+
+def write_cache(path: Path, content: dict[str, Any]) -> None:
+    with contextlib.suppress(OSError, RunError):  # Without the cache, the next start is only slower.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, content)
 
 
 def single_hash(fingerprint: str | Mapping[str, str]) -> str:

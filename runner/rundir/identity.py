@@ -4,7 +4,7 @@ import enum
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 ADDED_KEYS: dict[str, Any] = {
@@ -70,17 +70,6 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
-
-
-def walk_mappings(node: Any, where: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Every mapping in a config node, the node included, with its dotted key."""
-    if isinstance(node, Mapping):
-        yield where, node
-        for key, value in node.items():
-            yield from walk_mappings(value, f"{where}.{key}")
-    elif isinstance(node, list | tuple):
-        for index, item in enumerate(node):
-            yield from walk_mappings(item, f"{where}[{index}]")
 
 
 def hashed_values(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from runner.config_nodes import walk_mappings
 from runner.rundir.fingerprints import Change, Kind
-from runner.rundir.identity import walk_mappings
 
 _NO_DRAWS = ("constant", "ones", "zeros", "eye", "dirac", "assign")
 

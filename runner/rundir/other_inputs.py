@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.config_nodes import walk_mappings
 from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data, fingerprint_files, single_hash
 from runner.rundir.fingerprints import Fingerprints, digest
-from runner.rundir.identity import run_id, walk_mappings
+from runner.rundir.identity import run_id
 from runner.rundir.json_files import read_json
 
 OUTPUT_WORDS = frozenset({"log", "logs", "out", "output", "save", "cache", "tmp"})
@@ -103,7 +104,7 @@ def fingerprint_local_source(path: Path, init: Mapping[str, Any], manifest_only:
         found = {"hash": digest([run_id(config), trained.code_version, trained.data_version]), "step": init["step"]}
         changes = [change["step"] for change in trained.changes if change["step"] < init["step"]]
         return found | ({"changes": changes} if changes else {})
-    for checkpoint in [path, *sorted(parent.checkpoints.glob("step-*"), reverse=True)]:
+    for checkpoint in [path, *parent.checkpoints_newest_first()]:
         if found := fingerprint_checkpoint(checkpoint, manifest_only):
             return found
     return _fingerprint_path(parent.weights / f"{init.get('weights', 'best')}.safetensors")

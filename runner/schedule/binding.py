@@ -8,12 +8,17 @@ from typing import Any, get_type_hints
 
 from runner import typed
 from runner.errors import UsageError, did_you_mean
-from runner.imports import check_arguments, instantiate, is_dotted_name, locate, parameters
+from runner.imports import check_arguments, instantiate, is_dotted_name, locate, named_parameters, parameters
 from runner.schedule.curves import CURVES, Curve, Milestones, chain, cosine, linear
 
 
 def has_state(curve: object) -> bool:
     return hasattr(curve, "state_dict") and hasattr(curve, "load_state_dict")
+
+
+def is_stateless(curve: object) -> bool:
+    """Whether its value depends on n alone, since it neither keeps state nor observes metrics."""
+    return not has_state(curve) and not hasattr(curve, "observe")
 
 
 def find_curve(curve: Any, where: str) -> Callable[..., Any]:
@@ -64,8 +69,7 @@ def bind_curve(curve: Any, arguments: Mapping[str, Any], where: str) -> Curve:
 
 def _count_keyword(function: Callable[..., Any], arguments: Mapping[str, Any]) -> str | None:
     """If the arguments include the function's first, n goes to the one that they leave without a value."""
-    declared = parameters(function) or {}
-    named = [param for param in declared.values() if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)]
+    named = named_parameters(parameters(function) or {})
     unset = [param.name for param in named if param.name not in arguments and param.default is param.empty]
     return unset[0] if len(unset) == 1 and named[0].name in arguments else None
 
@@ -117,7 +121,7 @@ def _check_built_in(function: Callable[..., Any], given: Mapping[str, Any], wher
 def _bind_chain(arguments: Mapping[str, Any], where: str) -> Curve:
     segments, boundaries = split_chain(arguments, where)
     curves = [bind_curve(*segment, f"{where}.curves[{index}]") for index, segment in enumerate(segments)]
-    if any(has_state(curve) or hasattr(curve, "observe") for curve in curves):
+    if not all(map(is_stateless, curves)):
         return _StatefulChain(curves, boundaries)
     return functools.partial(chain, curves=curves, boundaries=boundaries)
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 
 from runner import typed
 from runner.errors import UsageError
-from runner.schedule.binding import bind_curve, has_state
+from runner.schedule.binding import bind_curve, has_state, is_stateless
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class ParamScheduler:
         self.unit: Unit = typed.check(Unit, unit, f"{where}.unit")
         self.event: StepEvent = typed.check(StepEvent, event, f"{where}.event")
         self.curve: Any = bind_curve(curve, arguments, where)
-        self._stateless = not has_state(self.curve) and not hasattr(self.curve, "observe")
+        self._stateless = is_stateless(self.curve)
         self._kind = type(self.curve).__name__
         self.arguments = json.loads(json.dumps(arguments, skipkeys=True, default=lambda value: type(value).__name__))
         self._position: tuple[int, int] | None = None  # The step and epoch of the last `apply`.

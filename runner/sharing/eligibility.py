@@ -10,7 +10,7 @@ from runner.progress import Progress
 from runner.rundir.fingerprints import digest
 from runner.rundir.identity import canonical, hashed_config, run_id
 from runner.rundir.key_order import key_order
-from runner.schedule.binding import find_curve, has_state
+from runner.schedule.binding import find_curve, is_stateless
 from runner.schedule.curves import CURVES
 from runner.schedule.options import ScheduleOptions
 from runner.schedule.scheduler import Scheduler
@@ -62,7 +62,7 @@ def _track(options: ScheduleOptions, schedule: Any) -> Track:
         options.type not in CURVES and options.curve_code == [options.type] and _opts_in(find_curve(options.type, ""))
     )
     curve = getattr(schedule, "curve", None)
-    is_pure = is_trusted and curve is not None and not has_state(curve) and not hasattr(curve, "observe")
+    is_pure = is_trusted and curve is not None and is_stateless(curve)
     sets = canonical([options.target, options.event])
     return Track(sets, options.type, options.unit, schedule.arguments, is_pure, options.event != "before_step")
 

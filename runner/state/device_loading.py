@@ -31,8 +31,8 @@ class DeviceLoadingWrapper:
     def load_state_dict(self, state: Any, **options: Any) -> None:
         if isinstance(self.source, nn.Module) and isinstance(state, dict):
             # A module copies its parameters and buffers in place, and a second set of them may not fit on the device.
-            named = (*self.source.named_parameters(remove_duplicate=False), *self.source.named_buffers("", True, False))
-            own = {name for name, _ in named}
+            kinds = self.source.named_parameters, self.source.named_buffers
+            own = {name for named in kinds for name, _ in named(remove_duplicate=False)}
             state = copy.copy(state)
             state.update(return_to_device({key: value for key, value in state.items() if key not in own}, self.device))
         else:

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from runner.config_nodes import walk_mappings
 from runner.imports import named_code
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
-from runner.rundir.identity import walk_mappings
 from runner.rundir.json_files import read_json
 
 UNKNOWN = "unknown"

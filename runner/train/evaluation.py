@@ -121,10 +121,10 @@ class Evaluator:
             if at_once or (values := values + _count_values(result.outputs)) >= _MAX_PENDING_VALUES:
                 is_last = False
                 break
-        floats = iter(to_floats([metric for result in results for metric in result.metrics]))
+        floats = to_floats([result.metrics for result in results])
         return [
-            _BatchResult(position, rows, [next(floats) for _ in metrics], move_to_device(outputs, "cpu"))
-            for position, rows, metrics, outputs in results
+            _BatchResult(position, rows, metrics, move_to_device(outputs, "cpu"))
+            for (position, rows, _, outputs), metrics in zip(results, floats, strict=True)
         ], is_last
 
     def _evaluate(self, position: int, batch: Batch, rows: int, objects: MetricObjects) -> _BatchResult:

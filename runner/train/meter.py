@@ -1,5 +1,6 @@
 """Weighted means of what the steps report, without waiting for the device at each step."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,10 +25,13 @@ class WeightedMetric(NamedTuple):
     weight: Tensor | float
 
 
-def to_floats(metrics: Sequence[WeightedMetric]) -> list[tuple[str, float, float]]:
-    """This syncs with the device once for each dtype. In a common dtype, a large count might be rounded."""
+def to_floats(groups: Sequence[Sequence[WeightedMetric]]) -> list[list[tuple[str, float, float]]]:
+    """The metrics of several steps or batches.
+
+    This syncs with the device once for each dtype. In a common dtype, a large count might be rounded.
+    """
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
-    for metric in metrics:
+    for metric in itertools.chain.from_iterable(groups):
         for value in metric[1:]:
             if isinstance(value, Tensor) and not value.is_cpu:
                 by_dtype.setdefault(value.dtype, []).append(value)
@@ -36,7 +40,7 @@ def to_floats(metrics: Sequence[WeightedMetric]) -> list[tuple[str, float, float
     def to_float(value: Tensor | float) -> float:
         return float(next(fetched[value.dtype]) if isinstance(value, Tensor) and not value.is_cpu else value)
 
-    return [(name, to_float(mean), to_float(weight)) for name, mean, weight in metrics]
+    return [[(name, to_float(mean), to_float(weight)) for name, mean, weight in metrics] for metrics in groups]
 
 
 class WeightedMeans:
@@ -89,8 +93,7 @@ class Meter:
         if not self._pending:
             return
         pending, self._pending = self._pending, []
-        floats = iter(to_floats([metric for _, metrics in pending for metric in metrics]))
-        by_step = [[next(floats) for _ in metrics] for _, metrics in pending]
+        by_step = to_floats([metrics for _, metrics in pending])
         for (step, _), *by_rank in zip(pending, *self.distributed.all_gather(by_step), strict=True):
             self._add_step(step, [metric for metrics in by_rank for metric in metrics])
 

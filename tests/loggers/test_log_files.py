@@ -13,6 +13,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from runner.errors import RunError, UsageError
+from runner.loggers.figures import encode_figure
 from runner.loggers.jsonl import JsonlLogger, read_metrics
 from runner.loggers.logger import LoggerGroup
 from runner.loggers.tensorboard import TensorBoardLogger
@@ -67,7 +68,7 @@ def test_resuming_from_any_checkpoint_or_none_leaves_each_step_once(tmp_path, ca
 
 
 def test_lines_are_strict_json_and_visible_at_once(tmp_path):
-    jsonl, tensorboard = loggers = open_loggers(tmp_path, cleanup := ExitStack())
+    jsonl, _ = loggers = open_loggers(tmp_path, cleanup := ExitStack())
     for logger in loggers:
         logger.log_metrics(1, {"epoch": 0, "a": float("nan"), "b": np.float32(0.5), "c": "text", "d": 1e300})
         logger.log_final_scores(1, {"test/a": 1.0})
@@ -75,7 +76,7 @@ def test_lines_are_strict_json_and_visible_at_once(tmp_path):
     assert jsonl.path.read_text() == line
     assert [plotted(tmp_path, tag) for tag in ("a", "b", "c", "d", "test/a")] == [[1], [1], [], [1], [1]]
     with pytest.raises(UsageError, match="uint8"):
-        tensorboard.log_figure(1, "image", np.zeros((2, 2)))
+        encode_figure("image", np.zeros((2, 2)))
     cleanup.close()
 
 
@@ -144,7 +145,7 @@ def test_both_servers_show_one_point_a_step_during_and_after_three_kills(tmp_pat
         image = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
         _, tensorboard = open_loggers(root / "other", cleanup := ExitStack(), config=other)
         for name, figure in {"text": text, "table": [["*a*", "b|c"], ["<b>", text]], "image": image}.items():
-            tensorboard.log_figure(1, name, figure)
+            tensorboard.log_figure(1, name, encode_figure(name, figure))
         tensorboard.log_final_scores(1, {"test/accuracy": 0.75})
         cleanup.close()
 

@@ -187,7 +187,7 @@ def test_large_views_are_read_by_a_rerun_only_once_until_they_change(cli, projec
     run, checked = directory(train(*SMALL)), []
     monkeypatch.setenv("XDG_CACHE_HOME", str(project / "cache"))
     monkeypatch.setattr(repair, "MANY_BYTES", 0)
-    monkeypatch.setattr(repair, "MIN_CACHE_AGE_SECONDS", 0)
+    monkeypatch.setattr("runner.rundir.file_hashes.MIN_CACHE_AGE_SECONDS", 0)
     monkeypatch.setattr(repair, "check_view", lambda *arguments: checked.append(1) or check_view(*arguments))
     train(*SMALL), train(*SMALL)
     assert len(checked) == 3

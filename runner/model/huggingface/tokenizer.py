@@ -10,11 +10,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from runner.config_nodes import walk_mappings
 from runner.datasets.custom import seeded
 from runner.imports import bind, instantiate, locate, named_code
 from runner.model.huggingface.pretrained import quiet_transformers
 from runner.model.model import Model
-from runner.rundir.identity import walk_mappings
 from runner.spec.base import first_line
 
 log = logging.getLogger(__name__)

@@ -59,8 +59,8 @@ def _best_match(module: ModuleType, known: SourceFile | None, on_disk: SourceFil
         return known
     differing = differences(module, on_disk.source, outline(on_disk.source)) if on_disk.source else {}
     still_known = known and known.source and not differences(module, known.source, outline(known.source))
-    if differing and still_known:
-        return known or on_disk
+    if differing and known and still_known:
+        return known
     if not differing and not still_known:
         return on_disk
     # Neither source fits, or both do. This version then equals no other, and there is no source to copy.
