@@ -10,7 +10,7 @@ from runner.rundir.directory import RUN_NAME, RunDirectory
 from runner.rundir.fingerprints import Change, Fingerprints
 from runner.rundir.identity import ABSENT, canonical, config_diff, hashed_values, run_id
 from runner.rundir.json_files import AnyPath
-from runner.rundir.version import Version, describe
+from runner.rundir.version import Version, list_first_few
 
 MAX_KEYS = 5
 """Runs that differ in more keys than this are not nearly identical."""
@@ -35,7 +35,7 @@ def describe_similar_run(root: AnyPath, version: Version, overrides: list[str]) 
     for key, (before, now) in config_diff(old, new).items():
         lines.append(f"  {key}: {_abbreviate(before)} -> {_abbreviate(now)}")
     if shorter and (changes := _changes(run, version)):
-        lines.append(f"That run has other code or data, too: {describe(changes)}.")
+        lines.append(f"That run has other code or data, too: {list_first_few(changes)}.")
     elif shorter:
         replaced = ("init.source", "init.parts")
         kept = [override for override in persistent_overrides(overrides) if override_key(override) not in replaced]

@@ -59,7 +59,7 @@ from runner.train.gradients import PhaseLoss
 from runner.train.meter import Meter, WeightedMetric
 from runner.train.parallel import Parallel
 from runner.train.per_rank_state import PerRankRandomState, PerRankState
-from runner.train.policy import SaveAndStopPolicy
+from runner.train.policy import SaveAndPausePolicy
 from runner.train.reporter import Reporter
 from runner.train.rollback import Rollback, modules_in, restoring_state
 from runner.train.runner import Runner
@@ -285,7 +285,7 @@ def build_runner(
     state = _state_manager(sources) or StateManager()
     saves = run.checkpoint
     checkpointer = checkpoint_setup.build_checkpointer(job, components, state, directory, loggers, result, distributed)
-    policy = SaveAndStopPolicy(
+    policy = SaveAndPausePolicy(
         distributed,
         every_steps=saves.every_steps,
         every_seconds=saves.every_seconds,

@@ -5,9 +5,9 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from runner.config import Job
-from runner.data.checksums import dense_checksums
 from runner.distributed.context import Distributed
 from runner.experiment.build import Components
+from runner.hazards.checksums import dense_checksums
 from runner.hazards.data_caches import clear_if_data_has_changed
 from runner.hazards.open_watch import OpenWatch
 from runner.hazards.unnamed_code import find_unnamed_code

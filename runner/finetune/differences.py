@@ -17,7 +17,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
-from runner.rundir.version import changed_in_both, describe, differences, images_now
+from runner.rundir.version import changed_in_both, differences, images_now, list_first_few
 from runner.samplers.options import has_token_budget, parse_sampler
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         or measure
         or differs("task")
         or _changed_code(job, run)
-        or describe([f"{path} has changed" for path in changed_opened_files(run)])
+        or list_first_few([f"{path} has changed" for path in changed_opened_files(run)])
         or _changed_later(parent, _CODE, parent.step)
     ):
         leave_out(state, ["best"], f"scores may not compare: {scores}")
@@ -84,7 +84,7 @@ def warn_if_export_had_other_data(job: Job, export: Path, description: Mapping[s
     then = origin.fingerprints.data if origin else {}
     changed = [path for path, value in now.items() if value and path in then and then[path] != single_hash(value)]
     cause = _changed_split(job, description.get("data"), description)
-    _warn_of_moved_rows(job, export, cause or describe([f"{path} has changed" for path in changed]))
+    _warn_of_moved_rows(job, export, cause or list_first_few([f"{path} has changed" for path in changed]))
 
 
 def _changed_split(job: Job, data: Any, description: Mapping[str, Any] | None) -> str | None:
@@ -144,7 +144,7 @@ def _changed_files(job: Job, run: RunDirectory) -> str | None:
     now = fingerprint_paths(job.config.data)
     then = {path: value for path, value in stored.data.items() if path in now and value is not None}
     if changes := list(differences("data", then, {path: now[path] for path in then})):
-        return describe(changes)
+        return list_first_few(changes)
     has_other_images = then and stored.images and images_now(run) not in (stored.images, None)
     return "an image that the table names has changed" if has_other_images else None
 
@@ -163,11 +163,11 @@ def _changed_code(job: Job, run: RunDirectory) -> str | None:
     if then is None:  # Release 1 hashed bytes.
         then, now = stored.code, {label: file.byte_hash for label, file in code.files.items()}
     changed = changed_in_both(then, now) | changed_in_both(stored.extra_hashes, code.extra_hashes)
-    return describe([f"{label} has changed" for label in sorted(changed)]) or None
+    return list_first_few([f"{label} has changed" for label in sorted(changed)]) or None
 
 
 def _changed_later(parent: ParentState, kinds: tuple[str, ...], step: int) -> str | None:
     """A run's fingerprints are those of its latest version, and an earlier state may belong to another."""
     changes = (Fingerprints.read(parent.run) or Fingerprints({}, {})).changes
     later = [change["what"] for change in changes if change["kind"] in kinds and change["step"] >= step]
-    return describe(later) or None
+    return list_first_few(later) or None

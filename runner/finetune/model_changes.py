@@ -41,7 +41,7 @@ def _scores_as_before(validation: Validation) -> bool:
         return False  # There are no validation rows, or only a callback knows the score.
     latest = best.copy_weights()
     with restoring_state([evaluator.task, *best.aux_modules.values()]):
-        best.load_weights(best.best_copies, evaluator.device)
+        best.load_weights(best.best_snapshot, evaluator.device)
         now, _ = validation.score()
         best.load_weights(latest, evaluator.device)
     pairs = ((before, now.get(name, math.nan)) for name, before in best.metrics.items())

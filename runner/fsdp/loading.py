@@ -71,7 +71,7 @@ def scatter_state(
 
     Weights arrive as `Shard`s, which stay on the host. Any other sharded tensor arrives as a DTensor.
     """
-    outline, tensors = take_tensors(value)
+    pickled, tensors = take_tensors(value)
     named = (*model.state_dict().items(), *model.named_parameters())
     shapes = {name: tensor.shape for name, tensor in named if is_dtensor(tensor)}
     weights = {id(tensor) for state in states for part in _weights_in(state) for tensor in part.values()}
@@ -86,7 +86,7 @@ def scatter_state(
         for position, tensor in enumerate(tensors)
         if id(tensor) in by_rows or getattr(tensor, "was_sharded", False)
     ]
-    outline, plan, count = distributed.run_on_rank_zero(lambda: (outline, plan, len(tensors)))
+    pickled, plan, count = distributed.run_on_rank_zero(lambda: (pickled, plan, len(tensors)))
     whole = sorted(set(range(count)) - {entry.position for entry in plan})
     sources = [tensors[position] for position in whole] if distributed.is_rank_zero else []
     received: dict[int, Any] = dict(zip(whole, broadcast_from_rank_zero(sources, distributed), strict=True))
@@ -95,7 +95,7 @@ def scatter_state(
         for entry, rows in zip(entries, _scatter_rows(tensors, entries, distributed), strict=True):
             shard = Shard(rows, entry.shape)
             received[entry.position] = shard if entry.is_weight else as_dtensor(shard, mesh)
-    return put_tensors(outline, [received[position] for position in range(count)])
+    return put_tensors(pickled, [received[position] for position in range(count)])
 
 
 def _scatter_rows(tensors: Sequence[Any], entries: Sequence[_Scattered], distributed: Distributed) -> list[Tensor]:

@@ -12,7 +12,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runner.rundir.version import changed_in_both, describe
+from runner.rundir.version import changed_in_both, list_first_few
 
 log = logging.getLogger(__name__)
 
@@ -49,5 +49,5 @@ def warn_if_changed(run: object, attempts: Sequence[Mapping[str, Any]]) -> None:
             "The scores of %s may be out of date, as your code read files for it that have changed since: %s. "
             "Add run.resume=restart to train again. To have each version of a file in a run of its own, pass it as "
             "an argument whose name ends in _path, and add run.resume=fork.",
-            *(run, describe(changed)),
+            *(run, list_first_few(changed)),
         )

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from runner.rundir.fingerprints import digest
-from runner.rundir.version import changed_in_both, describe
+from runner.rundir.version import changed_in_both, list_first_few
 from runner.user_code.live.main_source import MainSource
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 
@@ -43,7 +43,7 @@ def warn_if_edited(run: object, attempts: Sequence[Mapping[str, Any]]) -> None:
         log.warning(
             "%s has changed since %s was trained with it, so the run's scores may not be those of the present code. "
             "The config does not lead to that code. %s, which starts a new run that notices every edit.",
-            *(describe(edited), run),
+            *(list_first_few(edited), run),
             "Name it in a _target_" if is_in_main else f"Add ++model.imports=[{edited[0]}]",
         )
 

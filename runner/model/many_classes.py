@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.data.outputs import JoinedOutputs
+from runner.data.joined_outputs import JoinedOutputs
 from runner.model.metrics import label_scores
 
 MAX_HELD_VALUES = 2**24

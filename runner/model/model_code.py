@@ -18,7 +18,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Change, Fingerprints
 from runner.rundir.import_guard import is_in_a_run, not_importing_from_runs
 from runner.rundir.stored_code import read_stored_code
-from runner.rundir.version import code_changes, describe
+from runner.rundir.version import code_changes, list_first_few
 from runner.user_code.discovery import module_of
 from runner.user_code.live.main_definitions import DETAILS
 from runner.user_code.snapshot import MAIN_FILE, CodeReader
@@ -58,7 +58,7 @@ class ModelCode:
         for name in sorted(self._recorded.settings) if self._stored else ():
             log.warning("The stored code is not quite what trained %s: %s %s.", self.path, name, _WAS_SET)
         if not self._stored and (changes := self._changes(self._recorded, will_import)):
-            log.warning("The code is not what trained %s: %s. %s", self.path, describe(changes), self._advice())
+            log.warning("The code is not what trained %s: %s. %s", self.path, list_first_few(changes), self._advice())
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

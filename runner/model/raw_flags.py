@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from runner.data.outputs import JoinedOutputs
+from runner.data.joined_outputs import JoinedOutputs
 from runner.model.many_classes import MAX_HELD_VALUES
 from runner.model.supervised import Supervised
 from runner.model.target_scores import score_target

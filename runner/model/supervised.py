@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.data.outputs import JoinedOutputs
+from runner.data.joined_outputs import JoinedOutputs
 from runner.errors import UsageError
 from runner.imports import bind
 from runner.model.confusion_matrix import confusion_figures

@@ -19,7 +19,7 @@ from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.json_files import read_json
 from runner.rundir.provenance import read_attempts
 from runner.rundir.trust import require_trust
-from runner.rundir.version import code_differences, describe
+from runner.rundir.version import code_differences, list_first_few
 from runner.state.checkpoints import Checkpoints
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 
@@ -163,7 +163,7 @@ def _plan_of_source(plan: ReplayPlan, job: Job, code: CodeSnapshot | None, lazy:
     if own and inherited and (differing := code_differences(inherited, own)):
         log.warning(
             "Step %d of %s was trained by %s, which had other code in %s. To use that code, name that run.",
-            *(plan.step, run, parent, describe(differing)),
+            *(plan.step, run, parent, list_first_few(differing)),
         )
     return plan_replay(parent, plan.step, code, lazy)
 
@@ -226,10 +226,12 @@ def _check_version(plan: ReplayPlan, job: Job, start: int) -> None:
             raise plan.refusal("its fingerprints.json is missing or damaged, so its code and data cannot be checked")
         return
     if crossed := [f"{change['what']} at step {change['step']}" for change in stored.changes if change["step"] > start]:
-        cause = f"it was resumed across a change ({describe(crossed)}), and the replay would start at step {start}"
+        cause = (
+            f"it was resumed across a change ({list_first_few(crossed)}), and the replay would start at step {start}"
+        )
         raise plan.refusal(cause)
     # Only a replay from the start reads what the first weights came from.
     changes = [change for change in version.changes_since(plan.run, stored) if change.kind != "input" or not plan.base]
     if changes:
         where = ", and start from the directory that the run was started from" * any(c.is_missing for c in changes)
-        raise plan.refusal(f"{describe(changes)} since it was trained", f"Undo the change{where}.")
+        raise plan.refusal(f"{list_first_few(changes)} since it was trained", f"Undo the change{where}.")

@@ -9,7 +9,7 @@ from runner.errors import RunError, UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Change, Fingerprints, digest
 from runner.rundir.stored_code import store_code
-from runner.rundir.version import Version, describe
+from runner.rundir.version import Version, list_first_few
 from runner.rundir.version_recorder import code_fingerprints, sources_of
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def _read(directory: RunDirectory) -> Fingerprints | None:
 
 def _summary(directory: RunDirectory, changes: Sequence[Change]) -> str:
     kind = _KIND_NAMES.get(changes[0].kind, changes[0].kind)
-    return f"The {kind} of {directory} is not what it was: {describe(changes)}."
+    return f"The {kind} of {directory} is not what it was: {list_first_few(changes)}."
 
 
 def _refusal(directory: RunDirectory, changes: Sequence[Change], forced: str) -> UsageError:
@@ -97,12 +97,12 @@ def _warn_if_mixed(directory: RunDirectory, stored: Fingerprints) -> None:
         log.warning(
             "%s changed before %s had finished. Unless the run only writes to it, "
             "its scores belong to no single version of it; %s.",
-            describe(stored.rewritten),
+            list_first_few(stored.rewritten),
             directory,
             _RESTART,
         )
     if stored.changes:
-        history = describe([f"{change['what']} at step {change['step']}" for change in stored.changes])
+        history = list_first_few([f"{change['what']} at step {change['step']}" for change in stored.changes])
         log.warning(
             "The scores of %s belong to no single version of its code and data: %s. %s.", directory, history, _FORK
         )
@@ -113,5 +113,5 @@ def _warn_if_unrecorded(directory: RunDirectory, stored: Fingerprints, version: 
     if settings and stored.extra_hashes is None:
         log.warning(
             "This program sets %s. %s is of an earlier release, which did not record whether it was trained so. %s.",
-            *(describe(settings), directory, _RESTART),
+            *(list_first_few(settings), directory, _RESTART),
         )

@@ -13,7 +13,7 @@ from runner.rundir.directory import RUN_NAME, RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
 from runner.rundir.lock import is_locked
-from runner.rundir.version import Version, describe
+from runner.rundir.version import Version, list_first_few
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def _latest_despite_missing(first: RunDirectory, version: Version) -> RunDirecto
     if len(runs) > 1:
         log.warning(
             "%s is gone, so it is not known which version is meant. This is %s, which was trained last, and not %s.",
-            *(describe(gone), runs[-1], describe(runs[:-1])),
+            *(list_first_few(gone), runs[-1], list_first_few(runs[:-1])),
         )
     return runs[-1] if runs else None
 

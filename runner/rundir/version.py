@@ -146,7 +146,7 @@ def differences(kind: Kind, old: Mapping[str, Any], new: Mapping[str, Any], fold
             yield Change(kind, path, how, is_missing=now is None and not folder)
 
 
-def describe(changes: Sequence[object]) -> str:
+def list_first_few(changes: Sequence[object]) -> str:
     return ", ".join(map(str, changes[:5])) + (f" and {len(changes) - 5} more" if len(changes) > 5 else "")
 
 

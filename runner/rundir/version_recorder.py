@@ -14,7 +14,7 @@ from runner.rundir.json_files import write_json
 from runner.rundir.lock import RunLock
 from runner.rundir.other_inputs import fingerprint_read_files
 from runner.rundir.stored_code import store_code
-from runner.rundir.version import Version, describe, late_files_now
+from runner.rundir.version import Version, late_files_now, list_first_few
 from runner.user_code.snapshot import MAIN_FILE, CodeSnapshot
 from runner.user_code.syntax import hash_bytes
 
@@ -63,7 +63,7 @@ class VersionRecorder:
             write_json(self.directory.image_list, {"paths": images})
         kinds = dict.fromkeys(change.kind for change in self._changes)
         by_kind = {kind: [change for change in self._changes if change.kind == kind] for kind in kinds}
-        changes = [{"step": step, "kind": kind, "what": describe(found)} for kind, found in by_kind.items()]
+        changes = [{"step": step, "kind": kind, "what": list_first_few(found)} for kind, found in by_kind.items()]
         self.fingerprints = replace(
             self.fingerprints,
             images=fingerprint_files(images) if images else None,

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from runner.config import Job
-from runner.data.checksums import dense_checksums
 from runner.data.schema import FittedData
+from runner.hazards.checksums import dense_checksums
 from runner.rundir.fingerprints import digest
 from runner.rundir.provenance import versions
 from runner.sharing.eligibility import family_of

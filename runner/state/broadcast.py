@@ -32,15 +32,15 @@ def broadcast_state(value: T, distributed: Distributed) -> T:
     """Rank 0's value, on every rank. Stored tensors are read on their way."""
     if distributed.world_size == 1:
         return value
-    outline, tensors = take_tensors(value)
-    outline = distributed.run_on_rank_zero(lambda: outline)
-    return put_tensors(outline, broadcast_from_rank_zero(tensors, distributed))
+    pickled, tensors = take_tensors(value)
+    pickled = distributed.run_on_rank_zero(lambda: pickled)
+    return put_tensors(pickled, broadcast_from_rank_zero(tensors, distributed))
 
 
 def read_all(value: T) -> T:
     """A copy of a value that was read lazily, with its tensors in memory."""
-    outline, tensors = take_tensors(value)
-    return put_tensors(outline, [materialize(tensor) for tensor in tensors])
+    pickled, tensors = take_tensors(value)
+    return put_tensors(pickled, [materialize(tensor) for tensor in tensors])
 
 
 def broadcast_from_rank_zero(sources: Sequence[Tensor | StoredTensor], distributed: Distributed) -> list[Tensor]:
@@ -109,13 +109,13 @@ def take_tensors(value: Any) -> tuple[bytes, list[Any]]:
     return stream.getvalue(), tensors
 
 
-def put_tensors(outline: bytes, tensors: Sequence[Any]) -> Any:
-    return _Unpickler(outline, tensors).load()
+def put_tensors(pickled: bytes, tensors: Sequence[Any]) -> Any:
+    return _Unpickler(pickled, tensors).load()
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, outline: bytes, tensors: Sequence[Any]) -> None:
-        super().__init__(io.BytesIO(outline))
+    def __init__(self, pickled: bytes, tensors: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(pickled))
         self.tensors = tensors
 
     def persistent_load(self, index: int) -> Any:

@@ -12,7 +12,7 @@ from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory, same_command
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
-from runner.rundir.version import Version, describe, differences
+from runner.rundir.version import Version, differences, list_first_few
 from runner.sweep.halving import FollowFirstRun, SuccessiveHalving, cost, has_lost, is_pruned
 from runner.sweep.mirrored_study import MirroredStudy
 from runner.sweep.plans import Plan, RunOperations, combinations, label
@@ -83,7 +83,7 @@ class Search(Plan):
         stored = [] if restart else self.study.trials()
         self._changed = changed_since_scored(stored, self._version)
         if self._changed:
-            changed = describe(self._changed)
+            changed = list_first_few(self._changed)
             log.warning("%s has changed since the trials that steer this search were scored. %s", changed, _FORK)
         ended = [trial for trial in stored[: self.points] if trial["state"] != "open"]
         self.remaining = (self.points - len(ended)) * len(self.repeats)
@@ -133,14 +133,18 @@ class Search(Plan):
         run = RunDirectory(trial.directory)
         changes = self.runs.version(trial.job).changes_since(run, stored) if (stored := Fingerprints.read(run)) else []
         if not self._changed and (changes := [change for change in changes if not change.is_missing]):
-            log.warning("Trials of this search were pruned under another version: %s. %s", describe(changes), _FORK)
+            log.warning(
+                "Trials of this search were pruned under another version: %s. %s", list_first_few(changes), _FORK
+            )
 
     def _warn_if_data_has_changed(self, trial: Trial) -> None:
         """A new file does not count, since a dataset may write a cache of its own beside its data."""
         now = {path: value for path, value in self.runs.version(trial.job).data.items() if value is not None}
         first = {path: self._data.setdefault(path, value) for path, value in now.items()}
         if changes := [change for change in differences("data", first, now) if change.how != "is new"]:
-            log.warning("%s during the search, which now compares scores on other data. %s", describe(changes), _FORK)
+            log.warning(
+                "%s during the search, which now compares scores on other data. %s", list_first_few(changes), _FORK
+            )
 
     def record_outcome(self, outcome: Outcome) -> None:
         point, repeat = divmod(outcome.number, len(self.repeats))

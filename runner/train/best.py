@@ -17,8 +17,8 @@ from runner.state.shards import Shard, as_shard
 log = logging.getLogger(__name__)
 
 
-class Copies(NamedTuple):
-    """All that a validation has scored. `BestTracker` explains the fields."""
+class WeightsSnapshot(NamedTuple):
+    """The weights and scheduled values that one validation scored. `BestTracker` explains the fields."""
 
     weights: dict[str, Any]
     aux_weights: dict[str, Any] | None
@@ -47,8 +47,8 @@ class BestTracker:
     """The values of `attributes` that went with `weights`."""
     validations_since_best: int = 0
 
-    def update(self, step: int, metrics: dict[str, float], copies: Copies | None = None) -> None:
-        """`copies` are the weights that `metrics` are of, if the module may have changed since."""
+    def update(self, step: int, metrics: dict[str, float], snapshot: WeightsSnapshot | None = None) -> None:
+        """`snapshot` has the weights that `metrics` are of, if the module may have changed since."""
         if self.monitor is None:
             improved = has_no_best = True
         else:
@@ -61,31 +61,31 @@ class BestTracker:
         self.validations_since_best = 0 if improved else self.validations_since_best + 1
         if improved or has_no_best:
             self.step, self.metrics = step, metrics
-            self.weights, self.aux_weights, self.scheduled = copies or self.copy_weights()
+            self.weights, self.aux_weights, self.scheduled = snapshot or self.copy_weights()
 
     def forget(self) -> None:
         """Go on as if nothing had been validated yet."""
         self.step = self.weights = self.aux_weights = self.scheduled = None
         self.metrics, self.validations_since_best = {}, 0
 
-    def copy_weights(self) -> Copies:
-        return Copies(
+    def copy_weights(self) -> WeightsSnapshot:
+        return WeightsSnapshot(
             self._copy_state(self.module),
             self._copy_state(self.aux_modules) if list(self.aux_modules.parameters()) else None,
             self.attributes.state_dict() if self.attributes else None,
         )
 
     @property
-    def best_copies(self) -> Copies:
+    def best_snapshot(self) -> WeightsSnapshot:
         assert self.weights is not None, "a validation comes first"
-        return Copies(self.weights, self.aux_weights, self.scheduled)
+        return WeightsSnapshot(self.weights, self.aux_weights, self.scheduled)
 
     @property
     def out_of_patience(self) -> bool:
         return self.patience is not None and self.validations_since_best >= self.patience
 
     def load_best_weights(self, last_step: int, device: torch.device) -> None:
-        self.load_weights(self.best_copies, device)
+        self.load_weights(self.best_snapshot, device)
         if self.attributes and not self.scheduled and self.step != last_step:
             log.warning(
                 "The checkpoint has no record of what schedules had set in the model at step %s. "
@@ -93,12 +93,12 @@ class BestTracker:
                 self.step,
             )
 
-    def load_weights(self, copies: Copies, device: torch.device) -> None:
-        DeviceLoadingWrapper(self.module, device).load_state_dict(copies.weights)
-        if copies.aux_weights and list(self.aux_modules.parameters()):
-            DeviceLoadingWrapper(self.aux_modules, device).load_state_dict(copies.aux_weights)
-        if self.attributes and copies.scheduled:
-            self.attributes.load_state_dict(copies.scheduled)
+    def load_weights(self, snapshot: WeightsSnapshot, device: torch.device) -> None:
+        DeviceLoadingWrapper(self.module, device).load_state_dict(snapshot.weights)
+        if snapshot.aux_weights and list(self.aux_modules.parameters()):
+            DeviceLoadingWrapper(self.aux_modules, device).load_state_dict(snapshot.aux_weights)
+        if self.attributes and snapshot.scheduled:
+            self.attributes.load_state_dict(snapshot.scheduled)
 
     def state_dict(self) -> dict[str, Any]:
         # The keys "bad" and "learnt" are part of the checkpoint format.

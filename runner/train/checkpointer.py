@@ -42,7 +42,9 @@ class Checkpointer:
         """It is called with a committed step, on rank 0, before a later save can prune it."""
         # A tensor that is infinite from the start, such as an attention mask, is no sign of divergence.
         tensors = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
-        self._masks = {f"model.{name}" for name, tensor in tensors if not _is_finite(local(tensor.detach()))}
+        self._nonfinite_at_start = {
+            f"model.{name}" for name, tensor in tensors if not _is_finite(local(tensor.detach()))
+        }
 
     def _build_saver(self) -> BackgroundSaver:
         return BackgroundSaver(self.checkpoints, self.before_commit, self.publish)
@@ -99,7 +101,7 @@ class Checkpointer:
         """Refuse a state that has diverged, and put on the disk whatever the checkpoint refers to."""
         for path, tensor in named_tensors({key: state.get(key) for key in ("model", "optimizer", "ema")}):
             name = path.removesuffix(".rows")  # A `Shard` keeps its tensor in that field.
-            if self._masks.isdisjoint((path, name)) and not _is_finite(tensor):
+            if self._nonfinite_at_start.isdisjoint((path, name)) and not _is_finite(tensor):
                 raise Diverged(step, f"{name} is not finite")
         self.loggers.sync()  # The checkpoint records how long the logs are, so that much must be on the disk first.
 

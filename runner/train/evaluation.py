@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.devices import move_to_device, named_tensors
+from runner.data.joined_outputs import JoinedOutputs
 from runner.data.loader import Loader
-from runner.data.outputs import JoinedOutputs
 from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
 from runner.errors import UsageError

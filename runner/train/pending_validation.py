@@ -24,7 +24,7 @@ class PendingValidation:
     def scoring(self) -> Iterator[None]:
         """Give callbacks the model as validation had it: in evaluation mode, and with the EMA's weights if any."""
         with self.validation.validated_weights():
-            self._copies = self.validation.best.copy_weights()  # Evaluation mode may merge adapters into the weights.
+            self._snapshot = self.validation.best.copy_weights()  # Evaluation mode may merge adapters into the weights.
             with self.validation.evaluator.eval_mode(), torch.enable_grad():
                 yield
 
@@ -47,5 +47,5 @@ class PendingValidation:
             if best.step is not None:
                 return None
         metrics = self.scores | {name: logged.get(name, math.nan) for name in wanted}
-        best.update(step, metrics, self._copies)
+        best.update(step, metrics, self._snapshot)
         return metrics

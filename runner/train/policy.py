@@ -23,7 +23,7 @@ _CONTINUE = Decision()
 
 
 @dataclass
-class SaveAndStopPolicy:
+class SaveAndPausePolicy:
     """After each step, `decide` says whether to save and whether to pause. A pause always comes with a save."""
 
     distributed: Distributed

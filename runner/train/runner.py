@@ -24,7 +24,7 @@ from runner.train.callbacks import Callbacks
 from runner.train.checkpointer import Checkpointer
 from runner.train.meter import Meter, WeightedMetric
 from runner.train.pending_validation import PendingValidation
-from runner.train.policy import SaveAndStopPolicy
+from runner.train.policy import SaveAndPausePolicy
 from runner.train.reporter import Reporter
 from runner.train.step_metrics import gradient_norms, step_loss
 from runner.train.stop_vote import StopVote
@@ -52,7 +52,7 @@ class Runner:
     train_step: Callable[[StepBatch], list[WeightedMetric]]
     validation: Validation
     checkpointer: Checkpointer
-    policy: SaveAndStopPolicy
+    policy: SaveAndPausePolicy
     progress: Progress
     meter: Meter
     reporter: Reporter

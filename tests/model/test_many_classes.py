@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import runner
-from runner.data.outputs import JoinedOutputs
+from runner.data.joined_outputs import JoinedOutputs
 from runner.data.schema import UNSEEN
 from runner.model.many_classes import score_in_two_passes
 from runner.model.metrics import classification

@@ -26,7 +26,7 @@ from runner.user_code.live.value_parts import (
     bound_values,
     class_parts,
     generator_state,
-    is_literal,
+    has_stable_repr,
     own_name,
 )
 from runner.user_code.syntax import hash_tree
@@ -148,7 +148,7 @@ class MainDefinitions:
         if isinstance(value, list | tuple):
             return value
         if isinstance(value, set | frozenset):
-            return sorted(item if isinstance(item, str) else ascii(item) for item in value if is_literal(item))
+            return sorted(item if isinstance(item, str) else ascii(item) for item in value if has_stable_repr(item))
         if isinstance(value, Mapping) and value is not os.environ:
             return itertools.chain.from_iterable(list(value.items()))
         if isinstance(name := getattr(value, "__name__", None), str) and callable(value):

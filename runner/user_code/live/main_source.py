@@ -87,9 +87,9 @@ class MainSource:
         if module != "__main__" and own_name and getattr(sys.modules.get(str(module)), own_name, None) is value:
             return f"from {module} import {own_name}" + f" as {name}" * (own_name != name)
         if isinstance(value, argparse.Namespace | SimpleNamespace):
-            options = {key: item for key, item in vars(value).items() if _is_literal(item)}
+            options = {key: item for key, item in vars(value).items() if _can_be_written_as_source(item)}
             return f"import types\n{name} = types.SimpleNamespace(**{options!r})"
-        if _is_literal(value):
+        if _can_be_written_as_source(value):
             return f"{name} = {value!r}"
         expression = self.volatile.assignments.get(name)
         if expression and not any(isinstance(node, ast.Call) for node in ast.walk(expression)):  # A call could differ.
@@ -135,7 +135,7 @@ def _bound(text: str) -> set[str]:
     return {name for part in nested_code(code) for name in (*part.co_varnames, *part.co_cellvars)} - read
 
 
-def _is_literal(value: Any) -> bool:
+def _can_be_written_as_source(value: Any) -> bool:
     if not isinstance(value, int | float | str | bytes | list | tuple | dict | set | None):
         return False
     try:

@@ -64,5 +64,7 @@ def own_name(value: Any) -> str:
     return f"{value.__module__}.{value.__qualname__}" if is_named else ""
 
 
-def is_literal(value: Any) -> bool:
-    return isinstance(value, int | float | str | bytes) or (isinstance(value, tuple) and all(map(is_literal, value)))
+def has_stable_repr(value: Any) -> bool:
+    return isinstance(value, int | float | str | bytes) or (
+        isinstance(value, tuple) and all(map(has_stable_repr, value))
+    )
