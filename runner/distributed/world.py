@@ -30,6 +30,10 @@ class World:
         """Whether this is the rank that holds the lock, logs and commits."""
         return self.rank == 0
 
+    @property
+    def is_one_node(self) -> bool:
+        return self.local_size >= self.size
+
 
 def check_address(world: World) -> None:
     """Raise unless the variables say where the ranks meet."""

@@ -46,6 +46,7 @@ def attempt(
     config, run = job.config, job.config.run
     with distributed.run_on_all_ranks():
         device = choose_device(run.device, distributed.world.local_rank)
+    node_differences = hazard_checks.compare_nodes_before_build(job, recorder, distributed)
     if run.parallel == "fsdp" and distributed.world_size == 1:
         log.info("run.parallel=fsdp: one process holds the whole model. To shard it, start several with torchrun.")
     with isolated_torch(config, device, job.code), contextlib.ExitStack() as cleanup:
@@ -60,10 +61,11 @@ def attempt(
         hazard_checks.clear_stale_caches(job, recorder, distributed)
         open_watch = OpenWatch(recorder.version) if recorder else None
         components = build_components(config, device, distributed, schema, inherited_schema, callbacks, open_watch)
+        node_differences += hazard_checks.compare_nodes_after_build(job, distributed)
         components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)
-            hazards = hazard_checks.record_hazards(job, components, open_watch) if recorder else {}
+            hazards = hazard_checks.record_hazards(job, components, open_watch, node_differences) if recorder else {}
             built = components.data, components.example, components.numerics, components.parallel
             sharing = Sharing(job, directory, runner, *built, hazards.get("unnamed_code"))
         cleanup.callback(runner.checkpointer.saver.close)

@@ -7,6 +7,7 @@ from torch.utils.data import ConcatDataset, Subset
 from runner.config import Job
 from runner.distributed.context import Distributed
 from runner.experiment.build import Components
+from runner.hazards import stale_nodes
 from runner.hazards.checksums import dense_checksums
 from runner.hazards.data_caches import clear_if_data_has_changed
 from runner.hazards.open_watch import OpenWatch
@@ -23,9 +24,24 @@ def clear_stale_caches(job: Job, recorder: VersionRecorder | None, distributed: 
         clear_if_data_has_changed(fingerprints, job.code)
 
 
-def record_hazards(job: Job, components: Components, open_watch: OpenWatch | None) -> dict[str, Any]:
+def compare_nodes_before_build(job: Job, recorder: VersionRecorder | None, distributed: Distributed) -> list[str]:
+    """Every rank calls this. It refuses some differences between the nodes, and returns the others."""
+    if distributed.world.is_one_node:
+        return []
+    version = recorder.version if recorder else job.version()
+    return stale_nodes.compare_config_and_data(version, bool(job.config.data.named_code()), distributed)
+
+
+def compare_nodes_after_build(job: Job, distributed: Distributed) -> list[str]:
+    """Every rank calls this, once the user's code has been imported."""
+    return [] if distributed.world.is_one_node or not job.code else stale_nodes.compare_code(job.code, distributed)
+
+
+def record_hazards(
+    job: Job, components: Components, open_watch: OpenWatch | None, node_differences: list[str]
+) -> dict[str, Any]:
     """What goes in this attempt's provenance, for hazards/history.py. It runs none of the user's code."""
-    record: dict[str, Any] = {}
+    record: dict[str, Any] = {"node_differences": node_differences} if node_differences else {}
     if open_watch and (opened := open_watch.hashes()):
         record["opened_files"] = opened
     parts = [components.model.module, components.model.loss, components.task]

@@ -4,6 +4,7 @@ from typing import Any
 
 from runner.hazards.first_rows import warn_if_rows_differ
 from runner.hazards.opened_files import changed_files, warn_if_changed
+from runner.hazards.stale_nodes import recorded_differences, warn_if_nodes_differed
 from runner.hazards.unnamed_code import warn_if_edited
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
@@ -14,6 +15,7 @@ def warn_of_history(run: RunDirectory) -> None:
     attempts = _lasting_attempts(run)
     warn_if_edited(run, attempts)
     warn_if_changed(run, attempts)
+    warn_if_nodes_differed(run, attempts)
     fingerprints = Fingerprints.read(run) if len(attempts) > 1 else None
     # A run that was resumed across a change of its code or data has a warning of its own.
     if fingerprints and not fingerprints.changes:
@@ -23,6 +25,11 @@ def warn_of_history(run: RunDirectory) -> None:
 def changed_opened_files(run: RunDirectory) -> list[str]:
     """The files that the user's code opened by itself for this run, and that have other content now."""
     return changed_files(_lasting_attempts(run))
+
+
+def node_differences(run: RunDirectory) -> list[str]:
+    """What the other nodes that trained this run had otherwise than rank 0."""
+    return recorded_differences(_lasting_attempts(run))
 
 
 def _lasting_attempts(run: RunDirectory) -> list[dict[str, Any]]:
