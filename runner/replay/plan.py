@@ -212,10 +212,10 @@ def _stored_job(plan: ReplayPlan, own: CodeSnapshot | None) -> Job:
     except UsageError as error:
         raise plan.refusal(f"its config.yaml is not valid ({error})") from error
     require_trust(plan.run, [*job.config.named_code(), *named_code(describe_model(raw, Schema((), None)))])
-    code = CodeReader().snapshot(job.config.named_code())
-    if own:  # A process imports each module once, so both runs get the version that the caller's run has recorded.
-        files = {label: own.files.get(label, file) for label, file in code.files.items()}
-        code = replace(code, files=files, late_files=own.late_files if own.hashes else {})
+    # A process imports each module once, so both runs get the version that the caller's run has recorded.
+    code = CodeReader(own.files.values() if own else ()).snapshot(job.config.named_code())
+    if own:
+        code = replace(code, late_files=own.late_files if own.hashes else {})
     return replace(job, code=code)
 
 

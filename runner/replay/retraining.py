@@ -26,6 +26,7 @@ from runner.finetune.parent import ParentState
 from runner.finetune.warm_start import WarmStart, from_state, from_stored, source_path
 from runner.loggers.console import ConsoleLogger
 from runner.model.stored import ModelAtStep
+from runner.overrides import as_override
 from runner.replay.history_check import HistoryCheck
 from runner.replay.plan import ReplayPlan, needs_plan, plan_replay, remember
 from runner.rundir.directory import RunDirectory
@@ -93,7 +94,9 @@ def _state_of(
         whole = replace(plan, base=read_all(plan.base)) if lazy else plan  # One process had room for it before.
         return distributed.keep_on_rank_zero(lambda: _replay(whole, device, Distributed(), scratch, lazy)) or {}
     sizes = " and ".join(map(str, sorted(plan.replay.world_sizes)))
-    advice = "A run with init.step can replay it, under torchrun with as many." * (len(plan.replay.world_sizes) == 1)
+    overrides = f"{as_override('init.source', str(plan.run))} init.parts=all init.step={plan.step}"
+    advice = f"Branch under torchrun with as many. Its command with {overrides} run.pause_at={plan.step + 1} gives "
+    advice = f"{advice}a run that has a checkpoint at this step." if len(plan.replay.world_sizes) == 1 else ""
     refusal = plan.refusal(f"its bits depend on the number of processes that trained it, which was {sizes}", advice)
     raise distributed.raised_on_all_ranks(refusal)
 

@@ -51,9 +51,10 @@ class CodeSnapshot:
 class CodeReader:
     """It reads each file once, so all the snapshots of one sweep hold the code as it was submitted."""
 
-    def __init__(self) -> None:
+    def __init__(self, known: Iterable[SourceFile] = ()) -> None:
+        """The `known` files stand in for those on the disk."""
         self._snapshots: dict[frozenset[str], CodeSnapshot] = {}
-        self._files: dict[str, SourceFile | None] = {}
+        self._files: dict[str, SourceFile | None] = {file.module: file for file in known}
         self._syntax, self._outlines = SourceCache(Syntax, read_syntax), SourceCache(Outline, read_outline)
 
     @functools.cached_property

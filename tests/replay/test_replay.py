@@ -382,6 +382,8 @@ def test_under_torchrun_a_replay_uses_as_many_processes_as_the_source_did(projec
         "import runner\n"
         f"source = runner.run({[*SMALL, 'run.root=two', 'run.checkpoint.keep_best=2']})['dir']\n"
         f"runner.run({SMALL} + ['run.root=child', 'init.source=' + source, 'init.step=7', 'init.parts=all'])\n"
+        f"advised = ['init.source=' + source, 'init.parts=all', 'init.step=7', 'run.pause_at=8']\n"
+        f"runner.run({SMALL} + ['run.root=saved', *advised])\n"
         f"runner.run({[*SMALL, 'run.root=mixed', *branch(alone, 7), 'run.checkpoint.keep=all']})\n"
     )
     with Job(torchrun(2, "both.py"), project) as job:
@@ -389,5 +391,6 @@ def test_under_torchrun_a_replay_uses_as_many_processes_as_the_source_did(projec
     source, child, mixed = (next(Path(root).iterdir()) for root in ("two", "child", "mixed"))
     assert_same_training(child, source)
     assert_equal(weights_at_step(mixed, 7), weights_at_step(alone["dir"], 7))
-    with pytest.raises(UsageError, match="number of processes that trained it, which was 2"):
+    with pytest.raises(UsageError, match=r"which was 2\..* init.parts=all init.step=7 run.pause_at=8 gives"):
         weights_at_step(source, 7)
+    assert weights_at_step(next(Path("saved").iterdir()), 7).keys() == weights(source).keys()
