@@ -80,6 +80,13 @@ def test_a_larger_budget_offers_to_continue_only_a_run_of_the_present_code(cli):
     assert ("other code or data, too: net.py has changed" in said, "init.source" in said) == (True, False)
 
 
+def test_the_note_on_a_new_run_says_whether_the_code_differs_too(cli):
+    train(*JOB)
+    assert "other code or data" not in cli(*JOB, "optimizer.lr=0.1").err
+    write_net("Tanh")
+    assert "other code or data, too: net.py has changed" in cli(*JOB, "optimizer.lr=0.2").err
+
+
 def test_a_fork_is_found_under_another_name_without_the_first_run_and_is_what_restart_restarts():
     first = train(*JOB)
     write_net("Tanh")
