@@ -128,7 +128,7 @@ def _make_launcher(config: DictConfig, context: HydraContext) -> Any:
 
 def _launch(launcher: Any, task: Callable[[Trial], Outcome], trial: Trial) -> Outcome:
     launcher = copy.copy(launcher)  # Several threads launch at once, each with its own task function.
-    launcher.task_function = lambda _: task(trial)  # Ignore Hydra's recomposed config: a file may have changed since.
+    launcher.task_function = lambda _: task(trial)  # The trial has its own config, so Hydra's recomposed one is unused.
     (returned,) = launcher.launch([trial.job.overrides], initial_job_idx=trial.number)
     if returned.status != JobStatus.COMPLETED:
         raise returned._return_value

@@ -72,18 +72,20 @@ def _run_sweep(
     distributed = init_distributed(World.from_environment())
     launchers.check(config, distributed)
     callbacks, created = Callbacks(config), []
+    files = FileCache()  # A search and a launcher compose trials later, and get the config files as submitted.
     callbacks.on_multirun_start(config=config, config_name=composer.config_name)
     with distributed.propagating_failures(), _deduplicating_logs():
-        distributed.run_on_rank_zero(lambda: created.append(RecordedSweep(_make_plan(composer, config, overrides))))
+        make_plan = functools.partial(_make_plan, composer, config, overrides, files)
+        distributed.run_on_rank_zero(lambda: created.append(RecordedSweep(make_plan())))
         state: Any = created[0] if distributed.is_rank_zero else None
-        launchers.run(state, distributed, _train, config, HydraContext(composer.hydra.config_loader, callbacks))
+        launchers.run(state, distributed, _train, config, HydraContext(composer.loader.with_files(files), callbacks))
         reported = distributed.run_on_rank_zero(lambda: report(state))
     gc.collect()  # The caller may go on, and need the memory of the last trials.
     callbacks.on_multirun_end(config=config, config_name=composer.config_name)
     return reported
 
 
-def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str]) -> Plan:
+def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str], files: FileCache) -> Plan:
     options = config.hydra.sweeper
     if (kind := options.get("_target_")) not in (_GRID, _SEARCH):
         raise UsageError(f"hydra/sweeper: {kind} cannot resume. Leave it out for a grid, or use hydra/sweeper=search.")
@@ -95,8 +97,7 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str])
     by_key = {override.get_key_element(): override for override in parsed}
     swept = {key: override for key, override in by_key.items() if override.is_sweep_override()}
 
-    # A search composes its trials as it goes. These give them the code and the config files as they were submitted.
-    code, files, remote = CodeReader(), FileCache(), launchers.is_remote(config)
+    code, remote = CodeReader(), launchers.is_remote(config)  # One reader gives all trials the code as submitted.
 
     def compose(values: Mapping[str, str]) -> Job:
         lines = [f"{key}={values[key]}" if key in swept else str(by_key[key].input_line) for key in by_key]
@@ -128,6 +129,7 @@ def _dry_run(remote: bool, job: Job) -> Course:
 
 
 def _train(trial: Trial) -> Result:
+    trial.fork_if_taken()  # It may have waited in a cluster's queue.
     return launch(trial.job, trial.callbacks)
 
 

@@ -13,6 +13,10 @@ class PickleCache:
     def __init__(self) -> None:
         self._entries: dict[Hashable, bytes] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A launcher's thread may pickle the cache while the sweep adds to it."""
+        return {"_entries": self._entries.copy()}
+
     def get(self, key: Hashable) -> Any:
         """A new copy of the value, or None."""
         data = self._entries.get(key)

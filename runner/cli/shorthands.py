@@ -1,10 +1,11 @@
 """Rewrites convenient overrides, such as `model._target_=my.Net`, that Hydra would refuse or merge wrongly."""
 
 import contextlib
+import copy
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.types import RunMode
@@ -59,6 +60,12 @@ class ShorthandLoader(ConfigLoaderImpl):
             yield
         finally:
             self._merged = self.repository.loaded = None
+
+    def with_files(self, cache: FileCache) -> Self:
+        """A copy that always takes the files that `cache` holds from there. It can be sent to another process."""
+        loader = copy.copy(self)
+        loader.repository = ConfigFiles(self.repository.delegate, cache.loaded)
+        return loader
 
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
         """The same files are merged only once in a process. Overrides of values apply to a copy of the result."""

@@ -55,6 +55,7 @@ class Plan:
         """The stored outcome if the trial needs no more training, and otherwise the trial itself."""
         if trial.job.config.run.resume == "restart":
             return trial
+        trial.fork_if_taken()
         trial.directory = str(self.runs.directory(trial.job))  # Since it was planned, the data may have been replaced.
         try:
             result = self.runs.cached_result(trial.job, RunDirectory(trial.directory))
@@ -65,7 +66,8 @@ class Plan:
     def _make_trial(self, number: int, values: Mapping[str, str]) -> Trial:
         with _naming_trial_in_errors(label(values)):
             job = self.runs.compose(values)
-        return Trial(number, label(values), job, str(self.runs.directory(job)), values=values)
+        directory = self.runs.directory(job)
+        return Trial(number, label(values), job, str(directory), values=values, was_new=not directory.has_trained())
 
     def _make_trials(self, points: Sequence[Mapping[str, str]]) -> list[Trial]:
         with counting(points, "Composing configs") as counted:

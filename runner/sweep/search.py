@@ -210,6 +210,9 @@ class Search(Plan):
         if self._resume != "fork":
             return first
         is_same = not changed_since_scored(trials := first.trials(), self._version)
+        if any(trial.get("run") for trial in trials):
+            # Another version may have taken the directory of a trial that was killed before it saved anything.
+            trials = [trial for trial in trials if trial.get("run") or trial.get("version") != self._version]
         return first if is_same and all(map(self._has_same_run, trials)) else fork
 
     def _has_same_run(self, stored: dict[str, Any]) -> bool:

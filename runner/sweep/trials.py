@@ -11,7 +11,10 @@ from typing import Any, TypeAlias
 from runner.config import Job
 from runner.distributed.world import World
 from runner.errors import DistributedError, Interrupted, RunError, UsageError
+from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.lock import RunLocked
+from runner.rundir.version import changed_in_both
 from runner.sharing.course import Course
 from runner.sweep.memory import collect_garbage
 from runner.sweep.subprocess_trial import call_in_subprocess
@@ -34,9 +37,18 @@ class Trial:
     """The swept keys' values, written as on a command line."""
     course: Course | None = None
     """Its budget and schedules, once a dry run has found them."""
+    was_new: bool = False
+    """Whether nothing had been trained in its directory when it was planned."""
 
     def outcome(self, **fields: Any) -> "Outcome":
         return Outcome(self.number, self.label, self.directory, values=self.values, **fields)
+
+    def fork_if_taken(self) -> None:
+        """Another command may have begun this trial's run with other code since. The trial still trains its own."""
+        if self.was_new and self.job.code and self.job.config.run.resume == "auto":
+            stored = Fingerprints.read(RunDirectory(self.directory))
+            if stored and changed_in_both(stored.syntax, self.job.code.hashes):
+                self.job = self.job.with_run_options(resume="fork")
 
     def resume_on_retry(self) -> None:
         """`run.resume=restart` applies only to the first try. A retry must resume what that try has trained."""

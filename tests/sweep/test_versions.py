@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from runner.cli.composing import Composer
+from runner.experiment.launch import launch
 from tests.editing import JOB, NET, OWN_NET, OWN_TABLE, forget_imports, write, write_net, write_table
+from tests.resuming import Killed
 from tests.runs import ENV
 
 SAVE_DURING_TRIAL = """
@@ -20,6 +23,8 @@ def save(runner):
         Path("edit").unlink()
         Path("net.py").write_text(Path("net.py").read_text().replace("Dropout(0.1)", "Dropout(0.9)"))
         Path("layers.py").write_text("raise SystemExit")
+        for config in Path("conf/experiment").glob("*.yaml"):
+            config.write_text("train: {epochs: [")
 """
 SEARCH = ["hydra/sweeper=search", "hydra.sweeper.n_trials=3", "hydra.sweeper.prune_at=[0.5]"]
 
@@ -41,7 +46,8 @@ def test_queued_trials_run_the_code_as_it_was_submitted(cli, launcher):
     pytest.importorskip({"basic": "hydra"}.get(launcher, launcher.removesuffix("_local")))
     net = "import importlib\n" + NET.replace("nn.ReLU", "importlib.import_module('layers').ReLU")
     write({"net.py": net, "layers.py": "from torch.nn import ReLU"})
-    sweep = ["-m", *JOB, "seed=0,1"]
+    write({"conf/experiment/e.yaml": "# @package _global_\nname: e"})
+    sweep = ["-m", "experiment=e", *JOB, "seed=0,1"]
     assert cli(*sweep, "run.root=undisturbed").status == 0
     forget_imports()
     # This edit comes after the trials are planned, and before any worker has imported anything.
@@ -246,3 +252,59 @@ def test_a_paused_search_forks_after_an_edit_to_a_module_that_is_loaded_by_name(
         write({"act.py": f"from torch.nn import {layer} as Layer"})
         cli("-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH, "run.resume=fork", "run.pause_at=4")
     assert len({trials[0]["rungs"]["0.5"]["cost"] for trials in studies()}) == 2
+
+
+TAKE_SECOND_TRIAL = """
+import shutil
+
+def take(run):
+    if run.config.seed == 0:
+        shutil.copytree("other", "outputs", dirs_exist_ok=True)
+"""
+
+
+@pytest.mark.parametrize("pause_at", ["null", 3])
+def test_a_queued_trial_forks_if_another_version_has_taken_its_directory(cli, pause_at):
+    write({"intruder.py": TAKE_SECOND_TRIAL})
+    job = [*JOB, "callbacks=[{_target_:intruder.take,event:end}]"]
+    write_net("Tanh")
+    assert cli(*job, "seed=1", "run.root=other", f"run.pause_at={pause_at}").status == 0
+    write_net()
+    swept = cli("-m", *job, "seed=0,1")
+    assert (swept.status, "has changed" in swept.err) == (0, False)
+    assert cli(*job, "seed=1", "run.root=fresh").status == 0
+    assert len(scores("outputs")) == 3
+    assert {*scores("fresh"), *scores("other")} < set(scores("outputs"))
+
+
+KILL_SECOND_TRIAL = """
+from pathlib import Path
+from tests.resuming import Killed
+
+def kill(run):
+    if Path("kill").exists() and run.step == 5 and len(list(Path("outputs").glob("d-*"))) == 2:
+        raise Killed
+"""
+
+
+def test_a_search_keeps_its_study_when_an_edit_took_the_directory_of_a_killed_trial_and_is_undone(cli):
+    write({"killer.py": KILL_SECOND_TRIAL, "kill": ""})
+    search = ["-m", *JOB[:-1], "callbacks=[{_target_:killer.kill}]", "optimizer.lr=interval(0.01,0.1)", *SEARCH]
+    search += ["run.resume=fork", "hydra.sweeper.keep=0.9"]
+    with pytest.raises(Killed):
+        cli(*search)
+    Path("kill").unlink()
+    for activation in "Tanh", "ReLU":
+        write_net(activation)
+        assert cli(*search).status == 0
+    assert cli(*search, "run.root=fresh").status == 0
+    costs = [[trial["cost"] for trial in trials] for trials in (*studies("fresh"), *studies())]
+    assert (len(costs), costs.count(costs[0])) == (3, 2)
+
+
+def test_a_queued_branch_replays_its_source_with_the_imports_as_they_were_submitted():
+    source = launch(Composer().job(JOB))
+    queued = Composer().job([*JOB, f"init.source={source['dir']}", "init.step=1", "init.parts=all"]).with_code()
+    forget_imports()
+    write({"net.py": f"import helper\n{NET}", "helper.py": "SCALE = 2"})
+    assert launch(queued)["metrics"] == source["metrics"]
