@@ -90,3 +90,9 @@ def test_only_the_named_sources_are_loaded_and_checked():
         manager.load_state_dict({"model": 1}, only=["other"])
     with pytest.raises(UsageError, match="Did you mean 'model'"):
         manager.load_state_dict({}, only=["modle"])
+
+
+def test_a_plain_tensor_that_is_trained_is_restored_in_place():
+    owner, manager = managed(log_alpha=(trained := torch.zeros(1, requires_grad=True)))
+    manager.load_state_dict({"log_alpha": torch.ones(1)})
+    assert (owner.log_alpha is trained, trained.item(), trained.requires_grad) == (True, 1, True)
