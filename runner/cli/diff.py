@@ -15,7 +15,7 @@ from runner.rundir.identity import ABSENT, config_diff
 from runner.rundir.key_order import order_changes
 from runner.rundir.provenance import read_attempts
 from runner.rundir.stored_code import read_stored_code
-from runner.rundir.version import differences
+from runner.rundir.version import changed_in_both, differences
 from runner.user_code.snapshot import MAIN_FILE
 
 _MAX_FILES = 50
@@ -35,6 +35,8 @@ class _Run:
     sources: dict[str, bytes | None]
     versions: dict[str, str]
     """By library, its version; or its versions in turn, if the run was resumed under another."""
+    unversioned: dict[str, str]
+    """The hashes of the files that its code opened by itself, and of the code that its config does not lead to."""
 
     @classmethod
     def read(cls, label: str, path: str) -> Self:
@@ -47,7 +49,9 @@ class _Run:
             for name, version in versions.items() if isinstance(versions, dict) else ():
                 used.setdefault(name, {})[str(version or ABSENT.value)] = None
         in_turn = {name: ", then ".join(versions) for name, versions in used.items()}
-        return cls(label, config, fingerprints, read_stored_code(run), in_turn)
+        records = (attempt.get(key) for attempt in attempts for key in ("opened_files", "unnamed_code"))
+        unversioned = {name: value for record in records if isinstance(record, dict) for name, value in record.items()}
+        return cls(label, config, fingerprints, read_stored_code(run), in_turn, unversioned)
 
 
 def diff_runs(path_a: str, path_b: str) -> str:
@@ -58,6 +62,8 @@ def diff_runs(path_a: str, path_b: str) -> str:
     if a.fingerprints and b.fingerprints:
         sections["Code"] = list(_code_lines(a, b, a.fingerprints, b.fingerprints))
         sections["Data and other inputs"] = _indented(_data_lines(a.fingerprints, b.fingerprints))
+    changed = sorted(changed_in_both(a.unversioned, b.unversioned))
+    sections["Used, but no part of the version"] = _indented(f"{name} differs." for name in changed[:_MAX_FILES])
     sections["Resumed across a change"] = _indented(_resume_lines(a, b))
     if a.versions and b.versions:
         sections["Versions"] = _indented(_version_lines(a.versions, b.versions))

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,17 @@ def test_equal_runs_are_said_to_be_equal_and_a_comment_to_be_no_change(cli):
     assert diff(cli, a, b) == "Nothing differs in config, code, data or library versions.\n"
     write_code(f"# Hello.{COUNTER}")
     assert "mine.py differs only in comments" in diff(cli, a, train(*CODED, "run.root=third"))
+
+
+def test_a_file_that_the_code_opened_by_itself_is_named(cli):
+    net = "def net():\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.Dropout(float(open('p').read())))"
+    Path("reads.py").write_text(f"from torch import nn\n{net}")
+    runs = []
+    for rate in "0.1", "0.2":
+        Path("p").write_text(rate)
+        time.sleep(0.05)  # A file that changes while a run is built counts as that run's output.
+        runs.append(train(*SMALL[2:], "model._target_=reads.net", f"run.root=with{rate}"))
+    assert diff(cli, *runs) == "Used, but no part of the version:\n  p differs.\n"
 
 
 def test_a_parent_that_went_on_and_a_resume_under_other_code_are_shown(cli):
