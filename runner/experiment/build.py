@@ -260,7 +260,7 @@ def build_runner(
     task_differs_by_rank = isinstance(task, StateDictSource) and not isinstance(task, nn.Module)  # DDP syncs a module.
     sources = {
         "model": module,
-        "optimizer": _state_manager(optimizer_states(optimizers, module)),
+        "optimizer": _state_manager(optimizer_states(optimizers, module, best.aux_modules)),
         "scaler": _state_manager({name: phase.scaler for name, phase in phases.items()}),
         "ema": components.ema,
         "loss": model.loss,

@@ -136,11 +136,13 @@ def _init_momentum_buffers(optimizer: Optimizer, *_: Any) -> None:
                 optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
 
 
-def optimizer_states(optimizers: Mapping[str, Optimizer], module: nn.Module) -> dict[str, OptimizerState]:
+def optimizer_states(
+    optimizers: Mapping[str, Optimizer], module: nn.Module, aux_modules: nn.Module
+) -> dict[str, OptimizerState]:
     """By their names in a checkpoint: a phase's, and `<phase>/<group>` for each further class in that phase."""
     states = {}
     for phase, optimizer in optimizers.items():
         for index, part in enumerate(parts_of(optimizer)):
             name = f"{phase}/{part.param_groups[0].get('name', index)}" if index else phase
-            states[name] = OptimizerState(part, module)
+            states[name] = OptimizerState(part, module, aux_modules)
     return states

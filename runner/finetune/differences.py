@@ -17,8 +17,10 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
+from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files
 from runner.rundir.version import changed_in_both, differences, images_now, list_first_few
 from runner.samplers.options import has_token_budget, parse_sampler
+from runner.train.optimizer_groups import GroupValues
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,23 @@ def leave_out(state: dict[str, Any], names: list[str], reason: str) -> None:
         log.info("init.source: its state of %s is left out, because %s.", " and ".join(dropped), reason)
 
 
+def inherited_group_values(job: Job, parent: ParentState, has_progress: bool) -> GroupValues:
+    """Which values of the source's parameter groups a new run takes. Its own config gives the others."""
+    old, new = parent.run.read_config_fast() or {}, job.raw
+    # Under other arguments than the source's, a counter in a group cannot be told from a value derived from them.
+    if canonical((old.get("optimizer") or {}) | {"lr": None}) != canonical(new["optimizer"] | {"lr": None}):
+        return "none"
+
+    def deciding(config: Mapping[str, Any]) -> dict[str, Any]:
+        keys = {key: config.get(key) for key in ("optimizer", "scheduler", "task", "callbacks")}
+        return keys | {"freeze": (config.get("init") or {}).get("freeze")}
+
+    # A callback may have moved a learning rate. torch's schedulers bring back or compute their own values.
+    has_torch_schedule = any("torch" in schedule for schedule in parent.state.get("scheduler", {}).values())
+    goes_on = has_progress and not has_torch_schedule and not config_diff(deciding(old), deciding(new))
+    return "all" if goes_on and not _changed_code(job, parent.run) else "counters"
+
+
 def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> None:
     """Drop the parts that only have a meaning under the source's config, code and data."""
     run, old = parent.run, _stored_groups(parent.run)
@@ -39,9 +58,11 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
             return f"{run} has no readable config.yaml, so its {key} cannot be compared with this run's"
         return f"the {key} differs" if config_diff({key: old[key]}, {key: job.raw.get(key)}) else None
 
-    if data := differs("data") or _changed_files(job, run) or _changed_later(parent, _DATA, parent.step):
+    inputs = _changed_inputs(job, run)
+    data = differs("data") or _changed_files(job, run) or inputs.get("data")
+    if data := data or _changed_later(parent, _DATA, parent.step):
         leave_out(state, ["loader"], data)
-    if loss := data or differs("loss"):  # Class weights, say, are part of a loss's state.
+    if loss := data or differs("loss") or inputs.get("loss"):  # Class weights, say, are part of a loss's state.
         leave_out(state, ["loss"], loss)
     rows = _scored_rows(old.get("train") or {}) != _scored_rows(job.raw["train"])
     monitor = "" if (job.config.train.monitor or "val/").startswith("val/") else "callbacks"
@@ -50,6 +71,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         scores := loss
         or measure
         or differs("task")
+        or inputs.get("task")
         or _changed_code(job, run)
         or list_first_few([f"{path} has changed" for path in changed_opened_files(run)])
         or _changed_later(parent, _CODE, parent.step)
@@ -57,6 +79,8 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         leave_out(state, ["best"], f"scores may not compare: {scores}")
         for schedule in state.get("scheduler", {}).values():
             schedule.pop("kind", None)  # A plateau's state is such a score. Without its kind, it is not loaded.
+            if any("best" in scheduler for scheduler in schedule.get("torch", {}).get("schedulers", ())):
+                del schedule["torch"]  # This is torch's own ReduceLROnPlateau.
     elif change := _changed_later(parent, _DATA + _CODE, parent.state["best"]["step"] or parent.step):
         leave_out(state, ["best"], f"{change} after its best step")
     target = str(job.config.optimizer.get("_target_"))
@@ -147,6 +171,15 @@ def _changed_files(job: Job, run: RunDirectory) -> str | None:
         return list_first_few(changes)
     has_other_images = then and stored.images and images_now(run) not in (stored.images, None)
     return "an image that the table names has changed" if has_other_images else None
+
+
+def _changed_inputs(job: Job, run: RunDirectory) -> dict[str, str]:
+    """By config group, how a file that is an argument of its code has changed since the source read it."""
+    stored = Fingerprints.read(run)
+    then = {key: entry for key, entry in stored.inputs.items() if not entry.get("rewritten")} if stored else {}
+    now = fingerprint_inputs({"loss": job.raw.get("loss")}, lambda _: {}) | fingerprint_read_files(job.raw)
+    changed = (key for key in sorted(then.keys() & now.keys()) if then[key]["hash"] != now[key]["hash"])
+    return {key.partition(".")[0]: f"{now[key]['path']} has changed" for key in changed}
 
 
 def _shares_files(job: Job, run: RunDirectory) -> bool:

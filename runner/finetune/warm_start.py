@@ -14,6 +14,7 @@ from runner.data.loader import Loader
 from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.finetune.differences import (
+    inherited_group_values,
     leave_out,
     leave_out_stale,
     warn_if_export_had_other_data,
@@ -26,9 +27,8 @@ from runner.mirror.reading import local_path, state_at
 from runner.model.frozen_source import FrozenSource
 from runner.model.stored import is_export, read_export
 from runner.rundir.directory import RunDirectory
-from runner.rundir.identity import canonical
 from runner.rundir.json_files import read_json
-from runner.state.device_loading import DeviceLoadingWrapper
+from runner.state.device_loading import DeviceLoadingWrapper, with_layer_versions
 from runner.state.manager import StateManager
 from runner.state.shards import Shard
 from runner.state.weights import load_weights
@@ -136,14 +136,9 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
     # An optimizer's state belongs to the last weights, whichever scored best.
     if "model" in state and best and "optimizer" not in state:
         state["model"] = stored["best"]["weights"] or stored["model"]
-    if "optimizer" in state:  # Without their groups, the optimizers keep the new config's hyperparameters.
-        # Under other arguments than the source's, a counter in a group cannot be told from a value derived from them.
-        before = (run.read_config_fast() or {}).get("optimizer") or {}
-        same = canonical(before | {"lr": None}) == canonical(job.raw["optimizer"] | {"lr": None})
-        state["optimizer"] = {
-            name: saved | {"groups": [], "counters": saved["groups"] if same else []}
-            for name, saved in state["optimizer"].items()
-        }
+    if "optimizer" in state:
+        wanted = inherited_group_values(job, parent, "progress" in state)
+        state["optimizer"] = {name: saved | {"group_values": wanted} for name, saved in state["optimizer"].items()}
     if "progress" in state:
         state["progress"] = state["progress"] | {"ended": None}
     leave_out_stale(state, job, parent)
@@ -192,8 +187,10 @@ def _with_tied_names(source: dict[str, Any], module: nn.Module) -> dict[str, Any
 def load_inherited_weights(
     source: dict[str, Any], module: nn.Module, strict: bool, device: torch.device | str = "cpu"
 ) -> None:
+    own = module.state_dict()
+    versioned = source if hasattr(source, "_metadata") else own
     source = _with_tied_names(source, module)
-    mismatches = _mismatches(source, module.state_dict())
+    mismatches = _mismatches(source, own)
     listing = "".join(f"\n  {key}: {reason}" for key, reason in mismatches.items())
     matching = {key: value for key, value in source.items() if key not in mismatches}
     if source and not matching:
@@ -202,4 +199,5 @@ def load_inherited_weights(
         raise UsageError(f"init.source: some weights do not fit. With init.strict=false they are skipped.{listing}")
     if mismatches:
         log.info("init.source: these weights are skipped:%s", listing)
+    matching = with_layer_versions(matching, versioned)
     DeviceLoadingWrapper(module, torch.device(device)).load_state_dict(matching, strict=False)

@@ -10,7 +10,7 @@ from torch import nn
 
 from runner.errors import UsageError, suggest
 from runner.state.codec import map_tensors
-from runner.state.device_loading import DeviceLoadingWrapper
+from runner.state.device_loading import DeviceLoadingWrapper, with_layer_versions
 from runner.state.manager import StateDictSource
 from runner.state.shards import Shard, as_shard
 
@@ -94,7 +94,10 @@ class BestTracker:
             )
 
     def load_weights(self, snapshot: WeightsSnapshot, device: torch.device) -> None:
-        DeviceLoadingWrapper(self.module, device).load_state_dict(snapshot.weights)
+        weights = snapshot.weights
+        if not hasattr(weights, "_metadata"):  # An older checkpoint's best weights have none.
+            weights = with_layer_versions(weights, self.module.state_dict())
+        DeviceLoadingWrapper(self.module, device).load_state_dict(weights)
         if snapshot.aux_weights and list(self.aux_modules.parameters()):
             DeviceLoadingWrapper(self.aux_modules, device).load_state_dict(snapshot.aux_weights)
         if self.attributes and snapshot.scheduled:
@@ -113,7 +116,8 @@ class BestTracker:
         self.scheduled = state.get("scheduled")
 
     def _copy_state(self, module: nn.Module) -> dict[str, Any]:
-        return {key: copy_to_cpu(key, value) for key, value in module.state_dict().items()}
+        state = module.state_dict()
+        return with_layer_versions({key: copy_to_cpu(key, value) for key, value in state.items()}, state)
 
 
 def copy_to_cpu(key: str, value: Any) -> Any:

@@ -1,64 +1,82 @@
 """An optimizer's state in a form that loads on any device, with or without fused kernels."""
 
+import logging
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from runner.data.devices import named_tensors
 from runner.errors import UsageError
-from runner.imports import parameters
 from runner.state.codec import is_dense
 from runner.state.device_loading import return_to_device
+from runner.train.optimizer_groups import inherited_values, is_standard, with_own_hyperparameters
+
+log = logging.getLogger(__name__)
 
 _UNSAVED_GROUP_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
-_SCHEDULED_GROUP_KEYS = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"}
 
 
 class OptimizerState:
-    """A state source that stores each parameter's state under the parameter's name, not under its position."""
+    """A state source that stores each parameter's state under the parameter's name, not under its position.
 
-    def __init__(self, optimizer: Optimizer, module: nn.Module) -> None:
+    A parameter outside the model is called `#<position>`. If it is in `aux_modules`, its name there is stored too.
+    """
+
+    def __init__(self, optimizer: Optimizer, module: nn.Module, aux_modules: nn.Module | None = None) -> None:
         self.optimizer = optimizer
         names = {param: name for name, param in module.named_parameters()}
-        params = [param for group in optimizer.param_groups for param in group["params"]]
+        self._model_names = {name for name, _ in module.named_parameters(remove_duplicate=False)}
+        self.params = params = [param for group in optimizer.param_groups for param in group["params"]]
         self.device = params[0].device if params else torch.device("cpu")
         self.names: dict[Any, str] = {index: names.get(param, f"#{index}") for index, param in enumerate(params)}
+        aux = {param: name for name, param in aux_modules.named_parameters()} if aux_modules is not None else {}
+        self.aux_names = {
+            f"#{at}": aux[param] for at, param in enumerate(params) if param in aux and param not in names
+        }
 
     def state_dict(self) -> dict[str, Any]:
         rest = self.optimizer.state_dict()
-        if not _is_standard(rest):  # A wrapper of other optimizers may have a layout of its own.
+        if not is_standard(rest):
             return {"class": type(self.optimizer).__name__, "state": {}, "groups": [], "rest": rest}
         state, groups = rest.pop("state"), rest.pop("param_groups")
-        # Some optimizers, such as MADGRAD, keep a counter beside the parameters' states, under a key of their own.
-        shared = {key: values for key, values in state.items() if key not in self.names}
+        by_position = {index: values for index, values in state.items() if index in self.names}
+        optional = {
+            # Some optimizers, such as MADGRAD, keep a counter beside the parameters' states, under a key of their own.
+            "shared": {key: values for key, values in state.items() if key not in self.names},
+            "aux_names": self.aux_names,
+            "param_dtypes": {
+                self.names[index]: str(self.params[index].dtype)
+                for index, values in by_position.items()
+                if _has_other_dtype(values, self.params[index])
+            },
+        }
         return {
             "class": type(self.optimizer).__name__,
-            "state": {self.names[index]: values for index, values in state.items() if index in self.names},
+            "state": {self.names[index]: values for index, values in by_position.items()},
             "groups": [{k: v for k, v in group.items() if k not in _UNSAVED_GROUP_KEYS} for group in groups],
             "rest": rest,
-            **({"shared": shared} if shared else {}),
+            **{key: value for key, value in optional.items() if value},
         }
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
-        """Without "groups" in `stored`, the hyperparameters stay as they are.
-
-        A warm start may give the groups as "counters" instead, of which only what is no hyperparameter is loaded.
-        """
+        """A warm start adds "group_values" to `stored`, so that the new config's hyperparameters stay as they are."""
         if stored["class"] != (own := type(self.optimizer).__name__):
             raise UsageError(f"The stored optimizer is {stored['class']}, and its state does not suit {own}.")
-        if not _is_standard(self.optimizer.state_dict()):
-            self.optimizer.load_state_dict(return_to_device(stored["rest"], self.device))
+        fresh, wanted = self.optimizer.state_dict(), stored.get("group_values")
+        if not is_standard(fresh):
+            rest = with_own_hyperparameters(stored["rest"], fresh, wanted or "all")
+            self.optimizer.load_state_dict(return_to_device(rest, self.device))
             return
-        positions = {name: index for index, name in self.names.items()}
-        state = {positions[name]: values for name, values in stored["state"].items() if name in positions}
-        groups = self.optimizer.state_dict()["param_groups"]
+        positions = self._positions(stored)
+        state = {index: stored["state"][name] for name, index in positions.items()}
+        stored_groups = inherited_values(self.optimizer, stored["groups"], wanted) if wanted else stored["groups"]
+        groups = fresh["param_groups"]
         own_lrs = [group.get("lr") for group in groups]
-        # An older checkpoint has the shared entries among the parameters' states, each of which is a dict.
-        shared = {key: value for key, value in stored["state"].items() if not isinstance(value, dict)}
         # torch moves each parameter's state to its device, but nothing else.
         stored_groups, rest, shared = return_to_device(
-            (stored.get("groups") or self._counters(stored), stored["rest"], stored.get("shared", shared)), self.device
+            (stored_groups, stored["rest"], self._shared(stored)), self.device
         )
         for group, values in zip(groups, stored_groups, strict=False):
             group.update(values)
@@ -67,20 +85,58 @@ class OptimizerState:
         for group, lr in zip(self.optimizer.param_groups, own_lrs, strict=True):
             if lr is not None:
                 group["lr"] = lr.fill_(float(group["lr"])) if isinstance(lr, Tensor) else float(group["lr"])
+        # torch casts the state to the parameter's dtype, which would round float32 moments of a bfloat16 weight.
+        for name, index in positions.items():
+            if stored.get("param_dtypes", {}).get(name) == str((param := self.params[index]).dtype):
+                _undo_cast(self.optimizer.state.get(param), state[index])
         # A fused kernel walks a parameter and its state as flat memory, so both need one layout (channels-last, say).
         for param, values in self.optimizer.state.items():
             for key, value in values.items() if isinstance(param, Tensor) else ():
                 if is_dense(value) and value.shape == param.shape and value.stride() != param.stride():
                     values[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)
 
-    def _counters(self, stored: dict[str, Any]) -> list[dict[str, Any]]:
-        """Some optimizers, such as schedule-free ones, keep state in their groups, beside their arguments."""
-        constructors = (parameters(cls) or () for cls in type(self.optimizer).__mro__)
-        hyperparameters = _SCHEDULED_GROUP_KEYS.union(*constructors)
-        by_name = {group.get("name"): group for group in stored.get("counters", ())}
-        groups = (by_name.get(group.get("name"), {}) for group in self.optimizer.param_groups)
-        return [{key: value for key, value in group.items() if key not in hyperparameters} for group in groups]
+    def _positions(self, stored: dict[str, Any]) -> dict[str, int]:
+        """The position of each stored state's parameter, in the stored order. Those that have none are left out."""
+        # Freezing parameters in a warm start moves the others, so a name in the loss or task goes before a number.
+        renamed = stored.get("aux_names", {})
+        own = {self.aux_names.get(name, name) if renamed else name: index for index, name in self.names.items()}
+        found = {}
+        for key, values in stored["state"].items():
+            if (name := renamed.get(key, key)) in own:
+                if self._fits(values, self.params[own[name]]):
+                    found[key] = own[name]
+                else:
+                    log.info("The optimizer's state of %s has another shape, and is left out.", name)
+        return found
+
+    def _shared(self, stored: dict[str, Any]) -> dict[Any, Any]:
+        """The state that belongs to no parameter. An older checkpoint has it among the parameters' states."""
+        others = (key for key in stored["state"] if key not in self._model_names and not str(key).startswith("#"))
+        return stored.get("shared") or {key: stored["state"][key] for key in others}
+
+    def _fits(self, values: dict[str, Any], param: Tensor) -> bool:
+        """The fused kernels of these classes do not check shapes, and would read past the end of their state."""
+        if type(self.optimizer) not in (SGD, Adam, AdamW) or not isinstance(values, dict):
+            return True
+        moments = (values.get(key) for key in ("exp_avg", "momentum_buffer"))
+        return all(moment is None or moment.shape == param.shape for moment in moments)
 
 
-def _is_standard(state_dict: dict[str, Any]) -> bool:
-    return "state" in state_dict and "param_groups" in state_dict
+def _has_other_dtype(values: Any, param: Tensor) -> bool:
+    return any(tensor.dtype != param.dtype for path, tensor in named_tensors(values) if path != "step")
+
+
+def _undo_cast(loaded: Any, stored: Any) -> None:
+    """Put the stored tensors back into a parameter's state, wherever loading has given them another dtype."""
+    if isinstance(loaded, dict) and isinstance(stored, dict):
+        keys = (loaded.keys() & stored.keys()) - {"step"}
+    elif isinstance(loaded, list) and isinstance(stored, list) and len(loaded) == len(stored):
+        keys = set(range(len(loaded)))
+    else:
+        return
+    for key in keys:
+        now, then = loaded[key], stored[key]
+        if isinstance(now, Tensor) and type(then) is type(now) and now.dtype != then.dtype:
+            loaded[key] = then.to(now.device)
+        else:
+            _undo_cast(now, then)

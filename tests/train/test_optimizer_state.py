@@ -64,9 +64,52 @@ def test_state_that_belongs_to_no_parameter_resumes_exactly(project, count):
     assert_same_run(train(*job), train(*job, "run.root=unbroken"))
 
 
-def test_an_older_checkpoint_gives_back_a_counter_but_not_the_state_of_a_parameter_that_is_gone():
+def test_an_older_checkpoint_gives_back_shared_state_but_not_that_of_a_parameter_that_is_now_frozen():
     module = torch.nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(module.parameters())
-    source = OptimizerState(optimizer, module)
-    source.load_state_dict(source.state_dict() | {"state": {"k": 7, "gone": {"total": 1}, "bias": {"total": 2}}})
-    assert optimizer.state == {"k": 7, module.bias: {"total": 2}}
+    optimizer = torch.optim.SGD([module.bias])
+    source, shared = OptimizerState(optimizer, module), {"k": 7, "global": {"step": 7}}
+    source.load_state_dict(source.state_dict() | {"state": shared | {"weight": {"total": 1}, "bias": {"total": 2}}})
+    assert optimizer.state == shared | {module.bias: {"total": 2}}
+
+
+MIXED = """
+import torch
+from torch import nn
+
+class Half(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 10, dtype=torch.bfloat16)
+    def forward(self, rows):
+        return super().forward(rows.flatten(1).bfloat16()).float()
+
+class Master(torch.optim.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                (master,) = self.state[param].setdefault("copies", [param.float()])
+                param.copy_(master.sub_(param.grad, alpha=group["lr"]))
+"""
+
+
+def test_float32_state_of_bfloat16_weights_resumes_exactly(project):
+    Path("mixed.py").write_text(MIXED)
+    job = [*SMALL[2:], "model._target_=mixed.Half", "optimizer=custom", "optimizer._target_=mixed.Master"]
+    job += ["optimizer.lr=0.01"]
+    train(*job, "run.pause_at=7")
+    assert_same_run(train(*job), train(*job, "run.root=unbroken"))
+
+
+def test_state_follows_a_parameter_whose_own_dtype_has_changed():
+    def stepped(dtype):
+        module = torch.nn.Linear(1, 1, dtype=dtype)
+        optimizer = torch.optim.NAdam(module.parameters())
+        module(torch.ones(1, dtype=dtype)).backward()
+        optimizer.step()
+        return module, optimizer
+
+    (old, source), (new, optimizer) = stepped(torch.float64), stepped(torch.bfloat16)
+    OptimizerState(optimizer, new).load_state_dict(OptimizerState(source, old).state_dict())
+    assert optimizer.state[new.bias]["exp_avg"].dtype == torch.bfloat16

@@ -1,0 +1,128 @@
+"""State that a branch must take whole, give to the right parameter, or leave out."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import runner
+from runner.replay.retraining import state_at_step
+from tests.resuming import SMALL, train
+from tests.runs import directory, history, weights
+
+MINE = """
+import torch
+from torch import nn
+
+def decay(run):
+    for group in run.optimizers["main"].param_groups:
+        group["lr"] *= 0.1
+
+class Centres(nn.Module):
+    def __init__(self, classes=10):
+        super().__init__()
+        self.centres, self.bias = nn.Parameter(torch.randn(classes, 10)), nn.Parameter(torch.zeros(classes))
+    def forward(self, output, target):
+        return nn.functional.cross_entropy(output @ self.centres.T + self.bias, target)
+
+class Scaled(nn.Module):
+    def __init__(self, scale_path):
+        super().__init__()
+        self.register_buffer("scale", torch.tensor(float(open(scale_path).read())))
+    def forward(self, output, target):
+        return self.scale * nn.functional.cross_entropy(output, target)
+
+class Two(torch.optim.Optimizer):
+    def __init__(self, params, lr, weight_decay):
+        params = [param for group in params for param in group["params"]]
+        self.inner = [torch.optim.AdamW(part, lr, weight_decay=weight_decay) for part in (params[:1], params[1:])]
+        super().__init__([group for inner in self.inner for group in inner.param_groups], {})
+    def step(self):
+        for inner in self.inner:
+            inner.step()
+    def state_dict(self):
+        return {"inner": [inner.state_dict() for inner in self.inner]}
+    def load_state_dict(self, state):
+        for inner, inner_state in zip(self.inner, state["inner"]):
+            inner.load_state_dict(inner_state)
+        self.param_groups = [group for inner in self.inner for group in inner.param_groups]
+
+class Versioned(nn.Sequential):
+    _version = 2
+    def __init__(self):
+        super().__init__(nn.Flatten(), nn.Linear(64, 10))
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        assert metadata.get("version") == 2  # torchvision's MNASNet has such a check.
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+"""
+DECAYING = [*SMALL, "scheduler.lr=null", "callbacks=[{_target_:mine.decay,event:after_epoch}]"]
+CENTRES = [*SMALL, "loss={_target_:mine.Centres}"]
+VERSIONED = [*SMALL[2:], "model._target_=mine.Versioned"]
+
+
+@pytest.fixture(autouse=True)
+def _mine(project):
+    Path("mine.py").write_text(MINE)
+
+
+def branch(source, step):
+    return [f"init.source={directory(source)}", "init.parts=all", f"init.step={step}"]
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
+
+
+def test_a_learning_rate_that_a_callback_has_set_goes_on_unless_the_branch_asks_for_another():
+    source = train(*DECAYING, "optimizer.lr=0.01")
+    assert_same_weights(train(*DECAYING, "optimizer.lr=0.01", *branch(source, 25)), source)
+    other = train(*DECAYING, "optimizer.lr=0.02", *branch(source, 25))
+    assert state_at_step(other["dir"], 25)["optimizer"]["main"]["groups"][0]["lr"] == 0.02
+
+
+@pytest.mark.parametrize(("key", "value"), [("weight_decay", 5.0), ("lr", 1e-5)])
+def test_a_wrappers_inner_optimizers_keep_their_moments_and_get_the_branchs_hyperparameters(key, value):
+    job = [*SMALL, "optimizer._target_=mine.Two", "optimizer.weight_decay=0.01", "scheduler.lr=null"]
+    source = train(*job)
+    assert_same_weights(train(*job, *branch(source, 10)), source)
+    child = train(*job, f"optimizer.{key}={value}", *branch(source, 10))
+    for inner in state_at_step(child["dir"], 10)["optimizer"]["main"]["rest"]["inner"]:
+        assert (inner["param_groups"][0][key], inner["state"][0]["step"]) == (value, 10)
+
+
+@pytest.mark.parametrize("frozen", ["hidden", "head.bias"])
+def test_a_losss_parameters_keep_their_own_moments_when_freezing_moves_them(frozen):
+    source = train(*CENTRES)
+    child = train(*CENTRES, f"init.freeze=[{frozen}]", *branch(source, 10))
+    saved = (state_at_step(run["dir"], 10)["optimizer"]["main"] for run in (source, child))
+    before, after = ({name: state["state"][key] for key, name in state["aux_names"].items()} for state in saved)
+    assert [*after] == ["loss.centres", "loss.bias"]
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_moments_of_another_shape_are_left_out(caplog):
+    caplog.set_level("INFO", "runner")
+    child = train(*SMALL, "loss={_target_:mine.Centres,classes:5000}", *branch(train(*CENTRES), 10))
+    assert child["status"] == "finished"
+    assert "The optimizer's state of loss.centres has another shape" in caplog.text
+
+
+def test_a_losss_file_that_has_changed_counts_as_another_loss_also_for_torchs_plateau(caplog):
+    job = [*SMALL, "loss={_target_:mine.Scaled,scale_path:scale.txt}", "scheduler=torch", "+scheduler.lr.patience=0"]
+    job += ["scheduler.lr._target_=torch.optim.lr_scheduler.ReduceLROnPlateau", "optimizer.lr=0.01"]
+    Path("scale.txt").write_text("1")
+    source = train(*job)
+    Path("scale.txt").write_text("3")
+    child = train(*job, "train.epochs=6", *branch(source, 30))
+    assert "its state of loss is left out, because scale.txt has changed" in caplog.text
+    assert (state_at_step(child["dir"], 60)["loss"]["scale"], child["best_step"]) == (3, 60)
+    assert {line["schedule/lr"] for line in history(child)} == {0.01}
+
+
+@pytest.mark.parametrize("frozen", ["always", "once"])
+def test_layers_find_their_versions_in_the_best_weights_and_in_a_source(frozen):
+    source = train(*VERSIONED, f"run.checkpoint.frozen={frozen}")
+    assert runner.load(source["dir"]).model.module[1].weight.equal(weights(source, "best")["1.weight"])
+    assert_same_weights(train(*VERSIONED, *branch(source, 10)), source)
+    torch.save(dict(weights(source)), "bare.pt")
+    assert train(*VERSIONED, "init.source=bare.pt")["status"] == "finished"
