@@ -16,16 +16,20 @@ _PARSED = PickleCache()
 class ConfigFiles(CachingConfigRepository):
     """Its base class hands every other call to `delegate`."""
 
-    def __init__(self, delegate: Any, loaded: PickleCache | None = None) -> None:
-        """While `loaded` is not None, it keeps each config that was read."""
-        self.delegate, self.loaded = delegate, loaded
+    def __init__(self, delegate: Any, loaded: PickleCache | None = None, only_files: bool = False) -> None:
+        """While `loaded` is not None, it keeps each config that was read.
+
+        With `only_files` it is not asked for structured configs, whose classes another process may not find by name.
+        """
+        self.delegate, self.loaded, self.only_files = delegate, loaded, only_files
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Each composition works on a copy, but only to replace its list of sources, so a shallow one will do."""
-        return type(self)(copy.copy(self.delegate), self.loaded)
+        return type(self)(copy.copy(self.delegate), self.loaded, self.only_files)
 
     def load_config(self, config_path: str) -> Any:
-        if self.loaded is None:
+        source = self._source_of(config_path) if self.only_files else None
+        if self.loaded is None or (source and source.scheme() == "structured"):
             return self._load(config_path)
         key = repr([config_path.removesuffix(".yaml"), self.get_sources()])  # hydra.searchpath adds sources.
         return self.loaded.get(key) or self.loaded.put(key, self._load(config_path))
@@ -33,12 +37,15 @@ class ConfigFiles(CachingConfigRepository):
     def _load(self, config_path: str) -> Any:
         """Have the delegate load the config, from a source that parses each text only once."""
         delegate: Any = copy.copy(self.delegate)
-        source = next((source for source in self.get_sources() if source.is_config(config_path)), None)
+        source = self._source_of(config_path)
         if source and source.scheme() in ("file", "pkg"):
             caching = copy.copy(source)
             caching.load_config = lambda config_path: _parse(source, config_path)  # type: ignore[method-assign]
             delegate.sources = [caching]
         return delegate.load_config(config_path=config_path)
+
+    def _source_of(self, config_path: str) -> Any:
+        return next((source for source in self.get_sources() if source.is_config(config_path)), None)
 
 
 def _parse(source: Any, config_path: str) -> Any:

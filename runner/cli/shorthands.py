@@ -64,7 +64,7 @@ class ShorthandLoader(ConfigLoaderImpl):
     def with_files(self, cache: FileCache) -> Self:
         """A copy that always takes the files that `cache` holds from there. It can be sent to another process."""
         loader = copy.copy(self)
-        loader.repository = ConfigFiles(self.repository.delegate, cache.loaded)
+        loader.repository = ConfigFiles(self.repository.delegate, cache.loaded, only_files=True)
         return loader
 
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:

@@ -94,9 +94,13 @@ def _state_of(
         whole = replace(plan, base=read_all(plan.base)) if lazy else plan  # One process had room for it before.
         return distributed.keep_on_rank_zero(lambda: _replay(whole, device, Distributed(), scratch, lazy)) or {}
     sizes = " and ".join(map(str, sorted(plan.replay.world_sizes)))
-    overrides = f"{as_override('init.source', str(plan.run))} init.parts=all init.step={plan.step}"
-    advice = f"Branch under torchrun with as many. Its command with {overrides} run.pause_at={plan.step + 1} gives "
-    advice = f"{advice}a run that has a checkpoint at this step." if len(plan.replay.world_sizes) == 1 else ""
+    advice = ""
+    if len(plan.replay.world_sizes) == 1:
+        branch = f"{as_override('init.source', str(plan.run))} init.parts=all init.step={plan.step}"
+        advice = (
+            f"Branch under torchrun with as many. Its command with {branch} run.pause_at={plan.step + 1} gives a run "
+            "that has a checkpoint at this step."
+        )
     refusal = plan.refusal(f"its bits depend on the number of processes that trained it, which was {sizes}", advice)
     raise distributed.raised_on_all_ranks(refusal)
 

@@ -211,7 +211,8 @@ class Search(Plan):
             return first
         is_same = not changed_since_scored(trials := first.trials(), self._version)
         if any(trial.get("run") for trial in trials):
-            # Another version may have taken the directory of a trial that was killed before it saved anything.
+            # Another version may have taken the directory of a trial that was killed before it saved anything. Its
+            # `version` is trusted then. That lacks late files, so a trial that has ended must vouch for those.
             trials = [trial for trial in trials if trial.get("run") or trial.get("version") != self._version]
         return first if is_same and all(map(self._has_same_run, trials)) else fork
 

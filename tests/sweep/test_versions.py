@@ -4,11 +4,14 @@ import json
 import shlex
 import shutil
 import sys
+import types
 from pathlib import Path
 
 import pytest
+from hydra.core.config_store import ConfigStore
 
 from runner.cli.composing import Composer
+from runner.cli.shorthands import FileCache
 from runner.experiment.launch import launch
 from tests.editing import JOB, NET, OWN_NET, OWN_TABLE, forget_imports, write, write_net, write_table
 from tests.resuming import Killed
@@ -64,6 +67,19 @@ def test_queued_trials_run_the_code_as_it_was_submitted(cli, launcher):
     forget_imports()
     alone = cli(*JOB, "seed=1")
     assert (alone.status, "net.py has changed" in alone.err) == (2, True)
+
+
+def test_a_launchers_worker_need_not_find_a_structured_configs_class_by_name(monkeypatch):
+    script = types.ModuleType("a_script")
+    monkeypatch.setitem(sys.modules, "a_script", script)
+    exec("import dataclasses\n@dataclasses.dataclass\nclass Extra:\n    width: int = 3", vars(script))
+    monkeypatch.setitem(ConfigStore.instance().repo, "extra", {})
+    ConfigStore.instance().store(group="extra", name="a", node=script.Extra)
+    composer, files = Composer(), FileCache()
+    with composer.loader.reusing_files(files):
+        config = composer.compose(["+extra=a"])
+    del script.Extra  # A worker has another `__main__`.
+    assert composer.loader.with_files(files).load_sweep_config(config, ["+extra=a"]).extra.width == 3
 
 
 def test_a_file_that_is_saved_during_the_first_trial_is_not_recorded_for_the_second(cli):
