@@ -61,7 +61,7 @@ def attempt(
         hazard_checks.clear_stale_caches(job, recorder, distributed)
         open_watch = OpenWatch(recorder.version) if recorder else None
         components = build_components(config, device, distributed, schema, inherited_schema, callbacks, open_watch)
-        node_differences += hazard_checks.compare_nodes_after_build(job, distributed)
+        node_differences += hazard_checks.compare_nodes_after_build(job, components, distributed)
         components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)

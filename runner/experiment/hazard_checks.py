@@ -5,6 +5,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from runner.config import Job
+from runner.datasets.options import CustomOptions
 from runner.distributed.context import Distributed
 from runner.experiment.build import Components
 from runner.hazards import stale_nodes
@@ -29,12 +30,14 @@ def compare_nodes_before_build(job: Job, recorder: VersionRecorder | None, distr
     if distributed.world.is_one_node:
         return []
     version = recorder.version if recorder else job.version()
-    return stale_nodes.compare_config_and_data(version, bool(job.config.data.named_code()), distributed)
+    return stale_nodes.compare_before_build(version, isinstance(job.config.data, CustomOptions), distributed)
 
 
-def compare_nodes_after_build(job: Job, distributed: Distributed) -> list[str]:
-    """Every rank calls this, once the user's code has been imported."""
-    return [] if distributed.world.is_one_node or not job.code else stale_nodes.compare_code(job.code, distributed)
+def compare_nodes_after_build(job: Job, components: Components, distributed: Distributed) -> list[str]:
+    """Every rank calls this, once the user's code has been imported and the data read."""
+    if distributed.world.is_one_node or not job.code:
+        return []
+    return stale_nodes.compare_after_build(job.code, components.data.files, distributed)
 
 
 def record_hazards(

@@ -27,7 +27,7 @@ def changed_opened_files(run: RunDirectory) -> list[str]:
     return changed_files(_lasting_attempts(run))
 
 
-def node_differences(run: RunDirectory) -> list[str]:
+def read_node_differences(run: RunDirectory) -> list[str]:
     """What the other nodes that trained this run had otherwise than rank 0."""
     return recorded_differences(_lasting_attempts(run))
 

@@ -1,20 +1,21 @@
 """Nodes that have their own copies of a project, of which one may be out of date. Only rank 0's version is recorded.
 
-What may differ for a good reason, such as a value that comes from the rank, gets a warning. The rest is refused.
+Most differences get a warning, since they may be harmless: a value may come from the rank, and two archives of the
+same rows need not have the same bytes.
 """
 
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
 from runner.hazards.opened_files import hash_files
-from runner.rundir.file_hashes import single_hash
+from runner.rundir.file_hashes import fingerprint_files
 from runner.rundir.identity import config_diff
-from runner.rundir.version import Version, changed_in_both, list_first_few
+from runner.rundir.version import Version, changed_in_both, differences, list_first_few
 from runner.user_code.snapshot import MAIN_FILE, CodeSnapshot
 from runner.user_code.source_file import SourceLoader, read_if_there
 from runner.user_code.syntax import read_syntax
@@ -25,40 +26,44 @@ T = TypeVar("T")
 
 _SHARED_GROUPS = ("train", "optimizer", "scheduler")
 """Ranks that differ in these would drift apart, or wait for each other for ever."""
+_MAX_RECORDED = 100
 _ADVICE = "Give all nodes the same command and the same copy of the project."
 
 
-def compare_config_and_data(version: Version, is_own_dataset: bool, distributed: Distributed) -> list[str]:
-    """Every rank calls this before the run is built. Returns the differences that are not refused."""
-
-    def read() -> tuple[Mapping[str, Any], dict[str, str]]:
-        if is_own_dataset:  # Its folders may hold each node's own downloads and caches, so only its files count.
-            return version.config, hash_files([os.path.expanduser(path) for path in version.data_paths])
-        return version.config, {path: single_hash(value) for path, value in version.data.items() if value is not None}
-
-    refused: list[str] = []
-    tolerated: list[str] = []
-    for node, (config, data), (other_config, other_data) in _beside_rank_zero(read, distributed):
-        is_same_data = [*data.values()] == [*other_data.values()]
-        for key, (value, _) in config_diff(config, other_config).items():
-            if not (is_same_data and value in version.data_paths):  # A node may keep its copy under another path.
-                (refused if key.partition(".")[0] in _SHARED_GROUPS else tolerated).append(f"{key} on {node}")
-        for path in sorted(changed_in_both(data, other_data)):
-            (tolerated if is_own_dataset else refused).append(f"{path} on {node}")
-    if refused:
-        error = UsageError(f"The nodes differ from rank 0 in {list_first_few(refused)}. {_ADVICE}")
-        raise distributed.raised_on_all_ranks(error)
-    return tolerated
+class _Copy(NamedTuple):
+    config: Mapping[str, Any]
+    data: dict[str, Any]
+    """The fingerprints of the data that is there, by its path in the config."""
 
 
-def compare_code(code: CodeSnapshot, distributed: Distributed) -> list[str]:
-    """Every rank calls this when the run is built.
+def compare_before_build(version: Version, is_own_dataset: bool, distributed: Distributed) -> list[str]:
+    """Every rank calls this. It refuses some differences in the config, and returns the rest and those in the data."""
+    found = []
+    for node, first, other in _gather_by_node(lambda: _read_copy(version, is_own_dataset), distributed):
+        keys = _differing_keys(first, other)
+        if refused := [key for key in keys if key.partition(".")[0] in _SHARED_GROUPS]:
+            error = UsageError(f"The nodes differ from rank 0 in {list_first_few(refused)} on {node}. {_ADVICE}")
+            raise distributed.raised_on_all_ranks(error)
+        on_both = first.data.keys() & other.data.keys()
+        one, another = ({path: copy.data[path] for path in on_both} for copy in (first, other))
+        files = [change.name for change in differences("data", one, another)]
+        found += [f"{name} on {node}" for name in (*keys, *files)]
+    return found[:_MAX_RECORDED]
+
+
+def compare_after_build(code: CodeSnapshot, images: Sequence[str], distributed: Distributed) -> list[str]:
+    """Every rank calls this, with the images that its table names.
 
     Ranks import what rank 0 has read. But a module that was imported before the run, or that is loaded by name, comes
     from the node's own disk.
     """
-    pairs = _beside_rank_zero(lambda: dict(_imported_hashes(code)), distributed)
-    return [f"{label} on {node}" for node, one, other in pairs for label in sorted(changed_in_both(one, other))]
+
+    def read() -> dict[str, str]:
+        of_images = {f"the table's images ({images[0]}, ...)": fingerprint_files(images)} if images else {}
+        return dict(_imported_hashes(code)) | of_images
+
+    pairs = _gather_by_node(read, distributed)
+    return [f"{name} on {node}" for node, first, other in pairs for name in sorted(changed_in_both(first, other))]
 
 
 def recorded_differences(attempts: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -75,7 +80,7 @@ def warn_if_nodes_differed(run: object, attempts: Sequence[Mapping[str, Any]]) -
         )
 
 
-def _beside_rank_zero(read: Callable[[], T], distributed: Distributed) -> list[tuple[str, T, T]]:
+def _gather_by_node(read: Callable[[], T], distributed: Distributed) -> list[tuple[str, T, T]]:
     """For each other node: its name, what `read` gives on rank 0, and what it gives on that node's first rank."""
     world = distributed.world
     with distributed.run_on_all_ranks():
@@ -83,6 +88,25 @@ def _beside_rank_zero(read: Callable[[], T], distributed: Distributed) -> list[t
         own = [(f"{os.uname().nodename} (rank {world.rank})", read())] if is_first else []
     (_, first), *others = (entry for entries in distributed.all_gather(own) for entry in entries)
     return [(node, first, value) for node, value in others]
+
+
+def _read_copy(version: Version, is_own_dataset: bool) -> _Copy:
+    if is_own_dataset:  # Its folders may hold each node's own downloads and caches, so only its files count.
+        hashes = hash_files([os.path.expanduser(path) for path in version.data_paths])
+        data = {path: hashes.get(os.path.expanduser(path)) for path in version.data_paths}
+    else:
+        data = {path: version.data[os.path.normpath(path)] for path in version.data_paths}
+    return _Copy(version.config, {path: value for path, value in data.items() if value is not None})
+
+
+def _differing_keys(first: _Copy, other: _Copy) -> list[str]:
+    """Only rank 0 reads `init.source`, and a node may keep its copy of the data under another path."""
+
+    def is_same_data(path: Any, other_path: Any) -> bool:
+        return str(path) in first.data and first.data[str(path)] == other.data.get(str(other_path))
+
+    differing = config_diff(first.config, other.config)
+    return [key for key, values in differing.items() if key != "init.source" and not is_same_data(*values)]
 
 
 def _imported_hashes(code: CodeSnapshot) -> Iterator[tuple[str, str]]:

@@ -14,8 +14,17 @@ from scripts.elastic_test import Job, free_port
 from tests.editing import JOB
 from tests.runs import assert_same_run
 
-REFUSED = {"data": "d.csv", "budget": "train.epochs"}
-WARNED = {"shared value": "node", "early import": "net.py", "import by name": "zoo.py", "dataset's file": "rows.txt"}
+REFUSED = {"budget": "train.epochs"}
+WARNED = {
+    "data": "d.csv",
+    "one part": "parts/b.csv",
+    "images": "the table's images (0.png, ...)",
+    "shared value": "node",
+    "early import": "net.py",
+    "import by name": "zoo.py",
+    "dataset's file": "rows.txt",
+    "dataset's other folder": "data.train.path",
+}
 SILENT = ["equal", "path", "plain import", "comment", "dataset's folder"]
 
 
@@ -46,7 +55,7 @@ def test_a_node_that_cannot_train_the_same_run_is_refused_on_all_ranks(job, case
 def test_any_other_difference_gets_a_warning_which_the_result_repeats(job, case):
     for outcome in job.outcomes[0][case]:
         assert outcome["result"]["status"] == "finished"
-        assert re.search(rf"differed from rank 0 in {WARNED[case]} on \S+ \(rank 1\)\.", outcome["said"])
+        assert re.search(rf"differed from rank 0 in {re.escape(WARNED[case])} on \S+ \(rank 1\)\.", outcome["said"])
 
 
 @pytest.mark.parametrize("case", SILENT)

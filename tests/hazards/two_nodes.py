@@ -6,6 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+from PIL import Image
+
 from runner.cli.composing import Composer
 from tests.distributed.cases import run_case
 from tests.editing import JOB, NET, forget_imports, write, write_net, write_table
@@ -29,6 +31,19 @@ def prepare(case, is_stale):
     match case:
         case "data":
             write_table(rule=is_stale)
+        case "one part":
+            write({"parts/a.csv": Path("d.csv").read_text()})
+            write_table(rule=is_stale)
+            os.rename("d.csv", "parts/b.csv")
+            return [*JOB, "data.path=parts"]
+        case "images":
+            for row in range(20):
+                Image.new("L", (8, 8), row + is_stale).save(f"{row}.png")
+            write({"d.csv": "image,y\n" + "".join(f"{row}.png,{row % 2}\n" for row in range(20))})
+            return JOB[2:]
+        case "dataset's other folder":
+            write({"rows.py": ROWS, f"{activation}/rows.txt": ""})
+            return [*OWN_DATASET, f"+data.train.path={activation}"]
         case "budget":
             return [*JOB, f"train.epochs={2 + is_stale}"]
         case "shared value":
