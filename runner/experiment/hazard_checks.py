@@ -37,6 +37,10 @@ def compare_nodes_after_build(job: Job, components: Components, distributed: Dis
     """Every rank calls this, once the user's code has been imported and the data read."""
     if distributed.world.is_one_node or not job.code:
         return []
+    progress = components.progress
+    stale_nodes.refuse_unequal_steps(
+        progress.steps, job.config.train.eval_every or progress.steps_per_epoch, distributed
+    )
     return stale_nodes.compare_after_build(job.code, components.data.files, distributed)
 
 

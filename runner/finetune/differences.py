@@ -20,11 +20,12 @@ from runner.rundir.identity import canonical, config_diff
 from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files
 from runner.rundir.version import changed_in_both, differences, images_now, list_first_few
 from runner.samplers.options import has_token_budget, parse_sampler
-from runner.train.optimizer_groups import GroupValues
+from runner.spec.optimizers import DEFAULT_GROUP
 
 log = logging.getLogger(__name__)
 
 _DATA, _CODE = ("data", "images"), ("code", "setting")
+_OPTIMIZATION = {"optimizer", "scheduler"}
 
 
 def leave_out(state: dict[str, Any], names: list[str], reason: str) -> None:
@@ -32,21 +33,29 @@ def leave_out(state: dict[str, Any], names: list[str], reason: str) -> None:
         log.info("init.source: its state of %s is left out, because %s.", " and ".join(dropped), reason)
 
 
-def inherited_group_values(job: Job, parent: ParentState, has_progress: bool) -> GroupValues:
-    """Which values of the source's parameter groups a new run takes. Its own config gives the others."""
-    old, new = parent.run.read_config_fast() or {}, job.raw
+def without_hyperparameters(optimizers: Mapping[str, Any], job: Job, run: RunDirectory) -> dict[str, Any]:
+    """The source's optimizer states, as `OptimizerState` loads them under the new config's hyperparameters."""
+    old, new = run.read_config_fast() or {}, job.raw
     # Under other arguments than the source's, a counter in a group cannot be told from a value derived from them.
-    if canonical((old.get("optimizer") or {}) | {"lr": None}) != canonical(new["optimizer"] | {"lr": None}):
-        return "none"
+    same = canonical((old.get("optimizer") or {}) | {"lr": None}) == canonical(new["optimizer"] | {"lr": None})
+    is_reconfigured = any(config_diff({key: old[key]}, {key: new.get(key)}) for key in _OPTIMIZATION & old.keys())
+    if old and not is_reconfigured and job.config.callbacks and not job.config.scheduler:
+        _warn_of_reset_rate(optimizers.get("main", {}).get("groups", []), new["optimizer"].get("lr"))
+    return {
+        name: saved | {"groups": [], "counters": saved["groups"] if same else [], "is_reconfigured": is_reconfigured}
+        for name, saved in optimizers.items()
+    }
 
-    def deciding(config: Mapping[str, Any]) -> dict[str, Any]:
-        keys = {key: config.get(key) for key in ("optimizer", "scheduler", "task", "callbacks")}
-        return keys | {"freeze": (config.get("init") or {}).get("freeze")}
 
-    # A callback may have moved a learning rate. torch's schedulers bring back or compute their own values.
-    has_torch_schedule = any("torch" in schedule for schedule in parent.state.get("scheduler", {}).values())
-    goes_on = has_progress and not has_torch_schedule and not config_diff(deciding(old), deciding(new))
-    return "all" if goes_on and not _changed_code(job, parent.run) else "counters"
+def _warn_of_reset_rate(groups: list[dict[str, Any]], configured: Any) -> None:
+    """Without a schedule, a learning rate that is not the config's has probably been set by a callback."""
+    stored = next((group.get("lr") for group in groups if group.get("name") == DEFAULT_GROUP), None)
+    if isinstance(stored, float) and configured is not None and stored != configured:
+        log.warning(
+            "init.source: its learning rate was %g, and this run starts with the config's %g. What a callback has "
+            "set in an optimizer is not taken over. To go on with that rate, give it as optimizer.lr.",
+            *(stored, configured),
+        )
 
 
 def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> None:
@@ -177,7 +186,8 @@ def _changed_inputs(job: Job, run: RunDirectory) -> dict[str, str]:
     """By config group, how a file that is an argument of its code has changed since the source read it."""
     stored = Fingerprints.read(run)
     then = {key: entry for key, entry in stored.inputs.items() if not entry.get("rewritten")} if stored else {}
-    now = fingerprint_inputs({"loss": job.raw.get("loss")}, lambda _: {}) | fingerprint_read_files(job.raw)
+    of_loss = fingerprint_inputs({"loss": job.raw.get("loss")}, of_source=lambda _: {})  # This names no source.
+    now = of_loss | fingerprint_read_files(job.raw)
     changed = (key for key in sorted(then.keys() & now.keys()) if then[key]["hash"] != now[key]["hash"])
     return {key.partition(".")[0]: f"{now[key]['path']} has changed" for key in changed}
 

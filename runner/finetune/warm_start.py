@@ -14,12 +14,12 @@ from runner.data.loader import Loader
 from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.finetune.differences import (
-    inherited_group_values,
     leave_out,
     leave_out_stale,
     warn_if_export_had_other_data,
     warn_if_rows_shift,
     warn_if_splits_mix,
+    without_hyperparameters,
 )
 from runner.finetune.model_changes import why_best_is_stale
 from runner.finetune.parent import ParentState, is_checkpoint, read_history, read_named_checkpoint, read_newest
@@ -28,10 +28,10 @@ from runner.model.frozen_source import FrozenSource
 from runner.model.stored import is_export, read_export
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
-from runner.state.device_loading import DeviceLoadingWrapper, with_layer_versions
+from runner.state.device_loading import DeviceLoadingWrapper
 from runner.state.manager import StateManager
 from runner.state.shards import Shard
-from runner.state.weights import load_weights
+from runner.state.weights import best_weights, load_weights, with_layer_versions
 from runner.train.validation import Validation
 
 log = logging.getLogger(__name__)
@@ -135,10 +135,9 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
     state = {name: stored[name] for name in (*names, *(_LOADED_WITH_PROGRESS if "progress" in names else ()))}
     # An optimizer's state belongs to the last weights, whichever scored best.
     if "model" in state and best and "optimizer" not in state:
-        state["model"] = stored["best"]["weights"] or stored["model"]
+        state["model"] = best_weights(stored)
     if "optimizer" in state:
-        wanted = inherited_group_values(job, parent, "progress" in state)
-        state["optimizer"] = {name: saved | {"group_values": wanted} for name, saved in state["optimizer"].items()}
+        state["optimizer"] = without_hyperparameters(state["optimizer"], job, run)
     if "progress" in state:
         state["progress"] = state["progress"] | {"ended": None}
     leave_out_stale(state, job, parent)
@@ -187,10 +186,8 @@ def _with_tied_names(source: dict[str, Any], module: nn.Module) -> dict[str, Any
 def load_inherited_weights(
     source: dict[str, Any], module: nn.Module, strict: bool, device: torch.device | str = "cpu"
 ) -> None:
-    own = module.state_dict()
-    versioned = source if hasattr(source, "_metadata") else own
-    source = _with_tied_names(source, module)
-    mismatches = _mismatches(source, own)
+    stored, source = source, _with_tied_names(source, module)
+    mismatches = _mismatches(source, module.state_dict())
     listing = "".join(f"\n  {key}: {reason}" for key, reason in mismatches.items())
     matching = {key: value for key, value in source.items() if key not in mismatches}
     if source and not matching:
@@ -199,5 +196,5 @@ def load_inherited_weights(
         raise UsageError(f"init.source: some weights do not fit. With init.strict=false they are skipped.{listing}")
     if mismatches:
         log.info("init.source: these weights are skipped:%s", listing)
-    matching = with_layer_versions(matching, versioned)
+    matching = with_layer_versions(matching, stored)
     DeviceLoadingWrapper(module, torch.device(device)).load_state_dict(matching, strict=False)

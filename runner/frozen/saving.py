@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from runner.frozen.tensors import FrozenTensors
 from runner.frozen.writing import FrozenWriter, with_refs
-from runner.state.device_loading import with_layer_versions
 from runner.state.frozen_files import FrozenRef
 from runner.state.frozen_refs import frozen_in, ref_of
 from runner.train.best import BestTracker, copy_to_cpu
@@ -24,8 +23,7 @@ class FrozenBestTracker(BestTracker):
 
     def _copy_state(self, module: nn.Module) -> dict[str, Any]:
         state = self.frozen.share(module.state_dict())
-        copies = {key: value if ref_of(value) else copy_to_cpu(key, value) for key, value in state.items()}
-        return with_layer_versions(copies, state)
+        return {key: value if ref_of(value) else copy_to_cpu(key, value) for key, value in state.items()}
 
 
 class FrozenCheckpointer(Checkpointer):

@@ -51,6 +51,17 @@ def compare_before_build(version: Version, is_own_dataset: bool, distributed: Di
     return found[:_MAX_RECORDED]
 
 
+def refuse_unequal_steps(steps: int, validation_interval: int, distributed: Distributed) -> None:
+    """Every rank calls this. Nodes with other numbers of rows would wait for each other for ever."""
+    for node, first, other in _gather_by_node(lambda: (steps, validation_interval), distributed):
+        if first != other:
+            error = UsageError(
+                f"The nodes have other numbers of rows: rank 0 would take {first[0]} steps and validate after each "
+                f"{first[1]}, and {node} would take {other[0]} and validate after each {other[1]}. {_ADVICE}"
+            )
+            raise distributed.raised_on_all_ranks(error)
+
+
 def compare_after_build(code: CodeSnapshot, images: Sequence[str], distributed: Distributed) -> list[str]:
     """Every rank calls this, with the images that its table names.
 

@@ -21,7 +21,7 @@ from runner.rundir.json_files import json_safe
 from runner.rundir.result import scheduled_with_best
 from runner.state.checkpoints import Checkpoints
 from runner.state.frozen_files import FrozenRef
-from runner.state.weights import load_weights, save_weights
+from runner.state.weights import best_weights, load_weights, save_weights
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ class Recovery:
         # If the newest checkpoint is damaged too, an older one may have other weights than the result tells of.
         best, is_newest = state["best"], step >= (self.result.get("step") or max(self._committed_steps()))
         if view == BEST and best["weights"] and (is_newest or best["step"] == self.result.get("best_step")):
-            return best["weights"]
+            return best_weights(state)
         return state["model"] if is_newest else None
 
     def _committed_steps(self) -> list[int]:

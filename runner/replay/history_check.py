@@ -75,6 +75,8 @@ class HistoryCheck(Logger):
         if then.get("deterministic") is False:
             causes.append("It was trained with run.deterministic=false.")
         unknown = "Its code may have state that is not saved, or read files that runner does not know of."
+        if self.plan.base is None and self.replay.job.config.init.source:
+            unknown += " Or an earlier release took other parts of its source's state."
         return self.plan.refusal(f"the replay departs from the run's history, as {how}", " ".join(causes) or unknown)
 
     def report(self, step: int, how: str) -> None:

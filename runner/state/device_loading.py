@@ -1,8 +1,6 @@
 """Returning the tensors that were saved from a device to the device of the run that loads them."""
 
 import copy
-from collections import OrderedDict
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,14 +16,6 @@ def return_to_device(state: Any, device: torch.device) -> Any:
         return state
     # A sharded tensor is on the device already, or is copied into one that is.
     return map_tensors(lambda tensor: tensor.to(device) if is_from_device(tensor) else tensor, state, skip_sharded=True)
-
-
-def with_layer_versions(weights: Mapping[str, Any], state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """The weights with a `state_dict`'s `_metadata`. A layer that finds no version there may migrate, or refuse."""
-    versioned: Any = OrderedDict(weights)
-    if hasattr(state_dict, "_metadata"):
-        versioned._metadata = state_dict._metadata
-    return versioned
 
 
 @dataclass

@@ -27,6 +27,23 @@ _FROM_DEVICE_KEY = "runner.from_device"
 """In the metadata, the keys of those extra states that are one tensor each and were on a device."""
 
 
+def with_layer_versions(weights: Mapping[str, Any], state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """The weights with a `state_dict`'s `_metadata`. A layer that finds no version there may migrate, or refuse."""
+    versioned: Any = OrderedDict(weights)
+    if hasattr(state_dict, "_metadata"):
+        # Loading with assign=True leaves a key there that would make the next load replace the parameters too.
+        versioned._metadata = OrderedDict(
+            (layer, {key: value for key, value in entry.items() if key != "assign_to_params_buffers"})
+            for layer, entry in state_dict._metadata.items()
+        )
+    return versioned
+
+
+def best_weights(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Those in a run's state, which stores them without versions; or its last weights, if nothing was validated."""
+    return with_layer_versions(state["best"]["weights"] or state["model"], state["model"])
+
+
 def save_weights(
     path: Path | str, state_dict: Mapping[str, Any], metadata: Mapping[str, str] | None = None, *, parents: bool = True
 ) -> None:

@@ -10,9 +10,10 @@ from torch import nn
 
 from runner.errors import UsageError, suggest
 from runner.state.codec import map_tensors
-from runner.state.device_loading import DeviceLoadingWrapper, with_layer_versions
+from runner.state.device_loading import DeviceLoadingWrapper
 from runner.state.manager import StateDictSource
 from runner.state.shards import Shard, as_shard
+from runner.state.weights import with_layer_versions
 
 log = logging.getLogger(__name__)
 
@@ -94,12 +95,9 @@ class BestTracker:
             )
 
     def load_weights(self, snapshot: WeightsSnapshot, device: torch.device) -> None:
-        weights = snapshot.weights
-        if not hasattr(weights, "_metadata"):  # An older checkpoint's best weights have none.
-            weights = with_layer_versions(weights, self.module.state_dict())
-        DeviceLoadingWrapper(self.module, device).load_state_dict(weights)
+        _load(self.module, snapshot.weights, device)
         if snapshot.aux_weights and list(self.aux_modules.parameters()):
-            DeviceLoadingWrapper(self.aux_modules, device).load_state_dict(snapshot.aux_weights)
+            _load(self.aux_modules, snapshot.aux_weights, device)
         if self.attributes and snapshot.scheduled:
             self.attributes.load_state_dict(snapshot.scheduled)
 
@@ -116,8 +114,11 @@ class BestTracker:
         self.scheduled = state.get("scheduled")
 
     def _copy_state(self, module: nn.Module) -> dict[str, Any]:
-        state = module.state_dict()
-        return with_layer_versions({key: copy_to_cpu(key, value) for key, value in state.items()}, state)
+        return {key: copy_to_cpu(key, value) for key, value in module.state_dict().items()}
+
+
+def _load(module: nn.Module, weights: dict[str, Any], device: torch.device) -> None:
+    DeviceLoadingWrapper(module, device).load_state_dict(with_layer_versions(weights, module.state_dict()))
 
 
 def copy_to_cpu(key: str, value: Any) -> Any:

@@ -17,7 +17,7 @@ from runner.state.frozen_files import remove_unused
 from runner.state.manager import StateManager
 from runner.state.saver import BackgroundSaver
 from runner.state.shards import local
-from runner.state.weights import save_weights
+from runner.state.weights import best_weights, save_weights
 from runner.train.retention import RetainedCheckpoints
 
 
@@ -87,7 +87,7 @@ class Checkpointer:
             self.after_commit(step)
         best = state["best"]
         self.directory.update_format()  # Release 1 must refuse the run before its weights/ lack any tensor.
-        for name, weights in ("last", state["model"]), ("best", best["weights"] or state["model"]):
+        for name, weights in ("last", state["model"]), ("best", best_weights(state)):
             # Making the parent folders would bring back a run that has been moved.
             save_weights(self.directory.weights / f"{name}.safetensors", weights, parents=False)
         if state["progress"]["ended"]:

@@ -11,7 +11,7 @@ from runner.data.devices import named_tensors
 from runner.errors import UsageError
 from runner.state.codec import is_dense
 from runner.state.device_loading import return_to_device
-from runner.train.optimizer_groups import inherited_values, is_standard, with_own_hyperparameters
+from runner.train.optimizer_groups import counters, is_standard, with_own_hyperparameters
 
 log = logging.getLogger(__name__)
 
@@ -61,17 +61,21 @@ class OptimizerState:
         }
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
-        """A warm start adds "group_values" to `stored`, so that the new config's hyperparameters stay as they are."""
+        """Without "groups" in `stored`, the hyperparameters stay as they are.
+
+        A warm start may give the groups as "counters" instead, of which only what is no hyperparameter is loaded. It
+        sets "is_reconfigured" if a wrapper's inner groups are out of date too.
+        """
         if stored["class"] != (own := type(self.optimizer).__name__):
             raise UsageError(f"The stored optimizer is {stored['class']}, and its state does not suit {own}.")
-        fresh, wanted = self.optimizer.state_dict(), stored.get("group_values")
-        if not is_standard(fresh):
-            rest = with_own_hyperparameters(stored["rest"], fresh, wanted or "all")
+        if not is_standard(fresh := self.optimizer.state_dict()):
+            rest = stored["rest"]
+            rest = with_own_hyperparameters(self.optimizer, rest) if stored.get("is_reconfigured") else rest
             self.optimizer.load_state_dict(return_to_device(rest, self.device))
             return
         positions = self._positions(stored)
         state = {index: stored["state"][name] for name, index in positions.items()}
-        stored_groups = inherited_values(self.optimizer, stored["groups"], wanted) if wanted else stored["groups"]
+        stored_groups = stored.get("groups") or counters(self.optimizer, stored.get("counters", []))
         groups = fresh["param_groups"]
         own_lrs = [group.get("lr") for group in groups]
         # torch moves each parameter's state to its device, but nothing else.
@@ -99,7 +103,8 @@ class OptimizerState:
         """The position of each stored state's parameter, in the stored order. Those that have none are left out."""
         # Freezing parameters in a warm start moves the others, so a name in the loss or task goes before a number.
         renamed = stored.get("aux_names", {})
-        own = {self.aux_names.get(name, name) if renamed else name: index for index, name in self.names.items()}
+        own_renamed = self.aux_names if renamed else {}  # An older checkpoint has only the numbers.
+        own = {own_renamed.get(name, name): index for index, name in self.names.items()}
         found = {}
         for key, values in stored["state"].items():
             if (name := renamed.get(key, key)) in own:

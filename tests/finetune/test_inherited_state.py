@@ -1,5 +1,6 @@
 """State that a branch must take whole, give to the right parameter, or leave out."""
 
+import importlib
 from pathlib import Path
 
 import pytest
@@ -36,10 +37,13 @@ class Two(torch.optim.Optimizer):
     def __init__(self, params, lr, weight_decay):
         params = [param for group in params for param in group["params"]]
         self.inner = [torch.optim.AdamW(part, lr, weight_decay=weight_decay) for part in (params[:1], params[1:])]
+        for inner in self.inner:
+            inner.param_groups[0]["k"] = 0
         super().__init__([group for inner in self.inner for group in inner.param_groups], {})
     def step(self):
         for inner in self.inner:
             inner.step()
+            inner.param_groups[0]["k"] += 1
     def state_dict(self):
         return {"inner": [inner.state_dict() for inner in self.inner]}
     def load_state_dict(self, state):
@@ -73,21 +77,24 @@ def assert_same_weights(one, other):
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
 
 
-def test_a_learning_rate_that_a_callback_has_set_goes_on_unless_the_branch_asks_for_another():
+def test_a_branch_says_that_it_does_not_take_a_learning_rate_that_a_callback_has_set(caplog):
     source = train(*DECAYING, "optimizer.lr=0.01")
-    assert_same_weights(train(*DECAYING, "optimizer.lr=0.01", *branch(source, 25)), source)
-    other = train(*DECAYING, "optimizer.lr=0.02", *branch(source, 25))
-    assert state_at_step(other["dir"], 25)["optimizer"]["main"]["groups"][0]["lr"] == 0.02
+    train(*DECAYING, "optimizer.lr=0.01", *branch(source, 5))
+    train(*DECAYING, "optimizer.lr=0.0001", *branch(source, 25))
+    assert "its learning rate" not in caplog.text
+    train(*DECAYING, "optimizer.lr=0.01", *branch(source, 25))
+    assert "its learning rate was 0.0001, and this run starts with the config's 0.01" in caplog.text
 
 
 @pytest.mark.parametrize(("key", "value"), [("weight_decay", 5.0), ("lr", 1e-5)])
-def test_a_wrappers_inner_optimizers_keep_their_moments_and_get_the_branchs_hyperparameters(key, value):
+def test_a_wrappers_inner_optimizers_keep_their_state_and_get_the_branchs_hyperparameters(key, value):
     job = [*SMALL, "optimizer._target_=mine.Two", "optimizer.weight_decay=0.01", "scheduler.lr=null"]
     source = train(*job)
     assert_same_weights(train(*job, *branch(source, 10)), source)
     child = train(*job, f"optimizer.{key}={value}", *branch(source, 10))
     for inner in state_at_step(child["dir"], 10)["optimizer"]["main"]["rest"]["inner"]:
-        assert (inner["param_groups"][0][key], inner["state"][0]["step"]) == (value, 10)
+        (group,) = inner["param_groups"]
+        assert (group[key], group["k"], inner["state"][0]["step"]) == (value, 10, 10)
 
 
 @pytest.mark.parametrize("frozen", ["hidden", "head.bias"])
@@ -124,5 +131,11 @@ def test_layers_find_their_versions_in_the_best_weights_and_in_a_source(frozen):
     source = train(*VERSIONED, f"run.checkpoint.frozen={frozen}")
     assert runner.load(source["dir"]).model.module[1].weight.equal(weights(source, "best")["1.weight"])
     assert_same_weights(train(*VERSIONED, *branch(source, 10)), source)
-    torch.save(dict(weights(source)), "bare.pt")
-    assert train(*VERSIONED, "init.source=bare.pt")["status"] == "finished"
+    assert train(*VERSIONED, f"init.source={directory(source)}")["status"] == "finished"
+
+
+def test_a_file_that_was_once_loaded_by_assignment_does_not_replace_the_parameters():
+    module = importlib.import_module("mine").Versioned()
+    module.load_state_dict(state := module.state_dict(), assign=True)
+    torch.save(state, "assigned.pt")
+    assert not weights(train(*VERSIONED, "init.source=assigned.pt"))["1.weight"].equal(state["1.weight"])

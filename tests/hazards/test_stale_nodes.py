@@ -14,7 +14,10 @@ from scripts.elastic_test import Job, free_port
 from tests.editing import JOB
 from tests.runs import assert_same_run
 
-REFUSED = {"budget": "train.epochs"}
+REFUSED = {
+    "budget": r"differ from rank 0 in train.epochs on \S+ \(rank 1\)\.",
+    "more rows": r"have other numbers of rows: rank 0 would take 6 steps .* \(rank 1\) would take 12 ",
+}
 WARNED = {
     "data": "d.csv",
     "one part": "parts/b.csv",
@@ -47,7 +50,7 @@ def run_of(job, case):
 def test_a_node_that_cannot_train_the_same_run_is_refused_on_all_ranks(job, case):
     for outcomes in job.outcomes:
         error = outcomes[case][0]["error"]
-        assert re.match(rf"UsageError: The nodes differ from rank 0 in {REFUSED[case]} on \S+ \(rank 1\)\.", error)
+        assert re.match(f"UsageError: The nodes {REFUSED[case]}", error)
     assert not list((job.folder / case).glob("*/outputs/*"))
 
 

@@ -44,6 +44,8 @@ def prepare(case, is_stale):
         case "dataset's other folder":
             write({"rows.py": ROWS, f"{activation}/rows.txt": ""})
             return [*OWN_DATASET, f"+data.train.path={activation}"]
+        case "more rows" if is_stale:
+            write({"d.csv": (text := Path("d.csv").read_text()) + text.partition("\n")[2]})
         case "budget":
             return [*JOB, f"train.epochs={2 + is_stale}"]
         case "shared value":

@@ -44,7 +44,8 @@ def replacing(old, new):
 
 
 def drop_checksums(run):
-    """Write the weights as release 1 did."""
+    """Write the weights as release 1 did, whose best weights had no versions of their layers either."""
+    save_weights(run / BEST, dict(load_weights(run / BEST)))
     for view in BEST, LAST:
         tensors, metadata = read_tensors(run / view)
         del metadata[CHECKSUM_KEY]
@@ -58,6 +59,7 @@ def files(run):
 @pytest.fixture(params=["with checksums", "as release 1"])
 def run(request):
     run = directory(train(*SMALL))
+    shutil.copytree(run, Path("as-trained", run.name))
     if request.param == "as release 1":
         drop_checksums(run)
     return run
@@ -77,7 +79,8 @@ def run(request):
     indirect=["run"],
 )
 def test_a_damaged_view_is_taken_from_the_checkpoint_and_restored_by_a_rerun(cli, caplog, run, view, damage):
-    score, intact, best = cli("evaluate", run), cli("export", run, "--out", "intact"), load_weights(run / BEST)
+    score, best = cli("evaluate", run), load_weights(run / BEST)
+    intact = cli("export", Path("as-trained", run.name), "--out", "intact")  # The checkpoint has the layers' versions.
     assert score.err == intact.err == ""
     damage(run / view)
     damaged = files(run)
