@@ -70,6 +70,6 @@ def test_a_difference_that_changes_nothing_gets_none(job, case):
         assert_same_run(run_of(job, case).path, run_of(job, "equal").path)
 
 
-def test_no_other_run_takes_the_steps_of_such_a_run(job, monkeypatch):
+def test_no_other_run_takes_the_steps_of_such_a_run(job, project, monkeypatch):
     monkeypatch.chdir(job.folder / "early import" / "0")
     assert "nodes differed in net.py" in objection(run_of(job, "early import"), Composer().job(JOB).version())

@@ -10,6 +10,7 @@ from hydra.types import RunMode
 
 from runner.cli import config_files, inspection, multirun
 from runner.cli.composing import Composer
+from runner.cli.shorthands import FileCache
 from runner.datasets import cache
 from runner.sweep import progress_bar, space
 
@@ -19,7 +20,7 @@ SEARCH = "hydra/sweeper=search optimizer.lr=0.1,0.2"
 
 def make_plan(*overrides):
     composer = Composer()
-    return multirun._make_plan(composer, composer.compose(overrides, RunMode.MULTIRUN), overrides)
+    return multirun._make_plan(composer, composer.compose(overrides, RunMode.MULTIRUN), overrides, FileCache())
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def test_a_grid_reads_each_file_builds_each_config_and_loads_each_data_set_once(
     count(config_files, "_parse", lambda _, path: path.removesuffix(".yaml"))
     count(inspection, "dry_run", lambda *_: "builds")
     count(cache, "load_data", lambda *_: "loads")
-    plan = multirun._make_plan(composer, config, overrides)
+    plan = multirun._make_plan(composer, config, overrides, FileCache())
     assert (calls.pop("builds"), calls.pop("loads"), set(calls.values())) == (6, 3, {1})
     assert [trial.course.steps for trial in plan.items] == [32] * 6 + [64] * 6
 
