@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from runner.errors import UsageError
+from runner.hazards.history import unversioned_hashes
 from runner.mirror.reading import CODE, local_path
 from runner.overrides import format_value
 from runner.rundir.directory import RunDirectory
@@ -36,7 +37,6 @@ class _Run:
     versions: dict[str, str]
     """By library, its version; or its versions in turn, if the run was resumed under another."""
     unversioned: dict[str, str]
-    """The hashes of the files that its code opened by itself, and of the code that its config does not lead to."""
 
     @classmethod
     def read(cls, label: str, path: str) -> Self:
@@ -49,9 +49,7 @@ class _Run:
             for name, version in versions.items() if isinstance(versions, dict) else ():
                 used.setdefault(name, {})[str(version or ABSENT.value)] = None
         in_turn = {name: ", then ".join(versions) for name, versions in used.items()}
-        records = (attempt.get(key) for attempt in attempts for key in ("opened_files", "unnamed_code"))
-        unversioned = {name: value for record in records if isinstance(record, dict) for name, value in record.items()}
-        return cls(label, config, fingerprints, read_stored_code(run), in_turn, unversioned)
+        return cls(label, config, fingerprints, read_stored_code(run), in_turn, unversioned_hashes(run))
 
 
 def diff_runs(path_a: str, path_b: str) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 from runner.objects.nodes import rerun_command, seeding_advice
 from runner.overrides import as_override, format_value, override_key, persistent_overrides
 from runner.rundir.directory import RUN_NAME, RunDirectory
-from runner.rundir.fingerprints import Change, Fingerprints
+from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import ABSENT, canonical, config_diff, hashed_values, run_id
 from runner.rundir.json_files import AnyPath
-from runner.rundir.version import Version, changed_in_both, list_first_few
+from runner.rundir.version import Version, changed_in_both, edited_code, list_first_few
 
 MAX_KEYS = 5
 """Runs that differ in more keys than this are not nearly identical."""
@@ -34,32 +34,30 @@ def describe_similar_run(root: AnyPath, version: Version, overrides: list[str]) 
     lines = [f"This is a new run. It differs from {run} in:"]
     for key, (before, now) in config_diff(old, new).items():
         lines.append(f"  {key}: {_abbreviate(before)} -> {_abbreviate(now)}")
-    if shorter and (changes := _changes(run, version)):
+    if changes := _changes(run, version) if shorter else _edited(run, version):
         lines.append(f"That run has other code or data, too: {list_first_few(changes)}.")
-    elif shorter:
+    if shorter and not changes:
         replaced = ("init.source", "init.parts")
         kept = [override for override in persistent_overrides(overrides) if override_key(override) not in replaced]
         lines.append("To continue that run instead of starting from the beginning:")
         lines.append("  " + rerun_command([*kept, as_override("init.source", str(run)), "init.parts=all"], new))
-    else:
-        if edited := _edited(run, version):
-            lines.append(f"That run has other code or data, too: {list_first_few(edited)}.")
-        if advice := seeding_advice(config_diff(old, new), new):
-            lines.append(advice)
+    if not shorter and (advice := seeding_advice(config_diff(old, new), new)):
+        lines.append(advice)
     return "\n".join(lines)
 
 
-def _changes(run: RunDirectory, version: Version) -> list[Change]:
+def _changes(run: RunDirectory, version: Version) -> list[str]:
+    """All that would keep a run of the same config from being continued."""
     stored = Fingerprints.read(run)
     changes = version.changes_since(run, stored) if stored else []
-    return [change for change in changes if change.kind != "input"]  # Continuing reads no first weights.
+    return [str(change) for change in changes if change.kind != "input"]  # Continuing reads no first weights.
 
 
 def _edited(run: RunDirectory, version: Version) -> list[str]:
     """The code and data that both configs name. What only one of them names is plain from the keys that differ."""
     stored = Fingerprints.read(run) or Fingerprints({}, {})
     data = {path: value for path, value in version.data.items() if value is not None and stored.data.get(path)}
-    changed = changed_in_both(stored.syntax, version.code.hashes) | changed_in_both(stored.data, data)
+    changed = edited_code(stored, version.code) | changed_in_both(stored.data, data)
     return [f"{name} has changed" for name in sorted(changed)]
 
 

@@ -174,6 +174,12 @@ class TorchSchedule:
             raise UsageError(f"{self.where}: {type(scheduler).__name__} fails at {self.unit} {n}: {error}") from error
 
 
+def drop_plateau_state(state: dict[str, Any]) -> None:
+    """Empty a schedule's state if it is that of a ReduceLROnPlateau, which holds a score."""
+    if any("best" in scheduler for scheduler in state.get("torch", {}).get("schedulers", ())):
+        del state["torch"]
+
+
 def _stand_in(optimizer: Optimizer) -> Optimizer:
     """An optimizer with the same hyperparameters, and none of the weights."""
     groups = [group | {"params": [torch.zeros(1)]} for group in optimizer.param_groups]

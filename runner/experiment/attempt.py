@@ -61,14 +61,15 @@ def attempt(
         hazard_checks.clear_stale_caches(job, recorder, distributed)
         open_watch = OpenWatch(recorder.version) if recorder else None
         components = build_components(config, device, distributed, schema, inherited_schema, callbacks, open_watch)
-        node_differences += hazard_checks.compare_nodes_after_build(job, components, distributed)
         components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)
-            hazards = hazard_checks.record_hazards(job, components, open_watch, node_differences) if recorder else {}
+            hazards = hazard_checks.record_hazards(job, components, open_watch) if recorder else {}
             built = components.data, components.example, components.numerics, components.parallel
             sharing = Sharing(job, directory, runner, *built, hazards.get("unnamed_code"))
         cleanup.callback(runner.checkpointer.saver.close)
+        if node_differences := node_differences + hazard_checks.compare_nodes_after_build(job, components, runner):
+            hazards["node_differences"] = node_differences
 
         start.shared = distributed.keep_on_rank_zero(lambda: sharing.find(start.own_step, start.checkpoint))
         starts_from_other_run = distributed.run_on_rank_zero(lambda: start.other_run is not None)

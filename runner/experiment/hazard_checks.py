@@ -16,6 +16,7 @@ from runner.hazards.unnamed_code import find_unnamed_code
 from runner.rundir.fingerprints import digest
 from runner.rundir.version_recorder import VersionRecorder
 from runner.train.rollback import modules_in
+from runner.train.runner import Runner
 
 
 def clear_stale_caches(job: Job, recorder: VersionRecorder | None, distributed: Distributed) -> None:
@@ -33,22 +34,17 @@ def compare_nodes_before_build(job: Job, recorder: VersionRecorder | None, distr
     return stale_nodes.compare_before_build(version, isinstance(job.config.data, CustomOptions), distributed)
 
 
-def compare_nodes_after_build(job: Job, components: Components, distributed: Distributed) -> list[str]:
+def compare_nodes_after_build(job: Job, components: Components, runner: Runner) -> list[str]:
     """Every rank calls this, once the user's code has been imported and the data read."""
-    if distributed.world.is_one_node or not job.code:
+    if runner.distributed.world.is_one_node or not job.code:
         return []
-    progress = components.progress
-    stale_nodes.refuse_unequal_steps(
-        progress.steps, job.config.train.eval_every or progress.steps_per_epoch, distributed
-    )
-    return stale_nodes.compare_after_build(job.code, components.data.files, distributed)
+    pace = stale_nodes.Pace(runner.progress.steps, runner.validation.every)
+    return stale_nodes.compare_after_build(pace, job.code, components.data.files, runner.distributed)
 
 
-def record_hazards(
-    job: Job, components: Components, open_watch: OpenWatch | None, node_differences: list[str]
-) -> dict[str, Any]:
+def record_hazards(job: Job, components: Components, open_watch: OpenWatch | None) -> dict[str, Any]:
     """What goes in this attempt's provenance, for hazards/history.py. It runs none of the user's code."""
-    record: dict[str, Any] = {"node_differences": node_differences} if node_differences else {}
+    record: dict[str, Any] = {}
     if open_watch and (opened := open_watch.hashes()):
         record["opened_files"] = opened
     parts = [components.model.module, components.model.loss, components.task]

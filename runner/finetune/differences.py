@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config import Config, Job
+from runner.custom_schedules.torch_scheduler import drop_plateau_state
 from runner.data.loader import Loader
 from runner.data.order import count_batches
 from runner.datasets.parts.files import fingerprint_paths
@@ -18,7 +19,7 @@ from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
 from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files
-from runner.rundir.version import changed_in_both, differences, images_now, list_first_few
+from runner.rundir.version import differences, edited_code, images_now, list_first_few
 from runner.samplers.options import has_token_budget, parse_sampler
 from runner.spec.optimizers import DEFAULT_GROUP
 
@@ -88,8 +89,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         leave_out(state, ["best"], f"scores may not compare: {scores}")
         for schedule in state.get("scheduler", {}).values():
             schedule.pop("kind", None)  # A plateau's state is such a score. Without its kind, it is not loaded.
-            if any("best" in scheduler for scheduler in schedule.get("torch", {}).get("schedulers", ())):
-                del schedule["torch"]  # This is torch's own ReduceLROnPlateau.
+            drop_plateau_state(schedule)
     elif change := _changed_later(parent, _DATA + _CODE, parent.state["best"]["step"] or parent.step):
         leave_out(state, ["best"], f"{change} after its best step")
     target = str(job.config.optimizer.get("_target_"))
@@ -199,14 +199,8 @@ def _shares_files(job: Job, run: RunDirectory) -> bool:
 
 def _changed_code(job: Job, run: RunDirectory) -> str | None:
     """How the user's code that both runs use has changed."""
-    stored, code = Fingerprints.read(run), job.code
-    if stored is None or code is None:
-        return None
-    then, now = stored.syntax, code.hashes
-    if then is None:  # Release 1 hashed bytes.
-        then, now = stored.code, {label: file.byte_hash for label, file in code.files.items()}
-    changed = changed_in_both(then, now) | changed_in_both(stored.extra_hashes, code.extra_hashes)
-    return list_first_few([f"{label} has changed" for label in sorted(changed)]) or None
+    edited = edited_code(stored, job.code) if job.code and (stored := Fingerprints.read(run)) else ()
+    return list_first_few([f"{label} has changed" for label in sorted(edited)]) or None
 
 
 def _changed_later(parent: ParentState, kinds: tuple[str, ...], step: int) -> str | None:

@@ -27,6 +27,12 @@ def changed_opened_files(run: RunDirectory) -> list[str]:
     return changed_files(_lasting_attempts(run))
 
 
+def unversioned_hashes(run: RunDirectory) -> dict[str, str]:
+    """Those of the files that the run's code opened by itself, and of the code that its config does not lead to."""
+    records = (attempt.get(key) for attempt in _lasting_attempts(run) for key in ("opened_files", "unnamed_code"))
+    return {name: value for record in records if isinstance(record, dict) for name, value in record.items()}
+
+
 def read_node_differences(run: RunDirectory) -> list[str]:
     """What the other nodes that trained this run had otherwise than rank 0."""
     return recorded_differences(_lasting_attempts(run))

@@ -30,6 +30,13 @@ _MAX_RECORDED = 100
 _ADVICE = "Give all nodes the same command and the same copy of the project."
 
 
+class Pace(NamedTuple):
+    """It follows from the number of rows. Nodes that differ in it would wait for each other for ever."""
+
+    steps: int
+    eval_every: int
+
+
 class _Copy(NamedTuple):
     config: Mapping[str, Any]
     data: dict[str, Any]
@@ -51,30 +58,28 @@ def compare_before_build(version: Version, is_own_dataset: bool, distributed: Di
     return found[:_MAX_RECORDED]
 
 
-def refuse_unequal_steps(steps: int, validation_interval: int, distributed: Distributed) -> None:
-    """Every rank calls this. Nodes with other numbers of rows would wait for each other for ever."""
-    for node, first, other in _gather_by_node(lambda: (steps, validation_interval), distributed):
-        if first != other:
-            error = UsageError(
-                f"The nodes have other numbers of rows: rank 0 would take {first[0]} steps and validate after each "
-                f"{first[1]}, and {node} would take {other[0]} and validate after each {other[1]}. {_ADVICE}"
-            )
-            raise distributed.raised_on_all_ranks(error)
-
-
-def compare_after_build(code: CodeSnapshot, images: Sequence[str], distributed: Distributed) -> list[str]:
-    """Every rank calls this, with the images that its table names.
+def compare_after_build(pace: Pace, code: CodeSnapshot, images: Sequence[str], distributed: Distributed) -> list[str]:
+    """Every rank calls this, with the images that its table names. It refuses another pace, and returns the rest.
 
     Ranks import what rank 0 has read. But a module that was imported before the run, or that is loaded by name, comes
     from the node's own disk.
     """
 
-    def read() -> dict[str, str]:
+    def read() -> tuple[Pace, dict[str, str]]:
         of_images = {f"the table's images ({images[0]}, ...)": fingerprint_files(images)} if images else {}
-        return dict(_imported_hashes(code)) | of_images
+        return pace, dict(_imported_hashes(code)) | of_images
 
-    pairs = _gather_by_node(read, distributed)
-    return [f"{name} on {node}" for node, first, other in pairs for name in sorted(changed_in_both(first, other))]
+    found = []
+    for node, (first, first_hashes), (other, other_hashes) in _gather_by_node(read, distributed):
+        if first != other:
+            error = UsageError(
+                f"The nodes have other numbers of rows: rank 0 would take {first.steps} steps and validate after each "
+                f"{first.eval_every}, and {node} would take {other.steps} and validate after each {other.eval_every}. "
+                f"{_ADVICE}"
+            )
+            raise distributed.raised_on_all_ranks(error)
+        found += [f"{name} on {node}" for name in sorted(changed_in_both(first_hashes, other_hashes))]
+    return found
 
 
 def recorded_differences(attempts: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -87,6 +87,14 @@ def code_changes(stored: Fingerprints, code: CodeSnapshot) -> list[Change]:
     return list(found.values())
 
 
+def edited_code(stored: Fingerprints, code: CodeSnapshot) -> set[str]:
+    """The files and definitions that a run of any config has used too, in another version."""
+    if stored.syntax is None:  # Release 1 hashed bytes.
+        return changed_in_both(stored.code, {label: file.byte_hash for label, file in code.files.items()})
+    names = changed_in_both(stored.syntax, code.hashes) | changed_in_both(stored.extra_hashes, code.extra_hashes)
+    return {name.removesuffix(DETAILS) for name in names}
+
+
 def code_differences(one: Fingerprints, other: Fingerprints) -> list[str]:
     """The files and definitions that two runs have both used, in other versions, and constants that one has set."""
     if one.syntax is None or other.syntax is None:
