@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+import numpy as np
+
 NET = """
 from torch import nn
 
@@ -22,6 +24,15 @@ JOB = [
     "run.checkpoint.every_steps=2",
 ]
 """Six steps, once `write_net` and `write_table` have been called."""
+
+ROWS = """
+import numpy, torch
+
+def rows(paths):
+    table = torch.tensor(numpy.load(paths[0]))
+    return torch.utils.data.TensorDataset(table[:, 1:].float(), (table[:, 0] > 0).long())
+"""
+OWN_ROWS = ["data=custom", "data.train._target_=rows.rows", "+data.train.paths=[a.npy]", "train.max_steps=2"]
 
 
 def write(files):
@@ -44,3 +55,7 @@ def write_net(activation="ReLU", comment=""):
 
 def write_table(rule=0):
     write({"d.csv": "x,y\n" + "".join(f"{row * 7 % 60 / 10},{(row * 7 % 60 // 20 + rule) % 2}\n" for row in range(60))})
+
+
+def write_rows(seed=0):
+    np.save("a.npy", np.random.default_rng(seed).normal(size=(60, 4)))

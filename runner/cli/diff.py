@@ -77,8 +77,7 @@ def diff_runs(path_a: str, path_b: str) -> str:
 def _config_lines(a: dict[str, Any], b: dict[str, Any]) -> Iterator[str]:
     for key, values in config_diff(a, b).items():
         yield f"{key}: " + " -> ".join(ABSENT.value if value is ABSENT else format_value(value) for value in values)
-    if not config_diff(a, b):
-        yield from (f"In B, {change} in A." for change in order_changes(a, b))
+    yield from (f"In B, {change} in A." for change in order_changes(a, b))
 
 
 def _code_lines(a: _Run, b: _Run, old: Fingerprints, new: Fingerprints) -> Iterator[str]:

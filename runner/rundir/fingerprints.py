@@ -97,6 +97,11 @@ class Fingerprints:
     def rewritten(self) -> list[str]:
         return [f"{item['path']} ({key})" for key, item in self.inputs.items() if item.get("rewritten")]
 
+    @property
+    def rewritten_data(self) -> list[str]:
+        """The paths of those under `data`. A task may well write to its files, but a dataset hardly does."""
+        return [item["path"] for key, item in self.inputs.items() if item.get("rewritten") and key.startswith("data.")]
+
 
 def digest(value: Any) -> str:
     """12 hex digits for some fingerprints. The ids of forks depend on this, so it must not change."""

@@ -27,13 +27,20 @@ def key_order(config: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def order_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Change]:
+    """Only mappings that have the same keys in both configs are compared."""
     seen = set()
     for kind, orders in _ORDERS.items():
         before = orders(old)
         for where, keys in orders(new).items():
-            if before.get(where, keys) != keys and where not in seen:
+            if (then := before.get(where, keys)) != keys and sorted(then) == sorted(keys) and where not in seen:
                 seen.add(where)
-                yield Change(kind, where, f"has the order {', '.join(keys)}, and had {', '.join(before[where])}")
+                yield Change(kind, where, f"has the order {', '.join(keys)}, and had {', '.join(then)}")
+
+
+def all_orders(config: Mapping[str, Any]) -> dict[str, list[str]]:
+    """What `order_changes` compares. Two configs have an entry in common if they have the same keys in that place."""
+    found = (item for orders in _ORDERS.values() for item in orders(config).items())
+    return {f"{where} {sorted(keys)}": keys for where, keys in found if len(keys) > 1}
 
 
 def _arguments(config: Mapping[str, Any]) -> dict[str, list[str]]:

@@ -1,5 +1,6 @@
 """Chooses the leaderboard's hyperparameter columns: the few config keys that tell the runs apart."""
 
+import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -34,7 +35,8 @@ def hparam_columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:
         if key not in overridden:
             if _determines(options, normalized):
                 continue
-            if _determines(rows, normalized) and _copies_a_column(values[key], columns.values(), options):
+            sources = [column for name, column in columns.items() if _may_be_source(name, column, key, values[key])]
+            if _determines(rows, normalized) and _copies_a_column(values[key], sources, options):
                 continue
         columns[key] = values[key]
         rows = [(*row, value) for row, value in zip(rows, normalized, strict=True)]
@@ -75,9 +77,14 @@ def _determines(causes: Sequence[Hashable], effects: Sequence[Hashable]) -> bool
     return len(set(zip(causes, effects, strict=True))) == len(set(causes))
 
 
-def _copies_a_column(column: list[Any], sources: Iterable[list[Any]], options: Sequence[Hashable]) -> bool:
+def _may_be_source(name: str, source: list[Any], key: str, column: list[Any]) -> bool:
+    """Runs are averaged over a seed and its copies. Two small numbers are easily equal to two seeds by chance."""
+    is_two_seeds = name.endswith("seed") and len(set(map(repr, source))) < 3
+    return not is_two_seeds or bool(re.search("seed|rand|rng", f"{key} {column[0]}"))
+
+
+def _copies_a_column(column: list[Any], sources: list[list[Any]], options: Sequence[Hashable]) -> bool:
     """Whether, among the runs of each option, the column is constant or contains the value of a varying source."""
-    sources = list(sources)
     members = {option: [i for i, other in enumerate(options) if other == option] for option in set(options)}
 
     def varies(values: list[Any], indices: list[int]) -> bool:

@@ -15,11 +15,12 @@ from runner.overrides import format_value, persistent_overrides, shell_command
 from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import ABSENT, canonical
 from runner.rundir.json_files import AnyPath, json_safe
+from runner.rundir.version import list_first_few
 from runner.sweep.entries import Entry, read_runs
 from runner.sweep.fitting import fitted_lines, terminal_width
 from runner.sweep.hparam_columns import hparam_columns
 from runner.sweep.selection import Selection
-from runner.sweep.version_columns import UNKNOWN, version_columns
+from runner.sweep.version_columns import HASH_COLUMNS, UNKNOWN, version_columns
 from runner.text_tables import aligned_lines, csv_cell
 
 SEED_KEYS = ("seed", "data.split.seed")
@@ -60,7 +61,8 @@ class Leaderboard:
         self.metric = sort or _most_common([entry.result.get("monitor") for entry in entries]) or "val/loss"
         modes = [entry.result.get("monitor_mode") for entry in entries if entry.result.get("monitor") == self.metric]
         self.mode = _most_common([mode for mode in modes if mode in ("min", "max")]) or metric_mode(self.metric)
-        self._all_entries, self.entries = entries, sorted(entries, key=self._sort_key)[:best]
+        self._all_entries = sorted(entries, key=self._sort_key)
+        self.entries = self._all_entries[:best]
         self.versions = version_columns([entry.version for entry in self.entries])
         self.labels = [key for key in ("tags", "notes") if any(key in entry.labels for entry in self.entries)]
 
@@ -88,8 +90,7 @@ class Leaderboard:
         """The tables fit the terminal, if stdout is one."""
         if not self.entries:
             return "There are only debug runs, which are not ranked." if self.has_debug_runs else "There are no runs."
-        hparams = [row | version for row, version in zip(hparam_columns(self.entries), self.versions, strict=True)]
-        metrics = self._shown_metrics()
+        hparams, metrics = _columns(self.entries), self._shown_metrics()
         rows = [["#", *metrics, *hparams[0], *self.labels, "state", "step", "dir"]]
         for rank, (entry, row) in enumerate(zip(self.entries, hparams, strict=True), start=1):
             scores = [_format_score(entry.score(name)) for name in metrics]
@@ -99,11 +100,13 @@ class Leaderboard:
         parts = [_titled(f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:", rows, metrics)]
         if cause := self._why_not_comparable():
             parts.append(f"These scores may not compare, because {cause}.")
-        groups = self._group_by_config(hparams)
+        # A mean over only the best runs would be too good.
+        all_hparams = hparams if len(self.entries) == len(self._all_entries) else _columns(self._all_entries)
+        groups = self._group_by_config(all_hparams)[: len(self.entries)]
         if any(len(runs) > 1 for _, runs in groups):
             parts.append(_table_of_means(groups, metrics))
         if groups:
-            parts.append(self._commands(groups[0][1][0], groups[0][0]))
+            parts.append(self._commands(groups[0][1][0], groups[0][0], all_hparams))
         return "\n\n".join(parts)
 
     def _why_not_comparable(self) -> str | None:
@@ -112,6 +115,10 @@ class Leaderboard:
             return "the runs have different losses. Rank them by another metric, with train.monitor or --sort"
         if self.metric.startswith("val/") and len(set(map(_validation_limit, scored))) > 1:
             return "train.limit_val_batches gives the runs different validation rows"
+        if names := sorted(
+            {name for entry in scored if entry.version.is_comparable for name in entry.version.rewritten}
+        ):
+            return f"{list_first_few(names)} changed before a run had finished. That is no harm if it only writes there"
         return None
 
     def _label_cells(self, entry: Entry) -> list[str]:
@@ -140,10 +147,10 @@ class Leaderboard:
         pruned = set()
         # A run may have been copied, or trained twice. Which of the two counts must not depend on their scores.
         counted: dict[str, str] = {}
-        for entry, row in sorted(zip(self.entries, hparams, strict=True), key=lambda pair: pair[0].location):
+        for entry, row in sorted(zip(self._all_entries, hparams, strict=True), key=lambda pair: pair[0].location):
             if entry.state == "finished" and entry.version.is_comparable:
                 counted.setdefault(canonical(row), entry.location)
-        for entry, row in zip(self.entries, hparams, strict=True):
+        for entry, row in zip(self._all_entries, hparams, strict=True):
             shared = {key: value for key, value in row.items() if key not in (*SEED_KEYS, FOLD_KEY)}
             key = canonical(shared) if entry.version.is_comparable else entry.location
             if entry.state == "finished" and entry.hparams and entry.score(self.metric) is not None:
@@ -160,18 +167,18 @@ class Leaderboard:
 
         return [groups[key] for key in sorted(groups, key=rank)]
 
-    def _commands(self, best: Entry, row: dict[str, Any]) -> str:
+    def _commands(self, best: Entry, row: dict[str, Any], all_rows: list[dict[str, Any]]) -> str:
         """A command names a config and no version, so with several versions it says which one the score is of."""
-        stored = ["--config-path", str(best.path.resolve()), "--config-name", "config"]
         rerun = persistent_overrides(best.overrides or [])
         if best.overrides is None or any(_files_differ(best, other) for other in self._all_entries):
-            rerun = stored
+            rerun = _stored_config_arguments(best)
         predict = ["predict", best.location, "FILE", "--out", "predictions.csv"]
-        own = {key: row[key] for key in ("code_version", "data_version") if row.get(key)}
-        differing = [key for key in own if any(other[key] not in ("", own[key]) for other in self.versions)]
+        own = {key: row[key] for key in HASH_COLUMNS if row.get(key)}
+        differing = [key for key in own if any(other[key] not in ("", own[key]) for other in all_rows)]
         note, copy = "", RunDirectory(best.path).code
         if differing or not best.version.is_comparable:
-            rerun = [*rerun, "run.resume=fork"]  # Under `auto`, it could be refused, or print another version's result.
+            # Under `auto`, it could be refused, or print another version's result.
+            rerun = [*(argument for argument in rerun if argument != "run.resume=auto"), "run.resume=fork"]
             known = " and ".join(f"{key} {value}" for key, value in own.items() if value != UNKNOWN)
             whose = known if best.version.is_comparable else "no single known version of the code and data"
             note = f"\nThat uses the code and data as they are now. The best score belongs to {whose}."
@@ -179,6 +186,20 @@ class Leaderboard:
                 predict.append("--stored-code")
         use = f"runner.load({best.location!r})" if "model" in passed_keys(best.hparams) else shell_command(predict)
         return f"Run the best config:\n  {rerun_command(rerun, best.hparams)}{note}\nPredict with it:\n  {use}"
+
+
+def _columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:
+    """For each run, its hyperparameters and versions."""
+    versions = version_columns([entry.version for entry in entries])
+    return [row | version for row, version in zip(hparam_columns(entries), versions, strict=True)]
+
+
+def _stored_config_arguments(entry: Entry) -> list[str]:
+    """A run's config.yaml also has the options of its last attempt, which could restart or pause it again."""
+    options = (RunDirectory(entry.path).read_config_fast() or {}).get("run") or {}
+    resets = ["run.resume=auto"] if options.get("resume") in ("restart", "force") else []
+    resets += [f"run.{key}=null" for key in ("pause_at", "max_time") if options.get(key) is not None]
+    return ["--config-path", str(entry.path.resolve()), "--config-name", "config", *resets]
 
 
 def _files_differ(one: Entry, other: Entry) -> bool:

@@ -1,7 +1,8 @@
 """The leaderboard's columns for the version of the code and the data that each run was trained with."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from runner.config_nodes import walk_mappings
@@ -9,8 +10,10 @@ from runner.imports import named_code
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.json_files import read_json
+from runner.rundir.key_order import all_orders
 
 UNKNOWN = "unknown"
+HASH_COLUMNS = ("code_version", "data_version", "key_order")
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,10 @@ class RunVersion:
     """This covers a table's images, and the files and runs that the first weights came from."""
     changes: str = ""
     """What the run was resumed across."""
+    orders: Mapping[str, list[str]] = field(default_factory=dict)
+    """The order of the keys in those of its config's mappings in which that may matter."""
+    rewritten: Sequence[str] = ()
+    """The files that changed before it had finished, and that it may have written itself."""
 
     @property
     def is_comparable(self) -> bool:
@@ -42,25 +49,37 @@ def read_version(run: RunDirectory, config: Mapping[str, Any], result: Mapping[s
     try:
         found = Fingerprints(**{key: stored[key] for key in Fingerprints.__dataclass_fields__ if key in stored})
         data = found.data_version if found.data or len(found.inputs) > len(found.rewritten) else ""
-        return RunVersion(found.code_version if found.code else "", digest(found.code), data, changes)
+        changes = ", ".join(filter(None, [changes, *found.rewritten_data]))
+        code = found.code_version if found.code else ""
+        return RunVersion(code, digest(found.code), data, changes, all_orders(config), found.rewritten)
     except (LookupError, TypeError, AttributeError):
-        return RunVersion(UNKNOWN * _names_code(config), "", UNKNOWN * _names_files(config), changes)
+        return RunVersion(
+            UNKNOWN * _names_code(config), "", UNKNOWN * _names_files(config), changes, all_orders(config)
+        )
 
 
 def version_columns(versions: Sequence[RunVersion]) -> list[dict[str, str]]:
     """For each run, its value in each column that is not empty for all of them."""
     # A run of release 1 has the version of any later run whose files had the same bytes.
     by_bytes = {version.code_bytes: version.code for version in versions if version.code != version.code_bytes}
+    orders = {(name, *keys) for version in versions for name, keys in version.orders.items()}
+    reordered = {name for name, count in Counter(name for name, *_ in orders).items() if count > 1}
     rows = [
         {
             "code_version": by_bytes.get(version.code, version.code) if version.code else "",
             "data_version": version.data,
+            "key_order": _order_hash(version, reordered),
             "changes": version.changes,
         }
         for version in versions
     ]
-    used = [key for key in ("code_version", "data_version", "changes") if any(row[key] for row in rows)]
+    used = [key for key in (*HASH_COLUMNS, "changes") if any(row[key] for row in rows)]
     return [{key: row[key] for key in used} for row in rows]
+
+
+def _order_hash(version: RunVersion, names: set[str]) -> str:
+    own = {name: keys for name, keys in version.orders.items() if name in names}
+    return digest(own) if own else ""
 
 
 def _names_code(config: Mapping[str, Any]) -> bool:
@@ -70,4 +89,4 @@ def _names_code(config: Mapping[str, Any]) -> bool:
 
 def _names_files(config: Mapping[str, Any]) -> bool:
     keys = (str(key) for _, node in walk_mappings(config, "") for key, value in node.items() if value)
-    return any(key.rpartition("_")[2] in ("path", "file", "source") for key in keys)
+    return any(key.rpartition("_")[2] in ("path", "paths", "file", "source") for key in keys)

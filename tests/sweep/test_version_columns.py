@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+import runner
 from runner.sweep.leaderboard import list_runs
+from tests.editing import OWN_ROWS, ROWS, write, write_rows
 from tests.experiment.test_changes import CODED, COUNTER, TABLE, write_code, write_table
 from tests.resuming import SMALL, train
 from tests.runs import directory
@@ -107,3 +109,52 @@ def test_the_printed_commands_say_which_version_is_best_and_never_give_anothers_
     assert predict == ["predict", best, "FILE", "--out", "predictions.csv", "--stored-code"]
     write_code(net.format("Tanh"))
     assert (cli(*rerun).status, len(list(Path("outputs").glob("*/result.json")))) == (0, 4)
+
+
+def test_forks_that_differ_in_the_order_of_their_layers_are_kept_apart(cli):
+    layers = ["hidden: {layer: Linear, out_features: 8}", "act: {layer: Sigmoid}"]
+    runs = []
+    for middle in layers, layers[::-1]:
+        lines = ["flat: {layer: Flatten}", *middle, "head: {layer: Linear}"]
+        write({"conf/model/mine.yaml": "\n  ".join(["layers:", *lines])})
+        job = ["model=mine", "train.max_steps=2", "run.resume=fork"]
+        runs += [runner.run([*job, f"seed={seed}"])["dir"] for seed in (0, 1)]
+    assert (seed_counts(), len(set(column("key_order").values()))) == ([2, 2], 2)
+    assert "model.layers has the order flat, act, hidden, head" in cli("diff", runs[0], runs[-1]).out
+
+
+def test_runs_whose_datasets_file_was_replaced_before_they_finished_are_not_averaged():
+    write({"rows.py": ROWS})
+    for seed in 0, 1:
+        write_rows(seed)
+        train(*OWN_ROWS, f"seed={seed}", "run.pause_at=1")
+        write_rows(seed + 2)
+        train(*OWN_ROWS, f"seed={seed}")
+    assert seed_counts() is None
+    assert list_runs("outputs").count("a.npy") >= 2
+
+
+@pytest.mark.parametrize(("key", "counts"), [("bias", None), ("random_state", [2])])
+def test_a_value_that_equals_two_seeds_is_taken_for_a_copy_only_if_its_name_says_so(key, counts):
+    write({"net.py": "from torch import nn\ndef net(**_): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))"})
+    for seed in 0, 1:
+        write({"conf/model/mine.yaml": f"_target_: net.net\n{key}: {seed}"})
+        runner.run(["model=mine", "train.max_steps=2", f"seed={seed}"])
+    assert seed_counts() == counts
+
+
+def test_the_mean_and_the_commands_do_not_depend_on_how_many_runs_are_shown(cli):
+    for rows, seed in (40, 0), (40, 1), (40, 2), (41, 0):
+        write_table(rows)
+        train(*TABLE, f"seed={seed}", "run.resume=fork")
+    whole, best = (cli("list", *more).out.partition("Mean ±")[2] for more in ([], ["--best", "2"]))
+    assert (best, "run.resume=fork" in best) == (whole, True)
+
+
+def test_the_command_with_a_stored_config_neither_restarts_nor_pauses_its_run(cli):
+    for lr, more in (0.0001, []), (0.01, ["run.resume=restart", "run.max_time=1000"]):
+        write({"conf/experiment/e.yaml": f"# @package _global_\noptimizer: {{lr: {lr}}}"})
+        train("experiment=e", *SMALL, *more)
+    command = shlex.split(list_runs("outputs").partition("Run the best config:")[2].splitlines()[1])
+    assert {"--config-path", "run.max_time=null"} < set(command)
+    assert "already finished" in cli(*command[3:]).err
