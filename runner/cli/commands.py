@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import pkgutil
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from runner.cli.output import format_metrics
 from runner.errors import UsageError
 from runner.imports import add_cwd_to_path
+from runner.rundir.directory import RunDirectory
 from runner.rundir.import_guard import is_in_a_run, not_importing_from_runs
 from runner.rundir.trust import trusting_code
 from runner.urls import DOWNLOAD_IT, UPLOAD_IT, refuse_url
@@ -17,6 +19,8 @@ from runner.urls import DOWNLOAD_IT, UPLOAD_IT, refuse_url
 if TYPE_CHECKING:
     from runner.model.predictor import Predictor
     from runner.model.stored import ModelAtStep, StoredModel
+
+log = logging.getLogger(__name__)
 
 _DATA_HELP = "or, for a dataset of your own, other arguments, such as data.test.split=dev"
 
@@ -43,6 +47,8 @@ def _open_model(flags: argparse.Namespace) -> tuple["StoredModel", "Predictor"]:
     from runner.data.devices import choose_device
     from runner.model.stored import StoredModel
 
+    if other := next((path for path in flags.data if os.path.isfile(RunDirectory(path).provenance)), None):
+        raise UsageError(f"RUN: both {flags.run} and {other} are runs. Name one; `python -m runner list` shows them.")
     try:
         device = choose_device(flags.device)
     except UsageError as error:  # Its message names the config's key.
@@ -61,7 +67,10 @@ def _model_at_step(flags: argparse.Namespace, device: str = "auto") -> "ModelAtS
     if not (run := local_path(flags.run, state_at(step), "RUN")).is_dir():
         raise UsageError(f"--step: {flags.run} is not a run's directory, and only a run has steps.")
     with not_importing_from_runs():
-        return model_at_step(run, step, device)
+        found = model_at_step(run, step, device)
+    if found.run.path != run:
+        log.info("Step %d lies before the branch, so this is the model of %s, with its config.", step, found.run)
+    return found
 
 
 def _diff(arguments: list[str]) -> None:

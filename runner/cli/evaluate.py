@@ -16,6 +16,7 @@ from runner.datasets.parts.files import fingerprint_paths
 from runner.datasets.registry import load_data, load_split
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
+from runner.model.input_changes import changed_inputs, warn_of_dataset_files
 from runner.model.model import Model
 from runner.model.origin import Origin
 from runner.model.predictor import Predictor
@@ -44,6 +45,7 @@ def evaluate(
         if source is None:
             data = _data_as_trained(stored, options, model.schema)
         else:
+            warn_of_dataset_files(predictor.code, stored.description, source)
             split = load_split(source, model.schema, options)
             data = FittedData(model.schema, split, test=split, first_examples=peek(split.rows) if split.collate else ())
         if data.test is None:
@@ -75,7 +77,8 @@ def _data_as_trained(stored: StoredModel, options: DataOptions, schema: Schema) 
     paths = _check_unchanged(options, then)  # A file may have changed, or a part been added, while the data was read.
     if then.images and then.images != fingerprint_files(data.files):
         raise _refusal("An image that the table names has changed since training")
-    doubts = list(origin.other_data)
+    doubts = [*origin.other_data, *changed_inputs({"data": stored.description["data"]}, then)]
+    doubts += [f"{name} changed during training" for name in then.rewritten_data]
     # This shows what no fingerprint covers, such as a file that the user's dataset opens by itself.
     if (before := origin.rows.get("train")) and (rows := data.counts["train"]) and rows != before:
         doubts.append(f"the data now gives {rows:,} training rows, and gave {before:,}")

@@ -22,6 +22,8 @@ class NewDataset:
     """A `_target_` node, in the place of `data.test`."""
 
     node: dict[str, Any]
+    given: frozenset[str] = frozenset()
+    """The arguments that the user has just set. The others are the stored ones."""
 
     def files(self) -> list[str]:
         return [value for value in self.node.values() if isinstance(value, str) and os.path.isfile(value)]
@@ -31,17 +33,18 @@ def with_arguments(options: DataOptions, arguments: Mapping[str, Any]) -> NewDat
     """`arguments` has dotted keys below `data.test`. Another `_target_` gets none of the stored arguments."""
     if not isinstance(options, CustomOptions):
         raise UsageError(f"data.test: this model was trained with data={options.kind}, not custom. Name a FILE.")
-    node = _test_node(options)
+    _, node = _test_dataset(options)
     merged = OmegaConf.create(node if arguments.get("_target_", node["_target_"]) == node["_target_"] else {})
     for key, value in arguments.items():
         OmegaConf.update(merged, key, value, merge=False)
-    return NewDataset(OmegaConf.to_container(merged))  # type: ignore[arg-type]
+    given = frozenset(key.partition(".")[0] for key in arguments)
+    return NewDataset(OmegaConf.to_container(merged), given)  # type: ignore[arg-type]
 
 
 def for_file(options: CustomOptions, file: str, keys: list[str]) -> NewDataset | None:
     """The dataset with `file` as its path, or None for a NumPy file, which has the model's `keys` as they are."""
-    node, is_numpy = _test_node(options), _is_numpy(file)
-    paths = ["path"] if "path" in node else [key for key in node if key.endswith("_path")]
+    _, node = _test_dataset(options)
+    paths, is_numpy = _file_arguments(node), _is_numpy(file)
     if is_numpy and (len(paths) != 1 or {name or keys[0] for name in open_arrays(file, "FILE")} >= set(keys)):
         if len(paths) == 1 and os.path.splitext(str(node[paths[0]]))[1] == os.path.splitext(file)[1]:
             log.warning(
@@ -60,10 +63,29 @@ def for_file(options: CustomOptions, file: str, keys: list[str]) -> NewDataset |
     return NewDataset(node | {paths[0]: file})
 
 
-def _test_node(options: CustomOptions) -> dict[str, Any]:
-    """A held-out dataset is preferred, since the training one may augment."""
+def reused_options(options: CustomOptions, source: Any) -> dict[str, Any]:
+    """The stored dataset's arguments that also serve to read `source`, nested as they are in the `data` group."""
+    part, node = _test_dataset(options)
+    kept: dict[str, Any] = {}
+    if isinstance(source, NewDataset):
+        kept = {key: value for key, value in source.node.items() if key not in source.given}
+    elif isinstance(source, str | os.PathLike) and len(paths := _file_arguments(node)) == 1:
+        kept = {key: value for key, value in node.items() if key != paths[0]}
+    for name in reversed(part.split("/")):
+        kept = {name: kept}
+    return kept
+
+
+def _test_dataset(options: CustomOptions) -> tuple[str, dict[str, Any]]:
+    """Its part and its node. A held-out dataset is preferred, since the training one may augment."""
     nodes = options.datasets()
-    return dict(nodes.get("test") or next((node for part, node in nodes.items() if part != "train"), nodes["train"]))
+    part = "test" if nodes.get("test") else next((part for part in nodes if part != "train"), "train")
+    return part, dict(nodes[part])
+
+
+def _file_arguments(node: Mapping[str, Any]) -> list[str]:
+    """Those that could take a FILE."""
+    return ["path"] if "path" in node else [key for key in node if key.endswith("_path")]
 
 
 def _is_numpy(file: str) -> bool:

@@ -238,7 +238,7 @@ class CustomOptions(_Options):
 
     def paths(self) -> list[str]:
         """The datasets' `path` and `*_path` arguments that exist on disk. Others may be names, as on a model hub."""
-        return list(dict.fromkeys(path for node in (self.train, self.val, self.test) for path in _paths_in(node)))
+        return list(dict.fromkeys(path for node in (self.train, self.val, self.test) for path in paths_in(node)))
 
     def named_code(self) -> list[str]:
         return list(imports.named_code([self.train, self.val, self.test, self.collate]))
@@ -267,10 +267,10 @@ def config_key(part: str, suffix: str = "") -> str:
     return ".".join(filter(None, ["data", f"{split}_{suffix}" if suffix else split, name]))
 
 
-def _paths_in(node: Any, key: str = "") -> Iterator[str]:
+def paths_in(node: Any, key: str = "") -> Iterator[str]:
     if isinstance(node, Mapping | list):
         for name, item in node.items() if isinstance(node, Mapping) else ((key, item) for item in node):
-            yield from _paths_in(item, str(name))
+            yield from paths_in(item, str(name))
     elif isinstance(node, str) and key.rpartition("_")[2] == "path" and os.path.exists(os.path.expanduser(node)):
         yield node
 

@@ -41,8 +41,15 @@ class ModelCode:
             )
         self._stored = StoredModules(RunDirectory(path)) if use_stored else None
 
-    def warn_of_changes(self, *, will_import: bool) -> None:
-        """Nothing is imported for this. A module that is gone needs no warning if importing it is about to fail."""
+    @property
+    def recorded(self) -> Fingerprints | None:
+        return self._recorded
+
+    def warn_of_changes(self, *, unimported: Sequence[str]) -> None:
+        """Nothing is imported for this. A name's module that is gone needs a warning only if it is `unimported`.
+
+        Any other is either about to fail with an error of its own, or not needed.
+        """
         if not self.names:
             return
         if self._recorded is None:
@@ -57,7 +64,7 @@ class ModelCode:
                 log.warning("No single version of the code trained %s: %s.%s", self.path, what, where)
         for name in sorted(self._recorded.settings) if self._stored else ():
             log.warning("The stored code is not quite what trained %s: %s %s.", self.path, name, _WAS_SET)
-        if not self._stored and (changes := self._changes(self._recorded, will_import)):
+        if not self._stored and (changes := self._changes(self._recorded, unimported)):
             log.warning("The code is not what trained %s: %s. %s", self.path, list_first_few(changes), self._advice())
 
     @contextlib.contextmanager
@@ -79,6 +86,13 @@ class ModelCode:
                     "it, which could not be stored. Call runner.load from there, or move the model into a module."
                 ) from error
             raise
+        except FileNotFoundError as error:
+            if self._stored and Path(str(error.filename)).is_relative_to(RunDirectory(self.path).code.resolve()):
+                raise UsageError(
+                    f"--stored-code: the code reads {error.filename}, but a run stores only Python files. "
+                    "Copy that file there from the project, as it was in training."
+                ) from error
+            raise
         except (ImportError, UsageError) as error:
             cause = error if isinstance(error, ImportError) else error.__cause__
             recorded = {module_of(label).partition(".")[0] for label in self._recorded.code} if self._recorded else ()
@@ -98,7 +112,7 @@ class ModelCode:
         may_help = self.names and not self._stored and NOT_STORED not in problem
         return UsageError(f"{problem.rstrip()}\n{self._advice()}" if may_help else problem)
 
-    def _changes(self, recorded: Fingerprints, will_import: bool) -> list[Change]:
+    def _changes(self, recorded: Fingerprints, unimported: Sequence[str]) -> list[Change]:
         """Only in the files that the model leads to. A run has also recorded its callbacks, say."""
         # Modules are looked for in the working directory first, but none is imported from a run.
         elsewhere = contextlib.chdir(os.sep) if is_in_a_run(os.curdir) else contextlib.nullcontext()
@@ -108,13 +122,15 @@ class ModelCode:
             changes = code_changes(recorded, code)
         used = {*code.hashes, *code.extra_hashes, *recorded.late_files, *([MAIN_FILE] if code.main_hashes else [])}
         used |= {name.removesuffix(DETAILS) for name in code.extra_hashes}
-        modules = {part for name in self.names for part in (name, name.rpartition(".")[0])}
-        needed = set() if will_import else {name for name in modules if not reader.locator.is_installed(name)}
+        # An import statement may be in a `try` block, and then fails in silence.
+        names = [*unimported, *(name for file in code.files.values() for name in file.imports)]
+        modules = {part for name in names for part in (name, name.rpartition(".")[0])}
+        gone = [change for change in changes if change.is_missing and module_of(change.name) in modules]
         edited = [change for change in changes if not change.is_missing and change.name in used]
         in_use = tuple(f"{module_of(label)}." for label in code.files)
         unset = sorted(recorded.settings.keys() - used)
         edited += [Change("code", name, _WAS_SET) for name in unset if name.startswith(in_use)]
-        return edited + [change for change in changes if change.is_missing and module_of(change.name) in needed]
+        return edited + [change for change in gone if not reader.locator.is_installed(module_of(change.name))]
 
     def _advice(self) -> str:
         if not self.path.is_dir():

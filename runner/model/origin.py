@@ -14,6 +14,7 @@ from runner.model.split_changes import draws_split, split_changes, with_named_ta
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
+from runner.rundir.other_inputs import is_first_weights
 from runner.rundir.provenance import read_attempts
 from runner.state.raw_safetensors import MALFORMED
 
@@ -75,6 +76,7 @@ class Origin:
             stored = read_metadata(path, ORIGIN_KEY)
             known = {key: stored["fingerprints"][key] for key in _EXPORTED}  # A later release may have added others.
             known["extra_hashes"] = stored["fingerprints"].get("extra_hashes")
+            known["inputs"] = stored["fingerprints"].get("inputs", {})
             fields = {"fingerprints": known, "rows": stored["rows"], "other_data": stored["other_data"]}
             return typed.parse(cls, fields | {key: stored.get(key) for key in _OPTIONAL}, "")
         return None
@@ -83,6 +85,8 @@ class Origin:
         """For an export, which has no use for the paths of this machine's code and first weights."""
         known = {key: getattr(self.fingerprints, key) for key in (*_EXPORTED, "extra_hashes")}
         known["late_files"] = {label: label for label in known["late_files"]}
+        if inputs := {key: item for key, item in self.fingerprints.inputs.items() if not is_first_weights(key)}:
+            known["inputs"] = inputs
         optional = {key: getattr(self, key) for key in _OPTIONAL}
         return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data, **optional})
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from runner import imports
 from runner.data.devices import choose_device
 from runner.data.schema import Schema
 from runner.errors import UsageError
@@ -14,6 +15,7 @@ from runner.mirror.reading import BEST_WEIGHTS, local_path
 from runner.model.description import describe_model, named_code
 from runner.model.export_file import is_export, read_export, write_export
 from runner.model.frozen_source import FrozenSource
+from runner.model.input_changes import warn_of_model_files
 from runner.model.model import build_model
 from runner.model.model_code import ModelCode
 from runner.model.options import parse_model
@@ -38,6 +40,8 @@ class ModelAtStep(NamedTuple):
 
     weights: dict[str, Any]
     scheduled: dict[str, float] | None
+    run: RunDirectory
+    """The one that trained them. Before a branch's first step, that is its source, which may have another model."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +56,14 @@ class StoredModel:
 
     @classmethod
     def read(cls, path: str | Path, at_step: ModelAtStep | None = None, *, stored_code: bool = False) -> Self:
-        run = RunDirectory(path := local_path(path, BEST_WEIGHTS, "RUN"))
+        run = RunDirectory(path := at_step.run.path if at_step else local_path(path, BEST_WEIGHTS, "RUN"))
         if not path.is_dir():
             return cls(path, *read_export(path), Origin.read(path), ScheduledValues.of_export(path))
         if not run.model.is_file() and not run.config.is_file() and not run.has_checkpoint():
             raise UsageError(f"{path} is not a run directory: it has no {DESCRIPTION}. {_how_to_name_a_run(path)}")
         recovery = Recovery(run, FrozenSource(stored_code=stored_code))
         scheduled = ScheduledValues.of_run(run)
-        weights, values = at_step or recovery.read_best(scheduled.sets_model)
+        weights, values = (at_step.weights, at_step.scheduled) if at_step else recovery.read_best(scheduled.sets_model)
         description, origin = recovery.read(DESCRIPTION), Origin.read(path)
         if origin and at_step:
             origin = replace(origin, test_loss=None)
@@ -74,7 +78,8 @@ class StoredModel:
                 "If you trust its sender, add --trust-code, or trust_code=True in Python."
             )
         require_trust(self.path, names, stored_code=stored_code)
-        code.warn_of_changes(will_import=True)
+        code.warn_of_changes(unimported=list(imports.named_code(description["task"])))  # `predict` goes without it.
+        warn_of_model_files(code, description)
         with code.running(), fork_rng(torch.device("cpu")):
             schema, options = Schema.from_dict(description["schema"]), parse_model(description["model"])
             if self.origin and self.origin.seed is not None:
@@ -144,7 +149,9 @@ def export(
                 write_onnx(predictor.model, out)
         return
     names = named_code(stored.description)
-    ModelCode(source, names, stored.origin, stored_code).warn_of_changes(will_import=False)
+    code = ModelCode(source, names, stored.origin, stored_code)
+    code.warn_of_changes(unimported=names)
+    warn_of_model_files(code, stored.description)
     if LOOKUP in names:
         log.info("The run was given Python objects. If the model is one, the export opens only where that was passed.")
     elif names:

@@ -162,7 +162,7 @@ def _plan_of_source(plan: ReplayPlan, job: Job, code: CodeSnapshot | None, lazy:
     own, inherited = Fingerprints.read(run), Fingerprints.read(parent)
     if own and inherited and (differing := code_differences(inherited, own)):
         log.warning(
-            "Step %d of %s was trained by %s, which had other code in %s. To use that code, name that run.",
+            "Step %d of %s was trained by %s, which had other code in %s.",
             *(plan.step, run, parent, list_first_few(differing)),
         )
     return plan_replay(parent, plan.step, code, lazy)

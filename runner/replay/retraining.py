@@ -66,19 +66,23 @@ def state_at_step(
     run_directory: AnyPath, step: int, device: str = "auto", code: CodeSnapshot | None = None
 ) -> dict[str, Any]:
     """A run's whole state at this step, by a replay in this process alone if need be."""
-    plan = plan_replay(RunDirectory(os.path.expanduser(run_directory)), step, code)
-    with tempfile.TemporaryDirectory() as scratch:
-        return _state_of(plan, choose_device(device), Distributed(), Path(scratch))
+    return _state_in_this_process(plan_replay(RunDirectory(os.path.expanduser(run_directory)), step, code), device)
 
 
 def model_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> ModelAtStep:
     """The model at the end of this step, with the EMA's weights if the run has one. They are on the CPU."""
-    state = state_at_step(run_directory, step, device)
+    plan = plan_replay(RunDirectory(os.path.expanduser(run_directory)), step)
+    state = _state_in_this_process(plan, device)
     weights, best = state["model"], state["best"]
     if (ema := state.get("ema")) and ema["mass"] > 0:
         for name, biased in ema["sums"].items():
             weights[name].copy_(biased / ema["mass"][0])  # This is in place, so that tied weights stay tied.
-    return ModelAtStep(weights, best.get("scheduled" if best["step"] == step else "scheduled_last"))
+    return ModelAtStep(weights, best.get("scheduled" if best["step"] == step else "scheduled_last"), plan.run)
+
+
+def _state_in_this_process(plan: ReplayPlan, device: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        return _state_of(plan, choose_device(device), Distributed(), Path(scratch))
 
 
 def _state_of(

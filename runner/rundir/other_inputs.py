@@ -1,7 +1,7 @@
 """Fingerprints of a run's inputs besides its code and data: where its first weights come from, and files it reads."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +35,24 @@ def input_keys(config: Mapping[str, Any]) -> set[str]:
 
 
 def fingerprint_read_files(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """By config key, what every attempt reads: the task's `path` and `paths` arguments, and a dataset's `paths`."""
-    found = {}
-    for group, endings in ("task", ("path", "paths")), ("data", ("paths",)):
-        for where, node in walk_mappings(config.get(group), group):
-            for key, value in node.items():
-                paths = [path for path in (value if isinstance(value, list) else [value]) if isinstance(path, str)]
-                if _names_an_input(key, endings) and (entry := _fingerprint_paths(paths)):
-                    found[f"{where}.{key}"] = {"path": paths[0] + ", ..." * (len(paths) > 1), **entry}
-    return found
+    """By config key, the files that every attempt reads, apart from the data itself."""
+    found = {key: (paths, _fingerprint_paths(paths)) for key, paths in _read_files(config)}
+    return {
+        key: {"path": paths[0] + ", ..." * (len(paths) > 1), **entry} for key, (paths, entry) in found.items() if entry
+    }
+
+
+def fingerprint_arguments(config: Mapping[str, Any], keys: Container[str]) -> dict[str, dict[str, Any]]:
+    """The `hash` of each of these inputs that is still there, and that is passed to the user's code."""
+    wanted = ((key, path) for key, path in _named_files(config) if key in keys and not is_first_weights(key))
+    found = {key: _fingerprint_path(path) for key, path in wanted}
+    found |= {key: _fingerprint_paths(paths) for key, paths in _read_files(config) if key in keys}
+    return {key: entry for key, entry in found.items() if entry}
+
+
+def is_first_weights(key: str) -> bool:
+    """Whether only a new run reads this input, so that a trained model has no use for it."""
+    return key == "init.source" or ".initializer." in key
 
 
 def fingerprint_checkpoint(path: Path, manifest_only: bool = False) -> dict[str, Any]:
@@ -67,6 +76,17 @@ def _named_files(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
                 is_path = _names_an_input(key, ("path",)) or (key == "file" and ".initializer." in where)
                 if is_path and isinstance(value, str) and value:
                     yield f"{where}.{key}", value
+
+
+def _read_files(config: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
+    """The `path` and `paths` arguments of the task and the collate function, and a dataset's `paths`."""
+    for group in "task", "data":
+        for where, node in walk_mappings(config.get(group), group):
+            is_dataset = group == "data" and not where.startswith("data.collate")
+            for key, value in node.items():
+                if _names_an_input(key, ("paths",) if is_dataset else ("path", "paths")):
+                    values = value if isinstance(value, list) else [value]
+                    yield f"{where}.{key}", [path for path in values if isinstance(path, str)]
 
 
 def _names_an_input(key: object, endings: tuple[str, ...]) -> bool:

@@ -173,3 +173,36 @@ def test_a_class_in_a_script_is_used_from_the_command_line_without_running_the_s
     assert (json.loads(used.stdout)["accuracy"], used.stderr) == (accuracy, "")
     with pytest.raises(runner.UsageError, match="add --stored-code"):
         runner.load(run)
+
+
+def test_a_module_whose_import_is_allowed_to_fail_gets_a_warning_when_it_is_gone(cli):
+    write(net=f"try:\n    import watch\nexcept ImportError:\n    pass\n{NET}", watch="")
+    run = train(*CUSTOM)["dir"]
+    write(watch=None)
+    assert "watch.py is gone" in cli("evaluate", run).err
+
+
+def test_predict_warns_when_the_task_is_gone_since_it_may_have_had_a_predict_step(cli):
+    write(watch="def task(model, batch):\n    return model(batch).square().mean()")
+    run = train(*QUICK, "task=custom", "task._target_=watch.task")["dir"]
+    np.save("new.npy", ROWS)
+    write(watch=None)
+    predicted = cli("predict", run, "new.npy", "--out", "p.csv")
+    assert (predicted.status, "watch.py is gone" in predicted.err) == (0, True)
+
+
+def test_stored_code_says_where_to_put_a_file_that_a_module_reads_from_its_folder(cli):
+    Path("arch.json").write_text("{}")
+    write(net=f"import pathlib\npathlib.Path(__file__).with_name('arch.json').read_text()\n{NET}")
+    run = train(*CUSTOM)["dir"]
+    refused = cli("evaluate", run, "--stored-code")
+    assert (refused.status, f"{run}/code/arch.json, but a run stores only Python files" in refused.err) == (2, True)
+    shutil.copy("arch.json", f"{run}/code")
+    assert cli("evaluate", run, "--stored-code").out == cli("evaluate", run).out != ""
+
+
+@pytest.mark.parametrize("more", [["evaluate"], ["predict", "new.npy", "--out", "p.csv"]])
+def test_a_pattern_that_matches_two_runs_is_named_as_the_mistake(cli, more):
+    runs = [train("train.max_steps=1", f"seed={seed}")["dir"] for seed in (0, 1)]
+    refused = cli(more[0], *runs, *more[1:])
+    assert (refused.status, f"both {runs[0]} and {runs[1]} are runs" in refused.err) == (2, True)

@@ -181,7 +181,7 @@ def test_a_step_before_the_branch_warns_of_the_sources_other_code_and_names_a_so
     Path("mine.py").write_text(NET.format("Tanh"))
     parent = train(*job)["dir"]
     branch = [*job, f"init.source={parent}", "init.step=4", "init.parts=all"]
-    assert cli("evaluate", train(*branch, "run.root=same")["dir"], "--step=2").err == ""
+    assert "Warning" not in cli("evaluate", train(*branch, "run.root=same")["dir"], "--step=2").err
     Path("mine.py").write_text(NET.format("Sigmoid"))
     del sys.modules["mine"]
     child = train(*branch)["dir"]
@@ -189,6 +189,14 @@ def test_a_step_before_the_branch_warns_of_the_sources_other_code_and_names_a_so
     os.rename(parent, "moved")
     gone = cli("evaluate", child, "--step=2")
     assert (gone.status, f"that step belongs to {parent}" in gone.err) == (2, True)
+
+
+def test_a_step_before_the_branch_is_scored_with_the_model_of_the_source(cli):
+    parent = train(*SMALL)
+    child = train(*SMALL, *branch(parent, 20), "model.activation=Sigmoid")
+    own, inherited = (cli("evaluate", run["dir"], "--step=10", "--json") for run in (parent, child))
+    assert (inherited.status, inherited.out) == (0, own.out)
+    assert f"this is the model of {parent['dir']}" in inherited.err
 
 
 def test_a_live_run_gives_the_steps_that_it_has_logged():

@@ -1,0 +1,78 @@
+"""A stored model warns when a file that it reads again is not what it was trained with."""
+
+from pathlib import Path
+
+import pytest
+
+import runner
+from tests.editing import OWN_ROWS, ROWS, write, write_rows
+from tests.resuming import train
+
+pytestmark = pytest.mark.usefixtures("project")
+
+CODE = """
+import json, pathlib, torch
+
+def read(path):
+    return json.loads(pathlib.Path(path).read_text())
+
+def words(path, vocab_path):
+    return [(torch.eye(2)[read(vocab_path)[word]], int(word == "b")) for word in read(path)]
+
+def net(scale_path):
+    return torch.nn.Linear(2, 2)
+
+def collate(examples, tokens_path):
+    return torch.utils.data.default_collate(examples)
+"""
+JOB = [
+    *["model=custom", "model._target_=mine.net", "+model.scale_path=scale.json", "train.max_steps=2"],
+    *["data=custom", "data.train._target_=mine.words", "+data.train.path=train.json"],
+    "+data.train.vocab_path=vocab.json",
+    "++data.collate={_target_:mine.collate,_partial_:true,tokens_path:tokens.json}",
+]
+
+
+@pytest.fixture(params=["run", "export"])
+def model(request, cli):
+    write({"mine.py": CODE, "train.json": str(["a", "b"] * 20).replace("'", '"'), "new.json": '["a", "b"]'})
+    write({"vocab.json": '{"a": 0, "b": 1}', "scale.json": "1", "tokens.json": "1"})
+    run = train(*JOB)["dir"]
+    assert cli("export", run, "--out", "m.safetensors").status == 0
+    return run if request.param == "run" else "m.safetensors"
+
+
+def test_each_file_that_is_read_again_gets_a_warning(cli, model):
+    commands = [
+        ["evaluate", model, "new.json", "--trust-code"],
+        ["evaluate", model, "data.test.path=new.json", "--trust-code"],
+        ["predict", model, "new.json", "--out", "p.csv", "--trust-code"],
+    ]
+    assert [cli(*command).err for command in commands] == ["", "", ""]
+    write({"vocab.json": '{"a": 1, "b": 0}', "scale.json": "2", "tokens.json": "2"})
+    for outcome in (cli(*command) for command in commands):
+        assert outcome.status == 0
+        for name in "vocab.json", "scale.json (model.scale_path)", "tokens.json (data.collate.tokens_path)":
+            assert outcome.err.count(f"{name} has changed") == 1
+
+
+def test_a_file_that_is_named_anew_or_not_read_gets_none(cli, model, caplog):
+    write({"train.json": '["b", "a"]'})
+    for new in "new.json", "train.json", "data.test.path=train.json":
+        assert cli("evaluate", model, new, "--trust-code").err == ""
+    write({"vocab.json": '{"a": 1, "b": 0}'})
+    assert (
+        cli("evaluate", model, "data.test.vocab_path=vocab.json", "data.test.path=new.json", "--trust-code").err == ""
+    )
+    Path("scale.json").unlink()
+    runner.load(model, trust_code=True)
+    assert "has changed" not in caplog.text
+
+
+def test_a_test_split_that_is_drawn_from_other_paths_gets_a_warning(cli):
+    write({"rows.py": ROWS})
+    write_rows()
+    run = train(*OWN_ROWS)["dir"]
+    assert cli("evaluate", run).err == ""
+    write_rows(1)
+    assert "moved into the test split, because a.npy (data.train.paths) has changed" in cli("evaluate", run).err
