@@ -60,3 +60,10 @@ def assert_same_run(one, other):
         torch.testing.assert_close(weights(one, which), weights(other, which), rtol=0, atol=0)
     assert history(one) == history(other)
     assert result(one) == result(other)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    except OSError:
+        return False

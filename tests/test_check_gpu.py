@@ -7,13 +7,12 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 
 from scripts.environment import child_environment
-from tests.runs import ENV, REPO, wait_until
+from tests.runs import ENV, REPO, is_running, wait_until
 
 FAKE_PARTS = """
 import os, signal, subprocess, sys, time
@@ -37,13 +36,6 @@ def script(project, monkeypatch):
 
 def tiny():
     return argparse.Namespace(device="cpu", tiny=True, steps=None, rounds=1, deadline=time.monotonic() + 300)
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
-    except OSError:
-        return False
 
 
 def test_a_child_keeps_the_callers_python_path_wherever_it_works(project, monkeypatch):

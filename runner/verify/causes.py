@@ -75,7 +75,7 @@ def resume_causes(unbroken: Trace, attempts: Sequence[Trace], difference: Differ
         )
     if not causes and difference and difference.only_logged and difference.step == resumed.first_step + 1:
         causes.append("A callback logs in on_start, which fires again at each resume. Log there only if run.step is 0.")
-    if not causes and resumed.generators.get(step) != unbroken.generators.get(step):
+    if not causes and step in resumed.generators and resumed.generators[step] != unbroken.generators.get(step):
         causes.append(
             "The global generators have been drawn from a different number of times. Look for code that draws or "
             "seeds once in each process, such as a lazy set-up or an import within a step."

@@ -33,6 +33,9 @@ class Plan:
         self.eval_every = _shortened(eval_every, steps, remaining)
         if first_step == 0:  # Later on, shorter epochs would make the epoch's number jump.
             self.steps_per_epoch = _shortened(steps_per_epoch, steps, remaining)
+        epoch = self.steps_per_epoch or steps_per_epoch
+        if self.eval_every and self.eval_every > epoch and eval_every % steps_per_epoch == 0:
+            self.eval_every -= self.eval_every % epoch  # A callback may log the monitored metric at each epoch's end.
 
 
 def _shortened(interval: int, steps: int, remaining: int) -> int | None:

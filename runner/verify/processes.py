@@ -57,6 +57,8 @@ class Processes:
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(b"\n")
         status = process.wait()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # It has left without ending the processes that it started.
         self._first_ended = self._first_ended or time.time()
         if status == 0 and isinstance(trace := pickle.loads(file.read_bytes()), Trace):
             return trace

@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import random
+import subprocess
 import time
 from pathlib import Path
 
@@ -241,6 +242,11 @@ def edits_the_model(run):
     Path(__file__).write_text(Path(__file__).read_text().replace("return 1.0", "return 2.0"))
 
 
+def starts_a_process(run, note):
+    with open(note, "a") as file:
+        print(subprocess.Popen(["sleep", "300"]).pid, file=file)
+
+
 def hangs(run, note):
     Path(note).write_text(str(os.getpid()))
     time.sleep(300)
@@ -330,3 +336,9 @@ class LazyTeacher:
     def __call__(self, model, batch):
         self.teacher = self.teacher or copy.deepcopy(model).eval().requires_grad_(False)
         return nn.functional.mse_loss(model(batch["image"]), self.teacher(batch["image"]) + 1)
+
+
+class BreaksOnLoad(torch.optim.SGD):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.register_step_pre_hook(lambda *_: 1 / 0)

@@ -34,3 +34,10 @@ def test_a_slow_step_gives_a_plan_of_three_short_epochs():
     plan.fit(0, 10**6, 5000, 5000, step_seconds=2.0)
     assert (plan.last_step, plan.steps_per_epoch, plan.eval_every) == (12, 4, 4)
     assert choose_pauses(0, 12, [4, 8, 12], [4, 8, 12]) == [3, 4, 7]
+
+
+@given(epoch=lengths, epochs_between=st.integers(1, 5), budget=lengths, step_seconds=st.floats(0, 100))
+def test_validations_stay_at_the_ends_of_epochs(epoch, epochs_between, budget, step_seconds):
+    plan = Plan()
+    plan.fit(0, budget, epoch, epoch * epochs_between, step_seconds)
+    assert plan.eval_every is None or plan.eval_every % (plan.steps_per_epoch or epoch) == 0

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from runner.verify import plan
-from tests.runs import COMMAND, ENV, REPO, shell, wait_until
+from tests.runs import COMMAND, ENV, REPO, is_running, shell, wait_until
 from tests.verify.in_process import attempt_in_this_process
 
 ROWS = ["data=custom", "data.train._target_=subjects.Rows", "+data.train.size=2000"]
@@ -227,8 +227,12 @@ def test_real_processes_find_the_order_of_a_set_and_leave_nothing(project, scrat
     assert [path.name for path in (*project.iterdir(), *scratch.iterdir())] == ["subjects.py"]
 
 
-def test_a_new_process_loses_a_global(scratch):
-    done = shell("verify", *model("Global"), "train.max_steps=2")
+def test_a_new_process_loses_a_global_and_what_it_has_started_is_ended(project, scratch):
+    starting = f"callbacks=[{{_target_:subjects.starts_a_process,note:{project / 'pids'},event:start}}]"
+    done = shell("verify", *model("Global"), starting, "train.max_steps=2")
+    pids = (project / "pids").read_text().split()
+    assert len(pids) >= 3
+    wait_until(lambda: not any(map(is_running, pids)))
     assert done.returncode == 1, done.stderr
     assert "one paused after step 1 differs" in done.stdout
     assert "The global subjects.CALLS was" in done.stdout
@@ -244,3 +248,8 @@ def test_a_stop_signal_leaves_no_process_and_no_file(project, scratch):
     assert not list(scratch.iterdir())
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
+
+
+def test_an_error_in_the_first_step_after_a_pause_is_not_blamed_on_random_draws(verify):
+    done = verify(*model(), "optimizer=custom", "optimizer._target_=subjects.BreaksOnLoad", "optimizer.lr=0.1")
+    assert (done.status, "ZeroDivisionError" in done.out, "global generators" in done.out) == (1, True, False)
