@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor, nn
 
+MAIN_PHASE = "main"
+"""The name of the one phase of a task that has no `phases`."""
+
 Batch: TypeAlias = dict[str, Any]
 """Columns by name: tensors with the rows on their first axis, or lists."""
 

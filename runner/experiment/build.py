@@ -24,7 +24,6 @@ from runner.distributed.context import Distributed
 from runner.experiment import checkpoint_setup, loader_setup, parallel_setup, validation_setup
 from runner.experiment.logger_setup import build_loggers, histogram_options
 from runner.experiment.optimizer_setup import (
-    MAIN_PHASE,
     PhasePlan,
     build_optimizer,
     build_optimizers,
@@ -48,7 +47,7 @@ from runner.spec.initializers import Initialize
 from runner.state.device_loading import with_device_loading
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager, WriteOnlyWrapper
 from runner.state.rng import fork_rng, seed_all
-from runner.task import Batch
+from runner.task import MAIN_PHASE, Batch
 from runner.train import backend
 from runner.train.best import BestTracker
 from runner.train.callbacks import Callbacks

@@ -7,24 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Optimizer
 
 from runner import imports
 from runner.errors import UsageError
 from runner.spec.combined_optimizer import combine, parts_of
 from runner.spec.optimizers import OptimizerSpec, matches_parameter, parameter_groups
 from runner.state.shards import is_dtensor
-from runner.task import Phase, Task
+from runner.task import MAIN_PHASE, Phase, Task
 from runner.train.learning_rates import DeviceLearningRates
 from runner.train.optimizer_modes import set_mode
-from runner.train.optimizer_state import OptimizerState
+from runner.train.optimizer_state import FUSABLE, OptimizerState
 
 log = logging.getLogger(__name__)
-
-MAIN_PHASE = "main"
-"""The name of the one phase of a task that has no `phases`."""
-
-_FUSABLE = (Adam, AdamW, SGD)
 
 
 @dataclass(frozen=True)
@@ -111,7 +106,7 @@ def _build_fused(spec: OptimizerSpec, members: dict[str, list[nn.Parameter]], sp
         name = type(optimizer).__name__
         raise UsageError(f"{spec.where}._target_: {name} needs a closure, which a step does not have.")
     has_dampening = any(group.get("dampening") for group in optimizer.param_groups)
-    can_fuse = type(optimizer) in _FUSABLE and not has_dampening and not sparse and spec.accepts("fused")
+    can_fuse = type(optimizer) in FUSABLE and not has_dampening and not sparse and spec.accepts("fused")
     trainable = [param for params in members.values() for param in params]
     supported = all(param.is_floating_point() and param.device.type in ("cpu", "cuda") for param in trainable)
     is_sharded_sgd = type(optimizer) is SGD and any(map(is_dtensor, trainable))  # Its fused kernel takes no shards.

@@ -21,12 +21,11 @@ from runner.rundir.identity import canonical, config_diff
 from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files
 from runner.rundir.version import differences, edited_code, images_now, list_first_few
 from runner.samplers.options import has_token_budget, parse_sampler
-from runner.spec.optimizers import DEFAULT_GROUP
+from runner.task import MAIN_PHASE
 
 log = logging.getLogger(__name__)
 
 _DATA, _CODE = ("data", "images"), ("code", "setting")
-_OPTIMIZATION = {"optimizer", "scheduler"}
 
 
 def leave_out(state: dict[str, Any], names: list[str], reason: str) -> None:
@@ -37,26 +36,23 @@ def leave_out(state: dict[str, Any], names: list[str], reason: str) -> None:
 def without_hyperparameters(optimizers: Mapping[str, Any], job: Job, run: RunDirectory) -> dict[str, Any]:
     """The source's optimizer states, as `OptimizerState` loads them under the new config's hyperparameters."""
     old, new = run.read_config_fast() or {}, job.raw
-    # Under other arguments than the source's, a counter in a group cannot be told from a value derived from them.
-    same = canonical((old.get("optimizer") or {}) | {"lr": None}) == canonical(new["optimizer"] | {"lr": None})
-    is_reconfigured = any(config_diff({key: old[key]}, {key: new.get(key)}) for key in _OPTIMIZATION & old.keys())
-    if old and not is_reconfigured and job.config.callbacks and not job.config.scheduler:
-        _warn_of_reset_rate(optimizers.get("main", {}).get("groups", []), new["optimizer"].get("lr"))
-    return {
-        name: saved | {"groups": [], "counters": saved["groups"] if same else [], "is_reconfigured": is_reconfigured}
-        for name, saved in optimizers.items()
+    # A phase may give its optimizer arguments, which then come from the task's config and code.
+    has_phases = any(name.partition("/")[0] != MAIN_PHASE for name in optimizers)
+    groups = ["optimizer", "scheduler", *["task"] * has_phases]
+    is_reconfigured = any(config_diff({key: old[key]}, {key: new.get(key)}) for key in groups if key in old)
+    is_reconfigured = is_reconfigured or (has_phases and bool(_changed_code(job, run)))
+    then, now = ((config.get("optimizer") or {}) | {"lr": None} for config in (old, new))
+    notes = {
+        # If so, all that is no hyperparameter is taken from the groups. Otherwise only their counters are.
+        "has_same_arguments": canonical(then) == canonical(now),
+        # If so, a wrapper's inner optimizers get their hyperparameters from this run too.
+        "is_reconfigured": is_reconfigured,
+        # Without a schedule, a learning rate that is not the config's has probably been set by a callback.
+        "expects_same_lr": bool(old and not is_reconfigured and job.config.callbacks and not job.config.scheduler),
     }
-
-
-def _warn_of_reset_rate(groups: list[dict[str, Any]], configured: Any) -> None:
-    """Without a schedule, a learning rate that is not the config's has probably been set by a callback."""
-    stored = next((group.get("lr") for group in groups if group.get("name") == DEFAULT_GROUP), None)
-    if isinstance(stored, float) and configured is not None and stored != configured:
-        log.warning(
-            "init.source: its learning rate was %g, and this run starts with the config's %g. What a callback has "
-            "set in an optimizer is not taken over. To go on with that rate, give it as optimizer.lr.",
-            *(stored, configured),
-        )
+    return {
+        name: saved | notes | {"groups": [], "source_groups": saved["groups"]} for name, saved in optimizers.items()
+    }
 
 
 def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> None:

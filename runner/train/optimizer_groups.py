@@ -1,10 +1,16 @@
 """In a warm start, telling the hyperparameters in an optimizer's groups from the counters that it keeps there."""
 
+import logging
+import math
+from numbers import Number
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from runner.imports import parameters
+
+log = logging.getLogger(__name__)
 
 _SET_BY_SCHEDULERS = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"}
 _COMMON_ARGUMENTS = {"weight_decay", "momentum", "dampening", "nesterov", "betas", "eps"}
@@ -15,11 +21,48 @@ def is_standard(state_dict: Any) -> bool:
     return isinstance(state_dict, dict) and "state" in state_dict and "param_groups" in state_dict
 
 
-def counters(optimizer: Optimizer, stored_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def group_values(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """A copy of each group without its hyperparameters. A value that is no number is None here."""
+    skipped = _hyperparameters(optimizer) | _COMMON_ARGUMENTS
+    return [{key: _as_number(group[key]) for key in group.keys() - skipped} for group in optimizer.param_groups]
+
+
+def counter_keys(optimizer: Optimizer, initial: list[dict[str, Any]]) -> list[str]:
+    """The keys whose numbers training has changed, since `group_values` gave the `initial` ones."""
+    pairs = zip(group_values(optimizer), initial, strict=False)
+    changed = {key for now, then in pairs for key, value in now.items() if value not in (None, then.get(key))}
+    return sorted(changed, key=str)
+
+
+def counters(optimizer: Optimizer, stored: dict[str, Any]) -> list[dict[str, Any]]:
     """For each of its groups, the stored values that are no hyperparameters, as a schedule-free optimizer has."""
-    hyperparameters, by_name = _hyperparameters(optimizer), {group.get("name"): group for group in stored_groups}
-    groups = (by_name.get(group.get("name"), {}) for group in optimizer.param_groups)
-    return [{key: value for key, value in group.items() if key not in hyperparameters} for group in groups]
+    by_name = {group.get("name"): group for group in stored["source_groups"]}
+    groups = [by_name.get(group.get("name"), {}) for group in optimizer.param_groups]
+    if stored["has_same_arguments"]:
+        hyperparameters = _hyperparameters(optimizer)
+        return [{key: value for key, value in group.items() if key not in hyperparameters} for group in groups]
+    # A value that training has not changed may be derived from the source's arguments. A new group counts as the first.
+    groups = [group or next(iter(by_name.values()), {}) for group in groups]
+    return [{key: group[key] for key in stored.get("counter_keys", ()) if key in group} for group in groups]
+
+
+def warn_of_reset_rate(optimizer: Optimizer, stored_groups: list[dict[str, Any]]) -> None:
+    for group, stored in zip(optimizer.param_groups, stored_groups, strict=False):
+        then, now = _as_number(stored.get("lr")), _as_number(group.get("lr"))
+        if then is not None and now is not None and not math.isclose(then, now, rel_tol=1e-6):
+            return log.warning(
+                "init.source: its learning rate was %g, and this run starts with the config's %g. What a callback has "
+                "set in an optimizer is not taken over. To go on with that rate, give it in the config.",
+                *(then, now),
+            )
+
+
+def group_sizes(state: Any) -> list[int]:
+    """How many parameters each group has, of each optimizer in a wrapper's state."""
+    if is_standard(state):
+        return [len(group.get("params", ())) for group in state["param_groups"]]
+    inner = state.values() if isinstance(state, dict) else state if isinstance(state, list | tuple) else ()
+    return [size for value in inner for size in group_sizes(value)]
 
 
 def with_own_hyperparameters(wrapper: Optimizer, stored: Any) -> Any:
@@ -42,3 +85,9 @@ def with_own_hyperparameters(wrapper: Optimizer, stored: Any) -> Any:
 
 def _hyperparameters(optimizer: Optimizer) -> set[str]:
     return _SET_BY_SCHEDULERS.union(*(parameters(cls) or () for cls in type(optimizer).__mro__))
+
+
+def _as_number(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.item() if value.numel() == 1 else None
+    return value if isinstance(value, Number) else None

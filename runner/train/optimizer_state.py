@@ -11,10 +11,12 @@ from runner.data.devices import named_tensors
 from runner.errors import UsageError
 from runner.state.codec import is_dense
 from runner.state.device_loading import return_to_device
-from runner.train.optimizer_groups import counters, is_standard, with_own_hyperparameters
+from runner.train import optimizer_groups
+from runner.train.optimizer_groups import is_standard
 
 log = logging.getLogger(__name__)
 
+FUSABLE = (Adam, AdamW, SGD)
 _UNSAVED_GROUP_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
 
 
@@ -25,7 +27,7 @@ class OptimizerState:
     """
 
     def __init__(self, optimizer: Optimizer, module: nn.Module, aux_modules: nn.Module | None = None) -> None:
-        self.optimizer = optimizer
+        self.optimizer, self._initial_values = optimizer, optimizer_groups.group_values(optimizer)
         names = {param: name for name, param in module.named_parameters()}
         self._model_names = {name for name, _ in module.named_parameters(remove_duplicate=False)}
         self.params = params = [param for group in optimizer.param_groups for param in group["params"]]
@@ -46,6 +48,7 @@ class OptimizerState:
             # Some optimizers, such as MADGRAD, keep a counter beside the parameters' states, under a key of their own.
             "shared": {key: values for key, values in state.items() if key not in self.names},
             "aux_names": self.aux_names,
+            "counter_keys": optimizer_groups.counter_keys(self.optimizer, self._initial_values),
             "param_dtypes": {
                 self.names[index]: str(self.params[index].dtype)
                 for index, values in by_position.items()
@@ -61,21 +64,28 @@ class OptimizerState:
         }
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
-        """Without "groups" in `stored`, the hyperparameters stay as they are.
+        """A warm start gives "source_groups" in place of "groups", and the hyperparameters then stay as they are.
 
-        A warm start may give the groups as "counters" instead, of which only what is no hyperparameter is loaded. It
-        sets "is_reconfigured" if a wrapper's inner groups are out of date too.
+        `without_hyperparameters` explains the other keys that it adds.
         """
+        is_warm_start, fresh = "source_groups" in stored, self.optimizer.state_dict()
+        if is_warm_start and (reason := self._why_unsuited(stored, fresh)):
+            return log.info(
+                "init.source: its state of the optimizer %s is left out, because %s.", stored["class"], reason
+            )
         if stored["class"] != (own := type(self.optimizer).__name__):
             raise UsageError(f"The stored optimizer is {stored['class']}, and its state does not suit {own}.")
-        if not is_standard(fresh := self.optimizer.state_dict()):
+        if not is_standard(fresh):
             rest = stored["rest"]
-            rest = with_own_hyperparameters(self.optimizer, rest) if stored.get("is_reconfigured") else rest
+            if stored.get("is_reconfigured"):
+                rest = optimizer_groups.with_own_hyperparameters(self.optimizer, rest)
             self.optimizer.load_state_dict(return_to_device(rest, self.device))
             return
+        if stored.get("expects_same_lr"):
+            optimizer_groups.warn_of_reset_rate(self.optimizer, stored["source_groups"])
         positions = self._positions(stored)
         state = {index: stored["state"][name] for name, index in positions.items()}
-        stored_groups = stored.get("groups") or counters(self.optimizer, stored.get("counters", []))
+        stored_groups = optimizer_groups.counters(self.optimizer, stored) if is_warm_start else stored.get("groups", [])
         groups = fresh["param_groups"]
         own_lrs = [group.get("lr") for group in groups]
         # torch moves each parameter's state to its device, but nothing else.
@@ -93,7 +103,20 @@ class OptimizerState:
         for name, index in positions.items():
             if stored.get("param_dtypes", {}).get(name) == str((param := self.params[index]).dtype):
                 _undo_cast(self.optimizer.state.get(param), state[index])
-        # A fused kernel walks a parameter and its state as flat memory, so both need one layout (channels-last, say).
+        if isinstance(self.optimizer, FUSABLE) or any(group.get("fused") for group in groups):
+            self._match_layouts()
+
+    def _why_unsuited(self, stored: dict[str, Any], fresh: Any) -> str | None:
+        if stored["class"] != (own := type(self.optimizer).__name__):
+            return f"this run has {own} in its place"
+        if not is_standard(fresh) and optimizer_groups.group_sizes(stored["rest"]) != optimizer_groups.group_sizes(
+            fresh
+        ):
+            return "it had other parameters"
+        return None
+
+    def _match_layouts(self) -> None:
+        """A fused kernel walks a parameter and its state as flat memory, so both need one layout, as channels-last."""
         for param, values in self.optimizer.state.items():
             for key, value in values.items() if isinstance(param, Tensor) else ():
                 if is_dense(value) and value.shape == param.shape and value.stride() != param.stride():
@@ -102,12 +125,12 @@ class OptimizerState:
     def _positions(self, stored: dict[str, Any]) -> dict[str, int]:
         """The position of each stored state's parameter, in the stored order. Those that have none are left out."""
         # Freezing parameters in a warm start moves the others, so a name in the loss or task goes before a number.
-        renamed = stored.get("aux_names", {})
-        own_renamed = self.aux_names if renamed else {}  # An older checkpoint has only the numbers.
-        own = {own_renamed.get(name, name): index for index, name in self.names.items()}
+        aux_names = stored.get("aux_names", {})
+        own_aux_names = self.aux_names if aux_names else {}  # An older checkpoint has only the numbers.
+        own = {own_aux_names.get(name, name): index for index, name in self.names.items()}
         found = {}
         for key, values in stored["state"].items():
-            if (name := renamed.get(key, key)) in own:
+            if (name := aux_names.get(key, key)) in own:
                 if self._fits(values, self.params[own[name]]):
                     found[key] = own[name]
                 else:
@@ -121,7 +144,7 @@ class OptimizerState:
 
     def _fits(self, values: dict[str, Any], param: Tensor) -> bool:
         """The fused kernels of these classes do not check shapes, and would read past the end of their state."""
-        if type(self.optimizer) not in (SGD, Adam, AdamW) or not isinstance(values, dict):
+        if type(self.optimizer) not in FUSABLE or not isinstance(values, dict):
             return True
         moments = (values.get(key) for key in ("exp_avg", "momentum_buffer"))
         return all(moment is None or moment.shape == param.shape for moment in moments)

@@ -51,6 +51,26 @@ class Two(torch.optim.Optimizer):
             inner.load_state_dict(inner_state)
         self.param_groups = [group for inner in self.inner for group in inner.param_groups]
 
+class Counting(torch.optim.Optimizer):
+    def __init__(self, params, lr, weight_decay):
+        super().__init__(params, {"lr": lr, "k": 0, "shrink": 1 - weight_decay})
+    def step(self):
+        for group in self.param_groups:
+            group["k"] += 1
+
+class Phases:
+    def __init__(self, a, kind=None):
+        self.a = a | ({"_target_": kind} if kind else {})
+    def phases(self, model):
+        from runner import Phase
+        params = list(model.parameters())
+        return [Phase("a", self.loss, params[:2], optimizer=self.a), Phase("b", self.loss, params[2:])]
+    def loss(self, model, batch):
+        return nn.functional.cross_entropy(model(batch), batch["target"])
+
+def decay_phase(run):
+    run.optimizers["b"].param_groups[0]["lr"] *= 0.1
+
 class Versioned(nn.Sequential):
     _version = 2
     def __init__(self):
@@ -61,6 +81,8 @@ class Versioned(nn.Sequential):
 """
 DECAYING = [*SMALL, "scheduler.lr=null", "callbacks=[{_target_:mine.decay,event:after_epoch}]"]
 CENTRES = [*SMALL, "loss={_target_:mine.Centres}"]
+TWO = ["optimizer._target_=mine.Two", "optimizer.weight_decay=0.01"]
+PHASES = [*SMALL, "task=custom", "task._target_=mine.Phases", "+task.a={weight_decay:0.01}"]
 VERSIONED = [*SMALL[2:], "model._target_=mine.Versioned"]
 
 
@@ -88,13 +110,53 @@ def test_a_branch_says_that_it_does_not_take_a_learning_rate_that_a_callback_has
 
 @pytest.mark.parametrize(("key", "value"), [("weight_decay", 5.0), ("lr", 1e-5)])
 def test_a_wrappers_inner_optimizers_keep_their_state_and_get_the_branchs_hyperparameters(key, value):
-    job = [*SMALL, "optimizer._target_=mine.Two", "optimizer.weight_decay=0.01", "scheduler.lr=null"]
+    job = [*SMALL, *TWO, "scheduler.lr=null"]
     source = train(*job)
     assert_same_weights(train(*job, *branch(source, 10)), source)
     child = train(*job, f"optimizer.{key}={value}", *branch(source, 10))
     for inner in state_at_step(child["dir"], 10)["optimizer"]["main"]["rest"]["inner"]:
         (group,) = inner["param_groups"]
         assert (group[key], group["k"], inner["state"][0]["step"]) == (value, 10, 10)
+
+
+def test_a_branch_also_says_so_of_the_learning_rate_of_a_phase(caplog):
+    job = [
+        *PHASES,
+        "scheduler.lr=null",
+        "optimizer.lr=0.01",
+        "callbacks=[{_target_:mine.decay_phase,event:after_epoch}]",
+    ]
+    train(*job, *branch(train(*job), 15))
+    assert caplog.text.count("its learning rate was 0.001, and this run starts with the config's 0.01") == 1
+
+
+@pytest.mark.parametrize("change", ["optimizer.weight_decay=0.5", "optimizer.groups=[{name:h,match:head,lr:0.1}]"])
+def test_counters_are_taken_under_other_arguments_and_derived_values_are_not(change):
+    job = [*SMALL, "optimizer=custom", "optimizer._target_=mine.Counting", "optimizer.lr=0.1"]
+    job += ["+optimizer.weight_decay=0.25"]
+    child = train(*job, change, *branch(train(*job), 10))
+    groups = state_at_step(child["dir"], 10)["optimizer"]["main"]["groups"]
+    assert {(group["k"], group["shrink"]) for group in groups} == {(10, 0.5 if "decay" in change else 0.75)}
+
+
+def test_a_wrapper_in_a_phase_gets_the_tasks_new_arguments():
+    job = [*PHASES, *TWO, "scheduler.lr=null"]
+    child = train(*job, "task.a.weight_decay=5", *branch(train(*job), 10))
+    inner = state_at_step(child["dir"], 10)["optimizer"]["a"]["rest"]["inner"][0]
+    assert (inner["param_groups"][0]["weight_decay"], inner["state"][0]["step"]) == (5, 10)
+
+
+@pytest.mark.parametrize(
+    ("job", "change", "note"),
+    [
+        (PHASES, "+task.kind=torch.optim.Adamax", "AdamW is left out, because this run has Adamax"),
+        ([*SMALL, *TWO], "init.freeze=[hidden]", "Two is left out, because it had other"),
+    ],
+)
+def test_an_optimizer_that_cannot_take_its_sources_state_starts_afresh(caplog, job, change, note):
+    caplog.set_level("INFO", "runner")
+    assert train(*job, change, *branch(train(*job), 10))["status"] == "finished"
+    assert caplog.text.count(note) == 1
 
 
 @pytest.mark.parametrize("frozen", ["hidden", "head.bias"])

@@ -113,3 +113,15 @@ def test_state_follows_a_parameter_whose_own_dtype_has_changed():
     (old, source), (new, optimizer) = stepped(torch.float64), stepped(torch.bfloat16)
     OptimizerState(optimizer, new).load_state_dict(OptimizerState(source, old).state_dict())
     assert optimizer.state[new.bias]["exp_avg"].dtype == torch.bfloat16
+
+
+def test_a_state_that_is_contiguous_beside_a_channels_last_weight_stays_so():
+    class Flat(torch.optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {"lr": 0.1})
+
+    module = torch.nn.Conv2d(2, 2, 3).to(memory_format=torch.channels_last)
+    one, other = (Flat(module.parameters()) for _ in range(2))
+    one.state[module.weight]["moment"] = torch.ones(module.weight.shape)
+    OptimizerState(other, module).load_state_dict(OptimizerState(one, module).state_dict())
+    assert other.state[module.weight]["moment"].is_contiguous()
