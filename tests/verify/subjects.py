@@ -341,4 +341,4 @@ class LazyTeacher:
 class BreaksOnLoad(torch.optim.SGD):
     def load_state_dict(self, state):
         super().load_state_dict(state)
-        self.register_step_pre_hook(lambda *_: 1 / 0)
+        self.__class__ = type("BreaksOnLoad", (torch.optim.SGD,), {"step": lambda _: 1 / 0})
