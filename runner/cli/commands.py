@@ -47,7 +47,7 @@ def _open_model(flags: argparse.Namespace) -> tuple["StoredModel", "Predictor"]:
     from runner.data.devices import choose_device
     from runner.model.stored import StoredModel
 
-    if other := next((path for path in flags.data if os.path.isfile(RunDirectory(path).provenance)), None):
+    if other := next((path for path in flags.data if _is_a_run(path)), None):
         raise UsageError(f"RUN: both {flags.run} and {other} are runs. Name one; `python -m runner list` shows them.")
     try:
         device = choose_device(flags.device)
@@ -56,6 +56,11 @@ def _open_model(flags: argparse.Namespace) -> tuple["StoredModel", "Predictor"]:
     with trusting_code(flags.trust_code):
         stored = StoredModel.read(flags.run, _model_at_step(flags, flags.device), stored_code=flags.stored_code)
         return stored, stored.build(device, trust_code=flags.trust_code, stored_code=flags.stored_code)
+
+
+def _is_a_run(path: str) -> bool:
+    run = RunDirectory(path)
+    return all(map(os.path.isfile, (run.config, run.provenance, run.result)))
 
 
 def _model_at_step(flags: argparse.Namespace, device: str = "auto") -> "ModelAtStep | None":

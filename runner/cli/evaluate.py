@@ -16,7 +16,7 @@ from runner.datasets.parts.files import fingerprint_paths
 from runner.datasets.registry import load_data, load_split
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
-from runner.model.input_changes import changed_inputs, warn_of_dataset_files
+from runner.model.input_changes import changed_inputs, warn_of_arguments, warn_of_dataset_files
 from runner.model.model import Model
 from runner.model.origin import Origin
 from runner.model.predictor import Predictor
@@ -52,6 +52,7 @@ def evaluate(
             raise UsageError(f"{stored.path} was trained without a test split. Name a FILE to score.")
         if data.first_examples:
             model.use_example(_with_seen_labels(data.example(), model.schema.target))
+        warn_of_arguments(predictor.code, stored.description, "task")
         task = build_task(stored.description["task"], model)
         for sentence in (lost := list(_lost_state(stored, {"loss": model.loss, "task": task}))):
             log.warning("%s", sentence)

@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.options import CustomOptions, DataOptions
 from runner.errors import UsageError
+from runner.rundir.other_inputs import OUTPUT_WORDS
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def for_file(options: CustomOptions, file: str, keys: list[str]) -> NewDataset |
     _, node = _test_dataset(options)
     paths, is_numpy = _file_arguments(node), _is_numpy(file)
     if is_numpy and (len(paths) != 1 or {name or keys[0] for name in open_arrays(file, "FILE")} >= set(keys)):
-        if len(paths) == 1 and os.path.splitext(str(node[paths[0]]))[1] == os.path.splitext(file)[1]:
+        if len(paths) == 1 and _has_same_suffix(node[paths[0]], file):
             log.warning(
                 "%s has the model's keys, so it is read as it is, without whatever %s does to its rows. "
                 "To have the dataset read it, write data.test.%s=%s in its place.",
@@ -70,7 +71,9 @@ def reused_options(options: CustomOptions, source: Any) -> dict[str, Any]:
     if isinstance(source, NewDataset):
         kept = {key: value for key, value in source.node.items() if key not in source.given}
     elif isinstance(source, str | os.PathLike) and len(paths := _file_arguments(node)) == 1:
-        kept = {key: value for key, value in node.items() if key != paths[0]}
+        is_read_as_it_is = not _has_same_suffix(node[paths[0]], source) and _is_numpy(os.fspath(source))
+        kept = {} if is_read_as_it_is else {key: value for key, value in node.items() if key != paths[0]}
+    kept = {key: value for key, value in kept.items() if OUTPUT_WORDS.isdisjoint(key.split("_"))}
     for name in reversed(part.split("/")):
         kept = {name: kept}
     return kept
@@ -86,6 +89,10 @@ def _test_dataset(options: CustomOptions) -> tuple[str, dict[str, Any]]:
 def _file_arguments(node: Mapping[str, Any]) -> list[str]:
     """Those that could take a FILE."""
     return ["path"] if "path" in node else [key for key in node if key.endswith("_path")]
+
+
+def _has_same_suffix(one: Any, other: Any) -> bool:
+    return os.path.splitext(str(one))[1] == os.path.splitext(other)[1]
 
 
 def _is_numpy(file: str) -> bool:

@@ -36,22 +36,28 @@ def leave_out(state: dict[str, Any], names: list[str], reason: str) -> None:
 def without_hyperparameters(optimizers: Mapping[str, Any], job: Job, run: RunDirectory) -> dict[str, Any]:
     """The source's optimizer states, as `OptimizerState` loads them under the new config's hyperparameters."""
     old, new = run.read_config_fast() or {}, job.raw
+
+    def differs(key: str) -> bool:
+        return key in old and bool(config_diff({key: old[key]}, {key: new.get(key)}))
+
     # A phase may give its optimizer arguments, which then come from the task's config and code.
     has_phases = any(name.partition("/")[0] != MAIN_PHASE for name in optimizers)
-    groups = ["optimizer", "scheduler", *["task"] * has_phases]
-    is_reconfigured = any(config_diff({key: old[key]}, {key: new.get(key)}) for key in groups if key in old)
-    is_reconfigured = is_reconfigured or (has_phases and bool(_changed_code(job, run)))
-    then, now = ((config.get("optimizer") or {}) | {"lr": None} for config in (old, new))
-    notes = {
-        # If so, all that is no hyperparameter is taken from the groups. Otherwise only their counters are.
-        "has_same_arguments": canonical(then) == canonical(now),
-        # If so, a wrapper's inner optimizers get their hyperparameters from this run too.
-        "is_reconfigured": is_reconfigured,
-        # Without a schedule, a learning rate that is not the config's has probably been set by a callback.
-        "expects_same_lr": bool(old and not is_reconfigured and job.config.callbacks and not job.config.scheduler),
-    }
+    phases_differ = has_phases and (differs("task") or bool(_changed_code(job, run)))
+    is_reconfigured = differs("optimizer") or differs("scheduler") or phases_differ
+    then, now = (canonical((config.get("optimizer") or {}) | {"lr": None}) for config in (old, new))
     return {
-        name: saved | notes | {"groups": [], "source_groups": saved["groups"]} for name, saved in optimizers.items()
+        name: saved
+        | {
+            "groups": [],
+            "source_groups": saved["groups"],
+            # If so, all that is no hyperparameter is taken from the groups. Otherwise only their known counters are.
+            "has_same_arguments": then == now and not (phases_differ and "counter_keys" in saved),
+            # If so, a wrapper's inner optimizers get their hyperparameters from this run too.
+            "is_reconfigured": is_reconfigured,
+            # Without a schedule, a learning rate that is not the config's has probably been set by a callback.
+            "expects_same_lr": bool(old and not is_reconfigured and job.config.callbacks and not job.config.scheduler),
+        }
+        for name, saved in optimizers.items()
     }
 
 

@@ -22,7 +22,7 @@ from runner.datasets.registry import read_inputs
 from runner.errors import RunError, UsageError, explain_write_errors
 from runner.model.dry_run import dry_run_mode
 from runner.model.generation import continue_text
-from runner.model.input_changes import warn_of_dataset_files
+from runner.model.input_changes import warn_of_arguments, warn_of_dataset_files
 from runner.model.model import Model
 from runner.model.model_code import ModelCode
 from runner.model.predict_step import has_predict_step, predict_by_task
@@ -99,6 +99,7 @@ class Predictor:
                 prompts = table.column(0).to_pylist()
                 return [{"prediction": continue_text(model, model.module, prompt)} for prompt in prompts], table
             if has_predict_step(task := self.description["task"]):
+                warn_of_arguments(self.code, self.description, "task")
                 loader = Loader(split, self._batch_size(), device=model.device, shuffle=False)
                 return predict_by_task(task, model, loader), table
             output = _joined(list(self._outputs(split)))

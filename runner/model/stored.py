@@ -15,7 +15,7 @@ from runner.mirror.reading import BEST_WEIGHTS, local_path
 from runner.model.description import describe_model, named_code
 from runner.model.export_file import is_export, read_export, write_export
 from runner.model.frozen_source import FrozenSource
-from runner.model.input_changes import warn_of_model_files
+from runner.model.input_changes import warn_of_arguments
 from runner.model.model import build_model
 from runner.model.model_code import ModelCode
 from runner.model.options import parse_model
@@ -79,7 +79,7 @@ class StoredModel:
             )
         require_trust(self.path, names, stored_code=stored_code)
         code.warn_of_changes(unimported=list(imports.named_code(description["task"])))  # `predict` goes without it.
-        warn_of_model_files(code, description)
+        warn_of_arguments(code, description, "model", "loss")
         with code.running(), fork_rng(torch.device("cpu")):
             schema, options = Schema.from_dict(description["schema"]), parse_model(description["model"])
             if self.origin and self.origin.seed is not None:
@@ -151,7 +151,7 @@ def export(
     names = named_code(stored.description)
     code = ModelCode(source, names, stored.origin, stored_code)
     code.warn_of_changes(unimported=names)
-    warn_of_model_files(code, stored.description)
+    warn_of_arguments(code, stored.description, "model", "loss")
     if LOOKUP in names:
         log.info("The run was given Python objects. If the model is one, the export opens only where that was passed.")
     elif names:

@@ -79,12 +79,11 @@ def _named_files(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _read_files(config: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
-    """The `path` and `paths` arguments of the task and the collate function, and a dataset's `paths`."""
-    for group in "task", "data":
+    """The task's `path` and `paths` arguments, and a dataset's `paths`."""
+    for group, endings in ("task", ("path", "paths")), ("data", ("paths",)):
         for where, node in walk_mappings(config.get(group), group):
-            is_dataset = group == "data" and not where.startswith("data.collate")
             for key, value in node.items():
-                if _names_an_input(key, ("paths",) if is_dataset else ("path", "paths")):
+                if _names_an_input(key, endings):
                     values = value if isinstance(value, list) else [value]
                     yield f"{where}.{key}", [path for path in values if isinstance(path, str)]
 

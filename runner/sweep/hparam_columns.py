@@ -79,8 +79,9 @@ def _determines(causes: Sequence[Hashable], effects: Sequence[Hashable]) -> bool
 
 def _may_be_source(name: str, source: list[Any], key: str, column: list[Any]) -> bool:
     """Runs are averaged over a seed and its copies. Two small numbers are easily equal to two seeds by chance."""
-    is_two_seeds = name.endswith("seed") and len(set(map(repr, source))) < 3
-    return not is_two_seeds or bool(re.search("seed|rand|rng", f"{key} {column[0]}"))
+    is_two_seeds = name.endswith("seed") and len({*map(repr, source)}) < 3
+    is_two_small_seeds = is_two_seeds and all(seed in range(10) for seed in source)
+    return not is_two_small_seeds or bool(re.search("seed|rand|rng", f"{key} {column[0]}", re.IGNORECASE))
 
 
 def _copies_a_column(column: list[Any], sources: list[list[Any]], options: Sequence[Hashable]) -> bool:

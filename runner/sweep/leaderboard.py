@@ -118,7 +118,7 @@ class Leaderboard:
         if names := sorted(
             {name for entry in scored if entry.version.is_comparable for name in entry.version.rewritten}
         ):
-            return f"{list_first_few(names)} changed before a run had finished. That is no harm if it only writes there"
+            return f"{list_first_few(names)} changed during a run. That does no harm if the task only writes there"
         return None
 
     def _label_cells(self, entry: Entry) -> list[str]:
@@ -174,7 +174,9 @@ class Leaderboard:
             rerun = _stored_config_arguments(best)
         predict = ["predict", best.location, "FILE", "--out", "predictions.csv"]
         own = {key: row[key] for key in HASH_COLUMNS if row.get(key)}
-        differing = [key for key in own if any(other[key] not in ("", own[key]) for other in all_rows)]
+        alike = [other for other in all_rows if all(other[key] == row[key] for key in row.keys() - {"key_order"})]
+        rivals = dict.fromkeys(own, all_rows) | {"key_order": alike}  # Other configs may well have another order.
+        differing = [key for key in own if any(other[key] not in ("", own[key]) for other in rivals[key])]
         note, copy = "", RunDirectory(best.path).code
         if differing or not best.version.is_comparable:
             # Under `auto`, it could be refused, or print another version's result.

@@ -27,27 +27,32 @@ def group_values(optimizer: Optimizer) -> list[dict[str, Any]]:
     return [{key: _as_number(group[key]) for key in group.keys() - skipped} for group in optimizer.param_groups]
 
 
-def counter_keys(optimizer: Optimizer, initial: list[dict[str, Any]]) -> list[str]:
-    """The keys whose numbers training has changed, since `group_values` gave the `initial` ones."""
+def counter_keys(optimizer: Optimizer, initial: list[dict[str, Any]]) -> list[str] | None:
+    """The keys whose numbers are no longer the `initial` ones of `group_values`. None if the groups have no numbers."""
     pairs = zip(group_values(optimizer), initial, strict=False)
-    changed = {key for now, then in pairs for key, value in now.items() if value not in (None, then.get(key))}
-    return sorted(changed, key=str)
+    numbers = [(key, value, then.get(key)) for now, then in pairs for key, value in now.items() if value is not None]
+    return sorted({key for key, value, first in numbers if value != first}, key=str) if numbers else None
 
 
 def counters(optimizer: Optimizer, stored: dict[str, Any]) -> list[dict[str, Any]]:
     """For each of its groups, the stored values that are no hyperparameters, as a schedule-free optimizer has."""
-    by_name = {group.get("name"): group for group in stored["source_groups"]}
-    groups = [by_name.get(group.get("name"), {}) for group in optimizer.param_groups]
+    groups = _by_name(optimizer, stored["source_groups"])
     if stored["has_same_arguments"]:
         hyperparameters = _hyperparameters(optimizer)
         return [{key: value for key, value in group.items() if key not in hyperparameters} for group in groups]
     # A value that training has not changed may be derived from the source's arguments. A new group counts as the first.
-    groups = [group or next(iter(by_name.values()), {}) for group in groups]
+    groups = [group or next(iter(stored["source_groups"]), {}) for group in groups]
+    if "counter_keys" not in stored and (differing := counter_keys(optimizer, groups)):
+        log.warning(
+            "init.source: its optimizer's %s cannot be taken, since its checkpoint does not say whether those are "
+            "counters. If they are, its other state does harm without them: leave optimizer out of init.parts.",
+            ", ".join(differing),
+        )
     return [{key: group[key] for key in stored.get("counter_keys", ()) if key in group} for group in groups]
 
 
 def warn_of_reset_rate(optimizer: Optimizer, stored_groups: list[dict[str, Any]]) -> None:
-    for group, stored in zip(optimizer.param_groups, stored_groups, strict=False):
+    for group, stored in zip(optimizer.param_groups, _by_name(optimizer, stored_groups), strict=True):
         then, now = _as_number(stored.get("lr")), _as_number(group.get("lr"))
         if then is not None and now is not None and not math.isclose(then, now, rel_tol=1e-6):
             return log.warning(
@@ -81,6 +86,12 @@ def with_own_hyperparameters(wrapper: Optimizer, stored: Any) -> Any:
         return then
 
     return merge(stored, wrapper.state_dict())
+
+
+def _by_name(optimizer: Optimizer, stored_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For each of its groups, the stored one of that name, or an empty one."""
+    found = {group.get("name"): group for group in stored_groups}
+    return [found.get(group.get("name"), {}) for group in optimizer.param_groups]
 
 
 def _hyperparameters(optimizer: Optimizer) -> set[str]:

@@ -48,19 +48,20 @@ class OptimizerState:
             # Some optimizers, such as MADGRAD, keep a counter beside the parameters' states, under a key of their own.
             "shared": {key: values for key, values in state.items() if key not in self.names},
             "aux_names": self.aux_names,
-            "counter_keys": optimizer_groups.counter_keys(self.optimizer, self._initial_values),
             "param_dtypes": {
                 self.names[index]: str(self.params[index].dtype)
                 for index, values in by_position.items()
                 if _has_other_dtype(values, self.params[index])
             },
         }
+        counter_keys = optimizer_groups.counter_keys(self.optimizer, self._initial_values)
         return {
             "class": type(self.optimizer).__name__,
             "state": {self.names[index]: values for index, values in by_position.items()},
             "groups": [{k: v for k, v in group.items() if k not in _UNSAVED_GROUP_KEYS} for group in groups],
             "rest": rest,
             **{key: value for key, value in optional.items() if value},
+            **({} if counter_keys is None else {"counter_keys": counter_keys}),
         }
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:

@@ -139,6 +139,29 @@ def test_counters_are_taken_under_other_arguments_and_derived_values_are_not(cha
     assert {(group["k"], group["shrink"]) for group in groups} == {(10, 0.5 if "decay" in change else 0.75)}
 
 
+def test_a_value_that_is_derived_from_a_phases_argument_is_not_taken():
+    job = [*PHASES, "optimizer=custom", "optimizer._target_=mine.Counting", "optimizer.lr=0.1"]
+    job += ["+optimizer.weight_decay=0"]
+    child = train(*job, "task.a.weight_decay=0.5", *branch(train(*job), 10))
+    (group,) = state_at_step(child["dir"], 10)["optimizer"]["a"]["groups"]
+    assert (group["k"], group["shrink"]) == (10, 0.5)
+
+
+def test_a_checkpoint_that_does_not_name_its_counters_gets_a_warning(caplog, monkeypatch):
+    job = [*SMALL, "optimizer=custom", "optimizer._target_=mine.Counting", "optimizer.lr=0.1"]
+    with monkeypatch.context() as patch:
+        patch.setattr("runner.train.optimizer_groups.counter_keys", lambda *_: None)
+        source = train(*job, "+optimizer.weight_decay=0")
+    train(*job, "+optimizer.weight_decay=0.0000001", *branch(source, 30), "train.epochs=4")
+    assert "its optimizer's k, shrink cannot be taken" in caplog.text
+
+
+def test_groups_are_compared_by_name_when_freezing_removes_one(caplog):
+    job = [*DECAYING, "optimizer.lr=0.01", "optimizer.groups=[{name:h,match:head,lr:0.1}]"]
+    train(*job, "init.freeze=[hidden]", *branch(train(*job), 5))
+    assert "its learning rate" not in caplog.text
+
+
 def test_a_wrapper_in_a_phase_gets_the_tasks_new_arguments():
     job = [*PHASES, *TWO, "scheduler.lr=null"]
     child = train(*job, "task.a.weight_decay=5", *branch(train(*job), 10))

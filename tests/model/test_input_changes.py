@@ -16,27 +16,27 @@ import json, pathlib, torch
 def read(path):
     return json.loads(pathlib.Path(path).read_text())
 
-def words(path, vocab_path):
+def words(path, vocab_path, images_path, cache_path):
     return [(torch.eye(2)[read(vocab_path)[word]], int(word == "b")) for word in read(path)]
 
 def net(scale_path):
     return torch.nn.Linear(2, 2)
 
-def collate(examples, tokens_path):
-    return torch.utils.data.default_collate(examples)
+def task(model, batch, margin_path):
+    return torch.nn.functional.cross_entropy(model(batch["input"]), batch["target"])
 """
 JOB = [
     *["model=custom", "model._target_=mine.net", "+model.scale_path=scale.json", "train.max_steps=2"],
     *["data=custom", "data.train._target_=mine.words", "+data.train.path=train.json"],
-    "+data.train.vocab_path=vocab.json",
-    "++data.collate={_target_:mine.collate,_partial_:true,tokens_path:tokens.json}",
+    *["+data.train.vocab_path=vocab.json", "+data.train.images_path=images", "+data.train.cache_path=cache"],
+    *["task=custom", "task._target_=mine.task", "+task._partial_=true", "+task.margin_path=margin.json"],
 ]
 
 
 @pytest.fixture(params=["run", "export"])
 def model(request, cli):
     write({"mine.py": CODE, "train.json": str(["a", "b"] * 20).replace("'", '"'), "new.json": '["a", "b"]'})
-    write({"vocab.json": '{"a": 0, "b": 1}', "scale.json": "1", "tokens.json": "1"})
+    write({"vocab.json": '{"a": 0, "b": 1}', "scale.json": "1", "margin.json": "1", "images/a": "", "cache": ""})
     run = train(*JOB)["dir"]
     assert cli("export", run, "--out", "m.safetensors").status == 0
     return run if request.param == "run" else "m.safetensors"
@@ -49,15 +49,18 @@ def test_each_file_that_is_read_again_gets_a_warning(cli, model):
         ["predict", model, "new.json", "--out", "p.csv", "--trust-code"],
     ]
     assert [cli(*command).err for command in commands] == ["", "", ""]
-    write({"vocab.json": '{"a": 1, "b": 0}', "scale.json": "2", "tokens.json": "2"})
-    for outcome in (cli(*command) for command in commands):
+    write({"vocab.json": '{"a": 1, "b": 0}', "scale.json": "2", "margin.json": "2", "images/a": "2"})
+    for command in commands:
+        outcome = cli(*command)
+        assert ("margin.json (task.margin_path) has changed" in outcome.err) == (command[0] == "evaluate")
+        assert ("images/a has changed" in outcome.err) == Path(model).is_dir()
         assert outcome.status == 0
-        for name in "vocab.json", "scale.json (model.scale_path)", "tokens.json (data.collate.tokens_path)":
+        for name in "vocab.json", "scale.json (model.scale_path)":
             assert outcome.err.count(f"{name} has changed") == 1
 
 
 def test_a_file_that_is_named_anew_or_not_read_gets_none(cli, model, caplog):
-    write({"train.json": '["b", "a"]'})
+    write({"train.json": '["b", "a"]', "images/b": "", "cache": "more"})
     for new in "new.json", "train.json", "data.test.path=train.json":
         assert cli("evaluate", model, new, "--trust-code").err == ""
     write({"vocab.json": '{"a": 1, "b": 0}'})

@@ -120,6 +120,7 @@ def test_forks_that_differ_in_the_order_of_their_layers_are_kept_apart(cli):
         job = ["model=mine", "train.max_steps=2", "run.resume=fork"]
         runs += [runner.run([*job, f"seed={seed}"])["dir"] for seed in (0, 1)]
     assert (seed_counts(), len(set(column("key_order").values()))) == ([2, 2], 2)
+    assert "belongs to key_order" in list_runs("outputs")
     assert "model.layers has the order flat, act, hidden, head" in cli("diff", runs[0], runs[-1]).out
 
 
@@ -134,10 +135,10 @@ def test_runs_whose_datasets_file_was_replaced_before_they_finished_are_not_aver
     assert list_runs("outputs").count("a.npy") >= 2
 
 
-@pytest.mark.parametrize(("key", "counts"), [("bias", None), ("random_state", [2])])
-def test_a_value_that_equals_two_seeds_is_taken_for_a_copy_only_if_its_name_says_so(key, counts):
+@pytest.mark.parametrize(("key", "other", "counts"), [("bias", 1, None), ("SEED", 1, [2]), ("bias", 42, [2])])
+def test_a_value_that_equals_two_small_seeds_is_taken_for_a_copy_only_if_its_name_says_so(key, other, counts):
     write({"net.py": "from torch import nn\ndef net(**_): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))"})
-    for seed in 0, 1:
+    for seed in 0, other:
         write({"conf/model/mine.yaml": f"_target_: net.net\n{key}: {seed}"})
         runner.run(["model=mine", "train.max_steps=2", f"seed={seed}"])
     assert seed_counts() == counts
