@@ -19,6 +19,8 @@ UNSEEN = -100
 TARGET = "target"
 """The target's key in the batches of built-in sources."""
 LEFT_OUT = "left out"
+MISSING_IMAGES = "it names image files that are not there"
+"""One reason for which a column is left out."""
 SPLITS = ("train", "val", "test")
 
 

@@ -10,7 +10,7 @@ from runner.distributed.context import Distributed
 from runner.experiment.build import Components
 from runner.hazards import stale_nodes
 from runner.hazards.checksums import dense_checksums
-from runner.hazards.data_caches import clear_if_data_has_changed
+from runner.hazards.data_caches import clear_if_files_have_changed, fingerprints_of_files
 from runner.hazards.open_watch import OpenWatch
 from runner.hazards.unnamed_code import find_unnamed_code
 from runner.rundir.fingerprints import digest
@@ -21,9 +21,9 @@ from runner.train.runner import Runner
 
 def clear_stale_caches(job: Job, recorder: VersionRecorder | None, distributed: Distributed) -> None:
     """Every rank calls this before the data is read."""
-    if job.code and job.config.data.named_code():
-        fingerprints = distributed.run_on_rank_zero(lambda: recorder.fingerprints.data if recorder else {})
-        clear_if_data_has_changed(fingerprints, job.code)
+    if job.code and job.code.hashes:
+        fingerprints = distributed.run_on_rank_zero(lambda: fingerprints_of_files(recorder.version) if recorder else {})
+        clear_if_files_have_changed(fingerprints, job.code)
 
 
 def compare_nodes_before_build(job: Job, recorder: VersionRecorder | None, distributed: Distributed) -> list[str]:

@@ -90,8 +90,10 @@ class WarmStart:
             log.info("init.source: its state of best is left out, because scores may not compare: %s.", cause)
 
 
-def source_path(job: Job) -> Path:
-    path = local_path(job.config.init.source or "", state_at(job.config.init.step), "init.source")
+def source_path(job: Job, step: int | None = None) -> Path:
+    """Of a URL, this fetches what is needed for the state at `step`, or else at `init.step`."""
+    need = state_at(job.config.init.step if step is None else step)
+    path = local_path(job.config.init.source or "", need, "init.source")
     if not path.exists():
         raise UsageError(f"init.source: {path} does not exist. Give a run's directory, an export or a weights file.")
     return path

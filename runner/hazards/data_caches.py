@@ -1,24 +1,37 @@
-"""Emptying the user's `functools` caches when a data file has changed, since they outlive a run and do not notice."""
+"""Emptying the user's `functools` caches when a file has changed, since they outlive a run and do not notice."""
 
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from runner.rundir.other_inputs import is_first_weights
+from runner.rundir.version import Version
 from runner.user_code.snapshot import CodeSnapshot
 
-_fingerprints: dict[str, Any] = {}
-"""Those of the data that this process's runs have read with the user's code, by path."""
+_fingerprints: dict[Any, Any] = {}
+"""Those of the files that this process's runs have passed to the user's code."""
+_modules: set[str] = set()
+"""The user's modules that those runs have used. Any of them may have cached one of the files."""
 
 
-def clear_if_data_has_changed(fingerprints: Mapping[str, Any], code: CodeSnapshot) -> None:
+def clear_if_files_have_changed(fingerprints: Mapping[Any, Any], code: CodeSnapshot) -> None:
     has_changed = any(_fingerprints.get(path) not in (now, None) for path, now in fingerprints.items())
     _fingerprints.update(fingerprints)
-    if has_changed:
-        modules = [file.module for file in (code.files | code.late_files).values()]
-        for module in [*modules, *(["__main__"] if code.main_names else [])]:
-            for function in _cached_functions(module):
-                function.cache_clear()
+    _modules.update(file.module for file in (code.files | code.late_files).values())
+    _modules.update(["__main__"] if code.main_names else [])
+    for module in _modules if has_changed else ():
+        for function in _cached_functions(module):
+            function.cache_clear()
+
+
+def fingerprints_of_files(version: Version) -> dict[Any, Any]:
+    """Each kind of input is hashed in its own way, so the keys have the kind as well as the path."""
+    kinds = {"input": version.inputs, "file": version.read_files}
+    inputs = ((kind, key, item) for kind, items in kinds.items() for key, item in items.items())
+    return version.data | {
+        (kind, item["path"]): item["hash"] for kind, key, item in inputs if not is_first_weights(key)
+    }
 
 
 def _cached_functions(module: str) -> Iterator[Any]:

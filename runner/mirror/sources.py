@@ -1,4 +1,4 @@
-"""What is known of an `init.source` that may be a URL, short of downloading its weights."""
+"""What is known of an `init.source` that may be a URL, short of downloading a checkpoint."""
 
 import contextlib
 from collections.abc import Mapping
@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import RunError, UsageError
-from runner.mirror.reading import SUMMARY_ONLY, local_path
+from runner.mirror.reading import LAST_STATE, SUMMARY_ONLY, Need, local_path
 from runner.rundir.other_inputs import fingerprint_local_source
 from runner.urls import is_url
 
 
-def source_records(source: str) -> Path | None:
+def source_records(source: str, need: Need = SUMMARY_ONLY) -> Path | None:
     """The source, or a copy of its small files. None if it cannot be had, which a run that has begun can bear."""
     with contextlib.suppress(RunError, UsageError):
-        return local_path(source, SUMMARY_ONLY, "init.source")
+        return local_path(source, need, "init.source")
     return None
 
 
 def fingerprint_source(init: Mapping[str, Any]) -> dict[str, Any]:
     path = source_records(init["source"])
+    if path and is_url(init["source"]) and not path.exists():  # It is a weights file in a run, which has no manifest.
+        path = source_records(init["source"], LAST_STATE)
     return fingerprint_local_source(path, init, manifest_only=is_url(init["source"])) if path else {}

@@ -14,7 +14,7 @@ from runner.rundir.version_recorder import code_fingerprints, sources_of
 
 log = logging.getLogger(__name__)
 
-_KIND_NAMES = {"images": "data", "setting": "code", "file": "input", "argument": "config"}
+_KIND_NAMES = {"images": "data", "setting": "code", "file": "input", "model_file": "input", "argument": "config"}
 _FORK = "run.resume=fork trains a run for the present version beside it"
 _RESTART = "run.resume=restart moves the run aside and trains afresh"
 

@@ -67,6 +67,8 @@ class Sharing:
             record = donors.record_of(offer.run)
             if offer.step <= start or (sweep and sweep.restarts and record.get("sweep") != sweep.id):
                 continue
+            if checkpoint and donors.objection(self.directory, version):
+                return None  # A donor is compared with the present version, and this run began with another.
             reason = donors.objection(offer.run, version) or _difference(own["setting"], record["setting"])
             # The record is read again, in case the donor was resumed in some other way meanwhile.
             if not reason and (shared := self._read(offer, checkpoint)) and donors.record_of(offer.run) == record:

@@ -120,6 +120,22 @@ def test_a_source_that_has_gone_on_since_is_noticed_and_one_that_is_gone_is_not_
     assert cli(*child).status == 0
 
 
+def test_a_weights_file_in_a_source_that_has_gone_on_since_is_noticed(s3, cli):
+    train("a", s3.url, "run.pause_at=4")
+    child = on("b", None, f"init.source={only_run(s3.url).url}/weights/last.safetensors")
+    assert cli(*child).status == 0
+    assert "not what it was" not in cli(*child).err
+    train("a", s3.url)
+    assert "last.safetensors (init.source) has changed" in cli(*child).err
+
+
+def test_a_step_before_a_branch_comes_from_the_sources_checkpoint_of_that_step(s3, cli):
+    train("a", s3.url, "run.checkpoint.keep_every=4")
+    child = train("b", None, f"init.source={only_run(s3.url).url}", "init.step=8", "init.parts=all")
+    scored = cli("evaluate", child["dir"], "--step=4")
+    assert (scored.status, "replay" in scored.err.lower()) == (0, False)
+
+
 def test_code_that_a_run_in_a_store_names_runs_only_when_trusted(s3, cli):
     Path("net.py").write_text(NET)
     runner.run([*CUSTOM, "run.root=a", f"run.mirror={s3.url}"])

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.data.schema import LEFT_OUT, Column, Schema, abbreviate
+from runner.data.schema import LEFT_OUT, MISSING_IMAGES, Column, Schema, abbreviate
 from runner.datasets.images.conversion import SAMPLE_IMAGES, stored_ranges
 from runner.datasets.images.image_io import LazyImages, choose_shape, ranges_for_files
 from runner.datasets.options import TableOptions
@@ -77,7 +77,7 @@ class ColumnFitter:
                 values = take(table.arrow[name], self.sampled)
                 kind, reason = infer_type(name, table.arrow[name], self.train, values)
                 if kind == "image" and not _has_images(table, name):
-                    kind, reason = LEFT_OUT, "it names image files that are not there"
+                    kind, reason = LEFT_OUT, MISSING_IMAGES
                 if kind == INTEGER_CODE:
                     maxima[name] = pc.max(values).as_py()
             chosen[name] = kind, reason

@@ -1,0 +1,96 @@
+"""What a run takes from a cache, from another run or from its own earlier steps belongs to the present files."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import runner
+from runner.datasets.cache import cached_data
+from runner.datasets.options import parse_data
+from tests.editing import forget_imports, write
+from tests.resuming import SMALL, train
+from tests.runs import assert_same_run, directory
+
+pytestmark = pytest.mark.usefixtures("project")
+
+MINE = """
+import functools, pathlib, torch
+
+def read(path):
+    return float(pathlib.Path(path).read_text())
+
+cached = functools.cache(read)
+
+class Smooth:
+    def __init__(self, amount_path, cache=False):
+        self.amount = (cached if cache else read)(amount_path)
+    def __call__(self, output, target):
+        return torch.nn.functional.cross_entropy(output, target, label_smoothing=self.amount)
+
+def rows(path=None, paths=None):
+    x = torch.linspace(-1, 1, 60)[:, None]
+    return torch.utils.data.TensorDataset(x * cached(path or paths[0]), (x[:, 0] > 0).long())
+"""
+SMOOTH = [*SMALL, "loss={_target_:mine.Smooth,amount_path:n.txt}"]
+ROWS = ["train.max_steps=2", "data=custom", "data.train._target_=mine.rows"]
+
+
+@pytest.mark.parametrize(
+    "job", [[*SMOOTH, "+loss.cache=true"], [*ROWS, "+data.train.paths=[n.txt]"], [*ROWS, "+data.train.path=n.txt"]]
+)
+def test_a_cache_is_emptied_even_if_a_run_with_other_code_sees_the_change_first(job):
+    write({"mine.py": MINE, "other.py": MINE, "n.txt": "0.1"})
+    train(*job)
+    write({"n.txt": "0.9"})
+    train(*(override.replace("mine.", "other.") for override in job))
+    forked = train(*job, "run.resume=fork")
+    forget_imports()
+    assert forked["metrics"] == train(*job, "run.root=fresh")["metrics"]
+
+
+def test_a_resume_with_another_file_of_the_loss_belongs_to_neither_version(caplog):
+    write({"mine.py": MINE, "n.txt": "0.1"})
+    train(*SMOOTH, "run.pause_at=5")
+    write({"n.txt": "0.9"})
+    train(*SMOOTH, "run.pause_at=8")
+    assert [change["step"] for change in train(*SMOOTH)["changes"]] == [5]
+    write({"n.txt": "0.1"})
+    caplog.clear()
+    train(*SMOOTH)
+    assert "belong to no single version" in caplog.text
+    for more in "run.resume=fork", "train.epochs=4":
+        assert train(*SMOOTH, more)["metrics"] == train(*SMOOTH, more, "run.root=fresh")["metrics"]
+
+
+def test_a_paused_run_takes_no_steps_from_a_run_with_other_first_weights():
+    first, second = (directory(train(*SMALL, f"seed={seed}")) / "weights/best.safetensors" for seed in (1, 2))
+    job = [*SMALL, "init.source=w.safetensors"]
+    shutil.copy(first, "w.safetensors")
+    unbroken = train(*job, "run.root=fresh")
+    train(*job, "run.pause_at=5")
+    shutil.copy(second, "w.safetensors")
+    train(*job, "train.epochs=2")
+    assert_same_run(train(*job), unbroken)
+
+
+def test_the_data_cache_does_not_outlive_the_file_that_it_has_mapped():
+    np.save("x.npy", np.eye(20, dtype="f4"))
+    np.save("y.npy", np.arange(20) % 2)
+    options = parse_data({"kind": "arrays", "path": "x.npy", "target_path": "y.npy"})
+    first = cached_data(options, None, None)
+    assert cached_data(options, None, None) is first
+    Path(shutil.copy("x.npy", "backup.npy")).replace("x.npy")
+    assert cached_data(options, None, None) is not first
+
+
+def test_a_restart_finds_the_images_that_a_table_lacked_at_first():
+    images = pytest.importorskip("PIL.Image")
+    write({"t.csv": "pic,z,y\n" + "".join(f"{row}.png,{row / 7},{'ab'[row % 2]}\n" for row in range(40))})
+    job = ["data=table", "data.path=t.csv", "data.target=y", "train.max_steps=1"]
+    before = runner.load(train(*job)["dir"]).model.schema
+    for row in range(40):
+        images.new("L", (8, 8), row).save(f"{row}.png")
+    after = runner.load(train(*job, "run.resume=restart")["dir"]).model.schema
+    assert (before.columns[0].type, after.columns[0].type) == ("left out", "image")
