@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from runner.distributed.context import Distributed
 from runner.errors import Interrupted, RunError, UsageError
 from runner.mirror.head import checkpoint_steps
-from runner.mirror.reading import SUMMARY_ONLY, copy_of
+from runner.mirror.reading import MANIFESTS, copy_of
 from runner.mirror.remote import find_remote
 from runner.mirror.store import Store, open_store
 from runner.mirror.working_copy import WorkingCopy
@@ -41,7 +41,7 @@ class Mirror:
     def records_of(self, local: RunDirectory) -> RunDirectory:
         """Where to look up a run's version. The mirror's word counts, since a local copy that differs will give way."""
         found = self._at_start(lambda store: find_remote(store, local.id))
-        mirrored = RunDirectory(self._at_start(lambda _: copy_of(*found, SUMMARY_ONLY))) if found else local
+        mirrored = RunDirectory(self._at_start(lambda _: copy_of(*found, MANIFESTS))) if found else local
         return mirrored if mirrored.has_trained() or not local.path.is_dir() else local
 
     def has_ended(self, directory: RunDirectory) -> bool:

@@ -45,7 +45,7 @@ def _is_for_a_model(name: str) -> bool:
     return name in ("model.json", "metrics.jsonl") or name.startswith(("code/", "frozen/"))
 
 
-SUMMARY_ONLY = Need("summary", lambda name: name == "model.json" or name.endswith(f"/{MANIFEST}"))
+MANIFESTS = Need("summary", lambda name: name == "model.json" or name.endswith(f"/{MANIFEST}"))
 RECORDS = Need("summary", lambda name: False)
 CODE = Need("summary", lambda name: name.startswith("code/"))
 CURVES = Need("curves", lambda name: name == "metrics.jsonl" or name.startswith("tensorboard/"))
@@ -118,7 +118,7 @@ def _with_path(need: Need, inside: str, files: Files, url: str, where: str) -> N
     if inside and not any(map(is_inside, files)):
         saved = ", ".join(map(str, checkpoint_steps(files))) or "none"
         raise UsageError(f"{where}: the mirror has no {url}. The steps of its checkpoints are: {saved}.")
-    if not inside or need is SUMMARY_ONLY:
+    if not inside or need is MANIFESTS:
         return need
     return Need(need.name, lambda name: _is_for_a_model(name) or is_inside(name))
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import RunError, UsageError
-from runner.mirror.reading import LAST_STATE, SUMMARY_ONLY, Need, local_path
+from runner.mirror.reading import LAST_STATE, MANIFESTS, Need, local_path
 from runner.rundir.other_inputs import fingerprint_local_source
 from runner.urls import is_url
 
 
-def source_records(source: str, need: Need = SUMMARY_ONLY) -> Path | None:
+def source_records(source: str, need: Need = MANIFESTS) -> Path | None:
     """The source, or a copy of its small files. None if it cannot be had, which a run that has begun can bear."""
     with contextlib.suppress(RunError, UsageError):
         return local_path(source, need, "init.source")

@@ -16,7 +16,7 @@ from runner.mirror.lease import Lease
 from runner.mirror.snapshot import Snapshot, Stamp
 from runner.mirror.store import StoreError
 from runner.mirror.threads import map_in_threads
-from runner.state.manifest import MANIFEST
+from runner.state.manifest import MANIFEST, checkpoint_name
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ class Uploader:
         return kept, {name for name in snapshot.files if name not in kept and step_of(name) in uploaded}
 
     def _has_same_manifest(self, snapshot: Snapshot, step: int) -> bool:
-        name = f"checkpoints/step-{step:09d}/{MANIFEST}"
+        name = f"checkpoints/{checkpoint_name(step)}/{MANIFEST}"
         try:
             content = snapshot.read(name, 0, snapshot.files[name].size)
         except (KeyError, OSError):

@@ -34,6 +34,7 @@ from runner.rundir.json_files import AnyPath
 from runner.signals import deferring_stop_signals
 from runner.state.broadcast import read_all
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints
+from runner.train.ema import copy_average
 from runner.train.runner import Runner
 from runner.user_code.import_hook import importing_from
 from runner.user_code.snapshot import CodeSnapshot
@@ -74,9 +75,8 @@ def model_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> Mo
     plan = plan_replay(RunDirectory(os.path.expanduser(run_directory)), step)
     state = _state_in_this_process(plan, device)
     weights, best = state["model"], state["best"]
-    if (ema := state.get("ema")) and ema["mass"] > 0:
-        for name, biased in ema["sums"].items():
-            weights[name].copy_(biased / ema["mass"][0])  # This is in place, so that tied weights stay tied.
+    if ema := state.get("ema"):
+        copy_average(ema, weights)
     return ModelAtStep(weights, best.get("scheduled" if best["step"] == step else "scheduled_last"), plan.run)
 
 

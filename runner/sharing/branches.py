@@ -10,7 +10,7 @@ from pathlib import Path
 
 from runner import atomic
 from runner.rundir.directory import RunDirectory
-from runner.state.manifest import MANIFEST
+from runner.state.manifest import MANIFEST, checkpoint_name
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def keep_branch(run: RunDirectory, step: int) -> None:
         return
     temporary = run.checkpoints / f".saving-{step}-{uuid.uuid4().hex}"  # The next save removes what a kill leaves.
     try:
-        shutil.copytree(run.checkpoints / f"step-{step:09d}", temporary, copy_function=_link_or_copy)
+        shutil.copytree(run.checkpoints / checkpoint_name(step), temporary, copy_function=_link_or_copy)
         atomic.move(temporary, path)
     except OSError as error:
         shutil.rmtree(temporary, ignore_errors=True)

@@ -24,6 +24,7 @@ from runner.state.manifest import (
     MANIFEST,
     DamagedCheckpoint,
     FileEntry,
+    checkpoint_name,
     verify,
     write_file,
     write_manifest,
@@ -152,7 +153,7 @@ class Checkpoints:
         return path
 
     def _path(self, step: int) -> Path:
-        return self.directory / f"step-{step:09d}"
+        return self.directory / checkpoint_name(step)
 
     def _mark_incomplete(self, step: int) -> None:
         (self.directory / f".incomplete-{step}").touch()

@@ -56,3 +56,9 @@ class EMA:
         self.bias_correction.copy_(state["mass"])
         for name, biased in self.biased.items():
             biased.copy_(state["sums"][name])
+
+
+def copy_average(state: dict[str, Any], weights: dict[str, Any]) -> None:
+    """Put the average in an EMA's stored state into these weights. This is in place, so tied weights stay tied."""
+    for name, biased in state["sums"].items() if state["mass"] > 0 else ():
+        weights[name].copy_(biased / state["mass"][0])

@@ -28,7 +28,7 @@ from runner.model.supervised import Supervised
 from runner.schedule.scheduler import ParamScheduler
 from runner.state.tensor_file import checksum
 from runner.train.runner import Runner
-from runner.verify.trace import Kind, Leaf, Snapshot
+from runner.verify.trace import Kind, Leaf, Leaves
 
 # A dataset may hold millions of rows, so large things are sampled.
 _MAX_ELEMENTS, _MAX_ITEMS, _MAX_DEPTH, _MAX_OBJECTS = 2**16, 1000, 24, 50_000
@@ -37,7 +37,7 @@ _HOLDS_USER_OBJECTS = ("runner.spec", "runner.model", "runner.datasets", "runner
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
-def snapshot(run: Runner, callbacks: Sequence[object], modules: Collection[str]) -> Snapshot:
+def snapshot(run: Runner, callbacks: Sequence[object], modules: Collection[str]) -> Leaves:
     """`callbacks` are the user's own, and `modules` names their modules, whose globals count too."""
     walk = _Walk({param: name for name, param in run.model.named_parameters()}, modules)
     task = run.validation.evaluator.task
@@ -72,7 +72,7 @@ def snapshot(run: Runner, callbacks: Sequence[object], modules: Collection[str])
 class _Walk:
     def __init__(self, param_names: dict[Any, str], modules: Collection[str]) -> None:
         self.param_names, self.modules = param_names, modules
-        self.leaves: Snapshot = {}
+        self.leaves: Leaves = {}
         self._seen: dict[int, object] = {}  # Each entry keeps its object alive, so that no id is reused.
 
     def add(self, part: str, root: str, value: object) -> None:

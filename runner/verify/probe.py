@@ -18,7 +18,7 @@ from runner.train.runner import Runner
 from runner.user_code.snapshot import CodeSnapshot
 from runner.verify.live_state import snapshot
 from runner.verify.plan import TIMED_STEPS, Plan, evaluation_seconds
-from runner.verify.trace import Snapshot, Trace
+from runner.verify.trace import Leaves, Trace
 
 _MIN_EVAL_BATCHES = 2
 
@@ -79,7 +79,7 @@ class Probe:
     def record_pause(self) -> None:
         self.trace.at_pause = self._snapshot()
 
-    def _snapshot(self) -> Snapshot:
+    def _snapshot(self) -> Leaves:
         callbacks = [
             item for item in self.run.callbacks.objects if getattr(item, "func", item) not in (self, shorten_intervals)
         ]

@@ -19,7 +19,7 @@ class Leaf(NamedTuple):
     """The name of the nearest class around it that is not torch's, if there is one."""
 
 
-Snapshot = dict[str, Leaf]
+Leaves = dict[str, Leaf]
 
 
 class Failure(NamedTuple):
@@ -47,8 +47,8 @@ class Trace:
     """The best weights and the result, once the run has finished."""
     batches: dict[int, list[str]] = field(default_factory=dict)
     generators: dict[int, str] = field(default_factory=dict)
-    at_start: Snapshot = field(default_factory=dict)
-    at_pause: Snapshot = field(default_factory=dict)
+    at_start: Leaves = field(default_factory=dict)
+    at_pause: Leaves = field(default_factory=dict)
     failure: Failure | None = None
 
 
