@@ -50,8 +50,7 @@ def _changes(run: RunDirectory, version: Version) -> list[str]:
     """All that would keep a run of the same config from being continued."""
     stored = Fingerprints.read(run)
     changes = version.changes_since(run, stored) if stored else []
-    # Continuing reads no first weights, and a model's file is often just that.
-    return [str(change) for change in changes if change.kind not in ("input", "model_file")]
+    return [str(change) for change in changes if change.kind != "input"]  # Continuing reads no first weights.
 
 
 def _edited(run: RunDirectory, version: Version) -> list[str]:

@@ -19,8 +19,6 @@ UNSEEN = -100
 TARGET = "target"
 """The target's key in the batches of built-in sources."""
 LEFT_OUT = "left out"
-MISSING_IMAGES = "it names image files that are not there"
-"""One reason for which a column is left out."""
 SPLITS = ("train", "val", "test")
 
 
@@ -257,6 +255,8 @@ class FittedData:
     """The files that the rows name, such as a table's images."""
     read_table_rows: Callable[[], Any] | None = None
     """For a table: reads its training rows again, as the file has them. Only a sampler needs that."""
+    missing_files: Sequence[str] = ()
+    """Some of the files for lack of which a column was left out."""
 
     @property
     def counts(self) -> dict[str, int | None]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from runner.data.schema import MISSING_IMAGES, FittedData, Schema
+from runner.data.schema import FittedData, Schema
 from runner.datasets.options import DataOptions
 from runner.datasets.parts.files import fingerprint_paths
 from runner.datasets.registry import load_data
@@ -25,12 +25,11 @@ def cached_data(
     source = (os.getcwd(), options, fingerprint, [os.stat(path).st_ino for path in _files_among(fingerprint)])
     for (cached_source, *fitted_with), data, images in _entries:
         fits = data.schema == schema if schema else fitted_with == [None, inherit]
+        fits = fits and not any(map(os.path.isfile, data.missing_files))
         if cached_source == source and fits and images == fingerprint_files(data.files):
             return data
     del _entries[: 1 - _MAX_ENTRIES]
     data = load_data(options, schema, inherit=inherit)
-    if any(column.detail == MISSING_IMAGES for column in data.schema.columns):
-        return data  # They may be there by the next run.
     # Data that changed while it was read is not what the fingerprint names, even if the change is undone later.
     if fingerprint_paths(options) == fingerprint:
         _entries.append(((source, schema, inherit), data, fingerprint_files(data.files)))

@@ -64,7 +64,7 @@ def attempt(
         components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)
-            hazards = hazard_checks.record_hazards(job, components, open_watch) if recorder else {}
+            hazards = hazard_checks.record_hazards(job, components, recorder, open_watch) if recorder else {}
             built = components.data, components.example, components.numerics, components.parallel
             sharing = Sharing(job, directory, runner, *built, hazards.get("unnamed_code"))
         cleanup.callback(runner.checkpointer.saver.close)

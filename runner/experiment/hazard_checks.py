@@ -11,6 +11,7 @@ from runner.experiment.build import Components
 from runner.hazards import stale_nodes
 from runner.hazards.checksums import dense_checksums
 from runner.hazards.data_caches import clear_if_files_have_changed, fingerprints_of_files
+from runner.hazards.model_files import changed_model_files
 from runner.hazards.open_watch import OpenWatch
 from runner.hazards.unnamed_code import find_unnamed_code
 from runner.rundir.fingerprints import digest
@@ -42,11 +43,15 @@ def compare_nodes_after_build(job: Job, components: Components, runner: Runner) 
     return stale_nodes.compare_after_build(pace, job.code, components.data.files, runner.distributed)
 
 
-def record_hazards(job: Job, components: Components, open_watch: OpenWatch | None) -> dict[str, Any]:
+def record_hazards(
+    job: Job, components: Components, recorder: VersionRecorder, open_watch: OpenWatch | None
+) -> dict[str, Any]:
     """What goes in this attempt's provenance, for hazards/history.py. It runs none of the user's code."""
     record: dict[str, Any] = {}
     if open_watch and (opened := open_watch.hashes()):
         record["opened_files"] = opened
+    if changed := changed_model_files(recorder.fingerprints, recorder.version):
+        record["changed_model_files"] = changed
     parts = [components.model.module, components.model.loss, components.task]
     objects = [*parts, *modules_in(parts), *_datasets_in(components.data.train.rows)]
     if job.code and (unnamed := find_unnamed_code(objects, job.code)):

@@ -26,11 +26,10 @@ def clear_if_files_have_changed(fingerprints: Mapping[Any, Any], code: CodeSnaps
 
 
 def fingerprints_of_files(version: Version) -> dict[Any, Any]:
-    """Each kind of input is hashed in its own way, so the keys have the kind as well as the path."""
-    kinds = {"input": version.inputs, "file": version.read_files}
-    inputs = ((kind, key, item) for kind, items in kinds.items() for key, item in items.items())
+    """Inputs are not all hashed alike, so those go by their config key as well as their path."""
+    inputs = version.inputs | version.read_files
     return version.data | {
-        (kind, item["path"]): item["hash"] for kind, key, item in inputs if not is_first_weights(key)
+        (key, item["path"]): item["hash"] for key, item in inputs.items() if not is_first_weights(key)
     }
 
 

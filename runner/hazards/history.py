@@ -3,6 +3,7 @@
 from typing import Any
 
 from runner.hazards.first_rows import warn_if_rows_differ
+from runner.hazards.model_files import recorded_model_files, warn_if_resumed_with_other_files
 from runner.hazards.opened_files import changed_files, warn_if_changed
 from runner.hazards.stale_nodes import recorded_differences, warn_if_nodes_differed
 from runner.hazards.unnamed_code import warn_if_edited
@@ -15,6 +16,7 @@ def warn_of_history(run: RunDirectory) -> None:
     attempts = _lasting_attempts(run)
     warn_if_edited(run, attempts)
     warn_if_changed(run, attempts)
+    warn_if_resumed_with_other_files(run, attempts)
     warn_if_nodes_differed(run, attempts)
     fingerprints = Fingerprints.read(run) if len(attempts) > 1 else None
     # A run that was resumed across a change of its code or data has a warning of its own.
@@ -31,6 +33,11 @@ def unversioned_hashes(run: RunDirectory) -> dict[str, str]:
     """Those of the files that the run's code opened by itself, and of the code that its config does not lead to."""
     records = (attempt.get(key) for attempt in _lasting_attempts(run) for key in ("opened_files", "unnamed_code"))
     return {name: value for record in records if isinstance(record, dict) for name, value in record.items()}
+
+
+def read_changed_model_files(run: RunDirectory) -> list[str]:
+    """The files of its model and loss that had other content when the run was resumed."""
+    return recorded_model_files(_lasting_attempts(run))
 
 
 def read_node_differences(run: RunDirectory) -> list[str]:

@@ -21,5 +21,6 @@ def source_records(source: str, need: Need = MANIFESTS) -> Path | None:
 def fingerprint_source(init: Mapping[str, Any]) -> dict[str, Any]:
     path = source_records(init["source"])
     if path and is_url(init["source"]) and not path.exists():  # It is a weights file in a run, which has no manifest.
-        path = source_records(init["source"], LAST_STATE)
+        found = fingerprint_local_source(path, init) if (path := source_records(init["source"], LAST_STATE)) else {}
+        return found and found | {"in_mirror": True}
     return fingerprint_local_source(path, init, manifest_only=is_url(init["source"])) if path else {}

@@ -36,7 +36,8 @@ def warn_of_dataset_files(code: ModelCode, description: Mapping[str, Any], sourc
     reused = reused_options(options, source)
     # A folder may have got the new rows' own files, so only a run's record of each file in it will do.
     then = (Fingerprints.read(RunDirectory(code.path)) or code.recorded).data
-    now = fingerprint_data([path for path in paths_in(reused) if os.path.normpath(path) in then])
+    paths = [path for path in map(os.path.normpath, paths_in(reused)) if path in then]
+    now = fingerprint_data([path for path in paths if isinstance(then[path], dict) or not _is_folder(path)])
     comparable = {path: value for path, value in now.items() if type(value) is type(then[path])}
     changes = [str(change) for change in differences("data", then, comparable) if change.how == "has changed"]
     _warn(code, changes + changed_inputs({"data": reused}, code.recorded))
@@ -48,3 +49,7 @@ def _warn(code: ModelCode, changes: list[str]) -> None:
             "The files are not what %s was trained with: %s. If your code reads them, restore them.",
             *(code.path, list_first_few(changes)),
         )
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(os.path.expanduser(path))

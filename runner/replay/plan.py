@@ -230,9 +230,8 @@ def _check_version(plan: ReplayPlan, job: Job, start: int) -> None:
             f"it was resumed across a change ({list_first_few(crossed)}), and the replay would start at step {start}"
         )
         raise plan.refusal(cause)
-    # Only a replay from the start needs what the first weights came from, and a model's file is often just that.
-    spared = ("input", "model_file") if plan.base else ()
-    changes = [change for change in version.changes_since(plan.run, stored) if change.kind not in spared]
+    # Only a replay from the start reads what the first weights came from.
+    changes = [change for change in version.changes_since(plan.run, stored) if change.kind != "input" or not plan.base]
     if changes:
         where = ", and start from the directory that the run was started from" * any(c.is_missing for c in changes)
         raise plan.refusal(f"{list_first_few(changes)} since it was trained", f"Undo the change{where}.")

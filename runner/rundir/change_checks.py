@@ -14,7 +14,7 @@ from runner.rundir.version_recorder import code_fingerprints, sources_of
 
 log = logging.getLogger(__name__)
 
-_KIND_NAMES = {"images": "data", "setting": "code", "file": "input", "model_file": "input", "argument": "config"}
+_KIND_NAMES = {"images": "data", "setting": "code", "file": "input", "argument": "config"}
 _FORK = "run.resume=fork trains a run for the present version beside it"
 _RESTART = "run.resume=restart moves the run aside and trains afresh"
 
@@ -67,7 +67,7 @@ def check_resume(directory: RunDirectory, version: Version, resume: str) -> list
             "%s Resuming, since the run may have written that itself; %s.", _summary(directory, changes), _RESTART
         )
     elif changes:
-        log.warning("%s The run goes on from what it started with. %s.", _summary(directory, changes), _FORK)
+        log.warning("%s The run goes on from its checkpoint. %s.", _summary(directory, changes), _FORK)
     _warn_if_mixed(directory, stored)
     _warn_if_unrecorded(directory, stored, version)
     return effective

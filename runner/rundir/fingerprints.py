@@ -10,12 +10,11 @@ from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json, write_json
 
-Kind: TypeAlias = Literal["code", "setting", "data", "images", "input", "model_file", "file", "config", "argument"]
+Kind: TypeAlias = Literal["code", "setting", "data", "images", "input", "file", "config", "argument"]
 """What has changed, apart from the code, the data and a table's images:
 
 - `setting`: a constant that the program sets in a module;
-- `input`: a source of the first weights;
-- `model_file`: a file that is passed to the user's model or loss, which every attempt constructs;
+- `input`: a source of the first weights, or a file that is passed to the user's model or loss and may be one;
 - `file`: one that is passed to the task or a dataset, and that the run may have written itself;
 - `config`: the order of a mapping's keys, where that order is known to matter;
 - `argument`: the order of the keys in an argument of the user's code.

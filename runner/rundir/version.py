@@ -13,7 +13,7 @@ from runner.rundir.fingerprints import Change, Fingerprints, Kind
 from runner.rundir.import_guard import is_in_a_run
 from runner.rundir.json_files import read_json
 from runner.rundir.key_order import order_changes
-from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files, input_keys, is_first_weights
+from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files, input_keys
 from runner.user_code.discovery import module_of
 from runner.user_code.live.main_definitions import DETAILS
 from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
@@ -68,8 +68,7 @@ class Version:
             if differs and not then.get("rewritten"):
                 steps = then.get("step"), now.get("step")
                 how = "was at step {} and is now at step {}".format(*steps) if len(set(steps)) > 1 else "has changed"
-                kind: Kind = "file" if key in self.read_files else "input" if is_first_weights(key) else "model_file"
-                changes.append(Change(kind, f"{then['path']} ({key})", how))
+                changes.append(Change("file" if key in self.read_files else "input", f"{then['path']} ({key})", how))
         return changes
 
 

@@ -12,7 +12,7 @@ from runner.rundir.file_hashes import fingerprint_data, fingerprint_files
 from runner.rundir.fingerprints import Change, Fingerprints
 from runner.rundir.json_files import write_json
 from runner.rundir.lock import RunLock
-from runner.rundir.other_inputs import fingerprint_read_files, is_first_weights
+from runner.rundir.other_inputs import fingerprint_read_files
 from runner.rundir.stored_code import store_code
 from runner.rundir.version import Version, late_files_now, list_first_few
 from runner.user_code.snapshot import MAIN_FILE, CodeSnapshot
@@ -32,9 +32,6 @@ class VersionRecorder:
         self._copied: dict[str, str] | None = None
         self.fingerprints = stored or Fingerprints({}, {}, inputs=version.inputs | version.read_files)
         self._mark_rewritten(version.read_files)
-        if any(change.kind == "model_file" for change in changes):
-            latest = {key: item for key, item in version.inputs.items() if not is_first_weights(key)}
-            self.fingerprints = replace(self.fingerprints, inputs=self.fingerprints.inputs | latest)
         code_changed = any(change.kind in ("code", "setting") for change in changes)
         if stored:
             version.code.late_files = late_files_now(stored, version.code) | version.code.late_files

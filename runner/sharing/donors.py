@@ -13,7 +13,7 @@ from typing import Any
 from runner import typed
 from runner.config import Job
 from runner.errors import UsageError
-from runner.hazards.history import changed_opened_files, read_node_differences
+from runner.hazards.history import changed_opened_files, read_changed_model_files, read_node_differences
 from runner.rundir.directory import RUN_NAME, RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.json_files import read_json, write_json
@@ -64,7 +64,7 @@ def objection(run: RunDirectory, version: Version) -> str | None:
         return "it was forced, or resumed with other code, files, callbacks or settings"
     if stored.extra_hashes is None and (version.code.extra_hashes or version.read_files):
         return "it is of an earlier release, which recorded less of its code and its inputs"
-    if files := changed_opened_files(run):
+    if files := changed_opened_files(run) or read_changed_model_files(run):
         return f"{files[0]} has changed"
     if differing := read_node_differences(run):
         return f"its nodes differed in {differing[0]}"

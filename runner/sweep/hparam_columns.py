@@ -1,6 +1,5 @@
 """Chooses the leaderboard's hyperparameter columns: the few config keys that tell the runs apart."""
 
-import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -35,8 +34,7 @@ def hparam_columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:
         if key not in overridden:
             if _determines(options, normalized):
                 continue
-            sources = [column for name, column in columns.items() if _may_be_source(name, column, key, values[key])]
-            if _determines(rows, normalized) and _copies_a_column(values[key], sources, options):
+            if _determines(rows, normalized) and _copies_a_column(values[key], columns.values(), options):
                 continue
         columns[key] = values[key]
         rows = [(*row, value) for row, value in zip(rows, normalized, strict=True)]
@@ -77,15 +75,9 @@ def _determines(causes: Sequence[Hashable], effects: Sequence[Hashable]) -> bool
     return len(set(zip(causes, effects, strict=True))) == len(set(causes))
 
 
-def _may_be_source(name: str, source: list[Any], key: str, column: list[Any]) -> bool:
-    """Runs are averaged over a seed and its copies. Two small numbers are easily equal to two seeds by chance."""
-    is_two_seeds = name.endswith("seed") and len({*map(repr, source)}) < 3
-    is_two_small_seeds = is_two_seeds and all(seed in range(10) for seed in source)
-    return not is_two_small_seeds or bool(re.search("seed|rand|rng", f"{key} {column[0]}", re.IGNORECASE))
-
-
-def _copies_a_column(column: list[Any], sources: list[list[Any]], options: Sequence[Hashable]) -> bool:
+def _copies_a_column(column: list[Any], sources: Iterable[list[Any]], options: Sequence[Hashable]) -> bool:
     """Whether, among the runs of each option, the column is constant or contains the value of a varying source."""
+    sources = list(sources)
     members = {option: [i for i, other in enumerate(options) if other == option] for option in set(options)}
 
     def varies(values: list[Any], indices: list[int]) -> bool:
@@ -99,7 +91,7 @@ def _copies_a_column(column: list[Any], sources: list[list[Any]], options: Seque
 
 
 def _contains(value: Any, part: Any) -> bool:
-    if value == part:
+    if value == part and isinstance(value, bool) == isinstance(part, bool):  # To Python, False and True are 0 and 1.
         return True
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return any(_contains(item, part) for item in inner)

@@ -198,7 +198,7 @@ class Search(Plan):
             mirror = examples[0].job.config.run.mirror
             return MirroredStudy(path, identity, mirror) if mirror else Study(path, identity)
 
-        hashes = {digest([version.code.hashes, version.data, version.inputs]) for version in versions}
+        hashes = {digest([version.code.hashes, version.data, _inputs_in_id(version)]) for version in versions}
         first, forked = study(metadata), metadata | {"versions": sorted(hashes)}
         # Versions that have the same hashes, such as those that differ in a late file, are numbered.
         for number in itertools.count():
@@ -245,3 +245,8 @@ class Search(Plan):
         if needs_update(trials := self.study.trials()):
             trials = self.study.update(add)
         return {key: trials[number]["values"][key] for key in self.space} if number < len(trials) else None
+
+
+def _inputs_in_id(version: Version) -> dict[str, Any]:
+    """Stored studies got their ids without the hash of a weights file in a mirrored run."""
+    return {key: item for key, item in version.inputs.items() if not item.get("in_mirror")}

@@ -50,18 +50,18 @@ def test_a_cache_is_emptied_even_if_a_run_with_other_code_sees_the_change_first(
     assert forked["metrics"] == train(*job, "run.root=fresh")["metrics"]
 
 
-def test_a_resume_with_another_file_of_the_loss_belongs_to_neither_version(caplog):
+def test_a_run_that_was_resumed_with_another_file_of_its_loss_warns_and_gives_no_steps(caplog):
     write({"mine.py": MINE, "n.txt": "0.1"})
     train(*SMOOTH, "run.pause_at=5")
-    write({"n.txt": "0.9"})
     train(*SMOOTH, "run.pause_at=8")
-    assert [change["step"] for change in train(*SMOOTH)["changes"]] == [5]
+    assert "was resumed after a change" not in caplog.text
+    write({"n.txt": "0.9"})
+    train(*SMOOTH)
     write({"n.txt": "0.1"})
     caplog.clear()
     train(*SMOOTH)
-    assert "belong to no single version" in caplog.text
-    for more in "run.resume=fork", "train.epochs=4":
-        assert train(*SMOOTH, more)["metrics"] == train(*SMOOTH, more, "run.root=fresh")["metrics"]
+    assert "was resumed after a change to n.txt (loss.amount_path)" in caplog.text
+    assert train(*SMOOTH, "train.epochs=4")["metrics"] == train(*SMOOTH, "train.epochs=4", "run.root=fresh")["metrics"]
 
 
 def test_a_paused_run_takes_no_steps_from_a_run_with_other_first_weights():

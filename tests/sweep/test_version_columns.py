@@ -135,11 +135,11 @@ def test_runs_whose_datasets_file_was_replaced_before_they_finished_are_not_aver
     assert list_runs("outputs").count("a.npy") >= 2
 
 
-@pytest.mark.parametrize(("key", "other", "counts"), [("bias", 1, None), ("SEED", 1, [2]), ("bias", 42, [2])])
-def test_a_value_that_equals_two_small_seeds_is_taken_for_a_copy_only_if_its_name_says_so(key, other, counts):
+@pytest.mark.parametrize(("values", "counts"), [(["false", "true"], None), (["${seed}"] * 2, [2])])
+def test_a_copy_of_the_seed_is_averaged_over_and_a_flag_is_no_such_copy(values, counts):
     write({"net.py": "from torch import nn\ndef net(**_): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))"})
-    for seed in 0, other:
-        write({"conf/model/mine.yaml": f"_target_: net.net\n{key}: {seed}"})
+    for seed, value in enumerate(values):
+        write({"conf/model/mine.yaml": f"_target_: net.net\nbias: {value}"})
         runner.run(["model=mine", "train.max_steps=2", f"seed={seed}"])
     assert seed_counts() == counts
 

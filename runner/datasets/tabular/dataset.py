@@ -43,11 +43,14 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
     held_out_paths = options.held_out_paths()
     warnings += find_leaking_parts(options.path, held_out_paths.values())
     parts = split_table(source, options, held_out_paths, notes, warnings)
+    missing: list[str] = []
     if schema is None:
         train = parts["train"]
         target = fit_target(next(iter(targets)), source.targets[train], inherited, notes)
         names = [name for name in table.arrow.column_names if name not in targets]
-        columns, vocabulary = ColumnFitter(table, train, options, notes).fit(names, declared, inherited)
+        fitter = ColumnFitter(table, train, options, notes)
+        columns, vocabulary = fitter.fit(names, declared, inherited)
+        missing = fitter.missing_images
         inputs = describe_inputs(table, columns, vocabulary)
         schema = Schema(inputs, target, columns, vocabulary, _describe_reading(table, columns, targets))
         notes += _find_missing_codes(table, train, schema)
@@ -58,7 +61,16 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
     images = (column for split in splits.values() for column in split.rows.values() if isinstance(column, LazyImages))
     files = sorted({path for column in images for path in column.sources if path})
     reread = functools.partial(_read_training_rows, options, schema, parts["train"])
-    return FittedData(schema, splits["train"], *held_out(splits), notes, warnings, files=files, read_table_rows=reread)
+    return FittedData(
+        schema,
+        splits["train"],
+        *held_out(splits),
+        notes,
+        warnings,
+        files=files,
+        read_table_rows=reread,
+        missing_files=missing,
+    )
 
 
 @contextlib.contextmanager

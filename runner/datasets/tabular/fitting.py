@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runner.data.schema import LEFT_OUT, MISSING_IMAGES, Column, Schema, abbreviate
+from runner.data.schema import LEFT_OUT, Column, Schema, abbreviate
 from runner.datasets.images.conversion import SAMPLE_IMAGES, stored_ranges
 from runner.datasets.images.image_io import LazyImages, choose_shape, ranges_for_files
 from runner.datasets.options import TableOptions
@@ -34,6 +34,8 @@ class ColumnFitter:
     def __init__(self, table: Table, train: np.ndarray, options: TableOptions, notes: list[str]) -> None:
         self.table, self.train, self.options, self.notes = table, train, options, notes
         self.sampled = sample(train, SAMPLE_SIZE)
+        self.missing_images: list[str] = []
+        """The first paths in each column that was left out for lack of its files."""
 
     def fit(
         self, names: Sequence[str], declared: Mapping[str, str], inherited: Schema | None
@@ -76,8 +78,9 @@ class ColumnFitter:
             elif kind is None:
                 values = take(table.arrow[name], self.sampled)
                 kind, reason = infer_type(name, table.arrow[name], self.train, values)
-                if kind == "image" and not _has_images(table, name):
-                    kind, reason = LEFT_OUT, MISSING_IMAGES
+                if kind == "image" and not any(map(os.path.isfile, paths := _first_images(table, name))):
+                    self.missing_images += paths
+                    kind, reason = LEFT_OUT, "it names image files that are not there"
                 if kind == INTEGER_CODE:
                     maxima[name] = pc.max(values).as_py()
             chosen[name] = kind, reason
@@ -137,5 +140,5 @@ def _inherited_columns(inherited: Schema | None, names: Sequence[str], declared:
     ]
 
 
-def _has_images(table: Table, name: str) -> bool:
-    return any(os.path.isfile(path or "") for path in image_paths(table, table.arrow[name].drop_null()[:20]))
+def _first_images(table: Table, name: str) -> list[str]:
+    return list(filter(None, image_paths(table, table.arrow[name].drop_null()[:20])))

@@ -1,0 +1,34 @@
+"""A resume after a change to a file that is passed to the user's model or loss, whose constructors read it again.
+
+It is no resume across a change, since such a file often only gives first weights, which the checkpoint replaces.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from runner.rundir.fingerprints import Fingerprints
+from runner.rundir.other_inputs import is_first_weights
+from runner.rundir.version import Version, list_first_few
+
+log = logging.getLogger(__name__)
+
+
+def changed_model_files(recorded: Fingerprints, version: Version) -> list[str]:
+    then = {key: item for key, item in recorded.inputs.items() if not is_first_weights(key)}
+    changed = [key for key in then if version.inputs.get(key, then[key])["hash"] != then[key]["hash"]]
+    return [f"{then[key]['path']} ({key})" for key in changed]
+
+
+def recorded_model_files(attempts: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Those that had changed for one of these attempts, from a run's provenance."""
+    return [*dict.fromkeys(name for attempt in attempts for name in attempt.get("changed_model_files", ()))]
+
+
+def warn_if_resumed_with_other_files(run: object, attempts: Sequence[Mapping[str, Any]]) -> None:
+    if found := recorded_model_files(attempts):
+        log.warning(
+            "%s was resumed after a change to %s. Unless your code takes only first weights from there, the scores "
+            "are not those of an unbroken run. Add run.resume=restart to train again.",
+            *(run, list_first_few(found)),
+        )
