@@ -278,7 +278,10 @@ class Job:
 
     def with_code(self, reader: CodeReader | None = None) -> Self:
         """A copy that runs the user's code as it is now, or as `reader` first saw it, whatever is edited later."""
-        return self if self.code else replace(self, code=(reader or CodeReader()).snapshot(self.config.named_code()))
+        if self.code:
+            return self
+        code = (reader or CodeReader()).snapshot(self.config.named_code(), imports.indirectly_named_code(self.raw))
+        return replace(self, code=code)
 
     def version(self) -> Version:
         """The code and data that this job would train with. Without a snapshot of the code, it is read now."""

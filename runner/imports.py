@@ -166,3 +166,12 @@ def bind(node: Mapping[str, Any], where: str, positional: int, **inferred: Any) 
 def named_code(node: Any) -> Iterator[str]:
     """Every `_target_` in a config node, at any depth."""
     return (str(found["_target_"]) for _, found in walk_mappings(node, "") if "_target_" in found)
+
+
+def indirectly_named_code(node: Any) -> Iterator[str]:
+    """The modules of FATE's CustModel and CustLoss, and what a `_target_` such as Hydra's `get_method` looks up."""
+    for _, found in walk_mappings(node, ""):
+        if found.get("layer") == "CustModel" or found.get("loss_fn") == "CustLoss":
+            yield str(found.get("loss_module_name", found.get("module_name"))).removesuffix(".py")
+        elif str(found.get("_target_")).startswith("hydra.utils.get_"):
+            yield from (name for name in (found.get("path"), *(found.get("_args_") or ())) if isinstance(name, str))

@@ -60,7 +60,8 @@ def attempt(
         )
         hazard_checks.clear_stale_caches(job, recorder, distributed)
         open_watch = OpenWatch(recorder.version) if recorder else None
-        components = build_components(config, device, distributed, schema, inherited_schema, callbacks, open_watch)
+        with open_watch.watching() if open_watch else contextlib.nullcontext():
+            components = build_components(config, device, distributed, schema, inherited_schema, callbacks)
         components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)

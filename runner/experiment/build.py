@@ -1,6 +1,5 @@
 """Building a run from its config, top to bottom. Each part is made from those above it."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,7 +31,6 @@ from runner.experiment.optimizer_setup import (
 )
 from runner.experiment.schedule_setup import build_scheduler, scheduled_attributes
 from runner.hazards.import_draws import warning_of_import_draws
-from runner.hazards.open_watch import OpenWatch
 from runner.loggers.logger import Logger
 from runner.model import preparation
 from runner.model.loss import loss_kind
@@ -94,13 +92,11 @@ def build_components(
     schema: Schema | None = None,
     inherited_schema: Schema | None = None,
     extra_callbacks: Sequence[Any] = (),
-    open_watch: OpenWatch | None = None,
 ) -> Components:
     """Build the data, the model, its wrappers, the optimizers, the schedules and the step.
 
     With `schema`, the run has begun before: nothing is fitted, and no initializer reads a file.
     With `inherited_schema`, that of `init.source`, only the columns that it lacks are fitted.
-    `open_watch` is shown the files that the user's dataset, model and task read.
     This seeds the generators and sets torch's threads, so call it within `isolated_torch`.
     """
     train, available_threads = config.train, torch.get_num_threads()
@@ -109,8 +105,7 @@ def build_components(
     torch.set_num_threads(1)  # Initial weights must not depend on the machine's size.
 
     # The data and the model. The user's constructors draw from the generators seeded here, so their order is fixed.
-    watching = open_watch.watching() if open_watch else contextlib.nullcontext()
-    with distributed.run_on_all_ranks(), explaining_full_device(device), watching:
+    with distributed.run_on_all_ranks(), explaining_full_device(device):
         parallel, store = parallel_setup.build_parallel(config, device, distributed)
         data = cached_data(_data_options(config), schema, inherited_schema, sampler=config.sampler.kind)
         example = data.example()

@@ -22,7 +22,7 @@ from runner.train.runner import Runner
 
 def clear_stale_caches(job: Job, recorder: VersionRecorder | None, distributed: Distributed) -> None:
     """Every rank calls this before the data is read."""
-    if job.code and job.code.hashes:
+    if job.code and not job.code.is_empty:
         fingerprints = distributed.run_on_rank_zero(lambda: fingerprints_of_files(recorder.version) if recorder else {})
         clear_if_files_have_changed(fingerprints, job.code)
 

@@ -45,7 +45,7 @@ class OpenWatch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        if not self._code.hashes:
+        if self._code.is_empty:
             yield
             return
         _add_audit_hook()

@@ -29,7 +29,7 @@ def find_run(
     which to read a run's result and fingerprints, which for a mirrored run may be a copy.
     """
     first = RunDirectory.find(root, name, run_id(version.config))
-    if version.missing and (found := _latest_despite_missing(first, version)):
+    if found := _latest_despite_missing(first, version):
         return found
     for fork_id in _fork_ids(first.id, version):
         fork = RunDirectory.find(root, name, fork_id)
@@ -44,7 +44,8 @@ def find_run(
 def _latest_despite_missing(first: RunDirectory, version: Version) -> RunDirectory | None:
     """Of the runs that agree with all that is still there, the one that was trained last."""
     stored = Fingerprints.read(first) or Fingerprints({}, {})
-    if not (gone := [name for name in sorted(version.missing) if stored.data.get(name) or name in stored.inputs]):
+    missing = version.missing | (stored.data.keys() - version.data.keys())  # A user's dataset lists only what is there.
+    if not (gone := [name for name in sorted(missing) if stored.data.get(name) or name in stored.inputs]):
         return None
     root = first.path.parent
     runs = [RunDirectory(root / name) for name in os.listdir(root) if RUN_NAME.fullmatch(name)]

@@ -1,5 +1,6 @@
 """Fingerprints of a run's inputs besides its code and data: where its first weights come from, and files it reads."""
 
+import glob
 import os
 from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
@@ -79,13 +80,18 @@ def _named_files(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _read_files(config: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
-    """The task's `path` and `paths` arguments, and a dataset's `paths`."""
-    for group, endings in ("task", ("path", "paths")), ("data", ("paths",)):
+    """The task's `path` and `paths` arguments; and a dataset's `paths`, and its `path` if that is a glob."""
+    for group in "task", "data":
         for where, node in walk_mappings(config.get(group), group):
             for key, value in node.items():
-                if _names_an_input(key, endings):
-                    values = value if isinstance(value, list) else [value]
-                    yield f"{where}.{key}", [path for path in values if isinstance(path, str)]
+                paths = [path for path in (value if isinstance(value, list) else [value]) if isinstance(path, str)]
+                is_own_glob = "_target_" in node and paths and all(map(_is_glob, paths))
+                if _names_an_input(key, ("path", "paths") if group == "task" or is_own_glob else ("paths",)):
+                    yield f"{where}.{key}", paths
+
+
+def _is_glob(path: str) -> bool:
+    return "*" in path and not os.path.exists(os.path.expanduser(path))
 
 
 def _names_an_input(key: object, endings: tuple[str, ...]) -> bool:
@@ -96,6 +102,8 @@ def _names_an_input(key: object, endings: tuple[str, ...]) -> bool:
 def _fingerprint_paths(paths: list[str]) -> dict[str, Any]:
     """Files are hashed together, so that many small ones are cached as a large one is."""
     expanded = list(map(os.path.expanduser, paths))
+    if all(map(_is_glob, paths)):
+        expanded = [match for pattern in expanded for match in sorted(glob.glob(pattern, recursive=True))]
     folders = [_fingerprint_path(path) for path in expanded if os.path.isdir(path)]
     files = list(filter(os.path.isfile, expanded))
     try:

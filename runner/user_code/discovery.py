@@ -31,6 +31,10 @@ class ModuleLocator:
             self._installed |= {name} if is_foreign else set()
         return self._specs[name]
 
+    def forget_if_missing(self, name: str) -> None:
+        if self._specs.get(name) is None and name not in self._installed:
+            self._specs.pop(name, None)
+
     def is_installed(self, name: str) -> bool:
         """Whether a module belongs to a library."""
         self.find(name)
@@ -50,7 +54,10 @@ class ModuleLocator:
         if imported := getattr(sys.modules.get(name), "__spec__", None):
             return imported
         if parent:
-            return PathFinder.find_spec(last, list(parent.submodule_search_locations or ()))
+            spec = PathFinder.find_spec(last, list(parent.submodule_search_locations or ()))
+            if spec and not spec.has_location:  # Python would look for its folders again, as those of a top-level name.
+                spec.submodule_search_locations = list(spec.submodule_search_locations or ())
+            return spec
         if spec := PathFinder.find_spec(name):
             return spec
         editable = (finder for finder in sys.meta_path if "editable" in getattr(finder, "__module__", ""))

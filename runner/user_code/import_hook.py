@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import logging
 import os
 import re
 import sys
@@ -16,12 +17,14 @@ from runner.user_code.live.settings import ignoring_writes_to_modules
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 from runner.user_code.source_file import SourceFile, SourceLoader
 
+log = logging.getLogger(__name__)
+
 _late_imports: dict[str, tuple[set[str], SourceFile]] = {}
 """The late files of this process, each with the paths of the snapshot that led to it. They are imported only once."""
 
 
 class SourceFinder:
-    """A finder for `sys.meta_path` that serves these files, by their labels."""
+    """A finder for `sys.meta_path` that serves these files."""
 
     def __init__(self, files: Mapping[str, SourceFile], cache_bytecode: bool = True) -> None:
         self.files = {file.module: file for file in files.values() if file.source is not None}
@@ -75,6 +78,9 @@ class _RecordingFinder(SourceFinder):
         super().__init__(snapshot.files | snapshot.late_files)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        self.reader.forget_if_missing(name)
+        if name in self.files and path is None:
+            _warn_if_shadowed(self.files[name])
         spec = None if name in self.files else self.locator.find(name)
         if spec and spec.has_location and (self._is_in_project(spec) or _importer() in (*self.files, "__main__")):
             self.files |= {file.module: file for file in self._add(name) if file.source is not None}
@@ -95,6 +101,16 @@ class _RecordingFinder(SourceFinder):
         return any(not any(part.startswith(".") for part in relative.parts) for relative in inside)
 
 
+def _warn_if_shadowed(file: SourceFile) -> None:
+    other = getattr(PathFinder.find_spec(file.module), "origin", None)
+    if other and os.path.isfile(other) and os.path.isfile(file.path) and not os.path.samefile(other, file.path):
+        log.warning(
+            "`import %s` gives %s, which runner found at the start, although sys.path now leads to %s. "
+            "Rename one of the two, or import it through its package.",
+            *(file.module, file.path, other),
+        )
+
+
 def _imports_by_name(source: bytes) -> bool:
     """Whether it names a function of the standard library, or of Hydra, that imports a module that it is told of."""
     names = [b"import_module", b"__import__", b"resolve_name"]
@@ -105,12 +121,13 @@ def _imports_by_name(source: bytes) -> bool:
 def _importer() -> str:
     """The module whose code is importing another right now."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next((name for name in names if not name.startswith(("importlib", "_frozen_importlib", __name__))), "")
+    go_betweens = ("importlib", "_frozen_importlib", "hydra.", __name__)
+    return next((name for name in names if not name.startswith(go_betweens)), "")
 
 
 @contextlib.contextmanager
 def importing_from(snapshot: CodeSnapshot) -> Iterator[None]:
-    if not snapshot.hashes:
+    if snapshot.is_empty:
         yield
         return
     with (

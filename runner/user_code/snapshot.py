@@ -24,7 +24,7 @@ class CodeSnapshot:
     files: dict[str, SourceFile] = field(default_factory=dict)
     """By label, the modules that the config names, and those that their import statements reach."""
     late_files: dict[str, SourceFile] = field(default_factory=dict)
-    """Those that only running the code has shown, such as a module that is loaded with `importlib`."""
+    """Those that no `_target_` or import statement leads to, such as a module that is loaded with `importlib`."""
     main_names: list[str] = field(default_factory=list)
     """What the config names in `__main__`."""
     main_hashes: dict[str, str] = field(default_factory=dict)
@@ -36,6 +36,10 @@ class CodeSnapshot:
 
     A stored fork's id follows from `hashes`, so nothing can be added there. These are compared with a run's record.
     """
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.hashes or self.late_files)
 
     @property
     def hashes(self) -> dict[str, str]:
@@ -53,7 +57,7 @@ class CodeReader:
 
     def __init__(self, known: Iterable[SourceFile] = ()) -> None:
         """The `known` files stand in for those on the disk."""
-        self._snapshots: dict[frozenset[str], CodeSnapshot] = {}
+        self._snapshots: dict[tuple[frozenset[str], ...], CodeSnapshot] = {}
         self._files: dict[str, SourceFile | None] = {file.module: file for file in known}
         self._syntax, self._outlines = SourceCache(Syntax, read_syntax), SourceCache(Outline, read_outline)
 
@@ -61,10 +65,10 @@ class CodeReader:
     def locator(self) -> ModuleLocator:
         return ModuleLocator()
 
-    def snapshot(self, names: Iterable[str]) -> CodeSnapshot:
-        """The code behind some dotted names, such as my_models.Net."""
-        if (key := frozenset(names)) not in self._snapshots:
-            snapshot, names, more_modules = CodeSnapshot(), set(key), set[str]()
+    def snapshot(self, names: Iterable[str], late_names: Iterable[str] = ()) -> CodeSnapshot:
+        """The code behind some dotted names, such as my_models.Net. That behind `late_names` is no part of an id."""
+        if (key := (frozenset(names), frozenset(late_names))) not in self._snapshots:
+            snapshot, names, more_modules = CodeSnapshot(), set(key[0]), set(key[1])
             if in_main := sorted({name.split(".")[1] for name in names if name.startswith("__main__.")}):
                 definitions = MainDefinitions(in_main, self.locator)
                 source = definitions.source.module_text(in_main).encode()
@@ -72,7 +76,7 @@ class CodeReader:
                 snapshot.extra_hashes = {
                     f"__main__.{name}": value for name, value in sorted(definitions.extra_hashes.items())
                 }
-                names, more_modules = names | definitions.modules, definitions.more_modules
+                names, more_modules = names | definitions.modules, more_modules | definitions.more_modules
             files = self.reachable_files(names)
             late = {label: file for label, file in self.reachable_files(more_modules).items() if label not in files}
             changed, extra = runtime_changes(files.values(), self._outlines.read)
@@ -111,6 +115,12 @@ class CodeReader:
                 imported.label,
             )
         return imported or on_disk
+
+    def forget_if_missing(self, name: str) -> None:
+        """A module that was not found may be found now, since code can add a folder to `sys.path`."""
+        if self._files.get(name) is None:
+            self._files.pop(name, None)
+        self.locator.forget_if_missing(name)
 
     def _module_file(self, name: str) -> SourceFile | None:
         if name not in self._files:

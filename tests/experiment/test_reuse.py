@@ -32,6 +32,18 @@ class Smooth:
 def rows(path=None, paths=None):
     x = torch.linspace(-1, 1, 60)[:, None]
     return torch.utils.data.TensorDataset(x * cached(path or paths[0]), (x[:, 0] > 0).long())
+
+def parts(path):
+    return torch.utils.data.ConcatDataset([rows(str(file)) for file in sorted(pathlib.Path().glob(path))])
+
+def order(dataset, path):
+    return list(range(int(read(path))))
+
+class Mask:
+    def __init__(self, path):
+        self.keep = read(path)
+    def on_start(self, run):
+        pass
 """
 SMOOTH = [*SMALL, "loss={_target_:mine.Smooth,amount_path:n.txt}"]
 ROWS = ["train.max_steps=2", "data=custom", "data.train._target_=mine.rows"]
@@ -94,3 +106,43 @@ def test_a_restart_finds_the_images_that_a_table_lacked_at_first():
         images.new("L", (8, 8), row).save(f"{row}.png")
     after = runner.load(train(*job, "run.resume=restart")["dir"]).model.schema
     assert (before.columns[0].type, after.columns[0].type) == ("left out", "image")
+
+
+@pytest.mark.parametrize(
+    "job", [["sampler._target_=mine.order", "+sampler.path=n.txt"], ["callbacks=[{_target_:mine.Mask,path:n.txt}]"]]
+)
+def test_a_rerun_warns_of_a_file_that_a_sampler_or_a_callback_has_read(job, caplog):
+    write({"mine.py": MINE, "n.txt": "20"})
+    train(*SMALL, *job)
+    train(*SMALL, *job)
+    assert "have changed since" not in caplog.text
+    write({"n.txt": "30"})
+    train(*SMALL, *job)
+    assert "have changed since: n.txt" in caplog.text
+
+
+def test_a_new_match_of_a_datasets_glob_is_another_version(caplog):
+    write({"mine.py": MINE, "parts/a.txt": "1"})
+    job = ["train.max_steps=2", "data=custom", "data.train._target_=mine.parts", "+data.train.path='parts/*.txt'"]
+    first = train(*job)
+    write({"parts/b.txt": "2"})
+    train(*job)
+    assert "parts/*.txt (data.train.path) has changed" in caplog.text
+    assert train(*job, "run.resume=fork")["metrics"] == train(*job, "run.root=fresh")["metrics"] != first["metrics"]
+
+
+def test_deleting_the_checkpoints_of_its_source_does_not_change_a_run(caplog):
+    source = directory(train(*SMALL))
+    job = [*SMALL, f"init.source={source}", "run.resume=fork"]
+    child = train(*job)
+    shutil.rmtree(source / "checkpoints")
+    assert (train(*job), "not what it was" in caplog.text) == (child, False)
+
+
+def test_without_its_own_datasets_file_a_rerun_takes_the_run_that_was_trained_last():
+    job = [*ROWS, "+data.train.path=n.txt", "run.resume=fork"]
+    for number in "1", "2":
+        write({"mine.py": MINE, "n.txt": number})
+        last = train(*job)
+    Path("n.txt").unlink()
+    assert train(*job)["dir"] == last["dir"]
