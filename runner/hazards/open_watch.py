@@ -12,6 +12,7 @@ from typing import Any
 
 from runner import output_dir
 from runner.hazards.opened_files import hash_files
+from runner.rundir.other_inputs import output_paths
 from runner.rundir.version import Version
 from runner.user_code.cache import cache_folder
 from runner.user_code.discovery import label_of
@@ -35,7 +36,9 @@ class OpenWatch:
     def __init__(self, version: Version) -> None:
         self._code, self._project = version.code, _as_folder(os.curdir)
         known = [*version.data, *(entry["path"] for entry in (version.inputs | version.read_files).values())]
-        self._known = tuple(map(_as_folder, [*known, output_dir.fill_in(output_dir.PLACEHOLDER)]))
+        self._known = tuple(
+            map(_as_folder, [*known, *output_paths(version.config), output_dir.fill_in(output_dir.PLACEHOLDER)])
+        )
         self._system = tuple(map(_as_folder, [*_SYSTEM, str(cache_folder().parent)]))
         self._read: dict[str, set[SourceFile]] = {}
         """Each file, with the modules that keep what they have read from it."""

@@ -46,7 +46,7 @@ class Fingerprints:
     extra_hashes: dict[str, str] | None = None
     """The hashes of constants that were set, and of parts of `__main__`, beyond `syntax`. Older runs have none."""
     late_files: dict[str, str] = field(default_factory=dict)
-    """The path of each file that was imported while the run ran, although no import statement leads to it."""
+    """The path of each file that the run used, although no `_target_` or import statement leads to it."""
     images: str | None = None
     """One hash for the image files that a table names."""
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)

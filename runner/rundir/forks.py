@@ -44,7 +44,9 @@ def find_run(
 def _latest_despite_missing(first: RunDirectory, version: Version) -> RunDirectory | None:
     """Of the runs that agree with all that is still there, the one that was trained last."""
     stored = Fingerprints.read(first) or Fingerprints({}, {})
-    missing = version.missing | (stored.data.keys() - version.data.keys())  # A user's dataset lists only what is there.
+    # Of a user's dataset and task, a version lists only the files that are there.
+    missing = version.missing | (stored.data.keys() - version.data.keys())
+    missing |= stored.inputs.keys() - version.inputs.keys() - version.read_files.keys() if stored.inputs else set()
     if not (gone := [name for name in sorted(missing) if stored.data.get(name) or name in stored.inputs]):
         return None
     root = first.path.parent

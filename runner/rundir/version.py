@@ -62,8 +62,6 @@ class Version:
             changes.append(Change("images", "an image that the table names"))
         for key, then in stored.inputs.items():
             now = self.read_files.get(key) or self.inputs.get(key, then)
-            if then.get("step") is not None and now.get("step") is None:
-                continue  # The source's checkpoints have been deleted, which is no more a change than deleting it all.
             # Restarting a source that was resumed across a change keeps its hash, and only clears its `changes`.
             was_retrained = "changes" in then and then["changes"] != now.get("changes")
             differs = was_retrained or now["hash"] not in (then["hash"], then.get("passed_over"))

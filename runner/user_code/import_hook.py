@@ -61,17 +61,18 @@ class _RecordingFinder(SourceFinder):
     def __init__(self, snapshot: CodeSnapshot) -> None:
         self.snapshot, self.reader = snapshot, CodeReader()
         self.locator = self.reader.locator  # Making it imports modules, so it cannot wait for the first import.
-        self.paths = {file.path for file in snapshot.files.values()} | set(snapshot.main_names)
-        self.roots = {os.getcwd(), *(file.path.removesuffix(label) for label, file in snapshot.files.items())}
+        named = snapshot.files | snapshot.entry_files
+        self.paths = {file.path for file in named.values()} | set(snapshot.main_names)
+        self.roots = {os.getcwd(), *(file.path.removesuffix(label) for label, file in named.items())}
         for label, (paths, file) in _late_imports.items():
             if paths & self.paths and label not in snapshot.files and file.module in sys.modules:
                 snapshot.late_files[label] = self.reader.read(file.module, file.path) or file
         # Python asks no finder for a module that it has already imported.
         packages = {file.module.partition(".")[0] for file in snapshot.files.values()}
-        for name in sorted({name for file in snapshot.files.values() for name in file.imports}):
+        for name in sorted({name for file in named.values() for name in file.imports}):
             if (package := name.partition(".")[0]) not in packages and package in sys.modules:
                 self._add(name)  # It may be in a folder that the code has added to sys.path.
-        if any(_imports_by_name(file.source or b"") for file in snapshot.files.values()):
+        if any(_imports_by_name(file.source or b"") for file in named.values()):
             for name in list(sys.modules):
                 if (spec := self.locator.find(name)) and self._is_in_project(spec):
                     self._add(name)

@@ -36,10 +36,15 @@ class CodeSnapshot:
 
     A stored fork's id follows from `hashes`, so nothing can be added there. These are compared with a run's record.
     """
+    entry_files: dict[str, SourceFile] = field(default_factory=dict)
+    """If there are no `files`, the late files that the config names without a `_target_`, as a CustLoss does.
+
+    They stand in for `files` when imports are recorded, and are no part of a fork's id.
+    """
 
     @property
     def is_empty(self) -> bool:
-        return not (self.hashes or self.late_files)
+        return not (self.hashes or self.entry_files)
 
     @property
     def hashes(self) -> dict[str, str]:
@@ -66,9 +71,9 @@ class CodeReader:
         return ModuleLocator()
 
     def snapshot(self, names: Iterable[str], late_names: Iterable[str] = ()) -> CodeSnapshot:
-        """The code behind some dotted names, such as my_models.Net. That behind `late_names` is no part of an id."""
+        """The code behind some dotted names, such as my_models.Net. `late_names` are explained at `entry_files`."""
         if (key := (frozenset(names), frozenset(late_names))) not in self._snapshots:
-            snapshot, names, more_modules = CodeSnapshot(), set(key[0]), set(key[1])
+            snapshot, names, more_modules = CodeSnapshot(), set(key[0]), set[str]()
             if in_main := sorted({name.split(".")[1] for name in names if name.startswith("__main__.")}):
                 definitions = MainDefinitions(in_main, self.locator)
                 source = definitions.source.module_text(in_main).encode()
@@ -76,15 +81,17 @@ class CodeReader:
                 snapshot.extra_hashes = {
                     f"__main__.{name}": value for name, value in sorted(definitions.extra_hashes.items())
                 }
-                names, more_modules = names | definitions.modules, more_modules | definitions.more_modules
+                names, more_modules = names | definitions.modules, definitions.more_modules
             files = self.reachable_files(names)
             late = {label: file for label, file in self.reachable_files(more_modules).items() if label not in files}
+            entries = {} if files or in_main else self._named_files(key[1])
             changed, extra = runtime_changes(files.values(), self._outlines.read)
             self._outlines.save()
             self._snapshots[key] = replace(
                 snapshot,
                 files=files,
-                late_files=late,
+                late_files=late | entries,
+                entry_files=entries,
                 runtime_changes=changed,
                 extra_hashes=snapshot.extra_hashes | extra,
             )
@@ -121,6 +128,11 @@ class CodeReader:
         if self._files.get(name) is None:
             self._files.pop(name, None)
         self.locator.forget_if_missing(name)
+
+    def _named_files(self, names: Iterable[str]) -> dict[str, SourceFile]:
+        """Those of these modules and their packages, without what they import."""
+        modules = {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)}
+        return {file.label: file for file in map(self._module_file, sorted(modules)) if file}
 
     def _module_file(self, name: str) -> SourceFile | None:
         if name not in self._files:

@@ -131,18 +131,20 @@ def test_a_new_match_of_a_datasets_glob_is_another_version(caplog):
     assert train(*job, "run.resume=fork")["metrics"] == train(*job, "run.root=fresh")["metrics"] != first["metrics"]
 
 
-def test_deleting_the_checkpoints_of_its_source_does_not_change_a_run(caplog):
-    source = directory(train(*SMALL))
-    job = [*SMALL, f"init.source={source}", "run.resume=fork"]
-    child = train(*job)
-    shutil.rmtree(source / "checkpoints")
-    assert (train(*job), "not what it was" in caplog.text) == (child, False)
-
-
-def test_without_its_own_datasets_file_a_rerun_takes_the_run_that_was_trained_last():
-    job = [*ROWS, "+data.train.path=n.txt", "run.resume=fork"]
-    for number in "1", "2":
+@pytest.mark.parametrize("argument", ["path=n.txt", "paths=[n.txt]"])
+def test_without_its_own_datasets_file_a_rerun_takes_the_run_that_was_trained_last(argument):
+    job = [*ROWS, f"+data.train.{argument}", "run.resume=fork"]
+    for number in "1", "2", "3":
         write({"mine.py": MINE, "n.txt": number})
         last = train(*job)
     Path("n.txt").unlink()
     assert train(*job)["dir"] == last["dir"]
+
+
+def test_a_file_that_a_callback_is_to_write_gets_no_warning(caplog):
+    write({"mine.py": f"{MINE}\nclass Scores(Mask):\n    def __init__(self, out_path): read(out_path)", "n.txt": "1"})
+    job = [*SMALL, "callbacks=[{_target_:mine.Scores,out_path:n.txt}]"]
+    train(*job)
+    write({"n.txt": "2"})
+    train(*job)
+    assert "have changed since" not in caplog.text

@@ -4,6 +4,9 @@ import sys
 
 import pytest
 
+import runner
+from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import Fingerprints
 from tests.editing import forget_imports, write
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -65,6 +68,15 @@ def test_an_edit_is_refused_and_forks_and_an_undo_finds_the_first_run(cli, job, 
     assert "This is a fork" in run(0.5, "run.resume=fork").err
     again = run(1)
     assert (again.out, "Warning" in again.err) == (first.out, False)
+
+
+def test_each_run_of_a_process_records_what_a_cust_loss_imports_from_the_folder_that_it_adds():
+    imports = "import importlib, sys\nsys.path.insert(0, 'vendor')\nimport twin\nimportlib.import_module('extra')"
+    write({"helper.py": imports + HELPER.format(1), "twin.py": "1 / 0", "vendor/twin.py": "", "extra.py": ""})
+    for seed in 0, 1:
+        run = RunDirectory(runner.run([*CASES["CustLoss"][0], "train.max_steps=1", f"seed={seed}"])["dir"])
+        expected = {"helper.py": "helper.py", "twin.py": "vendor/twin.py", "extra.py": "extra.py"}
+        assert Fingerprints.read(run).late_files == expected
 
 
 def test_a_module_that_a_later_folder_would_shadow_gets_a_warning(cli):
