@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.rundir.fingerprints import Fingerprints
-from runner.rundir.other_inputs import is_first_weights
+from runner.rundir.other_inputs import differing_inputs, is_first_weights
 from runner.rundir.version import Version, list_first_few
 
 log = logging.getLogger(__name__)
@@ -16,8 +16,7 @@ log = logging.getLogger(__name__)
 
 def changed_model_files(recorded: Fingerprints, version: Version) -> list[str]:
     then = {key: item for key, item in recorded.inputs.items() if not is_first_weights(key)}
-    changed = [key for key in then if version.inputs.get(key, then[key])["hash"] != then[key]["hash"]]
-    return [f"{then[key]['path']} ({key})" for key in changed]
+    return differing_inputs(then, version.inputs) if then else []
 
 
 def recorded_model_files(attempts: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -11,26 +11,25 @@ from runner.model.model_code import ModelCode
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data
 from runner.rundir.fingerprints import Fingerprints
-from runner.rundir.other_inputs import fingerprint_arguments
+from runner.rundir.other_inputs import differing_inputs, fingerprint_arguments
 from runner.rundir.version import differences, list_first_few
 
 log = logging.getLogger(__name__)
 
 
 def changed_inputs(groups: Mapping[str, Any], recorded: Fingerprints | None) -> list[str]:
-    """Of the files that these config groups pass to the user's code, apart from those marked as `rewritten`."""
+    """The changes to the files that these config groups pass to the user's code, unless they are `rewritten`."""
     then = {key: item for key, item in recorded.inputs.items() if not item.get("rewritten")} if recorded else {}
-    now = fingerprint_arguments(groups, then.keys())
-    return [f"{then[key]['path']} ({key}) has changed" for key in now if now[key]["hash"] != then[key]["hash"]]
+    return [f"{name} has changed" for name in differing_inputs(then, fingerprint_arguments(groups, then))]
 
 
 def warn_of_arguments(code: ModelCode, description: Mapping[str, Any], *groups: str) -> None:
-    """Call this before the description's `groups` are built."""
+    """Warn of changes to the files that the description's `groups` name, before those are built."""
     _warn(code, changed_inputs({group: description[group] for group in groups}, code.recorded))
 
 
 def warn_of_dataset_files(code: ModelCode, description: Mapping[str, Any], source: Any) -> None:
-    """Of those that the user's dataset reads besides `source`, such as a vocabulary."""
+    """Warn of changes to the files that the user's dataset reads besides `source`, such as a vocabulary."""
     if not code.recorded or not isinstance(options := parse_data(description["data"]), CustomOptions):
         return
     reused = reused_options(options, source)

@@ -51,6 +51,11 @@ def fingerprint_arguments(config: Mapping[str, Any], keys: Container[str]) -> di
     return {key: entry for key, entry in found.items() if entry}
 
 
+def differing_inputs(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """The path and the key of each input that is on both sides, with another hash."""
+    return [f"{item['path']} ({key})" for key, item in then.items() if now.get(key, item)["hash"] != item["hash"]]
+
+
 def is_first_weights(key: str) -> bool:
     """Whether only a new run reads this input, so that a trained model has no use for it."""
     return key == "init.source" or ".initializer." in key

@@ -12,7 +12,7 @@ from runner.errors import UsageError
 from runner.state.codec import is_dense
 from runner.state.device_loading import return_to_device
 from runner.train import optimizer_groups
-from runner.train.optimizer_groups import is_standard
+from runner.train.optimizer_groups import group_sizes, is_standard
 
 log = logging.getLogger(__name__)
 
@@ -110,9 +110,7 @@ class OptimizerState:
     def _why_unsuited(self, stored: dict[str, Any], fresh: Any) -> str | None:
         if stored["class"] != (own := type(self.optimizer).__name__):
             return f"this run has {own} in its place"
-        if not is_standard(fresh) and optimizer_groups.group_sizes(stored["rest"]) != optimizer_groups.group_sizes(
-            fresh
-        ):
+        if not is_standard(fresh) and group_sizes(stored["rest"]) != group_sizes(fresh):
             return "it had other parameters"
         return None
 
