@@ -3,9 +3,9 @@
 from typing import Any
 
 from runner.hazards.first_rows import warn_if_rows_differ
-from runner.hazards.model_files import recorded_model_files, warn_if_resumed_with_other_files
+from runner.hazards.model_files import warn_if_resumed_with_other_files
 from runner.hazards.opened_files import changed_files, warn_if_changed
-from runner.hazards.stale_nodes import recorded_differences, warn_if_nodes_differed
+from runner.hazards.stale_nodes import warn_if_nodes_differed
 from runner.hazards.unnamed_code import warn_if_edited
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
@@ -16,8 +16,8 @@ def warn_of_history(run: RunDirectory) -> None:
     attempts = _lasting_attempts(run)
     warn_if_edited(run, attempts)
     warn_if_changed(run, attempts)
-    warn_if_resumed_with_other_files(run, attempts)
-    warn_if_nodes_differed(run, attempts)
+    warn_if_resumed_with_other_files(run, _listed(attempts, "changed_model_files"))
+    warn_if_nodes_differed(run, _listed(attempts, "node_differences"))
     fingerprints = Fingerprints.read(run) if len(attempts) > 1 else None
     # A run that was resumed across a change of its code or data has a warning of its own.
     if fingerprints and not fingerprints.changes:
@@ -37,12 +37,17 @@ def unversioned_hashes(run: RunDirectory) -> dict[str, str]:
 
 def read_changed_model_files(run: RunDirectory) -> list[str]:
     """The files of its model and loss that had other content when the run was resumed."""
-    return recorded_model_files(_lasting_attempts(run))
+    return _listed(_lasting_attempts(run), "changed_model_files")
 
 
 def read_node_differences(run: RunDirectory) -> list[str]:
     """What the other nodes that trained this run had otherwise than rank 0."""
-    return recorded_differences(_lasting_attempts(run))
+    return _listed(_lasting_attempts(run), "node_differences")
+
+
+def _listed(attempts: list[dict[str, Any]], key: str) -> list[str]:
+    """The names that any of these attempts lists under `key`, each once."""
+    return [*dict.fromkeys(name for attempt in attempts for name in attempt.get(key, ()))]
 
 
 def _lasting_attempts(run: RunDirectory) -> list[dict[str, Any]]:

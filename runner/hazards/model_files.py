@@ -4,8 +4,7 @@ It is no resume across a change, since such a file often only gives first weight
 """
 
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.other_inputs import differing_inputs, is_first_weights
@@ -19,13 +18,8 @@ def changed_model_files(recorded: Fingerprints, version: Version) -> list[str]:
     return differing_inputs(then, version.inputs) if then else []
 
 
-def recorded_model_files(attempts: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Those that had changed for one of these attempts, from a run's provenance."""
-    return [*dict.fromkeys(name for attempt in attempts for name in attempt.get("changed_model_files", ()))]
-
-
-def warn_if_resumed_with_other_files(run: object, attempts: Sequence[Mapping[str, Any]]) -> None:
-    if found := recorded_model_files(attempts):
+def warn_if_resumed_with_other_files(run: object, found: Sequence[str]) -> None:
+    if found:
         log.warning(
             "%s was resumed after a change to %s. Unless your code takes only first weights from there, the scores "
             "are not those of an unbroken run. Add run.resume=restart to train again.",

@@ -82,13 +82,8 @@ def compare_after_build(pace: Pace, code: CodeSnapshot, images: Sequence[str], d
     return found
 
 
-def recorded_differences(attempts: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Those of these attempts, from a run's provenance."""
-    return [*dict.fromkeys(name for attempt in attempts for name in attempt.get("node_differences", ()))]
-
-
-def warn_if_nodes_differed(run: object, attempts: Sequence[Mapping[str, Any]]) -> None:
-    if found := recorded_differences(attempts):
+def warn_if_nodes_differed(run: object, found: Sequence[str]) -> None:
+    if found:
         log.warning(
             "The scores of %s may not be those of its config, code and data, as its nodes differed from rank 0 in "
             "%s. %s Then add run.resume=restart to train again.",

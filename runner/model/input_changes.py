@@ -33,13 +33,17 @@ def warn_of_dataset_files(code: ModelCode, description: Mapping[str, Any], sourc
     if not code.recorded or not isinstance(options := parse_data(description["data"]), CustomOptions):
         return
     reused = reused_options(options, source)
-    # A folder may have got the new rows' own files, so only a run's record of each file in it will do.
-    then = (Fingerprints.read(RunDirectory(code.path)) or code.recorded).data
-    paths = [path for path in map(os.path.normpath, paths_in(reused)) if path in then]
-    now = fingerprint_data([path for path in paths if isinstance(then[path], dict) or not _is_folder(path)])
-    comparable = {path: value for path, value in now.items() if type(value) is type(then[path])}
-    changes = [str(change) for change in differences("data", then, comparable) if change.how == "has changed"]
+    paths = [path for path in map(os.path.normpath, paths_in(reused)) if path in code.recorded.data]
+    changes = _changed_data(paths, Fingerprints.read(RunDirectory(code.path)) or code.recorded) if paths else []
     _warn(code, changes + changed_inputs({"data": reused}, code.recorded))
+
+
+def _changed_data(paths: list[str], recorded: Fingerprints) -> list[str]:
+    """A folder may have got the new rows' own files, so it is compared only if each file in it has a hash."""
+    then = {path: recorded.data[path] for path in paths if path in recorded.data}
+    now = fingerprint_data([path for path in then if isinstance(then[path], dict) or not _is_folder(path)])
+    comparable = {path: value for path, value in now.items() if type(value) is type(then[path])}
+    return [str(change) for change in differences("data", then, comparable) if change.how == "has changed"]
 
 
 def _warn(code: ModelCode, changes: list[str]) -> None:

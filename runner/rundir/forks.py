@@ -44,10 +44,9 @@ def find_run(
 def _latest_despite_missing(first: RunDirectory, version: Version) -> RunDirectory | None:
     """Of the runs that agree with all that is still there, the one that was trained last."""
     stored = Fingerprints.read(first) or Fingerprints({}, {})
-    # Of a user's dataset and task, a version lists only the files that are there.
-    missing = version.missing | (stored.data.keys() - version.data.keys())
-    missing |= stored.inputs.keys() - version.inputs.keys() - version.read_files.keys() if stored.inputs else set()
-    if not (gone := [name for name in sorted(missing) if stored.data.get(name) or name in stored.inputs]):
+    paths = [path for path, value in stored.data.items() if value and version.data.get(path) is None]
+    keys = [key for key in stored.inputs if key not in version.inputs and key not in version.read_files]
+    if not (gone := sorted([*paths, *keys])):
         return None
     root = first.path.parent
     runs = [RunDirectory(root / name) for name in os.listdir(root) if RUN_NAME.fullmatch(name)]

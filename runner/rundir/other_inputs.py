@@ -29,12 +29,6 @@ def fingerprint_inputs(
     return {key: {"path": os.path.normpath(path), **entry} for key, (path, entry) in found.items() if entry}
 
 
-def input_keys(config: Mapping[str, Any]) -> set[str]:
-    """The keys that `fingerprint_inputs` gives if nothing is missing."""
-    has_source = (config.get("init") or {}).get("source")
-    return {key for key, _ in _named_files(config)} | ({"init.source"} if has_source else set())
-
-
 def fingerprint_read_files(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """By config key, the files that every attempt reads, apart from the data itself."""
     found = {key: (paths, _fingerprint_paths(paths)) for key, paths in _read_files(config)}

@@ -13,7 +13,7 @@ from runner.rundir.fingerprints import Change, Fingerprints, Kind
 from runner.rundir.import_guard import is_in_a_run
 from runner.rundir.json_files import read_json
 from runner.rundir.key_order import order_changes
-from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files, input_keys
+from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files
 from runner.user_code.discovery import module_of
 from runner.user_code.live.main_definitions import DETAILS
 from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
@@ -43,12 +43,6 @@ class Version:
     @functools.cached_property
     def read_files(self) -> dict[str, dict[str, Any]]:
         return fingerprint_read_files(self.config)
-
-    @property
-    def missing(self) -> set[str]:
-        """The paths of the data, and the keys of the inputs, that the config names and that are not there."""
-        paths = {path for path, value in self.data.items() if value is None}
-        return paths | (input_keys(self.config) - self.inputs.keys())
 
     def changes_since(self, directory: RunDirectory, stored: Fingerprints) -> list[Change]:
         # A path that was missing at first is one that the run's own dataset went on to download.

@@ -181,7 +181,8 @@ def test_a_step_before_the_branch_warns_of_the_sources_other_code_and_names_a_so
     Path("mine.py").write_text(NET.format("Tanh"))
     parent = train(*job)["dir"]
     branch = [*job, f"init.source={parent}", "init.step=4", "init.parts=all"]
-    assert "Warning" not in cli("evaluate", train(*branch, "run.root=same")["dir"], "--step=2").err
+    only_line = f"Step 2 lies before the branch, so this is the model of {parent}, with its config.\n"
+    assert cli("evaluate", train(*branch, "run.root=same")["dir"], "--step=2").err == only_line
     Path("mine.py").write_text(NET.format("Sigmoid"))
     del sys.modules["mine"]
     child = train(*branch)["dir"]
