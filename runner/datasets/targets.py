@@ -62,6 +62,8 @@ def fit_target(name: str, targets: TargetValues, inherited: Schema | None, notes
     numbers = targets.reshape(len(targets), -1).astype(np.float64)
     if parent and parent.kind == "number" and parent.name == name and len(parent.center) == numbers.shape[1]:
         return parent
+    if not np.isfinite(numbers).all():
+        notes.append(f"The target {name!r} is NaN or infinite in some examples, so no loss can use it. Leave them out.")
     if (largest := np.abs(numbers).max()) > 1e100:
         raise UsageError(f"data.target: {name!r} reaches {largest:.3g}, too much to scale. Predict its logarithm.")
     center, scale = numbers.mean(0).tolist(), numbers.std(0).tolist()

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -108,3 +109,16 @@ def test_unusable_arrays_are_refused(tmp_path, content, message):
     np.savez(tmp_path / "a.npz", **content)
     with pytest.raises(UsageError, match=message):
         load(tmp_path / "a.npz")
+
+
+def test_targets_without_their_inputs_get_a_note(tmp_path):
+    np.savez(tmp_path / "a.npz", x=PIXELS, y=LABELS)
+    notes = load(tmp_path / "a.npz", test_target_path=str(tmp_path / "a.npz")).notes
+    assert "data.test_target_path is not read, since no data.test_path gives its inputs." in notes
+
+
+def test_one_hot_booleans_get_a_note_that_they_are_no_classes(tmp_path):
+    np.savez(tmp_path / "a.npz", x=PIXELS, y=np.eye(4, dtype=bool)[LABELS])
+    data = load_data(replace(parse_data({"kind": "arrays", "path": str(tmp_path / "a.npz")}), loss_kind="default"))
+    assert data.schema.target.kind == "multilabel"
+    assert any("save it as integers" in note for note in data.notes)

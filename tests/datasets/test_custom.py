@@ -27,6 +27,7 @@ class Points:
             "lone": x,
             "dict": {"x": x.double().numpy(), "name": f"n{row}", "price": 100.0 + row},
             "words": (x, "ab"[row % 2]),
+            "gaps": (x, row / 3 if row % 10 else float("nan")),
             "ragged": (torch.ones(row + 1), row % 2),
         }[self.form]
 
@@ -108,3 +109,8 @@ def test_a_stream_is_probed_without_being_advanced():
     assert (data.train.rows.state_dict(), data.counts["train"], data.val) == (0, None, None)
     with pytest.raises(UsageError, match="needs state_dict and load_state_dict"):
         load_data(options("Stateless"))
+
+
+def test_a_target_that_is_nan_in_some_examples_is_named():
+    (note,) = load_data(options(arguments={"form": "gaps"})).notes
+    assert note.startswith("The target 'target' is NaN or infinite in some examples")

@@ -301,3 +301,46 @@ def test_a_new_file_is_matched_ignoring_case_and_its_unusable_values_are_reporte
     assert "'SEX' is read as 'sex'" in caplog.text
     assert "in 1 of 3 rows (first: 'Male.', line 3). Did you mean 'male'?" in caplog.text
     assert "1 of 3 rows hold no value that is used (first: line 4)" in caplog.text
+
+
+def test_lists_as_numpy_prints_them_are_vectors(load):
+    vectors = np.random.default_rng(0).normal(size=(N, 9)).round(6)
+    vectors[5, 0] = np.nan
+    printed = load({"v": map(str, vectors), "y": mixed()["y"]})
+    assert printed.schema.columns[0].type == "vector"
+    assert np.isfinite(printed.train.rows["numbers"]).all()
+    declared = load({"v": map(str, vectors.tolist()), "y": mixed()["y"]}, fields=[{"column": "v", "type": "vector"}])
+    assert same(printed.train.rows, declared.train.rows)
+
+
+def test_an_ignored_column_of_years_orders_a_split(load):
+    columns = {"year": [2019 - row // 10 for row in range(N)], "x": mixed()["mass"], "y": range(N)}
+    used, ignored = (load(columns, split={"time": "year"}, ignore=ignore) for ignore in ([], ["year"]))
+    assert np.array_equal(ignored.test.rows["target"], used.test.rows["target"])
+
+
+def test_rows_without_a_group_are_counted(load):
+    groups = [f"p{row // 4}" if row % 10 else "" for row in range(N)]
+    data = load({"g": groups, "x": mixed()["mass"], "y": mixed()["y"]}, split={"group": "g"})
+    assert "data.split.group: the 20 rows without a 'g' are one group, and stay together." in data.notes
+
+
+def test_fractions_that_a_raw_column_loses_are_counted(load, tmp_path):
+    test_path = write(tmp_path / "new.csv", {"dose": [3, 2.9, -0.5], "y": ["cat"] * 3})
+    columns = {"dose": [row % 8 for row in range(N)], "y": mixed()["y"]}
+    data = load(columns, test_path=test_path, fields=[{"column": "dose", "type": "raw"}])
+    assert [note for note in data.notes if "gets 2 of its numbers without their fractions (first: 2.9)" in note]
+
+
+@pytest.mark.parametrize(("form", "is_noted"), [("%y-%m-%d", True), ("%d-%m-%y", False), ("%d-%m-%Y", False)])
+def test_dates_that_may_begin_with_a_short_year_get_a_note(load, form, is_noted):
+    days = [day.strftime(form) for day in (np.datetime64("2021-01-01") + 4 * np.arange(N)).tolist()]
+    notes = load({"day": days, "y": mixed()["y"]}).notes
+    assert any("data.read.date_order=ymd" in note for note in notes) == is_noted
+
+
+def test_a_column_of_mappings_is_left_out(tmp_path):
+    pairs = pa.array([[("a", row)] for row in range(N)], pa.map_(pa.string(), pa.int64()))
+    pq.write_table(pa.table({"m": pairs, "x": mixed()["mass"], "y": mixed()["y"]}), tmp_path / "t.parquet")
+    data = load_data(parse_data({"path": str(tmp_path / "t.parquet"), "target": "y"}))
+    assert [column.type for column in data.schema.columns] == ["left out", "number"]

@@ -15,13 +15,13 @@ from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.arrays.target_arrays import choose_kinds, is_boolean_matrix, raw_target, read_targets
 from runner.datasets.options import ArraysOptions, DataOptions, config_key, target_keys
 from runner.datasets.sentinels import describe_codes, find_codes
+from runner.datasets.split_names import SPLIT_NAMES
 from runner.errors import UsageError, suggest
 
 _NAMES = {
     "input": ("x", "input", "inputs", "image", "images", "features", "data", "arr_0"),
     "target": ("y", "target", "targets", "label", "labels", "class", "digit", "arr_1"),
 }
-_PART_NAMES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
 
 
 def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
@@ -39,6 +39,8 @@ def load(options: ArraysOptions, schema: Schema | None, inherited: Schema | None
         target_key = "data.target_path" if part == "train" else config_key(part, "target_path")
         arrays = open_arrays(path, config_key(part, "path")) if path and part != "train" else main
         if not path and _find_name(main, "input", options.input, split, strict=True) is None:
+            if target_path:
+                notes.append(f"{target_key} is not read, since no {config_key(part, 'path')} gives its inputs.")
             continue
         where, strict = path or f"{options.path} ({part})", not path
         targets = open_arrays(target_path, target_key) if target_path else arrays
@@ -123,7 +125,7 @@ def as_array(rows: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 def _find_name(arrays: Mapping[str, Any], role: str, given: str | None, part: str, strict: bool = False) -> str | None:
     """The name of a split's input or target array, such as x_test or else x. `strict` accepts only the former."""
-    wanted, part_name = "|".join([re.escape(given)] if given else _NAMES[role]), _PART_NAMES[part]
+    wanted, part_name = "|".join([re.escape(given)] if given else _NAMES[role]), "|".join(SPLIT_NAMES[part])
     if given and part != "train" and "train" in given:
         wanted += "|" + re.escape(given).replace("train", f"(?:{part_name})")
         if found := [name for name in arrays if name != given and re.fullmatch(wanted, name)]:

@@ -27,6 +27,11 @@ def choose_kinds(arrays: Mapping[str, Any], options: ArraysOptions, notes: list[
     if options.loss_kind == "binary" and (kind != "category" or array.shape[1] > 2):
         return ["multilabel"]
     if options.loss_kind == "default" and kind == "raw":
+        if _is_one_hot(array[:]):
+            notes.append(
+                f"{name!r} holds booleans, so it is read as a set of labels, although each row has one. To train a "
+                "classifier of one class a row, save it as integers."
+            )
         return ["multilabel"]
     if kind == "number":
         notes.append(multilabel_note(name, "numbers"))

@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,19 +17,19 @@ from runner.datasets.images.conversion import SAMPLE_IMAGES, first_problem, stor
 from runner.datasets.images.image_io import SUFFIXES, LazyImages, choose_shape, ranges_for_files
 from runner.datasets.labels import Labels
 from runner.datasets.options import ImagesOptions, config_key
+from runner.datasets.split_names import SPLIT_NAMES, named_as_held_out
 from runner.datasets.splits import sample, split_rows
 from runner.errors import UsageError
 from runner.imports import require
 
-_PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_PARTS |= dict.fromkeys(("val", "valid", "validation"), "val")
+_SPLIT_OF = {name: split for split, names in SPLIT_NAMES.items() for name in names}
 
 
 def load(options: ImagesOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
     notes: list[str] = []
     root = _folder(options.path, "data.path")
     children = sorted(child for child in root.iterdir() if child.is_dir() and not _is_hidden(child.name))
-    folders = {_PARTS[child.name.lower()]: child for child in children if child.name.lower() in _PARTS}
+    folders = {_SPLIT_OF[child.name.lower()]: child for child in children if child.name.lower() in _SPLIT_OF}
     # A train/ folder without subfolders is a class (as beside plane/ and car/), not a split.
     if "train" not in folders or not any(child.is_dir() for child in folders["train"].iterdir()):
         folders = {"train": root}
@@ -51,7 +52,24 @@ def load(options: ImagesOptions, schema: Schema | None, inherited: Schema | None
         part: Examples(str(folders[part]), LazyImages(paths, shape, ranges), labels)
         for part, (paths, labels) in listed.items()
     }
-    return load_examples(found, options, schema, inherited, notes)
+    data = load_examples(found, options, schema, inherited, notes)
+    return replace(data, warnings=[*data.warnings, *_find_leaks(folders, *listed["train"])])
+
+
+def _find_leaks(folders: Mapping[str, Path], paths: list[str], labels: Labels) -> Iterator[str]:
+    """Warnings about training images that are held out, or that lie in a folder which is named as if they should be."""
+    root = folders["train"]
+    held_out = [folders[part] for part in ("val", "test") if part in folders]
+    inside = [folder for folder in held_out if folder.resolve().is_relative_to(root.resolve())]
+    # Beside plane/ and car/, a train/ is a class. A split's folder holds class folders, and no images of its own.
+    is_nested = all(path.count(os.sep) > os.path.join(root, "class", "image").count(os.sep) for path in paths)
+    if inside:
+        yield f"{inside[0]} is held out, but {root} holds it, so the model trains on it too. Move it out."
+    elif is_nested and (name := named_as_held_out(labels.names)):
+        yield (
+            f"{root / name} is read as a class, as is each folder beside it. If they are splits, name them in "
+            "data.path, data.val_path and data.test_path."
+        )
 
 
 def read(source: Any, schema: Schema, options: ImagesOptions, labelled: bool, warnings: list[str]) -> tuple[Split, Any]:

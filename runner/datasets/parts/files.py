@@ -3,11 +3,12 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.datasets.options import DataOptions
+from runner.datasets.split_names import named_as_held_out
 from runner.errors import UsageError
 from runner.rundir.file_hashes import FindParts, fingerprint_data, walk
 from runner.rundir.lock import LOCK_FILE
@@ -64,15 +65,19 @@ def suffix_of(path: str | os.PathLike[str]) -> str:
     return next((file.suffix.lower() for file in table_files(path)), "")
 
 
-def find_leaking_parts(path: str, held_out: Iterable[str]) -> Iterator[str]:
-    """Warnings about training parts that are held out, that are named as if they should be, or that count twice."""
+def find_leaking_parts(path: str, held_out: Mapping[str, str]) -> Iterator[str]:
+    """Warnings about training files that are held out, that are named as if they should be, or that count twice."""
     root, names, _ = find_parts(path) or Parts(Path(), [], [])
     training = {os.path.realpath(root / name): name for name in names}
-    words = {word: name for name in reversed(names) for word in re.findall("[a-z]+", name.lower())}
     fix = "Move it, or choose the training parts with a glob."
-    if shared := [file for other in held_out for file in table_files(other) if os.path.realpath(file) in training]:
+    files = [(part, file) for part, other in held_out.items() for file in table_files(other)]
+    # A named validation set may be the training file on purpose, to score it without dropout.
+    same = [part for part, file in files if "/" not in part and file.resolve() == Path(path).expanduser().resolve()]
+    if shared := [file for _, file in files if os.path.realpath(file) in training]:
         yield f"{shared[0]} is held out, but is also a part of {path}, so the scores are too good. {fix}"
-    elif "train" in words and (name := next(filter(None, map(words.get, ("test", "validation", "valid", "val"))), "")):
+    elif same:
+        yield f"data.{same[0]}_path is the training file, so its scores are too good. Leave it out to split that file."
+    elif name := named_as_held_out(names):
         yield f"{name} is a part of {path}, so the model trains on its rows too. {fix} data.test_path holds files out."
     if twice := set(names) - set(training.values()):
         yield f"{min(twice)} is a part of {path} twice, through a link, so held-out rows are also trained on. {fix}"

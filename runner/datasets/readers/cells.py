@@ -32,6 +32,8 @@ class Conventions:
     decimal: str | None = None
     date_order: str | None = None
     na_is_code: Collection[str] = ()  # the columns in which NA is a value, such as Namibia
+    keeps_numbers: bool = True
+    """Whether a cell that its file holds as a number is exempt from a decimal comma. Older schemas lack this."""
 
 
 @dataclasses.dataclass
@@ -47,6 +49,8 @@ class Table:
     is_part: bool = False
     notes: list[str] = dataclasses.field(default_factory=list)
     conventions: Conventions = dataclasses.field(default_factory=Conventions)
+    numeric: set[int] = dataclasses.field(default_factory=set)
+    """The positions of the columns whose strings were made from the file's numbers, and so have a decimal point."""
 
     def place(self, row: int, column: str) -> str:
         """Where a cell is, for a message. It may read the file again."""

@@ -43,6 +43,14 @@ def split(strings: pa.Array) -> pa.StructArray:
     return pc.extract_regex(pc.utf8_lower(strings), _PARTS)
 
 
+def may_begin_with_year(parts: pa.StructArray) -> bool:
+    """Whether the cells are also dates with a two-digit year first. Days that are taken for years span decades."""
+    sample = parts.take(np.arange(0, len(parts), len(parts) // 500 + 1))
+    first, last = assemble(sample, "ymd"), assemble(sample, "dmy")
+    years_if_first, years_if_last = (pc.count_distinct(pc.year(days)).as_py() for days in (first, last))
+    return bool(first.null_count <= last.null_count and years_if_last > max(years_if_first, 10))
+
+
 def assemble(parts: pa.StructArray, order: str) -> pa.Array:
     """Timestamps, in UTC where a zone is given; null where the cell is no date.
 

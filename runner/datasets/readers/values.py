@@ -28,6 +28,8 @@ _BOOLEANS = pa.array(["true", "false"])
 _ZERO_DECIMALS = (".0", ",0", ".00", ",00")
 _INTS = (pa.int8(), pa.int16(), pa.int32())
 _SAMPLE_CELLS = 500
+_ITEM = r"(?:[-+\d.eE]+|nan|NaN)"
+_LIST_OF_NUMBERS = rf"^\[ *{_ITEM}(?:(?:\s*,\s*|\s+){_ITEM})* *\]$"  # NumPy pads its items to one width.
 
 
 @dataclasses.dataclass
@@ -39,6 +41,7 @@ class _Parsed:
     ambiguous: int | None = None  # otherwise, the first row whose value depends on that choice
     mixed: bool = False  # some cells need one mark or order, and some the other
     units: Collection[str] = ()
+    fits_year_first: bool = False  # the dates are read in another order, but 21-01-31 may also begin with its year
 
 
 def to_numbers(table: Table, column: str) -> pa.ChunkedArray:
@@ -59,6 +62,16 @@ def to_dates(table: Table, column: str) -> pa.ChunkedArray:
     return cells
 
 
+def decimal_mark(table: Table, column: str) -> str | None:
+    """The decimal mark that a column of text needs, if it holds numbers that are not written as Python's are."""
+    if not is_text(table.arrow[column].type):
+        return None
+    strings = _mask_na(table.arrow[column], NA_VALUES + _user_na(table))
+    if numbers.try_cast(strings, pa.float64()) is not None or not (sample := _sample(strings)):
+        return None
+    return _read_numbers(table, strings).detected if _guess_kind(table, sample, fraction=0.9) == "number" else None
+
+
 def type_columns(table: Table, as_text: AsText, fallback: Conventions | None) -> Table:
     """Clean and type every column of a table, in place."""
     names, columns = table.arrow.column_names, table.arrow.columns
@@ -68,9 +81,12 @@ def type_columns(table: Table, as_text: AsText, fallback: Conventions | None) ->
         return table
     unparsed = stays_text(names, as_text)
     _detect_conventions(table, names, columns, unparsed, fallback or Conventions())
+    table.numeric |= {index for index, cells in enumerate(columns) if unparsed[index] and cells.type == pa.float64()}
 
     def convert(index: int) -> list[str]:
         local = dataclasses.replace(table, notes=[])  # so that the notes' order does not depend on the threads
+        if index in table.numeric and table.conventions.keeps_numbers:
+            local.options = dataclasses.replace(table.options, decimal=".", thousands=None)
         columns[index] = _downcast(_convert_column(local, names[index], columns[index], unparsed[index]))
         return local.notes
 
@@ -98,7 +114,7 @@ def _detect_conventions(table: Table, names: list[str], columns: list, unparsed:
     marks, orders = detected & {".", ","}, detected & {"dmy", "mdy"}
     decimal = _given_decimal(table.options) or (marks.pop() if len(marks) == 1 else fallback.decimal)
     order = table.options.date_order or (orders.pop() if len(orders) == 1 else fallback.date_order)
-    table.conventions = Conventions(decimal, order, tuple(sorted(codes)))
+    table.conventions = Conventions(decimal, order, tuple(sorted(codes)), fallback.keeps_numbers)
 
 
 def _convert_column(table: Table, name: str, cells: pa.ChunkedArray, unparsed: bool) -> pa.ChunkedArray:
@@ -124,8 +140,8 @@ def _infer(table: Table, name: str, strings: pa.ChunkedArray) -> pa.ChunkedArray
         return None
     if pc.all(pc.is_in(pc.ascii_lower(sample), _BOOLEANS)).as_py():
         return numbers.try_cast(_mask_na(strings, na_values), pa.bool_())
-    if pc.all(pc.match_substring_regex(sample, r"^\[[-+\d.eE]+(?:(?:,\s*|\s+)[-+\d.eE]+)*\]$")).as_py():
-        items = pc.split_pattern_regex(pc.ascii_trim(_mask_na(strings, na_values), "[] "), r",\s*|\s+")
+    if pc.all(pc.match_substring_regex(sample, _LIST_OF_NUMBERS)).as_py():
+        items = pc.split_pattern_regex(pc.ascii_trim(_mask_na(strings, na_values), "[] "), r"\s*,\s*|\s+")
         return numbers.try_cast(items, pa.list_(pa.float64()))
     if not (kind := _guess_kind(table, sample, fraction=0.4)):
         return None
@@ -139,7 +155,7 @@ def _infer(table: Table, name: str, strings: pa.ChunkedArray) -> pa.ChunkedArray
         bad = pc.is_null(parsed.values)
         good, invalid = strings.filter(pc.invert(bad)), strings.filter(bad).drop_null()
         # A few invalid cells are mistakes, which are reported below. With more, the column is text.
-        few_cells = len(invalid) <= max(len(good) / 19, len(good) >= 4)
+        few_cells = len(invalid) <= max(len(good) / 19, 1 if len(good) >= 4 else 0)
         few_words = len(pc.unique(invalid)) <= 3 and len(pc.unique(good)) > 20
         if not (few_cells or few_words or parsed.mixed):
             return None
@@ -199,7 +215,9 @@ def _read_dates(table: Table, strings: pa.ChunkedArray) -> _Parsed:
         parses = {order: pc.coalesce(formatted, values) for order, values in parses.items()}
     dotted = pc.all(pc.starts_with(pc.struct_field(parts, "mark"), ".")).as_py()  # nobody writes month.day.year
     parses = {order: values.take(encoded.indices) for order, values in parses.items()}
-    return _choose(parses, "dmy" if dotted else table.conventions.date_order)
+    parsed = _choose(parses, "dmy" if dotted else table.conventions.date_order)
+    parsed.fits_year_first = not given and dates.may_begin_with_year(parts)
+    return parsed
 
 
 _READERS = {"number": _read_numbers, "date": _read_dates}
@@ -224,7 +242,8 @@ def _parse_strictly(
 ) -> pa.ChunkedArray:
     """The column as numbers or dates. Raises for a cell that is invalid or ambiguous."""
     parsed = parsed or _READERS[kind](table, strings)
-    fix += "or set data.read.date_order to its format, such as %b-%y" * (kind == "date" and not fix)
+    if kind == "date" and not fix:
+        fix = "or set data.read.date_order to its format, such as %b-%y"
     if parsed.values.null_count > strings.null_count:
         bad = pc.and_(pc.is_null(parsed.values), pc.is_valid(strings))
         row, count = pc.index(bad, True).as_py(), pc.sum(bad).as_py()
@@ -252,6 +271,8 @@ def _parse_strictly(
             )
     if how := {",": "a decimal comma", "dmy": "the day first", "mdy": "the month first"}.get(parsed.detected or ""):
         table.notes.append(f"Column {name!r} is read with {how}.")
+    if parsed.fits_year_first:
+        table.notes.append(f"Column {name!r} is read with the year last. If it is first, set data.read.date_order=ymd.")
     for unit in parsed.units:
         how = "as fractions: 5% is 0.05" if unit == "%" else f"without its {unit!r}"
         table.notes.append(f"Column {name!r} is read {how}.")

@@ -37,8 +37,9 @@ def find_column(table: Table, column: ColumnName, key: str) -> str:
 
 def parse_column(table: Table, name: str) -> None:
     """Give a column that was read as text the type that its cells have, in place."""
-    alone = type_columns(replace(table, arrow=table.arrow.select([name])), (), table.conventions)
-    table.arrow = table.arrow.set_column(table.arrow.column_names.index(name), name, alone.arrow[name])
+    index = table.arrow.column_names.index(name)
+    alone = replace(table, arrow=table.arrow.select([name]), numeric={0} if index in table.numeric else set())
+    table.arrow = table.arrow.set_column(index, name, type_columns(alone, (), table.conventions).arrow[name])
 
 
 def column_as(table: Table, name: str, kind: str) -> pa.ChunkedArray:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,10 @@ from runner.datasets.images.image_io import LazyImages
 from runner.datasets.options import TableOptions, config_key, target_keys
 from runner.datasets.parts.files import find_leaking_parts, suffix_of
 from runner.datasets.parts.reading import read_table
-from runner.datasets.readers.cells import Conventions, Table, is_text
+from runner.datasets.readers.cells import Table, is_text
 from runner.datasets.readers.table import table_from_rows
+from runner.datasets.readers.values import decimal_mark
+from runner.datasets.tabular import conventions
 from runner.datasets.tabular.columns import find_column
 from runner.datasets.tabular.encoding import describe_inputs, encode_rows
 from runner.datasets.tabular.fitting import IGNORED, ColumnFitter
@@ -36,12 +38,11 @@ _AS_WRITTEN = ("category", "text", "image", "multilabel")
 def load(options: TableOptions, schema: Schema | None, inherited: Schema | None) -> FittedData:
     notes: list[str] = []
     warnings: list[str] = []
-    known = schema or inherited
-    table, targets, declared = _read_training_file(options, known.reading.get("text", []) if known else [])
+    table, targets, declared = _read_training_file(options, schema, inherited)
     source = TargetReader(table, targets, schema, inherited, options, notes).read()
     notes[:0] = [f"{table.path}: {note}" for note in table.notes]
     held_out_paths = options.held_out_paths()
-    warnings += find_leaking_parts(options.path, held_out_paths.values())
+    warnings += find_leaking_parts(options.path, held_out_paths)
     parts = split_table(source, options, held_out_paths, notes, warnings)
     missing: list[str] = []
     if schema is None:
@@ -99,14 +100,17 @@ def read(source: Any, schema: Schema, options: TableOptions, labelled: bool, war
 
 
 def _read_training_file(
-    options: TableOptions, as_text: Collection[str]
+    options: TableOptions, schema: Schema | None, inherited: Schema | None
 ) -> tuple[Table, dict[str, str | None], dict[str, str]]:
     """The training file with its targets as text, and by name the declared types of the targets and of the inputs."""
+    known = schema or inherited
+    as_text = known.reading.get("text", []) if known else []
+    fallback, may_targets_settle = conventions.training_fallback(schema, inherited)
     given = target_keys(options.target)
     unparsed = [*given.values(), *options.ignore]
     unparsed += [field.column for field in options.fields if field.type in _AS_WRITTEN]
     text_names = [*as_text, *(f"column_{column}" if isinstance(column, int) else column for column in unparsed)]
-    table = read_table(options.path, options.read, as_text=text_names)
+    table = read_table(options.path, options.read, as_text=text_names, fallback=fallback)
     targets: dict[str, str | None] = {}
     declared: dict[str, str] = {}
     for key, column in given.items():
@@ -138,12 +142,18 @@ def _read_training_file(
         or (pa.types.is_floating(table.arrow[name].type) and (declared | targets).get(name) in _AS_WRITTEN)
         for name in from_end
     ):
-        table = read_table(options.path, options.read, as_text=[*text_names, *from_end])
+        text_names += from_end
+        table = read_table(options.path, options.read, as_text=text_names, fallback=fallback)
+    if may_targets_settle and table.conventions.decimal is None:
+        marks = {decimal_mark(table, name) for name, kind in targets.items() if kind not in _AS_WRITTEN} - {None}
+        if len(marks) == 1:
+            fallback = replace(fallback, decimal=marks.pop())
+            table = read_table(options.path, options.read, as_text=text_names, fallback=fallback)
     return table, targets, declared
 
 
 def _read_training_rows(options: TableOptions, schema: Schema, rows: np.ndarray) -> TableRows:
-    table, targets, declared = _read_training_file(options, schema.reading["text"])
+    table, targets, declared = _read_training_file(options, schema, None)
     unparsed = [name for name, kind in declared.items() if kind == IGNORED]
     return TableRows(table, rows, unparsed + [name for name in targets if name not in schema.reading["text"]])
 
@@ -173,7 +183,9 @@ def _read_new_data(source: Any, schema: Schema, options: TableOptions, where: st
     assert schema.target is not None
     left_out = [column.name for column in schema.columns if column.type == LEFT_OUT]
     as_text: Collection[str] | bool = as_written or [*schema.reading["text"], *left_out, *schema.target.sources]
-    fallback = Conventions(**schema.reading["conventions"])
+    fallback = conventions.from_stored(schema)
+    if where == "FILE":  # Only a run's own files must be read as they were at its start.
+        fallback = replace(fallback, keeps_numbers=True)
     read_as = options.read
     if not isinstance(source, str | os.PathLike):
         table = table_from_rows(source, read_as, as_text=as_text, fallback=fallback)
@@ -201,10 +213,9 @@ def _read_labelled(
 
 def _describe_reading(table: Table, columns: Sequence[Column], targets: Collection[str]) -> dict[str, Any]:
     """What the schema stores about the training file, so that later files are read alike."""
-    conventions = asdict(table.conventions) | {"na_is_code": list(table.conventions.na_is_code)}
     used = [*(column.name for column in columns if column.type != LEFT_OUT), *targets]
     text = [name for name in used if is_text(table.arrow[name].type)]
-    return {"columns": table.arrow.column_names, "text": text, "conventions": conventions}
+    return {"columns": table.arrow.column_names, "text": text, "conventions": conventions.to_stored(table.conventions)}
 
 
 def _find_missing_codes(table: Table, rows: np.ndarray, schema: Schema) -> list[str]:

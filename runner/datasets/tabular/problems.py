@@ -8,6 +8,7 @@ import pyarrow as pa
 from runner.data.schema import Column, Target, abbreviate
 from runner.datasets.label_sets import LabelSets
 from runner.datasets.labels import Labels, find_label_typos
+from runner.datasets.readers.cells import Table
 from runner.datasets.splits import sample, shuffled
 from runner.datasets.tabular.columns import as_floats, factorize, is_number, take
 from runner.datasets.tabular.target_columns import LabelledTable
@@ -24,6 +25,7 @@ def find_problems(source: LabelledTable, train: np.ndarray, target: Target, colu
     order = shuffled(len(sampled), 0)
     plain = [column.name for column in columns if column.type in ("number", "category", "boolean")]
     samples = {key: take(arrow[key], sampled).take(order) for key in plain if not pa.types.is_list(arrow[key].type)}
+    warnings += _find_index(source.table, samples)
     targets = source.targets[sampled[order]]
     for part in target.each()[:_MAX_CHECKED_TARGETS]:
         values = targets.parts[part.name] if isinstance(targets, SeveralTargets) else targets
@@ -36,6 +38,18 @@ def find_problems(source: LabelledTable, train: np.ndarray, target: Target, colu
             values = Labels.of(values.flags) if len(values.names) == 1 else values.flags
         warnings += _find_leaks(samples, values, part.name)
     return warnings
+
+
+def _find_index(table: Table, inputs: Mapping[str, pa.Array]) -> list[str]:
+    """A DataFrame's index has gaps once rows were sampled or filtered, and is then not left out as a row counter."""
+    is_unnamed = table.has_header and "column_1" not in table.arrow.column_names
+    names = [name for name in inputs if name == "__null_dask_index__" or (name == "column_0" and is_unnamed)]
+    return [
+        f"Column {name!r} looks like the index of a DataFrame, and is an input. If the rows were once sorted by the "
+        f"target, it gives that away. Leave it out with 'data.ignore=[{name}]'."
+        for name in names
+        if pa.types.is_integer(inputs[name].type) and len(inputs[name].unique()) > max(len(inputs[name]) / 10, 10)
+    ]
 
 
 def _find_leaks(columns: Mapping[str, pa.Array], targets: Labels | np.ndarray, target: str) -> list[str]:

@@ -1,10 +1,11 @@
 """Comparing a new table with the one that a model was trained on."""
 
 import numpy as np
+import pyarrow.compute as pc
 
 from runner.data.schema import Schema
 from runner.datasets.readers.cells import Table
-from runner.datasets.tabular.columns import factorize
+from runner.datasets.tabular.columns import as_floats, factorize
 from runner.datasets.tabular.encoding import column_values
 from runner.errors import UsageError, did_you_mean
 
@@ -44,6 +45,14 @@ def _find_unusable_values(table: Table, schema: Schema) -> list[str]:
             notes.append(
                 f"Column {column.name!r} has a value that was rare or absent in training in {len(rows):,} of "
                 f"{len(codes):,} rows (first: {first!r:.60}, {table.locate(int(rows[0]))}). {hint}".rstrip()
+            )
+    for column in (column for column in used if column.state.get("whole")):
+        cells = column_values(table, column)
+        numbers = as_floats(pc.list_flatten(cells) if "length" in column.state else cells)
+        if len(cut := numbers[numbers % 1 > 0]):
+            notes.append(
+                f"Column {column.name!r} had only whole numbers in training, so the model gets {len(cut):,} of its "
+                f"numbers without their fractions (first: {cut[0]:g})."
             )
     arrays = [table.arrow[column.name] for column in used]
     if all(array.null_count for array in arrays):

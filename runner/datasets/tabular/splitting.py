@@ -1,15 +1,18 @@
 """Splitting a table's rows: at random, by time or by group."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from runner.datasets.options import TableOptions
+from runner.datasets.readers.cells import Table
 from runner.datasets.splits import split_rows
-from runner.datasets.tabular.columns import as_labels, check_cells, column_as, find_column, is_number
+from runner.datasets.tabular.columns import as_labels, check_cells, column_as, find_column, is_number, parse_column
 from runner.datasets.tabular.target_columns import LabelledTable
 from runner.datasets.targets import strata
+from runner.errors import UsageError
 
 
 def split_table(
@@ -19,7 +22,7 @@ def split_table(
     times = groups = None
     if split.time is not None:
         name = find_column(table, split.time, "data.split.time")
-        values = column_as(table, name, "number" if is_number(table.arrow[name].type) else "date")
+        values = _times(table, name)
         dated = np.asarray(values.is_valid()) | ~np.isin(np.arange(len(values)), rows)
         check_cells(table, name, pa.array(dated), "gives no time for data.split.time. Fill it in, or remove the row")
         times = np.asarray(values.take(rows))
@@ -31,9 +34,24 @@ def split_table(
     if split.group is not None:
         name = find_column(table, split.group, "data.split.group")
         groups = np.unique(as_labels(column_as(table, name, "category"), []).codes[rows], return_inverse=True)[1]
+        if empty := table.arrow[name].take(rows).null_count:
+            notes.append(f"data.split.group: the {empty:,} rows without a {name!r} are one group, and stay together.")
     classes = strata(source.targets[rows])
     parts = split_rows(len(rows), split, notes, predefined, strata=classes, times=times, groups=groups)
     return {part: rows[found] for part, found in parts.items()}
+
+
+def _times(table: Table, name: str) -> pa.ChunkedArray:
+    if is_number(table.arrow[name].type):
+        return table.arrow[name]
+    try:
+        return column_as(table, name, "date")
+    except UsageError:
+        # A column that is ignored or a category was read as text, and may hold numbers such as years.
+        parse_column(parsed := replace(table, notes=[]), name)
+        if not is_number(parsed.arrow[name].type):
+            raise
+        return parsed.arrow[name]
 
 
 def _month_format(times: np.ndarray) -> str | None:

@@ -21,6 +21,8 @@ _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key|index|idx|no|nr)\.?$|^id[
 
 def infer_type(name: str, full: pa.ChunkedArray, train: np.ndarray, sampled: pa.Array) -> tuple[str, str]:
     """A type, or `LEFT_OUT` with the reason. `sampled` is a sample of the `train` rows of the column `full`."""
+    if pa.types.is_nested(sampled.type) and not pa.types.is_list(sampled.type):
+        return LEFT_OUT, "it holds mappings or other nested values"
     present = sampled.drop_null()
     if len(present) < len(sampled) / 20 or (not pa.types.is_list(sampled.type) and len(pc.unique(sampled[:1000])) == 1):
         sampled = full.take(train).combine_chunks()  # a sample may have missed the few rows that differ

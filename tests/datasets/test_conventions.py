@@ -1,0 +1,101 @@
+"""A table's decimal mark: which columns settle it, which cells it applies to, and what a stored schema keeps."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from runner.datasets.options import parse_data
+from runner.datasets.registry import load_data, load_split
+
+pytestmark = pytest.mark.usefixtures("project")
+
+ALL_ROWS = {"val": 0, "test": 0}
+THOUSANDTHS = [(1003 + 14 * row) / 1000 for row in range(50)]
+
+
+def german(number):
+    return f"{number:,}".translate(str.maketrans(",.", ".,"))
+
+
+def write(name, rows):
+    Path(name).write_text("".join(f"{x};{y}\n" for x, y in [("x", "y"), *rows]))
+
+
+def options(path="t.csv", **keys):
+    return parse_data({"path": path, "target": "y", "split": ALL_ROWS} | keys)
+
+
+def targets(data, split):
+    return split.rows["target"][:, 0] * data.schema.target.scale[0] + data.schema.target.center[0]
+
+
+def with_conventions(schema, decimal):
+    conventions = {"decimal": decimal, "date_order": None, "na_is_code": []}
+    return replace(schema, reading=schema.reading | {"conventions": conventions})
+
+
+@pytest.mark.parametrize("written", [german, "{:,}".format])
+def test_the_training_target_settles_the_thousands_of_a_later_file(written):
+    write("t.csv", [(x, written(x * 5003)) for x in range(40, 300)])
+    write("new.csv", [(x, written(x * 5003)) for x in (51, 63)])
+    data = load_data(options(test_path="new.csv"))
+    for split in data.test, load_split("new.csv", data.schema, options()):
+        assert targets(data, split) == pytest.approx([255_153, 315_189])
+
+
+def test_the_target_settles_an_input_and_a_resume_reads_it_as_its_start_did():
+    write("t.csv", [(german(x), german(round(x / 1000, 2))) for x in range(1001, 9000, 40)])
+    data = load_data(options())
+    assert data.schema.columns[0].state["center"][0] == pytest.approx(4981)
+    assert np.array_equal(load_data(options(), data.schema).train.rows["numbers"], data.train.rows["numbers"])
+    assert load_data(options(), inherit=data.schema).schema == data.schema
+
+    # A run that began without that rule took 1.001 for one and a thousandth, and its scale fits only those numbers.
+    write("plain.csv", [(x / 1000, round(x / 1000, 2)) for x in range(1001, 9000, 40)])
+    old = load_data(options("plain.csv"))
+    schema = with_conventions(old.schema, None)
+    for again in load_data(options(), schema), load_data(options(), inherit=schema):
+        assert np.array_equal(again.train.rows["numbers"], old.train.rows["numbers"])
+
+
+def test_labels_with_commas_settle_nothing():
+    write("t.csv", [(f"{x:.3f}", ("1,2", "2,3")[row % 2]) for row, x in enumerate(THOUSANDTHS)])
+    assert load_data(options(target_type="multilabel")).schema.columns[0].state["center"][0] < 2
+
+
+def test_a_number_that_the_file_holds_as_one_has_no_decimal_comma():
+    write("t.csv", [(german(x / 8), german(y)) for x, y in enumerate(THOUSANDTHS)])
+    pq.write_table(pa.table({"x": [german(x / 4) for x in range(50)], "y": THOUSANDTHS}), "t.parquet")
+    data = load_data(options(test_path="t.parquet"))
+    assert targets(data, data.test) == pytest.approx(THOUSANDTHS)
+    assert targets(data, load_split("t.parquet", with_conventions(data.schema, ","), options())) == pytest.approx(
+        THOUSANDTHS
+    )
+    for read in {}, {"decimal": ","}:
+        data = load_data(options("t.parquet", read=read))
+        assert targets(data, data.train) == pytest.approx(THOUSANDTHS)
+        assert targets(data, load_data(options("t.parquet", read=read), data.schema).train) == pytest.approx(
+            THOUSANDTHS
+        )
+
+
+def test_a_run_that_took_those_numbers_for_thousands_resumes_with_the_same_targets():
+    pq.write_table(pa.table({"x": [german(x / 4) for x in range(50)], "y": THOUSANDTHS}), "t.parquet")
+    old = load_data(options("t.parquet"), with_conventions(load_data(options("t.parquet")).schema, ","))
+    assert targets(old, old.train) == pytest.approx([1000 * y for y in THOUSANDTHS])
+
+
+def test_a_workbooks_numbers_stay_what_they_are_beside_words_for_a_missing_value():
+    book = openpyxl.Workbook()
+    book.active.append(["text", "x", "y"])
+    for row, value in enumerate(THOUSANDTHS):
+        book.active.append([german(row / 4), value if row % 10 else "n/a", value])
+    book.save("t.xlsx")
+    data = load_data(options("t.xlsx"))
+    assert [column.state["center"][0] for column in data.schema.columns] == pytest.approx([6.125, 1.35], abs=0.03)
+    assert targets(data, data.train) == pytest.approx(THOUSANDTHS)
