@@ -25,7 +25,9 @@ class ConfigFiles(CachingConfigRepository):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Each composition works on a copy, but only to replace its list of sources, so a shallow one will do."""
-        return type(self)(copy.copy(self.delegate), self.loaded, self.only_files)
+        files = copy.copy(self)
+        files.delegate = copy.copy(self.delegate)
+        return files
 
     def load_config(self, config_path: str) -> Any:
         source = self._source_of(config_path) if self.only_files else None

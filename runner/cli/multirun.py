@@ -21,7 +21,7 @@ from runner.cli.swept_values import averaged_choices, dimension, grid_choices
 from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
-from runner.errors import UsageError
+from runner.errors import Interrupted, UsageError
 from runner.experiment.launch import directory_of, launch, result_if_ended
 from runner.loggers.python_logging import is_from_runner
 from runner.overrides import override_key, shell_command
@@ -78,7 +78,13 @@ def _run_sweep(
         make_plan = functools.partial(_make_plan, composer, config, overrides, files)
         distributed.run_on_rank_zero(lambda: created.append(RecordedSweep(make_plan())))
         state: Any = created[0] if distributed.is_rank_zero else None
-        launchers.run(state, distributed, _train, config, HydraContext(composer.loader.with_files(files), callbacks))
+        context = HydraContext(composer.loader.with_files(files), callbacks)
+        try:
+            launchers.run(state, distributed, _train, config, context)
+        except Interrupted:
+            if state:
+                state.plan.warn_of_partial_restart()
+            raise
         reported = distributed.run_on_rank_zero(lambda: report(state))
     gc.collect()  # The caller may go on, and need the memory of the last trials.
     callbacks.on_multirun_end(config=config, config_name=composer.config_name)
@@ -136,9 +142,8 @@ def _train(trial: Trial) -> Result:
 def _print_summary(state: RecordedSweep) -> int:
     print(state.leaderboard(), flush=True)
     failures = _log_failures(state)
-    if state.record.runs and len(failures) < len(
-        state.outcomes
-    ):  # This goes to stderr, since scripts read the leaderboard from stdout.
+    if state.record.runs and len(failures) < len(state.outcomes):
+        # This goes to stderr, since scripts read the leaderboard from stdout.
         log.info("See the curves:\n  %s", shell_command(["board", *state.record.board_arguments()]))
     return 1 if failures else 0
 

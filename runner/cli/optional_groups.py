@@ -7,11 +7,11 @@ older config.yaml lacks them. So one is listed only once Hydra has missed it.
 from collections.abc import Callable
 from typing import Any
 
-from hydra._internal.config_repository import ConfigRepository
 from hydra.core.default_element import GroupDefault
 from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig
 
+from runner.cli.config_files import ConfigFiles
 from runner.cli.hydra_compat import missing_group
 
 OPTIONAL_GROUPS = ("callbacks", "sampler", "logger", "debug")
@@ -25,7 +25,7 @@ def load_with_optional_groups(loader: Any, load: Callable[[], DictConfig], hidde
     listed: list[str] = []
     try:
         if hidden:
-            loader.repository = _ListingGroups(loader.config_search_path, listed, hidden)
+            loader.repository = _ListingGroups(repository, listed, hidden)
         while True:
             try:
                 return load()
@@ -33,16 +33,16 @@ def load_with_optional_groups(loader: Any, load: Callable[[], DictConfig], hidde
                 if (group := missing_group(error)) not in OPTIONAL_GROUPS or group in listed:
                     raise
                 listed.append(group)
-                loader.repository = _ListingGroups(loader.config_search_path, listed, hidden)
+                loader.repository = _ListingGroups(repository, listed, hidden)
     finally:
         loader.repository = repository
 
 
-class _ListingGroups(ConfigRepository):
+class _ListingGroups(ConfigFiles):
     """Reads the primary config as if its defaults list had `GROUP: null` before `experiment`; `debug` comes last."""
 
-    def __init__(self, search_path: Any, groups: list[str], hidden: str | None) -> None:
-        super().__init__(search_path)
+    def __init__(self, files: ConfigFiles, groups: list[str], hidden: str | None) -> None:
+        super().__init__(files.delegate, files.loaded, files.only_files)
         self.groups = [group for group in OPTIONAL_GROUPS if group in groups]
         self.hidden = hidden
 

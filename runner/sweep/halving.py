@@ -19,6 +19,11 @@ def has_lost(stored: Mapping[str, Any]) -> bool:
     return any(not rung["go_on"] for rung in stored["rungs"].values())
 
 
+def step_of_loss(stored: Mapping[str, Any]) -> int:
+    """The step at which it was told to stop, or 0."""
+    return min((rung["step"] for rung in stored["rungs"].values() if not rung["go_on"]), default=0)
+
+
 def is_pruned(stored: Mapping[str, Any]) -> bool:
     """The decision comes before the outcome, and counts until that is recorded, with the name of the `run`."""
     return bool(stored["state"] == "pruned" or ("run" not in stored and has_lost(stored)))

@@ -41,6 +41,8 @@ class Plan:
     size: int
     remaining: int
     """About how many trials are left to train."""
+    restarts: bool
+    """Whether its trials may have old runs, which `run.resume=restart` moves aside as each one starts."""
 
     def __init__(self, runs: RunOperations) -> None:
         self.runs = runs
@@ -50,6 +52,14 @@ class Plan:
 
     def record_outcome(self, outcome: Outcome) -> None:
         """Called when a trial has ended. A search uses this to choose later trials."""
+
+    def warn_of_partial_restart(self) -> None:
+        """Called when the sweep stops before its end."""
+        if self.restarts:
+            log.warning(
+                "run.resume=restart has reached only the trials that began. Without it, any others keep the runs and "
+                "scores that they had before. To restart all, run the command as it is."
+            )
 
     def skip_if_done(self, trial: Trial) -> Trial | Outcome:
         """The stored outcome if the trial needs no more training, and otherwise the trial itself."""
@@ -113,6 +123,7 @@ class Grid(Plan):
         self.items = [self.skip_if_done(trial) for trial in trials.values()]
         to_train = [item for item in self.items if isinstance(item, Trial)]
         self.size, self.remaining = len(trials), len(to_train)
+        self.restarts = any(trial.job.config.run.resume == "restart" and not trial.was_new for trial in to_train[1:])
         self._dry_run(to_train)
 
     def __iter__(self) -> Iterator[Trial | Outcome]:

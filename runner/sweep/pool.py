@@ -82,6 +82,7 @@ class Pool:
             pass
         elif self.workers_die_together and not alone:
             log.info("Trial %d was cut off by the death of a worker, and will go on alone.", trial.number + 1)
+            trial.resume_on_retry()
             self.retry_alone.append(trial)
         else:
             error = f"Its worker did not start, or died, as for lack of memory. {outcome}"

@@ -13,7 +13,7 @@ from runner.rundir.directory import RunDirectory, same_command
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
 from runner.rundir.version import Version, differences, list_first_few
-from runner.sweep.halving import FollowFirstRun, SuccessiveHalving, cost, has_lost, is_pruned
+from runner.sweep.halving import FollowFirstRun, SuccessiveHalving, cost, has_lost, is_pruned, step_of_loss
 from runner.sweep.mirrored_study import MirroredStudy
 from runner.sweep.plans import Plan, RunOperations, combinations, label
 from runner.sweep.space import Space, propose, space_size
@@ -80,6 +80,7 @@ class Search(Plan):
         self._version, self._resume = summarize(versions), examples[0].job.config.run.resume
         self.study = self._find_study(examples, versions, metadata)
         restart = self._resume == "restart"
+        self.restarts = restart and self.study.exists()
         stored = [] if restart else self.study.trials()
         self._changed = changed_since_scored(stored, self._version)
         if self._changed:
@@ -100,6 +101,7 @@ class Search(Plan):
             point, repeat = divmod(number, len(self.repeats))
             if self._paused:  # What comes next depends on how that trial ends.
                 log.info("The search pauses with its trial. Run %s to continue.", same_command(self._resume))
+                self.warn_of_partial_restart()
                 return
             if (values := self._values(point)) is None:
                 log.info("The search ends after %d trials, as it finds no values that it has not tried.", number)
@@ -120,8 +122,10 @@ class Search(Plan):
         found = super().skip_if_done(trial)
         if isinstance(found, Trial) and (result := RunDirectory(trial.directory).read_result()):
             stored = self.study.trials()[trial.number // len(self.repeats)]
+            # A pruned run that was deleted is trained again, and may have stopped before its rung.
+            is_pruned_run = stored["state"] == "pruned" and result["step"] >= step_of_loss(stored)
             # A process that has just pruned the trial releases the run before it records that in the study.
-            if stored["state"] == "pruned" or (has_lost(stored) and result.get("reason") == "pruned"):
+            if is_pruned_run or (has_lost(stored) and result.get("reason") == "pruned"):
                 self._warn_if_pruned_on_other_version(trial)
                 return trial.outcome(result=result | {"reason": "pruned"})
         if isinstance(found, Trial):
@@ -191,12 +195,15 @@ class Search(Plan):
 
     def _find_study(self, examples: list[Trial], versions: list[Version], metadata: dict[str, Any]) -> Study:
         """Scores of other code or data must not steer this search, so a study forks as a run does."""
-        root = Path(examples[0].directory).parent
+        root, mirror = Path(examples[0].directory).parent, examples[0].job.config.run.mirror
 
         def study(identity: dict[str, Any]) -> Study:
             path = root / f".sweeps/search-{run_id(identity)}/study.json"
-            mirror = examples[0].job.config.run.mirror
             return MirroredStudy(path, identity, mirror) if mirror else Study(path, identity)
+
+        def can_compare(stored: dict[str, Any]) -> bool:
+            """A run that is not on this disk says nothing of its version. An open trial's may be in the mirror."""
+            return (root / stored["run"]).is_dir() if stored.get("run") else not mirror
 
         hashes = {digest([version.code.hashes, version.data, _inputs_in_id(version)]) for version in versions}
         first, forked = study(metadata), metadata | {"versions": sorted(hashes)}
@@ -204,8 +211,7 @@ class Search(Plan):
         for number in itertools.count():
             if not (fork := study(forked | ({"number": number} if number else {}))).exists():
                 break
-            on_disk = (trial for trial in fork.trials() if trial.get("run") and (root / trial["run"]).is_dir())
-            if all(map(self._has_same_run, on_disk)):
+            if all(map(self._has_same_run, filter(can_compare, fork.trials()))):
                 return fork
         if self._resume != "fork":
             return first
@@ -227,7 +233,7 @@ class Search(Plan):
         return RunDirectory(trial.directory).id == RunDirectory(stored.get("run") or run_id(trial.job.raw)).id
 
     def _values(self, number: int) -> dict[str, str] | None:
-        """A trial's values from the study. A new proposal is stored first, so a rerun gets the same one."""
+        """A point's values from the study. A new proposal is stored first, so a rerun gets the same one."""
 
         def needs_update(trials: Trials) -> bool:
             """Whether the trial is yet to be proposed, or has no score and so is to take the present version."""

@@ -19,7 +19,8 @@ def summarize(versions: Sequence[Version]) -> dict[str, str]:
 
 
 def has_scores(trial: Mapping[str, Any]) -> bool:
-    return bool(trial["rungs"]) or trial["cost"] is not None
+    endings = [trial, *filter(None, trial.get("repeats", ()))]
+    return bool(trial["rungs"]) or any(ending["cost"] is not None for ending in endings)
 
 
 def changed_since_scored(trials: Sequence[Mapping[str, Any]], now: Mapping[str, str]) -> list[str]:

@@ -87,7 +87,7 @@ class Sweep:
     def _record(self, outcome: Outcome, prefix: str) -> None:
         self.plan.record_outcome(outcome)
         self.outcomes[outcome.number] = outcome
-        self._tree.prune(self.outcomes)
+        self._tree.remove_unneeded_branch_points(self.outcomes)
         if result := outcome.result:
             state = "pruned" if result["reason"] == "pruned" else result["status"]
             score = result["metrics"].get(result["monitor"])

@@ -91,7 +91,7 @@ class Tree:
         is_stale = trial.job.config.run.resume == "restart" and donors.record_of(parent).get("sweep") != self._id
         return is_stale or not branch_path(parent, node.start).exists()
 
-    def prune(self, ended: Container[int]) -> None:
+    def remove_unneeded_branch_points(self, ended: Container[int]) -> None:
         """Remove the branch points that no trial needs. One needs none once it has saved that step itself."""
         needed: dict[str, set[int]] = defaultdict(set)
         for node in self._nodes.values() if self._keepers else ():

@@ -40,8 +40,9 @@ def test_joblib_divides_gpus_and_cores_and_a_dead_worker_fails_only_its_trial(cl
         patch.setattr(torch, "get_num_threads", lambda: 8)
         patch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
         patch.setenv("CUDA_VISIBLE_DEVICES", "14,15")
-        swept = cli(*small, "seed=0,1,2", "hydra/launcher=joblib")
+        swept = cli(*small, "seed=0,1,2", "hydra/launcher=joblib", "run.resume=restart")
     assert swept.status == 1
+    assert not list(Path("outputs").glob("*.old-*"))  # The trials that were cut off have resumed.
     assert "1 of 3 trials failed:\nTrial 2/3 (seed=1): Its worker" in swept.err
     assert states().count(FINISHED) == 2
     assert {start["OMP_NUM_THREADS"] for start in starts()} == {"3"}

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import runner
+from tests.editing import forget_imports, write
 from tests.runs import result, wait_until
 from tests.sweep.sweep_helpers import assert_same_runs, exit_code, kill_before_write, runs, starts, study, trials
 
@@ -107,3 +108,16 @@ def test_a_mistake_in_a_mean_shows_before_anything_trains(cli, search, more, mes
     done = cli(*search(2, *more.split()))
     assert (done.status, runs()) == (2, {})
     assert message in done.err
+
+
+def test_a_mean_is_of_one_version_although_only_a_later_run_of_its_point_had_a_score(search):
+    arguments = search(1, *SEEDS, "run.resume=fork", "model._target_=net.net")[1:]
+    net = "from torch import nn\ndef net(width):\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.{}())"
+    write({"net.py": net.format("Tanh"), "raise-0": ""})
+    assert [row["status"] for row in runner.multirun(arguments)] == ["failed", "finished"]
+    forget_imports()
+    write({"net.py": net.format("Identity")})
+    Path("raise-0").unlink()
+    losses = [row["metrics"]["val/loss"] for row in runner.multirun(arguments)]
+    studies = [json.loads(path.read_text()) for path in Path("outputs/.sweeps").glob("search-*/study.json")]
+    assert {stored["trials"][0]["cost"] for stored in studies} == {None, statistics.fmean(losses)}

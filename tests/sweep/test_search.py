@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -175,3 +176,21 @@ def test_trials_are_pruned_by_a_metric_that_a_callback_logs_in_the_same_step(cli
     logged = ["callbacks=[{_target_:mine.note,event:after_validation}]", "train.monitor=mine", "run.root=logged"]
     assert cli(*search(6)).status == cli(*search(6, *logged)).status == 0
     assert [trial["rungs"] for trial in trials("logged")] == [trial["rungs"] for trial in trials()]
+
+
+def test_a_pruned_run_that_was_deleted_is_trained_up_to_its_rung_even_after_a_stop(cli, search):
+    cli(*search(3))
+    path = runs()[next(trial["run"] for trial in trials() if trial["state"] == "pruned")]
+    pruned = result(path)
+    shutil.rmtree(path)
+    assert cli(*search(3, "run.pause_at=1")).status == cli(*search(3)).status == 0
+    assert result(path) == pruned
+
+
+@pytest.mark.parametrize("is_search", [False, True])
+def test_a_restart_that_stops_says_that_later_trials_keep_their_old_runs(cli, search, small, is_search):
+    sweep, warning = search(2) if is_search else [*small, "seed=0,1"], "has reached only the trials that began"
+    for has_old_runs in False, True:
+        Path("term-0").touch()
+        assert (warning in cli(*sweep, "run.resume=restart").err) == has_old_runs
+        assert cli(*sweep).status == 0

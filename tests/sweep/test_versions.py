@@ -149,10 +149,11 @@ def replacing(old, new):
     return "callbacks=[{_target_:swap.replace,event:end}]"
 
 
-def test_a_search_keeps_the_config_files_as_they_were_submitted(cli):
+@pytest.mark.parametrize("group", [[], ["sampler=shuffle"]])
+def test_a_search_keeps_the_config_files_as_they_were_submitted(cli, group):
     experiment = "# @package _global_\ntrain: {{epochs: {}, batch_size: 14}}"
     write({"conf/experiment/e.yaml": experiment.format(2), "edited": experiment.format(1)})
-    search = ["-m", "experiment=e", *OWN_NET, *OWN_TABLE, "optimizer.lr=interval(0.01,0.1)", *SEARCH]
+    search = ["-m", "experiment=e", *OWN_NET, *OWN_TABLE, "optimizer.lr=interval(0.01,0.1)", *SEARCH, *group]
     assert cli(*search, replacing("conf/experiment/e.yaml", "edited")).status == 0
     assert not Path("edited").exists()
     assert [json.loads(path.read_text())["steps"] for path in Path("outputs").glob("*/result.json")] == [6] * 3
@@ -268,6 +269,15 @@ def test_a_paused_search_forks_after_an_edit_to_a_module_that_is_loaded_by_name(
         write({"act.py": f"from torch.nn import {layer} as Layer"})
         cli("-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH, "run.resume=fork", "run.pause_at=4")
     assert len({trials[0]["rungs"]["0.5"]["cost"] for trials in studies()}) == 2
+
+
+def test_so_does_one_that_is_itself_a_fork(cli):
+    for rate, layer in (0.1, "ReLU"), (0.2, "ReLU"), (0.2, "Tanh"):
+        forget_imports()
+        net = NET.replace("nn.ReLU", "importlib.import_module('act').Layer").replace("(0.1)", f"({rate})")
+        write({"net.py": "import importlib\n" + net, "act.py": f"from torch.nn import {layer} as Layer"})
+        cli("-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH, "run.resume=fork", "run.pause_at=4")
+    assert len({trials[0]["rungs"]["0.5"]["cost"] for trials in studies()}) == 3
 
 
 TAKE_SECOND_TRIAL = """
