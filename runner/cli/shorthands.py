@@ -84,14 +84,24 @@ class ShorthandLoader(ConfigLoaderImpl):
         return cast(DictConfig, merged)
 
     def _load_configuration_impl(self, *, overrides: list[str], **options: Any) -> DictConfig:  # type: ignore[override]
+        lines = list(map(_normalize, _without_replaced_nulls(overrides)))
+        if is_deleted := "experiment=null" in lines:
+            lines = [line for line in lines if override_key(line) != "experiment"]
+        config = self._compose(lines, options)
+        if is_deleted and config.hydra.runtime.choices.get("experiment"):  # The primary config has a default one.
+            config = self._compose(["~experiment", *lines], options)
+        hydra_overrides = cast(list[str], OmegaConf.to_container(config.hydra.overrides.hydra))
+        config.hydra.overrides.task = [line for line in overrides if line not in hydra_overrides]  # As they were typed.
+        return config
+
+    def _compose(self, lines: list[str], options: dict[str, Any]) -> DictConfig:
         def load_groups(lines: list[str]) -> DictConfig:
             return load_with_callbacks(self, lines, lambda given: hydra_compat.load_config(self, given, **options))
 
         def load(lines: list[str]) -> DictConfig:
             return load_with_debug_key(lines, lambda: self.get_group_options("debug"), load_groups)
 
-        lines = [line for override in overrides if (line := _normalize(override))]
-        if options["run_mode"] == RunMode.MULTIRUN:
+        if is_sweep := options["run_mode"] == RunMode.MULTIRUN:
             # A sweep's own config has a swept group's default option, which may lack a key that all its trials have.
             lines = _force_add(lines, [group for group in self.list_groups("") if group != "hydra"])
         if any(override_key(line) == "scheduler.lr._target_" or line == "scheduler=torch" for line in lines):
@@ -110,10 +120,10 @@ class ShorthandLoader(ConfigLoaderImpl):
         deleted = {line[1:].partition(".")[0] for line in lines if line.startswith("~")}
         custom = [group for group in _DEFAULT_OPTIONS if group not in deleted and self._is_custom(config, group)]
         if custom or targeted:
-            keep_lr = [as_override("optimizer.lr", config.optimizer.lr)] if "optimizer" in custom else []
-            config = load([*keep_lr, *_force_add(lines, custom), *(f"{group}=custom" for group in custom)])
-        hydra_overrides = cast(list[str], OmegaConf.to_container(config.hydra.overrides.hydra))
-        config.hydra.overrides.task = [line for line in overrides if line not in hydra_overrides]  # As they were typed.
+            # A sweep's own config has no value for a swept key, to which the learning rate may refer.
+            keeps_lr = "optimizer" in custom and not is_sweep
+            lr = [as_override("optimizer.lr", config.optimizer.lr)] if keeps_lr else []
+            config = load([*lr, *_force_add(lines, custom), *(f"{group}=custom" for group in custom)])
         return config
 
     def keys_of(self, group: str, option: str) -> dict[str, Any]:
@@ -130,8 +140,18 @@ class ShorthandLoader(ConfigLoaderImpl):
         return bool(is_default and target and target != self.keys_of(group, option).get("_target_"))
 
 
-def _normalize(override: str) -> str | None:
-    """Rewrite `group=null` and `+experiment=name` for Hydra. Returns None if the override has no effect."""
+def _without_replaced_nulls(overrides: list[str]) -> list[str]:
+    """The last choice of a group wins, as in Hydra. It would not see a null as a choice, since that is rewritten."""
+    last = {override_key(line): index for index, line in enumerate(overrides)}
+    return [
+        line
+        for index, line in enumerate(overrides)
+        if not re.fullmatch(r"\+*(experiment|scheduler|task)=\s*null\s*", line) or index == last[override_key(line)]
+    ]
+
+
+def _normalize(override: str) -> str:
+    """Rewrite `group=null` and `+experiment=name` for Hydra."""
     key, value = override_key(override), override.partition("=")[2].strip()
     if key in ("data", "model", "optimizer") and value == "null":
         raise UsageError(f"{key}: a run cannot do without it. `python -m runner --help` lists the options.")
@@ -142,7 +162,7 @@ def _normalize(override: str) -> str | None:
     if key == "sampler" and value == "null":
         return "sampler=shuffle"
     if key == "experiment":
-        return None if value == "null" else override.lstrip("+")
+        return "experiment=null" if value == "null" else override.lstrip("+")
     return override
 
 

@@ -9,6 +9,7 @@ import yaml
 import runner
 from runner.cli.composing import Composer
 from runner.rundir.identity import run_id
+from tests.runs import REPO
 
 WEIGHTS = "[1,1,1,1,1,1,1,1,1,9]"
 
@@ -36,7 +37,11 @@ def id_of(overrides):
         ("loss=NLLLoss +loss.ignore_index=3", "loss={loss_fn:NLLLoss,ignore_index:3}"),
         ("+experiment=digits_cnn", "experiment=digits_cnn"),
         ("experiment=null", ""),
+        ("experiment=digits_cnn experiment=null", ""),
+        ("experiment=null experiment=digits_cnn", "experiment=digits_cnn"),
         ("scheduler=null", "~scheduler"),
+        ("scheduler=multistep scheduler=null", "~scheduler"),
+        ("scheduler=null scheduler=multistep", "scheduler=multistep"),
     ],
 )
 def test_a_shorthand_is_the_same_run_as_its_long_spelling(project, short, long):
@@ -111,3 +116,16 @@ def test_a_file_that_the_users_dataset_reads_is_fingerprinted(cli):
     done = cli(*overrides)
     assert done.status == 2
     assert "rows.txt has changed" in done.err
+
+
+def test_null_turns_off_the_experiment_that_the_primary_config_chooses(project):
+    plain, chosen = id_of(""), id_of(experiment("seed: 5"))
+    primary = REPO / "conf/config.yaml"
+    Path("conf/config.yaml").write_text(primary.read_text().replace("experiment: null", "experiment: mine"))
+    assert (id_of(""), id_of("experiment=null")) == (chosen, plain)
+
+
+def test_the_rate_of_your_own_optimizer_may_refer_to_a_swept_key(project):
+    sweep = ["optimizer._target_=torch.optim.RMSprop", "optimizer.lr=${lr}", "+lr=0.1,0.2", "train.max_steps=1"]
+    configs = [yaml.safe_load(Path(row["dir"], "config.yaml").read_text()) for row in runner.multirun(sweep)]
+    assert [config["optimizer"]["lr"] for config in configs] == [0.1, 0.2]
