@@ -68,6 +68,12 @@ class PassedDataset:
         content = _read(dataset, self._where)
         self._shared, files = shared_parts(content), NamedFiles(content.strings)
         content.add(files.hashes(), "")
+        for attribute in files.overlooked:
+            log.warning(
+                "%s: %s has paths among other strings, so a change to those files will not be noticed. "
+                "Keep the paths in a list of their own.",
+                *(self._where, attribute),
+            )
         if is_stream(dataset):
             _refuse_handles(content, self._where, "Open it in __iter__")
         elif content.handles or files.names_project:  # Its attributes do not show what it will read.

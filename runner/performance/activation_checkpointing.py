@@ -30,14 +30,16 @@ def _checkpointed_forward(block: nn.Module, forward: Callable[..., Any], /, *arg
 
 
 class _RecomputeContext:
-    """Shows the second pass the buffers and the host's generators as the first saw them, and undoes what it changes.
+    """Shows the second pass the buffers and the generators as the first saw them, and undoes what it changes.
 
-    torch restores only its own generators, so BatchNorm would count the batch twice.
+    torch restores only its global generators, so BatchNorm would count the batch twice.
     """
 
     def __init__(self, block: nn.Module) -> None:
         self._rng = RandomState()
         self._first_rng = self._rng.state_dict()
+        attributes = (value for owner in block.modules() for value in vars(owner).values())
+        self._first_generators = {item: item.get_state() for item in attributes if isinstance(item, torch.Generator)}
         self._first_buffers = [
             (owner, name, buffer.clone())
             for owner in block.modules()
@@ -48,6 +50,9 @@ class _RecomputeContext:
         self._undo = contextlib.ExitStack()
         self._undo.callback(self._rng.load_state_dict, self._rng.state_dict())
         self._rng.load_state_dict(self._first_rng)
+        for generator, first in self._first_generators.items():
+            self._undo.callback(generator.set_state, generator.get_state())
+            generator.set_state(first)
         for owner, name, first in self._first_buffers:
             self._undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, first.clone())

@@ -41,6 +41,8 @@ class CodeSnapshot:
 
     They stand in for `files` when imports are recorded, and are no part of a fork's id.
     """
+    late_names: list[str] = field(default_factory=list)
+    """The dotted names that the config gives without a `_target_`. Their modules may have been imported already."""
 
     @property
     def is_empty(self) -> bool:
@@ -92,6 +94,7 @@ class CodeReader:
                 files=files,
                 late_files=late | entries,
                 entry_files=entries,
+                late_names=sorted(key[1]),
                 runtime_changes=changed,
                 extra_hashes=snapshot.extra_hashes | extra,
             )

@@ -149,6 +149,18 @@ def test_the_files_that_a_dataset_names_count_and_others_do_not(project, attribu
     assert dataset_hash(dataset) != before
 
 
+def test_paths_that_are_overlooked_among_other_strings_get_a_warning(project, caplog):
+    Path("data").mkdir()
+    rows = [(f"patient {row}", f"data/{row}.txt") for row in range(200)]
+    for _, path in rows:
+        Path(path).touch()
+    dataset_hash(Holder(rows=rows, root="data"))
+    dataset_hash(Holder(ids=[name for name, _ in rows], paths=[path for _, path in rows]))
+    assert not caplog.text
+    dataset_hash(Holder(rows=rows))
+    assert "Holder.rows has paths among other strings" in caplog.text
+
+
 def test_a_dataset_with_a_connection_counts_by_its_examples(project):
     database = sqlite3.connect(":memory:")
     database.execute("create table t as select 1 as x")

@@ -1,5 +1,7 @@
 """`run.activation_checkpointing` and `run.blocks`, in one process."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -64,3 +66,21 @@ def test_blocks_are_the_outermost_layers_that_repeat_or_match(patterns, paths):
 def test_a_pattern_that_matches_nothing_is_refused():
     with pytest.raises(UsageError, match=r"run\.blocks: no layer with parameters matches 'haed'.*head"):
         find_blocks(encoder(), ["haed"])
+
+
+class OwnDropout(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        return (super().forward(x) * torch.rand(x.shape, generator=self.generator)).tanh()
+
+
+def test_a_blocks_own_generator_draws_the_same_numbers_again():
+    plain = nn.Sequential(OwnDropout(), OwnDropout())
+    checkpointed = copy.deepcopy(plain)
+    checkpoint_activations(checkpointed, checkpointed.children())
+    for model in plain, plain, checkpointed, checkpointed:
+        model(torch.ones(3, 4)).sum().backward()
+    assert torch.equal(plain[0].weight.grad, checkpointed[0].weight.grad)

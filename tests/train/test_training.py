@@ -284,6 +284,14 @@ def test_the_compiler_knows_the_option_against_timing_its_kernels():
     assert compile_loss(lambda batch: batch["n"] + 1, deterministic=True)({"n": 1}) == 2  # torch refuses unknown ones.
 
 
+def test_more_shapes_than_torch_compiles_get_one_warning(monkeypatch, caplog):
+    monkeypatch.setattr(torch, "compile", lambda loss, **_: lambda batch: loss(batch))
+    loss = compile_loss(lambda batch: batch["x"].sum(), deterministic=False)
+    for lengths, warnings in (range(8), 0), (range(8), 0), (range(20), 1):
+        assert [loss({"x": torch.ones(length)}) for length in lengths] == list(lengths)
+        assert caplog.text.count("a resume may differ in the last bits") == warnings
+
+
 def test_a_compiler_that_fails_gives_one_line_and_a_plain_run(monkeypatch, caplog):
     def broken(graph, inputs):
         raise OSError("no compiler")

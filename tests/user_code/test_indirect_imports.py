@@ -79,6 +79,13 @@ def test_each_run_of_a_process_records_what_a_cust_loss_imports_from_the_folder_
         assert Fingerprints.read(run).late_files == expected
 
 
+def test_a_custloss_that_is_already_imported_is_recorded_beside_a_target_of_the_users():
+    write({"helper.py": "import extra\n" + HELPER.format(1), "extra.py": "", "net.py": NET.format("")})
+    for more in [], OWN_NET:
+        run = RunDirectory(runner.run([*CASES["CustLoss"][0], *more, "train.max_steps=1"])["dir"])
+        assert Fingerprints.read(run).late_files == {"helper.py": "helper.py", "extra.py": "extra.py"}
+
+
 def test_a_module_that_a_later_folder_would_shadow_gets_a_warning(cli):
     write(
         {"net.py": NET.format("sys.path.insert(0, 'vendor')\nimport helper"), "helper.py": "", "vendor/helper.py": ""}
