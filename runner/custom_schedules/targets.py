@@ -26,7 +26,7 @@ class AttributeSlot:
     def __init__(self, owner: Any, key: str, label: str) -> None:
         self.owner, self.key, self.label = owner, key, label
         self.identity = id(owner), key
-        self.rule = _PROBABILITY if key == "p" and "Dropout" in type(owner).__name__ else None
+        self.rule = _PROBABILITY if key == "p" and is_dropout(owner) else None
         self._is_int = type(self.get()) is int
 
     def get(self) -> Any:
@@ -69,7 +69,7 @@ def find_attribute_slots(root: str, rest: str, roots: Mapping[str, object], wher
         if slots:
             return [_check_writable(slot, where) for slot in slots]
     named = [module for name, module in modules.items() if fnmatch.fnmatchcase(f".{name}", f"*.{rest}")]
-    if named and all("Dropout" in type(module).__name__ and hasattr(module, "p") for module in named):
+    if named and all(is_dropout(module) and hasattr(module, "p") for module in named):
         return find_attribute_slots(root, f"{rest}.p", roots, where)  # A dropout layer's name is short for its `p`.
     raise UsageError(f"{where}: {_not_found_message(root, path, key, exact | nested, modules)}")
 
@@ -119,3 +119,8 @@ def bind_setter(node: Mapping[str, Any], offered: Mapping[str, Any], where: str)
     given = {name: offered[name] for name in named if name in offered and name not in node}
     check_arguments(function, [*bound.keywords, *given], where, leading)
     return functools.partial(bound, **given)
+
+
+def is_dropout(owner: object) -> bool:
+    """It goes by the name, so that other libraries' dropout layers count too."""
+    return "Dropout" in type(owner).__name__

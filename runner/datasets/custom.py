@@ -1,6 +1,5 @@
 """`data=custom`: the user's own torch datasets. Their schema is inferred from a few examples."""
 
-import contextlib
 import functools
 import itertools
 import os
@@ -20,12 +19,12 @@ from runner.datasets.custom_targets import SCAN_ROWS, TargetFitter, encode_in_ba
 from runner.datasets.labels import Labels
 from runner.datasets.new_data import NewDataset, for_file
 from runner.datasets.options import CustomOptions, config_key
+from runner.datasets.seeding import seeded
 from runner.datasets.splits import hint_at_large_sampler, split_permuted, split_rows
 from runner.errors import UsageError, suggest
 from runner.hazards.import_draws import warning_of_import_draws
 from runner.imports import bind, instantiate
 from runner.seeds import derive_seed
-from runner.state.rng import fork_rng, seed_host
 from runner.task import Batch
 
 _PROBE_ROWS = 8
@@ -33,14 +32,6 @@ MAX_LISTED_ROWS = 1_000_000
 """Under `sampler=large`, a longer dataset is split without listing its rows. A shorter one has the usual split."""
 _PERMUTED = "permuted_split"
 """The key in `Schema.reading` that marks such a split, so that whatever uses the run finds the same rows."""
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Run the user's code with seeded global RNGs, and restore them afterwards so that training is not affected."""
-    with fork_rng():
-        seed_host(derive_seed("dataset", seed))
-        yield
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,7 @@ class _Options:
 
     def paths(self) -> list[str]:
         """The files and folders that the data's fingerprint covers."""
-        keys = [key for key in vars(self) if key.rpartition("_")[2] == "path"]
+        keys = [key for key in vars(self) if is_path_argument(key)]
         return [path for key in keys for path in _parts("val", getattr(self, key), f"data.{key}").values()]
 
     def held_out_paths(self, suffix: str = "path") -> dict[str, str]:
@@ -267,11 +267,15 @@ def config_key(part: str, suffix: str = "") -> str:
     return ".".join(filter(None, ["data", f"{split}_{suffix}" if suffix else split, name]))
 
 
+def is_path_argument(key: str) -> bool:
+    return key == "path" or key.endswith("_path")
+
+
 def paths_in(node: Any, key: str = "") -> Iterator[str]:
     if isinstance(node, Mapping | list):
         for name, item in node.items() if isinstance(node, Mapping) else ((key, item) for item in node):
             yield from paths_in(item, str(name))
-    elif isinstance(node, str) and key.rpartition("_")[2] == "path" and os.path.exists(os.path.expanduser(node)):
+    elif isinstance(node, str) and is_path_argument(key) and os.path.exists(os.path.expanduser(node)):
         yield node
 
 
@@ -295,7 +299,7 @@ def parse_data(raw: Any) -> DataOptions:
     if not isinstance(kind, str) or kind not in _KINDS:
         raise UsageError(f"data.kind: there is no kind {kind!r}. {suggest(kind, _KINDS)}")
     for key, value in raw.items() if kind != "custom" else ():  # A dataset of the user's may well read a URL.
-        if str(key).rpartition("_")[2] == "path":
+        if is_path_argument(str(key)):
             for path in value.values() if isinstance(value, Mapping) else [value]:
                 refuse_url(path, f"data.{key}", DOWNLOAD_IT)
     if isinstance(target := raw.get("target"), list):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from runner.data.feeds import is_stream
-from runner.datasets.custom import seeded
+from runner.datasets.seeding import seeded
 from runner.errors import UsageError
 from runner.objects import registry
 from runner.objects.checks import check_dataset, check_module

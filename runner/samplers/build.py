@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from runner.data.feeds import is_stream
 from runner.data.sampler import Sampler
 from runner.data.schema import FittedData
-from runner.datasets.custom import seeded
+from runner.datasets.seeding import seeded
 from runner.errors import UsageError
 from runner.samplers.custom import CustomSampler
 from runner.samplers.options import BucketOptions, CustomOptions, PlainOptions, SamplerOptions

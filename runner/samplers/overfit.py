@@ -7,7 +7,7 @@ from typing import Literal
 from runner.data.loader import Loader
 from runner.data.sampler import Sampler, Sequential
 from runner.data.subsets import RepeatedBatch
-from runner.datasets.custom import seeded
+from runner.datasets.seeding import seeded
 
 
 def overfitting_loader(

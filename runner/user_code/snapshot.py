@@ -41,7 +41,7 @@ class CodeSnapshot:
 
     They stand in for `files` when imports are recorded, and are no part of a fork's id.
     """
-    late_names: list[str] = field(default_factory=list)
+    indirect_names: list[str] = field(default_factory=list)
     """The dotted names that the config gives without a `_target_`. Their modules may have been imported already."""
 
     @property
@@ -72,9 +72,9 @@ class CodeReader:
     def locator(self) -> ModuleLocator:
         return ModuleLocator()
 
-    def snapshot(self, names: Iterable[str], late_names: Iterable[str] = ()) -> CodeSnapshot:
-        """The code behind some dotted names, such as my_models.Net. `late_names` are explained at `entry_files`."""
-        if (key := (frozenset(names), frozenset(late_names))) not in self._snapshots:
+    def snapshot(self, names: Iterable[str], indirect_names: Iterable[str] = ()) -> CodeSnapshot:
+        """The code behind some dotted names, such as my_models.Net. `indirect_names` are explained at `entry_files`."""
+        if (key := (frozenset(names), frozenset(indirect_names))) not in self._snapshots:
             snapshot, names, more_modules = CodeSnapshot(), set(key[0]), set[str]()
             if in_main := sorted({name.split(".")[1] for name in names if name.startswith("__main__.")}):
                 definitions = MainDefinitions(in_main, self.locator)
@@ -94,7 +94,7 @@ class CodeReader:
                 files=files,
                 late_files=late | entries,
                 entry_files=entries,
-                late_names=sorted(key[1]),
+                indirect_names=sorted(key[1]),
                 runtime_changes=changed,
                 extra_hashes=snapshot.extra_hashes | extra,
             )

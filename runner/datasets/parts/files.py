@@ -13,7 +13,7 @@ from runner.errors import UsageError
 from runner.rundir.file_hashes import FindParts, fingerprint_data, walk
 from runner.rundir.lock import LOCK_FILE
 
-_PART_NAMES = (
+_PART_PATTERNS = (
     r"\.(parquet|parq|pq|csv|tsv|jsonl|ndjson)(\.gz)?$",
     r"\.json(\.gz)?$",  # Beside other tables, such a file describes them.
     r"^(?!readme|licen[cs]e|.*\.md$)",  # Hadoop writes part-00000, Hive 000000_0 and Dask 0.part.
@@ -38,7 +38,7 @@ def find_parts(path: str | os.PathLike[str]) -> Parts | None:
         found = sorted(set(_visible_files(*split)), key=_natural_order)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    kinds = ({name for name in found if re.search(kind, os.path.basename(name).lower())} for kind in _PART_NAMES)
+    kinds = ({name for name in found if re.search(kind, os.path.basename(name).lower())} for kind in _PART_PATTERNS)
     parts = next(filter(None, kinds), set())
     parts -= {f"{name}.gz" for name in parts}  # `gunzip -k` leaves the same rows twice.
     return Parts(split[0], [name for name in found if name in parts], [name for name in found if name not in parts])

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from runner.data.schema import Column, abbreviate
-from runner.datasets.custom import seeded
 from runner.datasets.readers.cells import is_text
 from runner.datasets.scaling import fit_scale, scale
+from runner.datasets.seeding import seeded
 from runner.datasets.tabular.columns import as_floats, as_matrix, factorize
 from runner.errors import UsageError
 from runner.imports import locate

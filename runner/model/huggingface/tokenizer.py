@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from runner.config_nodes import walk_mappings
-from runner.datasets.custom import seeded
+from runner.datasets.seeding import seeded
 from runner.imports import bind, instantiate, locate, named_code
 from runner.model.huggingface.pretrained import quiet_transformers
 from runner.model.model import Model
