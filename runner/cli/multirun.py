@@ -83,7 +83,7 @@ def _run_sweep(
             launchers.run(state, distributed, _train, config, context)
         except Interrupted:
             if state:
-                state.plan.warn_of_partial_restart()
+                state.plan.warn_of_partial_restart(state.begun)
             raise
         reported = distributed.run_on_rank_zero(lambda: report(state))
     gc.collect()  # The caller may go on, and need the memory of the last trials.

@@ -23,6 +23,7 @@ from runner.overrides import as_override, override_key
 _DEFAULT_OPTIONS = {"model": "mlp", "task": "supervised", "optimizer": "adamw"}
 """The default option of each config group that also has a `custom` option for a user's own `_target_`."""
 
+_NO_EXPERIMENT = "experiment=null"
 _MERGED = PickleCache()
 _RESOLVER_CALL = re.compile(rb"\$\{\s*(?!(?:now|hydra_\w+|oc\.select)\s*:)[\w.${}-]+\s*:")
 """A call such as `${oc.env:HOME}`, whose value the files do not decide and may be a mapping to merge into."""
@@ -85,8 +86,9 @@ class ShorthandLoader(ConfigLoaderImpl):
 
     def _load_configuration_impl(self, *, overrides: list[str], **options: Any) -> DictConfig:  # type: ignore[override]
         lines = list(map(_normalize, _without_replaced_nulls(overrides)))
-        if is_deleted := "experiment=null" in lines:
-            lines = [line for line in lines if override_key(line) != "experiment"]
+        experiments = [line for line in lines if override_key(line) == "experiment"]
+        is_deleted = experiments[-1:] == [_NO_EXPERIMENT]
+        lines = [line for line in lines if line not in (experiments if is_deleted else [_NO_EXPERIMENT])]
         config = self._compose(lines, options)
         if is_deleted and config.hydra.runtime.choices.get("experiment"):  # The primary config has a default one.
             config = self._compose(["~experiment", *lines], options)
@@ -101,7 +103,8 @@ class ShorthandLoader(ConfigLoaderImpl):
         def load(lines: list[str]) -> DictConfig:
             return load_with_debug_key(lines, lambda: self.get_group_options("debug"), load_groups)
 
-        if is_sweep := options["run_mode"] == RunMode.MULTIRUN:
+        is_sweep = options["run_mode"] == RunMode.MULTIRUN
+        if is_sweep:
             # A sweep's own config has a swept group's default option, which may lack a key that all its trials have.
             lines = _force_add(lines, [group for group in self.list_groups("") if group != "hydra"])
         if any(override_key(line) == "scheduler.lr._target_" or line == "scheduler=torch" for line in lines):
@@ -121,8 +124,10 @@ class ShorthandLoader(ConfigLoaderImpl):
         custom = [group for group in _DEFAULT_OPTIONS if group not in deleted and self._is_custom(config, group)]
         if custom or targeted:
             # A sweep's own config has no value for a swept key, to which the learning rate may refer.
-            keeps_lr = "optimizer" in custom and not is_sweep
-            lr = [as_override("optimizer.lr", config.optimizer.lr)] if keeps_lr else []
+            has_lr = (
+                not is_sweep or OmegaConf.select(config, "optimizer.lr", throw_on_resolution_failure=False) is not None
+            )
+            lr = [as_override("optimizer.lr", config.optimizer.lr)] if "optimizer" in custom and has_lr else []
             config = load([*lr, *_force_add(lines, custom), *(f"{group}=custom" for group in custom)])
         return config
 
@@ -141,13 +146,13 @@ class ShorthandLoader(ConfigLoaderImpl):
 
 
 def _without_replaced_nulls(overrides: list[str]) -> list[str]:
-    """The last choice of a group wins, as in Hydra. It would not see a null as a choice, since that is rewritten."""
-    last = {override_key(line): index for index, line in enumerate(overrides)}
-    return [
-        line
-        for index, line in enumerate(overrides)
-        if not re.fullmatch(r"\+*(experiment|scheduler|task)=\s*null\s*", line) or index == last[override_key(line)]
-    ]
+    """`scheduler=null` becomes `~scheduler`, which in Hydra wins even over a later `scheduler=cosine`."""
+    kept: list[str] = []
+    for line in overrides:
+        if choice := re.fullmatch(r"(scheduler|task)=[\w./-]+", line):
+            kept = [earlier for earlier in kept if earlier != f"{choice[1]}=null"]
+        kept.append(line)
+    return kept
 
 
 def _normalize(override: str) -> str:
@@ -162,7 +167,7 @@ def _normalize(override: str) -> str:
     if key == "sampler" and value == "null":
         return "sampler=shuffle"
     if key == "experiment":
-        return "experiment=null" if value == "null" else override.lstrip("+")
+        return _NO_EXPERIMENT if value == "null" else override.lstrip("+")
     return override
 
 

@@ -19,7 +19,7 @@ def has_lost(stored: Mapping[str, Any]) -> bool:
     return any(not rung["go_on"] for rung in stored["rungs"].values())
 
 
-def step_of_loss(stored: Mapping[str, Any]) -> int:
+def pruned_at_step(stored: Mapping[str, Any]) -> int:
     """The step at which it was told to stop, or 0."""
     return min((rung["step"] for rung in stored["rungs"].values() if not rung["go_on"]), default=0)
 
@@ -37,6 +37,8 @@ class SuccessiveHalving(BestScoreCallback):
     number: int
     fractions: Sequence[float]
     keep: float
+    run: str
+    """The name of the trial's directory."""
 
     def on_start(self, runner: RunControl) -> None:
         # A trial may have been killed after it was pruned and saved, but before it wrote its result.
@@ -61,6 +63,7 @@ class SuccessiveHalving(BestScoreCallback):
                 better = sum(other is not None and (own_cost is None or other < own_cost) for other in costs)
                 promoted = better < max(1, round(self.keep * (len(costs) + 1)))
                 rungs[rung] = {"step": step, "cost": own_cost, "go_on": promoted}
+                trials[self.number]["judged_run"] = self.run
             return bool(rungs[rung]["go_on"])
 
         return self.study.update(decide)

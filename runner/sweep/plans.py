@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from runner.config import Job
@@ -41,8 +41,6 @@ class Plan:
     size: int
     remaining: int
     """About how many trials are left to train."""
-    restarts: bool
-    """Whether its trials may have old runs, which `run.resume=restart` moves aside as each one starts."""
 
     def __init__(self, runs: RunOperations) -> None:
         self.runs = runs
@@ -53,9 +51,13 @@ class Plan:
     def record_outcome(self, outcome: Outcome) -> None:
         """Called when a trial has ended. A search uses this to choose later trials."""
 
-    def warn_of_partial_restart(self) -> None:
-        """Called when the sweep stops before its end."""
-        if self.restarts:
+    def keeps_old_runs(self, begun: Container[int]) -> bool:
+        """Whether a trial that has not begun may have an old run, which `run.resume=restart` was to move aside."""
+        raise NotImplementedError
+
+    def warn_of_partial_restart(self, begun: Container[int]) -> None:
+        """Called when the sweep stops before its end, with the numbers of the trials that it has started."""
+        if self.keeps_old_runs(begun):
             log.warning(
                 "run.resume=restart has reached only the trials that began. Without it, any others keep the runs and "
                 "scores that they had before. To restart all, run the command as it is."
@@ -123,11 +125,14 @@ class Grid(Plan):
         self.items = [self.skip_if_done(trial) for trial in trials.values()]
         to_train = [item for item in self.items if isinstance(item, Trial)]
         self.size, self.remaining = len(trials), len(to_train)
-        self.restarts = any(trial.job.config.run.resume == "restart" and not trial.was_new for trial in to_train[1:])
         self._dry_run(to_train)
 
     def __iter__(self) -> Iterator[Trial | Outcome]:
         return iter(self.items)
+
+    def keeps_old_runs(self, begun: Container[int]) -> bool:
+        waiting = (item for item in self.items if isinstance(item, Trial) and item.number not in begun)
+        return any(trial.job.config.run.resume == "restart" and not trial.was_new for trial in waiting)
 
 
 def check_grid_size(counts: Mapping[str, int]) -> None:

@@ -1,6 +1,7 @@
 """Runs several trials in parallel, each in a worker process that a Hydra launcher starts."""
 
 import logging
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -32,6 +33,8 @@ class Pool:
     """Trials whose workers died together. Each is retried alone, to find the one that caused it."""
     signum: int | None = None
     _running_alone: bool = False
+    _inodes: dict[int, int | None] = field(default_factory=dict)
+    """Those of the running trials' directories when they were launched."""
     _outcomes: queue.SimpleQueue[tuple[Trial, Outcome | str]] = field(default_factory=queue.SimpleQueue)
 
     def run(self, first: Trial) -> None:
@@ -65,7 +68,7 @@ class Pool:
             except BaseException as error:
                 self._outcomes.put((trial, f"{type(error).__name__}: {str(error).strip()}"))
 
-        self.running[trial.number] = trial
+        self.running[trial.number], self._inodes[trial.number] = trial, _inode(trial.directory)
         threading.Thread(target=wait, daemon=True).start()
 
     def _collect(self) -> None:
@@ -74,6 +77,7 @@ class Pool:
         except queue.Empty:
             return
         del self.running[trial.number]
+        inode_before = self._inodes.pop(trial.number)
         alone, self._running_alone = self._running_alone or self.num_workers == 1, False
         if isinstance(outcome, Outcome):
             self.signum = self.signum or outcome.signum
@@ -82,7 +86,8 @@ class Pool:
             pass
         elif self.workers_die_together and not alone:
             log.info("Trial %d was cut off by the death of a worker, and will go on alone.", trial.number + 1)
-            trial.resume_on_retry()
+            if _inode(trial.directory) != inode_before:  # Otherwise the try died before it moved an old run aside.
+                trial.resume_on_retry()
             self.retry_alone.append(trial)
         else:
             error = f"Its worker did not start, or died, as for lack of memory. {outcome}"
@@ -90,3 +95,10 @@ class Pool:
 
     def _on_signal(self, signum: int) -> None:
         self.signum = self.signum or signum
+
+
+def _inode(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +13,14 @@ from runner.rundir.directory import RunDirectory, same_command
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
 from runner.rundir.version import Version, differences, list_first_few
-from runner.sweep.halving import FollowFirstRun, SuccessiveHalving, cost, has_lost, is_pruned, step_of_loss
+from runner.sweep.halving import (
+    FollowFirstRun,
+    SuccessiveHalving,
+    cost,
+    has_lost,
+    is_pruned,
+    pruned_at_step,
+)
 from runner.sweep.mirrored_study import MirroredStudy
 from runner.sweep.plans import Plan, RunOperations, combinations, label
 from runner.sweep.space import Space, propose, space_size
@@ -80,7 +87,7 @@ class Search(Plan):
         self._version, self._resume = summarize(versions), examples[0].job.config.run.resume
         self.study = self._find_study(examples, versions, metadata)
         restart = self._resume == "restart"
-        self.restarts = restart and self.study.exists()
+        self._had_old_study = restart and self.study.exists()
         stored = [] if restart else self.study.trials()
         self._changed = changed_since_scored(stored, self._version)
         if self._changed:
@@ -101,7 +108,7 @@ class Search(Plan):
             point, repeat = divmod(number, len(self.repeats))
             if self._paused:  # What comes next depends on how that trial ends.
                 log.info("The search pauses with its trial. Run %s to continue.", same_command(self._resume))
-                self.warn_of_partial_restart()
+                self.warn_of_partial_restart(range(number))
                 return
             if (values := self._values(point)) is None:
                 log.info("The search ends after %d trials, as it finds no values that it has not tried.", number)
@@ -114,16 +121,20 @@ class Search(Plan):
             except UsageError as error:  # The values are each valid, but their combination is not.
                 yield Outcome(number, label(values), None, error=str(error.__cause__), values=values)
             else:
-                halving = SuccessiveHalving(self.study, point, self.options.prune_at, self.options.keep)
+                run = Path(trial.directory).name
+                halving = SuccessiveHalving(self.study, point, self.options.prune_at, self.options.keep, run)
                 trial.callbacks = [FollowFirstRun(self.study, point) if repeat else halving]
                 yield trial
+
+    def keeps_old_runs(self, begun: Container[int]) -> bool:
+        return self._had_old_study and self.size - 1 not in begun
 
     def skip_if_done(self, trial: Trial) -> Trial | Outcome:
         found = super().skip_if_done(trial)
         if isinstance(found, Trial) and (result := RunDirectory(trial.directory).read_result()):
             stored = self.study.trials()[trial.number // len(self.repeats)]
             # A pruned run that was deleted is trained again, and may have stopped before its rung.
-            is_pruned_run = stored["state"] == "pruned" and result["step"] >= step_of_loss(stored)
+            is_pruned_run = stored["state"] == "pruned" and result["step"] >= pruned_at_step(stored)
             # A process that has just pruned the trial releases the run before it records that in the study.
             if is_pruned_run or (has_lost(stored) and result.get("reason") == "pruned"):
                 self._warn_if_pruned_on_other_version(trial)
@@ -201,17 +212,15 @@ class Search(Plan):
             path = root / f".sweeps/search-{run_id(identity)}/study.json"
             return MirroredStudy(path, identity, mirror) if mirror else Study(path, identity)
 
-        def can_compare(stored: dict[str, Any]) -> bool:
-            """A run that is not on this disk says nothing of its version. An open trial's may be in the mirror."""
-            return (root / stored["run"]).is_dir() if stored.get("run") else not mirror
-
         hashes = {digest([version.code.hashes, version.data, _inputs_in_id(version)]) for version in versions}
         first, forked = study(metadata), metadata | {"versions": sorted(hashes)}
         # Versions that have the same hashes, such as those that differ in a late file, are numbered.
         for number in itertools.count():
             if not (fork := study(forked | ({"number": number} if number else {}))).exists():
                 break
-            if all(map(self._has_same_run, filter(can_compare, fork.trials()))):
+            scored = ({"run": trial.get("judged_run")} | trial for trial in fork.trials())
+            on_disk = (trial for trial in scored if trial["run"] and (root / trial["run"]).is_dir())
+            if all(map(self._has_same_run, on_disk)):
                 return fork
         if self._resume != "fork":
             return first

@@ -28,6 +28,7 @@ class Sweep:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.outcomes: dict[int, Outcome] = {}
+        self.begun: set[int] = set()
         self.locked: dict[int, Trial] = {}
         """Trials that another process is training. Each is checked again once its lock is free."""
         self._waiting: dict[int, Trial] = {}
@@ -59,6 +60,7 @@ class Sweep:
                 continue
             if isinstance(item, Trial):
                 log.info("%s: %s", self._name(item), item.label)
+                self.begun.add(item.number)
                 return item
             self._record(item, f"{item.label}: " if item.error else f"{item.label}: already ")
         return None

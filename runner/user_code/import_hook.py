@@ -72,8 +72,8 @@ class _RecordingFinder(SourceFinder):
         for name in sorted({name for file in named.values() for name in file.imports}):
             if (package := name.partition(".")[0]) not in packages and package in sys.modules:
                 self._add(name)  # It may be in a folder that the code has added to sys.path.
-        for name in snapshot.indirect_names if not snapshot.entry_files else ():
-            if name.partition(".")[0] in sys.modules:
+        for name in snapshot.indirect_names:
+            if not snapshot.entry_files and name.partition(".")[0] in sys.modules:  # Entry files were followed above.
                 self._add(name)
         if any(_imports_by_name(file.source or b"") for file in named.values()):
             for name in list(sys.modules):

@@ -41,6 +41,8 @@ def id_of(overrides):
         ("experiment=null experiment=digits_cnn", "experiment=digits_cnn"),
         ("scheduler=null", "~scheduler"),
         ("scheduler=multistep scheduler=null", "~scheduler"),
+        ("experiment=null +experiment=digits_cnn", "experiment=digits_cnn"),
+        ("scheduler=null +scheduler={wd:null}", "~scheduler +scheduler={wd:null}"),
         ("scheduler=null scheduler=multistep", "scheduler=multistep"),
     ],
 )

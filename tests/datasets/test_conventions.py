@@ -87,7 +87,16 @@ def test_a_number_that_the_file_holds_as_one_has_no_decimal_comma():
 def test_a_run_that_took_those_numbers_for_thousands_resumes_with_the_same_targets():
     pq.write_table(pa.table({"x": [german(x / 4) for x in range(50)], "y": THOUSANDTHS}), "t.parquet")
     old = load_data(options("t.parquet"), with_conventions(load_data(options("t.parquet")).schema, ","))
-    assert targets(old, old.train) == pytest.approx([1000 * y for y in THOUSANDTHS])
+    for split in old.train, load_split("t.parquet", old.schema, options("t.parquet")):
+        assert targets(old, split) == pytest.approx([1000 * y for y in THOUSANDTHS])
+    child = load_data(options("t.parquet"), inherit=old.schema)
+    assert targets(child, child.train) == pytest.approx(THOUSANDTHS)
+
+
+def test_the_schema_of_a_csv_with_decimal_commas_equals_that_of_an_older_run():
+    write("t.csv", [(german(x / 8), german(y)) for x, y in enumerate(THOUSANDTHS)])
+    schema = load_data(options()).schema
+    assert schema == with_conventions(schema, ",")
 
 
 def test_a_workbooks_numbers_stay_what_they_are_beside_words_for_a_missing_value():

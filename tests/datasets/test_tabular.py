@@ -311,6 +311,8 @@ def test_lists_as_numpy_prints_them_are_vectors(load):
     assert np.isfinite(printed.train.rows["numbers"]).all()
     declared = load({"v": map(str, vectors.tolist()), "y": mixed()["y"]}, fields=[{"column": "v", "type": "vector"}])
     assert same(printed.train.rows, declared.train.rows)
+    target = load({"x": mixed()["mass"], "y": map(str, vectors)}, split={"val": 0, "test": 0}).schema.target
+    assert target.center == pytest.approx(np.delete(vectors, 5, 0).mean(0))
 
 
 def test_an_ignored_column_of_years_orders_a_split(load):
@@ -332,9 +334,11 @@ def test_fractions_that_a_raw_column_loses_are_counted(load, tmp_path):
     assert [note for note in data.notes if "gets 2 of its numbers without their fractions (first: 2.9)" in note]
 
 
-@pytest.mark.parametrize(("form", "is_noted"), [("%y-%m-%d", True), ("%d-%m-%y", False), ("%d-%m-%Y", False)])
+@pytest.mark.parametrize(("form", "is_noted"), [("%y-%m-%d", True), ("%d-%m-%y", False), ("%m/%d/%y", False)])
 def test_dates_that_may_begin_with_a_short_year_get_a_note(load, form, is_noted):
-    days = [day.strftime(form) for day in (np.datetime64("2021-01-01") + 4 * np.arange(N)).tolist()]
+    days = [
+        day.strftime(form) for day in (np.datetime64("2021-01-01") + (4 if is_noted else 31) * np.arange(N)).tolist()
+    ]
     notes = load({"day": days, "y": mixed()["y"]}).notes
     assert any("data.read.date_order=ymd" in note for note in notes) == is_noted
 

@@ -194,3 +194,5 @@ def test_a_restart_that_stops_says_that_later_trials_keep_their_old_runs(cli, se
         Path("term-0").touch()
         assert (warning in cli(*sweep, "run.resume=restart").err) == has_old_runs
         assert cli(*sweep).status == 0
+    Path("term-1").touch()  # This is the grid's last trial, and none of the search's.
+    assert warning not in cli(*sweep, "run.resume=restart").err

@@ -278,6 +278,9 @@ def test_so_does_one_that_is_itself_a_fork(cli):
         write({"net.py": "import importlib\n" + net, "act.py": f"from torch.nn import {layer} as Layer"})
         cli("-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH, "run.resume=fork", "run.pause_at=4")
     assert len({trials[0]["rungs"]["0.5"]["cost"] for trials in studies()}) == 3
+    shutil.rmtree(max(Path("outputs").glob("*/provenance.json"), key=lambda path: path.stat().st_mtime_ns).parent)
+    cli("-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH, "run.resume=fork", "run.pause_at=4")
+    assert len(studies()) == 3
 
 
 TAKE_SECOND_TRIAL = """

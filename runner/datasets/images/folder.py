@@ -60,7 +60,8 @@ def _find_leaks(folders: Mapping[str, Path], paths: list[str], labels: Labels) -
     """Warnings about training images that are held out, or that lie in a folder which is named as if they should be."""
     root = folders["train"]
     held_out = [folders[part] for part in ("val", "test") if part in folders]
-    inside = [folder for folder in held_out if folder.resolve().is_relative_to(root.resolve())]
+    read = {Path(folder).resolve() for folder in set(map(os.path.dirname, paths))}
+    inside = [folder for folder in held_out if any(other.is_relative_to(folder.resolve()) for other in read)]
     # Beside plane/ and car/, a train/ is a class. A split's folder holds class folders, and no images of its own.
     is_nested = all(path.count(os.sep) > os.path.join(root, "class", "image").count(os.sep) for path in paths)
     if inside:

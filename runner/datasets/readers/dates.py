@@ -44,11 +44,11 @@ def split(strings: pa.Array) -> pa.StructArray:
 
 
 def may_begin_with_year(parts: pa.StructArray) -> bool:
-    """Whether the cells are also dates with a two-digit year first. Days that are taken for years span decades."""
+    """Whether all cells can be read as 21-01-31, and then fall in far fewer years than with the last field as year."""
     sample = parts.take(np.arange(0, len(parts), len(parts) // 500 + 1))
     first, last = assemble(sample, "ymd"), assemble(sample, "dmy")
     years_if_first, years_if_last = (pc.count_distinct(pc.year(days)).as_py() for days in (first, last))
-    return bool(first.null_count <= last.null_count and years_if_last > max(years_if_first, 10))
+    return bool(first.null_count == sample.null_count and years_if_last > max(years_if_first, 10))
 
 
 def assemble(parts: pa.StructArray, order: str) -> pa.Array:

@@ -30,11 +30,12 @@ def read_excel(data: bytes, table: Table, layouts: grid.Layouts) -> None:
     table.locate = lambda row: f"row {skip + start + row + 1}"
     table.arrow = pa.table([pa.array(column[start:], pa.string()) for column in texts], list(map(str, span)))
     kept, positions = grid.drop_non_data(table, header, layouts)
+    missing = grid.NA_SET.union(map(str, table.options.missing or ()))
     # A cell that holds a number is that number, whatever decimal mark the sheet's text has.
     for index, position in enumerate(positions):
         values = [columns[position][start + row] for row in kept]
         kinds = set(map(type, values))
-        if float in kinds and all(value in grid.NA_SET for value in values if isinstance(value, str)):
+        if float in kinds and all(value in missing for value in values if isinstance(value, str)):
             table.numeric.add(index)
         if float in kinds and kinds <= {int, float, type(None)}:
             numbers = pa.array([value if value is None else float(value) for value in values])

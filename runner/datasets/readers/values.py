@@ -28,8 +28,6 @@ _BOOLEANS = pa.array(["true", "false"])
 _ZERO_DECIMALS = (".0", ",0", ".00", ",00")
 _INTS = (pa.int8(), pa.int16(), pa.int32())
 _SAMPLE_CELLS = 500
-_ITEM = r"(?:[-+\d.eE]+|nan|NaN)"
-_LIST_OF_NUMBERS = rf"^\[ *{_ITEM}(?:(?:\s*,\s*|\s+){_ITEM})* *\]$"  # NumPy pads its items to one width.
 
 
 @dataclasses.dataclass
@@ -140,8 +138,8 @@ def _infer(table: Table, name: str, strings: pa.ChunkedArray) -> pa.ChunkedArray
         return None
     if pc.all(pc.is_in(pc.ascii_lower(sample), _BOOLEANS)).as_py():
         return numbers.try_cast(_mask_na(strings, na_values), pa.bool_())
-    if pc.all(pc.match_substring_regex(sample, _LIST_OF_NUMBERS)).as_py():
-        items = pc.split_pattern_regex(pc.ascii_trim(_mask_na(strings, na_values), "[] "), r"\s*,\s*|\s+")
+    if pc.all(pc.match_substring_regex(sample, r"^\[[-+\d.eE]+(?:(?:,\s*|\s+)[-+\d.eE]+)*\]$")).as_py():
+        items = pc.split_pattern_regex(pc.ascii_trim(_mask_na(strings, na_values), "[] "), r",\s*|\s+")
         return numbers.try_cast(items, pa.list_(pa.float64()))
     if not (kind := _guess_kind(table, sample, fraction=0.4)):
         return None

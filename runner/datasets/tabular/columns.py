@@ -15,6 +15,8 @@ from runner.errors import UsageError, suggest
 
 _TRUE, _FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
 BOOLEAN_WORDS = pa.array(_TRUE + _FALSE)
+_ITEM = r"(?:[-+]?\d+\.?\d*(?:e[-+]\d+)?|nan|NaN)"
+_PRINTED_ARRAY = rf"^\[ *{_ITEM}(?:(?:\s*,\s*|\s+){_ITEM})* *\]$"
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -111,6 +113,16 @@ def as_labels(values: Any, renames: list[tuple[Any, Any]]) -> Labels:
     renamed = np.array([mapping.get(name, name) for name in names.fill_null("").to_pylist()], object)
     ordered, positions = np.unique(renamed, return_inverse=True)
     return Labels(positions.astype(np.int32)[codes], ordered.tolist())
+
+
+def are_printed_vectors(values: pa.ChunkedArray) -> bool:
+    """Whether a column of text holds equally long arrays as NumPy prints them, with padding or with nan."""
+    if not is_text(values.type):
+        return False
+    for cells in values[:100], values:  # The first are tried alone, to fail quickly.
+        if pc.all(pc.match_substring_regex(cells, _PRINTED_ARRAY)).as_py() is False:
+            return False
+    return bool(pc.count_distinct(pc.count_substring_regex(values, _ITEM)).as_py() == 1)
 
 
 def _vectors(table: Table, name: str) -> pa.ChunkedArray:

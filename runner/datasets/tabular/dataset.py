@@ -13,7 +13,7 @@ import pyarrow as pa
 from runner.data.schema import LEFT_OUT, SPLITS, TARGET, Column, FittedData, Schema, Split, held_out
 from runner.datasets.images.image_io import LazyImages
 from runner.datasets.options import TableOptions, config_key, target_keys
-from runner.datasets.parts.files import find_leaking_parts, suffix_of
+from runner.datasets.parts.files import find_leaking_parts, suffix_of, table_files
 from runner.datasets.parts.reading import read_table
 from runner.datasets.readers.cells import Table, is_text
 from runner.datasets.readers.table import table_from_rows
@@ -53,9 +53,9 @@ def load(options: TableOptions, schema: Schema | None, inherited: Schema | None)
         columns, vocabulary = fitter.fit(names, declared, inherited)
         missing = fitter.missing_images
         inputs = describe_inputs(table, columns, vocabulary)
-        schema = Schema(inputs, target, columns, vocabulary, _describe_reading(table, columns, targets))
+        schema = Schema(inputs, target, columns, vocabulary, _describe_reading(table, columns, targets, options))
         notes += _find_missing_codes(table, train, schema)
-        warnings += find_problems(source, train, target, columns)
+        warnings += find_problems(source, train, target, columns, declared)
     splits = _encode(source, schema, parts, warnings)
     for part, path in held_out_paths.items():
         splits[part] = _read_labelled(path, schema, options, config_key(part, "path"), notes, warnings)
@@ -105,7 +105,7 @@ def _read_training_file(
     """The training file with its targets as text, and by name the declared types of the targets and of the inputs."""
     known = schema or inherited
     as_text = known.reading.get("text", []) if known else []
-    fallback, may_targets_settle = conventions.training_fallback(schema, inherited)
+    fallback = conventions.for_training_file(schema)
     given = target_keys(options.target)
     unparsed = [*given.values(), *options.ignore]
     unparsed += [field.column for field in options.fields if field.type in _AS_WRITTEN]
@@ -144,9 +144,9 @@ def _read_training_file(
     ):
         text_names += from_end
         table = read_table(options.path, options.read, as_text=text_names, fallback=fallback)
-    if may_targets_settle and table.conventions.decimal is None:
+    if table.conventions.decimal is None and conventions.may_targets_settle_decimal(schema, inherited):
         marks = {decimal_mark(table, name) for name, kind in targets.items() if kind not in _AS_WRITTEN} - {None}
-        if len(marks) == 1:
+        if len(marks) == 1 and all(file.is_file() for file in table_files(options.path)):  # A pipe is read once.
             fallback = replace(fallback, decimal=marks.pop())
             table = read_table(options.path, options.read, as_text=text_names, fallback=fallback)
     return table, targets, declared
@@ -184,16 +184,16 @@ def _read_new_data(source: Any, schema: Schema, options: TableOptions, where: st
     left_out = [column.name for column in schema.columns if column.type == LEFT_OUT]
     as_text: Collection[str] | bool = as_written or [*schema.reading["text"], *left_out, *schema.target.sources]
     fallback = conventions.from_stored(schema)
-    if where == "FILE":  # Only a run's own files must be read as they were at its start.
+    read_as, is_file = options.read, isinstance(source, str | os.PathLike)
+    # The training file's layout, and an older rule for the numbers of its format, do not apply to another format.
+    if is_other_format := where == "FILE" and not (is_file and suffix_of(source) == suffix_of(options.path)):
         fallback = replace(fallback, keeps_numbers=True)
-    read_as = options.read
-    if not isinstance(source, str | os.PathLike):
+    if not is_file:
         table = table_from_rows(source, read_as, as_text=as_text, fallback=fallback)
         if not len(table.arrow):
             raise UsageError("There are no rows to read.")
         return table
-    # The options that describe the training file's layout do not apply to a file of another format.
-    if where == "FILE" and suffix_of(source) != suffix_of(options.path):
+    if is_other_format:
         read_as = replace(read_as, format=None, encoding=None, delimiter=None, skip_rows=None, header=None, sheet=None)
     return read_table(source, read_as, layouts=_layouts(schema), as_text=as_text, fallback=fallback, where=where)
 
@@ -211,11 +211,15 @@ def _read_labelled(
     return _encode(labelled, schema, {"all": labelled.rows}, warnings)["all"]
 
 
-def _describe_reading(table: Table, columns: Sequence[Column], targets: Collection[str]) -> dict[str, Any]:
+def _describe_reading(
+    table: Table, columns: Sequence[Column], targets: Collection[str], options: TableOptions
+) -> dict[str, Any]:
     """What the schema stores about the training file, so that later files are read alike."""
     used = [*(column.name for column in columns if column.type != LEFT_OUT), *targets]
     text = [name for name in used if is_text(table.arrow[name].type)]
-    return {"columns": table.arrow.column_names, "text": text, "conventions": conventions.to_stored(table.conventions)}
+    suffixes = {suffix_of(path) for path in options.paths()}
+    stored = conventions.to_stored(table.conventions, is_all_csv=table.format == "CSV" and len(suffixes) == 1)
+    return {"columns": table.arrow.column_names, "text": text, "conventions": stored}
 
 
 def _find_missing_codes(table: Table, rows: np.ndarray, schema: Schema) -> list[str]:

@@ -1,6 +1,6 @@
 """Warnings about a table that trains without an error, but probably not as its user meant."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -18,14 +18,16 @@ _MAX_CHECKED_TARGETS = 100
 """Each target is compared with each column, so only this many are checked for leaks."""
 
 
-def find_problems(source: LabelledTable, train: np.ndarray, target: Target, columns: Sequence[Column]) -> list[str]:
+def find_problems(
+    source: LabelledTable, train: np.ndarray, target: Target, columns: Sequence[Column], declared: Container[str]
+) -> list[str]:
     """Warnings about misspelt labels, a target that looks like an id, and columns that leak the target."""
     arrow, warnings = source.table.arrow, []
     sampled = sample(train, 5000)
     order = shuffled(len(sampled), 0)
     plain = [column.name for column in columns if column.type in ("number", "category", "boolean")]
     samples = {key: take(arrow[key], sampled).take(order) for key in plain if not pa.types.is_list(arrow[key].type)}
-    warnings += _find_index(source.table, samples)
+    warnings += _find_index(source.table, {name: cells for name, cells in samples.items() if name not in declared})
     targets = source.targets[sampled[order]]
     for part in target.each()[:_MAX_CHECKED_TARGETS]:
         values = targets.parts[part.name] if isinstance(targets, SeveralTargets) else targets

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from runner.data.schema import LEFT_OUT
 from runner.datasets.images.image_io import SUFFIXES
 from runner.datasets.readers.cells import is_text
-from runner.datasets.tabular.columns import as_floats, is_number
+from runner.datasets.tabular.columns import are_printed_vectors, as_floats, is_number
 from runner.datasets.tabular.tokenizer import UNSPACED
 
 INTEGER_CODE = "code"
@@ -42,7 +42,8 @@ def infer_type(name: str, full: pa.ChunkedArray, train: np.ndarray, sampled: pa.
     if pa.types.is_timestamp(sampled.type):
         return "date", ""
     if is_text(sampled.type):
-        return _text_type(name, present, count)
+        kind, reason = _text_type(name, present, count)
+        return ("vector", "") if kind != "category" and are_printed_vectors(full) else (kind, reason)
     numbers = as_floats(present)
     if not (numbers == np.floor(numbers)).all():
         return "number", ""
