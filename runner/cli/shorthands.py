@@ -124,10 +124,8 @@ class ShorthandLoader(ConfigLoaderImpl):
         custom = [group for group in _DEFAULT_OPTIONS if group not in deleted and self._is_custom(config, group)]
         if custom or targeted:
             # A sweep's own config has no value for a swept key, to which the learning rate may refer.
-            has_lr = (
-                not is_sweep or OmegaConf.select(config, "optimizer.lr", throw_on_resolution_failure=False) is not None
-            )
-            lr = [as_override("optimizer.lr", config.optimizer.lr)] if "optimizer" in custom and has_lr else []
+            lacks_lr = is_sweep and OmegaConf.select(config, "optimizer.lr", throw_on_resolution_failure=False) is None
+            lr = [as_override("optimizer.lr", config.optimizer.lr)] if "optimizer" in custom and not lacks_lr else []
             config = load([*lr, *_force_add(lines, custom), *(f"{group}=custom" for group in custom)])
         return config
 
