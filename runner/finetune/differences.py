@@ -18,7 +18,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
-from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files
+from runner.rundir.other_inputs import fingerprint_arguments
 from runner.rundir.version import differences, edited_code, images_now, list_first_few
 from runner.samplers.options import has_token_budget, parse_sampler
 from runner.task import MAIN_PHASE
@@ -70,7 +70,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
             return f"{run} has no readable config.yaml, so its {key} cannot be compared with this run's"
         return f"the {key} differs" if config_diff({key: old[key]}, {key: job.raw.get(key)}) else None
 
-    inputs = _changed_inputs(job, run)
+    inputs = changed_inputs(job, run)
     data = differs("data") or _changed_files(job, run) or inputs.get("data")
     if data := data or _changed_later(parent, _DATA, parent.step):
         leave_out(state, ["loader"], data)
@@ -96,7 +96,9 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
         leave_out(state, ["best"], f"{change} after its best step")
     target = str(job.config.optimizer.get("_target_"))
     classes = {saved["class"] for saved in state.get("optimizer", {}).values()}
-    if str(old["optimizer"].get("_target_")) != target if "optimizer" in old else target.split(".")[-1] not in classes:
+    old_target = str(old["optimizer"].get("_target_")) if "optimizer" in old else None
+    is_same_class = old_target == target if old_target else target.split(".")[-1] in classes
+    if not is_same_class:
         leave_out(state, ["optimizer"], "the optimizer is of another class")
     if not set(old.get("init", {}).get("freeze", ())) <= set(job.config.init.freeze):
         leave_out(state, ["optimizer", "ema"], "parameters that were frozen may now train")
@@ -184,14 +186,13 @@ def _changed_files(job: Job, run: RunDirectory) -> str | None:
     return "an image that the table names has changed" if has_other_images else None
 
 
-def _changed_inputs(job: Job, run: RunDirectory) -> dict[str, str]:
+def changed_inputs(job: Job, run: RunDirectory) -> dict[str, str]:
     """By config group, how a file that is an argument of its code has changed since the source read it."""
     stored = Fingerprints.read(run)
     then = {key: entry for key, entry in stored.inputs.items() if not entry.get("rewritten")} if stored else {}
-    of_loss = fingerprint_inputs({"loss": job.raw.get("loss")}, of_source=lambda _: {})  # This names no source.
-    now = of_loss | fingerprint_read_files(job.raw)
-    changed = (key for key in sorted(then.keys() & now.keys()) if then[key]["hash"] != now[key]["hash"])
-    return {key.partition(".")[0]: f"{now[key]['path']} has changed" for key in changed}
+    now = fingerprint_arguments(job.raw, then)
+    changed = (key for key in sorted(now) if then[key]["hash"] != now[key]["hash"])
+    return {key.partition(".")[0]: f"{then[key]['path']} has changed" for key in changed}
 
 
 def _shares_files(job: Job, run: RunDirectory) -> bool:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor, nn
+
 from runner.custom_schedules.attributes import ScheduledAttributes
 from runner.errors import UsageError
 from runner.rundir.identity import config_diff
@@ -16,10 +18,15 @@ from runner.train.validation import Validation
 _ROUNDING = 1e-5
 """The share by which a score may move when only the order of its sums has changed."""
 _ONLY_IN_TRAINING = re.compile(r"dropout|(^|_)p?drop(_path|_rate|_prob|$)|^initializer$")
+_TORCH_DROPOUT = re.compile(r"(torch\.nn\.)?(Feature)?(Alpha)?Dropout(\dd)?")
 
 
 def why_best_is_stale(
-    old: Mapping[str, Any], new: Mapping[str, Any], validation: Validation, were_kept: bool | None
+    old: Mapping[str, Any],
+    new: Mapping[str, Any],
+    reads_other_files: bool,
+    validation: Validation,
+    were_kept: bool | None,
 ) -> str | None:
     """Why the best weights of a run with the config `old` lose their score, if they do. Every rank calls this.
 
@@ -29,7 +36,8 @@ def why_best_is_stale(
         with contextlib.suppress(UsageError):
             if ScheduledAttributes(validation.best.module, {target: target}).slots:
                 return f"only one of the two runs has a schedule of {target}"
-    if not config_diff(_as_evaluated(old), _as_evaluated(new)):
+    may_draw_anew = old.get("seed") != new.get("seed") and _has_unsaved_tensors(validation.best.module)
+    if not (reads_other_files or may_draw_anew or config_diff(_as_evaluated(old), _as_evaluated(new))):
         return None
     return None if (_scores_as_before(validation) if were_kept is None else were_kept) else "the model differs"
 
@@ -51,7 +59,15 @@ def _scores_as_before(validation: Validation) -> bool:
 def _as_evaluated(config: Mapping[str, Any]) -> dict[str, Any]:
     """A spec's other keys act through its layers, or on the shapes of its weights."""
     model = config.get("model") or {}
-    return {"model": _without_training_keys(model if model.get("_target_") else model.get("layers"))}
+    kept = model if model.get("_target_") else {"layers": model.get("layers"), "imports": model.get("imports") or []}
+    return {"model": _without_training_keys(kept)}
+
+
+def _has_unsaved_tensors(module: nn.Module) -> bool:
+    """They are made anew with the model, and random features, say, then follow the seed."""
+    attributes = (value for layer in module.modules() for value in vars(layer).values())
+    has_unsaved_buffer = not module.state_dict().keys() >= dict(module.named_buffers()).keys()
+    return has_unsaved_buffer or any(isinstance(value, Tensor) for value in attributes)
 
 
 def _without_training_keys(node: Any) -> Any:
@@ -59,7 +75,7 @@ def _without_training_keys(node: Any) -> Any:
         return {key: _without_training_keys(node[key]) for key in node if not _ONLY_IN_TRAINING.search(str(key))}
     if isinstance(node, list):
         layers = ((item.get("layer") if isinstance(item, Mapping) else item, item) for item in node)
-        return [_without_training_keys(item) for layer, item in layers if "Dropout" not in str(layer)]
+        return [_without_training_keys(item) for layer, item in layers if not _TORCH_DROPOUT.fullmatch(str(layer))]
     return node
 
 

@@ -14,6 +14,7 @@ from runner.data.loader import Loader
 from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.finetune.differences import (
+    changed_inputs,
     leave_out,
     leave_out_stale,
     warn_if_export_had_other_data,
@@ -50,6 +51,8 @@ class WarmStart:
     """That of the run whose state this is, if it is known."""
     new_config: dict[str, Any] = field(default_factory=dict)
     """That of the new run, to compare with."""
+    reads_other_files: bool = False
+    """Whether a file that is an argument of the model has changed since the source read it."""
     fingerprint: dict[str, Any] | None = None
     """The `path`, `hash` and `step` of the checkpoint that was read, unless `init.step` chose it."""
     history: list[dict[str, Any]] = field(default_factory=list)
@@ -85,7 +88,8 @@ class WarmStart:
         # A plateau's state stays, since stored branches were trained with it and must replay to the same bits.
         if not self.config or validation.best.weights is None:
             return
-        if cause := why_best_is_stale(self.config, self.new_config, validation, self.best_was_kept):
+        cause = why_best_is_stale(self.config, self.new_config, self.reads_other_files, validation, self.best_was_kept)
+        if cause:
             validation.best.forget()
             log.info("init.source: its state of best is left out, because scores may not compare: %s.", cause)
 
@@ -121,10 +125,19 @@ def from_stored(job: Job, lazy: bool = False) -> WarmStart:
         warn_if_export_had_other_data(job, path, description)
         return WarmStart({"model": weights}, weights, inherited_schema(job, description))
     weights, model_json = load_weights(path, rebuild, lazy=lazy), None
-    if path.parent.name == "weights":  # A file in a run's weights/ has its schema in that run's model.json.
-        model_json = read_json(RunDirectory(path.parent.parent).model)
-        warn_if_splits_mix(job, RunDirectory(path.parent.parent))
+    if owner := _run_of_weights(path):
+        model_json = read_json(owner.model)
+        warn_if_splits_mix(job, owner)
     return WarmStart({"model": weights}, weights, inherited_schema(job, model_json))
+
+
+def _run_of_weights(file: Path) -> RunDirectory | None:
+    """The run whose weights/ holds the file. A project may have a weights/, a config.yaml and a model.json too."""
+    if file.parent.name != "weights":
+        return None
+    run = RunDirectory(file.parent.parent)
+    schema = (read_json(run.model) or {}).get("schema")
+    return run if run.provenance.exists() or (isinstance(schema, dict) and "inputs" in schema) else None
 
 
 def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
@@ -145,6 +158,7 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
     leave_out_stale(state, job, parent)
     warn_if_splits_mix(job, run)
     warm_start = WarmStart(state, stored["model"], inherited_schema(job, stored), run.read_config_fast(), job.raw)
+    warm_start.reads_other_files = "best" in state and "model" in changed_inputs(job, run)
     if init.step is None and parent.fingerprint:
         warm_start.fingerprint = {"path": os.path.normpath(init.source or ""), **parent.fingerprint}
     if init.step is not None and "progress" in state:

@@ -7,6 +7,7 @@ import torch
 
 from runner.finetune import model_changes
 from runner.replay.retraining import state_at_step
+from tests.editing import write
 from tests.resuming import SMALL, train
 from tests.runs import directory, history, result, weights
 
@@ -210,3 +211,49 @@ def test_a_target_that_the_source_gave_by_position_is_compared_by_name(caplog, c
     child = train(*TABLE, f"data.target={target}", f"init.source={directory(source)}", "init.strict=false")
     assert ("data.target differs, so rows" in caplog.text) == warns
     assert ("which had another data.target" in cli("evaluate", child["dir"]).err) == warns
+
+
+UNSAVED = """
+import torch
+from pathlib import Path
+from torch import nn
+from runner import register_layer
+
+class Net(nn.Linear):
+    def __init__(self, gain_path, is_random=False):
+        super().__init__(64, 10)
+        gain = float(Path(gain_path).read_text()) + is_random * torch.rand(64)
+        self.register_buffer("gain", gain, persistent=False)
+    def forward(self, image):
+        return super().forward(image.flatten(1) * self.gain)
+
+@register_layer
+class ScaledDropout(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.gain = gain
+    def forward(self, x):
+        return self.gain * x
+"""
+OWN = ["model._target_=unsaved.Net", "+model.gain_path=gain.txt"]
+SPEC = ["model=layers", "+model.imports=[unsaved]", "model.layers=[Flatten,{layer:ScaledDropout,gain:1},Linear]"]
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "gain", "best_step"),
+    [
+        (OWN, [], "2", 31),
+        (OWN, ["seed=1"], "1", 30),
+        ([*OWN, "+model.is_random=true"], ["seed=1"], "1", 31),
+        (SPEC, ["model.layers.1.gain=2"], "1", 31),
+    ],
+    ids=["a file", "a seed without effect", "random features", "a layer that is named like dropout"],
+)
+def test_the_best_weights_are_validated_again_after_a_change_that_their_state_does_not_show(
+    model, change, gain, best_step
+):
+    write({"unsaved.py": UNSAVED, "gain.txt": "1"})
+    job = [*model, *SMALL[2:]]
+    source = train(*job)
+    write({"gain.txt": gain})
+    assert train(*job, *continuing(source), *change, "train.max_steps=31", "optimizer.lr=9")["best_step"] == best_step

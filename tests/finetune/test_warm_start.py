@@ -167,3 +167,12 @@ def test_a_mistake_says_what_to_do_and_leaves_no_directory(overrides, message):
     with pytest.raises(UsageError, match=message):
         train(*SMALL, *overrides.format(source["dir"]).split())
     assert list(Path("outputs").iterdir()) == [directory(source)]
+
+
+def test_a_projects_own_weights_folder_does_not_make_it_a_run():
+    source = train(*SMALL)
+    shutil.copytree(directory(source) / "weights", "weights")
+    Path("config.yaml").write_text("data: imagenet")
+    Path("model.json").write_text('{"schema": "v2"}')
+    child = train(*SMALL, *STILL, "init.source=weights/best.safetensors")
+    assert same(weights(child), weights(source, "best")) == weights(child).keys()
