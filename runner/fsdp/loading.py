@@ -74,17 +74,21 @@ def scatter_state(
     pickled, tensors = take_tensors(value)
     named = (*model.state_dict().items(), *model.named_parameters())
     shapes = {name: tensor.shape for name, tensor in named if is_dtensor(tensor)}
-    weights = {id(tensor) for state in states for part in _weights_in(state) for tensor in part.values()}
+    parts = [part for state in states for part in _weights_in(state)]
+    weights = {id(tensor) for part in parts for tensor in part.values()}
     by_rows = {
         id(tensor)
         for state in states
         for name, tensor in _by_parameter(state)
         if name in shapes and getattr(tensor, "shape", None) == shapes[name]
     }
+    # What was a sharded parameter in the source may be a buffer here, as in a frozen BatchNorm.
+    unsharded = {name for name, tensor in named if not is_dtensor(tensor)}
+    stay_whole = {id(tensor) for part in parts for name, tensor in part.items() if name in unsharded}
     plan = [
         _Scattered(position, tensor.dtype, tensor.shape, id(tensor) in weights)
         for position, tensor in enumerate(tensors)
-        if id(tensor) in by_rows or getattr(tensor, "was_sharded", False)
+        if id(tensor) in by_rows or (getattr(tensor, "was_sharded", False) and id(tensor) not in stay_whole)
     ]
     pickled, plan, count = distributed.run_on_rank_zero(lambda: (pickled, plan, len(tensors)))
     whole = sorted(set(range(count)) - {entry.position for entry in plan})

@@ -52,6 +52,14 @@ def noisy_stack():
     return nn.Sequential(Noisy(), Noisy(), nn.Linear(5, 3))
 
 
+def linear(bias_is_buffer):
+    layer = nn.Linear(5, 3)
+    if bias_is_buffer:
+        del layer.bias
+        layer.register_buffer("bias", torch.zeros(3))
+    return layer
+
+
 class LanguageModel(nn.Module):
     """A tiny GPT-2, whose embedding is tied to its head, with LoRA adapters if asked."""
 

@@ -11,10 +11,11 @@ import torch
 
 import runner
 from runner.cli.main import main
+from runner.rundir.identity import run_id
 from runner.rundir.provenance import read_attempts
 from runner.state.checkpoints import Checkpoints
 from tests.distributed import test_ranks
-from tests.distributed.cases import BASE, TRAIN, run_cases, write_data
+from tests.distributed.cases import BASE, TRAIN, composed, run_cases, write_data
 from tests.distributed.test_ranks import WEIGHTED, assert_close_runs, run_of
 from tests.runs import assert_same_run, directory, history, result, weights
 
@@ -118,6 +119,9 @@ def on_two(plain):
         cases[f"{name}, resumed"] = at("resumed", case, FSDP)
     branch = [*PLAIN, "init.parts=all", "init.step=4"]
     mirror = [f"run.mirror={Path('bucket').resolve().as_uri()}"] if find_spec("obstore") else []
+    linear = (*custom("linear"), "+model.bias_is_buffer=false", "name=linear", "train.max_steps=1")
+    as_buffer = ["model.bias_is_buffer=true", f"init.source=on2/linear-{run_id(composed(linear))}", "optimizer.lr=0"]
+    cases |= {"parameter": at("on2", linear, FSDP), "buffer": at("branches", linear, FSDP, *as_buffer)}
     return cases | {
         "from 1": at("1to2", PLAIN, FSDP),
         "frozen": at("frozen", FROZEN, FSDP),
@@ -287,6 +291,10 @@ def test_a_branch_replays_a_sharded_run_to_the_bit(on):
 def test_a_warm_start_takes_the_best_weights_from_shards(on):
     best = weights(run_of(on[2]["plain"]), "best")
     torch.testing.assert_close(weights(run_of(on[2]["warm start"])), best, rtol=0, atol=0)
+
+
+def test_a_sharded_parameter_of_the_source_may_now_be_a_buffer(on):
+    torch.testing.assert_close(weights(run_of(on[2]["buffer"])), weights(run_of(on[2]["parameter"])), rtol=0, atol=0)
 
 
 def test_a_longer_run_takes_the_steps_of_a_shorter_one(on):
