@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 _SMOOTHING = 0.98
 _DIVERGED_AT = 4
-"""The test ends when the smoothed loss is this many times its lowest value."""
+"""The test ends when the smoothed loss is this many times its lowest value, or higher if it had fallen by more."""
 _SKIPPED_AT_END = 5
 
 
@@ -66,6 +66,7 @@ class LossCurve:
         if not heights or not self._fell():
             return None
         length = len(heights)
+        # This is fastai's valley rule: a third of the way in, and then half as far again.
         return float(f"{self.rates[end - length + length // 3 + length // 6]:.2g}")
 
     @property

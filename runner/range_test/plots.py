@@ -21,7 +21,7 @@ def text_plot(curve: LossCurve, width: int) -> str:
         return round((math.log10(rate) - first) / (last - first) * (columns - 1))
 
     grid = [[" "] * columns for _ in range(_HEIGHT)]
-    if (suggestion := curve.suggestion()) and column_of(suggestion) >= 0:
+    if (suggestion := curve.suggestion()) and 0 <= column_of(suggestion) < columns:
         for row in grid:
             row[column_of(suggestion)] = ":"
     for rate, loss in zip(curve.rates, curve.smoothed, strict=False):

@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from runner.config import Job
+from runner.config_nodes import walk_mappings
 from runner.errors import UsageError
 from runner.overrides import as_override
 from runner.schedule.options import TORCH, ScheduleOptions
 
 _CURVE_KEYS = ("initial_value", "max_value", "final_value", "min_value")
-_TORCH_KEYS = ("max_lr", "base_lr", "eta_min", "min_lr")
+_TORCH_KEYS = ("max_lr", "base_lr", "eta_min", "min_lr", "swa_lr")
 
 
 def sets_rate(schedule: ScheduleOptions) -> bool:
@@ -20,7 +21,12 @@ def sets_rate(schedule: ScheduleOptions) -> bool:
 
 def cycle_peak(job: Job) -> float | list[float] | None:
     """The `max_lr` of a scheduler such as OneCycleLR, which takes no notice of the optimizer's own rates."""
-    return next((spec.arguments.get("max_lr") for spec in job.config.scheduler.values() if spec.type == TORCH), None)
+    nodes = walk_mappings(_torch_arguments(job), "")  # It may be one of a SequentialLR's schedulers.
+    return next((node["max_lr"] for _, node in nodes if node.get("max_lr")), None)
+
+
+def _torch_arguments(job: Job) -> Mapping[str, Any]:
+    return next((spec.arguments for spec in job.config.scheduler.values() if spec.type == TORCH), {})
 
 
 def curve_peak(schedule: ScheduleOptions) -> float | None:
@@ -54,7 +60,7 @@ def scaling_overrides(job: Job, factor: float, compose: Callable[..., Job]) -> l
 
 
 def _rates(job: Job) -> dict[str, float]:
-    rates = {} if cycle_peak(job) else dict(_numbers(job.raw["optimizer"], "optimizer", ("lr",)))
+    rates = {} if _torch_arguments(job).get("max_lr") else dict(_numbers(job.raw["optimizer"], "optimizer", ("lr",)))
     for name, schedule in job.config.scheduler.items():
         if sets_rate(schedule):
             rates |= _numbers(job.raw["scheduler"][name], f"scheduler.{name}", _CURVE_KEYS + _TORCH_KEYS)

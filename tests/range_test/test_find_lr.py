@@ -18,6 +18,7 @@ from tests.editing import write
 
 SMALL = ["model.width=16", "model.depth=1", "train.epochs=5"]
 QUICK = ["--steps", "50", "--min-lr", "1e-4"]
+SCHEDULERS = "torch.optim.lr_scheduler"
 TORCH = "scheduler=torch scheduler.lr._target_=torch.optim.lr_scheduler."
 MINE = """
 import os, torch, runner
@@ -131,6 +132,8 @@ def test_it_draws_the_curve_and_leaves_only_the_image(cli):
         "optimizer.groups=[{name:a,match:'*.bias',lr:0.02}] +scheduler.a={target:optimizer.a.lr,type:constant,"
         "initial_value:0.004}",
         f"{TORCH}OneCycleLR scheduler.lr.max_lr=0.7",
+        f"{TORCH}SequentialLR scheduler.lr.milestones=[5] scheduler.lr.schedulers=[{{_target_:{SCHEDULERS}.LinearLR}},"
+        f"{{_target_:{SCHEDULERS}.CyclicLR,base_lr:0.002,max_lr:0.05,step_size_up:4,cycle_momentum:false}}]",
         f"{TORCH}LinearLR scheduler.lr.start_factor=0.01",
         "scheduler.lr=null +scheduler.own={target:optimizer.lr,type:mine.curve,peak:${optimizer.lr}}",
     ],
@@ -185,3 +188,8 @@ def test_a_tiny_set_and_a_stream_last_for_the_whole_test(find):
 def test_a_test_without_a_suggestion_says_why(find, arguments, status, message):
     done = find(*SMALL, *arguments.split())
     assert (done.status, message in done.err) == (status, True), done.err
+
+
+def test_a_suggestion_that_is_rounded_beyond_a_narrow_range_is_not_drawn(cli):
+    done = cli("find-lr", *SMALL, "--min-lr", 0.00126, "--max-lr", 0.00129)
+    assert (done.status, done.out.splitlines()[-1]) == (0, "optimizer.lr=0.0013")
