@@ -147,8 +147,8 @@ def _without_replaced_nulls(overrides: list[str]) -> list[str]:
     """`scheduler=null` becomes `~scheduler`, which in Hydra wins even over a later `scheduler=cosine`."""
     kept: list[str] = []
     for line in overrides:
-        if choice := re.fullmatch(r"(scheduler|task)=[\w./-]+", line):
-            kept = [earlier for earlier in kept if earlier != f"{choice[1]}=null"]
+        if re.fullmatch(r"scheduler=[\w./-]+", line):
+            kept = [earlier for earlier in kept if earlier != "scheduler=null"]
         kept.append(line)
     return kept
 

@@ -18,7 +18,6 @@ from runner.train.validation import Validation
 _ROUNDING = 1e-5
 """The share by which a score may move when only the order of its sums has changed."""
 _ONLY_IN_TRAINING = re.compile(r"dropout|(^|_)p?drop(_path|_rate|_prob|$)|^initializer$")
-_TORCH_DROPOUT = re.compile(r"(torch\.nn\.)?(Feature)?(Alpha)?Dropout(\dd)?")
 
 
 def why_best_is_stale(
@@ -36,17 +35,25 @@ def why_best_is_stale(
         with contextlib.suppress(UsageError):
             if ScheduledAttributes(validation.best.module, {target: target}).slots:
                 return f"only one of the two runs has a schedule of {target}"
-    may_draw_anew = old.get("seed") != new.get("seed") and _has_unsaved_tensors(validation.best.module)
+    # Another seed is only a suspicion, so it counts only where a validation can settle it.
+    has_other_seed = old.get("seed") != new.get("seed") and _can_score_again(validation)
+    may_draw_anew = has_other_seed and _has_unsaved_tensors(validation.best.module)
     if not (reads_other_files or may_draw_anew or config_diff(_as_evaluated(old), _as_evaluated(new))):
         return None
     return None if (_scores_as_before(validation) if were_kept is None else were_kept) else "the model differs"
 
 
+def _can_score_again(validation: Validation) -> bool:
+    """It cannot if there are no validation rows, or if only a callback knows the score."""
+    metrics = validation.best.metrics
+    return bool(metrics) and all(name.startswith("val/") for name in metrics)
+
+
 def _scores_as_before(validation: Validation) -> bool:
     """Many of a model's arguments leave its outputs alone, and only a validation of the best weights can tell which."""
     best, evaluator = validation.best, validation.evaluator
-    if not best.metrics or not all(name.startswith("val/") for name in best.metrics):
-        return False  # There are no validation rows, or only a callback knows the score.
+    if not _can_score_again(validation):
+        return False
     latest = best.copy_weights()
     with restoring_state([evaluator.task, *best.aux_modules.values()]):
         best.load_weights(best.best_snapshot, evaluator.device)
@@ -74,9 +81,14 @@ def _without_training_keys(node: Any) -> Any:
     if isinstance(node, Mapping):
         return {key: _without_training_keys(node[key]) for key in node if not _ONLY_IN_TRAINING.search(str(key))}
     if isinstance(node, list):
-        layers = ((item.get("layer") if isinstance(item, Mapping) else item, item) for item in node)
-        return [_without_training_keys(item) for layer, item in layers if not _TORCH_DROPOUT.fullmatch(str(layer))]
+        return [_without_training_keys(item) for item in node if not _is_plain_dropout(item)]
     return node
+
+
+def _is_plain_dropout(item: Any) -> bool:
+    """A user's layer may have Dropout in its name, and further arguments that act in evaluation too."""
+    layer = item if isinstance(item, Mapping) else {"layer": item}
+    return "Dropout" in str(layer.get("layer")) and layer.keys() <= {"layer", "p", "inplace"}
 
 
 def _model_targets(config: Mapping[str, Any]) -> set[str]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 _SMOOTHING = 0.98
 _DIVERGED_AT = 4
-"""The test ends when the smoothed loss is this many times its lowest value, or higher if it had fallen by more."""
+"""The test ends when the smoothed loss is this many times its lowest value. After a steep fall, it may rise further."""
 _SKIPPED_AT_END = 5
 
 

@@ -21,12 +21,22 @@ def sets_rate(schedule: ScheduleOptions) -> bool:
 
 def cycle_peak(job: Job) -> float | list[float] | None:
     """The `max_lr` of a scheduler such as OneCycleLR, which takes no notice of the optimizer's own rates."""
-    nodes = walk_mappings(_torch_arguments(job), "")  # It may be one of a SequentialLR's schedulers.
-    return next((node["max_lr"] for _, node in nodes if node.get("max_lr")), None)
+    arguments = _torch_arguments(job)
+    if "max_lr" in arguments:
+        return arguments["max_lr"]
+    # Among a SequentialLR's schedulers, the others start from `optimizer.lr`, which may be higher than any cycle.
+    peaks = [node["max_lr"] for _, node in walk_mappings(arguments, "") if node.get("max_lr")]
+    highest = max(peaks, key=_first, default=0)
+    return highest if _first(highest) > (job.config.optimizer.get("lr") or 0) else None
 
 
 def _torch_arguments(job: Job) -> Mapping[str, Any]:
     return next((spec.arguments for spec in job.config.scheduler.values() if spec.type == TORCH), {})
+
+
+def _first(peak: Any) -> Any:
+    """A list has a rate for each group."""
+    return peak[0] if isinstance(peak, list) else peak
 
 
 def curve_peak(schedule: ScheduleOptions) -> float | None:
@@ -38,8 +48,7 @@ def curve_peak(schedule: ScheduleOptions) -> float | None:
 def base_rate(job: Job) -> float:
     """The rate that a suggestion replaces: the schedule's peak, which is usually `optimizer.lr`."""
     peaks = [curve_peak(spec) for spec in job.config.scheduler.values() if spec.target == "optimizer.lr"]
-    cycle = cycle_peak(job)
-    rate = (cycle[0] if isinstance(cycle, list) else cycle) or next(iter(peaks), None) or job.config.optimizer.get("lr")
+    rate = _first(cycle_peak(job)) or next(iter(peaks), None) or job.config.optimizer.get("lr")
     if not rate:
         raise UsageError("optimizer.lr: find-lr needs a rate to scale. Give it any value, as in ++optimizer.lr=0.001.")
     return float(rate)
@@ -60,7 +69,8 @@ def scaling_overrides(job: Job, factor: float, compose: Callable[..., Job]) -> l
 
 
 def _rates(job: Job) -> dict[str, float]:
-    rates = {} if _torch_arguments(job).get("max_lr") else dict(_numbers(job.raw["optimizer"], "optimizer", ("lr",)))
+    is_one_cycle = _torch_arguments(job).get("max_lr")  # Only then does nothing use the optimizer's own rates.
+    rates = {} if is_one_cycle else dict(_numbers(job.raw["optimizer"], "optimizer", ("lr",)))
     for name, schedule in job.config.scheduler.items():
         if sets_rate(schedule):
             rates |= _numbers(job.raw["scheduler"][name], f"scheduler.{name}", _CURVE_KEYS + _TORCH_KEYS)

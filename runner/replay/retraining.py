@@ -178,7 +178,9 @@ def _restored_runner(
 ) -> Runner:
     warm_start = None if base else read_warm_start(job, device, distributed, folder)
     warm_start = warm_start and replace(warm_start, best_was_kept=_kept_sources_best(check.plan))
-    schemas = distributed.run_on_rank_zero(lambda: starting_schemas(job.config, base, warm_start))
+    schemas = distributed.run_on_rank_zero(
+        lambda: starting_schemas(job.config, base or _fitted(job, check.plan), warm_start)
+    )
     components = build_components(job.config, device, distributed, *schemas, [check.callback])
     components.parallel.check_directory(folder)
     with distributed.run_on_all_ranks():
@@ -187,6 +189,15 @@ def _restored_runner(
         runner = build_runner(job, components, directory, None, distributed, began, loggers, check.is_logged)
     load_from_rank_zero(runner, job.config, components.parallel, base, warm_start)
     return runner
+
+
+def _fitted(job: Job, plan: ReplayPlan) -> dict[str, Any] | None:
+    """A table's schema holds the rules by which it was read, and a later release might fit another.
+
+    Other data is fitted again, since that reads examples, which may advance a dataset's own generator.
+    """
+    description = plan.run.read_model() or {}
+    return description if job.config.data.kind == "table" and description.get("schema") else None
 
 
 def _kept_sources_best(plan: ReplayPlan) -> bool:

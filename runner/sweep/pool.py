@@ -34,7 +34,7 @@ class Pool:
     signum: int | None = None
     _running_alone: bool = False
     _inodes: dict[int, int | None] = field(default_factory=dict)
-    """Those of the running trials' directories when they were launched."""
+    """By trial, the inode of its directory at its launch. A restart replaces the directory, and so changes it."""
     _outcomes: queue.SimpleQueue[tuple[Trial, Outcome | str]] = field(default_factory=queue.SimpleQueue)
 
     def run(self, first: Trial) -> None:

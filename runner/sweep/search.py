@@ -238,7 +238,7 @@ class Search(Plan):
         except UsageError:
             return True
         if not stored.get("run") and (not stored["rungs"] or Path(trial.directory).is_dir()):
-            return True  # It has not ended, so the study does not name its run, which may be a fork.
+            return True  # It has not ended, so it has no `run` to compare, and its directory may be a fork.
         return RunDirectory(trial.directory).id == RunDirectory(stored.get("run") or run_id(trial.job.raw)).id
 
     def _values(self, number: int) -> dict[str, str] | None:

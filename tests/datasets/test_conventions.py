@@ -53,7 +53,10 @@ def test_the_target_settles_an_input_and_a_resume_reads_it_as_its_start_did():
     data = load_data(options())
     assert data.schema.columns[0].state["center"][0] == pytest.approx(4981)
     assert np.array_equal(load_data(options(), data.schema).train.rows["numbers"], data.train.rows["numbers"])
-    assert load_data(options(), inherit=data.schema).schema == data.schema
+    write("whole.csv", [(german(x), x // 100) for x in range(1001, 9000, 40)])
+    for path in "t.csv", "whole.csv":
+        child = load_data(options(path), inherit=data.schema)
+        assert np.array_equal(child.train.rows["numbers"], data.train.rows["numbers"])
 
     # A run that began without that rule took 1.001 for one and a thousandth, and its scale fits only those numbers.
     write("plain.csv", [(x / 1000, round(x / 1000, 2)) for x in range(1001, 9000, 40)])
@@ -108,3 +111,11 @@ def test_a_workbooks_numbers_stay_what_they_are_beside_words_for_a_missing_value
     data = load_data(options("t.xlsx"))
     assert [column.state["center"][0] for column in data.schema.columns] == pytest.approx([6.125, 1.35], abs=0.03)
     assert targets(data, data.train) == pytest.approx(THOUSANDTHS)
+
+
+def test_a_target_that_is_far_smaller_than_its_inherited_scale_gets_a_note():
+    write("t.csv", [(x, 1000 * y + 0.5) for x, y in enumerate(THOUSANDTHS)])
+    source = load_data(options()).schema
+    for factor, is_noted in (500, False), (1, True):
+        write("t.csv", [(x, factor * y) for x, y in enumerate(THOUSANDTHS)])
+        assert any("the same units" in note for note in load_data(options(), inherit=source).notes) == is_noted

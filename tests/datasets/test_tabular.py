@@ -311,8 +311,8 @@ def test_lists_as_numpy_prints_them_are_vectors(load):
     assert np.isfinite(printed.train.rows["numbers"]).all()
     declared = load({"v": map(str, vectors.tolist()), "y": mixed()["y"]}, fields=[{"column": "v", "type": "vector"}])
     assert same(printed.train.rows, declared.train.rows)
-    target = load({"x": mixed()["mass"], "y": map(str, vectors)}, split={"val": 0, "test": 0}).schema.target
-    assert target.center == pytest.approx(np.delete(vectors, 5, 0).mean(0))
+    target = load({"x": mixed()["mass"], "y": map(str, vectors)}, split={"val": 0, "test": 0}, target_type="number")
+    assert target.schema.target.center == pytest.approx(np.delete(vectors, 5, 0).mean(0))
 
 
 def test_an_ignored_column_of_years_orders_a_split(load):

@@ -134,6 +134,8 @@ def test_it_draws_the_curve_and_leaves_only_the_image(cli):
         f"{TORCH}OneCycleLR scheduler.lr.max_lr=0.7",
         f"{TORCH}SequentialLR scheduler.lr.milestones=[5] scheduler.lr.schedulers=[{{_target_:{SCHEDULERS}.LinearLR}},"
         f"{{_target_:{SCHEDULERS}.CyclicLR,base_lr:0.002,max_lr:0.05,step_size_up:4,cycle_momentum:false}}]",
+        f"{TORCH}SequentialLR scheduler.lr.milestones=[5] scheduler.lr.schedulers=[{{_target_:{SCHEDULERS}.ConstantLR,"
+        f"factor:1}},{{_target_:{SCHEDULERS}.CyclicLR,base_lr:1e-5,max_lr:1e-4,cycle_momentum:false}}]",
         f"{TORCH}LinearLR scheduler.lr.start_factor=0.01",
         "scheduler.lr=null +scheduler.own={target:optimizer.lr,type:mine.curve,peak:${optimizer.lr}}",
     ],

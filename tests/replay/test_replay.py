@@ -46,6 +46,15 @@ def branch(source, step, parts="all"):
     return [f"init.source={directory(source)}", f"init.step={step}", f"init.parts={parts}"]
 
 
+def test_a_table_is_read_by_the_rules_that_its_run_began_with(monkeypatch):
+    Path("t.csv").write_text("v,y\n" + "".join(f"[ {row / 7} -1.5],{row % 2}\n" for row in range(99)))
+    job = [*SMALL, "data=table", "data.path=t.csv", "data.target=y", "run.checkpoint.keep=1"]
+    with monkeypatch.context() as patch:
+        patch.setattr("runner.datasets.tabular.type_inference.are_printed_vectors", lambda _: False)
+        run, shorter = train(*job), train(*job, "run.pause_at=3", "run.root=paused")
+    assert_equal(weights_at_step(run, 3), weights(shorter))
+
+
 def assert_equal(one, other):
     torch.testing.assert_close(dict(one), dict(other), rtol=0, atol=0)
 

@@ -129,10 +129,11 @@ def _vectors(table: Table, name: str) -> pa.ChunkedArray:
     values = table.arrow[name]
     try:
         if not pa.types.is_list(values.type):
-            values = pc.split_pattern_regex(pc.utf8_trim(to_text(values), "[]() "), r"[\s,;]+")
+            items = pc.utf8_trim(to_text(values), "[]() ")
+            values = pc.split_pattern_regex(pc.if_else(pc.equal(items, ""), None, items), r"[\s,;]+")
         return values.cast(pa.list_(pa.float64()), safe=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise UsageError(f"data.fields: column {name!r} does not hold lists of numbers: {error}.") from error
+        raise UsageError(f"{table.path}: column {name!r} does not hold lists of numbers: {error}.") from error
 
 
 def as_matrix(values: pa.Array, width: int) -> np.ndarray:

@@ -23,13 +23,10 @@ def from_stored(schema: Schema) -> Conventions:
     return Conventions(**{"keeps_numbers": stored["decimal"] != ",", **stored})
 
 
-def for_training_file(schema: Schema | None) -> Conventions:
-    """What a resume needs beyond the evidence of the file's inputs."""
-    stored = from_stored(schema) if schema else Conventions()
-    return Conventions(stored.decimal, keeps_numbers=stored.keeps_numbers)
-
-
-def may_targets_settle_decimal(schema: Schema | None, inherited: Schema | None) -> bool:
-    """Only at a run's start. A source without a decimal mark read 1.234 with a point, and its scales are for that."""
-    source = inherited.reading.get("conventions") if inherited else None
-    return schema is None and (source is None or source["decimal"] is not None)
+def for_training_file(schema: Schema | None, inherited: Schema | None) -> Conventions | None:
+    """How to read the training file where it is ambiguous: as this run did before, or as its source did."""
+    known = schema or inherited
+    if known is None or "conventions" not in known.reading:
+        return None
+    stored = from_stored(known)
+    return Conventions(stored.decimal, keeps_numbers=stored.keeps_numbers or schema is None)

@@ -15,7 +15,7 @@ from runner.datasets.images.image_io import LazyImages
 from runner.datasets.options import TableOptions, config_key, target_keys
 from runner.datasets.parts.files import find_leaking_parts, suffix_of, table_files
 from runner.datasets.parts.reading import read_table
-from runner.datasets.readers.cells import Table, is_text
+from runner.datasets.readers.cells import Conventions, Table, is_text
 from runner.datasets.readers.table import table_from_rows
 from runner.datasets.readers.values import decimal_mark
 from runner.datasets.tabular import conventions
@@ -105,7 +105,7 @@ def _read_training_file(
     """The training file with its targets as text, and by name the declared types of the targets and of the inputs."""
     known = schema or inherited
     as_text = known.reading.get("text", []) if known else []
-    fallback = conventions.for_training_file(schema)
+    fallback = conventions.for_training_file(schema, inherited)
     given = target_keys(options.target)
     unparsed = [*given.values(), *options.ignore]
     unparsed += [field.column for field in options.fields if field.type in _AS_WRITTEN]
@@ -144,10 +144,10 @@ def _read_training_file(
     ):
         text_names += from_end
         table = read_table(options.path, options.read, as_text=text_names, fallback=fallback)
-    if table.conventions.decimal is None and conventions.may_targets_settle_decimal(schema, inherited):
+    if table.conventions.decimal is None and fallback is None:
         marks = {decimal_mark(table, name) for name, kind in targets.items() if kind not in _AS_WRITTEN} - {None}
         if len(marks) == 1 and all(file.is_file() for file in table_files(options.path)):  # A pipe is read once.
-            fallback = replace(fallback, decimal=marks.pop())
+            fallback = Conventions(marks.pop())
             table = read_table(options.path, options.read, as_text=text_names, fallback=fallback)
     return table, targets, declared
 

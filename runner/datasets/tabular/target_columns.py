@@ -14,7 +14,6 @@ from runner.datasets.options import TableOptions
 from runner.datasets.readers.cells import Table, as_strings, is_text
 from runner.datasets.tabular.columns import (
     BOOLEAN_WORDS,
-    are_printed_vectors,
     as_floats,
     as_labels,
     as_matrix,
@@ -143,8 +142,6 @@ class TargetReader:
             if (is_numeric or is_boolean or options.loss_kind == "binary") and _are_booleans(values):
                 return "multilabel"
         if pa.types.is_list(values.type) and is_number(values.type.value_type):
-            return "number"
-        if are_printed_vectors(values) and len(_distinct(values)) > len(values) / 2:
             return "number"
         if _starts_with_list(values):
             self.notes.append(multilabel_note(name, "one class for each combination of labels"))
