@@ -61,8 +61,11 @@ def without_hyperparameters(optimizers: Mapping[str, Any], job: Job, run: RunDir
     }
 
 
-def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> None:
-    """Drop the parts that only have a meaning under the source's config, code and data."""
+def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs: Mapping[str, str]) -> None:
+    """Drop the parts that only have a meaning under the source's config, code and data.
+
+    `inputs` is what `changed_inputs_by_group` gives.
+    """
     run, old = parent.run, _stored_groups(parent.run)
 
     def differs(key: str) -> str | None:
@@ -70,7 +73,6 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState) -> Non
             return f"{run} has no readable config.yaml, so its {key} cannot be compared with this run's"
         return f"the {key} differs" if config_diff({key: old[key]}, {key: job.raw.get(key)}) else None
 
-    inputs = changed_inputs(job, run)
     data = differs("data") or _changed_files(job, run) or inputs.get("data")
     if data := data or _changed_later(parent, _DATA, parent.step):
         leave_out(state, ["loader"], data)
@@ -186,7 +188,7 @@ def _changed_files(job: Job, run: RunDirectory) -> str | None:
     return "an image that the table names has changed" if has_other_images else None
 
 
-def changed_inputs(job: Job, run: RunDirectory) -> dict[str, str]:
+def changed_inputs_by_group(job: Job, run: RunDirectory) -> dict[str, str]:
     """By config group, how a file that is an argument of its code has changed since the source read it."""
     stored = Fingerprints.read(run)
     then = {key: entry for key, entry in stored.inputs.items() if not entry.get("rewritten")} if stored else {}

@@ -14,7 +14,7 @@ from runner.data.loader import Loader
 from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.finetune.differences import (
-    changed_inputs,
+    changed_inputs_by_group,
     leave_out,
     leave_out_stale,
     warn_if_export_had_other_data,
@@ -155,10 +155,11 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
         state["optimizer"] = without_hyperparameters(state["optimizer"], job, run)
     if "progress" in state:
         state["progress"] = state["progress"] | {"ended": None}
-    leave_out_stale(state, job, parent)
+    inputs = changed_inputs_by_group(job, run)
+    leave_out_stale(state, job, parent, inputs)
     warn_if_splits_mix(job, run)
     warm_start = WarmStart(state, stored["model"], inherited_schema(job, stored), run.read_config_fast(), job.raw)
-    warm_start.reads_other_files = "best" in state and "model" in changed_inputs(job, run)
+    warm_start.reads_other_files = "model" in inputs
     if init.step is None and parent.fingerprint:
         warm_start.fingerprint = {"path": os.path.normpath(init.source or ""), **parent.fingerprint}
     if init.step is not None and "progress" in state:

@@ -196,8 +196,8 @@ def _fitted(job: Job, plan: ReplayPlan) -> dict[str, Any] | None:
 
     Other data is fitted again, since that reads examples, which may advance a dataset's own generator.
     """
-    description = plan.run.read_model() or {}
-    return description if job.config.data.kind == "table" and description.get("schema") else None
+    description = plan.run.read_model() if job.config.data.kind == "table" else None
+    return description if description and description.get("schema") else None
 
 
 def _kept_sources_best(plan: ReplayPlan) -> bool:

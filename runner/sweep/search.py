@@ -13,14 +13,7 @@ from runner.rundir.directory import RunDirectory, same_command
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
 from runner.rundir.version import Version, differences, list_first_few
-from runner.sweep.halving import (
-    FollowFirstRun,
-    SuccessiveHalving,
-    cost,
-    has_lost,
-    is_pruned,
-    pruned_at_step,
-)
+from runner.sweep.halving import FollowFirstRun, SuccessiveHalving, cost, has_lost, is_pruned, pruned_at_step
 from runner.sweep.mirrored_study import MirroredStudy
 from runner.sweep.plans import Plan, RunOperations, combinations, label
 from runner.sweep.space import Space, propose, space_size
@@ -206,10 +199,11 @@ class Search(Plan):
 
     def _find_study(self, examples: list[Trial], versions: list[Version], metadata: dict[str, Any]) -> Study:
         """Scores of other code or data must not steer this search, so a study forks as a run does."""
-        root, mirror = Path(examples[0].directory).parent, examples[0].job.config.run.mirror
+        root = Path(examples[0].directory).parent
 
         def study(identity: dict[str, Any]) -> Study:
             path = root / f".sweeps/search-{run_id(identity)}/study.json"
+            mirror = examples[0].job.config.run.mirror
             return MirroredStudy(path, identity, mirror) if mirror else Study(path, identity)
 
         hashes = {digest([version.code.hashes, version.data, _inputs_in_id(version)]) for version in versions}

@@ -60,10 +60,11 @@ def _find_leaks(folders: Mapping[str, Path], paths: list[str], labels: Labels) -
     """Warnings about training images that are held out, or that lie in a folder which is named as if they should be."""
     root = folders["train"]
     held_out = [folders[part] for part in ("val", "test") if part in folders]
-    read = {Path(folder).resolve() for folder in set(map(os.path.dirname, paths))}
+    read = {Path(folder).resolve() for folder in set(map(os.path.dirname, paths))} if held_out else set()
     inside = [folder for folder in held_out if any(other.is_relative_to(folder.resolve()) for other in read)]
     # Beside plane/ and car/, a train/ is a class. A split's folder holds class folders, and no images of its own.
-    is_nested = all(path.count(os.sep) > os.path.join(root, "class", "image").count(os.sep) for path in paths)
+    usual_depth = os.path.join(root, "class", "image").count(os.sep)
+    is_nested = all(path.count(os.sep) > usual_depth for path in paths)
     if inside:
         yield f"{inside[0]} is held out, but {root} holds it, so the model trains on it too. Move it out."
     elif is_nested and (name := named_as_held_out(labels.names)):

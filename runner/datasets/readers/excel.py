@@ -35,11 +35,11 @@ def read_excel(data: bytes, table: Table, layouts: grid.Layouts) -> None:
     for index, position in enumerate(positions):
         values = [columns[position][start + row] for row in kept]
         kinds = set(map(type, values))
-        if float in kinds and all(value in missing for value in values if isinstance(value, str)):
-            table.numeric.add(index)
         if float in kinds and kinds <= {int, float, type(None)}:
             numbers = pa.array([value if value is None else float(value) for value in values])
             table.arrow = table.arrow.set_column(index, table.arrow.field(index).name, numbers)
+        elif float in kinds and all(value in missing for value in values if isinstance(value, str)):
+            table.numeric.add(index)
 
 
 def _load(data: bytes, table: Table) -> list[tuple[Any, ...]]:

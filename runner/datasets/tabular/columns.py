@@ -117,8 +117,6 @@ def as_labels(values: Any, renames: list[tuple[Any, Any]]) -> Labels:
 
 def are_printed_vectors(values: pa.ChunkedArray) -> bool:
     """Whether a column of text holds equally long arrays as NumPy prints them, with padding or with nan."""
-    if not is_text(values.type):
-        return False
     for cells in values[:100], values:  # The first are tried alone, to fail quickly.
         if pc.all(pc.match_substring_regex(cells, _PRINTED_ARRAY)).as_py() is False:
             return False
