@@ -76,6 +76,11 @@ def suggest(name: object, known: Iterable[object]) -> str:
     return f"Choose from {', '.join(names[:_MAX_CHOICES])}{more}."
 
 
+def first_line(error: BaseException) -> str:
+    """The first line of an exception's message without its full stop, to quote within one of our messages."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
 def advice_for_write_error(error: OSError) -> str:
     if (
         error.errno in RENAME_REFUSED

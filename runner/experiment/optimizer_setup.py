@@ -1,7 +1,7 @@
 """A task's phases, the parameters that each one trains, and its optimizer."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch.optim import SGD, Optimizer
 from runner import imports
 from runner.errors import UsageError
 from runner.spec.combined_optimizer import combine, parts_of
-from runner.spec.optimizers import OptimizerSpec, matches_parameter, parameter_groups
+from runner.spec.optimizers import OptimizerSpec, group_matches, parameter_groups
 from runner.state.shards import is_dtensor
 from runner.task import MAIN_PHASE, Phase, Task
 from runner.train.learning_rates import DeviceLearningRates
@@ -55,14 +55,9 @@ def _plan(phase: Phase, optimizer: dict[str, Any], module: nn.Module) -> PhasePl
     spec = OptimizerSpec.from_dict({**(optimizer if same_class else {}), **phase.optimizer})
     if not is_main:  # Leave out the groups that lie wholly in other phases. One that matches nothing is still an error.
         own, others = dict(named), set(names.values()) - dict(named).keys()
-        spec.groups = [group for group in spec.groups if _matches_any(group, own) or not _matches_any(group, others)]
+        spec.groups = [group for group in spec.groups if group_matches(group, own) or not group_matches(group, others)]
     trainable = [param for params in parameter_groups(spec, named).values() for param in params]
     return PhasePlan(phase.name, phase.loss, spec, named, trainable)
-
-
-def _matches_any(group: dict[str, Any], names: Iterable[str]) -> bool:
-    patterns = [group["match"]] if isinstance(group["match"], str) else group["match"]
-    return any(matches_parameter(name, pattern) for name in names for pattern in patterns)
 
 
 def build_optimizers(

@@ -8,10 +8,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from runner.errors import UsageError
+from runner.errors import UsageError, first_line
 from runner.fsdp.loading import as_dtensor
 from runner.fsdp.units import Unit, differentiable
-from runner.spec.base import first_line
 from runner.spec.combined_optimizer import parts_of
 from runner.state.codec import encode, is_dense
 from runner.state.rng import fork_rng, seed_all

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from runner.data.loader import StepBatch
 from runner.distributed.collectives import broadcast_tensors
 from runner.distributed.context import Distributed
-from runner.errors import RunError, UsageError
+from runner.errors import RunError, UsageError, first_line
 from runner.fsdp import loading, refusals
 from runner.fsdp.callback_access import CallbackAccess
 from runner.fsdp.checkpoints import RetainedShardedCheckpoints
@@ -27,7 +27,6 @@ from runner.fsdp.initial_rows import InitialRows
 from runner.fsdp.lockstep import Lockstep
 from runner.fsdp.saving import ShardedCheckpointer, check_shared_directory
 from runner.fsdp.units import Root, Unit, copy_views, plan_units
-from runner.spec.base import first_line
 from runner.spec.combined_optimizer import parts_of
 from runner.state.shards import is_dtensor
 from runner.state.tensor_file import checksum
@@ -52,6 +51,13 @@ class FullySharded(Parallel):
     accumulator_class = ShardedAccumulator
     checkpointer_class = ShardedCheckpointer
     checkpoints_class = RetainedShardedCheckpoints
+    # `place` sets these four, and `wrap` the example.
+    _mesh: DeviceMesh
+    _units: list[Unit]
+    """The blocks, and last the root, which has the rest of the parameters."""
+    _root: Any
+    _lockstep: Lockstep
+    _example: Batch
 
     def __init__(self, distributed: Distributed, device: torch.device) -> None:
         super().__init__(distributed, device)

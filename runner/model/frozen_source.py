@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from runner.data.devices import named_tensors
 from runner.data.schema import Schema
-from runner.errors import RunError, UsageError
+from runner.errors import RunError, UsageError, first_line
 from runner.frozen.writing import FrozenWriter, sha256_of
 from runner.mirror.reading import local_path, state_at
 from runner.model.description import describe_model, named_code
@@ -26,7 +26,6 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
 from runner.rundir.trust import require_trust
 from runner.seeds import derive_seed
-from runner.spec.base import first_line
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints, read_stored_state
 from runner.state.codec import is_dense
 from runner.state.frozen_files import FrozenRef, folder_for

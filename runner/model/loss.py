@@ -10,9 +10,8 @@ from torch.nn import functional
 
 from runner.data.schema import UNSEEN, Target
 from runner.datasets.options import LossKind
-from runner.errors import UsageError
+from runner.errors import UsageError, first_line
 from runner.model.target_layout import output_width, spans
-from runner.spec.base import first_line
 from runner.spec.losses import LOSSES, LossSpec
 from runner.task import Loss
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from runner.data.devices import move_to_device
 from runner.data.schema import Schema, Target
-from runner.errors import UsageError
+from runner.errors import UsageError, first_line
 from runner.imports import instantiate
 from runner.model.dry_run import dry_run_mode, dummy_batch
 from runner.model.encoders import FieldNetwork, encode, find_fields
@@ -20,7 +20,6 @@ from runner.model.loss import MixedLoss, build_loss, output_size
 from runner.model.options import ModelOptions
 from runner.model.target_layout import split_output
 from runner.model.user_module import ForwardAdapter, inferred_arguments
-from runner.spec.base import first_line
 from runner.spec.builder import Builder
 from runner.spec.initializers import Initialize
 from runner.spec.modules import count_parameters

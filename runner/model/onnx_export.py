@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from runner.atomic import replacing
 from runner.data.schema import Target
-from runner.errors import RunError
+from runner.errors import RunError, first_line
 from runner.imports import require
 from runner.model.dry_run import dummy_batch
 from runner.model.model import Model
 from runner.model.target_layout import split_output
-from runner.spec.base import first_line
 
 _HINT = "Export it to a file that does not end in .onnx."
 

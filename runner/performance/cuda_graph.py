@@ -62,8 +62,10 @@ class CudaGraphStep:
     changes, the graphs are dropped. So a step is never captured while such a value changes at every step.
     """
 
-    def __init__(self, eager: TrainStep, scheduler: Scheduler, rollback: Rollback, has_callbacks: bool) -> None:
-        self.eager, self.scheduler, self.rollback, self.has_callbacks = eager, scheduler, rollback, has_callbacks
+    def __init__(self, eager: TrainStep, scheduler: Scheduler, rollback: Rollback, is_observed: bool) -> None:
+        self.eager, self.scheduler, self.rollback = eager, scheduler, rollback
+        self.is_observed = is_observed
+        """Whether callbacks or histograms look at the gradients and optimizers between steps."""
         device = rollback.device
         self.capturer = GraphCapturer(device)
         self._params = [param for phase in eager.phases for param in phase.params]
@@ -107,7 +109,7 @@ class CudaGraphStep:
 
     def _drop_stale_graphs(self) -> None:
         values: list[Any] = [schedule.value for _, schedule in self.scheduler if not schedule.sets_lr]
-        if self.has_callbacks:  # They may set an optimizer's options. A graph sees a tensor that changes in place.
+        if self.is_observed:  # A callback may set an optimizer's options. A graph sees a tensor that changes in place.
             rates = self.eager.learning_rates
             for optimizer in (phase.optimizer for phase in self.eager.phases):
                 sent = "lr" if rates and optimizer in rates.optimizers else None
@@ -146,7 +148,7 @@ class CudaGraphStep:
         fallback = self.eager.accumulate_gradients.determinism_fallback
         with fallback.without_retry() if fallback else contextlib.nullcontext():
             replay = self.capturer.capture(step)
-        gradients = [(param, param.grad) for param in self._params if self.has_callbacks]  # Nothing else reads them.
+        gradients = [(param, param.grad) for param in self._params if self.is_observed]  # Nothing else reads them.
         return _Graph(_columns(static_batch), replay, metrics, gradients)
 
     def _replay(self, graph: _Graph, inputs: list[Tensor]) -> list[WeightedMetric]:

@@ -39,5 +39,5 @@ def cuda_graph_step(
     if reason := cuda_graph.unsupported_reason(step, rollback.device) or recomputes:
         log.warning("run.graph: training eagerly, because %s.", reason)
         return None
-    reads_gradients = bool(callbacks.objects) or "histograms" in config.run.loggers
-    return cuda_graph.CudaGraphStep(step, scheduler, rollback, has_callbacks=reads_gradients)
+    is_observed = bool(callbacks.objects) or "histograms" in config.run.loggers
+    return cuda_graph.CudaGraphStep(step, scheduler, rollback, is_observed)

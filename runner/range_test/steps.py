@@ -15,7 +15,7 @@ from runner import output_dir
 from runner.config import Job
 from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
-from runner.errors import UsageError
+from runner.errors import UsageError, first_line
 from runner.experiment.build import Components, build_components
 from runner.experiment.isolation import isolated_torch
 from runner.finetune.warm_start import load_inherited_weights
@@ -24,7 +24,6 @@ from runner.range_test.rate_keys import base_rate, curve_peak, cycle_peak, sets_
 from runner.replay.retraining import read_warm_start
 from runner.schedule.scheduler import ParamScheduler, evenly_spaced, run_length
 from runner.seeds import derive_seed
-from runner.spec.base import first_line
 from runner.state.rng import seed_all
 from runner.train.device_errors import is_out_of_memory
 from runner.train.step_metrics import step_loss
@@ -32,8 +31,8 @@ from runner.user_code.import_hook import importing_from
 
 log = logging.getLogger(__name__)
 
-_NEXT_TO_NOTHING = 1e-20
-"""The control's rate. Some optimizers divide by their rate, so it is not 0."""
+_CONTROL_RATE = 1e-20
+"""The rate of the control, whose weights must not move. Some optimizers divide by their rate, so it is not 0."""
 
 
 def measure_losses(job: Job, doubled: Job, curve: LossCurve) -> None:
@@ -43,14 +42,16 @@ def measure_losses(job: Job, doubled: Job, curve: LossCurve) -> None:
     user's code sets them.
     """
     job = job.with_code()
-    with _without_logs(), _built(replace(doubled, code=job.code)) as components:
+    with _without_logs(), _building(replace(doubled, code=job.code)) as components:
         scaled_peaks = _peak_rates(doubled, components)
-        still = [(group, _NEXT_TO_NOTHING) for group in _groups(components).values()]
-        curve.control = list(itertools.takewhile(math.isfinite, _losses(components, still, [1] * len(curve.rates))))
-    del components, still
+        control_rates = [(group, _CONTROL_RATE) for group in _param_groups(components).values()]
+        losses = _train_at_rates(components, control_rates, [1] * len(curve.rates))
+        curve.control = list(itertools.takewhile(math.isfinite, losses))
+        losses.close()
+    del components, control_rates
     gc.collect()  # Two models need not fit in memory at once.
-    with _built(job) as components:
-        peaks, groups = _peak_rates(job, components), _groups(components)
+    with _building(job) as components:
+        peaks, groups = _peak_rates(job, components), _param_groups(components)
         fixed = [name for name in peaks if math.isclose(scaled_peaks[name], peaks[name])]
         if len(fixed) == len(peaks):
             raise UsageError(
@@ -64,11 +65,12 @@ def measure_losses(job: Job, doubled: Job, curve: LossCurve) -> None:
         for name in fixed:
             groups.pop(name)["lr"] = peaks[name]
         base = base_rate(job)
-        _fill(curve, _losses(components, [(group, peaks[name] / base) for name, group in groups.items()], curve.rates))
+        ratios = [(group, peaks[name] / base) for name, group in groups.items()]
+        _record_until_end(curve, _train_at_rates(components, ratios, curve.rates))
 
 
 @contextlib.contextmanager
-def _built(job: Job) -> Iterator[Components]:
+def _building(job: Job) -> Iterator[Components]:
     assert job.code
     config = job.with_run_options(compile=False, graph=False).config
     device = choose_device(config.run.device)
@@ -87,7 +89,7 @@ def _built(job: Job) -> Iterator[Components]:
         yield components
 
 
-def _groups(components: Components) -> dict[str, dict[str, Any]]:
+def _param_groups(components: Components) -> dict[str, dict[str, Any]]:
     """The parameter groups that have something to train and a rate, by phase and name."""
     return {
         f"{name}.{group.get('name', index)}": group
@@ -109,12 +111,12 @@ def _peak_rates(job: Job, components: Components) -> dict[str, float]:
         for index, group in enumerate(phase.optimizer.param_groups):
             group["initial_lr"] = cycle[index] if isinstance(cycle, list) else cycle
     # One of torch's schedulers may have begun a warm-up. It has then noted the full rate as `initial_lr`.
-    peaks = {name: float(group.get("initial_lr", group["lr"])) for name, group in _groups(components).items()}
+    peaks = {name: float(group.get("initial_lr", group["lr"])) for name, group in _param_groups(components).items()}
     components.scheduler.apply("before_step", 0, 0)
     return peaks
 
 
-def _losses(
+def _train_at_rates(
     components: Components, ratios: list[tuple[dict[str, Any], float]], rates: Sequence[float]
 ) -> Generator[float, None, None]:
     """Take a step at each rate, which each group multiplies by its ratio."""
@@ -125,7 +127,7 @@ def _losses(
             yield float(step_loss(components.train_step(batch), components.loader.device))
 
 
-def _fill(curve: LossCurve, losses: Generator[float, None, None]) -> None:
+def _record_until_end(curve: LossCurve, losses: Generator[float, None, None]) -> None:
     try:
         with contextlib.closing(losses):
             for loss in losses:

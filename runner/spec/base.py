@@ -79,8 +79,3 @@ def plain_copy(raw: Any, where: str) -> Any:
         raise UsageError(f"{where}: a spec holds only text, numbers, lists and mappings, but got {value!r}.")
 
     return copy(raw, 0)
-
-
-def first_line(error: BaseException) -> str:
-    """The first line of an exception's message without its full stop, to quote within one of our messages."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")

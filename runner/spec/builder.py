@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from runner import imports
-from runner.errors import UsageError, suggest
+from runner.errors import UsageError, first_line, suggest
 from runner.spec import initializers, shapes
 from runner.spec.arguments import convert_arguments
-from runner.spec.base import first_line
 from runner.spec.modules import PREVIOUS, Block, LayerSummary, Network, Wire, count_parameters
 from runner.spec.network import LayerSpec, NetworkSpec
 from runner.spec.operations import concatenate

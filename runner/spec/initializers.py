@@ -15,10 +15,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from runner.errors import UsageError, suggest
+from runner.errors import UsageError, first_line, suggest
 from runner.imports import check_arguments
 from runner.spec.arguments import convert_arguments
-from runner.spec.base import first_line
 from runner.spec.parameter_store import IN_LAYERS, ParameterStore
 from runner.typed import check
 from runner.urls import DOWNLOAD_IT, refuse_url
@@ -28,7 +27,10 @@ log = logging.getLogger(__name__)
 MAX_INLINE = 2**30
 
 Initialize: TypeAlias = bool | Literal["draws"]
-"""Whether to apply initializers. With "draws", `assign` is left out: it draws nothing, and its file may be gone."""
+"""Whether to apply initializers. A resume passes "draws" to bring the generators to where the first attempt had them.
+
+That leaves `assign` out, since it draws nothing, and its file may be gone.
+"""
 
 _NAMES = "uniform normal trunc_normal constant ones zeros eye dirac orthogonal sparse"
 _SCALED = "xavier_uniform xavier_normal kaiming_uniform kaiming_normal"
@@ -143,8 +145,8 @@ def read_initializer(raw: Any, where: str) -> dict[str, tuple[str, dict[str, Any
             continue
         at = f"{where}.{pattern}"
         entry = {"init_func": entry} if isinstance(entry, str) else entry
-        for key in entry.keys() - {"init_func", "param", "init_type"}:
-            raise UsageError(f"{at}.{key}: there is no such key. The function's arguments go under param.")
+        if unknown := sorted(entry.keys() - {"init_func", "param", "init_type"}):
+            raise UsageError(f"{at}.{unknown[0]}: there is no such key. The function's arguments go under param.")
         name = str(entry.get("init_func")).removesuffix("_")
         arguments = check(dict[str, Any], entry.get("param") or {}, f"{at}.param")
         if name == "assign":

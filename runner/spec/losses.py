@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from torch import Tensor, nn
 
 from runner import imports
-from runner.errors import UsageError, suggest
+from runner.errors import UsageError, first_line, suggest
 from runner.spec.arguments import convert_arguments, to_tensor, wants_tensor
-from runner.spec.base import Spec, first_line, plain_copy
+from runner.spec.base import Spec, plain_copy
 from runner.spec.fate_format import read_custom
 from runner.spec.registry import BUILTIN
 from runner.typed import Rule, check
@@ -90,7 +90,7 @@ class LossSpec(Spec):
             raise UsageError(f"{where}: torch.nn has no loss {name!r}. {hint} A loss of your own needs _target_.")
         spec = cls(name, raw, where)
         if name in LOSSES:
-            spec._converted_arguments()
+            spec._converted_arguments()  # This raises for a wrong argument.
         return spec
 
     def to_fate(self) -> dict[str, Any]:

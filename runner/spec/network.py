@@ -256,7 +256,8 @@ class NetworkSpec(_Item):
                 check(bool, raw.pop("residual", False), f"{where}.residual"),
                 **cls._read_shared(raw, where),
             )
-            for key in raw:
+            if raw:
+                key = next(iter(raw))
                 hint = suggest(key, ("repeat", "residual", *_SHARED))
                 raise UsageError(f"{where}.{key}: a block has no such key. {hint}")
         spec.check_size(where)

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from runner import imports
-from runner.errors import UsageError, suggest
+from runner.errors import UsageError, first_line, suggest
 from runner.spec.arguments import convert_arguments
-from runner.spec.base import Spec, first_line, plain_copy
+from runner.spec.base import Spec, plain_copy
 from runner.spec.combined_optimizer import combine
 from runner.typed import Natural, check
 
@@ -153,6 +153,7 @@ class OptimizerSpec(Spec):
             check(Natural | None, group.get("ndim"), f"{at}.ndim")
             names.append(name)
         spec = cls(target, raw, groups, where)
+        # These two calls raise for a wrong argument. Their results are not needed yet.
         if spec.target.rpartition(".")[0] == "torch.optim":
             spec._convert_all()
         spec._own_classes()
@@ -199,13 +200,21 @@ def matches_parameter(name: str, pattern: str) -> bool:
     return any(fnmatch.filter(spellings, glob) for glob in (pattern, f"{pattern}.*"))
 
 
+def group_matches(group: dict[str, Any], names: Iterable[str]) -> bool:
+    return any(matches_parameter(name, pattern) for name in names for pattern in _patterns(group["match"]))
+
+
+def _patterns(match: str | list[str]) -> list[str]:
+    return [match] if isinstance(match, str) else match
+
+
 def _matching(named: list[tuple[Any, Any]], patterns: str | list[str], where: str) -> list[nn.Parameter]:
     """The parameters that any pattern matches, in the model's order. Frozen ones count, so freezing breaks no group."""
     names = [name for name, _ in named if name is not None]
     if named and not names:
         raise UsageError(f"{where}: these parameters have no names to match. Pass named_parameters().")
     matched: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in _patterns(patterns):
         if not (found := [name for name in names if matches_parameter(name, pattern)]):
             raise UsageError(f"{where}: {pattern!r} matches no parameter. {suggest(pattern, names)}")
         matched.update(found)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.schema import Target
+from runner.errors import first_line
 from runner.model.dry_run import dry_run_mode, dummy_batch
 from runner.model.huggingface.pretrained import base_of
 from runner.model.loss import MULTILABEL
 from runner.model.model import Model
-from runner.spec.base import first_line
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from runner.config_nodes import walk_mappings
 from runner.datasets.seeding import seeded
+from runner.errors import first_line
 from runner.imports import bind, instantiate, locate, named_code
 from runner.model.huggingface.pretrained import quiet_transformers
 from runner.model.model import Model
-from runner.spec.base import first_line
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 from runner.data.schema import abbreviate
-from runner.errors import UsageError
+from runner.errors import UsageError, first_line
 from runner.model.huggingface.pretrained import base_of, is_peft_model, is_transformers_model, quiet_transformers
-from runner.spec.base import first_line
 
 log = logging.getLogger(__name__)
 
