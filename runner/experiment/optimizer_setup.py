@@ -12,7 +12,7 @@ from torch.optim import SGD, Optimizer
 from runner import imports
 from runner.errors import UsageError
 from runner.spec.combined_optimizer import combine, parts_of
-from runner.spec.optimizers import OptimizerSpec, group_matches, parameter_groups
+from runner.spec.optimizers import OptimizerSpec, group_matches, parameter_groups, refuse_tied_names
 from runner.state.shards import is_dtensor
 from runner.task import MAIN_PHASE, Phase, Task
 from runner.train.learning_rates import DeviceLearningRates
@@ -53,6 +53,7 @@ def _plan(phase: Phase, optimizer: dict[str, Any], module: nn.Module) -> PhasePl
         log.warning("The %s has no parameters to train.", "model" if is_main else f"phase {phase.name}")
     same_class = phase.optimizer.get("_target_") in (None, optimizer.get("_target_"))
     spec = OptimizerSpec.from_dict({**(optimizer if same_class else {}), **phase.optimizer})
+    refuse_tied_names(spec, module)
     if not is_main:  # Leave out the groups that lie wholly in other phases. One that matches nothing is still an error.
         own, others = dict(named), set(names.values()) - dict(named).keys()
         spec.groups = [group for group in spec.groups if group_matches(group, own) or not group_matches(group, others)]

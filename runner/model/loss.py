@@ -1,5 +1,6 @@
 """Choosing the loss for a target, checking that it fits, and finding the denominator of its mean."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,6 +29,7 @@ _ALLOWED: dict[str, tuple[type, ...]] = {
 }
 """torch's losses for each kind of target, the default first. Numbers are standardised, which rules out the rest."""
 _KINDS = {"category": "a category", "multilabel": "multi-label", "sequence": "a sequence", "number": "a number"}
+_NEEDS_MEANS = "batches, micro-batches and ranks are combined from their means"
 
 
 class MixedLoss(nn.Module):
@@ -98,13 +100,13 @@ def check_loss(loss: Any, target: Target) -> None:
             f"loss: none can be chosen for {target.name!r}, which is neither a category nor a number. "
             "Give one, such as loss=MSELoss, or set data.target_type."
         )
+    function = getattr(loss, "function", loss)  # A function with tensor arguments is wrapped in a module.
+    if isinstance(function, functools.partial) and function.keywords.get("reduction") == "sum":
+        log.warning("loss.reduction: is 'sum', but %s. Leave it out or set it to mean.", _NEEDS_MEANS)
     if not type(loss).__module__.startswith("torch.nn."):
         return
     if (reduction := getattr(loss, "reduction", "mean")) in ("sum", "none"):
-        raise UsageError(
-            f"loss.reduction: is {reduction!r}, but batches, micro-batches and ranks are combined from their means. "
-            "Leave it out or set it to mean."
-        )
+        raise UsageError(f"loss.reduction: is {reduction!r}, but {_NEEDS_MEANS}. Leave it out or set it to mean.")
     if target.kind == "mixed":
         kinds = ", ".join(f"{part.name!r} is {_KINDS[part.kind]}" for part in target.parts[:6])
         raise UsageError(
@@ -121,10 +123,16 @@ def check_loss(loss: Any, target: Target) -> None:
             f"loss: {name} tells two labels apart, but {target.name!r} has {len(target.labels)}. Use CrossEntropyLoss, "
             "or set data.target_type=multilabel if a row may have several."
         )
-    if target.kind == "multilabel" and not target.is_raw:
-        for key in "weight", "pos_weight":
-            if (weights := getattr(loss, key, None)) is not None and weights.numel() not in (1, len(target.labels)):
-                raise _wrong_weights(key, weights, target)
+    for key in ("weight", "pos_weight") if isinstance(loss, MULTILABEL) and not target.is_raw else ():
+        if (weights := getattr(loss, key, None)) is None or weights.numel() == 1:
+            continue
+        if target.kind == "multilabel" and weights.numel() != len(target.labels):
+            raise _wrong_weights(key, weights, target)
+        if target.kind == "category":
+            raise UsageError(
+                f"loss.{key}: has {weights.numel()} values, but {name} has one output for both labels. For a weight "
+                "for each label, use CrossEntropyLoss, or give BCEWithLogitsLoss their ratio as its pos_weight."
+            )
     is_multiclass = isinstance(loss, _MULTICLASS) and target.labels
     if is_multiclass and loss.weight is not None and loss.weight.shape != (len(target.labels),):
         raise _wrong_weights("weight", loss.weight, target)

@@ -1,6 +1,7 @@
 """`Model` joins an nn.Module to the data's schema and the loss. `build_model` makes one from the config."""
 
 import importlib
+import itertools
 import logging
 from collections.abc import Mapping
 from typing import Any, Self
@@ -22,7 +23,7 @@ from runner.model.target_layout import split_output
 from runner.model.user_module import ForwardAdapter, inferred_arguments
 from runner.spec.builder import Builder
 from runner.spec.initializers import Initialize
-from runner.spec.modules import count_parameters
+from runner.spec.modules import LayerSummary, count_parameters
 from runner.spec.network import LayerSpec, NetworkSpec
 from runner.spec.parameter_store import IN_LAYERS, ParameterStore
 from runner.spec.registry import REGISTERED
@@ -153,8 +154,15 @@ class Model:
             actual = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise UsageError(
                 f"model: gives {actual} for {rows} rows, but {target.name!r} with {type(self.loss).__name__} needs "
-                f"{list(expected)}. {self._size_advice()}"
+                f"{list(expected)}. {self._lost_batch_axis() or self._size_advice()}"
             )
+
+    def _lost_batch_axis(self) -> str | None:
+        """Names the layer of a spec after which no output has the batch as its first axis."""
+        layers: Any = self.module.layers if isinstance(self.module, FieldNetwork) else None
+        if not layers or not (lost := list(itertools.takewhile(_lacks_batch_axis, reversed(layers.summary)))):
+            return None
+        return f"Axis 0 must be the batch, but layer {lost[-1].path} ({lost[-1].layer}) gives {lost[-1].shape}."
 
     def _size_advice(self) -> str:
         if is_transformers_model(base_of(self.module)):
@@ -164,6 +172,10 @@ class Model:
             )
         advice = "Leave the last layer's size out" if self._spec else "Take out_features in its constructor"
         return f"{advice} to have it inferred, and flatten any further axes."
+
+
+def _lacks_batch_axis(layer: LayerSummary) -> bool:
+    return not layer.shape.lstrip("(").startswith("[batch")
 
 
 def unscale(target: Target, standardised: Tensor) -> Tensor:

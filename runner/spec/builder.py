@@ -18,8 +18,9 @@ from runner.spec import initializers, shapes
 from runner.spec.arguments import convert_arguments
 from runner.spec.modules import PREVIOUS, Block, LayerSummary, Network, Wire, count_parameters
 from runner.spec.network import LayerSpec, NetworkSpec
-from runner.spec.operations import concatenate
+from runner.spec.operations import Concat, concatenate
 from runner.spec.parameter_store import IN_LAYERS, ParameterStore
+from runner.spec.pitfalls import argument_pitfalls, layer_pitfalls
 from runner.spec.registry import BUILTIN, constructor, find_layer
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,8 @@ class Value:
     """The vocabulary size, if it holds token ids or category codes. An Embedding infers its size from this."""
     field: str | None = None
     wire: Wire | None = None
+    code_fields: tuple[str, ...] = ()
+    """The fields that those codes come from."""
 
 
 class Builder:
@@ -60,6 +63,9 @@ class Builder:
         self.head: LayerSpec | None = None  # The last layer with an output size, which gets `out_features`.
         self.out_features: int | None = None
         self.pending_inits: list[tuple[nn.Module, dict[str, Any], str]] = []
+        self.unread: dict[Value, str] = {}  # The outputs that no layer has read so far, each with its config key.
+        self.left_out: set[str] = set()  # The names of the items whose `when` is false.
+        self.warnings: list[str] = []
 
     def build(self, spec: NetworkSpec, out_features: int | None, where: str) -> Network:
         spec.check_size(where)
@@ -84,6 +90,9 @@ class Builder:
         # Blocks come before their layers in this list, so a layer's own initializer overrides its block's.
         for module, initializer, at in self.pending_inits:
             self.apply_initializer(module, initializer, at, self.store)
+        self.warnings += [f"{at}: no later layer reads its output. Check their inputs." for at in self.unread.values()]
+        for warning in dict.fromkeys(self.warnings) if self.initialize is True else ():
+            log.warning("%s", warning)
         return network
 
     def apply_initializer(self, module: nn.Module, initializer: dict[str, Any], at: str, store: ParameterStore) -> None:
@@ -96,6 +105,7 @@ class Builder:
         scope, wires = outer.new_child(), []
         for position, (where, item) in enumerate(items):
             if not item.when:
+                self.left_out |= {item.name} if item.name else set()
                 continue
             name = item.name or str(position)
             path = prefix + name
@@ -113,6 +123,8 @@ class Builder:
                 layer, output = self.build_layer(item, values, wire, where, path)
                 block.add_module(name, layer)
             previous = dataclasses.replace(output, field=None, wire=wire)
+            if item.builtin:  # The user's own layer may be there for a side effect.
+                self.unread[previous] = where
             if item.name:
                 scope[item.name] = previous
             wires.append(wire)
@@ -173,7 +185,9 @@ class Builder:
                 problem = problem or f"fails when {self.describe(values)}: {first_line(error)}."
                 raise UsageError(f"{at} {problem}") from error
         if not isinstance(output.example, Tensor) or not output.example.is_floating_point():
-            output.codes = values[0].codes
+            sources = values if factory is Concat else values[:1]
+            output.codes, output.code_fields = _joint_codes(sources)
+        self.warnings += [f"{at} {found}" for found in layer_pitfalls(module, examples[0], values[0].code_fields)]
         shape = "" if self.rows is None else shapes.describe(output.example, self.rows)
         self.network.summary.append(LayerSummary(path, type(module).__name__, shape, count_parameters(module)))
         self.store.take(module)
@@ -201,7 +215,9 @@ class Builder:
         imports.check_arguments(_constructor(spec, where), arguments, where)
         nested = {key: value for key, value in arguments.items() if isinstance(value, LayerSpec | NetworkSpec)}
         arguments = {key: value for key, value in arguments.items() if key not in nested}
+        self.warnings += argument_pitfalls(arguments, where)
         if spec.layer in BUILTIN:
+            _refuse_bare_layer_names(arguments, where)
             arguments = convert_arguments(constructor(spec.layer), arguments, where)
         arguments = imports.instantiate(arguments, where)
         arguments |= {key: self.build_argument(part, values, f"{where}.{key}") for key, part in nested.items()}
@@ -229,7 +245,8 @@ class Builder:
         for value in values:
             self.mark_read(value)
         wire.join, wire.axis = True, axis
-        joined = Value("joining its inputs", codes=max(value.codes or 0 for value in values) or None)
+        joined = Value("joining its inputs")
+        joined.codes, joined.code_fields = _joint_codes(values)
         try:
             joined.example = None if self.rows is None else concatenate([value.example for value in values], axis)
         except (RuntimeError, IndexError, AttributeError) as error:
@@ -237,18 +254,21 @@ class Builder:
         return joined
 
     def field_value(self, name: str, example: Tensor | None = None) -> Value:
-        return Value(f"field {name!r}", example, self.codes.get(name), name)
+        return Value(f"field {name!r}", example, self.codes.get(name), name, code_fields=(name,))
 
     def find_input(self, name: str, scope: Mapping[str, Value], where: str) -> Value:
         if found := scope.get(name) or self.fields.get(name):
             return found
         if self.rows is None:
             return self.field_value(name)
+        if name in self.left_out:
+            raise UsageError(f"{where}.inputs: {name!r} is left out, because its `when` is false. Read another layer.")
         hint = suggest(name, [*self.fields, *scope])
         raise UsageError(f"{where}.inputs: there is no field or earlier layer {name!r}. {hint}")
 
     def mark_read(self, value: Value) -> None:
-        """If the value is a field, record that the network reads it, and give it a slot."""
+        """Record that the network reads the value. A field also gets a slot."""
+        self.unread.pop(value, None)
         if value.field is not None and value.field not in self.reads:
             self.reads[value.field] = 0 if value.field == self.first.field else next(self.slots)
 
@@ -271,6 +291,18 @@ _TUPLE_HINT = "Take an item of the tuple with {layer: Index, index: 0}."
 
 def _items(spec: NetworkSpec, where: str) -> Items:
     return [(f"{where}[{index}]", item) for index, item in enumerate(spec.layers)]
+
+
+def _joint_codes(values: Sequence[Value]) -> tuple[int | None, tuple[str, ...]]:
+    """The `codes` and the `code_fields` of these values side by side."""
+    fields = tuple(field for value in values for field in value.code_fields)
+    return max(value.codes or 0 for value in values) or None, fields
+
+
+def _refuse_bare_layer_names(arguments: Mapping[str, Any], where: str) -> None:
+    for key, value in arguments.items():
+        if isinstance(value, str) and value in BUILTIN:
+            raise UsageError(f"{where}.{key}: {value!r} is only text here. For the layer, write {{layer: {value}}}.")
 
 
 def _head_candidates(items: Items) -> Iterator[LayerSpec]:

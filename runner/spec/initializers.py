@@ -176,6 +176,7 @@ def initialize(
     """Apply a layer's or a block's `initializer`."""
     for pattern, (name, arguments) in read_initializer(initializer, where).items():
         tensors = _matching_tensors(module, pattern)
+        _warn_of_unsaved_buffers(module, tensors, f"{where}.{pattern}")
         has_no_matrix = pattern == "weight" and name in _SCALED.split() and all(tensor.ndim < 2 for tensor in tensors)
         if only_draws and (name == "assign" or has_no_matrix or not tensors):
             continue
@@ -198,6 +199,17 @@ def initialize(
                     fill(tensor)
         except (ValueError, TypeError, RuntimeError, AssertionError) as error:
             raise UsageError(f"{where}.{pattern} ({name}): {first_line(error)}.") from error
+
+
+def _warn_of_unsaved_buffers(module: nn.Module, tensors: list[Tensor], where: str) -> None:
+    matched = {id(tensor) for tensor in tensors}
+    buffers = [name for name, buffer in module.named_buffers() if id(buffer) in matched]
+    if buffers and (unsaved := sorted(set(buffers) - module.state_dict().keys())):
+        log.warning(
+            "%s sets the buffer %s, which has persistent=False and so is not saved. A model that is loaded or resumed "
+            "may lack these values. Make the buffer persistent.",
+            *(where, unsaved[0]),
+        )
 
 
 def _matching_tensors(module: nn.Module, pattern: str) -> list[Tensor]:

@@ -204,6 +204,20 @@ def group_matches(group: dict[str, Any], names: Iterable[str]) -> bool:
     return any(matches_parameter(name, pattern) for name in names for pattern in _patterns(group["match"]))
 
 
+def refuse_tied_names(spec: OptimizerSpec, module: nn.Module) -> None:
+    """A run knows a tied parameter by its first name alone, so a pattern for another one needs an explanation."""
+    names = {param: name for name, param in module.named_parameters()}
+    aliases = [(name, names[param]) for name, param in module.named_parameters(remove_duplicate=False)]
+    for index, group in enumerate(spec.groups):
+        for pattern in _patterns(group["match"]):
+            matched = [(alias, name) for alias, name in aliases if matches_parameter(alias, pattern)]
+            if matched and all(alias != name for alias, name in matched):
+                raise UsageError(
+                    f"{spec.where}.groups[{index}].match: {matched[0][0]} is tied to {matched[0][1]}, so the two are "
+                    "one parameter. Match it by the latter name."
+                )
+
+
 def _patterns(match: str | list[str]) -> list[str]:
     return [match] if isinstance(match, str) else match
 

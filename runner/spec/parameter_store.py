@@ -9,7 +9,7 @@ class ParameterStore:
     """This one leaves them in their layers. FSDP's keeps only this rank's rows, so a large network fits."""
 
     def take(self, layer: nn.Module) -> None:
-        """The layer has been built, and the example has gone through it. From now on, its parameters need only their shapes."""
+        """The example has gone through the layer. From now on, its parameters need only their shapes."""
 
     def overwriting(self, tensor: Tensor) -> contextlib.AbstractContextManager[object]:
         """Within this, an initializer sets every element of the tensor."""

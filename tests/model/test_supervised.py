@@ -132,6 +132,8 @@ def test_softmax_before_cross_entropy_gets_a_warning_and_is_not_applied_twice(ca
         (THREE, {"loss": {"loss_fn": "CrossEntropyLoss", "reduction": "sum"}}, "loss.reduction"),
         (PRICE, {"loss": {"loss_fn": "MSELoss", "reduction": "none"}}, "loss.reduction"),
         (PRICE, {"loss": {"_target_": "torch.nn.functional.mse_loss", "reduction": "none"}}, "must give one number"),
+        (TWO, {"loss": {"loss_fn": "BCEWithLogitsLoss", "pos_weight": [1, 5]}}, "has one output for both labels"),
+        (THREE, {"layers": ["ReLU", {"op": "Reshape", "shape": [-1, 1]}, "Linear"]}, r"batch, but layer 1 \(Reshape"),
         (THREE, {"loss": "MSELoss"}, "MSELoss does not suit 'label'"),
         (PRICE, {"loss": "BCELoss"}, "BCELoss does not suit 'price'"),
         (THREE, {"loss": "BCEWithLogitsLoss"}, "tells two labels apart"),
@@ -173,3 +175,11 @@ def test_the_loss_can_be_captured_in_a_cuda_graph(target, layers, loss):
             value = task(module, batch).value
     graph.replay()
     torch.testing.assert_close(value, expected)
+
+
+@pytest.mark.parametrize("more", [{}, {"weight": [1, 2, 5]}])
+def test_a_loss_function_that_sums_gets_a_warning(more, caplog):
+    for reduction in "mean", "sum":
+        assert not caplog.messages
+        make(THREE, loss={"_target_": "torch.nn.functional.cross_entropy", "reduction": reduction} | more)
+    assert "loss.reduction: is 'sum'" in caplog.text

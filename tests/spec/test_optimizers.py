@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from runner.errors import UsageError
-from runner.spec.optimizers import OPTIMIZERS, OptimizerSpec
+from runner.spec.optimizers import OPTIMIZERS, OptimizerSpec, refuse_tied_names
 
 
 def adamw(**keys):
@@ -44,6 +44,13 @@ def test_a_tied_parameter_is_updated_once_and_found_by_either_name(model):
     model["twin"] = model.head
     optimizer = adamw(groups=[{"name": "twin", "match": "twin.*"}]).build(model)
     assert members(optimizer, model) == {"default": ["body.weight", "body.bias"], "twin": ["head.weight", "head.bias"]}
+
+
+def test_a_run_says_under_which_name_it_knows_a_tied_parameter(model):
+    model["twin"] = model.head
+    refuse_tied_names(adamw(groups=[{"name": "a", "match": ["head", "*.bias"]}]), model)
+    with pytest.raises(UsageError, match=r"groups\[0\].match: twin.weight is tied to head.weight"):
+        refuse_tied_names(adamw(groups=[{"name": "a", "match": "twin"}]), model)
 
 
 @pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - {"LBFGS"}))
