@@ -61,9 +61,9 @@ def fit_target(name: str, targets: TargetValues, inherited: Schema | None, notes
         return fit_label_sets(name, targets, parent, notes)
     numbers = targets.reshape(len(targets), -1).astype(np.float64)
     if parent and parent.kind == "number" and parent.name == name and len(parent.center) == numbers.shape[1]:
-        if 100 * np.abs(numbers).max() < np.abs(parent.center).max():
+        if 100 * np.abs(numbers).max() < abs(center := max(parent.center, key=abs)):
             notes.append(
-                f"The target {name!r} is far smaller than in the source, whose mean of {parent.center[0]:.4g} still "
+                f"The target {name!r} is far smaller than in the source, whose mean of {center:.4g} still "
                 "scales it. Check that both runs read it in the same units."
             )
         return parent

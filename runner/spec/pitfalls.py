@@ -8,7 +8,7 @@ from torch import nn
 from runner.config_nodes import walk_mappings
 from runner.spec import fate_format
 
-_CHANNEL_DROPOUT_AXES = {nn.Dropout1d: 3, nn.Dropout3d: 5}
+_CHANNEL_DROPOUT_AXES: dict[type, int] = {nn.Dropout1d: 3, nn.Dropout3d: 5}
 """With fewer axes than these, torch takes the input for a single example, and its rows for channels."""
 
 

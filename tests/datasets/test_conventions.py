@@ -66,6 +66,24 @@ def test_the_target_settles_an_input_and_a_resume_reads_it_as_its_start_did():
         assert np.array_equal(again.train.rows["numbers"], old.train.rows["numbers"])
 
 
+@pytest.mark.parametrize(
+    ("in_source", "in_child", "expected"),
+    [
+        (("{:.1f}".format, str), (german, german), 4981),
+        ((lambda x: f"{x / 1000:.4f}".replace(".", ","), german), (lambda x: f"{x / 1000:.3f}", str), 4.981),
+        ((lambda x: f"{x / 1000:.4f}", str), (lambda x: german(x / 1000), german), 4.981),
+    ],
+    ids=["thousands after a point", "a point after a comma", "a comma after a point"],
+)
+def test_a_childs_own_target_outweighs_the_decimal_mark_of_its_source(in_source, in_child, expected):
+    for name, (x_as, y_as) in ("source.csv", in_source), ("t.csv", in_child):
+        write(name, [(x_as(x), y_as(x / 100)) for x in range(1001, 9000, 40)])
+    child = load_data(options(), inherit=load_data(options("source.csv")).schema)
+    state, numbers = child.schema.columns[0].state, child.train.rows["numbers"]
+    assert numbers[:, 0].mean() * state["scale"][0] + state["center"][0] == pytest.approx(expected, rel=1e-3)
+    assert np.array_equal(load_data(options(), child.schema).train.rows["numbers"], numbers)
+
+
 def test_labels_with_commas_settle_nothing():
     write("t.csv", [(f"{x:.3f}", ("1,2", "2,3")[row % 2]) for row, x in enumerate(THOUSANDTHS)])
     assert load_data(options(target_type="multilabel")).schema.columns[0].state["center"][0] < 2
@@ -119,3 +137,9 @@ def test_a_target_that_is_far_smaller_than_its_inherited_scale_gets_a_note():
     for factor, is_noted in (500, False), (1, True):
         write("t.csv", [(x, factor * y) for x, y in enumerate(THOUSANDTHS)])
         assert any("the same units" in note for note in load_data(options(), inherit=source).notes) == is_noted
+
+
+def test_a_target_of_vectors_as_numpy_prints_them_is_told_its_type():
+    write("t.csv", [(row, np.array([y, -y])) for row, y in enumerate(THOUSANDTHS)])
+    assert any("set data.target_type=number" in note for note in load_data(options()).notes)
+    assert len(load_data(options(target_type="number")).schema.target.center) == 2

@@ -61,11 +61,12 @@ def to_dates(table: Table, column: str) -> pa.ChunkedArray:
 
 
 def decimal_mark(table: Table, column: str) -> str | None:
-    """The decimal mark that a column of text needs, if it holds numbers that are not written as Python's are."""
+    """The decimal mark that a column of text needs. Numbers as Python writes them count only against a comma."""
     if not is_text(table.arrow[column].type):
         return None
     strings = _mask_na(table.arrow[column], NA_VALUES + _user_na(table))
-    if numbers.try_cast(strings, pa.float64()) is not None or not (sample := _sample(strings)):
+    points_count = table.conventions.decimal == "," and table.arrow.column_names.index(column) not in table.numeric
+    if (not points_count and numbers.try_cast(strings, pa.float64()) is not None) or not (sample := _sample(strings)):
         return None
     return _read_numbers(table, strings).detected if _guess_kind(table, sample, fraction=0.9) == "number" else None
 

@@ -30,3 +30,11 @@ def for_training_file(schema: Schema | None, inherited: Schema | None) -> Conven
         return None
     stored = from_stored(known)
     return Conventions(stored.decimal, keeps_numbers=stored.keeps_numbers or schema is None)
+
+
+def may_be_overruled(decimal: str | None, source: Conventions | None) -> bool:
+    """Whether the targets may settle the decimal mark, because the file's inputs may not have shown one.
+
+    A source without a mark read 1.234 with a point, and its scales are for that.
+    """
+    return decimal is None if source is None else decimal is not None and decimal == source.decimal

@@ -144,9 +144,10 @@ def _read_training_file(
     ):
         text_names += from_end
         table = read_table(options.path, options.read, as_text=text_names, fallback=fallback)
-    if table.conventions.decimal is None and fallback is None:
+    if (schema is None or fallback is None) and conventions.may_be_overruled(table.conventions.decimal, fallback):
         marks = {decimal_mark(table, name) for name, kind in targets.items() if kind not in _AS_WRITTEN} - {None}
-        if len(marks) == 1 and all(file.is_file() for file in table_files(options.path)):  # A pipe is read once.
+        is_news = len(marks) == 1 and table.conventions.decimal not in marks
+        if is_news and all(file.is_file() for file in table_files(options.path)):  # A pipe is read once.
             fallback = Conventions(marks.pop())
             table = read_table(options.path, options.read, as_text=text_names, fallback=fallback)
     return table, targets, declared

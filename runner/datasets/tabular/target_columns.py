@@ -14,6 +14,7 @@ from runner.datasets.options import TableOptions
 from runner.datasets.readers.cells import Table, as_strings, is_text
 from runner.datasets.tabular.columns import (
     BOOLEAN_WORDS,
+    are_printed_vectors,
     as_floats,
     as_labels,
     as_matrix,
@@ -143,6 +144,8 @@ class TargetReader:
                 return "multilabel"
         if pa.types.is_list(values.type) and is_number(values.type.value_type):
             return "number"
+        if _starts_with_list(values) and are_printed_vectors(values):
+            self.notes.append(f"If the target {name!r} holds vectors of numbers, set data.target_type=number.")
         if _starts_with_list(values):
             self.notes.append(multilabel_note(name, "one class for each combination of labels"))
         if not is_numeric or (options.relabel and not self.is_several):
