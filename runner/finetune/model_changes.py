@@ -35,31 +35,27 @@ def why_best_is_stale(
         with contextlib.suppress(UsageError):
             if ScheduledAttributes(validation.best.module, {target: target}).slots:
                 return f"only one of the two runs has a schedule of {target}"
-    # Another seed is only a suspicion, so it counts only where a validation can settle it.
-    has_other_seed = old.get("seed") != new.get("seed") and _can_score_again(validation)
-    may_draw_anew = has_other_seed and _has_unsaved_tensors(validation.best.module)
-    if not (reads_other_files or may_draw_anew or config_diff(_as_evaluated(old), _as_evaluated(new))):
+    scores = validation.best.metrics
+    repeatable = {name: value for name, value in scores.items() if name.startswith("val/")}  # Callbacks gave the rest.
+    if reads_other_files or config_diff(_as_evaluated(old), _as_evaluated(new)):
+        can_tell = bool(scores) and len(repeatable) == len(scores)
+    elif repeatable and old.get("seed") != new.get("seed") and _has_unsaved_tensors(validation.best.module):
+        can_tell = True  # Another seed is only a suspicion, so any scores that hold dispel it.
+    else:
         return None
-    return None if (_scores_as_before(validation) if were_kept is None else were_kept) else "the model differs"
+    holds = were_kept if were_kept is not None else can_tell and _scores_as_before(validation, repeatable)
+    return None if holds else "the model differs"
 
 
-def _can_score_again(validation: Validation) -> bool:
-    """It cannot if there are no validation rows, or if only a callback knows the score."""
-    metrics = validation.best.metrics
-    return bool(metrics) and all(name.startswith("val/") for name in metrics)
-
-
-def _scores_as_before(validation: Validation) -> bool:
+def _scores_as_before(validation: Validation, scores: Mapping[str, float]) -> bool:
     """Many of a model's arguments leave its outputs alone, and only a validation of the best weights can tell which."""
     best, evaluator = validation.best, validation.evaluator
-    if not _can_score_again(validation):
-        return False
     latest = best.copy_weights()
     with restoring_state([evaluator.task, *best.aux_modules.values()]):
         best.load_weights(best.best_snapshot, evaluator.device)
         now, _ = validation.score()
         best.load_weights(latest, evaluator.device)
-    pairs = ((before, now.get(name, math.nan)) for name, before in best.metrics.items())
+    pairs = ((before, now.get(name, math.nan)) for name, before in scores.items())
     return all(math.isclose(*pair, rel_tol=_ROUNDING) or all(map(math.isnan, pair)) for pair in pairs)
 
 

@@ -234,7 +234,11 @@ class ScaledDropout(nn.Module):
         self.gain = gain
     def forward(self, x):
         return self.gain * x
+
+def earlier_is_better(run):
+    run.log({"mine": run.step})
 """
+BY_CALLBACK = ["callbacks=[{_target_:unsaved.earlier_is_better}]", "train.monitor=mine", "train.monitor_mode=min"]
 OWN = ["model._target_=unsaved.Net", "+model.gain_path=gain.txt"]
 SPEC = ["model=layers", "+model.imports=[unsaved]", "model.layers=[Flatten,{layer:ScaledDropout,gain:1},Linear]"]
 
@@ -246,14 +250,23 @@ SPEC = ["model=layers", "+model.imports=[unsaved]", "model.layers=[Flatten,{laye
         (OWN, ["seed=1"], "1", 30),
         ([*OWN, "+model.is_random=true"], ["seed=1"], "1", 31),
         (SPEC, ["model.layers.1.gain=2"], "1", 31),
+        ([*OWN, *BY_CALLBACK, "train.eval_every=30"], ["seed=1"], "1", 30),
+        ([*OWN, *BY_CALLBACK, "train.eval_every=30", "+model.is_random=true"], ["seed=1"], "1", 31),
     ],
-    ids=["a file", "a seed without effect", "random features", "a layer that is named like dropout"],
+    ids=[
+        "a file",
+        "a seed without effect",
+        "random features",
+        "a layer that is named like dropout",
+        "a seed without effect on a callback's score",
+        "random features under a callback's score",
+    ],
 )
 def test_the_best_weights_are_validated_again_after_a_change_that_their_state_does_not_show(
     model, change, gain, best_step
 ):
     write({"unsaved.py": UNSAVED, "gain.txt": "1"})
-    job = [*model, *SMALL[2:]]
+    job = [*SMALL[2:], *model]
     source = train(*job)
     write({"gain.txt": gain})
     assert train(*job, *continuing(source), *change, "train.max_steps=31", "optimizer.lr=9")["best_step"] == best_step
