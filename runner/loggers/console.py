@@ -81,7 +81,8 @@ class ConsoleLogger(Logger):
             row.add_row(Text(self._position()), bar, Text(self._time_left()))
             return Group(row, Text(self._scores()))
 
-        console = Console(file=sys.stderr)
+        # While the bar is up, the user's prints pass through this console, and must stay as they are.
+        console = Console(file=sys.stderr, markup=False, emoji=False, highlight=False)
         with Live(console=console, get_renderable=draw, refresh_per_second=5, redirect_stdout=sys.stdout.isatty()):
             console.show_cursor()  # A hidden one would stay hidden after a kill.
             yield

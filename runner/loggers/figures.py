@@ -8,7 +8,7 @@ import struct
 import sys
 import wave
 import zlib
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -150,5 +150,15 @@ def _html(content: Any) -> str:
 
     if isinstance(content, str):
         return f"<pre>{literal(content)}</pre>"
-    head, body = "".join(row(cells, "th") for cells in content[:1]), "".join(row(cells, "td") for cells in content[1:])
+    header, rows = _header_and_rows(content)
+    head, body = "".join(row(cells, "th") for cells in header), "".join(row(cells, "td") for cells in rows)
     return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
+
+
+def _header_and_rows(table: Any) -> tuple[list[Any], list[Any]]:
+    """The header is a list of at most one row. Records have their keys as that, and a list of texts has none."""
+    if len(table) and all(isinstance(row, Mapping) for row in table):
+        keys = list(dict.fromkeys(key for row in table for key in row))
+        return [keys], [[row.get(key, "") for key in keys] for row in table]
+    rows = [[row] if isinstance(row, str) else row for row in table]
+    return ([], rows) if all(isinstance(row, str) for row in table) else (rows[:1], rows[1:])

@@ -22,8 +22,9 @@ class JsonlLogger(Logger):
         self._has_warned = False
 
     def open(self, step: int, state: Mapping[str, Any] | None, cleanup: contextlib.ExitStack) -> None:
+        size, last_line = (state["metrics_size"], state["last_line"]) if state else (0, "")
         with explain_write_errors(self.path):
-            self._truncate(step, *((state["metrics_size"], state["last_line"]) if state else (0, "")))
+            self._truncate(step, size, last_line)
         self._file = LogFile(self.path, "a")
         cleanup.callback(self._file.close)
 

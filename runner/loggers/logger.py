@@ -60,7 +60,10 @@ class Logger:
         return {}
 
     def sync(self) -> None:
-        """Put what was written on the disk, before a checkpoint relies on it. The checkpoint's thread calls this."""
+        """Make all that was logged last: put it on the disk before a checkpoint relies on it, or send it to a tracker.
+
+        For a run's own loggers, the checkpoint's thread calls this.
+        """
 
     def on_commit(self, step: int, state: Mapping[str, Any]) -> None:
         """The checkpoint that holds `state` is committed, and weights/ and result.json show it.

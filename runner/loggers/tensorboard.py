@@ -1,9 +1,10 @@
 """TensorBoard's event files: one for each attempt, so that a running server shows one clean curve after a resume."""
 
 import logging
+import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -32,25 +33,26 @@ class TensorBoardLogger(Logger):
         self._formats: dict[str, str] = {}
         """The format of each figure of this attempt, by name."""
         self._metric_names: set[str] = set()
-        self._has_read_metrics = False
+        self._has_unread_metrics = False
         self._warned: set[str] = set()
 
     def open(self, step: int, state: Mapping[str, Any] | None, cleanup: ExitStack) -> None:
         folder, saved_sizes = self.directory.tensorboard, state["event_sizes"] if state else {}
+        self._has_unread_metrics = bool(state)
         with explain_write_errors(folder):
             folder.mkdir(exist_ok=True)
-            sizes = {path.name: path.stat().st_size for path in folder.glob(_EVENT_FILE.format("*"))}
-            intact = all(sizes.get(name, 0) >= size for name, size in saved_sizes.items())
-            self._earlier_sizes = dict(saved_sizes) if intact else {}
-            for name, size in sizes.items():
+            sizes_now = {path.name: path.stat().st_size for path in folder.glob(_EVENT_FILE.format("*"))}
+            intact = all(sizes_now.get(name, 0) >= size for name, size in saved_sizes.items())
+            self._kept_sizes = dict(saved_sizes) if intact else {}
+            for name, size in sizes_now.items():
                 # Files are truncated and never deleted, since a running server stops following a run that loses one.
-                if size != self._earlier_sizes.get(name, 0):
-                    os.truncate(folder / name, self._earlier_sizes.get(name, 0))
+                if size != self._kept_sizes.get(name, 0):
+                    os.truncate(folder / name, self._kept_sizes.get(name, 0))
         # Servers read the files in order of name, so this one must sort last, whatever the clock says.
-        number = max([time.time_ns() // 10**6, *(_file_number(name) + 1 for name in sizes | saved_sizes)])
+        number = max([time.time_ns() // 10**6, *(_file_number(name) + 1 for name in sizes_now | saved_sizes)])
         self._file = LogFile(folder / _EVENT_FILE.format(f"{number:013d}"), "x")
         cleanup.callback(self._file.close)
-        self._write(events.file_version(), events.purge_from(step + 1 if self._earlier_sizes else 0))
+        self._write(events.file_version(), events.purge_from(step + 1 if self._kept_sizes else 0))
         if not intact:
             log.warning("%s has lost events. Redrawing its curves from metrics.jsonl.", folder)
             self.log_history(list(read_metrics(self.directory.metrics)))
@@ -64,27 +66,37 @@ class TensorBoardLogger(Logger):
         self._metric_names.update(values)
         self._write(events.scalars(step, values))
 
+    def log_history(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        """metrics.jsonl has null for a value that was not finite."""
+        super().log_history([{key: math.nan if line[key] is None else line[key] for key in line} for line in lines])
+
     def log_final_scores(self, step: int, scores: Mapping[str, float]) -> None:
-        self.log_metrics(step, scores)
+        """They are those of the best weights, and so must not be a second last point of a curve."""
+        curves = self._curve_names()
+        self.log_metrics(step, {f"best/{name}" if name in curves else name: scores[name] for name in scores})
 
     def log_figure(self, step: int, name: str, figure: EncodedFigure) -> None:
         """TensorBoard and W&B keep one kind of value under a name, so a figure gives way to a metric."""
-        if not self._has_read_metrics:  # Those of earlier attempts count too.
-            with suppress(OSError):
-                self._metric_names.update(key for line in read_metrics(self.directory.metrics) for key in line)
-            self._metric_names.discard("step")
-            self._has_read_metrics = True
-        name = f"{name}/figure" if name in self._metric_names else name
+        name = f"{name}/figure" if name in self._curve_names() else name
         if self._formats.setdefault(name, figure.format) != figure.format:
             self._warn_of_clash(name)
         self._write(events.figure(step, name, figure))
 
     def state_dict(self) -> dict[str, Any]:
         # "described" says that the config's text and the row of the HParams tab are among these events.
-        return {"event_sizes": self._earlier_sizes | {self._file.path.name: self._file.size()}, "described": True}
+        return {"event_sizes": self._kept_sizes | {self._file.path.name: self._file.size()}, "described": True}
 
     def sync(self) -> None:
         self._file.sync()
+
+    def _curve_names(self) -> set[str]:
+        """Those of earlier attempts count too."""
+        if self._has_unread_metrics:
+            with suppress(OSError):
+                self._metric_names.update(key for line in read_metrics(self.directory.metrics) for key in line)
+            self._metric_names.discard("step")
+            self._has_unread_metrics = False
+        return self._metric_names
 
     def _warn_of_clash(self, name: str) -> None:
         if name not in self._warned:

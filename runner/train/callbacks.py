@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, get_args
 
@@ -105,6 +106,19 @@ class Callbacks:
             if not callable(callback):
                 raise UsageError(f"callbacks: {type(callback).__name__} is not callable, and has no on_<event> method.")
             self._hooks[event or "after_step"].append(callback)
+
+
+def logged_number(name: object, value: Any) -> float:
+    """A value that a callback has passed to `run.log`."""
+    shape = getattr(value, "shape", ())
+    if math.prod(shape) == 1:
+        with contextlib.suppress(TypeError, ValueError):
+            return float(value.detach() if hasattr(value, "detach") else value)
+    kind = f"{type(value).__name__} of shape {list(shape)}" if shape else type(value).__name__
+    raise UsageError(
+        f"callbacks: run.log takes one number for each name, but {name!r} is a {kind}. "
+        "Log a text, a table, an image or a histogram with run.log_figures."
+    )
 
 
 def _parameter_shapes(model: nn.Module) -> dict[str, Size]:

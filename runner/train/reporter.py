@@ -78,7 +78,8 @@ class Reporter:
     def add_histograms(self, model: nn.Module, is_validated: bool) -> None:
         """Every rank calls this after the update, while the gradients are still there."""
         every = (self.histograms or {}).get("every")
-        if (self.progress.step % every == 0 or self.progress.ended) if every else is_validated:
+        is_due = (self.progress.step % every == 0 or self.progress.ended) if every else is_validated
+        if is_due:
             for name, histogram in model_histograms(model):
                 if self.loggers:
                     self._figures[name] = encode_figure(name, histogram)

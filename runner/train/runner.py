@@ -20,7 +20,7 @@ from runner.schedule.scheduler import Scheduler, StepEvent
 from runner.state.manager import StateManager
 from runner.state.rng import fork_rng
 from runner.task import Figure
-from runner.train.callbacks import Callbacks
+from runner.train.callbacks import Callbacks, logged_number
 from runner.train.checkpointer import Checkpointer
 from runner.train.meter import Meter, WeightedMetric
 from runner.train.pending_validation import PendingValidation
@@ -88,7 +88,7 @@ class Runner:
         """Train, and commit the last step. Return the reason for a pause, or None at the end of training."""
         already_trained = self.progress.ended is not None
         self._stop_vote.start(may_be_needed=bool(self.callbacks.objects or self.loader.workers))
-        self._fire_per_attempt("start")
+        self._fire_start()
         self.reporter.write_start_figures()
         pause_reason = None if already_trained else self._train()
         self.checkpointer.wait()
@@ -199,6 +199,13 @@ class Runner:
         if event != "before_step" and self._stop_vote.is_open:
             self._stop_vote.pass_point(is_validated=self.validation.due(self.progress))
 
+    def _fire_start(self) -> None:
+        """A value that is logged already gets no second point, so that a resume has the lines of an unbroken run."""
+        written = {name: value for name, value in self.metrics.items() if name not in self.callback_metrics}
+        self._fire_per_attempt("start")
+        for name in [name for name, value in self.callback_metrics.items() if written.get(name) == value]:
+            del self.callback_metrics[name]
+
     def _fire_per_attempt(self, event: Literal["start", "end"]) -> None:
         """A resume fires these events again, so random draws in them must not change the generators' state."""
         with fork_rng(self.loader.device):
@@ -229,9 +236,7 @@ class Runner:
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add numbers to the next line of metrics.jsonl, and to TensorBoard."""
-        numbers = {
-            name: float(value.detach() if isinstance(value, Tensor) else value) for name, value in values.items()
-        }
+        numbers = {str(name): logged_number(name, value) for name, value in values.items()}
         self.callback_metrics |= numbers
         self.metrics |= numbers
         self._logged_at |= dict.fromkeys(numbers, self.step)

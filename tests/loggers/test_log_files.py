@@ -164,3 +164,17 @@ def test_both_servers_show_one_point_a_step_during_and_after_three_kills(tmp_pat
             assert list(map(html.unescape, cells)) == ["*a*", "b|c", "<b>", text]
             (png,) = board.images("other/tensorboard", "image")
             assert np.array_equal(Image.open(io.BytesIO(png)), image)
+
+
+def test_a_final_score_is_no_second_point_of_a_curve_of_an_earlier_attempt(tmp_path):
+    state = attempt(tmp_path, None, 0, 2, save_at=2)
+    with ExitStack() as cleanup:
+        open_loggers(tmp_path, cleanup, state, 2)[1].log_final_scores(2, {"train/loss": 0.5, "test/loss": 0.5})
+    assert [plotted(tmp_path, tag) for tag in ("train/loss", "best/train/loss", "test/loss")] == [[1, 2], [2], [2]]
+
+
+def test_a_curve_that_is_redrawn_keeps_its_nans(tmp_path):
+    state = attempt(tmp_path, None, 0, 2, save_at=2, loss=float("nan"))
+    shutil.rmtree(tmp_path / "tensorboard")
+    attempt(tmp_path, state, 2, 3, save_at=3)
+    assert plotted(tmp_path) == [1, 2, 3]

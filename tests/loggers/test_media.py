@@ -165,3 +165,19 @@ def test_a_sharded_tensor_is_gathered_for_the_models_histograms_and_refused_from
             encode_figure("a", runner.Histogram(model.weight))
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("table", "head", "body"),
+    [
+        (["the cat", "a dog"], "", "<tr><td>the cat</td></tr><tr><td>a dog</td></tr>"),
+        ([["text"], "a dog"], "<tr><th>text</th></tr>", "<tr><td>a dog</td></tr>"),
+        (
+            [{"text": "hi"}, {"pred": 1, "text": "ho"}],
+            "<tr><th>text</th><th>pred</th></tr>",
+            "<tr><td>hi</td><td></td></tr><tr><td>ho</td><td>1</td></tr>",
+        ),
+    ],
+)
+def test_a_list_of_texts_or_of_dicts_keeps_its_values(table, head, body):
+    assert encode_figure("a", table).data.decode() == f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"

@@ -100,3 +100,26 @@ def test_a_value_that_is_logged_as_step_does_not_replace_the_lines_own(project, 
 def test_a_stop_or_a_pause_with_an_empty_reason_takes_effect(project, request_, ending, reason):
     result = runner.run(SHORT, callbacks=[lambda run: getattr(run, request_)(reason)])
     assert (result["step"], result["reason"]) == (1, ending)
+
+
+@pytest.mark.parametrize("pause_at", [1, 3])
+def test_what_each_start_logs_alike_has_one_point_and_what_it_logs_anew_has_another(project, pause_at):
+    job = [*SHORT, "run.log_every=2"]
+    alike = SimpleNamespace(on_start=lambda run: run.log({"size": 7, 0: 0.5}))
+    runner.run([*job, f"run.pause_at={pause_at}"], callbacks=[alike])
+    resumed = runner.run(job, callbacks=[alike])
+    assert_same_run(resumed, runner.run([*job, "run.root=unbroken"], callbacks=[alike]))
+    assert [(line.get("size"), line.get("0")) for line in history(resumed)] == [(7, 0.5), (None, None)]
+
+    anew = SimpleNamespace(on_start=lambda run: run.log({"began": run.step}))
+    runner.run([*job, "run.root=anew", f"run.pause_at={pause_at}"], callbacks=[anew])
+    lines = history(runner.run([*job, "run.root=anew"], callbacks=[anew]))
+    assert [line.get("began") for line in lines] == ([1, None] if pause_at == 1 else [0, 3])
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"), [("text", "str"), (None, "NoneType"), (torch.ones(3), r"Tensor of shape \[3\]"), ({}, "dict")]
+)
+def test_logging_what_is_no_number_names_it(project, value, kind):
+    with pytest.raises(runner.UsageError, match=f"'mine' is a {kind}. Log a text"):
+        runner.run(SHORT, callbacks=[lambda run: run.log({"mine": value})])
