@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import itertools
 import logging
+import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -90,7 +91,8 @@ class Builder:
         # Blocks come before their layers in this list, so a layer's own initializer overrides its block's.
         for module, initializer, at in self.pending_inits:
             self.apply_initializer(module, initializer, at, self.store)
-        self.warnings += [f"{at}: no later layer reads its output. Check their inputs." for at in self.unread.values()]
+        for at in self.unread.values():
+            self.warnings.append(f"{at}: no later layer reads its output. Check the `inputs` of the layers after it.")
         for warning in dict.fromkeys(self.warnings) if self.initialize is True else ():
             log.warning("%s", warning)
         return network
@@ -217,7 +219,7 @@ class Builder:
         arguments = {key: value for key, value in arguments.items() if key not in nested}
         self.warnings += argument_pitfalls(arguments, where)
         if spec.layer in BUILTIN:
-            _refuse_bare_layer_names(arguments, where)
+            _refuse_bare_layer_names(arguments, declared, where)
             arguments = convert_arguments(constructor(spec.layer), arguments, where)
         arguments = imports.instantiate(arguments, where)
         arguments |= {key: self.build_argument(part, values, f"{where}.{key}") for key, part in nested.items()}
@@ -299,9 +301,12 @@ def _joint_codes(values: Sequence[Value]) -> tuple[int | None, tuple[str, ...]]:
     return max(value.codes or 0 for value in values) or None, fields
 
 
-def _refuse_bare_layer_names(arguments: Mapping[str, Any], where: str) -> None:
+def _refuse_bare_layer_names(
+    arguments: Mapping[str, Any], declared: Mapping[str, inspect.Parameter], where: str
+) -> None:
     for key, value in arguments.items():
-        if isinstance(value, str) and value in BUILTIN:
+        takes_layer = key in declared and re.search("Module|Layer|Callable", str(declared[key].annotation))
+        if takes_layer and isinstance(value, str) and value in BUILTIN:
             raise UsageError(f"{where}.{key}: {value!r} is only text here. For the layer, write {{layer: {value}}}.")
 
 

@@ -17,7 +17,7 @@ def layer_pitfalls(module: nn.Module, example: Any, fields: Sequence[str]) -> It
     axes = getattr(example, "ndim", None)
     if isinstance(module, nn.Softmax | nn.LogSoftmax | nn.Softmin) and module.dim is None and axes == 3:
         yield "has no dim, and for three axes torch then normalizes over the rows of the batch. Add dim: -1."
-    if axes and axes < _CHANNEL_DROPOUT_AXES.get(type(module), 0):
+    if axes and axes < _CHANNEL_DROPOUT_AXES.get(type(module), 0) and module.p:
         yield f"gets only {axes} axes, and so drops whole rows of the batch. Use Dropout."
     columns = [field.removeprefix("codes:") for field in dict.fromkeys(fields) if field.startswith("codes:")]
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and len(columns) > 1:
@@ -30,9 +30,10 @@ def layer_pitfalls(module: nn.Module, example: Any, fields: Sequence[str]) -> It
 def argument_pitfalls(arguments: Mapping[str, Any], where: str) -> Iterator[str]:
     """An argument with a `_target_` is built as it is written, without the defaults that a spec's layers get."""
     for at, node in walk_mappings(arguments, where):
-        name = str(node.get("_target_")).removeprefix("torch.nn.")
-        if "batch_first" in fate_format.defaults(name) and "batch_first" not in node:
+        target = str(node.get("_target_"))
+        is_built_here = target.startswith("torch.nn.") and not node.get("_partial_")
+        if is_built_here and "batch_first" in fate_format.defaults(target.rpartition(".")[2]).keys() - node.keys():
             yield (
                 f"{at} has torch's default of batch_first=False, so it takes the rows of a batch for a sequence. "
-                f"Write layer: {name} in place of its _target_, or set batch_first."
+                "Add batch_first: true, or false if that is what you mean."
             )

@@ -108,12 +108,13 @@ class Callbacks:
             self._hooks[event or "after_step"].append(callback)
 
 
-def logged_number(name: object, value: Any) -> float:
-    """A value that a callback has passed to `run.log`."""
+def logged_number(name: object, value: Any) -> tuple[str, float]:
+    """An entry that a callback has passed to `run.log`. Its name may be a class's number, say."""
     shape = getattr(value, "shape", ())
     if math.prod(shape) == 1:
         with contextlib.suppress(TypeError, ValueError):
-            return float(value.detach() if hasattr(value, "detach") else value)
+            number = float(value.item() if hasattr(value, "item") else value)
+            return name if isinstance(name, str) else str(name), number
     kind = f"{type(value).__name__} of shape {list(shape)}" if shape else type(value).__name__
     raise UsageError(
         f"callbacks: run.log takes one number for each name, but {name!r} is a {kind}. "

@@ -200,7 +200,7 @@ class Runner:
             self._stop_vote.pass_point(is_validated=self.validation.due(self.progress))
 
     def _fire_start(self) -> None:
-        """A value that is logged already gets no second point, so that a resume has the lines of an unbroken run."""
+        """A resume fires this again. A value that is logged already, such as the model's size, gets no second point."""
         written = {name: value for name, value in self.metrics.items() if name not in self.callback_metrics}
         self._fire_per_attempt("start")
         for name in [name for name, value in self.callback_metrics.items() if written.get(name) == value]:
@@ -236,7 +236,7 @@ class Runner:
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add numbers to the next line of metrics.jsonl, and to TensorBoard."""
-        numbers = {str(name): logged_number(name, value) for name, value in values.items()}
+        numbers = dict(logged_number(name, value) for name, value in values.items())
         self.callback_metrics |= numbers
         self.metrics |= numbers
         self._logged_at |= dict.fromkeys(numbers, self.step)

@@ -1,6 +1,7 @@
 """A table's decimal mark: which columns settle it, which cells it applies to, and what a stored schema keeps."""
 
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +83,20 @@ def test_a_childs_own_target_outweighs_the_decimal_mark_of_its_source(in_source,
     state, numbers = child.schema.columns[0].state, child.train.rows["numbers"]
     assert numbers[:, 0].mean() * state["scale"][0] + state["center"][0] == pytest.approx(expected, rel=1e-3)
     assert np.array_equal(load_data(options(), child.schema).train.rows["numbers"], numbers)
+    assert any("although the source's data had" in note for note in child.notes)
+
+
+@pytest.mark.parametrize("target", ["a Parquet decimal", "a label"])
+def test_a_point_in_a_target_that_is_no_written_number_leaves_the_sources_comma(target):
+    is_label = target == "a label"
+    ys = [f"{row % 2 + 1}.1" if is_label else f"{10 * x:.2f}" for row, x in enumerate(THOUSANDTHS)]
+    write("t.csv", [(f"{x:.4f}".replace(".", ","), y) for x, y in zip(THOUSANDTHS, ys, strict=True)])
+    source = load_data(options(target_type="category" if is_label else "number"))
+    xs = [f"{x:.3f}".replace(".", ",") for x in THOUSANDTHS]
+    write("t.csv", zip(xs, ys, strict=True))
+    pq.write_table(pa.table({"x": xs, "y": list(map(Decimal, ys))}), "t.parquet")
+    child = load_data(options("t.csv" if is_label else "t.parquet"), inherit=source.schema)
+    assert np.array_equal(child.train.rows["numbers"], source.train.rows["numbers"])
 
 
 def test_labels_with_commas_settle_nothing():

@@ -34,6 +34,7 @@ def encoder(layer):
     ("layers", "shape", "warning"),
     [
         ([encoder(ENCODER)], (3, 4), "model.layers[0].encoder_layer has torch's default of batch_first=False"),
+        ([encoder(ENCODER | {"_target_": "torch.nn.modules.TransformerEncoderLayer"})], (3, 4), "batch_first=False"),
         (["LogSoftmax"], (3, 4), "model.layers[0] (LogSoftmax) has no dim"),
         (["Dropout1d"], (4,), "model.layers[0] (Dropout1d) gets only 2 axes, and so drops whole rows"),
         (["Dropout3d"], (3, 4, 4), "model.layers[0] (Dropout3d) gets only 4 axes"),
@@ -55,7 +56,7 @@ def test_a_layer_that_is_probably_a_mistake_gets_one_warning_at_the_first_start(
         ([encoder(ENCODER | {"batch_first": False})], (3, 4)),
         ([encoder({"layer": "TransformerEncoderLayer", "nhead": 2, "dim_feedforward": 4})], (3, 4)),
         ([{"layer": "LogSoftmax", "dim": -1}, "Dropout1d"], (3, 4)),
-        (["Softmax", "Dropout"], (4,)),
+        (["Softmax", "Dropout", {"layer": "Dropout1d", "p": 0}], (4,)),
         ([HIDDEN | {"name": "a"}, HIDDEN | {"name": "b"}, {"op": "Add", "inputs": ["a", "b"]}], (4,)),
         ([HIDDEN | {"name": "a"}, HIDDEN | {"name": "b", "inputs": ["x"]}, HIDDEN | {"inputs": ["a", "b"]}], (4,)),
         ([HIDDEN | {"name": "a"}, "ReLU", {"residual": True, "layers": [HIDDEN | {"inputs": ["a"]}]}], (4,)),
@@ -87,6 +88,7 @@ def test_an_initializer_warns_of_a_buffer_that_no_checkpoint_holds(persistent, c
     [
         ([{"layer": "ReLU", "name": "a", "when": False}, HIDDEN | {"inputs": ["a"]}], "'a' is left out, because its"),
         ([encoder(ENCODER) | {"norm": "LayerNorm"}], r"\[0\].norm: 'LayerNorm' is only text here.*{layer: LayerNorm}"),
+        ([{"layer": "RNN", "hidden_size": 4, "nonlinearity": "Tanh"}], "Select from 'tanh' or 'relu'"),
     ],
 )
 def test_a_mistake_that_cannot_be_built_names_its_cause(layers, message):

@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -105,7 +106,7 @@ def test_a_stop_or_a_pause_with_an_empty_reason_takes_effect(project, request_, 
 @pytest.mark.parametrize("pause_at", [1, 3])
 def test_what_each_start_logs_alike_has_one_point_and_what_it_logs_anew_has_another(project, pause_at):
     job = [*SHORT, "run.log_every=2"]
-    alike = SimpleNamespace(on_start=lambda run: run.log({"size": 7, 0: 0.5}))
+    alike = SimpleNamespace(on_start=lambda run: run.log({"size": np.array([7]), 0: 0.5}))
     runner.run([*job, f"run.pause_at={pause_at}"], callbacks=[alike])
     resumed = runner.run(job, callbacks=[alike])
     assert_same_run(resumed, runner.run([*job, "run.root=unbroken"], callbacks=[alike]))

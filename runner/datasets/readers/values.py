@@ -61,11 +61,14 @@ def to_dates(table: Table, column: str) -> pa.ChunkedArray:
 
 
 def decimal_mark(table: Table, column: str) -> str | None:
-    """The decimal mark that a column of text needs. Numbers as Python writes them count only against a comma."""
+    """The decimal mark that a column of text needs.
+
+    Numbers as Python writes them count only against a comma, and only in a CSV file, where all cells are text.
+    """
     if not is_text(table.arrow[column].type):
         return None
     strings = _mask_na(table.arrow[column], NA_VALUES + _user_na(table))
-    points_count = table.conventions.decimal == "," and table.arrow.column_names.index(column) not in table.numeric
+    points_count = table.conventions.decimal == "," and table.format == "CSV"
     if (not points_count and numbers.try_cast(strings, pa.float64()) is not None) or not (sample := _sample(strings)):
         return None
     return _read_numbers(table, strings).detected if _guess_kind(table, sample, fraction=0.9) == "number" else None

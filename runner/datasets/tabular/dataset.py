@@ -17,7 +17,6 @@ from runner.datasets.parts.files import find_leaking_parts, suffix_of, table_fil
 from runner.datasets.parts.reading import read_table
 from runner.datasets.readers.cells import Conventions, Table, is_text
 from runner.datasets.readers.table import table_from_rows
-from runner.datasets.readers.values import decimal_mark
 from runner.datasets.tabular import conventions
 from runner.datasets.tabular.columns import find_column
 from runner.datasets.tabular.encoding import describe_inputs, encode_rows
@@ -144,12 +143,16 @@ def _read_training_file(
     ):
         text_names += from_end
         table = read_table(options.path, options.read, as_text=text_names, fallback=fallback)
-    if (schema is None or fallback is None) and conventions.may_be_overruled(table.conventions.decimal, fallback):
-        marks = {decimal_mark(table, name) for name, kind in targets.items() if kind not in _AS_WRITTEN} - {None}
-        is_news = len(marks) == 1 and table.conventions.decimal not in marks
-        if is_news and all(file.is_file() for file in table_files(options.path)):  # A pipe is read once.
-            fallback = Conventions(marks.pop())
-            table = read_table(options.path, options.read, as_text=text_names, fallback=fallback)
+    if schema is None or fallback is None:
+        names = [name for name, kind in targets.items() if kind not in _AS_WRITTEN]
+        mark = conventions.shown_by_targets(table, names, fallback, inherited)
+        if mark and all(file.is_file() for file in table_files(options.path)):  # A pipe is read once.
+            table = read_table(options.path, options.read, as_text=text_names, fallback=Conventions(mark))
+            if fallback and table.conventions.decimal == mark:
+                table.notes.append(
+                    f"The decimal mark is taken to be {mark!r} as in the target, although the source's data had "
+                    f"{fallback.decimal!r}. If that is wrong for the other columns, set data.read.decimal."
+                )
     return table, targets, declared
 
 
