@@ -62,7 +62,7 @@ def test_an_example_learns_and_resumes_exactly(examples, name, caplog):
 
 @pytest.mark.parametrize("name", VERIFIED)
 def test_an_example_passes_verify(examples, name, cli, monkeypatch):
-    if name in ("encoder", "tagger"):  # lora has new processes with transformers, and its library keeps names in sets.
+    if name != "lora":  # That has new processes, because its library keeps names in sets.
         attempt_in_this_process(monkeypatch, name)
     if name == "pretrain":
         write_shards()
