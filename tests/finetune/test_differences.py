@@ -109,7 +109,7 @@ def test_a_replay_keeps_the_sources_best_weights_if_the_run_did(monkeypatch, wer
     job = ["model._target_=arguments.Net", *SMALL[2:], "+model.verbose=false"]
     job += [*continuing(train(*job)), "model.verbose=true", "train.max_steps=36", "train.eval_every=2"]
     with monkeypatch.context() as patch:
-        patch.setattr(model_changes, "_scores_as_before", lambda _: were_kept)
+        patch.setattr(model_changes, "_scores_as_before", lambda *_: were_kept)
         child = train(*job, "optimizer.lr=9", "run.checkpoint.keep=1")
     if not is_recorded:
         file = directory(child) / "provenance.json"
