@@ -43,8 +43,10 @@ def write(files):
 
 def forget_imports():
     """Leave this process as a new one would be, with none of the project's modules imported."""
+    project = str(Path.cwd())
     for name, module in list(sys.modules.items()):
-        if str(Path.cwd()) in str(getattr(module, "__dict__", {}).get("__spec__")):
+        spec = getattr(module, "__dict__", {}).get("__spec__")
+        if spec and (project in str(spec.origin) or project in str(spec.submodule_search_locations)):
             del sys.modules[name]
 
 

@@ -95,7 +95,8 @@ def _by_name(optimizer: Optimizer, stored_groups: list[dict[str, Any]]) -> list[
 
 
 def _hyperparameters(optimizer: Optimizer) -> set[str]:
-    return _SET_BY_SCHEDULERS.union(*(parameters(cls) or () for cls in type(optimizer).__mro__))
+    classes = type(optimizer).__mro__[:-1]  # `object` has no arguments, and its signature is slow to read.
+    return _SET_BY_SCHEDULERS.union(*(parameters(cls) or () for cls in classes))
 
 
 def _as_number(value: Any) -> Any:

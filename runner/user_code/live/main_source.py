@@ -22,8 +22,7 @@ _MAX_LITERAL = 10_000
 
 class _ParsedSource:
     def __init__(self, text: str) -> None:
-        self.tree = parse(text) or ast.Module([], [])
-        self.code = compile_by_name(text)
+        self._text, self.tree = text, parse(text) or ast.Module([], [])
         self.classes: dict[str, list[ast.ClassDef]] = {}
         self.functions: dict[tuple[str, int], list[ast.AST]] = {}
         """By name and first line, as a code object has them."""
@@ -33,8 +32,13 @@ class _ParsedSource:
             elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
                 self.functions.setdefault((getattr(node, "name", "<lambda>"), first_line(node)), []).append(node)
 
+    @functools.cached_property
+    def code(self) -> dict[str, tuple[CodeType, ...]]:
+        return compile_by_name(self._text)
 
-_parse_source = functools.lru_cache(maxsize=64)(_ParsedSource)  # A run looks at its script several times.
+
+_parse_source = functools.lru_cache(maxsize=4096)(_ParsedSource)
+"""A run looks at its script several times, or at every cell that its notebook has run."""
 
 
 class MainSource:
