@@ -37,30 +37,29 @@ class ConfigFiles(CachingConfigRepository):
         return self.loaded.get(key) or self.loaded.put(key, self._load(config_path))
 
     def _load(self, config_path: str) -> Any:
-        """Have the delegate load the config, from a source that parses each text only once."""
-        delegate: Any = copy.copy(self.delegate)
         source = self._source_of(config_path)
-        if source and source.scheme() in ("file", "pkg"):
-            caching = copy.copy(source)
-            caching.load_config = lambda config_path: _parse(source, config_path)  # type: ignore[method-assign]
-            delegate.sources = [caching]
-        return delegate.load_config(config_path=config_path)
+        if not source or source.scheme() not in ("file", "pkg"):
+            return self.delegate.load_config(config_path=config_path)
+        repository: Any = copy.copy(self.delegate)
+        repository.sources = [source]
+        return _parse(repository, config_path)
 
     def _source_of(self, config_path: str) -> Any:
         return next((source for source in self.get_sources() if source.is_config(config_path)), None)
 
 
-def _parse(source: Any, config_path: str) -> Any:
-    """The file is read every time, so an edit is always seen. Parsing it takes far longer."""
+def _parse(repository: Any, config_path: str) -> Any:
+    """The config in the repository's one source. The file is read each time, so an edit is seen, but parsed once."""
+    (source,) = repository.sources
     folder = Path(source.path) if source.scheme() == "file" else resources.files(source.path)
     file = folder / f"{config_path.removesuffix('.yaml')}.yaml"
     if not file.is_file():
-        return source.load_config(config_path)
+        return repository.load_config(config_path)
     text = file.read_text(encoding="utf-8")
     key = (source.provider, source.full_path(), text)
     if parsed := _PARSED.get(key):
         return parsed
     check_aliases(text, str(file))
-    parsed = source.load_config(config_path)
+    parsed = repository.load_config(config_path)
     is_unchanged = file.read_text(encoding="utf-8") == text  # Otherwise Hydra may have parsed another text.
     return _PARSED.put(key, parsed) if is_unchanged else parsed
