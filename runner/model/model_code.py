@@ -97,6 +97,9 @@ class ModelCode:
             cause = error if isinstance(error, ImportError) else error.__cause__
             recorded = {module_of(label).partition(".")[0] for label in self._recorded.code} if self._recorded else ()
             is_gone = isinstance(cause, ImportError) and str(cause.name).partition(".")[0] in recorded
+            if is_gone and self._stored:
+                advice = "With --stored-code, a package has only what the run stored. Put a new module outside it."
+                raise UsageError(f"{str(error).rstrip()}\n{advice}") from error
             if is_gone or ("__main__ has no" in str(error) and "--stored-code" not in str(error)):
                 raise self.with_advice(str(error)) from error
             raise

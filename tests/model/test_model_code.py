@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import runner
+from runner.imports import locate
 from runner.spec.registry import REGISTERED
 from tests.resuming import train
 from tests.runs import ENV, directory, shell
@@ -206,3 +207,23 @@ def test_a_pattern_that_matches_two_runs_is_named_as_the_mistake(cli, more):
     runs = [train("train.max_steps=1", f"seed={seed}")["dir"] for seed in (0, 1)]
     refused = cli(more[0], *runs, *more[1:])
     assert (refused.status, f"both {runs[0]} and {runs[1]} are runs" in refused.err) == (2, True)
+
+
+def test_a_run_that_has_not_finished_says_so_when_it_is_used(cli):
+    run = train(*QUICK, "run.pause_at=12")["dir"]
+    note = f"{run} has not finished, so these are its best weights so far."
+    assert note in cli("evaluate", run).err
+    assert note in cli("export", run, "--out=early.safetensors").err
+    assert "has not finished" not in cli("evaluate", run, "--step=12").err
+    train(*QUICK)
+    assert "has not finished" not in cli("evaluate", run).err
+
+
+def test_a_module_that_is_new_in_a_stored_package_is_explained(project):
+    (project / "lab").mkdir()
+    (project / "lab/__init__.py").touch()
+    (project / "lab/net.py").write_text(NET)
+    predictor = runner.load(train(*CUSTOM, "model._target_=lab.net.Net")["dir"], stored_code=True)
+    (project / "lab/new.py").write_text("rows = []")
+    with pytest.raises(runner.UsageError, match="a package has only what the run stored"), predictor.code.running():
+        locate("lab.new.rows", "data.test._target_")

@@ -139,7 +139,7 @@ def test_views_that_lag_a_live_runs_checkpoint_are_no_damage(cli, keep):
     for name, content in (earlier | {"result.json": running}).items():
         (run / name).write_bytes(content)
     used = cli("evaluate", run)
-    assert (used.status, used.err) == (0, "")
+    assert (used.status, used.err) == (0, f"{run} has not finished, so these are its best weights so far.\n")
 
 
 def test_a_run_of_release_1_is_checked_against_its_checkpoint(project, caplog):
