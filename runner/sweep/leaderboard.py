@@ -6,6 +6,7 @@ import statistics
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from runner.errors import UsageError, suggest
@@ -170,7 +171,8 @@ class Leaderboard:
     def _commands(self, best: Entry, row: dict[str, Any], all_rows: list[dict[str, Any]]) -> str:
         """A command names a config and no version, so with several versions it says which one the score is of."""
         rerun = persistent_overrides(best.overrides or [])
-        if best.overrides is None or any(_files_differ(best, other) for other in self._all_entries):
+        is_edited = _has_newer_files(best) or any(_files_differ(best, other) for other in self._all_entries)
+        if best.overrides is None or is_edited:
             rerun = _stored_config_arguments(best)
         predict = ["predict", best.location, "FILE", "--out", "predictions.csv"]
         own = {key: row[key] for key in HASH_COLUMNS if row.get(key)}
@@ -202,6 +204,14 @@ def _stored_config_arguments(entry: Entry) -> list[str]:
     resets = ["run.resume=auto"] if options.get("resume") in ("restart", "force") else []
     resets += [f"run.{key}=null" for key in ("pause_at", "max_time") if options.get(key) is not None]
     return ["--config-path", str(entry.path.resolve()), "--config-name", "config", *resets]
+
+
+def _has_newer_files(entry: Entry) -> bool:
+    """Whether a file in ./conf that the run was composed from has been saved since its latest start."""
+    options = [f"{group.partition('@')[0]}/{option}" for group, option in entry.choices.items()]
+    files = [Path("conf", f"{name}.yaml") for name in ("config", *options)]
+    started = RunDirectory(entry.path).provenance
+    return started.exists() and any(file.is_file() and file.stat().st_mtime > started.stat().st_mtime for file in files)
 
 
 def _files_differ(one: Entry, other: Entry) -> bool:

@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import os
 import shlex
+import time
 from pathlib import Path
 
 import pytest
@@ -158,4 +160,14 @@ def test_the_command_with_a_stored_config_neither_restarts_nor_pauses_its_run(cl
         train("experiment=e", *SMALL, *more)
     command = shlex.split(list_runs("outputs").partition("Run the best config:")[2].splitlines()[1])
     assert {"--config-path", "run.max_time=null"} < set(command)
+    assert "already finished" in cli(*command[3:]).err
+
+
+def test_the_best_command_names_the_stored_config_once_its_file_is_edited(cli):
+    write({"conf/experiment/base.yaml": "# @package _global_\noptimizer: {lr: 0.03}\ntrain: {max_steps: 2}"})
+    cli("experiment=base")
+    assert "runner experiment=base" in cli("list").out
+    write({"conf/experiment/base.yaml": "# @package _global_\noptimizer: {lr: 0.001}\ntrain: {max_steps: 2}"})
+    os.utime("conf/experiment/base.yaml", (later := time.time() + 1, later))
+    command = shlex.split(cli("list").out.partition("best config:\n")[2].splitlines()[0])
     assert "already finished" in cli(*command[3:]).err
