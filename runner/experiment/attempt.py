@@ -20,6 +20,8 @@ from runner.hazards.open_watch import OpenWatch
 from runner.loggers.logger import Logger
 from runner.model.description import describe_model
 from runner.rundir.directory import RunDirectory, same_command
+from runner.rundir.forks import announce_if_fork
+from runner.rundir.identity import run_id
 from runner.rundir.provenance import record_attempt
 from runner.rundir.tags import with_stored_labels
 from runner.rundir.version_recorder import VersionRecorder
@@ -79,8 +81,10 @@ def attempt(
         with distributed.run_on_all_ranks():
             if recorder:
                 _record_version(recorder, runner, components, start)
-                if on_new_run and not start.shared and not directory.result.exists():
-                    on_new_run(job)
+                if not directory.result.exists():
+                    announce_if_fork(directory, config.name, run_id(job.raw))
+                    if on_new_run and not start.shared:
+                        on_new_run(job)
                 more = sharing.record(start.shared) | hazards
                 if start.warm_start and not start.shared:  # A replay needs this, and cannot find it out again.
                     more["inherits_best"] = components.best.weights is not None

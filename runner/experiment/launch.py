@@ -20,11 +20,9 @@ from runner.experiment.repair import repair_views
 from runner.hazards.history import warn_of_history
 from runner.loggers.jsonl import warn_if_damaged
 from runner.loggers.python_logging import logging_to
-from runner.overrides import shell_command
 from runner.rundir.change_checks import check_finished, check_resume
 from runner.rundir.directory import FORMAT, RunDirectory, is_final
 from runner.rundir.forks import find_run
-from runner.rundir.identity import run_id
 from runner.rundir.lock import RunLock, RunLocked
 from runner.rundir.tags import labels_of, relabel
 from runner.rundir.trust import trusting_code
@@ -151,10 +149,6 @@ def _find_and_lock(
     with explain_write_errors(directory):
         for folder in (directory.path, directory.weights):
             atomic.remove_leftovers(folder)
-    if lock.fresh and directory.id != (first_id := run_id(job.raw)):
-        first = RunDirectory.find(directory.path.parent, job.config.name, first_id)
-        command = shell_command(["diff", str(first), str(directory)])
-        log.info("This is a fork of %s. To see how they differ:\n  %s", first, command)
     changes = check_resume(directory, version, resume) if directory.has_checkpoint() else []
     return directory, None, VersionRecorder(lock, version, changes)
 

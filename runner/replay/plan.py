@@ -119,9 +119,9 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
 
     job, attempts = _stored_job(plan, code), read_attempts(run)
     start = base["progress"]["step"] if base else _first_step(job, attempts)
-    _check_version(plan, job, start)
     if step < start and job.config.init.step is not None:  # Up to its branch, this run is its source.
         return _plan_of_source(plan, job, code, lazy)
+    _check_version(plan, job, start)
     if step < start:
         cause = f"it began at step {start}, from {job.config.init.source}"
         raise plan.refusal(cause, "Name that run instead.")
@@ -160,6 +160,12 @@ def _plan_of_source(plan: ReplayPlan, job: Job, code: CodeSnapshot | None, lazy:
         raise plan.refusal(f"{cause}, and which cannot be found", "Put that run back, or name it instead.") from error
     parent = RunDirectory(path)
     own, inherited = Fingerprints.read(run), Fingerprints.read(parent)
+    if own is None:
+        _check_version(plan, job, plan.step)
+    # The run's own code and data do not matter for this step, but its source must still be the same run.
+    changes = job.version().changes_since(run, own) if own else []
+    if replaced := [change for change in changes if change.name.endswith("(init.source)")]:
+        raise plan.refusal(f"{replaced[0]} since it was trained", "Put that run back.")
     if own and inherited and (differing := code_differences(inherited, own)):
         log.warning(
             "Step %d of %s was trained by %s, which had other code in %s.",

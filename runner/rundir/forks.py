@@ -9,6 +9,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 
+from runner.overrides import shell_command
 from runner.rundir.directory import RUN_NAME, RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
@@ -39,6 +40,13 @@ def find_run(
             return fork
     is_taken = may_fork and not _is_unused(known := records(first)) and not _has_version(known, version, first=True)
     return fork if is_taken else first
+
+
+def announce_if_fork(directory: RunDirectory, name: object, config_id: str) -> None:
+    if directory.id != config_id:
+        first = RunDirectory.find(directory.path.parent, name, config_id)
+        command = shell_command(["diff", str(first), str(directory)])
+        log.info("This is a fork of %s. To see how they differ:\n  %s", first, command)
 
 
 def _latest_despite_missing(first: RunDirectory, version: Version) -> RunDirectory | None:

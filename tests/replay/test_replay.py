@@ -201,6 +201,37 @@ def test_a_step_before_the_branch_warns_of_the_sources_other_code_and_names_a_so
     assert (gone.status, f"that step belongs to {parent}" in gone.err) == (2, True)
 
 
+def test_a_step_before_the_branch_needs_only_the_sources_code_and_the_same_source(cli):
+    job = ["model=custom", "model._target_=mine.net", "train.max_steps=6", "run.checkpoint.keep_every=2"]
+
+    def edit(activation):
+        Path("mine.py").write_text(NET.format(activation))
+        sys.modules.pop("mine", None)
+
+    edit("Tanh")
+    parent = train(*job)["dir"]
+    edit("Sigmoid")
+    child = train(*job, f"init.source={parent}", "init.step=4", "init.parts=all")["dir"]
+    edit("Tanh")
+    assert_equal(weights_at_step(child, 3), weights_at_step(parent, 3))
+    edit("ReLU")
+    train(*job, "run.resume=restart")
+    with pytest.raises(UsageError, match=r"\(init.source\) has changed since it was trained. Put that run back"):
+        weights_at_step(child, 3)
+
+
+def test_a_fork_that_is_refused_is_not_announced(cli):
+    job = ["model=custom", "model._target_=mine.net", "train.max_steps=6", "run.resume=fork"]
+    Path("mine.py").write_text(NET.format("Tanh"))
+    child = [*job, *branch(train(*job), 3)]
+    train(*child)
+    Path("mine.py").write_text(NET.format("Sigmoid"))
+    del sys.modules["mine"]
+    refused, forked = cli(*child), cli(*job)
+    assert (refused.status, "This is a fork" in refused.err) == (2, False)
+    assert (forked.status, forked.err.count("This is a fork")) == (0, 1)
+
+
 def test_a_step_before_the_branch_is_scored_with_the_model_of_the_source(cli):
     parent = train(*SMALL)
     child = train(*SMALL, *branch(parent, 20), "model.activation=Sigmoid")
