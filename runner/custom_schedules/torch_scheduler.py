@@ -174,10 +174,11 @@ class TorchSchedule:
             raise UsageError(f"{self.where}: {type(scheduler).__name__} fails at {self.unit} {n}: {error}") from error
 
 
-def drop_plateau_state(state: dict[str, Any]) -> None:
-    """Empty a schedule's state if it is that of a ReduceLROnPlateau, which holds a score."""
-    if any("best" in scheduler for scheduler in state.get("torch", {}).get("schedulers", ())):
+def drop_plateau_state(state: dict[str, Any]) -> bool:
+    """Empty a schedule's state if it is that of a ReduceLROnPlateau, which holds a score. Returns whether it was."""
+    if is_plateau := any("best" in scheduler for scheduler in state.get("torch", {}).get("schedulers", ())):
         del state["torch"]
+    return is_plateau
 
 
 def _stand_in(optimizer: Optimizer) -> Optimizer:

@@ -91,9 +91,14 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
         or _changed_later(parent, _CODE, parent.step)
     ):
         leave_out(state, ["best"], f"scores may not compare: {scores}")
-        for schedule in state.get("scheduler", {}).values():
-            schedule.pop("kind", None)  # A plateau's state is such a score. Without its kind, it is not loaded.
-            drop_plateau_state(schedule)
+        for name, schedule in state.get("scheduler", {}).items():
+            # A plateau's state is such a score. Without its kind, it is not loaded.
+            if schedule.pop("kind", None) or drop_plateau_state(schedule):
+                log.info(
+                    "init.source: scheduler.%s starts again from its initial value, because its state may rest on "
+                    "scores that do not compare: %s.",
+                    *(name, scores),
+                )
     elif change := _changed_later(parent, _DATA + _CODE, parent.state["best"]["step"] or parent.step):
         leave_out(state, ["best"], f"{change} after its best step")
     target = str(job.config.optimizer.get("_target_"))
@@ -104,6 +109,16 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
         leave_out(state, ["optimizer"], "the optimizer is of another class")
     if not set(old.get("init", {}).get("freeze", ())) <= set(job.config.init.freeze):
         leave_out(state, ["optimizer", "ema"], "parameters that were frozen may now train")
+
+
+def warn_if_source_is_mixed(parent: ParentState) -> None:
+    """For a run that continues its source's steps, and so shows their scores as its own."""
+    changes = (Fingerprints.read(parent.run) or Fingerprints({}, {})).changes
+    if earlier := [f"{change['what']} at step {change['step']}" for change in changes if change["step"] < parent.step]:
+        log.warning(
+            "init.source: the steps that this run takes from %s belong to no single version of its code and data: %s.",
+            *(parent.run, list_first_few(earlier)),
+        )
 
 
 def _scored_rows(train: Mapping[str, Any]) -> Any:

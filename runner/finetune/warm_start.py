@@ -19,6 +19,7 @@ from runner.finetune.differences import (
     leave_out_stale,
     warn_if_export_had_other_data,
     warn_if_rows_shift,
+    warn_if_source_is_mixed,
     warn_if_splits_mix,
     without_hyperparameters,
 )
@@ -155,6 +156,7 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
         state["optimizer"] = without_hyperparameters(state["optimizer"], job, run)
     if "progress" in state:
         state["progress"] = state["progress"] | {"ended": None}
+        warn_if_source_is_mixed(parent)
     inputs = changed_inputs_by_group(job, run)
     leave_out_stale(state, job, parent, inputs)
     warn_if_splits_mix(job, run)

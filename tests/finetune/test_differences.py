@@ -270,3 +270,27 @@ def test_the_best_weights_are_validated_again_after_a_change_that_their_state_do
     source = train(*job)
     write({"gain.txt": gain})
     assert train(*job, *continuing(source), *change, "train.max_steps=31", "optimizer.lr=9")["best_step"] == best_step
+
+
+FLAT = "from torch import nn\ndef Net(): return nn.Sequential(nn.Flatten(), nn.{}(), nn.Linear(64, 10))"
+
+
+def test_continuing_a_run_that_was_resumed_across_an_edit_warns_only_for_steps_after_that(caplog):
+    job = ["model._target_=flat.Net", *SMALL[2:], "run.checkpoint.keep_every=5"]
+    write({"flat.py": FLAT.format("Tanh")})
+    train(*job, "run.pause_at=10")
+    write({"flat.py": FLAT.format("ReLU")})
+    del sys.modules["flat"]
+    source = train(*job)
+    for step, is_mixed in (10, False), (15, True):
+        train(*job, *continuing(source), f"init.step={step}")
+        assert ("the steps that this run takes from" in caplog.text) == is_mixed
+
+
+def test_a_plateau_that_loses_its_state_gives_the_true_reason(caplog):
+    job = [*SMALL, "scheduler=plateau", "scheduler.lr.patience=0", "scheduler.lr.threshold=0.9"]
+    with caplog.at_level("INFO", "runner"):
+        child = train(*job, *continuing(train(*job)), "+loss.label_smoothing=0.1", "train.max_steps=31")
+    assert history(child)[-1]["schedule/lr"] == 0.002
+    assert "scheduler.lr starts again from its initial value" in caplog.text
+    assert "another curve" not in caplog.text
