@@ -63,8 +63,18 @@ def _is_a_run(path: str) -> bool:
     return all(map(os.path.isfile, (run.config, run.provenance, run.result)))
 
 
+def _note_if_unfinished(path: str) -> None:
+    run = RunDirectory(path)
+    result = run.read_result() if _is_a_run(path) and run.has_checkpoint() else None
+    if result and result.get("reason") == "diverged":
+        log.info("%s diverged at step %s, so these are its best weights from before that.", run, result.get("step"))
+    elif result and result["status"] != "finished":
+        log.info("%s has not finished, so these are its best weights so far.", run)
+
+
 def _model_at_step(flags: argparse.Namespace, device: str = "auto") -> "ModelAtStep | None":
     if (step := flags.step) is None:
+        _note_if_unfinished(flags.run)
         return None
     from runner.mirror.reading import local_path, state_at
     from runner.replay.retraining import model_at_step

@@ -95,8 +95,8 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
             # A plateau's state is such a score. Without its kind, it is not loaded.
             if schedule.pop("kind", None) or drop_plateau_state(schedule):
                 log.info(
-                    "init.source: scheduler.%s starts again from its initial value, because its state may rest on "
-                    "scores that do not compare: %s.",
+                    "init.source: its state of scheduler.%s is left out, so a plateau there starts again from its "
+                    "initial value. Its scores may not compare: %s.",
                     *(name, scores),
                 )
     elif change := _changed_later(parent, _DATA + _CODE, parent.state["best"]["step"] or parent.step):

@@ -60,7 +60,7 @@ class Logger:
         return {}
 
     def sync(self) -> None:
-        """Make all that was logged last: put it on the disk before a checkpoint relies on it, or send it to a tracker.
+        """Put what was logged on the disk before a checkpoint relies on it, or send it to a tracker.
 
         For a run's own loggers, the checkpoint's thread calls this.
         """

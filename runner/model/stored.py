@@ -61,8 +61,6 @@ class StoredModel:
             return cls(path, *read_export(path), Origin.read(path), ScheduledValues.of_export(path))
         if not run.model.is_file() and not run.config.is_file() and not run.has_checkpoint():
             raise UsageError(f"{path} is not a run directory: it has no {DESCRIPTION}. {_how_to_name_a_run(path)}")
-        if not at_step:
-            _note_if_unfinished(run)
         recovery = Recovery(run, FrozenSource(stored_code=stored_code))
         scheduled = ScheduledValues.of_run(run)
         weights, values = (at_step.weights, at_step.scheduled) if at_step else recovery.read_best(scheduled.sets_model)
@@ -95,12 +93,6 @@ class StoredModel:
             self.scheduled.apply(model.module, self.path)
             model.to(device).module.eval()
         return predictor
-
-
-def _note_if_unfinished(run: RunDirectory) -> None:
-    result = run.read_result()
-    if result and result["status"] != "finished" and run.has_checkpoint():
-        log.info("%s has not finished, so these are its best weights so far.", run)
 
 
 def _how_to_name_a_run(path: Path) -> str:

@@ -101,8 +101,8 @@ class ParamScheduler:
         same_curve = has_state(self.curve) and state.get("kind") == self._kind
         if same_curve:
             self.curve.load_state_dict(state["curve"])
+        # A curve's state without a kind needs no note: `init.source` has left it out, and has said why.
         elif "kind" in state or (has_state(self.curve) and "curve" not in state):
-            # A curve's state without a kind was left out by `init.source`, which has given its own reason.
             log.info("%s: the saved state is that of another curve, so this one starts without it.", self.where)
         if state["position"] is None:
             return

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import statistics
 import textwrap
 from collections import Counter
@@ -172,7 +173,7 @@ class Leaderboard:
         """A command names a config and no version, so with several versions it says which one the score is of."""
         rerun = persistent_overrides(best.overrides or [])
         is_edited = _has_newer_files(best) or any(_files_differ(best, other) for other in self._all_entries)
-        if best.overrides is None or is_edited:
+        if best.overrides is None or (is_edited and not passed_keys(best.hparams)):  # `runner.run` takes no flags.
             rerun = _stored_config_arguments(best)
         predict = ["predict", best.location, "FILE", "--out", "predictions.csv"]
         own = {key: row[key] for key in HASH_COLUMNS if row.get(key)}
@@ -207,11 +208,16 @@ def _stored_config_arguments(entry: Entry) -> list[str]:
 
 
 def _has_newer_files(entry: Entry) -> bool:
-    """Whether a file in ./conf that the run was composed from has been saved since its latest start."""
-    options = [f"{group.partition('@')[0]}/{option}" for group, option in entry.choices.items()]
-    files = [Path("conf", f"{name}.yaml") for name in ("config", *options)]
+    """Whether a file in ./conf that the run may have been composed from has been saved since its latest start.
+
+    Those are the files at the top, those of its options, and any that one of these names, as in a defaults list.
+    """
+    options = [Path("conf", group.partition("@")[0], f"{option}.yaml") for group, option in entry.choices.items()]
+    used = [file for file in (*Path("conf").glob("*.yaml"), *options) if file.is_file()]
+    words = {word for file in used for word in re.findall(r"[\w-]+", file.read_text("utf-8", "replace"))}
+    used += [file for file in Path("conf").rglob("*.yaml") if file.stem in words and file.is_file()]
     started = RunDirectory(entry.path).provenance
-    return started.exists() and any(file.is_file() and file.stat().st_mtime > started.stat().st_mtime for file in files)
+    return started.exists() and any(file.stat().st_mtime > started.stat().st_mtime for file in used)
 
 
 def _files_differ(one: Entry, other: Entry) -> bool:

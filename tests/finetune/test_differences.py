@@ -292,5 +292,5 @@ def test_a_plateau_that_loses_its_state_gives_the_true_reason(caplog):
     with caplog.at_level("INFO", "runner"):
         child = train(*job, *continuing(train(*job)), "+loss.label_smoothing=0.1", "train.max_steps=31")
     assert history(child)[-1]["schedule/lr"] == 0.002
-    assert "scheduler.lr starts again from its initial value" in caplog.text
+    assert "scheduler.lr is left out, so a plateau there starts again from its initial value" in caplog.text
     assert "another curve" not in caplog.text

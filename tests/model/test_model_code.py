@@ -14,7 +14,7 @@ import torch
 import runner
 from runner.imports import locate
 from runner.spec.registry import REGISTERED
-from tests.resuming import train
+from tests.resuming import at_step, train
 from tests.runs import ENV, directory, shell
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -217,6 +217,16 @@ def test_a_run_that_has_not_finished_says_so_when_it_is_used(cli):
     assert "has not finished" not in cli("evaluate", run, "--step=12").err
     train(*QUICK)
     assert "has not finished" not in cli("evaluate", run).err
+
+
+def test_a_run_that_diverged_says_so_when_it_is_used(cli):
+    def spoil(run):
+        next(run.model.parameters()).detach().fill_(float("nan"))
+
+    with pytest.raises(runner.RunError, match="diverged"):
+        train(*QUICK, "run.checkpoint.every_steps=10", callbacks=[at_step(12, spoil)])
+    (run,) = Path("outputs").iterdir()
+    assert f"{run} diverged at step" in cli("evaluate", run).err
 
 
 def test_a_module_that_is_new_in_a_stored_package_is_explained(project):

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import runner
 from runner.sweep.leaderboard import list_runs
@@ -163,11 +164,25 @@ def test_the_command_with_a_stored_config_neither_restarts_nor_pauses_its_run(cl
     assert "already finished" in cli(*command[3:]).err
 
 
-def test_the_best_command_names_the_stored_config_once_its_file_is_edited(cli):
-    write({"conf/experiment/base.yaml": "# @package _global_\noptimizer: {lr: 0.03}\ntrain: {max_steps: 2}"})
-    cli("experiment=base")
-    assert "runner experiment=base" in cli("list").out
-    write({"conf/experiment/base.yaml": "# @package _global_\noptimizer: {lr: 0.001}\ntrain: {max_steps: 2}"})
-    os.utime("conf/experiment/base.yaml", (later := time.time() + 1, later))
+def save_again(name, text):
+    write({f"conf/{name}.yaml": text})
+    os.utime(f"conf/{name}.yaml", (later := time.time() + 1, later))
+
+
+@pytest.mark.parametrize("edited", ["experiment/big", "experiment/base", "project_defaults"])
+def test_the_best_command_names_the_stored_config_once_one_of_its_files_is_edited(cli, edited):
+    files = {"experiment/big": "defaults: [base, _self_]", "experiment/base": "name: a", "project_defaults": "seed: 0"}
+    write({f"conf/{name}.yaml": f"# @package _global_\n{text}" for name, text in files.items()})
+    cli("experiment=big", "train.max_steps=2")
+    save_again("experiment/unrelated", "seed: 1")
+    assert "runner experiment=big" in cli("list").out
+    save_again(edited, "# @package _global_\nseed: 1")
     command = shlex.split(cli("list").out.partition("best config:\n")[2].splitlines()[0])
     assert "already finished" in cli(*command[3:]).err
+
+
+def test_the_best_call_with_passed_objects_keeps_its_overrides_after_an_edit():
+    write({"conf/project_defaults.yaml": "seed: 0"})
+    runner.run(["train.max_steps=2"], model=nn.Sequential(nn.Flatten(), nn.Linear(64, 10)))
+    save_again("project_defaults", "seed: 0  # A comment")
+    assert "'train.max_steps=2'], model=...)" in list_runs("outputs")
