@@ -92,7 +92,9 @@ def test_a_replaced_image_of_a_table_is_noticed(cli):
 def test_an_export_of_release_1_is_scored_with_a_warning(cli, project):
     shutil.copytree(FIXTURES / "format-1", project, dirs_exist_ok=True)
     assert verdict(cli("evaluate", "export.safetensors")) == (0, True)
-    assert cli("evaluate", "export.safetensors", "rows.csv").err == cli("evaluate", *project.glob("runs/*")).err == ""
+    assert cli("evaluate", "export.safetensors", "rows.csv").err == ""
+    (paused,) = project.glob("runs/*")
+    assert cli("evaluate", paused).err == f"{paused} has not finished, so these are its best weights so far.\n"
 
 
 def test_a_predictors_weights_can_be_replaced():
