@@ -19,7 +19,7 @@ from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
 from runner.rundir.other_inputs import fingerprint_arguments
-from runner.rundir.version import differences, edited_code, images_now, list_first_few
+from runner.rundir.version import differences, edited_code, images_now, list_first_few, list_with_steps
 from runner.samplers.options import has_token_budget, parse_sampler
 from runner.task import MAIN_PHASE
 
@@ -114,10 +114,10 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
 def warn_if_source_is_mixed(parent: ParentState) -> None:
     """For a run that continues its source's steps, and so shows their scores as its own."""
     changes = (Fingerprints.read(parent.run) or Fingerprints({}, {})).changes
-    if earlier := [f"{change['what']} at step {change['step']}" for change in changes if change["step"] < parent.step]:
+    if earlier := [change for change in changes if change["step"] < parent.step]:
         log.warning(
             "init.source: the steps that this run takes from %s belong to no single version of its code and data: %s.",
-            *(parent.run, list_first_few(earlier)),
+            *(parent.run, list_with_steps(earlier)),
         )
 
 

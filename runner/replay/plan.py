@@ -19,7 +19,7 @@ from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.json_files import read_json
 from runner.rundir.provenance import read_attempts
 from runner.rundir.trust import require_trust
-from runner.rundir.version import code_differences, list_first_few
+from runner.rundir.version import code_differences, list_first_few, list_with_steps
 from runner.state.checkpoints import Checkpoints
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 
@@ -231,9 +231,9 @@ def _check_version(plan: ReplayPlan, job: Job, start: int) -> None:
         if version.code.hashes or version.data:
             raise plan.refusal("its fingerprints.json is missing or damaged, so its code and data cannot be checked")
         return
-    if crossed := [f"{change['what']} at step {change['step']}" for change in stored.changes if change["step"] > start]:
+    if crossed := [change for change in stored.changes if change["step"] > start]:
         cause = (
-            f"it was resumed across a change ({list_first_few(crossed)}), and the replay would start at step {start}"
+            f"it was resumed across a change ({list_with_steps(crossed)}), and the replay would start at step {start}"
         )
         raise plan.refusal(cause)
     # Only a replay from the start reads what the first weights came from.

@@ -9,7 +9,7 @@ from runner.errors import RunError, UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Change, Fingerprints, digest
 from runner.rundir.stored_code import store_code
-from runner.rundir.version import Version, list_first_few
+from runner.rundir.version import Version, list_first_few, list_with_steps
 from runner.rundir.version_recorder import code_fingerprints, sources_of
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ def _warn_if_mixed(directory: RunDirectory, stored: Fingerprints) -> None:
             _RESTART,
         )
     if stored.changes:
-        history = list_first_few([f"{change['what']} at step {change['step']}" for change in stored.changes])
+        history = list_with_steps(stored.changes)
         log.warning(
             "The scores of %s belong to no single version of its code and data: %s. %s.", directory, history, _FORK
         )

@@ -152,6 +152,11 @@ def list_first_few(changes: Sequence[object]) -> str:
     return ", ".join(map(str, changes[:5])) + (f" and {len(changes) - 5} more" if len(changes) > 5 else "")
 
 
+def list_with_steps(changes: Sequence[Mapping[str, Any]]) -> str:
+    """The first few of the changes that a run was resumed across, as `Fingerprints.changes` has them."""
+    return list_first_few([f"{change['what']} at step {change['step']}" for change in changes])
+
+
 def _release_1_hashes(stored: Fingerprints, code: CodeSnapshot) -> tuple[dict[str, str], dict[str, str | None]]:
     """Release 1 hashed bytes, and more files: all of a script, and the installed libraries on PYTHONPATH."""
     reader, then, now = CodeReader(), dict(stored.code), {}

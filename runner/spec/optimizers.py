@@ -206,6 +206,8 @@ def group_matches(group: dict[str, Any], names: Iterable[str]) -> bool:
 
 def refuse_tied_names(spec: OptimizerSpec, module: nn.Module) -> None:
     """A run knows a tied parameter by its first name alone, so a pattern for another one needs an explanation."""
+    if not spec.groups:
+        return
     names = {param: name for name, param in module.named_parameters()}
     aliases = [(name, names[param]) for name, param in module.named_parameters(remove_duplicate=False)]
     for index, group in enumerate(spec.groups):

@@ -144,9 +144,9 @@ class TargetReader:
                 return "multilabel"
         if pa.types.is_list(values.type) and is_number(values.type.value_type):
             return "number"
-        if _starts_with_list(values) and are_printed_vectors(values):
-            self.notes.append(f"If the target {name!r} holds vectors of numbers, set data.target_type=number.")
         if _starts_with_list(values):
+            if are_printed_vectors(values):
+                self.notes.append(f"If the target {name!r} holds vectors of numbers, set data.target_type=number.")
             self.notes.append(multilabel_note(name, "one class for each combination of labels"))
         if not is_numeric or (options.relabel and not self.is_several):
             return "category"
