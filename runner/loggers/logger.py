@@ -1,7 +1,7 @@
 """What a logger is, and the group of them that a run writes to."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,11 @@ class RunInfo:
     """The last one that is committed."""
     scores: dict[str, float | None]
     """The metrics in a finished run's result."""
+
+
+def name_final_scores(scores: Mapping[str, float], curves: Container[str]) -> dict[str, float]:
+    """They are those of the best weights, so a score that has a curve's name must not become its last point."""
+    return {f"best/{name}" if name in curves else name: score for name, score in scores.items()}
 
 
 class Logger:

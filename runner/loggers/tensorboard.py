@@ -1,7 +1,6 @@
 """TensorBoard's event files: one for each attempt, so that a running server shows one clean curve after a resume."""
 
 import logging
-import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -15,9 +14,10 @@ from runner.loggers import tensorboard_events as events
 from runner.loggers.figures import encode_figure
 from runner.loggers.jsonl import read_metrics
 from runner.loggers.log_file import LogFile
-from runner.loggers.logger import Logger
+from runner.loggers.logger import Logger, name_final_scores
 from runner.rundir.directory import RunDirectory, config_yaml
 from runner.rundir.identity import hashed_values
+from runner.rundir.json_files import nulls_as_nan
 from runner.task import EncodedFigure
 
 log = logging.getLogger(__name__)
@@ -67,13 +67,10 @@ class TensorBoardLogger(Logger):
         self._write(events.scalars(step, values))
 
     def log_history(self, lines: Sequence[Mapping[str, Any]]) -> None:
-        """metrics.jsonl has null for a value that was not finite."""
-        super().log_history([{key: math.nan if line[key] is None else line[key] for key in line} for line in lines])
+        super().log_history([nulls_as_nan(line) for line in lines])
 
     def log_final_scores(self, step: int, scores: Mapping[str, float]) -> None:
-        """They are those of the best weights, and so must not be a second last point of a curve."""
-        curves = self._curve_names()
-        self.log_metrics(step, {f"best/{name}" if name in curves else name: scores[name] for name in scores})
+        self.log_metrics(step, name_final_scores(scores, self._curve_names()))
 
     def log_figure(self, step: int, name: str, figure: EncodedFigure) -> None:
         """TensorBoard and W&B keep one kind of value under a name, so a figure gives way to a metric."""

@@ -164,7 +164,7 @@ def _plan_of_source(plan: ReplayPlan, job: Job, code: CodeSnapshot | None, lazy:
         _check_version(plan, job, plan.step)
     # The run's own code and data do not matter for this step, but its source must still be the same run.
     changes = job.version().changes_since(run, own) if own else []
-    if replaced := [change for change in changes if change.name.endswith("(init.source)")]:
+    if replaced := [change for change in changes if change.key == "init.source"]:
         raise plan.refusal(f"{replaced[0]} since it was trained", "Put that run back, or name it instead.")
     if own and inherited and (differing := code_differences(inherited, own)):
         log.warning(

@@ -30,6 +30,8 @@ class Change:
     how: str = "has changed"
     is_missing: bool = False
     """Whether all of a file or folder is gone, so that nothing could be trained with it now."""
+    key: str | None = None
+    """The config key that names an input or a file."""
 
     def __str__(self) -> str:
         return f"{self.name} {self.how}"

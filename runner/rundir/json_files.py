@@ -26,6 +26,11 @@ def json_safe(value: Any) -> Any:
     return json_safe(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
+def nulls_as_nan(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Metrics that have been through `json_safe`, for a curve, which shows any number that is not finite as a gap."""
+    return {name: math.nan if value is None else value for name, value in values.items()}
+
+
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
     with explain_write_errors(path):
         atomic.write_text(path, json.dumps(json_safe(value), indent=2) + "\n")

@@ -62,7 +62,8 @@ class Version:
             if differs and not then.get("rewritten"):
                 steps = then.get("step"), now.get("step")
                 how = "was at step {} and is now at step {}".format(*steps) if len(set(steps)) > 1 else "has changed"
-                changes.append(Change("file" if key in self.read_files else "input", f"{then['path']} ({key})", how))
+                name = f"{then['path']} ({key})"
+                changes.append(Change("file" if key in self.read_files else "input", name, how, key=key))
         return changes
 
 

@@ -1,7 +1,6 @@
 """Reading a run's metrics and figures step by step, as far as they are committed."""
 
 import contextlib
-import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from runner.loggers.jsonl import parse_line
 from runner.loggers.tensorboard_events import figure_in
 from runner.rundir.directory import RunDirectory
+from runner.rundir.json_files import nulls_as_nan
 from runner.task import EncodedFigure
 
 _HEADER, _CHECKSUM = 12, 4
@@ -82,6 +82,4 @@ class History:
 
 
 def numbers(values: dict[str, Any]) -> dict[str, float]:
-    """JSON has null for a number that is not finite."""
-    kept = {name: value for name, value in values.items() if value is None or isinstance(value, int | float)}
-    return {name: math.nan if value is None else value for name, value in kept.items()}
+    return {name: value for name, value in nulls_as_nan(values).items() if isinstance(value, int | float)}

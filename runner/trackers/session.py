@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from runner.errors import RunError, UsageError
-from runner.loggers.logger import RunInfo
+from runner.loggers.logger import RunInfo, name_final_scores
 from runner.loggers.redaction import hide_credentials
 from runner.trackers.destination import Destination
 from runner.trackers.history import History, Step, numbers
@@ -42,9 +42,7 @@ class Session:
                 self._note(run, None)
                 noted_at = time.monotonic()
         if scores := numbers(run.scores):
-            # The best validation's scores would add a false last point to their curves.
-            named = {f"best/{name}" if name in self.history.metric_names else name: scores[name] for name in scores}
-            self.logger.log_final_scores(run.step, named)
+            self.logger.log_final_scores(run.step, name_final_scores(scores, self.history.metric_names))
         self.logger.sync()
         self.logger.log_run(run)
         self._note(run, fingerprint(run))
