@@ -109,14 +109,15 @@ class CudaGraphStep:
 
     def _drop_stale_graphs(self) -> None:
         values: list[Any] = [schedule.value for _, schedule in self.scheduler if not schedule.sets_lr]
-        if self.is_observed:  # A callback may set an optimizer's options. A graph sees a tensor that changes in place.
-            rates = self.eager.learning_rates
-            for optimizer in (phase.optimizer for phase in self.eager.phases):
-                sent = "lr" if rates and optimizer in rates.optimizers else None
-                options = (option for group in optimizer.param_groups for key, option in group.items() if key != sent)
-                values += [id(option) if isinstance(option, Tensor | list) else option for option in options]
+        # A scheduler or a callback may set an optimizer's other options. A graph sees a tensor that changes in place.
+        rates = self.eager.learning_rates
+        for optimizer in (phase.optimizer for phase in self.eager.phases):
+            sent = "lr" if rates and optimizer in rates.optimizers else None
+            options = (option for group in optimizer.param_groups for key, option in group.items() if key != sent)
+            values += [id(option) if isinstance(option, (Tensor, list)) else option for option in options]
+        if self.is_observed:
             values += [param.requires_grad for param in self._params]
-        changed, self._host_values = values != self._host_values, values
+        changed, self._host_values = self._host_values not in (None, values), values
         self._changes_in_a_row = self._changes_in_a_row + 1 if changed else 0
         if changed:
             self._drop_graphs()
@@ -135,6 +136,8 @@ class CudaGraphStep:
             def to_column(value: Tensor | float) -> float:
                 if not isinstance(value, Tensor):
                     return float(value)
+                if value.dtype == torch.float64:
+                    raise RuntimeError("a metric is a float64, and a graph records float32")
                 tensors.append(value.float())
                 return _Column(len(tensors) - 1)
 
@@ -164,6 +167,7 @@ class CudaGraphStep:
         ]
 
     def _drop_graphs(self) -> None:
+        """They must all go together: in torch 2.13, each frees the cuBLAS workspace that the others use."""
         self.graphs.clear()
         self._shape_counts.clear()
         self.capturer.release_pool()

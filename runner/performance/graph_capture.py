@@ -4,6 +4,8 @@ import contextlib
 import functools
 import gc
 import warnings
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -15,6 +17,8 @@ MAX_QUEUED_REPLAYS = 8
 """How far the host may run ahead of the device. A signal or a deadline has to wait for the steps that are queued."""
 
 _broken_graphs: list[Any] = []
+_idle_streams: defaultdict[torch.device, list[Any]] = defaultdict(list)
+"""Those of earlier runs. torch keeps a cuBLAS workspace for each stream, so each trial must not take a new one."""
 
 
 class GraphCapturer:
@@ -22,7 +26,9 @@ class GraphCapturer:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.stream = torch.cuda.Stream(device)
+        idle = _idle_streams[device]
+        self.stream = idle.pop() if idle else torch.cuda.Stream(device)
+        weakref.finalize(self, idle.append, self.stream)
         self._pool_owner: Any = None
         self._marker, self._replays = torch.cuda.Stream(device), 0
 

@@ -62,7 +62,9 @@ def test_it_gives_torchs_rates_and_resumes_to_the_bit(project, name, arguments, 
 def test_a_captured_step_follows_the_rate_and_the_cycled_momentum(project):
     for name, arguments in ("ExponentialLR", {"gamma": 0.8}), ("OneCycleLR", {"max_lr": 0.01}):
         command = [*overrides(name, **arguments), "train.batch_size=32", "train.clip_norm=1", "run.device=cuda"]
-        assert_same_run(runner.run([*command, "run.graph=true"]), runner.run([*command, "run.root=eager"]))
+        assert_same_run(
+            runner.run([*command, "run.graph=true"]), runner.run([*command, "run.root=eager", "run.graph=false"])
+        )
 
 
 def test_by_epoch_it_is_stepped_once_an_epoch(project):

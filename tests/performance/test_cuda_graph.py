@@ -96,7 +96,7 @@ def device(request, project):
 
 def both_ways(*overrides, device="cpu"):
     common = [*SHORT, f"run.device={device}", *overrides]
-    eager = runner.run([*common, "run.root=eager"])
+    eager = runner.run([*common, "run.root=eager", "run.graph=false"])
     graphed = runner.run([*common, "run.root=graphed", "run.graph=true"])
     assert_same_run(graphed, eager)
     return graphed
@@ -146,6 +146,17 @@ def test_a_weight_decay_that_a_callback_sets_is_not_frozen(capturer, project):
     )
     both_ways("callbacks=[{_target_:mine.decay,event:after_epoch}]")
     assert capturer.captures == 3
+
+
+def test_a_momentum_that_cycles_under_a_flat_learning_rate_is_not_frozen(capturer):
+    one_cycle = ["scheduler.lr._target_=torch.optim.lr_scheduler.OneCycleLR", "+scheduler.lr.div_factor=1"]
+    both_ways("scheduler=torch", *one_cycle, "+scheduler.lr.max_lr=0.01", "+scheduler.lr.pct_start=0.5")
+
+
+def test_a_float64_loss_is_not_rounded(capturer, project, caplog):
+    (project / "mine.py").write_text("def task(model, batch): return model(batch).double().square().mean()")
+    both_ways("task=custom", "task._target_=mine.task")
+    assert "a metric is a float64" in caplog.text
 
 
 def test_a_resumed_captured_run_has_the_bits_of_an_unbroken_eager_one(capturer):

@@ -63,7 +63,7 @@ def test_a_rate_that_a_callback_sets_reaches_a_graph_across_a_resume(project, ca
     job += ["callbacks=[{_target_:mine.WarmUp}]"]
     runner.run([*job, "run.graph=true", "run.pause_at=7"])
     graphed = runner.run([*job, "run.graph=true"])
-    assert_same_run(graphed, runner.run([*job, "run.root=eager"]))
+    assert_same_run(graphed, runner.run([*job, "run.root=eager", "run.graph=false"]))
     assert history(graphed)[-1]["lr"] == pytest.approx(0.014)
     assert "eagerly" not in caplog.text
 
