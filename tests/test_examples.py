@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import runner
+from tests.devices import needs_real_gpu
 from tests.runs import COMMAND, ENV, REPO, assert_same_run, history, wait_until
 from tests.verify.in_process import attempt_in_this_process
 
@@ -68,6 +69,26 @@ def test_an_example_passes_verify(examples, name, cli, monkeypatch):
         write_shards()
     done = cli("verify", f"experiment={name}", *VERIFIED[name])
     assert done.status == 0, done.out + done.err
+
+
+@pytest.mark.cuda
+@needs_real_gpu
+@pytest.mark.parametrize("name", [*CASES, *VERIFIED])
+def test_an_example_resumes_exactly_on_a_gpu(examples, name, caplog):
+    if name in ("encoder", "lora", "tagger"):
+        pytest.importorskip("peft")  # This needs transformers too.
+    if name == "pretrain":
+        write_shards()
+    job = [
+        f"experiment={name}",
+        "run.device=cuda",
+        "train.max_steps=8",
+        "train.eval_every=3",
+        "train.limit_val_batches=2",
+    ]
+    runner.run([*job, "run.pause_at=4"])
+    assert_same_run(runner.run(job), runner.run([*job, "run.root=unbroken"]))
+    assert "Resuming" in caplog.text
 
 
 def test_the_encoder_learns_and_a_pipeline_gives_its_predictions(examples, cli):
