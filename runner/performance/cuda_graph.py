@@ -89,7 +89,8 @@ class CudaGraphStep:
         if self.failed:
             return self.eager(batch)
         self._drop_stale_graphs()
-        shape = tuple((column.shape, column.dtype) for column in inputs)
+        keys = (key for staged, _ in batch.micro_batches for key in staged)  # Their order may differ by batch.
+        shape = tuple((key, column.shape, column.dtype) for key, column in zip(keys, inputs, strict=True))
         if shape not in self.graphs:
             self._shape_counts[shape] += 1
             if len(self.graphs) == MAX_GRAPHS:

@@ -159,6 +159,20 @@ def test_a_float64_loss_is_not_rounded(capturer, project, caplog):
     assert "a metric is a float64" in caplog.text
 
 
+RECORDS = """
+import torch
+def rows():
+    pairs = [[("x", x), ("y", 2 * x + 1)] for x in torch.linspace(-1, 1, 200)[:, None]]
+    return [dict(pair[:: 1 if row % 2 else -1]) for row, pair in enumerate(pairs)]
+"""
+
+
+def test_columns_of_one_shape_keep_their_names_in_whatever_order_they_come(capturer, project):
+    (project / "mine.py").write_text(RECORDS)
+    both_ways("data=custom", "data.train._target_=mine.rows", "data.target=y", "train.batch_size=10", "run.workers=0")
+    assert capturer.captures == 2
+
+
 def test_a_resumed_captured_run_has_the_bits_of_an_unbroken_eager_one(capturer):
     runner.run([*SHORT, "run.device=cpu", BY_EPOCH, "run.root=graphed", "run.graph=true", "run.pause_at=19"])
     both_ways(BY_EPOCH)
