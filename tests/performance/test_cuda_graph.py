@@ -1,5 +1,6 @@
 """The decisions around CUDA graphs, with a capturer that freezes what a graph would; and the real thing, on a GPU."""
 
+import gc
 import json
 from types import SimpleNamespace
 
@@ -295,6 +296,27 @@ def test_after_a_failed_capture_on_cuda_dropout_goes_on_as_in_an_eager_run(proje
     )
     both_ways("task=custom", "task._target_=mine.task", device="cuda")
     assert caplog.text.count("cannot be captured") == 1
+
+
+@pytest.mark.cuda
+def test_a_capturer_takes_the_stream_of_one_that_is_gone_and_never_that_of_one_in_use():
+    device = torch.device("cuda", 0)
+    first, second = graph_capture.GraphCapturer(device), graph_capture.GraphCapturer(device)
+    stream = first.stream
+    assert second.stream is not stream
+    del first
+    assert graph_capture.GraphCapturer(device).stream is stream
+
+
+@pytest.mark.cuda
+@needs_real_gpu
+def test_runs_in_one_process_leave_no_more_memory_behind_than_the_first(project):
+    left = []
+    for seed in range(4):
+        runner.run([*SHORT, "run.device=cuda", "run.graph=true", f"seed={seed}"])
+        gc.collect()
+        left.append(torch.cuda.memory_allocated())
+    assert left[-1] <= left[0]
 
 
 @pytest.mark.cuda
