@@ -65,8 +65,8 @@ class TorchSchedule:
 
     @property
     def sets_lr(self) -> bool:
-        """Whether it sets nothing but learning rates. The cyclic schedulers also set the momentum."""
-        return not any("max_momentum" in group for group in self.optimizers[0].param_groups)
+        """Its value is a learning rate. A graph itself watches the optimizer's other options, such as the momentum."""
+        return True
 
     def apply(self, step: int, epoch: int) -> float:
         n = step if self.unit == "step" else epoch

@@ -118,7 +118,7 @@ class CudaGraphStep:
             values += [id(option) if isinstance(option, (Tensor, list)) else option for option in options]
         if self.is_observed:
             values += [param.requires_grad for param in self._params]
-        changed, self._host_values = self._host_values not in (None, values), values
+        changed, self._host_values = values != self._host_values, values
         self._changes_in_a_row = self._changes_in_a_row + 1 if changed else 0
         if changed:
             self._drop_graphs()
