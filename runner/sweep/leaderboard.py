@@ -1,34 +1,28 @@
 """Runs ranked best first, as text, JSON or CSV."""
 
 import json
-import math
-import re
 import statistics
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from runner.errors import UsageError, suggest
 from runner.metric_mode import metric_mode
-from runner.objects.nodes import passed_keys, rerun_command
-from runner.overrides import format_value, persistent_overrides, shell_command
-from runner.rundir.directory import RunDirectory
+from runner.overrides import format_value
 from runner.rundir.identity import ABSENT, canonical
 from runner.rundir.json_files import AnyPath, json_safe
-from runner.rundir.version import list_first_few
+from runner.sweep.best_commands import commands_for
+from runner.sweep.comparability import why_not_comparable
 from runner.sweep.entries import Entry, read_runs
 from runner.sweep.fitting import fitted_lines, terminal_width
 from runner.sweep.hparam_columns import hparam_columns
 from runner.sweep.selection import Selection
-from runner.sweep.version_columns import HASH_COLUMNS, UNKNOWN, version_columns
+from runner.sweep.version_columns import version_columns
 from runner.text_tables import aligned_lines, csv_cell
 
 SEED_KEYS = ("seed", "data.split.seed")
 FOLD_KEY = "data.split.fold"
-_DEFAULT_LOSSES = ("None", "CrossEntropyLoss", "MSELoss")
-_DEFAULT_LOSS_ARGUMENTS = {"loss.label_smoothing": 0, "loss.reduction": "mean", "loss.ignore_index": -100}
 
 Group: TypeAlias = tuple[dict[str, Any], list[Entry]]
 """The columns that some runs have in common, and those runs."""
@@ -100,7 +94,7 @@ class Leaderboard:
             labels = [" ".join(cell.split()) for cell in self._label_cells(entry)]  # Notes may have several lines.
             rows.append([str(rank), *scores, *map(short_text, [*row.values(), *labels]), *last_cells])
         parts = [_titled(f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:", rows, metrics)]
-        if cause := self._why_not_comparable():
+        if cause := why_not_comparable(self.entries, self.metric):
             parts.append(f"These scores may not compare, because {cause}.")
         # A mean over only the best runs would be too good.
         all_hparams = hparams if len(self.entries) == len(self._all_entries) else _columns(self._all_entries)
@@ -108,20 +102,9 @@ class Leaderboard:
         if any(len(runs) > 1 for _, runs in groups):
             parts.append(_table_of_means(groups, metrics))
         if groups:
-            parts.append(self._commands(groups[0][1][0], groups[0][0], all_hparams))
+            row, (best, *_) = groups[0]
+            parts.append(commands_for(best, row, self._all_entries, all_hparams))
         return "\n\n".join(parts)
-
-    def _why_not_comparable(self) -> str | None:
-        scored = [entry for entry in self.entries if entry.hparams and entry.score(self.metric) is not None]
-        if self.metric.endswith("/loss") and len(set(map(_loss_options, scored))) > 1:
-            return "the runs have different losses. Rank them by another metric, with train.monitor or --sort"
-        if self.metric.startswith("val/") and len(set(map(_validation_limit, scored))) > 1:
-            return "train.limit_val_batches gives the runs different validation rows"
-        if names := sorted(
-            {name for entry in scored if entry.version.is_comparable for name in entry.version.rewritten}
-        ):
-            return f"{list_first_few(names)} changed during a run. That does no harm if the task only writes there"
-        return None
 
     def _label_cells(self, entry: Entry) -> list[str]:
         texts = {"tags": ",".join(entry.labels.get("tags", ())), "notes": entry.labels.get("notes", "")}
@@ -169,83 +152,11 @@ class Leaderboard:
 
         return [groups[key] for key in sorted(groups, key=rank)]
 
-    def _commands(self, best: Entry, row: dict[str, Any], all_rows: list[dict[str, Any]]) -> str:
-        """A command names a config and no version, so with several versions it says which one the score is of."""
-        rerun = persistent_overrides(best.overrides or [])
-        is_edited = _has_newer_files(best) or any(_files_differ(best, other) for other in self._all_entries)
-        if best.overrides is None or (is_edited and not passed_keys(best.hparams)):  # `runner.run` takes no flags.
-            rerun = _stored_config_arguments(best)
-        predict = ["predict", best.location, "FILE", "--out", "predictions.csv"]
-        own = {key: row[key] for key in HASH_COLUMNS if row.get(key)}
-        alike = [other for other in all_rows if all(other[key] == row[key] for key in row.keys() - {"key_order"})]
-        rivals = dict.fromkeys(own, all_rows) | {"key_order": alike}  # Other configs may well have another order.
-        differing = [key for key in own if any(other[key] not in ("", own[key]) for other in rivals[key])]
-        note, copy = "", RunDirectory(best.path).code
-        if differing or not best.version.is_comparable:
-            # Under `auto`, it could be refused, or print another version's result.
-            rerun = [*(argument for argument in rerun if argument != "run.resume=auto"), "run.resume=fork"]
-            known = " and ".join(f"{key} {value}" for key, value in own.items() if value != UNKNOWN)
-            whose = known if best.version.is_comparable else "no single known version of the code and data"
-            note = f"\nThat uses the code and data as they are now. The best score belongs to {whose}."
-            if "code_version" in own and copy.is_dir():
-                predict.append("--stored-code")
-        use = f"runner.load({best.location!r})" if "model" in passed_keys(best.hparams) else shell_command(predict)
-        return f"Run the best config:\n  {rerun_command(rerun, best.hparams)}{note}\nPredict with it:\n  {use}"
-
 
 def _columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:
     """For each run, its hyperparameters and versions."""
     versions = version_columns([entry.version for entry in entries])
     return [row | version for row, version in zip(hparam_columns(entries), versions, strict=True)]
-
-
-def _stored_config_arguments(entry: Entry) -> list[str]:
-    """A run's config.yaml also has the options of its last attempt, which could restart or pause it again."""
-    options = (RunDirectory(entry.path).read_config_fast() or {}).get("run") or {}
-    resets = ["run.resume=auto"] if options.get("resume") in ("restart", "force") else []
-    resets += [f"run.{key}=null" for key in ("pause_at", "max_time") if options.get(key) is not None]
-    return ["--config-path", str(entry.path.resolve()), "--config-name", "config", *resets]
-
-
-def _has_newer_files(entry: Entry) -> bool:
-    """Whether a file in ./conf that the run may have been composed from has been saved since its latest start.
-
-    Those are the files at the top, those of its options, and any that one of these names, as in a defaults list.
-    """
-    options = [Path("conf", group.partition("@")[0], f"{option}.yaml") for group, option in entry.choices.items()]
-    used = [file for file in (*Path("conf").glob("*.yaml"), *options) if file.is_file()]
-    words = {word for file in used for word in re.findall(r"[\w-]+", file.read_text("utf-8", "replace"))}
-    used += [file for file in Path("conf").rglob("*.yaml") if file.stem in words and file.is_file()]
-    started = RunDirectory(entry.path).provenance
-    return started.exists() and any(file.stat().st_mtime > started.stat().st_mtime for file in used)
-
-
-def _files_differ(one: Entry, other: Entry) -> bool:
-    """Whether a config file was edited between two runs: the same overrides gave them different values."""
-    if one.overrides is None or other.overrides is None or not other.hparams:
-        return False
-    is_same_command = sorted(persistent_overrides(one.overrides)) == sorted(persistent_overrides(other.overrides))
-    return is_same_command and canonical(one.hparams) != canonical(other.hparams)
-
-
-def _loss_options(entry: Entry) -> str:
-    """Naming one of the default losses, or a default of their arguments, changes nothing."""
-    return canonical(
-        {
-            key: value
-            for key, value in entry.hparams.items()
-            if key.split(".")[0] == "loss"
-            and str(value).removeprefix("torch.nn.") not in _DEFAULT_LOSSES
-            and value != _DEFAULT_LOSS_ARGUMENTS.get(key)
-        }
-    )
-
-
-def _validation_limit(entry: Entry) -> int | None:
-    """The rows that `train.limit_val_batches` leaves, or None if it leaves all."""
-    limit = (entry.hparams.get("train.limit_val_batches") or 0) * entry.hparams.get("train.batch_size", 1)
-    rows = entry.result["rows"].get("val") if isinstance(entry.result.get("rows"), dict) else None
-    return limit if 0 < limit < (rows or math.inf) else None
 
 
 def _table_of_means(groups: list[Group], metrics: list[str]) -> str:

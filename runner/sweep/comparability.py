@@ -1,0 +1,42 @@
+"""Why the scores of a leaderboard's runs may not measure the same thing."""
+
+import math
+from collections.abc import Sequence
+
+from runner.rundir.identity import canonical
+from runner.rundir.version import list_first_few
+from runner.sweep.entries import Entry
+
+_DEFAULT_LOSSES = ("None", "CrossEntropyLoss", "MSELoss")
+_DEFAULT_LOSS_ARGUMENTS = {"loss.label_smoothing": 0, "loss.reduction": "mean", "loss.ignore_index": -100}
+
+
+def why_not_comparable(entries: Sequence[Entry], metric: str) -> str | None:
+    scored = [entry for entry in entries if entry.hparams and entry.score(metric) is not None]
+    if metric.endswith("/loss") and len(set(map(_loss_options, scored))) > 1:
+        return "the runs have different losses. Rank them by another metric, with train.monitor or --sort"
+    if metric.startswith("val/") and len(set(map(_validation_limit, scored))) > 1:
+        return "train.limit_val_batches gives the runs different validation rows"
+    if names := sorted({name for entry in scored if entry.version.is_comparable for name in entry.version.rewritten}):
+        return f"{list_first_few(names)} changed during a run. That does no harm if the task only writes there"
+    return None
+
+
+def _loss_options(entry: Entry) -> str:
+    """Naming one of the default losses, or a default of their arguments, changes nothing."""
+    return canonical(
+        {
+            key: value
+            for key, value in entry.hparams.items()
+            if key.split(".")[0] == "loss"
+            and str(value).removeprefix("torch.nn.") not in _DEFAULT_LOSSES
+            and value != _DEFAULT_LOSS_ARGUMENTS.get(key)
+        }
+    )
+
+
+def _validation_limit(entry: Entry) -> int | None:
+    """The rows that `train.limit_val_batches` leaves, or None if it leaves all."""
+    limit = (entry.hparams.get("train.limit_val_batches") or 0) * entry.hparams.get("train.batch_size", 1)
+    rows = entry.result["rows"].get("val") if isinstance(entry.result.get("rows"), dict) else None
+    return limit if 0 < limit < (rows or math.inf) else None
