@@ -21,6 +21,7 @@ from runner.rundir.identity import canonical, config_diff
 from runner.rundir.other_inputs import fingerprint_arguments
 from runner.rundir.version import differences, edited_code, images_now, list_first_few, list_with_steps
 from runner.samplers.options import has_token_budget, parse_sampler
+from runner.schedule.scheduler import drop_curve_state
 from runner.task import MAIN_PHASE
 
 log = logging.getLogger(__name__)
@@ -92,8 +93,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
     ):
         leave_out(state, ["best"], f"scores may not compare: {scores}")
         for name, schedule in state.get("scheduler", {}).items():
-            # A plateau's state is such a score. Without its kind, it is not loaded.
-            if schedule.pop("kind", None) or drop_plateau_state(schedule):
+            if drop_curve_state(schedule) or drop_plateau_state(schedule):  # A plateau's state holds such a score.
                 log.info(
                     "init.source: its state of scheduler.%s is left out, so a plateau there starts again from its "
                     "initial value. Its scores may not compare: %s.",

@@ -17,6 +17,9 @@ Unit = Literal["step", "epoch"]
 StepEvent = Literal["before_step", "after_step", "after_validation", "after_epoch"]
 Setter = Callable[[Any], object]
 
+_DROPPED = "dropped"
+"""Marks a state from which `drop_curve_state` has taken the curve's part. It is never stored."""
+
 
 class ParamScheduler:
     """Calls `setter` with the value of `curve` at n, the number of finished steps or epochs.
@@ -101,8 +104,7 @@ class ParamScheduler:
         same_curve = has_state(self.curve) and state.get("kind") == self._kind
         if same_curve:
             self.curve.load_state_dict(state["curve"])
-        # A curve's state without a kind needs no note: `init.source` has left it out, and has said why.
-        elif "kind" in state or (has_state(self.curve) and "curve" not in state):
+        elif (has_state(self.curve) or "curve" in state) and not state.get(_DROPPED):
             log.info("%s: the saved state is that of another curve, so this one starts without it.", self.where)
         if state["position"] is None:
             return
@@ -126,6 +128,14 @@ class ParamScheduler:
                 f"{self.where}: the curve gives {value!r} at {self.unit} {n}. It must give a finite number."
             )
         return value
+
+
+def drop_curve_state(state: dict[str, Any]) -> bool:
+    """Leave a `ParamScheduler`'s state only its position. Returns whether there was more, which the caller reports."""
+    if has_curve := "curve" in state:
+        del state["kind"], state["curve"]
+        state[_DROPPED] = True
+    return has_curve
 
 
 class Schedule(Protocol):
