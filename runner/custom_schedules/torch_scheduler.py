@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import json
+import logging
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from runner.errors import UsageError, suggest
 from runner.imports import instantiate
 from runner.schedule.binding import has_state
 from runner.schedule.scheduler import StepEvent, Unit
+
+log = logging.getLogger(__name__)
 
 _LENGTH_ARGUMENTS = ("T_max", "total_steps", "num_training_steps")
 _SCHEDULED_KEYS = ("lr", "momentum", "betas")
@@ -47,7 +50,13 @@ class TorchSchedule:
         self.watches_metric = isinstance(self.schedulers[0], ReduceLROnPlateau)
         depends_on = monitor if self.watches_metric else [unit, length]
         self._arguments = json.dumps([node, depends_on, initial], sort_keys=True, default=str)
-        if isinstance(first := self.schedulers[0], OneCycleLR) and first.total_steps < length - 1:
+        first = self.schedulers[0]
+        if self.watches_metric and first.mode != self._mode and "mode" not in node:  # Only torch's own class gets it.
+            log.warning(
+                "%s: its mode is %s, but that of %s is %s, so it decays while the metric improves. Give it mode=%s.",
+                *(where, first.mode, self._metric, self._mode, self._mode),
+            )
+        if isinstance(first, OneCycleLR) and first.total_steps < length - 1:
             raise UsageError(
                 f"{where}: OneCycleLR ends after {first.total_steps} {unit}s, but the run has {length}. "
                 "Leave out total_steps, epochs and steps_per_epoch to have it span the run."

@@ -79,6 +79,20 @@ def test_reduce_on_plateau_is_stepped_with_the_monitored_metric(project):
     assert rates(result)[::2] == [0.002, 0.002, 0.001, 0.0005, 0.00025, 0.000125]
 
 
+@pytest.mark.parametrize(
+    ("more", "warns"),
+    [
+        (["train.monitor=val/accuracy"], True),
+        (["train.monitor=val/accuracy", "scheduler.lr.mode=max"], False),
+        ([], False),
+    ],
+)
+def test_a_subclass_of_reduce_on_plateau_that_watches_the_wrong_way_gets_a_warning(project, caplog, more, warns):
+    Path("plateau.py").write_text("import torch\nclass Mine(torch.optim.lr_scheduler.ReduceLROnPlateau): pass\n")
+    runner.run([*SMALL, "scheduler.lr._target_=plateau.Mine", *more])
+    assert ("its mode is min, but that of val/accuracy is max" in caplog.text) == warns
+
+
 def test_a_function_that_makes_a_scheduler_gets_the_optimizer_and_the_length(project):
     Path("decay.py").write_text(
         "from torch.optim.lr_scheduler import LambdaLR\n"
