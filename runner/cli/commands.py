@@ -53,24 +53,16 @@ def _open_model(flags: argparse.Namespace) -> tuple["StoredModel", "Predictor"]:
         device = choose_device(flags.device)
     except UsageError as error:  # Its message names the config's key.
         raise UsageError(str(error).replace("run.device", "--device")) from error
-    _note_if_unfinished(flags)
     with trusting_code(flags.trust_code):
         stored = StoredModel.read(flags.run, _model_at_step(flags, flags.device), stored_code=flags.stored_code)
+        if flags.step is None:
+            stored.note_if_unfinished(flags.run)
         return stored, stored.build(device, trust_code=flags.trust_code, stored_code=flags.stored_code)
 
 
 def _is_a_run(path: str) -> bool:
     run = RunDirectory(path)
     return all(map(os.path.isfile, (run.config, run.provenance, run.result)))
-
-
-def _note_if_unfinished(flags: argparse.Namespace) -> None:
-    run = RunDirectory(flags.run)
-    result = run.read_result() if flags.step is None and _is_a_run(flags.run) and run.has_checkpoint() else None
-    if result and result.get("reason") == "diverged":
-        log.info("%s diverged at step %s, so these are its best weights from before that.", run, result.get("step"))
-    elif result and result["status"] != "finished":
-        log.info("%s has not finished, so these are its best weights so far.", run)
 
 
 def _model_at_step(flags: argparse.Namespace, device: str = "auto") -> "ModelAtStep | None":
@@ -156,7 +148,6 @@ def _export(arguments: list[str]) -> None:
     refuse_url(flags.out, "--out", UPLOAD_IT)
     from runner.model.stored import export
 
-    _note_if_unfinished(flags)
     with trusting_code(flags.trust_code):
         options = {"format": flags.format, "trust_code": flags.trust_code, "stored_code": flags.stored_code}
         export(flags.run, flags.out, at_step=_model_at_step(flags), **options)

@@ -29,6 +29,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.trust import require_trust, trusting_code
 from runner.seeds import derive_seed
 from runner.state.rng import fork_rng, seed_all
+from runner.urls import is_url
 
 __all__ = ["StoredModel", "describe_model", "export", "is_export", "load", "named_code", "read_export"]
 
@@ -68,6 +69,15 @@ class StoredModel:
         if origin and at_step:
             origin = replace(origin, test_loss=None)
         return cls(path, description, weights, origin, scheduled.with_values(values, run))
+
+    def note_if_unfinished(self, source: str | Path) -> None:
+        """For the best weights of a run. `source` is the path or the URL that they were read from."""
+        result = RunDirectory(self.path).read_result() if self.path.is_dir() else None
+        run = source if is_url(source) else self.path
+        if result and result.get("reason") == "diverged":
+            log.info("%s diverged at step %s, so these are its best weights from before that.", run, result.get("step"))
+        elif result and result["status"] != "finished":
+            log.info("%s has not finished, so these are its best weights so far.", run)
 
     def build(self, device: torch.device, *, trust_code: bool = False, stored_code: bool = False) -> Predictor:
         description, names = self.description, named_code(self.description)
@@ -130,6 +140,8 @@ def export(
     if format != "huggingface" and str(out).endswith("/"):
         raise UsageError(f"--out: {out} names a folder. Name a file, or add --format huggingface.")
     stored = StoredModel.read(source, at_step, stored_code=stored_code)
+    if at_step is None:
+        stored.note_if_unfinished(source)
     source, out = stored.path, Path(out)
     if format == "huggingface":
         from runner.model.huggingface.export import check_folder, write_huggingface

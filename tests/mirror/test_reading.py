@@ -38,6 +38,13 @@ def forget_import():
     Path("imported").unlink(missing_ok=True)
 
 
+def test_a_run_that_has_not_finished_says_so_by_its_url_too(s3, cli):
+    train("a", s3.url, "run.pause_at=3")
+    url = only_run(s3.url).url
+    for command in ["evaluate", url], ["export", url, "--out", "model.safetensors"]:
+        assert f"{url} has not finished, so these are its best weights so far." in cli(*command).err
+
+
 def test_evaluate_predict_export_and_diff_take_a_url(s3, cli):
     Path("rows.csv").write_text("x,y\n" + "".join(f"{n},{'ab'[n % 2]}\n" for n in range(40)))
     local = train("a", s3.url, "data=table", "data.path=rows.csv", "data.target=y")["dir"]
