@@ -6,21 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.errors import UsageError
-from runner.imports import check_dotted_name, parameters
+from runner.imports import check_dotted_name
 from runner.spec import operations
-from runner.spec.registry import BUILTIN, REGISTERED, constructor
+from runner.spec.registry import BUILTIN, REGISTERED, layer_defaults
 from runner.typed import check
 
 OPERATIONS = ("Astype", "Flatten", "Reshape", "Index", "Select", "SelectRange", "Sum", "Squeeze", "Unsqueeze")
+_FATE_DEFAULTS = {"start_dim": 0, "batch_first": False}
 
 
-def defaults(layer: str, *, fate: bool = False) -> dict[str, Any]:
-    """The defaults that differ between the two formats. Ours keep the batch on axis 0."""
-    if layer == "Flatten":
-        return {"start_dim": 0 if fate else 1}
-    if layer in BUILTIN and "batch_first" in (parameters(constructor(layer)) or ()):
-        return {"batch_first": not fate}
-    return {}
+def _fate_defaults(layer: str) -> dict[str, Any]:
+    """FATE's values for the arguments that `layer_defaults` names."""
+    return {key: _FATE_DEFAULTS[key] for key in layer_defaults(layer)}
 
 
 def is_layer_name(name: str) -> bool:
@@ -44,7 +41,7 @@ def read_layer(raw: Any, where: str) -> dict[str, Any]:
         raise UsageError(f"{where}: needs layer or op, with a name such as Linear.")
     if layer.get("layer") == "Flatten":  # In FATE, only `op: Flatten` starts at axis 0.
         return layer
-    given = defaults(str(layer.get("layer", layer.get("op"))), fate=True)
+    given = _fate_defaults(str(layer.get("layer", layer.get("op"))))
     return layer | {key: value for key, value in given.items() if key not in layer}
 
 

@@ -15,7 +15,7 @@ from runner.spec.arguments import convert_arguments
 from runner.spec.base import Spec, plain_copy
 from runner.spec.initializers import Initialize, read_initializer
 from runner.spec.optimizers import OptimizerSpec
-from runner.spec.registry import BUILTIN, constructor, find_layer
+from runner.spec.registry import BUILTIN, constructor, find_layer, layer_defaults
 from runner.spec.shapes import INFERRED
 from runner.typed import Rule, check
 
@@ -121,7 +121,7 @@ class LayerSpec(_Item):
     @property
     def settings(self) -> dict[str, Any]:
         """The arguments, plus the defaults in which we differ from torch or FATE, such as batch_first=True."""
-        return fate_format.defaults(self.layer) | self.arguments
+        return layer_defaults(self.layer) | self.arguments
 
     def parts(self) -> list[LayerSpec | NetworkSpec]:
         """The arguments that are themselves layers."""

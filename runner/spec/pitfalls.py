@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from runner.config_nodes import walk_mappings
-from runner.spec import fate_format
+from runner.spec.registry import layer_defaults
 
 _CHANNEL_DROPOUT_AXES: dict[type, int] = {nn.Dropout1d: 3, nn.Dropout3d: 5}
 """With fewer axes than these, torch takes the input for a single example, and its rows for channels."""
@@ -32,7 +32,7 @@ def argument_pitfalls(arguments: Mapping[str, Any], where: str) -> Iterator[str]
     for at, node in walk_mappings(arguments, where):
         target = str(node.get("_target_"))
         is_built_here = target.startswith("torch.nn.") and not node.get("_partial_")
-        if is_built_here and "batch_first" in fate_format.defaults(target.rpartition(".")[2]).keys() - node.keys():
+        if is_built_here and "batch_first" in layer_defaults(target.rpartition(".")[2]).keys() - node.keys():
             yield (
                 f"{at} has torch's default of batch_first=False, so it takes the rows of a batch for a sequence. "
                 "Add batch_first: true, or false if that is what you mean."

@@ -64,3 +64,10 @@ def constructor(name: str) -> Factory:
     stub: Any = functools.partial(cls)
     stub.__name__, stub.__signature__ = name, inspect.Signature(declared)
     return stub
+
+
+def layer_defaults(name: str) -> dict[str, Any]:
+    """The defaults that keep the batch on axis 0, where torch's or FATE's do not."""
+    if name == "Flatten":
+        return {"start_dim": 1}
+    return {"batch_first": True} if name in BUILTIN and "batch_first" in (parameters(constructor(name)) or ()) else {}
