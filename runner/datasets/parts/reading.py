@@ -22,8 +22,10 @@ from runner.datasets.readers.text_file import NoRows
 from runner.errors import UsageError
 
 
-def read_table(path: Any, options: ReadOptions, layouts: Layouts = (), where: str = "data.path", **keys: Any) -> Table:
-    """As the readers' `read_table`, where `path` may also be a folder or a glob."""
+def read_file_or_parts(
+    path: Any, options: ReadOptions, layouts: Layouts = (), where: str = "data.path", **keys: Any
+) -> Table:
+    """As `read_table`, where `path` may also be a folder or a glob."""
     if (parts := find_parts(path)) is None:
         return one_file.read_table(path, options, layouts=layouts, where=where, **keys)
     label = f"{where}: {path}"

@@ -14,7 +14,7 @@ from runner.data.schema import LEFT_OUT, SPLITS, TARGET, Column, FittedData, Sch
 from runner.datasets.images.image_io import LazyImages
 from runner.datasets.options import TableOptions, config_key, target_keys
 from runner.datasets.parts.files import find_leaking_parts, suffix_of, table_files
-from runner.datasets.parts.reading import read_table
+from runner.datasets.parts.reading import read_file_or_parts
 from runner.datasets.readers.cells import Conventions, Table, is_text
 from runner.datasets.readers.table import table_from_rows
 from runner.datasets.tabular import conventions
@@ -109,7 +109,7 @@ def _read_training_file(
     unparsed = [*given.values(), *options.ignore]
     unparsed += [field.column for field in options.fields if field.type in _AS_WRITTEN]
     text_names = [*as_text, *(f"column_{column}" if isinstance(column, int) else column for column in unparsed)]
-    table = read_table(options.path, options.read, as_text=text_names, fallback=fallback)
+    table = read_file_or_parts(options.path, options.read, as_text=text_names, fallback=fallback)
     targets: dict[str, str | None] = {}
     declared: dict[str, str] = {}
     for key, column in given.items():
@@ -142,12 +142,12 @@ def _read_training_file(
         for name in from_end
     ):
         text_names += from_end
-        table = read_table(options.path, options.read, as_text=text_names, fallback=fallback)
+        table = read_file_or_parts(options.path, options.read, as_text=text_names, fallback=fallback)
     if schema is None or fallback is None:
         names = [name for name, kind in targets.items() if kind not in _AS_WRITTEN]
         mark = conventions.shown_by_targets(table, names, fallback, inherited)
         if mark and all(file.is_file() for file in table_files(options.path)):  # A pipe is read once.
-            table = read_table(options.path, options.read, as_text=text_names, fallback=Conventions(mark))
+            table = read_file_or_parts(options.path, options.read, as_text=text_names, fallback=Conventions(mark))
             if fallback and table.conventions.decimal == mark:
                 table.notes.append(
                     f"The decimal mark is taken to be {mark!r} as in the target, although the source's data had "
@@ -199,7 +199,9 @@ def _read_new_data(source: Any, schema: Schema, options: TableOptions, where: st
         return table
     if is_other_format:
         read_as = replace(read_as, format=None, encoding=None, delimiter=None, skip_rows=None, header=None, sheet=None)
-    return read_table(source, read_as, layouts=_layouts(schema), as_text=as_text, fallback=fallback, where=where)
+    return read_file_or_parts(
+        source, read_as, layouts=_layouts(schema), as_text=as_text, fallback=fallback, where=where
+    )
 
 
 def _read_labelled(

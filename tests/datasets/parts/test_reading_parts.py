@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from runner.datasets.parts.files import find_parts
-from runner.datasets.parts.reading import read_table
+from runner.datasets.parts.reading import read_file_or_parts
 from runner.datasets.readers.options import ReadOptions
 from runner.errors import UsageError
 
@@ -28,7 +28,7 @@ def write(files):
 
 
 def read(path, **options):
-    return read_table(path, ReadOptions(**options))
+    return read_file_or_parts(path, ReadOptions(**options))
 
 
 def check_equals_one_file(parts, whole, **options):
@@ -149,7 +149,7 @@ def test_partition_folders_become_columns():
 
 def test_new_parts_without_a_header_get_the_training_names_beside_their_partitions():
     write({"d/year=2020/a.csv": "1,cat\n"})
-    table = read_table("d", ReadOptions(), layouts=[["x", "y", "year"], ["x", "year"]])
+    table = read_file_or_parts("d", ReadOptions(), layouts=[["x", "y", "year"], ["x", "year"]])
     assert table.arrow.to_pylist() == [{"x": 1, "y": "cat", "year": 2020}]
 
 
