@@ -77,7 +77,7 @@ def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] 
 
 
 def named_parameters(declared: Mapping[str, inspect.Parameter]) -> list[inspect.Parameter]:
-    """Without `*args` and `**kwargs`."""
+    """The parameters other than `*args` and `**kwargs`."""
     return [param for param in declared.values() if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD)]
 
 
@@ -97,15 +97,26 @@ def check_arguments(function: Callable[..., Any], given: Iterable[str], where: s
         return
     given = [key for key in given if key not in MODE_KEYS]
     label = getattr(function, "__name__", type(function).__name__)
-    named = named_parameters(declared)
-    names = [param.name for param in named[positional:]]
+    named = enumerate(named_parameters(declared))
+    unfilled = [param for index, param in named if index >= positional or param.kind is param.KEYWORD_ONLY]
+    names = [param.name for param in unfilled]
     if not any(param.kind is param.VAR_KEYWORD for param in declared.values()):
         for key in given:
             if key not in names:
                 raise UsageError(f"{where}.{key}: {label} has no argument {key!r}. {suggest(key, names)}")
-    for param in named[positional:]:
+    for param in unfilled:
         if param.default is param.empty and param.name not in given:
             raise UsageError(f"{where}.{param.name}: {label} needs this argument.")
+
+
+def _inferable(function: Callable[..., Any], positional: int) -> list[str]:
+    """The parameters that may get an inferred value, in a call with this many leading arguments.
+
+    The count goes on past `*args`, and a parameter that it covers keeps its default, as stored runs were trained so.
+    """
+    declared = list((parameters(function) or {}).values())
+    required = [param for param in declared if param.kind is param.KEYWORD_ONLY and param.default is param.empty]
+    return [param.name for param in (*declared[positional:], *required)]
 
 
 def instantiate(node: Any, where: str, **inferred: Any) -> Any:
@@ -135,7 +146,7 @@ def _instantiate(node: Any, where: str, convert: str, inferred: Mapping[str, Any
     args = arguments.pop("_args_", [])
     if arguments.pop("_partial_", False):
         return functools.partial(target, *args, **arguments)
-    accepted = list(parameters(target) or ())[len(args) :]
+    accepted = _inferable(target, len(args))
     arguments = {key: value for key, value in inferred.items() if key in accepted} | arguments
     check_arguments(target, arguments, where, len(args))
     return target(*args, **arguments)
@@ -150,9 +161,7 @@ def bind(node: Mapping[str, Any], where: str, positional: int, **inferred: Any) 
     if "_target_" not in node:
         raise UsageError(f"{where}: needs a _target_, the dotted name of a class or a function.")
     target = locate(node["_target_"], f"{where}._target_")
-    skipped = 0 if inspect.isclass(target) else positional
-    declared = parameters(target)
-    accepted = list(declared or ())[skipped:]
+    declared, accepted = parameters(target), _inferable(target, 0 if inspect.isclass(target) else positional)
     extras = {key: value for key, value in inferred.items() if key in accepted and key not in node}
     keywords = [key for key in (*node, *extras) if key not in ("_target_", "_partial_", "_args_")]
     unbound = [name for name in declared or () if name not in keywords]
