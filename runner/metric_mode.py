@@ -8,6 +8,7 @@ _MIN_SUFFIXES = ("loss", "losses", "error", "errors", "perplexity", "entropy", "
 _MIN_WORDS = frozenset(
     "err mae mape smape medae nll ce bce kl kld ppl bpc bpb wer cer eer fid ece brier l1 l2 cost regret".split()  # noqa: SIM905
 )
+_SCORES = frozenset("accuracy acc f1 auc auroc auprc precision recall iou dice".split())  # noqa: SIM905
 
 
 def metric_mode(name: str) -> Literal["min", "max"]:
@@ -17,3 +18,11 @@ def metric_mode(name: str) -> Literal["min", "max"]:
     words = re.findall(r"[a-z0-9]+", name.lower())
     minimized = any(word in _MIN_WORDS or word.rstrip("0123456789").endswith(_MIN_SUFFIXES) for word in words)
     return "min" if minimized else "max"
+
+
+def ends_in_score(name: str) -> bool:
+    """Whether the last word names a score that is better high, as in val/error_detection_accuracy.
+
+    `metric_mode` cannot heed this, since stored runs chose their best weights by it.
+    """
+    return re.split(r"[^a-z0-9]+", name.lower())[-1] in _SCORES

@@ -14,7 +14,7 @@ from runner.data.schema import FittedData, Split
 from runner.data.subsets import FixedRows, RepeatedBatch, StreamHead
 from runner.distributed.context import Distributed
 from runner.errors import UsageError, suggest
-from runner.metric_mode import metric_mode
+from runner.metric_mode import ends_in_score, metric_mode
 from runner.model.model import Model
 from runner.model.preparation import is_mlp
 from runner.model.supervised import Supervised
@@ -103,7 +103,17 @@ def choose_monitor(
                 if key not in chained:
                     raise UsageError(f"{key}.metric: {problem}")
                 log.warning("%s.metric: %s The run will fail when it gets to that curve.", key, problem)
-    return monitor, metric_mode(monitor or "val/loss") if train.monitor_mode == "auto" else train.monitor_mode
+    return monitor, _auto_mode(monitor or "val/loss") if train.monitor_mode == "auto" else train.monitor_mode
+
+
+def _auto_mode(monitor: str) -> Literal["min", "max"]:
+    if (mode := metric_mode(monitor)) == "min" and ends_in_score(monitor):
+        log.warning(
+            "train.monitor_mode: a word in %s is that of a loss, so the lowest value counts as the best. "
+            "Say which is meant: train.monitor_mode=max, or min.",
+            monitor,
+        )
+    return mode
 
 
 def _refuse_clashing_names(data: FittedData, task: Supervised) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from runner.errors import UsageError, suggest
-from runner.metric_mode import metric_mode
+from runner.metric_mode import ends_in_score, metric_mode
 from runner.overrides import format_value
 from runner.rundir.identity import ABSENT, canonical
 from runner.rundir.json_files import AnyPath, json_safe
@@ -56,7 +56,8 @@ class Leaderboard:
             raise UsageError(f"--sort: no run has a metric {sort!r}. {suggest(sort, self.metrics)}")
         self.metric = sort or _most_common([entry.result.get("monitor") for entry in entries]) or "val/loss"
         modes = [entry.result.get("monitor_mode") for entry in entries if entry.result.get("monitor") == self.metric]
-        self.mode = _most_common([mode for mode in modes if mode in ("min", "max")]) or metric_mode(self.metric)
+        by_name = "max" if ends_in_score(self.metric) else metric_mode(self.metric)
+        self.mode = _most_common([mode for mode in modes if mode in ("min", "max")]) or by_name
         self._all_entries = sorted(entries, key=self._sort_key)
         self.entries = self._all_entries[:best]
         self.versions = version_columns([entry.version for entry in self.entries])

@@ -183,3 +183,10 @@ def test_scores_that_may_not_compare_get_a_note(configs, sort, cause):
         run = make_run(0.5, result={"rows": {"val": 269}}, seed=seed)
         run.write_config(run.read_config() | config)
     assert (f"These scores may not compare, because {cause or ''}" in list_runs("out", sort)) == bool(cause)
+
+
+def test_a_score_ranks_from_the_top_though_its_name_has_a_word_of_a_loss():
+    for seed, value in enumerate([0.2, 0.9, 0.5]):
+        make_run(0.5, result={"metrics": {"val/error_detection_accuracy": value}}, seed=seed)
+    rows = csv.DictReader(io.StringIO(list_runs("out", "val/error_detection_accuracy", "csv")))
+    assert [row["val/error_detection_accuracy"] for row in rows] == ["0.9", "0.5", "0.2"]

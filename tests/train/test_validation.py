@@ -274,3 +274,11 @@ def test_the_leaderboard_ranks_by_a_callbacks_metric(cli):
     for at in (13, 20):
         runner.run([*SMALL, peak(at=at), "train.monitor=bleu"])
     assert [row["metrics"]["bleu"] for row in json.loads(cli("list", "--json").out)] == [0, -3]
+
+
+@pytest.mark.parametrize(("mode", "warned"), [("auto", True), ("max", False), ("min", False)])
+def test_a_score_whose_name_has_a_word_of_a_loss_is_not_minimized_in_silence(caplog, mode, warned):
+    name = "error_detection_accuracy"
+    result = runner.run([*SMALL, peak(name=name), f"train.monitor={name}", f"train.monitor_mode={mode}"])
+    assert result["monitor_mode"] == ("max" if mode == "max" else "min")
+    assert ("the lowest value counts as the best" in caplog.text) == warned
