@@ -1,6 +1,7 @@
 """Hashes of data files and folders. Those of large data are cached."""
 
 import contextlib
+import errno
 import hashlib
 import logging
 import os
@@ -116,8 +117,10 @@ def walk(
         path = os.path.join(folder, name)
         try:
             status = os.stat(path)
-        except FileNotFoundError:
-            yield prefix + name, None  # A link to nothing.
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                raise
+            yield prefix + name, None  # A link that leads to no file.
             continue
         if stat.S_ISDIR(status.st_mode):
             yield from walk(path, f"{prefix}{name}/", ancestors | {real})

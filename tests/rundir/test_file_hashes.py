@@ -28,6 +28,8 @@ def test_a_copied_project_matches_whatever_junk_it_gathers(tmp_path, monkeypatch
     monkeypatch.chdir(shutil.copytree(".", tmp_path / "copy"))
     write(dict.fromkeys(["images/.DS_Store", "images/Thumbs.db", "images/out/.lock", "images/out/run.log"], ""))
     Path("images/cat/circle").symlink_to("..")
+    for name, target in {"itself": "itself", "nowhere": "gone", "through": "../a.csv/inside"}.items():
+        Path("images", name).symlink_to(target)
     assert fingerprint_data(["a.csv", "images", "absent"]) == before
 
 
