@@ -78,7 +78,10 @@ class WarmStart:
             log.info("init.source: only one of the two runs has %s, so that is left out.", left_out)
         parts = "whole state" if init.parts == "all" else ", ".join(init.parts)
         at_step = "" if init.step is None else f" at step {init.step}"
-        log.info("Starting from the %s of %s%s.", parts, init.source, at_step)
+        if parts:
+            log.info("Starting from the %s of %s%s.", parts, init.source, at_step)
+        else:
+            log.info("init.parts is empty, so none of the state of %s is loaded.", init.source)
         if init.step and "progress" not in state:
             log.info(
                 "This run counts its own steps from 0. With init.parts=all it would go on from step %d.", init.step

@@ -47,7 +47,7 @@ def test_a_run_an_export_or_a_weights_file_gives_the_first_weights(cli):
     assert same(weights(train(*SMALL, *STILL, f"init.source={run}", "init.weights=last")), last) == set(last)
 
 
-def test_only_the_named_parts_are_loaded():
+def test_only_the_named_parts_are_loaded(caplog):
     source = train(*SMALL)
 
     def after_one_step(parts):
@@ -60,6 +60,9 @@ def test_only_the_named_parts_are_loaded():
     assert after_one_step("[model]") == (True, 1)
     assert after_one_step("[optimizer]") == (False, 31)
     assert after_one_step("[model,optimizer]") == (True, 31)
+    with caplog.at_level("INFO", "runner"):
+        assert after_one_step("[]") == (False, 1)
+    assert "init.parts is empty, so none of the state" in caplog.text
 
 
 def test_a_new_head_is_refused_when_strict_and_else_listed(cli):
