@@ -13,6 +13,7 @@ from runner.model.model import user_layers
 from runner.model.options import parse_model
 from runner.model.views import GROUPS
 from runner.rundir.directory import FORMAT
+from runner.rundir.json_files import json_safe
 from runner.spec.losses import LossSpec
 from runner.spec.network import NetworkSpec
 from runner.spec.registry import BUILTIN
@@ -22,6 +23,16 @@ from runner.state.raw_safetensors import MALFORMED
 def describe_model(config: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
     """`config` is resolved; the schema has the shapes."""
     return {"format": schema.format, **{group: config.get(group) for group in GROUPS}, "schema": schema.to_dict()}
+
+
+def with_exact_values(description: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """Take from `config` what JSON lost: keys that are no text, as in {0: cat}, and numbers that are not finite.
+
+    A group that differs in any other way, as after an edit of config.yaml, stays as the description has it.
+    """
+    unequal = [group for group in GROUPS if config.get(group) != description[group]]
+    exact = {group: config.get(group) for group in unequal if json_safe(config.get(group)) == description[group]}
+    return {**description, **exact}
 
 
 def parse_description(text: str | bytes, where: str | Path) -> dict[str, Any]:

@@ -12,10 +12,14 @@ from safetensors import SafetensorError
 
 from runner.atomic import replacing
 from runner.errors import UsageError
-from runner.model.description import parse_description
-from runner.model.export_metadata import DESCRIPTION_KEY, ORIGIN_KEY, SCHEDULED_KEY
+from runner.model.description import parse_description, with_exact_values
+from runner.model.export_metadata import DESCRIPTION_KEY, EXACT_GROUPS_KEY, ORIGIN_KEY, SCHEDULED_KEY
 from runner.model.origin import Origin
 from runner.model.scheduled_values import ScheduledValues
+from runner.model.views import GROUPS
+from runner.rundir.json_files import json_safe
+from runner.state import codec
+from runner.state.raw_safetensors import MALFORMED
 from runner.state.tensor_file import read_tensors, serialize
 from runner.state.weights import encode_weights, load_weights
 
@@ -29,7 +33,9 @@ def write_export(
     origin: Origin | None,
     scheduled: ScheduledValues | None = None,
 ) -> None:
-    tensors, metadata = encode_weights(weights, {DESCRIPTION_KEY: json.dumps(description)})
+    tensors, metadata = encode_weights(weights, {DESCRIPTION_KEY: json.dumps(as_json := json_safe(description))})
+    if groups := {group: description[group] for group in GROUPS if description[group] != as_json[group]}:
+        metadata[EXACT_GROUPS_KEY] = json.dumps(codec.encode(groups)[0])
     if origin:
         metadata[ORIGIN_KEY] = origin.to_json()
     if scheduled:
@@ -57,6 +63,11 @@ def read_export(path: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
     description = parse_description(metadata.get(DESCRIPTION_KEY, ""), path)
     if metadata.get(_CHECKSUM_KEY) != _checksum(tensors, metadata):
         raise UsageError(f"{path} is damaged: it does not match its checksum. Copy or export it again.")
+    if EXACT_GROUPS_KEY in metadata:
+        try:
+            description = with_exact_values(description, codec.decode(json.loads(metadata[EXACT_GROUPS_KEY]), {}))
+        except MALFORMED as error:
+            raise UsageError(f"{path} is damaged: its {EXACT_GROUPS_KEY} cannot be read ({error!r}).") from error
     return description, load_weights(path)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from runner.state.raw_safetensors import RawSafetensors
 
 DESCRIPTION_KEY, ORIGIN_KEY, SCHEDULED_KEY = "runner.model", "runner.fingerprints", "runner.scheduled"
+EXACT_GROUPS_KEY = "runner.exact_groups"
 
 
 def read_metadata(path: Path, key: str) -> Any:

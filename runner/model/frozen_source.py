@@ -21,7 +21,6 @@ from runner.model.model_code import ModelCode
 from runner.model.options import parse_model
 from runner.model.origin import MAX_ANCESTORS, Origin, owning_run
 from runner.model.preparation import build_task, find_aux_modules
-from runner.model.views import stored_configs
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
 from runner.rundir.trust import require_trust
@@ -89,16 +88,16 @@ class FrozenSource:
         self, run: RunDirectory, lost: Collection[FrozenRef], ancestors: int
     ) -> Iterator[tuple[str, Iterator[Any]]]:
         """Each source's description and its states. A state is read only when it is asked for."""
-        if not (configs := list(stored_configs(run))):
+        if not (config := run.read_any_config()):
             return
-        init = configs[-1].get("init") or {}
+        init = config.get("init") or {}
         if named := init.get("source"):
             source = Path(named)
             # A source that cannot be fetched is reported later, as one that fails.
             with contextlib.suppress(RunError, UsageError):
                 source = local_path(named, state_at(init.get("step")), "init.source")
             yield f"init.source ({named})", _stored_states(source, init.get("step"), lost)
-        yield f"the model that the config of {run} builds", self._initial_states(run, configs[-1])
+        yield f"the model that the config of {run} builds", self._initial_states(run, config)
         yield f"the checkpoints of {run}", _checkpoint_states(run)  # One may have been saved with `always`.
         if named and self.replay and init.get("step") is not None:
             yield f"a replay of {named}", map(self.replay, [source], [init["step"]])

@@ -15,7 +15,7 @@ from runner.errors import RunError, UsageError, explain_write_errors
 from runner.frozen.writing import with_refs
 from runner.model.description import describe_model, parse_description
 from runner.model.frozen_source import FrozenSource
-from runner.model.views import BEST, DESCRIPTION, Condition, check_view, intact_stamps_file, stored_configs
+from runner.model.views import BEST, DESCRIPTION, Condition, check_view, intact_stamps_file
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import json_safe
 from runner.rundir.result import scheduled_with_best
@@ -107,9 +107,9 @@ class Recovery:
             return None
         step, state = self._checkpoint
         if view == DESCRIPTION:
-            if not (configs := list(stored_configs(self.run))):
+            if not (config := self.run.read_any_config()):
                 return None
-            return json_safe(describe_model(configs[-1], Schema.from_dict(state["schema"])))
+            return json_safe(describe_model(config, Schema.from_dict(state["schema"])))
         # If the newest checkpoint is damaged too, an older one may have other weights than the result tells of.
         best, is_newest = state["best"], step >= (self.result.get("step") or max(self._committed_steps()))
         if view == BEST and best["weights"] and (is_newest or best["step"] == self.result.get("best_step")):

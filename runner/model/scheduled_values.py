@@ -13,7 +13,6 @@ from torch import nn
 from runner import typed
 from runner.errors import UsageError
 from runner.model.export_metadata import SCHEDULED_KEY, read_metadata
-from runner.model.views import stored_configs
 from runner.rundir.directory import RunDirectory
 from runner.schedule.options import targets_in
 from runner.state.raw_safetensors import MALFORMED
@@ -34,7 +33,7 @@ class ScheduledValues:
     @classmethod
     def of_run(cls, run: RunDirectory) -> Self:
         """What the run's config schedules, as yet without values."""
-        targets = targets_in(next(stored_configs(run), {}))
+        targets = targets_in(next(run.config_copies(), {}))
         named = [target for target in targets if isinstance(target, str) and not target.startswith("optimizer.")]
         setters = [str(target.get("_target_")) for target in targets if isinstance(target, Mapping)]
         return cls(dict.fromkeys(named), setters)

@@ -12,7 +12,7 @@ from runner.data.devices import choose_device
 from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.mirror.reading import BEST_WEIGHTS, local_path
-from runner.model.description import describe_model, named_code
+from runner.model.description import describe_model, named_code, with_exact_values
 from runner.model.export_file import is_export, read_export, write_export
 from runner.model.frozen_source import FrozenSource
 from runner.model.input_changes import warn_of_arguments
@@ -65,7 +65,7 @@ class StoredModel:
         recovery = Recovery(run, FrozenSource(stored_code=stored_code))
         scheduled = ScheduledValues.of_run(run)
         weights, values = (at_step.weights, at_step.scheduled) if at_step else recovery.read_best(scheduled.sets_model)
-        description, origin = recovery.read(DESCRIPTION), Origin.read(path)
+        description, origin = with_exact_values(recovery.read(DESCRIPTION), run.read_any_config()), Origin.read(path)
         if origin and at_step:
             origin = replace(origin, test_loss=None)
         return cls(path, description, weights, origin, scheduled.with_values(values, run))

@@ -6,7 +6,7 @@ This imports no torch, so it reads a checkpoint's tree as plain JSON, and compar
 import contextlib
 import enum
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,14 +47,6 @@ def intact_stamps_file(run: RunDirectory) -> Path:
     return cache_path("views-", str(run))
 
 
-def stored_configs(run: RunDirectory) -> Iterator[dict[str, Any]]:
-    """The copies of the run's config that can be read, the quicker one first."""
-    if config := run.read_config_fast():
-        yield config
-    with contextlib.suppress(UsageError):
-        yield run.read_config()
-
-
 def _check_description(run: RunDirectory) -> Condition:
     description = run.read_model() or json.loads(run.model.read_bytes())  # If it cannot be read, this says why.
     if description["format"] > FORMAT:
@@ -64,7 +56,7 @@ def _check_description(run: RunDirectory) -> Condition:
         return canonical(json_safe({group: config.get(group) for group in GROUPS}))
 
     described, schema = groups({group: description[group] for group in GROUPS}), description["schema"]
-    if run.read_config_fast() and all(groups(config) != described for config in stored_configs(run)):
+    if run.read_config_fast() and all(groups(config) != described for config in run.config_copies()):
         return Condition.DAMAGED
     for checkpoint in run.checkpoints_newest_first():
         with contextlib.suppress(OSError, *MALFORMED):

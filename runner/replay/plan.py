@@ -207,11 +207,7 @@ def _first_step(job: Job, attempts: Sequence[dict[str, Any]]) -> int:
 
 def _stored_job(plan: ReplayPlan, own: CodeSnapshot | None) -> Job:
     """The run's config, with the project's present code. The copy of the code in the run is never executed."""
-    try:
-        raw = plan.run.read_config()
-    except UsageError:
-        raw = plan.run.read_config_fast() or {}
-    if not raw:
+    if not (raw := plan.run.read_any_config()):
         raise plan.refusal("its config.yaml is missing or damaged")
     try:
         job = Job.parse(raw, [], {})

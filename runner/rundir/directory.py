@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -133,11 +133,25 @@ class RunDirectory:
         return _map_strings(config, unescape_interpolation)
 
     def read_config_fast(self) -> dict[str, Any] | None:
-        """The config for comparing many runs, from a copy that is far quicker to read. None if there is none."""
+        """The config for comparing many runs, from a JSON copy that is far quicker to read. None if there is none.
+
+        All of its keys are text, so it may not give the run's id.
+        """
         try:
             return read_json(self._config_json) or json.loads(json.dumps(self.read_config(), default=str))
         except (UsageError, TypeError):
             return None
+
+    def config_copies(self) -> Iterator[dict[str, Any]]:
+        """The copies of the run's config that can be read: first the quick one, and then config.yaml."""
+        if config := self.read_config_fast():
+            yield config
+        with contextlib.suppress(UsageError):
+            yield self.read_config()
+
+    def read_any_config(self) -> dict[str, Any]:
+        """config.yaml, or its JSON copy if that cannot be read. It is empty if both are lost."""
+        return [{}, *self.config_copies()][-1]
 
     def read_result(self) -> dict[str, Any] | None:
         """None if result.json is absent or damaged."""

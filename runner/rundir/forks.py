@@ -4,6 +4,7 @@ The first run has the config's id. A fork's id is a hash of that id and of the f
 unless a file is gone.
 """
 
+import contextlib
 import itertools
 import logging
 import os
@@ -18,7 +19,7 @@ from runner.rundir.version import Version, list_first_few
 
 log = logging.getLogger(__name__)
 
-_config_ids: dict[str, str] = {}
+_known_config_ids: dict[str, set[str]] = {}
 
 
 def find_run(
@@ -58,7 +59,7 @@ def _latest_despite_missing(first: RunDirectory, version: Version) -> RunDirecto
         return None
     root = first.path.parent
     runs = [RunDirectory(root / name) for name in os.listdir(root) if RUN_NAME.fullmatch(name)]
-    runs = [run for run in runs if _config_id(run) == first.id and run.has_trained() and _has_version(run, version)]
+    runs = [run for run in runs if first.id in _config_ids(run) and run.has_trained() and _has_version(run, version)]
     runs.sort(key=lambda run: run.provenance.stat().st_mtime_ns if run.provenance.exists() else 0)
     if len(runs) > 1:
         log.warning(
@@ -68,11 +69,15 @@ def _latest_despite_missing(first: RunDirectory, version: Version) -> RunDirecto
     return runs[-1] if runs else None
 
 
-def _config_id(run: RunDirectory) -> str | None:
-    """That of the first run of this run's config. It is cached, since each trial of a sweep asks for every run's."""
-    if run.id not in _config_ids and (config := run.read_config_fast()):
-        _config_ids[run.id] = run_id(config)
-    return _config_ids.get(run.id)
+def _config_ids(run: RunDirectory) -> set[str]:
+    """The hashes of the copies of the run's config, one of which is the id of that config's first run.
+
+    They are cached, since each trial of a sweep asks for every run's.
+    """
+    if not (ids := _known_config_ids.setdefault(run.id, set())):
+        with contextlib.suppress(TypeError):  # An edit of config.yaml may have left a value that no config has.
+            ids.update(map(run_id, run.config_copies()))
+    return ids
 
 
 def _fork_ids(config_id: str, version: Version) -> Iterator[str]:
@@ -89,7 +94,10 @@ def _is_unused(directory: RunDirectory) -> bool:
 
 
 def _has_version(directory: RunDirectory, version: Version, first: bool = False) -> bool:
-    """Whether the run was trained with this version alone."""
+    """Whether the run was trained with this version and no other.
+
+    A fork without fingerprints has only just begun, and its id vouches for it. The config's `first` run has no such id.
+    """
     stored = Fingerprints.read(directory)
     if stored is None:
         return not first or not (version.code.hashes or version.data or version.inputs)

@@ -211,6 +211,17 @@ def test_a_finished_run_outlives_its_data_and_needs_no_write_access(caplog, monk
     assert train(*JOB, "run.resume=force") == first
 
 
+def test_a_fork_is_found_without_its_data_though_its_config_has_numbers_for_keys(caplog):
+    write({"net.py": NET.replace("out_features):", "out_features, names):")})
+    job = [*JOB, FORK, "+model.names={0:cat,1:dog}"]
+    first = train(*job)
+    write_table(1)
+    fork = train(*job)
+    os.remove("d.csv")
+    assert train(*job) == fork != first
+    assert "it is not known which version is meant" in warnings_in(caplog)
+
+
 @pytest.mark.parametrize("damage", ["", '{"data": 1, "code": {}}', '{"data": {}, "code": {}, "changes": [{}]}'])
 def test_a_run_whose_fingerprints_were_lost_vouches_for_nothing(caplog, damage):
     run = RunDirectory(train(*JOB, "run.pause_at=3")["dir"])

@@ -13,6 +13,7 @@ import torch
 
 import runner
 from runner.imports import locate
+from runner.model.stored import export
 from runner.spec.registry import REGISTERED
 from tests.resuming import at_step, train
 from tests.runs import ENV, directory, shell
@@ -237,3 +238,40 @@ def test_a_module_that_is_new_in_a_stored_package_is_explained(project):
     (project / "lab/new.py").write_text("rows = []")
     with pytest.raises(runner.UsageError, match="a package has only what the run stored"), predictor.code.running():
         locate("lab.new.rows", "data.test._target_")
+
+
+KEYED = """
+from torch import nn
+
+class Net(nn.Linear):
+    def __init__(self, in_features, out_features, gains, limit):
+        super().__init__(in_features, out_features)
+        self.gain, self.limit = gains.get(0, 1.0), limit
+
+    def forward(self, x):
+        return (super().forward(x.flatten(1)) * self.gain).clamp(max=self.limit)
+"""
+
+
+@pytest.mark.parametrize("damaged", [False, True], ids=["intact", "without model.json"])
+def test_a_stored_model_gets_the_arguments_that_json_cannot_hold(damaged):
+    write(net=KEYED)
+    result = train(*CUSTOM, "+model.gains={0:3.0}", "+model.limit=inf")
+    if damaged:
+        (directory(result) / "model.json").unlink()
+    export(result["dir"], "model")
+    export("model", "copy")
+    assert Path("copy").read_bytes() == Path("model").read_bytes()
+    for source in result["dir"], "model":
+        (net,) = (part for part in runner.load(source, trust_code=True).model.module.modules() if hasattr(part, "gain"))
+        assert (net.gain, net.limit) == (3.0, float("inf"))
+
+
+def test_an_edit_of_a_runs_config_does_not_reach_its_model():
+    write(net=KEYED)
+    run = directory(train(*CUSTOM, "+model.gains={}", "+model.limit=2"))
+    expected = runner.load(run).predict(ROWS)
+    text = (run / "config.yaml").read_text()
+    assert "limit: 2" in text
+    (run / "config.yaml").write_text(text.replace("limit: 2", "limit: 0"))
+    assert runner.load(run).predict(ROWS) == expected
