@@ -10,7 +10,7 @@ from runner.rundir.directory import RUN_NAME, RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import ABSENT, canonical, config_diff, hashed_values, run_id
 from runner.rundir.json_files import AnyPath
-from runner.rundir.version import Version, changed_in_both, edited_code, list_first_few
+from runner.rundir.version import Version, changed_in_both, code_edited_since, list_first_few
 
 MAX_KEYS = 5
 """Runs that differ in more keys than this are not nearly identical."""
@@ -57,7 +57,7 @@ def _edited(run: RunDirectory, version: Version) -> list[str]:
     """The code and data that both configs name. What only one of them names is plain from the keys that differ."""
     stored = Fingerprints.read(run) or Fingerprints({}, {})
     data = {path: value for path, value in version.data.items() if value is not None and stored.data.get(path)}
-    changed = edited_code(stored, version.code) | changed_in_both(stored.data, data)
+    changed = code_edited_since(stored, version.code) | changed_in_both(stored.data, data)
     return [f"{name} has changed" for name in sorted(changed)]
 
 

@@ -23,7 +23,7 @@ from runner.rundir.directory import RunDirectory, same_command
 from runner.rundir.forks import announce_if_fork
 from runner.rundir.identity import run_id
 from runner.rundir.provenance import record_attempt
-from runner.rundir.tags import with_stored_labels
+from runner.rundir.tags import with_stored_tags_and_notes
 from runner.rundir.version_recorder import VersionRecorder
 from runner.sharing.attempt import Sharing
 from runner.signals import deferring_stop_signals
@@ -85,10 +85,10 @@ def attempt(
                     announce_if_fork(directory, config.name, run_id(job.raw))
                     if on_new_run and not start.shared:
                         on_new_run(job)
-                more = sharing.record(start.shared) | hazards
+                facts = sharing.record(start.shared) | hazards
                 if start.warm_start and not start.shared:  # A replay needs this, and cannot find it out again.
-                    more["inherits_best"] = components.best.weights is not None
-                _record_attempt(job, directory, components, runner.validation, start.own_step, more)
+                    facts["inherits_best"] = components.best.weights is not None
+                _record_attempt(job, directory, components, runner.validation, start.own_step, facts)
                 warn_of_history(directory)
                 runner.reporter.open(start.own_step, start.other_run.history if start.other_run else [], cleanup)
                 hint_at_storing_once(run.checkpoint, components.best)
@@ -137,10 +137,10 @@ def _record_attempt(
     components: Components,
     validation: Validation,
     step: int,
-    more: dict[str, Any],
+    facts: dict[str, Any],
 ) -> None:
-    directory.write_config(with_stored_labels(job.raw, directory))
-    directory.write_model(describe_model(job.raw, components.data.schema))
+    directory.write_config(with_stored_tags_and_notes(job.raw, directory))
+    directory.write_description(describe_model(job.raw, components.data.schema))
     details = {
         "step": step,
         "overrides": job.overrides,
@@ -153,7 +153,7 @@ def _record_attempt(
         "log_every": job.config.run.log_every,
         "eval_batch_size": validation.test_loader and validation.test_loader.batch_size,
     }
-    record_attempt(directory, details | more)
+    record_attempt(directory, details | facts)
 
 
 def _announce(

@@ -21,10 +21,10 @@ from runner.hazards.history import warn_of_history
 from runner.loggers.jsonl import warn_if_damaged
 from runner.loggers.python_logging import logging_to
 from runner.rundir.change_checks import check_finished, check_resume
-from runner.rundir.directory import FORMAT, RunDirectory, is_final
+from runner.rundir.directory import NEWEST_RUN_FORMAT, RunDirectory, is_final
 from runner.rundir.forks import find_run
 from runner.rundir.lock import RunLock, RunLocked
-from runner.rundir.tags import labels_of, relabel
+from runner.rundir.tags import tags_and_notes, update_tags_and_notes
 from runner.rundir.trust import trusting_code
 from runner.rundir.version import Version
 from runner.rundir.version_recorder import VersionRecorder
@@ -81,7 +81,7 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
 def cached_result(job: Job, directory: RunDirectory, version: Version | None = None) -> dict[str, Any] | None:
     """The result of a run that needs no more work. Raises for one that diverged, or whose data or code has changed."""
     result = directory.read_result() or {}
-    if isinstance(result.get("format"), int) and result["format"] > FORMAT:
+    if isinstance(result.get("format"), int) and result["format"] > NEWEST_RUN_FORMAT:
         raise RunError(f"{directory} was written by a newer release of runner. Upgrade to open it.")
     if not is_final(result):
         return None
@@ -89,7 +89,7 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
     warn_of_history(directory)
     if finished := result["status"] == "finished":
         repair_views(directory)
-        relabel(directory, job.raw)
+        update_tags_and_notes(directory, job.raw)
     if job.config.run.loggers:
         from runner.trackers.process import catch_up
 
@@ -120,7 +120,7 @@ def _mirror_of(job: Job) -> Mirror | None:
 
     keep = run.checkpoint.keep if isinstance(run.checkpoint.keep, int) else 1
     trusted = None if run.trust_code else job.config.named_code()
-    return Mirror(run.mirror, run.lease, keep, run.resume == "restart", trusted, labels_of(job.raw))
+    return Mirror(run.mirror, run.lease, keep, run.resume == "restart", trusted, tags_and_notes(job.raw))
 
 
 def _find_and_lock(

@@ -88,13 +88,13 @@ class _Part(NamedTuple):
 
 
 def _build_parts(spec: OptimizerSpec, named: Sequence[tuple[str, nn.Parameter]], sparse: bool) -> list[_Part]:
-    parts = [_build_fused(part, members, sparse) for part, members in spec.by_class(named)]
+    parts = [_build_part(part, members, sparse) for part, members in spec.by_class(named)]
     for part in parts:
         set_mode(part.optimizer, "train")  # A checkpoint is saved in this mode, so this comes before one is loaded.
     return parts
 
 
-def _build_fused(spec: OptimizerSpec, members: dict[str, list[nn.Parameter]], sparse: bool) -> _Part:
+def _build_part(spec: OptimizerSpec, members: dict[str, list[nn.Parameter]], sparse: bool) -> _Part:
     """Use torch's fused kernels where it has them."""
     optimizer = spec.build_groups(members)
     closure = (imports.parameters(optimizer.step) or {}).get("closure")

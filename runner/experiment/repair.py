@@ -9,7 +9,7 @@ from pathlib import Path
 from runner.errors import RunError, UsageError
 from runner.model.views import BEST, DESCRIPTION, LAST, Condition, check_view, intact_stamps_file
 from runner.rundir.directory import RunDirectory
-from runner.rundir.file_hashes import MANY_BYTES, are_settled, write_cache
+from runner.rundir.file_hashes import MANY_BYTES, are_old_enough_to_cache, write_cache
 from runner.rundir.json_files import read_json
 from runner.state.frozen_files import file_of, hashes_in, is_intact
 
@@ -71,6 +71,6 @@ def _stamps(paths: list[Path]) -> dict[str, list[int]] | None:
         files = {path.name: path.stat() for path in paths}
     except OSError:
         return None
-    if not are_settled(files.values()) or sum(info.st_size for info in files.values()) <= MANY_BYTES:
+    if not are_old_enough_to_cache(files.values()) or sum(info.st_size for info in files.values()) <= MANY_BYTES:
         return None
     return {name: [info.st_size, info.st_mtime_ns, info.st_ctime_ns] for name, info in files.items()}

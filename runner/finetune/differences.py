@@ -19,7 +19,7 @@ from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
 from runner.rundir.other_inputs import fingerprint_arguments
-from runner.rundir.version import differences, edited_code, images_now, list_first_few, list_with_steps
+from runner.rundir.version import code_edited_since, differences, images_now, list_first_few, list_with_steps
 from runner.samplers.options import has_token_budget, parse_sampler
 from runner.schedule.scheduler import drop_curve_state
 from runner.task import MAIN_PHASE
@@ -129,7 +129,7 @@ def _scored_rows(train: Mapping[str, Any]) -> Any:
 
 def warn_if_splits_mix(job: Job, run: RunDirectory) -> None:
     """A split is drawn from all the rows, so a few more rows move many others from one split to another."""
-    cause = _changed_split(job, _stored_groups(run).get("data"), run.read_model()) or _changed_files(job, run)
+    cause = _changed_split(job, _stored_groups(run).get("data"), run.read_description()) or _changed_files(job, run)
     _warn_of_moved_rows(job, run, cause)
 
 
@@ -188,7 +188,7 @@ def warn_if_rows_shift(old: Mapping[str, Any], config: Config, step: int, loader
 
 def _stored_groups(run: RunDirectory) -> dict[str, Any]:
     """The run's config. If that is lost, model.json still has its data, loss and task."""
-    return run.read_config_fast() or run.read_model() or {}
+    return run.read_config_fast() or run.read_description() or {}
 
 
 def _changed_files(job: Job, run: RunDirectory) -> str | None:
@@ -219,7 +219,7 @@ def _shares_files(job: Job, run: RunDirectory) -> bool:
 
 def _changed_code(job: Job, run: RunDirectory) -> str | None:
     """How the user's code that both runs use has changed."""
-    edited = edited_code(stored, job.code) if job.code and (stored := Fingerprints.read(run)) else ()
+    edited = code_edited_since(stored, job.code) if job.code and (stored := Fingerprints.read(run)) else ()
     return list_first_few([f"{label} has changed" for label in sorted(edited)]) or None
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.state.checkpoints import Checkpoints, Draft, explain_save_errors, read_state, tree_as_json
+from runner.state.checkpoints import Checkpoints, Draft, decode_state, explain_save_errors, tree_as_json
 from runner.state.codec import encode
 from runner.state.frozen_files import folder_for
-from runner.state.frozen_refs import with_tensors
+from runner.state.frozen_refs import with_frozen_tensors
 from runner.state.manifest import SHARDED_FORMAT, FileEntry, read_manifest, write_file
 from runner.state.tensor_file import serialize
 from runner.train.retention import RetainedCheckpoints
@@ -32,7 +32,7 @@ class ShardedCheckpoints(Checkpoints):
     def commit(self, draft: Draft, entries: list[FileEntry]) -> Path:
         """`entries` are those of all ranks, in rank order, which is also the order of their rows."""
         with explain_save_errors(self.directory, draft.step):
-            read_state(draft.path, entries, lazy=True)  # This checks that the shards add up to whole tensors.
+            decode_state(draft.path, entries, lazy=True)  # This checks that the shards add up to whole tensors.
             path = self._finish(draft, entries, SHARDED_FORMAT)
         self._prune()
         return path
@@ -55,7 +55,7 @@ def write_shard(draft: Draft, rank: int, state: Any) -> list[FileEntry]:
 
 def open_committed(path: Path, step: int) -> Any:
     """The lazy state of a checkpoint that this process has just written or verified."""
-    return with_tensors(read_state(path, read_manifest(path, step), lazy=True), folder_for(path))
+    return with_frozen_tensors(decode_state(path, read_manifest(path, step), lazy=True), folder_for(path))
 
 
 def _shard_names(tree: Any) -> Iterator[str]:

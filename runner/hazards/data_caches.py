@@ -27,7 +27,7 @@ def clear_if_files_have_changed(fingerprints: Mapping[Any, Any], code: CodeSnaps
 
 def fingerprints_of_files(version: Version) -> dict[Any, Any]:
     """Inputs are not all hashed alike, so those go by their config key as well as their path."""
-    inputs = version.inputs | version.read_files
+    inputs = version.inputs | version.task_and_data_files
     return version.data | {
         (key, item["path"]): item["hash"] for key, item in inputs.items() if not is_first_weights(key)
     }

@@ -35,7 +35,7 @@ class OpenWatch:
 
     def __init__(self, version: Version) -> None:
         self._code, self._project = version.code, _as_folder(os.curdir)
-        known = [*version.data, *(entry["path"] for entry in (version.inputs | version.read_files).values())]
+        known = [*version.data, *(entry["path"] for entry in (version.inputs | version.task_and_data_files).values())]
         self._known = tuple(
             map(_as_folder, [*known, *output_paths(version.config), output_dir.fill_in(output_dir.PLACEHOLDER)])
         )

@@ -16,7 +16,7 @@ from runner.mirror.working_copy import WorkingCopy
 from runner.mirror.writer import MirrorWriter
 from runner.rundir.directory import RunDirectory, is_final
 from runner.rundir.lock import RunLock, RunLocked
-from runner.rundir.tags import labels_of
+from runner.rundir.tags import tags_and_notes
 from runner.signals import deferring_stop_signals
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ class Mirror:
     restart: bool
     trusted: list[str] | None
     """The code that the user's own config names, or None if all code is trusted."""
-    labels: dict[str, Any]
-    """The tags and notes that the command gives."""
+    tags_and_notes: dict[str, Any]
+    """Those that the command gives."""
     writer: MirrorWriter | None = field(default=None, init=False)
 
     def records_of(self, local: RunDirectory) -> RunDirectory:
@@ -57,8 +57,9 @@ class Mirror:
                 lambda store: WorkingCopy(store, directory, self.lease_seconds, self.keep, self.trusted, cleanup)
             )
             if not self.restart and self._at_start(lambda _: copy.fetch_if_ended()):
-                if self.labels and not self.labels.items() <= labels_of(directory.read_config_fast() or {}).items():
-                    cleanup.enter_context(_uploading_labels(copy))
+                stored = tags_and_notes(directory.read_config_fast() or {})
+                if not self.tags_and_notes.items() <= stored.items():
+                    cleanup.enter_context(_uploading_tags_and_notes(copy))
                 return
             self.writer = self._at_start(lambda _: copy.open(self.restart))
         except Exception:
@@ -107,7 +108,7 @@ def _uploading_at_end(writer: MirrorWriter) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _uploading_labels(copy: WorkingCopy) -> Iterator[None]:
+def _uploading_tags_and_notes(copy: WorkingCopy) -> Iterator[None]:
     """The block gives a finished run other tags or notes. Its result stands whether or not they can be uploaded."""
     writer = None
     try:

@@ -12,7 +12,7 @@ from runner.errors import UsageError
 from runner.model.model import user_layers
 from runner.model.options import parse_model
 from runner.model.views import GROUPS
-from runner.rundir.directory import FORMAT
+from runner.rundir.directory import NEWEST_RUN_FORMAT
 from runner.rundir.json_files import json_safe
 from runner.spec.losses import LossSpec
 from runner.spec.network import NetworkSpec
@@ -39,12 +39,14 @@ def parse_description(text: str | bytes, where: str | Path) -> dict[str, Any]:
     try:
         description: dict[str, Any] = json.loads(text)
         version = description["format"]
-        if version <= FORMAT:
+        if version <= NEWEST_RUN_FORMAT:
             Schema.from_dict(description["schema"])
             return {key: description[key] for key in ("format", *GROUPS, "schema")}
     except MALFORMED as error:
         raise UsageError(f"{where} is damaged: its description of the model cannot be read ({error!r}).") from error
-    raise UsageError(f"{where} has format {version}, and this release of runner reads up to {FORMAT}. Upgrade runner.")
+    raise UsageError(
+        f"{where} has format {version}, and this release of runner reads up to {NEWEST_RUN_FORMAT}. Upgrade runner."
+    )
 
 
 def named_code(description: Mapping[str, Any]) -> list[str]:

@@ -25,7 +25,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
 from runner.rundir.trust import require_trust
 from runner.seeds import derive_seed
-from runner.state.checkpoints import Checkpoints, LazyCheckpoints, read_stored_state
+from runner.state.checkpoints import Checkpoints, LazyCheckpoints, read_checkpoint_with_refs
 from runner.state.codec import is_dense
 from runner.state.frozen_files import FrozenRef, folder_for
 from runner.state.frozen_refs import describe_lost_tensors, read_frozen
@@ -106,7 +106,7 @@ class FrozenSource:
 
     def _initial_states(self, run: RunDirectory, config: dict[str, Any]) -> Iterator[Any]:
         """The modules as the run's first attempt built them."""
-        stored = next(_checkpoint_states(run), None) or run.read_model()
+        stored = next(_checkpoint_states(run), None) or run.read_description()
         if stored is None:
             raise UsageError("it has neither an intact checkpoint nor a model.json")
         schema = Schema.from_dict(stored["schema"])
@@ -143,7 +143,7 @@ def _stored_states(source: Path, step: int | None, lost: Collection[FrozenRef]) 
     if not source.is_dir():
         yield load_weights(source)
     elif manifest := read_json(source / MANIFEST):
-        yield read_stored_state(source, manifest["step"])
+        yield read_checkpoint_with_refs(source, manifest["step"])
     else:
         run = RunDirectory(source)
         yield from _checkpoint_states(run, step)
@@ -155,7 +155,7 @@ def _checkpoint_states(run: RunDirectory, first: int | None = None) -> Iterator[
     committed = Checkpoints(run.checkpoints).committed()
     for step in sorted(committed, key=lambda step: (step != first, -step)):
         with contextlib.suppress(DamagedCheckpoint, RunError, OSError):
-            yield read_stored_state(committed[step], step)
+            yield read_checkpoint_with_refs(committed[step], step)
 
 
 @contextlib.contextmanager

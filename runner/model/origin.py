@@ -98,7 +98,7 @@ def _other_data_of_source(run: RunDirectory, config: dict[str, Any], data: dict[
     if not records or not (parent := Origin.read(owning_run(records), ancestors - 1)):
         return []
     shared = [name for name in data if name in parent.fingerprints.data]
-    split_keys = split_changes(_data_group(owning_run(records)), with_named_target(group, run.read_model()))
+    split_keys = split_changes(_data_group(owning_run(records)), with_named_target(group, run.read_description()))
     found = [*parent.other_data] if shared or split_keys is not None else []
     differing = [name for name in shared if parent.fingerprints.data[name] != data[name]]
     found += [f"the run started from {source}, which trained on another {name}" for name in differing]
@@ -112,7 +112,7 @@ def _data_group(source: Path) -> Any:
     """That of a run's config, or of an export's description."""
     if source.is_dir():
         run = RunDirectory(source)
-        return with_named_target((run.read_config_fast() or {}).get("data"), run.read_model())
+        return with_named_target((run.read_config_fast() or {}).get("data"), run.read_description())
     with contextlib.suppress(OSError, *MALFORMED):
         description = read_metadata(source, DESCRIPTION_KEY)
         return with_named_target(description["data"], description)

@@ -81,7 +81,7 @@ class Recovery:
                 with explain_write_errors(path), contextlib.suppress(FileNotFoundError):
                     path.replace(aside)
                 if view == DESCRIPTION:
-                    self.run.write_model(content)
+                    self.run.write_description(content)
                 else:
                     save_weights(path, with_refs(content))
             except RunError as error:
@@ -121,12 +121,12 @@ class Recovery:
 
     def _is_false_alarm(self, view: str, content: dict[str, Any]) -> bool:
         """The check reads only the plainest values of a checkpoint, and a user's field may have stored others."""
-        return view == DESCRIPTION and self.run.read_model() == content
+        return view == DESCRIPTION and self.run.read_description() == content
 
     def _read_file(self, view: str) -> dict[str, Any]:
         path = self.run.path / view
         if view == DESCRIPTION:
-            return parse_description(json.dumps(self.run.read_model()), path)
+            return parse_description(json.dumps(self.run.read_description()), path)
         return load_weights(path, self._rebuild_frozen)
 
     def _rebuild_frozen(self, folder: Path, lost: Collection[FrozenRef]) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import UsageError
-from runner.rundir.directory import FORMAT, RunDirectory
+from runner.rundir.directory import NEWEST_RUN_FORMAT, RunDirectory
 from runner.rundir.identity import canonical
 from runner.rundir.json_files import json_safe, read_json
 from runner.state.manifest import MANIFEST
@@ -48,8 +48,8 @@ def intact_stamps_file(run: RunDirectory) -> Path:
 
 
 def _check_description(run: RunDirectory) -> Condition:
-    description = run.read_model() or json.loads(run.model.read_bytes())  # If it cannot be read, this says why.
-    if description["format"] > FORMAT:
+    description = run.read_description() or json.loads(run.model.read_bytes())  # If it cannot be read, this says why.
+    if description["format"] > NEWEST_RUN_FORMAT:
         return Condition.INTACT  # Only a later release can judge it, and opening it says so.
 
     def groups(config: Mapping[str, Any]) -> str:

@@ -19,7 +19,7 @@ from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.json_files import read_json
 from runner.rundir.provenance import read_attempts
 from runner.rundir.trust import require_trust
-from runner.rundir.version import code_differences, list_first_few, list_with_steps
+from runner.rundir.version import code_differing_between_runs, list_first_few, list_with_steps
 from runner.state.checkpoints import Checkpoints
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 
@@ -166,7 +166,7 @@ def _plan_of_source(plan: ReplayPlan, job: Job, code: CodeSnapshot | None, lazy:
     changes = job.version().changes_since(run, own) if own else []
     if replaced := [change for change in changes if change.key == "init.source"]:
         raise plan.refusal(f"{replaced[0]} since it was trained", "Put that run back, or name it instead.")
-    if own and inherited and (differing := code_differences(inherited, own)):
+    if own and inherited and (differing := code_differing_between_runs(inherited, own)):
         log.warning(
             "Step %d of %s was trained by %s, which had other code in %s.",
             *(plan.step, run, parent, list_first_few(differing)),

@@ -196,7 +196,7 @@ def _fitted(job: Job, plan: ReplayPlan) -> dict[str, Any] | None:
 
     Other data is fitted again, since that reads examples, which may advance a dataset's own generator.
     """
-    description = plan.run.read_model() if job.config.data.kind == "table" else None
+    description = plan.run.read_description() if job.config.data.kind == "table" else None
     return description if description and description.get("schema") else None
 
 

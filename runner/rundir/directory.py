@@ -21,7 +21,7 @@ from runner.rundir.lock import LOCK_FILE, RunLock
 
 log = logging.getLogger(__name__)
 
-FORMAT = 4
+NEWEST_RUN_FORMAT = 4
 """The newest format of a run's result.json and model.json, and of an export.
 
 Each has the lowest that holds it: 2 if frozen tensors are stored apart, 4 for the schemas that `Schema.format` names,
@@ -88,13 +88,13 @@ class RunDirectory:
         """The copy of the code that trained the run until it was resumed, at this step, across a change."""
         return self.path / f"code-until-{step}"
 
-    def write_model(self, description: Mapping[str, Any]) -> None:
+    def write_description(self, description: Mapping[str, Any]) -> None:
         """Release 1 opens a model by model.json alone, so that has the run's format. The description stays the same."""
         write_json(self.model, {**description, **(_FORMAT_2 if self.format > description["format"] else {})})
         self._model_format = self.format
 
-    def read_model(self) -> dict[str, Any] | None:
-        """What `write_model` was given, or None if model.json is absent or damaged."""
+    def read_description(self) -> dict[str, Any] | None:
+        """What `write_description` was given, or None if model.json is absent or damaged."""
         stored = read_json(self.model)
         if stored and _FORMAT_2.items() <= stored.items():
             return {key: value for key, value in stored.items() if key != "frozen"} | {"format": 1}
@@ -102,8 +102,8 @@ class RunDirectory:
 
     def update_format(self) -> None:
         """Write model.json again if frozen/ has come or gone since it was written."""
-        if self._model_format != self.format and (description := self.read_model()):
-            self.write_model(description)
+        if self._model_format != self.format and (description := self.read_description()):
+            self.write_description(description)
 
     def checkpoints_newest_first(self) -> list[Path]:
         return sorted(self.checkpoints.glob("step-*"), reverse=True)

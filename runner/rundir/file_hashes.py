@@ -74,7 +74,7 @@ def _hash_files(root: str, files: Mapping[str, os.stat_result], cache_file: Path
     for cached in (_memory_cache.get(cache_file.name), read_json(cache_file) if large else None):
         if cached and cached.get("stamp") == stamp:
             return cached.get("value")
-    cacheable = are_settled(files.values())
+    cacheable = are_old_enough_to_cache(files.values())
     if size > 16 * MANY_BYTES or len(files) > 50 * MANY_FILES:
         log.info("Reading %s (%.1f GB) once, to tell later whether it has changed.", root or "the images", size / 1e9)
     value: Any = _hash_file(root) if "" in files else {name: _hash_file(os.path.join(root, name)) for name in files}
@@ -87,7 +87,7 @@ def _hash_files(root: str, files: Mapping[str, os.stat_result], cache_file: Path
     return value
 
 
-def are_settled(files: Iterable[os.stat_result]) -> bool:
+def are_old_enough_to_cache(files: Iterable[os.stat_result]) -> bool:
     """Whether the files are old enough that another write would give them other times."""
     return all(abs(time.time() - info.st_ctime) >= MIN_CACHE_AGE_SECONDS for info in files)
 

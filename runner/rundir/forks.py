@@ -54,7 +54,7 @@ def _latest_despite_missing(first: RunDirectory, version: Version) -> RunDirecto
     """Of the runs that agree with all that is still there, the one that was trained last."""
     stored = Fingerprints.read(first) or Fingerprints({}, {})
     paths = [path for path, value in stored.data.items() if value and version.data.get(path) is None]
-    keys = [key for key in stored.inputs if key not in version.inputs and key not in version.read_files]
+    keys = [key for key in stored.inputs if key not in version.inputs and key not in version.task_and_data_files]
     if not (gone := sorted([*paths, *keys])):
         return None
     root = first.path.parent

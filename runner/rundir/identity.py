@@ -36,7 +36,7 @@ def run_id(config: Mapping[str, Any]) -> str:
 
 
 def hashed_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of a config that says what is computed, without its labels and the execution options under `run`."""
+    """The part of a config that says what is computed. The keys under `run` only say how."""
     return {key: value for key, value in config.items() if key not in ("name", "tags", "notes", "run")}
 
 

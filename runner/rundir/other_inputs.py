@@ -23,15 +23,15 @@ def fingerprint_inputs(
 ) -> dict[str, dict[str, Any]]:
     """By config key. What is missing or unreadable is left out: a run that has started does not need it."""
     init = config.get("init") or {}
-    found = {key: (path, _fingerprint_path(path)) for key, path in _named_files(config)}
+    found = {key: (path, _fingerprint_path(path)) for key, path in _model_files(config)}
     if source := init.get("source"):
         found["init.source"] = source, of_source(init)
     return {key: {"path": os.path.normpath(path), **entry} for key, (path, entry) in found.items() if entry}
 
 
-def fingerprint_read_files(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def fingerprint_task_and_data_files(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """By config key, the files that every attempt reads, apart from the data itself."""
-    found = {key: (paths, _fingerprint_paths(paths)) for key, paths in _read_files(config)}
+    found = {key: (paths, _fingerprint_paths(paths)) for key, paths in _task_and_data_files(config)}
     return {
         key: {"path": paths[0] + ", ..." * (len(paths) > 1), **entry} for key, (paths, entry) in found.items() if entry
     }
@@ -39,9 +39,9 @@ def fingerprint_read_files(config: Mapping[str, Any]) -> dict[str, dict[str, Any
 
 def fingerprint_arguments(config: Mapping[str, Any], keys: Container[str]) -> dict[str, dict[str, Any]]:
     """The `hash` of each of these inputs that is still there, and that is passed to the user's code."""
-    wanted = ((key, path) for key, path in _named_files(config) if key in keys and not is_first_weights(key))
+    wanted = ((key, path) for key, path in _model_files(config) if key in keys and not is_first_weights(key))
     found = {key: _fingerprint_path(path) for key, path in wanted}
-    found |= {key: _fingerprint_paths(paths) for key, paths in _read_files(config) if key in keys}
+    found |= {key: _fingerprint_paths(paths) for key, paths in _task_and_data_files(config) if key in keys}
     return {key: entry for key, entry in found.items() if entry}
 
 
@@ -68,7 +68,7 @@ def fingerprint_checkpoint(path: Path, manifest_only: bool = False) -> dict[str,
         return {}
 
 
-def _named_files(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _model_files(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Initializers' files, and the `path` and `*_path` arguments of the user's model and loss."""
     for group in ("model", "loss"):
         for where, node in walk_mappings(config.get(group), group):
@@ -78,7 +78,7 @@ def _named_files(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
                     yield f"{where}.{key}", value
 
 
-def _read_files(config: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
+def _task_and_data_files(config: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
     """The task's `path` and `paths` arguments; and a dataset's `paths`, and its `path` if that is a glob."""
     for group in "task", "data":
         for where, node in walk_mappings(config.get(group), group):

@@ -8,21 +8,21 @@ from runner.errors import RunError, UsageError
 from runner.rundir.directory import RunDirectory
 
 
-def labels_of(config: Mapping[str, Any]) -> dict[str, Any]:
+def tags_and_notes(config: Mapping[str, Any]) -> dict[str, Any]:
     """Those that a config sets: the tags as a list of text, and the notes as text."""
     tags, notes = config.get("tags") or [], config.get("notes")
-    labels: dict[str, Any] = {"tags": list(map(str, tags if isinstance(tags, list) else [tags]))} if tags else {}
-    return labels | ({} if notes in (None, "") else {"notes": str(notes)})
+    found: dict[str, Any] = {"tags": list(map(str, tags if isinstance(tags, list) else [tags]))} if tags else {}
+    return found | ({} if notes in (None, "") else {"notes": str(notes)})
 
 
-def with_stored_labels(config: Mapping[str, Any], directory: RunDirectory) -> dict[str, Any]:
+def with_stored_tags_and_notes(config: Mapping[str, Any], directory: RunDirectory) -> dict[str, Any]:
     """A command that gives no tags, or no notes, keeps the run's."""
-    stored, given = labels_of(directory.read_config_fast() or {}), labels_of(config)
+    stored, given = tags_and_notes(directory.read_config_fast() or {}), tags_and_notes(config)
     return {**config, **{key: value for key, value in stored.items() if key not in given}}
 
 
-def relabel(directory: RunDirectory, config: Mapping[str, Any]) -> None:
-    """Give a finished run the labels that `config` sets, unless its directory is read-only."""
-    if (given := labels_of(config)) and given != labels_of(directory.read_config_fast() or {}):
+def update_tags_and_notes(directory: RunDirectory, config: Mapping[str, Any]) -> None:
+    """Give a finished run the tags and notes that `config` sets, unless its directory is read-only."""
+    if (given := tags_and_notes(config)) and given != tags_and_notes(directory.read_config_fast() or {}):
         with contextlib.suppress(RunError, UsageError):
             directory.write_config(directory.read_config() | given)

@@ -13,7 +13,7 @@ from runner.rundir.fingerprints import Change, Fingerprints, Kind
 from runner.rundir.import_guard import is_in_a_run
 from runner.rundir.json_files import read_json
 from runner.rundir.key_order import order_changes
-from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_read_files
+from runner.rundir.other_inputs import fingerprint_inputs, fingerprint_task_and_data_files
 from runner.user_code.discovery import module_of
 from runner.user_code.live.main_definitions import DETAILS
 from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
@@ -41,8 +41,8 @@ class Version:
         return fingerprint_inputs(self.config, self.fingerprint_source)
 
     @functools.cached_property
-    def read_files(self) -> dict[str, dict[str, Any]]:
-        return fingerprint_read_files(self.config)
+    def task_and_data_files(self) -> dict[str, dict[str, Any]]:
+        return fingerprint_task_and_data_files(self.config)
 
     def changes_since(self, directory: RunDirectory, stored: Fingerprints) -> list[Change]:
         # A path that was missing at first is one that the run's own dataset went on to download.
@@ -55,7 +55,7 @@ class Version:
         if stored.images and images_now(directory) not in (stored.images, None):
             changes.append(Change("images", "an image that the table names"))
         for key, then in stored.inputs.items():
-            now = self.read_files.get(key) or self.inputs.get(key, then)
+            now = self.task_and_data_files.get(key) or self.inputs.get(key, then)
             # Restarting a source that was resumed across a change keeps its hash, and only clears its `changes`.
             was_retrained = "changes" in then and then["changes"] != now.get("changes")
             differs = was_retrained or now["hash"] not in (then["hash"], then.get("passed_over"))
@@ -63,7 +63,7 @@ class Version:
                 steps = then.get("step"), now.get("step")
                 how = "was at step {} and is now at step {}".format(*steps) if len(set(steps)) > 1 else "has changed"
                 name = f"{then['path']} ({key})"
-                changes.append(Change("file" if key in self.read_files else "input", name, how, key=key))
+                changes.append(Change("file" if key in self.task_and_data_files else "input", name, how, key=key))
         return changes
 
 
@@ -82,7 +82,7 @@ def code_changes(stored: Fingerprints, code: CodeSnapshot) -> list[Change]:
     return list(found.values())
 
 
-def edited_code(stored: Fingerprints, code: CodeSnapshot) -> set[str]:
+def code_edited_since(stored: Fingerprints, code: CodeSnapshot) -> set[str]:
     """The files and definitions that a run of any config has used too, in another version."""
     if stored.syntax is None:  # Release 1 hashed bytes.
         return changed_in_both(stored.code, {label: file.byte_hash for label, file in code.files.items()})
@@ -90,7 +90,7 @@ def edited_code(stored: Fingerprints, code: CodeSnapshot) -> set[str]:
     return {name.removesuffix(DETAILS) for name in names}
 
 
-def code_differences(one: Fingerprints, other: Fingerprints) -> list[str]:
+def code_differing_between_runs(one: Fingerprints, other: Fingerprints) -> list[str]:
     """The files and definitions that two runs have both used, in other versions, and constants that one has set."""
     if one.syntax is None or other.syntax is None:
         return sorted(changed_in_both(one.code, other.code))

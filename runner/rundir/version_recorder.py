@@ -12,7 +12,7 @@ from runner.rundir.file_hashes import fingerprint_data, fingerprint_files
 from runner.rundir.fingerprints import Change, Fingerprints
 from runner.rundir.json_files import write_json
 from runner.rundir.lock import RunLock
-from runner.rundir.other_inputs import fingerprint_read_files
+from runner.rundir.other_inputs import fingerprint_task_and_data_files
 from runner.rundir.stored_code import store_code
 from runner.rundir.version import Version, late_files_now, list_first_few
 from runner.user_code.snapshot import MAIN_FILE, CodeSnapshot
@@ -30,8 +30,8 @@ class VersionRecorder:
         self._lock, self.version, self._changes = lock, version, changes
         self._written = stored = Fingerprints.read(directory) if directory.has_checkpoint() else None
         self._copied: dict[str, str] | None = None
-        self.fingerprints = stored or Fingerprints({}, {}, inputs=version.inputs | version.read_files)
-        self._mark_rewritten(version.read_files)
+        self.fingerprints = stored or Fingerprints({}, {}, inputs=version.inputs | version.task_and_data_files)
+        self._mark_rewritten(version.task_and_data_files)
         code_changed = any(change.kind in ("code", "setting") for change in changes)
         if stored:
             version.code.late_files = late_files_now(stored, version.code) | version.code.late_files
@@ -77,17 +77,19 @@ class VersionRecorder:
         """Call this before each checkpoint and before the result."""
         self._lock.check_in_place()
         self._set_old_code_aside()
-        if has_ended and self.version.read_files:  # Until then, the next attempt would notice a change as it starts.
-            self._mark_rewritten(fingerprint_read_files(self.version.config))
+        if (
+            has_ended and self.version.task_and_data_files
+        ):  # Until then, the next attempt would notice a change as it starts.
+            self._mark_rewritten(fingerprint_task_and_data_files(self.version.config))
         self._write()
         if self._copied != self.fingerprints.code:
             store_code(self.directory, sources_of(self.version.code), self.fingerprints.code)
             self._copied = self.fingerprints.code
 
-    def _mark_rewritten(self, read_files: dict[str, dict[str, Any]]) -> None:
+    def _mark_rewritten(self, task_and_data_files: dict[str, dict[str, Any]]) -> None:
         """The user's code may write to a path that it is given. That must not make each rerun another version."""
         inputs = {
-            key: then if read_files.get(key, then)["hash"] == then["hash"] else then | {"rewritten": True}
+            key: then if task_and_data_files.get(key, then)["hash"] == then["hash"] else then | {"rewritten": True}
             for key, then in self.fingerprints.inputs.items()
         }
         self.fingerprints = replace(self.fingerprints, inputs=inputs)

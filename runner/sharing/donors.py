@@ -62,7 +62,7 @@ def objection(run: RunDirectory, version: Version) -> str | None:
     stored = Fingerprints.read(run)
     if not record_of(run) or stored is None or stored.changes or stored.accepted or stored.rewritten:
         return "it was forced, or resumed with other code, files, callbacks or settings"
-    if stored.extra_hashes is None and (version.code.extra_hashes or version.read_files):
+    if stored.extra_hashes is None and (version.code.extra_hashes or version.task_and_data_files):
         return "it is of an earlier release, which recorded less of its code and its inputs"
     if files := changed_opened_files(run) or read_changed_model_files(run):
         return f"{files[0]} has changed"

@@ -19,7 +19,7 @@ from runner.atomic import move, sync, try_rename
 from runner.errors import RunError, advice_for_write_error
 from runner.state.codec import decode, encode
 from runner.state.frozen_files import folder_for
-from runner.state.frozen_refs import Rebuild, has_refs, with_tensors
+from runner.state.frozen_refs import Rebuild, has_refs, with_frozen_tensors
 from runner.state.manifest import (
     MANIFEST,
     DamagedCheckpoint,
@@ -182,7 +182,7 @@ class Checkpoints:
             except DamagedCheckpoint as damage:
                 damaged[path] = damage
                 continue
-            state = with_tensors(read_state(path, entries, self._lazy), folder_for(path), self.rebuild)
+            state = with_frozen_tensors(decode_state(path, entries, self._lazy), folder_for(path), self.rebuild)
             for other, reason in damaged.items():
                 kept_as = f" It is kept as {_set_aside(other).name}." if repair else ""
                 log.warning("Checkpoint %s is damaged: %s.%s Using step %d instead.", other, reason, kept_as, step)
@@ -229,12 +229,12 @@ class LazyCheckpoints(Checkpoints):
 
 def read_checkpoint(path: Path, step: int, rebuild: Rebuild | None = None, *, lazy: bool = False) -> Any:
     """The state in one checkpoint, wherever it lies. Raises `DamagedCheckpoint`, and changes nothing."""
-    return with_tensors(read_state(path, verify(path, step), lazy), folder_for(path), rebuild)
+    return with_frozen_tensors(decode_state(path, verify(path, step), lazy), folder_for(path), rebuild)
 
 
-def read_stored_state(path: Path, step: int) -> Any:
+def read_checkpoint_with_refs(path: Path, step: int) -> Any:
     """As `read_checkpoint`, but the frozen tensors stay references, and frozen/ is not read."""
-    return read_state(path, verify(path, step))
+    return decode_state(path, verify(path, step))
 
 
 def tree_as_json(tree: Any) -> bytes:
@@ -297,7 +297,7 @@ def _set_aside(path: Path) -> Path:
     return aside
 
 
-def read_state(path: Path, entries: list[FileEntry], lazy: bool = False) -> Any:
+def decode_state(path: Path, entries: list[FileEntry], lazy: bool = False) -> Any:
     try:
         (tree,) = (json.loads((path / entry.name).read_bytes()) for entry in entries if entry.role == "state")
         stored, _ = open_tensors(path / entry.name for entry in entries if entry.role == "tensors")

@@ -56,7 +56,7 @@ def replace_frozen(state: Any, replacement: Callable[[FrozenRef], Any]) -> Any:
     return changed
 
 
-def with_tensors(state: Any, folder: Path, rebuild: Rebuild | None = None) -> Any:
+def with_frozen_tensors(state: Any, folder: Path, rebuild: Rebuild | None = None) -> Any:
     """The whole state, from one that was stored. Every byte that is read from the folder is checked first."""
     refs = frozen_in(state)
     tensors = {sha256: read_frozen(folder, sha256) for sha256 in {ref.sha256 for ref in refs}}

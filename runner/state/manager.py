@@ -45,7 +45,7 @@ class AttributeWrapper:
             items = dict(state)  # `state` may be the very dict that is about to be cleared.
             value.clear()
             value.update(items)
-        elif isinstance(value, torch.nn.Parameter) or _is_learnt_like(value, state):
+        elif isinstance(value, torch.nn.Parameter) or _is_trained_tensor(value, state):
             value.detach().copy_(state)  # An optimizer may hold this object.
         elif isinstance(value, torch.Tensor) and isinstance(state, torch.Tensor):
             setattr(self.owner, self.name, state.to(value.device))
@@ -53,7 +53,7 @@ class AttributeWrapper:
             setattr(self.owner, self.name, state)
 
 
-def _is_learnt_like(value: Any, state: Any) -> bool:
+def _is_trained_tensor(value: Any, state: Any) -> bool:
     """Whether it is a plain tensor that is trained as a parameter is, and has the state's shape."""
     are_tensors = isinstance(value, torch.Tensor) and isinstance(state, torch.Tensor)
     return are_tensors and value.is_leaf and value.requires_grad and value.shape == state.shape

@@ -10,7 +10,7 @@ from runner.atomic import sync_descriptor
 from runner.errors import RunError
 from runner.state.raw_safetensors import crc32_of
 
-NEWEST_FORMAT = 3
+NEWEST_CHECKPOINT_FORMAT = 3
 """The newest format. A checkpoint has the oldest that fits: 3 if sharded, 2 with frozen references, otherwise 1."""
 SHARDED_FORMAT = 3
 """Several files hold rows of one tensor. A reader of format 2 would mistake the last file's rows for all of it."""
@@ -82,10 +82,10 @@ def read_manifest(directory: Path, step: int) -> list[FileEntry]:
         raise DamagedCheckpoint(f"{MANIFEST} does not match its checksum")
     try:
         manifest = json.loads(data)
-        if manifest["format"] > NEWEST_FORMAT:
+        if manifest["format"] > NEWEST_CHECKPOINT_FORMAT:
             raise RunError(
                 f"{directory} has checkpoint format {manifest['format']}, but this release of runner reads up to "
-                f"format {NEWEST_FORMAT}. Upgrade runner. Nothing was changed."
+                f"format {NEWEST_CHECKPOINT_FORMAT}. Upgrade runner. Nothing was changed."
             )
         entries = [FileEntry(*(file[field] for field in FileEntry._fields)) for file in manifest["files"]]
         if manifest["step"] != step:

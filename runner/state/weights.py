@@ -15,7 +15,7 @@ from runner.atomic import replacing
 from runner.errors import RunError, UsageError, explain_write_errors
 from runner.state.codec import as_from_device, decode, encode, is_dense, is_from_device
 from runner.state.frozen_files import folder_for
-from runner.state.frozen_refs import Rebuild, with_tensors
+from runner.state.frozen_refs import Rebuild, with_frozen_tensors
 from runner.state.raw_safetensors import CHECKSUM_KEY, EXTRA_KEY, weights_checksum
 from runner.state.stored_tensor import StoredTensor
 from runner.state.tensor_file import DTYPES, has_only_plain_dtypes, open_tensors, read_tensors, serialize
@@ -93,7 +93,7 @@ def load_weights(path: Path | str, rebuild: Rebuild | None = None, *, lazy: bool
             is_safetensors = file.read(9)[8:] == b"{"  # A JSON header follows its 8-byte length.
         if path.suffix.lower() in _TORCH_SUFFIXES and not is_safetensors:
             return _load_torch(path)
-        return with_tensors(_load_safetensors(path, lazy), folder_for(path), rebuild)
+        return with_frozen_tensors(_load_safetensors(path, lazy), folder_for(path), rebuild)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         raise UsageError(f"{path}: there is no such weights file. Check the path.") from error
     except OSError as error:

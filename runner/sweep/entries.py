@@ -14,7 +14,7 @@ from runner.rundir.identity import hashed_values
 from runner.rundir.json_files import AnyPath
 from runner.rundir.lock import LOCK_FILE, is_locked
 from runner.rundir.provenance import read_attempts
-from runner.rundir.tags import labels_of
+from runner.rundir.tags import tags_and_notes
 from runner.sweep import membership
 from runner.sweep.version_columns import RunVersion, read_version
 from runner.urls import is_url
@@ -72,7 +72,7 @@ def read_run(path: AnyPath) -> Entry:
     choices = {group: name for group, name in _mapping(attempt.get("choices")).items() if not group.startswith("hydra")}
     config, result = run.read_config_fast() or {}, result or {}
     version = read_version(run, config, result)
-    return Entry(run.path, state, result, hashed_values(config), overrides, choices, version, labels_of(config))
+    return Entry(run.path, state, result, hashed_values(config), overrides, choices, version, tags_and_notes(config))
 
 
 def read_runs(root: AnyPath, need: Need = RECORDS) -> list[Entry]:

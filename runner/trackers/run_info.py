@@ -15,7 +15,7 @@ from runner.rundir.identity import flatten, hashed_config
 from runner.rundir.json_files import read_json
 from runner.rundir.lock import is_locked
 from runner.rundir.provenance import read_attempts
-from runner.rundir.tags import labels_of
+from runner.rundir.tags import tags_and_notes
 
 NOTES = ".trackers"
 """The folder in a run that holds its key, and how far each tracker has got."""
@@ -29,7 +29,7 @@ def read_run_info(directory: RunDirectory, ending: Mapping[str, Any] | None = No
         return None
     if result["status"] == "running":
         result |= ending or ({} if was_locked or is_locked(directory) else {"status": "crashed"})
-    step, scores, labels = result.get("step"), result.get("metrics"), labels_of(config)
+    step, scores, labels = result.get("step"), result.get("metrics"), tags_and_notes(config)
     # Until its first commit a run may still begin anew elsewhere, under another key.
     if not isinstance(step, int) or (not step and result["status"] not in ("failed", "finished")):
         return None

@@ -9,7 +9,7 @@ import torch
 
 import runner
 from runner.cli.composing import Composer
-from runner.rundir.directory import FORMAT
+from runner.rundir.directory import NEWEST_RUN_FORMAT
 from runner.rundir.identity import flatten, run_id
 from runner.state.checkpoints import Checkpoints
 from scripts.crash_test import CONFIGS
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("project")
 
 IDS = json.loads((FIXTURES / "run_ids.json").read_text())
 each_format = pytest.mark.parametrize(
-    "fixture", [FIXTURES / f"format-{n + 1}" for n in range(FORMAT)], ids=lambda path: path.name
+    "fixture", [FIXTURES / f"format-{n + 1}" for n in range(NEWEST_RUN_FORMAT)], ids=lambda path: path.name
 )
 
 
