@@ -12,7 +12,8 @@ from runner.errors import RENAME_REFUSED
 
 
 def sync_descriptor(descriptor: int) -> None:
-    """On macOS, fsync leaves the bytes in the drive's cache, which may write them in any order."""
+    """Wait until an open file is on the disk."""
+    # On macOS, fsync leaves the bytes in the drive's cache, which may write them in any order.
     if hasattr(fcntl, "F_FULLFSYNC"):
         try:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)

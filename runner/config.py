@@ -129,7 +129,7 @@ class RunOptions:
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
     blocks: list[str] | str = "auto"
     activation_checkpointing: bool = False
-    graph: bool | Auto = "auto"  # "auto" means off, since no GPU has run a graph yet.
+    graph: bool | Auto = "auto"  # "auto" means off, because CUDA graphs are untested on a real GPU.
     compile: bool = False
     channels_last: bool | Auto = "auto"
     profile: bool = False

@@ -55,7 +55,7 @@ def _changes(run: RunDirectory, version: Version) -> list[str]:
 
 def _edited(run: RunDirectory, version: Version) -> list[str]:
     """The code and data that both configs name. What only one of them names is plain from the keys that differ."""
-    stored = Fingerprints.read(run) or Fingerprints({}, {})
+    stored = Fingerprints.read_or_empty(run)
     data = {path: value for path, value in version.data.items() if value is not None and stored.data.get(path)}
     changed = code_edited_since(stored, version.code) | changed_in_both(stored.data, data)
     return [f"{name} has changed" for name in sorted(changed)]

@@ -100,7 +100,8 @@ def build_components(
     This seeds the generators and sets torch's threads, so call it within `isolated_torch`.
     """
     train, available_threads = config.train, torch.get_num_threads()
-    # A resume loads its weights. But a task's constructor, say, must draw the numbers that follow the initializers'.
+    # A resume loads its weights, so it needs no initializer. It still makes their random draws if the user has code,
+    # so that a constructor which draws after them gets the same numbers as in the first attempt.
     initialize: Initialize = True if schema is None else "draws" if config.named_code() else False
     torch.set_num_threads(1)  # Initial weights must not depend on the machine's size.
 

@@ -95,7 +95,7 @@ def _build_parts(spec: OptimizerSpec, named: Sequence[tuple[str, nn.Parameter]],
 
 
 def _build_part(spec: OptimizerSpec, members: dict[str, list[nn.Parameter]], sparse: bool) -> _Part:
-    """Use torch's fused kernels where it has them."""
+    """Build one optimizer. It is built a second time, fused, if the first one shows that torch has kernels for it."""
     optimizer = spec.build_groups(members)
     closure = (imports.parameters(optimizer.step) or {}).get("closure")
     if closure and closure.default is closure.empty:

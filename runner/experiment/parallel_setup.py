@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def is_sharded(run: RunOptions, distributed: Distributed) -> bool:
-    """A single process has nobody to share with, so it trains as it does without `run.parallel=fsdp`."""
+    """Whether FSDP shards the model. A single process trains as it does without `run.parallel=fsdp`."""
     return run.parallel == "fsdp" and distributed.world_size > 1
 
 

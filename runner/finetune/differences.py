@@ -113,7 +113,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
 
 def warn_if_source_is_mixed(parent: ParentState) -> None:
     """For a run that continues its source's steps, and so shows their scores as its own."""
-    changes = (Fingerprints.read(parent.run) or Fingerprints({}, {})).changes
+    changes = Fingerprints.read_or_empty(parent.run).changes
     if earlier := [change for change in changes if change["step"] < parent.step]:
         log.warning(
             "init.source: the steps that this run takes from %s belong to no single version of its code and data: %s.",
@@ -225,6 +225,6 @@ def _changed_code(job: Job, run: RunDirectory) -> str | None:
 
 def _changed_later(parent: ParentState, kinds: tuple[str, ...], step: int) -> str | None:
     """A run's fingerprints are those of its latest version, and an earlier state may belong to another."""
-    changes = (Fingerprints.read(parent.run) or Fingerprints({}, {})).changes
+    changes = Fingerprints.read_or_empty(parent.run).changes
     later = [change["what"] for change in changes if change["kind"] in kinds and change["step"] >= step]
     return list_first_few(later) or None

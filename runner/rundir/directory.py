@@ -81,7 +81,7 @@ class RunDirectory:
 
     @property
     def format(self) -> int:
-        """2 if frozen tensors are stored apart, as release 1 would take weights/ for the whole model."""
+        """1, or 2 if frozen tensors are stored apart. Release 1 then refuses the run, whose weights/ lack them."""
         return 2 if any(self.frozen.glob("[0-9a-f]" * 64 + ".safetensors")) else 1
 
     def code_until(self, step: int) -> Path:
@@ -89,7 +89,7 @@ class RunDirectory:
         return self.path / f"code-until-{step}"
 
     def write_description(self, description: Mapping[str, Any]) -> None:
-        """Release 1 opens a model by model.json alone, so that has the run's format. The description stays the same."""
+        """Write model.json. It is marked with the run's format, since release 1 checks no other file of a model."""
         write_json(self.model, {**description, **(_FORMAT_2 if self.format > description["format"] else {})})
         self._model_format = self.format
 

@@ -46,7 +46,10 @@ class Fingerprints:
     syntax: dict[str, str] | None = None
     """The hash of each file's syntax, and of each definition in `__main__`. A run of release 1 has none."""
     extra_hashes: dict[str, str] | None = None
-    """The hashes of constants that were set, and of parts of `__main__`, beyond `syntax`. Older runs have none."""
+    """More hashes of `__main__`, and of constants that the program set in other modules. Older runs have none.
+
+    They are kept out of `syntax`, because the ids of forks are made from that.
+    """
     late_files: dict[str, str] = field(default_factory=dict)
     """The path of each file that the run used, although no `_target_` or import statement leads to it."""
     images: str | None = None
@@ -72,6 +75,10 @@ class Fingerprints:
         is_whole = all({"step", "kind", "what"} <= change.keys() for change in found.changes)
         is_whole = is_whole and all(isinstance(change["step"], int) for change in found.changes)  # It names a folder.
         return found if is_whole and all({"path", "hash"} <= item.keys() for item in found.inputs.values()) else None
+
+    @classmethod
+    def read_or_empty(cls, directory: RunDirectory) -> Self:
+        return cls.read(directory) or cls({}, {})
 
     def write(self, directory: RunDirectory) -> None:
         write_json(directory.fingerprints, asdict(self))

@@ -52,7 +52,7 @@ def announce_if_fork(directory: RunDirectory, name: object, config_id: str) -> N
 
 def _latest_despite_missing(first: RunDirectory, version: Version) -> RunDirectory | None:
     """Of the runs that agree with all that is still there, the one that was trained last."""
-    stored = Fingerprints.read(first) or Fingerprints({}, {})
+    stored = Fingerprints.read_or_empty(first)
     paths = [path for path, value in stored.data.items() if value and version.data.get(path) is None]
     keys = [key for key in stored.inputs if key not in version.inputs and key not in version.task_and_data_files]
     if not (gone := sorted([*paths, *keys])):

@@ -133,7 +133,7 @@ def fingerprint_local_source(path: Path, init: Mapping[str, Any], manifest_only:
     parent = RunDirectory(path)
     if init.get("step") is not None and (config := parent.read_config_fast()):
         # A run's state at a step follows from these, whichever checkpoints it has now and however far it goes on.
-        trained = Fingerprints.read(parent) or Fingerprints({}, {})
+        trained = Fingerprints.read_or_empty(parent)
         found = {"hash": digest([run_id(config), trained.code_version, trained.data_version]), "step": init["step"]}
         changes = [change["step"] for change in trained.changes if change["step"] < init["step"]]
         return found | ({"changes": changes} if changes else {})

@@ -8,7 +8,7 @@ from runner.rundir.json_files import json_safe
 
 
 class ResultFile:
-    """It tells only of what a checkpoint has committed, so that it is still true after a crash."""
+    """Writes result.json. That tells only of what a checkpoint has committed, so it is still true after a crash."""
 
     def __init__(
         self, directory: RunDirectory, steps_per_epoch: int, schema_format: int, constants: Mapping[str, Any]

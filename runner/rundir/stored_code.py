@@ -22,7 +22,7 @@ def store_code(directory: RunDirectory, sources: Mapping[str, bytes], recorded: 
 
 def read_stored_code(directory: RunDirectory) -> dict[str, bytes | None]:
     """The run's source files by label. One that is missing, or is not what the run recorded, is None."""
-    recorded = (Fingerprints.read(directory) or Fingerprints({}, {})).code
+    recorded = Fingerprints.read_or_empty(directory).code
     labels = [label for label in recorded if label.endswith(".py") and not Path(label).is_absolute()]
     sources = {label: None if ".." in label else read_if_there(str(directory.code / label)) for label in labels}
     return {label: text if hash_bytes(text or b"") == recorded[label] else None for label, text in sources.items()}

@@ -29,6 +29,7 @@ from runner.state.manifest import (
     write_file,
     write_manifest,
 )
+from runner.state.raw_safetensors import MALFORMED
 from runner.state.tensor_file import open_tensors, serialize
 from runner.urls import refuse_url
 
@@ -304,7 +305,7 @@ def decode_state(path: Path, entries: list[FileEntry], lazy: bool = False) -> An
         return decode(tree, stored if lazy else {name: tensor.read() for name, tensor in stored.items()})
     except RunError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+    except (*MALFORMED, RuntimeError) as error:
         raise RunError(
             f"Checkpoint {path} matches its checksums, but cannot be decoded: {error}. Nothing was changed. "
             "Move it away to go on from the checkpoint before it."

@@ -43,7 +43,7 @@ def folder_for(path: Path) -> Path:
 
 
 def is_intact(file: Path) -> bool:
-    """An OSError means that it is unreadable, not damaged."""
+    """Whether the file is there and has the hash in its name. An OSError means that it is unreadable, not damaged."""
     try:
         with open(file, "rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest() == file.stem

@@ -24,7 +24,7 @@ class DamagedCheckpoint(Exception):
 class FileEntry(NamedTuple):
     name: str
     role: str
-    """`state` for the JSON tree; `tensors` for a shard, of which there may be any number."""
+    """`state` for the one file with the JSON tree, and `tensors` for each safetensors file."""
     size: int
     crc32: str
 

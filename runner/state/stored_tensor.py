@@ -16,7 +16,7 @@ _CHUNK_BYTES = 2**24
 
 
 class OpenFile:
-    """It stays open while a tensor refers to it, so it can be read even after its checkpoint has been pruned."""
+    """A file that stays open while a tensor refers to it, so that it can be read after its checkpoint is pruned."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.stream = path, open(path, "rb")  # noqa: SIM115

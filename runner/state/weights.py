@@ -16,7 +16,7 @@ from runner.errors import RunError, UsageError, explain_write_errors
 from runner.state.codec import as_from_device, decode, encode, is_dense, is_from_device
 from runner.state.frozen_files import folder_for
 from runner.state.frozen_refs import Rebuild, with_frozen_tensors
-from runner.state.raw_safetensors import CHECKSUM_KEY, EXTRA_KEY, weights_checksum
+from runner.state.raw_safetensors import CHECKSUM_KEY, EXTRA_KEY, MALFORMED, weights_checksum
 from runner.state.stored_tensor import StoredTensor
 from runner.state.tensor_file import DTYPES, has_only_plain_dtypes, open_tensors, read_tensors, serialize
 
@@ -40,7 +40,7 @@ def with_layer_versions(weights: Mapping[str, Any], state_dict: Mapping[str, Any
 
 
 def best_weights(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Those in a run's state, which stores them without versions; or its last weights, if nothing was validated."""
+    """The best weights in a run's state, ready to load, or its last weights if nothing was validated."""
     return with_layer_versions(state["best"]["weights"] or state["model"], state["model"])
 
 
@@ -110,7 +110,7 @@ def _load_safetensors(path: Path, lazy: bool) -> dict[str, Any]:
         weights.update((key, value) for key, value in tensors.items() if not key.startswith(f"{EXTRA_KEY}["))
         from_device = weights.keys() & json.loads(metadata.get(_FROM_DEVICE_KEY, "[]"))
         weights.update({key: as_from_device(weights[key]) for key in from_device})
-    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (SafetensorError, *MALFORMED) as error:
         raise UsageError(
             f"{path} is damaged, or is not a safetensors file ({error}). "
             f"Weights are read from .safetensors, {', '.join(_TORCH_SUFFIXES)} files."

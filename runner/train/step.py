@@ -68,7 +68,7 @@ def _clip_gradients(params: list[nn.Parameter], max_norm: float) -> Tensor:
 
 @dataclass(frozen=True)
 class TrainStep:
-    """Except with fp16, a step reads no value from the device. So the host never waits, and a graph can hold it."""
+    """One training step. Except with fp16, it reads no value from the device, so a CUDA graph can hold it."""
 
     phases: Sequence[PhaseStep]
     finish_batch: Callable[[Batch], Batch]
