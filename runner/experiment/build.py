@@ -31,6 +31,7 @@ from runner.experiment.optimizer_setup import (
 )
 from runner.experiment.schedule_setup import build_scheduler, scheduled_attributes
 from runner.hazards.import_draws import warning_of_import_draws
+from runner.hazards.overwritten_values import watching_scheduled_values
 from runner.loggers.logger import Logger
 from runner.model import preparation
 from runner.model.loss import loss_kind
@@ -177,8 +178,8 @@ def build_components(
             mode=monitor_mode,
             on_gpu=learning_rates.optimizers if learning_rates else (),
         )
-        from_python = [(callback, None) for callback in extra_callbacks]
-        callbacks = Callbacks([*_configured_callbacks(config), *from_python], module, parallel.callback_context)
+        hooks = [*_configured_callbacks(config), *((callback, None) for callback in extra_callbacks)]
+        callbacks = Callbacks(hooks, module, watching_scheduled_values(scheduler, hooks, parallel.callback_context))
         ema = EMA(module, train.ema) if train.ema else None
         eager_step = TrainStep(list(phases.values()), loader.finish, accumulator, train.clip_norm, ema, learning_rates)
         graph_step = None
