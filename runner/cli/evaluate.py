@@ -139,7 +139,7 @@ def _compare_with_own_test(origin: Origin, loss: float | None, batch_size: int) 
         cause = f"the batch size, as a loss with random draws does ({advice}); or on {cause}"
     log.warning(
         "The run's own test gave a loss of %.4g, and this one gives %.4g. "
-        "Unless the code or the data has changed, it depends on %s.",
+        "Unless the code, the data or the weights file has changed, it depends on %s.",
         *(own, loss, cause),
     )
 

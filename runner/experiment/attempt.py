@@ -85,11 +85,14 @@ def attempt(
                     announce_if_fork(directory, config.name, run_id(job.raw))
                     if on_new_run and not start.shared:
                         on_new_run(job)
+                directory.write_config(with_stored_tags_and_notes(job.raw, directory))
+                directory.write_description(describe_model(job.raw, components.data.schema))
                 facts = sharing.record(start.shared) | hazards
+                facts |= start.warm_start.record(directory) if start.warm_start else {}
                 if start.warm_start and not start.shared:  # A replay needs this, and cannot find it out again.
                     facts["inherits_best"] = components.best.weights is not None
                 _record_attempt(job, directory, components, runner.validation, start.own_step, facts)
-                warn_of_history(directory)
+                warn_of_history(directory, has_read_source=bool(start.warm_start))
                 runner.reporter.open(start.own_step, start.other_run.history if start.other_run else [], cleanup)
                 hint_at_storing_once(run.checkpoint, components.best)
                 _announce(directory, components, runner, start.checkpoint)
@@ -139,8 +142,6 @@ def _record_attempt(
     step: int,
     facts: dict[str, Any],
 ) -> None:
-    directory.write_config(with_stored_tags_and_notes(job.raw, directory))
-    directory.write_description(describe_model(job.raw, components.data.schema))
     details = {
         "step": step,
         "overrides": job.overrides,

@@ -127,18 +127,18 @@ def _scored_rows(train: Mapping[str, Any]) -> Any:
     return (limit, debug, train.get("batch_size")) if limit or debug else None
 
 
-def warn_if_splits_mix(job: Job, run: RunDirectory) -> None:
-    """A split is drawn from all the rows, so a few more rows move many others from one split to another."""
+def warn_if_splits_mix(job: Job, run: RunDirectory) -> str | None:
+    """A split is drawn from all the rows, so a few more rows move many others. Returns the cause that it warned of."""
     cause = _changed_split(job, _stored_groups(run).get("data"), run.read_description()) or _changed_files(job, run)
-    _warn_of_moved_rows(job, run, cause)
+    return _warn_of_moved_rows(job, run, cause)
 
 
-def warn_if_export_had_other_data(job: Job, export: Path, description: Mapping[str, Any]) -> None:
+def warn_if_export_had_other_data(job: Job, export: Path, description: Mapping[str, Any]) -> str | None:
     origin, now = Origin.read(export), fingerprint_paths(job.config.data)
     then = origin.fingerprints.data if origin else {}
     changed = [path for path, value in now.items() if value and path in then and then[path] != single_hash(value)]
     cause = _changed_split(job, description.get("data"), description)
-    _warn_of_moved_rows(job, export, cause or list_first_few([f"{path} has changed" for path in changed]))
+    return _warn_of_moved_rows(job, export, cause or list_first_few([f"{path} has changed" for path in changed]))
 
 
 def _changed_split(job: Job, data: Any, description: Mapping[str, Any] | None) -> str | None:
@@ -147,13 +147,15 @@ def _changed_split(job: Job, data: Any, description: Mapping[str, Any] | None) -
     return f"{'.'.join(keys[0].split('.')[:2])} differs" if keys else None
 
 
-def _warn_of_moved_rows(job: Job, source: object, cause: str | None) -> None:
-    if cause and any(draws_split(job.raw["data"], name) for name in ("val", "test")):
-        log.warning(
-            "init.source: %s, so rows that %s trained on may have moved into the validation or test split, and this "
-            "run's scores may be too good. Score it on rows that neither run has seen: runner evaluate RUN FILE.",
-            *(cause, source),
-        )
+def _warn_of_moved_rows(job: Job, source: object, cause: str | None) -> str | None:
+    if not cause or not any(draws_split(job.raw["data"], name) for name in ("val", "test")):
+        return None
+    log.warning(
+        "init.source: %s, so rows that %s trained on may have moved into the validation or test split, and this "
+        "run's scores may be too good. Score it on rows that neither run has seen: runner evaluate RUN FILE.",
+        *(cause, source),
+    )
+    return cause
 
 
 def warn_if_rows_shift(old: Mapping[str, Any], config: Config, step: int, loader: Loader) -> None:

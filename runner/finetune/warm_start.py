@@ -25,8 +25,10 @@ from runner.finetune.differences import (
 )
 from runner.finetune.model_changes import why_best_is_stale
 from runner.finetune.parent import ParentState, is_checkpoint, read_history, read_named_checkpoint, read_newest
+from runner.hazards.moved_rows import MOVED_ROWS_KEY
 from runner.mirror.reading import local_path, state_at
 from runner.model.frozen_source import FrozenSource
+from runner.model.origin import INHERITED_KEY, other_data_of_source
 from runner.model.stored import is_export, read_export
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
@@ -60,6 +62,8 @@ class WarmStart:
     """The lines of metrics that the new run's curves begin with."""
     best_was_kept: bool | None = None
     """In a replay, whether the run kept its source's best weights."""
+    moved_rows: str | None = None
+    """Why rows that the source trained on may be among the new run's validation or test rows, if they may."""
 
     def load(self, config: Config, manager: StateManager, module: nn.Module, loader: Loader) -> None:
         init, state = config.init, dict(self.state)
@@ -86,6 +90,10 @@ class WarmStart:
             log.info(
                 "This run counts its own steps from 0. With init.parts=all it would go on from step %d.", init.step
             )
+
+    def record(self, run: RunDirectory) -> dict[str, Any]:
+        """For the new run's provenance, since its source may change or go. Call it once the run has its config."""
+        return {MOVED_ROWS_KEY: self.moved_rows, INHERITED_KEY: other_data_of_source(run)}
 
     def check_best(self, validation: Validation) -> None:
         """After `load`, drop the best weights if this model gives them another score. Every rank calls this."""
@@ -126,13 +134,13 @@ def from_stored(job: Job, lazy: bool = False) -> WarmStart:
             raise UsageError(f"init.source: {run} has no checkpoint and no weights. Is it a run that has trained?")
     if is_export(path):
         description, weights = read_export(path)
-        warn_if_export_had_other_data(job, path, description)
-        return WarmStart({"model": weights}, weights, inherited_schema(job, description))
-    weights, model_json = load_weights(path, rebuild, lazy=lazy), None
+        moved_rows = warn_if_export_had_other_data(job, path, description)
+        return WarmStart({"model": weights}, weights, inherited_schema(job, description), moved_rows=moved_rows)
+    weights, model_json, moved_rows = load_weights(path, rebuild, lazy=lazy), None, None
     if owner := _run_of_weights(path):
         model_json = read_json(owner.model)
-        warn_if_splits_mix(job, owner)
-    return WarmStart({"model": weights}, weights, inherited_schema(job, model_json))
+        moved_rows = warn_if_splits_mix(job, owner)
+    return WarmStart({"model": weights}, weights, inherited_schema(job, model_json), moved_rows=moved_rows)
 
 
 def _run_of_weights(file: Path) -> RunDirectory | None:
@@ -162,9 +170,9 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
         warn_if_source_is_mixed(parent)
     inputs = changed_inputs_by_group(job, run)
     leave_out_stale(state, job, parent, inputs)
-    warn_if_splits_mix(job, run)
+    moved_rows = warn_if_splits_mix(job, run)
     warm_start = WarmStart(state, stored["model"], inherited_schema(job, stored), run.read_config_fast(), job.raw)
-    warm_start.reads_other_files = "model" in inputs
+    warm_start.reads_other_files, warm_start.moved_rows = "model" in inputs, moved_rows
     if init.step is None and parent.fingerprint:
         warm_start.fingerprint = {"path": os.path.normpath(init.source or ""), **parent.fingerprint}
     if init.step is not None and "progress" in state:

@@ -4,6 +4,7 @@ from typing import Any
 
 from runner.hazards.first_rows import warn_if_rows_differ
 from runner.hazards.model_files import warn_if_resumed_with_other_files
+from runner.hazards.moved_rows import warn_if_rows_had_moved
 from runner.hazards.opened_files import changed_files, warn_if_changed
 from runner.hazards.stale_nodes import warn_if_nodes_differed
 from runner.hazards.unnamed_code import warn_if_edited
@@ -12,8 +13,11 @@ from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.provenance import read_attempts
 
 
-def warn_of_history(run: RunDirectory) -> None:
+def warn_of_history(run: RunDirectory, *, has_read_source: bool = False) -> None:
+    """An attempt that `has_read_source` has just given the warnings about its `init.source` itself."""
     attempts = _lasting_attempts(run)
+    if not has_read_source:
+        warn_if_rows_had_moved(run, read_attempts(run))
     warn_if_edited(run, attempts)
     warn_if_changed(run, attempts)
     warn_if_resumed_with_other_files(run, _listed(attempts, "changed_model_files"))

@@ -15,12 +15,17 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.other_inputs import is_first_weights
-from runner.rundir.provenance import read_attempts
+from runner.rundir.provenance import last_recorded, read_attempts
 from runner.state.raw_safetensors import MALFORMED
+from runner.user_code.snapshot import MAIN_FILE
+from runner.user_code.source_file import read_if_there
+from runner.user_code.syntax import hash_bytes, read_syntax
 
 _EXPORTED = ("data", "images", "code", "syntax", "late_files", "changes")
 _OPTIONAL = ("seed", "test_loss", "eval_batch_size")
 MAX_ANCESTORS = 20
+INHERITED_KEY = "inherited_other_data"
+"""In provenance.json, what `other_data_of_source` gave when the run began. Older runs lack it."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class Origin:
     test_loss: float | None = None
     """What the run's own test gave for these weights, and `eval_batch_size` is how many rows it took at once."""
     eval_batch_size: int | None = None
+    earlier_code: str | None = None
+    """The folder with the code that `fingerprints` tells of, if the run has since been resumed under other code."""
 
     @classmethod
     def read(cls, path: Path, ancestors: int = MAX_ANCESTORS) -> Self | None:
@@ -45,7 +52,7 @@ class Origin:
         run = RunDirectory(path)
         if (found := Fingerprints.read(run)) is None:
             return None
-        data = {name: single_hash(value) for name, value in found.data.items() if value is not None}
+        data = _data_hashes(found)
         other_data = [
             f"the run was resumed at step {change['step']} although {change['what']}"
             for change in found.changes
@@ -57,7 +64,8 @@ class Origin:
         if any("run.resume=force" in str(attempt.get("overrides")) for attempt in resumes):
             other_data.append("the run was resumed with run.resume=force, perhaps on other data")
         config = run.read_config_fast() or {}
-        other_data += _other_data_of_source(run, config, data, ancestors)
+        inherited = last_recorded(attempts, INHERITED_KEY)  # The source may have been trained again since.
+        other_data += map(str, inherited) if isinstance(inherited, list) else other_data_of_source(run, ancestors)
         result = run.read_result() or {}
         rows, metrics = (value if isinstance(value, dict) else {} for value in map(result.get, ("rows", "metrics")))
         is_whole_test = isinstance(metrics.get("test/loss"), float) and not (config.get("train") or {}).get("debug")
@@ -81,6 +89,29 @@ class Origin:
             return typed.parse(cls, fields | {key: stored.get(key) for key in _OPTIONAL}, "")
         return None
 
+    def at_step(self, run: RunDirectory, step: int) -> Self:
+        """That of the run's weights at this step. A run records only its latest code, but keeps a copy of the earlier.
+
+        The copy does not show a compiled module, or what a script defined or set. Such a run's record stays as it is.
+        """
+        known = self.fingerprints
+        later = [change for change in known.changes if change["step"] >= step and change["kind"] in ("code", "setting")]
+        is_all_copied = all(label.endswith(".py") and label != MAIN_FILE for label in known.code) and not known.settings
+        if not later or not is_all_copied or any(change["kind"] == "setting" for change in later):
+            return self
+        folder = run.code_until(later[0]["step"])
+        files = {path.relative_to(folder).as_posix(): read_if_there(str(path)) for path in folder.rglob("*.py")}
+        if not (sources := {label: text for label, text in files.items() if text is not None}) or MAIN_FILE in sources:
+            return self
+        earlier = replace(
+            known,
+            code={label: hash_bytes(text) for label, text in sources.items()},
+            syntax={label: read_syntax(text).hash for label, text in sources.items()},
+            late_files={label: path for label, path in known.late_files.items() if label in sources},
+            changes=[change for change in known.changes if change not in later],
+        )
+        return replace(self, fingerprints=earlier, earlier_code=str(folder))
+
     def to_json(self) -> str:
         """For an export, which has no use for the paths of this machine's code and first weights."""
         known = {key: getattr(self.fingerprints, key) for key in (*_EXPORTED, "extra_hashes")}
@@ -91,12 +122,18 @@ class Origin:
         return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data, **optional})
 
 
-def _other_data_of_source(run: RunDirectory, config: dict[str, Any], data: dict[str, Any], ancestors: int) -> list[str]:
-    """What a run with this config and these hashes of its data inherits of `Origin.other_data`."""
+def _data_hashes(fingerprints: Fingerprints) -> dict[str, str]:
+    return {name: single_hash(value) for name, value in fingerprints.data.items() if value is not None}
+
+
+def other_data_of_source(run: RunDirectory, ancestors: int = MAX_ANCESTORS) -> list[str]:
+    """What a run inherits of `Origin.other_data`, judged by what is now at the path of its `init.source`."""
+    config = run.read_config_fast() or {}
     source, group = (config.get("init") or {}).get("source"), config.get("data") or {}
     records = source_records(source) if source and ancestors else None
     if not records or not (parent := Origin.read(owning_run(records), ancestors - 1)):
         return []
+    data = _data_hashes(Fingerprints.read_or_empty(run))
     shared = [name for name in data if name in parent.fingerprints.data]
     split_keys = split_changes(_data_group(owning_run(records)), with_named_target(group, run.read_description()))
     found = [*parent.other_data] if shared or split_keys is not None else []

@@ -43,6 +43,9 @@ class ModelAtStep(NamedTuple):
     scheduled: dict[str, float] | None
     run: RunDirectory
     """The one that trained them. Before a branch's first step, that is its source, which may have another model."""
+    is_best: bool = False
+    """Whether they were the run's best weights at this step. If they stayed so, its test has scored them."""
+    step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,9 @@ class StoredModel:
         weights, values = (at_step.weights, at_step.scheduled) if at_step else recovery.read_best(scheduled.sets_model)
         description, origin = with_exact_values(recovery.read(DESCRIPTION), run.read_any_config()), Origin.read(path)
         if origin and at_step:
-            origin = replace(origin, test_loss=None)
+            was_tested = at_step.is_best and at_step.step == recovery.result.get("best_step")
+            origin = replace(origin, test_loss=origin.test_loss if was_tested else None)
+            origin = origin if at_step.step is None else origin.at_step(run, at_step.step)
         return cls(path, description, weights, origin, scheduled.with_values(values, run))
 
     def note_if_unfinished(self, source: str | Path) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import operator
 import os
 import shutil
 import tempfile
@@ -15,7 +16,7 @@ import torch
 
 from runner import output_dir
 from runner.config import CheckpointOptions, Job
-from runner.data.devices import choose_device
+from runner.data.devices import choose_device, named_tensors
 from runner.distributed.context import Distributed
 from runner.errors import Diverged, Interrupted, UsageError, explain_write_errors
 from runner.experiment.build import build_components, build_runner
@@ -34,6 +35,7 @@ from runner.rundir.json_files import AnyPath
 from runner.signals import deferring_stop_signals
 from runner.state.broadcast import read_all
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints
+from runner.state.tensor_file import checksum
 from runner.train.ema import copy_average
 from runner.train.runner import Runner
 from runner.user_code.import_hook import importing_from
@@ -77,7 +79,15 @@ def model_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> Mo
     weights, best = state["model"], state["best"]
     if ema := state.get("ema"):
         copy_average(ema, weights)
-    return ModelAtStep(weights, best.get("scheduled" if best["step"] == step else "scheduled_last"), plan.run)
+    scheduled = best.get("scheduled" if best["step"] == step else "scheduled_last")
+    # A callback may have changed the weights after the step's validation.
+    is_best = best["step"] == step and _has_same_tensors(weights, best["weights"])
+    return ModelAtStep(weights, scheduled, plan.run, is_best, step)
+
+
+def _has_same_tensors(one: Any, other: Any) -> bool:
+    checksums = ({name: checksum(tensor) for name, tensor in named_tensors(state)} for state in (one, other))
+    return operator.eq(*checksums)
 
 
 def _state_in_this_process(plan: ReplayPlan, device: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -41,6 +41,11 @@ def read_attempts(directory: AnyPath) -> list[dict[str, Any]]:
     """Oldest first; none if the file is absent or damaged."""
     attempts = (read_json(RunDirectory(directory).provenance) or {}).get("attempts")
     return [attempt for attempt in attempts if isinstance(attempt, dict)] if isinstance(attempts, list) else []
+
+
+def last_recorded(attempts: Sequence[Mapping[str, Any]], key: str) -> Any:
+    """The value of a key that only some attempts record, such as those that began the run. None if none has it."""
+    return next((attempt[key] for attempt in reversed(attempts) if key in attempt), None)
 
 
 @functools.cache

@@ -77,9 +77,8 @@ class VersionRecorder:
         """Call this before each checkpoint and before the result."""
         self._lock.check_in_place()
         self._set_old_code_aside()
-        if (
-            has_ended and self.version.task_and_data_files
-        ):  # Until then, the next attempt would notice a change as it starts.
+        # Before the end, the next attempt would notice a change as it starts.
+        if has_ended and self.version.task_and_data_files:
             self._mark_rewritten(fingerprint_task_and_data_files(self.version.config))
         self._write()
         if self._copied != self.fingerprints.code:

@@ -23,6 +23,9 @@ class Projected(nn.Linear):
 def turn_down(run):
     run.model.gain = 0.1
 
+def erase(run):
+    run.model.weight.data.zero_()
+
 def contrastive(model, batch):
     codes = model(batch["image"])
     return nn.functional.cross_entropy(codes @ codes.roll(1, 1).T / 100, torch.arange(len(codes)))
@@ -59,3 +62,17 @@ def test_a_loss_that_depends_on_the_batch_is_told_the_runs_batch_size(cli):
     run = train(*JOB, "task=custom", "task._target_=projected.contrastive", "train.batch_size=16")["dir"]
     assert "add --batch-size 32, as the run had" in cli("evaluate", run).err
     assert cli("evaluate", run, "--batch-size", 32).err == ""
+
+
+def test_the_step_of_the_best_weights_is_compared_with_the_runs_test_too(cli):
+    run = train(*JOB, "callbacks=[{_target_:projected.turn_down}]")
+    assert cli("export", run["dir"], "--step", run["best_step"], "--out", "model").status == 0
+    assert DIFFERS in cli("evaluate", run["dir"], "--step", run["best_step"]).err
+    assert DIFFERS in cli("evaluate", "model", "--trust-code").err
+
+
+def test_weights_that_a_callback_changed_after_the_best_validation_are_not_compared_with_the_test(cli):
+    run = train(*JOB, "callbacks=[{_target_:projected.erase,event:after_epoch}]")
+    done = cli("evaluate", run["dir"], "--step", run["best_step"], "--json")
+    assert json.loads(done.out)["loss"] != pytest.approx(run["metrics"]["test/loss"], rel=0.01)
+    assert done.err == ""
