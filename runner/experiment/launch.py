@@ -20,6 +20,7 @@ from runner.experiment.repair import repair_views
 from runner.hazards.history import warn_of_history
 from runner.loggers.jsonl import warn_if_damaged
 from runner.loggers.python_logging import logging_to
+from runner.model.views import has_trained_to_the_end
 from runner.rundir.change_checks import check_finished, check_resume
 from runner.rundir.directory import NEWEST_RUN_FORMAT, RunDirectory, is_final
 from runner.rundir.forks import find_run
@@ -141,7 +142,7 @@ def _find_and_lock(
         result = cached_result(job, directory, version)  # Another process may have finished it meanwhile.
     if result is not None:
         log.info("This run has already finished, so there is nothing to train.")
-        warn_if_damaged(directory.metrics)
+        warn_if_damaged(directory.metrics, is_complete=True)
         return directory, result, None
     assert lock is not None
     cleanup.enter_context(_recording_failure(directory, lock))
@@ -149,7 +150,8 @@ def _find_and_lock(
     with explain_write_errors(directory):
         for folder in (directory.path, directory.weights):
             atomic.remove_leftovers(folder)
-    changes = check_resume(directory, version, resume) if directory.has_checkpoint() else []
+    may_have_finished = directory.read_result() is None and has_trained_to_the_end(directory)
+    changes = check_resume(directory, version, resume, may_have_finished) if directory.has_checkpoint() else []
     return directory, None, VersionRecorder(lock, version, changes)
 
 

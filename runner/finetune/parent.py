@@ -94,7 +94,7 @@ def read_history(run: RunDirectory, warn: bool = False) -> list[dict[str, Any]]:
             log.warning("Cannot read %s: %s. Its curves are left out.", run.metrics, error.strerror)
         return []
     if warn:
-        warn_if_damaged(run.metrics)
+        warn_if_damaged(run.metrics, is_complete=(run.read_result() or {}).get("status") == "finished")
     return lines
 
 

@@ -61,13 +61,13 @@ class JsonlLogger(Logger):
         self._last_line = "".join(lines[-1:])
 
 
-def warn_if_damaged(path: Path) -> None:
-    if damage := describe_damage(path):
+def warn_if_damaged(path: Path, *, is_complete: bool) -> None:
+    if damage := describe_damage(path, is_complete=is_complete):
         log.warning("%s is damaged: %s. The curves lack what was logged there.", path, damage)
 
 
-def describe_damage(path: Path) -> str | None:
-    """Where a metrics file is first damaged. A last line that is still being written does not count.
+def describe_damage(path: Path, *, is_complete: bool = False) -> str | None:
+    """Where a metrics file is first damaged. Unless its run `is_complete`, the last line may still be being written.
 
     Parsing every line would slow down the resume of a long run, so this only looks at the shape of each.
     """
@@ -77,6 +77,8 @@ def describe_damage(path: Path) -> str | None:
                 return f"line {number} holds zero bytes, as a power cut or a failing disk leaves them"
             if line.endswith(b"\n") and line.strip() and line[:1] + line.rstrip()[-1:] != b"{}":
                 return f"line {number} is not a JSON object"
+            if is_complete and not line.endswith(b"\n") and line.strip() and not parse_line(line):
+                return f"it is cut short in line {number}"
     return None
 
 

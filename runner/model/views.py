@@ -47,6 +47,13 @@ def intact_stamps_file(run: RunDirectory) -> Path:
     return cache_path("views-", str(run))
 
 
+def has_trained_to_the_end(run: RunDirectory) -> bool:
+    """Whether the newest checkpoint is that of the last step. This tells of a run that has lost its result.json."""
+    with contextlib.suppress(OSError, *MALFORMED):
+        return bool(_entry(_entry(_tree(run.checkpoints_newest_first()[0]), "progress"), "ended"))
+    return False
+
+
 def _check_description(run: RunDirectory) -> Condition:
     description = run.read_description() or json.loads(run.model.read_bytes())  # If it cannot be read, this says why.
     if description["format"] > NEWEST_RUN_FORMAT:

@@ -48,8 +48,13 @@ def check_finished(directory: RunDirectory, version: Version, resume: str) -> No
             updated.write(directory)
 
 
-def check_resume(directory: RunDirectory, version: Version, resume: str) -> list[Change]:
-    """Raise if the run must not go on under this version. Returns the changes that will affect its further steps."""
+def check_resume(
+    directory: RunDirectory, version: Version, resume: str, may_have_finished: bool = False
+) -> list[Change]:
+    """Raise if the run must not go on under this version. Returns the changes that will affect its further steps.
+
+    A run that `may_have_finished` has lost its result, which other code must not write again.
+    """
     if (stored := _read(directory)) is None:
         return [Change("data", "fingerprints.json", "was lost")] if version.code.hashes or version.data else []
     changes = version.changes_since(directory, stored)
@@ -59,6 +64,8 @@ def check_resume(directory: RunDirectory, version: Version, resume: str) -> list
         log.warning("%s Going on, because of run.resume=force.", _summary(directory, changes))
     elif any(change.kind in ("data", "config") for change in changes):
         raise _refusal(directory, changes, "resumes")
+    elif may_have_finished and any(change.kind == "code" for change in changes):
+        raise _refusal(directory, changes, "tests its weights with the present code")
     elif effective:
         advice = f"{_FORK}; {_RESTART}"
         log.warning("%s Resuming with the change, as run.resume=force would; %s.", _summary(directory, changes), advice)

@@ -508,3 +508,46 @@ def test_parts_of_a_model_that_are_built_in_another_order_are_another_version(ca
     train(*JOB, "+model.gain=1", head, body)
     assert "model has the order head, body" in warnings_in(caplog)
     assert train(*JOB, "+model.gain=1", head, body, FORK)["metrics"] != first["metrics"]
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("")], ids=["gone", "empty"])
+def test_a_lost_result_is_not_written_again_by_other_code(damage):
+    first = train(*JOB)
+    damage(directory(first) / "result.json")
+    write_net("Tanh")
+    with pytest.raises(UsageError, match=r"net.py has changed. Undo the change"):
+        train(*JOB)
+    write_net()
+    assert train(*JOB) == first
+
+
+def test_a_paused_run_that_has_lost_its_result_still_resumes_under_edited_code():
+    (directory(train(*JOB, "run.pause_at=3")) / "result.json").unlink()
+    write_net("Tanh")
+    assert train(*JOB)["changes"] == [{"step": 3, "kind": "code", "what": "net.py has changed"}]
+
+
+def test_a_step_from_before_an_edit_is_compared_with_the_code_that_trained_it(cli):
+    job = [*JOB, "run.checkpoint.keep=all"]
+    run = train(*job, "run.pause_at=4")["dir"]
+    before = cli("evaluate", run, "--step=2")
+    write_net("Tanh")
+    train(*job)
+    for flags in [], ["--stored-code"]:
+        said = cli("evaluate", run, "--step=4", *flags).err
+        assert "is not what trained" in said
+        assert f"Copy the files in {run}/code-until-4 into the project" in said
+    assert "No single version" in cli("evaluate", run, "--step=6").err
+    assert cli("export", run, "--step=2", "--out", "early").status == 0
+    assert "net.py has changed" in cli("evaluate", "early", "--trust-code").err
+    write_net()
+    assert cli("evaluate", run, "--step=2") == cli("evaluate", "early", "--trust-code") == before
+    assert before.err == ""
+
+
+def test_a_finished_runs_history_that_was_cut_short_is_reported_by_a_rerun_and_a_branch(caplog):
+    run = RunDirectory(train(*JOB)["dir"])
+    run.metrics.write_bytes(run.metrics.read_bytes()[:-20])
+    for branch in [], [f"init.source={run}", "init.step=4", "init.parts=all"]:
+        train(*JOB, *branch)
+        assert "metrics.jsonl is damaged: it is cut short in line 2" in warnings_in(caplog)
