@@ -11,6 +11,7 @@ from runner.hazards.history import unversioned_hashes
 from runner.mirror.reading import CODE, local_path
 from runner.overrides import format_value
 from runner.rundir.directory import RunDirectory
+from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import ABSENT, config_diff
 from runner.rundir.key_order import order_changes
@@ -124,6 +125,10 @@ def _data_lines(a: Fingerprints, b: Fingerprints) -> Iterator[str]:
     yield from (f"{change.name} {_HOW[change.how]}." for change in changes[:_MAX_FILES])
     if len(changes) > _MAX_FILES:
         yield f"{len(changes) - _MAX_FILES:,} more files differ."
+    only_in_a = {single_hash(value): path for path, value in a.data.items() if value and path not in b.data}
+    for path, value in b.data.items():
+        if value and path not in a.data and (twin := only_in_a.get(single_hash(value))):
+            yield f"A's {twin} and B's {path} have the same content."
     if a.images and b.images and a.images != b.images:
         yield "The images that the table names differ."
     for key in sorted({*a.inputs, *b.inputs}):

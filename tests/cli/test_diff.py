@@ -91,3 +91,13 @@ def test_it_imports_neither_torch_nor_the_runs_code():
     words = subprocess.check_output([sys.executable, "-c", code], env=ENV, cwd=run / "code", text=True).splitlines()
     status, *modules = words[-1].split()
     assert (status, {"torch", "numpy", "hydra", "mine"} & set(modules)) == ("0", set())
+
+
+def test_data_under_another_name_is_said_to_be_the_same_only_if_it_is(cli):
+    write_table(40)
+    shutil.copy("a.csv", "e.csv")
+    job = [*TABLE, "train.max_steps=1"]
+    a, b = train(*job), train(*job, "data.path=e.csv")
+    assert "A's a.csv and B's e.csv have the same content." in diff(cli, a, b)
+    write_table(41)
+    assert "same content" not in diff(cli, train(*job, "run.root=later"), b)
