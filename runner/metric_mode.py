@@ -8,7 +8,8 @@ _MIN_SUFFIXES = ("loss", "losses", "error", "errors", "perplexity", "entropy", "
 _MIN_WORDS = frozenset(
     "err mae mape smape medae nll ce bce kl kld ppl bpc bpb wer cer eer fid ece brier l1 l2 cost regret".split()  # noqa: SIM905
 )
-_SCORES = frozenset("accuracy acc f1 auc auroc auprc precision recall iou dice".split())  # noqa: SIM905
+_SCORES = ("accuracy", "acc", "auc", "auroc")
+"""These do not lend their names to losses, as Dice, IoU and F1 do."""
 
 
 def metric_mode(name: str) -> Literal["min", "max"]:
@@ -21,8 +22,8 @@ def metric_mode(name: str) -> Literal["min", "max"]:
 
 
 def ends_in_score(name: str) -> bool:
-    """Whether the last word names a score that is better high, as in val/error_detection_accuracy.
+    """Whether a name is that of a score to maximize, whatever its first words are, as val/error_detection_accuracy is.
 
     `metric_mode` cannot heed this, since stored runs chose their best weights by it.
     """
-    return re.split(r"[^a-z0-9]+", name.lower())[-1] in _SCORES
+    return re.split(r"[^a-z0-9]+", name.lower())[-1] in _SCORES and "loss" not in name.lower()

@@ -190,3 +190,10 @@ def test_a_score_ranks_from_the_top_though_its_name_has_a_word_of_a_loss():
         make_run(0.5, result={"metrics": {"val/error_detection_accuracy": value}}, seed=seed)
     rows = csv.DictReader(io.StringIO(list_runs("out", "val/error_detection_accuracy", "csv")))
     assert [row["val/error_detection_accuracy"] for row in rows] == ["0.9", "0.5", "0.2"]
+
+
+@pytest.mark.parametrize("name", ["val/loss_dice", "val/bce_dice", "val/loss_auc", "val/error_rate_at_95_recall"])
+def test_a_loss_that_is_named_after_a_score_ranks_from_the_bottom(name):
+    for seed, value in enumerate([0.2, 0.9, 0.5]):
+        make_run(0.5, result={"metrics": {name: value}}, seed=seed)
+    assert [row[name] for row in csv.DictReader(io.StringIO(list_runs("out", name, "csv")))] == ["0.2", "0.5", "0.9"]
