@@ -179,7 +179,8 @@ def build_components(
             on_gpu=learning_rates.optimizers if learning_rates else (),
         )
         hooks = [*_configured_callbacks(config), *((callback, None) for callback in extra_callbacks)]
-        callbacks = Callbacks(hooks, module, watching_scheduled_values(scheduler, hooks, parallel.callback_context))
+        context = watching_scheduled_values(scheduler, progress, hooks, parallel.callback_context)
+        callbacks = Callbacks(hooks, module, context)
         ema = EMA(module, train.ema) if train.ema else None
         eager_step = TrainStep(list(phases.values()), loader.finish, accumulator, train.clip_norm, ema, learning_rates)
         graph_step = None

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+from runner.progress import Progress
 from runner.schedule.scheduler import ParamScheduler, Scheduler
 from runner.schedule.setters import GroupSlot, TargetSetter
 
@@ -14,7 +15,7 @@ Context: TypeAlias = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def watching_scheduled_values(
-    scheduler: Scheduler, callbacks: Sequence[tuple[Any, str | None]], context: Context
+    scheduler: Scheduler, progress: Progress, callbacks: Sequence[tuple[Any, str | None]], context: Context
 ) -> Context:
     """The `context` in which each callback runs, but with a warning for the first one that changes such a value.
 
@@ -37,7 +38,7 @@ def watching_scheduled_values(
             yield
         for (where, slot), then in zip(watched, before, strict=True):
             now = slot.get()  # Only numbers are compared, since reading a tensor would wait for the GPU.
-            if isinstance(then, int | float) and isinstance(now, int | float) and now != then:
+            if isinstance(then, int | float) and isinstance(now, int | float) and now != then and not progress.ended:
                 log.warning(
                     "callbacks: one has set %s to %g, but %s sets it again before the next step. "
                     "Turn that schedule off with %s=null, or set the value in on_before_step.",

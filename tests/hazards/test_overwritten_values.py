@@ -40,6 +40,7 @@ def test_a_rate_that_no_step_will_use_gets_one_warning_whose_advice_works(caplog
         {"on_before_step": scale("lr", 0.5), "on_after_step": scale("lr", 2)},
         {"on_after_step": scale("weight_decay", 0.5)},
         {"on_after_step": scale("lr", 1)},
+        {"on_end": scale("lr", 0)},
     ],
 )
 def test_a_value_that_takes_effect_or_stays_gets_no_warning(caplog, hooks):
