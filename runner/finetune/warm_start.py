@@ -170,7 +170,7 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
         warn_if_source_is_mixed(parent)
     inputs = changed_inputs_by_group(job, run)
     leave_out_stale(state, job, parent, inputs)
-    moved_rows = warn_if_splits_mix(job, run)
+    moved_rows = warn_if_splits_mix(job, run) if names else None
     warm_start = WarmStart(state, stored["model"], inherited_schema(job, stored), run.read_config_fast(), job.raw)
     warm_start.reads_other_files, warm_start.moved_rows = "model" in inputs, moved_rows
     if init.step is None and parent.fingerprint:

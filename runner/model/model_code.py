@@ -34,7 +34,7 @@ class ModelCode:
     def __init__(self, path: Path, names: Sequence[str], origin: Origin | None, use_stored: bool) -> None:
         self.path, self.names = path, names
         self._recorded = origin.fingerprints if origin else None
-        self._earlier_code = origin.earlier_code if origin else None
+        self._earlier_code, self._later_edits = (origin.earlier_code, origin.later_edits) if origin else (None, "")
         if use_stored and not path.is_dir():
             raise UsageError(
                 f"--stored-code: {path} is an export, which has no stored code. "
@@ -66,7 +66,11 @@ class ModelCode:
         for name in sorted(self._recorded.settings) if self._stored else ():
             log.warning("The stored code is not quite what trained %s: %s %s.", self.path, name, _WAS_SET)
         if self._stored and self._earlier_code:
-            log.warning("The stored code is not what trained this step of %s. %s", self.path, self._advice())
+            log.warning(
+                "The stored code is not what trained this step of %s: %s. If the model uses that, take its files "
+                "from %s into the project, and leave out --stored-code.",
+                *(self.path, self._later_edits, self._earlier_code),
+            )
         if not self._stored and (changes := self._changes(self._recorded, unimported)):
             log.warning("The code is not what trained %s: %s. %s", self.path, list_first_few(changes), self._advice())
 
@@ -142,10 +146,7 @@ class ModelCode:
         if not self.path.is_dir():
             return "An export has no stored code. Restore the code that trained it, or use its run with --stored-code."
         if self._earlier_code:
-            return (
-                "The run was resumed under other code after that step, and --stored-code uses the latest. "
-                f"Copy the files in {self._earlier_code} into the project, and leave that flag out."
-            )
+            return f"For that step, take the model's files from {self._earlier_code} into the project."
         run = RunDirectory(self.path)
         if (sources := read_stored_code(run)) and None not in sources.values():
             return f"To use the copy in {run.code}, add --stored-code, or stored_code=True in Python."

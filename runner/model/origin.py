@@ -14,8 +14,10 @@ from runner.model.split_changes import draws_split, split_changes, with_named_ta
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
+from runner.rundir.json_files import json_safe
 from runner.rundir.other_inputs import is_first_weights
 from runner.rundir.provenance import last_recorded, read_attempts
+from runner.rundir.version import list_with_steps
 from runner.state.raw_safetensors import MALFORMED
 from runner.user_code.snapshot import MAIN_FILE
 from runner.user_code.source_file import read_if_there
@@ -42,7 +44,9 @@ class Origin:
     """What the run's own test gave for these weights, and `eval_batch_size` is how many rows it took at once."""
     eval_batch_size: int | None = None
     earlier_code: str | None = None
-    """The folder with the code that `fingerprints` tells of, if the run has since been resumed under other code."""
+    """For weights from before the run was resumed across an edit, the folder with the code that trained them."""
+    later_edits: str = ""
+    """What has changed in the run's code since `earlier_code`, in words."""
 
     @classmethod
     def read(cls, path: Path, ancestors: int = MAX_ANCESTORS) -> Self | None:
@@ -90,9 +94,10 @@ class Origin:
         return None
 
     def at_step(self, run: RunDirectory, step: int) -> Self:
-        """That of the run's weights at this step. A run records only its latest code, but keeps a copy of the earlier.
+        """The origin of the run's weights at this step, which may lie before an edit that the run was resumed across.
 
-        The copy does not show a compiled module, or what a script defined or set. Such a run's record stays as it is.
+        A run records only its latest code, so the earlier code is hashed from its copy. That does not show a compiled
+        module, or what a script defined or set, so a run with any of those keeps its latest record.
         """
         known = self.fingerprints
         later = [change for change in known.changes if change["step"] >= step and change["kind"] in ("code", "setting")]
@@ -103,14 +108,18 @@ class Origin:
         files = {path.relative_to(folder).as_posix(): read_if_there(str(path)) for path in folder.rglob("*.py")}
         if not (sources := {label: text for label, text in files.items() if text is not None}) or MAIN_FILE in sources:
             return self
+        # A file that the latest code lacks may have been imported by name, so it is compared as a late file is.
+        late_files = {label: label for label in sources.keys() - known.code.keys()} | known.late_files
         earlier = replace(
             known,
             code={label: hash_bytes(text) for label, text in sources.items()},
             syntax={label: read_syntax(text).hash for label, text in sources.items()},
-            late_files={label: path for label, path in known.late_files.items() if label in sources},
+            late_files={label: path for label, path in late_files.items() if label in sources},
             changes=[change for change in known.changes if change not in later],
         )
-        return replace(self, fingerprints=earlier, earlier_code=str(folder))
+        # The run's test ran the latest code, so its loss is not one to compare with.
+        edits = list_with_steps(later)
+        return replace(self, fingerprints=earlier, test_loss=None, earlier_code=str(folder), later_edits=edits)
 
     def to_json(self) -> str:
         """For an export, which has no use for the paths of this machine's code and first weights."""
@@ -135,7 +144,8 @@ def other_data_of_source(run: RunDirectory, ancestors: int = MAX_ANCESTORS) -> l
         return []
     data = _data_hashes(Fingerprints.read_or_empty(run))
     shared = [name for name in data if name in parent.fingerprints.data]
-    split_keys = split_changes(_data_group(owning_run(records)), with_named_target(group, run.read_description()))
+    groups = _data_group(owning_run(records)), with_named_target(group, run.read_description())
+    split_keys = split_changes(*map(json_safe, groups))  # An export's description has null for an infinity.
     found = [*parent.other_data] if shared or split_keys is not None else []
     differing = [name for name in shared if parent.fingerprints.data[name] != data[name]]
     found += [f"the run started from {source}, which trained on another {name}" for name in differing]

@@ -536,7 +536,8 @@ def test_a_step_from_before_an_edit_is_compared_with_the_code_that_trained_it(cl
     for flags in [], ["--stored-code"]:
         said = cli("evaluate", run, "--step=4", *flags).err
         assert "is not what trained" in said
-        assert f"Copy the files in {run}/code-until-4 into the project" in said
+        assert "net.py has changed" in said
+        assert f"files from {run}/code-until-4 into the project" in said
     assert "No single version" in cli("evaluate", run, "--step=6").err
     assert cli("export", run, "--step=2", "--out", "early").status == 0
     assert "net.py has changed" in cli("evaluate", "early", "--trust-code").err
@@ -551,3 +552,30 @@ def test_a_finished_runs_history_that_was_cut_short_is_reported_by_a_rerun_and_a
     for branch in [], [f"init.source={run}", "init.step=4", "init.parts=all"]:
         train(*JOB, *branch)
         assert "metrics.jsonl is damaged: it is cut short in line 2" in warnings_in(caplog)
+
+
+def test_a_step_from_before_an_edit_is_not_compared_with_the_test_that_the_later_code_ran(cli):
+    job = [*JOB, "run.checkpoint.keep=all", "train.eval_every=2"]
+    train(*job, "run.pause_at=4")
+    write({"net.py": NET + "    def forward(self, x):\n        return -3 * super().forward(x)\n"})
+    forget_imports()
+    run = train(*job)
+    write_net()
+    assert run["best_step"] <= 4
+    assert cli("evaluate", run["dir"], "--step", run["best_step"]).err == ""
+
+
+def test_a_module_that_only_the_code_before_an_edit_imported_by_name_is_compared_too(cli):
+    job = [*JOB, "run.checkpoint.keep=all"]
+    late = NET + "    def forward(self, x):\n        return super().forward(x) * __import__('ga' + 'in').GAIN\n"
+    write({"net.py": late, "gain.py": "GAIN = 1"})
+    run = train(*job, "run.pause_at=4")["dir"]
+    os.remove("gain.py")
+    write_net()
+    forget_imports()
+    train(*job)
+    for gain, is_changed in (1, False), (20, True):
+        write({"net.py": late, "gain.py": f"GAIN = {gain}"})
+        forget_imports()
+        importlib.invalidate_caches()
+        assert ("gain.py has changed" in cli("evaluate", run, "--step=2").err) == is_changed

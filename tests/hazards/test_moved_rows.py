@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from tests.editing import JOB, write_net, write_table
+from tests.editing import JOB, write, write_net, write_table
+from tests.resuming import train
 
 TOO_GOOD, MOVED = "may be too good", "which trained on another d.csv"
 
@@ -44,3 +45,19 @@ def test_a_source_that_is_later_trained_on_other_rows_casts_no_doubt(cli, start)
     write_table()
     assert cli("evaluate", child).err == ""
     assert TOO_GOOD not in start("child", f"init.source={source}")[1]
+
+
+def test_a_run_that_takes_nothing_from_its_source_is_not_in_doubt(start):
+    source, _ = start("source")
+    write_table(1)
+    for _ in "new", "finished":
+        assert TOO_GOOD not in start("child", f"init.source={source}", "init.parts=[]")[1]
+
+
+def test_an_export_whose_data_has_an_infinite_argument_is_known_for_the_same_data(cli, project):
+    code = "import torch\ndef rows(limit):\n    return [(torch.ones(2) * n, n % 2) for n in range(40)]\n"
+    write({"rows.py": code})
+    job = ["data=custom", "data.train._target_=rows.rows", "+data.train.limit=inf", "train.max_steps=1"]
+    assert cli("export", train(*job)["dir"], "--out", "model").status == 0
+    child = train(*job, "init.source=model", "data.split.seed=5")
+    assert "which had another data.split.seed" in cli("evaluate", child["dir"]).err
