@@ -112,7 +112,8 @@ def check_arguments(function: Callable[..., Any], given: Iterable[str], where: s
 def _inferable(function: Callable[..., Any], positional: int) -> list[str]:
     """The parameters that may get an inferred value, in a call with this many leading arguments.
 
-    The count goes on past `*args`, and a parameter that it covers keeps its default, as stored runs were trained so.
+    Given two arguments, `f(*sizes, in_features=None)` keeps its default, because `*sizes` counts as one parameter and
+    `in_features` as the second. Stored runs were trained that way. Without the default, it gets the inferred value.
     """
     declared = list((parameters(function) or {}).values())
     required = [param for param in declared if param.kind is param.KEYWORD_ONLY and param.default is param.empty]

@@ -48,7 +48,7 @@ def intact_stamps_file(run: RunDirectory) -> Path:
 
 
 def has_trained_to_the_end(run: RunDirectory) -> bool:
-    """Whether the newest checkpoint is that of the last step. This tells of a run that has lost its result.json."""
+    """Whether the newest checkpoint is that of the run's last step. It does not rely on result.json."""
     with contextlib.suppress(OSError, *MALFORMED):
         return bool(_entry(_entry(_tree(run.checkpoints_newest_first()[0]), "progress"), "ended"))
     return False
