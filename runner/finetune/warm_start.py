@@ -93,7 +93,7 @@ class WarmStart:
 
     def record(self, run: RunDirectory) -> dict[str, Any]:
         """For the new run's provenance, since its source may change or go. Call it once the run has its config."""
-        return {MOVED_ROWS_KEY: self.moved_rows, INHERITED_KEY: other_data_of_source(run)}
+        return {MOVED_ROWS_KEY: self.moved_rows, INHERITED_KEY: other_data_of_source(run) if self.state else []}
 
     def check_best(self, validation: Validation) -> None:
         """After `load`, drop the best weights if this model gives them another score. Every rank calls this."""

@@ -42,7 +42,7 @@ class Need:
 
 
 def _is_for_a_model(name: str) -> bool:
-    return name in ("model.json", "metrics.jsonl") or name.startswith(("code/", "frozen/"))
+    return name in ("model.json", "metrics.jsonl") or name.startswith(("code/", "code-until-", "frozen/"))
 
 
 MANIFESTS = Need("summary", lambda name: name == "model.json" or name.endswith(f"/{MANIFEST}"))

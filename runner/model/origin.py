@@ -19,9 +19,6 @@ from runner.rundir.other_inputs import is_first_weights
 from runner.rundir.provenance import last_recorded, read_attempts
 from runner.rundir.version import list_with_steps
 from runner.state.raw_safetensors import MALFORMED
-from runner.user_code.snapshot import MAIN_FILE
-from runner.user_code.source_file import read_if_there
-from runner.user_code.syntax import hash_bytes, read_syntax
 
 _EXPORTED = ("data", "images", "code", "syntax", "late_files", "changes")
 _OPTIONAL = ("seed", "test_loss", "eval_batch_size")
@@ -94,27 +91,23 @@ class Origin:
         return None
 
     def at_step(self, run: RunDirectory, step: int) -> Self:
-        """The origin of the run's weights at this step, which may lie before an edit that the run was resumed across.
+        """The origin of the run's weights at this step, which may lie before an edit that it was resumed across.
 
-        A run records only its latest code, so the earlier code is hashed from its copy. That does not show a compiled
-        module, or what a script defined or set, so a run with any of those keeps its latest record.
+        If the code of that step is not known for sure, the latest stays, with the changes that cast doubt on it.
         """
         known = self.fingerprints
         later = [change for change in known.changes if change["step"] >= step and change["kind"] in ("code", "setting")]
-        is_all_copied = all(label.endswith(".py") and label != MAIN_FILE for label in known.code) and not known.settings
-        if not later or not is_all_copied or any(change["kind"] == "setting" for change in later):
+        if not later or _may_have_gone_back(run, later[0]["step"]):
             return self
         folder = run.code_until(later[0]["step"])
-        files = {path.relative_to(folder).as_posix(): read_if_there(str(path)) for path in folder.rglob("*.py")}
-        if not (sources := {label: text for label, text in files.items() if text is not None}) or MAIN_FILE in sources:
+        if (then := Fingerprints.read(RunDirectory(folder))) is None:
             return self
-        # A file that the latest code lacks may have been imported by name, so it is compared as a late file is.
-        late_files = {label: label for label in sources.keys() - known.code.keys()} | known.late_files
         earlier = replace(
             known,
-            code={label: hash_bytes(text) for label, text in sources.items()},
-            syntax={label: read_syntax(text).hash for label, text in sources.items()},
-            late_files={label: path for label, path in late_files.items() if label in sources},
+            code=then.code,
+            syntax=then.syntax,
+            extra_hashes=then.extra_hashes,
+            late_files=then.late_files,
             changes=[change for change in known.changes if change not in later],
         )
         # The run's test ran the latest code, so its loss is not one to compare with.
@@ -129,6 +122,12 @@ class Origin:
             known["inputs"] = inputs
         optional = {key: getattr(self, key) for key in _OPTIONAL}
         return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data, **optional})
+
+
+def _may_have_gone_back(run: RunDirectory, step: int) -> bool:
+    """Whether the run, having resumed at this step, later lost that checkpoint and trained earlier steps again."""
+    starts = [attempt.get("step") for attempt in read_attempts(run)]
+    return step not in starts or any(isinstance(start, int) and start < step for start in starts[starts.index(step) :])
 
 
 def _data_hashes(fingerprints: Fingerprints) -> dict[str, str]:

@@ -94,11 +94,14 @@ class VersionRecorder:
         self.fingerprints = replace(self.fingerprints, inputs=inputs)
 
     def _set_old_code_aside(self) -> None:
+        """The copy of the code from before an edit keeps the fingerprints that the run had then."""
         for change in self.fingerprints.changes[len(self._written.changes) if self._written else 0 :]:
-            kept = self.directory.code_until(change["step"])
-            if change["kind"] == "code" and self.directory.code.is_dir() and not kept.exists():
+            kept = RunDirectory(self.directory.code_until(change["step"]))
+            if change["kind"] == "code" and self.directory.code.is_dir() and not kept.path.exists():
                 with explain_write_errors(kept):
-                    atomic.move(self.directory.code, kept)
+                    atomic.move(self.directory.code, kept.path)
+                if self._written:
+                    self._written.write(kept)
 
     def _write(self) -> None:
         known, late = self.fingerprints, dict(self.version.code.late_files)  # Training may be importing right now.

@@ -579,3 +579,31 @@ def test_a_module_that_only_the_code_before_an_edit_imported_by_name_is_compared
         forget_imports()
         importlib.invalidate_caches()
         assert ("gain.py has changed" in cli("evaluate", run, "--step=2").err) == is_changed
+
+
+@pytest.mark.parametrize("doubt", ["fell back", "has no record"])
+def test_a_step_whose_code_is_not_known_for_sure_keeps_its_warning(cli, doubt):
+    job = [*JOB, "run.checkpoint.keep=all"]
+    run = RunDirectory(train(*job, "run.pause_at=4")["dir"])
+    write_net("Tanh")
+    train(*job, "run.pause_at=5")
+    if doubt == "fell back":
+        for checkpoint in run.checkpoints_newest_first()[:2]:
+            shutil.rmtree(checkpoint)
+    else:
+        (run.code_until(4) / "fingerprints.json").unlink()
+    train(*job)
+    write_net()
+    assert "No single version" in cli("evaluate", run, "--step=4").err
+
+
+def test_an_early_step_is_judged_by_its_record_and_not_by_the_copy_also_in_a_mirror(cli, tmp_path):
+    job = [*JOB, "run.checkpoint.keep=all", f"run.mirror={(bucket := (tmp_path / 'bucket').as_uri())}"]
+    run = RunDirectory(train(*job, "run.pause_at=4")["dir"])
+    write_net("Tanh")
+    train(*job)
+    write_net()
+    (run.code_until(4) / "net.py").write_text("")
+    for source in run, f"{bucket}/{run.path.name}":
+        done = cli("evaluate", source, "--step=4", "--trust-code")
+        assert (done.status, "Warning" in done.err) == (0, False), done.err

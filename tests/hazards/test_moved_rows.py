@@ -47,11 +47,13 @@ def test_a_source_that_is_later_trained_on_other_rows_casts_no_doubt(cli, start)
     assert TOO_GOOD not in start("child", f"init.source={source}")[1]
 
 
-def test_a_run_that_takes_nothing_from_its_source_is_not_in_doubt(start):
+def test_a_run_that_takes_nothing_from_its_source_is_not_in_doubt(cli, start):
     source, _ = start("source")
     write_table(1)
     for _ in "new", "finished":
-        assert TOO_GOOD not in start("child", f"init.source={source}", "init.parts=[]")[1]
+        child, said = start("child", f"init.source={source}", "init.parts=[]")
+        assert TOO_GOOD not in said
+    assert cli("evaluate", child).err == ""
 
 
 def test_an_export_whose_data_has_an_infinite_argument_is_known_for_the_same_data(cli, project):
