@@ -109,15 +109,15 @@ def check_arguments(function: Callable[..., Any], given: Iterable[str], where: s
             raise UsageError(f"{where}.{param.name}: {label} needs this argument.")
 
 
-def _inferable(function: Callable[..., Any], positional: int) -> list[str]:
+def _inferable(declared: Mapping[str, inspect.Parameter] | None, positional: int) -> list[str]:
     """The parameters that may get an inferred value, in a call with this many leading arguments.
 
     Given two arguments, `f(*sizes, in_features=None)` keeps its default, because `*sizes` counts as one parameter and
     `in_features` as the second. Stored runs were trained that way. Without the default, it gets the inferred value.
     """
-    declared = list((parameters(function) or {}).values())
-    required = [param for param in declared if param.kind is param.KEYWORD_ONLY and param.default is param.empty]
-    return [param.name for param in (*declared[positional:], *required)]
+    params = list((declared or {}).values())
+    required = [param for param in params if param.kind is param.KEYWORD_ONLY and param.default is param.empty]
+    return [param.name for param in (*params[positional:], *required)]
 
 
 def instantiate(node: Any, where: str, **inferred: Any) -> Any:
@@ -147,7 +147,7 @@ def _instantiate(node: Any, where: str, convert: str, inferred: Mapping[str, Any
     args = arguments.pop("_args_", [])
     if arguments.pop("_partial_", False):
         return functools.partial(target, *args, **arguments)
-    accepted = _inferable(target, len(args))
+    accepted = _inferable(parameters(target), len(args))
     arguments = {key: value for key, value in inferred.items() if key in accepted} | arguments
     check_arguments(target, arguments, where, len(args))
     return target(*args, **arguments)
@@ -162,7 +162,8 @@ def bind(node: Mapping[str, Any], where: str, positional: int, **inferred: Any) 
     if "_target_" not in node:
         raise UsageError(f"{where}: needs a _target_, the dotted name of a class or a function.")
     target = locate(node["_target_"], f"{where}._target_")
-    declared, accepted = parameters(target), _inferable(target, 0 if inspect.isclass(target) else positional)
+    declared = parameters(target)
+    accepted = _inferable(declared, 0 if inspect.isclass(target) else positional)
     extras = {key: value for key, value in inferred.items() if key in accepted and key not in node}
     keywords = [key for key in (*node, *extras) if key not in ("_target_", "_partial_", "_args_")]
     unbound = [name for name in declared or () if name not in keywords]

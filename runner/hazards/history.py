@@ -15,9 +15,10 @@ from runner.rundir.provenance import read_attempts
 
 def warn_of_history(run: RunDirectory, *, has_read_source: bool = False) -> None:
     """An attempt that `has_read_source` has just given the warnings about its `init.source` itself."""
-    attempts = _lasting_attempts(run)
+    all_attempts = read_attempts(run)
     if not has_read_source:
-        warn_if_rows_had_moved(run, read_attempts(run))
+        warn_if_rows_had_moved(run, all_attempts)
+    attempts = _lasting(all_attempts)
     warn_if_edited(run, attempts)
     warn_if_changed(run, attempts)
     warn_if_resumed_with_other_files(run, _listed(attempts, "changed_model_files"))
@@ -55,9 +56,13 @@ def _listed(attempts: list[dict[str, Any]], key: str) -> list[str]:
 
 
 def _lasting_attempts(run: RunDirectory) -> list[dict[str, Any]]:
+    return _lasting(read_attempts(run))
+
+
+def _lasting(attempts: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Leave out each attempt whose steps a later one has trained again, as it had saved none of them."""
     kept: list[dict[str, Any]] = []
-    for attempt in reversed(read_attempts(run)):
+    for attempt in reversed(attempts):
         if isinstance(attempt.get("step"), int) and (not kept or attempt["step"] < kept[-1]["step"]):
             kept.append(attempt)
     return kept[::-1]

@@ -57,8 +57,8 @@ class Mirror:
                 lambda store: WorkingCopy(store, directory, self.lease_seconds, self.keep, self.trusted, cleanup)
             )
             if not self.restart and self._at_start(lambda _: copy.fetch_if_ended()):
-                stored = tags_and_notes(directory.read_config_fast() or {})
-                if not self.tags_and_notes.items() <= stored.items():
+                given = self.tags_and_notes
+                if given and not given.items() <= tags_and_notes(directory.read_config_fast() or {}).items():
                     cleanup.enter_context(_uploading_tags_and_notes(copy))
                 return
             self.writer = self._at_start(lambda _: copy.open(self.restart))

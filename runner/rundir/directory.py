@@ -151,7 +151,10 @@ class RunDirectory:
 
     def read_any_config(self) -> dict[str, Any]:
         """config.yaml, or its JSON copy if that cannot be read. It is empty if both are lost."""
-        return [{}, *self.config_copies()][-1]
+        try:
+            return self.read_config()
+        except UsageError:
+            return self.read_config_fast() or {}
 
     def read_result(self) -> dict[str, Any] | None:
         """None if result.json is absent or damaged."""
