@@ -43,9 +43,9 @@ class ModelAtStep(NamedTuple):
     scheduled: dict[str, float] | None
     run: RunDirectory
     """The one that trained them. Before a branch's first step, that is its source, which may have another model."""
-    is_best: bool = False
+    step: int
+    is_best: bool
     """Whether they were the run's best weights at this step. If they stayed so, its test has scored them."""
-    step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,7 @@ class StoredModel:
         description, origin = with_exact_values(recovery.read(DESCRIPTION), run.read_any_config()), Origin.read(path)
         if origin and at_step:
             was_tested = at_step.is_best and at_step.step == recovery.result.get("best_step")
-            origin = replace(origin, test_loss=origin.test_loss if was_tested else None)
-            origin = origin if at_step.step is None else origin.at_step(run, at_step.step)
+            origin = replace(origin, test_loss=origin.test_loss if was_tested else None).at_step(run, at_step.step)
         return cls(path, description, weights, origin, scheduled.with_values(values, run))
 
     def note_if_unfinished(self, source: str | Path) -> None:

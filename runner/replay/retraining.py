@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import operator
 import os
 import shutil
 import tempfile
@@ -81,13 +80,12 @@ def model_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> Mo
         copy_average(ema, weights)
     scheduled = best.get("scheduled" if best["step"] == step else "scheduled_last")
     # A callback may have changed the weights after the step's validation.
-    is_best = best["step"] == step and _has_same_tensors(weights, best["weights"])
-    return ModelAtStep(weights, scheduled, plan.run, is_best, step)
+    is_best = best["step"] == step and _checksums(weights) == _checksums(best["weights"])
+    return ModelAtStep(weights, scheduled, plan.run, step, is_best)
 
 
-def _has_same_tensors(one: Any, other: Any) -> bool:
-    checksums = ({name: checksum(tensor) for name, tensor in named_tensors(state)} for state in (one, other))
-    return operator.eq(*checksums)
+def _checksums(weights: Any) -> dict[str, str]:
+    return {name: checksum(tensor) for name, tensor in named_tensors(weights)}
 
 
 def _state_in_this_process(plan: ReplayPlan, device: str) -> dict[str, Any]:
