@@ -5,7 +5,8 @@ import difflib
 import errno
 import os
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 RENAME_REFUSED = (
     *(errno.EMFILE, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL),  # gcsfuse and the like.
@@ -72,8 +73,12 @@ def suggest(name: object, known: Iterable[object]) -> str:
         return hint
     if not names:
         return "There are none to choose from."
-    more = f" and {len(names) - _MAX_CHOICES} more" if len(names) > _MAX_CHOICES else ""
-    return f"Choose from {', '.join(names[:_MAX_CHOICES])}{more}."
+    return f"Choose from {list_first_few(names, _MAX_CHOICES)}."
+
+
+def list_first_few(items: Sequence[Any], limit: int = 5, show: Callable[[Any], str] = str) -> str:
+    """As in "a, b and 3 more"."""
+    return ", ".join(map(show, items[:limit])) + (f" and {len(items) - limit:,} more" if len(items) > limit else "")
 
 
 def first_line(error: BaseException) -> str:

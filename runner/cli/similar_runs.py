@@ -4,13 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from runner.errors import list_first_few
 from runner.objects.nodes import rerun_command, seeding_advice
 from runner.overrides import as_override, format_value, override_key, persistent_overrides
 from runner.rundir.directory import RUN_NAME, RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import ABSENT, canonical, config_diff, hashed_values, run_id
 from runner.rundir.json_files import AnyPath
-from runner.rundir.version import Version, changed_in_both, code_edited_since, list_first_few
+from runner.rundir.version import Version, changed_in_both, code_edited_since
 
 MAX_KEYS = 5
 """Runs that differ in more keys than this are not nearly identical."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from runner.errors import UsageError
+from runner.errors import UsageError, list_first_few
 from runner.state.rng import fork_rng, seed_host
 from runner.task import Batch
 from runner.text_tables import aligned_lines
@@ -311,9 +311,12 @@ def as_tensor(array: Any) -> Any:
 
 def abbreviate(names: Sequence[str], limit: int = 5) -> str:
     """The first few names, each on one short line."""
-    shown = [name if name.isprintable() and name == name.strip() else repr(name) for name in names[:limit]]
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(name if len(name) <= 60 else name[:57] + "..." for name in shown) + more
+
+    def show(name: str) -> str:
+        text = name if name.isprintable() and name == name.strip() else repr(name)
+        return text if len(text) <= 60 else text[:57] + "..."
+
+    return list_first_few(names, limit, show)
 
 
 def _tuples_to_lists(value: Any) -> Any:

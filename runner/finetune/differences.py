@@ -10,6 +10,7 @@ from runner.custom_schedules.torch_scheduler import drop_plateau_state
 from runner.data.loader import Loader
 from runner.data.order import count_batches
 from runner.datasets.parts.files import fingerprint_paths
+from runner.errors import list_first_few
 from runner.finetune.parent import ParentState
 from runner.hazards.history import changed_opened_files
 from runner.model.origin import Origin
@@ -19,7 +20,7 @@ from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
 from runner.rundir.other_inputs import fingerprint_arguments
-from runner.rundir.version import code_edited_since, differences, images_now, list_first_few, list_with_steps
+from runner.rundir.version import code_edited_since, differences, images_now, list_with_steps
 from runner.samplers.options import has_token_budget, parse_sampler
 from runner.schedule.scheduler import drop_curve_state
 from runner.task import MAIN_PHASE

@@ -6,9 +6,10 @@ It is no resume across a change, since such a file often only gives first weight
 import logging
 from collections.abc import Sequence
 
+from runner.errors import list_first_few
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.other_inputs import differing_inputs, is_first_weights
-from runner.rundir.version import Version, list_first_few
+from runner.rundir.version import Version
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runner.rundir.version import changed_in_both, list_first_few
+from runner.errors import list_first_few
+from runner.rundir.version import changed_in_both
 
 log = logging.getLogger(__name__)
 

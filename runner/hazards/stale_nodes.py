@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from runner.distributed.context import Distributed
-from runner.errors import UsageError
+from runner.errors import UsageError, list_first_few
 from runner.hazards.opened_files import hash_files
 from runner.rundir.file_hashes import fingerprint_files
 from runner.rundir.identity import config_diff
-from runner.rundir.version import Version, changed_in_both, differences, list_first_few
+from runner.rundir.version import Version, changed_in_both, differences
 from runner.user_code.snapshot import MAIN_FILE, CodeSnapshot
 from runner.user_code.source_file import SourceLoader, read_if_there
 from runner.user_code.syntax import read_syntax

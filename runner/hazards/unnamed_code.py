@@ -9,8 +9,9 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from runner.errors import list_first_few
 from runner.rundir.fingerprints import digest
-from runner.rundir.version import changed_in_both, list_first_few
+from runner.rundir.version import changed_in_both
 from runner.user_code.live.main_source import MainSource
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from runner.datasets.new_data import reused_options
 from runner.datasets.options import CustomOptions, parse_data, paths_in
+from runner.errors import list_first_few
 from runner.model.model_code import ModelCode
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.other_inputs import differing_inputs, fingerprint_arguments
-from runner.rundir.version import differences, list_first_few
+from runner.rundir.version import differences
 
 log = logging.getLogger(__name__)
 

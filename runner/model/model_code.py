@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import nn
 
 from runner import output_dir
-from runner.errors import UsageError
+from runner.errors import UsageError, list_first_few
 from runner.model.origin import Origin
 from runner.model.stored_modules import StoredModules
 from runner.objects.nodes import NOT_STORED
@@ -18,7 +18,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Change, Fingerprints
 from runner.rundir.import_guard import is_in_a_run, not_importing_from_runs
 from runner.rundir.stored_code import read_stored_code
-from runner.rundir.version import code_changes, list_first_few
+from runner.rundir.version import code_changes
 from runner.user_code.discovery import module_of
 from runner.user_code.live.main_definitions import DETAILS
 from runner.user_code.snapshot import MAIN_FILE, CodeReader

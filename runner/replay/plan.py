@@ -10,7 +10,7 @@ from typing import Any
 from runner.config import Job
 from runner.data.devices import named_tensors
 from runner.data.schema import Schema
-from runner.errors import UsageError
+from runner.errors import UsageError, list_first_few
 from runner.finetune.parent import ParentState, is_checkpoint, read_first_intact, read_history
 from runner.finetune.warm_start import WarmStart, from_state, from_stored, inherited_schema, source_path
 from runner.model.description import describe_model, named_code
@@ -19,7 +19,7 @@ from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.json_files import read_json
 from runner.rundir.provenance import read_attempts
 from runner.rundir.trust import require_trust
-from runner.rundir.version import code_differing_between_runs, list_first_few, list_with_steps
+from runner.rundir.version import code_differing_between_runs, list_with_steps
 from runner.state.checkpoints import Checkpoints
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 

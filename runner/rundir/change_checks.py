@@ -5,11 +5,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from runner.errors import RunError, UsageError
+from runner.errors import RunError, UsageError, list_first_few
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Change, Fingerprints, digest
 from runner.rundir.stored_code import store_code
-from runner.rundir.version import Version, list_first_few, list_with_steps
+from runner.rundir.version import Version, list_with_steps
 from runner.rundir.version_recorder import code_fingerprints, sources_of
 
 log = logging.getLogger(__name__)

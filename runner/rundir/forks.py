@@ -10,12 +10,13 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 
+from runner.errors import list_first_few
 from runner.overrides import shell_command
 from runner.rundir.directory import RUN_NAME, RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
 from runner.rundir.lock import is_locked
-from runner.rundir.version import Version, list_first_few
+from runner.rundir.version import Version
 
 log = logging.getLogger(__name__)
 

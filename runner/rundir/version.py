@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from runner.errors import list_first_few
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import FindParts, fingerprint_data, fingerprint_files
 from runner.rundir.fingerprints import Change, Fingerprints, Kind
@@ -147,10 +148,6 @@ def differences(kind: Kind, old: Mapping[str, Any], new: Mapping[str, Any], fold
         elif before != now:
             how = "is gone" if now is None else "is new" if before is None else "has changed"
             yield Change(kind, path, how, is_missing=now is None and not folder)
-
-
-def list_first_few(changes: Sequence[object]) -> str:
-    return ", ".join(map(str, changes[:5])) + (f" and {len(changes) - 5} more" if len(changes) > 5 else "")
 
 
 def list_with_steps(changes: Sequence[Mapping[str, Any]]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from runner import atomic
-from runner.errors import RunError, explain_write_errors
+from runner.errors import RunError, explain_write_errors, list_first_few
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data, fingerprint_files
 from runner.rundir.fingerprints import Change, Fingerprints
@@ -14,7 +14,7 @@ from runner.rundir.json_files import write_json
 from runner.rundir.lock import RunLock
 from runner.rundir.other_inputs import fingerprint_task_and_data_files
 from runner.rundir.stored_code import store_code
-from runner.rundir.version import Version, late_files_now, list_first_few
+from runner.rundir.version import Version, late_files_now
 from runner.user_code.snapshot import MAIN_FILE, CodeSnapshot
 from runner.user_code.syntax import hash_bytes
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from runner.errors import list_first_few
 from runner.rundir.identity import canonical
-from runner.rundir.version import list_first_few
 from runner.sweep.entries import Entry
 
 _DEFAULT_LOSSES = ("None", "CrossEntropyLoss", "MSELoss")

@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from runner.errors import UsageError
+from runner.errors import UsageError, list_first_few
 from runner.rundir.directory import RunDirectory, same_command
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
-from runner.rundir.version import Version, differences, list_first_few
+from runner.rundir.version import Version, differences
 from runner.sweep.halving import FollowFirstRun, SuccessiveHalving, cost, has_lost, is_pruned, pruned_at_step
 from runner.sweep.mirrored_study import MirroredStudy
 from runner.sweep.plans import Plan, RunOperations, combinations, label

@@ -19,7 +19,7 @@ from runner.datasets.readers.cells import Table
 from runner.datasets.readers.grid import Layouts
 from runner.datasets.readers.options import ReadOptions
 from runner.datasets.readers.text_file import NoRows
-from runner.errors import UsageError
+from runner.errors import UsageError, list_first_few
 
 
 def read_file_or_parts(
@@ -146,4 +146,4 @@ def _merge_notes(notes: Mapping[str, Sequence[str]]) -> list[str]:
 
 
 def _few(names: Sequence[str], limit: int = 3) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
+    return list_first_few(names, limit)
