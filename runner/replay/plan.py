@@ -13,7 +13,9 @@ from runner.data.schema import Schema
 from runner.errors import UsageError, list_first_few
 from runner.finetune.parent import ParentState, is_checkpoint, read_first_intact, read_history
 from runner.finetune.warm_start import WarmStart, from_state, from_stored, inherited_schema, source_path
+from runner.mirror.sources import source_records
 from runner.model.description import describe_model, named_code
+from runner.model.origin import Origin, owning_run
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.json_files import read_json
@@ -159,19 +161,36 @@ def _plan_of_source(plan: ReplayPlan, job: Job, code: CodeSnapshot | None, lazy:
         cause = f"that step belongs to {source}, from which it branched at step {job.config.init.step}"
         raise plan.refusal(f"{cause}, and which cannot be found", "Put that run back, or name it instead.") from error
     parent = RunDirectory(path)
-    own, inherited = Fingerprints.read(run), Fingerprints.read(parent)
+    own = Fingerprints.read(run)
     if own is None:
         _check_version(plan, job, plan.step)
     # The run's own code and data do not matter for this step, but its source must still be the same run.
     changes = job.version().changes_since(run, own) if own else []
     if replaced := [change for change in changes if change.key == "init.source"]:
         raise plan.refusal(f"{replaced[0]} since it was trained", "Put that run back, or name it instead.")
-    if own and inherited and (differing := code_differing_between_runs(inherited, own)):
+    _warn_if_source_had_other_code(plan, parent)
+    return plan_replay(parent, plan.step, code, lazy)
+
+
+def warn_if_first_step_had_other_code(plan: ReplayPlan) -> None:
+    """A run that goes on from a step of its source has the state of that step, but has not trained it."""
+    source = ((plan.run.read_config_fast() or {}).get("init") or {}).get("source")
+    is_first = plan.step and any(attempt.get("step") == plan.step for attempt in read_attempts(plan.run)[:1])
+    if source and is_first and (records := source_records(source)):
+        _warn_if_source_had_other_code(plan, RunDirectory(owning_run(records)))
+
+
+def _warn_if_source_had_other_code(plan: ReplayPlan, source: RunDirectory) -> None:
+    """The source may have been resumed across an edit since, so its code is taken as it was at the plan's step."""
+    own, inherited = Fingerprints.read(plan.run), Origin.read(source.path)
+    if not own or not inherited:
+        return
+    then = inherited.at_step(source, plan.step).fingerprints
+    if differing := code_differing_between_runs(then, own):
         log.warning(
             "Step %d of %s was trained by %s, which had other code in %s.",
-            *(plan.step, run, parent, list_first_few(differing)),
+            *(plan.step, plan.run, source, list_first_few(differing)),
         )
-    return plan_replay(parent, plan.step, code, lazy)
 
 
 def remember(plan: ReplayPlan, state: dict[str, Any]) -> None:

@@ -28,7 +28,7 @@ from runner.loggers.console import ConsoleLogger
 from runner.model.stored import ModelAtStep
 from runner.overrides import as_override
 from runner.replay.history_check import HistoryCheck
-from runner.replay.plan import ReplayPlan, needs_plan, plan_replay, remember
+from runner.replay.plan import ReplayPlan, needs_plan, plan_replay, remember, warn_if_first_step_had_other_code
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import AnyPath
 from runner.signals import deferring_stop_signals
@@ -74,6 +74,7 @@ def state_at_step(
 def model_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> ModelAtStep:
     """The model at the end of this step, with the EMA's weights if the run has one. They are on the CPU."""
     plan = plan_replay(RunDirectory(os.path.expanduser(run_directory)), step)
+    warn_if_first_step_had_other_code(plan)
     state = _state_in_this_process(plan, device)
     weights, best = state["model"], state["best"]
     if ema := state.get("ema"):

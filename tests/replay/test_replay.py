@@ -185,6 +185,34 @@ def test_a_child_gives_the_steps_before_and_after_its_branch():
         weights_at_step(longer["dir"], 5)
 
 
+@pytest.mark.parametrize("step", [["init.step=4"], []], ids=["a branch", "a continued run"])
+def test_the_step_that_a_run_began_at_warns_of_the_sources_other_code(cli, step):
+    job = ["model=custom", "model._target_=mine.net", "run.checkpoint.keep_every=2"]
+    Path("mine.py").write_text(NET.format("Tanh"))
+    parent = train(*job, "train.max_steps=4")["dir"]
+    job += ["train.max_steps=6", f"init.source={parent}", "init.parts=all", *step]
+    assert "Warning" not in cli("evaluate", train(*job, "run.root=same")["dir"], "--step=4").err
+    Path("mine.py").write_text(NET.format("Sigmoid"))
+    del sys.modules["mine"]
+    child = train(*job)["dir"]
+    assert f"trained by {parent}, which had other code in mine.py" in cli("evaluate", child, "--step=4").err
+    assert "Warning" not in cli("evaluate", child, "--step=5").err
+
+
+@pytest.mark.parametrize("activation", ["Tanh", "Sigmoid"])
+def test_a_branch_is_compared_with_the_code_that_its_source_had_before_a_later_edit(cli, activation):
+    job = ["model=custom", "model._target_=mine.net", "train.max_steps=8", "run.checkpoint.keep_every=2"]
+    for name, more in ("Tanh", ["run.pause_at=6"]), ("Sigmoid", []):
+        Path("mine.py").write_text(NET.format(name))
+        parent = train(*job, *more)["dir"]
+        del sys.modules["mine"]
+    Path("mine.py").write_text(NET.format(activation))
+    child = train(*job, f"init.source={parent}", "init.step=4", "init.parts=all")["dir"]
+    for step in 2, 4:
+        scored = cli("evaluate", child, f"--step={step}")
+        assert (scored.status, "which had other code" in scored.err) == (0, activation == "Sigmoid"), scored.err
+
+
 def test_a_step_before_the_branch_warns_of_the_sources_other_code_and_names_a_source_that_is_gone(cli):
     job = ["model=custom", "model._target_=mine.net", "train.max_steps=6", "run.checkpoint.keep_every=2"]
     Path("mine.py").write_text(NET.format("Tanh"))
