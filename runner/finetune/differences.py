@@ -13,6 +13,7 @@ from runner.datasets.parts.files import fingerprint_paths
 from runner.errors import list_first_few
 from runner.finetune.parent import ParentState
 from runner.hazards.history import changed_opened_files
+from runner.hazards.moved_rows import MOVED_ROWS_KEY
 from runner.model.origin import Origin
 from runner.model.split_changes import draws_split, split_changes, with_named_target
 from runner.rundir.directory import RunDirectory
@@ -20,6 +21,7 @@ from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
 from runner.rundir.other_inputs import fingerprint_arguments
+from runner.rundir.provenance import last_recorded, read_attempts
 from runner.rundir.version import code_edited_since, differences, images_now, list_with_steps
 from runner.samplers.options import has_token_budget, parse_sampler
 from runner.schedule.scheduler import drop_curve_state
@@ -130,16 +132,28 @@ def _scored_rows(train: Mapping[str, Any]) -> Any:
 
 def warn_if_splits_mix(job: Job, run: RunDirectory) -> str | None:
     """A split is drawn from all the rows, so a few more rows move many others. Returns the cause that it warned of."""
-    cause = _changed_split(job, _stored_groups(run).get("data"), run.read_description()) or _changed_files(job, run)
-    return _warn_of_moved_rows(job, run, cause)
+    data = _stored_groups(run).get("data")
+    cause = _changed_split(job, data, run.read_description()) or _changed_files(job, run)
+    return _warn_of_moved_rows(job, run, cause or _inherited_doubt(job, data, run.path))
 
 
 def warn_if_export_had_other_data(job: Job, export: Path, description: Mapping[str, Any]) -> str | None:
     origin, now = Origin.read(export), fingerprint_paths(job.config.data)
     then = origin.fingerprints.data if origin else {}
     changed = [path for path, value in now.items() if value and path in then and then[path] != single_hash(value)]
-    cause = _changed_split(job, description.get("data"), description)
-    return _warn_of_moved_rows(job, export, cause or list_first_few([f"{path} has changed" for path in changed]))
+    data = description.get("data")
+    cause = _changed_split(job, data, description) or list_first_few([f"{path} has changed" for path in changed])
+    return _warn_of_moved_rows(job, export, cause or _inherited_doubt(job, data, export))
+
+
+def _inherited_doubt(job: Job, data: Any, source: Path) -> str | None:
+    """A run with its source's data and split has the same doubt about its scores as that."""
+    if split_changes(data, job.raw["data"]) is None:
+        return None
+    is_in_doubt = last_recorded(read_attempts(source), MOVED_ROWS_KEY) or (
+        (origin := Origin.read(source)) and origin.other_data
+    )
+    return "its weights may also come from another version or split of this data" if is_in_doubt else None
 
 
 def _changed_split(job: Job, data: Any, description: Mapping[str, Any] | None) -> str | None:

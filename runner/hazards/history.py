@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from runner.hazards.first_rows import warn_if_rows_differ
+from runner.hazards.first_rows import resume_with_other_rows, warn_if_rows_differ
 from runner.hazards.model_files import warn_if_resumed_with_other_files
-from runner.hazards.moved_rows import warn_if_rows_had_moved
+from runner.hazards.moved_rows import MOVED_ROWS_KEY, warn_if_rows_had_moved
 from runner.hazards.opened_files import changed_files, warn_if_changed
 from runner.hazards.stale_nodes import warn_if_nodes_differed
 from runner.hazards.unnamed_code import warn_if_edited
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
-from runner.rundir.provenance import read_attempts
+from runner.rundir.provenance import last_recorded, read_attempts
 
 
 def warn_of_history(run: RunDirectory, *, has_read_source: bool = False) -> None:
@@ -27,6 +27,18 @@ def warn_of_history(run: RunDirectory, *, has_read_source: bool = False) -> None
     # A run that was resumed across a change of its code or data has a warning of its own.
     if fingerprints and not fingerprints.changes:
         warn_if_rows_differ(run, attempts)
+
+
+def recorded_doubts(attempts: list[dict[str, Any]]) -> list[str]:
+    """In short, those warnings of `warn_of_history` that hold whatever the project's files are now."""
+    lasting = _lasting(attempts)
+    doubts = {
+        "init.source may have trained on validation or test rows": last_recorded(attempts, MOVED_ROWS_KEY),
+        "a file of the model or the loss changed before a resume": _listed(lasting, "changed_model_files"),
+        "the nodes had other code or data than rank 0": _listed(lasting, "node_differences"),
+        "the dataset gave other rows after a resume": resume_with_other_rows(lasting),
+    }
+    return [doubt for doubt, holds in doubts.items() if holds]
 
 
 def changed_opened_files(run: RunDirectory) -> list[str]:
@@ -52,7 +64,11 @@ def read_node_differences(run: RunDirectory) -> list[str]:
 
 def _listed(attempts: list[dict[str, Any]], key: str) -> list[str]:
     """The names that any of these attempts lists under `key`, each once."""
-    return [*dict.fromkeys(name for attempt in attempts for name in attempt.get(key, ()))]
+    return [*dict.fromkeys(name for attempt in attempts for name in _names(attempt.get(key)))]
+
+
+def _names(recorded: Any) -> list[str]:
+    return list(map(str, recorded)) if isinstance(recorded, list) else []
 
 
 def _lasting_attempts(run: RunDirectory) -> list[dict[str, Any]]:

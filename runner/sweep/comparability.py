@@ -1,4 +1,4 @@
-"""Why the scores of a leaderboard's runs may not measure the same thing."""
+"""Why the scores of a leaderboard's runs may be wrong, or may not measure the same thing."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,15 @@ def why_not_comparable(entries: Sequence[Entry], metric: str) -> str | None:
     if names := sorted({name for entry in scored if entry.version.is_comparable for name in entry.version.rewritten}):
         return f"{list_first_few(names)} changed during a run. That does no harm if the task only writes there"
     return None
+
+
+def describe_doubts(ranked: Sequence[Entry]) -> list[str]:
+    """A line for each doubt, with the ranks of the runs that it concerns."""
+    ranks: dict[str, list[str]] = {}
+    for rank, entry in enumerate(ranked, start=1):
+        for doubt in entry.doubts if entry.metrics else ():
+            ranks.setdefault(doubt, []).append(f"#{rank}")
+    return [f"The scores of {list_first_few(runs, 10)} are in doubt: {doubt}." for doubt, runs in ranks.items()]
 
 
 def _loss_options(entry: Entry) -> str:

@@ -2,11 +2,13 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from runner.errors import UsageError
+from runner.hazards.history import recorded_doubts
 from runner.mirror.listing import copy_files, copy_runs
 from runner.mirror.reading import RECORDS, Need
 from runner.rundir.directory import OLD_RUN_SUFFIX, RUN_NAME, RunDirectory
@@ -35,6 +37,8 @@ class Entry:
     version: RunVersion
     labels: dict[str, Any]
     """Its `tags` and `notes`, if it has any."""
+    doubts: Sequence[str] = ()
+    """Why its scores may be wrong, as a rerun of it would warn."""
     url: str | None = None
     """Where the run is, if `path` is only a copy of some of its files."""
 
@@ -66,13 +70,14 @@ def read_run(path: AnyPath) -> Entry:
             state = _state(result) if result else "damaged" if run.result.exists() else "crashed"
     else:
         state = _state(result)
-    attempt = (read_attempts(run) or [{}])[-1]
+    attempts = read_attempts(run)
+    attempt = attempts[-1] if attempts else {}
     recorded = attempt.get("overrides")
     overrides = [str(override) for override in recorded] if isinstance(recorded, list) else None
     choices = {group: name for group, name in _mapping(attempt.get("choices")).items() if not group.startswith("hydra")}
     config, result = run.read_config_fast() or {}, result or {}
-    version = read_version(run, config, result)
-    return Entry(run.path, state, result, hashed_values(config), overrides, choices, version, tags_and_notes(config))
+    version, labels, doubts = read_version(run, config, result), tags_and_notes(config), recorded_doubts(attempts)
+    return Entry(run.path, state, result, hashed_values(config), overrides, choices, version, labels, doubts)
 
 
 def read_runs(root: AnyPath, need: Need = RECORDS) -> list[Entry]:

@@ -13,7 +13,7 @@ from runner.overrides import format_value
 from runner.rundir.identity import ABSENT, canonical
 from runner.rundir.json_files import AnyPath, json_safe
 from runner.sweep.best_commands import commands_for
-from runner.sweep.comparability import why_not_comparable
+from runner.sweep.comparability import describe_doubts, why_not_comparable
 from runner.sweep.entries import Entry, read_runs
 from runner.sweep.fitting import fitted_lines, terminal_width
 from runner.sweep.hparam_columns import hparam_columns
@@ -70,16 +70,19 @@ class Leaderboard:
         rows = []
         for entry, version in zip(self.entries, self.versions, strict=True):
             hashes = {key: value for key, value in version.items() if value and key != "changes"}
-            rows.append({**entry.result, "dir": entry.location, "state": entry.state, **hashes, **entry.labels})
+            row = {**entry.result, "dir": entry.location, "state": entry.state, **hashes, **entry.labels}
+            rows.append(row | ({"doubts": entry.doubts} if entry.doubts else {}))
         return json_safe(rows)
 
     def as_csv(self) -> str:
         hparams = hparam_columns(self.entries)
         names = [*hparams[0], *self.metrics, *self.versions[0], *self.labels] if self.entries else []
-        rows: list[list[Any]] = [["dir", "state", "step", *names]]
+        has_doubts = any(entry.doubts for entry in self.entries)
+        rows: list[list[Any]] = [["dir", "state", "step", *names, *["doubts"] * has_doubts]]
         for entry, row, version in zip(self.entries, hparams, self.versions, strict=True):
             scores = [ABSENT if score is None else score for score in map(entry.score, self.metrics)]
             cells = [*row.values(), *scores, *version.values(), *self._label_cells(entry)]
+            cells += [", ".join(entry.doubts)] * has_doubts
             rows.append([entry.location, entry.state, entry.result.get("step", ABSENT), *cells])
         return "\n".join(",".join(csv_cell(_text(value)) for value in row) for row in rows)
 
@@ -97,6 +100,7 @@ class Leaderboard:
         parts = [_titled(f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:", rows, metrics)]
         if cause := why_not_comparable(self.entries, self.metric):
             parts.append(f"These scores may not compare, because {cause}.")
+        parts += describe_doubts(self.entries)
         # A mean over only the best runs would be too good.
         all_hparams = hparams if len(self.entries) == len(self._all_entries) else _columns(self._all_entries)
         groups = self._group_by_config(all_hparams)[: len(self.entries)]

@@ -73,6 +73,7 @@ def test_a_run_that_was_resumed_with_another_file_of_its_loss_warns_and_gives_no
     caplog.clear()
     train(*SMOOTH)
     assert "was resumed after a change to n.txt (loss.amount_path)" in caplog.text
+    assert runner.list_runs()[0]["doubts"] == ["a file of the model or the loss changed before a resume"]
     assert train(*SMOOTH, "train.epochs=4")["metrics"] == train(*SMOOTH, "train.epochs=4", "run.root=fresh")["metrics"]
 
 

@@ -1,9 +1,11 @@
 """What a run has inherited from its source stays known, whatever becomes of the source."""
 
+import csv
 import shutil
 
 import pytest
 
+import runner
 from tests.editing import JOB, write, write_net, write_table
 from tests.resuming import train
 
@@ -35,6 +37,42 @@ def test_each_score_of_a_run_whose_source_had_other_rows_comes_with_one_warning(
     for _ in "resume", "finished":
         assert start("child", f"init.source={source}")[1].count(TOO_GOOD) == 1
     assert MOVED in cli("evaluate", child).err
+
+
+@pytest.mark.parametrize("form", ["{}", "{}/weights/best.safetensors", "export"])
+def test_later_generations_inherit_the_doubt_on_the_same_data_only(cli, start, form):
+    source, _ = start("source")
+    write_table(1)
+    run, _ = start("child", f"init.source={source}")
+    for name in "grandchild", "great-grandchild":
+        path = f"{name}.safetensors" if form == "export" else form.format(run)
+        assert cli("export", run, "--out", f"{name}.safetensors").status == 0
+        for _ in "new", "finished":
+            run, said = start(name, f"init.source={path}")
+            assert said.count(TOO_GOOD) == 1
+    shutil.copy("d.csv", "other.csv")
+    assert TOO_GOOD not in start("other", f"init.source={path}", "data.path=other.csv")[1]
+
+
+def test_a_source_that_was_forced_to_resume_on_other_rows_casts_doubt(start):
+    start("source", "run.pause_at=2")
+    write_table(1)
+    source, _ = start("source", "run.resume=force")
+    assert TOO_GOOD in start("child", f"init.source={source}")[1]
+
+
+def test_list_names_the_runs_that_are_in_doubt(cli, start):
+    source, _ = start("source")
+    start("clean", f"init.source={source}", "seed=1")
+    assert all("doubt" not in cli("list", *flag).out for flag in ([], ["--json"], ["--csv"]))
+    write_table(1)
+    child, _ = start("child", f"init.source={source}")
+    doubt, runs = "init.source may have trained on validation or test rows", runner.list_runs()
+    assert {run["dir"]: run["doubts"] for run in runs if "doubts" in run} == {child: [doubt]}
+    rank = 1 + [run["dir"] for run in runs].index(child)
+    assert f"The scores of #{rank} are in doubt: {doubt}." in cli("list").out
+    table = csv.DictReader(cli("list", "--csv").out.splitlines())
+    assert [row["doubts"] for row in table] == [doubt * (run["dir"] == child) for run in runs]
 
 
 def test_a_source_that_is_later_trained_on_other_rows_casts_no_doubt(cli, start):

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import runner
 from runner.cli.composing import Composer
 from runner.rundir.directory import RunDirectory
 from runner.sharing.donors import objection
@@ -59,6 +60,7 @@ def test_any_other_difference_gets_a_warning_which_the_result_repeats(job, case)
     for outcome in job.outcomes[0][case]:
         assert outcome["result"]["status"] == "finished"
         assert re.search(rf"differed from rank 0 in {re.escape(WARNED[case])} on \S+ \(rank 1\)\.", outcome["said"])
+    assert runner.list_runs(run_of(job, case))[0]["doubts"] == ["the nodes had other code or data than rank 0"]
 
 
 @pytest.mark.parametrize("case", SILENT)
