@@ -25,6 +25,7 @@ from runner.rundir.change_checks import check_finished, check_resume
 from runner.rundir.directory import NEWEST_RUN_FORMAT, RunDirectory, is_final
 from runner.rundir.forks import find_run
 from runner.rundir.lock import RunLock, RunLocked
+from runner.rundir.result import missing_keys
 from runner.rundir.tags import tags_and_notes, update_tags_and_notes
 from runner.rundir.trust import trusting_code
 from runner.rundir.version import Version
@@ -86,6 +87,11 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
         raise RunError(f"{directory} was written by a newer release of runner. Upgrade to open it.")
     if not is_final(result):
         return None
+    if result["status"] == "finished" and (lacking := missing_keys(result)):
+        raise RunError(
+            f"{directory.result} is damaged: it lacks {', '.join(lacking)}. Restore it, or delete it, so that the same "
+            "command writes it again from the last checkpoint."
+        )
     check_finished(directory, version or job.version(), job.config.run.resume)
     warn_of_history(directory)
     if finished := result["status"] == "finished":

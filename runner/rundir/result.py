@@ -44,6 +44,12 @@ class ResultFile:
         return dict(json_safe(self.content))
 
 
+def missing_keys(result: Mapping[str, Any]) -> list[str]:
+    """Those that every release has written for a finished run, and that are needed to report it."""
+    keys = [key for key in ("reason", "step", "steps", "best_step", "monitor", "monitor_mode") if key not in result]
+    return keys if isinstance(result.get("metrics"), dict) else [*keys, "metrics"]
+
+
 def scheduled_with_best(best: Mapping[str, Any]) -> dict[str, float] | None:
     """A result's `scheduled`, from a checkpoint's `best`. Before any validation, the last weights count as the best."""
     return best.get("scheduled" if best["weights"] else "scheduled_last")

@@ -521,6 +521,18 @@ def test_a_lost_result_is_not_written_again_by_other_code(damage):
     assert train(*JOB) == first
 
 
+@pytest.mark.parametrize("key", ["reason", "step", "steps", "best_step", "monitor", "monitor_mode", "metrics"])
+def test_a_result_that_lacks_a_key_is_named_as_damaged_and_can_be_written_again(cli, key):
+    first = train(*JOB)
+    path = directory(first) / "result.json"
+    path.write_text(json.dumps({name: value for name, value in first.items() if name != key}))
+    for refused in cli(*JOB), cli("-m", *JOB):
+        assert (refused.status, f"{path} is damaged: it lacks {key}." in refused.err) == (1, True), refused.err
+    assert cli("list").status == 0
+    path.unlink()
+    assert train(*JOB) == first
+
+
 def test_a_paused_run_that_has_lost_its_result_still_resumes_under_edited_code():
     (directory(train(*JOB, "run.pause_at=3")) / "result.json").unlink()
     write_net("Tanh")
