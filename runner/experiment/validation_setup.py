@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_NEVER_DECAYS = "%s: without validation rows, this plateau never decays. Raise data.split.val."
+
 
 def build_validation(config: Config, components: Components, distributed: Distributed) -> Validation:
     data, model, loader, best = components.data, components.model, components.loader, components.best
@@ -36,6 +38,9 @@ def build_validation(config: Config, components: Components, distributed: Distri
     watched = [best.monitor, *_watched_by_schedules(config).values()] if components.callbacks.objects else []
     if data.val is None and best.monitor is None:
         watched = []  # `choose_monitor` has warned that a chain's plateau never decays.
+        for name, schedule in components.scheduler:  # Only once it is built can a subclass of torch's be told.
+            if getattr(schedule, "watches_metric", False):
+                log.warning(_NEVER_DECAYS, f"scheduler.{name}")
     return Validation(
         Evaluator(model.module, components.task, best.aux_modules, loader.device, distributed, components.parallel),
         {name: _eval_loader(config, split, limit, model, loader) for name, split in data.val_sets.items()},
@@ -87,7 +92,7 @@ def choose_monitor(
         for key in ["train.patience"] if train.patience else plateaus:
             if key not in chained:
                 raise UsageError(f"{key}: this needs validation rows, and there are none. Raise data.split.val.")
-            log.warning("%s: without validation rows, this plateau never decays. Raise data.split.val.", key)
+            log.warning(_NEVER_DECAYS, key)
         if has_callbacks and monitor not in (None, "val/loss"):
             log.warning(
                 "train.monitor: without validation rows, %s is not monitored. If a callback logs it, give it a name "

@@ -93,6 +93,13 @@ def test_a_subclass_of_reduce_on_plateau_that_watches_the_wrong_way_gets_a_warni
     assert ("its mode is min, but that of val/accuracy is max" in caplog.text) == warns
 
 
+@pytest.mark.parametrize("share", [0, 0.1])
+def test_a_subclass_of_reduce_on_plateau_without_validation_rows_gets_a_warning(project, caplog, share):
+    Path("plateau.py").write_text("import torch\nclass Mine(torch.optim.lr_scheduler.ReduceLROnPlateau): pass\n")
+    runner.run([*SMALL, "scheduler.lr._target_=plateau.Mine", f"data.split.val={share}"])
+    assert ("scheduler.lr: without validation rows, this plateau never decays" in caplog.text) == (share == 0)
+
+
 def test_a_function_that_makes_a_scheduler_gets_the_optimizer_and_the_length(project):
     Path("decay.py").write_text(
         "from torch.optim.lr_scheduler import LambdaLR\n"
