@@ -31,6 +31,7 @@ def test_a_resume_on_other_rows_warns_and_so_does_its_result(caplog):
         caplog.clear()
         train(*JOB)
         assert WARNING in caplog.text
+    assert runner.list_runs()[0]["doubts"] == ["the dataset gave other rows after a resume"]
 
 
 def test_an_attempt_on_other_rows_that_saved_nothing_does_not_count(caplog):
@@ -40,3 +41,4 @@ def test_an_attempt_on_other_rows_that_saved_nothing_does_not_count(caplog):
     Path("unnamed.txt").write_text("0")
     train(*JOB)
     assert WARNING not in caplog.text
+    assert "doubts" not in runner.list_runs()[0]
