@@ -111,9 +111,13 @@ class RunDirectory:
     def has_checkpoint(self) -> bool:
         return any(self.checkpoints.glob("step-*"))
 
+    def has_saved(self) -> bool:
+        """Weights count too, since the checkpoints may have been deleted to save space."""
+        return self.has_checkpoint() or any(self.weights.glob("*.safetensors"))
+
     def has_trained(self) -> bool:
         """Whether there is work here that a new start would lose or a rerun would report."""
-        return self.has_checkpoint() or is_final(self.read_result() or {})
+        return self.has_saved() or is_final(self.read_result() or {})
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         with explain_write_errors(self.config):
@@ -191,8 +195,8 @@ class RunDirectory:
 
     def discard(self, lock: RunLock) -> bool:
         """Remove the directory and release `lock`, if it was new when locked and has no training output yet."""
-        has_saved = any(self.checkpoints.glob("*")) or any(self.weights.glob("*"))
-        if not lock.fresh or has_saved or (self.metrics.exists() and self.metrics.stat().st_size):
+        has_files = any(self.checkpoints.glob("*")) or any(self.weights.glob("*"))
+        if not lock.fresh or has_files or (self.metrics.exists() and self.metrics.stat().st_size):
             return False
         discarded = self.path.with_name(f".discarded-{uuid.uuid4().hex}")
         try:

@@ -28,7 +28,7 @@ class VersionRecorder:
     def __init__(self, lock: RunLock, version: Version, changes: Sequence[Change]) -> None:
         self.directory = directory = RunDirectory(lock.path.parent)
         self._lock, self.version, self._changes = lock, version, changes
-        self._written = stored = Fingerprints.read(directory) if directory.has_checkpoint() else None
+        self._written = stored = Fingerprints.read(directory) if directory.has_saved() else None
         self._copied: dict[str, str] | None = None
         self.fingerprints = stored or Fingerprints({}, {}, inputs=version.inputs | version.task_and_data_files)
         self._mark_rewritten(version.task_and_data_files)
@@ -39,7 +39,7 @@ class VersionRecorder:
             self.fingerprints = code_fingerprints(self.fingerprints, version.code)
         present = {path: value for path, value in version.data.items() if value is not None}
         self.fingerprints = replace(self.fingerprints, data=version.data | self.fingerprints.data | present)
-        if not directory.has_checkpoint():
+        if not directory.has_saved():
             self._write()  # Another start must see at once which version this directory is for.
 
     def note_source(self, loaded: dict[str, Any]) -> None:
@@ -69,7 +69,7 @@ class VersionRecorder:
             images=fingerprint_files(images) if images else None,
             changes=[*self.fingerprints.changes, *changes],
         )
-        if not self.directory.has_checkpoint():
+        if not self.directory.has_saved():
             self._write()
         return self.fingerprints.changes
 

@@ -533,6 +533,18 @@ def test_a_result_that_lacks_a_key_is_named_as_damaged_and_can_be_written_again(
     assert train(*JOB) == first
 
 
+@pytest.mark.parametrize("edit", [lambda: write_net("Tanh"), lambda: write_table(1)], ids=["code", "data"])
+def test_a_paused_run_whose_checkpoints_are_gone_keeps_its_version(cli, edit):
+    run = directory(train(*JOB, "run.pause_at=3"))
+    shutil.rmtree(run / "checkpoints")
+    recorded = (run / "fingerprints.json").read_text()
+    edit()
+    assert "checkpoints are gone" in cli(*JOB).err
+    assert directory(train(*JOB, FORK)) != run
+    assert (run / "fingerprints.json").read_text() == recorded
+    assert "has changed" in cli("evaluate", run).err
+
+
 def test_a_paused_run_that_has_lost_its_result_still_resumes_under_edited_code():
     (directory(train(*JOB, "run.pause_at=3")) / "result.json").unlink()
     write_net("Tanh")
