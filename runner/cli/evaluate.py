@@ -99,7 +99,9 @@ def _check_unchanged(options: DataOptions, then: Fingerprints) -> list[str]:
         if fingerprint is None:
             raise UsageError(f"{path} is not here, so the test split cannot be found again. Name a FILE to score.")
         if path in then.data and then.data[path] != single_hash(fingerprint):
-            raise _refusal(f"{path} has changed since training")
+            forced = [change["step"] for change in then.changes if change["kind"] == "data"]
+            note = f" (the run keeps no hash of its data before step {forced[-1]})" if forced else ""
+            raise _refusal(f"{path} has changed since training{note}")
     return list(now)
 
 

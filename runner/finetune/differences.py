@@ -13,6 +13,7 @@ from runner.datasets.parts.files import fingerprint_paths
 from runner.errors import list_first_few
 from runner.finetune.parent import ParentState
 from runner.hazards.history import changed_opened_files
+from runner.hazards.mixed_source import MIXED_SOURCE_KEY, warn_if_source_was_mixed
 from runner.hazards.moved_rows import MOVED_ROWS_KEY
 from runner.model.origin import Origin
 from runner.model.split_changes import draws_split, split_changes, with_named_target
@@ -37,16 +38,16 @@ def leave_out(state: dict[str, Any], names: list[str], reason: str) -> None:
         log.info("init.source: its state of %s is left out, because %s.", " and ".join(dropped), reason)
 
 
-def without_hyperparameters(optimizers: Mapping[str, Any], job: Job, run: RunDirectory) -> dict[str, Any]:
+def without_hyperparameters(optimizers: Mapping[str, Any], job: Job, parent: ParentState) -> dict[str, Any]:
     """The source's optimizer states, as `OptimizerState` loads them under the new config's hyperparameters."""
-    old, new = run.read_config_fast() or {}, job.raw
+    old, new = parent.run.read_config_fast() or {}, job.raw
 
     def differs(key: str) -> bool:
         return key in old and bool(config_diff({key: old[key]}, {key: new.get(key)}))
 
     # A phase may give its optimizer arguments, which then come from the task's config and code.
     has_phases = any(name.partition("/")[0] != MAIN_PHASE for name in optimizers)
-    phases_differ = has_phases and (differs("task") or bool(_changed_code(job, run)))
+    phases_differ = has_phases and (differs("task") or bool(_changed_code(job, parent)))
     is_reconfigured = differs("optimizer") or differs("scheduler") or phases_differ
     then, now = (canonical((config.get("optimizer") or {}) | {"lr": None}) for config in (old, new))
     return {
@@ -90,7 +91,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
         or measure
         or differs("task")
         or inputs.get("task")
-        or _changed_code(job, run)
+        or _changed_code(job, parent)
         or list_first_few([f"{path} has changed" for path in changed_opened_files(run)])
         or _changed_later(parent, _CODE, parent.step)
     ):
@@ -114,14 +115,12 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
         leave_out(state, ["optimizer", "ema"], "parameters that were frozen may now train")
 
 
-def warn_if_source_is_mixed(parent: ParentState) -> None:
-    """For a run that continues its source's steps, and so shows their scores as its own."""
-    changes = Fingerprints.read_or_empty(parent.run).changes
-    if earlier := [change for change in changes if change["step"] < parent.step]:
-        log.warning(
-            "init.source: the steps that this run takes from %s belong to no single version of its code and data: %s.",
-            *(parent.run, list_with_steps(earlier)),
-        )
+def warn_if_source_is_mixed(parent: ParentState) -> str | None:
+    """For a run that continues its source's steps, and so shows their scores as its own. Returns the changes."""
+    earlier = [change for change in parent.trained_with.changes if change["step"] < parent.step]
+    changes: str | None = list_with_steps(earlier) or last_recorded(read_attempts(parent.run), MIXED_SOURCE_KEY)
+    warn_if_source_was_mixed(parent.run, changes)
+    return changes
 
 
 def _scored_rows(train: Mapping[str, Any]) -> Any:
@@ -234,14 +233,14 @@ def _shares_files(job: Job, run: RunDirectory) -> bool:
     return bool(job.config.data.paths()) and canonical(old, "data") == canonical(job.raw["data"], "data")
 
 
-def _changed_code(job: Job, run: RunDirectory) -> str | None:
+def _changed_code(job: Job, parent: ParentState) -> str | None:
     """How the user's code that both runs use has changed."""
-    edited = code_edited_since(stored, job.code) if job.code and (stored := Fingerprints.read(run)) else ()
+    edited = code_edited_since(parent.trained_with, job.code) if job.code else ()
     return list_first_few([f"{label} has changed" for label in sorted(edited)]) or None
 
 
 def _changed_later(parent: ParentState, kinds: tuple[str, ...], step: int) -> str | None:
-    """A run's fingerprints are those of its latest version, and an earlier state may belong to another."""
-    changes = Fingerprints.read_or_empty(parent.run).changes
+    """A state may belong to an earlier version than the hashes that the run has kept for it."""
+    changes = parent.trained_with.changes
     later = [change["what"] for change in changes if change["kind"] in kinds and change["step"] >= step]
     return list_first_few(later) or None

@@ -1,5 +1,6 @@
 """Reading the checkpoints and the history of another run, which may be read-only or still training."""
 
+import functools
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Any
 from runner.errors import RunError, UsageError
 from runner.loggers.jsonl import read_metrics, warn_if_damaged
 from runner.model.frozen_source import FrozenSource
+from runner.model.step_code import code_at_step
 from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.json_files import read_json
 from runner.rundir.other_inputs import fingerprint_checkpoint
 from runner.state.checkpoints import read_checkpoint
@@ -30,6 +33,11 @@ class ParentState:
     @property
     def step(self) -> int:
         return int(self.state["progress"]["step"])
+
+    @functools.cached_property
+    def trained_with(self) -> Fingerprints:
+        """The run's fingerprints, with the code of this step."""
+        return code_at_step(self.run, Fingerprints.read_or_empty(self.run), self.step).fingerprints
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -25,6 +25,7 @@ from runner.finetune.differences import (
 )
 from runner.finetune.model_changes import why_best_is_stale
 from runner.finetune.parent import ParentState, is_checkpoint, read_history, read_named_checkpoint, read_newest
+from runner.hazards.mixed_source import MIXED_SOURCE_KEY
 from runner.hazards.moved_rows import MOVED_ROWS_KEY
 from runner.mirror.reading import local_path, state_at
 from runner.model.frozen_source import FrozenSource
@@ -64,6 +65,8 @@ class WarmStart:
     """In a replay, whether the run kept its source's best weights."""
     moved_rows: str | None = None
     """Why rows that the source trained on may be among the new run's validation or test rows, if they may."""
+    mixed_source: str | None = None
+    """The changes that the source was resumed across, within the steps that the new run goes on from."""
 
     def load(self, config: Config, manager: StateManager, module: nn.Module, loader: Loader) -> None:
         init, state = config.init, dict(self.state)
@@ -93,7 +96,8 @@ class WarmStart:
 
     def record(self, run: RunDirectory) -> dict[str, Any]:
         """For the new run's provenance, since its source may change or go. Call it once the run has its config."""
-        return {MOVED_ROWS_KEY: self.moved_rows, INHERITED_KEY: other_data_of_source(run) if self.state else []}
+        other_data = other_data_of_source(run) if self.state else []
+        return {MOVED_ROWS_KEY: self.moved_rows, INHERITED_KEY: other_data, MIXED_SOURCE_KEY: self.mixed_source}
 
     def check_best(self, validation: Validation) -> None:
         """After `load`, drop the best weights if this model gives them another score. Every rank calls this."""
@@ -164,15 +168,16 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
     if "model" in state and best and "optimizer" not in state:
         state["model"] = best_weights(stored)
     if "optimizer" in state:
-        state["optimizer"] = without_hyperparameters(state["optimizer"], job, run)
+        state["optimizer"] = without_hyperparameters(state["optimizer"], job, parent)
     if "progress" in state:
         state["progress"] = state["progress"] | {"ended": None}
-        warn_if_source_is_mixed(parent)
+    mixed_source = warn_if_source_is_mixed(parent) if "progress" in state else None
     inputs = changed_inputs_by_group(job, run)
     leave_out_stale(state, job, parent, inputs)
     moved_rows = warn_if_splits_mix(job, run) if names else None
     warm_start = WarmStart(state, stored["model"], inherited_schema(job, stored), run.read_config_fast(), job.raw)
-    warm_start.reads_other_files, warm_start.moved_rows = "model" in inputs, moved_rows
+    warm_start.reads_other_files = "model" in inputs
+    warm_start.moved_rows, warm_start.mixed_source = moved_rows, mixed_source
     if init.step is None and parent.fingerprint:
         warm_start.fingerprint = {"path": os.path.normpath(init.source or ""), **parent.fingerprint}
     if init.step is not None and "progress" in state:

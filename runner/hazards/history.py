@@ -3,6 +3,7 @@
 from typing import Any
 
 from runner.hazards.first_rows import resume_with_other_rows, warn_if_rows_differ
+from runner.hazards.mixed_source import MIXED_SOURCE_KEY, warn_if_source_was_mixed
 from runner.hazards.model_files import warn_if_resumed_with_other_files
 from runner.hazards.moved_rows import MOVED_ROWS_KEY, warn_if_rows_had_moved
 from runner.hazards.opened_files import changed_files, warn_if_changed
@@ -18,6 +19,7 @@ def warn_of_history(run: RunDirectory, *, has_read_source: bool = False) -> None
     all_attempts = read_attempts(run)
     if not has_read_source:
         warn_if_rows_had_moved(run, all_attempts)
+        warn_if_source_was_mixed("its source", last_recorded(all_attempts, MIXED_SOURCE_KEY))
     attempts = _lasting(all_attempts)
     warn_if_edited(run, attempts)
     warn_if_changed(run, attempts)
@@ -34,6 +36,7 @@ def recorded_doubts(attempts: list[dict[str, Any]]) -> list[str]:
     lasting = _lasting(attempts)
     doubts = {
         "init.source may have trained on validation or test rows": last_recorded(attempts, MOVED_ROWS_KEY),
+        "init.source had been resumed across a change": last_recorded(attempts, MIXED_SOURCE_KEY),
         "a file of the model or the loss changed before a resume": _listed(lasting, "changed_model_files"),
         "the nodes had other code or data than rank 0": _listed(lasting, "node_differences"),
         "the dataset gave other rows after a resume": resume_with_other_rows(lasting),

@@ -11,6 +11,7 @@ from runner.datasets.options import FOLD_KEYS
 from runner.mirror.sources import source_records
 from runner.model.export_metadata import DESCRIPTION_KEY, ORIGIN_KEY, read_metadata
 from runner.model.split_changes import draws_split, split_changes, with_named_target
+from runner.model.step_code import code_at_step
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
@@ -91,28 +92,13 @@ class Origin:
         return None
 
     def at_step(self, run: RunDirectory, step: int) -> Self:
-        """The origin of the run's weights at this step, which may lie before an edit that it was resumed across.
-
-        If the code of that step is not known for sure, the latest stays, with the changes that cast doubt on it.
-        """
-        known = self.fingerprints
-        later = [change for change in known.changes if change["step"] >= step and change["kind"] in ("code", "setting")]
-        if not later or _may_have_gone_back(run, later[0]["step"]):
-            return self
-        folder = run.code_until(later[0]["step"])
-        if (then := Fingerprints.read(RunDirectory(folder))) is None:
-            return self
-        earlier = replace(
-            known,
-            code=then.code,
-            syntax=then.syntax,
-            extra_hashes=then.extra_hashes,
-            late_files=then.late_files,
-            changes=[change for change in known.changes if change not in later],
-        )
+        """The origin of the run's weights at this step, which may lie before an edit that it was resumed across."""
+        then = code_at_step(run, self.fingerprints, step)
+        if then.folder is None:
+            return replace(self, fingerprints=then.fingerprints)
         # The run's test ran the latest code, so its loss is not one to compare with.
-        edits = list_with_steps(later)
-        return replace(self, fingerprints=earlier, test_loss=None, earlier_code=str(folder), later_edits=edits)
+        folder, edits = str(then.folder), list_with_steps(then.later_edits)
+        return replace(self, fingerprints=then.fingerprints, test_loss=None, earlier_code=folder, later_edits=edits)
 
     def to_json(self) -> str:
         """For an export, which has no use for the paths of this machine's code and first weights."""
@@ -122,12 +108,6 @@ class Origin:
             known["inputs"] = inputs
         optional = {key: getattr(self, key) for key in _OPTIONAL}
         return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data, **optional})
-
-
-def _may_have_gone_back(run: RunDirectory, step: int) -> bool:
-    """Whether the run, having resumed at this step, later lost that checkpoint and trained earlier steps again."""
-    starts = [attempt.get("step") for attempt in read_attempts(run)]
-    return step not in starts or any(isinstance(start, int) and start < step for start in starts[starts.index(step) :])
 
 
 def _data_hashes(fingerprints: Fingerprints) -> dict[str, str]:

@@ -171,7 +171,8 @@ def export(
     if LOOKUP in names:
         log.info("The run was given Python objects. If the model is one, the export opens only where that was passed.")
     elif names:
-        where = f", which is in {RunDirectory(source).code}" if stored_code else ""
+        earlier_code = stored.origin and stored.origin.earlier_code
+        where = f", which is in {earlier_code or RunDirectory(source).code}" if stored_code or earlier_code else ""
         log.info("The export names %s. Whoever opens it needs that code%s, and --trust-code.", ", ".join(names), where)
     with writing(out, sources):
         write_export(out, stored.description, stored.weights, stored.origin, stored.scheduled)

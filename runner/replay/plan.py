@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +16,8 @@ from runner.finetune.parent import ParentState, is_checkpoint, read_first_intact
 from runner.finetune.warm_start import WarmStart, from_state, from_stored, inherited_schema, source_path
 from runner.mirror.sources import source_records
 from runner.model.description import describe_model, named_code
-from runner.model.origin import Origin, owning_run
+from runner.model.origin import owning_run
+from runner.model.step_code import CodeAtStep, code_at_step
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.json_files import read_json
@@ -123,7 +125,7 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
     start = base["progress"]["step"] if base else _first_step(job, attempts)
     if step < start and job.config.init.step is not None:  # Up to its branch, this run is its source.
         return _plan_of_source(plan, job, code, lazy)
-    _check_version(plan, job, start)
+    next_edit = _check_version(plan, job, start)
     if step < start:
         cause = f"it began at step {start}, from {job.config.init.source}"
         raise plan.refusal(cause, "Name that run instead.")
@@ -135,10 +137,10 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
         if start == step:
             return plan
 
-    later = {line["step"]: line for line in history if line["step"] > start}
+    later = {line["step"]: line for line in history if start < line["step"] <= next_edit}
     next_line = min((at for at in later if at >= step), default=None)
     until, weights = step if next_line is None else next_line, None
-    following = {at: path for at, path in saved.items() if at > step}
+    following = {at: path for at, path in saved.items() if step < at <= next_edit}
     if next_line is None and (witness := read_first_intact(following, lazy)):
         until, weights = witness["progress"]["step"], witness["model"]
     if attempts:  # Release 1 recorded this only in the config, which is that of the last attempt.
@@ -182,10 +184,10 @@ def warn_if_first_step_had_other_code(plan: ReplayPlan) -> None:
 
 def _warn_if_source_had_other_code(plan: ReplayPlan, source: RunDirectory) -> None:
     """The source may have been resumed across an edit since, so its code is taken as it was at the plan's step."""
-    own, inherited = Fingerprints.read(plan.run), Origin.read(source.path)
+    own, inherited = Fingerprints.read(plan.run), Fingerprints.read(source)
     if not own or not inherited:
         return
-    then = inherited.at_step(source, plan.step).fingerprints
+    then = code_at_step(source, inherited, plan.step).fingerprints
     if differing := code_differing_between_runs(then, own):
         log.warning(
             "Step %d of %s was trained by %s, which had other code in %s.",
@@ -240,19 +242,24 @@ def _stored_job(plan: ReplayPlan, own: CodeSnapshot | None) -> Job:
     return replace(job, code=code)
 
 
-def _check_version(plan: ReplayPlan, job: Job, start: int) -> None:
+def _check_version(plan: ReplayPlan, job: Job, start: int) -> float:
+    """Returns the last step that the present code has trained, beyond which a replay has nothing to compare with."""
     version = job.version()
     if (stored := Fingerprints.read(plan.run)) is None:
         if version.code.hashes or version.data:
             raise plan.refusal("its fingerprints.json is missing or damaged, so its code and data cannot be checked")
-        return
-    if crossed := [change for change in stored.changes if change["step"] > start]:
+        return math.inf
+    was_edited = any(change["step"] > start for change in stored.changes)
+    then = code_at_step(plan.run, stored, plan.step) if was_edited else CodeAtStep(stored)
+    if crossed := [change for change in then.fingerprints.changes if change["step"] > start]:
         cause = (
             f"it was resumed across a change ({list_with_steps(crossed)}), and the replay would start at step {start}"
         )
         raise plan.refusal(cause)
     # Only a replay from the start reads what the first weights came from.
-    changes = [change for change in version.changes_since(plan.run, stored) if change.kind != "input" or not plan.base]
-    if changes:
+    found = version.changes_since(plan.run, then.fingerprints)
+    if changes := [change for change in found if change.kind != "input" or not plan.base]:
         where = ", and start from the directory that the run was started from" * any(c.is_missing for c in changes)
-        raise plan.refusal(f"{list_first_few(changes)} since it was trained", f"Undo the change{where}.")
+        folder = f" The code of that step is in {then.folder}." if then.folder else ""
+        raise plan.refusal(f"{list_first_few(changes)} since it was trained", f"Undo the change{where}.{folder}")
+    return min((edit["step"] for edit in then.later_edits), default=math.inf)

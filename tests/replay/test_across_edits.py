@@ -1,0 +1,83 @@
+"""The steps of a run that was resumed across an edit, from ReLU to Tanh at step 16."""
+
+import pytest
+
+import runner
+from runner.replay import plan
+from tests.editing import OWN_NET, OWN_TABLE, write_net, write_table
+from tests.resuming import train
+from tests.runs import weights
+
+pytestmark = pytest.mark.usefixtures("project")
+
+JOB = [*OWN_NET, *OWN_TABLE, "train.max_steps=30", "train.batch_size=14", "train.eval_every=5", "run.log_every=5"]
+JOB += ["scheduler=plateau", "scheduler.lr.threshold=0.5", "scheduler.lr.patience=0", "run.checkpoint.keep=1"]
+MIXED = "belong to no single version of its code and data: net.py has changed at step 16"
+
+
+@pytest.fixture
+def source():
+    plan._replayed.clear()
+    write_net()
+    write_table()
+    train(*JOB, "run.pause_at=16")
+    write_net("Tanh")
+    return train(*JOB)["dir"]
+
+
+def branch(source, step):
+    return [*JOB, f"init.source={source}", f"init.step={step}", "init.parts=all"]
+
+
+@pytest.mark.parametrize("step", [7, 15, 16])
+def test_undoing_the_edit_and_branching_before_it_gives_the_run_that_was_never_edited(cli, caplog, source, step):
+    refused = cli(*branch(source, step))
+    assert (refused.status, f"The code of that step is in {source}/code-until-16." in refused.err) == (2, True)
+    write_net()
+    caplog.clear()
+    child = train(*branch(source, step))
+    assert "WARNING" not in caplog.text
+    assert "left out" not in caplog.text
+    unedited = train(*JOB, "run.root=fresh")
+    assert (child["metrics"], child["best_step"]) == (unedited["metrics"], unedited["best_step"])
+    assert all(tensor.equal(weights(unedited)[name]) for name, tensor in weights(child).items())
+
+
+def test_a_replay_cannot_cross_the_edit(cli, source):
+    for activation in "Tanh", "ReLU":
+        write_net(activation)
+        refused = cli("evaluate", source, "--step=17")
+        assert (refused.status, "resumed across a change (net.py has changed at step 16)" in refused.err) == (2, True)
+
+
+def test_each_score_of_a_run_that_goes_on_from_mixed_steps_comes_with_one_warning(cli, source):
+    for steps in 33, 36:
+        for _ in "new", "finished":
+            done = cli(*JOB, f"train.max_steps={steps}", f"init.source={source}", "init.parts=all")
+            assert done.err.count(MIXED) == 1
+        source = done.out.rpartition("Directory: ")[2].strip()
+        assert runner.list_runs(source)[0]["doubts"] == ["init.source had been resumed across a change"]
+
+
+def test_an_export_of_an_early_step_names_the_folder_of_its_code(cli, source):
+    write_net()
+    for flags in [], ["--stored-code"]:
+        assert f"which is in {source}/code-until-16," in cli("export", source, "--step=7", "--out=e", *flags).err
+
+
+def test_the_stored_code_is_that_of_an_early_step_once_the_edit_is_undone(cli):
+    write_table()
+    for activation, more in ("ReLU", ["run.pause_at=8"]), ("Tanh", ["run.pause_at=16"]), ("ReLU", []):
+        write_net(activation)
+        run = train(*JOB, *more)["dir"]
+    scored = cli("evaluate", run, "--step=7", "--stored-code")
+    assert (scored.status, "Warning" in scored.err) == (0, False), scored.err
+
+
+def test_the_earlier_data_of_a_forced_run_is_refused_for_want_of_its_hash(cli):
+    write_net()
+    for seed, more in (0, "run.pause_at=8"), (1, "run.resume=force"):
+        write_table(seed)
+        run = train(*JOB, more, "run.checkpoint.keep=all")["dir"]
+    write_table()
+    assert "keeps no hash of its data before step 8" in cli("evaluate", run, "--step=8").err
