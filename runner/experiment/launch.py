@@ -88,10 +88,8 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
     if not is_final(result):
         return None
     if result["status"] == "finished" and (lacking := missing_keys(result)):
-        raise RunError(
-            f"{directory.result} is damaged: it lacks {', '.join(lacking)}. Restore it, or delete it, so that the same "
-            "command writes it again from the last checkpoint."
-        )
+        advice = ", or delete it to have it written again from the checkpoint" * has_trained_to_the_end(directory)
+        raise RunError(f"{directory.result} is damaged: it lacks {', '.join(lacking)}. Restore it{advice}.")
     check_finished(directory, version or job.version(), job.config.run.resume)
     warn_of_history(directory)
     if finished := result["status"] == "finished":

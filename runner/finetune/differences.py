@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from runner.datasets.parts.files import fingerprint_paths
 from runner.errors import list_first_few
 from runner.finetune.parent import ParentState
 from runner.hazards.history import changed_opened_files
-from runner.hazards.mixed_source import MIXED_SOURCE_KEY, warn_if_source_was_mixed
+from runner.hazards.mixed_source import MIXED_SOURCE_KEY
 from runner.hazards.moved_rows import MOVED_ROWS_KEY
 from runner.model.origin import Origin
 from runner.model.split_changes import draws_split, split_changes, with_named_target
@@ -23,7 +24,15 @@ from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
 from runner.rundir.other_inputs import fingerprint_arguments
 from runner.rundir.provenance import last_recorded, read_attempts
-from runner.rundir.version import code_edited_since, differences, images_now, list_with_steps
+from runner.rundir.version import (
+    code_differing_between_runs,
+    code_edited_since,
+    differences,
+    images_now,
+    late_files_now,
+    list_with_steps,
+)
+from runner.rundir.version_recorder import code_fingerprints
 from runner.samplers.options import has_token_budget, parse_sampler
 from runner.schedule.scheduler import drop_curve_state
 from runner.task import MAIN_PHASE
@@ -105,6 +114,9 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
                 )
     elif change := _changed_later(parent, _DATA + _CODE, parent.state["best"]["step"] or parent.step):
         leave_out(state, ["best"], f"{change} after its best step")
+    elif names := other_code(job, parent):
+        # A plateau's state stays, since stored branches were trained with it and must replay to the same bits.
+        leave_out(state, ["best"], f"scores may not compare: the code differs in {list_first_few(names)}")
     target = str(job.config.optimizer.get("_target_"))
     classes = {saved["class"] for saved in state.get("optimizer", {}).values()}
     old_target = str(old["optimizer"].get("_target_")) if "optimizer" in old else None
@@ -115,12 +127,10 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
         leave_out(state, ["optimizer", "ema"], "parameters that were frozen may now train")
 
 
-def warn_if_source_is_mixed(parent: ParentState) -> str | None:
-    """For a run that continues its source's steps, and so shows their scores as its own. Returns the changes."""
+def changes_within(parent: ParentState) -> str | None:
+    """What the steps up to this state were resumed across, in the source or in a run that it went on from."""
     earlier = [change for change in parent.trained_with.changes if change["step"] < parent.step]
-    changes: str | None = list_with_steps(earlier) or last_recorded(read_attempts(parent.run), MIXED_SOURCE_KEY)
-    warn_if_source_was_mixed(parent.run, changes)
-    return changes
+    return list_with_steps(earlier) or last_recorded(read_attempts(parent.run), MIXED_SOURCE_KEY)
 
 
 def _scored_rows(train: Mapping[str, Any]) -> Any:
@@ -237,6 +247,15 @@ def _changed_code(job: Job, parent: ParentState) -> str | None:
     """How the user's code that both runs use has changed."""
     edited = code_edited_since(parent.trained_with, job.code) if job.code else ()
     return list_first_few([f"{label} has changed" for label in sorted(edited)]) or None
+
+
+def other_code(job: Job, parent: ParentState) -> list[str]:
+    """All in which the new run's code is not that of the source's step, with constants and late imports too."""
+    then = parent.trained_with
+    if job.code is None or then.extra_hashes is None:  # An older run has no record of constants.
+        return sorted(code_edited_since(then, job.code)) if job.code else []
+    with_late_files = replace(job.code, files=job.code.files | late_files_now(then, job.code))
+    return code_differing_between_runs(then, code_fingerprints(then, with_late_files))
 
 
 def _changed_later(parent: ParentState, kinds: tuple[str, ...], step: int) -> str | None:

@@ -15,17 +15,18 @@ from runner.data.schema import Schema
 from runner.errors import UsageError
 from runner.finetune.differences import (
     changed_inputs_by_group,
+    changes_within,
     leave_out,
     leave_out_stale,
+    other_code,
     warn_if_export_had_other_data,
     warn_if_rows_shift,
-    warn_if_source_is_mixed,
     warn_if_splits_mix,
     without_hyperparameters,
 )
 from runner.finetune.model_changes import why_best_is_stale
 from runner.finetune.parent import ParentState, is_checkpoint, read_history, read_named_checkpoint, read_newest
-from runner.hazards.mixed_source import MIXED_SOURCE_KEY
+from runner.hazards.mixed_source import MIXED_SOURCE_KEY, OTHER_CODE_KEY, other_code_at, warn_if_source_was_mixed
 from runner.hazards.moved_rows import MOVED_ROWS_KEY
 from runner.mirror.reading import local_path, state_at
 from runner.model.frozen_source import FrozenSource
@@ -67,6 +68,8 @@ class WarmStart:
     """Why rows that the source trained on may be among the new run's validation or test rows, if they may."""
     mixed_source: str | None = None
     """The changes that the source was resumed across, within the steps that the new run goes on from."""
+    other_code: list[str] = field(default_factory=list)
+    """The names in which the new run's code is not what trained the step that it goes on from."""
 
     def load(self, config: Config, manager: StateManager, module: nn.Module, loader: Loader) -> None:
         init, state = config.init, dict(self.state)
@@ -96,8 +99,12 @@ class WarmStart:
 
     def record(self, run: RunDirectory) -> dict[str, Any]:
         """For the new run's provenance, since its source may change or go. Call it once the run has its config."""
-        other_data = other_data_of_source(run) if self.state else []
-        return {MOVED_ROWS_KEY: self.moved_rows, INHERITED_KEY: other_data, MIXED_SOURCE_KEY: self.mixed_source}
+        return {
+            MOVED_ROWS_KEY: self.moved_rows,
+            INHERITED_KEY: other_data_of_source(run) if self.state else [],
+            MIXED_SOURCE_KEY: self.mixed_source,
+            OTHER_CODE_KEY: self.other_code,
+        }
 
     def check_best(self, validation: Validation) -> None:
         """After `load`, drop the best weights if this model gives them another score. Every rank calls this."""
@@ -171,13 +178,16 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
         state["optimizer"] = without_hyperparameters(state["optimizer"], job, parent)
     if "progress" in state:
         state["progress"] = state["progress"] | {"ended": None}
-    mixed_source = warn_if_source_is_mixed(parent) if "progress" in state else None
+    mixed_source = changes_within(parent) if "progress" in state else None
+    warn_if_source_was_mixed(run, mixed_source)
     inputs = changed_inputs_by_group(job, run)
     leave_out_stale(state, job, parent, inputs)
     moved_rows = warn_if_splits_mix(job, run) if names else None
     warm_start = WarmStart(state, stored["model"], inherited_schema(job, stored), run.read_config_fast(), job.raw)
     warm_start.reads_other_files = "model" in inputs
     warm_start.moved_rows, warm_start.mixed_source = moved_rows, mixed_source
+    if "progress" in state and "model" in state:
+        warm_start.other_code = sorted({*other_code(job, parent), *other_code_at(run, parent.step)})
     if init.step is None and parent.fingerprint:
         warm_start.fingerprint = {"path": os.path.normpath(init.source or ""), **parent.fingerprint}
     if init.step is not None and "progress" in state:

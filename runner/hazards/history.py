@@ -36,7 +36,7 @@ def recorded_doubts(attempts: list[dict[str, Any]]) -> list[str]:
     lasting = _lasting(attempts)
     doubts = {
         "init.source may have trained on validation or test rows": last_recorded(attempts, MOVED_ROWS_KEY),
-        "init.source had been resumed across a change": last_recorded(attempts, MIXED_SOURCE_KEY),
+        "the steps taken from init.source span a change": last_recorded(attempts, MIXED_SOURCE_KEY),
         "a file of the model or the loss changed before a resume": _listed(lasting, "changed_model_files"),
         "the nodes had other code or data than rank 0": _listed(lasting, "node_differences"),
         "the dataset gave other rows after a resume": resume_with_other_rows(lasting),

@@ -1,11 +1,17 @@
-"""A run that goes on from steps of its `init.source` which no single version of the code and data has trained."""
+"""A run that goes on from steps of its `init.source` which its own code and data have not trained."""
 
 import logging
+
+from runner.errors import list_first_few
+from runner.rundir.directory import RunDirectory
+from runner.rundir.provenance import read_attempts
 
 log = logging.getLogger(__name__)
 
 MIXED_SOURCE_KEY = "mixed_source"
 """In provenance.json, the changes that those steps were resumed across, in words."""
+OTHER_CODE_KEY = "other_code"
+"""In provenance.json, the files and definitions in which the run began with other code than trained its first step."""
 
 
 def warn_if_source_was_mixed(source: object, changes: str | None) -> None:
@@ -13,4 +19,20 @@ def warn_if_source_was_mixed(source: object, changes: str | None) -> None:
         log.warning(
             "init.source: the steps that this run takes from %s belong to no single version of its code and data: %s.",
             *(source, changes),
+        )
+
+
+def other_code_at(run: RunDirectory, step: int) -> list[str]:
+    """What the run has recorded under `OTHER_CODE_KEY`, if this is the step that it began at."""
+    for attempt in reversed(read_attempts(run)):
+        if isinstance(names := attempt.get(OTHER_CODE_KEY), list):
+            return list(map(str, names)) if step and attempt.get("step") == step else []
+    return []
+
+
+def warn_if_step_had_other_code(run: RunDirectory, step: int) -> None:
+    if names := other_code_at(run, step):
+        log.warning(
+            "%s took step %d from its init.source, and it was trained with other code in %s.",
+            *(run, step, list_first_few(names)),
         )

@@ -14,10 +14,8 @@ from runner.data.schema import Schema
 from runner.errors import UsageError, list_first_few
 from runner.finetune.parent import ParentState, is_checkpoint, read_first_intact, read_history
 from runner.finetune.warm_start import WarmStart, from_state, from_stored, inherited_schema, source_path
-from runner.mirror.sources import source_records
 from runner.model.description import describe_model, named_code
-from runner.model.origin import owning_run
-from runner.model.step_code import CodeAtStep, code_at_step
+from runner.model.step_code import code_at_step
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.json_files import read_json
@@ -99,7 +97,8 @@ def preview_warm_start(job: Job) -> WarmStart | None:
         return None if job.config.init.source is None else from_stored(job)
     plan = plan_replay(RunDirectory(source_path(job)), job.config.init.step, job.code)
     if state := plan.base or read_first_intact(Checkpoints(plan.run.checkpoints).committed()):
-        return from_state(job, ParentState(plan.run, state))
+        # What is left out, and the warnings, depend on the step.
+        return from_state(job, ParentState(plan.run, state | {"progress": state["progress"] | {"step": plan.step}}))
     return WarmStart({}, {}, inherited_schema(job, read_json(plan.run.model)))
 
 
@@ -125,7 +124,7 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
     start = base["progress"]["step"] if base else _first_step(job, attempts)
     if step < start and job.config.init.step is not None:  # Up to its branch, this run is its source.
         return _plan_of_source(plan, job, code, lazy)
-    next_edit = _check_version(plan, job, start)
+    _check_version(plan, job, start)
     if step < start:
         cause = f"it began at step {start}, from {job.config.init.source}"
         raise plan.refusal(cause, "Name that run instead.")
@@ -137,6 +136,9 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
         if start == step:
             return plan
 
+    # What the run trained after its next edit is nothing to compare with.
+    edits = Fingerprints.read_or_empty(run).changes
+    next_edit = min((edit["step"] for edit in edits if edit["step"] > start), default=math.inf)
     later = {line["step"]: line for line in history if start < line["step"] <= next_edit}
     next_line = min((at for at in later if at >= step), default=None)
     until, weights = step if next_line is None else next_line, None
@@ -170,29 +172,14 @@ def _plan_of_source(plan: ReplayPlan, job: Job, code: CodeSnapshot | None, lazy:
     changes = job.version().changes_since(run, own) if own else []
     if replaced := [change for change in changes if change.key == "init.source"]:
         raise plan.refusal(f"{replaced[0]} since it was trained", "Put that run back, or name it instead.")
-    _warn_if_source_had_other_code(plan, parent)
+    if own and (inherited := Fingerprints.read(parent)):
+        then = code_at_step(parent, inherited, plan.step).fingerprints
+        if differing := code_differing_between_runs(then, own):
+            log.warning(
+                "Step %d of %s was trained by %s, which had other code in %s.",
+                *(plan.step, run, parent, list_first_few(differing)),
+            )
     return plan_replay(parent, plan.step, code, lazy)
-
-
-def warn_if_first_step_had_other_code(plan: ReplayPlan) -> None:
-    """A run that goes on from a step of its source has the state of that step, but has not trained it."""
-    source = ((plan.run.read_config_fast() or {}).get("init") or {}).get("source")
-    is_first = plan.step and any(attempt.get("step") == plan.step for attempt in read_attempts(plan.run)[:1])
-    if source and is_first and (records := source_records(source)):
-        _warn_if_source_had_other_code(plan, RunDirectory(owning_run(records)))
-
-
-def _warn_if_source_had_other_code(plan: ReplayPlan, source: RunDirectory) -> None:
-    """The source may have been resumed across an edit since, so its code is taken as it was at the plan's step."""
-    own, inherited = Fingerprints.read(plan.run), Fingerprints.read(source)
-    if not own or not inherited:
-        return
-    then = code_at_step(source, inherited, plan.step).fingerprints
-    if differing := code_differing_between_runs(then, own):
-        log.warning(
-            "Step %d of %s was trained by %s, which had other code in %s.",
-            *(plan.step, plan.run, source, list_first_few(differing)),
-        )
 
 
 def remember(plan: ReplayPlan, state: dict[str, Any]) -> None:
@@ -242,15 +229,13 @@ def _stored_job(plan: ReplayPlan, own: CodeSnapshot | None) -> Job:
     return replace(job, code=code)
 
 
-def _check_version(plan: ReplayPlan, job: Job, start: int) -> float:
-    """Returns the last step that the present code has trained, beyond which a replay has nothing to compare with."""
+def _check_version(plan: ReplayPlan, job: Job, start: int) -> None:
     version = job.version()
     if (stored := Fingerprints.read(plan.run)) is None:
         if version.code.hashes or version.data:
             raise plan.refusal("its fingerprints.json is missing or damaged, so its code and data cannot be checked")
-        return math.inf
-    was_edited = any(change["step"] > start for change in stored.changes)
-    then = code_at_step(plan.run, stored, plan.step) if was_edited else CodeAtStep(stored)
+        return
+    then = code_at_step(plan.run, stored, max(plan.step, start + 1))
     if crossed := [change for change in then.fingerprints.changes if change["step"] > start]:
         cause = (
             f"it was resumed across a change ({list_with_steps(crossed)}), and the replay would start at step {start}"
@@ -262,4 +247,3 @@ def _check_version(plan: ReplayPlan, job: Job, start: int) -> float:
         where = ", and start from the directory that the run was started from" * any(c.is_missing for c in changes)
         folder = f" The code of that step is in {then.folder}." if then.folder else ""
         raise plan.refusal(f"{list_first_few(changes)} since it was trained", f"Undo the change{where}.{folder}")
-    return min((edit["step"] for edit in then.later_edits), default=math.inf)

@@ -24,11 +24,12 @@ from runner.experiment.parallel_setup import is_sharded
 from runner.experiment.restoring import load_from_rank_zero, starting_schemas
 from runner.finetune.parent import ParentState
 from runner.finetune.warm_start import WarmStart, from_state, from_stored, source_path
+from runner.hazards.mixed_source import warn_if_step_had_other_code
 from runner.loggers.console import ConsoleLogger
 from runner.model.stored import ModelAtStep
 from runner.overrides import as_override
 from runner.replay.history_check import HistoryCheck
-from runner.replay.plan import ReplayPlan, needs_plan, plan_replay, remember, warn_if_first_step_had_other_code
+from runner.replay.plan import ReplayPlan, needs_plan, plan_replay, remember
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import AnyPath
 from runner.signals import deferring_stop_signals
@@ -74,7 +75,7 @@ def state_at_step(
 def model_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> ModelAtStep:
     """The model at the end of this step, with the EMA's weights if the run has one. They are on the CPU."""
     plan = plan_replay(RunDirectory(os.path.expanduser(run_directory)), step)
-    warn_if_first_step_had_other_code(plan)
+    warn_if_step_had_other_code(plan.run, step)
     state = _state_in_this_process(plan, device)
     weights, best = state["model"], state["best"]
     if ema := state.get("ema"):

@@ -533,6 +533,14 @@ def test_a_result_that_lacks_a_key_is_named_as_damaged_and_can_be_written_again(
     assert train(*JOB) == first
 
 
+def test_the_user_is_not_told_to_delete_a_result_that_cannot_be_written_again(cli):
+    run = directory(train(*JOB))
+    (run / "result.json").write_text('{"status": "finished"}')
+    assert "or delete it" in cli(*JOB).err
+    shutil.rmtree(run / "checkpoints")
+    assert cli(*JOB).err.endswith("metrics. Restore it.\n")
+
+
 @pytest.mark.parametrize("edit", [lambda: write_net("Tanh"), lambda: write_table(1)], ids=["code", "data"])
 def test_a_paused_run_whose_checkpoints_are_gone_keeps_its_version(cli, edit):
     run = directory(train(*JOB, "run.pause_at=3"))

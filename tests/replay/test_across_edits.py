@@ -1,10 +1,12 @@
 """The steps of a run that was resumed across an edit, from ReLU to Tanh at step 16."""
 
+import sys
+
 import pytest
 
 import runner
 from runner.replay import plan
-from tests.editing import OWN_NET, OWN_TABLE, write_net, write_table
+from tests.editing import NET, OWN_NET, OWN_TABLE, forget_imports, write, write_net, write_table
 from tests.resuming import train
 from tests.runs import weights
 
@@ -43,6 +45,33 @@ def test_undoing_the_edit_and_branching_before_it_gives_the_run_that_was_never_e
     assert all(tensor.equal(weights(unedited)[name]) for name, tensor in weights(child).items())
 
 
+def test_a_preview_of_such_a_branch_is_judged_at_its_own_step(cli, source):
+    write_net()
+    for done in cli("inspect", *branch(source, 8)), cli("-m", *branch(source, "7,15")):
+        assert (done.status, "Warning" in done.err, "left out" in done.err) == (0, False, False), done.err
+
+
+@pytest.mark.parametrize("source_is_edited", [False, True])
+@pytest.mark.parametrize("where", ["a late import", "a constant"])
+def test_best_is_left_out_under_other_code_that_no_import_statement_shows(caplog, where, source_is_edited):
+    forward = "    def forward(self, x):\n        return super().forward(x) * SCALE * __import__('ga' + 'in').GAIN\n"
+    write({"net.py": f"SCALE = 1\n{NET}{forward}", "gain.py": "GAIN = 1"})
+    write_table()
+    job = [*JOB, "run.checkpoint.keep_every=5"]
+    source = train(*job, "run.pause_at=16")["dir"]
+    assert train(*branch(source, 15), "train.max_steps=16", "run.root=same")["status"] == "finished"
+    assert "best is left out" not in caplog.text
+    if where == "a constant":
+        sys.modules["net"].SCALE = -3
+    else:
+        write({"gain.py": "GAIN = -3"})
+        forget_imports()
+    if source_is_edited:
+        assert runner.run(job)["changes"]
+    child = runner.run([*branch(source, 15), "train.max_steps=16"])
+    assert ("best is left out" in caplog.text, child["best_step"]) == (True, 16)
+
+
 def test_a_replay_cannot_cross_the_edit(cli, source):
     for activation in "Tanh", "ReLU":
         write_net(activation)
@@ -56,7 +85,7 @@ def test_each_score_of_a_run_that_goes_on_from_mixed_steps_comes_with_one_warnin
             done = cli(*JOB, f"train.max_steps={steps}", f"init.source={source}", "init.parts=all")
             assert done.err.count(MIXED) == 1
         source = done.out.rpartition("Directory: ")[2].strip()
-        assert runner.list_runs(source)[0]["doubts"] == ["init.source had been resumed across a change"]
+        assert runner.list_runs(source)[0]["doubts"] == ["the steps taken from init.source span a change"]
 
 
 def test_an_export_of_an_early_step_names_the_folder_of_its_code(cli, source):

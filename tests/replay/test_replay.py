@@ -195,7 +195,12 @@ def test_the_step_that_a_run_began_at_warns_of_the_sources_other_code(cli, step)
     Path("mine.py").write_text(NET.format("Sigmoid"))
     del sys.modules["mine"]
     child = train(*job)["dir"]
-    assert f"trained by {parent}, which had other code in mine.py" in cli("evaluate", child, "--step=4").err
+    warning = "took step 4 from its init.source, and it was trained with other code in mine.py"
+    assert warning in cli("evaluate", child, "--step=4").err
+    grandchild = train(*job, f"init.source={child}", "init.step=4", "optimizer.lr=0.01")["dir"]
+    shutil.rmtree(parent)
+    for run in child, grandchild:
+        assert warning in cli("evaluate", run, "--step=4").err
     assert "Warning" not in cli("evaluate", child, "--step=5").err
 
 
@@ -210,7 +215,7 @@ def test_a_branch_is_compared_with_the_code_that_its_source_had_before_a_later_e
     child = train(*job, f"init.source={parent}", "init.step=4", "init.parts=all")["dir"]
     for step in 2, 4:
         scored = cli("evaluate", child, f"--step={step}")
-        assert (scored.status, "which had other code" in scored.err) == (0, activation == "Sigmoid"), scored.err
+        assert (scored.status, "other code in mine.py" in scored.err) == (0, activation == "Sigmoid"), scored.err
 
 
 def test_a_step_before_the_branch_warns_of_the_sources_other_code_and_names_a_source_that_is_gone(cli):
