@@ -1,25 +1,18 @@
-"""What follows when a new run's config, code or data is not its source's: state is left out, or the user is warned."""
+"""How a new run's config, code and data differ from its source's, and which state is left out for that."""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from runner.config import Config, Job
+from runner.config import Job
 from runner.custom_schedules.torch_scheduler import drop_plateau_state
-from runner.data.loader import Loader
-from runner.data.order import count_batches
 from runner.datasets.parts.files import fingerprint_paths
 from runner.errors import list_first_few
 from runner.finetune.parent import ParentState
 from runner.hazards.history import changed_opened_files
 from runner.hazards.mixed_source import MIXED_SOURCE_KEY
-from runner.hazards.moved_rows import MOVED_ROWS_KEY
-from runner.model.origin import Origin
-from runner.model.split_changes import draws_split, split_changes, with_named_target
 from runner.rundir.directory import RunDirectory
-from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
 from runner.rundir.other_inputs import fingerprint_arguments
@@ -33,7 +26,6 @@ from runner.rundir.version import (
     list_with_steps,
 )
 from runner.rundir.version_recorder import code_fingerprints
-from runner.samplers.options import has_token_budget, parse_sampler
 from runner.schedule.scheduler import drop_curve_state
 from runner.task import MAIN_PHASE
 
@@ -80,14 +72,14 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
 
     `inputs` is what `changed_inputs_by_group` gives.
     """
-    run, old = parent.run, _stored_groups(parent.run)
+    run, old = parent.run, stored_groups(parent.run)
 
     def differs(key: str) -> str | None:
         if key not in old:
             return f"{run} has no readable config.yaml, so its {key} cannot be compared with this run's"
         return f"the {key} differs" if config_diff({key: old[key]}, {key: job.raw.get(key)}) else None
 
-    data = differs("data") or _changed_files(job, run) or inputs.get("data")
+    data = differs("data") or changed_files(job, run) or inputs.get("data")
     if data := data or _changed_later(parent, _DATA, parent.step):
         leave_out(state, ["loader"], data)
     if loss := data or differs("loss") or inputs.get("loss"):  # Class weights, say, are part of a loss's state.
@@ -139,85 +131,12 @@ def _scored_rows(train: Mapping[str, Any]) -> Any:
     return (limit, debug, train.get("batch_size")) if limit or debug else None
 
 
-def warn_if_splits_mix(job: Job, run: RunDirectory) -> str | None:
-    """A split is drawn from all the rows, so a few more rows move many others. Returns the cause that it warned of."""
-    data = _stored_groups(run).get("data")
-    cause = _changed_split(job, data, run.read_description()) or _changed_files(job, run)
-    return _warn_of_moved_rows(job, run, cause or _inherited_doubt(job, data, run.path))
-
-
-def warn_if_export_had_other_data(job: Job, export: Path, description: Mapping[str, Any]) -> str | None:
-    origin, now = Origin.read(export), fingerprint_paths(job.config.data)
-    then = origin.fingerprints.data if origin else {}
-    changed = [path for path, value in now.items() if value and path in then and then[path] != single_hash(value)]
-    data = description.get("data")
-    cause = _changed_split(job, data, description) or list_first_few([f"{path} has changed" for path in changed])
-    return _warn_of_moved_rows(job, export, cause or _inherited_doubt(job, data, export))
-
-
-def _inherited_doubt(job: Job, data: Any, source: Path) -> str | None:
-    """A run with its source's data and split has the same doubt about its scores as that."""
-    if split_changes(data, job.raw["data"]) is None:
-        return None
-    is_in_doubt = last_recorded(read_attempts(source), MOVED_ROWS_KEY) or (
-        (origin := Origin.read(source)) and origin.other_data
-    )
-    return "its weights may also come from another version or split of this data" if is_in_doubt else None
-
-
-def _changed_split(job: Job, data: Any, description: Mapping[str, Any] | None) -> str | None:
-    """Whether the source divided the same data in another way, such as another fold."""
-    keys = split_changes(with_named_target(data, description), job.raw["data"])
-    return f"{'.'.join(keys[0].split('.')[:2])} differs" if keys else None
-
-
-def _warn_of_moved_rows(job: Job, source: object, cause: str | None) -> str | None:
-    if not cause or not any(draws_split(job.raw["data"], name) for name in ("val", "test")):
-        return None
-    log.warning(
-        "init.source: %s, so rows that %s trained on may have moved into the validation or test split, and this "
-        "run's scores may be too good. Score it on rows that neither run has seen: runner evaluate RUN FILE.",
-        *(cause, source),
-    )
-    return cause
-
-
-def warn_if_rows_shift(old: Mapping[str, Any], config: Config, step: int, loader: Loader) -> None:
-    """The place in the data follows from the step, so under another batch size the same step is another place."""
-    rows, sizes = loader.rows, (old["train"]["batch_size"], config.train.batch_size)
-    if not rows or loader.placement == "stream":
-        return  # A stream's place is part of its state.
-    samplers = parse_sampler(old.get("sampler")), config.sampler
-    if any(sampler.kind == "custom" or has_token_budget(sampler) for sampler in samplers):
-        if samplers[0] != samplers[1] or (config.sampler.kind == "custom" and sizes[0] != sizes[1]):
-            log.warning(
-                "init.source: its batches were cut in another way, so this run may repeat or skip rows: it starts "
-                "%.1f epochs into its own order. To start a new count, leave `progress` out of init.parts.",
-                step / loader.sampler.steps_per_epoch,
-            )
-        return
-
-    def rows_before_step(batch_size: int) -> int:
-        size = rows if batch_size == -1 else batch_size
-        epoch, position = divmod(step, count_batches(rows, size))
-        return epoch * rows + position * size
-
-    seen, counted = map(rows_before_step, sizes)
-    if seen != counted:
-        log.warning(
-            "init.source: its %d steps at train.batch_size=%d took %d rows, but %d steps at %d count as %d. So this "
-            "run %s %d rows. To start a new count, leave `progress` out of init.parts.",
-            *(step, sizes[0], seen, step, sizes[1], counted),
-            *("repeats the last" if counted < seen else "skips the next", abs(seen - counted)),
-        )
-
-
-def _stored_groups(run: RunDirectory) -> dict[str, Any]:
+def stored_groups(run: RunDirectory) -> dict[str, Any]:
     """The run's config. If that is lost, model.json still has its data, loss and task."""
     return run.read_config_fast() or run.read_description() or {}
 
 
-def _changed_files(job: Job, run: RunDirectory) -> str | None:
+def changed_files(job: Job, run: RunDirectory) -> str | None:
     """How the data that both runs name has changed since the source read it."""
     if (stored := Fingerprints.read(run)) is None:
         return f"{run.fingerprints} is lost and the data may have changed" if _shares_files(job, run) else None
@@ -239,7 +158,7 @@ def changed_inputs_by_group(job: Job, run: RunDirectory) -> dict[str, str]:
 
 
 def _shares_files(job: Job, run: RunDirectory) -> bool:
-    old = _stored_groups(run).get("data")
+    old = stored_groups(run).get("data")
     return bool(job.config.data.paths()) and canonical(old, "data") == canonical(job.raw["data"], "data")
 
 
@@ -250,7 +169,7 @@ def _changed_code(job: Job, parent: ParentState) -> str | None:
 
 
 def other_code(job: Job, parent: ParentState) -> list[str]:
-    """All in which the new run's code is not that of the source's step, with constants and late imports too."""
+    """Where the new run's code differs from that of the source's step. This includes constants and late imports."""
     then = parent.trained_with
     if job.code is None or then.extra_hashes is None:  # An older run has no record of constants.
         return sorted(code_edited_since(then, job.code)) if job.code else []

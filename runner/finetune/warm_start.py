@@ -19,13 +19,11 @@ from runner.finetune.differences import (
     leave_out,
     leave_out_stale,
     other_code,
-    warn_if_export_had_other_data,
-    warn_if_rows_shift,
-    warn_if_splits_mix,
     without_hyperparameters,
 )
 from runner.finetune.model_changes import why_best_is_stale
 from runner.finetune.parent import ParentState, is_checkpoint, read_history, read_named_checkpoint, read_newest
+from runner.finetune.row_warnings import warn_if_export_had_other_data, warn_if_rows_shift, warn_if_splits_mix
 from runner.hazards.mixed_source import MIXED_SOURCE_KEY, OTHER_CODE_KEY, other_code_at, warn_if_source_was_mixed
 from runner.hazards.moved_rows import MOVED_ROWS_KEY
 from runner.mirror.reading import local_path, state_at
