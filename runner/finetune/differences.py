@@ -11,7 +11,7 @@ from runner.datasets.parts.files import fingerprint_paths
 from runner.errors import list_first_few
 from runner.finetune.parent import ParentState
 from runner.hazards.history import changed_opened_files
-from runner.hazards.mixed_source import MIXED_SOURCE_KEY
+from runner.hazards.mixed_source import MIXED_SOURCE_KEY, in_modules_of
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import canonical, config_diff
@@ -106,9 +106,6 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
                 )
     elif change := _changed_later(parent, _DATA + _CODE, parent.state["best"]["step"] or parent.step):
         leave_out(state, ["best"], f"{change} after its best step")
-    elif names := other_code(job, parent):
-        # A plateau's state stays, since stored branches were trained with it and must replay to the same bits.
-        leave_out(state, ["best"], f"scores may not compare: the code differs in {list_first_few(names)}")
     target = str(job.config.optimizer.get("_target_"))
     classes = {saved["class"] for saved in state.get("optimizer", {}).values()}
     old_target = str(old["optimizer"].get("_target_")) if "optimizer" in old else None
@@ -174,7 +171,7 @@ def other_code(job: Job, parent: ParentState) -> list[str]:
     if job.code is None or then.extra_hashes is None:  # An older run has no record of constants.
         return sorted(code_edited_since(then, job.code)) if job.code else []
     with_late_files = replace(job.code, files=job.code.files | late_files_now(then, job.code))
-    return code_differing_between_runs(then, code_fingerprints(then, with_late_files))
+    return in_modules_of(then, code_differing_between_runs(then, code_fingerprints(then, with_late_files)))
 
 
 def _changed_later(parent: ParentState, kinds: tuple[str, ...], step: int) -> str | None:

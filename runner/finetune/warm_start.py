@@ -55,7 +55,7 @@ class WarmStart:
     new_config: dict[str, Any] = field(default_factory=dict)
     """That of the new run, to compare with."""
     reads_other_files: bool = False
-    """Whether a file that is an argument of the model has changed since the source read it."""
+    """Whether a file that is an argument of the model, or any of the source's code, has changed since it was read."""
     fingerprint: dict[str, Any] | None = None
     """The `path`, `hash` and `step` of the checkpoint that was read, unless `init.step` chose it."""
     history: list[dict[str, Any]] = field(default_factory=list)
@@ -182,10 +182,11 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
     leave_out_stale(state, job, parent, inputs)
     moved_rows = warn_if_splits_mix(job, run) if names else None
     warm_start = WarmStart(state, stored["model"], inherited_schema(job, stored), run.read_config_fast(), job.raw)
-    warm_start.reads_other_files = "model" in inputs
+    differing = other_code(job, parent)
+    warm_start.reads_other_files = "model" in inputs or bool(differing)
     warm_start.moved_rows, warm_start.mixed_source = moved_rows, mixed_source
     if "progress" in state and "model" in state:
-        warm_start.other_code = sorted({*other_code(job, parent), *other_code_at(run, parent.step)})
+        warm_start.other_code = sorted({*differing, *other_code_at(run, parent.step)})
     if init.step is None and parent.fingerprint:
         warm_start.fingerprint = {"path": os.path.normpath(init.source or ""), **parent.fingerprint}
     if init.step is not None and "progress" in state:

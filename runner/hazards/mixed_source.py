@@ -4,7 +4,9 @@ import logging
 
 from runner.errors import list_first_few
 from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.provenance import read_attempts
+from runner.user_code.discovery import module_of
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +24,12 @@ def warn_if_source_was_mixed(source: object, changes: str | None) -> None:
         )
 
 
+def in_modules_of(run: Fingerprints, names: list[str]) -> list[str]:
+    """Those of these files, definitions and constants that belong to a module which the run has used."""
+    prefixes = ("__main__.", *(f"{module_of(label)}." for label in run.code))
+    return [name for name in names if name in run.code or name.startswith(prefixes)]
+
+
 def other_code_at(run: RunDirectory, step: int) -> list[str]:
     """What the run has recorded under `OTHER_CODE_KEY`, if this is the step that it began at."""
     for attempt in reversed(read_attempts(run)):
@@ -31,7 +39,7 @@ def other_code_at(run: RunDirectory, step: int) -> list[str]:
 
 
 def warn_if_step_had_other_code(run: RunDirectory, step: int) -> None:
-    if names := other_code_at(run, step):
+    if names := in_modules_of(Fingerprints.read_or_empty(run), other_code_at(run, step)):
         log.warning(
             "%s took step %d from its init.source, and it was trained with other code in %s.",
             *(run, step, list_first_few(names)),

@@ -1,5 +1,6 @@
 """The steps of a run that was resumed across an edit, from ReLU to Tanh at step 16."""
 
+import importlib
 import sys
 
 import pytest
@@ -70,6 +71,36 @@ def test_best_is_left_out_under_other_code_that_no_import_statement_shows(caplog
         assert runner.run(job)["changes"]
     child = runner.run([*branch(source, 15), "train.max_steps=16"])
     assert ("best is left out" in caplog.text, child["best_step"]) == (True, 16)
+
+
+def test_a_constant_of_a_callback_that_only_one_of_the_runs_has_leaves_best_alone(cli, caplog):
+    write({"says.py": "LOUD = False\nclass Say:\n    def __call__(self, run):\n        return LOUD\n"})
+    write_net()
+    write_table()
+    importlib.import_module("says").LOUD = True
+    callback = ["+callbacks.say._target_=says.Say"]
+    for root, in_source, in_branch in ("added", [], callback), ("removed", callback, []):
+        source = runner.run([*JOB, "run.checkpoint.keep_every=5", f"run.root={root}", *in_source])
+        child = runner.run([*branch(source["dir"], 25), f"run.root={root}", *in_branch])
+        assert child["metrics"] == source["metrics"]
+        assert "other code" not in cli("evaluate", child["dir"], "--step=25").err
+    assert "left out" not in caplog.text
+
+
+def test_an_edit_to_another_trials_model_leaves_best_alone(cli):
+    zoo = "import importlib\ndef build(name, in_features, out_features):\n"
+    zoo += "    return importlib.import_module(name).Net(in_features, out_features)\n"
+    write({"net.py": zoo, "one.py": NET, "two.py": NET})
+    write_table()
+    job = ["model._target_=net.build", "run.checkpoint.keep_every=5"]
+    runner.run([*JOB, *job, "+model.name=one"])
+    source = runner.run([*JOB, *job, "+model.name=two"])
+    write({"one.py": NET.replace("ReLU", "Tanh")})
+    forget_imports()
+    done = cli(*branch(source["dir"], 25), *job, "+model.name=two", "run.root=branches")
+    (child,) = runner.list_runs("branches")
+    assert ("left out" in done.err, child["metrics"]) == (False, source["metrics"])
+    assert "other code" not in cli("evaluate", child["dir"], "--step=25").err
 
 
 def test_a_replay_cannot_cross_the_edit(cli, source):
