@@ -101,7 +101,15 @@ class FullySharded(Parallel):
             if self.distributed.is_rank_zero:
                 self.initial_checksums.append(checksum(param))
         unit.module.register_forward_hook(copy_views)
-        fully_shard(unit.module, mesh=self._mesh)
+        try:
+            fully_shard(unit.module, mesh=self._mesh)
+        except RuntimeError as error:  # torch 2.11 asks for the gradient of every shard, even that of a frozen one.
+            integers = [name for name, param in unit.parameters() if not param.dtype.is_floating_point]
+            if not integers or "can require gradients" not in str(error):
+                raise
+            problem = f"{integers[0]} is a parameter of integers, which torch {torch.__version__} cannot shard"
+            refusal = refusals.refusal(problem, "Make it a buffer, or use torch 2.13 or later")
+            raise self.distributed.raised_on_all_ranks(refusal) from error
         if f"{self.device.type}:gloo" in dist.get_backend_config():  # gloo can add up, but not average.
             unit.module.set_force_sum_reduction_for_comms(True)
         for param in params:  # Code that has kept the whole parameter must fail, rather than use one that never trains.

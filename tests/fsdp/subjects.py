@@ -22,8 +22,9 @@ class Stack(nn.Module):
         self.blocks = nn.ModuleList(nn.Linear(6, 6) for _ in range(4))
         self.blocks[3].weight = self.blocks[2].weight
         self.scale = nn.Parameter(torch.ones(1))
-        # gloo has neither dtype.
-        self.shift = nn.Parameter(torch.arange(5, dtype=torch.int16), requires_grad=False)
+        # gloo has neither dtype. torch 2.11 cannot shard integers, for which there is `IntegerParameter`.
+        shift = torch.arange(5, dtype=torch.int16)
+        self.shift = nn.Buffer(shift) if torch.__version__ < "2.12" else nn.Parameter(shift, requires_grad=False)
         self.register_buffer("divisor", torch.tensor(9, dtype=torch.uint16))
 
     def forward(self, x):
@@ -31,6 +32,12 @@ class Stack(nn.Module):
         for block in self.blocks:
             x = block(x).relu_() + x
         return self.scale * self.head(x[:, 0])
+
+
+class IntegerParameter(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.codes = nn.Parameter(torch.arange(5), requires_grad=False)
 
 
 class Noisy(nn.Module):

@@ -94,6 +94,8 @@ REFUSED = {
     "local disks": ([*MLP, f"callbacks=[{{_target_:{SUBJECTS}.OwnDisks}}]"], "a directory that all nodes share"),
     "a call on one rank": ([*custom("Stack"), calling("call_on_rank_zero", "start")], "but not on all ranks"),
 }
+if torch.__version__ < "2.12":
+    REFUSED["integers"] = (custom("IntegerParameter"), "model.codes is a parameter of integers")
 FROZEN = [*MLP, "init.freeze=[hidden]"]
 OLD = Path(__file__).parents[1] / "fixtures" / "format-1"
 RELEASE_1 = json.loads((OLD / "expected" / "facts.json").read_text())["overrides"]
