@@ -68,7 +68,7 @@ def _read_checkpoint(job: Job, directory: RunDirectory, distributed: Distributed
     checkpoints = checkpoints_class(directory.checkpoints, rebuild=functools.partial(_rebuild_frozen, job))
     if found := checkpoints.load():
         return dict(found[1])
-    if any(directory.weights.glob("*.safetensors")):
+    if directory.has_weights():
         raise RunError(
             f"{directory} has weights, but its checkpoints are gone, so it cannot go on. Nothing was changed. "
             "Restore them, or start over with run.resume=restart."

@@ -23,7 +23,7 @@ _ONLY_IN_TRAINING = re.compile(r"dropout|(^|_)p?drop(_path|_rate|_prob|$)|^initi
 def why_best_is_stale(
     old: Mapping[str, Any],
     new: Mapping[str, Any],
-    reads_other_files: bool,
+    has_other_files_or_code: bool,
     validation: Validation,
     were_kept: bool | None,
 ) -> str | None:
@@ -37,7 +37,7 @@ def why_best_is_stale(
                 return f"only one of the two runs has a schedule of {target}"
     scores = validation.best.metrics
     repeatable = {name: value for name, value in scores.items() if name.startswith("val/")}  # Callbacks gave the rest.
-    if reads_other_files or config_diff(_as_evaluated(old), _as_evaluated(new)):
+    if has_other_files_or_code or config_diff(_as_evaluated(old), _as_evaluated(new)):
         can_tell = bool(scores) and len(repeatable) == len(scores)
     elif repeatable and old.get("seed") != new.get("seed") and _has_unsaved_tensors(validation.best.module):
         can_tell = True  # Another seed is only a suspicion, so any scores that hold dispel it.

@@ -54,7 +54,7 @@ class WarmStart:
     """That of the run whose state this is, if it is known."""
     new_config: dict[str, Any] = field(default_factory=dict)
     """That of the new run, to compare with."""
-    reads_other_files: bool = False
+    has_other_files_or_code: bool = False
     """Whether a file that is an argument of the model, or any of the source's code, has changed since it was read."""
     fingerprint: dict[str, Any] | None = None
     """The `path`, `hash` and `step` of the checkpoint that was read, unless `init.step` chose it."""
@@ -109,8 +109,8 @@ class WarmStart:
         # A plateau's state stays, since stored branches were trained with it and must replay to the same bits.
         if not self.config or validation.best.weights is None:
             return
-        cause = why_best_is_stale(self.config, self.new_config, self.reads_other_files, validation, self.best_was_kept)
-        if cause:
+        configs = self.config, self.new_config
+        if cause := why_best_is_stale(*configs, self.has_other_files_or_code, validation, self.best_was_kept):
             validation.best.forget()
             log.info("init.source: its state of best is left out, because scores may not compare: %s.", cause)
 
@@ -182,8 +182,8 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
     leave_out_stale(state, job, parent, inputs)
     moved_rows = warn_if_splits_mix(job, run) if names else None
     warm_start = WarmStart(state, stored["model"], inherited_schema(job, stored), run.read_config_fast(), job.raw)
-    differing = other_code(job, parent)
-    warm_start.reads_other_files = "model" in inputs or bool(differing)
+    differing = other_code(job, parent) if "best" in state or "progress" in state else []
+    warm_start.has_other_files_or_code = "model" in inputs or bool(differing)
     warm_start.moved_rows, warm_start.mixed_source = moved_rows, mixed_source
     if "progress" in state and "model" in state:
         warm_start.other_code = sorted({*differing, *other_code_at(run, parent.step)})

@@ -111,9 +111,12 @@ class RunDirectory:
     def has_checkpoint(self) -> bool:
         return any(self.checkpoints.glob("step-*"))
 
+    def has_weights(self) -> bool:
+        return any(self.weights.glob("*.safetensors"))
+
     def has_saved(self) -> bool:
         """Weights count too, since the checkpoints may have been deleted to save space."""
-        return self.has_checkpoint() or any(self.weights.glob("*.safetensors"))
+        return self.has_checkpoint() or self.has_weights()
 
     def has_trained(self) -> bool:
         """Whether there is work here that a new start would lose or a rerun would report."""

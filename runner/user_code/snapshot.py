@@ -86,7 +86,7 @@ class CodeReader:
                 names, more_modules = names | definitions.modules, definitions.more_modules
             files = self.reachable_files(names)
             late = {label: file for label, file in self.reachable_files(more_modules).items() if label not in files}
-            entries = {} if files or in_main else self._model_files(key[1])
+            entries = {} if files or in_main else self._named_files(key[1])
             changed, extra = runtime_changes(files.values(), self._outlines.read)
             self._outlines.save()
             self._snapshots[key] = replace(
@@ -132,7 +132,7 @@ class CodeReader:
             self._files.pop(name, None)
         self.locator.forget_if_missing(name)
 
-    def _model_files(self, names: Iterable[str]) -> dict[str, SourceFile]:
+    def _named_files(self, names: Iterable[str]) -> dict[str, SourceFile]:
         """Those of these modules and their packages, without what they import."""
         modules = {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)}
         return {file.label: file for file in map(self._module_file, sorted(modules)) if file}
