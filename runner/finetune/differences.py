@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from runner.config import Job
@@ -22,8 +21,8 @@ from runner.rundir.version import (
     code_edited_since,
     differences,
     images_now,
-    late_files_now,
     list_with_steps,
+    with_late_files,
 )
 from runner.rundir.version_recorder import code_fingerprints
 from runner.schedule.scheduler import drop_curve_state
@@ -170,8 +169,8 @@ def other_code(job: Job, parent: ParentState) -> list[str]:
     then = parent.trained_with
     if job.code is None or then.extra_hashes is None:  # An older run has no record of constants.
         return sorted(code_edited_since(then, job.code)) if job.code else []
-    with_late_files = replace(job.code, files=job.code.files | late_files_now(then, job.code))
-    return in_modules_of(then, code_differing_between_runs(then, code_fingerprints(then, with_late_files)))
+    now = code_fingerprints(then, with_late_files(then, job.code))
+    return in_modules_of(then, code_differing_between_runs(then, now))
 
 
 def _changed_later(parent: ParentState, kinds: tuple[str, ...], step: int) -> str | None:

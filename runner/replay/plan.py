@@ -225,7 +225,7 @@ def _stored_job(plan: ReplayPlan, own: CodeSnapshot | None) -> Job:
     # A process imports each module once, so both runs get the version that the caller's run has recorded.
     code = CodeReader(own.files.values() if own else ()).snapshot(job.config.named_code())
     if own:
-        code = replace(code, late_files=own.late_files if own.hashes else {})
+        code = replace(code, late_files=own.late_files if own.hashes else {}, late_changes=own.late_changes)
     return replace(job, code=code)
 
 

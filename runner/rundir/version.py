@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.errors import list_first_few
@@ -71,8 +71,8 @@ class Version:
 def code_changes(stored: Fingerprints, code: CodeSnapshot) -> list[Change]:
     if stored.syntax is None:
         return list(differences("code", *_release_1_hashes(stored, code)))
-    late = {label: file.syntax_hash for label, file in late_files_now(stored, code).items()}
-    found = {change.name: change for change in differences("code", stored.syntax, code.hashes | late)}
+    code = with_late_files(stored, code)
+    found = {change.name: change for change in differences("code", stored.syntax, code.hashes)}
     # A constant that has its file's value again is another version, and not something that is missing.
     found |= {name: Change("setting", name) for name in found.keys() & stored.settings if found[name].is_missing}
     lacks_main = any(name.startswith("__main__.") for name in stored.syntax) and not code.main_hashes
@@ -102,6 +102,17 @@ def code_differing_between_runs(one: Fingerprints, other: Fingerprints) -> list[
 def changed_in_both(then: Mapping[str, str] | None, now: Mapping[str, str] | None) -> set[str]:
     """The names that have a hash on both sides, and not the same one."""
     return {name for name in then.keys() & now.keys() if then[name] != now[name]} if then and now else set()
+
+
+def with_late_files(stored: Fingerprints, code: CodeSnapshot) -> CodeSnapshot:
+    """A copy whose hashes also cover the run's late files as they are now, and the constants that are set in them."""
+    changes = code.changes_in(late := late_files_now(stored, code))
+    return replace(
+        code,
+        files=code.files | late,
+        runtime_changes={name: value for name, value in code.runtime_changes.items() if name not in changes},
+        extra_hashes=code.extra_hashes | changes,
+    )
 
 
 def late_files_now(stored: Fingerprints, code: CodeSnapshot) -> dict[str, SourceFile]:

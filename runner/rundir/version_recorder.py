@@ -106,10 +106,12 @@ class VersionRecorder:
     def _write(self) -> None:
         known, late = self.fingerprints, dict(self.version.code.late_files)  # Training may be importing right now.
         if new := {label: file for label, file in late.items() if label not in known.late_files}:
+            settings = self.version.code.changes_in(new)
             self.fingerprints = replace(
                 known,
                 code=known.code | {label: file.byte_hash for label, file in new.items()},
                 syntax=(known.syntax or {}) | {label: file.syntax_hash for label, file in new.items()},
+                extra_hashes=None if known.extra_hashes is None else known.extra_hashes | settings,
                 late_files=known.late_files | {label: os.path.relpath(file.path) for label, file in new.items()},
             )
         if self.fingerprints != self._written:

@@ -79,6 +79,7 @@ class _RecordingFinder(SourceFinder):
             for name in list(sys.modules):
                 if (spec := self.locator.find(name)) and self._is_in_project(spec):
                     self._add(name)
+        snapshot.changes_in(snapshot.late_files)  # They are noted now, before the run can write to these modules.
         super().__init__(snapshot.files | snapshot.late_files)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -88,6 +89,7 @@ class _RecordingFinder(SourceFinder):
         spec = None if name in self.files else self.locator.find(name)
         if spec and spec.has_location and (self._is_in_project(spec) or _importer() in (*self.files, "__main__")):
             self.files |= {file.module: file for file in self._add(name) if file.source is not None}
+            self.snapshot.changes_in(self.snapshot.late_files)
         for label, file in self.snapshot.late_files.items() if name in self.files else ():
             _late_imports[label] = self.paths, file
         return super().find_spec(name, path, target)
@@ -137,6 +139,6 @@ def importing_from(snapshot: CodeSnapshot) -> Iterator[None]:
     with (
         _RecordingFinder(snapshot).installed(),
         ignoring_writes_to_main(snapshot.main_names),
-        ignoring_writes_to_modules(snapshot.files.values()),
+        ignoring_writes_to_modules(lambda: (snapshot.files | snapshot.late_files).values()),
     ):
         yield

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from runner.user_code.cache import SourceCache
@@ -43,6 +43,8 @@ class CodeSnapshot:
     """
     indirect_names: list[str] = field(default_factory=list)
     """The dotted names that the config gives without a `_target_`. Their modules may have been imported already."""
+    late_changes: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By module, what `changes_in` has found. Each is looked at only once, since the run may then write to it."""
 
     @property
     def is_empty(self) -> bool:
@@ -57,6 +59,26 @@ class CodeSnapshot:
             | self.runtime_changes
             | {f"__main__.{name}": value for name, value in sorted(self.main_hashes.items())}
         )
+
+    def changes_in(self, late_files: Mapping[str, SourceFile]) -> dict[str, str]:
+        """The hashes of the constants that the program has set in these files. They count as `extra_hashes` do."""
+        modules = [file.module for file in late_files.values()]
+        if new := set(modules) - self.late_changes.keys():
+            found: dict[str, dict[str, str]] = {module: {} for module in new}
+            outlines, files = SourceCache(Outline, read_outline), {**self.files, **self.late_files, **late_files}
+            for change in runtime_changes(files.values(), new, outlines.read):
+                found[change.module][change.name] = change.hash
+            self.late_changes.update(found)
+            outlines.save()
+        return {name: value for module in modules for name, value in self.late_changes[module].items()}
+
+    def only_in_this_process(self) -> list[str]:
+        """The constants, definitions and files that a new process would lack, or import in another version."""
+        names = {*self.runtime_changes, *self.extra_hashes, *self.changes_in(self.late_files)}
+        settings = sorted(name for name in names if not name.startswith("__main__."))
+        files = (self.files | self.late_files).values()
+        edited = [file.label for file in files if file.source is None and file.label.endswith(".py")]
+        return [*(f"__main__.{name}" for name in self.main_names), *settings, *edited]
 
 
 class CodeReader:
@@ -87,7 +109,8 @@ class CodeReader:
             files = self.reachable_files(names)
             late = {label: file for label, file in self.reachable_files(more_modules).items() if label not in files}
             entries = {} if files or in_main else self._named_files(key[1])
-            changed, extra = runtime_changes(files.values(), self._outlines.read)
+            changes = runtime_changes(files.values(), {file.module for file in files.values()}, self._outlines.read)
+            extra = {change.name: change.hash for change in changes if change.is_extra}
             self._outlines.save()
             self._snapshots[key] = replace(
                 snapshot,
@@ -95,7 +118,7 @@ class CodeReader:
                 late_files=late | entries,
                 entry_files=entries,
                 indirect_names=sorted(key[1]),
-                runtime_changes=changed,
+                runtime_changes={change.name: change.hash for change in changes if not change.is_extra},
                 extra_hashes=snapshot.extra_hashes | extra,
             )
         return self._snapshots[key]

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import FunctionType, ModuleType
@@ -25,13 +25,19 @@ _known: dict[str, tuple[ModuleSpec, SourceFile, str]] = {}
 """The version that each module was last found to have, and the hash of its file then. A reload changes the spec."""
 
 
-class RuntimeChanges(NamedTuple):
-    """Both are by dotted name. `CodeSnapshot.extra_hashes` says why there are two."""
+class RuntimeChange(NamedTuple):
+    module: str
+    place: str
+    hash: str
+    is_extra: bool = True
+    """False for a literal that was set to another literal, and for a definition from before a reload.
 
-    hashes: dict[str, str]
-    """Of literals that were set to other literals, and of definitions from before a reload."""
-    extra_hashes: dict[str, str]
-    """Of all the other constants that were set."""
+    `CodeSnapshot.extra_hashes` says why the others are kept apart.
+    """
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.{self.place}"
 
 
 def imported_version(name: str, on_disk: SourceFile | None, outline: ReadOutline) -> SourceFile | None:
@@ -69,39 +75,44 @@ def _best_match(module: ModuleType, known: SourceFile | None, on_disk: SourceFil
     return replace(on_disk, source=None, byte_hash=digest, syntax_hash=digest)
 
 
-def runtime_changes(files: Iterable[SourceFile], outline: ReadOutline) -> RuntimeChanges:
-    """The constants that the program has set to other values, and the definitions from before a reload."""
-    found, by_module = RuntimeChanges({}, {}), {file.module: file for file in files}
+def runtime_changes(files: Iterable[SourceFile], wanted: Collection[str], outline: ReadOutline) -> list[RuntimeChange]:
+    """The constants that the program has set to other values, and the definitions from before a reload.
+
+    These are looked for in the `wanted` modules. The other `files` may write to those as they are imported.
+    """
+    if not any(name in sys.modules for name in wanted):
+        return []
+    by_module = {file.module: file for file in files}
     imported = {name: module for name in by_module if (module := sys.modules.get(name)) is not None}
     sources = {name: source for name in imported if (source := by_module[name].source)}
     assignments = {name: Assignments(*outline(source).assignments) for name, source in sources.items()}
     written_at_import = set[str]().union(*(assigned.written_at_import for assigned in assignments.values()))
-    script = MainSource()
+    script, found = MainSource(), []
     modules = {name: ModuleSettings(name, imported[name], assignments[name], written_at_import) for name in assignments}
-    for name, settings in modules.items():
+    searched = {name: settings for name, settings in modules.items() if name in wanted}
+    for name, settings in searched.items():
         for place, value, in_file in settings.changed():
             is_literal = place in settings.assigned.literals and is_scalar(value)
             if is_literal or not script.volatile.sets_from_the_clock(place.rpartition(".")[2]):
                 label = by_module[name].label
                 log.info("%s.%s is %r in this process, and %r in %s.", name, place, value, in_file, label)
-                hashes = found.hashes if is_literal else found.extra_hashes
-                hashes[f"{name}.{place}"] = _hash_value(value)
+                found.append(RuntimeChange(name, place, _hash_value(value), is_extra=not is_literal))
         for place, value in settings.patched(outline(sources[name]).methods):
-            found.extra_hashes[f"{name}.{place}"] = _hash_value(value)
-    for name, settings in modules.items():
+            found.append(RuntimeChange(name, place, _hash_value(value)))
+    for name, settings in searched.items():
         for place, value, original, dotted in settings.differing_copies(modules):
             if not script.volatile.sets_from_the_clock(place):
-                found.extra_hashes[f"{name}.{place}"] = _hash_value(value)
-                if dotted in found.hashes | found.extra_hashes:
+                found.append(RuntimeChange(name, place, _hash_value(value)))
+                if any(change.name == dotted for change in found):
                     log.warning(
                         "%s is %r, but %s imported it with `from` when it was %r, and still uses that. Write %s there.",
                         *(dotted, original, by_module[name].label, value, dotted),
                     )
     for name, module in imported.items():
-        for key, value in list(vars(module).items()):
+        for key, value in list(vars(module).items()) if name in wanted else ():
             is_definition = issubclass(type(value), type | FunctionType)  # `isinstance` would wake a lazy proxy.
             if is_definition and value.__module__ in by_module and (old := outdated(value)):
-                found.hashes[f"{name}.{key}"] = hash_bytes(old.encode())
+                found.append(RuntimeChange(name, key, hash_bytes(old.encode()), is_extra=False))
     return found
 
 

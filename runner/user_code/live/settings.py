@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import importlib.util
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
@@ -150,20 +150,24 @@ class ModuleSettings:
 
 
 @contextlib.contextmanager
-def ignoring_writes_to_modules(files: Iterable[SourceFile]) -> Iterator[None]:
-    """What a run itself stores in a module, such as a count of its steps, is no change to its code."""
-    modules = [file.module for file in files]
+def ignoring_writes_to_modules(files: Callable[[], Iterable[SourceFile]]) -> Iterator[None]:
+    """What a run itself stores in a module, such as a count of its steps, is no change to its code.
+
+    `files` is called again at the end, since the run may have imported more.
+    """
+    modules, imported = {file.module for file in files()}, set(sys.modules)
     before = _all_values(modules)
     try:
         yield
     finally:
+        modules |= {file.module for file in files()} - imported
         for place, value in _all_values(modules).items():
             if (earlier := before.get(place, UNKNOWN)) != value:
                 left, first = _set_by_runs.get(place, (UNKNOWN, UNKNOWN))
                 _set_by_runs[place] = value, (first if earlier == left else earlier)
 
 
-def _all_values(modules: list[str]) -> dict[tuple[str, str], Any]:
+def _all_values(modules: Iterable[str]) -> dict[tuple[str, str], Any]:
     found = {}
     for module in modules:
         for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
