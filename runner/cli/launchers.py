@@ -19,9 +19,10 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from runner.cli.streams import outliving_the_terminal
+from runner.config import Job
 from runner.distributed.context import Distributed
 from runner.distributed.world import usable_cores
-from runner.errors import UsageError, explain_write_errors
+from runner.errors import UsageError, explain_write_errors, list_first_few
 from runner.overrides import as_override, escape_interpolation
 from runner.rundir.lock import RunLock
 from runner.signals import STOP_SIGNALS
@@ -64,6 +65,15 @@ def check(config: DictConfig, distributed: Distributed) -> None:
         log.warning(
             "hydra.launcher: a task trains on one GPU. To use all %d of a node, set tasks_per_node to that number.",
             options.gpus_per_node,
+        )
+
+
+def check_code(config: DictConfig, job: Job) -> None:
+    """Raise if a worker would train other code than its run is recorded to have."""
+    if job.code and not is_in_process(config) and (names := job.code.only_in_this_process()):
+        raise UsageError(
+            f"hydra/launcher: a worker imports your files anew, and would not have {list_first_few(names)} as this "
+            "process does. Leave the launcher out, or put that in the config or a module and restart Python."
         )
 
 

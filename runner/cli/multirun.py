@@ -113,7 +113,7 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str],
             gpu_environment.check_trial(config, trial_config)
         return as_job(trial_config).with_code(code)
 
-    dry_run = functools.partial(_dry_run, remote)
+    dry_run = functools.partial(_dry_run, config)
     runs = RunOperations(compose, Job.version, directory_of, result_if_ended, dry_run)
     if kind == _SEARCH and swept:
         with composer.translating_errors(overrides):
@@ -126,11 +126,13 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str],
     return Grid(runs, grid_choices(swept))
 
 
-def _dry_run(remote: bool, job: Job) -> Course:
+def _dry_run(config: DictConfig, job: Job) -> Course:
     from runner.cli.inspection import dry_run
 
+    launchers.check_code(config, job)
     # A cluster's login node need not have the devices that its jobs get.
-    built = dry_run(job.with_run_options(device="cpu") if remote else job)
+    built = dry_run(job.with_run_options(device="cpu") if launchers.is_remote(config) else job)
+    launchers.check_code(config, job)  # The build has found the modules that are imported by name.
     return course_of(job, built.progress, built.scheduler, built.callbacks.objects)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from runner.config import Job
 from runner.distributed.world import World
-from runner.errors import DistributedError, Interrupted, RunError, UsageError
+from runner.errors import DistributedError, Interrupted, RunError, UsageError, list_first_few
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.lock import RunLocked
@@ -84,9 +84,12 @@ class TrialRunner:
         if self.cuda_broken_by is None:
             return self._run_here(trial, train)
         cause = f"trial {self.cuda_broken_by + 1} ended in a CUDA error"
+        advice = "Fix that trial or leave it out, and run the sweep again."
         if World.from_environment().size > 1:
-            advice = "Fix that trial or leave it out, and run the sweep again."
             return trial.outcome(error=f"Not started, because {cause}, from which the ranks cannot recover. {advice}")
+        if trial.job.code and (names := trial.job.code.only_in_this_process()):
+            lack = f"a new process would not have {list_first_few(names)} as this one does"
+            return trial.outcome(error=f"Not started, because {cause}, and {lack}. {advice}")
         log.info("The remaining trials each get a new process, because %s.", cause)
         outcome, status, signum = call_in_subprocess(functools.partial(TrialRunner(), trial, train))
         if signum:
