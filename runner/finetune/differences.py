@@ -12,7 +12,7 @@ from runner.finetune.parent import ParentState
 from runner.hazards.history import changed_opened_files
 from runner.hazards.mixed_source import MIXED_SOURCE_KEY, in_modules_of
 from runner.rundir.directory import RunDirectory
-from runner.rundir.fingerprints import Fingerprints
+from runner.rundir.fingerprints import CODE_KINDS, Fingerprints
 from runner.rundir.identity import canonical, config_diff
 from runner.rundir.other_inputs import fingerprint_arguments
 from runner.rundir.provenance import last_recorded, read_attempts
@@ -30,7 +30,7 @@ from runner.task import MAIN_PHASE
 
 log = logging.getLogger(__name__)
 
-_DATA, _CODE = ("data", "images"), ("code", "setting")
+_DATA_KINDS = ("data", "images")
 
 
 def leave_out(state: dict[str, Any], names: list[str], reason: str) -> None:
@@ -79,7 +79,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
         return f"the {key} differs" if config_diff({key: old[key]}, {key: job.raw.get(key)}) else None
 
     data = differs("data") or changed_files(job, run) or inputs.get("data")
-    if data := data or _changed_later(parent, _DATA, parent.step):
+    if data := data or _changed_later(parent, _DATA_KINDS, parent.step):
         leave_out(state, ["loader"], data)
     if loss := data or differs("loss") or inputs.get("loss"):  # Class weights, say, are part of a loss's state.
         leave_out(state, ["loss"], loss)
@@ -93,7 +93,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
         or inputs.get("task")
         or _changed_code(job, parent)
         or list_first_few([f"{path} has changed" for path in changed_opened_files(run)])
-        or _changed_later(parent, _CODE, parent.step)
+        or _changed_later(parent, CODE_KINDS, parent.step)
     ):
         leave_out(state, ["best"], f"scores may not compare: {scores}")
         for name, schedule in state.get("scheduler", {}).items():
@@ -103,7 +103,7 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
                     "initial value. Its scores may not compare: %s.",
                     *(name, scores),
                 )
-    elif change := _changed_later(parent, _DATA + _CODE, parent.state["best"]["step"] or parent.step):
+    elif change := _changed_later(parent, _DATA_KINDS + CODE_KINDS, parent.state["best"]["step"] or parent.step):
         leave_out(state, ["best"], f"{change} after its best step")
     target = str(job.config.optimizer.get("_target_"))
     classes = {saved["class"] for saved in state.get("optimizer", {}).values()}

@@ -45,7 +45,7 @@ def _is_for_a_model(name: str) -> bool:
     return name in ("model.json", "metrics.jsonl") or name.startswith(("code/", "code-until-", "frozen/"))
 
 
-MANIFESTS = Need("summary", lambda name: name == "model.json" or name.endswith(f"/{MANIFEST}"))
+MANIFESTS = Need("summary", lambda name: name == "model.json" or name.endswith((f"/{MANIFEST}", "/fingerprints.json")))
 RECORDS = Need("summary", lambda name: False)
 CODE = Need("summary", lambda name: name.startswith("code/"))
 CURVES = Need("curves", lambda name: name == "metrics.jsonl" or name.startswith("tensorboard/"))

@@ -15,7 +15,7 @@ from runner.model.stored_modules import StoredModules
 from runner.objects.nodes import NOT_STORED
 from runner.objects.registry import offering_architectures
 from runner.rundir.directory import RunDirectory
-from runner.rundir.fingerprints import Change, Fingerprints
+from runner.rundir.fingerprints import CODE_KINDS, Change, Fingerprints
 from runner.rundir.import_guard import is_in_a_run, not_importing_from_runs
 from runner.rundir.stored_code import read_stored_code
 from runner.rundir.version import code_changes
@@ -58,10 +58,11 @@ class ModelCode:
                 log.warning("%s has lost its fingerprints.json, so a change to the code cannot be seen.", self.path)
             return
         for change in self._recorded.changes:
-            if change["kind"] in ("code", "setting"):
+            if change["kind"] in CODE_KINDS:
                 what = f"it was resumed at step {change['step']} although {change['what']}"
                 earlier = RunDirectory(self.path).code_until(change["step"])
-                where = f" The code of the steps before is in {earlier}, which is never executed." * earlier.is_dir()
+                has_other_files = change["kind"] == "code" and earlier.is_dir()
+                where = f" The code of the steps before is in {earlier}, which is never executed." * has_other_files
                 log.warning("No single version of the code trained %s: %s.%s", self.path, what, where)
         for name in sorted(self._recorded.settings) if self._stored else ():
             log.warning("The stored code is not quite what trained %s: %s %s.", self.path, name, _WAS_SET)

@@ -94,11 +94,12 @@ class Origin:
     def at_step(self, run: RunDirectory, step: int) -> Self:
         """The origin of the run's weights at this step, which may lie before an edit that it was resumed across."""
         then = code_at_step(run, self.fingerprints, step)
+        # The run's test ran the latest code, so under other code its loss is not one to compare with.
+        is_latest = then.fingerprints.code_version == self.fingerprints.code_version
+        origin = replace(self, fingerprints=then.fingerprints, test_loss=self.test_loss if is_latest else None)
         if then.folder is None:
-            return replace(self, fingerprints=then.fingerprints)
-        # The run's test ran the latest code, so its loss is not one to compare with.
-        folder, edits = str(then.folder), list_with_steps(then.later_edits)
-        return replace(self, fingerprints=then.fingerprints, test_loss=None, earlier_code=folder, later_edits=edits)
+            return origin
+        return replace(origin, earlier_code=str(then.folder), later_edits=list_with_steps(then.later_edits))
 
     def to_json(self) -> str:
         """For an export, which has no use for the paths of this machine's code and first weights."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.rundir.directory import RunDirectory
-from runner.rundir.fingerprints import Fingerprints
+from runner.rundir.fingerprints import CODE_KINDS, Fingerprints
 from runner.rundir.provenance import read_attempts
 
 
@@ -15,12 +15,12 @@ class CodeAtStep:
     """The run's, with that code and without the `later_edits`."""
     later_edits: list[dict[str, Any]] = field(default_factory=list)
     folder: Path | None = None
-    """The copy of that code, unless the run's latest code is the same."""
+    """The copy of that code, unless the run's latest is the same or differs only in constants that were set."""
 
 
 def code_at_step(run: RunDirectory, latest: Fingerprints, step: int) -> CodeAtStep:
     """If the code of that step is not known for sure, the latest stays, with the changes that cast doubt on it."""
-    later = [change for change in latest.changes if change["step"] >= step and change["kind"] in ("code", "setting")]
+    later = [change for change in latest.changes if change["step"] >= step and change["kind"] in CODE_KINDS]
     if not later or _may_have_gone_back(run, later[0]["step"]):
         return CodeAtStep(latest)
     folder = run.code_until(later[0]["step"])
@@ -34,7 +34,8 @@ def code_at_step(run: RunDirectory, latest: Fingerprints, step: int) -> CodeAtSt
         late_files=then.late_files,
         changes=[change for change in latest.changes if change not in later],
     )
-    return CodeAtStep(earlier, later, None if then.code_version == latest.code_version else folder)
+    was_edited = then.code_version != latest.code_version and any(change["kind"] == "code" for change in later)
+    return CodeAtStep(earlier, later, folder if was_edited else None)
 
 
 def _may_have_gone_back(run: RunDirectory, step: int) -> bool:

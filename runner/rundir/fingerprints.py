@@ -19,6 +19,7 @@ Kind: TypeAlias = Literal["code", "setting", "data", "images", "input", "file", 
 - `config`: the order of a mapping's keys, where that order is known to matter;
 - `argument`: the order of the keys in an argument of the user's code.
 """
+CODE_KINDS = ("code", "setting")
 
 
 @dataclass(frozen=True)

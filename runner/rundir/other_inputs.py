@@ -8,10 +8,8 @@ from typing import Any
 
 from runner.config_nodes import walk_mappings
 from runner.errors import UsageError
-from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data, fingerprint_files, single_hash
-from runner.rundir.fingerprints import Fingerprints, digest
-from runner.rundir.identity import run_id
+from runner.rundir.fingerprints import digest
 from runner.rundir.json_files import read_json
 
 OUTPUT_WORDS = frozenset({"log", "logs", "out", "output", "save", "cache", "tmp"})
@@ -23,7 +21,7 @@ def fingerprint_inputs(
 ) -> dict[str, dict[str, Any]]:
     """By config key. What is missing or unreadable is left out: a run that has started does not need it."""
     init = config.get("init") or {}
-    found = {key: (path, _fingerprint_path(path)) for key, path in _model_files(config)}
+    found = {key: (path, fingerprint_path(path)) for key, path in _model_files(config)}
     if source := init.get("source"):
         found["init.source"] = source, of_source(init)
     return {key: {"path": os.path.normpath(path), **entry} for key, (path, entry) in found.items() if entry}
@@ -40,7 +38,7 @@ def fingerprint_task_and_data_files(config: Mapping[str, Any]) -> dict[str, dict
 def fingerprint_arguments(config: Mapping[str, Any], keys: Container[str]) -> dict[str, dict[str, Any]]:
     """The `hash` of each of these inputs that is still there, and that is passed to the user's code."""
     wanted = ((key, path) for key, path in _model_files(config) if key in keys and not is_first_weights(key))
-    found = {key: _fingerprint_path(path) for key, path in wanted}
+    found = {key: fingerprint_path(path) for key, path in wanted}
     found |= {key: _fingerprint_paths(paths) for key, paths in _task_and_data_files(config) if key in keys}
     return {key: entry for key, entry in found.items() if entry}
 
@@ -110,7 +108,7 @@ def _fingerprint_paths(paths: list[str]) -> dict[str, Any]:
     expanded = list(map(os.path.expanduser, paths))
     if all(map(_is_glob, paths)):
         expanded = [match for pattern in expanded for match in sorted(glob.glob(pattern, recursive=True))]
-    folders = [_fingerprint_path(path) for path in expanded if os.path.isdir(path)]
+    folders = [fingerprint_path(path) for path in expanded if os.path.isdir(path)]
     files = list(filter(os.path.isfile, expanded))
     try:
         return {"hash": digest([folders, fingerprint_files(files)])} if folders or files else {}
@@ -118,26 +116,9 @@ def _fingerprint_paths(paths: list[str]) -> dict[str, Any]:
         return {}
 
 
-def _fingerprint_path(path: str | Path) -> dict[str, Any]:
+def fingerprint_path(path: str | Path) -> dict[str, Any]:
     try:
         (fingerprint,) = fingerprint_data([path]).values()
     except UsageError:
         return {}
     return {} if fingerprint is None else {"hash": single_hash(fingerprint)}
-
-
-def fingerprint_local_source(path: Path, init: Mapping[str, Any], manifest_only: bool = False) -> dict[str, Any]:
-    """With `manifest_only`, `path` is a copy that lacks its checkpoints' large files."""
-    if not path.is_dir():
-        return _fingerprint_path(path)
-    parent = RunDirectory(path)
-    if init.get("step") is not None and (config := parent.read_config_fast()):
-        # A run's state at a step follows from these, whichever checkpoints it has now and however far it goes on.
-        trained = Fingerprints.read_or_empty(parent)
-        found = {"hash": digest([run_id(config), trained.code_version, trained.data_version]), "step": init["step"]}
-        changes = [change["step"] for change in trained.changes if change["step"] < init["step"]]
-        return found | ({"changes": changes} if changes else {})
-    for checkpoint in [path, *parent.checkpoints_newest_first()]:
-        if found := fingerprint_checkpoint(checkpoint, manifest_only):
-            return found
-    return _fingerprint_path(parent.weights / f"{init.get('weights', 'best')}.safetensors")

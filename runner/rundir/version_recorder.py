@@ -9,7 +9,7 @@ from runner import atomic
 from runner.errors import RunError, explain_write_errors, list_first_few
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data, fingerprint_files
-from runner.rundir.fingerprints import Change, Fingerprints
+from runner.rundir.fingerprints import CODE_KINDS, Change, Fingerprints
 from runner.rundir.json_files import write_json
 from runner.rundir.lock import RunLock
 from runner.rundir.other_inputs import fingerprint_task_and_data_files
@@ -32,7 +32,7 @@ class VersionRecorder:
         self._copied: dict[str, str] | None = None
         self.fingerprints = stored or Fingerprints({}, {}, inputs=version.inputs | version.task_and_data_files)
         self._mark_rewritten(version.task_and_data_files)
-        code_changed = any(change.kind in ("code", "setting") for change in changes)
+        code_changed = any(change.kind in CODE_KINDS for change in changes)
         if stored:
             version.code.late_files = late_files_now(stored, version.code) | version.code.late_files
         if not stored or stored.syntax is None or code_changed:
@@ -97,7 +97,7 @@ class VersionRecorder:
         """The copy of the code from before an edit keeps the fingerprints that the run had then."""
         for change in self.fingerprints.changes[len(self._written.changes) if self._written else 0 :]:
             kept = RunDirectory(self.directory.code_until(change["step"]))
-            if change["kind"] == "code" and self.directory.code.is_dir() and not kept.path.exists():
+            if change["kind"] in CODE_KINDS and self.directory.code.is_dir() and not kept.path.exists():
                 with explain_write_errors(kept):
                     atomic.move(self.directory.code, kept.path)
                 if self._written:

@@ -14,6 +14,7 @@ from runner.mirror.reading import BEST_WEIGHTS, copy_of, local_path
 from runner.rundir.directory import RunDirectory
 from runner.rundir.trust import mark_as_downloaded
 from runner.sweep.selection import Selection
+from tests.editing import JOB, write_net, write_table
 from tests.mirror.machines import on, only_run, train
 from tests.runs import assert_same_run, weights
 
@@ -253,3 +254,16 @@ def test_a_replay_imports_nothing_from_any_part_of_a_stored_config(s3, cli, chan
     mark_as_downloaded(run.path, s3.url)
     assert cli("evaluate", run, "--step", 3).status == (0 if "run" in change else 2)  # A replay has no loggers.
     assert not Path("imported").exists()
+
+
+def test_a_branch_of_a_mirrored_run_is_the_same_after_that_has_gone_on_with_an_edit(s3, caplog):
+    write_net()
+    write_table()
+    source = [*JOB, "run.root=a", f"run.mirror='{s3.url}'"]
+    runner.run([*source, "run.pause_at=4"])
+    write_net("Tanh")
+    branch = [*JOB, f"init.source={only_run(s3.url).url}", "init.step=4", "run.resume=fork"]
+    tried = runner.run(branch)
+    assert runner.run(source)["changes"]
+    caplog.clear()
+    assert (runner.run(branch), "WARNING" in caplog.text) == (tried, False)

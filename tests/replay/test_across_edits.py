@@ -141,3 +141,46 @@ def test_the_earlier_data_of_a_forced_run_is_refused_for_want_of_its_hash(cli):
         run = train(*JOB, more, "run.checkpoint.keep=all")["dir"]
     write_table()
     assert "keeps no hash of its data before step 8" in cli("evaluate", run, "--step=8").err
+
+
+def test_a_branch_is_the_same_run_after_its_source_has_gone_on_with_the_edit(caplog):
+    write_net()
+    write_table()
+    source = train(*JOB, "run.pause_at=16")["dir"]
+    write_net("Tanh")
+    tried = train(*branch(source, 16), "run.resume=fork")
+    assert train(*JOB)["changes"]
+    caplog.clear()
+    assert train(*branch(source, 16), "run.resume=fork") == tried
+    assert "WARNING" not in caplog.text
+
+
+def test_a_branch_from_before_the_edit_forks_once_its_source_has_been_trained_again_with_it():
+    write_net()
+    write_table()
+    job = [*JOB, "run.checkpoint.keep=all"]
+    source = train(*job, "run.pause_at=16")["dir"]
+    write_net("Tanh")
+    train(*job)
+    first = train(*branch(source, 16), "run.resume=fork")
+    train(*job, "run.resume=restart")
+    again = train(*branch(source, 16), "run.resume=fork")
+    assert again["metrics"] == train(*branch(source, 16), "run.root=fresh")["metrics"] != first["metrics"]
+
+
+def test_a_step_from_before_a_constant_was_dropped_is_replayed_once_that_is_set_again(cli, caplog):
+    write({"net.py": "class CFG:\n    p = 0.1\n" + NET.replace("0.1", "CFG.p")})
+    write_table()
+    settings = importlib.import_module("net").CFG
+    settings.p = 0.5
+    unbroken = runner.run([*JOB, "run.root=fresh"])
+    runner.run([*JOB, "run.pause_at=16"])
+    settings.p = 0.1
+    source = runner.run(JOB)["dir"]
+    refused = cli(*branch(source, 7))
+    assert (refused.status, "net.CFG.p has changed" in refused.err, "code-until" in refused.err) == (2, True, False)
+    settings.p = 0.5
+    caplog.clear()
+    assert runner.run(branch(source, 7))["metrics"] == unbroken["metrics"]
+    assert "WARNING" not in caplog.text
+    assert "Warning" not in cli("evaluate", source, "--step=7").err
