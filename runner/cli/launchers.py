@@ -9,7 +9,7 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from runner.cli.streams import outliving_the_terminal
-from runner.config import Job
 from runner.distributed.context import Distributed
 from runner.distributed.world import usable_cores
 from runner.errors import UsageError, explain_write_errors, list_first_few
@@ -68,12 +67,13 @@ def check(config: DictConfig, distributed: Distributed) -> None:
         )
 
 
-def check_code(config: DictConfig, job: Job) -> None:
-    """Raise if a worker would train other code than its run is recorded to have."""
-    if job.code and not is_in_process(config) and (names := job.code.only_in_this_process()):
+def refuse_workers(lacking: Sequence[str]) -> None:
+    """Raise if there is code that a worker would not have, although its run would be recorded to have it."""
+    if lacking:
         raise UsageError(
-            f"hydra/launcher: a worker imports your files anew, and would not have {list_first_few(names)} as this "
-            "process does. Leave the launcher out, or put that in the config or a module and restart Python."
+            f"hydra/launcher: a worker imports your files anew, and would not have {list_first_few(lacking)} as this "
+            "process does. Leave the launcher out, or run `python -m runner -m`, with your values in the config and "
+            "your classes in modules."
         )
 
 

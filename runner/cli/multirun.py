@@ -128,11 +128,17 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str],
 
 def _dry_run(config: DictConfig, job: Job) -> Course:
     from runner.cli.inspection import dry_run
+    from runner.experiment.hazard_checks import unnamed_code_in
 
-    launchers.check_code(config, job)
-    # A cluster's login node need not have the devices that its jobs get.
-    built = dry_run(job.with_run_options(device="cpu") if launchers.is_remote(config) else job)
-    launchers.check_code(config, job)  # The build has found the modules that are imported by name.
+    has_workers = not launchers.is_in_process(config)
+    try:
+        # A cluster's login node need not have the devices that its jobs get.
+        built = dry_run(job.with_run_options(device="cpu") if launchers.is_remote(config) else job)
+    finally:  # Only a build finds the modules that are imported by name. One that fails here may work in a worker.
+        if has_workers and job.code:
+            launchers.refuse_workers(job.code.only_in_this_process())
+    if has_workers:
+        launchers.refuse_workers([name for name in unnamed_code_in(job, built) if name.startswith("__main__.")])
     return course_of(job, built.progress, built.scheduler, built.callbacks.objects)
 
 

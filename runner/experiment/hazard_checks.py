@@ -52,13 +52,17 @@ def record_hazards(
         record["opened_files"] = opened
     if changed := changed_model_files(recorder.fingerprints, recorder.version):
         record["changed_model_files"] = changed
-    parts = [components.model.module, components.model.loss, components.task]
-    objects = [*parts, *modules_in(parts), *_datasets_in(components.data.train.rows)]
-    if job.code and (unnamed := find_unnamed_code(objects, job.code)):
+    if unnamed := unnamed_code_in(job, components):
         record["unnamed_code"] = unnamed
     if job.config.data.named_code():
         record["first_rows"] = digest([components.data.counts, dense_checksums(components.example)])
     return record
+
+
+def unnamed_code_in(job: Job, components: Components) -> dict[str, str]:
+    parts = [components.model.module, components.model.loss, components.task]
+    objects = [*parts, *modules_in(parts), *_datasets_in(components.data.train.rows)]
+    return find_unnamed_code(objects, job.code) if job.code else {}
 
 
 def _datasets_in(rows: Any) -> list[Any]:

@@ -75,11 +75,7 @@ class _RecordingFinder(SourceFinder):
         for name in snapshot.indirect_names:
             if not snapshot.entry_files and name.partition(".")[0] in sys.modules:  # Entry files were followed above.
                 self._add(name)
-        if any(_imports_by_name(file.source or b"") for file in named.values()):
-            for name in list(sys.modules):
-                if (spec := self.locator.find(name)) and self._is_in_project(spec):
-                    self._add(name)
-        snapshot.changes_in(snapshot.late_files)  # They are noted now, before the run can write to these modules.
+        self._add_those_imported_by_name([*(named | snapshot.late_files).values()], snapshot.main_source)
         super().__init__(snapshot.files | snapshot.late_files)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -88,8 +84,9 @@ class _RecordingFinder(SourceFinder):
             _warn_if_shadowed(self.files[name])
         spec = None if name in self.files else self.locator.find(name)
         if spec and spec.has_location and (self._is_in_project(spec) or _importer() in (*self.files, "__main__")):
-            self.files |= {file.module: file for file in self._add(name) if file.source is not None}
-            self.snapshot.changes_in(self.snapshot.late_files)
+            new = self._add(name)
+            new += self._add_those_imported_by_name(new)
+            self.files |= {file.module: file for file in new if file.source is not None}
         for label, file in self.snapshot.late_files.items() if name in self.files else ():
             _late_imports[label] = self.paths, file
         return super().find_spec(name, path, target)
@@ -99,6 +96,19 @@ class _RecordingFinder(SourceFinder):
         new = {label: file for label, file in self.reader.reachable_files([name]).items() if label not in known}
         self.snapshot.late_files |= new
         return list(new.values())
+
+    def _add_those_imported_by_name(self, files: list[SourceFile], script: bytes | None = None) -> list[SourceFile]:
+        """Add the modules that this code may look up by name, and that the process has imported already."""
+        sources, new = [script or b"", *(file.source or b"" for file in files)], []
+        if any(map(_imports_by_name, sources)):
+            for name in list(sys.modules):
+                if (spec := self.locator.find(name)) and self._is_in_project(spec):
+                    new += self._add(name)
+        for name in (target for source in sources for target in _written_targets(source)):
+            if name.partition(".")[0] in sys.modules:
+                new += self._add(name)
+        self.snapshot.note_changes_in(self.snapshot.late_files)  # This must come before the run writes to them.
+        return new + self._add_those_imported_by_name(new) if new else []
 
     def _is_in_project(self, spec: ModuleSpec) -> bool:
         """Libraries import modules that they have generated or downloaded, from temporary and hidden folders."""
@@ -122,6 +132,11 @@ def _imports_by_name(source: bytes) -> bool:
     names = [b"import_module", b"__import__", b"resolve_name"]
     names += [b"get_class", b"get_method", b"get_object"] if b"hydra" in source else []
     return any(name in source and re.search(rb"\b%s\b" % name, source) for name in names)  # `in` is far quicker.
+
+
+def _written_targets(source: bytes) -> list[str]:
+    """The `_target_`s that it spells out, as for Hydra's `instantiate`."""
+    return [name.decode() for name in re.findall(rb"""_target_["']?\s*[:=]\s*["'](\w+(?:\.\w+)+)["']""", source)]
 
 
 def _importer() -> str:

@@ -44,7 +44,7 @@ class CodeSnapshot:
     indirect_names: list[str] = field(default_factory=list)
     """The dotted names that the config gives without a `_target_`. Their modules may have been imported already."""
     late_changes: dict[str, dict[str, str]] = field(default_factory=dict)
-    """By module, what `changes_in` has found. Each is looked at only once, since the run may then write to it."""
+    """By module, the constants that were set in late files. Each is looked at once, since the run may write to it."""
 
     @property
     def is_empty(self) -> bool:
@@ -60,17 +60,19 @@ class CodeSnapshot:
             | {f"__main__.{name}": value for name, value in sorted(self.main_hashes.items())}
         )
 
-    def changes_in(self, late_files: Mapping[str, SourceFile]) -> dict[str, str]:
-        """The hashes of the constants that the program has set in these files. They count as `extra_hashes` do."""
-        modules = [file.module for file in late_files.values()]
-        if new := set(modules) - self.late_changes.keys():
+    def note_changes_in(self, late_files: Mapping[str, SourceFile]) -> None:
+        if new := {file.module for file in late_files.values()} - self.late_changes.keys():
             found: dict[str, dict[str, str]] = {module: {} for module in new}
             outlines, files = SourceCache(Outline, read_outline), {**self.files, **self.late_files, **late_files}
             for change in runtime_changes(files.values(), new, outlines.read):
                 found[change.module][change.name] = change.hash
             self.late_changes.update(found)
             outlines.save()
-        return {name: value for module in modules for name, value in self.late_changes[module].items()}
+
+    def changes_in(self, late_files: Mapping[str, SourceFile]) -> dict[str, str]:
+        """The hashes of the constants that the program has set in these files. They count as `extra_hashes` do."""
+        self.note_changes_in(late_files)
+        return {name: value for file in late_files.values() for name, value in self.late_changes[file.module].items()}
 
     def only_in_this_process(self) -> list[str]:
         """The constants, definitions and files that a new process would lack, or import in another version."""

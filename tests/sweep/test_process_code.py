@@ -8,6 +8,7 @@ from types import ModuleType
 import pytest
 
 import runner
+from runner.spec.registry import REGISTERED
 from tests.editing import JOB, NET, forget_imports, write, write_table
 
 pytest.importorskip("joblib")
@@ -60,6 +61,20 @@ def test_a_launcher_is_refused_for_a_class_of_the_script(monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
     exec(NET, vars(main))
     assert_refused("__main__.Net", *SWEEP, "model._target_=__main__.Net", "hydra/launcher=joblib")
+
+
+def test_a_launcher_is_refused_for_a_layer_that_the_script_has_registered(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
+    exec("import torch\nclass Mine(torch.nn.Tanh): pass", vars(main))
+    monkeypatch.setitem(REGISTERED, "Mine", main.Mine)
+    write({"conf/model/mine.yaml": "layers: [{layer: Linear, out_features: 8}, Mine, Linear]"})
+    assert_refused("__main__.Mine", "model=mine", "seed=1,2", "hydra/launcher=joblib")
+
+
+def test_a_launcher_is_refused_although_the_constant_makes_the_build_fail():
+    write({"net.py": NETS["name"] + "        assert self[0].out_features == 8\n"})
+    importlib.import_module("settings").WIDTH = 6
+    assert_refused("settings.WIDTH", *SWEEP, "hydra/launcher=joblib")
 
 
 def test_trials_that_need_no_worker_are_not_refused():

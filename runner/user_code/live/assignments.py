@@ -24,6 +24,8 @@ class Assignments(NamedTuple):
     """The places that its top level writes to, or hands to a call that might. They may be another module's."""
     imported: dict[str, str]
     """The dotted name that each global is a copy of, by a `from` import at the top level. It may start with dots."""
+    later_stars: dict[str, list[str]]
+    """For each place, the modules of the `import *` lines after its assignment, which may bind it again."""
 
 
 def read_assignments(tree: ast.Module) -> Assignments:
@@ -47,7 +49,15 @@ def read_assignments(tree: ast.Module) -> Assignments:
         written={_in_class(place, line) for line in nodes for node in nodes[line] for place in _written(node)},
         written_at_import={place for node in own_nodes for place in (*_written(node), *_handed_over(node))},
         imported=imported,
+        later_stars=_later_stars(found, own_nodes),
     )
+
+
+def _later_stars(assigned: dict[str, ast.expr], own_nodes: list[ast.AST]) -> dict[str, list[str]]:
+    stars = [node for node in own_nodes if isinstance(node, ast.ImportFrom) and node.names[0].name == "*"]
+    modules = {star.lineno: "." * star.level + (star.module or "") for star in stars}
+    later = {name: sorted(line for line in modules if line > value.lineno) for name, value in assigned.items()}
+    return {name: [modules[line] for line in lines] for name, lines in later.items() if lines}
 
 
 def _assigned_once(body: list[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:

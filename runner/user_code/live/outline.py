@@ -18,7 +18,7 @@ class Outline(NamedTuple):
     """Each function's default arguments, by its name and first line. One that is no plain constant is None."""
     methods: dict[str, tuple[str, ...]]
     """The classes and functions at the top level, each with the functions that it defines."""
-    assignments: tuple[dict[str, str], set[str], set[str], set[str], dict[str, str]]
+    assignments: tuple[dict[str, str], set[str], set[str], set[str], dict[str, str], dict[str, list[str]]]
     """The fields of its `Assignments`, in a plain tuple because the cache holds no other."""
 
 

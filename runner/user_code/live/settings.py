@@ -78,6 +78,10 @@ class ModuleSettings:
             owner, _, key = place.rpartition(".")
             live = scope(owner).get(key, UNKNOWN)
             value = plain(live)
+            if (starred := self._bound_by_star(place)) is not UNKNOWN:
+                # The members of an object that is bound in this way count in the module that defines it.
+                yield from [] if owner or live is starred else [(place, value, plain(starred))]
+                continue
             if value is UNKNOWN and not members(live):
                 continue
             if repr(value) == expression and (self.name, place) not in _set_by_runs:
@@ -91,6 +95,16 @@ class ModuleSettings:
                     yield f"{place}.{key}", plain(found.get(key, UNKNOWN)), plain(item)
             else:
                 yield place, value, whole
+
+    def _bound_by_star(self, place: str) -> Any:
+        """What an `import *` has put in place of the global, as that of a local_settings.py does."""
+        name = place.partition(".")[0]
+        for dotted in reversed(self.assigned.later_stars.get(place, ())):
+            with contextlib.suppress(ImportError, KeyError):  # That module is missing, or has no such name.
+                found = vars(sys.modules[importlib.util.resolve_name(dotted, self.module.__package__)])
+                if name in found.get("__all__", () if name.startswith("_") else found):
+                    return found[name]
+        return UNKNOWN
 
     def _before_runs(self, place: str, value: Any) -> Any:
         left, before = _set_by_runs.get((self.name, place), (UNKNOWN, UNKNOWN))

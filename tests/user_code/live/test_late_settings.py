@@ -2,6 +2,9 @@
 
 import importlib
 import json
+import sys
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -100,3 +103,28 @@ def test_steps_are_replayed_and_shared_only_under_the_value_that_trained_them():
         runner.run([*branch, "init.step=3"])
     longer = [*JOB, "train.epochs=3"]
     assert runner.run(longer)["metrics"] == runner.run([*longer, "run.root=fresh"])["metrics"]
+
+
+LOOKUPS = {
+    "import_module": "import importlib\ndef p(): return importlib.import_module('gain').GAIN / 10",
+    "instantiate": "import hydra.utils\ndef p(): return hydra.utils.instantiate({'_target_': 'gain.get'}) / 10",
+}
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS)
+@pytest.mark.parametrize("caller", ["the model's file", "the script", "a late file"])
+def test_the_module_is_found_wherever_it_is_looked_up(monkeypatch, caller, lookup):
+    job, net = [*JOB, FORK], f"{LOOKUPS[lookup]}\n{NET.replace('0.1', 'p()')}"
+    write({"gain.py": f"{GAIN}def get(): return GAIN", "net.py": net})
+    if caller == "the script":
+        write({"script.py": net})
+        monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
+        main.__file__ = path = str(Path("script.py").resolve())
+        exec(compile(net, path, "exec"), vars(main))
+        job.append("model._target_=__main__.Net")
+    elif caller == "a late file":
+        write({"net.py": "import pydoc\n" + NET.replace("0.1", "pydoc.locate('late').p()"), "late.py": LOOKUPS[lookup]})
+    execute("pass")
+    first = runner.run(job)
+    execute("GAIN = 5.0")
+    assert runner.run(job)["metrics"] == runner.run([*job, "run.root=fresh"])["metrics"] != first["metrics"]

@@ -305,3 +305,16 @@ def test_a_timestamp_in_an_unrelated_item_does_not_hide_a_constant(monkeypatch):
     main.__file__ = os.path.abspath("script.py")
     execute("CFG.gain = 3.0")
     assert [*snapshot().extra_hashes] == ["settings.CFG.gain"]
+
+
+def test_what_a_later_star_import_has_overridden_is_the_files_value():
+    own = "from base import *\nWIDTH, DEPTH = 8, 2\nSIZE = 8\n_HIDDEN = 1\nclass CFG:\n    lr = 1\n"
+    override = "try:\n    from local import *\n    from absent import *\nexcept ImportError:\n    pass\n"
+    local = "WIDTH = SIZE = 4\n_HIDDEN = 2\nclass CFG:\n    lr = 2\n"
+    write({"settings.py": own + override, "local.py": local, "base.py": "DEPTH = 3", "net.py": "import settings"})
+    written = snapshot()
+    execute("pass")
+    assert snapshot() == written
+    execute("SIZE = 8; DEPTH = 3; _HIDDEN = 2; CFG.lr = 1")
+    found = {*snapshot().runtime_changes, *snapshot().extra_hashes}
+    assert found == {"settings.SIZE", "settings.DEPTH", "settings._HIDDEN", "local.CFG.lr"}
