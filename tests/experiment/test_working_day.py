@@ -35,11 +35,11 @@ class Day:
         self.version = {name: values[0] for name, values in CHOICES.items()}
         self.earlier_versions, self.commands, self.runs = [self.version], [JOB], {}
         self.fresh_roots = (f"run.root=fresh/{number}" for number in itertools.count())
-        self.checked = 0
+        self.last_command, self.checked = JOB, 0
 
     def edit(self):
         name = self.draw.choice(list(CHOICES))
-        self.version = self.version | {name: self.draw.choice(CHOICES[name])}
+        self.version = self.version | {name: next(value for value in CHOICES[name] if value != self.version[name])}
         self.earlier_versions.append(self.version)
 
     def undo(self):
@@ -53,8 +53,9 @@ class Day:
         self.commands.append(command)
 
     def train(self):
-        command = self.draw.choice(self.commands)
-        resume = self.draw.choice(["auto", "auto", "fork", "fork", "force", "restart"])
+        # Often it is the command from before the edit, which is the likeliest to find a stale run.
+        command = self.last_command = self.draw.choice([self.last_command, self.draw.choice(self.commands)])
+        resume = self.draw.choice(["auto", "auto", "fork", "fork", "fork", "force", "restart"])
         action = self.draw.choice([kill, lambda run: run.pause(), *[lambda _: None] * 3])
         result = self._run([*command, f"run.resume={resume}"], [at_step(self.draw.randint(1, 6), action)])
         self.runs |= {result["dir"]: command} if result else {}
@@ -119,7 +120,7 @@ class Day:
 def test_every_score_that_comes_without_a_warning_is_that_of_a_fresh_root(cli, caplog, seed):
     day = Day(seed, cli, caplog)
     for act in day.draw.choices(
-        [day.edit, day.undo, day.add_command, day.train, day.sweep, day.evaluate], [3, 2, 1, 10, 1, 2], k=80
+        [day.edit, day.undo, day.add_command, day.train, day.sweep, day.evaluate], [4, 2, 1, 10, 1, 2], k=80
     ):
         act()
     assert day.checked >= 5
