@@ -1,5 +1,6 @@
 """An optimizer's state in a form that loads on any device, with or without fused kernels."""
 
+import contextlib
 import logging
 from typing import Any
 
@@ -95,7 +96,9 @@ class OptimizerState:
         )
         for group, values in zip(groups, stored_groups, strict=False):
             group.update(values)
-        self.optimizer.load_state_dict({**rest, "state": state | shared, "param_groups": groups})
+        # Newer torch warns that it will stop casting. State must still follow a parameter whose dtype has changed.
+        with getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)(False):
+            self.optimizer.load_state_dict({**rest, "state": state | shared, "param_groups": groups})
         # The learning rate keeps the form that it has here, whether it was stored as a tensor or as a float.
         for group, lr in zip(self.optimizer.param_groups, own_lrs, strict=True):
             if lr is not None:

@@ -94,6 +94,7 @@ class Master(torch.optim.Optimizer):
 """
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_float32_state_of_bfloat16_weights_resumes_exactly(project):
     Path("mixed.py").write_text(MIXED)
     job = [*SMALL[2:], "model._target_=mixed.Half", "optimizer=custom", "optimizer._target_=mixed.Master"]
@@ -102,6 +103,7 @@ def test_float32_state_of_bfloat16_weights_resumes_exactly(project):
     assert_same_run(train(*job), train(*job, "run.root=unbroken"))
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_state_follows_a_parameter_whose_own_dtype_has_changed():
     def stepped(dtype):
         module = torch.nn.Linear(1, 1, dtype=dtype)
