@@ -10,14 +10,13 @@ from runner.datasets.parts.files import fingerprint_paths
 from runner.errors import list_first_few
 from runner.finetune.parent import ParentState
 from runner.hazards.history import changed_opened_files
-from runner.hazards.mixed_source import MIXED_SOURCE_KEY, in_modules_of
+from runner.hazards.mixed_source import MIXED_SOURCE_KEY, code_differing_between_runs, in_modules_of
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import CODE_KINDS, Fingerprints
 from runner.rundir.identity import canonical, config_diff
 from runner.rundir.other_inputs import fingerprint_arguments
 from runner.rundir.provenance import last_recorded, read_attempts
 from runner.rundir.version import (
-    code_differing_between_runs,
     code_edited_since,
     differences,
     images_now,

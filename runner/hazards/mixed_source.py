@@ -6,6 +6,7 @@ from runner.errors import list_first_few
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.provenance import read_attempts
+from runner.rundir.version import changed_in_both
 from runner.user_code.discovery import module_of
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,14 @@ def warn_if_source_was_mixed(source: object, changes: str | None) -> None:
             "init.source: the steps that this run takes from %s belong to no single version of its code and data: %s.",
             *(source, changes),
         )
+
+
+def code_differing_between_runs(one: Fingerprints, other: Fingerprints) -> list[str]:
+    """The files and definitions that two runs have both used, in other versions, and constants that one has set."""
+    if one.syntax is None or other.syntax is None:
+        return sorted(changed_in_both(one.code, other.code))
+    names = changed_in_both(one.syntax, other.syntax) | changed_in_both(one.extra_hashes, other.extra_hashes)
+    return sorted(names | (one.settings.keys() ^ other.settings.keys()))
 
 
 def in_modules_of(run: Fingerprints, names: list[str]) -> list[str]:

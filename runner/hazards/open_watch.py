@@ -7,12 +7,13 @@ import sys
 import time
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from runner import output_dir
+from runner.config_nodes import walk_mappings
 from runner.hazards.opened_files import hash_files
-from runner.rundir.other_inputs import output_paths
+from runner.rundir.other_inputs import OUTPUT_WORDS
 from runner.rundir.version import Version
 from runner.user_code.cache import cache_folder
 from runner.user_code.discovery import label_of
@@ -37,7 +38,7 @@ class OpenWatch:
         self._code, self._project = version.code, _as_folder(os.curdir)
         known = [*version.data, *(entry["path"] for entry in (version.inputs | version.task_and_data_files).values())]
         self._known = tuple(
-            map(_as_folder, [*known, *output_paths(version.config), output_dir.fill_in(output_dir.PLACEHOLDER)])
+            map(_as_folder, [*known, *_output_paths(version.config), output_dir.fill_in(output_dir.PLACEHOLDER)])
         )
         self._system = tuple(map(_as_folder, [*_SYSTEM, str(cache_folder().parent)]))
         self._read: dict[str, set[SourceFile]] = {}
@@ -107,6 +108,13 @@ class OpenWatch:
             if file and (function == "<module>" or hasattr(type(frame.f_globals.get(function)), "cache_clear")):
                 keepers.append(file)
         return keepers if is_users else None
+
+
+def _output_paths(config: Mapping[str, Any]) -> Iterator[str]:
+    """The files that are passed to callbacks, under names which say that they are written to."""
+    for _, node in walk_mappings(config.get("callbacks"), "callbacks"):
+        written = (str(value) for key, value in node.items() if OUTPUT_WORDS.intersection(str(key).split("_")))
+        yield from filter(os.path.isfile, map(os.path.expanduser, written))
 
 
 def _as_folder(path: str) -> str:

@@ -14,6 +14,7 @@ from runner.data.schema import Schema
 from runner.errors import UsageError, list_first_few
 from runner.finetune.parent import ParentState, is_checkpoint, read_first_intact, read_history
 from runner.finetune.warm_start import WarmStart, from_state, from_stored, inherited_schema, source_path
+from runner.hazards.mixed_source import code_differing_between_runs
 from runner.model.description import describe_model, named_code
 from runner.model.step_code import code_at_step
 from runner.rundir.directory import RunDirectory
@@ -21,7 +22,7 @@ from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.json_files import read_json
 from runner.rundir.provenance import read_attempts
 from runner.rundir.trust import require_trust
-from runner.rundir.version import code_differing_between_runs, list_with_steps
+from runner.rundir.version import list_with_steps
 from runner.state.checkpoints import Checkpoints
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 

@@ -87,13 +87,6 @@ def _task_and_data_files(config: Mapping[str, Any]) -> Iterator[tuple[str, list[
                     yield f"{where}.{key}", paths
 
 
-def output_paths(config: Mapping[str, Any]) -> Iterator[str]:
-    """The files that are passed to callbacks, under names which say that they are written to."""
-    for _, node in walk_mappings(config.get("callbacks"), "callbacks"):
-        written = (str(value) for key, value in node.items() if OUTPUT_WORDS.intersection(str(key).split("_")))
-        yield from filter(os.path.isfile, map(os.path.expanduser, written))
-
-
 def _is_glob(path: str) -> bool:
     return "*" in path and not os.path.exists(os.path.expanduser(path))
 

@@ -91,14 +91,6 @@ def code_edited_since(stored: Fingerprints, code: CodeSnapshot) -> set[str]:
     return {name.removesuffix(DETAILS) for name in names}
 
 
-def code_differing_between_runs(one: Fingerprints, other: Fingerprints) -> list[str]:
-    """The files and definitions that two runs have both used, in other versions, and constants that one has set."""
-    if one.syntax is None or other.syntax is None:
-        return sorted(changed_in_both(one.code, other.code))
-    names = changed_in_both(one.syntax, other.syntax) | changed_in_both(one.extra_hashes, other.extra_hashes)
-    return sorted(names | (one.settings.keys() ^ other.settings.keys()))
-
-
 def changed_in_both(then: Mapping[str, str] | None, now: Mapping[str, str] | None) -> set[str]:
     """The names that have a hash on both sides, and not the same one."""
     return {name for name in then.keys() & now.keys() if then[name] != now[name]} if then and now else set()
