@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -58,8 +58,8 @@ class SourceFinder:
 class _RecordingFinder(SourceFinder):
     """Also adds to the snapshot any other file of the project that gets imported."""
 
-    def __init__(self, snapshot: CodeSnapshot) -> None:
-        self.snapshot, self.reader = snapshot, CodeReader()
+    def __init__(self, snapshot: CodeSnapshot, note_values: Callable[[], None]) -> None:
+        self.snapshot, self.reader, self._note_values = snapshot, CodeReader(), note_values
         self.locator = self.reader.locator  # Making it imports modules, so it cannot wait for the first import.
         named = snapshot.files | snapshot.entry_files
         self.paths = {file.path for file in named.values()} | set(snapshot.main_names)
@@ -76,6 +76,7 @@ class _RecordingFinder(SourceFinder):
             if not snapshot.entry_files and name.partition(".")[0] in sys.modules:  # Entry files were followed above.
                 self._add(name)
         self._add_those_imported_by_name([*(named | snapshot.late_files).values()], snapshot.main_source)
+        self._note_constants()
         super().__init__(snapshot.files | snapshot.late_files)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -86,6 +87,7 @@ class _RecordingFinder(SourceFinder):
         if spec and spec.has_location and (self._is_in_project(spec) or _importer() in (*self.files, "__main__")):
             new = self._add(name)
             new += self._add_those_imported_by_name(new)
+            self._note_constants()
             self.files |= {file.module: file for file in new if file.source is not None}
         for label, file in self.snapshot.late_files.items() if name in self.files else ():
             _late_imports[label] = self.paths, file
@@ -107,8 +109,12 @@ class _RecordingFinder(SourceFinder):
         for name in (target for source in sources for target in _written_targets(source)):
             if name.partition(".")[0] in sys.modules:
                 new += self._add(name)
-        self.snapshot.note_changes_in(self.snapshot.late_files)  # This must come before the run writes to them.
-        return new + self._add_those_imported_by_name(new) if new else []
+        return [*new, *self._add_those_imported_by_name(new)] if new else []
+
+    def _note_constants(self) -> None:
+        """Those of the late files must be read before the run can write to them."""
+        self.snapshot.note_changes_in(self.snapshot.late_files)
+        self._note_values()
 
     def _is_in_project(self, spec: ModuleSpec) -> bool:
         """Libraries import modules that they have generated or downloaded, from temporary and hidden folders."""
@@ -152,8 +158,8 @@ def importing_from(snapshot: CodeSnapshot) -> Iterator[None]:
         yield
         return
     with (
-        _RecordingFinder(snapshot).installed(),
         ignoring_writes_to_main(snapshot.main_names),
-        ignoring_writes_to_modules(lambda: (snapshot.files | snapshot.late_files).values()),
+        ignoring_writes_to_modules(lambda: (snapshot.files | snapshot.late_files).values()) as note_values,
+        _RecordingFinder(snapshot, note_values).installed(),
     ):
         yield

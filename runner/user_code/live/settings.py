@@ -164,17 +164,24 @@ class ModuleSettings:
 
 
 @contextlib.contextmanager
-def ignoring_writes_to_modules(files: Callable[[], Iterable[SourceFile]]) -> Iterator[None]:
+def ignoring_writes_to_modules(files: Callable[[], Iterable[SourceFile]]) -> Iterator[Callable[[], None]]:
     """What a run itself stores in a module, such as a count of its steps, is no change to its code.
 
-    `files` is called again at the end, since the run may have imported more.
+    Call the function that this yields whenever there are more `files`, so that it notes their values in time.
     """
-    modules, imported = {file.module for file in files()}, set(sys.modules)
-    before = _all_values(modules)
+    imported, noted = set(sys.modules), set[str]()
+    before: dict[tuple[str, str], Any] = {}
+
+    def note_values() -> None:
+        new = ({file.module for file in files()} & imported) - noted
+        before.update(_all_values(new))
+        noted.update(new)
+
+    note_values()
     try:
-        yield
+        yield note_values
     finally:
-        modules |= {file.module for file in files()} - imported
+        modules = noted | ({file.module for file in files()} - imported)
         for place, value in _all_values(modules).items():
             if (earlier := before.get(place, UNKNOWN)) != value:
                 left, first = _set_by_runs.get(place, (UNKNOWN, UNKNOWN))

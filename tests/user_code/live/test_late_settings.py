@@ -82,6 +82,14 @@ def test_what_a_run_writes_there_does_not_count(caplog, is_imported):
     assert "WARNING" not in caplog.text
 
 
+def test_what_a_run_writes_to_an_imported_module_that_it_finds_late_does_not_count(caplog):
+    act = "import gain, torch\nclass Act(torch.nn.ReLU):\n    def forward(self, x): gain.CALLS += 1; return x.relu()"
+    write({"act.py": act, "net.py": "import pydoc\n" + NET.replace("nn.ReLU", "pydoc.locate('act').Act")})
+    execute("pass")
+    runs = [runner.run([*JOB, FORK, f"seed={seed}"]) for seed in (0, 1, 0, 1)]
+    assert (runs[:2], "WARNING" in caplog.text) == (runs[2:], False)
+
+
 @pytest.mark.parametrize("name", ["GAIN", "CFG.scale"])
 def test_a_stored_model_warns_unless_the_constant_is_as_in_training(cli, name):
     execute(f"{name} = 3.0")
