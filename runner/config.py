@@ -49,7 +49,7 @@ def _check_url(value: Any, where: str = "run.mirror") -> str | None:
 
 
 def _fingerprint_source(init: Mapping[str, Any]) -> dict[str, Any]:
-    from runner.model.source_fingerprint import fingerprint_source  # `init.source` may be a URL.
+    from runner.model.source_fingerprint import fingerprint_source  # Most runs have no source, and skip this.
 
     return fingerprint_source(init)
 

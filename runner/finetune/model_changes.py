@@ -44,7 +44,7 @@ def why_best_is_stale(
     else:
         return None
     holds = were_kept if were_kept is not None else can_tell and _scores_as_before(validation, repeatable)
-    return None if holds else "the model differs"
+    return None if holds else "the model or its code differs"
 
 
 def _scores_as_before(validation: Validation, scores: Mapping[str, float]) -> bool:

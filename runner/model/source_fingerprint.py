@@ -28,12 +28,19 @@ def _fingerprint_local(path: Path, init: Mapping[str, Any], manifest_only: bool 
         return fingerprint_path(path)
     parent = RunDirectory(path)
     if (step := init.get("step")) is not None and (config := parent.read_config_fast()):
-        # A run's state at a step follows from these, whichever checkpoints it has now and however it goes on.
-        trained = code_at_step(parent, Fingerprints.read_or_empty(parent), step).fingerprints
-        found = {"hash": digest([run_id(config), trained.code_version, trained.data_version]), "step": step}
-        changes = [change["step"] for change in trained.changes if change["step"] < step]
-        return found | ({"changes": changes} if changes else {})
+        return {"hash": digest([run_id(config), *_versions_until(parent, step)]), "step": step}
     for checkpoint in [path, *parent.checkpoints_newest_first()]:
         if found := fingerprint_checkpoint(checkpoint, manifest_only):
             return found
     return fingerprint_path(parent.weights / f"{init.get('weights', 'best')}.safetensors")
+
+
+def _versions_until(run: RunDirectory, step: int) -> list[Any]:
+    """With its config, these decide a run's state at this step, whichever checkpoints it has now.
+
+    A run keeps only its latest hashes of the data, so those stand for all its steps.
+    """
+    latest = Fingerprints.read_or_empty(run)
+    resumes = sorted({change["step"] for change in latest.changes if change["step"] < step})
+    earlier = [[at, code_at_step(run, latest, at).fingerprints.code_version] for at in resumes]
+    return [code_at_step(run, latest, step).fingerprints.code_version, latest.data_version, *earlier]

@@ -57,10 +57,7 @@ class Version:
             changes.append(Change("images", "an image that the table names"))
         for key, then in stored.inputs.items():
             now = self.task_and_data_files.get(key) or self.inputs.get(key, then)
-            # Restarting a source that was resumed across a change keeps its hash, and only clears its `changes`.
-            was_retrained = "changes" in then and then["changes"] != now.get("changes")
-            differs = was_retrained or now["hash"] not in (then["hash"], then.get("passed_over"))
-            if differs and not then.get("rewritten"):
+            if now["hash"] not in (then["hash"], then.get("passed_over")) and not then.get("rewritten"):
                 steps = then.get("step"), now.get("step")
                 how = "was at step {} and is now at step {}".format(*steps) if len(set(steps)) > 1 else "has changed"
                 name = f"{then['path']} ({key})"

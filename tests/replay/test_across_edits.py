@@ -184,3 +184,16 @@ def test_a_step_from_before_a_constant_was_dropped_is_replayed_once_that_is_set_
     assert runner.run(branch(source, 7))["metrics"] == unbroken["metrics"]
     assert "WARNING" not in caplog.text
     assert "Warning" not in cli("evaluate", source, "--step=7").err
+
+
+def test_a_branch_forks_whenever_other_code_has_trained_the_first_steps_of_its_source():
+    write_table()
+    runs = []
+    for first_steps in "ReLU", "Tanh", "ELU", "ReLU":
+        write_net(first_steps)
+        train(*JOB, "run.resume=restart", "run.pause_at=16")
+        write_net()
+        job = [*JOB, f"init.source={train(*JOB)['dir']}", "init.step=30"]
+        runs.append(train(*job, "run.resume=fork"))
+        assert runs[-1]["metrics"] == train(*job, f"run.root=fresh{len(runs)}")["metrics"]
+    assert (len({str(run["metrics"]) for run in runs}), runs[0]) == (3, runs[-1])
