@@ -64,8 +64,10 @@ class _RecordingFinder(SourceFinder):
         named = snapshot.files | snapshot.entry_files
         self.paths = {file.path for file in named.values()} | set(snapshot.main_names)
         self.roots = {os.getcwd(), *(file.path.removesuffix(label) for label, file in named.items())}
+        # `instantiate` may be led to any module that an earlier run has imported by name.
+        instantiates = any(_names_instantiate(file.source or b"") for file in named.values())
         for label, (paths, file) in _late_imports.items():
-            if paths & self.paths and label not in snapshot.files and file.module in sys.modules:
+            if (instantiates or paths & self.paths) and label not in snapshot.files and file.module in sys.modules:
                 snapshot.late_files[label] = self.reader.read(file.module, file.path) or file
         # Python asks no finder for a module that it has already imported.
         packages = {file.module.partition(".")[0] for file in snapshot.files.values()}
@@ -112,7 +114,7 @@ class _RecordingFinder(SourceFinder):
         return [*new, *self._add_those_imported_by_name(new)] if new else []
 
     def _note_constants(self) -> None:
-        """Those of the late files must be read before the run can write to them."""
+        """Note the values in the late files, and which of them the program has set, before the run can write there."""
         self.snapshot.note_changes_in(self.snapshot.late_files)
         self._note_values()
 
@@ -134,10 +136,19 @@ def _warn_if_shadowed(file: SourceFile) -> None:
 
 
 def _imports_by_name(source: bytes) -> bool:
-    """Whether it names a function of the standard library, or of Hydra, that imports a module that it is told of."""
+    """Whether it names a function of the standard library, or of Hydra, that imports a module that it is told of.
+
+    `instantiate` is mostly given nodes of the config, so it counts only beside a `_target_` that is an f-string.
+    """
+    if _names_instantiate(source) and re.search(rb"""_target_["'\]]*\s*[:=]\s*f["']""", source):
+        return True
     names = [b"import_module", b"__import__", b"resolve_name"]
     names += [b"get_class", b"get_method", b"get_object"] if b"hydra" in source else []
     return any(name in source and re.search(rb"\b%s\b" % name, source) for name in names)  # `in` is far quicker.
+
+
+def _names_instantiate(source: bytes) -> bool:
+    return b"hydra" in source and b"instantiate" in source
 
 
 def _written_targets(source: bytes) -> list[str]:

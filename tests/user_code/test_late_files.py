@@ -78,3 +78,36 @@ def test_a_module_from_a_folder_that_the_code_adds_is_not_taken_for_its_namesake
     del sys.modules["acts"], sys.modules["net"], sys.path[0]
     assert (train(*JOB, FORK)["dir"], "WARNING" in caplog.text) == (paused["dir"], False)
     del sys.modules["acts"]
+
+
+@pytest.mark.parametrize(
+    ("target", "first"),
+    [
+        ('f"blocks.{act}"', []),
+        ('"blocks." + act', []),
+        ('f"blocks.{act}"', ["model._target_=direct.Net"]),
+    ],
+    ids=["f-string", "sum", "imported by a statement"],
+)
+def test_a_computed_target_counts_although_another_model_has_imported_its_module(target, first):
+    header = (
+        f"from hydra.utils import instantiate\nact = 'Act'\ndef make(): return instantiate({{'_target_': {target}}})"
+    )
+    net = header + NET.replace("nn.ReLU", "make")
+    write({"blocks.py": layer("ReLU"), "net.py": net, "wide.py": net.replace("8", "9")})
+    write({"direct.py": f"import blocks\n{NET}"})
+    train(*JOB, *first)
+    wide = [*JOB, "model._target_=wide.Net", FORK]
+    before = train(*wide)
+    forget_imports()
+    write({"blocks.py": layer("Tanh")})
+    assert train(*wide)["metrics"] == train(*wide, "run.root=fresh")["metrics"] != before["metrics"]
+
+
+def test_instantiate_does_not_tie_a_model_to_the_other_models_of_a_sweep():
+    write({"net.py": f"from hydra.utils import instantiate\n{NET}", "other.py": NET})
+    train(*JOB, "model._target_=other.Net")
+    first = train(*JOB)
+    forget_imports()
+    write({"other.py": NET.replace("ReLU", "Tanh")})
+    assert train(*JOB) == first
