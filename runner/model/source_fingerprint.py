@@ -10,6 +10,7 @@ from runner.model.step_code import code_at_step
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
+from runner.rundir.key_order import all_orders
 from runner.rundir.other_inputs import fingerprint_checkpoint, fingerprint_path
 from runner.urls import is_url
 
@@ -28,7 +29,8 @@ def _fingerprint_local(path: Path, init: Mapping[str, Any], manifest_only: bool 
         return fingerprint_path(path)
     parent = RunDirectory(path)
     if (step := init.get("step")) is not None and (config := parent.read_config_fast()):
-        return {"hash": digest([run_id(config), *_versions_until(parent, step)]), "step": step}
+        found = {"hash": digest([run_id(config), *_versions_until(parent, step)]), "step": step}
+        return found | ({"key_order": digest(orders)} if (orders := all_orders(config)) else {})
     for checkpoint in [path, *parent.checkpoints_newest_first()]:
         if found := fingerprint_checkpoint(checkpoint, manifest_only):
             return found
@@ -36,11 +38,13 @@ def _fingerprint_local(path: Path, init: Mapping[str, Any], manifest_only: bool 
 
 
 def _versions_until(run: RunDirectory, step: int) -> list[Any]:
-    """With its config, these decide a run's state at this step, whichever checkpoints it has now.
+    """The code and data that trained a run up to this step, whichever checkpoints it has now.
 
-    A run keeps only its latest hashes of the data, so those stand for all its steps.
+    A run keeps only its latest hashes of the data, so any change that may bear on the step is listed too. Stored
+    branches have hashed this list, so its form must stay.
     """
     latest = Fingerprints.read_or_empty(run)
-    resumes = sorted({change["step"] for change in latest.changes if change["step"] < step})
-    earlier = [[at, code_at_step(run, latest, at).fingerprints.code_version] for at in resumes]
-    return [code_at_step(run, latest, step).fingerprints.code_version, latest.data_version, *earlier]
+    then = code_at_step(run, latest, step).fingerprints
+    resumes = sorted({change["step"] for change in then.changes})
+    before_each = [[at, code_at_step(run, latest, at).fingerprints.code_version] for at in resumes]
+    return [then.code_version, then.data_version, *before_each]

@@ -21,7 +21,7 @@ class CodeAtStep:
 def code_at_step(run: RunDirectory, latest: Fingerprints, step: int) -> CodeAtStep:
     """If the code of that step is not known for sure, the latest stays, with the changes that cast doubt on it."""
     later = [change for change in latest.changes if change["step"] >= step and change["kind"] in CODE_KINDS]
-    if not later or _may_have_gone_back(run, later[0]["step"]):
+    if not later or _may_have_gone_back(run, later[0]["step"], step):
         return CodeAtStep(latest)
     folder = run.code_until(later[0]["step"])
     if (then := Fingerprints.read(RunDirectory(folder))) is None:
@@ -38,7 +38,7 @@ def code_at_step(run: RunDirectory, latest: Fingerprints, step: int) -> CodeAtSt
     return CodeAtStep(earlier, later, folder if was_edited else None)
 
 
-def _may_have_gone_back(run: RunDirectory, step: int) -> bool:
-    """Whether the run, having resumed at this step, later lost that checkpoint and trained earlier steps again."""
+def _may_have_gone_back(run: RunDirectory, edit: int, step: int) -> bool:
+    """Whether the run, having resumed at the step of an edit, later lost checkpoints and trained this step again."""
     starts = [attempt.get("step") for attempt in read_attempts(run)]
-    return step not in starts or any(isinstance(start, int) and start < step for start in starts[starts.index(step) :])
+    return edit not in starts or any(isinstance(start, int) and start < step for start in starts[starts.index(edit) :])

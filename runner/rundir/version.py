@@ -57,7 +57,9 @@ class Version:
             changes.append(Change("images", "an image that the table names"))
         for key, then in stored.inputs.items():
             now = self.task_and_data_files.get(key) or self.inputs.get(key, then)
-            if now["hash"] not in (then["hash"], then.get("passed_over")) and not then.get("rewritten"):
+            is_reordered = "key_order" in then and then["key_order"] != now.get("key_order")
+            differs = is_reordered or now["hash"] not in (then["hash"], then.get("passed_over"))
+            if differs and not then.get("rewritten"):
                 steps = then.get("step"), now.get("step")
                 how = "was at step {} and is now at step {}".format(*steps) if len(set(steps)) > 1 else "has changed"
                 name = f"{then['path']} ({key})"

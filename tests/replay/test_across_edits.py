@@ -1,12 +1,14 @@
 """The steps of a run that was resumed across an edit, from ReLU to Tanh at step 16."""
 
 import importlib
+import shutil
 import sys
 
 import pytest
 
 import runner
 from runner.replay import plan
+from runner.rundir.directory import RunDirectory
 from tests.editing import NET, OWN_NET, OWN_TABLE, forget_imports, write, write_net, write_table
 from tests.resuming import train
 from tests.runs import weights
@@ -197,3 +199,58 @@ def test_a_branch_forks_whenever_other_code_has_trained_the_first_steps_of_its_s
         runs.append(train(*job, "run.resume=fork"))
         assert runs[-1]["metrics"] == train(*job, f"run.root=fresh{len(runs)}")["metrics"]
     assert (len({str(run["metrics"]) for run in runs}), runs[0]) == (3, runs[-1])
+
+
+KEEPING = [*JOB, "run.checkpoint.keep=all", "run.checkpoint.every_steps=5"]
+
+
+def assert_forks_after_restart(source, step, *restart):
+    job = [*JOB, f"init.source={source}", f"init.step={step}"]
+    first = train(*job, "run.resume=fork")
+    assert train(*restart, "run.resume=restart")["dir"] == source
+    assert train(*job, "run.resume=fork")["metrics"] == train(*job, "run.root=fresh")["metrics"] != first["metrics"]
+
+
+def fall_back_across_an_edit():
+    """ReLU trains to step 20 and Tanh to 25, and then Tanh trains again from step 10."""
+    write_net()
+    write_table()
+    run = RunDirectory(train(*KEEPING, "run.pause_at=20")["dir"])
+    write_net("Tanh")
+    train(*KEEPING, "run.pause_at=25")
+    for checkpoint in run.checkpoints_newest_first()[:3]:
+        shutil.rmtree(checkpoint)
+    return train(*KEEPING)["dir"]
+
+
+def test_a_branch_forks_once_a_source_that_fell_back_across_an_edit_is_restarted():
+    assert_forks_after_restart(fall_back_across_an_edit(), 15, *KEEPING)
+
+
+def test_a_step_that_was_not_trained_again_after_falling_back_is_still_replayed(caplog):
+    source = fall_back_across_an_edit()
+    write_net()
+    caplog.clear()
+    assert train(*branch(source, 7))["metrics"] == train(*JOB, "run.root=fresh")["metrics"]
+    assert "WARNING" not in caplog.text
+
+
+def test_a_branch_from_before_a_change_of_data_forks_once_its_source_is_restarted():
+    write_net()
+    write_table()
+    train(*KEEPING, "run.pause_at=20")
+    write_table(1)
+    assert_forks_after_restart(train(*KEEPING, "run.resume=force")["dir"], 15, *KEEPING)
+
+
+def test_a_branch_forks_once_its_source_is_restarted_with_its_parts_in_another_order():
+    write_table()
+    write({"net.py": "from torch import nn\ndef Net(body, head): return nn.Sequential(body, head)"})
+    body, head = (
+        f"+model.{name}={{_target_:torch.nn.Linear,in_features:{one},out_features:{other}}}"
+        for name, one, other in [("body", 1, 4), ("head", 4, 2)]
+    )
+    job = [*JOB, body, head, f"init.source={train(*JOB, body, head)['dir']}", "init.step=30"]
+    first = train(*job, "run.resume=fork")
+    train(*JOB, head, body, "run.resume=restart")
+    assert train(*job, "run.resume=fork")["metrics"] == train(*job, "run.root=fresh")["metrics"] != first["metrics"]
