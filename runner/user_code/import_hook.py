@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -58,9 +58,10 @@ class SourceFinder:
 class _RecordingFinder(SourceFinder):
     """Also adds to the snapshot any other file of the project that gets imported."""
 
-    def __init__(self, snapshot: CodeSnapshot, note_values: Callable[[], None]) -> None:
+    def __init__(self, snapshot: CodeSnapshot, note_values: Callable[[Iterable[SourceFile]], None]) -> None:
         self.snapshot, self.reader, self._note_values = snapshot, CodeReader(), note_values
         self.locator = self.reader.locator  # Making it imports modules, so it cannot wait for the first import.
+        self._has_scanned_modules = False
         named = snapshot.files | snapshot.entry_files
         self.paths = {file.path for file in named.values()} | set(snapshot.main_names)
         self.roots = {os.getcwd(), *(file.path.removesuffix(label) for label, file in named.items())}
@@ -78,7 +79,7 @@ class _RecordingFinder(SourceFinder):
             if not snapshot.entry_files and name.partition(".")[0] in sys.modules:  # Entry files were followed above.
                 self._add(name)
         self._add_those_imported_by_name([*(named | snapshot.late_files).values()], snapshot.main_source)
-        self._note_constants()
+        self._note_constants(snapshot.late_files)
         super().__init__(snapshot.files | snapshot.late_files)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -89,7 +90,7 @@ class _RecordingFinder(SourceFinder):
         if spec and spec.has_location and (self._is_in_project(spec) or _importer() in (*self.files, "__main__")):
             new = self._add(name)
             new += self._add_those_imported_by_name(new)
-            self._note_constants()
+            self._note_constants({file.label: file for file in new})
             self.files |= {file.module: file for file in new if file.source is not None}
         for label, file in self.snapshot.late_files.items() if name in self.files else ():
             _late_imports[label] = self.paths, file
@@ -104,7 +105,8 @@ class _RecordingFinder(SourceFinder):
     def _add_those_imported_by_name(self, files: list[SourceFile], script: bytes | None = None) -> list[SourceFile]:
         """Add the modules that this code may look up by name, and that the process has imported already."""
         sources, new = [script or b"", *(file.source or b"" for file in files)], []
-        if any(map(_imports_by_name, sources)):
+        if not self._has_scanned_modules and any(map(_imports_by_name, sources)):
+            self._has_scanned_modules = True  # Any module that is imported later comes through `find_spec`.
             for name in list(sys.modules):
                 if (spec := self.locator.find(name)) and self._is_in_project(spec):
                     new += self._add(name)
@@ -113,10 +115,10 @@ class _RecordingFinder(SourceFinder):
                 new += self._add(name)
         return [*new, *self._add_those_imported_by_name(new)] if new else []
 
-    def _note_constants(self) -> None:
-        """Note the values in the late files, and which of them the program has set, before the run can write there."""
-        self.snapshot.note_changes_in(self.snapshot.late_files)
-        self._note_values()
+    def _note_constants(self, late_files: Mapping[str, SourceFile]) -> None:
+        """Note the values in these files, and which of them the program has set, before the run can write there."""
+        self.snapshot.note_changes_in(late_files)
+        self._note_values(late_files.values())
 
     def _is_in_project(self, spec: ModuleSpec) -> bool:
         """Libraries import modules that they have generated or downloaded, from temporary and hidden folders."""

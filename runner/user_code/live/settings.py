@@ -164,20 +164,22 @@ class ModuleSettings:
 
 
 @contextlib.contextmanager
-def ignoring_writes_to_modules(files: Callable[[], Iterable[SourceFile]]) -> Iterator[Callable[[], None]]:
+def ignoring_writes_to_modules(
+    files: Callable[[], Iterable[SourceFile]],
+) -> Iterator[Callable[[Iterable[SourceFile]], None]]:
     """What a run itself stores in a module, such as a count of its steps, is no change to its code.
 
-    Call the function that this yields whenever there are more `files`, so that it notes their values in time.
+    Call the function that this yields with any further `files`, so that it notes their values in time.
     """
     imported, noted = set(sys.modules), set[str]()
     before: dict[tuple[str, str], Any] = {}
 
-    def note_values() -> None:
-        new = ({file.module for file in files()} & imported) - noted
+    def note_values(more: Iterable[SourceFile]) -> None:
+        new = ({file.module for file in more} & imported) - noted
         before.update(_all_values(new))
         noted.update(new)
 
-    note_values()
+    note_values(files())
     try:
         yield note_values
     finally:
