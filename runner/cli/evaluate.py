@@ -41,6 +41,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """The number of rows and the metrics of a stored model's predictor, on `source` or else on the test split."""
     model, options = predictor.model, parse_data(stored.description["data"])
+    if stored.origin and (doubts := "; ".join(stored.origin.doubts)):
+        log.warning("The weights of %s may belong to no single version of its code and data: %s.", stored.path, doubts)
     with predictor.code.running():
         if source is None:
             data = _data_as_trained(stored, options, model.schema)
@@ -54,6 +56,7 @@ def evaluate(
             model.use_example(_with_seen_labels(data.example(), model.schema.target))
         warn_of_arguments(predictor.code, stored.description, "task")
         task = build_task(stored.description["task"], model)
+        predictor.code.unversioned.warn_of_edited_classes([task, data.test.rows])
         for sentence in (lost := list(_lost_state(stored, {"loss": model.loss, "task": task}))):
             log.warning("%s", sentence)
         scores = _score(model, task, data.test, batch_size)

@@ -9,7 +9,7 @@ from runner.custom_schedules.torch_scheduler import drop_plateau_state
 from runner.datasets.parts.files import fingerprint_paths
 from runner.errors import list_first_few
 from runner.finetune.parent import ParentState
-from runner.hazards.history import changed_opened_files
+from runner.hazards.history import changed_opened_files, doubts_of_steps
 from runner.hazards.mixed_source import MIXED_SOURCE_KEY, code_differing_between_runs, in_modules_of
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import CODE_KINDS, Fingerprints
@@ -117,7 +117,9 @@ def leave_out_stale(state: dict[str, Any], job: Job, parent: ParentState, inputs
 def changes_within(parent: ParentState) -> str | None:
     """What the steps up to this state were resumed across, in the source or in a run that it went on from."""
     earlier = [change for change in parent.trained_with.changes if change["step"] < parent.step]
-    return list_with_steps(earlier) or last_recorded(read_attempts(parent.run), MIXED_SOURCE_KEY)
+    attempts = read_attempts(parent.run)
+    found = list_with_steps(earlier) or last_recorded(attempts, MIXED_SOURCE_KEY)
+    return found or "; ".join(doubts_of_steps(attempts, parent.step)) or None
 
 
 def _scored_rows(train: Mapping[str, Any]) -> Any:

@@ -1,5 +1,7 @@
 """Warning of what a run's provenance shows, when the run is resumed or its result is printed. This needs no torch."""
 
+import itertools
+import math
 from typing import Any
 
 from runner.hazards.first_rows import resume_with_other_rows, warn_if_rows_differ
@@ -12,6 +14,9 @@ from runner.hazards.unnamed_code import warn_if_edited
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.provenance import last_recorded, read_attempts
+from runner.rundir.version import changed_in_both
+
+_UNVERSIONED_KEYS = ("opened_files", "unnamed_code")
 
 
 def warn_of_history(run: RunDirectory, *, has_read_source: bool = False) -> None:
@@ -33,13 +38,25 @@ def warn_of_history(run: RunDirectory, *, has_read_source: bool = False) -> None
 
 def recorded_doubts(attempts: list[dict[str, Any]]) -> list[str]:
     """In short, those warnings of `warn_of_history` that hold whatever the project's files are now."""
-    lasting = _lasting(attempts)
+    has_moved_rows = bool(last_recorded(attempts, MOVED_ROWS_KEY))
+    return ["init.source may have trained on validation or test rows"] * has_moved_rows + doubts_of_steps(attempts)
+
+
+def doubts_of_steps(attempts: list[dict[str, Any]], until: float = math.inf) -> list[str]:
+    """Why a run's steps up to `until` may belong to no single version, apart from the changes in its fingerprints."""
+    lasting = _lasting(attempts, until)
+    has_other_rows = resume_with_other_rows(lasting)
+    has_other_files = any(
+        changed_in_both(_hashes([before], key), _hashes([after], key))
+        for before, after in itertools.pairwise(lasting)
+        for key in _UNVERSIONED_KEYS
+    )
     doubts = {
-        "init.source may have trained on validation or test rows": last_recorded(attempts, MOVED_ROWS_KEY),
         "the steps taken from init.source span a change": last_recorded(attempts, MIXED_SOURCE_KEY),
         "a file of the model or the loss changed before a resume": _listed(lasting, "changed_model_files"),
         "the nodes had other code or data than rank 0": _listed(lasting, "node_differences"),
-        "the dataset gave other rows after a resume": resume_with_other_rows(lasting),
+        "the dataset gave other rows after a resume": has_other_rows,
+        "a file that the config does not lead to changed before a resume": has_other_files and not has_other_rows,
     }
     return [doubt for doubt, holds in doubts.items() if holds]
 
@@ -51,8 +68,12 @@ def changed_opened_files(run: RunDirectory) -> list[str]:
 
 def unversioned_hashes(run: RunDirectory) -> dict[str, str]:
     """Those of the files that the run's code opened by itself, and of the code that its config does not lead to."""
-    records = (attempt.get(key) for attempt in _lasting_attempts(run) for key in ("opened_files", "unnamed_code"))
-    return {name: value for record in records if isinstance(record, dict) for name, value in record.items()}
+    return _hashes(_lasting_attempts(run), *_UNVERSIONED_KEYS)
+
+
+def hashes_at_step(attempts: list[dict[str, Any]], key: str, step: float = math.inf) -> dict[str, str]:
+    """The `opened_files` or the `unnamed_code` that trained this step."""
+    return _hashes(_lasting(attempts, step), key)
 
 
 def read_changed_model_files(run: RunDirectory) -> list[str]:
@@ -63,6 +84,12 @@ def read_changed_model_files(run: RunDirectory) -> list[str]:
 def read_node_differences(run: RunDirectory) -> list[str]:
     """What the other nodes that trained this run had otherwise than rank 0."""
     return _listed(_lasting_attempts(run), "node_differences")
+
+
+def _hashes(attempts: list[dict[str, Any]], *keys: str) -> dict[str, str]:
+    """Each name's last hash under any of these keys."""
+    records = (attempt.get(key) for attempt in attempts for key in keys)
+    return {name: value for record in records if isinstance(record, dict) for name, value in record.items()}
 
 
 def _listed(attempts: list[dict[str, Any]], key: str) -> list[str]:
@@ -78,10 +105,10 @@ def _lasting_attempts(run: RunDirectory) -> list[dict[str, Any]]:
     return _lasting(read_attempts(run))
 
 
-def _lasting(attempts: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Leave out each attempt whose steps a later one has trained again, as it had saved none of them."""
+def _lasting(attempts: list[dict[str, Any]], until: float = math.inf) -> list[dict[str, Any]]:
+    """The attempts that made the run's state at step `until`. One whose steps were all trained again is left out."""
     kept: list[dict[str, Any]] = []
     for attempt in reversed(attempts):
         if isinstance(attempt.get("step"), int) and (not kept or attempt["step"] < kept[-1]["step"]):
             kept.append(attempt)
-    return kept[::-1]
+    return [attempt for attempt in reversed(kept) if attempt["step"] < until or attempt is kept[-1]]

@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from runner import output_dir
@@ -25,8 +25,8 @@ _CODE = (".py", ".pyc")
 _INSTALLED = ("site-packages", "dist-packages", ".dist-info", ".egg-info")
 _SYSTEM = ("/dev", "/etc", "/proc", "/sys", "/usr", sys.prefix, sys.base_prefix)
 
-_watches: list["OpenWatch"] = []
-"""Those that are on. This is no context variable, because a dataset may read in threads of its own."""
+_listeners: list[Callable[[str, int], None]] = []
+"""Each is told the path and flags of an `open`. This is no context variable, as a dataset may read in other threads."""
 _kept_by_modules: dict[tuple[str, str], tuple[object, dict[str, str]]] = {}
 """By the path and hash of a module's file, its spec and what it has read at its import or in a cached function."""
 
@@ -52,13 +52,11 @@ class OpenWatch:
         if self._code.is_empty:
             yield
             return
-        _add_audit_hook()
         began = time.time_ns()
-        _watches.append(self)
         try:
-            yield
+            with _listening(self._note):
+                yield
         finally:
-            _watches.remove(self)
             # What the code has written is no input. torch.save does not use Python's `open`, so the time tells of that.
             self._hashes = hash_files([path for path in self._read if path not in self._written], changed_before=began)
             for path, value in self._hashes.items():
@@ -72,7 +70,7 @@ class OpenWatch:
             found |= _kept_by(file)
         return found
 
-    def note(self, path: str, flags: int) -> None:
+    def _note(self, path: str, flags: int) -> None:
         if flags & (os.O_WRONLY | os.O_APPEND | os.O_TRUNC):  # A memory map is opened for both, and only read.
             self._written.add(os.path.abspath(path).removeprefix(self._project))
             return
@@ -110,6 +108,19 @@ class OpenWatch:
         return keepers if is_users else None
 
 
+@contextlib.contextmanager
+def noting_opens(paths: Iterable[str]) -> Iterator[set[str]]:
+    """Gives a set that each of these paths joins once it is opened, under whatever name."""
+    names, opened = {os.path.realpath(path): path for path in paths}, set()
+
+    def note(path: str, flags: int) -> None:
+        if name := names.get(os.path.realpath(path)):
+            opened.add(name)
+
+    with _listening(note):
+        yield opened
+
+
 def _output_paths(config: Mapping[str, Any]) -> Iterator[str]:
     """The files that are passed to callbacks, under names which say that they are written to."""
     for _, node in walk_mappings(config.get("callbacks"), "callbacks"):
@@ -129,15 +140,25 @@ def _kept_by(file: SourceFile) -> dict[str, str]:
     return _kept_by_modules[key][1]
 
 
+@contextlib.contextmanager
+def _listening(listener: Callable[[str, int], None]) -> Iterator[None]:
+    _add_audit_hook()
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
 @functools.cache
 def _add_audit_hook() -> None:
-    """A hook cannot be removed, so a process gets one, which does nothing between builds."""
+    """A hook cannot be removed, so a process gets one, which does nothing while there is no listener."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and _watches:
+        if event == "open" and _listeners:
             path, _, flags = arguments
             if not isinstance(path, int) and not (path := os.fsdecode(path)).endswith(_CODE):
-                for watch in _watches:
-                    watch.note(path, flags)
+                for listener in _listeners:
+                    listener(path, flags)
 
     sys.addaudithook(hook)

@@ -12,6 +12,7 @@ from runner import output_dir
 from runner.errors import UsageError, list_first_few
 from runner.model.origin import Origin
 from runner.model.stored_modules import StoredModules
+from runner.model.unversioned import Unversioned
 from runner.objects.nodes import NOT_STORED
 from runner.objects.registry import offering_architectures
 from runner.rundir.directory import RunDirectory
@@ -41,6 +42,7 @@ class ModelCode:
                 "Give the directory of its run, or leave the flag out."
             )
         self._stored = StoredModules(RunDirectory(path)) if use_stored else None
+        self.unversioned = Unversioned(path, origin)
 
     @property
     def recorded(self) -> Fingerprints | None:
@@ -84,6 +86,7 @@ class ModelCode:
                 not_importing_from_runs(),
                 self._stored or contextlib.nullcontext(),
                 output_dir.set_to(folder),
+                self.unversioned.warning_of_changed_files(),
                 offering_architectures((self._recorded and self._recorded.syntax) or {}),
             ):
                 yield

@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import math
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from runner import typed
 from runner.datasets.options import FOLD_KEYS
+from runner.hazards.history import doubts_of_steps, hashes_at_step
 from runner.mirror.sources import source_records
 from runner.model.export_metadata import DESCRIPTION_KEY, ORIGIN_KEY, read_metadata
 from runner.model.split_changes import draws_split, split_changes, with_named_target
@@ -23,6 +26,7 @@ from runner.state.raw_safetensors import MALFORMED
 
 _EXPORTED = ("data", "images", "code", "syntax", "late_files", "changes")
 _OPTIONAL = ("seed", "test_loss", "eval_batch_size")
+_HAZARDS = ("doubts", "opened_files", "unnamed_code")
 MAX_ANCESTORS = 20
 INHERITED_KEY = "inherited_other_data"
 """In provenance.json, what `other_data_of_source` gave when the run began. Older runs lack it."""
@@ -45,6 +49,12 @@ class Origin:
     """For weights from before the run was resumed across an edit, the folder with the code that trained them."""
     later_edits: str = ""
     """What has changed in the run's code since `earlier_code`, in words."""
+    doubts: list[str] = field(default_factory=list)
+    """Why the weights may belong to no single version, apart from the changes in `fingerprints`."""
+    opened_files: dict[str, str] = field(default_factory=dict)
+    """The hashes of the files that the user's code read by itself."""
+    unnamed_code: dict[str, str] = field(default_factory=dict)
+    """The hashes of the code that the config does not lead to."""
 
     @classmethod
     def read(cls, path: Path, ancestors: int = MAX_ANCESTORS) -> Self | None:
@@ -78,6 +88,7 @@ class Origin:
             seed=int(seed) if isinstance(seed := config.get("seed"), int | float) else None,  # It may be written 1e3.
             test_loss=metrics["test/loss"] if is_whole_test else None,
             eval_batch_size=[{}, *attempts][-1].get("eval_batch_size"),
+            **_hazards(attempts),
         )
 
     @classmethod
@@ -88,6 +99,7 @@ class Origin:
             known["extra_hashes"] = stored["fingerprints"].get("extra_hashes")
             known["inputs"] = stored["fingerprints"].get("inputs", {})
             fields = {"fingerprints": known, "rows": stored["rows"], "other_data": stored["other_data"]}
+            fields |= {key: stored[key] for key in _HAZARDS if key in stored}
             return typed.parse(cls, fields | {key: stored.get(key) for key in _OPTIONAL}, "")
         return None
 
@@ -97,6 +109,7 @@ class Origin:
         # The run's test ran the latest code, so under other code its loss is not one to compare with.
         is_latest = then.fingerprints.code_version == self.fingerprints.code_version
         origin = replace(self, fingerprints=then.fingerprints, test_loss=self.test_loss if is_latest else None)
+        origin = replace(origin, **_hazards(read_attempts(run), step))
         if then.folder is None:
             return origin
         return replace(origin, earlier_code=str(then.folder), later_edits=list_with_steps(then.later_edits))
@@ -107,8 +120,14 @@ class Origin:
         known["late_files"] = {label: label for label in known["late_files"]}
         if inputs := {key: item for key, item in self.fingerprints.inputs.items() if not is_first_weights(key)}:
             known["inputs"] = inputs
-        optional = {key: getattr(self, key) for key in _OPTIONAL}
+        optional = {key: getattr(self, key) for key in (*_OPTIONAL, *_HAZARDS)}
+        optional["opened_files"] = {path: value for path, value in self.opened_files.items() if not os.path.isabs(path)}
         return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data, **optional})
+
+
+def _hazards(attempts: list[dict[str, Any]], step: float = math.inf) -> dict[str, Any]:
+    hashes = {key: hashes_at_step(attempts, key, step) for key in ("opened_files", "unnamed_code")}
+    return {"doubts": doubts_of_steps(attempts, step), **hashes}
 
 
 def _data_hashes(fingerprints: Fingerprints) -> dict[str, str]:

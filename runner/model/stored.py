@@ -102,6 +102,7 @@ class StoredModel:
                 model = build_model(options, description["loss"], schema, None, initialize=False)
             except UsageError as error:
                 raise code.with_advice(str(error)) from error
+            code.unversioned.warn_of_edited_classes([*model.module.modules(), model.loss])
             predictor = Predictor(model.to(device), description, code)
             predictor.load_weights(self.weights)
             self.scheduled.apply(model.module, self.path)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import runner
 from runner.errors import UsageError
 from tests.editing import JOB, NET, forget_imports, write, write_table
 from tests.resuming import train
@@ -44,6 +45,17 @@ def test_an_edit_to_a_registered_class_is_warned_of(caplog, first):
         caplog.clear()
         train(*BY_NAME)
         assert "zoo has changed since" in caplog.text
+
+
+def test_a_stored_model_warns_of_an_edit_to_its_registered_class(caplog):
+    register("ReLU")
+    run = train(*BY_NAME)["dir"]
+    register("ReLU", " # A comment")
+    runner.load(run)
+    assert "has changed" not in caplog.text
+    register("Tanh")
+    runner.load(run)
+    assert caplog.text.count(f"The code is not what trained {run}: zoo has changed") == 1
 
 
 def test_a_longer_run_takes_no_steps_that_an_earlier_class_has_trained():

@@ -119,6 +119,7 @@ def test_each_score_of_a_run_that_goes_on_from_mixed_steps_comes_with_one_warnin
             assert done.err.count(MIXED) == 1
         source = done.out.rpartition("Directory: ")[2].strip()
         assert runner.list_runs(source)[0]["doubts"] == ["the steps taken from init.source span a change"]
+        assert "the steps taken from init.source span a change" in cli("evaluate", source, "d.csv").err
 
 
 def test_an_export_of_an_early_step_names_the_folder_of_its_code(cli, source):

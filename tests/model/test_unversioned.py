@@ -1,0 +1,73 @@
+"""The model reads scale.json by itself, and the dataset reads d.csv."""
+
+from pathlib import Path
+
+import pytest
+
+import runner
+from tests.editing import NET, OWN_NET, forget_imports, write, write_table
+from tests.hazards.test_opened_files import OWN_ROWS, ROWS
+from tests.resuming import train
+
+JOB = [*OWN_NET, *OWN_ROWS, "run.checkpoint.every_steps=2", "run.checkpoint.keep=all"]
+READS = {
+    "at import": f"RATE = float(open('scale.json').read())\n{NET.replace('0.1', 'RATE')}",
+    "in the constructor": NET.replace("0.1", "float(open('./scale.json').read())"),
+}
+DOUBT = "a file that the config does not lead to changed before a resume"
+
+
+@pytest.fixture(autouse=True)
+def _files(project):
+    write_table()
+    write({"rows.py": ROWS, "scale.json": "0.1", "net.py": READS["in the constructor"]})
+    Path("new.csv").write_bytes(Path("d.csv").read_bytes())
+
+
+@pytest.mark.parametrize("where", READS)
+def test_each_use_of_the_model_warns_once_of_a_changed_file_that_it_opens(cli, caplog, where):
+    write({"net.py": READS[where]})
+    run = train(*JOB)["dir"]
+    assert cli("export", run, "--out", "m.safetensors").status == 0
+    commands = [["evaluate", run], ["evaluate", run, "--stored-code"], ["evaluate", "m.safetensors", "--trust-code"]]
+    commands.append(["predict", run, "+data.test.csv_file=new.csv", "--out", "p.csv"])
+    for rate, warnings in ("0.1", 0), ("0.2", 1):
+        write({"scale.json": rate})
+        for command in commands:
+            forget_imports()
+            outcome = cli(*command)
+            assert (outcome.status, outcome.err.count("scale.json has changed")) == (0, warnings)
+    forget_imports()
+    caplog.clear()
+    runner.load(run).predict([[1.0]])
+    assert caplog.text.count("scale.json has changed") == 1
+
+
+def test_a_changed_file_of_the_dataset_gets_a_warning_only_where_it_is_read(cli):
+    run = train(*JOB)["dir"]
+    write_table(rule=1)
+    assert "d.csv has changed" in cli("evaluate", run).err
+    assert cli("evaluate", run, "+data.test.csv_file=new.csv").err == ""
+
+
+def test_a_changed_file_is_named_beside_the_error_that_it_causes(caplog):
+    run = train(*JOB)["dir"]
+    write({"scale.json": "2"})
+    with pytest.raises(ValueError, match="dropout probability"):
+        runner.load(run)
+    assert "scale.json has changed" in caplog.text
+
+
+def test_only_the_steps_after_a_resume_with_another_file_are_in_doubt(cli):
+    train(*JOB, "run.pause_at=2")
+    write({"scale.json": "0.2"})
+    run = train(*JOB)["dir"]
+    assert runner.list_runs()[0]["doubts"] == [DOUBT]
+    assert cli("export", run, "--step=4", "--out", "m.safetensors").status == 0
+    for model in [run], [run, "--step=4"], ["m.safetensors", "--trust-code"]:
+        assert DOUBT in cli("evaluate", *model).err
+    early = cli("evaluate", run, "--step=2").err
+    assert (DOUBT in early, "scale.json has changed" in early) == (False, True)
+    for step, is_in_doubt in (2, False), (4, True):
+        branch = cli(*JOB, "train.max_steps=6", f"init.source={run}", f"init.step={step}", "init.parts=all")
+        assert (branch.status, DOUBT in branch.err) == (0, is_in_doubt)
