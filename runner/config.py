@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -256,6 +257,8 @@ class Job:
     verbose: tuple[str, ...] = ()
     """The loggers whose debug messages are shown. The empty name stands for all of the user's."""
     branch_plan: BranchPlan | None = None
+    composed_at: float = field(default_factory=time.time, compare=False)
+    """When its config files were read. A trial may begin long after that."""
 
     @classmethod
     def parse(cls, raw: dict[str, Any], overrides: list[str], choices: dict[str, str | None]) -> Self:

@@ -135,6 +135,8 @@ def _data_lines(a: Fingerprints, b: Fingerprints) -> Iterator[str]:
         old, new = a.inputs.get(key, {}), b.inputs.get(key, {})
         if old.get("hash") != new.get("hash"):
             yield f"{key}: {_input(old)} -> {_input(new)}"
+        elif "key_order" in changed_in_both(old, new):
+            yield f"{key}: {old['path']} was trained with another order of keys."
 
 
 def _input(record: dict[str, Any]) -> str:

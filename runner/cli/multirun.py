@@ -4,7 +4,9 @@ import contextlib
 import functools
 import gc
 import logging
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from hydra._internal.callbacks import Callbacks
@@ -104,6 +106,7 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str],
     swept = {key: override for key, override in by_key.items() if override.is_sweep_override()}
 
     code, remote = CodeReader(), launchers.is_remote(config)  # One reader gives all trials the code as submitted.
+    submitted = time.time()
 
     def compose(values: Mapping[str, str]) -> Job:
         lines = [f"{key}={values[key]}" if key in swept else str(by_key[key].input_line) for key in by_key]
@@ -111,7 +114,7 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str],
             trial_config = composer.compose(lines)
         if not remote:  # On a cluster, each trial has a process of its own.
             gpu_environment.check_trial(config, trial_config)
-        return as_job(trial_config).with_code(code)
+        return replace(as_job(trial_config).with_code(code), composed_at=submitted)
 
     dry_run = functools.partial(_dry_run, config)
     runs = RunOperations(compose, Job.version, directory_of, result_if_ended, dry_run)

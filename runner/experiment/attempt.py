@@ -146,6 +146,7 @@ def _record_attempt(
         "step": step,
         "overrides": job.overrides,
         "choices": job.choices,
+        "composed_at": job.composed_at,
         **{key.removeprefix("run.").replace(" ", "_"): value for key, value in components.numerics.items()},
         "graph": not isinstance(components.train_step, TrainStep),
         "device": str(components.loader.device),

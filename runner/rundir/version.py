@@ -108,7 +108,7 @@ def with_late_files(stored: Fingerprints, code: CodeSnapshot) -> CodeSnapshot:
 
 def late_files_now(stored: Fingerprints, code: CodeSnapshot) -> dict[str, SourceFile]:
     """The present state of the files that the run imported without an import statement."""
-    reader = CodeReader()
+    reader = CodeReader(shared_with=code)
     found = (
         code.late_files.get(label) or reader.read(module_of(label), _present_path(label, path, code, reader))
         for label, path in stored.late_files.items()

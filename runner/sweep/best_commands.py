@@ -9,6 +9,7 @@ from runner.objects.nodes import passed_keys, rerun_command
 from runner.overrides import persistent_overrides, shell_command
 from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import canonical
+from runner.rundir.provenance import last_recorded, read_attempts
 from runner.sweep.entries import Entry
 from runner.sweep.version_columns import HASH_COLUMNS, UNKNOWN
 
@@ -49,7 +50,7 @@ def _stored_config_arguments(entry: Entry) -> list[str]:
 
 
 def _has_newer_files(entry: Entry) -> bool:
-    """Whether a file in ./conf that the run may have been composed from has been saved since its latest start.
+    """Whether a file in ./conf that the run may have been composed from has been saved since it was last composed.
 
     Those are the files at the top, those of its options, and any that one of these names, as in a defaults list.
     """
@@ -57,8 +58,11 @@ def _has_newer_files(entry: Entry) -> bool:
     used = [file for file in (*Path("conf").glob("*.yaml"), *options) if file.is_file()]
     words = {word for file in used for word in re.findall(r"[\w-]+", file.read_text("utf-8", "replace"))}
     used += [file for file in Path("conf").rglob("*.yaml") if file.stem in words and file.is_file()]
-    started = RunDirectory(entry.path).provenance
-    return started.exists() and any(file.stat().st_mtime > started.stat().st_mtime for file in used)
+    if not (provenance := RunDirectory(entry.path).provenance).exists():
+        return False
+    times = provenance.stat().st_mtime, last_recorded(read_attempts(entry.path)[-1:], "composed_at")
+    composed = min(time for time in times if isinstance(time, float))  # An older run has no record of it.
+    return any(file.stat().st_mtime > composed for file in used)
 
 
 def _files_differ(one: Entry, other: Entry) -> bool:

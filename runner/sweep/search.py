@@ -18,7 +18,7 @@ from runner.sweep.mirrored_study import MirroredStudy
 from runner.sweep.plans import Plan, RunOperations, combinations, label
 from runner.sweep.space import Space, propose, space_size
 from runner.sweep.study import Study, Trials
-from runner.sweep.study_version import changed_since_scored, has_scores, summarize
+from runner.sweep.study_version import changed_since_scored, has_scores, new_late_files, recorded_before, summarize
 from runner.sweep.trials import Outcome, Result, Trial
 from runner.typed import Count, Rule
 
@@ -78,11 +78,12 @@ class Search(Plan):
         }
         versions = [self.runs.version(trial.job) for trial in examples]
         self._version, self._resume = summarize(versions), examples[0].job.config.run.resume
+        self._code = versions[0].code
         self.study = self._find_study(examples, versions, metadata)
         restart = self._resume == "restart"
         self._had_old_study = restart and self.study.exists()
         stored = [] if restart else self.study.trials()
-        self._changed = changed_since_scored(stored, self._version)
+        self._changed = changed_since_scored(stored, self._version, self._code)
         if self._changed:
             changed = list_first_few(self._changed)
             log.warning("%s has changed since the trials that steer this search were scored. %s", changed, _FORK)
@@ -161,6 +162,8 @@ class Search(Plan):
             return  # Even if a pruned run was finished later, keep the outcome from which later trials were chosen.
         if result and not result["monitor"]:
             raise UsageError("data.split.val: a search compares its trials on validation rows, and there are none.")
+        if result and outcome.directory:
+            self._record_late_files(point, RunDirectory(outcome.directory))
         if result and result["status"] == "paused" and result["reason"] != "pruned":
             self._paused = True
             return
@@ -171,6 +174,16 @@ class Search(Plan):
             self._record_repeat(point, repeat, ending, result)
         elif state != stored["state"]:
             self.study.update(lambda trials: trials[point].update(ending))
+
+    def _record_late_files(self, point: int, run: RunDirectory) -> None:
+        """Only a run finds the modules that are imported by name, so they are no part of `self._version`."""
+        if new := new_late_files(trials := self.study.trials(), Fingerprints.read_or_empty(run)):
+            if edited := [name for name in recorded_before(trials, new) if name not in self._changed]:
+                names = list_first_few(edited)
+                log.warning(
+                    "%s has changed during the search, which now compares scores of other code. %s", names, _FORK
+                )
+            self.study.update(lambda trials: trials[point].setdefault("late_files", []).extend(new))
 
     def _record_repeat(self, point: int, repeat: int, ending: dict[str, Any], result: Result | None) -> None:
         """A point is pruned with its first run, fails with any, and has the mean as its cost once all have finished."""
@@ -214,11 +227,11 @@ class Search(Plan):
                 break
             scored = ({"run": trial.get("judged_run")} | trial for trial in fork.trials())
             on_disk = (trial for trial in scored if trial["run"] and (root / trial["run"]).is_dir())
-            if all(map(self._has_same_run, on_disk)):
+            if all(map(self._has_same_run, on_disk)) and not changed_since_scored(fork.trials(), {}, self._code):
                 return fork
         if self._resume != "fork":
             return first
-        is_same = not changed_since_scored(trials := first.trials(), self._version)
+        is_same = not changed_since_scored(trials := first.trials(), self._version, self._code)
         if any(trial.get("run") for trial in trials):
             # Another version may have taken the directory of a trial that was killed before it saved anything. Its
             # `version` is trusted then. That lacks late files, so a trial that has ended must vouch for those.

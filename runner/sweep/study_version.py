@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.rundir.file_hashes import single_hash
-from runner.rundir.fingerprints import digest
-from runner.rundir.version import Version, changed_in_both
+from runner.rundir.fingerprints import Fingerprints, digest
+from runner.rundir.version import Version, changed_in_both, late_files_now
+from runner.user_code.snapshot import CodeSnapshot
 
 
 def summarize(versions: Sequence[Version]) -> dict[str, str]:
@@ -15,6 +16,8 @@ def summarize(versions: Sequence[Version]) -> dict[str, str]:
     for version in versions:
         found |= {path: digest(single_hash(value)) for path, value in version.data.items() if value is not None}
         found |= {entry["path"]: digest(entry["hash"]) for entry in version.inputs.values()}
+        if order := (source := version.inputs.get("init.source", {})).get("key_order"):
+            found[f"The order of keys in {source['path']}"] = order
     return found
 
 
@@ -23,7 +26,28 @@ def has_scores(trial: Mapping[str, Any]) -> bool:
     return bool(trial["rungs"]) or any(ending["cost"] is not None for ending in endings)
 
 
-def changed_since_scored(trials: Sequence[Mapping[str, Any]], now: Mapping[str, str]) -> list[str]:
+def changed_since_scored(trials: Sequence[Mapping[str, Any]], now: Mapping[str, str], code: CodeSnapshot) -> list[str]:
     """What is no longer as one of these trials had it. A trial of an older study has no record."""
     records = [trial["version"] for trial in trials if has_scores(trial) and isinstance(trial.get("version"), dict)]
+    late = _late_files(trials)
+    present = late_files_now(Fingerprints({}, {}, late_files={file["name"]: file["path"] for file in late}), code)
+    records += [{file["name"]: file["hash"]} for file in late]
+    now = {**now, **{name: file.syntax_hash for name, file in present.items()}}
     return sorted({name for record in records for name in changed_in_both(record, now)})
+
+
+def new_late_files(trials: Sequence[Mapping[str, Any]], run: Fingerprints) -> list[dict[str, str]]:
+    """Those late files of a run that no trial has recorded with that hash. A study lists each version only once."""
+    known = {(file["name"], file["hash"]) for file in _late_files(trials)}
+    used = {name: value for name, value in (run.syntax or {}).items() if name in run.late_files}
+    new = (name for name in used if (name, used[name]) not in known)
+    return [{"name": name, "path": run.late_files[name], "hash": used[name]} for name in new]
+
+
+def recorded_before(trials: Sequence[Mapping[str, Any]], new: Sequence[Mapping[str, str]]) -> list[str]:
+    """The names of those `new` late files of which these trials have another version."""
+    return sorted({file["name"] for file in _late_files(trials)} & {file["name"] for file in new})
+
+
+def _late_files(trials: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+    return [file for trial in trials for file in trial.get("late_files", ())]

@@ -59,14 +59,15 @@ class _RecordingFinder(SourceFinder):
     """Also adds to the snapshot any other file of the project that gets imported."""
 
     def __init__(self, snapshot: CodeSnapshot, note_values: Callable[[Iterable[SourceFile]], None]) -> None:
-        self.snapshot, self.reader, self._note_values = snapshot, CodeReader(), note_values
+        self.snapshot, self.reader, self._note_values = snapshot, CodeReader(shared_with=snapshot), note_values
         self.locator = self.reader.locator  # Making it imports modules, so it cannot wait for the first import.
         self._has_scanned_modules = False
         named = snapshot.files | snapshot.entry_files
         self.paths = {file.path for file in named.values()} | set(snapshot.main_names)
         self.roots = {os.getcwd(), *(file.path.removesuffix(label) for label, file in named.items())}
         # `instantiate` may be led to any module that an earlier run has imported by name.
-        instantiates = any(_names_instantiate(file.source or b"") for file in named.values())
+        sources = snapshot.main_source, *(file.source for file in named.values())
+        instantiates = any(_names_instantiate(source or b"") for source in sources)
         for label, (paths, file) in _late_imports.items():
             if (instantiates or paths & self.paths) and label not in snapshot.files and file.module in sys.modules:
                 snapshot.late_files[label] = self.reader.read(file.module, file.path) or file
@@ -150,7 +151,9 @@ def _imports_by_name(source: bytes) -> bool:
 
 
 def _names_instantiate(source: bytes) -> bool:
-    return b"hydra" in source and b"instantiate" in source
+    """Hydra has that function under the name `call` too."""
+    alias = rb"utils\.call\b|hydra\.utils import (\([^)]*|.*)\bcall\b"
+    return b"hydra" in source and (b"instantiate" in source or bool(re.search(alias, source)))
 
 
 def _written_targets(source: bytes) -> list[str]:

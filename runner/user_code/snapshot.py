@@ -45,6 +45,8 @@ class CodeSnapshot:
     """The dotted names that the config gives without a `_target_`. Their modules may have been imported already."""
     late_changes: dict[str, dict[str, str]] = field(default_factory=dict)
     """By module, the constants that were set in late files. Each is looked at once, since the run may write to it."""
+    read_files: dict[str, SourceFile] = field(default_factory=dict, compare=False, repr=False)
+    """By path, all that has been read for this run or its sweep. Late files are taken from here, if they are here."""
 
     @property
     def is_empty(self) -> bool:
@@ -86,8 +88,9 @@ class CodeSnapshot:
 class CodeReader:
     """It reads each file once, so all the snapshots of one sweep hold the code as it was submitted."""
 
-    def __init__(self, known: Iterable[SourceFile] = ()) -> None:
-        """The `known` files stand in for those on the disk."""
+    def __init__(self, known: Iterable[SourceFile] = (), shared_with: CodeSnapshot | None = None) -> None:
+        """The `known` files stand in for those on the disk. So do a snapshot's `read_files`, which this adds to."""
+        self._read_files = shared_with.read_files if shared_with else {}
         self._snapshots: dict[tuple[frozenset[str], ...], CodeSnapshot] = {}
         self._files: dict[str, SourceFile | None] = {file.module: file for file in known}
         self._syntax, self._outlines = SourceCache(Syntax, read_syntax), SourceCache(Outline, read_outline)
@@ -122,6 +125,7 @@ class CodeReader:
                 indirect_names=sorted(key[1]),
                 runtime_changes={change.name: change.hash for change in changes if not change.is_extra},
                 extra_hashes=snapshot.extra_hashes | extra,
+                read_files=self._read_files,
             )
         return self._snapshots[key]
 
@@ -140,8 +144,10 @@ class CodeReader:
         return dict(sorted(found.items()))
 
     def read(self, module: str, path: str) -> SourceFile | None:
-        """A module's code: what this process has imported, if it has, and otherwise the file at `path`."""
-        on_disk = self._read_disk(module, path)
+        """A module's code: what this process has imported, if it has, and otherwise the file as it was first read."""
+        on_disk = self._read_files.get(path)
+        if (on_disk is None or on_disk.module != module) and (on_disk := self._read_disk(module, path)):
+            self._read_files[path] = on_disk
         imported = imported_version(module, on_disk, self._outlines.read)
         if imported and on_disk and imported.syntax_hash != on_disk.syntax_hash:
             log.warning(

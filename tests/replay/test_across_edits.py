@@ -244,7 +244,7 @@ def test_a_branch_from_before_a_change_of_data_forks_once_its_source_is_restarte
     assert_forks_after_restart(train(*KEEPING, "run.resume=force")["dir"], 15, *KEEPING)
 
 
-def test_a_branch_forks_once_its_source_is_restarted_with_its_parts_in_another_order():
+def test_a_branch_forks_once_its_source_is_restarted_with_its_parts_in_another_order(cli):
     write_table()
     write({"net.py": "from torch import nn\ndef Net(body, head): return nn.Sequential(body, head)"})
     body, head = (
@@ -254,4 +254,8 @@ def test_a_branch_forks_once_its_source_is_restarted_with_its_parts_in_another_o
     job = [*JOB, body, head, f"init.source={train(*JOB, body, head)['dir']}", "init.step=30"]
     first = train(*job, "run.resume=fork")
     train(*JOB, head, body, "run.resume=restart")
-    assert train(*job, "run.resume=fork")["metrics"] == train(*job, "run.root=fresh")["metrics"] != first["metrics"]
+    fork = train(*job, "run.resume=fork")
+    assert fork["metrics"] == train(*job, "run.root=fresh")["metrics"] != first["metrics"]
+    orders = {run["dir"]: run["key_order"] for run in runner.list_runs()}
+    assert orders[first["dir"]] != orders[fork["dir"]]
+    assert "was trained with another order of keys" in cli("diff", first["dir"], fork["dir"]).out

@@ -181,6 +181,15 @@ def test_the_best_command_names_the_stored_config_once_one_of_its_files_is_edite
     assert "already finished" in cli(*command[3:]).err
 
 
+def test_so_it_does_if_the_file_is_edited_before_the_trial_begins(cli):
+    edit = "    def on_job_start(self, **_): pathlib.Path('conf/project_defaults.yaml').write_text('seed: 1')"
+    hook = f"import pathlib\nfrom hydra.experimental.callback import Callback\nclass Edit(Callback):\n{edit}"
+    write({"conf/project_defaults.yaml": "seed: 0", "hook.py": hook})
+    swept = cli("-m", "train.max_steps=2", "+hydra.callbacks.edit._target_=hook.Edit")
+    command = shlex.split(swept.out.partition("best config:\n")[2].splitlines()[0])
+    assert "already finished" in cli(*command[3:]).err
+
+
 def test_the_best_call_with_passed_objects_keeps_its_overrides_after_an_edit():
     write({"conf/project_defaults.yaml": "seed: 0"})
     runner.run(["train.max_steps=2"], model=nn.Sequential(nn.Flatten(), nn.Linear(64, 10)))

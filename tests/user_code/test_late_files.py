@@ -1,7 +1,10 @@
 """Modules that no import statement leads to before the code runs."""
 
+import os
 import shutil
 import sys
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -102,6 +105,30 @@ def test_a_computed_target_counts_although_another_model_has_imported_its_module
     forget_imports()
     write({"blocks.py": layer("Tanh")})
     assert train(*wide)["metrics"] == train(*wide, "run.root=fresh")["metrics"] != before["metrics"]
+
+
+@pytest.mark.parametrize("function", ["instantiate", "call"])
+@pytest.mark.parametrize("module", ["net", "__main__"])
+def test_so_it_does_in_a_script_and_under_hydras_other_name(monkeypatch, module, function):
+    def define():
+        forget_imports()
+        monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
+        main.__file__ = os.path.abspath("script.py")
+        exec(compile(Path("script.py").read_text(), main.__file__, "exec"), vars(main))
+
+    make = (
+        f"from hydra.utils import {function}\ndef make(act='Act'): return {function}({{'_target_': 'blocks.' + act}})"
+    )
+    net = make + NET.replace("nn.ReLU", "make")
+    wide = net.replace("8", "9").replace("class Net", "class Wide")
+    write({"blocks.py": layer("ReLU"), "net.py": net, "wide.py": wide, "script.py": net + wide[len(make) :]})
+    define()
+    train(*JOB, f"model._target_={module}.Net")
+    job = [*JOB, f"model._target_={module.replace('net', 'wide')}.Wide", FORK]
+    before = train(*job)
+    write({"blocks.py": layer("Tanh")})
+    define()
+    assert train(*job)["metrics"] == train(*job, "run.root=fresh")["metrics"] != before["metrics"]
 
 
 def test_instantiate_does_not_tie_a_model_to_the_other_models_of_a_sweep():

@@ -1,0 +1,107 @@
+"""Sweeps of models that import modules by name."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import runner
+from tests.editing import JOB, NET, forget_imports, write, write_table
+from tests.runs import ENV
+from tests.sweep.test_version_columns import seed_counts
+
+BY_NAME = "import importlib\n" + NET.replace("out_features)", "out_features, block='a')", 1).replace(
+    "nn.ReLU", "importlib.import_module(f'block_{block}').Act"
+)
+LAZY = f"""import importlib\n{NET}
+    def forward(self, x):
+        return super().forward(importlib.import_module("block_a").Act()(x - 3) if self.training else x)
+"""
+EDIT = """
+from pathlib import Path
+from hydra.experimental.callback import Callback
+
+class Edit(Callback):
+    def on_job_start(self, **_):
+        Path("block_a.py").write_text("from torch.nn import Tanh as Act")
+"""
+SEARCH = [*JOB, "hydra/sweeper=search", "hydra.sweeper.n_trials=2", "optimizer.lr=interval(0.01,0.1)"]
+
+
+def write_blocks(activation="ReLU"):
+    forget_imports()
+    write({"block_a.py": f"from torch.nn import {activation} as Act", "block_b.py": "from torch.nn import GELU as Act"})
+
+
+@pytest.fixture(autouse=True)
+def _files(project, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ENV["PYTHONPATH"])
+    write_table()
+    write_blocks()
+    write({"net.py": BY_NAME, "hook.py": EDIT})
+    yield
+    forget_imports()
+
+
+def scores(*overrides):
+    return [trial["metrics"]["val/loss"] for trial in runner.multirun(overrides)]
+
+
+def test_seeds_are_averaged_whatever_else_their_processes_had_imported():
+    runner.multirun([*JOB, "+model.block=a,b", "seed=0,1"])
+    forget_imports()
+    runner.multirun([*JOB, "+model.block=b", "seed=2"])
+    assert seed_counts() == [2, 3]
+    assert len({run["code_version"] for run in runner.list_runs()}) == 1
+
+
+def test_seeds_are_kept_apart_by_an_edit_or_a_constant_in_a_late_file():
+    write({"block_a.py": "from torch.nn import ReLU as Act\nGAIN = 1"})
+    runner.multirun([*JOB, "seed=0,1"])
+    forget_imports()
+    __import__("block_a").GAIN = 2
+    runner.multirun([*JOB, "seed=2,3,4"])
+    write_blocks("Tanh")
+    runner.run([*JOB, "seed=5"])
+    assert seed_counts() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("launcher", ["basic", "joblib"])
+def test_a_module_that_one_trial_imports_in_training_is_the_one_that_was_read_for_another(launcher):
+    pytest.importorskip({"basic": "hydra"}.get(launcher, launcher))
+    write({"net.py": LAZY, "plain.py": "import block_a\n" + NET.replace("nn.ReLU", "block_a.Act")})
+    sweep = [*JOB, "model._target_=net.Net,plain.Net"]
+    undisturbed = scores(*sweep, "run.root=undisturbed")
+    forget_imports()
+    workers = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=1"] * (launcher == "joblib")
+    assert scores(*sweep, *workers, "+hydra.callbacks.edit._target_=hook.Edit") == undisturbed
+
+
+def test_an_edit_to_a_late_file_during_a_sweep_gets_no_warning(caplog):
+    runner.multirun([*JOB, "+model.block=a,b", "seed=0,1", "+hydra.callbacks.edit._target_=hook.Edit"])
+    assert "Tanh" in Path("block_a.py").read_text()
+    assert "WARNING" not in caplog.text
+
+
+def test_a_search_knows_its_late_files_after_its_runs_are_deleted(caplog):
+    def search(activation, *more):
+        write_blocks(activation)
+        for run in Path("outputs").glob("[!.]*"):
+            shutil.rmtree(run)
+        caplog.clear()
+        runner.multirun([*SEARCH, *more])
+        return len(list(Path("outputs").glob(".sweeps/search-*"))), "block_a.py has changed" in caplog.text
+
+    assert search("ReLU") == search("ReLU", "run.resume=fork") == (1, False)
+    assert search("Tanh", "run.resume=fork") == search("Tanh") == (2, False)
+    assert search("ELU", "run.resume=fork") == search("ReLU", "run.resume=fork") == (3, False)
+    assert search("SiLU") == (3, True)
+
+
+def test_a_search_warns_if_its_trials_have_imported_two_versions_of_a_file(caplog):
+    """Each of its jobs is a new process, and only training imports the file."""
+    pytest.importorskip("submitit")
+    edit = "import pathlib\nclass Edit:\n    def on_end(self, run): pathlib.Path('block_a.py').write_text(TEXT)\n"
+    write({"net.py": LAZY, "edit.py": f"{edit}TEXT = 'from torch.nn import Tanh as Act'"})
+    runner.multirun([*SEARCH, "hydra/launcher=submitit_local", "callbacks=[{_target_:edit.Edit}]"])
+    assert caplog.text.count("block_a.py has changed during the search") == 1
