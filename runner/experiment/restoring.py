@@ -53,6 +53,7 @@ def load_from_rank_zero(
         _load_state(runner, config, checkpoint, warm_start)
     if warm_start:
         warm_start.check_best(runner.validation)
+    runner.checkpointer.checkpoints.add_restored_best(runner.step)
 
 
 def _load_state(

@@ -54,6 +54,11 @@ class RetainedCheckpoints(Checkpoints):
         self._scores = with_this  # This is a new dict, since the saver's thread may be reading the old one.
         return True
 
+    def add_restored_best(self, step: int) -> None:
+        """The best validation may be from before the run had `keep_best`. `step` is where the attempt starts."""
+        if self.keep_best and (best := self.tracker.step) and best in (step, *self.committed()):
+            self.add_score(best, self.tracker.metrics)
+
     def _begin(self, step: int) -> Draft:
         """Every save, sharded or not, starts here. So retention.json is up to date before each commit."""
         steps = {*self.committed(), step}

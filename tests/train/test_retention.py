@@ -74,6 +74,16 @@ def test_a_resume_without_the_option_deletes_nothing_that_it_kept(option):
     assert {*told, 30} <= set(saved(run)) <= {*told, 18, 30}
 
 
+@pytest.mark.parametrize("is_branch", [False, True])
+def test_keep_best_adopts_a_best_checkpoint_from_before_it_was_set(is_branch):
+    source = train(*NOISY, "run.root=whole")
+    step = source["best_step"]
+    branch = [f"init.source={source['dir']}", f"init.step={step}", "init.parts=all"] * is_branch
+    if not is_branch:
+        train(*NOISY, f"run.pause_at={step}")
+    assert saved(train(*NOISY, *branch, "run.checkpoint.keep_best=1")) == [step, 30] != [30, 30]
+
+
 def test_a_damaged_record_keeps_all_that_is_there(caplog):
     run = train(*QUIET, "run.checkpoint.keep_every=4", "run.pause_at=13")
     (directory(run) / "retention.json").write_bytes(b"\0" * 9)
