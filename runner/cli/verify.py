@@ -1,5 +1,8 @@
 """`runner verify`: its flags, and its exit status."""
 
+import os
+import shlex
+
 from hydra.types import RunMode
 
 from runner.cli.composing import as_job
@@ -34,6 +37,11 @@ def verify(arguments: list[str]) -> int:
         )
     if flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides:
         raise UsageError(_NO_SWEEP)
+    if folder := next((word for word in flags.overrides if "=" not in word and os.path.isdir(word)), None):
+        raise UsageError(
+            f"verify takes the overrides of a training command, and not a run. To check the config of {folder}, "
+            f"add {shlex.join(['--config-dir', folder])} --config-name config."
+        )
     config = composer.compose(flags.overrides)
     if config.hydra.mode == RunMode.MULTIRUN:
         raise UsageError(_NO_SWEEP)

@@ -11,6 +11,7 @@ HASH_ORDER = (
     "The order of a set, or hash() of a string, changes from one process to the next: with the same PYTHONHASHSEED, "
     "two runs agree. Use sorted() on the set, and zlib.crc32 in place of hash()."
 )
+CANNOT_SAVE = "A checkpoint may be taken after any step, so each state_dict() must work from the first step on."
 
 _MAX_CAUSES = 6
 _STATE_DICT = "Save it in state_dict(), and restore it in load_state_dict()."
@@ -18,6 +19,7 @@ _ADVICE = {
     "model": "Make it a buffer, or save it with get_extra_state() and set_extra_state().",
     "optimizer": "The optimizer's state_dict() and load_state_dict() must cover it, with any optimizer that it wraps.",
     "dataset": "A map-style dataset is not saved, so make a row depend only on its number and the global generators.",
+    "collate": "A collate function is not saved, so make a batch depend only on its rows and the global generators.",
     "schedule": "Compute the value from n alone, or give the curve state_dict() and load_state_dict().",
     "global": "No checkpoint holds a module's globals or a class's attributes. Move it into an object's state_dict().",
 }
@@ -42,7 +44,7 @@ def lost_state(attempts: Sequence[Trace]) -> list[tuple[str, Leaf, str]]:
     for paused, resumed in reversed(list(itertools.pairwise(attempts))):
         still_there = {holder for path in resumed.at_start for holder in _holders(path)}
         for path, leaf in paused.at_pause.items() if resumed.at_start else ():
-            after = resumed.at_start.get(path)
+            after = leaf if resumed.flags_in_first_step.get(path) == leaf else resumed.at_start.get(path)
             # An object that is wholly gone, such as a teacher that was copied in the first step, counts once.
             if after is None and (gone := next((name for name in _holders(path) if name not in still_there), None)):
                 lost.setdefault(gone, (gone, Leaf("", "value", leaf.part, ""), "is not restored"))
@@ -68,7 +70,8 @@ def resume_causes(unbroken: Trace, attempts: Sequence[Trace], difference: Differ
     lost, resumed = lost_state(attempts), attempts[-1]
     step = difference.step if difference else resumed.last_step
     causes = [f"{_subject(path, leaf)} {change}.\n  {_advice(leaf)}" for path, leaf, change in lost]
-    if _batch_differs(unbroken, resumed, step) and not any(leaf.part in ("dataset", "stream") for _, leaf, _ in lost):
+    is_in_the_data = any(leaf.part in ("dataset", "collate", "stream") for _, leaf, _ in lost)
+    if _batch_differs(unbroken, resumed, step) and not is_in_the_data:
         causes.append(
             "The batches differ, so the dataset or its collate function has state. A stream's state_dict() must hold "
             "its position, updated before each yield. A map-style dataset must keep no counter or generator."
@@ -129,7 +132,7 @@ def _subject(path: str, leaf: Leaf) -> str:
 
 
 def _advice(leaf: Leaf) -> str:
-    has_own_advice = leaf.part == "dataset" or (leaf.part, leaf.kind) == ("stream", "iterator")
+    has_own_advice = leaf.part in ("dataset", "collate") or (leaf.part, leaf.kind) == ("stream", "iterator")
     by_kind = None if has_own_advice else _ADVICE_BY_KIND.get(leaf.kind)
     return by_kind or _ADVICE.get(leaf.part, _STATE_DICT)
 

@@ -24,6 +24,7 @@ from torch.utils.data import Subset
 
 from runner.custom_schedules.torch_scheduler import TorchSchedule
 from runner.datasets.options import config_key
+from runner.model.model import Model
 from runner.model.supervised import Supervised
 from runner.schedule.scheduler import ParamScheduler
 from runner.state.tensor_file import checksum
@@ -62,7 +63,7 @@ def snapshot(run: Runner, callbacks: Sequence[object], modules: Collection[str])
             walk.add("dataset", config_key(split), rows)
         elif split == "train":  # A validation stream is rewound before each use.
             walk.add("stream", "data.train", rows)
-    walk.add("dataset", "data.collate", run.loader.split.collate)
+    walk.add("collate", "data.collate", run.loader.split.collate)
     for name in modules:
         for key, value in _public(getattr(sys.modules.get(name), "__dict__", {})):
             walk.add("global", f"{name}.{key}", value)
@@ -148,6 +149,8 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
         for name, buffer in value._buffers.items():
             unsaved = name in value._non_persistent_buffers_set and buffer is not None
             yield name, _UnsavedBuffer(buffer) if unsaved else buffer
+    if isinstance(value, Model):  # Each attempt makes this example batch anew, and the user has no way to save it.
+        attributes.pop("_example", None)
     if isinstance(value, Optimizer):  # Loading adds defaults, and the parameters are the model's.
         attributes.pop("defaults", None)
         attributes["param_groups"] = [group | {"params": None} for group in value.param_groups]

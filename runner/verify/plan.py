@@ -25,6 +25,7 @@ class Plan:
     """These two are None where the config's own interval is kept."""
     eval_batches: dict[str, int | None] = field(default_factory=dict)
     """How many batches of each split are scored. None stands for all."""
+    scores_all_batches: bool = False
 
     def fit(self, first_step: int, budget: int, steps_per_epoch: int, eval_every: int, step_seconds: float) -> None:
         affordable = int(_TRAINING_SECONDS / max(step_seconds, 1e-9)) // 6 * 6  # It divides into 2 or 3 intervals.
@@ -36,6 +37,17 @@ class Plan:
         epoch = self.steps_per_epoch or steps_per_epoch
         if self.eval_every and self.eval_every > epoch and eval_every % steps_per_epoch == 0:
             self.eval_every -= self.eval_every % epoch  # A callback may log the monitored metric at each epoch's end.
+
+    def describe_cuts(self, has_val_rows: bool) -> list[str]:
+        lines = []
+        if self.steps_per_epoch:
+            lines.append(f"For callbacks and schedules, an epoch was cut to {self.steps_per_epoch} steps.")
+        if self.eval_every and has_val_rows:
+            lines.append(f"Validation was brought forward to every {self.eval_every} steps.")
+        for split, count in self.eval_batches.items():
+            if count:
+                lines.append(f"Only the first {count} batches of the {split} split were scored.")
+        return lines
 
 
 def _shortened(interval: int, steps: int, remaining: int) -> int | None:

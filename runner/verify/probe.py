@@ -91,6 +91,9 @@ class Probe:
         train_step = run.train_step
 
         def recording_step(batch: StepBatch) -> Any:
+            if run.step == self.trace.first_step:
+                flags = (item for item in self._snapshot().items() if item[1].kind == "flag")
+                self.trace.flags_in_first_step = dict(flags)
             tensors = named_tensors([staged for staged, _ in batch.micro_batches])
             self.trace.batches[run.step + 1] = sorted(checksum(tensor) for _, tensor in tensors)
             return train_step(batch)
@@ -119,8 +122,8 @@ class _FirstBatches:
     def one_pass(self) -> Generator[Any, None, None]:
         counts = self.plan.eval_batches
         with contextlib.closing(self.loader.one_pass()) as batches:
-            if self.name in counts:
-                yield from itertools.islice(batches, counts[self.name])
+            if self.name in counts or self.plan.scores_all_batches:
+                yield from itertools.islice(batches, counts.get(self.name))
                 return
             counts[self.name], deadline = None, None
             for count, batch in enumerate(batches, start=1):

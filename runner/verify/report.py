@@ -28,7 +28,7 @@ def describe(verdict: Verdict) -> str:
         head = "This config differs from itself. Two unbroken runs disagree, so no pause is to blame."
     causes = _block("Likely cause:" if len(verdict.causes) == 1 else "Likely causes:", verdict.causes)
     blocks = [_block(head, verdict.evidence), causes]
-    if shortened := _shortened(verdict):
+    if shortened := verdict.unbroken.plan.describe_cuts(verdict.unbroken.has_val_rows):
         blocks.append(_block("The run was shortened:", shortened))
     return "\n\n".join(blocks)
 
@@ -44,19 +44,7 @@ def _checked(verdict: Verdict) -> list[str]:
         f"Validation ran after {_steps(trace.validations)}." if trace.has_val_rows else "There are no validation rows."
     )
     same = "The weights and logged values of every step, the best weights and the result were the same, to the bit."
-    return [*lines, *_shortened(verdict), same]
-
-
-def _shortened(verdict: Verdict) -> list[str]:
-    plan, lines = verdict.unbroken.plan, []
-    if plan.steps_per_epoch:
-        lines.append(f"For callbacks and schedules, an epoch was cut to {plan.steps_per_epoch} steps.")
-    if plan.eval_every and verdict.unbroken.has_val_rows:
-        lines.append(f"Validation was brought forward to every {plan.eval_every} steps.")
-    for split, count in plan.eval_batches.items():
-        if count:
-            lines.append(f"Only the first {count} batches of the {split} split were scored.")
-    return lines
+    return [*lines, *trace.plan.describe_cuts(trace.has_val_rows), same]
 
 
 def _not_checked(verdict: Verdict) -> list[str]:

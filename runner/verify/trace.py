@@ -48,6 +48,8 @@ class Trace:
     batches: dict[int, list[str]] = field(default_factory=dict)
     generators: dict[int, str] = field(default_factory=dict)
     at_start: Leaves = field(default_factory=dict)
+    flags_in_first_step: Leaves = field(default_factory=dict)
+    """Each `requires_grad`, once `before_step` has had its turn to set it."""
     at_pause: Leaves = field(default_factory=dict)
     failure: Failure | None = None
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from runner.config import CheckpointOptions, Job
 from runner.errors import RunError, UsageError
-from runner.verify.causes import HASH_ORDER, lost_state, rerun_causes, resume_causes
+from runner.verify.causes import CANNOT_SAVE, HASH_ORDER, lost_state, rerun_causes, resume_causes
 from runner.verify.plan import Plan, choose_pauses
 from runner.verify.processes import Processes
 from runner.verify.trace import Difference, Trace, first_difference
@@ -35,8 +35,7 @@ def judge(job: Job, processes: Processes) -> Verdict:
     runs = _Runs(job.with_code(), processes)
     hash_seeds = range(_UNBROKEN_HASH_SEED + 1, _UNBROKEN_HASH_SEED + 1 + _ATTEMPTS)
     processes.prestart([_UNBROKEN_HASH_SEED, *hash_seeds[: job.config.train.max_steps]])  # An attempt takes a step.
-    log.info("Training a few steps unbroken.")
-    unbroken = runs.unbroken(Plan(), _UNBROKEN_HASH_SEED)
+    unbroken = _first_run(runs)
     pauses = choose_pauses(unbroken.first_step, unbroken.last_step, unbroken.validations, unbroken.epoch_ends)
 
     log.info("Training them again, with a new process after each pause.")
@@ -52,6 +51,9 @@ def judge(job: Job, processes: Processes) -> Verdict:
 
     made = pauses[: len(attempts) - 1]
     if not made and not difference:
+        if trace.failure and trace.failure.kind != "machine" and trace.last_step == pause:
+            evidence = [f"It fails as it is saved there:\n{trace.failure.message}"]
+            return Verdict("does not resume", unbroken, [trace.last_step], evidence, [CANNOT_SAVE])
         _raise_failure(trace)
     log.info("The runs differ. Training unbroken once more, to find out why.")
     # With the hash seed of the attempt that differed, a set has the same order again, and no pause is blamed for it.
@@ -62,6 +64,18 @@ def judge(job: Job, processes: Processes) -> Verdict:
     if trace.failure:
         evidence = [*evidence, f"The resumed run fails:\n{trace.failure.message}"]
     return Verdict("does not resume", unbroken, made, evidence, resume_causes(unbroken, attempts, difference))
+
+
+def _first_run(runs: "_Runs") -> Trace:
+    """The unbroken run that makes the plan. Code that compares with references of its own needs a whole validation."""
+    log.info("Training a few steps unbroken.")
+    trace = runs.attempt(Plan(), _UNBROKEN_HASH_SEED)
+    if trace.failure and any(trace.plan.eval_batches.values()):
+        error = trace.failure.message.splitlines()[-1]
+        log.info("It fails when only the first batches are scored (%s). Training again, and scoring all.", error)
+        trace = runs.attempt(Plan(scores_all_batches=True), _UNBROKEN_HASH_SEED)
+    _raise_failure(trace)
+    return trace
 
 
 def _differs_from_itself(runs: "_Runs", unbroken: Trace, control: Trace, difference: Difference) -> Verdict:
@@ -101,7 +115,8 @@ class _Runs:
         job = job.with_run_options(loggers={})  # No tracker is to hear of these runs.
         if run.eval_batch_size == "auto" and train.batch_size > 0:  # A single batch must not take long.
             job = job.with_run_options(eval_batch_size=-(-train.batch_size // train.accumulate))
-        config = job.with_run_options(checkpoint=CheckpointOptions(every_seconds=None)).config
+        checkpoint = CheckpointOptions(every_seconds=None, keep_best=run.checkpoint.keep_best)
+        config = job.with_run_options(checkpoint=checkpoint).config
         if plan.shortened_from and resume_from >= plan.shortened_from:
             # This goes before the user's callbacks, whose on_start may read run.epoch.
             intervals = {"steps_per_epoch": plan.steps_per_epoch, "eval_every": plan.eval_every}
@@ -115,6 +130,14 @@ def _raise_failure(trace: Trace) -> None:
     if trace.failure is None:
         return
     kind, message = trace.failure
+    if kind == "machine":
+        raise RunError(message)
+    cuts = trace.plan.describe_cuts(trace.has_val_rows)
+    if trace.last_step == trace.plan.last_step and trace.last_step < trace.budget:
+        cuts.append(f"The run was ended after step {trace.last_step:,} of {trace.budget:,}.")
     if kind == "code":
-        message = f"This config fails even without a pause, so it cannot be verified. Fix that first.\n{message}"
-    raise RunError(message) if kind == "machine" else UsageError(message)
+        advice = "" if cuts else " Fix that first."
+        message = f"This config fails even without a pause, so it cannot be verified.{advice}\n{message}"
+    if cuts:
+        message += "\n  ".join(["\nIf the real run does not fail, the cause is how verify has shortened it:", *cuts])
+    raise UsageError(message)

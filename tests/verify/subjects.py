@@ -14,6 +14,8 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
+from runner import Loss
+
 CALLS = 0
 
 
@@ -342,3 +344,52 @@ class BreaksOnLoad(torch.optim.SGD):
     def load_state_dict(self, state):
         super().load_state_dict(state)
         self.__class__ = type("BreaksOnLoad", (torch.optim.SGD,), {"step": lambda _: 1 / 0})
+
+
+class CollateWithAGenerator:
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __call__(self, rows):
+        inputs, targets = torch.utils.data.default_collate(rows)
+        return inputs * self.rng.random(), targets
+
+
+class SavesWhatItLacks:
+    average = None
+
+    def on_after_validation(self, run):
+        self.average = copy.deepcopy(run.model)
+
+    def state_dict(self):
+        return self.average.state_dict()
+
+    def load_state_dict(self, state):
+        pass
+
+
+class Freezes:
+    def on_before_step(self, run):
+        run.model.head.bias.requires_grad_(run.step < 2)
+
+
+class ReadsTheBest:
+    def on_end(self, run):
+        assert "best" in (run.dir / "retention.json").read_text()
+
+
+class HoldsReferences:
+    def __call__(self, model, batch):
+        return nn.functional.cross_entropy(model(batch["input"]), batch["target"])
+
+    def evaluate(self, model, batch):
+        return Loss(self(model, batch), outputs=(model(batch["input"]).argmax(1),))
+
+    def score(self, predictions):
+        return {"match": (predictions == torch.zeros(300)).float().mean().item()}
+
+
+class LogsAtTheConfigsInterval:
+    def on_after_step(self, run):
+        if run.step % run.config["train"]["eval_every"] == 0:
+            run.log({"fid": 1 / run.step})

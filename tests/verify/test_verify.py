@@ -81,6 +81,11 @@ HIDDEN_STATE = {
     "a count in the result": (callback("ReportsItsCount"), ["in the result: steps is", "callbacks[0].steps"]),
     "a failing load": (callback("CannotLoad"), ["The resumed run fails", "KeyError: 'timer'"]),
     "a dataset": ([*ROWS, "data.train._target_=subjects.RowsWithAGenerator"], ["data.train.rng", "map-style"]),
+    "a collate function": (
+        [*ROWS, *model(), "+data.collate._target_=subjects.CollateWithAGenerator"],
+        ["Likely cause:\n  The private generator data.collate.function.rng", "A collate function is not saved"],
+    ),
+    "a failing save": (callback("SavesWhatItLacks"), ["after step 3", "fails as it is saved", "AttributeError"]),
     "a stream": (
         ["data=custom", "data.train._target_=subjects.ForgetsItsPasses", "train.max_steps=1000"],
         ["data.train.passes (in ForgetsItsPasses) was 1"],
@@ -120,6 +125,8 @@ CORRECT = {
     "an epoch read at the start": [*ROWS, *callback("DerivesEpochs")],
     "a wrapper that saves": ["optimizer=custom", "optimizer._target_=subjects.SavingMuon", "optimizer.lr=0.1"],
     "a saved timer": callback("SavesATimer"),
+    "a flag that each step sets": callback("Freezes"),
+    "a reader of the best checkpoints": [*callback("ReadsTheBest"), "run.checkpoint.keep_best=2"],
     "a callback that pauses": callback("pauses"),
     "a callback that stops": callback("stops"),
     "a stream": ["experiment=stream"],
@@ -193,6 +200,7 @@ def test_a_huge_run_is_cut_short_under_its_real_schedule(verify, project, monkey
         (model("Nett"), "subjects has no 'Nett'"),
         (model("Broken"), "ZeroDivisionError"),
         (["optimizer=sgd", "optimizer.lr=1e30"], "diverged"),
+        (["run.checkpoint.keep_best=1", "train.monitor=null"], "no score to rank"),
         (["-m", "seed=1,2"], "not a sweep"),
         (["hydra.mode=MULTIRUN", "seed=1,2"], "not a sweep"),
         (["--cfg", "job"], "takes no flags"),
@@ -202,6 +210,27 @@ def test_a_config_that_cannot_train_is_a_mistake(verify, arguments, message):
     done = verify(*arguments)
     assert (done.status, done.out) == (2, "")
     assert message in done.err
+
+
+def test_a_score_that_needs_every_row_gets_them(verify, monkeypatch):
+    monkeypatch.setattr(plan, "_TRAINING_SECONDS", 0)
+    done = verify(*ROWS, *task("HoldsReferences"))
+    assert (done.status, "scoring all" in done.err, "Only the first" in done.out) == (0, True, False)
+
+
+def test_a_failure_of_a_shortened_run_says_how_it_was_shortened(verify):
+    done = verify(
+        *callback("LogsAtTheConfigsInterval"), "train.eval_every=200", "train.monitor=fid", "train.monitor_mode=min"
+    )
+    assert (done.status, "Validation was brought forward to every 8 steps" in done.err) == (2, True)
+    assert "verify has shortened" not in verify(*model("Broken")).err
+
+
+def test_a_runs_directory_gets_the_flags_that_check_its_config(verify, cli, project):
+    assert cli("train.max_steps=4").status == 0
+    (run,) = project.glob("outputs/digits*")
+    advice = verify(str(run)).err.rpartition(", add ")[2].rstrip(".\n")
+    assert "Steps 1 to 4 of 4" in verify(*advice.split()).out
 
 
 def test_torchrun_is_refused(verify, monkeypatch):
