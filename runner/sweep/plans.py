@@ -15,6 +15,7 @@ from runner.rundir.identity import canonical, hashed_config, run_id
 from runner.rundir.key_order import key_order
 from runner.rundir.version import Version
 from runner.sharing.course import Course
+from runner.sweep import late_files
 from runner.sweep.memory import collect_garbage
 from runner.sweep.progress_bar import counting
 from runner.sweep.trials import Outcome, Result, Trial
@@ -99,6 +100,7 @@ class Plan:
                 for trial in alike:
                     trial.course = course
                 collect_garbage()
+        late_files.add_those_of_dry_runs(trials)
 
     def _course(self, trial: Trial) -> Course | None:
         with _naming_trial_in_errors(trial.label):
@@ -125,6 +127,9 @@ class Grid(Plan):
         self.items = [self.skip_if_done(trial) for trial in trials.values()]
         to_train = [item for item in self.items if isinstance(item, Trial)]
         self.size, self.remaining = len(trials), len(to_train)
+        if to_train:
+            pairs = zip(trials.values(), self.items, strict=True)
+            late_files.add_those_of_finished_runs(trial for trial, item in pairs if isinstance(item, Outcome))
         self._dry_run(to_train)
 
     def __iter__(self) -> Iterator[Trial | Outcome]:

@@ -18,7 +18,14 @@ from runner.sweep.mirrored_study import MirroredStudy
 from runner.sweep.plans import Plan, RunOperations, combinations, label
 from runner.sweep.space import Space, propose, space_size
 from runner.sweep.study import Study, Trials
-from runner.sweep.study_version import changed_since_scored, has_scores, new_late_files, recorded_before, summarize
+from runner.sweep.study_version import (
+    changed_late_files,
+    changed_since_scored,
+    has_scores,
+    new_late_files,
+    recorded_before,
+    summarize,
+)
 from runner.sweep.trials import Outcome, Result, Trial
 from runner.typed import Count, Rule
 
@@ -162,9 +169,10 @@ class Search(Plan):
             return  # Even if a pruned run was finished later, keep the outcome from which later trials were chosen.
         if result and not result["monitor"]:
             raise UsageError("data.split.val: a search compares its trials on validation rows, and there are none.")
-        if result and outcome.directory:
+        is_paused = result and result["status"] == "paused" and result["reason"] != "pruned"
+        if result and outcome.directory and (has_scores(stored) or not is_paused):
             self._record_late_files(point, RunDirectory(outcome.directory))
-        if result and result["status"] == "paused" and result["reason"] != "pruned":
+        if is_paused:
             self._paused = True
             return
         state = "failed" if not result else "finished" if result["status"] == "finished" else "pruned"
@@ -227,7 +235,7 @@ class Search(Plan):
                 break
             scored = ({"run": trial.get("judged_run")} | trial for trial in fork.trials())
             on_disk = (trial for trial in scored if trial["run"] and (root / trial["run"]).is_dir())
-            if all(map(self._has_same_run, on_disk)) and not changed_since_scored(fork.trials(), {}, self._code):
+            if all(map(self._has_same_run, on_disk)) and not changed_late_files(fork.trials(), self._code):
                 return fork
         if self._resume != "fork":
             return first

@@ -29,11 +29,14 @@ def has_scores(trial: Mapping[str, Any]) -> bool:
 def changed_since_scored(trials: Sequence[Mapping[str, Any]], now: Mapping[str, str], code: CodeSnapshot) -> list[str]:
     """What is no longer as one of these trials had it. A trial of an older study has no record."""
     records = [trial["version"] for trial in trials if has_scores(trial) and isinstance(trial.get("version"), dict)]
-    late = _late_files(trials)
-    present = late_files_now(Fingerprints({}, {}, late_files={file["name"]: file["path"] for file in late}), code)
-    records += [{file["name"]: file["hash"]} for file in late]
-    now = {**now, **{name: file.syntax_hash for name, file in present.items()}}
-    return sorted({name for record in records for name in changed_in_both(record, now)})
+    changed = {name for record in records for name in changed_in_both(record, now)}
+    return sorted(changed | changed_late_files(trials, code))
+
+
+def changed_late_files(trials: Sequence[Mapping[str, Any]], code: CodeSnapshot) -> set[str]:
+    recorded = _late_files(trials)
+    now = late_files_now(Fingerprints({}, {}, late_files={file["name"]: file["path"] for file in recorded}), code)
+    return {file["name"] for file in recorded if file["name"] in now and now[file["name"]].syntax_hash != file["hash"]}
 
 
 def new_late_files(trials: Sequence[Mapping[str, Any]], run: Fingerprints) -> list[dict[str, str]]:

@@ -1,6 +1,6 @@
 """The leaderboard's columns for the version of the code and the data that each run was trained with."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,6 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.json_files import read_json
 from runner.rundir.key_order import all_orders
-from runner.user_code.discovery import module_of
 
 UNKNOWN = "unknown"
 HASH_COLUMNS = ("code_version", "data_version", "key_order")
@@ -32,10 +31,6 @@ class RunVersion:
     """The order of the keys in those of its config's mappings in which that may matter."""
     rewritten: Sequence[str] = ()
     """The files that changed before it had finished, and that it may have written itself."""
-    named_code: str = ""
-    """The version of the code without its late files."""
-    late_files: Mapping[str, str] = field(default_factory=dict)
-    """The hash of each late file, together with the constants that were set in it."""
 
     @property
     def is_comparable(self) -> bool:
@@ -57,7 +52,7 @@ def read_version(run: RunDirectory, config: Mapping[str, Any], result: Mapping[s
         changes = ", ".join(filter(None, [changes, *found.rewritten_data]))
         code = found.code_version if found.code else ""
         orders = all_orders(config) | _order_of_source(found)
-        return RunVersion(code, digest(found.code), data, changes, orders, found.rewritten, *_split_code(found))
+        return RunVersion(code, digest(found.code), data, changes, orders, found.rewritten)
     except (LookupError, TypeError, AttributeError):
         return RunVersion(
             UNKNOWN * _names_code(config), "", UNKNOWN * _names_files(config), changes, all_orders(config)
@@ -69,24 +64,15 @@ def _order_of_source(found: Fingerprints) -> dict[str, list[str]]:
     return {f"init.source {source['hash']}": [source["key_order"]]} if "key_order" in source else {}
 
 
-def _split_code(found: Fingerprints) -> tuple[str, dict[str, str]]:
-    """A run's `named_code` and its `late_files`."""
-    hashes, late = (found.syntax or found.code) | (found.extra_hashes or {}), {}
-    settings = found.settings if found.late_files else {}
-    for label in sorted(found.late_files, key=len, reverse=True):  # A module takes its constants before its package.
-        names = [label, *(name for name in settings if name.startswith(f"{module_of(label)}."))]
-        late[label] = str([(name, hashes.pop(name)) for name in sorted(names) if name in hashes])
-    return digest(hashes), late
-
-
 def version_columns(versions: Sequence[RunVersion]) -> list[dict[str, str]]:
     """For each run, its value in each column that is not empty for all of them."""
-    codes = _shared_codes(versions)
+    # A run of release 1 has the version of any later run whose files had the same bytes.
+    by_bytes = {version.code_bytes: version.code for version in versions if version.code != version.code_bytes}
     orders = {(name, *keys) for version in versions for name, keys in version.orders.items()}
     reordered = {name for name, count in Counter(name for name, *_ in orders).items() if count > 1}
     rows = [
         {
-            "code_version": codes.get(version.code, version.code),
+            "code_version": by_bytes.get(version.code, version.code) if version.code else "",
             "data_version": version.data,
             "key_order": _order_hash(version, reordered),
             "changes": version.changes,
@@ -95,28 +81,6 @@ def version_columns(versions: Sequence[RunVersion]) -> list[dict[str, str]]:
     ]
     used = [key for key in (*HASH_COLUMNS, "changes") if any(row[key] for row in rows)]
     return [{key: row[key] for key in used} for row in rows]
-
-
-def _shared_codes(versions: Sequence[RunVersion]) -> dict[str, str]:
-    """The `code_version` to show for each recorded one.
-
-    A run records the late files that it may have used, and which those are depends on what its process ran before. So
-    versions are one if they differ only in having files of which all the runs have the same hash.
-    """
-    recorded = {version.code: version for version in versions if version.code not in ("", UNKNOWN, version.code_bytes)}
-    seen = defaultdict(set)
-    for version in recorded.values():
-        for label, value in version.late_files.items():
-            seen[version.named_code, label].add(value)
-    shown: dict[str, str] = {}
-    codes = {}
-    for code, version in sorted(recorded.items()):
-        edited = {
-            label: value for label, value in version.late_files.items() if len(seen[version.named_code, label]) > 1
-        }
-        codes[code] = shown.setdefault(digest([version.named_code, edited]), code)
-    # A run of release 1 has the version of any later run whose files had the same bytes.
-    return {version.code_bytes: codes[version.code] for version in versions if version.code in codes} | codes
 
 
 def _order_hash(version: RunVersion, names: set[str]) -> str:

@@ -47,12 +47,30 @@ def scores(*overrides):
     return [trial["metrics"]["val/loss"] for trial in runner.multirun(overrides)]
 
 
-def test_seeds_are_averaged_whatever_else_their_processes_had_imported():
-    runner.multirun([*JOB, "+model.block=a,b", "seed=0,1"])
+def test_seeds_that_a_later_start_of_the_sweep_trains_are_averaged_with_the_others():
+    runner.multirun([*JOB, "+model.block=a,b", "seed=0,1,2"])
+    shutil.rmtree(runner.run([*JOB, "+model.block=b", "seed=2"])["dir"])
     forget_imports()
-    runner.multirun([*JOB, "+model.block=b", "seed=2"])
+    runner.multirun([*JOB, "+model.block=a,b", "seed=0,1,2"])
+    assert seed_counts() == [3, 3]
+
+
+def test_so_are_seeds_that_a_worker_trains_before_and_after_another_model():
+    pytest.importorskip("joblib")
+    write({"wide.py": BY_NAME.replace("8", "9").replace("'a'", "'b'")})
+    sweep = [*JOB[:1], *JOB[2:], "seed=0,1,2", "model._target_=net.Net,wide.Net"]
+    runner.multirun([*sweep, "hydra/launcher=joblib", "hydra.launcher.n_jobs=1"])
+    assert seed_counts() == [3, 3]
+
+
+def test_seeds_are_kept_apart_by_a_new_file_in_a_package_that_imports_all_of_its_files():
+    every = "for found in pkgutil.iter_modules(__path__): importlib.import_module(f'zoo.{found.name}')"
+    write({"net.py": f"import zoo\n{NET}", "zoo/__init__.py": f"import importlib, pkgutil\n{every}", "zoo/a.py": ""})
+    runner.multirun([*JOB, "seed=0,1"])
+    forget_imports()
+    write({"zoo/b.py": ""})
+    runner.multirun([*JOB, "seed=0,1,2,3,4"])
     assert seed_counts() == [2, 3]
-    assert len({run["code_version"] for run in runner.list_runs()}) == 1
 
 
 def test_seeds_are_kept_apart_by_an_edit_or_a_constant_in_a_late_file():
@@ -96,6 +114,14 @@ def test_a_search_knows_its_late_files_after_its_runs_are_deleted(caplog):
     assert search("Tanh", "run.resume=fork") == search("Tanh") == (2, False)
     assert search("ELU", "run.resume=fork") == search("ReLU", "run.resume=fork") == (3, False)
     assert search("SiLU") == (3, True)
+
+
+def test_a_paused_trial_without_a_score_ties_its_search_to_no_version(caplog):
+    shutil.rmtree(runner.multirun([*SEARCH, "run.pause_at=1", "train.eval_every=3"])[0]["dir"])
+    write_blocks("Tanh")
+    for resume in "auto", "fork":
+        runner.multirun([*SEARCH, "train.eval_every=3", f"run.resume={resume}"])
+    assert (len(list(Path("outputs").glob(".sweeps/search-*"))), "WARNING" in caplog.text) == (1, False)
 
 
 def test_a_search_warns_if_its_trials_have_imported_two_versions_of_a_file(caplog):
