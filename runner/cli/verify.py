@@ -1,7 +1,6 @@
 """`runner verify`: its flags, and its exit status."""
 
 import os
-import shlex
 
 from hydra.types import RunMode
 
@@ -9,6 +8,7 @@ from runner.cli.composing import as_job
 from runner.cli.training import parse_flags
 from runner.distributed.world import World
 from runner.errors import UsageError
+from runner.overrides import shell_command
 from runner.verify.processes import temporary_processes
 from runner.verify.report import describe
 from runner.verify.verdict import judge
@@ -39,8 +39,8 @@ def verify(arguments: list[str]) -> int:
         raise UsageError(_NO_SWEEP)
     if folder := next((word for word in flags.overrides if "=" not in word and os.path.isdir(word)), None):
         raise UsageError(
-            f"verify takes the overrides of a training command, and not a run. To check the config of {folder}, "
-            f"add {shlex.join(['--config-dir', folder])} --config-name config."
+            f"verify takes the overrides of a training command, and not a run. To check that run's config:\n"
+            f"  {shell_command(['verify', '--config-dir', folder, '--config-name', 'config'])}"
         )
     config = composer.compose(flags.overrides)
     if config.hydra.mode == RunMode.MULTIRUN:

@@ -61,7 +61,7 @@ def attempt(
             lambda: starting_schemas(config, start.checkpoint, start.warm_start)
         )
         hazard_checks.clear_stale_caches(job, recorder, distributed)
-        open_watch = OpenWatch(recorder.version) if recorder else None
+        open_watch = OpenWatch.for_run(recorder.version) if recorder else None
         with open_watch.watching() if open_watch else contextlib.nullcontext():
             components = build_components(config, device, distributed, schema, inherited_schema, callbacks)
         components.parallel.check_directory(directory.path)

@@ -56,7 +56,7 @@ def doubts_of_steps(attempts: list[dict[str, Any]], until: float = math.inf) -> 
         "a file of the model or the loss changed before a resume": _listed(lasting, "changed_model_files"),
         "the nodes had other code or data than rank 0": _listed(lasting, "node_differences"),
         "the dataset gave other rows after a resume": has_other_rows,
-        "a file that the config does not lead to changed before a resume": has_other_files and not has_other_rows,
+        "a file outside the run's version changed before a resume": has_other_files and not has_other_rows,
     }
     return [doubt for doubt, holds in doubts.items() if holds]
 
@@ -71,7 +71,7 @@ def unversioned_hashes(run: RunDirectory) -> dict[str, str]:
     return _hashes(_lasting_attempts(run), *_UNVERSIONED_KEYS)
 
 
-def hashes_at_step(attempts: list[dict[str, Any]], key: str, step: float = math.inf) -> dict[str, str]:
+def hashes_at_step(attempts: list[dict[str, Any]], key: str, step: float) -> dict[str, str]:
     """The `opened_files` or the `unnamed_code` that trained this step."""
     return _hashes(_lasting(attempts, step), key)
 

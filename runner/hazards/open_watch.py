@@ -7,8 +7,8 @@ import sys
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
 
 from runner import output_dir
 from runner.config_nodes import walk_mappings
@@ -17,6 +17,7 @@ from runner.rundir.other_inputs import OUTPUT_WORDS
 from runner.rundir.version import Version
 from runner.user_code.cache import cache_folder
 from runner.user_code.discovery import label_of
+from runner.user_code.snapshot import CodeSnapshot
 from runner.user_code.source_file import SourceFile
 
 _MAX_PER_SUFFIX = 10
@@ -25,21 +26,17 @@ _CODE = (".py", ".pyc")
 _INSTALLED = ("site-packages", "dist-packages", ".dist-info", ".egg-info")
 _SYSTEM = ("/dev", "/etc", "/proc", "/sys", "/usr", sys.prefix, sys.base_prefix)
 
-_listeners: list[Callable[[str, int], None]] = []
-"""Each is told the path and flags of an `open`. This is no context variable, as a dataset may read in other threads."""
+_watches: list["OpenWatch"] = []
+"""Those that are on. This is no context variable, because a dataset may read in threads of its own."""
 _kept_by_modules: dict[tuple[str, str], tuple[object, dict[str, str]]] = {}
 """By the path and hash of a module's file, its spec and what it has read at its import or in a cached function."""
 
 
 class OpenWatch:
-    """Collects the files that the user's code reads, apart from those that `version` already has a hash of."""
+    """Collects the files that the user's code reads, apart from the `known` files and folders."""
 
-    def __init__(self, version: Version) -> None:
-        self._code, self._project = version.code, _as_folder(os.curdir)
-        known = [*version.data, *(entry["path"] for entry in (version.inputs | version.task_and_data_files).values())]
-        self._known = tuple(
-            map(_as_folder, [*known, *_output_paths(version.config), output_dir.fill_in(output_dir.PLACEHOLDER)])
-        )
+    def __init__(self, code: CodeSnapshot, known: Iterable[str]) -> None:
+        self._code, self._project, self._known = code, _as_folder(os.curdir), tuple(map(_as_folder, known))
         self._system = tuple(map(_as_folder, [*_SYSTEM, str(cache_folder().parent)]))
         self._read: dict[str, set[SourceFile]] = {}
         """Each file, with the modules that keep what they have read from it."""
@@ -47,16 +44,25 @@ class OpenWatch:
         self._counts = Counter[str]()
         self._hashes: dict[str, str] = {}
 
+    @classmethod
+    def for_run(cls, version: Version) -> Self:
+        """It leaves out what `version` already has a hash of, and the run's own output."""
+        inputs = (entry["path"] for entry in (version.inputs | version.task_and_data_files).values())
+        outputs = *_output_paths(version.config), output_dir.fill_in(output_dir.PLACEHOLDER)
+        return cls(version.code, [*version.data, *inputs, *outputs])
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         if self._code.is_empty:
             yield
             return
+        _add_audit_hook()
         began = time.time_ns()
+        _watches.append(self)
         try:
-            with _listening(self._note):
-                yield
+            yield
         finally:
+            _watches.remove(self)
             # What the code has written is no input. torch.save does not use Python's `open`, so the time tells of that.
             self._hashes = hash_files([path for path in self._read if path not in self._written], changed_before=began)
             for path, value in self._hashes.items():
@@ -70,7 +76,7 @@ class OpenWatch:
             found |= _kept_by(file)
         return found
 
-    def _note(self, path: str, flags: int) -> None:
+    def note(self, path: str, flags: int) -> None:
         if flags & (os.O_WRONLY | os.O_APPEND | os.O_TRUNC):  # A memory map is opened for both, and only read.
             self._written.add(os.path.abspath(path).removeprefix(self._project))
             return
@@ -108,19 +114,6 @@ class OpenWatch:
         return keepers if is_users else None
 
 
-@contextlib.contextmanager
-def noting_opens(paths: Iterable[str]) -> Iterator[set[str]]:
-    """Gives a set that each of these paths joins once it is opened, under whatever name."""
-    names, opened = {os.path.realpath(path): path for path in paths}, set()
-
-    def note(path: str, flags: int) -> None:
-        if name := names.get(os.path.realpath(path)):
-            opened.add(name)
-
-    with _listening(note):
-        yield opened
-
-
 def _output_paths(config: Mapping[str, Any]) -> Iterator[str]:
     """The files that are passed to callbacks, under names which say that they are written to."""
     for _, node in walk_mappings(config.get("callbacks"), "callbacks"):
@@ -140,25 +133,15 @@ def _kept_by(file: SourceFile) -> dict[str, str]:
     return _kept_by_modules[key][1]
 
 
-@contextlib.contextmanager
-def _listening(listener: Callable[[str, int], None]) -> Iterator[None]:
-    _add_audit_hook()
-    _listeners.append(listener)
-    try:
-        yield
-    finally:
-        _listeners.remove(listener)
-
-
 @functools.cache
 def _add_audit_hook() -> None:
-    """A hook cannot be removed, so a process gets one, which does nothing while there is no listener."""
+    """A hook cannot be removed, so a process gets one, which does nothing between builds."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and _listeners:
+        if event == "open" and _watches:
             path, _, flags = arguments
             if not isinstance(path, int) and not (path := os.fsdecode(path)).endswith(_CODE):
-                for listener in _listeners:
-                    listener(path, flags)
+                for watch in _watches:
+                    watch.note(path, flags)
 
     sys.addaudithook(hook)

@@ -27,12 +27,13 @@ def find_unnamed_code(objects: Iterable[object], code: CodeSnapshot) -> dict[str
 
     Those that `code` covers are left out.
     """
-    classes = {base for kind in set(map(type, objects)) for base in kind.__mro__}
-    names = {
-        _IN_MAIN + kind.__qualname__ if kind.__module__ == "__main__" else str(kind.__module__) for kind in classes
-    }
-    names -= {*code.hashes, *(file.module for file in (code.files | code.late_files).values())}
-    return _hashes(name for name in names if name.partition(".")[0] not in _NEVER_THE_USERS)
+    covered = {*code.hashes, *(file.module for file in (code.files | code.late_files).values())}
+    return _hashes(name for name in _defining(objects) - covered if name.partition(".")[0] not in _NEVER_THE_USERS)
+
+
+def edited_code_of(objects: Iterable[object], recorded: Mapping[str, str]) -> set[str]:
+    """The names in a record of `find_unnamed_code` that these objects use, and that have another hash now."""
+    return changed_in_both(recorded, _hashes(_defining(objects) & recorded.keys())) if recorded else set()
 
 
 def warn_if_edited(run: object, attempts: Sequence[Mapping[str, Any]]) -> None:
@@ -47,6 +48,11 @@ def warn_if_edited(run: object, attempts: Sequence[Mapping[str, Any]]) -> None:
             *(list_first_few(edited), run),
             "Name it in a _target_" if is_in_main else f"Add ++model.imports=[{edited[0]}]",
         )
+
+
+def _defining(objects: Iterable[object]) -> set[str]:
+    classes = {base for kind in set(map(type, objects)) for base in kind.__mro__}
+    return {_IN_MAIN + kind.__qualname__ if kind.__module__ == "__main__" else str(kind.__module__) for kind in classes}
 
 
 def _hashes(names: Iterable[str]) -> dict[str, str]:

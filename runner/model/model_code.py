@@ -1,6 +1,7 @@
 """The user's code that a stored model runs: the project's present files, or the copy in its run."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,7 @@ from runner.rundir.stored_code import read_stored_code
 from runner.rundir.version import code_changes
 from runner.user_code.discovery import module_of
 from runner.user_code.live.main_definitions import DETAILS
-from runner.user_code.snapshot import MAIN_FILE, CodeReader
+from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class ModelCode:
                 "Give the directory of its run, or leave the flag out."
             )
         self._stored = StoredModules(RunDirectory(path)) if use_stored else None
+        self._reader = CodeReader()
         self.unversioned = Unversioned(path, origin)
 
     @property
@@ -86,7 +88,7 @@ class ModelCode:
                 not_importing_from_runs(),
                 self._stored or contextlib.nullcontext(),
                 output_dir.set_to(folder),
-                self.unversioned.warning_of_changed_files(),
+                self.unversioned.warning_of_changed_files(self._running_code),
                 offering_architectures((self._recorded and self._recorded.syntax) or {}),
             ):
                 yield
@@ -126,13 +128,19 @@ class ModelCode:
         may_help = self.names and not self._stored and NOT_STORED not in problem
         return UsageError(f"{problem.rstrip()}\n{self._advice()}" if may_help else problem)
 
+    def _running_code(self) -> CodeSnapshot:
+        return self._stored.code if self._stored else self._project_code
+
+    @functools.cached_property
+    def _project_code(self) -> CodeSnapshot:
+        late_files = self._recorded.late_files if self._recorded else ()
+        with _outside_runs():
+            return self._reader.snapshot([*self.names, *map(module_of, late_files)])
+
     def _changes(self, recorded: Fingerprints, unimported: Sequence[str]) -> list[Change]:
         """Only in the files that the model leads to. A run has also recorded its callbacks, say."""
-        # Modules are looked for in the working directory first, but none is imported from a run.
-        elsewhere = contextlib.chdir(os.sep) if is_in_a_run(os.curdir) else contextlib.nullcontext()
-        with not_importing_from_runs(), elsewhere:
-            reader = CodeReader()
-            code = reader.snapshot([*self.names, *map(module_of, recorded.late_files)])
+        code = self._project_code
+        with _outside_runs():
             changes = code_changes(recorded, code)
         used = {*code.hashes, *code.extra_hashes, *recorded.late_files, *([MAIN_FILE] if code.main_hashes else [])}
         used |= {name.removesuffix(DETAILS) for name in code.extra_hashes}
@@ -144,7 +152,7 @@ class ModelCode:
         in_use = tuple(f"{module_of(label)}." for label in code.files)
         unset = sorted(recorded.settings.keys() - used)
         edited += [Change("code", name, _WAS_SET) for name in unset if name.startswith(in_use)]
-        return edited + [change for change in gone if not reader.locator.is_installed(module_of(change.name))]
+        return edited + [change for change in gone if not self._reader.locator.is_installed(module_of(change.name))]
 
     def _advice(self) -> str:
         if not self.path.is_dir():
@@ -155,3 +163,10 @@ class ModelCode:
         if (sources := read_stored_code(run)) and None not in sources.values():
             return f"To use the copy in {run.code}, add --stored-code, or stored_code=True in Python."
         return "Restore the code that trained it: the run has no intact copy for --stored-code."
+
+
+@contextlib.contextmanager
+def _outside_runs() -> Iterator[None]:
+    """Modules are looked for in the working directory first, but none is imported from a run."""
+    with not_importing_from_runs(), contextlib.chdir(os.sep) if is_in_a_run(os.curdir) else contextlib.nullcontext():
+        yield

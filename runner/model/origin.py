@@ -88,7 +88,7 @@ class Origin:
             seed=int(seed) if isinstance(seed := config.get("seed"), int | float) else None,  # It may be written 1e3.
             test_loss=metrics["test/loss"] if is_whole_test else None,
             eval_batch_size=[{}, *attempts][-1].get("eval_batch_size"),
-            **_hazards(attempts),
+            **_hazards(attempts, best if isinstance(best := result.get("best_step"), int) else math.inf),
         )
 
     @classmethod
@@ -125,7 +125,7 @@ class Origin:
         return json.dumps({"fingerprints": known, "rows": self.rows, "other_data": self.other_data, **optional})
 
 
-def _hazards(attempts: list[dict[str, Any]], step: float = math.inf) -> dict[str, Any]:
+def _hazards(attempts: list[dict[str, Any]], step: float) -> dict[str, Any]:
     hashes = {key: hashes_at_step(attempts, key, step) for key in ("opened_files", "unnamed_code")}
     return {"doubts": doubts_of_steps(attempts, step), **hashes}
 

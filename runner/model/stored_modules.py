@@ -11,6 +11,7 @@ from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.stored_code import read_stored_code
 from runner.spec.registry import REGISTERED
 from runner.user_code.import_hook import SourceFinder
+from runner.user_code.snapshot import CodeSnapshot
 from runner.user_code.source_file import SourceFile
 
 _swapping = threading.RLock()
@@ -34,6 +35,7 @@ class StoredModules:
             )
         folder = run.code.resolve()
         files = {label: SourceFile(label, str(folder / label), source, "", "") for label, source in sources.items()}
+        self.code = CodeSnapshot(files)
         self._finder = SourceFinder(files, cache_bytecode=False)  # Bytecode in a run could differ from its source.
         self._names = {*self._finder.files, *self._finder.packages}
         self._folder, self._depth = folder, 0

@@ -4,15 +4,13 @@ The run has recorded these for its dataset and callbacks too. Only those that th
 """
 
 import contextlib
-import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from runner.errors import list_first_few
-from runner.hazards.open_watch import noting_opens
-from runner.hazards.opened_files import hash_files
-from runner.hazards.unnamed_code import find_unnamed_code
+from runner.hazards.open_watch import OpenWatch
+from runner.hazards.unnamed_code import edited_code_of
 from runner.model.origin import Origin
 from runner.rundir.version import changed_in_both
 from runner.user_code.snapshot import CodeSnapshot
@@ -21,31 +19,29 @@ log = logging.getLogger(__name__)
 
 
 class Unversioned:
-    """`path` is the model's run or its export."""
+    """`path` is the model's run or its export. Each name gets one warning, however often the model is used."""
 
     def __init__(self, path: Path, origin: Origin | None) -> None:
-        self._path = path
-        self._files, self._code = (origin.opened_files, origin.unnamed_code) if origin else ({}, {})
+        self._path, self._origin = path, origin
         self._warned_of: set[str] = set()
 
-    @functools.cached_property
-    def _changed_files(self) -> set[str]:
-        return changed_in_both(self._files, hash_files([*self._files]))
-
     @contextlib.contextmanager
-    def warning_of_changed_files(self) -> Iterator[None]:
-        """Warn of the changed files that this block opens. If the block fails, that may be why."""
-        changed = self._changed_files - self._warned_of
-        with noting_opens(changed) if changed else contextlib.nullcontext(set[str]()) as opened:
-            try:
+    def warning_of_changed_files(self, code: Callable[[], CodeSnapshot]) -> Iterator[None]:
+        """Warn of those that the `code` reads in this block, or has kept from its import. They may explain an error."""
+        if not self._origin or not self._origin.opened_files:
+            yield
+            return
+        watch = OpenWatch(code(), self._origin.fingerprints.data)
+        try:
+            with watch.watching():
                 yield
-            finally:
-                self._warn("The files are not what %s was trained with: %s. Your code has read them.", opened)
+        finally:
+            changed = changed_in_both(self._origin.opened_files, watch.hashes())
+            self._warn("Your code has read other files than %s was trained with: %s. Undo the change.", changed)
 
     def warn_of_edited_classes(self, objects: Iterable[object]) -> None:
-        now = find_unnamed_code(objects, CodeSnapshot()) if self._code else {}
         message = "The code is not what trained %s: %s. The run has no copy of it, as its config does not lead there."
-        self._warn(message, changed_in_both(self._code, now))
+        self._warn(message, edited_code_of(objects, self._origin.unnamed_code if self._origin else {}))
 
     def _warn(self, message: str, names: set[str]) -> None:
         if new := sorted(names - self._warned_of):

@@ -58,6 +58,19 @@ def test_a_stored_model_warns_of_an_edit_to_its_registered_class(caplog):
     assert caplog.text.count(f"The code is not what trained {run}: zoo has changed") == 1
 
 
+def test_stored_code_gets_no_advice_to_reload(caplog):
+    layer = "import torch\nclass Act(torch.nn.Tanh): pass"
+    net = "import sys\n" + NET.replace("nn.ReLU", "sys.modules['acts'].Act")
+    write({"acts.py": layer, "net.py": net})
+    importlib.import_module("acts")
+    run = train(*JOB)["dir"]
+    write({"net.py": net.replace("0.1", "0.2")})
+    del sys.modules["net"]
+    caplog.clear()
+    runner.load(run, stored_code=True)
+    assert "WARNING" not in caplog.text
+
+
 def test_a_longer_run_takes_no_steps_that_an_earlier_class_has_trained():
     register("ReLU")
     train(*BY_NAME)

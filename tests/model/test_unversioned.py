@@ -14,7 +14,7 @@ READS = {
     "at import": f"RATE = float(open('scale.json').read())\n{NET.replace('0.1', 'RATE')}",
     "in the constructor": NET.replace("0.1", "float(open('./scale.json').read())"),
 }
-DOUBT = "a file that the config does not lead to changed before a resume"
+DOUBT = "a file outside the run's version changed before a resume"
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +41,33 @@ def test_each_use_of_the_model_warns_once_of_a_changed_file_that_it_opens(cli, c
     caplog.clear()
     runner.load(run).predict([[1.0]])
     assert caplog.text.count("scale.json has changed") == 1
+
+
+@pytest.mark.parametrize("first_use", ["load", "run"])
+def test_what_a_module_has_read_at_its_import_counts_for_each_model_of_the_process(caplog, first_use):
+    write({"net.py": READS["at import"]})
+    old = train(*JOB)["dir"]
+    forget_imports()
+    write({"scale.json": "0.2"})
+    new = train(*JOB, "seed=1")["dir"]
+    if first_use == "load":
+        forget_imports()
+    write({"scale.json": "0.2" if first_use == "load" else "0.1"})  # A module that is imported already keeps its value.
+    caplog.clear()
+    runner.load(new)
+    assert "has changed" not in caplog.text
+    runner.load(old)
+    assert f"than {old} was trained with: scale.json has changed" in caplog.text
+
+
+def test_best_weights_from_before_a_resume_are_compared_with_the_file_that_they_had(cli):
+    job = [*JOB, "train.eval_every=2", "optimizer.lr=0"]  # Of equal scores, the first is the best.
+    train(*job, "run.pause_at=2")
+    write({"scale.json": "0.2"})
+    run = train(*job)["dir"]
+    assert "scale.json has changed" in cli("evaluate", run).err
+    write({"scale.json": "0.1"})
+    assert cli("evaluate", run).err == ""
 
 
 def test_a_changed_file_of_the_dataset_gets_a_warning_only_where_it_is_read(cli):

@@ -226,10 +226,10 @@ def test_a_failure_of_a_shortened_run_says_how_it_was_shortened(verify):
     assert "verify has shortened" not in verify(*model("Broken")).err
 
 
-def test_a_runs_directory_gets_the_flags_that_check_its_config(verify, cli, project):
+def test_a_runs_directory_gets_the_command_that_checks_its_config(verify, cli, project):
     assert cli("train.max_steps=4").status == 0
     (run,) = project.glob("outputs/digits*")
-    advice = verify(str(run)).err.rpartition(", add ")[2].rstrip(".\n")
+    advice = verify(str(run)).err.rpartition("runner verify ")[2]
     assert "Steps 1 to 4 of 4" in verify(*advice.split()).out
 
 
