@@ -59,7 +59,7 @@ def test_so_are_seeds_that_a_worker_trains_before_and_after_another_model():
     pytest.importorskip("joblib")
     write({"wide.py": BY_NAME.replace("8", "9").replace("'a'", "'b'")})
     sweep = [*JOB[:1], *JOB[2:], "seed=0,1,2", "model._target_=net.Net,wide.Net"]
-    runner.multirun([*sweep, "hydra/launcher=joblib", "hydra.launcher.n_jobs=1"])
+    runner.multirun([*sweep, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"])
     assert seed_counts() == [3, 3]
 
 
