@@ -25,7 +25,7 @@ from runner.rundir.identity import run_id
 from runner.rundir.provenance import record_attempt
 from runner.rundir.tags import with_stored_tags_and_notes
 from runner.rundir.version_recorder import VersionRecorder
-from runner.sharing.attempt import Sharing
+from runner.sharing.shared_steps import Sharing
 from runner.signals import deferring_stop_signals
 from runner.train.runner import Runner
 from runner.train.step import TrainStep

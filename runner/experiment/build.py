@@ -59,9 +59,9 @@ from runner.train.parallel import Parallel
 from runner.train.per_rank_state import PerRankRandomState, PerRankState
 from runner.train.policy import SaveAndPausePolicy
 from runner.train.reporter import Reporter
-from runner.train.rollback import Rollback, modules_in, restoring_state
 from runner.train.runner import Runner
 from runner.train.step import PhaseStep, TrainStep
+from runner.train.undo import StepUndo, modules_in, restoring_state
 
 
 @dataclass(frozen=True)
@@ -136,9 +136,9 @@ def build_components(
     loader_setup.refuse_unequal_orders(order, distributed)
 
     # The wrappers around the model: torch.compile, and the parallel strategy around that.
-    rollback, fallback = Rollback([module, task, model.loss], device), None
+    step_undo, fallback = StepUndo([module, task, model.loss], device), None
     if config.run.deterministic and device.type == "cuda":
-        fallback = DeterminismFallback(rollback)
+        fallback = DeterminismFallback(step_undo)
         avoid_cudnn_dropout(modules_in([module, task, model.loss]))
     autocast = backend.autocast_factory(device, train.precision)
     accumulator = parallel.accumulator_class(
@@ -187,7 +187,7 @@ def build_components(
         if config.run.graph is True:
             from runner.performance.fast_paths import cuda_graph_step
 
-            graph_step = cuda_graph_step(config, eager_step, scheduler, callbacks, rollback)
+            graph_step = cuda_graph_step(config, eager_step, scheduler, callbacks, step_undo)
 
     backend.reapply_settings(device, deterministic=config.run.deterministic, tf32=train.precision != "fp32")
     threads = backend.auto_threads(module, loader.batch_size, available_threads, preparation.is_mlp(model))

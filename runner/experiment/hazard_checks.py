@@ -16,8 +16,8 @@ from runner.hazards.open_watch import OpenWatch
 from runner.hazards.unnamed_code import find_unnamed_code
 from runner.rundir.fingerprints import digest
 from runner.rundir.version_recorder import VersionRecorder
-from runner.train.rollback import modules_in
 from runner.train.runner import Runner
+from runner.train.undo import modules_in
 
 
 def clear_stale_caches(job: Job, recorder: VersionRecorder | None, distributed: Distributed) -> None:

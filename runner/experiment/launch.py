@@ -34,7 +34,7 @@ from runner.user_code.import_hook import importing_from
 from runner.user_code.snapshot import CodeSnapshot
 
 if TYPE_CHECKING:
-    from runner.mirror.attempt import Mirror
+    from runner.mirror.mirrored_run import Mirror
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ def _mirror_of(job: Job) -> Mirror | None:
     run = job.config.run
     if run.mirror is None:
         return None
-    from runner.mirror.attempt import Mirror
+    from runner.mirror.mirrored_run import Mirror
 
     keep = run.checkpoint.keep if isinstance(run.checkpoint.keep, int) else 1
     trusted = None if run.trust_code else job.config.named_code()

@@ -21,7 +21,7 @@ from runner.state.frozen_files import FrozenRef
 
 if TYPE_CHECKING:
     from runner.finetune.warm_start import WarmStart
-    from runner.sharing.attempt import SharedSteps
+    from runner.sharing.shared_steps import SharedSteps
 
 
 @dataclass

@@ -12,7 +12,7 @@ from runner.custom_schedules.attributes import ScheduledAttributes
 from runner.errors import UsageError
 from runner.rundir.identity import config_diff
 from runner.schedule.options import targets_in
-from runner.train.rollback import restoring_state
+from runner.train.undo import restoring_state
 from runner.train.validation import Validation
 
 _ROUNDING = 1e-5

@@ -14,8 +14,8 @@ from runner.data.loader import StepBatch
 from runner.performance.graph_capture import GraphCapturer
 from runner.schedule.scheduler import Scheduler
 from runner.train.meter import MAX_PENDING_STEPS, WeightedMetric
-from runner.train.rollback import Rollback
 from runner.train.step import TrainStep
+from runner.train.undo import StepUndo
 
 log = logging.getLogger(__name__)
 
@@ -62,11 +62,11 @@ class CudaGraphStep:
     changes, the graphs are dropped. So a step is never captured while such a value changes at every step.
     """
 
-    def __init__(self, eager: TrainStep, scheduler: Scheduler, rollback: Rollback, is_observed: bool) -> None:
-        self.eager, self.scheduler, self.rollback = eager, scheduler, rollback
+    def __init__(self, eager: TrainStep, scheduler: Scheduler, step_undo: StepUndo, is_observed: bool) -> None:
+        self.eager, self.scheduler, self.step_undo = eager, scheduler, step_undo
         self.is_observed = is_observed
         """Whether callbacks or histograms look at the gradients and optimizers between steps."""
-        device = rollback.device
+        device = step_undo.device
         self.capturer = GraphCapturer(device)
         self._params = [param for phase in eager.phases for param in phase.params]
         self.graphs: dict[Hashable, _Graph] = {}
@@ -97,7 +97,7 @@ class CudaGraphStep:
                 return self.eager(batch)
             if self._shape_counts[shape] <= WARM_UP_STEPS:
                 return self.capturer.warm_up(lambda: self.eager(batch))
-            undo = self.rollback.snapshot(batch)  # A capture runs no kernel, but it does run Python.
+            undo = self.step_undo.snapshot(batch)  # A capture runs no kernel, but it does run Python.
             try:
                 self.graphs[shape] = self._capture(batch)
             except RuntimeError as error:

@@ -12,8 +12,8 @@ from runner.performance import cuda_graph
 from runner.performance.compile import compile_loss
 from runner.schedule.scheduler import Scheduler
 from runner.train.callbacks import Callbacks
-from runner.train.rollback import Rollback
 from runner.train.step import TrainStep
+from runner.train.undo import StepUndo
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +33,11 @@ def loss_compiler(config: Config, sharded: bool, deterministic: bool) -> Callabl
 
 
 def cuda_graph_step(
-    config: Config, step: TrainStep, scheduler: Scheduler, callbacks: Callbacks, rollback: Rollback
+    config: Config, step: TrainStep, scheduler: Scheduler, callbacks: Callbacks, step_undo: StepUndo
 ) -> cuda_graph.CudaGraphStep | None:
     recomputes = config.run.activation_checkpointing and "activation checkpointing resets the generators in each step"
-    if reason := cuda_graph.unsupported_reason(step, rollback.device) or recomputes:
+    if reason := cuda_graph.unsupported_reason(step, step_undo.device) or recomputes:
         log.warning("run.graph: training eagerly, because %s.", reason)
         return None
     is_observed = bool(callbacks.objects) or "histograms" in config.run.loggers
-    return cuda_graph.CudaGraphStep(step, scheduler, rollback, is_observed)
+    return cuda_graph.CudaGraphStep(step, scheduler, step_undo, is_observed)

@@ -32,7 +32,7 @@ def find_run(
     which to read a run's result and fingerprints, which for a mirrored run may be a copy.
     """
     first = RunDirectory.find(root, name, run_id(version.config))
-    if found := _latest_despite_missing(first, version):
+    if found := _latest_ignoring_missing_files(first, version):
         return found
     for fork_id in _fork_ids(first.id, version):
         fork = RunDirectory.find(root, name, fork_id)
@@ -40,8 +40,10 @@ def find_run(
             break
         if _has_version(known, version) or (may_fork and _is_unused(known)):
             return fork
-    is_taken = may_fork and not _is_unused(known := records(first)) and not _has_version(known, version, first=True)
-    return fork if is_taken else first
+    first_is_taken = (
+        may_fork and not _is_unused(known := records(first)) and not _has_version(known, version, first=True)
+    )
+    return fork if first_is_taken else first
 
 
 def announce_if_fork(directory: RunDirectory, name: object, config_id: str) -> None:
@@ -51,7 +53,7 @@ def announce_if_fork(directory: RunDirectory, name: object, config_id: str) -> N
         log.info("This is a fork of %s. To see how they differ:\n  %s", first, command)
 
 
-def _latest_despite_missing(first: RunDirectory, version: Version) -> RunDirectory | None:
+def _latest_ignoring_missing_files(first: RunDirectory, version: Version) -> RunDirectory | None:
     """Of the runs that agree with all that is still there, the one that was trained last."""
     stored = Fingerprints.read_or_empty(first)
     paths = [path for path, value in stored.data.items() if value and version.data.get(path) is None]

@@ -14,7 +14,7 @@ from torch import nn
 
 from runner.data.loader import StepBatch
 from runner.state.codec import is_dense
-from runner.train.rollback import Rollback
+from runner.train.undo import StepUndo
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -52,8 +52,8 @@ class DeterminismFallback:
     The strict mode comes first because, with warnings alone, CUDA's attention keeps its non-deterministic backward.
     """
 
-    def __init__(self, rollback: Rollback | None = None) -> None:
-        self.rollback = rollback or Rollback()
+    def __init__(self, step_undo: StepUndo | None = None) -> None:
+        self.step_undo = step_undo or StepUndo()
         self.fell_back = False
         self._can_retry = True
         self._steps: Counter[str] = Counter()
@@ -61,7 +61,7 @@ class DeterminismFallback:
 
     def __call__(self, function: Callable[[], T], phase: str, batch: StepBatch) -> T:
         if not self.fell_back:
-            undo = self.rollback.snapshot(batch) if self._can_retry and self._needs_snapshot(phase, batch) else None
+            undo = self.step_undo.snapshot(batch) if self._can_retry and self._needs_snapshot(phase, batch) else None
             columns = [(micro_batch, dict(micro_batch)) for micro_batch, _ in batch.micro_batches]
             torch.set_deterministic_debug_mode("error")
             try:

@@ -177,7 +177,7 @@ def test_a_longer_budget_and_a_widened_grid_train_only_what_is_new(cli, trained)
 
 def test_a_branch_point_is_kept_until_every_trial_has_begun(cli, trained, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("runner.sharing.attempt.Sharing._read", lambda *_: 1 / 0)
+        patch.setattr("runner.sharing.shared_steps.Sharing._read", lambda *_: 1 / 0)
         assert cli("-m", *DECAYS, "run.checkpoint.keep=1").status == 1
     assert [path.name for path in Path().glob("outputs/*/checkpoints/branch-*")] == ["branch-000000020"]
     trained()

@@ -12,7 +12,7 @@ import runner
 from runner.data.loader import StepBatch
 from runner.train import backend
 from runner.train.determinism import DeterminismFallback, avoid_cudnn_dropout
-from runner.train.rollback import Rollback
+from runner.train.undo import StepUndo
 from tests.devices import DEVICES, needs_real_gpu
 from tests.runs import assert_same_run, weights
 
@@ -83,7 +83,7 @@ def test_a_retry_leaves_no_trace_in_generators_parameters_buffers_the_task_or_th
         random.seed(0)
         torch.manual_seed(0)
         task = Task(device, fails_from)
-        fallback = DeterminismFallback(Rollback([task], device))
+        fallback = DeterminismFallback(StepUndo([task], device))
         for _ in range(4):
             columns = {"x": torch.arange(12.0, device=device).view(4, 3)}
             fallback(lambda columns=columns: task(columns), "", StepBatch([(columns, 4)], 4))
@@ -98,7 +98,7 @@ def test_a_retry_leaves_no_trace_in_generators_parameters_buffers_the_task_or_th
 
 def test_only_a_phases_first_steps_and_first_shapes_pay_for_a_snapshot(monkeypatch):
     fallback, taken = DeterminismFallback(), []
-    monkeypatch.setattr(fallback.rollback, "snapshot", lambda batch: taken.append(batch.rows))
+    monkeypatch.setattr(fallback.step_undo, "snapshot", lambda batch: taken.append(batch.rows))
     with backend.torch_settings(torch.device("cpu"), deterministic=True, tf32=False):
         for step, width in enumerate([1, 1, 1, 2, 1, 2, 3, 4, 5, 6]):
             for phase in "ab":
@@ -109,7 +109,7 @@ def test_only_a_phases_first_steps_and_first_shapes_pay_for_a_snapshot(monkeypat
 @pytest.mark.parametrize(("rows", "calls"), [(4, 5), (2, 4)], ids=["known shape", "new shape"])
 def test_a_late_retry_is_undone_for_a_new_shape_and_otherwise_warns(caplog, rows, calls):
     task = Task("cpu", fails_from=4)
-    fallback = DeterminismFallback(Rollback([task]))
+    fallback = DeterminismFallback(StepUndo([task]))
     with backend.torch_settings(torch.device("cpu"), deterministic=True, tf32=False):
         for size in (4, 4, 4, rows):
             columns = {"x": torch.rand(size, 3)}
@@ -121,7 +121,7 @@ def test_a_late_retry_is_undone_for_a_new_shape_and_otherwise_warns(caplog, rows
 def test_a_task_that_has_no_state_before_its_first_step_is_rolled_back_all_the_same():
     task = Task("cpu", fails_from=99)
     del task.losses
-    undo = Rollback([task]).snapshot(StepBatch([], 0))
+    undo = StepUndo([task]).snapshot(StepBatch([], 0))
     task.losses = [1.0]
     undo()
     assert not hasattr(task, "losses")

@@ -41,7 +41,7 @@ def restoring_state(objects: Sequence[Any]) -> Iterator[None]:
         source.load_state_dict(state)
 
 
-class Rollback:
+class StepUndo:
     """Takes snapshots of all that a forward pass may change in `objects`: the model, the task and the loss."""
 
     def __init__(self, objects: Sequence[Any] = (), device: torch.device | str = "cpu") -> None:
