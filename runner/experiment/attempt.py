@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from runner.config import Config, Job
 from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
@@ -29,7 +31,6 @@ from runner.sharing.shared_steps import Sharing
 from runner.signals import deferring_stop_signals
 from runner.train.runner import Runner
 from runner.train.step import TrainStep
-from runner.train.validation import Validation
 
 log = logging.getLogger(__name__)
 
@@ -57,19 +58,12 @@ def attempt(
 
             callbacks = [*callbacks, cleanup.enter_context(contextlib.closing(Profiler(directory.path / "profile")))]
         start = read_starting_point(job, directory, device, distributed)
-        schema, inherited_schema = distributed.run_on_rank_zero(
-            lambda: starting_schemas(config, start.checkpoint, start.warm_start)
-        )
-        hazard_checks.clear_stale_caches(job, recorder, distributed)
-        open_watch = OpenWatch.for_run(recorder.version) if recorder else None
-        with open_watch.watching() if open_watch else contextlib.nullcontext():
-            components = build_components(config, device, distributed, schema, inherited_schema, callbacks)
+        components, open_watch = _build_components(job, start, recorder, device, distributed, callbacks)
         components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)
             hazards = hazard_checks.record_hazards(job, components, recorder, open_watch) if recorder else {}
-            built = components.data, components.example, components.numerics, components.parallel
-            sharing = Sharing(job, directory, runner, *built, hazards.get("unnamed_code"))
+            sharing = _build_sharing(job, directory, runner, components, hazards)
         cleanup.callback(runner.checkpointer.saver.close)
         if node_differences := node_differences + hazard_checks.compare_nodes_after_build(job, components, runner):
             hazards["node_differences"] = node_differences
@@ -79,25 +73,41 @@ def attempt(
         _restore(runner, config, components, start)
 
         with distributed.run_on_all_ranks():
-            if recorder:
+            if recorder:  # Only rank 0 has one.
                 _record_version(recorder, runner, components, start)
-                if not directory.result.exists():
-                    announce_if_fork(directory, config.name, run_id(job.raw))
-                    if on_new_run and not start.shared:
-                        on_new_run(job)
-                directory.write_config(with_stored_tags_and_notes(job.raw, directory))
-                directory.write_description(describe_model(job.raw, components.data.schema))
-                facts = sharing.record(start.shared) | hazards
-                facts |= start.warm_start.record(directory) if start.warm_start else {}
-                if start.warm_start and not start.shared:  # A replay needs this, and cannot find it out again.
-                    facts["inherits_best"] = components.best.weights is not None
-                _record_attempt(job, directory, components, runner.validation, start.own_step, facts)
+                _record_config(job, directory, components, None if start.shared else on_new_run)
+                _record_attempt(job, directory, components, runner, start, sharing.record(start.shared) | hazards)
                 warn_of_history(directory, has_read_source=bool(start.warm_start))
                 runner.reporter.open(start.own_step, start.other_run.history if start.other_run else [], cleanup)
                 hint_at_storing_once(run.checkpoint, components.best)
                 _announce(directory, components, runner, start.checkpoint)
         start = StartingPoint()  # This frees the states, which can be as large as the model.
         return _train(runner, directory, run.resume, save_first=starts_from_other_run)
+
+
+def _build_components(
+    job: Job,
+    start: StartingPoint,
+    recorder: VersionRecorder | None,
+    device: torch.device,
+    distributed: Distributed,
+    callbacks: Sequence[Any],
+) -> tuple[Components, OpenWatch | None]:
+    """Rank 0 also gets the watch that has seen which files the user's code read meanwhile."""
+    schema, inherited_schema = distributed.run_on_rank_zero(
+        lambda: starting_schemas(job.config, start.checkpoint, start.warm_start)
+    )
+    hazard_checks.clear_stale_caches(job, recorder, distributed)
+    open_watch = OpenWatch.for_run(recorder.version) if recorder else None
+    with open_watch.watching() if open_watch else contextlib.nullcontext():
+        return build_components(job.config, device, distributed, schema, inherited_schema, callbacks), open_watch
+
+
+def _build_sharing(
+    job: Job, directory: RunDirectory, runner: Runner, components: Components, hazards: dict[str, Any]
+) -> Sharing:
+    data, example, numerics, parallel = components.data, components.example, components.numerics, components.parallel
+    return Sharing(job, directory, runner, data, example, numerics, parallel, hazards.get("unnamed_code"))
 
 
 def _train(runner: Runner, directory: RunDirectory, resume: str, save_first: bool) -> dict[str, Any]:
@@ -134,16 +144,30 @@ def _record_version(recorder: VersionRecorder, runner: Runner, components: Compo
     runner.reporter.result.note_changes(recorder.begin(runner.step, components.data.files))
 
 
+def _record_config(
+    job: Job, directory: RunDirectory, components: Components, on_new_run: Callable[[Job], None] | None
+) -> None:
+    """Write config.yaml and model.json. A new run is announced first."""
+    if not directory.result.exists():
+        announce_if_fork(directory, job.config.name, run_id(job.raw))
+        if on_new_run:
+            on_new_run(job)
+    directory.write_config(with_stored_tags_and_notes(job.raw, directory))
+    directory.write_description(describe_model(job.raw, components.data.schema))
+
+
 def _record_attempt(
     job: Job,
     directory: RunDirectory,
     components: Components,
-    validation: Validation,
-    step: int,
-    facts: dict[str, Any],
+    runner: Runner,
+    start: StartingPoint,
+    from_features: dict[str, Any],
 ) -> None:
-    details = {
-        "step": step,
+    """Add this attempt to provenance.json."""
+    test_loader = runner.validation.test_loader
+    provenance = {
+        "step": start.own_step,
         "overrides": job.overrides,
         "choices": job.choices,
         "composed_at": job.composed_at,
@@ -153,9 +177,14 @@ def _record_attempt(
         "placement": components.loader.placement,
         "workers": components.loader.workers,
         "log_every": job.config.run.log_every,
-        "eval_batch_size": validation.test_loader and validation.test_loader.batch_size,
+        "eval_batch_size": test_loader and test_loader.batch_size,
+        **from_features,
     }
-    record_attempt(directory, details | facts)
+    if start.warm_start:
+        provenance |= start.warm_start.record(directory)
+        if not start.shared:  # A replay could not work out later whether the source's best weights were kept.
+            provenance["inherits_best"] = components.best.weights is not None
+    record_attempt(directory, provenance)
 
 
 def _announce(

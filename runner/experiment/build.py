@@ -271,8 +271,8 @@ def build_runner(
         "meter": meter,
         "best": best,
         "metrics": AttributeWrapper(plain_state, "metrics"),
-        "notes": AttributeWrapper(plain_state, "callback_metrics"),
-        "history": loggers,
+        "notes": AttributeWrapper(plain_state, "callback_metrics"),  # What callbacks have logged since the last line.
+        "history": loggers,  # How long the logs are.
         "rng": PerRankRandomState(loader.device, distributed),
         "schema": WriteOnlyWrapper(AttributeWrapper(plain_state, "schema")),
         "setting": WriteOnlyWrapper(AttributeWrapper(plain_state, "numerics")),

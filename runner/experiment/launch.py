@@ -81,7 +81,10 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
 
 
 def cached_result(job: Job, directory: RunDirectory, version: Version | None = None) -> dict[str, Any] | None:
-    """The result of a run that needs no more work. Raises for one that diverged, or whose data or code has changed."""
+    """The result of a run that needs no more work. Raises for one that diverged, or whose data or code has changed.
+
+    It also repairs the run's views, updates its tags, and sends the trackers what they lack.
+    """
     result = directory.read_result() or {}
     if isinstance(result.get("format"), int) and result["format"] > NEWEST_RUN_FORMAT:
         raise RunError(f"{directory} was written by a newer release of runner. Upgrade to open it.")
@@ -131,7 +134,10 @@ def _mirror_of(job: Job) -> Mirror | None:
 def _find_and_lock(
     job: Job, version: Version, mirror: Mirror | None, cleanup: contextlib.ExitStack
 ) -> tuple[RunDirectory, dict[str, Any] | None, VersionRecorder | None]:
-    """The run and its result, if it has finished. If not, it has a recorder, and is locked until `cleanup` closes."""
+    """The run's directory, and either its result or, if it has not finished, a recorder of its version.
+
+    An unfinished run stays locked until `cleanup` closes.
+    """
     directory, resume = directory_of(job, version), job.config.run.resume
     lock = None
     if mirror:

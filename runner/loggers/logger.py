@@ -19,7 +19,7 @@ class RunInfo:
     dir: Path
     start_time: float
     params: dict[str, Any]
-    """The config by dotted key, without its labels and `run`."""
+    """The config by dotted key, without `name`, `tags`, `notes` and `run`."""
     tags: list[str]
     notes: str | None
     status: str

@@ -99,7 +99,7 @@ def _is_unused(directory: RunDirectory) -> bool:
 def _has_version(directory: RunDirectory, version: Version, first: bool = False) -> bool:
     """Whether the run was trained with this version and no other.
 
-    A fork without fingerprints has only just begun, and its id vouches for it. The config's `first` run has no such id.
+    A fork without fingerprints has only just begun, and its id is a hash of this version. The `first` run's is not.
     """
     stored = Fingerprints.read(directory)
     if stored is None:

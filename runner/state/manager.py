@@ -106,7 +106,7 @@ class StateManager:
     def load_state_dict(
         self, state: Mapping[str, Any], *, strict: bool = True, only: Iterable[str] | None = None
     ) -> Mismatch:
-        """Give each source its state. With `only`, every other name is ignored, on both sides."""
+        """Give each source its state. With `only`, other names are ignored, in `state` and among the sources."""
         sources = self._sources
         if only is not None:
             wanted = [only] if isinstance(only, str) else list(only)
