@@ -136,6 +136,8 @@ class Composer:
                 raise UsageError(self._unknown_key(found[1], overrides)) from error
             if override := getattr(error, "override", None):
                 advice = "An override is key=value; put odd text in quotes: 'key=\"a (b)\"'."
+                if os.path.exists(override):
+                    advice = "It is a path, and an override is key=value. If a pattern has matched several, name one."
                 raise UsageError(f"Hydra cannot read {override!r}. {advice}") from error
             lines = [line for line in f"{error}\n{error.__cause__ or ''}".splitlines() if not line.startswith("See ")]
             raise UsageError("\n".join(dict.fromkeys(filter(None, lines)))) from error

@@ -59,7 +59,7 @@ def for_file(options: CustomOptions, file: str, keys: list[str]) -> NewDataset |
         has = f"{len(paths)} path arguments" if paths else "no argument `path`"
         raise UsageError(
             f"FILE: {file} is no NumPy file, and the dataset {node['_target_']} has {has} to take it. "
-            f"Set the dataset's arguments in its place, as in data.test.{example}={file}."
+            f"On the command line, set the dataset's arguments in its place, as in data.test.{example}={file}."
         )
     return NewDataset(node | {paths[0]: file})
 

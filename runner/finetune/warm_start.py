@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -84,6 +85,12 @@ class WarmStart:
         missing, unexpected = manager.load_state_dict(state, strict=False, only=state.keys() & manager.names)
         if left_out := ", ".join([*missing, *unexpected, *(name for name in state if name not in manager.names)]):
             log.info("init.source: only one of the two runs has %s, so that is left out.", left_out)
+        if moved := sorted(_callback_classes(missing) & _callback_classes(unexpected)):
+            log.warning(
+                "init.source: %s has another place among the callbacks than it had there, so it starts without its "
+                "state. Keep the source's callbacks in their order, and put new ones last.",
+                " and ".join(moved),
+            )
         parts = "whole state" if init.parts == "all" else ", ".join(init.parts)
         at_step = "" if init.step is None else f" at step {init.step}"
         if parts:
@@ -115,12 +122,22 @@ class WarmStart:
             log.info("init.source: its state of best is left out, because scores may not compare: %s.", cause)
 
 
+def _callback_classes(state_names: Iterable[str]) -> set[str]:
+    """A callback's state has a name such as callbacks.0-Norms."""
+    return {name.partition("-")[2] for name in state_names if name.startswith("callbacks.")}
+
+
 def source_path(job: Job, step: int | None = None) -> Path:
     """Of a URL, this fetches what is needed for the state at `step`, or else at `init.step`."""
     need = state_at(job.config.init.step if step is None else step)
     path = local_path(job.config.init.source or "", need, "init.source")
     if not path.exists():
-        raise UsageError(f"init.source: {path} does not exist. Give a run's directory, an export or a weights file.")
+        advice = "Give a run's directory, an export or a weights file."
+        if "*" in str(path):
+            advice = f"A shell does not expand * in an override, so write init.source=$(echo {path})."
+        raise UsageError(f"init.source: {path} does not exist. {advice}")
+    if path.name == "checkpoints" and RunDirectory(path.parent).has_checkpoint():
+        raise UsageError(f"init.source: name one of the checkpoints in {path}, or their run, {path.parent}.")
     return path
 
 

@@ -112,7 +112,7 @@ class StoredModel:
 
 def _how_to_name_a_run(path: Path) -> str:
     if path.parent.name == "checkpoints" and (step := path.name.removeprefix("step-")).isdecimal():
-        return f"To use that checkpoint, name {path.parent.parent} and add --step {int(step)}."
+        return f"To use that checkpoint on the command line, name {path.parent.parent} and add --step {int(step)}."
     return "`python -m runner list` shows runs."
 
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -127,8 +128,9 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
         return _plan_of_source(plan, job, code, lazy)
     _check_version(plan, job, start)
     if step < start:
-        cause = f"it began at step {start}, from {job.config.init.source}"
-        raise plan.refusal(cause, "Name that run instead.")
+        source = job.config.init.source or ""
+        run_of_source = re.sub(r"/checkpoints/step-\d+/?$", "", source)
+        raise plan.refusal(f"it began at step {start}, from {source}", f"Name {run_of_source} instead.")
 
     keys = {at: _cache_key(run, job, history, at) for at in {step, *(at for _, at in _replayed)} if start <= at <= step}
     if cached := [at for at, key in keys.items() if (key, at) in _replayed]:

@@ -87,8 +87,9 @@ def _read(directory: RunDirectory) -> Fingerprints | None:
 
 
 def _summary(directory: RunDirectory, changes: Sequence[Change]) -> str:
-    kind = _KIND_NAMES.get(changes[0].kind, changes[0].kind)
-    return f"The {kind} of {directory} is not what it was: {list_first_few(changes)}."
+    kinds = list(dict.fromkeys(_KIND_NAMES.get(change.kind, change.kind) for change in changes))
+    verb = "is not what it was" if len(kinds) == 1 else "are not what they were"
+    return f"The {' and '.join(kinds)} of {directory} {verb}: {list_first_few(changes)}."
 
 
 def _refusal(directory: RunDirectory, changes: Sequence[Change], forced: str) -> UsageError:

@@ -639,3 +639,10 @@ def test_an_early_step_is_judged_by_its_record_and_not_by_the_copy_also_in_a_mir
     for source in run, f"{bucket}/{run.path.name}":
         done = cli("evaluate", source, "--step=4", "--trust-code")
         assert (done.status, "Warning" in done.err) == (0, False), done.err
+
+
+def test_a_refusal_names_each_kind_of_change(cli):
+    run = train(*JOB)["dir"]
+    write_net("Tanh")
+    write_table(rule=1)
+    assert f"The data and code of {run} are not what they were" in cli(*JOB).err

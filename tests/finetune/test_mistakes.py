@@ -1,0 +1,44 @@
+"""What the user is told after the usual slips with `init.source`."""
+
+import pytest
+
+from tests.editing import JOB, write, write_net, write_table
+from tests.resuming import train
+
+COUNTERS = """
+class Old:
+    def on_after_step(self, run): pass
+    def state_dict(self): return {"count": 1}
+    def load_state_dict(self, state): pass
+class New(Old): pass
+"""
+
+
+@pytest.fixture
+def source(project):
+    write_net()
+    write_table()
+    write({"counters.py": COUNTERS})
+    return train(*JOB, "callbacks=[{_target_:counters.Old}]", "run.checkpoint.keep=all")["dir"]
+
+
+def test_each_wrong_way_to_name_the_source_gets_the_right_one(cli, source):
+    for arguments, advice in [
+        ([f"init.source={source}", source], "If a pattern has matched several, name one"),
+        (["init.source=outputs/d-*"], "write init.source=$(echo outputs/d-*)"),
+        ([f"init.source={source}/checkpoints"], f"or their run, {source}."),
+    ]:
+        refused = cli(*JOB, *arguments)
+        assert (refused.status, advice in refused.err) == (2, True)
+
+
+def test_a_step_before_a_branch_from_a_checkpoint_is_referred_to_that_checkpoints_run(cli, source):
+    child = train(*JOB, f"init.source={source}/checkpoints/step-000000004", "init.parts=all")["dir"]
+    assert f"Name {source} instead" in cli("evaluate", child, "--step=2").err
+
+
+@pytest.mark.parametrize(("order", "warns"), [(["New", "Old"], True), (["Old", "New"], False)])
+def test_a_callback_that_loses_its_state_to_a_new_one_before_it_gets_a_warning(cli, source, order, warns):
+    callbacks = ",".join(f"{{_target_:counters.{name}}}" for name in order)
+    done = cli(*JOB, f"callbacks=[{callbacks}]", f"init.source={source}", "init.parts=all", "init.step=2")
+    assert (done.status, "Old has another place among the callbacks" in done.err) == (0, warns)
