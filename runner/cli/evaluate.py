@@ -8,22 +8,20 @@ from typing import Any
 from torch import nn
 
 from runner.data.loader import Loader
-from runner.data.schema import FittedData, Schema, Split, Target
+from runner.data.schema import FittedData, Split, Target
 from runner.datasets.custom import peek
 from runner.datasets.new_data import NewDataset
-from runner.datasets.options import DataOptions, parse_data
-from runner.datasets.parts.files import fingerprint_paths
-from runner.datasets.registry import load_data, load_split
+from runner.datasets.options import parse_data
+from runner.datasets.registry import load_split
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
-from runner.model.input_changes import changed_inputs, warn_of_arguments, warn_of_dataset_files
+from runner.model.input_changes import warn_of_arguments, warn_of_dataset_files
 from runner.model.model import Model
 from runner.model.origin import Origin
 from runner.model.predictor import Predictor
 from runner.model.preparation import build_task, find_aux_modules
 from runner.model.stored import StoredModel
-from runner.rundir.file_hashes import fingerprint_files, single_hash
-from runner.rundir.fingerprints import Fingerprints
+from runner.model.training_data import data_as_trained
 from runner.state.manager import StateDictSource
 from runner.task import Batch
 from runner.train import backend
@@ -31,7 +29,6 @@ from runner.train.evaluation import Evaluator
 
 log = logging.getLogger(__name__)
 
-_MOVED = "training rows may have moved into the test split"
 _LOSS_TOLERANCE = 0.01
 """The share by which another device, precision or batch size may round a loss."""
 
@@ -45,7 +42,7 @@ def evaluate(
         log.warning("The weights of %s may belong to no single version of its code and data: %s.", stored.path, doubts)
     with predictor.code.running():
         if source is None:
-            data = _data_as_trained(stored, options, model.schema)
+            data = data_as_trained(stored, predictor.code, options, model.schema)
         else:
             warn_of_dataset_files(predictor.code, stored.description, source)
             split = load_split(source, model.schema, options)
@@ -61,7 +58,8 @@ def evaluate(
             log.warning("%s", sentence)
         scores = _score(model, task, data.test, batch_size)
     if source is None and stored.origin and not lost:
-        _compare_with_own_test(stored.origin, scores.get("loss"), batch_size)
+        is_explained = predictor.code.has_changes or predictor.code.unversioned.has_changes
+        _compare_with_own_test(stored.origin, scores.get("loss"), batch_size, is_explained)
     return scores
 
 
@@ -70,48 +68,6 @@ def _with_seen_labels(batch: Batch, target: Target | None) -> Batch:
     if target and target.key not in batch:
         raise UsageError(f"The new examples have no {target.key!r} to score against. `predict` needs none.")
     return batch | {target.key: batch[target.key].clamp_min(0)} if target and target.labels else batch
-
-
-def _data_as_trained(stored: StoredModel, options: DataOptions, schema: Schema) -> FittedData:
-    """The test split is drawn again from the data, so it has the same rows only if the data is the same."""
-    origin = stored.origin or Origin(Fingerprints({}, {}))
-    then = origin.fingerprints
-    _check_unchanged(options, then)
-    data = load_data(options, schema)
-    paths = _check_unchanged(options, then)  # A file may have changed, or a part been added, while the data was read.
-    if then.images and then.images != fingerprint_files(data.files):
-        raise _refusal("An image that the table names has changed since training")
-    doubts = [*origin.other_data, *changed_inputs({"data": stored.description["data"]}, then)]
-    doubts += [f"{name} changed during training" for name in then.rewritten_data]
-    # This shows what no fingerprint covers, such as a file that the user's dataset opens by itself.
-    if (before := origin.rows.get("train")) and (rows := data.counts["train"]) and rows != before:
-        doubts.append(f"the data now gives {rows:,} training rows, and gave {before:,}")
-    if paths and stored.origin is None:
-        doubts.append(
-            f"{stored.path} has no fingerprint to show that {', '.join(paths)} is the data that it trained on"
-        )
-    if doubts and data.test:
-        log.warning("%s, because %s. To be sure of a score, name a FILE.", _MOVED.capitalize(), "; ".join(doubts))
-    return data
-
-
-def _check_unchanged(options: DataOptions, then: Fingerprints) -> list[str]:
-    """Refuse data that is missing, or is not what the model was trained on. Returns the data's paths."""
-    now = fingerprint_paths(options)
-    for path, fingerprint in now.items():
-        if fingerprint is None:
-            raise UsageError(f"{path} is not here, so the test split cannot be found again. Name a FILE to score.")
-        if path in then.data and then.data[path] != single_hash(fingerprint):
-            forced = [change["step"] for change in then.changes if change["kind"] == "data"]
-            note = f" (the run keeps no hash of its data before step {forced[-1]})" if forced else ""
-            raise _refusal(f"{path} has changed since training{note}")
-    return list(now)
-
-
-def _refusal(problem: str) -> UsageError:
-    return UsageError(
-        f"{problem}, so the test split cannot be found again: {_MOVED}. Restore the data, or name a FILE to score."
-    )
 
 
 def _lost_state(stored: StoredModel, parts: dict[str, Any]) -> Iterator[str]:
@@ -133,8 +89,11 @@ def _may_change(part: str, state: Any) -> bool:
     return bool(state.keys() - fixed) if isinstance(state, Mapping) else state is not None
 
 
-def _compare_with_own_test(origin: Origin, loss: float | None, batch_size: int) -> None:
-    """This notices whatever the model's score depends on and a stored model lacks."""
+def _compare_with_own_test(origin: Origin, loss: float | None, batch_size: int, is_explained: bool) -> None:
+    """This notices whatever the model's score depends on and a stored model lacks.
+
+    A difference `is_explained` if there has already been a warning of other code or files.
+    """
     own, own_size = origin.test_loss, origin.eval_batch_size
     if own is None or loss is None or math.isclose(loss, own, rel_tol=_LOSS_TOLERANCE, abs_tol=1e-4):
         return
@@ -142,11 +101,8 @@ def _compare_with_own_test(origin: Origin, loss: float | None, batch_size: int) 
     if own_size != batch_size:
         advice = f"add --batch-size {own_size}, as the run had" if own_size else "give --batch-size the run's"
         cause = f"the batch size, as a loss with random draws does ({advice}); or on {cause}"
-    log.warning(
-        "The run's own test gave a loss of %.4g, and this one gives %.4g. "
-        "Unless the code, the data or the weights file has changed, it depends on %s.",
-        *(own, loss, cause),
-    )
+    hint = "" if is_explained else f" Unless the code, the data or the weights file has changed, it depends on {cause}."
+    log.warning("The run's own test gave a loss of %.4g, and this one gives %.4g.%s", own, loss, hint)
 
 
 def _score(model: Model, task: Any, split: Split, batch_size: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.datasets.new_data import reused_options
-from runner.datasets.options import CustomOptions, parse_data, paths_in
+from runner.datasets.options import CustomOptions, parse_data, path_arguments
 from runner.errors import list_first_few
 from runner.model.model_code import ModelCode
 from runner.rundir.directory import RunDirectory
@@ -26,7 +26,7 @@ def changed_inputs(groups: Mapping[str, Any], recorded: Fingerprints | None) -> 
 
 def warn_of_arguments(code: ModelCode, description: Mapping[str, Any], *groups: str) -> None:
     """Warn of changes to the files that the description's `groups` name, before those are built."""
-    _warn(code, changed_inputs({group: description[group] for group in groups}, code.recorded))
+    warn_of_files(code, changed_inputs({group: description[group] for group in groups}, code.recorded))
 
 
 def warn_of_dataset_files(code: ModelCode, description: Mapping[str, Any], source: Any) -> None:
@@ -34,9 +34,9 @@ def warn_of_dataset_files(code: ModelCode, description: Mapping[str, Any], sourc
     if not code.recorded or not isinstance(options := parse_data(description["data"]), CustomOptions):
         return
     reused = reused_options(options, source)
-    paths = [path for path in map(os.path.normpath, paths_in(reused)) if path in code.recorded.data]
+    paths = [path for path in map(os.path.normpath, path_arguments(reused)) if path in code.recorded.data]
     changes = _changed_data(paths, Fingerprints.read(RunDirectory(code.path)) or code.recorded) if paths else []
-    _warn(code, changes + changed_inputs({"data": reused}, code.recorded))
+    warn_of_files(code, changes + changed_inputs({"data": reused}, code.recorded))
 
 
 def _changed_data(paths: list[str], recorded: Fingerprints) -> list[str]:
@@ -44,11 +44,18 @@ def _changed_data(paths: list[str], recorded: Fingerprints) -> list[str]:
     then = {path: recorded.data[path] for path in paths if path in recorded.data}
     now = fingerprint_data([path for path in then if isinstance(then[path], dict) or not _is_folder(path)])
     comparable = {path: value for path, value in now.items() if type(value) is type(then[path])}
-    return [str(change) for change in differences("data", then, comparable) if change.how == "has changed"]
+    changed = [str(change) for change in differences("data", then, comparable) if change.how == "has changed"]
+    return changed + [f"{path} is gone" for path in missing_paths(then)]
 
 
-def _warn(code: ModelCode, changes: list[str]) -> None:
+def missing_paths(recorded: Mapping[str, Any]) -> list[str]:
+    """Those of a dataset's recorded paths that were there in training, and are not now."""
+    return [path for path, value in recorded.items() if value and not os.path.exists(os.path.expanduser(path))]
+
+
+def warn_of_files(code: ModelCode, changes: list[str]) -> None:
     if changes:
+        code.has_changes = True
         log.warning(
             "The files are not what %s was trained with: %s. If your code reads them, restore them.",
             *(code.path, list_first_few(changes)),

@@ -43,6 +43,8 @@ class ModelCode:
                 "Give the directory of its run, or leave the flag out."
             )
         self._stored = StoredModules(RunDirectory(path)) if use_stored else None
+        self.has_changes = False
+        """Whether the user has been warned that the code, or a file that is passed to it, is not as in training."""
         self._reader = CodeReader()
         self.unversioned = Unversioned(path, origin)
 
@@ -77,6 +79,7 @@ class ModelCode:
                 *(self.path, self._later_edits, self._earlier_code),
             )
         if not self._stored and (changes := self._changes(self._recorded, unimported)):
+            self.has_changes = True
             log.warning("The code is not what trained %s: %s. %s", self.path, list_first_few(changes), self._advice())
 
     @contextlib.contextmanager

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from runner.datasets.options import path_arguments
 from runner.rundir.identity import config_diff
 
 
@@ -34,6 +35,12 @@ def draws_split(group: Mapping[str, Any], name: str) -> bool:
     """Whether `val` or `test` is drawn from the training data."""
     split = group.get("split") or {}
     return bool(split.get(name) or (name == "val" and split.get("folds"))) and not _own_set(group, name)
+
+
+def paths_of_own_test_set(group: Mapping[str, Any]) -> list[str] | None:
+    """None if the test rows have no file or dataset of their own."""
+    key = _own_set(group, "test")
+    return list(map(os.path.normpath, path_arguments({key: group[key]}))) if key else None
 
 
 def _own_set(group: Mapping[str, Any], name: str) -> str | None:

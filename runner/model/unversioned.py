@@ -25,6 +25,10 @@ class Unversioned:
         self._path, self._origin = path, origin
         self._warned_of: set[str] = set()
 
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._warned_of)
+
     @contextlib.contextmanager
     def warning_of_changed_files(self, code: Callable[[], CodeSnapshot]) -> Iterator[None]:
         """Warn of those that the `code` reads in this block, or has kept from its import. They may explain an error."""

@@ -10,6 +10,7 @@ import torch
 import runner
 from runner.rundir.file_hashes import fingerprint_data
 from scripts.make_fixture import FIXTURES
+from tests.editing import OWN_NET, OWN_TABLE, write_net
 from tests.resuming import SMALL, train
 from tests.runs import directory, weights
 
@@ -186,3 +187,26 @@ def test_a_run_that_diverged_before_it_saved_is_sent_to_an_earlier_step(cli):
     refused = cli("evaluate", run)
     assert (refused.status, "before it had saved. Name an earlier one: --step N" in refused.err) == (2, True)
     assert cli("evaluate", run, "--step", 0).status == 0
+
+
+def test_a_test_file_is_scored_whatever_has_become_of_the_training_file(cli):
+    write_table(30)
+    Path("d.csv").rename("test.csv")
+    write_table(100)
+    run = directory(train(*TABLE, "data.test_path=test.csv"))
+    before = cli("evaluate", run).out
+    write_table(110)
+    assert ((after := cli("evaluate", run)).out, after.err) == (before, "")
+    Path("d.csv").replace("test.csv")
+    write_table(100)
+    refused = cli("evaluate", run)
+    assert (verdict(refused), "test.csv has changed since training" in refused.err) == ((2, False), True)
+
+
+def test_another_loss_under_other_code_is_not_blamed_on_the_batch_size(cli):
+    write_table(100)
+    write_net()
+    run = directory(train(*OWN_TABLE, *OWN_NET, "train.epochs=2"))
+    write_net("Softplus")
+    warnings = cli("evaluate", run).err
+    assert [text in warnings for text in ("net.py has changed", "own test gave", "Unless")] == [True, True, False]

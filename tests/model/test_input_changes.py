@@ -1,5 +1,6 @@
 """A stored model warns when a file that it reads again is not what it was trained with."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -79,3 +80,13 @@ def test_a_test_split_that_is_drawn_from_other_paths_gets_a_warning(cli):
     assert cli("evaluate", run).err == ""
     write_rows(1)
     assert "moved into the test split, because a.npy (data.train.paths) has changed" in cli("evaluate", run).err
+
+
+def test_a_datasets_file_that_is_gone_is_named(cli, model):
+    shutil.rmtree("images")  # The dataset does without it.
+    for file in [], ["new.json"]:
+        outcome = cli("evaluate", model, *file, "--trust-code")
+        assert (outcome.status, outcome.err.count("images is gone")) == (0, 1)
+    Path("train.json").unlink()
+    outcome = cli("evaluate", model, "--trust-code")
+    assert (outcome.status, "train.json is not here" in outcome.err) == (2, True)
