@@ -1,6 +1,7 @@
 """Sweeps of models that import modules by name."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,25 @@ from hydra.experimental.callback import Callback
 class Edit(Callback):
     def on_job_start(self, **_):
         Path("block_a.py").write_text("from torch.nn import Tanh as Act")
+"""
+EDIT_BETWEEN_TRIALS = """
+import os, pathlib, time
+
+class Edit:
+    '''The first trial to start makes the edit after its first step, and the other waits for that.'''
+
+    def on_start(self, run):
+        try:
+            os.mkdir("first")
+        except FileExistsError:
+            deadline = time.monotonic() + 120
+            while not os.path.exists("edited") and time.monotonic() < deadline:
+                time.sleep(0.05)
+
+    def on_after_step(self, run):
+        if not os.path.exists("edited"):
+            pathlib.Path("block_a.py").write_text("from torch.nn import Tanh as Act")
+            os.mkdir("edited")
 """
 SEARCH = [*JOB, "hydra/sweeper=search", "hydra.sweeper.n_trials=2", "optimizer.lr=interval(0.01,0.1)"]
 
@@ -61,6 +81,19 @@ def test_so_are_seeds_that_a_worker_trains_before_and_after_another_model():
     sweep = [*JOB[:1], *JOB[2:], "seed=0,1,2", "model._target_=net.Net,wide.Net"]
     runner.multirun([*sweep, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"])
     assert seed_counts() == [3, 3]
+
+
+def test_a_new_trial_does_not_get_the_module_of_a_folder_that_a_finished_one_has_added(monkeypatch):
+    add = "sys.path.insert(0, os.path.abspath(block)) or importlib.import_module('impl').Act"
+    net = BY_NAME.replace("importlib.import_module(f'block_{block}').Act", f"({add})")
+    write({"net.py": f"import os, sys\n{net}"})
+    write({"a/impl.py": "from torch.nn import ReLU as Act", "b/impl.py": "from torch.nn import Tanh as Act"})
+    path, found = sys.path, []
+    for overrides in ["+model.block=a"], ["+model.block=a,b"], ["+model.block=b", "run.root=fresh"]:
+        forget_imports()
+        monkeypatch.setattr(sys, "path", list(path))
+        found.append(scores(*JOB, *overrides)[-1])
+    assert found[0] != found[1] == found[2]
 
 
 def test_seeds_are_kept_apart_by_a_new_file_in_a_package_that_imports_all_of_its_files():
@@ -127,7 +160,6 @@ def test_a_paused_trial_without_a_score_ties_its_search_to_no_version(caplog):
 def test_a_search_warns_if_its_trials_have_imported_two_versions_of_a_file(caplog):
     """Each of its jobs is a new process, and only training imports the file."""
     pytest.importorskip("submitit")
-    edit = "import pathlib\nclass Edit:\n    def on_end(self, run): pathlib.Path('block_a.py').write_text(TEXT)\n"
-    write({"net.py": LAZY, "edit.py": f"{edit}TEXT = 'from torch.nn import Tanh as Act'"})
+    write({"net.py": LAZY, "edit.py": EDIT_BETWEEN_TRIALS})
     runner.multirun([*SEARCH, "hydra/launcher=submitit_local", "callbacks=[{_target_:edit.Edit}]"])
     assert caplog.text.count("block_a.py has changed during the search") == 1
