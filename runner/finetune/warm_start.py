@@ -1,5 +1,6 @@
 """`init.source`: what a new run takes over from another run, an export or a weights file. The source is only read."""
 
+import glob
 import logging
 import os
 from collections.abc import Iterable
@@ -133,7 +134,7 @@ def source_path(job: Job, step: int | None = None) -> Path:
     path = local_path(job.config.init.source or "", need, "init.source")
     if not path.exists():
         advice = "Give a run's directory, an export or a weights file."
-        if "*" in str(path):
+        if "*" in str(path) and glob.glob(str(path)):
             advice = f"A shell does not expand * in an override, so write init.source=$(echo {path})."
         raise UsageError(f"init.source: {path} does not exist. {advice}")
     if path.name == "checkpoints" and RunDirectory(path.parent).has_checkpoint():

@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from runner import output_dir
@@ -33,9 +33,10 @@ _kept_by_modules: dict[tuple[str, str], tuple[object, dict[str, str]]] = {}
 
 
 class OpenWatch:
-    """Collects the files that the user's code reads, apart from the `known` files and folders."""
+    """Collects the files that the user's code reads, apart from the `known` files and folders, or `only` some."""
 
-    def __init__(self, code: CodeSnapshot, known: Iterable[str]) -> None:
+    def __init__(self, code: CodeSnapshot, known: Iterable[str] = (), only: Collection[str] | None = None) -> None:
+        self._only = only
         self._code, self._project, self._known = code, _as_folder(os.curdir), tuple(map(_as_folder, known))
         self._system = tuple(map(_as_folder, [*_SYSTEM, str(cache_folder().parent)]))
         self._read: dict[str, set[SourceFile]] = {}
@@ -83,6 +84,8 @@ class OpenWatch:
         suffix = os.path.splitext(path)[1]
         suffix = suffix if suffix[1:].isalpha() else ""  # Numbered parts, such as train.00001, count as one kind.
         if self._counts[suffix] >= _MAX_PER_SUFFIX or not (name := self._name_as_input(path)):
+            return
+        if self._only is not None and name not in self._only:
             return
         if (keepers := self._modules_that_keep_it()) is not None and os.path.isfile(path):
             self._counts[suffix] += name not in self._read
@@ -135,7 +138,7 @@ def _kept_by(file: SourceFile) -> dict[str, str]:
 
 @functools.cache
 def _add_audit_hook() -> None:
-    """A hook cannot be removed, so a process gets one, which does nothing between builds."""
+    """A hook cannot be removed, so a process gets one, which does nothing while no watch is on."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and _watches:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from runner.datasets.options import path_arguments
 from runner.rundir.identity import config_diff
 
 
@@ -37,10 +36,8 @@ def draws_split(group: Mapping[str, Any], name: str) -> bool:
     return bool(split.get(name) or (name == "val" and split.get("folds"))) and not _own_set(group, name)
 
 
-def paths_of_own_test_set(group: Mapping[str, Any]) -> list[str] | None:
-    """None if the test rows have no file or dataset of their own."""
-    key = _own_set(group, "test")
-    return list(map(os.path.normpath, path_arguments({key: group[key]}))) if key else None
+def has_own_test_set(group: Mapping[str, Any]) -> bool:
+    return _own_set(group, "test") is not None
 
 
 def _own_set(group: Mapping[str, Any], name: str) -> str | None:

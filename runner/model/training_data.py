@@ -6,11 +6,11 @@ from runner.data.schema import FittedData, Schema
 from runner.datasets.options import CustomOptions, DataOptions
 from runner.datasets.parts.files import fingerprint_paths
 from runner.datasets.registry import load_data
-from runner.errors import UsageError
+from runner.errors import UsageError, first_line
 from runner.model.input_changes import changed_inputs, missing_paths, warn_of_files
 from runner.model.model_code import ModelCode
 from runner.model.origin import Origin
-from runner.model.split_changes import paths_of_own_test_set
+from runner.model.split_changes import has_own_test_set
 from runner.model.stored import StoredModel
 from runner.rundir.file_hashes import fingerprint_files, single_hash
 from runner.rundir.fingerprints import Fingerprints
@@ -18,22 +18,22 @@ from runner.rundir.fingerprints import Fingerprints
 log = logging.getLogger(__name__)
 
 _MOVED = "training rows may have moved into the test split"
+_DRAWN_SPLIT = f"the test split cannot be found again: {_MOVED}"
+_OWN_TEST_SET = "the test rows, or how they are read, may not be the run's"
 
 
 def data_as_trained(stored: StoredModel, code: ModelCode, options: DataOptions, schema: Schema) -> FittedData:
     origin = stored.origin or Origin(Fingerprints({}, {}))
-    then, test_paths = origin.fingerprints, paths_of_own_test_set(stored.description["data"])
-    _check_unchanged(options, then, test_paths)
+    then, effect = origin.fingerprints, _OWN_TEST_SET if has_own_test_set(stored.description["data"]) else _DRAWN_SPLIT
+    _check_unchanged(options, then, effect)
     data = _load(code, options, schema, then)
-    # A file may have changed, or a part been added, while the data was read.
-    paths = _check_unchanged(options, then, test_paths)
+    paths = _check_unchanged(options, then, effect)  # A file may have changed, or a part been added, as it was read.
     if then.images and then.images != fingerprint_files(data.files):
-        raise _refusal("An image that the table names has changed since training", test_paths)
+        raise _refusal("An image that the table names has changed since training", effect)
     doubts = [*origin.other_data, *changed_inputs({"data": stored.description["data"]}, then)]
     doubts += [f"{name} changed during training" for name in then.rewritten_data]
     # This shows what no fingerprint covers, such as a file that the user's dataset opens by itself.
-    before, rows = origin.rows.get("train"), data.counts["train"]
-    if test_paths is None and before and rows and rows != before:
+    if (before := origin.rows.get("train")) and (rows := data.counts["train"]) and rows != before:
         doubts.append(f"the data now gives {rows:,} training rows, and gave {before:,}")
     if paths and stored.origin is None:
         doubts.append(
@@ -49,33 +49,30 @@ def _load(code: ModelCode, options: DataOptions, schema: Schema, then: Fingerpri
     recorded = then.data if isinstance(options, CustomOptions) else {}
     try:
         data = load_data(options, schema)
-    except OSError as error:
+    except Exception as error:  # A dataset that lists an absent folder fails in some other way, for lack of rows.
         if missing := missing_paths(recorded):
-            raise _not_here(missing[0]) from error
+            raise UsageError(f"{_not_here(missing[0])}\nThe dataset fails with: {first_line(error)}.") from error
         raise
     warn_of_files(code, [f"{path} is gone" for path in missing_paths(recorded)])
     return data
 
 
-def _check_unchanged(options: DataOptions, then: Fingerprints, test_paths: list[str] | None) -> list[str]:
-    """Refuse data that is missing, or that would give other test rows. Returns the data's paths."""
+def _check_unchanged(options: DataOptions, then: Fingerprints, effect: str) -> list[str]:
+    """Refuse data that is missing, or is not what the model was trained on. Returns the data's paths."""
     now = fingerprint_paths(options)
     for path, fingerprint in now.items():
         if fingerprint is None:
-            raise _not_here(path)
-        gives_test_rows = not test_paths or path in test_paths
-        if gives_test_rows and path in then.data and then.data[path] != single_hash(fingerprint):
+            raise UsageError(_not_here(path))
+        if path in then.data and then.data[path] != single_hash(fingerprint):
             forced = [change["step"] for change in then.changes if change["kind"] == "data"]
             note = f" (the run keeps no hash of its data before step {forced[-1]})" if forced else ""
-            raise _refusal(f"{path} has changed since training{note}", test_paths)
+            raise _refusal(f"{path} has changed since training{note}", effect)
     return list(now)
 
 
-def _not_here(path: str) -> UsageError:
-    return UsageError(f"{path} is not here, so the test split cannot be found again. Name a FILE to score.")
+def _not_here(path: str) -> str:
+    return f"{path} is not here, so the test split cannot be found again. Name a FILE to score."
 
 
-def _refusal(problem: str, test_paths: list[str] | None) -> UsageError:
-    effect = f"the test split cannot be found again: {_MOVED}"
-    effect = effect if test_paths is None else "the test set may not be the run's"
+def _refusal(problem: str, effect: str) -> UsageError:
     return UsageError(f"{problem}, so {effect}. Restore the data, or name a FILE to score.")

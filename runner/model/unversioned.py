@@ -35,13 +35,14 @@ class Unversioned:
         if not self._origin or not self._origin.opened_files:
             yield
             return
-        watch = OpenWatch(code(), self._origin.fingerprints.data)
+        watch = OpenWatch(code(), only=self._origin.opened_files)
         try:
             with watch.watching():
                 yield
         finally:
             changed = changed_in_both(self._origin.opened_files, watch.hashes())
-            self._warn("Your code has read other files than %s was trained with: %s. Undo the change.", changed)
+            advice = "Undo the change. A module that has read the file at its import must then be imported again."
+            self._warn(f"What your code has read is not what %s was trained with: %s. {advice}", changed)
 
     def warn_of_edited_classes(self, objects: Iterable[object]) -> None:
         message = "The code is not what trained %s: %s. The run has no copy of it, as its config does not lead there."

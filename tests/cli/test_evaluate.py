@@ -189,18 +189,15 @@ def test_a_run_that_diverged_before_it_saved_is_sent_to_an_earlier_step(cli):
     assert cli("evaluate", run, "--step", 0).status == 0
 
 
-def test_a_test_file_is_scored_whatever_has_become_of_the_training_file(cli):
+@pytest.mark.parametrize("changed", ["d.csv", "test.csv"])
+def test_a_test_file_of_its_own_is_refused_for_a_true_reason(cli, changed):
     write_table(30)
     Path("d.csv").rename("test.csv")
     write_table(100)
     run = directory(train(*TABLE, "data.test_path=test.csv"))
-    before = cli("evaluate", run).out
-    write_table(110)
-    assert ((after := cli("evaluate", run)).out, after.err) == (before, "")
-    Path("d.csv").replace("test.csv")
-    write_table(100)
+    Path(changed).write_text(Path(changed).read_text() + "0.5,a\n")
     refused = cli("evaluate", run)
-    assert (verdict(refused), "test.csv has changed since training" in refused.err) == ((2, False), True)
+    assert (verdict(refused), f"{changed} has changed since training" in refused.err) == ((2, False), True)
 
 
 def test_another_loss_under_other_code_is_not_blamed_on_the_batch_size(cli):

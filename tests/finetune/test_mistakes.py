@@ -26,6 +26,7 @@ def test_each_wrong_way_to_name_the_source_gets_the_right_one(cli, source):
     for arguments, advice in [
         ([f"init.source={source}", source], "If a pattern has matched several, name one"),
         (["init.source=outputs/d-*"], "write init.source=$(echo outputs/d-*)"),
+        (["init.source=outputs/other-*"], "does not exist. Give a run's directory"),
         ([f"init.source={source}/checkpoints"], f"or their run, {source}."),
     ]:
         refused = cli(*JOB, *arguments)

@@ -82,6 +82,15 @@ def test_a_test_split_that_is_drawn_from_other_paths_gets_a_warning(cli):
     assert "moved into the test split, because a.npy (data.train.paths) has changed" in cli("evaluate", run).err
 
 
+def test_a_folder_that_is_gone_is_named_although_the_dataset_fails_in_another_way(cli):
+    listed = "for file in pathlib.Path(path).glob('*')"
+    write({"mine.py": f"import pathlib, torch\ndef rows(path): return [(torch.ones(2), int(file.name) % 2) {listed}]"})
+    write({f"items/{number}": "" for number in range(40)})
+    run = train("data=custom", "data.train._target_=mine.rows", "+data.train.path=items", "train.max_steps=2")["dir"]
+    shutil.rmtree("items")
+    assert "items is not here" in cli("evaluate", run).err
+
+
 def test_a_datasets_file_that_is_gone_is_named(cli, model):
     shutil.rmtree("images")  # The dataset does without it.
     for file in [], ["new.json"]:

@@ -57,7 +57,16 @@ def test_what_a_module_has_read_at_its_import_counts_for_each_model_of_the_proce
     runner.load(new)
     assert "has changed" not in caplog.text
     runner.load(old)
-    assert f"than {old} was trained with: scale.json has changed" in caplog.text
+    assert f"not what {old} was trained with: scale.json has changed" in caplog.text
+
+
+def test_the_files_of_the_new_rows_do_not_hide_a_changed_one(cli):
+    folder = "def rows(path):\n    [file.read_text() for file in pathlib.Path(path).iterdir()]\n"
+    write({"many.py": f"import pathlib, rows as table\n{folder}    return table.rows()"})
+    write({f"{name}/{number}.csv": "" for name in ("old", "new") for number in range(12)})
+    run = train(*JOB, "data.train._target_=many.rows", "+data.train.path=old")["dir"]
+    write_table(rule=1)
+    assert "d.csv has changed" in cli("evaluate", run, "new").err
 
 
 def test_best_weights_from_before_a_resume_are_compared_with_the_file_that_they_had(cli):
