@@ -48,6 +48,10 @@ def is_in_process(config: DictConfig) -> bool:
     return _launcher_class(config) == _BASIC
 
 
+def reuses_workers(config: DictConfig) -> bool:
+    return _launcher_class(config) == _JOBLIB
+
+
 def check(config: DictConfig, distributed: Distributed) -> None:
     kind, options = _launcher_class(config), config.hydra.launcher
     if kind not in (_BASIC, _JOBLIB, _LOCAL, _SLURM):

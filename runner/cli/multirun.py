@@ -117,7 +117,7 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str],
         return replace(as_job(trial_config).with_code(code), composed_at=submitted)
 
     dry_run = functools.partial(_dry_run, config)
-    runs = RunOperations(compose, Job.version, directory_of, result_if_ended, dry_run)
+    runs = RunOperations(compose, Job.version, directory_of, result_if_ended, dry_run, launchers.reuses_workers(config))
     if kind == _SEARCH and swept:
         with composer.translating_errors(overrides):
             given = {key: options[key] for key in options if key not in ("_target_", "params")}

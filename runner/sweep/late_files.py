@@ -8,20 +8,24 @@ from collections.abc import Iterable
 
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
+from runner.rundir.identity import canonical, hashed_config
 from runner.rundir.version import late_files_now
 from runner.sweep.trials import Trial
 from runner.user_code.discovery import ModuleLocator
 from runner.user_code.import_hook import importing_from
 
 
-def add_those_of_finished_runs(finished: Iterable[Trial]) -> None:
-    """Trials that name the same code share one snapshot of it, so this reaches those that have yet to train.
+def add_those_of_finished_seeds(finished: Iterable[Trial], to_train: Iterable[Trial]) -> None:
+    """Trials that name the same code share one snapshot of it, and will import what it holds.
 
-    They will import what it holds. So a file from a folder that one config's code adds to `sys.path` is left out.
+    So nothing is taken from a config with no seed left to train, or from a folder that the code adds to `sys.path`.
     """
+    configs = {_without_seeds(trial) for trial in to_train if trial.job.code and not trial.job.code.is_empty}
+    if not configs:
+        return
     locator = ModuleLocator()
     for trial in finished:
-        if (code := trial.job.code) and not code.is_empty:
+        if (code := trial.job.code) and _without_seeds(trial) in configs:
             stored = Fingerprints.read_or_empty(RunDirectory(trial.directory))
             if stored.late_files.keys() - code.late_files.keys():
                 for label, file in late_files_now(stored, code).items():
@@ -34,3 +38,8 @@ def add_those_of_dry_runs(trials: Iterable[Trial]) -> None:
     for code in {id(trial.job.code): trial.job.code for trial in trials if trial.job.code}.values():
         with importing_from(code):  # Entering this adds the imported modules that the code may look up by name.
             pass
+
+
+def _without_seeds(trial: Trial) -> str:
+    config = hashed_config(trial.job.raw)
+    return canonical(config | {"seed": None, "data": config["data"] | {"split": None}})

@@ -36,6 +36,8 @@ class RunOperations:
     directory: Callable[[Job], RunDirectory]
     cached_result: Callable[[Job, RunDirectory], Result | None]
     dry_run: Callable[[Job], Course]
+    reuses_workers: bool
+    """Whether a worker process trains one trial after another, and so keeps the modules of the earlier ones."""
 
 
 class Plan:
@@ -100,7 +102,8 @@ class Plan:
                 for trial in alike:
                     trial.course = course
                 collect_garbage()
-        late_files.add_those_of_dry_runs(trials)
+        if self.runs.reuses_workers:
+            late_files.add_those_of_dry_runs(trials)
 
     def _course(self, trial: Trial) -> Course | None:
         with _naming_trial_in_errors(trial.label):
@@ -127,9 +130,8 @@ class Grid(Plan):
         self.items = [self.skip_if_done(trial) for trial in trials.values()]
         to_train = [item for item in self.items if isinstance(item, Trial)]
         self.size, self.remaining = len(trials), len(to_train)
-        if to_train:
-            pairs = zip(trials.values(), self.items, strict=True)
-            late_files.add_those_of_finished_runs(trial for trial, item in pairs if isinstance(item, Outcome))
+        ended = (trial for trial, item in zip(trials.values(), self.items, strict=True) if isinstance(item, Outcome))
+        late_files.add_those_of_finished_seeds(ended, to_train)
         self._dry_run(to_train)
 
     def __iter__(self) -> Iterator[Trial | Outcome]:

@@ -83,17 +83,27 @@ def test_so_are_seeds_that_a_worker_trains_before_and_after_another_model():
     assert seed_counts() == [3, 3]
 
 
-def test_a_new_trial_does_not_get_the_module_of_a_folder_that_a_finished_one_has_added(monkeypatch):
+@pytest.mark.parametrize("first_folder", ["a", "."], ids=["added", "on the path"])
+def test_a_new_trial_does_not_get_a_finished_ones_module_in_place_of_its_own(monkeypatch, first_folder):
     add = "sys.path.insert(0, os.path.abspath(block)) or importlib.import_module('impl').Act"
     net = BY_NAME.replace("importlib.import_module(f'block_{block}').Act", f"({add})")
     write({"net.py": f"import os, sys\n{net}"})
-    write({"a/impl.py": "from torch.nn import ReLU as Act", "b/impl.py": "from torch.nn import Tanh as Act"})
+    write(
+        {f"{first_folder}/impl.py": "from torch.nn import ReLU as Act", "b/impl.py": "from torch.nn import Tanh as Act"}
+    )
     path, found = sys.path, []
     for overrides in ["+model.block=a"], ["+model.block=a,b"], ["+model.block=b", "run.root=fresh"]:
         forget_imports()
         monkeypatch.setattr(sys, "path", list(path))
         found.append(scores(*JOB, *overrides)[-1])
     assert found[0] != found[1] == found[2]
+
+
+def test_a_job_with_a_process_of_its_own_is_not_tied_to_the_later_models_of_its_grid():
+    pytest.importorskip("submitit")
+    write({"wide.py": BY_NAME.replace("8", "9")})
+    first, _ = runner.multirun([*JOB[:1], *JOB[2:], "model._target_=net.Net,wide.Net", "hydra/launcher=submitit_local"])
+    assert sorted(path.name for path in Path(first["dir"], "code").iterdir()) == ["block_a.py", "net.py"]
 
 
 def test_seeds_are_kept_apart_by_a_new_file_in_a_package_that_imports_all_of_its_files():
