@@ -15,7 +15,7 @@ from runner.datasets.options import parse_data
 from runner.datasets.registry import load_split
 from runner.distributed.context import Distributed
 from runner.errors import UsageError
-from runner.model.input_changes import warn_of_arguments, warn_of_dataset_files
+from runner.model.input_changes import warn_of_arguments, warning_of_dataset_files
 from runner.model.model import Model
 from runner.model.origin import Origin
 from runner.model.predictor import Predictor
@@ -44,8 +44,8 @@ def evaluate(
         if source is None:
             data = data_as_trained(stored, predictor.code, options, model.schema)
         else:
-            warn_of_dataset_files(predictor.code, stored.description, source)
-            split = load_split(source, model.schema, options)
+            with warning_of_dataset_files(predictor.code, stored.description, source):
+                split = load_split(source, model.schema, options)
             data = FittedData(model.schema, split, test=split, first_examples=peek(split.rows) if split.collate else ())
         if data.test is None:
             raise UsageError(f"{stored.path} was trained without a test split. Name a FILE to score.")

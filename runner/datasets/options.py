@@ -271,16 +271,11 @@ def is_path_argument(key: str) -> bool:
     return key == "path" or key.endswith("_path")
 
 
-def paths_in(node: Any) -> Iterator[str]:
-    """Those of its `path_arguments` that exist."""
-    return (path for path in path_arguments(node) if os.path.exists(os.path.expanduser(path)))
-
-
-def path_arguments(node: Any, key: str = "") -> Iterator[str]:
+def paths_in(node: Any, key: str = "") -> Iterator[str]:
     if isinstance(node, Mapping | list):
         for name, item in node.items() if isinstance(node, Mapping) else ((key, item) for item in node):
-            yield from path_arguments(item, str(name))
-    elif isinstance(node, str) and is_path_argument(key):
+            yield from paths_in(item, str(name))
+    elif isinstance(node, str) and is_path_argument(key) and os.path.exists(os.path.expanduser(node)):
         yield node
 
 

@@ -1,18 +1,20 @@
 """Files that a stored model reads again when it is used, and that are no longer as its run has recorded them."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from runner.datasets.new_data import reused_options
-from runner.datasets.options import CustomOptions, parse_data, path_arguments
+from runner.config_nodes import walk_mappings
+from runner.datasets.new_data import NewDataset, reused_options
+from runner.datasets.options import CustomOptions, is_path_argument, parse_data, paths_in
 from runner.errors import list_first_few
 from runner.model.model_code import ModelCode
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data
 from runner.rundir.fingerprints import Fingerprints
-from runner.rundir.other_inputs import differing_inputs, fingerprint_arguments
+from runner.rundir.other_inputs import OUTPUT_WORDS, differing_inputs, fingerprint_arguments
 from runner.rundir.version import differences
 
 log = logging.getLogger(__name__)
@@ -29,14 +31,25 @@ def warn_of_arguments(code: ModelCode, description: Mapping[str, Any], *groups: 
     warn_of_files(code, changed_inputs({group: description[group] for group in groups}, code.recorded))
 
 
-def warn_of_dataset_files(code: ModelCode, description: Mapping[str, Any], source: Any) -> None:
-    """Warn of changes to the files that the user's dataset reads besides `source`, such as a vocabulary."""
+@contextlib.contextmanager
+def warning_of_dataset_files(code: ModelCode, description: Mapping[str, Any], source: Any) -> Iterator[None]:
+    """Warn of changes to the files that the user's dataset reads besides `source`, such as a vocabulary.
+
+    The block builds the dataset, which may download a file that is gone.
+    """
     if not code.recorded or not isinstance(options := parse_data(description["data"]), CustomOptions):
+        yield
         return
+    given = [source.node.get(key) for key in source.given] if isinstance(source, NewDataset) else [source]
+    code.unversioned.expect_other_content(path for path in given if isinstance(path, str | os.PathLike))
     reused = reused_options(options, source)
-    paths = [path for path in map(os.path.normpath, path_arguments(reused)) if path in code.recorded.data]
+    paths = [path for path in map(os.path.normpath, paths_in(reused)) if path in code.recorded.data]
     changes = _changed_data(paths, Fingerprints.read(RunDirectory(code.path)) or code.recorded) if paths else []
     warn_of_files(code, changes + changed_inputs({"data": reused}, code.recorded))
+    try:
+        yield
+    finally:
+        warn_of_files(code, [f"{path} is gone" for path in missing_paths(reused, code.recorded)])
 
 
 def _changed_data(paths: list[str], recorded: Fingerprints) -> list[str]:
@@ -44,13 +57,20 @@ def _changed_data(paths: list[str], recorded: Fingerprints) -> list[str]:
     then = {path: recorded.data[path] for path in paths if path in recorded.data}
     now = fingerprint_data([path for path in then if isinstance(then[path], dict) or not _is_folder(path)])
     comparable = {path: value for path, value in now.items() if type(value) is type(then[path])}
-    changed = [str(change) for change in differences("data", then, comparable) if change.how == "has changed"]
-    return changed + [f"{path} is gone" for path in missing_paths(then)]
+    return [str(change) for change in differences("data", then, comparable) if change.how == "has changed"]
 
 
-def missing_paths(recorded: Mapping[str, Any]) -> list[str]:
-    """Those of a dataset's recorded paths that were there in training, and are not now."""
-    return [path for path, value in recorded.items() if value and not os.path.exists(os.path.expanduser(path))]
+def missing_paths(datasets: Mapping[str, Any], recorded: Fingerprints) -> list[str]:
+    """The datasets' path arguments that were there in training and are not now, apart from a cache's or a log's."""
+    paths = (
+        os.path.normpath(path)
+        for _, node in walk_mappings(datasets, "data")
+        for key, value in node.items()
+        if is_path_argument(str(key)) and OUTPUT_WORDS.isdisjoint(key.split("_"))
+        for path in (value if isinstance(value, list) else [value])
+        if isinstance(path, str)
+    )
+    return [path for path in dict.fromkeys(paths) if recorded.data.get(path) and not _exists(path)]
 
 
 def warn_of_files(code: ModelCode, changes: list[str]) -> None:
@@ -64,3 +84,7 @@ def warn_of_files(code: ModelCode, changes: list[str]) -> None:
 
 def _is_folder(path: str) -> bool:
     return os.path.isdir(os.path.expanduser(path))
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(os.path.expanduser(path))

@@ -22,7 +22,7 @@ from runner.datasets.registry import read_inputs
 from runner.errors import RunError, UsageError, explain_write_errors
 from runner.model.dry_run import dry_run_mode
 from runner.model.generation import continue_text
-from runner.model.input_changes import warn_of_arguments, warn_of_dataset_files
+from runner.model.input_changes import warn_of_arguments, warning_of_dataset_files
 from runner.model.model import Model
 from runner.model.model_code import ModelCode
 from runner.model.predict_step import has_predict_step, predict_by_task
@@ -84,7 +84,6 @@ class Predictor:
     def _run(self, source: Any) -> tuple[tuple[np.ndarray, np.ndarray] | list[dict[str, Any]], Any]:
         """The outputs, decoded and raw, or else a finished dict for each row; and the source's own columns."""
         model, target = self.model, self.model.schema.target
-        warn_of_dataset_files(self.code, self.description, source)
         # cuDNN uses TF32 by default, but the run's metrics were computed without it.
         no_tf32 = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
         with (
@@ -93,7 +92,8 @@ class Predictor:
             using_tf32(False) if model.device.type == "cuda" else contextlib.nullcontext(),
             no_tf32 if model.device.type == "cuda" else contextlib.nullcontext(),
         ):
-            split, table = read_inputs(source, model.schema, parse_data(self.description["data"]))
+            with warning_of_dataset_files(self.code, self.description, source):
+                split, table = read_inputs(source, model.schema, parse_data(self.description["data"]))
             if target and target.kind == "sequence":
                 model.check()
                 prompts = table.column(0).to_pylist()

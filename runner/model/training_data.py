@@ -6,7 +6,7 @@ from runner.data.schema import FittedData, Schema
 from runner.datasets.options import CustomOptions, DataOptions
 from runner.datasets.parts.files import fingerprint_paths
 from runner.datasets.registry import load_data
-from runner.errors import UsageError, first_line
+from runner.errors import UsageError
 from runner.model.input_changes import changed_inputs, missing_paths, warn_of_files
 from runner.model.model_code import ModelCode
 from runner.model.origin import Origin
@@ -46,15 +46,15 @@ def data_as_trained(stored: StoredModel, code: ModelCode, options: DataOptions, 
 
 def _load(code: ModelCode, options: DataOptions, schema: Schema, then: Fingerprints) -> FittedData:
     """The user's dataset may download a path that is gone, or do without it. So that is not refused beforehand."""
-    recorded = then.data if isinstance(options, CustomOptions) else {}
+    datasets = options.datasets() if isinstance(options, CustomOptions) else {}
     try:
-        data = load_data(options, schema)
-    except Exception as error:  # A dataset that lists an absent folder fails in some other way, for lack of rows.
-        if missing := missing_paths(recorded):
-            raise UsageError(f"{_not_here(missing[0])}\nThe dataset fails with: {first_line(error)}.") from error
+        return load_data(options, schema)
+    except FileNotFoundError as error:
+        if missing := missing_paths(datasets, then):
+            raise _not_here(missing[0]) from error
         raise
-    warn_of_files(code, [f"{path} is gone" for path in missing_paths(recorded)])
-    return data
+    finally:
+        warn_of_files(code, [f"{path} is gone" for path in missing_paths(datasets, then)])
 
 
 def _check_unchanged(options: DataOptions, then: Fingerprints, effect: str) -> list[str]:
@@ -62,7 +62,7 @@ def _check_unchanged(options: DataOptions, then: Fingerprints, effect: str) -> l
     now = fingerprint_paths(options)
     for path, fingerprint in now.items():
         if fingerprint is None:
-            raise UsageError(_not_here(path))
+            raise _not_here(path)
         if path in then.data and then.data[path] != single_hash(fingerprint):
             forced = [change["step"] for change in then.changes if change["kind"] == "data"]
             note = f" (the run keeps no hash of its data before step {forced[-1]})" if forced else ""
@@ -70,8 +70,8 @@ def _check_unchanged(options: DataOptions, then: Fingerprints, effect: str) -> l
     return list(now)
 
 
-def _not_here(path: str) -> str:
-    return f"{path} is not here, so the test split cannot be found again. Name a FILE to score."
+def _not_here(path: str) -> UsageError:
+    return UsageError(f"{path} is not here, so the test split cannot be found again. Name a FILE to score.")
 
 
 def _refusal(problem: str, effect: str) -> UsageError:

@@ -5,6 +5,7 @@ The run has recorded these for its dataset and callbacks too. Only those that th
 
 import contextlib
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -24,6 +25,11 @@ class Unversioned:
     def __init__(self, path: Path, origin: Origin | None) -> None:
         self._path, self._origin = path, origin
         self._warned_of: set[str] = set()
+        self._new_data: set[str] = set()
+
+    def expect_other_content(self, paths: Iterable[str | os.PathLike[str]]) -> None:
+        """The user has named these as new data, which may well have replaced the run's."""
+        self._new_data.update(os.path.abspath(path) for path in paths)
 
     @property
     def has_changes(self) -> bool:
@@ -41,6 +47,7 @@ class Unversioned:
                 yield
         finally:
             changed = changed_in_both(self._origin.opened_files, watch.hashes())
+            changed = {path for path in changed if os.path.abspath(path) not in self._new_data}
             advice = "Undo the change. A module that has read the file at its import must then be imported again."
             self._warn(f"What your code has read is not what %s was trained with: %s. {advice}", changed)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import runner
-from tests.editing import OWN_ROWS, ROWS, write, write_rows
+from tests.editing import OWN_ROWS, ROWS, forget_imports, write, write_rows
 from tests.resuming import train
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -88,7 +88,7 @@ def test_a_folder_that_is_gone_is_named_although_the_dataset_fails_in_another_wa
     write({f"items/{number}": "" for number in range(40)})
     run = train("data=custom", "data.train._target_=mine.rows", "+data.train.path=items", "train.max_steps=2")["dir"]
     shutil.rmtree("items")
-    assert "items is not here" in cli("evaluate", run).err
+    assert "items is gone" in cli("evaluate", run).err
 
 
 def test_a_datasets_file_that_is_gone_is_named(cli, model):
@@ -99,3 +99,14 @@ def test_a_datasets_file_that_is_gone_is_named(cli, model):
     Path("train.json").unlink()
     outcome = cli("evaluate", model, "--trust-code")
     assert (outcome.status, "train.json is not here" in outcome.err) == (2, True)
+
+
+def test_a_cache_or_a_file_that_the_dataset_fetches_again_is_not_missed(cli, model):
+    fetch = "    pathlib.Path(images_path).mkdir(exist_ok=True) or pathlib.Path(images_path, 'a').touch()\n"
+    write({"mine.py": CODE.replace("cache_path):\n", f"cache_path):\n{fetch}")})
+    forget_imports()
+    for file in [], ["new.json"]:
+        shutil.rmtree("images")
+        Path("cache").unlink(missing_ok=True)
+        outcome = cli("evaluate", model, *file, "--trust-code")
+        assert (outcome.status, "is gone" in outcome.err) == (0, False)

@@ -14,7 +14,7 @@ READS = {
     "at import": f"RATE = float(open('scale.json').read())\n{NET.replace('0.1', 'RATE')}",
     "in the constructor": NET.replace("0.1", "float(open('./scale.json').read())"),
 }
-DOUBT = "a file outside the run's version changed before a resume"
+DOUBT = "a file of the model or the loss changed before a resume"
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +83,8 @@ def test_a_changed_file_of_the_dataset_gets_a_warning_only_where_it_is_read(cli)
     run = train(*JOB)["dir"]
     write_table(rule=1)
     assert "d.csv has changed" in cli("evaluate", run).err
-    assert cli("evaluate", run, "+data.test.csv_file=new.csv").err == ""
+    for file in "new.csv", "d.csv":
+        assert cli("evaluate", run, f"+data.test.csv_file={file}").err == ""
 
 
 def test_a_changed_file_is_named_beside_the_error_that_it_causes(caplog):
@@ -94,16 +95,23 @@ def test_a_changed_file_is_named_beside_the_error_that_it_causes(caplog):
     assert "scale.json has changed" in caplog.text
 
 
-def test_only_the_steps_after_a_resume_with_another_file_are_in_doubt(cli):
+def test_an_earlier_step_is_compared_with_the_file_that_it_had(cli):
     train(*JOB, "run.pause_at=2")
     write({"scale.json": "0.2"})
     run = train(*JOB)["dir"]
-    assert runner.list_runs()[0]["doubts"] == [DOUBT]
+    assert ["scale.json has changed" in cli("evaluate", run, f"--step={step}").err for step in (2, 4)] == [True, False]
+
+
+def test_only_the_steps_after_a_resume_with_another_file_of_the_model_are_in_doubt(cli):
+    write({"net.py": NET.replace("out_features)", "out_features, scale_path)", 1)})
+    job = [*JOB, "+model.scale_path=scale.json"]
+    train(*job, "run.pause_at=2")
+    write({"scale.json": "0.2"})
+    run = train(*job)["dir"]
     assert cli("export", run, "--step=4", "--out", "m.safetensors").status == 0
-    for model in [run], [run, "--step=4"], ["m.safetensors", "--trust-code"]:
+    for model in [run, "--step=4"], ["m.safetensors", "--trust-code"]:
         assert DOUBT in cli("evaluate", *model).err
-    early = cli("evaluate", run, "--step=2").err
-    assert (DOUBT in early, "scale.json has changed" in early) == (False, True)
+    assert DOUBT not in cli("evaluate", run, "--step=2").err
     for step, is_in_doubt in (2, False), (4, True):
-        branch = cli(*JOB, "train.max_steps=6", f"init.source={run}", f"init.step={step}", "init.parts=all")
+        branch = cli(*job, "train.max_steps=6", f"init.source={run}", f"init.step={step}", "init.parts=all")
         assert (branch.status, DOUBT in branch.err) == (0, is_in_doubt)
