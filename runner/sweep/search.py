@@ -164,14 +164,15 @@ class Search(Plan):
 
     def record_outcome(self, outcome: Outcome) -> None:
         point, repeat = divmod(outcome.number, len(self.repeats))
-        stored, result = self.study.trials()[point], outcome.result
+        trials = self.study.trials()
+        stored, result = trials[point], outcome.result
         if stored["state"] in ("finished", "pruned"):
             return  # Even if a pruned run was finished later, keep the outcome from which later trials were chosen.
         if result and not result["monitor"]:
             raise UsageError("data.split.val: a search compares its trials on validation rows, and there are none.")
         is_paused = result and result["status"] == "paused" and result["reason"] != "pruned"
         if result and outcome.directory and (has_scores(stored) or not is_paused):
-            self._record_late_files(point, RunDirectory(outcome.directory))
+            self._record_late_files(trials, point, RunDirectory(outcome.directory))
         if is_paused:
             self._paused = True
             return
@@ -183,9 +184,9 @@ class Search(Plan):
         elif state != stored["state"]:
             self.study.update(lambda trials: trials[point].update(ending))
 
-    def _record_late_files(self, point: int, run: RunDirectory) -> None:
+    def _record_late_files(self, trials: Trials, point: int, run: RunDirectory) -> None:
         """Only a run finds the modules that are imported by name, so they are no part of `self._version`."""
-        if new := new_late_files(trials := self.study.trials(), Fingerprints.read_or_empty(run)):
+        if new := new_late_files(trials, Fingerprints.read_or_empty(run)):
             if edited := [name for name in recorded_before(trials, new) if name not in self._changed]:
                 names = list_first_few(edited)
                 log.warning(
@@ -233,9 +234,9 @@ class Search(Plan):
         for number in itertools.count():
             if not (fork := study(forked | ({"number": number} if number else {}))).exists():
                 break
-            scored = ({"run": trial.get("judged_run")} | trial for trial in fork.trials())
+            scored = [{"run": trial.get("judged_run")} | trial for trial in fork.trials()]
             on_disk = (trial for trial in scored if trial["run"] and (root / trial["run"]).is_dir())
-            if all(map(self._has_same_run, on_disk)) and not changed_late_files(fork.trials(), self._code):
+            if all(map(self._has_same_run, on_disk)) and not changed_late_files(scored, self._code):
                 return fork
         if self._resume != "fork":
             return first

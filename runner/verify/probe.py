@@ -91,7 +91,7 @@ class Probe:
         train_step = run.train_step
 
         def recording_step(batch: StepBatch) -> Any:
-            if run.step == self.trace.first_step:
+            if run.step and run.step == self.trace.first_step:  # Only a resumed attempt's flags are compared.
                 flags = (item for item in self._snapshot().items() if item[1].kind == "flag")
                 self.trace.flags_in_first_step = dict(flags)
             tensors = named_tensors([staged for staged, _ in batch.micro_batches])
