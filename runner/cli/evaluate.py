@@ -58,8 +58,7 @@ def evaluate(
             log.warning("%s", sentence)
         scores = _score(model, task, data.test, batch_size)
     if source is None and stored.origin and not lost:
-        is_explained = predictor.code.has_changes or predictor.code.unversioned.has_changes
-        _compare_with_own_test(stored.origin, scores.get("loss"), batch_size, is_explained)
+        _compare_with_own_test(stored.origin, scores.get("loss"), batch_size, predictor.code.has_changes)
     return scores
 
 

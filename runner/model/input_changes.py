@@ -75,7 +75,7 @@ def missing_paths(datasets: Mapping[str, Any], recorded: Fingerprints) -> list[s
 
 def warn_of_files(code: ModelCode, changes: list[str]) -> None:
     if changes:
-        code.has_changes = True
+        code.note_change()
         log.warning(
             "The files are not what %s was trained with: %s. If your code reads them, restore them.",
             *(code.path, list_first_few(changes)),

@@ -1,10 +1,10 @@
 """The user's code that a stored model runs: the project's present files, or the copy in its run."""
 
 import contextlib
-import functools
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import nn
@@ -30,6 +30,16 @@ log = logging.getLogger(__name__)
 _WAS_SET = "had another value in training than in its file"
 
 
+@dataclass
+class _ChangeChecks:
+    """What the checks for changes have found so far. It depends on how the model was used, so no hash may cover it."""
+
+    unversioned: Unversioned
+    reader: CodeReader = field(default_factory=CodeReader)
+    project_code: CodeSnapshot | None = None
+    has_warned: bool = False
+
+
 class ModelCode:
     """`names` are the dotted names in the model's description. `path` is its run or its export."""
 
@@ -43,10 +53,19 @@ class ModelCode:
                 "Give the directory of its run, or leave the flag out."
             )
         self._stored = StoredModules(RunDirectory(path)) if use_stored else None
-        self.has_changes = False
-        """Whether the user has been warned that the code, or a file that is passed to it, is not as in training."""
-        self._reader = CodeReader()
-        self.unversioned = Unversioned(path, origin)
+        self._checks_since_training = _ChangeChecks(Unversioned(path, origin))  # objects/content.py skips this name.
+
+    @property
+    def unversioned(self) -> Unversioned:
+        return self._checks_since_training.unversioned
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether the user has been warned that the code, or a file that it uses, is not as in training."""
+        return self._checks_since_training.has_warned or self.unversioned.has_changes
+
+    def note_change(self) -> None:
+        self._checks_since_training.has_warned = True
 
     @property
     def recorded(self) -> Fingerprints | None:
@@ -79,7 +98,7 @@ class ModelCode:
                 *(self.path, self._later_edits, self._earlier_code),
             )
         if not self._stored and (changes := self._changes(self._recorded, unimported)):
-            self.has_changes = True
+            self.note_change()
             log.warning("The code is not what trained %s: %s. %s", self.path, list_first_few(changes), self._advice())
 
     @contextlib.contextmanager
@@ -132,17 +151,18 @@ class ModelCode:
         return UsageError(f"{problem.rstrip()}\n{self._advice()}" if may_help else problem)
 
     def _running_code(self) -> CodeSnapshot:
-        return self._stored.code if self._stored else self._project_code
+        return self._stored.snapshot() if self._stored else self._project_code()
 
-    @functools.cached_property
     def _project_code(self) -> CodeSnapshot:
-        late_files = self._recorded.late_files if self._recorded else ()
-        with _outside_runs():
-            return self._reader.snapshot([*self.names, *map(module_of, late_files)])
+        checks, late_files = self._checks_since_training, self._recorded.late_files if self._recorded else ()
+        if checks.project_code is None:
+            with _outside_runs():
+                checks.project_code = checks.reader.snapshot([*self.names, *map(module_of, late_files)])
+        return checks.project_code
 
     def _changes(self, recorded: Fingerprints, unimported: Sequence[str]) -> list[Change]:
         """Only in the files that the model leads to. A run has also recorded its callbacks, say."""
-        code = self._project_code
+        code = self._project_code()
         with _outside_runs():
             changes = code_changes(recorded, code)
         used = {*code.hashes, *code.extra_hashes, *recorded.late_files, *([MAIN_FILE] if code.main_hashes else [])}
@@ -155,7 +175,8 @@ class ModelCode:
         in_use = tuple(f"{module_of(label)}." for label in code.files)
         unset = sorted(recorded.settings.keys() - used)
         edited += [Change("code", name, _WAS_SET) for name in unset if name.startswith(in_use)]
-        return edited + [change for change in gone if not self._reader.locator.is_installed(module_of(change.name))]
+        locator = self._checks_since_training.reader.locator
+        return edited + [change for change in gone if not locator.is_installed(module_of(change.name))]
 
     def _advice(self) -> str:
         if not self.path.is_dir():

@@ -35,13 +35,15 @@ class StoredModules:
             )
         folder = run.code.resolve()
         files = {label: SourceFile(label, str(folder / label), source, "", "") for label, source in sources.items()}
-        self.code = CodeSnapshot(files)
         self._finder = SourceFinder(files, cache_bytecode=False)  # Bytecode in a run could differ from its source.
         self._names = {*self._finder.files, *self._finder.packages}
         self._folder, self._depth = folder, 0
         self._other_modules: dict[str, ModuleType] = {}
         """Inside the context these are the process's modules, and outside it the run's."""
         self._layers_outside = dict(REGISTERED)
+
+    def snapshot(self) -> CodeSnapshot:
+        return CodeSnapshot({file.label: file for file in self._finder.files.values()})
 
     def __enter__(self) -> None:
         _swapping.acquire()

@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 _NUMBERS = frozenset({type(None), bool, int, float, complex, range, slice, type(...)})
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
-_CACHES = frozenset({"_flat_weight_refs", "_original_object_hash", "deprecation_warnings"})
-"""Attributes that say nothing new and do not recur: a recurrent layer's, and two that transformers keeps."""
+_CACHES = frozenset({"_flat_weight_refs", "_original_object_hash", "deprecation_warnings", "_checks_since_training"})
+"""Attributes that say nothing new and do not recur: a recurrent layer's, two of transformers, and a loaded model's."""
 _CHUNK_BYTES = 2**24
 
 

@@ -6,6 +6,7 @@ import enum
 import functools
 import random
 import re
+import shutil
 import sqlite3
 import threading
 from pathlib import Path
@@ -100,7 +101,7 @@ def test_the_hashes_are_the_same_on_every_python(project):
     assert dataset_hash([example, Subset(TensorDataset(torch.arange(3)), [1]), random.Random(0)]) == "9401e1cfae491d8a"
 
 
-def test_the_hashes_of_runners_own_objects_stay_what_stored_runs_have():
+def test_the_hashes_of_runners_own_objects_stay_what_stored_runs_have(project):
     def held(value):
         module = nn.Linear(1, 1)
         module.held = value
@@ -111,6 +112,8 @@ def test_the_hashes_of_runners_own_objects_stay_what_stored_runs_have():
     fixtures = Path(__file__).parents[1] / "fixtures"
     teachers = [runner.load(fixtures / name / "export.safetensors").model for name in ("format-1", "format-4")]
     assert list(map(held, teachers)) == ["15270c156a2cbbee", "a08d01ce42f76dbb"]
+    shutil.copy(fixtures / "format-1" / "export.safetensors", "teacher.safetensors")
+    assert held(runner.load("teacher.safetensors")) == "1f4533894f6ae3cb"
 
 
 def test_an_array_counts_by_its_values_wherever_and_however_they_lie(project, monkeypatch):
