@@ -51,7 +51,7 @@ PHASES = {
     "download": ["mirror.download:_File.install"],
     "upload": ["mirror.upload:Uploader._upload", "mirror.lease:Lease.release", "mirror.upload:Uploader.prune"],
     "pruning": ["state.checkpoints:Checkpoints._prune"],
-    "save": ["state.checkpoints:Checkpoints._commit", "train.checkpointer:Checkpointer.publish"],
+    "save": ["state.checkpoints:Checkpoints._commit", "train.checkpointer:Checkpointer.after_commit"],
     "recovery": [
         "state.checkpoints:Checkpoints.load",
         "experiment.attempt:_restore",

@@ -192,7 +192,7 @@ def _announce(
 ) -> None:
     """Bring result.json and weights/ to the restored state, and say what is about to happen."""
     if checkpoint:
-        runner.checkpointer.publish_restored(checkpoint["progress"]["step"], checkpoint)
+        runner.checkpointer.finish_restored_commit(checkpoint["progress"]["step"], checkpoint)
         log.info("Resuming %s at step %d of %d.", directory, runner.step, runner.progress.steps)
         before, numerics = ({"run.parallel": "ddp"} | side for side in (checkpoint["setting"], components.numerics))
         if changes := [f"{key} {before[key]} -> {now}" for key, now in numerics.items() if before.get(key, now) != now]:

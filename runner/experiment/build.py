@@ -124,7 +124,7 @@ def build_components(
     with explaining_full_device(device):
         parallel.place(module, aux_modules, blocks)
     with distributed.run_on_all_ranks(), explaining_full_device(device):
-        model.now_on(device)
+        model.note_device(device)
         loader = loader_setup.build_train_loader(config, data, model, device, distributed.world)
         order = loader_setup.order_fingerprint(config, loader)
         progress = loader_setup.build_progress(config, loader)

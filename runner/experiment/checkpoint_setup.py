@@ -42,8 +42,8 @@ def build_checkpointer(
         from runner.frozen.saving import FrozenCheckpointer
 
         checkpointer_class = FrozenCheckpointer
-    after_commit = _branch_point_keeper(job, directory)
-    return checkpointer_class(state, best.module, directory, checkpoints, loggers, result, distributed, after_commit)
+    on_commit = _branch_point_keeper(job, directory)
+    return checkpointer_class(state, best.module, directory, checkpoints, loggers, result, distributed, on_commit)
 
 
 def branch_points(job: Job) -> frozenset[int]:

@@ -36,7 +36,7 @@ class ShardedCheckpointer(Checkpointer):
 
     def _build_saver(self) -> BackgroundSaver:
         self._writer = _ShardWriter(self)
-        after = self.publish if self.distributed.is_rank_zero else None
+        after = self.after_commit if self.distributed.is_rank_zero else None
         return _ShardSaver(self._writer, after)
 
     def save(self) -> None:
@@ -53,9 +53,9 @@ class ShardedCheckpointer(Checkpointer):
                 self.saver.wait()
         super().wait()
 
-    def publish(self, step: int, state: Mapping[str, Any]) -> None:
+    def after_commit(self, step: int, state: Mapping[str, Any]) -> None:
         """No rank has the whole weights, so they are copied from the checkpoint's files a piece at a time."""
-        super().publish(step, open_committed(self.checkpoints.committed()[step], step))
+        super().after_commit(step, open_committed(self.checkpoints.committed()[step], step))
 
 
 class _ShardWriter:

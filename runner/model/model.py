@@ -62,9 +62,9 @@ class Model:
         for part in self.module, self.loss:
             if isinstance(part, nn.Module):
                 part.to(device)
-        return self.now_on(device)
+        return self.note_device(device)
 
-    def now_on(self, device: torch.device | str) -> Self:
+    def note_device(self, device: torch.device | str) -> Self:
         """For a caller that has moved the module and the loss itself."""
         self.device = torch.device(device)
         if self._adapter:

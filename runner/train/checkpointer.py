@@ -33,12 +33,12 @@ class Checkpointer:
         loggers: LoggerGroup,
         result: ResultFile,
         distributed: Distributed,
-        after_commit: Callable[[int], object] | None = None,
+        on_commit: Callable[[int], object] | None = None,
     ) -> None:
         self.state, self.directory, self.distributed = state, directory, distributed
         self.checkpoints, self.loggers, self.result = checkpoints, loggers, result
         self.saver = self._build_saver()
-        self.after_commit = after_commit
+        self.on_commit = on_commit
         """It is called with a committed step, on rank 0, before a later save can prune it."""
         # A tensor that is infinite from the start, such as an attention mask, is no sign of divergence.
         tensors = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
@@ -47,7 +47,7 @@ class Checkpointer:
         }
 
     def _build_saver(self) -> BackgroundSaver:
-        return BackgroundSaver(self.checkpoints, self.before_commit, self.publish)
+        return BackgroundSaver(self.checkpoints, self.before_commit, self.after_commit)
 
     def save(self) -> None:
         state = self.state.state_dict()
@@ -75,16 +75,16 @@ class Checkpointer:
         with self.distributed.run_on_all_ranks():
             self.saver.wait()
 
-    def publish_restored(self, step: int, checkpoint: dict[str, Any]) -> None:
+    def finish_restored_commit(self, step: int, checkpoint: dict[str, Any]) -> None:
         """Do what an attempt that was killed just after this commit has left undone."""
         if checkpoint["progress"]["ended"]:
             self.checkpoints.finish_pruning()
-        self.publish(step, checkpoint)
+        self.after_commit(step, checkpoint)
 
-    def publish(self, step: int, state: Mapping[str, Any]) -> None:
+    def after_commit(self, step: int, state: Mapping[str, Any]) -> None:
         """Bring weights/ and result.json to a committed state."""
-        if self.after_commit:
-            self.after_commit(step)
+        if self.on_commit:
+            self.on_commit(step)
         best = state["best"]
         self.directory.update_format()  # Release 1 must refuse the run before its weights/ lack any tensor.
         for name, weights in ("last", state["model"]), ("best", best_weights(state)):

@@ -34,7 +34,10 @@ class PendingValidation:
         Rank 0's values count on all ranks. Returns None if this validation does not count, since one was not logged.
         """
         best, distributed, step = self.validation.best, self.validation.evaluator.distributed, progress.step
-        logged, wanted = distributed.run_on_rank_zero(lambda: logged), self.validation.left_to_callbacks(self.scores)
+        logged, wanted = (
+            distributed.run_on_rank_zero(lambda: logged),
+            self.validation.awaited_from_callbacks(self.scores),
+        )
         if missing := next((name for name in wanted if name not in logged), None):
             if best.step is None and not progress.debug_steps:  # A debug run may end before an epoch does.
                 error = UsageError(

@@ -80,7 +80,7 @@ class Runner:
         self.metrics |= scores
         self.log_figures(figures)
         self.callback_metrics.clear()
-        self._fire_per_attempt("end")
+        self._run_attempt_event("end")
         self.reporter.write_end_figures()
         return self.reporter.finish("finished", self.progress.ended, scores | self.callback_metrics)
 
@@ -88,7 +88,7 @@ class Runner:
         """Train, and commit the last step. Return the reason for a pause, or None at the end of training."""
         already_trained = self.progress.ended is not None
         self._stop_vote.start(may_be_needed=bool(self.callbacks.objects or self.loader.workers))
-        self._fire_start()
+        self._run_start_event()
         self.reporter.write_start_figures()
         pause_reason = None if already_trained else self._train()
         self.checkpointer.wait()
@@ -105,21 +105,21 @@ class Runner:
     def _take_steps(self, batches: Iterable[StepBatch]) -> str | None:
         progress, first_step = self.progress, self.progress.step
         for batch in batches:
-            self._fire("before_step")
+            self._run_event("before_step")
             self._step_metrics = self.train_step(batch)
             self.meter.add(progress.step + 1, self._step_metrics)
             scheduled = self.scheduler.values()
             progress.advance()
             if self.reporter.histograms is not None:
                 self.reporter.add_histograms(self.model, self.validation.due(progress))
-            self._fire("after_step")
+            self._run_event("after_step")
 
             validate = self.validation.due(progress)
             line = self._train_metrics(scheduled) if validate or self.reporter.due() else {}
             if validate:
                 line |= self._validate()
             if progress.at_epoch_end:
-                self._fire("after_epoch")
+                self._run_event("after_epoch")
             if progress.ended and not validate:  # A callback has just ended the run, whose last step is validated.
                 line = self._train_metrics(scheduled) | self._validate() | line
             if self._pending_validation is not None:
@@ -166,13 +166,13 @@ class Runner:
         scores, figures = self.validation.validate(self.progress)
         self.log_figures(figures)
         self.metrics |= scores
-        if self.validation.left_to_callbacks(scores):
+        if self.validation.awaited_from_callbacks(scores):
             self._pending_validation = PendingValidation(self.validation, scores)
             with self._pending_validation.scoring():
-                self._fire("after_validation")
+                self._run_event("after_validation")
         else:
             self._apply_scores(scores)
-            self._fire("after_validation")
+            self._run_event("after_validation")
             self.callbacks.fire_best_updated(self)
         return scores
 
@@ -193,20 +193,21 @@ class Runner:
         if self.validation.best.out_of_patience:
             self.progress.ended = self.progress.ended or "early_stop"  # All ranks agree, so no vote is needed.
 
-    def _fire(self, event: StepEvent) -> None:
+    def _run_event(self, event: StepEvent) -> None:
+        """Apply the event's schedules, call the callbacks, and let the ranks agree on any `stop()`."""
         self.scheduler.apply(event, self.progress.step, self.progress.epoch)
         self.callbacks.fire(event, self)
         if event != "before_step" and self._stop_vote.is_open:
-            self._stop_vote.pass_point(is_validated=self.validation.due(self.progress))
+            self._stop_vote.vote_if_due(is_validated=self.validation.due(self.progress))
 
-    def _fire_start(self) -> None:
+    def _run_start_event(self) -> None:
         """A resume fires this again. A value that is logged already, such as the model's size, gets no second point."""
         written = {name: value for name, value in self.metrics.items() if name not in self.callback_metrics}
-        self._fire_per_attempt("start")
+        self._run_attempt_event("start")
         for name in [name for name, value in self.callback_metrics.items() if written.get(name) == value]:
             del self.callback_metrics[name]
 
-    def _fire_per_attempt(self, event: Literal["start", "end"]) -> None:
+    def _run_attempt_event(self, event: Literal["start", "end"]) -> None:
         """A resume fires these events again, so random draws in them must not change the generators' state."""
         with fork_rng(self.loader.device):
             self.callbacks.fire(event, self)

@@ -53,7 +53,7 @@ class StopVote:
         if self.distributed.world_size == 1:
             self.progress.ended = self.progress.ended or reason
 
-    def pass_point(self, is_validated: bool) -> None:
+    def vote_if_due(self, is_validated: bool) -> None:
         """Count a point, and vote if one is due. In a validated step the ranks wait anyway, so they always vote."""
         if not is_validated:
             if not self._vote_at:

@@ -41,7 +41,7 @@ class Validation:
     def due(self, progress: Progress) -> bool:
         return progress.step % self.every == 0 or progress.ended is not None
 
-    def left_to_callbacks(self, metrics: Mapping[str, float]) -> list[str]:
+    def awaited_from_callbacks(self, metrics: Mapping[str, float]) -> list[str]:
         """The watched metrics that validation does not give. The best weights wait until they are logged."""
         return [name for name in self.watched if name not in metrics and name not in self.nan_metrics]
 
@@ -56,7 +56,7 @@ class Validation:
             monitor = self.best.monitor
             if monitor in self.nan_metrics and not any(name.startswith(f"{monitor}/") for name in metrics):
                 metrics.setdefault(monitor, math.nan)
-            if not self.left_to_callbacks(metrics):
+            if not self.awaited_from_callbacks(metrics):
                 self.best.update(progress.step, metrics)
             figures: dict[str, Figure] = {}
             if progress.step % _FIGURES_EVERY < self.every or progress.ended or self.best.out_of_patience:
