@@ -97,6 +97,7 @@ def _inspect(arguments: list[str]) -> None:
     if flags.help:
         print("usage: runner inspect [OVERRIDES]\n\nShow a config's data, layers, schedules and directory, untrained.")
         return
+    composer.sweep_advice = "inspect shows one config, so choose one."
     job = composer.job(flags.overrides)
     from runner.cli.inspection import inspect
 

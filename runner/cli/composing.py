@@ -64,6 +64,9 @@ _LAUNCHERS: dict[str, tuple[str, dict[str, int]]] = {
 class Composer:
     """Finds configs in `folders`, then in ./conf, then among the built-in ones, and leaves Hydra's globals alone."""
 
+    sweep_advice = "To sweep over them, add --multirun."
+    """What to do about an override with several values. A caller that has no such flag replaces it."""
+
     def __init__(self, folders: Sequence[str] = (), config_name: str = "config") -> None:
         add_cwd_to_path()
         hydra_compat.set_version_base()
@@ -76,6 +79,10 @@ class Composer:
         for folder in folders:
             if not os.path.isdir(folder):
                 raise UsageError(f"There is no config directory {folder}.")
+            run = RunDirectory(folder)
+            if config_name in ("config", "config.yaml") and run.provenance.exists() and not run.config.exists():
+                # Hydra would go on to the next folder, and train its default job in this run's place.
+                raise UsageError(f"{run} has lost its config.yaml. Give the overrides in its provenance.json instead.")
         for found in map(Path, [*folders, "conf"]):
             if found.is_dir() and found.resolve() != BUILT_IN:
                 path.prepend("user", f"file://{found.resolve()}", anchor=SearchPathQuery(provider="main"))
@@ -134,6 +141,9 @@ class Composer:
                 raise UsageError(f"{found[1]}: {NEEDS_PACKAGE_LINE}") from error
             if found := re.match(r"Could not override '([^']+)'", str(error)):
                 raise UsageError(self._unknown_key(found[1], overrides)) from error
+            if found := re.match(r"(?:Ambiguous value for argument|Sweep parameters) '(.*)'", str(error)):
+                one_value = "A list is written key=[a,b], and text with a comma 'key=\"a,b\"'."
+                raise UsageError(f"{found[1]} gives several values. {self.sweep_advice} {one_value}") from error
             if override := getattr(error, "override", None):
                 advice = "An override is key=value; put odd text in quotes: 'key=\"a (b)\"'."
                 if os.path.exists(override):

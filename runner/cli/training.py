@@ -43,6 +43,7 @@ def run(
     Raises `UsageError` for a mistake in the config or data, and `RunError` for a failure such as divergence.
     """
     with python_call(overrides, model=model, train=train, val=val, test=test) as composer:
+        composer.sweep_advice = "To sweep over them, call runner.multirun."
         job = composer.job(list(overrides))
         leave = join_tasks(job)
         try:

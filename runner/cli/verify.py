@@ -42,6 +42,7 @@ def verify(arguments: list[str]) -> int:
             f"verify takes the overrides of a training command, and not a run. To check that run's config:\n"
             f"  {shell_command(['verify', '--config-dir', folder, '--config-name', 'config'])}"
         )
+    composer.sweep_advice = "verify checks one config, so choose one."
     config = composer.compose(flags.overrides)
     if config.hydra.mode == RunMode.MULTIRUN:
         raise UsageError(_NO_SWEEP)

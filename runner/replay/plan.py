@@ -129,7 +129,7 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
     _check_version(plan, job, start)
     if step < start:
         source = job.config.init.source or ""
-        run_of_source = re.sub(r"/checkpoints/step-\d+/?$", "", source)
+        run_of_source = re.sub(r"/checkpoints/step-\d+/?$", "", source)  # As text, since it may be a URL.
         raise plan.refusal(f"it began at step {start}, from {source}", f"Name {run_of_source} instead.")
 
     keys = {at: _cache_key(run, job, history, at) for at in {step, *(at for _, at in _replayed)} if start <= at <= step}

@@ -140,6 +140,30 @@ def test_a_mistake_gets_status_2_and_a_short_message_and_leaves_nothing_behind(c
     assert not list(project.glob("outputs/*"))
 
 
+@pytest.mark.parametrize("override", ["seed=1,2", "seed=range(3)"])
+@pytest.mark.parametrize("command", ["inspect", "verify", "find-lr"])
+def test_a_command_that_cannot_sweep_does_not_advise_multirun(cli, command, override):
+    done = cli(command, override)
+    assert done.status == 2
+    assert f"{override} gives several values. {command} " in done.err
+    assert "--multirun" not in done.err
+
+
+def test_a_sweep_in_a_python_call_is_sent_to_multirun(project):
+    with pytest.raises(runner.UsageError, match=r"seed=1,2 gives several values.*runner\.multirun"):
+        runner.run(["seed=1,2"])
+
+
+def test_a_run_that_has_lost_its_config_is_not_replaced_by_the_default_job(cli):
+    cli(*QUICK)
+    (only_run() / "config.yaml").unlink()
+    done = cli("--config-dir", str(only_run()), "--config-name", "config")
+    assert done.status == 2
+    assert "has lost its config.yaml" in done.err
+    (attempt,) = json.loads((only_run() / "provenance.json").read_text())["attempts"]
+    assert "already finished" in cli(*attempt["overrides"]).err
+
+
 def test_a_broken_yaml_file_is_named(cli):
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/bad.yaml").write_text("train: [1\n")
