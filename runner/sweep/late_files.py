@@ -15,17 +15,19 @@ from runner.user_code.discovery import ModuleLocator
 from runner.user_code.import_hook import importing_from
 
 
-def add_those_of_finished_seeds(finished: Iterable[Trial], to_train: Iterable[Trial]) -> None:
-    """Trials that name the same code share one snapshot of it, and will import what it holds.
+def take_from_earlier_seeds(trials: Iterable[Trial], to_train: Iterable[Trial]) -> None:
+    """Give the trials that have yet to train the late files which a seed of their config has recorded.
 
-    So nothing is taken from a config with no seed left to train, or from a folder that the code adds to `sys.path`.
+    The files go into a snapshot that all trials with the same named code share, and import from. So one that another
+    config could get in place of its own is not taken: one of a config that has no seed left to train, or one from a
+    folder that the code adds to `sys.path`.
     """
     configs = {_without_seeds(trial) for trial in to_train if trial.job.code and not trial.job.code.is_empty}
     if not configs:
         return
     locator = ModuleLocator()
-    for trial in finished:
-        if (code := trial.job.code) and _without_seeds(trial) in configs:
+    for trial in trials:
+        if (code := trial.job.code) and trial.job.config.run.resume != "restart" and _without_seeds(trial) in configs:
             stored = Fingerprints.read_or_empty(RunDirectory(trial.directory))
             if stored.late_files.keys() - code.late_files.keys():
                 for label, file in late_files_now(stored, code).items():
@@ -33,13 +35,14 @@ def add_those_of_finished_seeds(finished: Iterable[Trial], to_train: Iterable[Tr
                         code.late_files[label] = file
 
 
-def add_those_of_dry_runs(trials: Iterable[Trial]) -> None:
-    """Call this once all have been built. Each snapshot gets what it would in a worker that had run them all."""
+def take_from_dry_runs(trials: Iterable[Trial]) -> None:
+    """Give each snapshot the late files that it would get in a worker which had run all of these built trials."""
     for code in {id(trial.job.code): trial.job.code for trial in trials if trial.job.code}.values():
         with importing_from(code):  # Entering this adds the imported modules that the code may look up by name.
             pass
 
 
 def _without_seeds(trial: Trial) -> str:
+    """The trial's config. `data.split` is left out too, since `list` also averages over its seed and its folds."""
     config = hashed_config(trial.job.raw)
     return canonical(config | {"seed": None, "data": config["data"] | {"split": None}})

@@ -37,7 +37,10 @@ class RunOperations:
     cached_result: Callable[[Job, RunDirectory], Result | None]
     dry_run: Callable[[Job], Course]
     reuses_workers: bool
-    """Whether a worker process trains one trial after another, and so keeps the modules of the earlier ones."""
+    """Whether other processes train one trial after another, and so keep the modules of the earlier ones.
+
+    Without a launcher the trials train in this process, which has the modules of all their dry runs anyway.
+    """
 
 
 class Plan:
@@ -103,7 +106,7 @@ class Plan:
                     trial.course = course
                 collect_garbage()
         if self.runs.reuses_workers:
-            late_files.add_those_of_dry_runs(trials)
+            late_files.take_from_dry_runs(trials)
 
     def _course(self, trial: Trial) -> Course | None:
         with _naming_trial_in_errors(trial.label):
@@ -130,8 +133,7 @@ class Grid(Plan):
         self.items = [self.skip_if_done(trial) for trial in trials.values()]
         to_train = [item for item in self.items if isinstance(item, Trial)]
         self.size, self.remaining = len(trials), len(to_train)
-        ended = (trial for trial, item in zip(trials.values(), self.items, strict=True) if isinstance(item, Outcome))
-        late_files.add_those_of_finished_seeds(ended, to_train)
+        late_files.take_from_earlier_seeds(trials.values(), to_train)
         self._dry_run(to_train)
 
     def __iter__(self) -> Iterator[Trial | Outcome]:

@@ -75,6 +75,17 @@ def test_seeds_that_a_later_start_of_the_sweep_trains_are_averaged_with_the_othe
     assert seed_counts() == [3, 3]
 
 
+def test_so_are_those_of_a_config_whose_other_seeds_have_only_begun():
+    pytest.importorskip("joblib")
+    sweep = [*JOB, "+model.block=a,b", "seed=0,1"]
+    runner.multirun([*sweep, "run.pause_at=2"])
+    runner.multirun([*JOB, "+model.block=a", "seed=0,1"])
+    shutil.rmtree(runner.run([*JOB, "+model.block=b", "seed=1", "run.pause_at=3"])["dir"])
+    forget_imports()
+    runner.multirun([*sweep, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"])
+    assert seed_counts() == [2, 2]
+
+
 def test_so_are_seeds_that_a_worker_trains_before_and_after_another_model():
     pytest.importorskip("joblib")
     write({"wide.py": BY_NAME.replace("8", "9").replace("'a'", "'b'")})
