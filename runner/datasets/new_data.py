@@ -5,7 +5,7 @@ import os
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from numpy.lib.format import MAGIC_PREFIX
 from omegaconf import OmegaConf
@@ -24,7 +24,7 @@ class NewDataset:
 
     node: dict[str, Any]
     given: frozenset[str] = frozenset()
-    """The arguments that the user has just set. The others are the stored ones."""
+    """The arguments that say what the new data is. The others are as they were in training."""
 
     def files(self) -> list[str]:
         return [value for value in self.node.values() if isinstance(value, str) and os.path.isfile(value)]
@@ -38,8 +38,12 @@ def with_arguments(options: DataOptions, arguments: Mapping[str, Any]) -> NewDat
     merged = OmegaConf.create(node if arguments.get("_target_", node["_target_"]) == node["_target_"] else {})
     for key, value in arguments.items():
         OmegaConf.update(merged, key, value, merge=False)
+    new = cast(dict[str, Any], OmegaConf.to_container(merged))
     given = frozenset(key.partition(".")[0] for key in arguments)
-    return NewDataset(OmegaConf.to_container(merged), given)  # type: ignore[arg-type]
+    # A stored value that is typed again beside the rows' own file, as another `_target_` needs, is no new data.
+    changed = frozenset(key for key in given if key == "path" or new.get(key) != node.get(key))
+    names_rows = any(isinstance(value := new.get(key), str) and os.path.exists(value) for key in changed)
+    return NewDataset(new, changed if names_rows else given)
 
 
 def for_file(options: CustomOptions, file: str, keys: list[str]) -> NewDataset | None:

@@ -31,6 +31,7 @@ from runner.experiment.optimizer_setup import (
 )
 from runner.experiment.schedule_setup import build_scheduler, scheduled_attributes
 from runner.hazards.import_draws import warning_of_import_draws
+from runner.hazards.open_watch import noting_callback_files
 from runner.hazards.overwritten_values import watching_scheduled_values
 from runner.loggers.logger import Logger
 from runner.model import preparation
@@ -178,7 +179,8 @@ def build_components(
             mode=monitor_mode,
             on_gpu=learning_rates.optimizers if learning_rates else (),
         )
-        hooks = [*_configured_callbacks(config), *((callback, None) for callback in extra_callbacks)]
+        with noting_callback_files():
+            hooks = [*_configured_callbacks(config), *((callback, None) for callback in extra_callbacks)]
         context = watching_scheduled_values(scheduler, progress, hooks, parallel.callback_context)
         callbacks = Callbacks(hooks, module, context)
         ema = EMA(module, train.ema) if train.ema else None

@@ -1,5 +1,6 @@
 """Warning of what a run's provenance shows, when the run is resumed or its result is printed. This needs no torch."""
 
+import itertools
 import math
 from typing import Any
 
@@ -13,6 +14,9 @@ from runner.hazards.unnamed_code import warn_if_edited
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.provenance import last_recorded, read_attempts
+from runner.rundir.version import changed_in_both
+
+_UNVERSIONED_KEYS = ("opened_files", "unnamed_code")
 
 
 def warn_of_history(run: RunDirectory, *, has_read_source: bool = False) -> None:
@@ -41,11 +45,14 @@ def recorded_doubts(attempts: list[dict[str, Any]]) -> list[str]:
 def doubts_of_steps(attempts: list[dict[str, Any]], until: float = math.inf) -> list[str]:
     """Why a run's steps up to `until` may belong to no single version, apart from the changes in its fingerprints."""
     lasting = _lasting(attempts, until)
+    has_other_rows = resume_with_other_rows(lasting)
+    has_other_files = any(itertools.starmap(_unversioned_changes, itertools.pairwise(lasting)))
     doubts = {
         "the steps taken from init.source span a change": last_recorded(attempts, MIXED_SOURCE_KEY),
         "a file of the model or the loss changed before a resume": _listed(lasting, "changed_model_files"),
         "the nodes had other code or data than rank 0": _listed(lasting, "node_differences"),
-        "the dataset gave other rows after a resume": resume_with_other_rows(lasting),
+        "the dataset gave other rows after a resume": has_other_rows,
+        "a file or class outside the run's version changed before a resume": has_other_files and not has_other_rows,
     }
     return [doubt for doubt, holds in doubts.items() if holds]
 
@@ -57,7 +64,7 @@ def changed_opened_files(run: RunDirectory) -> list[str]:
 
 def unversioned_hashes(run: RunDirectory) -> dict[str, str]:
     """Those of the files that the run's code opened by itself, and of the code that its config does not lead to."""
-    return _hashes(_lasting_attempts(run), "opened_files", "unnamed_code")
+    return _hashes(_lasting_attempts(run), *_UNVERSIONED_KEYS)
 
 
 def hashes_at_step(attempts: list[dict[str, Any]], key: str, step: float) -> dict[str, str]:
@@ -73,6 +80,12 @@ def read_changed_model_files(run: RunDirectory) -> list[str]:
 def read_node_differences(run: RunDirectory) -> list[str]:
     """What the other nodes that trained this run had otherwise than rank 0."""
     return _listed(_lasting_attempts(run), "node_differences")
+
+
+def _unversioned_changes(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
+    """The opened files and the unnamed code that differ between two attempts, apart from the callbacks' own files."""
+    changed = changed_in_both(_hashes([before], *_UNVERSIONED_KEYS), _hashes([after], *_UNVERSIONED_KEYS))
+    return changed.difference(_listed([before, after], "callback_files"))
 
 
 def _hashes(attempts: list[dict[str, Any]], *keys: str) -> dict[str, str]:

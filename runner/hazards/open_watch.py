@@ -44,6 +44,8 @@ class OpenWatch:
         self._written: set[str] = set()
         self._counts = Counter[str]()
         self._hashes: dict[str, str] = {}
+        self.callback_files: set[str] = set()
+        """Those that were first read as the callbacks were made. A callback may well update its own file."""
 
     @classmethod
     def for_run(cls, version: Version) -> Self:
@@ -115,6 +117,15 @@ class OpenWatch:
             if file and (function == "<module>" or hasattr(type(frame.f_globals.get(function)), "cache_clear")):
                 keepers.append(file)
         return keepers if is_users else None
+
+
+@contextlib.contextmanager
+def noting_callback_files() -> Iterator[None]:
+    """The block constructs the callbacks."""
+    earlier = {watch: set(watch._read) for watch in _watches}
+    yield
+    for watch, paths in earlier.items():
+        watch.callback_files |= watch._read.keys() - paths
 
 
 def _output_paths(config: Mapping[str, Any]) -> Iterator[str]:

@@ -35,21 +35,21 @@ def warn_of_arguments(code: ModelCode, description: Mapping[str, Any], *groups: 
 def warning_of_dataset_files(code: ModelCode, description: Mapping[str, Any], source: Any) -> Iterator[None]:
     """Warn of changes to the files that the user's dataset reads besides `source`, such as a vocabulary.
 
-    The block builds the dataset, which may download a file that is gone.
+    The block builds the dataset, which may download or write a file that is gone. So they are compared after it.
     """
     if not code.recorded or not isinstance(options := parse_data(description["data"]), CustomOptions):
         yield
         return
     given = [source.node.get(key) for key in source.given] if isinstance(source, NewDataset) else [source]
-    code.unversioned.expect_other_content(path for path in given if isinstance(path, str | os.PathLike))
+    code.unversioned.exempt_new_data(path for path in given if isinstance(path, str | os.PathLike))
     reused = reused_options(options, source)
-    paths = [path for path in map(os.path.normpath, paths_in(reused)) if path in code.recorded.data]
-    changes = _changed_data(paths, Fingerprints.read(RunDirectory(code.path)) or code.recorded) if paths else []
-    warn_of_files(code, changes + changed_inputs({"data": reused}, code.recorded))
     try:
         yield
     finally:
-        warn_of_files(code, [f"{path} is gone" for path in missing_paths(reused, code.recorded)])
+        paths = [path for path in map(os.path.normpath, paths_in(reused)) if path in code.recorded.data]
+        changes = _changed_data(paths, Fingerprints.read(RunDirectory(code.path)) or code.recorded) if paths else []
+        changes += changed_inputs({"data": reused}, code.recorded)
+        warn_of_files(code, changes + [f"{path} is gone" for path in missing_paths(reused, code.recorded)])
 
 
 def _changed_data(paths: list[str], recorded: Fingerprints) -> list[str]:

@@ -31,8 +31,11 @@ _WAS_SET = "had another value in training than in its file"
 
 
 @dataclass
-class _ChangeChecks:
-    """What the checks for changes have found so far. It depends on how the model was used, so no hash may cover it."""
+class _ChecksSinceTraining:
+    """What the checks for changes have found so far.
+
+    It depends on how the model was used, so it is left out of the id of a run whose module holds this model.
+    """
 
     unversioned: Unversioned
     reader: CodeReader = field(default_factory=CodeReader)
@@ -53,7 +56,8 @@ class ModelCode:
                 "Give the directory of its run, or leave the flag out."
             )
         self._stored = StoredModules(RunDirectory(path)) if use_stored else None
-        self._checks_since_training = _ChangeChecks(Unversioned(path, origin))  # objects/content.py skips this name.
+        # objects/content.py skips this attribute by its name.
+        self._checks_since_training = _ChecksSinceTraining(Unversioned(path, origin))
 
     @property
     def unversioned(self) -> Unversioned:

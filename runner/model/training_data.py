@@ -48,13 +48,15 @@ def _load(code: ModelCode, options: DataOptions, schema: Schema, then: Fingerpri
     """The user's dataset may download a path that is gone, or do without it. So that is not refused beforehand."""
     datasets = options.datasets() if isinstance(options, CustomOptions) else {}
     try:
-        return load_data(options, schema)
-    except FileNotFoundError as error:
-        if missing := missing_paths(datasets, then):
+        data = load_data(options, schema)
+    except Exception as error:
+        missing = missing_paths(datasets, then)
+        if missing and isinstance(error, FileNotFoundError):
             raise _not_here(missing[0]) from error
+        warn_of_files(code, [f"{path} is gone" for path in missing])  # That may explain the error.
         raise
-    finally:
-        warn_of_files(code, [f"{path} is gone" for path in missing_paths(datasets, then)])
+    warn_of_files(code, [f"{path} is gone" for path in missing_paths(datasets, then)])
+    return data
 
 
 def _check_unchanged(options: DataOptions, then: Fingerprints, effect: str) -> list[str]:

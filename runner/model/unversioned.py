@@ -27,8 +27,8 @@ class Unversioned:
         self._warned_of: set[str] = set()
         self._new_data: set[str] = set()
 
-    def expect_other_content(self, paths: Iterable[str | os.PathLike[str]]) -> None:
-        """The user has named these as new data, which may well have replaced the run's."""
+    def exempt_new_data(self, paths: Iterable[str | os.PathLike[str]]) -> None:
+        """Never warn of these files. The user has named them as new data, which may well have replaced the run's."""
         self._new_data.update(os.path.abspath(path) for path in paths)
 
     @property

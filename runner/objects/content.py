@@ -27,8 +27,15 @@ log = logging.getLogger(__name__)
 _NUMBERS = frozenset({type(None), bool, int, float, complex, range, slice, type(...)})
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
-_CACHES = frozenset({"_flat_weight_refs", "_original_object_hash", "deprecation_warnings", "_checks_since_training"})
-"""Attributes that say nothing new and do not recur: a recurrent layer's, two of transformers, and a loaded model's."""
+_UNHASHED = frozenset(
+    {
+        "_flat_weight_refs",  # A recurrent layer's weak references to its own weights.
+        "_original_object_hash",  # transformers keeps these two, which depend on the process.
+        "deprecation_warnings",
+        "_checks_since_training",  # What a model of `runner.load` has warned of so far.
+    }
+)
+"""Attributes that say nothing about an object's content, and would give it another hash at the next start."""
 _CHUNK_BYTES = 2**24
 
 
@@ -84,7 +91,7 @@ class Content:
         self._write(")")
 
     def _add_attributes(self, attributes: Mapping[str, Any], owner: str) -> None:
-        names = sorted(attributes.keys() - _CACHES)
+        names = sorted(attributes.keys() - _UNHASHED)
         self._write(f"{len(names)} attributes")
         for name in names:
             self._write(ascii(name))

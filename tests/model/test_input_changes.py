@@ -64,13 +64,31 @@ def test_a_file_that_is_named_anew_or_not_read_gets_none(cli, model, caplog):
     write({"train.json": '["b", "a"]', "images/b": "", "cache": "more"})
     for new in "new.json", "train.json", "data.test.path=train.json":
         assert cli("evaluate", model, new, "--trust-code").err == ""
-    write({"vocab.json": '{"a": 1, "b": 0}'})
+    write(dict.fromkeys(["vocab.json", "other.json"], '{"a": 1, "b": 0}'))
     assert (
-        cli("evaluate", model, "data.test.vocab_path=vocab.json", "data.test.path=new.json", "--trust-code").err == ""
+        cli("evaluate", model, "data.test.vocab_path=other.json", "data.test.path=new.json", "--trust-code").err == ""
     )
     Path("scale.json").unlink()
     runner.load(model, trust_code=True)
     assert "has changed" not in caplog.text
+
+
+@pytest.mark.parametrize("rows", ["new.json", "train.json"])
+def test_a_changed_file_that_is_typed_again_beside_the_rows_gets_one(cli, model, rows):
+    write({"vocab.json": '{"a": 1, "b": 0}'})
+    outcome = cli("evaluate", model, f"data.test.path={rows}", "data.test.vocab_path=vocab.json", "--trust-code")
+    assert "vocab.json has changed" in outcome.err
+
+
+@pytest.mark.parametrize("vocabulary", ['{"a": 0, "b": 1}', '{"a": 1, "b": 0}'])
+def test_a_file_that_the_dataset_writes_again_gets_one_if_it_differs(cli, model, vocabulary):
+    rebuild = f"    pathlib.Path(vocab_path).write_text({vocabulary!r})\n"
+    differs = vocabulary != Path("vocab.json").read_text()
+    write({"mine.py": CODE.replace("cache_path):\n", f"cache_path):\n{rebuild}")})
+    forget_imports()
+    for file in [], ["new.json"]:
+        Path("vocab.json").unlink()
+        assert ("vocab.json has changed" in cli("evaluate", model, *file, "--trust-code").err) == differs
 
 
 def test_a_test_split_that_is_drawn_from_other_paths_gets_a_warning(cli):
@@ -99,6 +117,7 @@ def test_a_datasets_file_that_is_gone_is_named(cli, model):
     Path("train.json").unlink()
     outcome = cli("evaluate", model, "--trust-code")
     assert (outcome.status, "train.json is not here" in outcome.err) == (2, True)
+    assert outcome.err.count("train.json") == 1
 
 
 def test_a_cache_or_a_file_that_the_dataset_fetches_again_is_not_missed(cli, model):

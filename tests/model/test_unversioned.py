@@ -102,6 +102,35 @@ def test_an_earlier_step_is_compared_with_the_file_that_it_had(cli):
     assert ["scale.json has changed" in cli("evaluate", run, f"--step={step}").err for step in (2, 4)] == [True, False]
 
 
+def test_a_resume_with_another_file_that_the_model_opens_puts_the_run_in_doubt(cli):
+    doubt = "a file or class outside the run's version changed before a resume"
+    train(*JOB, "run.pause_at=2")
+    write({"scale.json": "0.2"})
+    run = train(*JOB)["dir"]
+    assert runner.list_runs()[0]["doubts"] == [doubt]
+    assert [doubt in cli("evaluate", run, f"--step={step}").err for step in (2, 4)] == [False, True]
+    assert doubt in cli(*JOB, "train.max_steps=6", f"init.source={run}", "init.step=4", "init.parts=all").err
+
+
+def test_a_file_that_a_callback_reads_and_updates_does_not():
+    counter = """
+import pathlib
+
+class Counter:
+    def __init__(self):
+        self.starts = int(pathlib.Path("starts.txt").read_text())
+
+    def on_start(self, run):
+        pathlib.Path("starts.txt").write_text(str(self.starts + 1))
+"""
+    write({"counter.py": counter, "starts.txt": "0"})
+    job = [*JOB, "callbacks=[{_target_:counter.Counter}]"]
+    train(*job, "run.pause_at=2")
+    train(*job)
+    assert Path("starts.txt").read_text() == "2"
+    assert not runner.list_runs()[0].get("doubts")
+
+
 def test_only_the_steps_after_a_resume_with_another_file_of_the_model_are_in_doubt(cli):
     write({"net.py": NET.replace("out_features)", "out_features, scale_path)", 1)})
     job = [*JOB, "+model.scale_path=scale.json"]
