@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from runner.errors import UsageError
+from runner.errors import UsageError, list_first_few
 from runner.hazards.history import unversioned_hashes
 from runner.mirror.reading import CODE, local_path
 from runner.overrides import format_value
@@ -125,10 +125,7 @@ def _data_lines(a: Fingerprints, b: Fingerprints) -> Iterator[str]:
     yield from (f"{change.name} {_HOW[change.how]}." for change in changes[:_MAX_FILES])
     if len(changes) > _MAX_FILES:
         yield f"{len(changes) - _MAX_FILES:,} more files differ."
-    only_in_a = {single_hash(value): path for path, value in a.data.items() if value and path not in b.data}
-    for path, value in b.data.items():
-        if value and path not in a.data and (twin := only_in_a.get(single_hash(value))):
-            yield f"A's {twin} and B's {path} have the same content."
+    yield from _renamed_data_lines(a.data, b.data)
     if a.images and b.images and a.images != b.images:
         yield "The images that the table names differ."
     for key in sorted({*a.inputs, *b.inputs}):
@@ -137,6 +134,25 @@ def _data_lines(a: Fingerprints, b: Fingerprints) -> Iterator[str]:
             yield f"{key}: {_input(old)} -> {_input(new)}"
         elif "key_order" in changed_in_both(old, new):
             yield f"{key}: {old['path']} was trained with another order of keys."
+
+
+def _renamed_data_lines(a: dict[str, Any], b: dict[str, Any]) -> Iterator[str]:
+    """Compare the paths that only one of the runs names: any with equal content, or else the only two."""
+    only_in_a, only_in_b = (
+        [path for path in one if one[path] and path not in other] for one, other in [(a, b), (b, a)]
+    )
+    by_hash = {single_hash(a[path]): path for path in only_in_a}
+    twins = [(by_hash[value], path) for path in only_in_b if (value := single_hash(b[path])) in by_hash]
+    yield from (f"A's {old} and B's {new} have the same content." for old, new in twins)
+    if not twins and len(only_in_a) == len(only_in_b) == 1:
+        (old,), (new,) = only_in_a, only_in_b
+        are_folders = isinstance(a[old], dict) and isinstance(b[new], dict)
+        files = (
+            [f"{change.name} {_HOW[change.how]}" for change in differences("data", a[old], b[new])]
+            if are_folders
+            else []
+        )
+        yield f"A's {old} and B's {new} have different content" + (f": {list_first_few(files)}." if files else ".")
 
 
 def _input(record: dict[str, Any]) -> str:

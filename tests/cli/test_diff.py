@@ -100,4 +100,15 @@ def test_data_under_another_name_is_said_to_be_the_same_only_if_it_is(cli):
     a, b = train(*job), train(*job, "data.path=e.csv")
     assert "A's a.csv and B's e.csv have the same content." in diff(cli, a, b)
     write_table(41)
-    assert "same content" not in diff(cli, train(*job, "run.root=later"), b)
+    shown = diff(cli, train(*job, "run.root=later"), b)
+    assert ("same content" in shown, "A's a.csv and B's e.csv have different content." in shown) == (False, True)
+
+
+def test_two_folders_of_data_are_compared_file_by_file(cli):
+    for folder, rows in ("old", 40), ("new", 41):
+        Path(folder).mkdir()
+        for name, count in ("same.csv", 40), ("grown.csv", rows):
+            write_table(count)
+            shutil.copy("a.csv", Path(folder, name))
+    a, b = (train(*TABLE, "train.max_steps=1", f"data.path={folder}") for folder in ("old", "new"))
+    assert "A's old and B's new have different content: grown.csv differs." in diff(cli, a, b)
