@@ -38,8 +38,9 @@ def describe_similar_run(root: AnyPath, version: Version, overrides: list[str]) 
     if changes := _changes(run, version) if shorter else _edited(run, version):
         lines.append(f"That run has other code or data, too: {list_first_few(changes)}.")
     if shorter and not changes:
-        replaced = ("init.source", "init.parts")
+        replaced = ("init.source", "init.step", "init.parts")
         kept = [override for override in persistent_overrides(overrides) if override_key(override) not in replaced]
+        kept += ["++init.step=null"] * ("init.step" in new)  # A config file may have set it.
         lines.append("To continue that run instead of starting from the beginning:")
         lines.append("  " + rerun_command([*kept, as_override("init.source", str(run)), "init.parts=all"], new))
     if not shorter and (advice := seeding_advice(config_diff(old, new), new)):

@@ -1,3 +1,7 @@
+import json
+import shlex
+from pathlib import Path
+
 import pytest
 
 from runner.cli.similar_runs import describe_similar_run
@@ -66,3 +70,14 @@ def test_a_fine_tuned_run_can_be_continued_although_its_source_is_nearly_identic
 def test_continuing_is_offered_only_if_the_budget_alone_grew(new, continues):
     finished(config())
     assert ("init.parts=all" in describe(new, [])) == continues
+
+
+def test_the_command_that_continues_a_branch_starts_where_that_ended(cli):
+    job = ["model.width=8", "train.batch_size=128", "run.share=false"]
+    source = cli(*job, "train.epochs=3").out.split()[-1]
+    job += [f"init.source={source}", "init.step=25"]
+    cli(*job, "train.epochs=1")
+    command = cli(*job, "train.epochs=2").err.partition("from the beginning:\n")[2].splitlines()[0]
+    assert cli(*shlex.split(command)[3:], "name=continued").status == 0
+    (provenance,) = Path("outputs").glob("continued-*/provenance.json")
+    assert json.loads(provenance.read_text())["attempts"][0]["step"] == 10
