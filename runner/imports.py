@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
@@ -61,7 +62,8 @@ def locate(name: object, where: str) -> Any:
                 raise UsageError(f"{where}: importing {path} failed: {error}.") from error
             if depth == 1:
                 raise UsageError(f"{where}: no module {part!r} is installed or in the working directory.") from error
-            public = (attribute for attribute in dir(found) if not attribute.startswith("_"))
+            names = [*dir(found), *(module.name for module in pkgutil.iter_modules(getattr(found, "__path__", [])))]
+            public = sorted({name for name in names if not name.startswith("_")})
             raise UsageError(f"{where}: {path.rpartition('.')[0]} has no {part!r}. {suggest(part, public)}") from error
     return found
 

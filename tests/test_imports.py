@@ -35,3 +35,11 @@ def test_an_inferred_value_still_passes_by_a_default_that_stored_runs_were_train
 
 def test_a_function_that_takes_any_number_of_arguments_is_bound_to_its_keywords():
     assert imports.bind({"_target_": f"{__name__}.score", "k": 3}, "metric", 2)("a", "b") == (("a", "b"), 3)
+
+
+def test_a_module_that_was_renamed_is_suggested_by_its_package(project, monkeypatch):
+    monkeypatch.syspath_prepend(project)
+    (project / "shelf").mkdir()
+    (project / "shelf" / "nets.py").touch()
+    with pytest.raises(UsageError, match=r"shelf has no 'net'\. Did you mean 'nets'"):
+        imports.locate("shelf.net.Net", "model")
