@@ -18,6 +18,7 @@ from runner.distributed.world import World
 from runner.errors import Diverged, RunError, UsageError, explain_write_errors
 from runner.experiment.repair import repair_views
 from runner.hazards.history import warn_of_history
+from runner.hazards.inherited_best import note_if_best_is_inherited
 from runner.loggers.jsonl import warn_if_damaged
 from runner.loggers.python_logging import logging_to
 from runner.model.views import has_trained_to_the_end
@@ -77,6 +78,8 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
                 loggers = [mirror.writer] if mirror and mirror.writer else []
                 with mirror.waiting_for_upload(distributed) if mirror else contextlib.nullcontext():
                     result = attempt(job, directory, recorder, distributed, callbacks, began, on_new_run, loggers)
+        if distributed.is_rank_zero:
+            note_if_best_is_inherited(RunDirectory(path), result)
     return result | {"dir": path}
 
 

@@ -70,7 +70,13 @@ def read_newest(run: RunDirectory, rebuild: FrozenSource, lazy: bool = False) ->
     if (found := checkpoints.load(repair=False)) is None:
         return None
     step, state = found
-    if not state["progress"]["ended"]:
+    if not state["progress"]["ended"] and (run.read_result() or {}).get("status") == "finished":
+        log.warning(
+            "init.source: %s has lost the checkpoint of its last step, so this run starts from the one at step %d. "
+            "To start from a later step, set init.step; or name a file in the source's weights/.",
+            *(run, step),
+        )
+    elif not state["progress"]["ended"]:
         log.warning(
             "init.source: %s has not finished, so this run starts from its checkpoint at step %d. "
             "To choose the step, and have it in this run's id, set init.step.",

@@ -26,6 +26,7 @@ from runner.finetune.differences import (
 from runner.finetune.model_changes import why_best_is_stale
 from runner.finetune.parent import ParentState, is_checkpoint, read_history, read_named_checkpoint, read_newest
 from runner.finetune.row_warnings import warn_if_export_had_other_data, warn_if_rows_shift, warn_if_splits_mix
+from runner.hazards.inherited_best import SOURCE_BEST_KEY
 from runner.hazards.mixed_source import MIXED_SOURCE_KEY, OTHER_CODE_KEY, other_code_at, warn_if_source_was_mixed
 from runner.hazards.moved_rows import MOVED_ROWS_KEY
 from runner.mirror.reading import local_path, state_at
@@ -62,6 +63,8 @@ class WarmStart:
     """The `path`, `hash` and `step` of the checkpoint that was read, unless `init.step` chose it."""
     history: list[dict[str, Any]] = field(default_factory=list)
     """The lines of metrics that the new run's curves begin with."""
+    monitor: tuple[str | None, str] | None = None
+    """The metric that picked the source's best weights, and its mode, if they are known."""
     best_was_kept: bool | None = None
     """In a replay, whether the run kept its source's best weights."""
     moved_rows: str | None = None
@@ -110,16 +113,25 @@ class WarmStart:
             INHERITED_KEY: other_data_of_source(run) if self.state else [],
             MIXED_SOURCE_KEY: self.mixed_source,
             OTHER_CODE_KEY: self.other_code,
+            SOURCE_BEST_KEY: self.state.get("best", {}).get("step") if "progress" in self.state else None,
         }
 
     def check_best(self, validation: Validation) -> None:
-        """After `load`, drop the best weights if this model gives them another score. Every rank calls this."""
+        """After `load`, drop the best weights if they have another score here, or another metric has picked them.
+
+        Every rank calls this.
+        """
         # A plateau's state stays, since stored branches were trained with it and must replay to the same bits.
-        if not self.config or validation.best.weights is None:
+        best = validation.best
+        if not self.config or best.weights is None:
             return
-        configs = self.config, self.new_config
-        if cause := why_best_is_stale(*configs, self.has_other_files_or_code, validation, self.best_was_kept):
-            validation.best.forget()
+        if self.monitor not in (None, (best.monitor, best.mode)) and not self.best_was_kept:
+            cause: str | None = "the monitored metric or its mode differs"
+        else:
+            configs = self.config, self.new_config
+            cause = why_best_is_stale(*configs, self.has_other_files_or_code, validation, self.best_was_kept)
+        if cause:
+            best.forget()
             log.info("init.source: its state of best is left out, because scores may not compare: %s.", cause)
 
 
@@ -136,6 +148,8 @@ def source_path(job: Job, step: int | None = None) -> Path:
         advice = "Give a run's directory, an export or a weights file."
         if "*" in str(path) and glob.glob(str(path)):
             advice = f"A shell does not expand * in an override, so write init.source=$(echo {path})."
+        elif path.parent.name == "checkpoints" and path.parent.is_dir():
+            advice = f"Name its run, {path.parent.parent}, and set init.step. A step that was not kept is replayed."
         raise UsageError(f"init.source: {path} does not exist. {advice}")
     if path.name == "checkpoints" and RunDirectory(path.parent).has_checkpoint():
         raise UsageError(f"init.source: name one of the checkpoints in {path}, or their run, {path.parent}.")
@@ -203,6 +217,8 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
     differing = other_code(job, parent) if "best" in state or "progress" in state else []
     warm_start.has_other_files_or_code = "model" in inputs or bool(differing)
     warm_start.moved_rows, warm_start.mixed_source = moved_rows, mixed_source
+    if "monitor_mode" in (result := run.read_result() or {}):
+        warm_start.monitor = result.get("monitor"), result["monitor_mode"]
     if "progress" in state and "model" in state:
         warm_start.other_code = sorted({*differing, *other_code_at(run, parent.step)})
     if init.step is None and parent.fingerprint:

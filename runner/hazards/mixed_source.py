@@ -47,9 +47,12 @@ def other_code_at(run: RunDirectory, step: int) -> list[str]:
     return []
 
 
+def doubt_of_first_step(run: RunDirectory, step: int) -> str | None:
+    """A clause, if the run began at this step with other code than had trained it."""
+    names = list_first_few(in_modules_of(Fingerprints.read_or_empty(run), other_code_at(run, step)))
+    return f"took step {step} from its init.source, and it was trained with other code in {names}" if names else None
+
+
 def warn_if_step_had_other_code(run: RunDirectory, step: int) -> None:
-    if names := in_modules_of(Fingerprints.read_or_empty(run), other_code_at(run, step)):
-        log.warning(
-            "%s took step %d from its init.source, and it was trained with other code in %s.",
-            *(run, step, list_first_few(names)),
-        )
+    if doubt := doubt_of_first_step(run, step):
+        log.warning("%s %s.", run, doubt)

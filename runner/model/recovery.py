@@ -139,7 +139,9 @@ class Recovery:
 
     def _lost(self, view: str, condition: Condition) -> str:
         source = "config and checkpoint" if view == DESCRIPTION else "checkpoint of that step"
+        step = self.result.get("best_step") if view == BEST else None
+        replay = f" With --step {step}, `evaluate`, `predict` and `export` replay the run to that step." * bool(step)
         return (
             f"{self.run.path / view} {condition.value}, and the run has no intact {source} to make it from. "
-            "Restore it from a backup, or train again with run.resume=restart."
+            f"Restore it from a backup, or train again with run.resume=restart.{replay}"
         )

@@ -11,6 +11,7 @@ from runner import imports
 from runner.data.devices import choose_device
 from runner.data.schema import Schema
 from runner.errors import UsageError
+from runner.hazards.mixed_source import doubt_of_first_step
 from runner.mirror.reading import BEST_WEIGHTS, local_path
 from runner.model.description import describe_model, named_code, with_exact_values
 from runner.model.export_file import is_export, read_export, write_export
@@ -175,5 +176,8 @@ def export(
         earlier_code = stored.origin and stored.origin.earlier_code
         where = f", which is in {earlier_code or RunDirectory(source).code}" if stored_code or earlier_code else ""
         log.info("The export names %s. Whoever opens it needs that code%s, and --trust-code.", ", ".join(names), where)
+    origin = stored.origin
+    if origin and at_step and (doubt := doubt_of_first_step(at_step.run, at_step.step)):
+        origin = replace(origin, doubts=[*origin.doubts, f"the run {doubt}"])
     with writing(out, sources):
-        write_export(out, stored.description, stored.weights, stored.origin, stored.scheduled)
+        write_export(out, stored.description, stored.weights, origin, stored.scheduled)

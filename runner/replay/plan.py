@@ -74,7 +74,7 @@ class ReplayPlan:
         start, extra = self.replay.start, self.replay.until - self.step
         origin = f"step {start}" if self.base else "its start"
         check = f", and {extra} more to check the result" if extra else ""
-        steps = f"{self.step - start} steps from {origin}{check}"
+        steps = f"{self.step - start} step{'s' * (self.step - start != 1)} from {origin}{check}"
         return f"{self.run} has no checkpoint at step {self.step}, so it takes a replay of {steps}."
 
     def without_tensors(self) -> "ReplayPlan":
@@ -120,7 +120,7 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
         return plan
     last = _last_step(run, [*saved, *(line["step"] for line in history)])
     if not 0 <= step <= last:
-        raise UsageError(f"{run} has no step {step}. Choose one from 0 to {last}, its last so far.")
+        raise UsageError(f"{run} has no step {step}. Choose one from 0 to {last}, the last that it has trained.")
 
     job, attempts = _stored_job(plan, code), read_attempts(run)
     start = base["progress"]["step"] if base else _first_step(job, attempts)

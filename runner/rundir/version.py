@@ -60,11 +60,16 @@ class Version:
             is_reordered = "key_order" in then and then["key_order"] != now.get("key_order")
             differs = is_reordered or now["hash"] not in (then["hash"], then.get("passed_over"))
             if differs and not then.get("rewritten"):
-                steps = then.get("step"), now.get("step")
-                how = "was at step {} and is now at step {}".format(*steps) if len(set(steps)) > 1 else "has changed"
-                name = f"{then['path']} ({key})"
+                name, how = f"{then['path']} ({key})", _how_steps_differ(then.get("step"), now.get("step"))
                 changes.append(Change("file" if key in self.task_and_data_files else "input", name, how, key=key))
         return changes
+
+
+def _how_steps_differ(then: int | None, now: int | None) -> str:
+    """An input has a step only if it is a run with a checkpoint."""
+    if then is None or then == now:
+        return "has changed"
+    return f"was at step {then} and " + ("has lost its checkpoints" if now is None else f"is now at step {now}")
 
 
 def code_changes(stored: Fingerprints, code: CodeSnapshot) -> list[Change]:

@@ -38,6 +38,8 @@ def commands_for(best: Entry, row: dict[str, Any], entries: Sequence[Entry], all
         if "code_version" in own and copy.is_dir():
             predict.append("--stored-code")
     use = f"runner.load({best.location!r})" if "model" in passed_keys(best.hparams) else shell_command(predict)
+    if best.has_sources_best:  # Any config that does no better than the source has this score, so none is the best.
+        return f"Predict with the best weights:\n  {use}"
     return f"Run the best config:\n  {rerun_command(rerun, best.hparams)}{note}\nPredict with it:\n  {use}"
 
 

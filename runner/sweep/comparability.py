@@ -31,6 +31,12 @@ def describe_doubts(ranked: Sequence[Entry]) -> list[str]:
     return [f"The scores of {list_first_few(runs, 10)} are in doubt: {doubt}." for doubt, runs in ranks.items()]
 
 
+def describe_inherited_scores(ranked: Sequence[Entry]) -> list[str]:
+    ranks = [f"#{rank}" for rank, entry in enumerate(ranked, start=1) if entry.has_sources_best]
+    line = f"The scores of {list_first_few(ranks, 10)} are those of init.source, since no later step has done better."
+    return [line] if ranks else []
+
+
 def _loss_options(entry: Entry) -> str:
     """Naming one of the default losses, or a default of their arguments, changes nothing."""
     return canonical(

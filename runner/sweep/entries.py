@@ -9,6 +9,7 @@ from typing import Any
 
 from runner.errors import UsageError
 from runner.hazards.history import recorded_doubts
+from runner.hazards.inherited_best import has_sources_best
 from runner.mirror.listing import copy_files, copy_runs
 from runner.mirror.reading import RECORDS, Need
 from runner.rundir.directory import OLD_RUN_SUFFIX, RUN_NAME, RunDirectory
@@ -39,6 +40,8 @@ class Entry:
     """Its `tags` and `notes`, if it has any."""
     doubts: Sequence[str] = ()
     """Why its scores may be wrong, as a rerun of it would warn."""
+    has_sources_best: bool = False
+    """Whether its best weights, and so its scores, are still those of its `init.source`."""
     url: str | None = None
     """Where the run is, if `path` is only a copy of some of its files."""
 
@@ -77,7 +80,8 @@ def read_run(path: AnyPath) -> Entry:
     choices = {group: name for group, name in _mapping(attempt.get("choices")).items() if not group.startswith("hydra")}
     config, result = run.read_config_fast() or {}, result or {}
     version, labels, doubts = read_version(run, config, result), tags_and_notes(config), recorded_doubts(attempts)
-    return Entry(run.path, state, result, hashed_values(config), overrides, choices, version, labels, doubts)
+    hparams, is_inherited = hashed_values(config), has_sources_best(attempts, result)
+    return Entry(run.path, state, result, hparams, overrides, choices, version, labels, doubts, is_inherited)
 
 
 def read_runs(root: AnyPath, need: Need = RECORDS) -> list[Entry]:

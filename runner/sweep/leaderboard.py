@@ -13,7 +13,7 @@ from runner.overrides import format_value
 from runner.rundir.identity import ABSENT, canonical
 from runner.rundir.json_files import AnyPath, json_safe
 from runner.sweep.best_commands import commands_for
-from runner.sweep.comparability import describe_doubts, why_not_comparable
+from runner.sweep.comparability import describe_doubts, describe_inherited_scores, why_not_comparable
 from runner.sweep.entries import Entry, read_runs
 from runner.sweep.fitting import fitted_lines, terminal_width
 from runner.sweep.hparam_columns import hparam_columns
@@ -71,7 +71,8 @@ class Leaderboard:
         for entry, version in zip(self.entries, self.versions, strict=True):
             hashes = {key: value for key, value in version.items() if value and key != "changes"}
             row = {**entry.result, "dir": entry.location, "state": entry.state, **hashes, **entry.labels}
-            rows.append(row | ({"doubts": entry.doubts} if entry.doubts else {}))
+            marks = {"doubts": entry.doubts, "has_sources_best": entry.has_sources_best}
+            rows.append(row | {key: value for key, value in marks.items() if value})
         return json_safe(rows)
 
     def as_csv(self) -> str:
@@ -100,7 +101,7 @@ class Leaderboard:
         parts = [_titled(f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:", rows, metrics)]
         if cause := why_not_comparable(self.entries, self.metric):
             parts.append(f"These scores may not compare, because {cause}.")
-        parts += describe_doubts(self.entries)
+        parts += describe_doubts(self.entries) + describe_inherited_scores(self.entries)
         # A mean over only the best runs would be too good.
         all_hparams = hparams if len(self.entries) == len(self._all_entries) else _columns(self._all_entries)
         groups = self._group_by_config(all_hparams)[: len(self.entries)]
@@ -115,9 +116,10 @@ class Leaderboard:
         texts = {"tags": ",".join(entry.labels.get("tags", ())), "notes": entry.labels.get("notes", "")}
         return [texts[key] for key in self.labels]
 
-    def _sort_key(self, entry: Entry) -> tuple[bool, bool, float]:
+    def _sort_key(self, entry: Entry) -> tuple[bool, bool, float, bool]:
+        """A source ranks above the branches that only repeat its score."""
         score = entry.score(self.metric)
-        return score is None, entry.state == "failed", self._cost(score or 0)
+        return score is None, entry.state == "failed", self._cost(score or 0), entry.has_sources_best
 
     def _cost(self, score: float) -> float:
         return score if self.mode == "min" else -score

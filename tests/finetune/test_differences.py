@@ -1,12 +1,16 @@
 import json
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from runner.errors import UsageError
 from runner.finetune import model_changes
+from runner.finetune.warm_start import WarmStart
 from runner.replay.retraining import state_at_step
+from runner.rundir.directory import RunDirectory
 from tests.editing import write
 from tests.resuming import SMALL, train
 from tests.runs import directory, history, result, weights
@@ -294,3 +298,46 @@ def test_a_plateau_that_loses_its_state_gives_the_true_reason(caplog):
     assert history(child)[-1]["schedule/lr"] == 0.002
     assert "scheduler.lr is left out, so a plateau there starts again from its initial value" in caplog.text
     assert "another curve" not in caplog.text
+
+
+@pytest.mark.parametrize("change", ["train.monitor=val/accuracy", "train.monitor_mode=max"])
+def test_best_weights_that_another_metric_has_picked_are_left_out(caplog, change):
+    source = train(*SMALL)
+    child = train(*SMALL, *continuing(source), "train.max_steps=31", "optimizer.lr=5", change)
+    assert child["best_step"] == 31
+    assert "the monitored metric or its mode differs" in caplog.text
+
+
+def test_naming_the_metric_that_was_monitored_anyway_keeps_them():
+    job = [*SMALL, *continuing(train(*SMALL)), "train.max_steps=31", "optimizer.lr=5", "train.monitor=val/loss"]
+    assert train(*job)["best_step"] == 30
+
+
+def test_a_stored_branch_that_kept_them_under_another_metric_still_replays(monkeypatch):
+    job = [*SMALL, *continuing(train(*SMALL)), "train.epochs=5", "optimizer.lr=5", "train.monitor=val/accuracy"]
+    with monkeypatch.context() as patch:
+        patch.setattr(WarmStart, "check_best", lambda *_: None)
+        child = train(*job, "run.checkpoint.keep=1")
+    assert state_at_step(RunDirectory(child["dir"]), 40)["best"]["step"] == child["best_step"] == 30
+
+
+def test_a_finished_source_that_has_lost_checkpoints_is_said_to_have(caplog):
+    source = train(*SMALL, "run.checkpoint.every_steps=10", "run.checkpoint.keep=all")
+    job = [*SMALL, f"init.source={directory(source)}", "train.max_steps=1"]
+    shutil.rmtree(last := directory(source) / "checkpoints" / "step-000000030")
+    train(*job)
+    assert "has lost the checkpoint of its last step, so this run starts from the one at step 20" in caplog.text
+    with pytest.raises(UsageError, match=f"Name its run, {directory(source)}, and set init.step"):
+        train(*job, f"init.source={last}")
+    shutil.rmtree(last.parent)
+    train(*job)
+    assert "was at step 20 and has lost its checkpoints" in caplog.text
+
+
+def test_lost_best_weights_can_be_had_by_the_replay_that_the_error_names(cli):
+    run = train(*SMALL)
+    for folder in "weights", "checkpoints":
+        shutil.rmtree(directory(run) / folder)
+    assert f"With --step {run['best_step']}, " in cli("evaluate", run["dir"]).err
+    scores = json.loads(cli("evaluate", run["dir"], "--step", run["best_step"], "--json").out)
+    assert scores["loss"] == pytest.approx(run["metrics"]["test/loss"])

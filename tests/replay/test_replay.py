@@ -87,7 +87,7 @@ def test_a_branch_at_a_step_that_was_never_saved_ends_with_the_bits_of_the_unbro
         (16, 0, "at step 16."),
         (20, 4, "a replay of 4 steps from step 16."),
         (19, 4, "a replay of 3 steps from step 16, and 1 more to check the result."),
-        (17, 2, "a replay of 1 steps from step 16, and 1 more to check the result."),
+        (17, 2, "a replay of 1 step from step 16, and 1 more to check the result."),
     ],
 )
 def test_only_the_steps_since_the_checkpoint_before_are_replayed_and_their_number_is_told(
@@ -196,7 +196,10 @@ def test_the_step_that_a_run_began_at_warns_of_the_sources_other_code(cli, step)
     del sys.modules["mine"]
     child = train(*job)["dir"]
     warning = "took step 4 from its init.source, and it was trained with other code in mine.py"
-    assert warning in cli("evaluate", child, "--step=4").err
+    assert cli("evaluate", child, "--step=4").err.count(warning) == 1
+    for at in 4, 6:
+        assert cli("export", child, f"--step={at}", "--out", "m.safetensors").status == 0
+        assert (warning in cli("evaluate", "m.safetensors", "--trust-code").err) == (at == 4)
     grandchild = train(*job, f"init.source={child}", "init.step=4", "optimizer.lr=0.01")["dir"]
     shutil.rmtree(parent)
     for run in child, grandchild:
