@@ -11,7 +11,7 @@ from numpy.lib.format import MAGIC_PREFIX
 from omegaconf import OmegaConf
 
 from runner.datasets.arrays.memory_map import open_arrays
-from runner.datasets.options import CustomOptions, DataOptions
+from runner.datasets.options import CustomOptions, DataOptions, is_path_argument
 from runner.errors import UsageError
 from runner.rundir.other_inputs import OUTPUT_WORDS
 
@@ -40,10 +40,10 @@ def with_arguments(options: DataOptions, arguments: Mapping[str, Any]) -> NewDat
         OmegaConf.update(merged, key, value, merge=False)
     new = cast(dict[str, Any], OmegaConf.to_container(merged))
     given = frozenset(key.partition(".")[0] for key in arguments)
-    # A stored value that is typed again beside the rows' own file, as another `_target_` needs, is no new data.
-    changed = frozenset(key for key in given if key == "path" or new.get(key) != node.get(key))
-    names_rows = any(isinstance(value := new.get(key), str) and os.path.exists(value) for key in changed)
-    return NewDataset(new, changed if names_rows else given)
+    # Of several files, one that training had too is taken for a vocabulary or the like, unless it is the `path`.
+    files = {key for key in given if is_path_argument(key) or _is_on_disk(new.get(key))}
+    retyped = {key for key in files - {"path"} if len(files) > 1 and _is_same_path(new.get(key), node.get(key))}
+    return NewDataset(new | {key: node[key] for key in retyped}, given - retyped)
 
 
 def for_file(options: CustomOptions, file: str, keys: list[str]) -> NewDataset | None:
@@ -93,6 +93,14 @@ def _test_dataset(options: CustomOptions) -> tuple[str, dict[str, Any]]:
 def _file_arguments(node: Mapping[str, Any]) -> list[str]:
     """Those that could take a FILE."""
     return ["path"] if "path" in node else [key for key in node if key.endswith("_path")]
+
+
+def _is_on_disk(value: Any) -> bool:
+    return isinstance(value, str) and os.path.exists(value)
+
+
+def _is_same_path(one: Any, other: Any) -> bool:
+    return isinstance(one, str) and isinstance(other, str) and os.path.abspath(one) == os.path.abspath(other)
 
 
 def _has_same_suffix(one: Any, other: Any) -> bool:

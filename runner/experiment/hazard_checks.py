@@ -49,9 +49,7 @@ def record_hazards(
     """What goes in this attempt's provenance, for hazards/history.py. It runs none of the user's code."""
     record: dict[str, Any] = {}
     if open_watch and (opened := open_watch.hashes()):
-        record["opened_files"] = opened
-        if open_watch.callback_files:
-            record["callback_files"] = sorted(open_watch.callback_files)
+        record |= {"opened_files": opened, "callback_files": sorted(open_watch.callback_files)}
     if changed := changed_model_files(recorder.fingerprints, recorder.version):
         record["changed_model_files"] = changed
     if unnamed := unnamed_code_in(job, components):

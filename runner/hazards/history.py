@@ -4,6 +4,7 @@ import itertools
 import math
 from typing import Any
 
+from runner.errors import list_first_few
 from runner.hazards.first_rows import resume_with_other_rows, warn_if_rows_differ
 from runner.hazards.mixed_source import MIXED_SOURCE_KEY, warn_if_source_was_mixed
 from runner.hazards.model_files import warn_if_resumed_with_other_files
@@ -46,13 +47,13 @@ def doubts_of_steps(attempts: list[dict[str, Any]], until: float = math.inf) -> 
     """Why a run's steps up to `until` may belong to no single version, apart from the changes in its fingerprints."""
     lasting = _lasting(attempts, until)
     has_other_rows = resume_with_other_rows(lasting)
-    has_other_files = any(itertools.starmap(_unversioned_changes, itertools.pairwise(lasting)))
+    others = sorted({name for pair in itertools.pairwise(lasting) for name in _unversioned_changes(*pair)})
     doubts = {
         "the steps taken from init.source span a change": last_recorded(attempts, MIXED_SOURCE_KEY),
         "a file of the model or the loss changed before a resume": _listed(lasting, "changed_model_files"),
         "the nodes had other code or data than rank 0": _listed(lasting, "node_differences"),
         "the dataset gave other rows after a resume": has_other_rows,
-        "a file or class outside the run's version changed before a resume": has_other_files and not has_other_rows,
+        f"{list_first_few(others)} changed before a resume": others and not has_other_rows,
     }
     return [doubt for doubt, holds in doubts.items() if holds]
 
@@ -84,7 +85,8 @@ def read_node_differences(run: RunDirectory) -> list[str]:
 
 def _unversioned_changes(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
     """The opened files and the unnamed code that differ between two attempts, apart from the callbacks' own files."""
-    changed = changed_in_both(_hashes([before], *_UNVERSIONED_KEYS), _hashes([after], *_UNVERSIONED_KEYS))
+    keys = _UNVERSIONED_KEYS if "callback_files" in after else ["unnamed_code"]  # An older run cannot tell them apart.
+    changed = changed_in_both(_hashes([before], *keys), _hashes([after], *keys))
     return changed.difference(_listed([before, after], "callback_files"))
 
 

@@ -45,7 +45,7 @@ class OpenWatch:
         self._counts = Counter[str]()
         self._hashes: dict[str, str] = {}
         self.callback_files: set[str] = set()
-        """Those that were first read as the callbacks were made. A callback may well update its own file."""
+        """Those that only the callbacks' constructors have read. A callback may well update its own file."""
 
     @classmethod
     def for_run(cls, version: Version) -> Self:
@@ -121,11 +121,15 @@ class OpenWatch:
 
 @contextlib.contextmanager
 def noting_callback_files() -> Iterator[None]:
-    """The block constructs the callbacks."""
+    """Count the files that are first read in this block as the callbacks' own, unless a module read them at import.
+
+    In a sweep that import has come before the watch, so its files cannot be put down to a callback.
+    """
     earlier = {watch: set(watch._read) for watch in _watches}
     yield
     for watch, paths in earlier.items():
-        watch.callback_files |= watch._read.keys() - paths
+        new = {path for path, keepers in watch._read.items() if path not in paths and not keepers}
+        watch.callback_files |= new - watch.hashes().keys()
 
 
 def _output_paths(config: Mapping[str, Any]) -> Iterator[str]:

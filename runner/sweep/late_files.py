@@ -18,9 +18,9 @@ from runner.user_code.import_hook import importing_from
 def take_from_earlier_seeds(trials: Iterable[Trial], to_train: Iterable[Trial]) -> None:
     """Give the trials that have yet to train the late files which a seed of their config has recorded.
 
-    The files go into a snapshot that all trials with the same named code share, and import from. So one that another
-    config could get in place of its own is not taken: one of a config that has no seed left to train, or one from a
-    folder that the code adds to `sys.path`.
+    All trials that name the same code share a snapshot, and import from it. So a file could take the place of another
+    config's module of the same name. To avoid that, nothing is taken from a config that has no seed left to train, or
+    from a folder that the code adds to `sys.path`.
     """
     configs = {_without_seeds(trial) for trial in to_train if trial.job.code and not trial.job.code.is_empty}
     if not configs:

@@ -103,13 +103,24 @@ def test_an_earlier_step_is_compared_with_the_file_that_it_had(cli):
 
 
 def test_a_resume_with_another_file_that_the_model_opens_puts_the_run_in_doubt(cli):
-    doubt = "a file or class outside the run's version changed before a resume"
+    doubt = "scale.json changed before a resume"
     train(*JOB, "run.pause_at=2")
     write({"scale.json": "0.2"})
     run = train(*JOB)["dir"]
     assert runner.list_runs()[0]["doubts"] == [doubt]
     assert [doubt in cli("evaluate", run, f"--step={step}").err for step in (2, 4)] == [False, True]
     assert doubt in cli(*JOB, "train.max_steps=6", f"init.source={run}", "init.step=4", "init.parts=all").err
+
+
+def test_so_does_one_that_a_module_has_read_before_the_run_and_a_callback_reads_too():
+    report = "class Report:\n    def __init__(self): open('scale.json').read()\n    def on_end(self, run): pass"
+    write({"net.py": READS["at import"], "report.py": report})
+    job = [*JOB, "seed=0,1", "callbacks=[{_target_:report.Report}]"]
+    runner.multirun([*job, "run.pause_at=2"])
+    write({"scale.json": "0.2"})
+    forget_imports()
+    runner.multirun(job)
+    assert [run["doubts"] for run in runner.list_runs()] == [["scale.json changed before a resume"]] * 2
 
 
 def test_a_file_that_a_callback_reads_and_updates_does_not():
@@ -126,8 +137,10 @@ class Counter:
     write({"counter.py": counter, "starts.txt": "0"})
     job = [*JOB, "callbacks=[{_target_:counter.Counter}]"]
     train(*job, "run.pause_at=2")
-    train(*job)
+    provenance = Path(train(*job)["dir"], "provenance.json")
     assert Path("starts.txt").read_text() == "2"
+    assert not runner.list_runs()[0].get("doubts")
+    provenance.write_text(provenance.read_text().replace("callback_files", "unknown_to_an_older_run"))
     assert not runner.list_runs()[0].get("doubts")
 
 
