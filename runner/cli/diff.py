@@ -137,14 +137,16 @@ def _data_lines(a: Fingerprints, b: Fingerprints) -> Iterator[str]:
 
 
 def _renamed_data_lines(a: dict[str, Any], b: dict[str, Any]) -> Iterator[str]:
-    """Compare the paths that only one of the runs names: any with equal content, or else the only two."""
+    """Compare the paths that only one of the runs names: any with equal content, and then the two that remain."""
     only_in_a, only_in_b = (
         [path for path in one if one[path] and path not in other] for one, other in [(a, b), (b, a)]
     )
     by_hash = {single_hash(a[path]): path for path in only_in_a}
     twins = [(by_hash[value], path) for path in only_in_b if (value := single_hash(b[path])) in by_hash]
     yield from (f"A's {old} and B's {new} have the same content." for old, new in twins)
-    if not twins and len(only_in_a) == len(only_in_b) == 1:
+    paired = {path for twin in twins for path in twin}
+    only_in_a, only_in_b = ([path for path in paths if path not in paired] for paths in (only_in_a, only_in_b))
+    if len(only_in_a) == len(only_in_b) == 1:
         (old,), (new,) = only_in_a, only_in_b
         are_folders = isinstance(a[old], dict) and isinstance(b[new], dict)
         files = (

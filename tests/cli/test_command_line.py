@@ -149,6 +149,11 @@ def test_a_command_that_cannot_sweep_does_not_advise_multirun(cli, command, over
     assert "--multirun" not in done.err
 
 
+def test_nor_does_a_flag_that_shows_one_config_of_a_sweep(cli):
+    done = cli("-m", "--cfg", "job", "seed=1,2")
+    assert (done.status, "shows one config" in done.err, "--multirun" in done.err) == (2, True, False)
+
+
 def test_a_sweep_in_a_python_call_is_sent_to_multirun(project):
     with pytest.raises(runner.UsageError, match=r"seed=1,2 gives several values.*runner\.multirun"):
         runner.run(["seed=1,2"])
