@@ -63,7 +63,7 @@ def attempt(
         with distributed.run_on_all_ranks():
             runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)
             hazards = hazard_checks.record_hazards(job, components, recorder, open_watch) if recorder else {}
-            sharing = _build_sharing(job, directory, runner, components, hazards)
+            sharing = _build_sharing(job, directory, runner, components, start, hazards)
         cleanup.callback(runner.checkpointer.saver.close)
         if node_differences := node_differences + hazard_checks.compare_nodes_after_build(job, components, runner):
             hazards["node_differences"] = node_differences
@@ -104,10 +104,18 @@ def _build_components(
 
 
 def _build_sharing(
-    job: Job, directory: RunDirectory, runner: Runner, components: Components, hazards: dict[str, Any]
+    job: Job,
+    directory: RunDirectory,
+    runner: Runner,
+    components: Components,
+    start: StartingPoint,
+    hazards: dict[str, Any],
 ) -> Sharing:
     data, example, numerics, parallel = components.data, components.example, components.numerics, components.parallel
-    return Sharing(job, directory, runner, data, example, numerics, parallel, hazards.get("unnamed_code"))
+    source_monitor = start.warm_start.other_monitor(components.best) if start.warm_start else None
+    return Sharing(
+        job, directory, runner, data, example, numerics, parallel, hazards.get("unnamed_code"), source_monitor
+    )
 
 
 def _train(runner: Runner, directory: RunDirectory, resume: str, save_first: bool) -> dict[str, Any]:

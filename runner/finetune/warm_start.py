@@ -39,11 +39,14 @@ from runner.state.device_loading import DeviceLoadingWrapper
 from runner.state.manager import StateManager
 from runner.state.shards import Shard
 from runner.state.weights import best_weights, load_weights, with_layer_versions
+from runner.train.best import BestTracker
 from runner.train.validation import Validation
 
 log = logging.getLogger(__name__)
 
 _LOADED_WITH_PROGRESS = ("meter", "metrics", "notes")
+MONITOR_KEY = "source_monitor"
+"""In provenance.json, `WarmStart.monitor`. A run that lacks it has kept its source's best weights under any monitor."""
 
 
 @dataclass
@@ -63,8 +66,8 @@ class WarmStart:
     """The `path`, `hash` and `step` of the checkpoint that was read, unless `init.step` chose it."""
     history: list[dict[str, Any]] = field(default_factory=list)
     """The lines of metrics that the new run's curves begin with."""
-    monitor: tuple[str | None, str] | None = None
-    """The metric that picked the source's best weights, and its mode, if they are known."""
+    monitor: list[Any] | None = None
+    """The metric that picked the source's best weights, and its mode, if those are taken and the two are known."""
     best_was_kept: bool | None = None
     """In a replay, whether the run kept its source's best weights."""
     moved_rows: str | None = None
@@ -108,24 +111,29 @@ class WarmStart:
 
     def record(self, run: RunDirectory) -> dict[str, Any]:
         """For the new run's provenance, since its source may change or go. Call it once the run has its config."""
+        best, monitor = self.state.get("best"), self.monitor and self.monitor[0]
         return {
             MOVED_ROWS_KEY: self.moved_rows,
             INHERITED_KEY: other_data_of_source(run) if self.state else [],
             MIXED_SOURCE_KEY: self.mixed_source,
             OTHER_CODE_KEY: self.other_code,
-            SOURCE_BEST_KEY: self.state.get("best", {}).get("step") if "progress" in self.state else None,
+            SOURCE_BEST_KEY: best and [best["step"], best["metrics"].get(monitor)],
+            MONITOR_KEY: self.monitor,
         }
+
+    def other_monitor(self, best: BestTracker) -> list[Any] | None:
+        """The source's `monitor`, if it is not that of the new run."""
+        return None if self.monitor == [best.monitor, best.mode] else self.monitor
 
     def check_best(self, validation: Validation) -> None:
         """After `load`, drop the best weights if they have another score here, or another metric has picked them.
 
-        Every rank calls this.
+        Every rank calls this. A plateau keeps its state, since stored branches were trained with it and must replay.
         """
-        # A plateau's state stays, since stored branches were trained with it and must replay to the same bits.
         best = validation.best
         if not self.config or best.weights is None:
             return
-        if self.monitor not in (None, (best.monitor, best.mode)) and not self.best_was_kept:
+        if self.other_monitor(best):
             cause: str | None = "the monitored metric or its mode differs"
         else:
             configs = self.config, self.new_config
@@ -148,7 +156,7 @@ def source_path(job: Job, step: int | None = None) -> Path:
         advice = "Give a run's directory, an export or a weights file."
         if "*" in str(path) and glob.glob(str(path)):
             advice = f"A shell does not expand * in an override, so write init.source=$(echo {path})."
-        elif path.parent.name == "checkpoints" and path.parent.is_dir():
+        elif path.match("checkpoints/step-*") and RunDirectory(path.parent.parent).provenance.exists():
             advice = f"Name its run, {path.parent.parent}, and set init.step. A step that was not kept is replayed."
         raise UsageError(f"init.source: {path} does not exist. {advice}")
     if path.name == "checkpoints" and RunDirectory(path.parent).has_checkpoint():
@@ -217,8 +225,8 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
     differing = other_code(job, parent) if "best" in state or "progress" in state else []
     warm_start.has_other_files_or_code = "model" in inputs or bool(differing)
     warm_start.moved_rows, warm_start.mixed_source = moved_rows, mixed_source
-    if "monitor_mode" in (result := run.read_result() or {}):
-        warm_start.monitor = result.get("monitor"), result["monitor_mode"]
+    if "best" in state and "monitor_mode" in (result := run.read_result() or {}):
+        warm_start.monitor = [result.get("monitor"), result["monitor_mode"]]
     if "progress" in state and "model" in state:
         warm_start.other_code = sorted({*differing, *other_code_at(run, parent.step)})
     if init.step is None and parent.fingerprint:

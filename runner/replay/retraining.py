@@ -23,7 +23,7 @@ from runner.experiment.isolation import isolated_torch
 from runner.experiment.parallel_setup import is_sharded
 from runner.experiment.restoring import load_from_rank_zero, starting_schemas
 from runner.finetune.parent import ParentState
-from runner.finetune.warm_start import WarmStart, from_state, from_stored, source_path
+from runner.finetune.warm_start import MONITOR_KEY, WarmStart, from_state, from_stored, source_path
 from runner.hazards.mixed_source import warn_if_step_had_other_code
 from runner.loggers.console import ConsoleLogger
 from runner.model.stored import ModelAtStep
@@ -32,6 +32,7 @@ from runner.replay.history_check import HistoryCheck
 from runner.replay.plan import ReplayPlan, needs_plan, plan_replay, remember
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import AnyPath
+from runner.rundir.provenance import last_recorded
 from runner.signals import deferring_stop_signals
 from runner.state.broadcast import read_all
 from runner.state.checkpoints import Checkpoints, LazyCheckpoints
@@ -187,7 +188,9 @@ def _restored_runner(
     folder: Path,
 ) -> Runner:
     warm_start = None if base else read_warm_start(job, device, distributed, folder)
-    warm_start = warm_start and replace(warm_start, best_was_kept=_kept_sources_best(check.plan))
+    if warm_start:  # It must treat its source's best weights as the run did.
+        monitor = last_recorded(check.replay.attempts, MONITOR_KEY)
+        warm_start = replace(warm_start, monitor=monitor, best_was_kept=_kept_sources_best(check.plan))
     schemas = distributed.run_on_rank_zero(
         lambda: starting_schemas(job.config, base or _fitted(job, check.plan), warm_start)
     )

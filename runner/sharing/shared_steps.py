@@ -23,7 +23,8 @@ from runner.train.runner import Runner
 
 log = logging.getLogger(__name__)
 
-_INITIAL = "initial model"
+_INITIAL, _MONITOR = "initial model", "init.source's monitor"
+"""The parts of a setting that only a run's first attempt can know."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,10 @@ class Sharing:
         numerics: dict[str, Any],
         parallel: Parallel,
         unnamed_code: dict[str, str] | None,
+        source_monitor: list[Any] | None,
     ) -> None:
+        """`source_monitor` is the metric and the mode of `init.source`, if they are not this run's."""
+        self._source_monitor = source_monitor
         self.job, self.directory, self.runner, self.parallel = job, directory, runner, parallel
         self.course = course_of(job, runner.progress, runner.scheduler, runner.callbacks.objects)
         self._setting = functools.partial(setting_of, job, runner, data, example, numerics, unnamed_code)
@@ -98,10 +102,13 @@ class Sharing:
             return None
         if not resumes:
             setting = self._setting() | {_INITIAL: initial_model(self.runner, self.parallel.initial_checksums)}
+            if self._source_monitor:  # An older run lacks this, and has kept the best weights that this one drops.
+                setting[_MONITOR] = self._source_monitor
             return {"setting": setting, "sweep": self.job.branch_plan and self.job.branch_plan.id}
         before = donors.record_of(self.directory)
         then = before.get("setting") or {}
-        return None if _difference(self._setting() | {_INITIAL: then.get(_INITIAL)}, then) else before
+        now = self._setting() | {key: then.get(key) for key in (_INITIAL, _MONITOR)}
+        return None if _difference(now, then) else before
 
     def _read(self, offer: donors.Offer, checkpoint: dict[str, Any] | None) -> SharedSteps | None:
         """A run that has a `checkpoint` of its own keeps the history up to that."""

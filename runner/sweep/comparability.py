@@ -33,7 +33,7 @@ def describe_doubts(ranked: Sequence[Entry]) -> list[str]:
 
 def describe_inherited_scores(ranked: Sequence[Entry]) -> list[str]:
     ranks = [f"#{rank}" for rank, entry in enumerate(ranked, start=1) if entry.has_sources_best]
-    line = f"The scores of {list_first_few(ranks, 10)} are those of init.source, since no later step has done better."
+    line = f"The scores of {list_first_few(ranks, 10)} are of weights from init.source. No later step did better."
     return [line] if ranks else []
 
 

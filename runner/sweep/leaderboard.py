@@ -23,6 +23,8 @@ from runner.text_tables import aligned_lines, csv_cell
 
 SEED_KEYS = ("seed", "data.split.seed")
 FOLD_KEY = "data.split.fold"
+_MARKS = ("doubts", "has_sources_best")
+"""The fields of an entry that JSON and CSV show only where a run has them."""
 
 Group: TypeAlias = tuple[dict[str, Any], list[Entry]]
 """The columns that some runs have in common, and those runs."""
@@ -71,19 +73,18 @@ class Leaderboard:
         for entry, version in zip(self.entries, self.versions, strict=True):
             hashes = {key: value for key, value in version.items() if value and key != "changes"}
             row = {**entry.result, "dir": entry.location, "state": entry.state, **hashes, **entry.labels}
-            marks = {"doubts": entry.doubts, "has_sources_best": entry.has_sources_best}
-            rows.append(row | {key: value for key, value in marks.items() if value})
+            rows.append(row | {key: getattr(entry, key) for key in _MARKS if getattr(entry, key)})
         return json_safe(rows)
 
     def as_csv(self) -> str:
         hparams = hparam_columns(self.entries)
         names = [*hparams[0], *self.metrics, *self.versions[0], *self.labels] if self.entries else []
-        has_doubts = any(entry.doubts for entry in self.entries)
-        rows: list[list[Any]] = [["dir", "state", "step", *names, *["doubts"] * has_doubts]]
+        marks = [key for key in _MARKS if any(getattr(entry, key) for entry in self.entries)]
+        rows: list[list[Any]] = [["dir", "state", "step", *names, *marks]]
         for entry, row, version in zip(self.entries, hparams, self.versions, strict=True):
             scores = [ABSENT if score is None else score for score in map(entry.score, self.metrics)]
             cells = [*row.values(), *scores, *version.values(), *self._label_cells(entry)]
-            cells += [", ".join(entry.doubts)] * has_doubts
+            cells += [", ".join(entry.doubts) if key == "doubts" else getattr(entry, key) for key in marks]
             rows.append([entry.location, entry.state, entry.result.get("step", ABSENT), *cells])
         return "\n".join(",".join(csv_cell(_text(value)) for value in row) for row in rows)
 
@@ -108,7 +109,8 @@ class Leaderboard:
         if any(len(runs) > 1 for _, runs in groups):
             parts.append(_table_of_means(groups, metrics))
         if groups:
-            row, (best, *_) = groups[0]
+            row, runs = groups[0]
+            best = min(runs, key=lambda run: run.has_sources_best)
             parts.append(commands_for(best, row, self._all_entries, all_hparams))
         return "\n\n".join(parts)
 
@@ -133,7 +135,8 @@ class Leaderboard:
     def _group_by_config(self, hparams: list[dict[str, Any]]) -> list[Group]:
         """Finished runs of one version that differ only in seeds and folds. The best mean, and its best run, lead.
 
-        A mean that lacks a fold or a pruned run may lack the hard one, so it ranks below all that are whole.
+        A mean that lacks a fold or a pruned run may lack the hard one, so it ranks below all that are whole. So does a
+        config whose runs only repeat the scores of their source.
         """
         groups: dict[str, Group] = {}
         pruned = set()
@@ -155,7 +158,7 @@ class Leaderboard:
             runs = groups[key][1]
             found, folds = _count_folds(runs)
             mean = statistics.fmean(run.metrics[self.metric] for run in runs)
-            return key in pruned or found < folds, self._cost(mean)
+            return key in pruned or found < folds or all(run.has_sources_best for run in runs), self._cost(mean)
 
         return [groups[key] for key in sorted(groups, key=rank)]
 

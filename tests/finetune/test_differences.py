@@ -1,14 +1,14 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from runner.errors import UsageError
-from runner.finetune import model_changes
-from runner.finetune.warm_start import WarmStart
+from runner.finetune import model_changes, warm_start
 from runner.replay.retraining import state_at_step
 from runner.rundir.directory import RunDirectory
 from tests.editing import write
@@ -313,12 +313,33 @@ def test_naming_the_metric_that_was_monitored_anyway_keeps_them():
     assert train(*job)["best_step"] == 30
 
 
-def test_a_stored_branch_that_kept_them_under_another_metric_still_replays(monkeypatch):
-    job = [*SMALL, *continuing(train(*SMALL)), "train.epochs=5", "optimizer.lr=5", "train.monitor=val/accuracy"]
-    with monkeypatch.context() as patch:
-        patch.setattr(WarmStart, "check_best", lambda *_: None)
-        child = train(*job, "run.checkpoint.keep=1")
-    assert state_at_step(RunDirectory(child["dir"]), 40)["best"]["step"] == child["best_step"] == 30
+def other_monitor_branch():
+    return [*SMALL, *continuing(train(*SMALL)), "optimizer.lr=5", "train.monitor=val/accuracy", "run.checkpoint.keep=1"]
+
+
+def train_without_comparing_monitors(*overrides):
+    """As runner did before it recorded the source's monitor."""
+    from_state = warm_start.from_state
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(warm_start, "from_state", lambda *args, **kw: replace(from_state(*args, **kw), monitor=None))
+        return train(*overrides)
+
+
+@pytest.mark.parametrize(("trains", "keeps"), [(train, False), (train_without_comparing_monitors, True)])
+def test_a_replay_keeps_them_under_another_metric_only_if_its_run_did(trains, keeps):
+    job = other_monitor_branch()
+    runs = [trains(*job, f"train.epochs={epochs}") for epochs in (4, 6)]  # The second takes the steps of the first.
+    for run in runs:
+        assert (state_at_step(RunDirectory(run["dir"]), 35)["best"]["step"] == 30) == keeps
+
+
+def test_steps_are_not_taken_from_a_stored_branch_that_has_kept_them(caplog):
+    job = other_monitor_branch()
+    assert train_without_comparing_monitors(*job, "train.epochs=4")["best_step"] == 30
+    assert train(*job, "train.epochs=5")["best_step"] > 30
+    assert "takes its first" not in caplog.text
+    train(*job, "train.epochs=6")
+    assert "takes its first 50 steps" in caplog.text
 
 
 def test_a_finished_source_that_has_lost_checkpoints_is_said_to_have(caplog):
@@ -329,6 +350,9 @@ def test_a_finished_source_that_has_lost_checkpoints_is_said_to_have(caplog):
     assert "has lost the checkpoint of its last step, so this run starts from the one at step 20" in caplog.text
     with pytest.raises(UsageError, match=f"Name its run, {directory(source)}, and set init.step"):
         train(*job, f"init.source={last}")
+    Path("checkpoints").mkdir()
+    with pytest.raises(UsageError, match="Give a run's directory, an export or a weights file"):
+        train(*job, "init.source=checkpoints/step-100")
     shutil.rmtree(last.parent)
     train(*job)
     assert "was at step 20 and has lost its checkpoints" in caplog.text
