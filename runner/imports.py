@@ -46,6 +46,15 @@ def check_dotted_name(name: object, where: str) -> str:
     return str(name)
 
 
+def _public_names(parent: object) -> list[str]:
+    """Its attributes, and a package's modules. torch.optim's module `adamw` must not be suggested for `AdamW`."""
+    attributes = dir(parent)
+    taken = set(map(str.casefold, attributes))
+    modules = [module.name for module in pkgutil.iter_modules(getattr(parent, "__path__", []))]
+    names = [*attributes, *(name for name in modules if name.casefold() not in taken)]
+    return [name for name in names if not name.startswith("_")]
+
+
 def locate(name: object, where: str) -> Any:
     """The object that a dotted name such as `my_module.Net` stands for."""
     parts = check_dotted_name(name, where).split(".")
@@ -62,9 +71,8 @@ def locate(name: object, where: str) -> Any:
                 raise UsageError(f"{where}: importing {path} failed: {error}.") from error
             if depth == 1:
                 raise UsageError(f"{where}: no module {part!r} is installed or in the working directory.") from error
-            names = [*dir(found), *(module.name for module in pkgutil.iter_modules(getattr(found, "__path__", [])))]
-            public = sorted({name for name in names if not name.startswith("_")})
-            raise UsageError(f"{where}: {path.rpartition('.')[0]} has no {part!r}. {suggest(part, public)}") from error
+            hint = suggest(part, _public_names(found))
+            raise UsageError(f"{where}: {path.rpartition('.')[0]} has no {part!r}. {hint}") from error
     return found
 
 
