@@ -157,6 +157,8 @@ class Composer:
     def _unknown_key(self, key: str, overrides: Sequence[str]) -> str:
         """The message for an override of a key that does not exist, with our best guess at what was meant."""
         groups, group = self.hydra.list_all_config_groups(), key.partition(".")[0]
+        if key in groups:
+            return f"{key}: this config has no such group, as a run's config.yaml has none. Set the keys under {key}."
         if group == "loss":
             return f"{key}: there is no such key. To give the loss an argument, write +{key}=..."
         choices = [override for override in overrides if override_key(override) in groups and "," not in override]
@@ -209,13 +211,25 @@ def as_job(config: DictConfig) -> Job:
     job = Job.parse(raw, overrides, choices)
     if output_dir.PLACEHOLDER in job.config.run.root:
         raise UsageError(f"run.root: it cannot depend on {output_dir.PLACEHOLDER}, which is a folder inside it.")
-    return replace(job, verbose=_verbose_loggers(hydra.verbose))
+    return replace(job, verbose=_verbose_loggers(hydra.verbose), config_flags=_config_flags(hydra))
 
 
 def _is_stored(hydra: Any) -> bool:
     """Whether the config is a run's config.yaml, which no longer shows which keys were referred to."""
-    folders = (source.path for source in hydra.runtime.config_sources if source.provider == "user")
-    return any(RunDirectory(folder).provenance.exists() for folder in folders)
+    return any(RunDirectory(folder).provenance.exists() for folder in _user_folders(hydra))
+
+
+def _user_folders(hydra: Any) -> list[Path]:
+    return [Path(source.path) for source in hydra.runtime.config_sources if source.provider == "user"]
+
+
+def _config_flags(hydra: Any) -> tuple[str, ...]:
+    """Those that make a later command search the same folders, in the same order, for the same primary config."""
+    folders = _user_folders(hydra)
+    given = folders[:-1] if folders[-1:] == [Path("conf").resolve()] else folders
+    flags = dict(zip(["--config-dir", "--config-path"], map(str, reversed(given)), strict=False))
+    flags |= {} if hydra.job.config_name == "config" else {"--config-name": hydra.job.config_name}
+    return tuple(word for pair in flags.items() for word in pair)
 
 
 def _verbose_loggers(verbose: Any) -> tuple[str, ...]:

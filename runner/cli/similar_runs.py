@@ -1,7 +1,7 @@
 """Tells a user who may have meant to resume a run that their config starts a new one, and which keys differ."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.errors import list_first_few
@@ -18,15 +18,20 @@ MAX_KEYS = 5
 _BUDGET_KEYS = ("train.epochs", "train.max_steps")
 
 
-def describe_similar_run(root: AnyPath, version: Version, overrides: list[str]) -> str | None:
-    """A note on how a new run differs from the one most like it under `root`, if any is nearly identical."""
+def describe_similar_run(
+    root: AnyPath, version: Version, overrides: list[str], flags: Sequence[str] = (), is_fork: bool = False
+) -> str | None:
+    """A note on how a new run differs from the one most like it under `root`, if any is nearly identical.
+
+    A fork is most like the first run of its config, so it is told only of a shorter run.
+    """
     new = hashed_values(version.config)
     similar = _nearly_identical(root, version.config)
     source = new.get("init.source")
     shorter = [(run, old) for run, old in similar if _only_budget_grew(run, old, new)]
     # A user who names one of these runs as init.source already knows that this run is a new one.
     deliberate = source and any(os.path.realpath(source) == os.path.realpath(run) for run, _ in similar)
-    if not similar or (deliberate and not shorter):
+    if not similar or ((deliberate or is_fork) and not shorter):
         return None
     if shorter:
         run, old = min(shorter, key=lambda pair: (bool(_changes(pair[0], version)), -_last_step(pair[0])))
@@ -42,7 +47,9 @@ def describe_similar_run(root: AnyPath, version: Version, overrides: list[str]) 
         kept = [override for override in persistent_overrides(overrides) if override_key(override) not in replaced]
         kept += ["++init.step=null"] * ("init.step" in new)  # A config file may have set it.
         lines.append("To continue that run instead of starting from the beginning:")
-        lines.append("  " + rerun_command([*kept, as_override("init.source", str(run)), "init.parts=all"], new))
+        lines.append("  " + rerun_command([*flags, *kept, as_override("init.source", str(run)), "init.parts=all"], new))
+        if (run.read_result() or {}).get("reason") == "early_stop":
+            lines.append("It stopped early, so raise train.patience too.")
     if not shorter and (advice := seeding_advice(config_diff(old, new), new)):
         lines.append(advice)
     return "\n".join(lines)
@@ -100,6 +107,8 @@ def _only_budget_grew(run: RunDirectory, old: Mapping[str, Any], new: Mapping[st
     if (old_epochs, old_steps) == (epochs, steps) or not run.has_checkpoint():
         return False
     result = run.read_result() or {}
+    if result.get("reason") == "diverged":  # It would only diverge again.
+        return False
     if steps is not None:
         old_length, new_length = result.get("steps") if old_steps is None else old_steps, steps
     else:

@@ -22,6 +22,7 @@ from runner.config import Job
 from runner.distributed.world import World
 from runner.errors import UsageError
 from runner.experiment.launch import directory_of, launch
+from runner.rundir.identity import run_id
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,9 @@ def _train_one(config: DictConfig) -> None:
 
 
 def _log_similar_run(job: Job) -> None:
-    if note := describe_similar_run(directory_of(job).path.parent, job.version(), job.overrides):
+    directory = directory_of(job)
+    is_fork = directory.id != run_id(job.raw)
+    if note := describe_similar_run(directory.path.parent, job.version(), job.overrides, job.config_flags, is_fork):
         log.info("%s", note)
 
 

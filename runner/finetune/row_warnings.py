@@ -1,7 +1,8 @@
 """Warning that a new run may be scored on rows that its source trained on, or may repeat or skip rows."""
 
 import logging
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from runner.finetune.differences import changed_files, stored_groups
 from runner.hazards.moved_rows import MOVED_ROWS_KEY
 from runner.model.origin import Origin
 from runner.model.split_changes import draws_split, split_changes, with_named_target
+from runner.overrides import as_override
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.provenance import last_recorded, read_attempts
@@ -65,8 +67,12 @@ def _warn_of_moved_rows(job: Job, source: object, cause: str | None) -> str | No
     return cause
 
 
-def warn_if_rows_shift(old: Mapping[str, Any], config: Config, step: int, loader: Loader) -> None:
-    """The place in the data follows from the step, so under another batch size the same step is another place."""
+def warn_if_rows_shift(old: Mapping[str, Any], config: Config, step: int, loader: Loader, parts: Sequence[str]) -> None:
+    """The place in the data follows from the step, so under another batch size the same step is another place.
+
+    `parts` are those that the run loads.
+    """
+    afresh = shlex.quote(as_override("init.parts", [part for part in parts if part not in ("progress", "best")]))
     rows, sizes = loader.rows, (old["train"]["batch_size"], config.train.batch_size)
     if not rows or loader.placement == "stream":
         return  # A stream's place is part of its state.
@@ -75,8 +81,8 @@ def warn_if_rows_shift(old: Mapping[str, Any], config: Config, step: int, loader
         if samplers[0] != samplers[1] or (config.sampler.kind == "custom" and sizes[0] != sizes[1]):
             log.warning(
                 "init.source: its batches were cut in another way, so this run may repeat or skip rows: it starts "
-                "%.1f epochs into its own order. To start a new count, leave `progress` out of init.parts.",
-                step / loader.sampler.steps_per_epoch,
+                "%.1f epochs into its own order. To start a new count, use %s.",
+                *(step / loader.sampler.steps_per_epoch, afresh),
             )
         return
 
@@ -89,7 +95,7 @@ def warn_if_rows_shift(old: Mapping[str, Any], config: Config, step: int, loader
     if seen != counted:
         log.warning(
             "init.source: its %d steps at train.batch_size=%d took %d rows, but %d steps at %d count as %d. So this "
-            "run %s %d rows. To start a new count, leave `progress` out of init.parts.",
+            "run %s %d rows. To start a new count, use %s.",
             *(step, sizes[0], seen, step, sizes[1], counted),
-            *("repeats the last" if counted < seen else "skips the next", abs(seen - counted)),
+            *("repeats the last" if counted < seen else "skips the next", abs(seen - counted), afresh),
         )

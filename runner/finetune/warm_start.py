@@ -33,6 +33,7 @@ from runner.mirror.reading import local_path, state_at
 from runner.model.frozen_source import FrozenSource
 from runner.model.origin import INHERITED_KEY, other_data_of_source
 from runner.model.stored import is_export, read_export
+from runner.overrides import format_value
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import read_json
 from runner.state.device_loading import DeviceLoadingWrapper
@@ -86,7 +87,8 @@ class WarmStart:
         if self.config is None and _lacks_parameters(state, module):
             leave_out(state, ["optimizer", "ema"], "it lacks parameters that now train")
         if self.config and "progress" in state:
-            warn_if_rows_shift(self.config, config, state["progress"]["step"], loader)
+            loaded = [name for name in get_args(StatePart) if name in self.state and name in manager.names]
+            warn_if_rows_shift(self.config, config, state["progress"]["step"], loader, loaded)
         if init.parts != "all" and (absent := [name for name in state if name not in manager.names]):
             raise UsageError(f"init.parts: this run has no {absent[0]!r} to load into.")
         missing, unexpected = manager.load_state_dict(state, strict=False, only=state.keys() & manager.names)
@@ -175,6 +177,8 @@ def from_stored(job: Job, lazy: bool = False) -> WarmStart:
         return from_state(job, read_named_checkpoint(path, init.step, rebuild, lazy))
     if path.is_dir() and (parent := read_newest(RunDirectory(path), rebuild, lazy)):
         return from_state(job, parent, best=init.weights == "best")
+    if RunDirectory(path).provenance.exists() and (init.parts != ["model"] or not RunDirectory(path).has_weights()):
+        raise UsageError(f"init.source: {path} has no checkpoint. Set init.step, and the steps up to it are replayed.")
     if init.parts != ["model"]:
         raise UsageError(f"init.parts: {path} has no checkpoint, so it can give only [model]. Name a run's directory.")
     if path.is_dir():
@@ -204,10 +208,10 @@ def _run_of_weights(file: Path) -> RunDirectory | None:
 def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
     """The parts that `init.parts` names. With `best`, the model gets the best weights up to that state."""
     init, run, stored = job.config.init, parent.run, parent.state
-    names = [name for name in get_args(StatePart) if name in stored] if init.parts == "all" else list(init.parts)
-    for name in names:
-        if name not in stored:
-            raise UsageError(f"init.parts: {run} has no {name!r}.")
+    parts = [name for name in get_args(StatePart) if name in stored]
+    names = parts if init.parts == "all" else list(init.parts)
+    if absent := [name for name in names if name not in parts]:
+        raise UsageError(f"init.parts: {run} has no {' or '.join(map(repr, absent))}. It has {format_value(parts)}.")
     state = {name: stored[name] for name in (*names, *(_LOADED_WITH_PROGRESS if "progress" in names else ()))}
     # An optimizer's state belongs to the last weights, whichever scored best.
     if "model" in state and best and "optimizer" not in state:

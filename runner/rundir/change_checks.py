@@ -38,6 +38,9 @@ def check_finished(directory: RunDirectory, version: Version, resume: str) -> No
             "%s The result is from before that, and run.resume=force has kept it.", _summary(directory, changes)
         )
         updated = replace(stored, accepted=sorted({*stored.accepted, key}))
+    elif (result := directory.read_result() or {}).get("reason") == "diverged":
+        ending = f"It diverged at step {result.get('step')} before that."
+        raise UsageError(f"{_summary(directory, changes)} {ending} Choose: {_FORK}; {_RESTART}.")
     else:
         raise _refusal(directory, changes, "keeps the result")
     _warn_if_mixed(directory, stored)

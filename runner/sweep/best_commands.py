@@ -21,7 +21,11 @@ def commands_for(best: Entry, row: dict[str, Any], entries: Sequence[Entry], all
     """
     rerun = persistent_overrides(best.overrides or [])
     is_edited = _has_newer_files(best) or any(_files_differ(best, other) for other in entries)
-    if best.overrides is None or (is_edited and not passed_keys(best.hparams)):  # `runner.run` takes no flags.
+    # Config files in another folder may have been edited too, or be those of another run.
+    has_flags = last_recorded(read_attempts(best.path)[-1:], "config_flags")
+    if (
+        best.overrides is None or has_flags or (is_edited and not passed_keys(best.hparams))
+    ):  # `runner.run` takes no flags.
         rerun = _stored_config_arguments(best)
     predict = ["predict", best.location, "FILE", "--out", "predictions.csv"]
     own = {key: row[key] for key in HASH_COLUMNS if row.get(key)}
@@ -35,7 +39,8 @@ def commands_for(best: Entry, row: dict[str, Any], entries: Sequence[Entry], all
         known = " and ".join(f"{key} {value}" for key, value in own.items() if value != UNKNOWN)
         whose = known if best.version.is_comparable else "no single known version of the code and data"
         note = f"\nThat uses the code and data as they are now. The best score belongs to {whose}."
-        if "code_version" in own and copy.is_dir():
+        has_other_code = "code_version" in (differing if best.version.is_comparable else own)
+        if has_other_code and copy.is_dir():
             predict.append("--stored-code")
     use = f"runner.load({best.location!r})" if "model" in passed_keys(best.hparams) else shell_command(predict)
     if best.has_sources_best:  # Any config that does no better than the source has this score, so none is the best.

@@ -13,7 +13,7 @@ _DEFAULT_LOSS_ARGUMENTS = {"loss.label_smoothing": 0, "loss.reduction": "mean", 
 
 def why_not_comparable(entries: Sequence[Entry], metric: str) -> str | None:
     scored = [entry for entry in entries if entry.hparams and entry.score(metric) is not None]
-    if metric.endswith("/loss") and len(set(map(_loss_options, scored))) > 1:
+    if metric.endswith("/loss") and len({(_loss_options(entry), _is_regression(entry)) for entry in scored}) > 1:
         return "the runs have different losses. Rank them by another metric, with train.monitor or --sort"
     if metric.startswith("val/") and len(set(map(_validation_limit, scored))) > 1:
         return "train.limit_val_batches gives the runs different validation rows"
@@ -48,6 +48,11 @@ def _loss_options(entry: Entry) -> str:
             and value != _DEFAULT_LOSS_ARGUMENTS.get(key)
         }
     )
+
+
+def _is_regression(entry: Entry) -> bool:
+    """The default loss follows from the target."""
+    return "val/r2" in entry.metrics or "test/r2" in entry.metrics
 
 
 def _validation_limit(entry: Entry) -> int | None:

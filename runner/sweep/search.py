@@ -12,6 +12,7 @@ from runner.errors import UsageError, list_first_few
 from runner.rundir.directory import RunDirectory, same_command
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
+from runner.rundir.lock import is_locked
 from runner.rundir.version import Version, differences
 from runner.sweep.halving import FollowFirstRun, SuccessiveHalving, cost, has_lost, is_pruned, pruned_at_step
 from runner.sweep.mirrored_study import MirroredStudy
@@ -90,6 +91,7 @@ class Search(Plan):
         restart = self._resume == "restart"
         self._had_old_study = restart and self.study.exists()
         stored = [] if restart else self.study.trials()
+        self._had_scores = any(map(has_scores, stored))
         self._changed = changed_since_scored(stored, self._version, self._code)
         if self._changed:
             changed = list_first_few(self._changed)
@@ -122,10 +124,25 @@ class Search(Plan):
             except UsageError as error:  # The values are each valid, but their combination is not.
                 yield Outcome(number, label(values), None, error=str(error.__cause__), values=values)
             else:
+                self._fork_if_other_version_has_run(trial, point, repeat)
                 run = Path(trial.directory).name
                 halving = SuccessiveHalving(self.study, point, self.options.prune_at, self.options.keep, run)
                 trial.callbacks = [FollowFirstRun(self.study, point) if repeat else halving]
                 yield trial
+
+    def _fork_if_other_version_has_run(self, trial: Trial, point: int, repeat: int) -> None:
+        """The study of another version may have tried these values first, and so have taken the run's directory.
+
+        Only a study whose scores are all of the present version forks by itself, and only where it has no score yet.
+        """
+        if self._resume != "auto" or not self._had_scores or trial.was_new or is_locked(RunDirectory(trial.directory)):
+            return
+        trials = self.study.trials()
+        endings = trials[point].get("repeats")
+        is_scored = endings and endings[repeat] if repeat else has_scores(trials[point])
+        if not is_scored and not changed_since_scored(trials, self._version, self._code):
+            trial.job = trial.job.with_run_options(resume="fork")
+            trial.directory = str(self.runs.directory(trial.job))
 
     def keeps_old_runs(self, begun: Container[int]) -> bool:
         return self._had_old_study and self.size - 1 not in begun

@@ -9,6 +9,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.identity import run_id
 from runner.rundir.version import Version
 from runner.user_code.snapshot import CodeSnapshot
+from tests.editing import write
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +74,8 @@ def test_continuing_is_offered_only_if_the_budget_alone_grew(new, continues):
 
 
 def test_the_command_that_continues_a_branch_starts_where_that_ended(cli):
-    job = ["model.width=8", "train.batch_size=128", "run.share=false"]
+    write({"alt/experiment/small.yaml": "# @package _global_\nmodel: {width: 8}\ntrain: {batch_size: 128}"})
+    job = ["--config-dir", "alt", "experiment=small", "run.share=false"]
     source = cli(*job, "train.epochs=3").out.split()[-1]
     job += [f"init.source={source}", "init.step=25"]
     cli(*job, "train.epochs=1")
@@ -81,3 +83,17 @@ def test_the_command_that_continues_a_branch_starts_where_that_ended(cli):
     assert cli(*shlex.split(command)[3:], "name=continued").status == 0
     (provenance,) = Path("outputs").glob("continued-*/provenance.json")
     assert json.loads(provenance.read_text())["attempts"][0]["step"] == 10
+
+
+@pytest.mark.parametrize(("reason", "continues"), [("diverged", False), ("early_stop", True)])
+def test_how_the_shorter_run_ended_decides_the_advice(reason, continues):
+    run = finished(config())
+    run.write_result(run.read_result() | {"reason": reason})
+    note = describe(config(epochs=4), [])
+    assert ("init.parts=all" in note, "raise train.patience" in note) == (continues, continues)
+
+
+def test_a_fork_is_told_only_of_a_shorter_run():
+    finished(config())
+    versions = [Version(new, CodeSnapshot(), [], lambda init: {}) for new in (config(lr=0.2), config(epochs=4))]
+    assert [bool(describe_similar_run("out", version, [], is_fork=True)) for version in versions] == [False, True]

@@ -1,5 +1,8 @@
 """What the user is told after the usual slips with `init.source`."""
 
+import shlex
+from pathlib import Path
+
 import pytest
 
 from tests.editing import JOB, write, write_net, write_table
@@ -43,3 +46,31 @@ def test_a_callback_that_loses_its_state_to_a_new_one_before_it_gets_a_warning(c
     callbacks = ",".join(f"{{_target_:counters.{name}}}" for name in order)
     done = cli(*JOB, f"callbacks=[{callbacks}]", f"init.source={source}", "init.parts=all", "init.step=2")
     assert (done.status, "Old has another place among the callbacks" in done.err) == (0, warns)
+
+
+def test_the_parts_that_a_message_names_can_be_given_as_they_are(cli, source):
+    job = [*JOB, f"init.source={source}", "train.batch_size=7"]
+    refused = cli(*job, "init.parts=[model,scaler,ema]").err
+    assert "has no 'scaler' or 'ema'" in refused
+    warned = cli(*job, f"init.parts={refused.partition('It has ')[2].strip().removesuffix('.')}").err
+    (afresh,) = shlex.split(warned.partition("To start a new count, use ")[2].splitlines()[0].removesuffix("."))
+    done = cli(*job, afresh)
+    assert (done.status, "Warning" in done.err, "optimizer" in afresh, "best" in afresh) == (0, False, True, False)
+
+
+def test_a_sweep_is_refused_at_once_if_a_branch_has_no_budget_left(cli, source):
+    done = cli("-m", *JOB, "name=branch", f"init.source={source}", "init.parts=all", "train.max_steps=8,2")
+    assert (done.status, "its budget is 2 steps" in done.err) == (2, True)
+    assert not list(Path("outputs").glob("branch-*"))
+
+
+def test_a_run_that_diverged_gets_advice_that_applies_to_it(cli, source):
+    job = [*JOB, "name=lost", "optimizer=sgd", "optimizer.lr=1e30", "run.checkpoint.every_steps=null"]
+    assert "diverged" in cli(*job).err
+    rollback = [*JOB, f"init.source={next(Path('outputs').glob('lost-*'))}"]
+    for parts in "all", "[model]":
+        assert "has no checkpoint. Set init.step" in cli(*rollback, f"init.parts={parts}").err
+    assert cli(*rollback, "init.parts=all", "init.step=0").status == 0
+    write_net("Tanh")
+    refused = cli(*job)
+    assert (refused.status, "It diverged at step" in refused.err, "force" in refused.err) == (2, True, False)

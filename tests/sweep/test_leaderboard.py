@@ -185,6 +185,12 @@ def test_scores_that_may_not_compare_get_a_note(configs, sort, cause):
     assert (f"These scores may not compare, because {cause or ''}" in list_runs("out", sort)) == bool(cause)
 
 
+def test_so_do_the_default_losses_of_a_regression_and_a_classification():
+    make_run(0.5)
+    make_run(0.1, target="z", result={"metrics": {"val/loss": 0.1, "val/r2": 0.9}})
+    assert "the runs have different losses" in list_runs("out")
+
+
 def test_a_score_ranks_from_the_top_though_its_name_has_a_word_of_a_loss():
     for seed, value in enumerate([0.2, 0.9, 0.5]):
         make_run(0.5, result={"metrics": {"val/error_detection_accuracy": value}}, seed=seed)

@@ -211,6 +211,27 @@ def test_the_best_runs_command_gives_that_run_after_a_config_file_was_edited(cli
     assert Path(best["dir"]).name in cli(*command[3:]).out
 
 
+@pytest.mark.parametrize("flags", [["--config-name", "main"], ["--config-dir", "alt", "experiment=e"], ["-cp", "alt"]])
+def test_so_it_does_if_a_flag_chose_the_config_files(cli, flags):
+    own = "train: {epochs: 2}\nmodel: {width: 4}"
+    write(
+        {"conf/main.yaml": f"defaults: [config, _self_]\n{own}", "alt/experiment/e.yaml": f"# @package _global_\n{own}"}
+    )
+    write({"alt/project_defaults.yaml": own})
+    assert cli("-m", *flags, "optimizer.lr=0.01,0.02").status == 0
+    command = shlex.split(cli("list").out.partition("Run the best config:")[2].splitlines()[1])
+    assert "already finished" in cli(*command[3:]).err
+    assert "a run's config.yaml has none" in cli(*command[3:], "scheduler=cosine").err
+
+
+def test_only_other_code_puts_stored_code_in_the_best_runs_command(cli):
+    for rule in 0, 1:
+        write_table(rule=rule)
+        cli(*JOB, "run.resume=fork")
+    board = cli("list").out
+    assert ("run.resume=fork" in board, "--stored-code" in board) == (True, False)
+
+
 def studies(root="outputs"):
     return [json.loads(path.read_text())["trials"] for path in Path(root).glob(".sweeps/*/study.json")]
 
@@ -329,6 +350,21 @@ def test_a_search_keeps_its_study_when_an_edit_took_the_directory_of_a_killed_tr
     assert cli(*search, "run.root=fresh").status == 0
     costs = [[trial["cost"] for trial in trials] for trials in (*studies("fresh"), *studies())]
     assert (len(costs), costs.count(costs[0])) == (3, 2)
+
+
+@pytest.mark.parametrize("repeats", [[], ["seed=0,1", "hydra.sweeper.mean_over=seed"]], ids=["single", "repeated"])
+def test_a_search_forks_the_trials_whose_values_another_versions_search_has_tried_first(cli, repeats):
+    search = ["-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH, *repeats]
+    assert cli(*search, "hydra.sweeper.n_trials=1").status == 0
+    write_net("Tanh")
+    assert cli(*search, "run.resume=fork").status == 0
+    for activation in "ReLU", "Tanh":
+        write_net(activation)
+        done = cli(*search)
+        assert (done.status, "Warning" in done.err) == (0, False)
+        assert cli(*search, f"run.root={activation}").status == 0
+    costs = [[trial["cost"] for trial in trials] for trials in (*studies(), *studies("ReLU"), *studies("Tanh"))]
+    assert sorted(costs[:2]) == sorted(costs[2:])
 
 
 def test_a_queued_branch_replays_its_source_with_the_imports_as_they_were_submitted():
