@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -117,7 +118,14 @@ class ShorthandLoader(ConfigLoaderImpl):
             if isinstance(name := load(_force_add(rest, list(_DEFAULT_OPTIONS))).get("loss"), str):
                 lines = [*rest, as_override("loss", {"loss_fn": name}), *loss_arguments]
         targeted = [group for group in _DEFAULT_OPTIONS if f"{group}._target_" in keys]
-        config = load(_force_add(lines, targeted))
+        try:
+            config = load(_force_add(lines, targeted))
+        except ConfigCompositionException:
+            # `+model.dropout=0` clashes with the default option's key, though a file's `_target_` drops that option.
+            added = [_force_add([line], list(_DEFAULT_OPTIONS))[0] if line.startswith("+") else line for line in lines]
+            config = load(_force_add(added, targeted))
+            if not any(self._is_custom(config, group) for group in _DEFAULT_OPTIONS):
+                raise
         # A user's own class would reject the default option's keys, so its group is switched to `custom`.
         # A group in which the user deletes keys with `~` is left as it is.
         deleted = {line[1:].partition(".")[0] for line in lines if line.startswith("~")}

@@ -131,3 +131,13 @@ def test_the_rate_of_your_own_optimizer_may_refer_to_a_swept_key(project):
     sweep = ["optimizer._target_=torch.optim.RMSprop", "optimizer.lr=${lr}", "+lr=0.1,0.2", "train.max_steps=1"]
     configs = [yaml.safe_load(Path(row["dir"], "config.yaml").read_text()) for row in runner.multirun(sweep)]
     assert [config["optimizer"]["lr"] for config in configs] == [0.1, 0.2]
+
+
+def test_a_plus_adds_a_key_of_the_default_model_to_one_that_a_file_has_put_in_its_place(project):
+    (project / "conf/experiment").mkdir(parents=True)
+    (project / "conf/experiment/mine.yaml").write_text("# @package _global_\nmodel: {_target_: mine.Net}")
+    model = Composer().compose(["experiment=mine", "+model.dropout=0.3"]).model
+    assert (model._target_, model.dropout, "width" in model) == ("mine.Net", 0.3, False)
+    for overrides in ["+model.dropout=0.3"], ["experiment=mine", "+optimizer.lr=1"]:
+        with pytest.raises(runner.UsageError, match="already at"):
+            Composer().compose(overrides)
