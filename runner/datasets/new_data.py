@@ -41,7 +41,7 @@ def with_arguments(options: DataOptions, arguments: Mapping[str, Any]) -> NewDat
     new = cast(dict[str, Any], OmegaConf.to_container(merged))
     given = frozenset(key.partition(".")[0] for key in arguments)
     # Of several files, one that training had too is taken for a vocabulary or the like, unless it is the `path`.
-    files = {key for key in given if is_path_argument(key) or _is_on_disk(new.get(key))}
+    files = {key.partition(".")[0] for key, value in arguments.items() if _names_files(key, value)}
     retyped = {key for key in files - {"path"} if len(files) > 1 and _is_same_path(new.get(key), node.get(key))}
     return NewDataset(new | {key: node[key] for key in retyped}, given - retyped)
 
@@ -95,12 +95,15 @@ def _file_arguments(node: Mapping[str, Any]) -> list[str]:
     return ["path"] if "path" in node else [key for key in node if key.endswith("_path")]
 
 
-def _is_on_disk(value: Any) -> bool:
-    return isinstance(value, str) and os.path.exists(value)
+def _names_files(key: str, value: Any) -> bool:
+    name = key.rpartition(".")[2].removesuffix("s")
+    return is_path_argument(name) or (isinstance(value, str) and os.path.exists(value))
 
 
 def _is_same_path(one: Any, other: Any) -> bool:
-    return isinstance(one, str) and isinstance(other, str) and os.path.abspath(one) == os.path.abspath(other)
+    """Either may also be a list of paths, or a mapping that holds one."""
+    are_paths = isinstance(one, str) and isinstance(other, str)
+    return os.path.realpath(one) == os.path.realpath(other) if are_paths else one is not None and one == other
 
 
 def _has_same_suffix(one: Any, other: Any) -> bool:

@@ -73,7 +73,10 @@ def _check_unchanged(options: DataOptions, then: Fingerprints, effect: str) -> l
 
 
 def _not_here(path: str) -> UsageError:
-    return UsageError(f"{path} is not here, so the test split cannot be found again. Name a FILE to score.")
+    return UsageError(
+        f"{path} is not here, so the test split cannot be found again. Put it back, or start from the directory that "
+        "the run was started from. Or name a FILE to score, with rows that it has not trained on."
+    )
 
 
 def _refusal(problem: str, effect: str) -> UsageError:

@@ -75,11 +75,14 @@ def test_a_file_that_is_named_anew_or_not_read_gets_none(cli, model, caplog):
 
 def test_a_changed_file_that_is_typed_again_beside_the_rows_gets_one(cli, model):
     other = "import mine\ndef rows(text_path, vocab_path): return mine.words(text_path, vocab_path, 0, 0)"
+    other += "\ndef many(paths, vocab_path): return rows(paths[0], vocab_path)"
+    Path("link").symlink_to(".")
     write({"vocab.json": '{"a": 1, "b": 0}', "other.py": other})
     for arguments in [
         ["path=new.json", "vocab_path=vocab.json"],
         ["path=train.json", f"vocab_path='{Path.cwd() / 'vocab.json'}'"],
         ["_target_=other.rows", "text_path=train.json", "vocab_path=./vocab.json"],
+        ["_target_=other.many", "paths=[new.json]", "vocab_path=link/vocab.json"],
     ]:
         outcome = cli("evaluate", model, *(f"data.test.{argument}" for argument in arguments), "--trust-code")
         assert (outcome.status, "vocab.json has changed" in outcome.err) == (0, True)
