@@ -10,7 +10,7 @@ from runner.distributed.context import Distributed
 from runner.experiment.build import Components, build_components
 from runner.experiment.isolation import isolated_torch
 from runner.experiment.launch import directory_of, records_of
-from runner.experiment.restoring import budget_error, first_step, stored_schema
+from runner.experiment.restoring import stored_schema
 from runner.finetune.warm_start import load_inherited_weights, source_path
 from runner.hazards.open_watch import OpenWatch
 from runner.model.model import Model
@@ -48,8 +48,6 @@ def dry_run(job: Job) -> Components:
             components = build_components(config, cpu, Distributed(), *schemas)
         if warm_start and "model" in warm_start.state:
             load_inherited_weights(warm_start.state["model"], components.model.module, config.init.strict)
-        if warm_start and (error := budget_error(first_step(None, warm_start), components.progress.steps)):
-            raise error
     return components
 
 

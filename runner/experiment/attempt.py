@@ -10,12 +10,12 @@ import torch
 from runner.config import Config, Job
 from runner.data.devices import choose_device
 from runner.distributed.context import Distributed
-from runner.errors import Diverged, Interrupted
+from runner.errors import Diverged, Interrupted, UsageError
 from runner.experiment import hazard_checks
 from runner.experiment.build import Components, build_components, build_runner
 from runner.experiment.checkpoint_setup import hint_at_storing_once
 from runner.experiment.isolation import isolated_torch
-from runner.experiment.restoring import budget_error, load_from_rank_zero, starting_schemas
+from runner.experiment.restoring import load_from_rank_zero, starting_schemas
 from runner.experiment.starting_point import StartingPoint, read_starting_point
 from runner.hazards.history import warn_of_history
 from runner.hazards.open_watch import OpenWatch
@@ -138,7 +138,11 @@ def _train(runner: Runner, directory: RunDirectory, resume: str, save_first: boo
 
 def _restore(runner: Runner, config: Config, components: Components, start: StartingPoint) -> None:
     load_from_rank_zero(runner, config, components.parallel, *start.to_load())
-    if not runner.progress.ended and (error := budget_error(runner.step, runner.progress.steps)):
+    if runner.step >= runner.progress.steps and not runner.progress.ended:
+        error = UsageError(
+            f"train.epochs: the run starts at step {runner.step}, but its budget is {runner.progress.steps} steps. "
+            "The budget counts the steps already done, so raise train.epochs or train.max_steps."
+        )
         raise runner.distributed.raised_on_all_ranks(error)
 
 
@@ -186,7 +190,7 @@ def _record_attempt(
         **from_features,
     }
     if start.warm_start:
-        provenance |= start.warm_start.record(directory)
+        provenance |= start.warm_start.record(directory, components.best.monitor)
         if not start.shared:  # A replay could not work out later whether the source's best weights were kept.
             provenance["inherits_best"] = components.best.weights is not None
     record_attempt(directory, provenance)

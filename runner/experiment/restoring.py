@@ -43,16 +43,6 @@ def first_step(checkpoint: dict[str, Any] | None, warm_start: WarmStart | None) 
     return int(state.get("progress", {}).get("step", 0))
 
 
-def budget_error(step: int, steps: int) -> UsageError | None:
-    """For a run that would start at a step which leaves it nothing to train."""
-    if step < steps:
-        return None
-    return UsageError(
-        f"train.epochs: the run starts at step {step}, but its budget is {steps} steps. "
-        "The budget counts the steps already done, so raise train.epochs or train.max_steps."
-    )
-
-
 def load_from_rank_zero(
     runner: Runner, config: Config, parallel: Parallel, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None
 ) -> None:

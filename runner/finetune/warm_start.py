@@ -111,9 +111,9 @@ class WarmStart:
                 "This run counts its own steps from 0. With init.parts=all it would go on from step %d.", init.step
             )
 
-    def record(self, run: RunDirectory) -> dict[str, Any]:
+    def record(self, run: RunDirectory, monitor: str | None) -> dict[str, Any]:
         """For the new run's provenance, since its source may change or go. Call it once the run has its config."""
-        best, monitor = self.state.get("best"), self.monitor and self.monitor[0]
+        best = self.state.get("best")
         return {
             MOVED_ROWS_KEY: self.moved_rows,
             INHERITED_KEY: other_data_of_source(run) if self.state else [],

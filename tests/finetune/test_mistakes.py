@@ -58,10 +58,9 @@ def test_the_parts_that_a_message_names_can_be_given_as_they_are(cli, source):
     assert (done.status, "Warning" in done.err, "optimizer" in afresh, "best" in afresh) == (0, False, True, False)
 
 
-def test_a_sweep_is_refused_at_once_if_a_branch_has_no_budget_left(cli, source):
-    done = cli("-m", *JOB, "name=branch", f"init.source={source}", "init.parts=all", "train.max_steps=8,2")
-    assert (done.status, "its budget is 2 steps" in done.err) == (2, True)
-    assert not list(Path("outputs").glob("branch-*"))
+def test_a_branch_that_has_no_budget_left_fails_alone_in_its_sweep(cli, source):
+    done = cli("-m", *JOB, f"init.source={source}", "init.parts=all", "train.max_steps=2,8")
+    assert (done.status, "1 of 2 trials failed" in done.err, "its budget is 2 steps" in done.err) == (1, True, True)
 
 
 def test_a_run_that_diverged_gets_advice_that_applies_to_it(cli, source):
