@@ -257,7 +257,7 @@ class Job:
     verbose: tuple[str, ...] = ()
     """The loggers whose debug messages are shown. The empty name stands for all of the user's."""
     config_flags: tuple[str, ...] = ()
-    """Hydra's flags that chose other config files than the usual ones, such as `--config-dir alt`."""
+    """The arguments that chose other config files than the usual ones, such as `--config-dir alt`."""
     branch_plan: BranchPlan | None = None
     composed_at: float = field(default_factory=time.time, compare=False)
     """When its config files were read. A trial may begin long after that."""

@@ -229,7 +229,8 @@ def _config_flags(hydra: Any) -> tuple[str, ...]:
     given = folders[:-1] if folders[-1:] == [Path("conf").resolve()] else folders
     flags = dict(zip(["--config-dir", "--config-path"], map(str, reversed(given)), strict=False))
     flags |= {} if hydra.job.config_name == "config" else {"--config-name": hydra.job.config_name}
-    return tuple(word for pair in flags.items() for word in pair)
+    search_path = [override for override in hydra.overrides.hydra if override_key(override) == "hydra.searchpath"]
+    return (*(word for pair in flags.items() for word in pair), *search_path)
 
 
 def _verbose_loggers(verbose: Any) -> tuple[str, ...]:

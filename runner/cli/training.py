@@ -122,7 +122,7 @@ def _handle_info_flags(composer: Composer, flags: argparse.Namespace, parser: ar
     """Handle Hydra's flags that only print, such as `--help` and `--cfg`. Returns False if none was given."""
     hydra, name, overrides = composer.hydra, composer.config_name, flags.overrides
     quiet = argparse.Namespace(**vars(flags) | {"overrides": [*QUIET_HYDRA, *overrides]})
-    if flags.multirun:  # A sweep has no need of this advice, so only these flags can give it.
+    if flags.multirun:  # Hydra composes a single config for these flags, even with -m.
         composer.sweep_advice = "That flag shows one config, so choose one."
     with composer.translating_errors(overrides), _restoring_root_logger(), hydra_compat.allowing_lazy_help():
         if flags.help:

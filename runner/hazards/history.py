@@ -85,7 +85,8 @@ def read_node_differences(run: RunDirectory) -> list[str]:
 
 def _unversioned_changes(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
     """The opened files and the unnamed code that differ between two attempts, apart from the callbacks' own files."""
-    keys = _UNVERSIONED_KEYS if "callback_files" in after else ["unnamed_code"]  # An older run cannot tell them apart.
+    # An older run has not recorded which of its opened files are the callbacks'.
+    keys = _UNVERSIONED_KEYS if "callback_files" in after else ["unnamed_code"]
     changed = changed_in_both(_hashes([before], *keys), _hashes([after], *keys))
     return changed.difference(_listed([before, after], "callback_files"))
 

@@ -123,7 +123,7 @@ class OpenWatch:
 def noting_callback_files() -> Iterator[None]:
     """Count the files that are first read in this block as the callbacks' own, unless a module read them at import.
 
-    In a sweep that import has come before the watch, so its files cannot be put down to a callback.
+    A sweep imports the modules before any trial is watched, so it cannot tell whether a callback led to an import.
     """
     earlier = {watch: set(watch._read) for watch in _watches}
     yield

@@ -11,6 +11,7 @@ from runner import imports
 from runner.data.devices import choose_device
 from runner.data.schema import Schema
 from runner.errors import UsageError
+from runner.hazards.inherited_best import note_if_best_is_inherited
 from runner.hazards.mixed_source import doubt_of_first_step
 from runner.mirror.reading import BEST_WEIGHTS, local_path
 from runner.model.description import describe_model, named_code, with_exact_values
@@ -83,6 +84,8 @@ class StoredModel:
             log.info("%s diverged at step %s, so these are its best weights from before that.", run, result.get("step"))
         elif result and result["status"] != "finished":
             log.info("%s has not finished, so these are its best weights so far.", run)
+        elif result:
+            note_if_best_is_inherited(RunDirectory(self.path), result)
 
     def build(self, device: torch.device, *, trust_code: bool = False, stored_code: bool = False) -> Predictor:
         description, names = self.description, named_code(self.description)

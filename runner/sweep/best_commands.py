@@ -21,11 +21,10 @@ def commands_for(best: Entry, row: dict[str, Any], entries: Sequence[Entry], all
     """
     rerun = persistent_overrides(best.overrides or [])
     is_edited = _has_newer_files(best) or any(_files_differ(best, other) for other in entries)
-    # Config files in another folder may have been edited too, or be those of another run.
+    # Only ./conf is checked for edits, so a run whose files a flag has chosen is always given its own config.
     has_flags = last_recorded(read_attempts(best.path)[-1:], "config_flags")
-    if (
-        best.overrides is None or has_flags or (is_edited and not passed_keys(best.hparams))
-    ):  # `runner.run` takes no flags.
+    takes_flags = not passed_keys(best.hparams)  # `runner.run` takes none.
+    if best.overrides is None or has_flags or (is_edited and takes_flags):
         rerun = _stored_config_arguments(best)
     predict = ["predict", best.location, "FILE", "--out", "predictions.csv"]
     own = {key: row[key] for key in HASH_COLUMNS if row.get(key)}

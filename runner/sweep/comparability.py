@@ -1,7 +1,9 @@
 """Why the scores of a leaderboard's runs may be wrong, or may not measure the same thing."""
 
 import math
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Mapping, Sequence
 
 from runner.errors import list_first_few
 from runner.rundir.identity import canonical
@@ -9,12 +11,17 @@ from runner.sweep.entries import Entry
 
 _DEFAULT_LOSSES = ("None", "CrossEntropyLoss", "MSELoss")
 _DEFAULT_LOSS_ARGUMENTS = {"loss.label_smoothing": 0, "loss.reduction": "mean", "loss.ignore_index": -100}
+_NAMES_ROWS = "(_target_|path)"
+"""Of a dataset's arguments, only these are sure to choose its rows."""
 
 
 def why_not_comparable(entries: Sequence[Entry], metric: str) -> str | None:
     scored = [entry for entry in entries if entry.hparams and entry.score(metric) is not None]
     if metric.endswith("/loss") and len({(_loss_options(entry), _is_regression(entry)) for entry in scored}) > 1:
         return "the runs have different losses. Rank them by another metric, with train.monitor or --sort"
+    split = metric.partition("/")[0]
+    if split in ("val", "test") and (keys := _differing_keys([_scored_data(entry, split) for entry in scored])):
+        return f"the runs were scored on different data: they differ in {list_first_few(keys, 3)}"
     if metric.startswith("val/") and len(set(map(_validation_limit, scored))) > 1:
         return "train.limit_val_batches gives the runs different validation rows"
     if names := sorted({name for entry in scored if entry.version.is_comparable for name in entry.version.rewritten}):
@@ -38,16 +45,35 @@ def describe_inherited_scores(ranked: Sequence[Entry]) -> list[str]:
 
 
 def _loss_options(entry: Entry) -> str:
-    """Naming one of the default losses, or a default of their arguments, changes nothing."""
+    """Naming one of the default losses, or a default of their arguments, changes nothing. A task has its own loss."""
     return canonical(
         {
             key: value
             for key, value in entry.hparams.items()
-            if key.split(".")[0] == "loss"
+            if (key.split(".")[0] == "loss" or key == "task._target_")
             and str(value).removeprefix("torch.nn.") not in _DEFAULT_LOSSES
             and value != _DEFAULT_LOSS_ARGUMENTS.get(key)
         }
     )
+
+
+def _scored_data(entry: Entry, split: str) -> dict[str, str]:
+    """The values that choose this split's rows and their target. Seeds and folds are left out: they are averaged."""
+
+    def values(pattern: str) -> dict[str, str]:
+        return {
+            key: os.path.abspath(value) if key.endswith("path") and isinstance(value, str) else canonical(value)
+            for key, value in entry.hparams.items()
+            if value is not None and re.fullmatch(rf"data\.({pattern})", key)
+        }
+
+    drawn = rf"path|train\.{_NAMES_ROWS}|split\.(val|test|time|group)"
+    return values("kind|target") | (values(rf"{split}_path|{split}\.(\w+\.)?{_NAMES_ROWS}") or values(drawn))
+
+
+def _differing_keys(configs: Sequence[Mapping[str, str]]) -> list[str]:
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [key for key in keys if len({config.get(key) for config in configs}) > 1]
 
 
 def _is_regression(entry: Entry) -> bool:

@@ -1,11 +1,13 @@
 """Runs ranked best first, as text, JSON or CSV."""
 
 import json
+import os
 import statistics
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any
 
 from runner.errors import UsageError, suggest
 from runner.metric_mode import ends_in_score, metric_mode
@@ -26,8 +28,15 @@ FOLD_KEY = "data.split.fold"
 _MARKS = ("doubts", "has_sources_best")
 """The fields of an entry that JSON and CSV show only where a run has them."""
 
-Group: TypeAlias = tuple[dict[str, Any], list[Entry]]
-"""The columns that some runs have in common, and those runs."""
+
+@dataclass
+class Group:
+    """The finished runs of one config and one version."""
+
+    columns: dict[str, Any]
+    runs: list[Entry] = field(default_factory=list)
+    diverged: list[Entry] = field(default_factory=list)
+    """Its other runs, which have no score to count in the mean."""
 
 
 def list_runs(
@@ -35,7 +44,7 @@ def list_runs(
 ) -> str:
     """The leaderboard of the runs under `root`, as `text`, `json` or `csv`, without a final newline."""
     entries, selection = read_runs(root), selection or Selection()
-    board = Leaderboard(selection.matching(entries), sort, best=selection.best)
+    board = Leaderboard(selection.matching(entries), sort, best=selection.best, unfiltered=entries)
     if output_format == "text" and not board.entries and not board.has_debug_runs:
         return f"No run under {root} passes the filters." if entries else f"There are no runs under {root}."
     return {"text": board.as_text, "json": board.as_json, "csv": board.as_csv}[output_format]()
@@ -49,8 +58,14 @@ class Leaderboard:
         *,
         with_debug_runs: bool = False,
         best: int | None = None,
+        unfiltered: Sequence[Entry] = (),
     ) -> None:
-        """Rank by `sort`, or else by the metric that most of the runs monitor, and keep the `best` of them."""
+        """Rank by `sort`, or else by the metric that most of the runs monitor, and keep the `best` of them.
+
+        `unfiltered` has the runs that the entries were chosen from, which may include other versions of theirs.
+        """
+        shown = {entry.location for entry in entries}
+        self._hidden = [entry for entry in unfiltered if entry.location not in shown]
         self.has_debug_runs = any(entry.is_debug for entry in entries)
         entries = [entry for entry in entries if with_debug_runs or not entry.is_debug]
         self.metrics = list({name: None for entry in entries for name in entry.metrics})
@@ -100,19 +115,25 @@ class Leaderboard:
             labels = [" ".join(cell.split()) for cell in self._label_cells(entry)]  # Notes may have several lines.
             rows.append([str(rank), *scores, *map(short_text, [*row.values(), *labels]), *last_cells])
         parts = [_titled(f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:", rows, metrics)]
+        notes = describe_doubts(self.entries) + describe_inherited_scores(self.entries)
         if cause := why_not_comparable(self.entries, self.metric):
-            parts.append(f"These scores may not compare, because {cause}.")
-        parts += describe_doubts(self.entries) + describe_inherited_scores(self.entries)
+            notes.insert(0, f"These scores may not compare, because {cause}.")
+        parts += [textwrap.fill(note, width) for note in notes] if (width := terminal_width()) else notes
         # A mean over only the best runs would be too good.
         all_hparams = hparams if len(self.entries) == len(self._all_entries) else _columns(self._all_entries)
         groups = self._group_by_config(all_hparams)[: len(self.entries)]
-        if any(len(runs) > 1 for _, runs in groups):
+        if any(len(group.runs) + len(group.diverged) > 1 for group in groups):
             parts.append(_table_of_means(groups, metrics))
         if groups:
-            row, runs = groups[0]
-            best = min(runs, key=lambda run: run.has_sources_best)
-            parts.append(commands_for(best, row, self._all_entries, all_hparams))
+            parts.append(self._commands(min(groups[0].runs, key=lambda run: run.has_sources_best), all_hparams))
         return "\n\n".join(parts)
+
+    def _commands(self, best: Entry, rows: list[dict[str, Any]]) -> str:
+        """`rows` has the columns of all entries. The best one's command could also find a fork that a filter hides."""
+        entries = [*self._all_entries, *(entry for entry in self._hidden if entry.hparams == best.hparams)]
+        rows = rows if len(entries) == len(rows) else _columns(entries)
+        row = next(row for entry, row in zip(entries, rows, strict=True) if entry is best)
+        return commands_for(best, _without_seeds(row), entries, rows)
 
     def _label_cells(self, entry: Entry) -> list[str]:
         texts = {"tags": ",".join(entry.labels.get("tags", ())), "notes": entry.labels.get("notes", "")}
@@ -135,8 +156,8 @@ class Leaderboard:
     def _group_by_config(self, hparams: list[dict[str, Any]]) -> list[Group]:
         """Finished runs of one version that differ only in seeds and folds. The best mean, and its best run, lead.
 
-        A mean that lacks a fold or a pruned run may lack the hard one, so it ranks below all that are whole. So does a
-        config whose runs only repeat the scores of their source.
+        A mean that lacks a fold, or a run that was pruned or diverged, may lack the hard one. So it ranks below all
+        that are whole, as does a config whose runs only repeat the scores of a source that is listed too.
         """
         groups: dict[str, Group] = {}
         pruned = set()
@@ -146,21 +167,29 @@ class Leaderboard:
             if entry.state == "finished" and entry.version.is_comparable:
                 counted.setdefault(canonical(row), entry.location)
         for entry, row in zip(self._all_entries, hparams, strict=True):
-            shared = {key: value for key, value in row.items() if key not in (*SEED_KEYS, FOLD_KEY)}
+            shared = _without_seeds(row)
             key = canonical(shared) if entry.version.is_comparable else entry.location
             if entry.state == "finished" and entry.hparams and entry.score(self.metric) is not None:
                 if not entry.version.is_comparable or counted[canonical(row)] == entry.location:
-                    groups.setdefault(key, (shared, []))[1].append(entry)
+                    groups.setdefault(key, Group(shared)).runs.append(entry)
+            elif entry.result.get("reason") == "diverged" and entry.hparams:
+                groups.setdefault(key, Group(shared)).diverged.append(entry)
             elif entry.state == "pruned":
                 pruned.add(key)
 
+        listed = {os.path.realpath(entry.path) for entry in self._all_entries}
+
+        def repeats_listed_source(run: Entry) -> bool:
+            return run.has_sources_best and os.path.realpath(str(run.hparams.get("init.source"))) in listed
+
         def rank(key: str) -> tuple[bool, float]:
-            runs = groups[key][1]
+            runs = groups[key].runs
             found, folds = _count_folds(runs)
             mean = statistics.fmean(run.metrics[self.metric] for run in runs)
-            return key in pruned or found < folds or all(run.has_sources_best for run in runs), self._cost(mean)
+            is_partial = key in pruned or found < folds or bool(groups[key].diverged)
+            return is_partial or all(map(repeats_listed_source, runs)), self._cost(mean)
 
-        return [groups[key] for key in sorted(groups, key=rank)]
+        return [groups[key] for key in sorted((key for key in groups if groups[key].runs), key=rank)]
 
 
 def _columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:
@@ -169,17 +198,23 @@ def _columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:
     return [row | version for row, version in zip(hparam_columns(entries), versions, strict=True)]
 
 
+def _without_seeds(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if key not in (*SEED_KEYS, FOLD_KEY)}
+
+
 def _table_of_means(groups: list[Group], metrics: list[str]) -> str:
-    has_folds = any(_count_folds(runs)[1] for _, runs in groups)
-    has_seeds = not has_folds or any(_count_seeds(runs) > 1 for _, runs in groups)
+    has_folds = any(_count_folds(group.runs)[1] for group in groups)
+    has_seeds = not has_folds or any(_count_seeds(group.runs + group.diverged) > 1 for group in groups)
     over = [name for name, shown in (("folds", has_folds), ("seeds", has_seeds)) if shown]
-    rows = [["#", *metrics, *groups[0][0], *over]]
-    for rank, (row, runs) in enumerate(groups, start=1):
+    rows = [["#", *metrics, *groups[0].columns, *over]]
+    for rank, group in enumerate(groups, start=1):
+        row, runs = group.columns, group.runs
+        seeds, tried = _count_seeds(runs), _count_seeds(runs + group.diverged)
         scores = [_mean_and_std([run.score(name) for run in runs]) for name in metrics]
         found, folds = _count_folds(runs)
         counts = {
             "folds": f"{found} of {folds}" if found < folds else str(folds or ""),
-            "seeds": str(_count_seeds(runs)),
+            "seeds": f"{seeds} of {tried}" if seeds < tried else str(seeds),
         }
         rows.append([str(rank), *scores, *map(short_text, row.values()), *(counts[name] for name in over)])
     return _titled(f"Mean ± standard deviation over {' and '.join(over)}, of finished runs:", rows, metrics)

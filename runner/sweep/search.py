@@ -91,7 +91,8 @@ class Search(Plan):
         restart = self._resume == "restart"
         self._had_old_study = restart and self.study.exists()
         stored = [] if restart else self.study.trials()
-        self._had_scores = any(map(has_scores, stored))
+        self._has_own_version = "versions" in self.study.metadata or any(map(has_scores, stored))
+        """A first study without scores takes any version, so its killed trial resumes across an edit, as a run does."""
         self._changed = changed_since_scored(stored, self._version, self._code)
         if self._changed:
             changed = list_first_few(self._changed)
@@ -133,9 +134,10 @@ class Search(Plan):
     def _fork_if_other_version_has_run(self, trial: Trial, point: int, repeat: int) -> None:
         """The study of another version may have tried these values first, and so have taken the run's directory.
 
-        Only a study whose scores are all of the present version forks by itself, and only where it has no score yet.
+        A trial forks only if it has no score yet, and if all the scores in the study are of the present version.
         """
-        if self._resume != "auto" or not self._had_scores or trial.was_new or is_locked(RunDirectory(trial.directory)):
+        is_taken = not trial.was_new and not is_locked(RunDirectory(trial.directory))
+        if self._resume != "auto" or not self._has_own_version or not is_taken:
             return
         trials = self.study.trials()
         endings = trials[point].get("repeats")

@@ -1,5 +1,7 @@
 """Branches whose best weights are still their source's."""
 
+from pathlib import Path
+
 import pytest
 
 import runner
@@ -16,8 +18,9 @@ def source():
     return train(*JOB, "train.max_steps=8")
 
 
-def branch(source, *overrides):
-    return [*JOB, "train.max_steps=16", f"init.source={source['dir']}", "init.step=8", "init.parts=all", *overrides]
+def branch(source, *overrides, step=8):
+    start = [f"init.source={source['dir']}", f"init.step={step}", "init.parts=all"]
+    return [*JOB, "train.max_steps=16", *start, *overrides]
 
 
 def test_the_command_says_so_each_time_and_only_for_such_a_branch(cli, source):
@@ -27,6 +30,23 @@ def test_the_command_says_so_each_time_and_only_for_such_a_branch(cli, source):
     assert NOTE not in cli(*branch(source, "optimizer.lr=5", "init.parts=[model,optimizer,progress]")).err
     assert NOTE in cli(*branch(source, "optimizer.lr=5", "init.parts=[model,best]")).err
     assert NOTE not in cli(*branch(source, "train.max_steps=8", "init.parts=[model,best]")).err
+
+
+def test_it_does_without_the_sources_result(cli, source):
+    Path(source["dir"], "result.json").unlink()
+    assert NOTE in cli(*branch(source, "optimizer.lr=5")).err
+
+
+def test_a_sweep_without_the_source_predicts_with_the_best_weights_though_they_are_inherited(cli, source):
+    board = cli("-m", *branch(source, "optimizer.lr=5", "run.root=branches", step="0,8")).out
+    best, other = runner.list_runs("branches")
+    assert (best.get("has_sources_best"), other.get("has_sources_best")) == (True, None)
+    assert f"predict {best['dir']} " in board
+
+
+def test_evaluate_says_so_for_the_best_weights_alone(cli, source):
+    run = train(*branch(source, "optimizer.lr=5"))["dir"]
+    assert [NOTE in cli("evaluate", run, *step).err for step in ([], ["--step=16"])] == [True, False]
 
 
 def test_a_sweep_names_them_and_calls_none_of_their_configs_the_best(cli, source):

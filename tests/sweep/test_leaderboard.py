@@ -176,6 +176,14 @@ def test_folds_and_seeds_are_averaged_and_a_mean_that_lacks_a_run_ranks_last():
         ([{"loss": None}, {"loss": {"_target_": "torch.nn.CrossEntropyLoss"}}], None, None),
         ([{"loss": None}, {"loss": {"label_smoothing": 0.0}}], None, None),
         ([{"loss": None}, {"loss": {"_target_": "mine.FocalCrossEntropyLoss"}}], None, "the runs have different"),
+        ([{"task": {"metrics": {}}}, {"task": {"_target_": "mine.focal"}}], None, "the runs have different"),
+        ([{"data": {"target": name}} for name in "yz"], "val/accuracy", "the runs were scored on different data"),
+        ([{"data": {"val_path": name}} for name in "ab"], None, "the runs were scored on different data"),
+        ([{"data": {"split": {"val": share}}} for share in (0.1, 0.3)], None, "the runs were scored on different data"),
+        ([{"data": {"train": {"_target_": name}}} for name in "ab"], None, "the runs were scored on different data"),
+        ([{"data": {"path": name, "val_path": "v.csv"}} for name in "ab"], None, None),
+        ([{"data": {"path": name, "split": {"seed": len(name)}}} for name in ("a", "./a")], None, None),
+        ([{"data": {"train": {"_target_": "a", "noise": noise}}} for noise in (0, 1)], None, None),
     ],
 )
 def test_scores_that_may_not_compare_get_a_note(configs, sort, cause):
@@ -203,3 +211,13 @@ def test_a_loss_that_is_named_after_a_score_ranks_from_the_bottom(name):
     for seed, value in enumerate([0.2, 0.9, 0.5]):
         make_run(0.5, result={"metrics": {name: value}}, seed=seed)
     assert [row[name] for row in csv.DictReader(io.StringIO(list_runs("out", name, "csv")))] == ["0.2", "0.5", "0.9"]
+
+
+def test_a_mean_that_lacks_a_diverged_seed_says_so_and_ranks_below_the_whole_ones():
+    diverged = {"status": "failed", "reason": "diverged"}
+    for seed in 0, 1:
+        make_run(0.5, lr=0.1, seed=seed)
+        make_run(0.2, lr=0.2, seed=seed, result=diverged if seed else None)
+        make_run(0.1, lr=0.3, seed=seed, result=diverged)
+    assert [(row["optimizer.lr"], row["seeds"]) for row in table(1)] == [("0.1", "2"), ("0.2", "1 of 2")]
+    assert "optimizer.lr=0.1" in list_runs("out").partition("Run the best config")[2]

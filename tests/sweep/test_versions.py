@@ -224,12 +224,27 @@ def test_so_it_does_if_a_flag_chose_the_config_files(cli, flags):
     assert "a run's config.yaml has none" in cli(*command[3:], "scheduler=cosine").err
 
 
+def test_or_if_a_search_path_did(cli):
+    write({"alt/experiment/e.yaml": "# @package _global_\ntrain: {epochs: 1}"})
+    assert cli("-m", "hydra.searchpath=[file://alt]", "experiment=e", "seed=0,1").status == 0
+    command = shlex.split(cli("list").out.partition("Run the best config:")[2].splitlines()[1])
+    assert "already finished" in cli(*command[3:]).err
+
+
 def test_only_other_code_puts_stored_code_in_the_best_runs_command(cli):
     for rule in 0, 1:
         write_table(rule=rule)
         cli(*JOB, "run.resume=fork")
     board = cli("list").out
     assert ("run.resume=fork" in board, "--stored-code" in board) == (True, False)
+
+
+def test_the_best_runs_command_names_its_version_if_a_filter_hides_another(cli):
+    for activation in "ReLU", "Tanh":
+        write_net(activation)
+        cli("-m", *JOB, "seed=0,1", "run.resume=fork")
+    board = cli("list", "--last-sweep").out
+    assert ("The best score belongs to code_version" in board, "--stored-code" in board) == (True, True)
 
 
 def studies(root="outputs"):
@@ -365,6 +380,17 @@ def test_a_search_forks_the_trials_whose_values_another_versions_search_has_trie
         assert cli(*search, f"run.root={activation}").status == 0
     costs = [[trial["cost"] for trial in trials] for trials in (*studies(), *studies("ReLU"), *studies("Tanh"))]
     assert sorted(costs[:2]) == sorted(costs[2:])
+
+
+def test_so_does_a_forked_search_that_was_paused_before_its_first_score(cli):
+    search = ["-m", *JOB, "optimizer.lr=interval(0.01,0.1)", *SEARCH]
+    assert cli(*search).status == 0
+    write_net("Tanh")
+    assert cli(*search, "run.resume=fork", "run.pause_at=1").status == 0
+    for activation in "Tanh", "ReLU":
+        write_net(activation)
+        done = cli(*search)
+        assert (done.status, "Warning" in done.err) == (0, False)
 
 
 def test_a_queued_branch_replays_its_source_with_the_imports_as_they_were_submitted():
