@@ -11,7 +11,8 @@ from runner.overrides import format_value
 from runner.rundir.identity import ABSENT
 from runner.sweep.entries import Entry
 from runner.sweep.hparam_columns import hparam_columns, short_keys
-from runner.sweep.leaderboard import FOLD_KEY, SEED_KEYS, short_text
+from runner.sweep.leaderboard import short_text
+from runner.sweep.seed_groups import FOLD_KEY, SEED_KEYS
 from runner.sweep.version_columns import version_columns
 from runner.text_tables import printable
 

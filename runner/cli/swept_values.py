@@ -9,8 +9,8 @@ from hydra.core.override_parser.types import Override
 
 from runner.errors import UsageError, suggest
 from runner.overrides import override_key
-from runner.sweep.leaderboard import FOLD_KEY, SEED_KEYS
 from runner.sweep.plans import check_grid_size
+from runner.sweep.seed_groups import FOLD_KEY, SEED_KEYS
 from runner.sweep.space import Choice, Interval
 
 log = logging.getLogger(__name__)

@@ -1,42 +1,29 @@
 """Runs ranked best first, as text, JSON or CSV."""
 
 import json
-import os
 import statistics
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from runner.errors import UsageError, suggest
 from runner.metric_mode import ends_in_score, metric_mode
 from runner.overrides import format_value
-from runner.rundir.identity import ABSENT, canonical
+from runner.rundir.identity import ABSENT
 from runner.rundir.json_files import AnyPath, json_safe
 from runner.sweep.best_commands import commands_for
 from runner.sweep.comparability import describe_doubts, describe_inherited_scores, why_not_comparable
 from runner.sweep.entries import Entry, read_runs
 from runner.sweep.fitting import fitted_lines, terminal_width
 from runner.sweep.hparam_columns import hparam_columns
+from runner.sweep.seed_groups import SeedGroup, ranked_groups, without_seeds
 from runner.sweep.selection import Selection
 from runner.sweep.version_columns import version_columns
 from runner.text_tables import aligned_lines, csv_cell
 
-SEED_KEYS = ("seed", "data.split.seed")
-FOLD_KEY = "data.split.fold"
 _MARKS = ("doubts", "has_sources_best")
 """The fields of an entry that JSON and CSV show only where a run has them."""
-
-
-@dataclass
-class Group:
-    """The finished runs of one config and one version."""
-
-    columns: dict[str, Any]
-    runs: list[Entry] = field(default_factory=list)
-    diverged: list[Entry] = field(default_factory=list)
-    """Its other runs, which have no score to count in the mean."""
 
 
 def list_runs(
@@ -121,7 +108,7 @@ class Leaderboard:
         parts += [textwrap.fill(note, width) for note in notes] if (width := terminal_width()) else notes
         # A mean over only the best runs would be too good.
         all_hparams = hparams if len(self.entries) == len(self._all_entries) else _columns(self._all_entries)
-        groups = self._group_by_config(all_hparams)[: len(self.entries)]
+        groups = ranked_groups(self._all_entries, all_hparams, self.metric, self.mode)[: len(self.entries)]
         if any(len(group.runs) + len(group.diverged) > 1 for group in groups):
             parts.append(_table_of_means(groups, metrics))
         if groups:
@@ -133,7 +120,7 @@ class Leaderboard:
         entries = [*self._all_entries, *(entry for entry in self._hidden if entry.hparams == best.hparams)]
         rows = rows if len(entries) == len(rows) else _columns(entries)
         row = next(row for entry, row in zip(entries, rows, strict=True) if entry is best)
-        return commands_for(best, _without_seeds(row), entries, rows)
+        return commands_for(best, without_seeds(row), entries, rows)
 
     def _label_cells(self, entry: Entry) -> list[str]:
         texts = {"tags": ",".join(entry.labels.get("tags", ())), "notes": entry.labels.get("notes", "")}
@@ -142,54 +129,14 @@ class Leaderboard:
     def _sort_key(self, entry: Entry) -> tuple[bool, bool, float, bool]:
         """A source ranks above the branches that only repeat its score."""
         score = entry.score(self.metric)
-        return score is None, entry.state == "failed", self._cost(score or 0), entry.has_sources_best
-
-    def _cost(self, score: float) -> float:
-        return score if self.mode == "min" else -score
+        cost = (score or 0) * (1 if self.mode == "min" else -1)
+        return score is None, entry.state == "failed", cost, entry.has_sources_best
 
     def _shown_metrics(self) -> list[str]:
         """The ranking metric, and the headline score on each split. CSV and JSON have them all."""
         headline = [name for name in self.metrics if name.partition("/")[2] in ("accuracy", "r2")]
         same_on_test = [name for name in self.metrics if name == self.metric.replace("val/", "test/")]
         return list(dict.fromkeys([self.metric, *(headline or same_on_test)]))
-
-    def _group_by_config(self, hparams: list[dict[str, Any]]) -> list[Group]:
-        """Finished runs of one version that differ only in seeds and folds. The best mean, and its best run, lead.
-
-        A mean that lacks a fold, or a run that was pruned or diverged, may lack the hard one. So it ranks below all
-        that are whole, as does a config whose runs only repeat the scores of a source that is listed too.
-        """
-        groups: dict[str, Group] = {}
-        pruned = set()
-        # A run may have been copied, or trained twice. Which of the two counts must not depend on their scores.
-        counted: dict[str, str] = {}
-        for entry, row in sorted(zip(self._all_entries, hparams, strict=True), key=lambda pair: pair[0].location):
-            if entry.state == "finished" and entry.version.is_comparable:
-                counted.setdefault(canonical(row), entry.location)
-        for entry, row in zip(self._all_entries, hparams, strict=True):
-            shared = _without_seeds(row)
-            key = canonical(shared) if entry.version.is_comparable else entry.location
-            if entry.state == "finished" and entry.hparams and entry.score(self.metric) is not None:
-                if not entry.version.is_comparable or counted[canonical(row)] == entry.location:
-                    groups.setdefault(key, Group(shared)).runs.append(entry)
-            elif entry.result.get("reason") == "diverged" and entry.hparams:
-                groups.setdefault(key, Group(shared)).diverged.append(entry)
-            elif entry.state == "pruned":
-                pruned.add(key)
-
-        listed = {os.path.realpath(entry.path) for entry in self._all_entries}
-
-        def repeats_listed_source(run: Entry) -> bool:
-            return run.has_sources_best and os.path.realpath(str(run.hparams.get("init.source"))) in listed
-
-        def rank(key: str) -> tuple[bool, float]:
-            runs = groups[key].runs
-            found, folds = _count_folds(runs)
-            mean = statistics.fmean(run.metrics[self.metric] for run in runs)
-            is_partial = key in pruned or found < folds or bool(groups[key].diverged)
-            return is_partial or all(map(repeats_listed_source, runs)), self._cost(mean)
-
-        return [groups[key] for key in sorted((key for key in groups if groups[key].runs), key=rank)]
 
 
 def _columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:
@@ -198,36 +145,20 @@ def _columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:
     return [row | version for row, version in zip(hparam_columns(entries), versions, strict=True)]
 
 
-def _without_seeds(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in row.items() if key not in (*SEED_KEYS, FOLD_KEY)}
-
-
-def _table_of_means(groups: list[Group], metrics: list[str]) -> str:
-    has_folds = any(_count_folds(group.runs)[1] for group in groups)
-    has_seeds = not has_folds or any(_count_seeds(group.runs + group.diverged) > 1 for group in groups)
+def _table_of_means(groups: list[SeedGroup], metrics: list[str]) -> str:
+    has_folds = any(group.folds[1] for group in groups)
+    has_seeds = not has_folds or any(group.seeds[1] > 1 for group in groups)
     over = [name for name, shown in (("folds", has_folds), ("seeds", has_seeds)) if shown]
     rows = [["#", *metrics, *groups[0].columns, *over]]
     for rank, group in enumerate(groups, start=1):
-        row, runs = group.columns, group.runs
-        seeds, tried = _count_seeds(runs), _count_seeds(runs + group.diverged)
-        scores = [_mean_and_std([run.score(name) for run in runs]) for name in metrics]
-        found, folds = _count_folds(runs)
-        counts = {
-            "folds": f"{found} of {folds}" if found < folds else str(folds or ""),
-            "seeds": f"{seeds} of {tried}" if seeds < tried else str(seeds),
-        }
-        rows.append([str(rank), *scores, *map(short_text, row.values()), *(counts[name] for name in over)])
+        scores = [_mean_and_std([run.score(name) for run in group.runs]) for name in metrics]
+        counts = {"folds": _count_of(*group.folds), "seeds": _count_of(*group.seeds)}
+        rows.append([str(rank), *scores, *map(short_text, group.columns.values()), *(counts[name] for name in over)])
     return _titled(f"Mean ± standard deviation over {' and '.join(over)}, of finished runs:", rows, metrics)
 
 
-def _count_folds(runs: list[Entry]) -> tuple[int, int]:
-    """How many different folds the runs have, and how many there are. The second is 0 without cross-validation."""
-    return len({run.hparams.get(FOLD_KEY) for run in runs}), int(runs[0].hparams.get("data.split.folds", 0))
-
-
-def _count_seeds(runs: list[Entry]) -> int:
-    """The most runs that any one fold has."""
-    return max(Counter(run.hparams.get(FOLD_KEY) for run in runs).values())
+def _count_of(found: int, whole: int) -> str:
+    return f"{found} of {whole}" if found < whole else str(whole or "")
 
 
 def _most_common(values: list[Any]) -> str | None:

@@ -1,0 +1,89 @@
+"""Which of a leaderboard's runs are averaged, and how their means rank."""
+
+import os
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from runner.rundir.identity import canonical
+from runner.sweep.entries import Entry
+
+SEED_KEYS = ("seed", "data.split.seed")
+FOLD_KEY = "data.split.fold"
+
+
+@dataclass
+class SeedGroup:
+    """The finished runs of one version that differ only in seeds and folds."""
+
+    columns: dict[str, Any]
+    runs: list[Entry] = field(default_factory=list)
+    diverged: list[Entry] = field(default_factory=list)
+    """Its other runs, which have no score to count in the mean."""
+    has_pruned_run: bool = False
+
+    @property
+    def folds(self) -> tuple[int, int]:
+        """How many different folds the runs have, and how many there are. The second is 0 without cross-validation."""
+        found = {run.hparams.get(FOLD_KEY) for run in self.runs}
+        return len(found), int(self.runs[0].hparams.get("data.split.folds", 0))
+
+    @property
+    def seeds(self) -> tuple[int, int]:
+        """The most runs that any one fold has, without and with those that diverged."""
+        return _most_in_a_fold(self.runs), _most_in_a_fold(self.runs + self.diverged)
+
+    @property
+    def is_partial(self) -> bool:
+        found, folds = self.folds
+        return found < folds or self.has_pruned_run or bool(self.diverged)
+
+
+def ranked_groups(entries: Sequence[Entry], rows: Sequence[dict[str, Any]], metric: str, mode: str) -> list[SeedGroup]:
+    """The best mean comes first. `rows` has the entries' columns, and each group keeps the entries' order.
+
+    A partial mean may lack the hard fold or seed. So it ranks below all that are whole, as does a config whose runs
+    only repeat the scores of a source that is listed too.
+    """
+    listed = {os.path.realpath(entry.path) for entry in entries}
+
+    def repeats_listed_source(run: Entry) -> bool:
+        return run.has_sources_best and os.path.realpath(str(run.hparams.get("init.source"))) in listed
+
+    def rank(group: SeedGroup) -> tuple[bool, float]:
+        mean = statistics.fmean(run.metrics[metric] for run in group.runs)
+        return group.is_partial or all(map(repeats_listed_source, group.runs)), mean if mode == "min" else -mean
+
+    return sorted((group for group in _groups(entries, rows, metric) if group.runs), key=rank)
+
+
+def without_seeds(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if key not in (*SEED_KEYS, FOLD_KEY)}
+
+
+def _groups(entries: Sequence[Entry], rows: Sequence[dict[str, Any]], metric: str) -> list[SeedGroup]:
+    # A run may have been copied, or trained twice. Which of the two counts must not depend on their scores.
+    counted: dict[str, str] = {}
+    for entry, row in sorted(zip(entries, rows, strict=True), key=lambda pair: pair[0].location):
+        if entry.state == "finished" and entry.version.is_comparable:
+            counted.setdefault(canonical(row), entry.location)
+    groups: dict[str, SeedGroup] = {}
+    for entry, row in zip(entries, rows, strict=True):
+        shared = without_seeds(row)
+        group = groups.setdefault(
+            canonical(shared) if entry.version.is_comparable else entry.location, SeedGroup(shared)
+        )
+        if entry.state == "finished" and entry.hparams and entry.score(metric) is not None:
+            if not entry.version.is_comparable or counted[canonical(row)] == entry.location:
+                group.runs.append(entry)
+        elif entry.result.get("reason") == "diverged" and entry.hparams:
+            group.diverged.append(entry)
+        elif entry.state == "pruned":
+            group.has_pruned_run = True
+    return list(groups.values())
+
+
+def _most_in_a_fold(runs: list[Entry]) -> int:
+    return max(Counter(run.hparams.get(FOLD_KEY) for run in runs).values())
