@@ -3,7 +3,7 @@
 import logging
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from runner.datasets.arrays.memory_map import open_arrays
 from runner.datasets.options import CustomOptions, DataOptions, is_path_argument
 from runner.errors import UsageError
+from runner.rundir.identity import flatten
 from runner.rundir.other_inputs import OUTPUT_WORDS
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ class NewDataset:
 
     node: dict[str, Any]
     given: frozenset[str] = frozenset()
-    """The arguments that say what the new data is. The others are as they were in training."""
+    """The dotted keys of the arguments that say what the new data is. The others are as they were in training."""
 
     def files(self) -> list[str]:
         return [value for value in self.node.values() if isinstance(value, str) and os.path.isfile(value)]
@@ -38,12 +39,13 @@ def with_arguments(options: DataOptions, arguments: Mapping[str, Any]) -> NewDat
     merged = OmegaConf.create(node if arguments.get("_target_", node["_target_"]) == node["_target_"] else {})
     for key, value in arguments.items():
         OmegaConf.update(merged, key, value, merge=False)
-    new = cast(dict[str, Any], OmegaConf.to_container(merged))
-    given = frozenset(key.partition(".")[0] for key in arguments)
     # Of several files, one that training had too is taken for a vocabulary or the like, unless it is the `path`.
-    files = {key.partition(".")[0] for key, value in arguments.items() if _names_files(key, value)}
-    retyped = {key for key in files - {"path"} if len(files) > 1 and _is_same_path(new.get(key), node.get(key))}
-    return NewDataset(new | {key: node[key] for key in retyped}, given - retyped)
+    given, stored = flatten(arguments), flatten(node)
+    files = {key for key, value in given.items() if _names_files(key, value)}
+    retyped = {key for key in files - {"path"} if len(files) > 1 and _is_same_path(given[key], stored.get(key))}
+    for key in retyped:
+        OmegaConf.update(merged, key, stored[key], merge=False)  # The run's hashes are by this spelling.
+    return NewDataset(cast(dict[str, Any], OmegaConf.to_container(merged)), frozenset(given.keys() - retyped))
 
 
 def for_file(options: CustomOptions, file: str, keys: list[str]) -> NewDataset | None:
@@ -73,13 +75,23 @@ def reused_options(options: CustomOptions, source: Any) -> dict[str, Any]:
     part, node = _test_dataset(options)
     kept: dict[str, Any] = {}
     if isinstance(source, NewDataset):
-        kept = {key: value for key, value in source.node.items() if key not in source.given}
+        kept = _without(source.node, source.given)
     elif isinstance(source, str | os.PathLike) and len(paths := _file_arguments(node)) == 1:
         is_read_as_it_is = not _has_same_suffix(node[paths[0]], source) and _is_numpy(os.fspath(source))
         kept = {} if is_read_as_it_is else {key: value for key, value in node.items() if key != paths[0]}
     kept = {key: value for key, value in kept.items() if OUTPUT_WORDS.isdisjoint(key.split("_"))}
     for name in reversed(part.split("/")):
         kept = {name: kept}
+    return kept
+
+
+def _without(node: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """A copy that lacks these dotted keys. A list goes whole if one of its items is named."""
+    kept = {}
+    for name, value in node.items():
+        below = [key.partition(".")[2] for key in keys if key.partition(".")[0] == name]
+        if not below or (isinstance(value, Mapping) and all(below)):
+            kept[name] = _without(value, below) if below else value
     return kept
 
 
@@ -101,7 +113,7 @@ def _names_files(key: str, value: Any) -> bool:
 
 
 def _is_same_path(one: Any, other: Any) -> bool:
-    """Either may also be a list of paths, or a mapping that holds one."""
+    """Lists of paths are the same only if they are spelt alike."""
     are_paths = isinstance(one, str) and isinstance(other, str)
     return os.path.realpath(one) == os.path.realpath(other) if are_paths else one is not None and one == other
 

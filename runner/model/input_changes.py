@@ -14,6 +14,7 @@ from runner.model.model_code import ModelCode
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data
 from runner.rundir.fingerprints import Fingerprints
+from runner.rundir.identity import flatten
 from runner.rundir.other_inputs import OUTPUT_WORDS, differing_inputs, fingerprint_arguments
 from runner.rundir.version import differences
 
@@ -40,7 +41,7 @@ def warning_of_dataset_files(code: ModelCode, description: Mapping[str, Any], so
     if not code.recorded or not isinstance(options := parse_data(description["data"]), CustomOptions):
         yield
         return
-    given = [source.node.get(key) for key in source.given] if isinstance(source, NewDataset) else [source]
+    given = map(flatten(source.node).get, source.given) if isinstance(source, NewDataset) else [source]
     code.unversioned.exempt_new_data(path for path in given if isinstance(path, str | os.PathLike))
     reused = reused_options(options, source)
     try:

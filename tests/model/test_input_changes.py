@@ -137,3 +137,16 @@ def test_a_cache_or_a_file_that_the_dataset_fetches_again_is_not_missed(cli, mod
         Path("cache").unlink(missing_ok=True)
         outcome = cli("evaluate", model, *file, "--trust-code")
         assert (outcome.status, "is gone" in outcome.err) == (0, False)
+
+
+def test_a_changed_file_in_a_nested_argument_gets_one_however_its_neighbours_are_set(cli):
+    nested = "def rows(text_path, opts): return words(text_path, opts['vocab_path'], 0, 0)"
+    write({"mine.py": f"{CODE}\n{nested}", "vocab.json": '{"a": 0, "b": 1}', "new.json": '["a", "b"]'})
+    write({"train.json": str(["a", "b"] * 20).replace("'", '"')})
+    data = ["data.train._target_=mine.rows", "+data.train.text_path=train.json"]
+    run = train("data=custom", *data, "+data.train.opts={vocab_path:vocab.json,lower:true}", "train.max_steps=2")["dir"]
+    for vocabulary, warns in ('{"a": 0, "b": 1}', False), ('{"a": 1, "b": 0}', True):
+        write({"vocab.json": vocabulary})
+        for opts in ".vocab_path=./vocab.json", ".lower=false", "={vocab_path:vocab.json,lower:true}":
+            outcome = cli("evaluate", run, "data.test.text_path=new.json", f"data.test.opts{opts}")
+            assert (outcome.status, "vocab.json has changed" in outcome.err) == (0, warns)
