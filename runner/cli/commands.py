@@ -56,7 +56,7 @@ def _open_model(flags: argparse.Namespace) -> tuple["StoredModel", "Predictor"]:
     with trusting_code(flags.trust_code):
         stored = StoredModel.read(flags.run, _model_at_step(flags, flags.device), stored_code=flags.stored_code)
         if flags.step is None:
-            stored.note_if_unfinished(flags.run)
+            stored.explain_best_weights(flags.run)
         return stored, stored.build(device, trust_code=flags.trust_code, stored_code=flags.stored_code)
 
 

@@ -23,7 +23,7 @@ def has_sources_best(attempts: list[dict[str, Any]], result: Mapping[str, Any]) 
 def note_if_best_is_inherited(run: RunDirectory, result: Mapping[str, Any]) -> None:
     if result["status"] == "finished" and has_sources_best(read_attempts(run), result):
         log.info(
-            "No step of this run has done better than step %d of its init.source, so its scores are those of that "
-            "step. To score its own last step, use `evaluate` with --step %d.",
+            "No step of this run has done better than step %d of its init.source, so its best weights and their "
+            "scores are those of that step. To score its own last step, use `evaluate` with --step %d.",
             *(result["best_step"], result["step"]),
         )

@@ -76,8 +76,8 @@ class StoredModel:
             origin = replace(origin, test_loss=origin.test_loss if was_tested else None).at_step(run, at_step.step)
         return cls(path, description, weights, origin, scheduled.with_values(values, run))
 
-    def note_if_unfinished(self, source: str | Path) -> None:
-        """For the best weights of a run. `source` is the path or the URL that they were read from."""
+    def explain_best_weights(self, source: str | Path) -> None:
+        """Say if a run's best weights are unfinished, or its source's. `source` is their path or URL."""
         result = RunDirectory(self.path).read_result() if self.path.is_dir() else None
         run = source if is_url(source) else self.path
         if result and result.get("reason") == "diverged":
@@ -150,7 +150,7 @@ def export(
         raise UsageError(f"--out: {out} names a folder. Name a file, or add --format huggingface.")
     stored = StoredModel.read(source, at_step, stored_code=stored_code)
     if at_step is None:
-        stored.note_if_unfinished(source)
+        stored.explain_best_weights(source)
     source, out = stored.path, Path(out)
     if format == "huggingface":
         from runner.model.huggingface.export import check_folder, write_huggingface

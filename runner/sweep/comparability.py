@@ -11,8 +11,8 @@ from runner.sweep.entries import Entry
 
 _DEFAULT_LOSSES = ("None", "CrossEntropyLoss", "MSELoss")
 _DEFAULT_LOSS_ARGUMENTS = {"loss.label_smoothing": 0, "loss.reduction": "mean", "loss.ignore_index": -100}
-_NAMES_ROWS = "(_target_|path)"
-"""Of a dataset's arguments, only these are sure to choose its rows."""
+_DATASET_KEYS = r"(_target_|(\w+_)?paths?|root|hash)"
+"""The keys of a dataset's node that are likely to choose its rows. A passed object has a `hash`."""
 
 
 def why_not_comparable(entries: Sequence[Entry], metric: str) -> str | None:
@@ -21,7 +21,7 @@ def why_not_comparable(entries: Sequence[Entry], metric: str) -> str | None:
         return "the runs have different losses. Rank them by another metric, with train.monitor or --sort"
     split = metric.partition("/")[0]
     if split in ("val", "test") and (keys := _differing_keys([_scored_data(entry, split) for entry in scored])):
-        return f"the runs were scored on different data: they differ in {list_first_few(keys, 3)}"
+        return f"the runs differ in {list_first_few(keys, 3)}, which may give them other rows or targets to score"
     if metric.startswith("val/") and len(set(map(_validation_limit, scored))) > 1:
         return "train.limit_val_batches gives the runs different validation rows"
     if names := sorted({name for entry in scored if entry.version.is_comparable for name in entry.version.rewritten}):
@@ -45,7 +45,7 @@ def describe_inherited_scores(ranked: Sequence[Entry]) -> list[str]:
 
 
 def _loss_options(entry: Entry) -> str:
-    """Naming one of the default losses, or a default of their arguments, changes nothing. A task has its own loss."""
+    """Another task counts as another loss. Naming a default loss, or a default of its arguments, does not."""
     return canonical(
         {
             key: value
@@ -62,13 +62,14 @@ def _scored_data(entry: Entry, split: str) -> dict[str, str]:
 
     def values(pattern: str) -> dict[str, str]:
         return {
-            key: os.path.abspath(value) if key.endswith("path") and isinstance(value, str) else canonical(value)
+            key: os.path.abspath(value) if "path" in key and isinstance(value, str) else canonical(value)
             for key, value in entry.hparams.items()
             if value is not None and re.fullmatch(rf"data\.({pattern})", key)
         }
 
-    drawn = rf"path|train\.{_NAMES_ROWS}|split\.(val|test|time|group)"
-    return values("kind|target") | (values(rf"{split}_path|{split}\.(\w+\.)?{_NAMES_ROWS}") or values(drawn))
+    own = values(rf"{split}_path(\..+)?|{split}\.(.+\.)?{_DATASET_KEYS}")
+    drawn = values(rf"path|train\.{_DATASET_KEYS}|split\.(val|test|folds|time|group)")
+    return values("kind|target") | (own or drawn)
 
 
 def _differing_keys(configs: Sequence[Mapping[str, str]]) -> list[str]:

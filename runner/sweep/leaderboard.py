@@ -116,7 +116,7 @@ class Leaderboard:
         return "\n\n".join(parts)
 
     def _commands(self, best: Entry, rows: list[dict[str, Any]]) -> str:
-        """`rows` has the columns of all entries. The best one's command could also find a fork that a filter hides."""
+        """`rows` has the columns of all entries. The versions of the best config that a filter hides count too."""
         entries = [*self._all_entries, *(entry for entry in self._hidden if entry.hparams == best.hparams)]
         rows = rows if len(entries) == len(rows) else _columns(entries)
         row = next(row for entry, row in zip(entries, rows, strict=True) if entry is best)

@@ -92,7 +92,7 @@ class Search(Plan):
         self._had_old_study = restart and self.study.exists()
         stored = [] if restart else self.study.trials()
         self._has_own_version = "versions" in self.study.metadata or any(map(has_scores, stored))
-        """A first study without scores takes any version, so its killed trial resumes across an edit, as a run does."""
+        """Whether the study is tied to a version. If not, its killed trial resumes across an edit, as a run does."""
         self._changed = changed_since_scored(stored, self._version, self._code)
         if self._changed:
             changed = list_first_few(self._changed)

@@ -1,10 +1,10 @@
 """Which of a leaderboard's runs are averaged, and how their means rank."""
 
-import os
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from runner.rundir.identity import canonical
@@ -16,12 +16,12 @@ FOLD_KEY = "data.split.fold"
 
 @dataclass
 class SeedGroup:
-    """The finished runs of one version that differ only in seeds and folds."""
+    """The runs of one version that differ only in seeds and folds."""
 
     columns: dict[str, Any]
     runs: list[Entry] = field(default_factory=list)
+    """Those that have finished, and count in the mean."""
     diverged: list[Entry] = field(default_factory=list)
-    """Its other runs, which have no score to count in the mean."""
     has_pruned_run: bool = False
 
     @property
@@ -32,8 +32,9 @@ class SeedGroup:
 
     @property
     def seeds(self) -> tuple[int, int]:
-        """The most runs that any one fold has, without and with those that diverged."""
-        return _most_in_a_fold(self.runs), _most_in_a_fold(self.runs + self.diverged)
+        """How many seeds have not diverged in any fold, and how many there are."""
+        tried = max(Counter(run.hparams.get(FOLD_KEY) for run in self.runs + self.diverged).values())
+        return tried - len({canonical([run.hparams.get(key) for key in SEED_KEYS]) for run in self.diverged}), tried
 
     @property
     def is_partial(self) -> bool:
@@ -47,10 +48,10 @@ def ranked_groups(entries: Sequence[Entry], rows: Sequence[dict[str, Any]], metr
     A partial mean may lack the hard fold or seed. So it ranks below all that are whole, as does a config whose runs
     only repeat the scores of a source that is listed too.
     """
-    listed = {os.path.realpath(entry.path) for entry in entries}
+    listed = {entry.path.name for entry in entries}  # A source's path may be relative to another directory.
 
     def repeats_listed_source(run: Entry) -> bool:
-        return run.has_sources_best and os.path.realpath(str(run.hparams.get("init.source"))) in listed
+        return run.has_sources_best and Path(str(run.hparams.get("init.source"))).name in listed
 
     def rank(group: SeedGroup) -> tuple[bool, float]:
         mean = statistics.fmean(run.metrics[metric] for run in group.runs)
@@ -83,7 +84,3 @@ def _groups(entries: Sequence[Entry], rows: Sequence[dict[str, Any]], metric: st
         elif entry.state == "pruned":
             group.has_pruned_run = True
     return list(groups.values())
-
-
-def _most_in_a_fold(runs: list[Entry]) -> int:
-    return max(Counter(run.hparams.get(FOLD_KEY) for run in runs).values())

@@ -177,10 +177,14 @@ def test_folds_and_seeds_are_averaged_and_a_mean_that_lacks_a_run_ranks_last():
         ([{"loss": None}, {"loss": {"label_smoothing": 0.0}}], None, None),
         ([{"loss": None}, {"loss": {"_target_": "mine.FocalCrossEntropyLoss"}}], None, "the runs have different"),
         ([{"task": {"metrics": {}}}, {"task": {"_target_": "mine.focal"}}], None, "the runs have different"),
-        ([{"data": {"target": name}} for name in "yz"], "val/accuracy", "the runs were scored on different data"),
-        ([{"data": {"val_path": name}} for name in "ab"], None, "the runs were scored on different data"),
-        ([{"data": {"split": {"val": share}}} for share in (0.1, 0.3)], None, "the runs were scored on different data"),
-        ([{"data": {"train": {"_target_": name}}} for name in "ab"], None, "the runs were scored on different data"),
+        ([{"data": {"target": name}} for name in "yz"], "val/accuracy", "the runs differ in data."),
+        ([{"data": {"val_path": name}} for name in "ab"], None, "the runs differ in data."),
+        ([{"data": {"split": {"val": share}}} for share in (0.1, 0.3)], None, "the runs differ in data."),
+        ([{"data": {"train": {"_target_": name}}} for name in "ab"], None, "the runs differ in data."),
+        ([{"data": {"val_path": {"news": name}}} for name in "ab"], None, "the runs differ in data.val_path.news"),
+        ([{"data": {"val": {"csv_path": name}}} for name in "ab"], None, "the runs differ in data.val.csv_path"),
+        ([{"data": {"split": {"folds": n, "fold": 0}}} for n in (2, 5)], None, "the runs differ in data.split.folds"),
+        ([{"data": {"path": name, "val_path": {"news": "v.csv"}}} for name in "ab"], None, None),
         ([{"data": {"path": name, "val_path": "v.csv"}} for name in "ab"], None, None),
         ([{"data": {"path": name, "split": {"seed": len(name)}}} for name in ("a", "./a")], None, None),
         ([{"data": {"train": {"_target_": "a", "noise": noise}}} for noise in (0, 1)], None, None),
@@ -221,3 +225,10 @@ def test_a_mean_that_lacks_a_diverged_seed_says_so_and_ranks_below_the_whole_one
         make_run(0.1, lr=0.3, seed=seed, result=diverged)
     assert [(row["optimizer.lr"], row["seeds"]) for row in table(1)] == [("0.1", "2"), ("0.2", "1 of 2")]
     assert "optimizer.lr=0.1" in list_runs("out").partition("Run the best config")[2]
+
+
+def test_so_does_one_whose_seed_has_diverged_in_a_single_fold():
+    for seed, fold in (0, 0), (0, 1), (1, 0):
+        make_run(0.5, seed=seed, fold=fold)
+    make_run(0.5, seed=1, fold=1, result={"status": "failed", "reason": "diverged"})
+    assert [(row["folds"], row["seeds"]) for row in table(1)] == [("2", "1 of 2")]

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 from hydra.core.config_store import ConfigStore
+from torch import nn
 
+import runner
 from runner.cli.composing import Composer
 from runner.cli.shorthands import FileCache
 from runner.experiment.launch import launch
@@ -229,6 +231,14 @@ def test_or_if_a_search_path_did(cli):
     assert cli("-m", "hydra.searchpath=[file://alt]", "experiment=e", "seed=0,1").status == 0
     command = shlex.split(cli("list").out.partition("Run the best config:")[2].splitlines()[1])
     assert "already finished" in cli(*command[3:]).err
+
+
+def test_a_python_call_keeps_its_search_path(cli):
+    write({"alt/experiment/e.yaml": "# @package _global_\ntrain: {epochs: 1}"})
+    overrides = ["hydra.searchpath=[file://alt]", "experiment=e"]
+    runner.run(overrides, model=nn.Sequential(nn.Flatten(), nn.Linear(64, 10)))
+    assert "runner.run(['hydra.searchpath=[file://alt]', " in (board := cli("list").out)
+    assert "'experiment=e'], model=...)" in board
 
 
 def test_only_other_code_puts_stored_code_in_the_best_runs_command(cli):
