@@ -158,7 +158,8 @@ class Composer:
         """The message for an override of a key that does not exist, with our best guess at what was meant."""
         groups, group = self.hydra.list_all_config_groups(), key.partition(".")[0]
         if key in groups:
-            return f"{key}: this config has no such group, as a run's config.yaml has none. Set the keys under {key}."
+            advice = f"Set the keys under {key}, or add the group with +{key}=..."
+            return f"{key}: this config has no such group, as a run's config.yaml has none. {advice}"
         if group == "loss":
             return f"{key}: there is no such key. To give the loss an argument, write +{key}=..."
         choices = [override for override in overrides if override_key(override) in groups and "," not in override]

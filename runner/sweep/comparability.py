@@ -58,7 +58,7 @@ def _loss_options(entry: Entry) -> str:
 
 
 def _scored_data(entry: Entry, split: str) -> dict[str, str]:
-    """The values that choose this split's rows and their target. Seeds and folds are left out: they are averaged."""
+    """The values that choose this split's rows and their target. The split's seed and fold are averaged over."""
 
     def values(pattern: str) -> dict[str, str]:
         return {
