@@ -81,9 +81,11 @@ def fading(target="model.gain", event="before_step"):
     return [*NET, f"+scheduler.gain={{target:{target},event:{event},{curve}}}"]
 
 
-def evaluated(cli, *arguments):
+def evaluated(cli, *arguments, notes=()):
+    """`notes` has the beginning of each line that it must print to stderr."""
     done = cli("evaluate", *arguments, "--json")
-    assert (done.status, done.err) == (0, "")
+    assert done.status == 0
+    assert all(line.startswith(note) for line, note in zip(done.err.splitlines(), notes, strict=True))
     return json.loads(done.out)["loss"]
 
 
@@ -150,7 +152,8 @@ def test_a_branch_keeps_the_best_weights_only_under_schedules_of_the_same_number
     branch = [f"init.source={train(*parent)['dir']}", "init.step=25", "init.parts=all"]
     run = train(*child, *branch, "optimizer.lr=3")
     assert run["best_step"] == (20 if keeps_best else 30)
-    assert evaluated(cli, run["dir"]) == pytest.approx(run["metrics"]["test/loss"], rel=1e-5)
+    notes = ["No step of this run has done better than step 20"] * keeps_best
+    assert evaluated(cli, run["dir"], notes=notes) == pytest.approx(run["metrics"]["test/loss"], rel=1e-5)
 
 
 def test_before_the_first_step_each_layer_has_its_own_value(cli):
