@@ -78,7 +78,7 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
                 loggers = [mirror.writer] if mirror and mirror.writer else []
                 with mirror.waiting_for_upload(distributed) if mirror else contextlib.nullcontext():
                     result = attempt(job, directory, recorder, distributed, callbacks, began, on_new_run, loggers)
-        if distributed.is_rank_zero:
+        if job.config.init.source and distributed.is_rank_zero:
             note_if_best_is_inherited(RunDirectory(path), result)
     return result | {"dir": path}
 

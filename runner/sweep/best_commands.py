@@ -19,13 +19,11 @@ def commands_for(best: Entry, row: dict[str, Any], entries: Sequence[Entry], all
 
     `row` holds the best run's hyperparameters and versions, and `all_rows` those of all the `entries`.
     """
-    flags = last_recorded(read_attempts(best.path)[-1:], "config_flags")
-    flags = list(map(str, flags)) if isinstance(flags, list) else []
-    rerun = [*flags, *persistent_overrides(best.overrides or [])]
+    rerun = [*best.config_flags, *persistent_overrides(best.overrides or [])]
     is_edited = _has_newer_files(best) or any(_files_differ(best, other) for other in entries)
     # Only ./conf is checked for edits, so a run whose files a flag has chosen is given its own config too.
     takes_flags = not passed_keys(best.hparams)  # `runner.run` takes none.
-    if best.overrides is None or ((flags or is_edited) and takes_flags):
+    if best.overrides is None or ((best.config_flags or is_edited) and takes_flags):
         rerun = _stored_config_arguments(best)
     predict = ["predict", best.location, "FILE", "--out", "predictions.csv"]
     own = {key: row[key] for key in HASH_COLUMNS if row.get(key)}

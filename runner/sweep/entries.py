@@ -42,6 +42,8 @@ class Entry:
     """Why its scores may be wrong, as a rerun of it would warn."""
     has_sources_best: bool = False
     """Whether its best weights, and so its scores, are still those of its `init.source`."""
+    config_flags: Sequence[str] = ()
+    """The arguments that chose the config files of its latest start, if they were not the usual ones."""
     url: str | None = None
     """Where the run is, if `path` is only a copy of some of its files."""
 
@@ -75,13 +77,12 @@ def read_run(path: AnyPath) -> Entry:
         state = _state(result)
     attempts = read_attempts(run)
     attempt = attempts[-1] if attempts else {}
-    recorded = attempt.get("overrides")
-    overrides = [str(override) for override in recorded] if isinstance(recorded, list) else None
+    overrides, flags = _arguments(attempt.get("overrides")), _arguments(attempt.get("config_flags")) or ()
     choices = {group: name for group, name in _mapping(attempt.get("choices")).items() if not group.startswith("hydra")}
     config, result = run.read_config_fast() or {}, result or {}
     version, labels, doubts = read_version(run, config, result), tags_and_notes(config), recorded_doubts(attempts)
     hparams, is_inherited = hashed_values(config), has_sources_best(attempts, result)
-    return Entry(run.path, state, result, hparams, overrides, choices, version, labels, doubts, is_inherited)
+    return Entry(run.path, state, result, hparams, overrides, choices, version, labels, doubts, is_inherited, flags)
 
 
 def read_runs(root: AnyPath, need: Need = RECORDS) -> list[Entry]:
@@ -125,6 +126,10 @@ def _state(result: dict[str, Any]) -> str:
     if result["status"] == "running":
         return "crashed"
     return "pruned" if result.get("reason") == "pruned" else result["status"]
+
+
+def _arguments(recorded: Any) -> list[str] | None:
+    return list(map(str, recorded)) if isinstance(recorded, list) else None
 
 
 def _mapping(value: Any) -> dict[str, Any]:
