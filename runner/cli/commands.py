@@ -93,11 +93,10 @@ def _diff(arguments: list[str]) -> None:
 def _inspect(arguments: list[str]) -> None:
     from runner.cli.training import parse_flags
 
-    composer, flags, _ = parse_flags(arguments)
+    composer, flags, _ = parse_flags(arguments, sweep_advice="inspect shows one config, so choose one.")
     if flags.help:
         print("usage: runner inspect [OVERRIDES]\n\nShow a config's data, layers, schedules and directory, untrained.")
         return
-    composer.sweep_advice = "inspect shows one config, so choose one."
     job = composer.job(flags.overrides)
     from runner.cli.inspection import inspect
 

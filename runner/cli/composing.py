@@ -64,10 +64,8 @@ _LAUNCHERS: dict[str, tuple[str, dict[str, int]]] = {
 class Composer:
     """Finds configs in `folders`, then in ./conf, then among the built-in ones, and leaves Hydra's globals alone."""
 
-    sweep_advice = "To sweep over them, add --multirun."
-    """What to do about an override with several values. A caller that has no such flag replaces it."""
-
-    def __init__(self, folders: Sequence[str] = (), config_name: str = "config") -> None:
+    def __init__(self, folders: Sequence[str] = (), config_name: str = "config", sweep_advice: str = "") -> None:
+        """`sweep_advice` says what to do about an override with several values, if not to add --multirun."""
         add_cwd_to_path()
         hydra_compat.set_version_base()
         hydra_compat.skip_unused_interpolation_maps()
@@ -89,6 +87,7 @@ class Composer:
         self.loader = ShorthandLoader(config_search_path=path)
         self.hydra = Hydra(task_name="runner", config_loader=self.loader)
         self.config_name = config_name
+        self._sweep_advice = sweep_advice or "To sweep over them, add --multirun."
         self._noted_run_dir = False
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
@@ -143,7 +142,7 @@ class Composer:
                 raise UsageError(self._unknown_key(found[1], overrides)) from error
             if found := re.match(r"(?:Ambiguous value for argument|Sweep parameters) '(.*)'", str(error)):
                 one_value = "A list is written key=[a,b], and text with a comma 'key=\"a,b\"'."
-                raise UsageError(f"{found[1]} gives several values. {self.sweep_advice} {one_value}") from error
+                raise UsageError(f"{found[1]} gives several values. {self._sweep_advice} {one_value}") from error
             if override := getattr(error, "override", None):
                 advice = "An override is key=value; put odd text in quotes: 'key=\"a (b)\"'."
                 if os.path.exists(override):

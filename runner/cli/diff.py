@@ -138,23 +138,27 @@ def _data_lines(a: Fingerprints, b: Fingerprints) -> Iterator[str]:
 
 def _renamed_data_lines(a: dict[str, Any], b: dict[str, Any]) -> Iterator[str]:
     """Compare the paths that only one of the runs names: any with equal content, and then the two that remain."""
-    only_in_a, only_in_b = (
-        [path for path in one if one[path] and path not in other] for one, other in [(a, b), (b, a)]
-    )
-    by_hash = {single_hash(a[path]): path for path in only_in_a}
-    twins = [(by_hash[value], path) for path in only_in_b if (value := single_hash(b[path])) in by_hash]
-    yield from (f"A's {old} and B's {new} have the same content." for old, new in twins)
-    paired = {path for twin in twins for path in twin}
-    only_in_a, only_in_b = ([path for path in paths if path not in paired] for paths in (only_in_a, only_in_b))
+    only_in_a, only_in_b = _data_only_in(a, b), _data_only_in(b, a)
+    by_hash = {single_hash(value): path for path, value in only_in_a.items()}
+    for new, value in list(only_in_b.items()):
+        if old := by_hash.get(single_hash(value)):
+            yield f"A's {old} and B's {new} have the same content."
+            only_in_a.pop(old, None)
+            del only_in_b[new]
     if len(only_in_a) == len(only_in_b) == 1:
         (old,), (new,) = only_in_a, only_in_b
-        are_folders = isinstance(a[old], dict) and isinstance(b[new], dict)
-        files = (
-            [f"{change.name} {_HOW[change.how]}" for change in differences("data", a[old], b[new])]
-            if are_folders
-            else []
-        )
-        yield f"A's {old} and B's {new} have different content" + (f": {list_first_few(files)}." if files else ".")
+        yield f"A's {old} and B's {new} have different content{_differing_files(a[old], b[new])}."
+
+
+def _data_only_in(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    return {path: value for path, value in one.items() if value and path not in other}
+
+
+def _differing_files(a: Any, b: Any) -> str:
+    """For the fingerprints of two folders, a colon and the files that differ."""
+    changes = differences("data", a, b) if isinstance(a, dict) and isinstance(b, dict) else ()
+    files = [f"{change.name} {_HOW[change.how]}" for change in changes]
+    return f": {list_first_few(files)}" if files else ""
 
 
 def _input(record: dict[str, Any]) -> str:

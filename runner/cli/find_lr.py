@@ -28,10 +28,9 @@ _MIN_STEPS = 30
 def find_lr_command(arguments: list[str]) -> None:
     options, rest = _parser().parse_known_args(arguments)
     _check(options)
-    composer, flags, _ = parse_flags(rest)
+    composer, flags, _ = parse_flags(rest, sweep_advice="find-lr tests one config, so choose one.")
     if flags.multirun or flags.cfg or flags.info or flags.resolve or flags.hydra_help or flags.shell_completion:
         raise UsageError("find-lr tests one config. Of Hydra's flags it takes only --config-dir and --config-name.")
-    composer.sweep_advice = "find-lr tests one config, so choose one."
     with composer.loader.reusing_files():
         _find(composer, flags.overrides, options)
 

@@ -21,8 +21,8 @@ from runner.overrides import override_key
 class ObjectComposer(Composer):
     """Its configs have a node for each object, in place of any that a config file gives."""
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        super().__init__()
+    def __init__(self, arguments: Mapping[str, Any], sweep_advice: str) -> None:
+        super().__init__(sweep_advice=sweep_advice)
         self._model: PassedModule | None = None
         self._datasets: list[PassedDataset] = []
         self._nodes: dict[str, Any] = {}

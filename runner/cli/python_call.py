@@ -9,6 +9,8 @@ from runner.cli.composing import Composer
 from runner.cli.output import show_logs
 from runner.cli.streams import outliving_the_terminal
 
+_SWEEP_ADVICE = "To sweep over them, call runner.multirun."
+
 
 @contextlib.contextmanager
 def python_call(overrides: Sequence[str], **objects: Any) -> Iterator[Composer]:
@@ -19,10 +21,10 @@ def python_call(overrides: Sequence[str], **objects: Any) -> Iterator[Composer]:
         show_logs()
     if not (passed := {argument: value for argument, value in objects.items() if value is not None}):
         with outliving_the_terminal():
-            yield Composer()
+            yield Composer(sweep_advice=_SWEEP_ADVICE)
         return
     from runner.cli.passed_objects import ObjectComposer  # This imports torch, which a finished run does not need.
 
-    composer = ObjectComposer(passed)
+    composer = ObjectComposer(passed, _SWEEP_ADVICE)
     with outliving_the_terminal(), composer.offering_objects():
         yield composer

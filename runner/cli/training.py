@@ -44,7 +44,6 @@ def run(
     Raises `UsageError` for a mistake in the config or data, and `RunError` for a failure such as divergence.
     """
     with python_call(overrides, model=model, train=train, val=val, test=test) as composer:
-        composer.sweep_advice = "To sweep over them, call runner.multirun."
         job = composer.job(list(overrides))
         leave = join_tasks(job)
         try:
@@ -53,7 +52,9 @@ def run(
             leave()  # The caller's next run may differ between the tasks.
 
 
-def parse_flags(arguments: list[str]) -> tuple[Composer, argparse.Namespace, argparse.ArgumentParser]:
+def parse_flags(
+    arguments: list[str], sweep_advice: str = ""
+) -> tuple[Composer, argparse.Namespace, argparse.ArgumentParser]:
     with hydra_compat.allowing_lazy_help():
         parser = get_args_parser()
     parser.prog = "runner"
@@ -61,7 +62,9 @@ def parse_flags(arguments: list[str]) -> tuple[Composer, argparse.Namespace, arg
     if flags.experimental_rerun:
         raise UsageError("--experimental-rerun is not needed: the same command finds its run and continues it.")
     folders = [folder for folder in (flags.config_path, flags.config_dir) if folder]
-    return Composer(folders, flags.config_name or "config"), flags, parser
+    if flags.multirun and not sweep_advice:  # Hydra composes a single config for a flag such as --cfg, even with -m.
+        sweep_advice = "That flag shows one config, so choose one."
+    return Composer(folders, flags.config_name or "config", sweep_advice), flags, parser
 
 
 def train(arguments: list[str]) -> int:
@@ -122,8 +125,6 @@ def _handle_info_flags(composer: Composer, flags: argparse.Namespace, parser: ar
     """Handle Hydra's flags that only print, such as `--help` and `--cfg`. Returns False if none was given."""
     hydra, name, overrides = composer.hydra, composer.config_name, flags.overrides
     quiet = argparse.Namespace(**vars(flags) | {"overrides": [*QUIET_HYDRA, *overrides]})
-    if flags.multirun:  # Hydra composes a single config for these flags, even with -m.
-        composer.sweep_advice = "That flag shows one config, so choose one."
     with composer.translating_errors(overrides), _restoring_root_logger(), hydra_compat.allowing_lazy_help():
         if flags.help:
             hydra.app_help(name, parser, quiet)

@@ -25,7 +25,7 @@ _NO_SWEEP = "verify checks one config, and not a sweep. Leave out -m or hydra.mo
 
 
 def verify(arguments: list[str]) -> int:
-    composer, flags, _ = parse_flags(arguments)
+    composer, flags, _ = parse_flags(arguments, sweep_advice="verify checks one config, so choose one.")
     if flags.help:
         print(_HELP)
         return 0
@@ -42,7 +42,6 @@ def verify(arguments: list[str]) -> int:
             f"verify takes the overrides of a training command, and not a run. To check that run's config:\n"
             f"  {shell_command(['verify', '--config-dir', folder, '--config-name', 'config'])}"
         )
-    composer.sweep_advice = "verify checks one config, so choose one."
     config = composer.compose(flags.overrides)
     if config.hydra.mode == RunMode.MULTIRUN:
         raise UsageError(_NO_SWEEP)
