@@ -13,7 +13,7 @@ from runner.overrides import format_value
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
-from runner.rundir.identity import ABSENT, config_diff
+from runner.rundir.identity import ABSENT, ADDED_KEYS, config_diff
 from runner.rundir.key_order import order_changes
 from runner.rundir.provenance import read_attempts
 from runner.rundir.stored_code import read_stored_code
@@ -76,7 +76,8 @@ def diff_runs(path_a: str, path_b: str) -> str:
 
 
 def _config_lines(a: dict[str, Any], b: dict[str, Any]) -> Iterator[str]:
-    for key, values in config_diff(a, b).items():
+    for key, pair in config_diff(a, b).items():
+        values = [ADDED_KEYS.get(key, ABSENT) if value is ABSENT else value for value in pair]
         yield f"{key}: " + " -> ".join(ABSENT.value if value is ABSENT else format_value(value) for value in values)
     yield from (f"In B, {change} in A." for change in order_changes(a, b))
 

@@ -112,3 +112,9 @@ def test_two_folders_of_data_are_compared_file_by_file(cli):
             shutil.copy("a.csv", Path(folder, name))
     a, b = (train(*TABLE, "train.max_steps=1", f"data.path={folder}") for folder in ("old", "new"))
     assert "A's old and B's new have different content: grown.csv differs." in diff(cli, a, b)
+
+
+def test_a_key_that_is_left_out_of_the_id_is_shown_with_its_default(cli):
+    source = directory(train(*SMALL))
+    a, b = (train(*SMALL, f"init.source={source}", *step) for step in ([], ["init.step=2"]))
+    assert diff(cli, a, b).startswith("Config:\n  init.step: null -> 2\n")
