@@ -21,7 +21,7 @@ from runner.model.origin import Origin
 from runner.model.predictor import Predictor
 from runner.model.preparation import build_task, find_aux_modules
 from runner.model.stored import StoredModel
-from runner.model.training_data import data_as_trained
+from runner.model.training_data import data_as_trained, note_if_trained_on
 from runner.state.manager import StateDictSource
 from runner.task import Batch
 from runner.train import backend
@@ -46,6 +46,8 @@ def evaluate(
         else:
             with warning_of_dataset_files(predictor.code, stored.description, source):
                 split = load_split(source, model.schema, options)
+            if isinstance(source, str):
+                note_if_trained_on(stored, options, source)
             data = FittedData(model.schema, split, test=split, first_examples=peek(split.rows) if split.collate else ())
         if data.test is None:
             raise UsageError(f"{stored.path} was trained without a test split. Name a FILE to score.")

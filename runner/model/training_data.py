@@ -1,10 +1,11 @@
 """Reading a stored model's data again, for its test split. That has the same rows only if the data is the same."""
 
 import logging
+import os
 
 from runner.data.schema import FittedData, Schema
-from runner.datasets.options import CustomOptions, DataOptions
-from runner.datasets.parts.files import fingerprint_paths
+from runner.datasets.options import CustomOptions, DataOptions, ImagesOptions, TableOptions, TextOptions
+from runner.datasets.parts.files import fingerprint_paths, parts_finder
 from runner.datasets.registry import load_data
 from runner.errors import UsageError
 from runner.model.input_changes import changed_inputs, missing_paths, warn_of_files
@@ -12,7 +13,7 @@ from runner.model.model_code import ModelCode
 from runner.model.origin import Origin
 from runner.model.split_changes import has_own_test_set
 from runner.model.stored import StoredModel
-from runner.rundir.file_hashes import fingerprint_files, single_hash
+from runner.rundir.file_hashes import fingerprint_data, fingerprint_files, single_hash
 from runner.rundir.fingerprints import Fingerprints
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,16 @@ def data_as_trained(stored: StoredModel, code: ModelCode, options: DataOptions, 
     if doubts and data.test:
         log.warning("%s, because %s. To be sure of a score, name a FILE.", _MOVED.capitalize(), "; ".join(doubts))
     return data
+
+
+def note_if_trained_on(stored: StoredModel, options: DataOptions, file: str) -> None:
+    """Say if FILE is the training data, under any name. Arrays and a user's dataset may take only test rows from it."""
+    if stored.origin is None or not isinstance(options, TableOptions | ImagesOptions | TextOptions):
+        return
+    then = stored.origin.fingerprints.data.get(os.path.normpath(options.path))
+    (now,) = fingerprint_data([file], parts_finder(options)).values()
+    if now and single_hash(now) == then:
+        log.info("%s is the data that %s trained on, so these scores include its training rows.", file, stored.path)
 
 
 def _load(code: ModelCode, options: DataOptions, schema: Schema, then: Fingerprints) -> FittedData:

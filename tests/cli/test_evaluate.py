@@ -207,3 +207,14 @@ def test_another_loss_under_other_code_is_not_blamed_on_the_batch_size(cli):
     write_net("Softplus")
     warnings = cli("evaluate", run).err
     assert [text in warnings for text in ("net.py has changed", "own test gave", "Unless")] == [True, True, False]
+
+
+def test_a_file_that_is_the_training_data_under_any_name_is_said_to_be_so(cli):
+    write_table(100)
+    run = directory(train(*TABLE))
+    cli("export", run, "--out", "model")
+    shutil.copy("d.csv", "copy.csv")
+    for source, file in (run, "d.csv"), (run, "copy.csv"), ("model", "./d.csv"):
+        assert f"{file} is the data that {source} trained on" in cli("evaluate", source, file).err
+    write_table(50)
+    assert cli("evaluate", run, "d.csv").err == ""
