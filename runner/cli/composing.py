@@ -23,7 +23,7 @@ from yaml import YAMLError
 from runner import output_dir
 from runner.cli import hydra_compat
 from runner.cli.interpolations import check_interpolations, referenced_words, with_placeholders, without_runtime_paths
-from runner.cli.own_keys import check_own_keys
+from runner.cli.own_keys import check_own_keys, warn_of_own_overrides
 from runner.cli.shorthands import ShorthandLoader
 from runner.config import NEEDS_PACKAGE_LINE, Job
 from runner.datasets.options import FOLD_KEYS
@@ -157,7 +157,10 @@ class Composer:
         """The message for an override of a key that does not exist, with our best guess at what was meant."""
         groups, group = self.hydra.list_all_config_groups(), key.partition(".")[0]
         if key in groups:
-            advice = f"Set the keys under {key}, or add the group with +{key}=..."
+            advice = f"Add the group with +{key}=..."
+            with contextlib.suppress(HydraException):
+                if self.hydra.compose_config(self.config_name, [], RunMode.RUN).get(key):
+                    advice = f"Set the keys under {key}."  # An added option would be merged with those that are there.
             return f"{key}: this config has no such group, as a run's config.yaml has none. {advice}"
         if group == "loss":
             return f"{key}: there is no such key. To give the loss an argument, write +{key}=..."
@@ -206,7 +209,9 @@ def as_job(config: DictConfig) -> Job:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     raw = with_placeholders(raw)
     choices = {group: option for group, option in hydra.runtime.choices.items() if not group.startswith("hydra/")}
-    if not _is_stored(hydra) and not ("experiment" in raw and choices.get("experiment")):  # `Job.parse` refuses that.
+    if _is_stored(hydra):
+        warn_of_own_overrides(raw, overrides, referenced_words(unresolved))
+    elif not ("experiment" in raw and choices.get("experiment")):  # `Job.parse` refuses that.
         check_own_keys(raw, referenced_words(unresolved))
     job = Job.parse(raw, overrides, choices)
     if output_dir.PLACEHOLDER in job.config.run.root:

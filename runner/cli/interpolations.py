@@ -7,10 +7,13 @@ from typing import Any
 
 from runner import output_dir
 from runner.cli.expansion import check_references
+from runner.config_nodes import walk_mappings
 from runner.errors import UsageError, suggest
 from runner.model.options import HYPERPARAMETERS
 from runner.overrides import override_key
-from runner.rundir.identity import hashed_config
+from runner.rundir.identity import flatten, hashed_config
+from runner.schedule.curves import CURVES
+from runner.schedule.options import VALUE_KEYS
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +68,7 @@ def check_interpolations(unresolved: dict[str, Any], overrides: list[str]) -> No
                     "callback can read them from run.config. "
                     "Of Hydra's values, any key may use ${hydra:runtime.cwd}, runtime.output_dir and runtime.choices."
                 )
+    _warn_of_scheduled_overrides(unresolved, overrides)
     model = unresolved.get("model")
     if isinstance(model, dict) and "layers" in model and "_target_" not in model:
         used = set(re.findall(r"\w+", " ".join(interpolations.values())))
@@ -76,6 +80,26 @@ def check_interpolations(unresolved: dict[str, Any], overrides: list[str]) -> No
                 raise UsageError(f"model.{key}: no layer uses this key. {suggest(key, model.keys() - {key})}")
             if override:
                 log.warning("model.%s: no layer uses this key, so it changes only the run's id.", key)
+
+
+def _warn_of_scheduled_overrides(unresolved: dict[str, Any], overrides: list[str]) -> None:
+    """A curve of plain numbers, as in a run's config.yaml, takes no notice of an override such as `optimizer.lr`."""
+    schedules, optimizer = unresolved.get("scheduler"), unresolved.get("optimizer")
+    if not isinstance(schedules, dict) or not isinstance(optimizer, dict):
+        return
+    given = {key: value for key, value in flatten(optimizer, "optimizer.").items() if isinstance(value, int | float)}
+    given = {key: given[key] for key in map(override_key, overrides) if key in given}
+    for name, node in schedules.items():
+        if not isinstance(node, dict) or (target := str(node.get("target"))) not in given:
+            continue
+        values = [curve[key] for _, curve in walk_mappings(node, "") for key in VALUE_KEYS if key in curve]
+        is_plain = str(node.get("type")) in CURVES and values and not referenced_words({name: values})
+        if is_plain and given[target] not in values and "optimizer" not in referenced_words(node):
+            log.warning(
+                "%s: scheduler.%s sets it from values of its own, so the one given here is never used. "
+                "Change those, such as scheduler.%s.%sinitial_value.",
+                *(target, name, name, "curves.0." if "curves" in node else ""),
+            )
 
 
 def referenced_words(unresolved: dict[str, Any]) -> set[str]:

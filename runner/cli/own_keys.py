@@ -2,12 +2,13 @@
 
 import difflib
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from runner.config import TOP_LEVEL_KEYS
 from runner.errors import UsageError
 from runner.imports import named_code
+from runner.overrides import override_key
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,13 @@ def check_own_keys(config: Mapping[str, Any], referenced: Collection[str]) -> No
             unused.append(str(key))
     if unused:
         log.info("No key refers to %s, so only callbacks can use that, through run.config.", ", ".join(unused))
+
+
+def warn_of_own_overrides(config: Mapping[str, Any], overrides: Sequence[str], referenced: Collection[str]) -> None:
+    """In a run's config.yaml, the keys that referred to one of the user's own have its old value in their place."""
+    for key in (override_key(override) for override in overrides if not override.startswith(("+", "~"))):
+        if (top := key.partition(".")[0]) in config and top not in TOP_LEVEL_KEYS and top not in referenced:
+            log.warning("%s: a run's config.yaml has no references left, so no other key follows this one.", key)
 
 
 def _near_miss(key: str) -> str | None:

@@ -9,9 +9,8 @@ from runner.config import Job
 from runner.config_nodes import walk_mappings
 from runner.errors import UsageError
 from runner.overrides import as_override
-from runner.schedule.options import TORCH, ScheduleOptions
+from runner.schedule.options import TORCH, VALUE_KEYS, ScheduleOptions
 
-_CURVE_KEYS = ("initial_value", "max_value", "final_value", "min_value")
 _TORCH_KEYS = ("max_lr", "base_lr", "eta_min", "min_lr", "swa_lr")
 
 
@@ -41,7 +40,7 @@ def _first(peak: Any) -> Any:
 
 def curve_peak(schedule: ScheduleOptions) -> float | None:
     """The highest value in a built-in curve's arguments. The user's own curve may read them in any way."""
-    values = [value for _, value in _numbers(schedule.arguments, "", _CURVE_KEYS)]
+    values = [value for _, value in _numbers(schedule.arguments, "", VALUE_KEYS)]
     return None if schedule.curve_code or schedule.type == TORCH else max(values, default=0)
 
 
@@ -73,7 +72,7 @@ def _rates(job: Job) -> dict[str, float]:
     rates = {} if is_one_cycle else dict(_numbers(job.raw["optimizer"], "optimizer", ("lr",)))
     for name, schedule in job.config.scheduler.items():
         if sets_rate(schedule):
-            rates |= _numbers(job.raw["scheduler"][name], f"scheduler.{name}", _CURVE_KEYS + _TORCH_KEYS)
+            rates |= _numbers(job.raw["scheduler"][name], f"scheduler.{name}", VALUE_KEYS + _TORCH_KEYS)
     return rates
 
 

@@ -15,7 +15,7 @@ _ROOTS = ("optimizer", "model", "loss", "task")
 _SCHEDULE_KEYS = ("target", "type", "unit", "event")
 TORCH = "torch"
 """The type of a schedule that names one of torch's schedulers by `_target_`. Its node is its `arguments`."""
-_VALUE_KEYS = ("initial_value", "max_value", "final_value", "min_value")
+VALUE_KEYS = ("initial_value", "max_value", "final_value", "min_value")
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _parse_schedule(node: Any, where: str) -> ScheduleOptions:
         # Neither the run's length nor its monitored metric is known yet, so the checks use placeholders.
         bind_curve(kind, with_defaults(kind, given, place, 1, (given.get("metric") or "val/loss", "min")), place)
         if isinstance(options.target, str) and options.target.startswith("optimizer."):
-            for key in _VALUE_KEYS:
+            for key in VALUE_KEYS:
                 typed.check(typed.NonNegative, given.get(key) or 0, f"{place}.{key}")
     return options
 

@@ -141,3 +141,32 @@ def test_a_plus_adds_a_key_of_the_default_model_to_one_that_a_file_has_put_in_it
     for overrides in ["+model.dropout=0.3"], ["experiment=mine", "+optimizer.lr=1"]:
         with pytest.raises(runner.UsageError, match="already at"):
             Composer().compose(overrides)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warns"),
+    [
+        ("optimizer.lr=0.05 scheduler.lr.initial_value=0.01", True),
+        (
+            "optimizer.lr=0.05 scheduler=cosine scheduler.lr.initial_value=0.01 scheduler.lr.warmup=${train.epochs}",
+            True,
+        ),
+        ("optimizer.lr=0.05 scheduler.lr.initial_value=0.05", False),
+        ("optimizer.lr=0.05 scheduler=cosine", False),
+        ("optimizer.lr=0.05 scheduler=torch", False),
+        ("scheduler.lr.initial_value=0.01", False),
+    ],
+)
+def test_a_learning_rate_that_the_schedule_ignores_gets_a_warning(cli, overrides, warns):
+    shown = cli("inspect", *overrides.split())
+    assert (shown.status, "optimizer.lr: scheduler.lr sets it from values of its own" in shown.err) == (0, warns)
+
+
+def test_overrides_that_a_stored_config_no_longer_follows_get_a_warning(cli):
+    assert cli("train.max_steps=1", "+size=8", "model.width=${size}").status == 0
+    stored = ["inspect", "--config-path", str(next(Path("outputs").glob("*-*")).resolve()), "--config-name", "config"]
+    assert "Warning" not in cli(*stored, "seed=1").err
+    assert "such as scheduler.lr.initial_value." in cli(*stored, "optimizer.lr=0.05").err
+    assert "size: a run's config.yaml has no references left" in cli(*stored, "size=16").err
+    assert cli(*stored, "optimizer=sgd").err.endswith("Set the keys under optimizer.\n")
+    assert cli(*stored, "logger=histograms").err.endswith("Add the group with +logger=...\n")
