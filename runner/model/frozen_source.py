@@ -19,9 +19,9 @@ from runner.model.description import describe_model, named_code
 from runner.model.model import build_model
 from runner.model.model_code import ModelCode
 from runner.model.options import parse_model
-from runner.model.origin import MAX_ANCESTORS, Origin, owning_run
+from runner.model.origin import MAX_ANCESTORS, Origin
 from runner.model.preparation import build_task, find_aux_modules
-from runner.rundir.directory import RunDirectory
+from runner.rundir.directory import RunDirectory, owning_run
 from runner.rundir.json_files import read_json
 from runner.rundir.trust import require_trust
 from runner.seeds import derive_seed

@@ -15,7 +15,7 @@ from runner.mirror.sources import source_records
 from runner.model.export_metadata import DESCRIPTION_KEY, ORIGIN_KEY, read_metadata
 from runner.model.split_changes import draws_split, split_changes, with_named_target
 from runner.model.step_code import code_at_step
-from runner.rundir.directory import RunDirectory
+from runner.rundir.directory import RunDirectory, owning_run
 from runner.rundir.file_hashes import single_hash
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.json_files import json_safe
@@ -163,8 +163,3 @@ def _data_group(source: Path) -> Any:
         description = read_metadata(source, DESCRIPTION_KEY)
         return with_named_target(description["data"], description)
     return None
-
-
-def owning_run(source: Path) -> Path:
-    """The run that a checkpoint or a weights file lies in, or else the source itself."""
-    return source.parent.parent if source.parent.name in ("checkpoints", "weights") else source

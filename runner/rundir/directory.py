@@ -256,3 +256,8 @@ def _map_strings(node: Any, transform: Callable[[str], str]) -> Any:
     if isinstance(node, list | tuple):
         return [_map_strings(item, transform) for item in node]
     return transform(os.fspath(node)) if isinstance(node, str | os.PathLike) else node
+
+
+def owning_run(source: Path) -> Path:
+    """The run that a checkpoint or a weights file lies in, or else the source itself."""
+    return source.parent.parent if source.parent.name in ("checkpoints", "weights") else source

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from runner.errors import list_first_few
 from runner.rundir.identity import canonical
@@ -19,8 +19,7 @@ def why_not_comparable(entries: Sequence[Entry], metric: str) -> str | None:
     scored = [entry for entry in entries if entry.hparams and entry.score(metric) is not None]
     if metric.endswith("/loss") and len({(_loss_options(entry), _is_regression(entry)) for entry in scored}) > 1:
         return "the runs have different losses. Rank them by another metric, with train.monitor or --sort"
-    split = metric.partition("/")[0]
-    if split in ("val", "test") and (keys := _differing_keys([_scored_data(entry, split) for entry in scored])):
+    if metric.startswith(("val/", "test/")) and (keys := _differing_data_keys(scored, metric)):
         return f"the runs differ in {list_first_few(keys, 3)}, which may give them other rows or targets to score"
     if metric.startswith("val/") and len(set(map(_validation_limit, scored))) > 1:
         return "train.limit_val_batches gives the runs different validation rows"
@@ -57,8 +56,16 @@ def _loss_options(entry: Entry) -> str:
     )
 
 
-def _scored_data(entry: Entry, split: str) -> dict[str, str]:
-    """The values that choose this split's rows and their target. The split's seed and fold are averaged over."""
+def _differing_data_keys(entries: Sequence[Entry], metric: str) -> list[str]:
+    """A run that draws its split and one that has a file for it go by other keys, of which most may be equal."""
+    configs = [_scored_data(entry, metric) for entry in entries]
+    keys = dict.fromkeys(key for config in configs for key in config)
+    differing = [key for key in keys if len({config.get(key) for config in configs}) > 1]
+    return [key for key in differing if len({canonical(entry.hparams.get(key), key) for entry in entries}) > 1]
+
+
+def _scored_data(entry: Entry, metric: str) -> dict[str, str]:
+    """The values that choose this metric's rows and their target. The split's seed and fold are averaged over."""
 
     def values(pattern: str) -> dict[str, str]:
         return {
@@ -67,14 +74,13 @@ def _scored_data(entry: Entry, split: str) -> dict[str, str]:
             if value is not None and re.fullmatch(rf"data\.({pattern})", key)
         }
 
-    own = values(rf"{split}_path(\..+)?|{split}\.(.+\.)?{_DATASET_KEYS}")
-    drawn = values(rf"path|train\.{_DATASET_KEYS}|split\.(val|test|folds|time|group)")
-    return values("kind|target") | (own or drawn)
+    def own_set(name: str) -> dict[str, str]:
+        return values(rf"{split}(_target)?_path{name}(\..+)?|{split}{name}\.(.+\.)?{_DATASET_KEYS}")
 
-
-def _differing_keys(configs: Sequence[Mapping[str, str]]) -> list[str]:
-    keys = dict.fromkeys(key for config in configs for key in config)
-    return [key for key in keys if len({config.get(key) for config in configs}) > 1]
+    split, set_name = metric.split("/")[:2]
+    folds = "|folds" if split == "val" else ""  # They leave the test rows as they are.
+    drawn = rf"(target_)?path|train\.{_DATASET_KEYS}|split\.(val|test|time|group|stratify{folds})"
+    return values("kind|target") | (own_set(re.escape(f".{set_name}")) or own_set("") or values(drawn))
 
 
 def _is_regression(entry: Entry) -> bool:

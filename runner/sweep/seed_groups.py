@@ -2,11 +2,12 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runner.rundir.directory import owning_run
 from runner.rundir.identity import canonical
 from runner.sweep.entries import Entry
 
@@ -32,14 +33,12 @@ class SeedGroup:
 
     @property
     def seeds(self) -> tuple[int, int]:
-        """How many seeds have not diverged in any fold, and how many there are."""
-        tried = max(Counter(run.hparams.get(FOLD_KEY) for run in self.runs + self.diverged).values())
-        return tried - len({canonical([run.hparams.get(key) for key in SEED_KEYS]) for run in self.diverged}), tried
+        """How many seeds have finished in the fold that has the fewest, and how many the fold with the most has."""
+        return min(_seeds_per_fold(self.runs)), max(_seeds_per_fold(self.runs + self.diverged))
 
     @property
     def is_partial(self) -> bool:
-        found, folds = self.folds
-        return found < folds or self.has_pruned_run or bool(self.diverged)
+        return self.has_pruned_run or any(found < whole for found, whole in (self.folds, self.seeds))
 
 
 def ranked_groups(entries: Sequence[Entry], rows: Sequence[dict[str, Any]], metric: str, mode: str) -> list[SeedGroup]:
@@ -48,10 +47,12 @@ def ranked_groups(entries: Sequence[Entry], rows: Sequence[dict[str, Any]], metr
     A partial mean may lack the hard fold or seed. So it ranks below all that are whole, as does a config whose runs
     only repeat the scores of a source that is listed too.
     """
-    listed = {entry.path.name for entry in entries}  # A source's path may be relative to another directory.
+    names = {entry.path.name for entry in entries}  # A source's path may be relative to another directory.
+    own_bests = {_best_of(entry) for entry in entries if not entry.has_sources_best}  # It may have been renamed, too.
 
     def repeats_listed_source(run: Entry) -> bool:
-        return run.has_sources_best and Path(str(run.hparams.get("init.source"))).name in listed
+        source = owning_run(Path(str(run.hparams.get("init.source"))))
+        return run.has_sources_best and (source.name in names or _best_of(run) in own_bests)
 
     def rank(group: SeedGroup) -> tuple[bool, float]:
         mean = statistics.fmean(run.metrics[metric] for run in group.runs)
@@ -62,6 +63,15 @@ def ranked_groups(entries: Sequence[Entry], rows: Sequence[dict[str, Any]], metr
 
 def without_seeds(row: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in row.items() if key not in (*SEED_KEYS, FOLD_KEY)}
+
+
+def _seeds_per_fold(runs: Sequence[Entry]) -> Iterable[int]:
+    seeds = {(run.hparams.get(FOLD_KEY), canonical([run.hparams.get(key) for key in SEED_KEYS])) for run in runs}
+    return Counter(fold for fold, _ in seeds).values()
+
+
+def _best_of(run: Entry) -> str:
+    return canonical([run.result.get("best_step"), run.score(str(run.result.get("monitor")))])
 
 
 def _groups(entries: Sequence[Entry], rows: Sequence[dict[str, Any]], metric: str) -> list[SeedGroup]:

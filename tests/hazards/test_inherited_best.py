@@ -66,12 +66,15 @@ def test_the_source_ranks_above_the_branches_that_repeat_its_score(cli, source):
     ]
 
 
-def test_a_branch_of_the_best_seed_does_not_beat_the_mean_of_its_sources_config(cli, monkeypatch):
+@pytest.mark.parametrize(("below", "renamed"), [("", False), ("/checkpoints/step-000000008", False), ("", True)])
+def test_a_branch_of_the_best_seed_does_not_beat_the_mean_of_its_sources_config(cli, monkeypatch, below, renamed):
     best = min(
         (train(*JOB, "train.max_steps=8", f"seed={seed}") for seed in (0, 1)),
         key=lambda run: run["metrics"]["val/loss"],
     )
-    train(*branch(best, "optimizer.lr=5"))
+    train(*branch({"dir": best["dir"] + below}, "optimizer.lr=5"))
+    if renamed:
+        Path(best["dir"]).rename("outputs/winner")
     monkeypatch.chdir("outputs")
     command = cli("list", ".").out.partition("Run the best config:")[2]
     assert ("train.max_steps=8" in command, "init.source" in command) == (True, False)

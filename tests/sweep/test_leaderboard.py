@@ -184,6 +184,12 @@ def test_folds_and_seeds_are_averaged_and_a_mean_that_lacks_a_run_ranks_last():
         ([{"data": {"val_path": {"news": name}}} for name in "ab"], None, "the runs differ in data.val_path.news"),
         ([{"data": {"val": {"csv_path": name}}} for name in "ab"], None, "the runs differ in data.val.csv_path"),
         ([{"data": {"split": {"folds": n, "fold": 0}}} for n in (2, 5)], None, "the runs differ in data.split.folds"),
+        ([{"data": {"target_path": name}} for name in "ab"], None, "the runs differ in data.target_path"),
+        ([{"data": {"split": {"stratify": on}}} for on in (True, False)], None, "the runs differ in data.split.strat"),
+        ([{"data": {"path": "a", "val_path": v}} for v in (None, "v")], None, "the runs differ in data.val_path, wh"),
+        ([{"data": {"split": {"folds": n, "fold": 0}}} for n in (2, 5)], "test/loss", None),
+        ([{"data": {"val_path": {"news": name, "web": "w"}}} for name in "ab"], "val/web/loss", None),
+        ([{"data": {"val_path": {"news": "n", "web": name}}} for name in "ab"], "val/web/loss", "the runs differ"),
         ([{"data": {"path": name, "val_path": {"news": "v.csv"}}} for name in "ab"], None, None),
         ([{"data": {"path": name, "val_path": "v.csv"}} for name in "ab"], None, None),
         ([{"data": {"path": name, "split": {"seed": len(name)}}} for name in ("a", "./a")], None, None),
@@ -192,7 +198,7 @@ def test_folds_and_seeds_are_averaged_and_a_mean_that_lacks_a_run_ranks_last():
 )
 def test_scores_that_may_not_compare_get_a_note(configs, sort, cause):
     for seed, config in enumerate(configs):
-        run = make_run(0.5, result={"rows": {"val": 269}}, seed=seed)
+        run = make_run(0.5, result={"rows": {"val": 269}, "metrics": {sort or "val/loss": 0.5}}, seed=seed)
         run.write_config(run.read_config() | config)
     assert (f"These scores may not compare, because {cause or ''}" in list_runs("out", sort)) == bool(cause)
 
@@ -232,3 +238,19 @@ def test_so_does_one_whose_seed_has_diverged_in_a_single_fold():
         make_run(0.5, seed=seed, fold=fold)
     make_run(0.5, seed=1, fold=1, result={"status": "failed", "reason": "diverged"})
     assert [(row["folds"], row["seeds"]) for row in table(1)] == [("2", "1 of 2")]
+
+
+@pytest.mark.parametrize("ending", [{"status": "failed", "reason": "diverged"}, {"status": "paused"}])
+def test_seeds_are_counted_in_each_fold_and_uneven_folds_rank_last(ending):
+    for seed, fold in (0, 0), (0, 1), (1, 0), (1, 1):
+        has_ended_early = (seed, fold) == (0, 0) or (seed == fold and "reason" in ending)
+        make_run(0.1, lr=0.2, seed=seed, fold=fold, result=ending if has_ended_early else None)
+        make_run(0.5, seed=seed, fold=fold)
+    assert [(row["optimizer.lr"], row["seeds"]) for row in table(1)] == [("0.1", "2"), ("0.2", "1 of 2")]
+
+
+def test_a_seed_that_has_finished_on_one_machine_and_diverged_on_another_counts_once():
+    for seed in 0, 1:
+        make_run(0.5, seed=seed), make_run(0.2, lr=0.2, seed=seed)
+    make_run(0.2, "out/other", lr=0.2, seed=1, result={"status": "failed", "reason": "diverged"})
+    assert [(row["optimizer.lr"], row["seeds"]) for row in table(1)] == [("0.2", "2"), ("0.1", "2")]
