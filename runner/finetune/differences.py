@@ -19,7 +19,7 @@ from runner.rundir.provenance import last_recorded, read_attempts
 from runner.rundir.version import (
     code_edited_since,
     differences,
-    images_now,
+    image_change,
     list_with_steps,
     with_late_files,
 )
@@ -141,8 +141,7 @@ def changed_files(job: Job, run: RunDirectory) -> str | None:
     then = {path: value for path, value in stored.data.items() if path in now and value is not None}
     if changes := list(differences("data", then, {path: now[path] for path in then})):
         return list_first_few(changes)
-    has_other_images = then and stored.images and images_now(run) not in (stored.images, None)
-    return "an image that the table names has changed" if has_other_images else None
+    return str(images) if then and (images := image_change(run, stored)) else None
 
 
 def changed_inputs_by_group(job: Job, run: RunDirectory) -> dict[str, str]:

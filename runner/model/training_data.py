@@ -2,19 +2,22 @@
 
 import logging
 import os
+from typing import Any
 
 from runner.data.schema import FittedData, Schema
 from runner.datasets.options import CustomOptions, DataOptions, ImagesOptions, TableOptions, TextOptions
 from runner.datasets.parts.files import fingerprint_paths, parts_finder
 from runner.datasets.registry import load_data
-from runner.errors import UsageError
+from runner.errors import UsageError, list_first_few
 from runner.model.input_changes import changed_inputs, missing_paths, warn_of_files
 from runner.model.model_code import ModelCode
 from runner.model.origin import Origin
 from runner.model.split_changes import has_own_test_set
 from runner.model.stored import StoredModel
+from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data, fingerprint_files, single_hash
 from runner.rundir.fingerprints import Fingerprints
+from runner.rundir.version import differences
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +29,9 @@ _OWN_TEST_SET = "the test rows, or how they are read, may not be the run's"
 def data_as_trained(stored: StoredModel, code: ModelCode, options: DataOptions, schema: Schema) -> FittedData:
     origin = stored.origin or Origin(Fingerprints({}, {}))
     then, effect = origin.fingerprints, _OWN_TEST_SET if has_own_test_set(stored.description["data"]) else _DRAWN_SPLIT
-    _check_unchanged(options, then, effect)
+    _check_unchanged(stored, options, then, effect)
     data = _load(code, options, schema, then)
-    paths = _check_unchanged(options, then, effect)  # A file may have changed, or a part been added, as it was read.
+    paths = _check_unchanged(stored, options, then, effect)  # A file may have changed, or come, as it was read.
     if then.images and then.images != fingerprint_files(data.files):
         raise _refusal("An image that the table names has changed since training", effect)
     doubts = [*origin.other_data, *changed_inputs({"data": stored.description["data"]}, then)]
@@ -70,7 +73,7 @@ def _load(code: ModelCode, options: DataOptions, schema: Schema, then: Fingerpri
     return data
 
 
-def _check_unchanged(options: DataOptions, then: Fingerprints, effect: str) -> list[str]:
+def _check_unchanged(stored: StoredModel, options: DataOptions, then: Fingerprints, effect: str) -> list[str]:
     """Refuse data that is missing, or is not what the model was trained on. Returns the data's paths."""
     now = fingerprint_paths(options)
     for path, fingerprint in now.items():
@@ -79,8 +82,16 @@ def _check_unchanged(options: DataOptions, then: Fingerprints, effect: str) -> l
         if path in then.data and then.data[path] != single_hash(fingerprint):
             forced = [change["step"] for change in then.changes if change["kind"] == "data"]
             note = f" (the run keeps no hash of its data before step {forced[-1]})" if forced else ""
-            raise _refusal(f"{path} has changed since training{note}", effect)
+            raise _refusal(f"{path} has changed since training{note or _changed_files(stored, path, now)}", effect)
     return list(now)
+
+
+def _changed_files(stored: StoredModel, folder: str, now: dict[str, Any]) -> str:
+    """In brackets. Only a run has the hashes of a folder's files, and only if they are few."""
+    then = Fingerprints.read_or_empty(RunDirectory(stored.path)).data.get(folder) if stored.path.is_dir() else None
+    if not isinstance(then, dict) or not isinstance(now[folder], dict):
+        return ""
+    return f" ({list_first_few(list(differences('data', then, now[folder])))})"
 
 
 def _not_here(path: str) -> UsageError:

@@ -65,7 +65,9 @@ def check_resume(
     effective = [change for change in changes if change.kind not in ("input", "file")]
     if changes and resume == "force":
         log.warning("%s Going on, because of run.resume=force.", _summary(directory, changes))
-    elif any(change.kind in ("data", "config") for change in changes):
+    elif any(
+        change.kind in ("data", "config") or (change.kind == "images" and change.is_missing) for change in changes
+    ):
         raise _refusal(directory, changes, "resumes")
     elif may_have_finished and any(change.kind == "code" for change in changes):
         raise _refusal(directory, changes, "tests its weights with the present code")

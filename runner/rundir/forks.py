@@ -1,7 +1,7 @@
 """Which of a config's runs belongs to the present code and data.
 
 The first run has the config's id. A fork's id is a hash of that id and of the fingerprints, so no search is needed,
-unless a file is gone.
+unless a file or another fork is gone.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from runner.rundir.directory import RUN_NAME, RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
 from runner.rundir.lock import is_locked
-from runner.rundir.version import Version
+from runner.rundir.version import Version, image_change
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +32,20 @@ def find_run(
     which to read a run's result and fingerprints, which for a mirrored run may be a copy.
     """
     first = RunDirectory.find(root, name, run_id(version.config))
-    if found := _latest_ignoring_missing_files(first, version):
+    stored = Fingerprints.read_or_empty(first)
+    if found := _latest_ignoring_missing_files(first, stored, version):
         return found
+    if stored.images and _has_version(first, version):
+        return first  # A fork that has left the images out, since some were missing, would fit too.
     for fork_id in _fork_ids(first.id, version):
         fork = RunDirectory.find(root, name, fork_id)
         if not (known := records(fork)).path.is_dir():
             break
         if _has_version(known, version) or (may_fork and _is_unused(known)):
             return fork
+    has_numbered_forks = stored.images or stored.inputs  # A deleted one leaves a gap, at which the loop has stopped.
+    if has_numbered_forks and not _has_version(first, version) and (runs := _runs_of_version(first, version)):
+        return runs[-1]
     first_is_taken = (
         may_fork and not _is_unused(known := records(first)) and not _has_version(known, version, first=True)
     )
@@ -53,23 +59,29 @@ def announce_if_fork(directory: RunDirectory, name: object, config_id: str) -> N
         log.info("This is a fork of %s. To see how they differ:\n  %s", first, command)
 
 
-def _latest_ignoring_missing_files(first: RunDirectory, version: Version) -> RunDirectory | None:
-    """Of the runs that agree with all that is still there, the one that was trained last."""
-    stored = Fingerprints.read_or_empty(first)
+def _latest_ignoring_missing_files(first: RunDirectory, stored: Fingerprints, version: Version) -> RunDirectory | None:
+    """Of the runs that agree with all that is still there, the one that was trained last. `stored` is the first's."""
     paths = [path for path, value in stored.data.items() if value and version.data.get(path) is None]
     keys = [key for key in stored.inputs if key not in version.inputs and key not in version.task_and_data_files]
-    if not (gone := sorted([*paths, *keys])):
+    images = image_change(first, stored)
+    if not (gone := sorted([*paths, *keys]) or ([images.name] if images and images.is_missing else [])):
         return None
-    root = first.path.parent
-    runs = [RunDirectory(root / name) for name in os.listdir(root) if RUN_NAME.fullmatch(name)]
-    runs = [run for run in runs if first.id in _config_ids(run) and run.has_trained() and _has_version(run, version)]
-    runs.sort(key=lambda run: run.provenance.stat().st_mtime_ns if run.provenance.exists() else 0)
+    runs = _runs_of_version(first, version)
     if len(runs) > 1:
         log.warning(
             "%s is gone, so it is not known which version is meant. This is %s, which was trained last, and not %s.",
             *(list_first_few(gone), runs[-1], list_first_few(runs[:-1])),
         )
     return runs[-1] if runs else None
+
+
+def _runs_of_version(first: RunDirectory, version: Version) -> list[RunDirectory]:
+    """The config's runs that have recorded this version, in the order of their latest starts."""
+    root = first.path.parent
+    runs = [RunDirectory(root / name) for name in os.listdir(root) if RUN_NAME.fullmatch(name)]
+    runs = [run for run in runs if first.id in _config_ids(run) and run.has_trained()]
+    runs = [run for run in runs if _has_version(run, version, first=True)]
+    return sorted(runs, key=lambda run: run.provenance.stat().st_mtime_ns if run.provenance.exists() else 0)
 
 
 def _config_ids(run: RunDirectory) -> set[str]:

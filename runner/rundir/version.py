@@ -53,8 +53,8 @@ class Version:
             *order_changes(directory.read_config_fast() or {}, self.config),
             *code_changes(stored, self.code),
         ]
-        if stored.images and images_now(directory) not in (stored.images, None):
-            changes.append(Change("images", "an image that the table names"))
+        if images := image_change(directory, stored):
+            changes.append(images)
         for key, then in stored.inputs.items():
             now = self.task_and_data_files.get(key) or self.inputs.get(key, then)
             is_reordered = "key_order" in then and then["key_order"] != now.get("key_order")
@@ -141,10 +141,14 @@ def _may_import(label: str, path: str) -> bool:
     return is_plain and len(stems) == 1 and not is_in_a_run(os.path.dirname(os.path.abspath(path)))
 
 
-def images_now(directory: RunDirectory) -> str | None:
-    """The present hash of the images that the run's table named, or None if the list of them is lost."""
-    paths = (read_json(directory.image_list) or {}).get("paths")
-    return fingerprint_files(list(map(str, paths))) if isinstance(paths, list) else None
+def image_change(directory: RunDirectory, stored: Fingerprints) -> Change | None:
+    """How the images that the run's table named differ now. That cannot be told if the list of them is lost."""
+    paths = (read_json(directory.image_list) or {}).get("paths") if stored.images else None
+    if not isinstance(paths, list) or (now := fingerprint_files(list(map(str, paths)))) == stored.images:
+        return None
+    if now == fingerprint_files([]):
+        return Change("images", "every image that the table names", "is gone", is_missing=True)
+    return Change("images", "an image that the table names")
 
 
 def differences(kind: Kind, old: Mapping[str, Any], new: Mapping[str, Any], folder: str = "") -> Iterator[Change]:

@@ -30,6 +30,7 @@ class VersionRecorder:
         self._lock, self.version, self._changes = lock, version, changes
         self._written = stored = Fingerprints.read(directory) if directory.has_saved() else None
         self._copied: dict[str, str] | None = None
+        self._unwritten_images: Sequence[str] = ()
         self.fingerprints = stored or Fingerprints({}, {}, inputs=version.inputs | version.task_and_data_files)
         self._mark_rewritten(version.task_and_data_files)
         code_changed = any(change.kind in CODE_KINDS for change in changes)
@@ -59,8 +60,7 @@ class VersionRecorder:
         for path, now in fingerprint_data(files, find_parts).items():
             if self.version.data[path] not in (now, None):
                 raise RunError(f"{path} changed while the run was starting. Run the command again.")
-        if images:
-            write_json(self.directory.image_list, {"paths": images})
+        self._unwritten_images = images
         kinds = dict.fromkeys(change.kind for change in self._changes)
         by_kind = {kind: [change for change in self._changes if change.kind == kind] for kind in kinds}
         changes = [{"step": step, "kind": kind, "what": list_first_few(found)} for kind, found in by_kind.items()]
@@ -114,6 +114,9 @@ class VersionRecorder:
                 extra_hashes=None if known.extra_hashes is None else known.extra_hashes | settings,
                 late_files=known.late_files | {label: os.path.relpath(file.path) for label, file in new.items()},
             )
+        if self._unwritten_images:
+            write_json(self.directory.image_list, {"paths": self._unwritten_images})
+            self._unwritten_images = ()
         if self.fingerprints != self._written:
             self.fingerprints.write(self.directory)
             self._written = self.fingerprints

@@ -90,6 +90,14 @@ def test_a_replaced_image_of_a_table_is_noticed(cli):
     assert verdict(cli("evaluate", run)) == verdict(cli("evaluate", "model")) == (2, True)
 
 
+def test_the_refusal_names_the_file_that_has_come_into_a_folder(cli):
+    write_table(100)
+    os.renames("d.csv", "parts/a.csv")
+    run = directory(train(*TABLE, "data.path=parts"))
+    shutil.copy("parts/a.csv", "parts/b.csv")
+    assert "parts has changed since training (b.csv is new)" in cli("evaluate", run).err
+
+
 def test_an_export_of_release_1_is_scored_with_a_warning(cli, project):
     shutil.copytree(FIXTURES / "format-1", project, dirs_exist_ok=True)
     assert verdict(cli("evaluate", "export.safetensors")) == (0, True)

@@ -286,6 +286,54 @@ def test_a_rerun_warns_of_any_other_input_that_has_changed_and_can_fork(caplog, 
     assert (train(*job), warnings_in(caplog)) == (forked, "")
 
 
+@pytest.mark.parametrize("prepare", [assigned, pictured])
+def test_a_fork_is_found_although_an_earlier_one_was_deleted(prepare):
+    runs = [train(*prepare(value), "train.epochs=1", FORK) for value in range(3)]
+    shutil.rmtree(runs[1]["dir"])
+    assert train(*prepare(2), "train.epochs=1") == train(*prepare(2), "train.epochs=1", FORK) == runs[2]
+
+
+def pictured_with_number(value, rows=30):
+    """The table can be trained without its images, which are left out if the first 20 are missing."""
+    job, image = pictured(value), pytest.importorskip("PIL.Image")
+    for row in range(20, rows):
+        image.new("L", (4, 4), row).save(f"{row}.png")
+    write({"p.csv": "picture,x,y\n" + "".join(f"{row}.png,{row % 7 / 7},{row % 2}\n" for row in range(rows))})
+    return [*job, "train.epochs=2", FORK]
+
+
+def remove_images(count):
+    for row in range(count):
+        os.remove(f"{row}.png")
+
+
+def test_images_that_are_all_gone_are_missing_data_and_no_other_version(caplog):
+    train(*pictured_with_number(0))
+    latest = train(*(job := pictured_with_number(1)))
+    train(*job, "seed=1", "run.pause_at=1")
+    remove_images(30)
+    assert train(*job) == latest
+    assert "every image that the table names is gone, so it is not known which version" in warnings_in(caplog)
+    with pytest.raises(UsageError, match="every image that the table names is gone"):
+        train(*job, "seed=1")
+
+
+def test_a_fork_that_has_left_missing_images_out_does_not_hide_the_first_run():
+    first = train(*(job := pictured_with_number(0)))
+    remove_images(20)
+    assert train(*job)["dir"] != first["dir"]
+    assert train(*pictured_with_number(0)) == first
+
+
+def test_other_rows_of_images_that_are_forced_and_undone_before_a_commit_leave_no_trace(caplog):
+    paused = train(*(job := pictured_with_number(0)), "train.batch_size=4", "run.pause_at=2")
+    pictured_with_number(0, rows=29)
+    kill_at(3, *job, "train.batch_size=4", "run.resume=force")
+    pictured_with_number(0)
+    caplog.clear()
+    assert (train(*job, "train.batch_size=4")["dir"], warnings_in(caplog)) == (paused["dir"], "")
+
+
 def test_a_run_that_has_started_does_not_need_its_first_weights(caplog):
     job = pretrained(1)
     train(*job, "run.pause_at=2")
