@@ -3,9 +3,10 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -15,12 +16,12 @@ from runner.model.origin import Origin
 from runner.model.stored_modules import StoredModules
 from runner.model.unversioned import Unversioned
 from runner.objects.nodes import NOT_STORED
-from runner.objects.registry import offering_architectures
+from runner.objects.registry import code_of_architecture, offering_architectures
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import CODE_KINDS, Change, Fingerprints
 from runner.rundir.import_guard import is_in_a_run, not_importing_from_runs
 from runner.rundir.stored_code import read_stored_code
-from runner.rundir.version import code_changes
+from runner.rundir.version import changed_in_both, code_changes
 from runner.user_code.discovery import module_of
 from runner.user_code.live.main_definitions import DETAILS
 from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
@@ -28,6 +29,10 @@ from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
 log = logging.getLogger(__name__)
 
 _WAS_SET = "had another value in training than in its file"
+_PASS_IT_AGAIN = (
+    "The model is a copy of a module that this process has passed to runner.run, even with stored_code=True. "
+    "Restore the code, build the module again, and repeat the call of runner.run before you load it."
+)
 
 
 @dataclass
@@ -75,10 +80,11 @@ class ModelCode:
     def recorded(self) -> Fingerprints | None:
         return self._recorded
 
-    def warn_of_changes(self, *, unimported: Sequence[str]) -> None:
+    def warn_of_changes(self, *, unimported: Sequence[str], passed: Mapping[str, Any] | None = None) -> None:
         """Nothing is imported for this. A name's module that is gone needs a warning only if it is `unimported`.
 
-        Any other is either about to fail with an error of its own, or not needed.
+        Any other is either about to fail with an error of its own, or not needed. `passed` is the model's node, if
+        the model is about to be copied from an object of this process.
         """
         if not self.names:
             return
@@ -101,9 +107,16 @@ class ModelCode:
                 "from %s into the project, and leave out --stored-code.",
                 *(self.path, self._later_edits, self._earlier_code),
             )
-        if not self._stored and (changes := self._changes(self._recorded, unimported)):
+        changes = self._changes(self._recorded, unimported) if passed or not self._stored else []
+        if passed and not changes:
+            then = self._recorded.syntax or {}
+            changes = [
+                Change("code", name) for name in sorted(changed_in_both(then, code_of_architecture(passed, then)))
+            ]
+        if changes:
             self.note_change()
-            log.warning("The code is not what trained %s: %s. %s", self.path, list_first_few(changes), self._advice())
+            advice = _PASS_IT_AGAIN if passed else self._advice()
+            log.warning("The code is not what trained %s: %s. %s", self.path, list_first_few(changes), advice)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

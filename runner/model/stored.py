@@ -96,7 +96,9 @@ class StoredModel:
                 "If you trust its sender, add --trust-code, or trust_code=True in Python."
             )
         require_trust(self.path, names, stored_code=stored_code)
-        code.warn_of_changes(unimported=list(imports.named_code(description["task"])))  # `predict` goes without it.
+        task_code = list(imports.named_code(description["task"]))  # `predict` goes without it.
+        is_passed = description["model"].get("_target_") == LOOKUP
+        code.warn_of_changes(unimported=task_code, passed=description["model"] if is_passed else None)
         warn_of_arguments(code, description, "model", "loss")
         with code.running(), fork_rng(torch.device("cpu")):
             schema, options = Schema.from_dict(description["schema"]), parse_model(description["model"])

@@ -43,11 +43,17 @@ def remember_architecture(node: Mapping[str, Any], code_hashes: Mapping[str, str
 
 def offering_architectures(recorded: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
     """For opening a stored model, which brings its weights. `recorded` has the hashes of the code that trained it."""
-    best = {
-        key: max(versions, key=lambda version: version[0].items() <= recorded.items())[1]
-        for key, versions in _architectures.items()
-    }
-    return _setting(best)
+    return _setting({key: _choose_architecture(key, recorded)[1] for key in _architectures})
+
+
+def code_of_architecture(node: Mapping[str, Any], recorded: Mapping[str, str]) -> Mapping[str, str]:
+    """The hashes of the code that came with the module which `offering_architectures` gives for this node."""
+    return _choose_architecture(_key(node), recorded)[0] if _key(node) in _architectures else {}
+
+
+def _choose_architecture(key: _Key, recorded: Mapping[str, str]) -> tuple[Mapping[str, str], _Copy]:
+    """The one that came with the recorded code, or else the latest."""
+    return max(_architectures[key], key=lambda version: version[0].items() <= recorded.items())
 
 
 def _key(node: Mapping[str, Any]) -> _Key:

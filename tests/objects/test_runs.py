@@ -136,6 +136,24 @@ def test_an_edit_to_a_class_in_a_cell_is_a_change_of_code(cell, caplog, old, new
         assert type(runner.load(result["dir"]).model.module).forward.__code__ == model.forward.__code__
 
 
+@pytest.mark.parametrize("stored_code", [False, True])
+def test_load_warns_if_the_module_of_this_process_came_with_other_code(cell, caplog, stored_code):
+    first = runner.run(SMALL, **cell().build())["dir"]
+    runner.load(first, stored_code=stored_code)
+    assert "The code is not what trained" not in caplog.text
+    registry._architectures.clear()  # This is a new kernel.
+    runner.run([*SMALL, "run.resume=fork"], **cell(CELL.replace("relu", "tanh")).build())
+    for text in CELL.replace("relu", "tanh"), CELL:  # Undoing the edit does not change the module that was passed.
+        main = cell(text)
+        caplog.clear()
+        runner.load(first, stored_code=stored_code)
+        assert "__main__.Net has changed. The model is a copy of a module that this process has passed" in caplog.text
+    runner.run(SMALL, **main.build())
+    caplog.clear()
+    assert type(runner.load(first, stored_code=stored_code).model.module) is main.Net
+    assert "The code is not what trained" not in caplog.text
+
+
 def test_an_object_whose_base_class_was_defined_anew_keeps_the_old_one(cell):
     code = CELL + "class Child(Net): pass"
     old = cell(code).Child()
