@@ -12,11 +12,12 @@ from typing import Any, Literal
 
 from runner import output_dir, typed
 from runner.config_nodes import AttributeDict, walk_mappings
-from runner.errors import UsageError, suggest
+from runner.errors import UsageError, did_you_mean, suggest
 
 _Convert = Literal["none", "partial", "object", "all"]
 MODE_KEYS = ("_convert_", "_recursive_")
 """Hydra's keys that say how a `_target_` gets its arguments."""
+_ONLY_IN_MAIN = "A name in __main__ is there only in the script or notebook that defines it."
 
 
 def add_cwd_to_path() -> None:
@@ -72,6 +73,8 @@ def locate(name: object, where: str) -> Any:
             if depth == 1:
                 raise UsageError(f"{where}: no module {part!r} is installed or in the working directory.") from error
             hint = suggest(part, _public_names(found))
+            if path == f"__main__.{part}":
+                hint = f"{did_you_mean(part, _public_names(found))} {_ONLY_IN_MAIN}".lstrip()
             raise UsageError(f"{where}: {path.rpartition('.')[0]} has no {part!r}. {hint}") from error
     return found
 

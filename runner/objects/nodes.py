@@ -12,7 +12,8 @@
 So the run's id covers an object's content, and its code is fingerprinted like that of any other `_target_`.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from runner.overrides import shell_command
@@ -53,8 +54,10 @@ def seeding_advice(differing: Collection[str], values: Mapping[str, Any]) -> str
     )
 
 
-def rerun_command(overrides: Iterable[str], values: Mapping[str, Any]) -> str:
-    """What starts a run with these overrides: a shell command, or a Python call if its config has passed objects."""
-    if arguments := dict.fromkeys(values.get(f"{key}.argument") for key in passed_keys(values)):
-        return f"runner.run({list(overrides)!r}, {', '.join(f'{name}=...' for name in arguments)})"
+def rerun_command(overrides: Sequence[str], values: Mapping[str, Any]) -> str:
+    """What starts a run with these overrides: a shell command, or a Python call if its config needs a script."""
+    objects = dict.fromkeys(f", {values.get(f'{key}.argument')}=..." for key in passed_keys(values))
+    has_flags = any(override.startswith("--") for override in overrides)  # `runner.run` takes none.
+    if objects or (not has_flags and any(re.search(r"(^|')__main__\.", str(value)) for value in values.values())):
+        return f"runner.run({list(overrides)!r}{''.join(objects)})"
     return shell_command(overrides)

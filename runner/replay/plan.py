@@ -18,6 +18,7 @@ from runner.finetune.warm_start import WarmStart, from_state, from_stored, inher
 from runner.hazards.mixed_source import code_differing_between_runs
 from runner.model.description import describe_model, named_code
 from runner.model.step_code import code_at_step
+from runner.overrides import as_override
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.json_files import read_json
@@ -81,6 +82,11 @@ class ReplayPlan:
         """For the other ranks, which get their part of `base` only when they load it."""
         replay = self.replay and replace(self.replay, weights=None if self.replay.weights is None else {})
         return replace(self, base=self.base and {"progress": self.base["progress"]}, replay=replay)
+
+    def how_to_save_step(self) -> str:
+        branch = f"{as_override('init.source', str(self.run))} init.parts=all init.step={self.step}"
+        options = f"run.pause_at={self.step + 1} run.checkpoint.keep=all"
+        return f"Its command with {branch} {options} gives a run that has a checkpoint at this step."
 
     def refusal(self, cause: str, advice: str = "") -> UsageError:
         saved = ", ".join(map(str, list(Checkpoints(self.run.checkpoints).committed())[-12:]))
@@ -247,6 +253,9 @@ def _check_version(plan: ReplayPlan, job: Job, start: int) -> None:
     # Only a replay from the start reads what the first weights came from.
     found = version.changes_since(plan.run, then.fingerprints)
     if changes := [change for change in found if change.kind != "input" or not plan.base]:
+        if not version.code.main_hashes and any(change.name.startswith("__main__.") for change in changes):
+            cause = "a script or notebook has trained it, and this process lacks that one's definitions"
+            raise plan.refusal(cause, f"Branch from there. {plan.how_to_save_step()}")
         where = ", and start from the directory that the run was started from" * any(c.is_missing for c in changes)
         folder = f" The code of that step is in {then.folder}." if then.folder else ""
         raise plan.refusal(f"{list_first_few(changes)} since it was trained", f"Undo the change{where}.{folder}")

@@ -27,7 +27,6 @@ from runner.finetune.warm_start import MONITOR_KEY, WarmStart, from_state, from_
 from runner.hazards.mixed_source import warn_if_step_had_other_code
 from runner.loggers.console import ConsoleLogger
 from runner.model.stored import ModelAtStep
-from runner.overrides import as_override
 from runner.replay.history_check import HistoryCheck
 from runner.replay.plan import ReplayPlan, needs_plan, plan_replay, remember
 from runner.rundir.directory import RunDirectory
@@ -109,13 +108,9 @@ def _state_of(
         whole = replace(plan, base=read_all(plan.base)) if lazy else plan  # One process had room for it before.
         return distributed.keep_on_rank_zero(lambda: _replay(whole, device, Distributed(), scratch, lazy)) or {}
     sizes = " and ".join(map(str, sorted(plan.replay.world_sizes)))
-    advice = ""
-    if len(plan.replay.world_sizes) == 1:
-        branch = f"{as_override('init.source', str(plan.run))} init.parts=all init.step={plan.step}"
-        advice = (
-            f"Branch under torchrun with as many. Its command with {branch} run.pause_at={plan.step + 1} gives a run "
-            "that has a checkpoint at this step."
-        )
+    advice = (
+        f"Branch under torchrun with as many. {plan.how_to_save_step()}" if len(plan.replay.world_sizes) == 1 else ""
+    )
     refusal = plan.refusal(f"its bits depend on the number of processes that trained it, which was {sizes}", advice)
     raise distributed.raised_on_all_ranks(refusal)
 

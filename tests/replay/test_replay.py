@@ -476,6 +476,6 @@ def test_under_torchrun_a_replay_uses_as_many_processes_as_the_source_did(projec
     source, child, mixed = (next(Path(root).iterdir()) for root in ("two", "child", "mixed"))
     assert_same_training(child, source)
     assert_equal(weights_at_step(mixed, 7), weights_at_step(alone["dir"], 7))
-    with pytest.raises(UsageError, match=r"which was 2\..* init.parts=all init.step=7 run.pause_at=8 gives"):
+    with pytest.raises(UsageError, match=r"which was 2\..* init.parts=all init.step=7 run.pause_at=8 .*keep=all gives"):
         weights_at_step(source, 7)
     assert weights_at_step(next(Path("saved").iterdir()), 7).keys() == weights(source).keys()

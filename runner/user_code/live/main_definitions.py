@@ -138,7 +138,7 @@ class MainDefinitions:
 
     def _parts(self, value: Any) -> Iterable[Any]:
         """What a value is made of."""
-        if isinstance(value, FunctionType) and value.__globals__ is self.globals:
+        if isinstance(value, FunctionType) and self._is_of_main(value):
             return self._function_parts(value)
         if isinstance(value, type) and value.__module__ == "__main__":
             return class_parts(value)
@@ -192,10 +192,16 @@ class MainDefinitions:
                 return list(map(str, value.columns))
         return []
 
+    def _is_of_main(self, function: FunctionType) -> bool:
+        """IPython's %run executes a file with globals of its own, drops their `__name__`, and copies them here."""
+        scope = function.__globals__
+        was_run = "__file__" in scope and scope.get("__name__", function.__module__) == "__main__"
+        return scope is self.globals or was_run
+
     def _is_written_here(self, member: Any) -> bool:
         """A method that `dataclass` or Python itself has made has no source."""
         function = inspect.unwrap(member) if inspect.isroutine(member) else None
-        if not isinstance(function, FunctionType) or function.__globals__ is not self.globals:
+        if not isinstance(function, FunctionType) or not self._is_of_main(function):
             return False
         return bool(self.source.function_nodes(function.__code__))
 
@@ -209,7 +215,10 @@ class MainDefinitions:
             for decorator in getattr(node, "decorator_list", ()):
                 self._pending += self._names_in(decorator)
         for name, attribute in globals_read(code):
-            self._pending.append(self._used_part(name, attribute))
+            if (value := function.__globals__.get(name)) is self.globals.get(name):
+                self._pending.append(self._used_part(name, attribute))
+            else:  # After %run, the notebook has given the name to something else.
+                yield name, value
 
     def _names_in(self, expression: ast.expr) -> list[str]:
         code = compile(ast.Expression(expression), "", "eval", dont_inherit=True)

@@ -15,6 +15,7 @@ from typing import Any
 
 from runner.user_code.live.bytecode import compile_by_name, find_code, first_line, functions_in, hash_code, nested_code
 from runner.user_code.live.volatile import VolatileGlobals
+from runner.user_code.source_file import read_if_there
 from runner.user_code.syntax import hash_tree, parse
 
 _MAX_LITERAL = 10_000
@@ -41,6 +42,13 @@ _parse_source = functools.lru_cache(maxsize=4096)(_ParsedSource)
 """A run looks at its script several times, or at every cell that its notebook has run."""
 
 
+_last_seen: dict[tuple[str, str], CodeType] = {}
+"""By file and qualified name, the code of a function when it was last looked up."""
+
+
+_compile_source = functools.lru_cache(maxsize=16)(compile_by_name)
+
+
 class MainSource:
     def __init__(self) -> None:
         self._globals = vars(sys.modules["__main__"])
@@ -49,10 +57,23 @@ class MainSource:
 
     def function_nodes(self, code: CodeType) -> list[Any]:
         """A function's syntax tree; several for lambdas on one line; none if its source is gone or was edited."""
-        parsed = self._parsed(code.co_filename)
         # A notebook's cell is no file and cannot change, and its statements are compiled one by one, to other bytecode.
-        same = find_code(parsed.code, code) if os.path.isfile(code.co_filename) else code
-        return parsed.functions.get((same.co_name, same.co_firstlineno), []) if same else []
+        same = self._find_in_file(code) if os.path.isfile(code.co_filename) else code
+        return self._parsed(code.co_filename).functions.get((same.co_name, same.co_firstlineno), []) if same else []
+
+    def _find_in_file(self, code: CodeType) -> CodeType | None:
+        """The text that linecache holds outlasts an edit, unless the file has been executed again, as by %run."""
+        file = code.co_filename
+        same, earlier = find_code(self._parsed(file).code, code), _last_seen.get((file, code.co_qualname), code)
+        if "<" not in code.co_name:  # Lambdas share their name.
+            _last_seen[file, code.co_qualname] = code
+        may_be_stale = same is None or earlier is not code
+        if may_be_stale and code in _compile_source(read_if_there(file) or b"").get(code.co_qualname, ()):
+            linecache.checkcache(file)
+            self._lines.cache_clear()
+            self._parsed.cache_clear()
+            return find_code(self._parsed(file).code, code)
+        return same
 
     def function_hashes(self, code: CodeType) -> list[str]:
         """Those of a function's syntax trees, or else that of its bytecode."""
@@ -118,9 +139,15 @@ class MainSource:
         return None
 
     def _files(self) -> list[str]:
-        """The script, or else the notebook's cells, the latest first."""
-        script = self._globals.get("__file__")
-        return [script] if script else [name for name in reversed(linecache.cache) if not os.path.exists(name)]
+        """The script; or else the notebook's cells, the latest first, and then the files that it has run with %run."""
+        codes = [
+            function.__code__ for function in functions_in(dict(self._globals)) if function.__module__ == "__main__"
+        ]
+        # Finding a function also brings the text of its file up to date.
+        files = [code.co_filename for code in codes if os.path.isfile(code.co_filename) and self._find_in_file(code)]
+        if script := self._globals.get("__file__"):
+            return [script]
+        return [*(name for name in reversed(linecache.cache) if not os.path.exists(name)), *dict.fromkeys(files)]
 
     def _text(self, file: str, node: Any) -> str:
         if not isinstance(node, ast.Lambda):

@@ -1,6 +1,8 @@
 import ast
 import itertools
 import linecache
+import os
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -423,3 +425,76 @@ class Net:
 def test_a_group_beside_a_timestamp_counts_whole_if_it_is_handed_to_a_call(execute, argument, size, changed):
     script = GROUPED.replace("ARGUMENT", argument)
     assert changes_between(execute, script, script.replace("= 5", size)) == changed
+
+
+@pytest.fixture
+def percent_run(project, monkeypatch):
+    """Saves a file and does what IPython's %run does with it. Returns the notebook's `__main__`."""
+    monkeypatch.setitem(sys.modules, "__main__", notebook := ModuleType("__main__"))
+    write({"helper.py": "def scale(x): return x"})
+    write_table()
+
+    def run(text, during=lambda: None):
+        (path := project / "defs.py").write_text(text)
+        os.utime(path, (0, next(NUMBERS)))
+        sys.modules["__main__"] = script = ModuleType("__main__")
+        script.__file__ = str(path)
+        exec(compile(text, path, "exec"), vars(script))
+        during()
+        sys.modules["__main__"] = notebook
+        del script.__name__
+        vars(notebook).update({name: value for name, value in vars(script).items() if name != "__file__"})
+        return notebook
+
+    return run
+
+
+def test_definitions_from_percent_run_count_as_they_do_in_the_script(percent_run):
+    in_script = {}
+    percent_run(CELL, lambda: in_script.update(hashes()))
+    assert hashes() == in_script
+    percent_run(CELL.replace("self.gain *", "self.gain /"))
+    edited = hashes()
+    linecache.clearcache()
+    assert in_script != edited == hashes()
+    percent_run(CELL)
+    assert hashes() == in_script
+
+
+def test_the_stored_source_follows_an_edit_between_two_percent_runs_that_leaves_the_functions_alone(percent_run):
+    for gain in "gain = 1.0", "gain = 2.0":
+        percent_run(CELL.replace("gain = 1.0", gain))
+        assert gain in CodeReader().snapshot(["__main__.Net"]).main_source.decode()
+
+
+def test_a_timestamp_in_a_file_from_percent_run_counts_by_its_assignment(percent_run):
+    found = []
+    for stamp in "time.time()", "time.time()", "1", "2":
+        percent_run(f"import time\nSTAMP = {stamp}\ndef Net(): return STAMP")
+        found.append(hashes())
+    assert [found.index(one) for one in found] == [0, 0, 2, 3]
+
+
+def test_a_function_from_percent_run_reads_its_own_files_globals_and_not_the_notebooks(percent_run):
+    found = []
+    for width in "WIDTH = 8", "WIDTH = 9":
+        percent_run(CELL.replace("WIDTH = 8", width)).WIDTH = 100
+        found.append(hashes())
+    assert found[0] != found[1]
+
+
+def test_commands_say_that_a_run_needs_its_script_and_the_step_that_it_saves_can_be_scored(percent_run, cli):
+    notebook = percent_run(
+        CELL.replace(" + offsets.sum()", "").replace("dropout = make(0.25)", "dropout = nn.Identity")
+    )
+    job = [*IN_MAIN, "run.checkpoint.keep=1"]
+    run = runner.run(job)["dir"]
+    sys.modules["__main__"] = ModuleType("__main__")
+    assert "Run the best config:\n  runner.run([" in cli("list").out
+    assert "only in the script or notebook that defines it" in cli("evaluate", run).err
+    refusal = cli("evaluate", run, "--step", "1", "--stored-code").err
+    assert "a script or notebook has trained it" in refusal
+    sys.modules["__main__"] = notebook
+    saved = runner.run([*job, *re.search("Its command with (.*) gives", refusal)[1].split()])["dir"]
+    sys.modules["__main__"] = ModuleType("__main__")
+    assert cli("evaluate", saved, "--step", "1", "--stored-code").status == 0
