@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 import runner
@@ -308,3 +309,11 @@ def test_a_config_yaml_that_lacks_the_labels_takes_them(project):
     write("config.yaml", (BUILT_IN / "config.yaml").read_text().replace("tags: []\nnotes: null\n", ""))
     assert "tags" not in Composer().job([]).raw
     assert Composer().job(["tags=[a]", "notes=b"]).config.tags == ["a"]
+
+
+def test_a_hydra_application_that_calls_runner_keeps_its_own_hydra_config(monkeypatch):
+    own = OmegaConf.create({"hydra": {"runtime": {"output_dir": "theirs"}}})
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", own)
+    runner.run(SHORT)
+    runner.multirun([*SHORT, "seed=0,1"])
+    assert HydraConfig.get().runtime.output_dir == "theirs"
