@@ -24,6 +24,7 @@ from runner.rundir.stored_code import read_stored_code
 from runner.rundir.version import changed_in_both, code_changes
 from runner.user_code.discovery import module_of
 from runner.user_code.live.main_definitions import DETAILS
+from runner.user_code.live.main_source import is_left_out
 from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
 
 log = logging.getLogger(__name__)
@@ -118,6 +119,17 @@ class ModelCode:
             advice = _PASS_IT_AGAIN if passed else self._advice()
             log.warning("The code is not what trained %s: %s. %s", self.path, list_first_few(changes), advice)
 
+    def warn_of_inexact_copy(self) -> None:
+        """Call this while `running`, since it executes the stored script."""
+        recorded = (self._recorded and self._recorded.syntax) or {}
+        if self._stored and not self._earlier_code and (names := self._stored.inexact_definitions(recorded)):
+            self.note_change()
+            log.warning(
+                "The stored code is not quite what trained %s: the script or notebook gave %s other members or "
+                "defaults than its copy has. Call runner.load from there, with the code as it was and no stored_code.",
+                *(self.path, list_first_few(names)),
+            )
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """All of the model's code must run in this block, since even a forward pass may import a module."""
@@ -201,7 +213,13 @@ class ModelCode:
         if self._earlier_code:
             return f"For that step, take the model's files from {self._earlier_code} into the project."
         run = RunDirectory(self.path)
-        if (sources := read_stored_code(run)) and None not in sources.values():
+        sources = read_stored_code(run)
+        in_main = (name.split(".")[1] for name in self.names if name.startswith("__main__."))
+        if (
+            sources
+            and None not in sources.values()
+            and not any(is_left_out(name, sources.get(MAIN_FILE)) for name in in_main)
+        ):
             return f"To use the copy in {run.code}, add --stored-code, or stored_code=True in Python."
         return "Restore the code that trained it: the run has no intact copy for --stored-code."
 

@@ -101,6 +101,8 @@ class StoredModel:
         code.warn_of_changes(unimported=task_code, passed=description["model"] if is_passed else None)
         warn_of_arguments(code, description, "model", "loss")
         with code.running(), fork_rng(torch.device("cpu")):
+            if not is_passed:
+                code.warn_of_inexact_copy()
             schema, options = Schema.from_dict(description["schema"]), parse_model(description["model"])
             if self.origin and self.origin.seed is not None:
                 seed_all(derive_seed(self.origin.seed, "init"), devices=False)

@@ -3,14 +3,18 @@
 import importlib
 import sys
 import threading
+from collections.abc import Mapping
 from types import ModuleType
 
 from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.stored_code import read_stored_code
+from runner.rundir.version import changed_in_both
 from runner.spec.registry import REGISTERED
+from runner.user_code.discovery import ModuleLocator
 from runner.user_code.import_hook import SourceFinder
+from runner.user_code.live.main_definitions import MainDefinitions
 from runner.user_code.snapshot import CodeSnapshot
 from runner.user_code.source_file import SourceFile
 
@@ -44,6 +48,19 @@ class StoredModules:
 
     def snapshot(self) -> CodeSnapshot:
         return CodeSnapshot({file.label: file for file in self._finder.files.values()})
+
+    def inexact_definitions(self, recorded: Mapping[str, str]) -> list[str]:
+        """The script's classes and functions that its copy defines otherwise than the `recorded` hashes say.
+
+        The copy has only `class` and `def` statements, and a script may go on to set an attribute or patch a method.
+        """
+        if "__main__" not in self._names:
+            return []
+        with self:
+            main = vars(sys.modules["__main__"])
+            own = [name for name, value in main.items() if getattr(value, "__module__", None) == "__main__"]
+            hashes = MainDefinitions(own, ModuleLocator()).hashes
+        return sorted(changed_in_both(recorded, {f"__main__.{name}": hashes[name] for name in own}))
 
     def __enter__(self) -> None:
         _swapping.acquire()

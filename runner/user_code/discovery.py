@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 import sysconfig
+import zipimport
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
@@ -69,6 +70,14 @@ class ModuleLocator:
             records = Path(folder).glob("*.dist-info/RECORD")
             self._records[folder] = "".join(f"\n{record.read_text('utf-8', 'replace')}" for record in records)
         return self._records[folder]
+
+
+def has_no_file(spec: ModuleSpec) -> bool:
+    """Whether a module's code comes from an archive or an import hook. A namespace package has none."""
+    if spec.name.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    is_made_by_hook = not spec.has_location and spec.loader and spec.submodule_search_locations is None
+    return isinstance(spec.loader, zipimport.zipimporter) or bool(is_made_by_hook)
 
 
 def label_of(module: str, file: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from runner.user_code.cache import SourceCache
-from runner.user_code.discovery import ModuleLocator, label_of
+from runner.user_code.discovery import ModuleLocator, has_no_file, label_of
 from runner.user_code.live.imported_modules import imported_version, runtime_changes
 from runner.user_code.live.main_definitions import MainDefinitions
 from runner.user_code.live.outline import Outline, read_outline
@@ -172,6 +172,12 @@ class CodeReader:
         if name not in self._files:
             spec = self.locator.find(name)
             self._files[name] = self.read(name, spec.origin) if spec and spec.has_location and spec.origin else None
+            if spec and self._files[name] is None and has_no_file(spec):
+                log.warning(
+                    "The module %s is no file of its own, as when it comes from a zip or a notebook. So it is not "
+                    "recorded, and an edit to it will not be noticed. Put it in a .py file.",
+                    name,
+                )
         return self._files[name]
 
     def _read_disk(self, module: str, path: str) -> SourceFile | None:

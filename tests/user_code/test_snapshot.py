@@ -4,6 +4,7 @@ import inspect
 import pickle
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -218,3 +219,14 @@ def test_a_module_that_the_code_finds_by_itself_is_recorded_wherever_and_wheneve
         importlib.import_module("net")
     del sys.modules["acts"]
     assert sorted(taken.late_files) == ["acts.py", "early.py"]
+
+
+def test_a_module_from_a_zip_or_an_import_hook_gets_a_warning_and_a_namespace_package_none(caplog, monkeypatch):
+    with zipfile.ZipFile("code.zip", "w") as archive:
+        archive.writestr("zipped.py", MODULE)
+    monkeypatch.syspath_prepend(Path("code.zip").resolve())
+    from_notebook = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("from_notebook", mock.Mock()))
+    monkeypatch.setitem(sys.modules, "from_notebook", from_notebook)
+    write({"space/net.py": "import os, os.path, importlib.util, zipped, from_notebook, absent"})
+    assert list(snapshot("space.net.Net").files) == ["space/net.py"]
+    assert sorted(record.args[0] for record in caplog.records) == ["from_notebook", "zipped"]

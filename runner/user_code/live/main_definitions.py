@@ -20,7 +20,7 @@ from typing import Any
 from runner.user_code.discovery import ModuleLocator
 from runner.user_code.live.bytecode import globals_read, modules_imported, names_mentioned
 from runner.user_code.live.imported_modules import outdated
-from runner.user_code.live.main_source import MainSource
+from runner.user_code.live.main_source import MainSource, relative_imports
 from runner.user_code.live.value_parts import (
     array_parts,
     bound_values,
@@ -62,6 +62,8 @@ class MainDefinitions:
         self.globals, self.source = vars(sys.modules["__main__"]), MainSource()
         self.modules: set[str] = set()
         """The other modules that these definitions use, among which may be the user's."""
+        self._relative_modules: set[str] = set()
+        """Those that they import by relative names. These count among `more_modules`, which are in no fork's id."""
         self._pending, self._done = list(names), set[str]()
         self._extras: dict[str, list[Any]] = {}
         """By global, the `_extra_parts` of all that it holds. The first pass sets them aside for the second."""
@@ -85,7 +87,7 @@ class MainDefinitions:
             if (steady := self.source.volatile.steady_part(name, self.globals[name], self._mentioned)) is not None:
                 self.extra_hashes[name + DETAILS] = self._hash(name + DETAILS, steady)
                 self.extra_hashes |= dict(self._hash_pending(DETAILS))
-        self.modules, self.more_modules = first_modules, self.modules - first_modules
+        self.modules, self.more_modules = first_modules, (self.modules | self._relative_modules) - first_modules
 
     def _hash_pending(self, suffix: str = "") -> Iterator[tuple[str, str]]:
         while self._pending:
@@ -212,6 +214,7 @@ class MainDefinitions:
         self.modules.update(modules_imported(code))
         self._mentioned.update(names_mentioned(code))
         for node in self.source.function_nodes(code):
+            self._relative_modules.update(relative_imports(node, self.globals.get("__package__")))
             for decorator in getattr(node, "decorator_list", ()):
                 self._pending += self._names_in(decorator)
         for name, attribute in globals_read(code):

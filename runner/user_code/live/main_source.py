@@ -4,12 +4,13 @@ import argparse
 import ast
 import contextlib
 import functools
+import importlib.util
 import inspect
 import linecache
 import os
 import sys
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -99,7 +100,9 @@ class MainSource:
 
         for name in sorted(names):
             add(name)
-        return "\n\n".join(dict.fromkeys(statements.values())) + "\n"
+        text, package = "\n\n".join(dict.fromkeys(statements.values())) + "\n", self._globals.get("__package__")
+        needs_package = package and any(relative_imports(ast.parse(text), package))
+        return f"__package__, __spec__ = {package!r}, None\n\n{text}" if needs_package else text
 
     def _statement(self, name: str, value: Any) -> str:
         if isinstance(value, ModuleType):
@@ -156,6 +159,19 @@ class MainSource:
                 if ast.dump(ast.parse(text).body[0]) == ast.dump(node):
                     return text
         return ast.unparse(node)
+
+
+def is_left_out(name: str, module_text: bytes | None) -> bool:
+    """Whether `MainSource.module_text` has written only a comment for this global."""
+    return f"\n# {name} is of type ".encode() in b"\n" + (module_text or b"")
+
+
+def relative_imports(tree: ast.AST, package: str | None) -> Iterator[str]:
+    """The dotted names that this code's relative imports may stand for, as in a script started with `python -m`."""
+    for node in ast.walk(tree):
+        if package and isinstance(node, ast.ImportFrom) and 0 < node.level <= package.count(".") + 1:
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 @functools.lru_cache(maxsize=64)

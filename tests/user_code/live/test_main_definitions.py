@@ -1,4 +1,5 @@
 import ast
+import importlib
 import itertools
 import linecache
 import os
@@ -19,7 +20,7 @@ from runner.rundir.version import code_changes
 from runner.rundir.version_recorder import code_fingerprints
 from runner.user_code.import_hook import importing_from
 from runner.user_code.snapshot import CodeReader
-from tests.editing import JOB, write, write_table
+from tests.editing import JOB, forget_imports, write, write_table
 
 CELL = """
 import argparse, dataclasses, enum, functools, typing
@@ -498,3 +499,41 @@ def test_commands_say_that_a_run_needs_its_script_and_the_step_that_it_saves_can
     saved = runner.run([*job, *re.search("Its command with (.*) gives", refusal)[1].split()])["dir"]
     sys.modules["__main__"] = ModuleType("__main__")
     assert cli("evaluate", saved, "--step", "1", "--stored-code").status == 0
+
+
+STORABLE = CELL.replace("offsets.sum()", "0").replace("dropout()", "make(0.25)()")
+
+
+@pytest.mark.parametrize("execute", ["notebook", "script"], indirect=True)
+@pytest.mark.parametrize(
+    "later", ["", "Base.gain = 5.0", "Net.forward = lambda self, x: self.b(self.a(x))", "Net.gain = 5"]
+)
+def test_stored_code_warns_if_a_class_was_changed_after_its_statement(execute, cli, later):
+    execute(STORABLE + later)
+    shown = cli("evaluate", runner.run(IN_MAIN)["dir"], "--stored-code")
+    assert shown.status == 0
+    assert "__main__.Net other members or defaults than its copy has" in shown.err if later else not shown.err
+
+
+@pytest.mark.parametrize("execute", ["prompt"], indirect=True)
+def test_stored_code_is_not_advised_for_a_model_that_could_not_be_stored(execute, cli):
+    execute(CELL)
+    run = runner.run(IN_MAIN)["dir"]
+    execute(CELL.replace("relu", "tanh"))
+    assert "the run has no intact copy for --stored-code" in cli("evaluate", run).err
+
+
+@pytest.mark.parametrize("execute", ["script"], indirect=True)
+def test_a_relative_import_in_a_method_counts_and_works_in_the_stored_copy(execute, cli):
+    def start(factor):
+        write({"pkg/__init__.py": "", "pkg/layers.py": f"def scale(x): return {factor} * x"})
+        forget_imports()
+        importlib.import_module("pkg.layers")
+        sys.modules["__main__"].__package__ = "pkg"
+        execute(STORABLE.replace("        return scale(", "        from .layers import scale\n        return scale("))
+        return runner.run([*IN_MAIN, "run.resume=fork"])
+
+    first = start(1)
+    assert start(20)["metrics"] != first["metrics"]
+    shown = cli("evaluate", first["dir"], "--stored-code")
+    assert (shown.status, shown.err) == (0, "")
