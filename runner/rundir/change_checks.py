@@ -99,9 +99,10 @@ def _summary(directory: RunDirectory, changes: Sequence[Change]) -> str:
 
 def _refusal(directory: RunDirectory, changes: Sequence[Change], forced: str) -> UsageError:
     order = " That order decides the first weights, but is no part of the id." * (changes[0].kind == "config")
+    fork = "" if all(change.is_missing for change in changes) else f"{_FORK}; "  # It would find this very run.
     return UsageError(
         f"{_summary(directory, changes)}{order} Undo the change, or choose: "
-        f"{_FORK}; run.resume=force {forced} all the same; {_RESTART}."
+        f"{fork}run.resume=force {forced} all the same; {_RESTART}."
     )
 
 

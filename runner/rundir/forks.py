@@ -64,7 +64,7 @@ def _latest_ignoring_missing_files(first: RunDirectory, stored: Fingerprints, ve
     paths = [path for path, value in stored.data.items() if value and version.data.get(path) is None]
     keys = [key for key in stored.inputs if key not in version.inputs and key not in version.task_and_data_files]
     images = image_change(first, stored)
-    if not (gone := sorted([*paths, *keys]) or ([images.name] if images and images.is_missing else [])):
+    if not (gone := sorted([*paths, *keys]) or ([images.name.capitalize()] if images and images.is_missing else [])):
         return None
     runs = _runs_of_version(first, version)
     if len(runs) > 1:

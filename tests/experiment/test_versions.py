@@ -313,8 +313,8 @@ def test_images_that_are_all_gone_are_missing_data_and_no_other_version(caplog):
     train(*job, "seed=1", "run.pause_at=1")
     remove_images(30)
     assert train(*job) == latest
-    assert "every image that the table names is gone, so it is not known which version" in warnings_in(caplog)
-    with pytest.raises(UsageError, match="every image that the table names is gone"):
+    assert "Every image that the table names is gone, so it is not known which version" in warnings_in(caplog)
+    with pytest.raises(UsageError, match=r"every image that the table names is gone.*choose: run.resume=force"):
         train(*job, "seed=1")
 
 

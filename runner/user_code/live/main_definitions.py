@@ -59,12 +59,16 @@ class MainDefinitions:
 
     def __init__(self, names: Iterable[str], locator: ModuleLocator) -> None:
         self._locator = locator
-        self.globals, self.source = vars(sys.modules["__main__"]), MainSource()
+        self._main = vars(sys.modules["__main__"])
+        self.globals = dict(self._main)
+        """A function from %run has globals of its own, which take the place of the notebook's here."""
+        self.source = MainSource(self.globals)
         self.modules: set[str] = set()
         """The other modules that these definitions use, among which may be the user's."""
         self._relative_modules: set[str] = set()
         """Those that they import by relative names. These count among `more_modules`, which are in no fork's id."""
         self._pending, self._done = list(names), set[str]()
+        self._names_read = set(self._pending)
         self._extras: dict[str, list[Any]] = {}
         """By global, the `_extra_parts` of all that it holds. The first pass sets them aside for the second."""
         self._details: dict[str, list[Any]] = {}
@@ -198,7 +202,7 @@ class MainDefinitions:
         """IPython's %run executes a file with globals of its own, drops their `__name__`, and copies them here."""
         scope = function.__globals__
         was_run = "__file__" in scope and scope.get("__name__", function.__module__) == "__main__"
-        return scope is self.globals or was_run
+        return scope is self._main or was_run
 
     def _is_written_here(self, member: Any) -> bool:
         """A method that `dataclass` or Python itself has made has no source."""
@@ -217,11 +221,15 @@ class MainDefinitions:
             self._relative_modules.update(relative_imports(node, self.globals.get("__package__")))
             for decorator in getattr(node, "decorator_list", ()):
                 self._pending += self._names_in(decorator)
+        scope = function.__globals__
         for name, attribute in globals_read(code):
-            if (value := function.__globals__.get(name)) is self.globals.get(name):
+            if name in scope and name not in self._names_read:
+                self._names_read.add(name)
+                self.globals[name] = scope[name]
+            if name not in scope or scope[name] is self.globals.get(name):
                 self._pending.append(self._used_part(name, attribute))
-            else:  # After %run, the notebook has given the name to something else.
-                yield name, value
+            else:  # Two files, or a file and the notebook, use this name for different things.
+                yield name, scope[name]
 
     def _names_in(self, expression: ast.expr) -> list[str]:
         code = compile(ast.Expression(expression), "", "eval", dont_inherit=True)

@@ -43,16 +43,17 @@ _parse_source = functools.lru_cache(maxsize=4096)(_ParsedSource)
 """A run looks at its script several times, or at every cell that its notebook has run."""
 
 
-_last_seen: dict[tuple[str, str], CodeType] = {}
-"""By file and qualified name, the code of a function when it was last looked up."""
-
+_last_seen: dict[tuple[str, CodeType], CodeType] = {}
+"""The latest of the equal code objects from a file. Each execution of the file makes new ones."""
 
 _compile_source = functools.lru_cache(maxsize=16)(compile_by_name)
 
 
 class MainSource:
-    def __init__(self) -> None:
-        self._globals = vars(sys.modules["__main__"])
+    def __init__(self, main_globals: dict[str, Any] | None = None) -> None:
+        self._globals = main_globals or vars(sys.modules["__main__"])
+        self._files_of_functions: dict[str, None] = {}
+        """A class without methods may be in one of these, if a notebook has run it with %run."""
         self._lines = functools.cache(linecache.getlines)
         self._parsed = functools.cache(lambda file: _parse_source("".join(self._lines(file))))
 
@@ -65,14 +66,16 @@ class MainSource:
     def _find_in_file(self, code: CodeType) -> CodeType | None:
         """The text that linecache holds outlasts an edit, unless the file has been executed again, as by %run."""
         file = code.co_filename
-        same, earlier = find_code(self._parsed(file).code, code), _last_seen.get((file, code.co_qualname), code)
-        if "<" not in code.co_name:  # Lambdas share their name.
-            _last_seen[file, code.co_qualname] = code
-        may_be_stale = same is None or earlier is not code
+        self._files_of_functions[file] = None
+        same = find_code(self._parsed(file).code, code)
+        was_executed_again = _last_seen.get((file, code), code) is not code
+        _last_seen[file, code] = code
+        may_be_stale = was_executed_again or same is not code
         if may_be_stale and code in _compile_source(read_if_there(file) or b"").get(code.co_qualname, ()):
             linecache.checkcache(file)
             self._lines.cache_clear()
             self._parsed.cache_clear()
+            vars(self).pop("volatile", None)
             return find_code(self._parsed(file).code, code)
         return same
 
@@ -135,22 +138,16 @@ class MainSource:
         if not all(map(self.function_nodes, methods)):
             return None
         within = self.function_nodes(methods[0])[0] if methods else None
-        for file in [methods[0].co_filename] if methods else self._files():
+        for file in [methods[0].co_filename] if methods else [*self._files(), *self._files_of_functions]:
             for node in self._parsed(file).classes.get(value.__name__, ()):
                 if within in (None, *ast.walk(node)):
                     return self._text(file, node)
         return None
 
     def _files(self) -> list[str]:
-        """The script; or else the notebook's cells, the latest first, and then the files that it has run with %run."""
-        codes = [
-            function.__code__ for function in functions_in(dict(self._globals)) if function.__module__ == "__main__"
-        ]
-        # Finding a function also brings the text of its file up to date.
-        files = [code.co_filename for code in codes if os.path.isfile(code.co_filename) and self._find_in_file(code)]
-        if script := self._globals.get("__file__"):
-            return [script]
-        return [*(name for name in reversed(linecache.cache) if not os.path.exists(name)), *dict.fromkeys(files)]
+        """The script, or else the notebook's cells, the latest first."""
+        script = self._globals.get("__file__")
+        return [script] if script else [name for name in reversed(linecache.cache) if not os.path.exists(name)]
 
     def _text(self, file: str, node: Any) -> str:
         if not isinstance(node, ast.Lambda):

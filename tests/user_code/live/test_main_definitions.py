@@ -468,12 +468,20 @@ def test_the_stored_source_follows_an_edit_between_two_percent_runs_that_leaves_
         assert gain in CodeReader().snapshot(["__main__.Net"]).main_source.decode()
 
 
-def test_a_timestamp_in_a_file_from_percent_run_counts_by_its_assignment(percent_run):
+def test_a_script_under_percent_run_counts_a_timestamp_by_its_latest_assignment(percent_run):
     found = []
     for stamp in "time.time()", "time.time()", "1", "2":
-        percent_run(f"import time\nSTAMP = {stamp}\ndef Net(): return STAMP")
-        found.append(hashes())
+        percent_run(f"import time\nSTAMP = {stamp}\ndef Net(): return STAMP", lambda: found.append(hashes()))
     assert [found.index(one) for one in found] == [0, 0, 2, 3]
+
+
+@pytest.mark.parametrize("execute", ["script"], indirect=True)
+def test_a_script_with_two_functions_of_one_name_keeps_its_source_through_an_edit(execute):
+    script = CELL.replace("class Net(Base):", "    @factor.setter\n    def factor(self, value): pass\nclass Net(Base):")
+    execute(script)
+    before = CodeReader().snapshot(["__main__.Net"])
+    Path(sys.modules["__main__"].__file__).write_text(script.replace("+ off", "- 2 * off"))
+    assert CodeReader().snapshot(["__main__.Net"]) == before
 
 
 def test_a_function_from_percent_run_reads_its_own_files_globals_and_not_the_notebooks(percent_run):
@@ -482,6 +490,9 @@ def test_a_function_from_percent_run_reads_its_own_files_globals_and_not_the_not
         percent_run(CELL.replace("WIDTH = 8", width)).WIDTH = 100
         found.append(hashes())
     assert found[0] != found[1]
+    assert "WIDTH = 9" in CodeReader().snapshot(["__main__.Net"]).main_source.decode()
+    percent_run(CELL.replace("WIDTH = 8", "WIDTH = 9"))
+    assert hashes() == found[1]
 
 
 def test_commands_say_that_a_run_needs_its_script_and_the_step_that_it_saves_can_be_scored(percent_run, cli):
