@@ -15,6 +15,7 @@ from runner.cli.training import parse_flags
 from runner.config import Job
 from runner.distributed.world import World
 from runner.errors import Interrupted, RunError, UsageError
+from runner.loggers.python_logging import logging_only_errors
 from runner.range_test.curve import LossCurve
 from runner.range_test.plots import IMAGE_SUFFIXES, save_image, text_plot
 from runner.range_test.rate_keys import base_rate, scaling_overrides
@@ -37,7 +38,8 @@ def find_lr_command(arguments: list[str]) -> None:
 
 def _find(composer: Composer, given: list[str], options: argparse.Namespace) -> None:
     def compose(*extra: str) -> Job:
-        return composer.job([*given, *extra])
+        with logging_only_errors():  # The user's own overrides have had their warnings, and these are only tried.
+            return composer.job([*given, *extra])
 
     config = composer.compose(given)
     job, curve = as_job(config), LossCurve.between(options.min_lr, options.max_lr, options.steps)

@@ -74,3 +74,13 @@ def logging_to(path: Path, verbose: Sequence[str] = ()) -> Iterator[None]:
 def _close(handler: logging.Handler) -> None:
     with contextlib.suppress(OSError):
         handler.close()
+
+
+@contextlib.contextmanager
+def logging_only_errors() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

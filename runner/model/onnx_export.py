@@ -1,7 +1,6 @@
 """ONNX export. The graph takes encoded inputs, and returns probabilities or numbers in the target's units."""
 
 import json
-import logging
 import warnings
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from runner.atomic import replacing
 from runner.data.schema import Target
 from runner.errors import RunError, first_line
 from runner.imports import require
+from runner.loggers.python_logging import logging_only_errors
 from runner.model.dry_run import dummy_batch
 from runner.model.model import Model
 from runner.model.target_layout import split_output
@@ -57,11 +57,9 @@ def write_onnx(model: Model, out: Path) -> None:
     graph, target = _Graph(model).eval(), model.schema.target
     scales = _output_scales(target)
     names = [f"input_{key}" if key in scales else key for key in graph.keys]
-    disabled = logging.root.manager.disable
     try:
         # Silence the exporter's many warnings. The comparison with torch below shows whether the graph is right.
-        logging.disable(logging.WARNING)
-        with warnings.catch_warnings(action="ignore"):
+        with logging_only_errors(), warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 graph,
                 (graph.example(3),),
@@ -83,8 +81,6 @@ def write_onnx(model: Model, out: Path) -> None:
     except Exception as error:  # The exporter and the runtime have no common base for their errors.
         cause = first_line(error.__cause__ or error)
         raise RunError(f"This model cannot be turned into ONNX: {cause}. {_HINT}") from error
-    finally:
-        logging.disable(disabled)
     for example, answers in zip(examples, outputs, strict=True):
         for actual, output, scale in zip(answers, graph(example), scales.values(), strict=True):
             expected = output.detach().numpy()

@@ -19,6 +19,7 @@ from runner.errors import UsageError, first_line
 from runner.experiment.build import Components, build_components
 from runner.experiment.isolation import isolated_torch
 from runner.finetune.warm_start import load_inherited_weights
+from runner.loggers.python_logging import logging_only_errors
 from runner.range_test.curve import LossCurve
 from runner.range_test.rate_keys import base_rate, curve_peak, cycle_peak, sets_rate
 from runner.replay.retraining import read_warm_start
@@ -42,7 +43,8 @@ def measure_losses(job: Job, doubled: Job, curve: LossCurve) -> None:
     user's code sets them.
     """
     job = job.with_code()
-    with _without_logs(), _building(replace(doubled, code=job.code)) as components:
+    # The second build logs all that the first would.
+    with logging_only_errors(), _building(replace(doubled, code=job.code)) as components:
         scaled_peaks = _peak_rates(doubled, components)
         control_rates = [(group, _CONTROL_RATE) for group in _param_groups(components).values()]
         losses = _train_at_rates(components, control_rates, [1] * len(curve.rates))
@@ -139,14 +141,3 @@ def _record_until_end(curve: LossCurve, losses: Generator[float, None, None]) ->
         if not curve.losses or isinstance(error, UsageError) or is_out_of_memory(error):
             raise
         curve.ended_by = f"the step failed ({type(error).__name__}: {first_line(error)})"
-
-
-@contextlib.contextmanager
-def _without_logs() -> Iterator[None]:
-    """The second build logs all that the first would."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)

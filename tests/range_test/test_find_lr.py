@@ -144,6 +144,7 @@ def test_the_pasted_overrides_give_the_suggested_peak_and_keep_the_groups_ratios
     config = [*SMALL, *overrides.split()]
     done = find(*config)
     assert "'plot' extra" in done.err
+    assert "is never used" not in done.err
     before, after = peak_rates(config), peak_rates([*config, *done.overrides])
     assert after == pytest.approx([rate / before[0] * done.rate for rate in before], rel=2e-3)
 
