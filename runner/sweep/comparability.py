@@ -3,7 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from runner.errors import list_first_few
 from runner.rundir.identity import canonical
@@ -41,6 +42,21 @@ def describe_inherited_scores(ranked: Sequence[Entry]) -> list[str]:
     ranks = [f"#{rank}" for rank, entry in enumerate(ranked, start=1) if entry.has_sources_best]
     line = f"The scores of {list_first_few(ranks, 10)} are of weights from init.source. No later step did better."
     return [line] if ranks else []
+
+
+def describe_equal_scores(ranked: Sequence[Entry], rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A line on the keys that have left even the losses as they were. `rows` has the runs' hyperparameters."""
+    ranks: dict[str, list[int]] = {}
+    for rank, entry in enumerate(ranked):
+        has_loss = any(entry.score(name) for name in entry.metrics if name.endswith("/loss"))
+        if has_loss and entry.state == "finished" and entry.hparams and not entry.has_sources_best:
+            ranks.setdefault(canonical([entry.result.get("best_step"), entry.metrics]), []).append(rank)
+    for first, *others in ranks.values():
+        for other in others:
+            if keys := [key for key, value in rows[first].items() if canonical(value) != canonical(rows[other][key])]:
+                pair = f"#{first + 1} and #{other + 1} have exactly the same scores"
+                return [f"{pair}, so {list_first_few(keys, 3)} made no difference to their best weights."]
+    return []
 
 
 def _loss_options(entry: Entry) -> str:

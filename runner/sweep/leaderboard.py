@@ -13,7 +13,12 @@ from runner.overrides import format_value
 from runner.rundir.identity import ABSENT
 from runner.rundir.json_files import AnyPath, json_safe
 from runner.sweep.best_commands import commands_for
-from runner.sweep.comparability import describe_doubts, describe_inherited_scores, why_not_comparable
+from runner.sweep.comparability import (
+    describe_doubts,
+    describe_equal_scores,
+    describe_inherited_scores,
+    why_not_comparable,
+)
 from runner.sweep.entries import Entry, read_runs
 from runner.sweep.fitting import fitted_lines, terminal_width
 from runner.sweep.hparam_columns import hparam_columns
@@ -105,12 +110,14 @@ class Leaderboard:
         notes = describe_doubts(self.entries) + describe_inherited_scores(self.entries)
         if cause := why_not_comparable(self.entries, self.metric):
             notes.insert(0, f"These scores may not compare, because {cause}.")
-        parts += [textwrap.fill(note, width) for note in notes] if (width := terminal_width()) else notes
+        parts += _wrapped(notes)
         # A mean over only the best runs would be too good.
         all_hparams = hparams if len(self.entries) == len(self._all_entries) else _columns(self._all_entries)
         groups = ranked_groups(self._all_entries, all_hparams, self.metric, self.mode)[: len(self.entries)]
         if any(len(group.runs) + len(group.diverged) > 1 for group in groups):
             parts.append(_table_of_means(groups, metrics))
+        own_keys = [{key: value for key, value in row.items() if key not in self.versions[0]} for row in hparams]
+        parts += _wrapped(describe_equal_scores(self.entries, own_keys))
         if groups:
             parts.append(self._commands(min(groups[0].runs, key=lambda run: run.has_sources_best), all_hparams))
         return "\n\n".join(parts)
@@ -137,6 +144,10 @@ class Leaderboard:
         headline = [name for name in self.metrics if name.partition("/")[2] in ("accuracy", "r2")]
         same_on_test = [name for name in self.metrics if name == self.metric.replace("val/", "test/")]
         return list(dict.fromkeys([self.metric, *(headline or same_on_test)]))
+
+
+def _wrapped(notes: list[str]) -> list[str]:
+    return [textwrap.fill(note, width) for note in notes] if (width := terminal_width()) else notes
 
 
 def _columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:

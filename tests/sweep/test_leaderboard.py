@@ -254,3 +254,10 @@ def test_a_seed_that_has_finished_on_one_machine_and_diverged_on_another_counts_
         make_run(0.5, seed=seed), make_run(0.2, lr=0.2, seed=seed)
     make_run(0.2, "out/other", lr=0.2, seed=1, result={"status": "failed", "reason": "diverged"})
     assert [(row["optimizer.lr"], row["seeds"]) for row in table(1)] == [("0.2", "2"), ("0.1", "2")]
+
+
+def test_a_key_that_leaves_the_scores_exactly_as_they_were_is_named():
+    make_run(0.5), make_run(0.5, "out/copy"), make_run(0.4, width=8)
+    assert "exactly the same scores" not in list_runs("out")
+    make_run(0.4, width=8, lr=0.2)
+    assert "#1 and #2 have exactly the same scores, so optimizer.lr made no difference" in list_runs("out")
