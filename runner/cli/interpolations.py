@@ -103,8 +103,9 @@ def _warn_of_scheduled_overrides(unresolved: dict[str, Any], overrides: list[str
 
 
 def referenced_words(unresolved: dict[str, Any]) -> set[str]:
-    """The words in all interpolations, among which are the keys that they refer to."""
-    return set(re.findall(r"[\w-]+", " ".join(text for _, text in _walk_interpolations(unresolved, ""))))
+    """The first word of each dotted path in the interpolations, and so the top-level keys that they refer to."""
+    texts = " ".join(text for _, text in _walk_interpolations(unresolved, ""))
+    return set(re.findall(r"([\w-]+)(?:\.[\w-]+)*", texts))
 
 
 def _walk_interpolations(node: Any, key: str) -> Iterator[tuple[str, str]]:

@@ -170,3 +170,9 @@ def test_overrides_that_a_stored_config_no_longer_follows_get_a_warning(cli):
     assert "size: a run's config.yaml has no references left" in cli(*stored, "size=16").err
     assert cli(*stored, "optimizer=sgd").err.endswith("Set the keys under optimizer.\n")
     assert cli(*stored, "logger=histograms").err.endswith("Add the group with +logger=...\n")
+
+
+def test_an_own_key_with_the_name_of_an_interpolated_one_is_not_taken_to_be_referred_to(cli):
+    assert "lr: no key refers to it" in cli("inspect", "+lr=0.1").err
+    assert "no key refers" not in cli("inspect", "+lr=0.1", "optimizer.lr=${lr}").err
+    assert "no key refers" not in cli("inspect", "+lr=0.1", "optimizer.lr=${..lr}").err
