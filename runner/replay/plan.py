@@ -172,7 +172,8 @@ def _plan_of_source(plan: ReplayPlan, job: Job, code: CodeSnapshot | None, lazy:
         path = source_path(job, plan.step)
     except UsageError as error:
         cause = f"that step belongs to {source}, from which it branched at step {job.config.init.step}"
-        raise plan.refusal(f"{cause}, and which cannot be found", "Put that run back, or name it instead.") from error
+        advice = "Start from the directory that the branch was started from, put that run back, or name it instead."
+        raise plan.refusal(f"{cause}, and which cannot be found", advice) from error
     parent = RunDirectory(path)
     own = Fingerprints.read(run)
     if own is None:

@@ -70,8 +70,9 @@ class RunDirectory:
             names = sorted(entry for entry in os.listdir(root) if entry.endswith(f"-{id}") and entry[0] != ".")
         except OSError:
             names = []  # Whatever is wrong with the root is reported by the first write.
-        found = (path for entry in names if (path := Path(root, entry)).is_dir())
         label = re.sub(r"[^\w.-]+", "_", str(name or ""))[:48].strip("._-") or "run"
+        names.sort(key=lambda entry: entry != f"{label}-{id}")  # Any other may be a copy that the user keeps.
+        found = (path for entry in names if (path := Path(root, entry)).is_dir())
         return cls(next(found, Path(root, f"{label}-{id}")))
 
     @property

@@ -9,6 +9,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator
+from datetime import datetime
 
 from runner.errors import list_first_few
 from runner.overrides import shell_command
@@ -16,6 +17,7 @@ from runner.rundir.directory import RUN_NAME, RunDirectory
 from runner.rundir.fingerprints import Fingerprints, digest
 from runner.rundir.identity import run_id
 from runner.rundir.lock import is_locked
+from runner.rundir.provenance import read_attempts
 from runner.rundir.version import Version, image_change
 
 log = logging.getLogger(__name__)
@@ -35,16 +37,23 @@ def find_run(
     stored = Fingerprints.read_or_empty(first)
     if found := _latest_ignoring_missing_files(first, stored, version):
         return found
-    if stored.images and _has_version(first, version):
-        return first  # A fork that has left the images out, since some were missing, would fit too.
+    # Versions that differ only in these have forks that are told apart by a number, and more than one of them may fit.
+    has_other_inputs = bool(stored.images or stored.inputs)
+    if has_other_inputs and _has_version(first, version) and not _has_other_files(first, version):
+        return first
+    may_have_written = []
     for fork_id in _fork_ids(first.id, version):
         fork = RunDirectory.find(root, name, fork_id)
         if not (known := records(fork)).path.is_dir():
             break
-        if _has_version(known, version) or (may_fork and _is_unused(known)):
+        if (fits := _has_version(known, version)) and _has_other_files(known, version):
+            may_have_written.append(fork)
+        elif fits or (may_fork and _is_unused(known) and not may_have_written):
             return fork
-    has_numbered_forks = stored.images or stored.inputs  # A deleted one leaves a gap, at which the loop has stopped.
-    if has_numbered_forks and not _has_version(first, version) and (runs := _runs_of_version(first, version)):
+    if may_have_written:
+        return may_have_written[0]
+    # A fork that was deleted has left a gap in the numbers, at which the loop has stopped.
+    if has_other_inputs and not _has_version(first, version) and (runs := _runs_of_version(first, version)):
         return runs[-1]
     first_is_taken = (
         may_fork and not _is_unused(known := records(first)) and not _has_version(known, version, first=True)
@@ -81,7 +90,14 @@ def _runs_of_version(first: RunDirectory, version: Version) -> list[RunDirectory
     runs = [RunDirectory(root / name) for name in os.listdir(root) if RUN_NAME.fullmatch(name)]
     runs = [run for run in runs if first.id in _config_ids(run) and run.has_trained()]
     runs = [run for run in runs if _has_version(run, version, first=True)]
-    return sorted(runs, key=lambda run: run.provenance.stat().st_mtime_ns if run.provenance.exists() else 0)
+    return sorted(runs, key=_latest_start)
+
+
+def _latest_start(run: RunDirectory) -> tuple[float, int]:
+    """The recorded time is in whole seconds. The file's own is finer, but does not survive a copy."""
+    with contextlib.suppress(LookupError, TypeError, ValueError, OSError):
+        return datetime.fromisoformat(read_attempts(run)[-1]["time"]).timestamp(), run.provenance.stat().st_mtime_ns
+    return 0, 0
 
 
 def _config_ids(run: RunDirectory) -> set[str]:
@@ -120,3 +136,9 @@ def _has_version(directory: RunDirectory, version: Version, first: bool = False)
     if {change.kind for change in changes} == {"file"} and (directory.read_result() or {}).get("status") != "finished":
         changes = []  # The run may have written it, just before it was killed.
     return not stored.changes and not changes
+
+
+def _has_other_files(directory: RunDirectory, version: Version) -> bool:
+    """Whether a file of the task or of a dataset is not as the run has recorded it."""
+    stored = Fingerprints.read(directory) if version.task_and_data_files else None
+    return stored is not None and any(change.kind == "file" for change in version.changes_since(directory, stored))

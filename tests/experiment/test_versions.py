@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import random
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -18,7 +19,7 @@ from runner.errors import RunError, UsageError
 from runner.rundir.directory import RunDirectory
 from runner.state.weights import save_weights
 from runner.user_code.syntax import hash_bytes
-from tests.editing import JOB, NET, OWN_TABLE, forget_imports, write, write_net, write_table
+from tests.editing import JOB, NET, OWN_ROWS, OWN_TABLE, ROWS, forget_imports, write, write_net, write_rows, write_table
 from tests.resuming import Killed, at_step, kill_at, train
 from tests.runs import assert_same_run, directory, result
 
@@ -291,6 +292,32 @@ def test_a_fork_is_found_although_an_earlier_one_was_deleted(prepare):
     runs = [train(*prepare(value), "train.epochs=1", FORK) for value in range(3)]
     shutil.rmtree(runs[1]["dir"])
     assert train(*prepare(2), "train.epochs=1") == train(*prepare(2), "train.epochs=1", FORK) == runs[2]
+
+
+def test_undoing_a_change_to_a_datasets_files_finds_their_run_and_not_an_unfinished_fork():
+    write({"rows.py": ROWS})
+    runs = []
+    for seed, pause in (0, "null"), (1, "null"), (2, "1"):
+        write_rows(seed)
+        runs.append(train(*OWN_ROWS, FORK, f"run.pause_at={pause}"))
+    for seed in 0, 1:
+        write_rows(seed)
+        assert train(*OWN_ROWS, FORK) == runs[seed]
+
+
+def test_the_run_that_was_trained_last_is_known_whatever_a_copy_has_done_to_the_times_of_files():
+    first, last = (train(*pretrained(value), FORK) for value in (0, 1))
+    provenance = directory(first) / "provenance.json"
+    provenance.write_text(re.sub(r'"time": "\d{4}', '"time": "2001', provenance.read_text()))
+    job = pretrained(0)
+    os.remove("w.safetensors")
+    assert train(*job, FORK) == last
+
+
+def test_a_copy_of_a_run_is_not_resumed_in_its_place():
+    paused = train(*JOB, "name=long", "run.pause_at=2")
+    shutil.copytree(paused["dir"], paused["dir"].replace("long-", "backup-"))
+    assert train(*JOB, "name=long")["dir"] == paused["dir"]
 
 
 def pictured_with_number(value, rows=30):
