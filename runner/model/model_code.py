@@ -121,12 +121,13 @@ class ModelCode:
 
     def warn_of_inexact_copy(self) -> None:
         """Call this while `running`, since it executes the stored script."""
-        recorded = (self._recorded and self._recorded.syntax) or {}
-        if self._stored and not self._earlier_code and (names := self._stored.inexact_definitions(recorded)):
+        if not self._stored or not self._recorded or self._earlier_code:
+            return
+        if names := self._stored.inexact_definitions(self._names_in_main(), self._recorded):
             self.note_change()
             log.warning(
-                "The stored code is not quite what trained %s: the script or notebook gave %s other members or "
-                "defaults than its copy has. Call runner.load from there, with the code as it was and no stored_code.",
+                "The stored code may not be what trained %s: in the script or notebook, %s had other members or "
+                "defaults. If the model uses those, call runner.load from there, with the code as it was.",
                 *(self.path, list_first_few(names)),
             )
 
@@ -144,7 +145,8 @@ class ModelCode:
             ):
                 yield
         except NameError as error:
-            if self._stored and self._recorded and f"__main__.{error.name}" in (self._recorded.syntax or ()):
+            is_recorded = self._recorded and f"__main__.{error.name}" in (self._recorded.syntax or ())
+            if self._stored and (is_recorded or self._stored.lacks(str(error.name))):
                 raise UsageError(
                     f"--stored-code: the model uses the global {error.name!r} of the script or notebook that trained "
                     "it, which could not be stored. Call runner.load from there, or move the model into a module."
@@ -178,6 +180,9 @@ class ModelCode:
         """An error that other code may have caused."""
         may_help = self.names and not self._stored and NOT_STORED not in problem
         return UsageError(f"{problem.rstrip()}\n{self._advice()}" if may_help else problem)
+
+    def _names_in_main(self) -> list[str]:
+        return [name.split(".")[1] for name in self.names if name.startswith("__main__.")]
 
     def _running_code(self) -> CodeSnapshot:
         return self._stored.snapshot() if self._stored else self._project_code()
@@ -214,12 +219,8 @@ class ModelCode:
             return f"For that step, take the model's files from {self._earlier_code} into the project."
         run = RunDirectory(self.path)
         sources = read_stored_code(run)
-        in_main = (name.split(".")[1] for name in self.names if name.startswith("__main__."))
-        if (
-            sources
-            and None not in sources.values()
-            and not any(is_left_out(name, sources.get(MAIN_FILE)) for name in in_main)
-        ):
+        lacks_definition = any(is_left_out(name, sources.get(MAIN_FILE)) for name in self._names_in_main())
+        if sources and None not in sources.values() and not lacks_definition:
             return f"To use the copy in {run.code}, add --stored-code, or stored_code=True in Python."
         return "Restore the code that trained it: the run has no intact copy for --stored-code."
 

@@ -3,18 +3,18 @@
 import importlib
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Sequence
 from types import ModuleType
 
 from runner.errors import UsageError
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.stored_code import read_stored_code
-from runner.rundir.version import changed_in_both
 from runner.spec.registry import REGISTERED
 from runner.user_code.discovery import ModuleLocator
 from runner.user_code.import_hook import SourceFinder
-from runner.user_code.live.main_definitions import MainDefinitions
+from runner.user_code.live.main_definitions import DETAILS, MainDefinitions
+from runner.user_code.live.main_source import is_left_out, is_literal
 from runner.user_code.snapshot import CodeSnapshot
 from runner.user_code.source_file import SourceFile
 
@@ -49,18 +49,28 @@ class StoredModules:
     def snapshot(self) -> CodeSnapshot:
         return CodeSnapshot({file.label: file for file in self._finder.files.values()})
 
-    def inexact_definitions(self, recorded: Mapping[str, str]) -> list[str]:
-        """The script's classes and functions that its copy defines otherwise than the `recorded` hashes say.
+    def inexact_definitions(self, names: Sequence[str], recorded: Fingerprints) -> list[str]:
+        """Of the script's globals that these lead to, those to which its copy gives other hashes than the run's.
 
-        The copy has only `class` and `def` statements, and a script may go on to set an attribute or patch a method.
+        The copy has only the statement that defines each, and a script may go on to set an attribute or patch a method.
         """
         if "__main__" not in self._names:
             return []
         with self:
-            main = vars(sys.modules["__main__"])
-            own = [name for name, value in main.items() if getattr(value, "__module__", None) == "__main__"]
-            hashes = MainDefinitions(own, ModuleLocator()).hashes
-        return sorted(changed_in_both(recorded, {f"__main__.{name}": hashes[name] for name in own}))
+            copy = MainDefinitions(names, ModuleLocator())
+        then, now = (recorded.syntax or {}) | (recorded.extra_hashes or {}), copy.hashes | copy.extra_hashes
+
+        def differs(name: str) -> bool:
+            return then.get(f"__main__.{name}", now.get(name)) != now.get(name)
+
+        # A literal was written as the value that it had, so it cannot be wrong.
+        built = [name for name in copy.hashes if name in copy.globals and not is_literal(copy.globals[name])]
+        return [f"__main__.{name}" for name in sorted(built) if differs(name) or differs(name + DETAILS)]
+
+    def lacks(self, name: str) -> bool:
+        """Whether this global of the script could not be stored."""
+        main = self._finder.files.get("__main__")
+        return is_left_out(name, main.source if main else None)
 
     def __enter__(self) -> None:
         _swapping.acquire()

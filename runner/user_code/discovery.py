@@ -74,10 +74,12 @@ class ModuleLocator:
 
 def has_no_file(spec: ModuleSpec) -> bool:
     """Whether a module's code comes from an archive or an import hook. A namespace package has none."""
-    if spec.name.partition(".")[0] in sys.stdlib_module_names:
-        return False
-    is_made_by_hook = not spec.has_location and spec.loader and spec.submodule_search_locations is None
-    return isinstance(spec.loader, zipimport.zipimporter) or bool(is_made_by_hook)
+    if isinstance(spec.loader, zipimport.zipimporter):
+        return spec.name.partition(".")[0] not in sys.stdlib_module_names
+    # Hooks also give other names to modules that do have a file, as setuptools does for distutils, and six in itself.
+    is_alias = "." in spec.name or str(getattr(sys.modules.get(spec.name), "__file__", "")).endswith(".py")
+    is_made_by_hook = not spec.has_location and spec.loader is not None and spec.submodule_search_locations is None
+    return is_made_by_hook and not is_alias and spec.name not in sys.stdlib_module_names
 
 
 def label_of(module: str, file: str) -> str:

@@ -68,7 +68,8 @@ class MainDefinitions:
         self._relative_modules: set[str] = set()
         """Those that they import by relative names. These count among `more_modules`, which are in no fork's id."""
         self._pending, self._done = list(names), set[str]()
-        self._names_read = set(self._pending)
+        self._scopes = dict.fromkeys(self._pending, self._main)
+        """By name, the globals that it is taken from. The first function that reads a name decides."""
         self._extras: dict[str, list[Any]] = {}
         """By global, the `_extra_parts` of all that it holds. The first pass sets them aside for the second."""
         self._details: dict[str, list[Any]] = {}
@@ -100,7 +101,8 @@ class MainDefinitions:
             if name not in self._done and head in self.globals:
                 self._done.add(name)
                 value = getattr(self.globals[head], attribute, None) if attribute else self.globals[head]
-                if expression := self.source.volatile.assignment(name):
+                is_assigned_here = self._scopes.get(head, self._main) is self._main
+                if is_assigned_here and (expression := self.source.volatile.assignment(name)):
                     value = hash_tree(expression)
                     self._pending += self._names_in(expression)
                     self._volatile.append(name)
@@ -223,9 +225,8 @@ class MainDefinitions:
                 self._pending += self._names_in(decorator)
         scope = function.__globals__
         for name, attribute in globals_read(code):
-            if name in scope and name not in self._names_read:
-                self._names_read.add(name)
-                self.globals[name] = scope[name]
+            if name in scope and name not in self._scopes:
+                self._scopes[name], self.globals[name] = scope, scope[name]
             if name not in scope or scope[name] is self.globals.get(name):
                 self._pending.append(self._used_part(name, attribute))
             else:  # Two files, or a file and the notebook, use this name for different things.

@@ -43,6 +43,9 @@ _parse_source = functools.lru_cache(maxsize=4096)(_ParsedSource)
 """A run looks at its script several times, or at every cell that its notebook has run."""
 
 
+_script_lines: dict[str, list[str]] = {}
+"""A script's text as it was first read. Formatting a traceback would bring an edit into linecache."""
+
 _last_seen: dict[tuple[str, CodeType], CodeType] = {}
 """The latest of the equal code objects from a file. Each execution of the file makes new ones."""
 
@@ -54,8 +57,14 @@ class MainSource:
         self._globals = main_globals or vars(sys.modules["__main__"])
         self._files_of_functions: dict[str, None] = {}
         """A class without methods may be in one of these, if a notebook has run it with %run."""
-        self._lines = functools.cache(linecache.getlines)
+        self._lines = functools.cache(self._read_lines)
         self._parsed = functools.cache(lambda file: _parse_source("".join(self._lines(file))))
+
+    def _read_lines(self, file: str) -> list[str]:
+        if file != self._globals.get("__file__"):
+            return linecache.getlines(file)
+        _script_lines[file] = _script_lines.get(file) or linecache.getlines(file)
+        return _script_lines[file]
 
     def function_nodes(self, code: CodeType) -> list[Any]:
         """A function's syntax tree; several for lambdas on one line; none if its source is gone or was edited."""
@@ -70,9 +79,11 @@ class MainSource:
         same = find_code(self._parsed(file).code, code)
         was_executed_again = _last_seen.get((file, code), code) is not code
         _last_seen[file, code] = code
+        # `find_code` gives another object, or none, if the text has this function on other lines or with other code.
         may_be_stale = was_executed_again or same is not code
         if may_be_stale and code in _compile_source(read_if_there(file) or b"").get(code.co_qualname, ()):
             linecache.checkcache(file)
+            _script_lines.pop(file, None)
             self._lines.cache_clear()
             self._parsed.cache_clear()
             vars(self).pop("volatile", None)
@@ -118,9 +129,11 @@ class MainSource:
         if module != "__main__" and own_name and getattr(sys.modules.get(str(module)), own_name, None) is value:
             return f"from {module} import {own_name}" + f" as {name}" * (own_name != name)
         if isinstance(value, argparse.Namespace | SimpleNamespace):
-            options = {key: item for key, item in vars(value).items() if _can_be_written_as_source(item)}
+            options = {key: item for key, item in vars(value).items() if is_literal(item)}
+            if isinstance(value, argparse.Namespace):
+                return f"import argparse\n{name} = argparse.Namespace(**{options!r})"
             return f"import types\n{name} = types.SimpleNamespace(**{options!r})"
-        if _can_be_written_as_source(value):
+        if is_literal(value):
             return f"{name} = {value!r}"
         expression = self.volatile.assignments.get(name)
         if expression and not any(isinstance(node, ast.Call) for node in ast.walk(expression)):  # A call could differ.
@@ -179,7 +192,7 @@ def _bound(text: str) -> set[str]:
     return {name for part in nested_code(code) for name in (*part.co_varnames, *part.co_cellvars)} - read
 
 
-def _can_be_written_as_source(value: Any) -> bool:
+def is_literal(value: Any) -> bool:
     if not isinstance(value, int | float | str | bytes | list | tuple | dict | set | None):
         return False
     try:

@@ -517,13 +517,19 @@ STORABLE = CELL.replace("offsets.sum()", "0").replace("dropout()", "make(0.25)()
 
 @pytest.mark.parametrize("execute", ["notebook", "script"], indirect=True)
 @pytest.mark.parametrize(
-    "later", ["", "Base.gain = 5.0", "Net.forward = lambda self, x: self.b(self.a(x))", "Net.gain = 5"]
+    "later",
+    [
+        "",
+        "Base.gain = 5.0",
+        "Net.forward = lambda self, x: self.b(self.a(x))",
+        "Net.__call__ = lambda self, x: self.a(x)[:, :2]",
+    ],
 )
 def test_stored_code_warns_if_a_class_was_changed_after_its_statement(execute, cli, later):
     execute(STORABLE + later)
     shown = cli("evaluate", runner.run(IN_MAIN)["dir"], "--stored-code")
     assert shown.status == 0
-    assert "__main__.Net other members or defaults than its copy has" in shown.err if later else not shown.err
+    assert "__main__.Net had other members or defaults" in shown.err if later else not shown.err
 
 
 @pytest.mark.parametrize("execute", ["prompt"], indirect=True)
@@ -548,3 +554,51 @@ def test_a_relative_import_in_a_method_counts_and_works_in_the_stored_copy(execu
     assert start(20)["metrics"] != first["metrics"]
     shown = cli("evaluate", first["dir"], "--stored-code")
     assert (shown.status, shown.err) == (0, "")
+
+
+WITH_OPTIONS = """
+import argparse, torch, typing
+from pathlib import Path
+args, T = argparse.Namespace(width=4), typing.TypeVar("T")
+ACTS = {"a": torch.relu}
+def note(run, out=Path(__file__).parent): pass
+class Net(torch.nn.Linear):
+    def __init__(self, in_features, out_features, options=args): super().__init__(in_features, out_features)
+    def forward(self, x): return ACTS["a"](super().forward(x))
+"""
+
+
+@pytest.mark.parametrize("execute", ["script"], indirect=True)
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        (WITH_OPTIONS, ""),
+        (WITH_OPTIONS + "ACTS['a'] = torch.tanh", "__main__.ACTS had other members"),
+        (WITH_OPTIONS.replace("options=args", "options=T"), "the global 'T' of the script"),
+        (WITH_OPTIONS.replace("self, x", "self, x: T"), "the global 'T' of the script"),
+    ],
+)
+def test_stored_code_is_doubted_only_for_what_the_model_leads_to(execute, cli, script, said):
+    execute(script)
+    shown = cli("evaluate", runner.run([*IN_MAIN, "callbacks=[{_target_:__main__.note}]"])["dir"], "--stored-code")
+    is_lazy = "x: T" in script and sys.version_info >= (3, 14)  # An annotation is then not evaluated.
+    assert said in shown.err if said and not is_lazy else not shown.err
+
+
+@pytest.mark.parametrize("execute", ["script"], indirect=True)
+def test_a_traceback_does_not_bring_an_edit_into_a_running_script(execute):
+    execute(CELL)
+    before = CodeReader().snapshot(["__main__.Net"])
+    Path(sys.modules["__main__"].__file__).write_text(CELL.replace("+ off", "- 2 * off"))
+    linecache.checkcache()
+    assert CodeReader().snapshot(["__main__.Net"]) == before
+
+
+def test_a_cells_earlier_timestamp_does_not_hide_the_value_from_percent_run(percent_run, monkeypatch):
+    cell = "import time\nSCALE = time.time()\n"
+    monkeypatch.setitem(linecache.cache, "<cell>", (len(cell), None, cell.splitlines(keepends=True), "<cell>"))
+    found = []
+    for scale in 1, 50:
+        percent_run(f"import time\nSCALE = {scale}\ndef Net(): return SCALE")
+        found.append(hashes())
+    assert found[0] != found[1]
