@@ -15,8 +15,8 @@ from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 from runner.user_code.live.bytecode import compile_by_name, find_code, first_line, functions_in, hash_code, nested_code
+from runner.user_code.live.executed_text import script_lines, update_if_executed_again
 from runner.user_code.live.volatile import VolatileGlobals
-from runner.user_code.source_file import read_if_there
 from runner.user_code.syntax import hash_tree, parse
 
 _MAX_LITERAL = 10_000
@@ -43,15 +43,6 @@ _parse_source = functools.lru_cache(maxsize=4096)(_ParsedSource)
 """A run looks at its script several times, or at every cell that its notebook has run."""
 
 
-_script_lines: dict[str, list[str]] = {}
-"""A script's text as it was first read. Formatting a traceback would bring an edit into linecache."""
-
-_last_seen: dict[tuple[str, CodeType], CodeType] = {}
-"""The latest of the equal code objects from a file. Each execution of the file makes new ones."""
-
-_compile_source = functools.lru_cache(maxsize=16)(compile_by_name)
-
-
 class MainSource:
     def __init__(self, main_globals: dict[str, Any] | None = None) -> None:
         self._globals = main_globals or vars(sys.modules["__main__"])
@@ -61,10 +52,7 @@ class MainSource:
         self._parsed = functools.cache(lambda file: _parse_source("".join(self._lines(file))))
 
     def _read_lines(self, file: str) -> list[str]:
-        if file != self._globals.get("__file__"):
-            return linecache.getlines(file)
-        _script_lines[file] = _script_lines.get(file) or linecache.getlines(file)
-        return _script_lines[file]
+        return script_lines(file) if file == self._globals.get("__file__") else linecache.getlines(file)
 
     def function_nodes(self, code: CodeType) -> list[Any]:
         """A function's syntax tree; several for lambdas on one line; none if its source is gone or was edited."""
@@ -73,22 +61,15 @@ class MainSource:
         return self._parsed(code.co_filename).functions.get((same.co_name, same.co_firstlineno), []) if same else []
 
     def _find_in_file(self, code: CodeType) -> CodeType | None:
-        """The text that linecache holds outlasts an edit, unless the file has been executed again, as by %run."""
         file = code.co_filename
         self._files_of_functions[file] = None
         same = find_code(self._parsed(file).code, code)
-        was_executed_again = _last_seen.get((file, code), code) is not code
-        _last_seen[file, code] = code
-        # `find_code` gives another object, or none, if the text has this function on other lines or with other code.
-        may_be_stale = was_executed_again or same is not code
-        if may_be_stale and code in _compile_source(read_if_there(file) or b"").get(code.co_qualname, ()):
-            linecache.checkcache(file)
-            _script_lines.pop(file, None)
-            self._lines.cache_clear()
-            self._parsed.cache_clear()
-            vars(self).pop("volatile", None)
-            return find_code(self._parsed(file).code, code)
-        return same
+        if not update_if_executed_again(code, is_in_text=same is code):
+            return same
+        self._lines.cache_clear()
+        self._parsed.cache_clear()
+        vars(self).pop("volatile", None)
+        return find_code(self._parsed(file).code, code)
 
     def function_hashes(self, code: CodeType) -> list[str]:
         """Those of a function's syntax trees, or else that of its bytecode."""

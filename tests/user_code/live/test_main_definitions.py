@@ -484,6 +484,13 @@ def test_a_script_with_two_functions_of_one_name_keeps_its_source_through_an_edi
     assert CodeReader().snapshot(["__main__.Net"]) == before
 
 
+def test_a_script_that_trains_under_percent_run_is_read_again_though_no_function_shows_the_edit(percent_run):
+    script = "from runner.user_code.snapshot import CodeReader\nclass Net: gain = {}\n"
+    script += "copy = CodeReader().snapshot(['__main__.Net']).main_source.decode()"
+    for gain in 1, 3:
+        assert f"gain = {gain}" in percent_run(script.format(gain)).copy
+
+
 def test_a_function_from_percent_run_reads_its_own_files_globals_and_not_the_notebooks(percent_run):
     found = []
     for width in "WIDTH = 8", "WIDTH = 9":

@@ -1,0 +1,51 @@
+"""The text of a file as it was when it was executed, which the disk no longer has after an edit.
+
+linecache keeps the text that was first read. That is right until the file is executed again, as by IPython's %run.
+"""
+
+import functools
+import linecache
+import sys
+import traceback
+from types import CodeType
+
+from runner.user_code.live.bytecode import compile_by_name
+from runner.user_code.source_file import read_if_there
+
+_scripts: dict[str, list[str]] = {}
+"""Scripts are kept here too, because formatting a traceback brings an edit into linecache."""
+_executions: dict[str, CodeType] = {}
+"""By script, the code of its top level. Each execution of a file makes new code objects."""
+_functions: dict[tuple[str, CodeType], CodeType] = {}
+"""By file and value, the code object of a function that was seen last."""
+
+_compile = functools.lru_cache(maxsize=16)(compile_by_name)
+
+
+def script_lines(file: str) -> list[str]:
+    stack = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    running = next((code for code in stack if (code.co_filename, code.co_name) == (file, "<module>")), None)
+    if running and _executions.setdefault(file, running) is not running:
+        _executions[file] = running
+        _read_again(file)
+    _scripts[file] = _scripts.get(file) or linecache.getlines(file)
+    return _scripts[file]
+
+
+def update_if_executed_again(function: CodeType, is_in_text: bool) -> bool:
+    """Read a function's file again, if the function comes from the file as it is now. Returns whether it did.
+
+    `is_in_text` says whether the text that was read before has this function, on the same lines.
+    """
+    file = function.co_filename
+    is_known = is_in_text and _functions.get((file, function), function) is function
+    _functions[file, function] = function
+    if is_known or function not in _compile(read_if_there(file) or b"").get(function.co_qualname, ()):
+        return False
+    _read_again(file)
+    return True
+
+
+def _read_again(file: str) -> None:
+    linecache.checkcache(file)
+    _scripts.pop(file, None)
