@@ -5,6 +5,7 @@ unless a file or another fork is gone.
 """
 
 import contextlib
+import enum
 import itertools
 import logging
 import os
@@ -14,7 +15,7 @@ from datetime import datetime
 from runner.errors import list_first_few
 from runner.overrides import shell_command
 from runner.rundir.directory import RUN_NAME, RunDirectory
-from runner.rundir.fingerprints import Fingerprints, digest
+from runner.rundir.fingerprints import Change, Fingerprints, digest
 from runner.rundir.identity import run_id
 from runner.rundir.lock import is_locked
 from runner.rundir.provenance import read_attempts
@@ -23,6 +24,15 @@ from runner.rundir.version import Version, image_change
 log = logging.getLogger(__name__)
 
 _known_config_ids: dict[str, set[str]] = {}
+
+
+class _Fit(enum.IntEnum):
+    """Whether a run was trained with a version and no other."""
+
+    NONE = 0
+    POSSIBLE = 1
+    """It was, unless a file of its task or dataset differs for another reason than that the run writes to it."""
+    EXACT = 2
 
 
 def find_run(
@@ -37,27 +47,24 @@ def find_run(
     stored = Fingerprints.read_or_empty(first)
     if found := _latest_ignoring_missing_files(first, stored, version):
         return found
-    # Versions that differ only in these have forks that are told apart by a number, and more than one of them may fit.
-    has_other_inputs = bool(stored.images or stored.inputs)
-    if has_other_inputs and _has_version(first, version) and not _has_other_files(first, version):
-        return first
-    may_have_written = []
+    has_other_inputs = bool(stored.images or stored.inputs)  # Forks that differ only in those have only a number.
+    if has_other_inputs and _fit(first, version) is _Fit.EXACT:
+        return first  # A fork may fit too, such as one that has left out images which were missing.
+    possible = []
     for fork_id in _fork_ids(first.id, version):
         fork = RunDirectory.find(root, name, fork_id)
         if not (known := records(fork)).path.is_dir():
             break
-        if (fits := _has_version(known, version)) and _has_other_files(known, version):
-            may_have_written.append(fork)
-        elif fits or (may_fork and _is_unused(known) and not may_have_written):
+        if (fit := _fit(known, version)) is _Fit.POSSIBLE:
+            possible.append(fork)
+        elif fit is _Fit.EXACT or (may_fork and _is_unused(known) and not possible):
             return fork
-    if may_have_written:
-        return may_have_written[0]
+    if possible:
+        return possible[0]
     # A fork that was deleted has left a gap in the numbers, at which the loop has stopped.
-    if has_other_inputs and not _has_version(first, version) and (runs := _runs_of_version(first, version)):
-        return runs[-1]
-    first_is_taken = (
-        may_fork and not _is_unused(known := records(first)) and not _has_version(known, version, first=True)
-    )
+    if has_other_inputs and not _fit(first, version) and (runs := _runs_of_version(first, version, _Fit.EXACT)):
+        return RunDirectory.find(root, name, runs[-1].id)
+    first_is_taken = may_fork and not _is_unused(known := records(first)) and not _fit(known, version, first=True)
     return fork if first_is_taken else first
 
 
@@ -75,7 +82,7 @@ def _latest_ignoring_missing_files(first: RunDirectory, stored: Fingerprints, ve
     images = image_change(first, stored)
     if not (gone := sorted([*paths, *keys]) or ([images.name.capitalize()] if images and images.is_missing else [])):
         return None
-    runs = _runs_of_version(first, version)
+    runs = _runs_of_version(first, version, _Fit.POSSIBLE)
     if len(runs) > 1:
         log.warning(
             "%s is gone, so it is not known which version is meant. This is %s, which was trained last, and not %s.",
@@ -84,12 +91,12 @@ def _latest_ignoring_missing_files(first: RunDirectory, stored: Fingerprints, ve
     return runs[-1] if runs else None
 
 
-def _runs_of_version(first: RunDirectory, version: Version) -> list[RunDirectory]:
+def _runs_of_version(first: RunDirectory, version: Version, at_least: _Fit) -> list[RunDirectory]:
     """The config's runs that have recorded this version, in the order of their latest starts."""
     root = first.path.parent
     runs = [RunDirectory(root / name) for name in os.listdir(root) if RUN_NAME.fullmatch(name)]
     runs = [run for run in runs if first.id in _config_ids(run) and run.has_trained()]
-    runs = [run for run in runs if _has_version(run, version, first=True)]
+    runs = [run for run in runs if _fit(run, version, first=True) >= at_least]
     return sorted(runs, key=_latest_start)
 
 
@@ -124,21 +131,26 @@ def _is_unused(directory: RunDirectory) -> bool:
     return not directory.has_trained() and not is_locked(directory)
 
 
-def _has_version(directory: RunDirectory, version: Version, first: bool = False) -> bool:
-    """Whether the run was trained with this version and no other.
+def _fit(directory: RunDirectory, version: Version, first: bool = False) -> _Fit:
+    """A fork without fingerprints has only just begun, and its id is a hash of this version.
 
-    A fork without fingerprints has only just begun, and its id is a hash of this version. The `first` run's is not.
+    The id of the `first` run is not.
     """
     stored = Fingerprints.read(directory)
     if stored is None:
-        return not first or not (version.code.hashes or version.data or version.inputs)
+        return _Fit.NONE if first and (version.code.hashes or version.data or version.inputs) else _Fit.EXACT
     changes = [change for change in version.changes_since(directory, stored) if not change.is_missing]
-    if {change.kind for change in changes} == {"file"} and (directory.read_result() or {}).get("status") != "finished":
-        changes = []  # The run may have written it, just before it was killed.
-    return not stored.changes and not changes
+    if stored.changes or (changes and not _may_have_written(directory, changes)):
+        return _Fit.NONE
+    return _Fit.POSSIBLE if changes or stored.rewritten else _Fit.EXACT
 
 
-def _has_other_files(directory: RunDirectory, version: Version) -> bool:
-    """Whether a file of the task or of a dataset is not as the run has recorded it."""
-    stored = Fingerprints.read(directory) if version.task_and_data_files else None
-    return stored is not None and any(change.kind == "file" for change in version.changes_since(directory, stored))
+def _may_have_written(directory: RunDirectory, changes: list[Change]) -> bool:
+    """An unfinished run has not yet recorded which files it writes to.
+
+    A dataset hardly does that, and a search on other data must not go on with the trials that another has pruned.
+    """
+    result = directory.read_result() or {}
+    if result.get("status") == "finished" or any(change.kind != "file" for change in changes):
+        return False
+    return result.get("reason") != "pruned" or not any(str(change.key).startswith("data.") for change in changes)

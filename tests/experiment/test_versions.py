@@ -305,6 +305,38 @@ def test_undoing_a_change_to_a_datasets_files_finds_their_run_and_not_an_unfinis
         assert train(*OWN_ROWS, FORK) == runs[seed]
 
 
+def test_past_a_deleted_fork_the_run_that_fits_exactly_is_taken_and_not_a_later_unfinished_one():
+    write({"rows.py": ROWS})
+    runs = []
+    for seed, pause in enumerate(["null", "null", "null", "1"]):
+        write_rows(seed)
+        runs.append(train(*OWN_ROWS, FORK, f"run.pause_at={pause}"))
+    shutil.rmtree(runs[1]["dir"])
+    write_rows(2)
+    assert train(*OWN_ROWS, FORK) == runs[2]
+
+
+def test_a_first_run_that_has_mixed_two_versions_of_a_file_does_not_hide_a_fork():
+    write({"rows.py": ROWS})
+    runs = []
+    for seed, options in (0, []), (1, []), (0, ["run.resume=restart", "run.pause_at=1"]), (2, []), (1, []):
+        write_rows(seed)
+        runs.append(train(*OWN_ROWS, FORK, *options))
+    assert (runs[3]["dir"], runs[4]) == (runs[0]["dir"], runs[1])
+
+
+def test_a_search_on_other_files_does_not_resume_the_trials_that_the_first_has_pruned():
+    write({"rows.py": ROWS})
+    search = ["hydra/sweeper=search", "hydra.sweeper.n_trials=4", "optimizer.lr=interval(0.001,0.1)"]
+    searches = []
+    for seed in 0, 1, 0:
+        write_rows(seed)
+        trials = runner.multirun([*OWN_ROWS, "train.max_steps=8", "train.eval_every=1", FORK, *search])
+        searches.append({trial["dir"]: trial["state"] for trial in trials})
+    assert "pruned" in searches[0].values()
+    assert (searches[0].keys() & searches[1].keys(), searches[2]) == (set(), searches[0])
+
+
 def test_the_run_that_was_trained_last_is_known_whatever_a_copy_has_done_to_the_times_of_files():
     first, last = (train(*pretrained(value), FORK) for value in (0, 1))
     provenance = directory(first) / "provenance.json"
