@@ -105,6 +105,8 @@ def _warn_of_scheduled_overrides(unresolved: dict[str, Any], overrides: list[str
 def referenced_words(unresolved: dict[str, Any]) -> set[str]:
     """The first word of each dotted path in the interpolations, and so the top-level keys that they refer to."""
     texts = " ".join(text for _, text in _walk_interpolations(unresolved, ""))
+    if re.search(r"\$\{[\s.]*\$\{", texts):  # Another key's value names the key, which could be any.
+        return {*re.findall(r"[\w-]+", texts), *map(str, unresolved)}
     return set(re.findall(r"([\w-]+)(?:\.[\w-]+)*", texts))
 
 

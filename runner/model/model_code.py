@@ -111,9 +111,8 @@ class ModelCode:
         changes = self._changes(self._recorded, unimported) if passed or not self._stored else []
         if passed and not changes:
             then = self._recorded.syntax or {}
-            changes = [
-                Change("code", name) for name in sorted(changed_in_both(then, code_of_architecture(passed, then)))
-            ]
+            differing = changed_in_both(then, code_of_architecture(passed, then))
+            changes = [Change("code", name) for name in sorted(differing)]
         if changes:
             self.note_change()
             advice = _PASS_IT_AGAIN if passed else self._advice()

@@ -31,7 +31,8 @@ def data_as_trained(stored: StoredModel, code: ModelCode, options: DataOptions, 
     then, effect = origin.fingerprints, _OWN_TEST_SET if has_own_test_set(stored.description["data"]) else _DRAWN_SPLIT
     _check_unchanged(stored, options, then, effect)
     data = _load(code, options, schema, then)
-    paths = _check_unchanged(stored, options, then, effect)  # A file may have changed, or come, as it was read.
+    # A file may have changed, or a part been added, as it was read.
+    paths = _check_unchanged(stored, options, then, effect)
     if then.images and then.images != fingerprint_files(data.files):
         raise _refusal("An image that the table names has changed since training", effect)
     doubts = [*origin.other_data, *changed_inputs({"data": stored.description["data"]}, then)]
@@ -87,7 +88,7 @@ def _check_unchanged(stored: StoredModel, options: DataOptions, then: Fingerprin
 
 
 def _changed_files(stored: StoredModel, folder: str, now: dict[str, Any]) -> str:
-    """In brackets. Only a run has the hashes of a folder's files, and only if they are few."""
+    """The folder's files that differ, in brackets. Only a run has their hashes, and only if they are few."""
     then = Fingerprints.read_or_empty(RunDirectory(stored.path)).data.get(folder) if stored.path.is_dir() else None
     if not isinstance(then, dict) or not isinstance(now[folder], dict):
         return ""

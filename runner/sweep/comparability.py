@@ -55,7 +55,7 @@ def describe_equal_scores(ranked: Sequence[Entry], rows: Sequence[Mapping[str, A
         for other in others:
             if keys := [key for key, value in rows[first].items() if canonical(value) != canonical(rows[other][key])]:
                 pair = f"#{first + 1} and #{other + 1} have exactly the same scores"
-                return [f"{pair}, so {list_first_few(keys, 3)} made no difference to their best weights."]
+                return [f"{pair}, although they differ in {list_first_few(keys, 3)}. That may have no effect."]
     return []
 
 

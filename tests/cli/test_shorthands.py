@@ -176,3 +176,4 @@ def test_an_own_key_with_the_name_of_an_interpolated_one_is_not_taken_to_be_refe
     assert "lr: no key refers to it" in cli("inspect", "+lr=0.1").err
     assert "no key refers" not in cli("inspect", "+lr=0.1", "optimizer.lr=${lr}").err
     assert "no key refers" not in cli("inspect", "+lr=0.1", "optimizer.lr=${..lr}").err
+    assert "no key refers" not in cli("inspect", "+lr=0.1", "+which=lr", 'optimizer.lr="${${which}}"').err

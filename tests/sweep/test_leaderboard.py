@@ -260,4 +260,4 @@ def test_a_key_that_leaves_the_scores_exactly_as_they_were_is_named():
     make_run(0.5), make_run(0.5, "out/copy"), make_run(0.4, width=8)
     assert "exactly the same scores" not in list_runs("out")
     make_run(0.4, width=8, lr=0.2)
-    assert "#1 and #2 have exactly the same scores, so optimizer.lr made no difference" in list_runs("out")
+    assert "#1 and #2 have exactly the same scores, although they differ in optimizer.lr." in list_runs("out")
