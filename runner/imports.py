@@ -84,9 +84,18 @@ def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] 
     try:
         if isinstance(function, type) and function.__module__.startswith("torch."):
             return _torch_signature(function, inspect.getattr_static(function, "__init__")).parameters
-        return inspect.signature(function).parameters
+        return signature(function).parameters
     except (TypeError, ValueError):
         return None
+
+
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """From Python 3.14 on, an annotation may name what is imported only for type checkers."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def named_parameters(declared: Mapping[str, inspect.Parameter]) -> list[inspect.Parameter]:

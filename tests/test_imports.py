@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from runner import imports
@@ -43,3 +45,11 @@ def test_a_module_that_was_renamed_is_suggested_by_its_package(project, monkeypa
     (project / "shelf" / "nets.py").touch()
     with pytest.raises(UsageError, match=r"shelf has no 'net'\. Did you mean 'nets'"):
         imports.locate("shelf.net.Net", "model")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Earlier Pythons evaluate annotations at once.")
+def test_an_annotation_that_only_a_type_checker_can_resolve_is_no_error():
+    scope = {}
+    exec("def forward(x: Missing, gain: float = 1.0): pass", scope)
+    declared = imports.parameters(scope["forward"])
+    assert (list(declared), declared["gain"].annotation) == (["x", "gain"], float)

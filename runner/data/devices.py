@@ -12,6 +12,7 @@ import torch
 
 from runner.distributed.world import World
 from runner.errors import UsageError, suggest
+from runner.imports import signature
 
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
@@ -117,7 +118,7 @@ def map_movable(function: Callable[[Any], Any], obj: Any, is_movable: Callable[[
 def _takes_non_blocking(kind: Any) -> bool:
     if not inspect.isfunction(kind.to):  # A method that is written in C does not show its arguments.
         return False
-    arguments = inspect.signature(kind.to).parameters.values()
+    arguments = signature(kind.to).parameters.values()
     return any(argument.name == "non_blocking" or argument.kind is argument.VAR_KEYWORD for argument in arguments)
 
 
