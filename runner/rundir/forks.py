@@ -47,8 +47,9 @@ def find_run(
     stored = Fingerprints.read_or_empty(first)
     if found := _latest_ignoring_missing_files(first, stored, version):
         return found
-    has_other_inputs = bool(stored.images or stored.inputs)  # Forks that differ only in those have only a number.
-    if has_other_inputs and _fit(first, version) is _Fit.EXACT:
+    # Forks that differ only in images or other inputs are told apart by a number. Without those, the id is enough.
+    first_fit = _fit(first, version) if stored.images or stored.inputs else None
+    if first_fit is _Fit.EXACT:
         return first  # A fork may fit too, such as one that has left out images which were missing.
     possible = []
     for fork_id in _fork_ids(first.id, version):
@@ -62,7 +63,7 @@ def find_run(
     if possible:
         return possible[0]
     # A fork that was deleted has left a gap in the numbers, at which the loop has stopped.
-    if has_other_inputs and not _fit(first, version) and (runs := _runs_of_version(first, version, _Fit.EXACT)):
+    if first_fit is _Fit.NONE and (runs := _runs_of_version(first, version, _Fit.EXACT)):
         return RunDirectory.find(root, name, runs[-1].id)
     first_is_taken = may_fork and not _is_unused(known := records(first)) and not _fit(known, version, first=True)
     return fork if first_is_taken else first
