@@ -5,6 +5,7 @@ linecache keeps the text that was first read. That is right until the file is ex
 
 import functools
 import linecache
+import os
 import sys
 import traceback
 from types import CodeType
@@ -23,11 +24,15 @@ _compile = functools.lru_cache(maxsize=16)(compile_by_name)
 
 
 def script_lines(file: str) -> list[str]:
+    """`file` is the script's `__file__`, which may be relative although its code has the whole path."""
+    names = (file, os.path.abspath(file))
     stack = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-    running = next((code for code in stack if (code.co_filename, code.co_name) == (file, "<module>")), None)
+    running = next((code for code in stack if code.co_name == "<module>" and code.co_filename in names), None)
     if running and _executions.setdefault(file, running) is not running:
         _executions[file] = running
-        _read_again(file)
+        # The same text may have been executed again, and the file saved since.
+        if _is_in(read_if_there(file), running) or not _is_in("".join(_scripts.get(file, ())), running):
+            _read_again(file)
     _scripts[file] = _scripts.get(file) or linecache.getlines(file)
     return _scripts[file]
 
@@ -40,10 +45,14 @@ def update_if_executed_again(function: CodeType, is_in_text: bool) -> bool:
     file = function.co_filename
     is_known = is_in_text and _functions.get((file, function), function) is function
     _functions[file, function] = function
-    if is_known or function not in _compile(read_if_there(file) or b"").get(function.co_qualname, ()):
+    if is_known or not _is_in(read_if_there(file), function):
         return False
     _read_again(file)
     return True
+
+
+def _is_in(text: str | bytes | None, code: CodeType) -> bool:
+    return code in _compile(text or "").get(code.co_qualname, ())
 
 
 def _read_again(file: str) -> None:

@@ -435,11 +435,11 @@ def percent_run(project, monkeypatch):
     write({"helper.py": "def scale(x): return x"})
     write_table()
 
-    def run(text, during=lambda: None):
+    def run(text, during=lambda: None, relative=False):
         (path := project / "defs.py").write_text(text)
         os.utime(path, (0, next(NUMBERS)))
         sys.modules["__main__"] = script = ModuleType("__main__")
-        script.__file__ = str(path)
+        script.__file__ = path.name if relative else str(path)  # It is relative under `%run -i`.
         exec(compile(text, path, "exec"), vars(script))
         during()
         sys.modules["__main__"] = notebook
@@ -484,11 +484,24 @@ def test_a_script_with_two_functions_of_one_name_keeps_its_source_through_an_edi
     assert CodeReader().snapshot(["__main__.Net"]) == before
 
 
-def test_a_script_that_trains_under_percent_run_is_read_again_though_no_function_shows_the_edit(percent_run):
-    script = "from runner.user_code.snapshot import CodeReader\nclass Net: gain = {}\n"
-    script += "copy = CodeReader().snapshot(['__main__.Net']).main_source.decode()"
+TAKES_ITS_COPY = """from runner.user_code.snapshot import CodeReader
+import helper
+class Net: gain = {}
+helper.scale(__file__)
+copy = CodeReader().snapshot(['__main__.Net']).main_source.decode()
+"""
+
+
+@pytest.mark.parametrize("relative", [False, True])
+def test_a_script_that_trains_under_percent_run_is_read_again_though_no_function_shows_the_edit(percent_run, relative):
     for gain in 1, 3:
-        assert f"gain = {gain}" in percent_run(script.format(gain)).copy
+        assert f"gain = {gain}" in percent_run(TAKES_ITS_COPY.format(gain), relative=relative).copy
+
+
+def test_a_script_that_is_saved_while_it_runs_again_keeps_the_text_that_was_executed(percent_run, monkeypatch):
+    before = percent_run(TAKES_ITS_COPY.format(1)).copy
+    monkeypatch.setattr("helper.scale", lambda file: Path(file).write_text("\n" + TAKES_ITS_COPY.format(3)))
+    assert percent_run(TAKES_ITS_COPY.format(1)).copy == before
 
 
 def test_a_function_from_percent_run_reads_its_own_files_globals_and_not_the_notebooks(percent_run):
