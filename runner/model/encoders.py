@@ -143,4 +143,6 @@ class FieldNetwork(nn.Module):
         self.layers = layers
 
     def forward(self, batch: Batch) -> Tensor:
+        if isinstance(batch, Tensor):
+            raise TypeError("A built-in model takes the whole batch, and not one of its tensors. Call model(batch).")
         return self.layers({name: encode(encoders, batch) for name, encoders in self.fields.items()})

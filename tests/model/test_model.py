@@ -214,3 +214,9 @@ def test_a_dummy_batch_has_the_dtypes_of_a_real_one(kind, tmp_path):
     data = load_data(parse_data({"kind": kind, **options[kind]}))
     key, stored = data.schema.inputs[0].key, Schema.from_dict(data.schema.to_dict())
     assert dummy_batch(stored)[key].dtype == data.example()[key].dtype == torch.int64
+
+
+def test_a_built_in_model_that_is_given_a_tensor_says_that_it_takes_the_batch():
+    model, batch = build([{"layer": "Linear"}], NUMBERS)
+    with pytest.raises(TypeError, match=r"Call model\(batch\)"):
+        model.module(batch["numbers"])
