@@ -24,7 +24,7 @@ from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import Interrupted, UsageError
-from runner.experiment.launch import directory_of, launch, result_if_ended
+from runner.experiment.launch import directory_of, launch, records_of, result_if_ended
 from runner.loggers.python_logging import is_from_runner
 from runner.overrides import override_key, shell_command
 from runner.sharing.course import Course
@@ -117,7 +117,8 @@ def _make_plan(composer: Composer, config: DictConfig, overrides: Sequence[str],
         return replace(as_job(trial_config).with_code(code), composed_at=submitted)
 
     dry_run = functools.partial(_dry_run, config)
-    runs = RunOperations(compose, Job.version, directory_of, result_if_ended, dry_run, launchers.reuses_workers(config))
+    reuses_workers = launchers.reuses_workers(config)
+    runs = RunOperations(compose, Job.version, directory_of, records_of, result_if_ended, dry_run, reuses_workers)
     if kind == _SEARCH and swept:
         with composer.translating_errors(overrides):
             given = {key: options[key] for key in options if key not in ("_target_", "params")}

@@ -5,12 +5,12 @@ unless a file or another fork is gone.
 """
 
 import contextlib
-import enum
 import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator
 from datetime import datetime
+from typing import NamedTuple
 
 from runner.errors import list_first_few
 from runner.overrides import shell_command
@@ -19,20 +19,28 @@ from runner.rundir.fingerprints import Change, Fingerprints, digest
 from runner.rundir.identity import run_id
 from runner.rundir.lock import is_locked
 from runner.rundir.provenance import read_attempts
-from runner.rundir.version import Version, image_change
+from runner.rundir.version import Version
 
 log = logging.getLogger(__name__)
 
 _known_config_ids: dict[str, set[str]] = {}
 
 
-class _Fit(enum.IntEnum):
-    """Whether a run was trained with a version and no other."""
+class _Doubts(NamedTuple):
+    """Why a run may not be that of a version, although it can be. Of several runs, the least doubtful one is taken.
 
-    NONE = 0
-    POSSIBLE = 1
-    """It was, unless a file of its task or dataset differs for another reason than that the run writes to it."""
-    EXACT = 2
+    A file that a run may have written to does not tell which version it is. It has either changed since the run's last
+    attempt, or is already marked as rewritten.
+    """
+
+    has_no_fingerprints: bool = False
+    dataset_files: int = 0
+    """How many of the files are a dataset's. A task may well write to its files, but a dataset hardly does."""
+    changed_files: int = 0
+    rewritten_files: int = 0
+
+
+_NO_DOUBTS = _Doubts()
 
 
 def find_run(
@@ -48,25 +56,30 @@ def find_run(
     if found := _latest_ignoring_missing_files(first, stored, version):
         return found
     # Forks that differ only in images or other inputs are told apart by a number. Without those, the id is enough.
-    first_fit = _fit(first, version) if stored.images or stored.inputs else None
-    if first_fit is _Fit.EXACT:
+    has_other_inputs = bool(stored.images or stored.inputs)
+    if has_other_inputs and _doubts(first, version) == _NO_DOUBTS:
         return first  # A fork may fit too, such as one that has left out images which were missing.
-    possible = []
-    for fork_id in _fork_ids(first.id, version):
-        fork = RunDirectory.find(root, name, fork_id)
-        if not (known := records(fork)).path.is_dir():
-            break
-        if (fit := _fit(known, version)) is _Fit.POSSIBLE:
-            possible.append(fork)
-        elif fit is _Fit.EXACT or (may_fork and _is_unused(known) and not possible):
+    fitting, free = [], []
+    for fork in (RunDirectory.find(root, name, fork_id) for fork_id in _fork_ids(first.id, version)):
+        known = records(fork)
+        doubts = _doubts(known, version) if (exists := known.path.is_dir()) else None
+        if doubts == _NO_DOUBTS:
             return fork
-    if possible:
-        return possible[0]
-    # A fork that was deleted has left a gap in the numbers, at which the loop has stopped.
-    if first_fit is _Fit.NONE and (runs := _runs_of_version(first, version, _Fit.EXACT)):
-        return RunDirectory.find(root, name, runs[-1].id)
-    first_is_taken = may_fork and not _is_unused(known := records(first)) and not _fit(known, version, first=True)
-    return fork if first_is_taken else first
+        if doubts:
+            fitting.append((doubts, fork))
+        elif not exists or _is_unused(known):
+            free.append(fork)
+        if not exists:
+            break
+    if not (fitting or has_other_inputs or may_fork):
+        return first
+    if doubts := _doubts(known := records(first), version, first=True):
+        fitting.insert(0, (doubts, first))
+    elif has_other_inputs:  # A fork that was deleted has left a gap in the numbers, at which the loop has stopped.
+        fitting += [(doubts, RunDirectory.find(root, name, run.id)) for doubts, run in _runs_of_version(first, version)]
+    if fitting:
+        return min(fitting, key=lambda found: found[0])[1]
+    return free[0] if may_fork and not _is_unused(known) else first
 
 
 def announce_if_fork(directory: RunDirectory, name: object, config_id: str) -> None:
@@ -80,25 +93,25 @@ def _latest_ignoring_missing_files(first: RunDirectory, stored: Fingerprints, ve
     """Of the runs that agree with all that is still there, the one that was trained last. `stored` is the first's."""
     paths = [path for path, value in stored.data.items() if value and version.data.get(path) is None]
     keys = [key for key in stored.inputs if key not in version.inputs and key not in version.task_and_data_files]
-    images = image_change(first, stored)
+    images = version.image_change(first, stored)
     if not (gone := sorted([*paths, *keys]) or ([images.name.capitalize()] if images and images.is_missing else [])):
         return None
-    runs = _runs_of_version(first, version, _Fit.POSSIBLE)
+    runs = [run for _, run in _runs_of_version(first, version)]
     if len(runs) > 1:
         log.warning(
             "%s is gone, so it is not known which version is meant. This is %s, which was trained last, and not %s.",
-            *(list_first_few(gone), runs[-1], list_first_few(runs[:-1])),
+            *(list_first_few(gone), runs[0], list_first_few(runs[:0:-1])),
         )
-    return runs[-1] if runs else None
+    return runs[0] if runs else None
 
 
-def _runs_of_version(first: RunDirectory, version: Version, at_least: _Fit) -> list[RunDirectory]:
-    """The config's runs that have recorded this version, in the order of their latest starts."""
+def _runs_of_version(first: RunDirectory, version: Version) -> list[tuple[_Doubts, RunDirectory]]:
+    """The config's runs that may have this version. The one that was started last comes first."""
     root = first.path.parent
     runs = [RunDirectory(root / name) for name in os.listdir(root) if RUN_NAME.fullmatch(name)]
     runs = [run for run in runs if first.id in _config_ids(run) and run.has_trained()]
-    runs = [run for run in runs if _fit(run, version, first=True) >= at_least]
-    return sorted(runs, key=_latest_start)
+    fitting = [(doubts, run) for run in runs if (doubts := _doubts(run, version, first=True))]
+    return sorted(fitting, key=lambda found: _latest_start(found[1]))[::-1]
 
 
 def _latest_start(run: RunDirectory) -> tuple[float, int]:
@@ -132,18 +145,20 @@ def _is_unused(directory: RunDirectory) -> bool:
     return not directory.has_trained() and not is_locked(directory)
 
 
-def _fit(directory: RunDirectory, version: Version, first: bool = False) -> _Fit:
-    """A fork without fingerprints has only just begun, and its id is a hash of this version.
+def _doubts(directory: RunDirectory, version: Version, first: bool = False) -> _Doubts | None:
+    """None if the run has another version.
 
-    The id of the `first` run is not.
+    A fork without fingerprints may only just have begun, and its id is a hash of this version. That of the `first` run
+    is not.
     """
     stored = Fingerprints.read(directory)
     if stored is None:
-        return _Fit.NONE if first and (version.code.hashes or version.data or version.inputs) else _Fit.EXACT
+        return None if first and (version.code.hashes or version.data or version.inputs) else _Doubts(True)
     changes = [change for change in version.changes_since(directory, stored) if not change.is_missing]
     if stored.changes or (changes and not _may_have_written(directory, changes)):
-        return _Fit.NONE
-    return _Fit.POSSIBLE if changes or stored.rewritten else _Fit.EXACT
+        return None
+    dataset_files = sum(map(_is_of_dataset, changes)) + len(stored.rewritten_data)
+    return _Doubts(False, dataset_files, len(changes), len(stored.rewritten))
 
 
 def _may_have_written(directory: RunDirectory, changes: list[Change]) -> bool:
@@ -154,4 +169,8 @@ def _may_have_written(directory: RunDirectory, changes: list[Change]) -> bool:
     result = directory.read_result() or {}
     if result.get("status") == "finished" or any(change.kind != "file" for change in changes):
         return False
-    return result.get("reason") != "pruned" or not any(str(change.key).startswith("data.") for change in changes)
+    return result.get("reason") != "pruned" or not any(map(_is_of_dataset, changes))
+
+
+def _is_of_dataset(change: Change) -> bool:
+    return str(change.key).startswith("data.")

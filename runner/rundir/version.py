@@ -45,6 +45,13 @@ class Version:
     def task_and_data_files(self) -> dict[str, dict[str, Any]]:
         return fingerprint_task_and_data_files(self.config)
 
+    @functools.cached_property
+    def _fingerprint_images(self) -> Callable[[tuple[str, ...]], str]:
+        return functools.lru_cache(maxsize=2)(fingerprint_files)
+
+    def image_change(self, directory: RunDirectory, stored: Fingerprints) -> Change | None:
+        return image_change(directory, stored, self._fingerprint_images)
+
     def changes_since(self, directory: RunDirectory, stored: Fingerprints) -> list[Change]:
         # A path that was missing at first is one that the run's own dataset went on to download.
         old_data = {path: value for path, value in stored.data.items() if value is not None}
@@ -53,7 +60,7 @@ class Version:
             *order_changes(directory.read_config_fast() or {}, self.config),
             *code_changes(stored, self.code),
         ]
-        if images := image_change(directory, stored):
+        if images := self.image_change(directory, stored):
             changes.append(images)
         for key, then in stored.inputs.items():
             now = self.task_and_data_files.get(key) or self.inputs.get(key, then)
@@ -141,10 +148,12 @@ def _may_import(label: str, path: str) -> bool:
     return is_plain and len(stems) == 1 and not is_in_a_run(os.path.dirname(os.path.abspath(path)))
 
 
-def image_change(directory: RunDirectory, stored: Fingerprints) -> Change | None:
+def image_change(
+    directory: RunDirectory, stored: Fingerprints, fingerprint: Callable[[tuple[str, ...]], str] = fingerprint_files
+) -> Change | None:
     """How the images that the run's table named differ now. That cannot be told if the list of them is lost."""
     paths = (read_json(directory.image_list) or {}).get("paths") if stored.images else None
-    if not isinstance(paths, list) or (now := fingerprint_files(list(map(str, paths)))) == stored.images:
+    if not isinstance(paths, list) or (now := fingerprint(tuple(map(str, paths)))) == stored.images:
         return None
     if now == fingerprint_files([]):
         return Change("images", "every image that the table names", "is gone", is_missing=True)

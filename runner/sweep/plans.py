@@ -34,6 +34,8 @@ class RunOperations:
     """Makes the job in which the swept keys have these values, written as on a command line."""
     version: Callable[[Job], Version]
     directory: Callable[[Job], RunDirectory]
+    records: Callable[[Job, RunDirectory], RunDirectory]
+    """Where to read about a run, which for a mirrored one may be a copy."""
     cached_result: Callable[[Job, RunDirectory], Result | None]
     dry_run: Callable[[Job], Course]
     reuses_workers: bool

@@ -247,6 +247,9 @@ class Search(Plan):
             mirror = examples[0].job.config.run.mirror
             return MirroredStudy(path, identity, mirror) if mirror else Study(path, identity)
 
+        def is_kept(run: str) -> bool:
+            return (root / run).is_dir() or self.runs.records(examples[0].job, RunDirectory(root / run)).path.is_dir()
+
         hashes = {digest([version.code.hashes, version.data, _inputs_in_id(version)]) for version in versions}
         first, forked = study(metadata), metadata | {"versions": sorted(hashes)}
         # Versions that have the same hashes, such as those that differ in a late file, are numbered.
@@ -254,8 +257,8 @@ class Search(Plan):
             if not (fork := study(forked | ({"number": number} if number else {}))).exists():
                 break
             scored = [{"run": trial.get("judged_run")} | trial for trial in fork.trials()]
-            on_disk = (trial for trial in scored if trial["run"] and (root / trial["run"]).is_dir())
-            if all(map(self._has_same_run, on_disk)) and not changed_late_files(scored, self._code):
+            kept = (trial for trial in scored if trial["run"] and is_kept(trial["run"]))
+            if all(map(self._has_same_run, kept)) and not changed_late_files(scored, self._code):
                 return fork
         if self._resume != "fork":
             return first

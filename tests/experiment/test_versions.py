@@ -16,7 +16,9 @@ import pytest
 import runner
 from runner import atomic
 from runner.errors import RunError, UsageError
+from runner.rundir import version
 from runner.rundir.directory import RunDirectory
+from runner.rundir.file_hashes import fingerprint_files
 from runner.state.weights import save_weights
 from runner.user_code.syntax import hash_bytes
 from tests.editing import JOB, NET, OWN_ROWS, OWN_TABLE, ROWS, forget_imports, write, write_net, write_rows, write_table
@@ -323,6 +325,84 @@ def test_a_first_run_that_has_mixed_two_versions_of_a_file_does_not_hide_a_fork(
         write_rows(seed)
         runs.append(train(*OWN_ROWS, FORK, *options))
     assert (runs[3]["dir"], runs[4]) == (runs[0]["dir"], runs[1])
+
+
+WRITING_TASK = """
+import torch
+
+class Task:
+    def __init__(self, preds_path): self.preds_path = preds_path
+    def __call__(self, model, batch):
+        with open(self.preds_path, "a") as file: file.write("step\\n")
+        return torch.nn.functional.cross_entropy(model(batch), batch["target"])
+"""
+
+
+def task_that_writes(seed):
+    write_rows(seed)
+    if not Path("preds.txt").exists():
+        write({"rows.py": ROWS, "writes.py": WRITING_TASK, "preds.txt": "begin"})
+    return [*OWN_ROWS, "task=custom", "task._target_=writes.Task", "+task.preds_path=preds.txt"]
+
+
+@pytest.mark.parametrize("resume", ["auto", "fork"])
+def test_a_task_that_writes_to_its_file_does_not_make_an_unfinished_fork_stand_for_the_first_run(resume):
+    first = train(*task_that_writes(0))
+    paused = train(*task_that_writes(1), FORK, "run.pause_at=1")
+    assert train(*task_that_writes(0), f"run.resume={resume}") == first
+    resumed = train(*task_that_writes(1), f"run.resume={resume}")
+    assert resumed["dir"] == paused["dir"] != first["dir"]
+    assert resumed["metrics"] == train(*task_that_writes(1), "run.root=fresh")["metrics"]
+
+
+@pytest.mark.parametrize("left", ["nothing", "an empty directory"])
+def test_runs_whose_task_writes_to_its_file_are_found_whatever_is_left_of_another_fork(left):
+    runs = [train(*task_that_writes(seed), FORK) for seed in range(3)]
+    shutil.rmtree(runs[1]["dir"])
+    if left != "nothing":
+        os.mkdir(runs[1]["dir"])
+    assert [train(*task_that_writes(seed), FORK) for seed in (0, 2)] == [runs[0], runs[2]]
+
+
+def test_a_fork_that_crashed_at_once_does_not_hide_a_first_run_whose_task_writes_to_its_file():
+    assigned_layers = assigned(0)[-1]
+
+    def job(value):
+        np.save("w.npy", np.full((2, 3), value, np.float32))
+        return [*task_that_writes(0), assigned_layers, FORK]
+
+    first = train(*job(0))
+    kill_at(1, *job(1))
+    assert train(*job(0)) == first
+
+
+def test_on_an_empty_disk_a_mirrors_unfinished_fork_does_not_stand_for_the_first_run(project):
+    write({"rows.py": ROWS})
+    runs = []
+    for machine, seed, pause in ("a", 0, "null"), ("b", 1, "1"), ("c", 0, "null"):
+        write_rows(seed)
+        options = [f"run.root={machine}", f"run.mirror=file://{project}/mirror", f"run.pause_at={pause}"]
+        runs.append(train(*OWN_ROWS, FORK, *options))
+    assert runs[2]["id"] == runs[0]["id"] != runs[1]["id"]
+
+
+def test_on_an_empty_disk_a_search_is_not_steered_by_a_mirrors_study_of_other_files(project):
+    write({"rows.py": ROWS})
+    search = [*OWN_ROWS, FORK, "hydra/sweeper=search", "hydra.sweeper.n_trials=1", "optimizer.lr=interval(0.001,0.1)"]
+    studies = []
+    for machine, seed in zip("abcd", [0, 1, 2, 1], strict=True):
+        write_rows(seed)
+        runner.multirun([*search, f"run.root={machine}", f"run.mirror=file://{project}/mirror"])
+        studies.append(len(list(Path("mirror/.sweeps").glob("search-*"))))
+    assert studies == [1, 2, 3, 3]
+
+
+def test_a_rerun_looks_at_a_tables_images_once(monkeypatch):
+    runs = [train(*pictured(value), "train.epochs=1", FORK) for value in range(3)]
+    job, calls = pictured(2), []
+    monkeypatch.setattr(version, "fingerprint_files", lambda paths: calls.append(paths) or fingerprint_files(paths))
+    assert train(*job, "train.epochs=1", FORK) == runs[2]
+    assert [len(paths) for paths in calls if paths] == [20]
 
 
 def test_a_search_on_other_files_does_not_resume_the_trials_that_the_first_has_pruned():
