@@ -130,7 +130,7 @@ class RunOptions:
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
     blocks: list[str] | str = "auto"
     activation_checkpointing: bool = False
-    graph: bool | Auto = "auto"  # "auto" means off, because CUDA graphs are untested on a real GPU.
+    graph: bool | Auto = "auto"
     compile: bool = False
     channels_last: bool | Auto = "auto"
     profile: bool = False

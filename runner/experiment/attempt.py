@@ -181,7 +181,7 @@ def _record_attempt(
         "choices": job.choices,
         "composed_at": job.composed_at,
         **{key.removeprefix("run.").replace(" ", "_"): value for key, value in components.numerics.items()},
-        "graph": not isinstance(components.train_step, TrainStep),
+        "graph": not isinstance(components.train_step, TrainStep) and job.config.run.graph,
         "device": str(components.loader.device),
         "placement": components.loader.placement,
         "workers": components.loader.workers,

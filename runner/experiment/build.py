@@ -186,7 +186,8 @@ def build_components(
         ema = EMA(module, train.ema) if train.ema else None
         eager_step = TrainStep(list(phases.values()), loader.finish, accumulator, train.clip_norm, ema, learning_rates)
         graph_step = None
-        if config.run.graph is True:
+        suits_graph = device.type == "cuda" and preparation.runs_only_builtin_code(model, task)
+        if suits_graph if config.run.graph == "auto" else config.run.graph:
             from runner.performance.fast_paths import cuda_graph_step
 
             graph_step = cuda_graph_step(config, eager_step, scheduler, callbacks, step_undo)

@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 WARM_UP_STEPS = 3
 """The eager steps before a capture. They are real steps, so there is nothing to undo."""
 
+STEPS_BEFORE_RECAPTURE = 50
+"""Under `auto`, how long a value that has changed must last. A capture for a few steps costs more than it saves."""
+
 MAX_GRAPHS = 4
 _MAX_METRIC_TENSORS = 256
 
@@ -62,16 +65,21 @@ class CudaGraphStep:
     changes, the graphs are dropped. So a step is never captured while such a value changes at every step.
     """
 
-    def __init__(self, eager: TrainStep, scheduler: Scheduler, step_undo: StepUndo, is_observed: bool) -> None:
+    def __init__(
+        self, eager: TrainStep, scheduler: Scheduler, step_undo: StepUndo, is_observed: bool, automatic: bool = False
+    ) -> None:
         self.eager, self.scheduler, self.step_undo = eager, scheduler, step_undo
         self.is_observed = is_observed
         """Whether callbacks or histograms look at the gradients and optimizers between steps."""
+        self.automatic = automatic
+        """Nobody has asked for a graph, so it must not use scarce memory, and doing without one is no news."""
         device = step_undo.device
         self.capturer = GraphCapturer(device)
         self._params = [param for phase in eager.phases for param in phase.params]
         self.graphs: dict[Hashable, _Graph] = {}
         self.failed = False
         self._shape_counts: Counter[Hashable] = Counter()
+        self._steps_before_capture = WARM_UP_STEPS
         self._host_values: list[Any] | None = None
         self._changes_in_a_row = 0
         self._logged_changes = False
@@ -93,9 +101,13 @@ class CudaGraphStep:
         shape = tuple((key, column.shape, column.dtype) for key, column in zip(keys, inputs, strict=True))
         if shape not in self.graphs:
             self._shape_counts[shape] += 1
-            if len(self.graphs) == MAX_GRAPHS:
+            steps_left = self._steps_before_capture - self._shape_counts[shape]
+            if len(self.graphs) == MAX_GRAPHS or steps_left >= WARM_UP_STEPS - 1:
+                return self.eager(batch)  # A shape's first step also shows how much memory it takes.
+            if self.automatic and not self.capturer.has_room():
+                self._fall_back("its memory may be needed for validation")
                 return self.eager(batch)
-            if self._shape_counts[shape] <= WARM_UP_STEPS:
+            if steps_left >= 0:
                 return self.capturer.warm_up(lambda: self.eager(batch))
             undo = self.step_undo.snapshot(batch)  # A capture runs no kernel, but it does run Python.
             try:
@@ -118,13 +130,14 @@ class CudaGraphStep:
             values += [id(option) if isinstance(option, (Tensor, list)) else option for option in options]
         if self.is_observed:
             values += [param.requires_grad for param in self._params]
-        changed, self._host_values = values != self._host_values, values
+        changed, self._host_values = self._host_values not in (None, values), values
         self._changes_in_a_row = self._changes_in_a_row + 1 if changed else 0
         if changed:
             self._drop_graphs()
+            self._steps_before_capture = STEPS_BEFORE_RECAPTURE if self.automatic else WARM_UP_STEPS
         if self._changes_in_a_row > WARM_UP_STEPS and not self._logged_changes:
             self._logged_changes = True
-            log.info("run.graph: steps run eagerly while a scheduled value other than the lr changes at each one.")
+            self._say(logging.INFO, "steps run eagerly while a scheduled value other than the lr changes at each one.")
 
     def _capture(self, batch: StepBatch) -> _Graph:
         clones = [({key: value.clone() for key, value in staged.items()}, rows) for staged, rows in batch.micro_batches]
@@ -174,9 +187,12 @@ class CudaGraphStep:
         self.capturer.release_pool()
 
     def _fall_back(self, reason: str) -> None:
-        log.warning("run.graph: training eagerly, because the step cannot be captured: %s", reason)
+        self._say(logging.WARNING, f"training eagerly, because the step cannot be captured: {reason}")
         self.failed = True
         self._drop_graphs()
+
+    def _say(self, level: int, message: str) -> None:
+        log.log(logging.DEBUG if self.automatic else level, "run.graph: %s", message)
 
 
 def _columns(batch: StepBatch) -> list[Any]:

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.modules.module import _has_any_global_hook
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from runner import imports
 from runner.config import Config
 from runner.performance import cuda_graph
 from runner.performance.compile import compile_loss
@@ -35,9 +38,31 @@ def loss_compiler(config: Config, sharded: bool, deterministic: bool) -> Callabl
 def cuda_graph_step(
     config: Config, step: TrainStep, scheduler: Scheduler, callbacks: Callbacks, step_undo: StepUndo
 ) -> cuda_graph.CudaGraphStep | None:
+    """The step as a CUDA graph, or None. Under `auto`, the model and the task must be built-in ones."""
+    automatic = config.run.graph == "auto"
+    if automatic and _needs_python(config, callbacks):
+        return None
     recomputes = config.run.activation_checkpointing and "activation checkpointing resets the generators in each step"
     if reason := cuda_graph.unsupported_reason(step, step_undo.device) or recomputes:
-        log.warning("run.graph: training eagerly, because %s.", reason)
+        log.log(logging.DEBUG if automatic else logging.WARNING, "run.graph: training eagerly, because %s.", reason)
         return None
     is_observed = bool(callbacks.objects) or "histograms" in config.run.loggers
-    return cuda_graph.CudaGraphStep(step, scheduler, step_undo, is_observed)
+    return cuda_graph.CudaGraphStep(step, scheduler, step_undo, is_observed, automatic)
+
+
+def _needs_python(config: Config, callbacks: Callbacks) -> bool:
+    """Whether something watches the step's Python, which a replay skips, or may change what a graph has frozen."""
+    nodes = [config.loss, config.optimizer]
+    names = [*imports.named_code(nodes), *imports.indirectly_named_code(nodes)]
+    names += [name for schedule in config.scheduler.values() for name in schedule.code]
+    functions = (
+        callback.func if isinstance(callback, functools.partial) else callback for callback in callbacks.objects
+    )
+    return (
+        any(not name.startswith("torch.") for name in names)
+        or any(not str(getattr(function, "__module__", "")).startswith("runner.") for function in functions)
+        or config.run.profile
+        or torch.is_anomaly_enabled()
+        # torch has no public way to list its global hooks.
+        or bool(_has_any_global_hook() or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+    )

@@ -31,6 +31,12 @@ class GraphCapturer:
         weakref.finalize(self, idle.append, self.stream)
         self._pool_owner: Any = None
         self._marker, self._replays = torch.cuda.Stream(device), 0
+        self._peak_before_steps = torch.cuda.max_memory_allocated(device)
+
+    def has_room(self) -> bool:
+        """A graph keeps a step's memory to itself, so validation and eager steps need theirs beside it."""
+        step_bytes = torch.cuda.max_memory_allocated(self.device) - self._peak_before_steps
+        return step_bytes <= torch.cuda.mem_get_info(self.device)[0] // 4
 
     def warm_up(self, function: Callable[[], T]) -> T:
         current = torch.cuda.current_stream(self.device)

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Mapping
-from types import SimpleNamespace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,13 +23,20 @@ _VALIDATION_TOLERANCE = 1e-6
 """`run.eval_batch_size` may have differed between attempts, which changes the last bits of a validation's scores."""
 
 
+@dataclass
+class _Callback:
+    """By this class, `run.graph=auto` knows that the callback is not the user's."""
+
+    on_before_step: Callable[[Runner], None]
+
+
 class HistoryCheck(Logger):
     """It is a logger of the replay on rank 0, and its `callback` runs on every rank."""
 
     def __init__(self, plan: ReplayPlan, device: torch.device) -> None:
         assert plan.replay
         self.plan, self.replay, self.device = plan, plan.replay, device
-        self.callback = SimpleNamespace(on_before_step=self._prepare_step)
+        self.callback = _Callback(self._prepare_step)
         self.last_line = max((at for at in self.replay.lines if at <= plan.step), default=None)
         """The step of the last line up to the wanted step, if there is one."""
         self.is_in_doubt = False

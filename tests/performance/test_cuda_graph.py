@@ -248,6 +248,7 @@ def test_the_host_runs_only_a_few_replays_ahead_and_never_lets_the_device_idle(m
     stream = QueueingStream()
     monkeypatch.setattr(torch.cuda, "Stream", lambda _: stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 0)
     graph = SimpleNamespace(replay=stream.replay, pool=lambda: 1)
     monkeypatch.setattr(graph_capture.GraphCapturer, "_record", lambda *_, **__: graph)
     replay = graph_capture.GraphCapturer(torch.device("cpu")).capture(print)
