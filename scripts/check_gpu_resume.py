@@ -38,8 +38,8 @@ class KilledRun:
     deadline: float
 
     @classmethod
-    def of(cls, model: str, flags: argparse.Namespace, folder: Path) -> "KilledRun":
-        steps = flags.steps or (24 if flags.tiny else 120)
+    def of(cls, model: str, flags: argparse.Namespace, folder: Path, short: bool = False) -> "KilledRun":
+        steps = flags.steps or (24 if flags.tiny or short else 120)
         work = dataclasses.replace(large(model, folder, flags.tiny, batches=steps // 5 + 5), steps=steps)
         overrides = [*work.command(), "data.split.val=0.1", "scheduler=cosine", DROPOUT_SCHEDULE, "run.log_every=5"]
         overrides += [f"run.checkpoint.every_steps={steps // 3}", "run.checkpoint.every_seconds=null"]

@@ -24,7 +24,7 @@ def check_sharding(flags: argparse.Namespace, folder: Path) -> None:
     placement = [f"run.device={flags.device}"] if devices > 1 else ["--gloo", f"run.device={flags.device}:0"]
     label = "over NCCL" if devices > 1 else "on one device over gloo"
     print(f"\nFSDP on {flags.device}")
-    run = KilledRun.of("GPT", flags, folder)
+    run = KilledRun.of("GPT", flags, folder, short=devices == 1)  # gloo takes every weight through the host.
 
     def train(ranks: int | None, *arguments: str) -> Path:
         log = Path(tempfile.mkdtemp(dir=folder), "job.log")

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,22 +15,27 @@ from runner.distributed.world import usable_cores
 
 MAX_PROCESSES = 8
 PYTEST = [sys.executable, "-m", "pytest", "-m", "cuda", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider"]
-PYTEST += ["--continue-on-collection-errors", "-o", "faulthandler_timeout=60"]
+PYTEST += ["--continue-on-collection-errors", "-o", "faulthandler_timeout=60", "-p", "pytest_share"]
+_MARK = re.compile(rb"mark\.cuda|DEVICES")
+"""Only the files that have this are collected, which takes a fraction of the time."""
 
 
 def run_cuda_tests(flags: argparse.Namespace, folder: Path) -> None:
-    """The files are shared among several processes, so that a hang or a broken CUDA context spoils only one."""
-    files = sorted((REPO / "tests").rglob("test_*.py"), key=lambda file: -file.read_bytes().count(b"mark.cuda"))
+    """The tests are shared among several processes, so that a hang or a broken CUDA context spoils only one.
+
+    Those of one file are spread too, since the slow ones are neighbours.
+    """
+    files = sorted(file for file in (REPO / "tests").rglob("test_*.py") if _MARK.search(file.read_bytes()))
     processes = max(1, min(usable_cores() // 2, MAX_PROCESSES))
     # The tests need no plugin, and those that a machine happens to have can be slow to import, or broken.
-    env = child_environment() | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    env = child_environment(Path(__file__).parent) | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
     def run_share(index: int) -> tuple[bool, collections.Counter[str]]:
         log, results = folder / f"{index}.log", folder / f"{index}.xml"
-        command = [*PYTEST, f"--junitxml={results}", f"--basetemp={folder / str(index)}"]
-        status = run_until(flags.deadline, [*command, *sorted(files[index::processes])], log, cwd=REPO, env=env)
+        command = [*PYTEST, f"--junitxml={results}", f"--basetemp={folder / str(index)}", *files]
+        status = run_until(flags.deadline, [*command, f"--share={index}/{processes}"], log, cwd=REPO, env=env)
         print(log.read_text(errors="replace") + ("These tests ran out of time.\n" if status is None else ""), end="")
-        return status in (0, 5), count_outcomes(results)  # 5 means that none of these files has such a test.
+        return status in (0, 5), count_outcomes(results)  # 5 means that this share has no test.
 
     with ThreadPoolExecutor(processes) as pool:
         succeeded, counts = zip(*pool.map(run_share, range(processes)), strict=True)

@@ -18,8 +18,9 @@ STARTUP = str(Path(__file__).with_name("startup"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
 sys.path.append(STARTUP)
 
-MISSING = [name for name in ("hypothesis", "PIL", "peft", "transformers") if not find_spec(name)]
-"""A GPU machine may lack these, and have no network to install them from."""
+OPTIONAL = ("hypothesis", "openpyxl", "PIL", "peft", "transformers")
+"""Test files import these at the top. A GPU machine may lack them, and have no network to install them from."""
+MISSING = [name for name in OPTIONAL if not find_spec(name)]
 
 if "hypothesis" not in MISSING:
     from hypothesis import settings

@@ -1,6 +1,7 @@
 """What scripts/check_gpu.py does when things go wrong. CI runs the whole script with --tiny, where nothing does."""
 
 import argparse
+import ast
 import dataclasses
 import importlib
 import os
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 from scripts.environment import child_environment
+from tests.conftest import OPTIONAL
 from tests.runs import ENV, REPO, is_running, wait_until
 
 FAKE_PARTS = """
@@ -134,6 +136,45 @@ def test_the_hand_captured_loop_trains_by_replaying_a_graph(script, project):
         script("benchmark_loops").hand_captured(dataclasses.replace(work, model=lambda: model, steps=100), "cuda")
     assert replays.count == 100
     assert torch.equal(model.eval()(work.inputs.to("cuda")).argmax(1).cpu(), work.targets)
+
+
+def test_every_test_file_can_be_collected_with_runners_dependencies_alone():
+    imported = set()
+    for file in (REPO / "tests").rglob("test_*.py"):
+        for node in ast.parse(file.read_bytes()).body:
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                imported |= {getattr(node, "module", alias.name).partition(".")[0] for alias in node.names}
+    required = {
+        "hydra",
+        "numpy",
+        "omegaconf",
+        "pyarrow",
+        "pytest",
+        "rich",
+        "safetensors",
+        "tensorboard",
+        "torch",
+        "yaml",
+    }
+    assert imported - sys.stdlib_module_names - required - {"runner", "scripts", "tests"} <= set(OPTIONAL)
+
+
+def test_the_processes_divide_the_cuda_tests_of_one_file_and_each_runs_once(script, project, monkeypatch, capsys):
+    part = script("check_gpu_tests")
+    (project / "tests").mkdir()
+    (project / "tests" / "test_without_a_mark.py").write_text("import a_library_that_is_missing")
+    (project / "tests" / "test_marked.py").write_text(
+        "import pytest\n"
+        "def test_other(): assert False\n"
+        "@pytest.mark.cuda\n"
+        "@pytest.mark.parametrize('number', range(5))\n"
+        "def test_one(number): open(f'{number}.ran', 'x')\n"
+    )
+    monkeypatch.setattr(part, "REPO", project)
+    monkeypatch.setattr(part, "usable_cores", lambda: 4)
+    part.run_cuda_tests(argparse.Namespace(device="cuda", deadline=time.monotonic() + 300), project)
+    shown = capsys.readouterr().out
+    assert all(count in shown for count in ("3 passed", "2 passed", "In all, 5 passed, 0 failed"))
 
 
 def test_the_cuda_tests_start_without_setting_anything_up(project):

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from string import ascii_lowercase
 
 import pytest
 import torch
@@ -37,6 +38,26 @@ def examples(project):
 
 def write_shards():
     subprocess.run([sys.executable, "pretrain.py", *sorted((REPO / "docs").glob("*.md"))], env=ENV, check=True)
+
+
+def write_stand_in(name):
+    """A small, untrained model of the example's architecture, since a GPU machine may have no network."""
+    pytest.importorskip("peft")  # This needs transformers too.
+    import transformers
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    sizes = {"vocab_size": 260, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    if name == "lora":
+        tokens = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
+        tokenizer = transformers.GPT2Tokenizer({token: code for code, token in enumerate(tokens)}, [])
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    else:
+        tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *ascii_lowercase, *(f"##{c}" for c in ascii_lowercase)]
+        tokenizer = transformers.BertTokenizer({token: code for code, token in enumerate(tokens)})
+        model = transformers.BertModel(transformers.BertConfig(**sizes, intermediate_size=64))
+    for part in tokenizer, model:
+        part.save_pretrained("stand-in")
+    return "pretrained=stand-in" if name == "tagger" else "model.pretrained=stand-in"
 
 
 def kill_after_a_checkpoint(command, folder, pattern):
@@ -75,8 +96,6 @@ def test_an_example_passes_verify(examples, name, cli, monkeypatch):
 @needs_real_gpu
 @pytest.mark.parametrize("name", [*CASES, *VERIFIED])
 def test_an_example_resumes_exactly_on_a_gpu(examples, name, caplog):
-    if name in ("encoder", "lora", "tagger"):
-        pytest.importorskip("peft")  # This needs transformers too.
     if name == "pretrain":
         write_shards()
     job = [
@@ -86,6 +105,8 @@ def test_an_example_resumes_exactly_on_a_gpu(examples, name, caplog):
         "train.eval_every=3",
         "train.limit_val_batches=2",
     ]
+    if name in ("encoder", "lora", "tagger"):
+        job.append(write_stand_in(name))
     runner.run([*job, "run.pause_at=4"])
     assert_same_run(runner.run(job), runner.run([*job, "run.root=unbroken"]))
     assert "Resuming" in caplog.text
