@@ -76,7 +76,8 @@ def find_run(
     if doubts := _doubts(known := records(first), version, first=True):
         fitting.insert(0, (doubts, first))
     elif has_other_inputs:  # A fork that was deleted has left a gap in the numbers, at which the loop has stopped.
-        fitting += [(doubts, RunDirectory.find(root, name, run.id)) for doubts, run in _runs_of_version(first, version)]
+        beyond = [(doubts, run) for doubts, run in _runs_of_version(first, version) if not doubts.dataset_files]
+        fitting += [(doubts, RunDirectory.find(root, name, run.id)) for doubts, run in beyond]
     if fitting:
         return min(fitting, key=lambda found: found[0])[1]
     return free[0] if may_fork and not _is_unused(known) else first

@@ -318,6 +318,17 @@ def test_past_a_deleted_fork_the_run_that_fits_exactly_is_taken_and_not_a_later_
     assert train(*OWN_ROWS, FORK) == runs[2]
 
 
+def test_a_deleted_fork_is_trained_again_and_does_not_spoil_a_later_unfinished_one():
+    write({"rows.py": ROWS})
+    runs = []
+    for seed, pause in enumerate(["null", "null", "1"]):
+        write_rows(seed)
+        runs.append(train(*OWN_ROWS, FORK, f"run.pause_at={pause}"))
+    shutil.rmtree(runs[1]["dir"])
+    write_rows(1)
+    assert train(*OWN_ROWS, FORK)["metrics"] == runs[1]["metrics"]
+
+
 def test_a_first_run_that_has_mixed_two_versions_of_a_file_does_not_hide_a_fork():
     write({"rows.py": ROWS})
     runs = []
