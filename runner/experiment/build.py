@@ -190,7 +190,7 @@ def build_components(
         if suits_graph if config.run.graph == "auto" else config.run.graph:
             from runner.performance.fast_paths import cuda_graph_step
 
-            graph_step = cuda_graph_step(config, eager_step, scheduler, callbacks, step_undo)
+            graph_step = cuda_graph_step(config, eager_step, module, scheduler, callbacks, step_undo)
 
     backend.reapply_settings(device, deterministic=config.run.deterministic, tf32=train.precision != "fp32")
     threads = backend.auto_threads(module, loader.batch_size, available_threads, preparation.is_mlp(model))

@@ -100,15 +100,13 @@ class CudaGraphStep:
         keys = (key for staged, _ in batch.micro_batches for key in staged)  # Their order may differ by batch.
         shape = tuple((key, column.shape, column.dtype) for key, column in zip(keys, inputs, strict=True))
         if shape not in self.graphs:
-            self._shape_counts[shape] += 1
             steps_left = self._steps_before_capture - self._shape_counts[shape]
-            if len(self.graphs) == MAX_GRAPHS or steps_left >= WARM_UP_STEPS - 1:
-                return self.eager(batch)  # A shape's first step also shows how much memory it takes.
-            if self.automatic and not self.capturer.has_room():
-                self._fall_back("its memory may be needed for validation")
+            is_due = steps_left < WARM_UP_STEPS  # Not a shape's first step, which shows how much memory it takes.
+            if len(self.graphs) == MAX_GRAPHS or (is_due and self.automatic and not self._suits_a_graph(inputs)):
                 return self.eager(batch)
-            if steps_left >= 0:
-                return self.capturer.warm_up(lambda: self.eager(batch))
+            self._shape_counts[shape] += 1
+            if steps_left > 0:
+                return self.capturer.warm_up(lambda: self.eager(batch)) if is_due else self.eager(batch)
             undo = self.step_undo.snapshot(batch)  # A capture runs no kernel, but it does run Python.
             try:
                 self.graphs[shape] = self._capture(batch)
@@ -119,6 +117,10 @@ class CudaGraphStep:
                 return self.eager(batch)
         self.eager.prepare()
         return self._replay(self.graphs[shape], inputs)
+
+    def _suits_a_graph(self, inputs: list[Tensor]) -> bool:
+        """A tensor subclass, or a mode of torch, has Python for each operation."""
+        return not torch.overrides.has_torch_function(inputs) and self.capturer.has_room()
 
     def _drop_stale_graphs(self) -> None:
         values: list[Any] = [schedule.value for _, schedule in self.scheduler if not schedule.sets_lr]

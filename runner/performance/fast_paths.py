@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.modules.module import _has_any_global_hook
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
@@ -36,11 +37,11 @@ def loss_compiler(config: Config, sharded: bool, deterministic: bool) -> Callabl
 
 
 def cuda_graph_step(
-    config: Config, step: TrainStep, scheduler: Scheduler, callbacks: Callbacks, step_undo: StepUndo
+    config: Config, step: TrainStep, module: nn.Module, scheduler: Scheduler, callbacks: Callbacks, step_undo: StepUndo
 ) -> cuda_graph.CudaGraphStep | None:
-    """The step as a CUDA graph, or None. Under `auto`, the model and the task must be built-in ones."""
+    """The step as a CUDA graph, or None. Under `auto`, the caller has checked that the model is a built-in one."""
     automatic = config.run.graph == "auto"
-    if automatic and _needs_python(config, callbacks):
+    if automatic and (_has_users_code(config, module, callbacks) or _is_watched(config)):
         return None
     recomputes = config.run.activation_checkpointing and "activation checkpointing resets the generators in each step"
     if reason := cuda_graph.unsupported_reason(step, step_undo.device) or recomputes:
@@ -50,19 +51,25 @@ def cuda_graph_step(
     return cuda_graph.CudaGraphStep(step, scheduler, step_undo, is_observed, automatic)
 
 
-def _needs_python(config: Config, callbacks: Callbacks) -> bool:
-    """Whether something watches the step's Python, which a replay skips, or may change what a graph has frozen."""
+def _has_users_code(config: Config, module: nn.Module, callbacks: Callbacks) -> bool:
+    """Such code may run in the step, which a replay skips, or change what a graph has frozen."""
     nodes = [config.loss, config.optimizer]
-    names = [*imports.named_code(nodes), *imports.indirectly_named_code(nodes)]
+    names = [*config.model.imports, *imports.named_code(nodes), *imports.indirectly_named_code(nodes)]
     names += [name for schedule in config.scheduler.values() for name in schedule.code]
     functions = (
         callback.func if isinstance(callback, functools.partial) else callback for callback in callbacks.objects
     )
+    # A patch that uses functools.wraps has torch's `__module__`, but its own globals.
+    layers = (getattr(layer.forward, "__globals__", {}).get("__name__", "") for layer in module.modules())
     return (
-        any(not name.startswith("torch.") for name in names)
+        "_target_" in config.task
+        or any(not name.startswith("torch.") for name in names)
+        or any(not name.startswith(("torch.", "runner.")) for name in layers)
         or any(not str(getattr(function, "__module__", "")).startswith("runner.") for function in functions)
-        or config.run.profile
-        or torch.is_anomaly_enabled()
-        # torch has no public way to list its global hooks.
-        or bool(_has_any_global_hook() or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
     )
+
+
+def _is_watched(config: Config) -> bool:
+    """Whether something expects to see the Python of every step. torch has no public way to list its global hooks."""
+    has_global_hook = _has_any_global_hook() or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return config.run.profile or torch.is_anomaly_enabled() or bool(has_global_hook)

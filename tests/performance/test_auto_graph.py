@@ -1,5 +1,6 @@
 """`run.graph=auto` captures the steps that run none of the user's code, in silence and with the bits of eager ones."""
 
+import functools
 import logging
 
 import pytest
@@ -25,11 +26,18 @@ TICKETS = ["data=table", f"data.path={REPO / 'docs/examples/tickets.csv'}", "dat
 TEXT = ["data=text", f"data.path={REPO / 'README.md'}", "data.context=32", "model=gpt", "model.dropout=0.1"]
 USER_CODE = """
 import torch
+from runner.model.supervised import Supervised
 class Model(torch.nn.Sequential):
     def __init__(self): super().__init__(torch.nn.Flatten(), torch.nn.Linear(64, 10))
 def optimizer(params, lr, fused=None, capturable=False):
     return torch.optim.AdamW(params, lr, fused=fused, capturable=capturable)
 def task(model, batch): return model(batch).square().mean()
+class Task(Supervised):
+    def __init__(self, loss, schema): self.loss, self.target, self.names = loss, schema.target, ["loss"]
+    def __call__(self, model, batch): return self.loss(model(batch), batch["target"])
+    evaluate = __call__
+    def score_batches(self, batches): return {}, ()
+    def figures(self, *_): return {}
 def setter(value, model): next(model.parameters()).data = next(model.parameters()).data.clamp(-value, value)
 def loss(): return torch.nn.CrossEntropyLoss()
 class Scheduler(torch.optim.lr_scheduler.ConstantLR): pass
@@ -76,12 +84,14 @@ def test_a_built_in_model_is_captured_and_continues_a_run_that_began_eagerly(rep
     [
         ["model=custom", "model._target_=mine.Model"],
         ["task=custom", "task._target_=mine.task"],
+        ["task=custom", "task._target_=mine.Task"],
         ["optimizer=custom", "optimizer._target_=mine.optimizer", "optimizer.lr=0.1"],
         ["callbacks=[{_target_:mine.callback}]"],
         ["loss={_target_:mine.loss}"],
         ["loss={loss_fn:CustLoss,loss_module_name:mine,class_name:loss,param:{}}"],
         ["+scheduler.clip={target:{_target_:mine.setter},type:constant,initial_value:1}"],
         ["scheduler=torch", "scheduler.lr._target_=mine.Scheduler"],
+        ["+model.imports=[mine]"],
         ["run.profile=true"],
         ["train.precision=fp16"],
         ["+scheduler.drop={target:model.*.p,type:linear,unit:step,initial_value:0.1,max_value:0.5}"],
@@ -89,12 +99,14 @@ def test_a_built_in_model_is_captured_and_continues_a_run_that_began_eagerly(rep
     ids=[
         "model",
         "task",
+        "subclass",
         "optimizer",
         "callback",
         "loss",
         "fate",
         "setter",
         "scheduler",
+        "imports",
         "profile",
         "fp16",
         "schedule",
@@ -115,6 +127,19 @@ def test_a_global_hook_is_called_at_every_step(replays, register):
     with register(lambda *_: calls.append(1)):
         runner.run(SHORT)
     assert len(calls) >= 30
+    assert not replays
+
+
+def test_a_patched_layer_is_called_at_every_step(replays, monkeypatch):
+    forward = torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", functools.wraps(forward)(lambda layer, x: forward(layer, x)))
+    assert runner.run(SHORT)["step"] == 30
+    assert not replays
+
+
+def test_a_mode_of_torch_sees_every_step(replays):
+    with torch.overrides.BaseTorchFunctionMode():
+        assert runner.run(SHORT)["step"] == 30
     assert not replays
 
 
@@ -155,3 +180,9 @@ def test_a_step_that_needs_much_of_the_free_memory_is_captured_only_on_request(r
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (2**31, 2**32))
     runner.run([*SHORT, f"run.graph={graph}"])
     assert bool(replays) == captured
+
+
+def test_a_graph_is_kept_when_there_is_no_room_for_that_of_the_last_batch(replays, monkeypatch):
+    monkeypatch.setattr(GraphCapturer, "has_room", lambda _: not replays)
+    runner.run(["run.device=cuda", "train.epochs=5", "train.batch_size=200"])
+    assert len(replays) == 5 * 6 - 3
