@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import operator
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -123,16 +124,8 @@ class CudaGraphStep:
         return not torch.overrides.has_torch_function(inputs) and self.capturer.has_room()
 
     def _drop_stale_graphs(self) -> None:
-        values: list[Any] = [schedule.value for _, schedule in self.scheduler if not schedule.sets_lr]
-        # A scheduler or a callback may set an optimizer's other options. A graph sees a tensor that changes in place.
-        rates = self.eager.learning_rates
-        for optimizer in (phase.optimizer for phase in self.eager.phases):
-            sent = "lr" if rates and optimizer in rates.optimizers else None
-            options = (option for group in optimizer.param_groups for key, option in group.items() if key != sent)
-            values += [id(option) if isinstance(option, (Tensor, list)) else option for option in options]
-        if self.is_observed:
-            values += [param.requires_grad for param in self._params]
-        changed, self._host_values = self._host_values not in (None, values), values
+        values = self._read_host_values()
+        changed, self._host_values = _differ(self._host_values or values, values), values
         self._changes_in_a_row = self._changes_in_a_row + 1 if changed else 0
         if changed:
             self._drop_graphs()
@@ -140,6 +133,18 @@ class CudaGraphStep:
         if self._changes_in_a_row > WARM_UP_STEPS and not self._logged_changes:
             self._logged_changes = True
             self._say(logging.INFO, "steps run eagerly while a scheduled value other than the lr changes at each one.")
+
+    def _read_host_values(self) -> list[Any]:
+        values: list[Any] = [schedule.value for _, schedule in self.scheduler if not schedule.sets_lr]
+        # A scheduler or a callback may set an optimizer's other options.
+        rates = self.eager.learning_rates
+        for phase in self.eager.phases:
+            sent = "lr" if rates and phase.optimizer in rates.optimizers else None
+            for group in phase.optimizer.param_groups:
+                values += [option for key, option in group.items() if key != sent]
+        if self.is_observed:
+            values += [param.requires_grad for param in self._params]
+        return values
 
     def _capture(self, batch: StepBatch) -> _Graph:
         clones = [({key: value.clone() for key, value in staged.items()}, rows) for staged, rows in batch.micro_batches]
@@ -161,7 +166,8 @@ class CudaGraphStep:
             metrics[:] = [(name, to_column(mean), to_column(weight)) for name, mean, weight in computed]
             # Rolling a mask avoids indexing by a value on the device, for which deterministic mode sorts.
             rows = self._metric_buffer[:, : len(tensors)]
-            torch.where(self._row_mask, torch.stack(tensors), rows, out=rows)
+            values = tensors[0] if len(tensors) == 1 else torch.stack(tensors)  # Stacking takes a kernel.
+            torch.where(self._row_mask, values, rows, out=rows)
             self._row_mask.copy_(self._row_mask.roll(1, 0))
 
         fallback = self.eager.accumulate_gradients.determinism_fallback
@@ -195,6 +201,14 @@ class CudaGraphStep:
 
     def _say(self, level: int, message: str) -> None:
         log.log(logging.DEBUG if self.automatic else level, "run.graph: %s", message)
+
+
+def _differ(before: list[Any], now: list[Any]) -> bool:
+    """A graph sees a tensor that changes in place, so only another tensor counts. At most steps, no object is new."""
+    if len(before) == len(now) and all(map(operator.is_, before, now)):
+        return False
+    old, new = ([id(value) if isinstance(value, (Tensor, list)) else value for value in each] for each in (before, now))
+    return old != new
 
 
 def _columns(batch: StepBatch) -> list[Any]:
