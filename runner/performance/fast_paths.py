@@ -60,7 +60,7 @@ def _has_users_code(config: Config, module: nn.Module, callbacks: Callbacks) -> 
         callback.func if isinstance(callback, functools.partial) else callback for callback in callbacks.objects
     )
     # A patch that uses functools.wraps has torch's `__module__`, but its own globals.
-    layers = (getattr(layer.forward, "__globals__", {}).get("__name__", "") for layer in module.modules())
+    layers = (getattr(type(layer).forward, "__globals__", {}).get("__name__", "") for layer in module.modules())
     return (
         "_target_" in config.task
         or any(not name.startswith("torch.") for name in names)

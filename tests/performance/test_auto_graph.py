@@ -45,6 +45,12 @@ def callback(run): run.model.train(run.step % 2 == 0)
 """
 
 
+def stacked(layer):
+    recurrent = f"{{layer:{layer},hidden_size:8,num_layers:2}},{{op:Index,index:0}}"
+    layers = f"{{layer:Flatten,start_dim:1,end_dim:2}},{recurrent},{{layer:Flatten}},{{layer:Linear}}"
+    return ["model=layers", f"model.layers=[{layers}]"]
+
+
 @pytest.fixture
 def replays(project, monkeypatch):
     calls, replay = [], GraphCapturer._replay
@@ -64,10 +70,12 @@ def assert_silent(caplog):
         TICKETS,
         [*TICKETS, "model=text"],
         TEXT,
+        stacked("RNN"),
+        pytest.param(stacked("LSTM"), marks=needs_real_gpu),
         pytest.param([*TEXT, "train.precision=bf16", "train.clip_norm=1"], marks=needs_real_gpu),
         pytest.param(["run.compile=true"], marks=needs_real_gpu),
     ],
-    ids=["mlp", "cnn", "table", "text", "gpt", "gpt-bf16", "compiled"],
+    ids=["mlp", "cnn", "table", "text", "gpt", "rnn", "lstm", "gpt-bf16", "compiled"],
 )
 def test_a_built_in_model_is_captured_and_continues_a_run_that_began_eagerly(replays, caplog, job):
     job = [*SHORT, "scheduler=cosine", *job]
