@@ -66,12 +66,13 @@ def _holders(path: str) -> list[str]:
     return [".".join(names[:count]) for count in range(2, len(names))]
 
 
-def resume_causes(unbroken: Trace, attempts: Sequence[Trace], difference: Difference | None) -> list[str]:
+def resume_causes(job: Job, unbroken: Trace, attempts: Sequence[Trace], difference: Difference | None) -> list[str]:
     lost, resumed = lost_state(attempts), attempts[-1]
     step = difference.step if difference else resumed.last_step
     causes = [f"{_subject(path, leaf)} {change}.\n  {_advice(leaf)}" for path, leaf, change in lost]
     is_in_the_data = any(leaf.part in ("dataset", "collate", "stream") for _, leaf, _ in lost)
     if _batch_differs(unbroken, resumed, step) and not is_in_the_data:
+        causes[:0] = _sampler_causes(job)
         causes.append(
             "The batches differ, so the dataset or its collate function has state. A stream's state_dict() must hold "
             "its position, updated before each yield. A map-style dataset must keep no counter or generator."
@@ -96,7 +97,7 @@ def rerun_causes(job: Job, one: Trace, other: Trace, difference: Difference) -> 
             causes.append(f"{_subject(path, leaf)} has no fixed seed.\n  Draw from the global generators instead.")
     causes = causes or list(_entropy_in_sources(job))
     if _batch_differs(one, other, difference.step):
-        causes.append("The batches differ, so look in the dataset and its collate function.")
+        causes += [*_sampler_causes(job), "The batches differ, so look in the dataset and its collate function."]
     if difference.only_logged:
         causes.append("The weights are the same. If the value is a timing, log it under a name that starts with time/.")
     if not one.device.startswith("cpu"):
@@ -106,6 +107,15 @@ def rerun_causes(job: Job, one: Trace, other: Trace, difference: Difference) -> 
         "Look for a generator without a seed, the clock, a set of objects (ordered by their addresses), threads, "
         "or a file that the first run changed."
     ]
+
+
+def _sampler_causes(job: Job) -> list[str]:
+    """Call this if the batches differ."""
+    cause = (
+        "Your sampler may give another order. It is made anew for each epoch and never saved.\n"
+        "  Draw from the global generators, or take its `seed` argument for a generator of your own."
+    )
+    return [cause] if job.config.sampler.kind == "custom" else []
 
 
 def _entropy_in_sources(job: Job) -> Iterator[str]:

@@ -63,7 +63,8 @@ def judge(job: Job, processes: Processes) -> Verdict:
     evidence = difference.lines if difference else []
     if trace.failure:
         evidence = [*evidence, f"The resumed run fails:\n{trace.failure.message}"]
-    return Verdict("does not resume", unbroken, made, evidence, resume_causes(unbroken, attempts, difference))
+    causes = resume_causes(runs.job, unbroken, attempts, difference)
+    return Verdict("does not resume", unbroken, made, evidence, causes)
 
 
 def _first_run(runs: "_Runs") -> Trace:

@@ -393,3 +393,16 @@ class LogsAtTheConfigsInterval:
     def on_after_step(self, run):
         if run.step % run.config["train"]["eval_every"] == 0:
             run.log({"fid": 1 / run.step})
+
+
+ORDERS = np.random.default_rng(0)
+
+
+def sampler_with_a_generator(dataset):
+    return ORDERS.permutation(len(dataset)).tolist()
+
+
+class WrapperWithoutState:
+    def __init__(self, params, lr):
+        inner = torch.optim.SGD(params, lr)
+        self.param_groups, self.step = inner.param_groups, inner.step

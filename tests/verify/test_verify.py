@@ -85,6 +85,10 @@ HIDDEN_STATE = {
         [*ROWS, *model(), "+data.collate._target_=subjects.CollateWithAGenerator"],
         ["Likely cause:\n  The private generator data.collate.function.rng", "A collate function is not saved"],
     ),
+    "a sampler": (
+        ["sampler._target_=subjects.sampler_with_a_generator", "train.batch_size=256"],
+        ["Likely causes:\n  Your sampler", "`seed`"],
+    ),
     "a failing save": (callback("SavesWhatItLacks"), ["after step 3", "fails as it is saved", "AttributeError"]),
     "a stream": (
         ["data=custom", "data.train._target_=subjects.ForgetsItsPasses", "train.max_steps=1000"],
@@ -99,6 +103,12 @@ def test_hidden_state_does_not_resume_and_is_named(verify, overrides, expected):
     assert done.status == 1, done.err
     assert done.out.startswith("This config does not resume exactly.")
     assert [text for text in expected if text not in done.out] == [], done.out
+
+
+def test_an_optimizer_that_cannot_be_saved_is_refused_before_it_trains(verify):
+    done = verify("optimizer=custom", "optimizer._target_=subjects.WrapperWithoutState", "optimizer.lr=0.1")
+    assert (done.status, "Traceback" in done.err) == (2, False)
+    assert "WrapperWithoutState has no state_dict()" in done.err
 
 
 @pytest.mark.parametrize(
