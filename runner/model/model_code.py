@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,7 @@ from runner.rundir.import_guard import is_in_a_run, not_importing_from_runs
 from runner.rundir.stored_code import read_stored_code
 from runner.rundir.version import changed_in_both, code_changes
 from runner.user_code.discovery import module_of
+from runner.user_code.import_hook import SourceFinder
 from runner.user_code.live.main_definitions import DETAILS
 from runner.user_code.live.main_source import is_left_out
 from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
@@ -108,6 +110,14 @@ class ModelCode:
                 "from %s into the project, and leave out --stored-code.",
                 *(self.path, self._later_edits, self._earlier_code),
             )
+        with _outside_runs():
+            new_files = self._stored.imports_from_project() if self._stored else []
+        if new_files:
+            self.note_change()
+            log.warning(
+                "The stored code of %s imports %s, which the run did not have. To go without that, move it away.",
+                *(self.path, list_first_few(new_files)),
+            )
         changes = self._changes(self._recorded, unimported) if passed or not self._stored else []
         if passed and not changes:
             then = self._recorded.syntax or {}
@@ -137,7 +147,7 @@ class ModelCode:
             folder = self.path if self.path.is_dir() else self.path.parent
             with (
                 not_importing_from_runs(),
-                self._stored or contextlib.nullcontext(),
+                self._stored or self._importing_checked_code(),
                 output_dir.set_to(folder),
                 self.unversioned.warning_of_changed_files(self._running_code),
                 offering_architectures((self._recorded and self._recorded.syntax) or {}),
@@ -179,6 +189,16 @@ class ModelCode:
         """An error that other code may have caused."""
         may_help = self.names and not self._stored and NOT_STORED not in problem
         return UsageError(f"{problem.rstrip()}\n{self._advice()}" if may_help else problem)
+
+    def _importing_checked_code(self) -> contextlib.AbstractContextManager[None]:
+        """A module that only a prediction imports must be the one that was compared, whatever is edited meanwhile.
+
+        A run that has loaded this model serves the imports itself, and has to record them.
+        """
+        code = self._checks_since_training.project_code
+        if code is None or any(isinstance(finder, SourceFinder) for finder in sys.meta_path):
+            return contextlib.nullcontext()
+        return SourceFinder(code.files).installed()
 
     def _names_in_main(self) -> list[str]:
         return [name.split(".")[1] for name in self.names if name.startswith("__main__.")]

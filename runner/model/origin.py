@@ -115,9 +115,11 @@ class Origin:
         return replace(origin, earlier_code=str(then.folder), later_edits=list_with_steps(then.later_edits))
 
     def to_json(self) -> str:
-        """For an export, which has no use for the paths of this machine's code and first weights."""
+        """For an export, which has no use for paths outside the project, nor for that of the first weights."""
         known = {key: getattr(self.fingerprints, key) for key in (*_EXPORTED, "extra_hashes")}
-        known["late_files"] = {label: label for label in known["late_files"]}
+        # A folder of the project that the code adds to `sys.path` can be found only by its path.
+        late = known["late_files"].items()
+        known["late_files"] = {label: label if path.startswith(os.pardir) else path for label, path in late}
         if inputs := {key: item for key, item in self.fingerprints.inputs.items() if not is_first_weights(key)}:
             known["inputs"] = inputs
         optional = {key: getattr(self, key) for key in (*_OPTIONAL, *_HAZARDS)}

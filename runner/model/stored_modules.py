@@ -11,12 +11,14 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.stored_code import read_stored_code
 from runner.spec.registry import REGISTERED
-from runner.user_code.discovery import ModuleLocator
+from runner.user_code.cache import SourceCache
+from runner.user_code.discovery import ModuleLocator, label_of
 from runner.user_code.import_hook import SourceFinder
 from runner.user_code.live.main_definitions import DETAILS, MainDefinitions
 from runner.user_code.live.main_source import is_left_out, is_literal
 from runner.user_code.snapshot import CodeSnapshot
 from runner.user_code.source_file import SourceFile
+from runner.user_code.syntax import Syntax, read_syntax
 
 _swapping = threading.RLock()
 """`sys.modules` belongs to all threads, so only one at a time may have a run's modules in it."""
@@ -66,6 +68,15 @@ class StoredModules:
         # A literal was written as the value that it had, so it cannot be wrong.
         built = [name for name in copy.hashes if name in copy.globals and not is_literal(copy.globals[name])]
         return [f"__main__.{name}" for name in sorted(built) if differs(name) or differs(name + DETAILS)]
+
+    def imports_from_project(self) -> list[str]:
+        """The project's files that the copy has import statements for, although the run did not have them."""
+        syntax, locator = SourceCache(Syntax, read_syntax), ModuleLocator()
+        names = {name for file in self._finder.files.values() for name in syntax.read(file.source or b"").imports}
+        outside = (name for name in names if name.partition(".")[0] not in {"", *self._names})
+        modules = sorted({part for name in outside for part in (name, name.rpartition(".")[0])})
+        specs = filter(None, map(locator.find, modules))
+        return [label_of(spec.name, str(spec.origin)) for spec in specs if spec.has_location]
 
     def lacks(self, name: str) -> bool:
         """Whether this global of the script could not be stored."""

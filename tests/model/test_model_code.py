@@ -275,3 +275,42 @@ def test_an_edit_of_a_runs_config_does_not_reach_its_model():
     assert "limit: 2" in text
     (run / "config.yaml").write_text(text.replace("limit: 2", "limit: 0"))
     assert runner.load(run).predict(ROWS) == expected
+
+
+def test_stored_code_warns_of_an_optional_import_that_training_did_not_find(cli):
+    write(net=NET + "try: from watch import SCALE\nexcept ImportError: SCALE = 1\n")
+    run = directory(train(*CUSTOM))
+    assert "Warning" not in cli("evaluate", run, "--stored-code").err
+    write(watch="SCALE = -1", net=None)
+    assert "imports watch.py, which the run did not have" in cli("evaluate", run, "--stored-code").err
+
+
+def test_an_edit_between_loading_and_the_first_prediction_does_not_reach_the_model():
+    lazy = NET.replace("return self.layers(x)", "import late; return self.layers(x) * late.SCALE")
+    write(net=lazy, late="SCALE = 1")
+    run = directory(train(*CUSTOM))
+    expected = runner.load(run).predict(ROWS)
+    write()
+    model = runner.load(run)
+    write(late="SCALE = -1.0")
+    assert model.predict(ROWS) == expected
+
+
+def test_an_export_finds_a_module_in_a_folder_that_the_code_adds_to_the_path(cli):
+    Path("vendor").mkdir()
+    Path("vendor/late.py").write_text("SCALE = 1")
+    write(net="import sys; sys.path.insert(0, 'vendor'); import late" + NET)
+    np.save("rows.npy", ROWS)
+    assert cli("export", directory(train(*CUSTOM)), "--out", "m.safetensors").status == 0
+    for text, warns in ("SCALE = 1", False), ("SCALE = 2.0", True):
+        Path("vendor/late.py").write_text(text)
+        sys.path[:] = [entry for entry in sys.path if entry != "vendor"]
+        write()
+        err = cli("predict", "m.safetensors", "rows.npy", "--out", f"{warns}.csv", "--trust-code").err
+        assert ("Warning" in err, "late.py has changed" in err) == (warns, warns)
+
+
+def test_a_run_records_the_code_of_a_model_that_it_loads(run):
+    write(watch=f"import runner\ndef look(_): runner.load({str(run)!r})")
+    student = train(*QUICK, "callbacks=[{_target_:watch.look,event:start}]")
+    assert (directory(student) / "code" / "net.py").read_text() == NET
