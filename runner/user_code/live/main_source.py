@@ -1,5 +1,7 @@
 """The source of definitions in `__main__`, from the script's file or the notebook's cells."""
 
+import __future__
+
 import argparse
 import ast
 import contextlib
@@ -97,7 +99,9 @@ class MainSource:
             add(name)
         text, package = "\n\n".join(dict.fromkeys(statements.values())) + "\n", self._globals.get("__package__")
         needs_package = package and any(relative_imports(ast.parse(text), package))
-        return f"__package__, __spec__ = {package!r}, None\n\n{text}" if needs_package else text
+        text = f"__package__, __spec__ = {package!r}, None\n\n{text}" if needs_package else text
+        is_postponed = self._globals.get("annotations") is __future__.annotations
+        return f"from __future__ import annotations\n\n{text}" if is_postponed else text
 
     def _statement(self, name: str, value: Any) -> str:
         if isinstance(value, ModuleType):

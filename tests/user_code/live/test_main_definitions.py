@@ -295,6 +295,17 @@ def Net(in_features):
         runner.load(runner.run([*IN_MAIN, "seed=1"])["dir"], stored_code=True)
 
 
+@pytest.mark.parametrize("execute", ["script"], indirect=True)
+def test_stored_code_postpones_annotations_if_the_script_did(execute):
+    execute("""
+from __future__ import annotations
+from torch import nn
+def Net(in_features: OnlyForTypeCheckers):
+    return nn.Linear(in_features, 2)
+""")
+    assert runner.load(runner.run(IN_MAIN)["dir"], stored_code=True).predict([{"x": 1}])
+
+
 DETAILED = """
 import dataclasses, functools, time, uuid, numpy as np, torch
 tqdm = list
