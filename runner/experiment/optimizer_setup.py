@@ -101,11 +101,6 @@ def _build_part(spec: OptimizerSpec, members: dict[str, list[nn.Parameter]], spa
     if closure and closure.default is closure.empty:
         name = type(optimizer).__name__
         raise UsageError(f"{spec.where}._target_: {name} needs a closure, which a step does not have.")
-    if lacking := [name for name in ("state_dict", "load_state_dict") if not hasattr(optimizer, name)]:
-        raise UsageError(
-            f"{spec.where}._target_: {type(optimizer).__name__} has no {lacking[0]}(), which a checkpoint needs. "
-            "A wrapper can pass state_dict() and load_state_dict() on to the optimizer that it holds."
-        )
     has_dampening = any(group.get("dampening") for group in optimizer.param_groups)
     can_fuse = type(optimizer) in FUSABLE and not has_dampening and not sparse and spec.accepts("fused")
     trainable = [param for params in members.values() for param in params]

@@ -40,6 +40,11 @@ class OptimizerState:
         }
 
     def state_dict(self) -> dict[str, Any]:
+        if not hasattr(self.optimizer, "state_dict"):
+            raise UsageError(
+                f"The optimizer {type(self.optimizer).__name__} has no state_dict(), which a checkpoint needs. "
+                "A wrapper can pass state_dict() and load_state_dict() on to the optimizer that it holds."
+            )
         rest = self.optimizer.state_dict()
         if not is_standard(rest):
             return {"class": type(self.optimizer).__name__, "state": {}, "groups": [], "rest": rest}

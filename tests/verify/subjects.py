@@ -405,4 +405,4 @@ def sampler_with_a_generator(dataset):
 class WrapperWithoutState:
     def __init__(self, params, lr):
         inner = torch.optim.SGD(params, lr)
-        self.param_groups, self.step = inner.param_groups, inner.step
+        self.param_groups, self.defaults, self.step = inner.param_groups, inner.defaults, inner.step

@@ -105,7 +105,7 @@ def test_hidden_state_does_not_resume_and_is_named(verify, overrides, expected):
     assert [text for text in expected if text not in done.out] == [], done.out
 
 
-def test_an_optimizer_that_cannot_be_saved_is_refused_before_it_trains(verify):
+def test_an_optimizer_that_cannot_be_saved_is_told_what_it_lacks(verify):
     done = verify("optimizer=custom", "optimizer._target_=subjects.WrapperWithoutState", "optimizer.lr=0.1")
     assert (done.status, "Traceback" in done.err) == (2, False)
     assert "WrapperWithoutState has no state_dict()" in done.err
