@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import nn
 
 from runner import output_dir
 from runner.errors import UsageError, list_first_few
+from runner.model.late_imports import LateImports
 from runner.model.origin import Origin
 from runner.model.stored_modules import StoredModules
 from runner.model.unversioned import Unversioned
@@ -22,9 +22,8 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import CODE_KINDS, Change, Fingerprints
 from runner.rundir.import_guard import is_in_a_run, not_importing_from_runs
 from runner.rundir.stored_code import read_stored_code
-from runner.rundir.version import changed_in_both, code_changes
+from runner.rundir.version import changed_in_both, code_changes, with_late_files
 from runner.user_code.discovery import module_of
-from runner.user_code.import_hook import SourceFinder
 from runner.user_code.live.main_definitions import DETAILS
 from runner.user_code.live.main_source import is_left_out
 from runner.user_code.snapshot import MAIN_FILE, CodeReader, CodeSnapshot
@@ -48,6 +47,7 @@ class _ChecksSinceTraining:
     unversioned: Unversioned
     reader: CodeReader = field(default_factory=CodeReader)
     project_code: CodeSnapshot | None = None
+    late_imports: LateImports = field(default_factory=LateImports)
     has_warned: bool = False
 
 
@@ -110,14 +110,9 @@ class ModelCode:
                 "from %s into the project, and leave out --stored-code.",
                 *(self.path, self._later_edits, self._earlier_code),
             )
-        with _outside_runs():
-            new_files = self._stored.imports_from_project() if self._stored else []
-        if new_files:
-            self.note_change()
-            log.warning(
-                "The stored code of %s imports %s, which the run did not have. To go without that, move it away.",
-                *(self.path, list_first_few(new_files)),
-            )
+        if self._stored:
+            with _outside_runs():
+                self._checks_since_training.late_imports.not_stored = self._stored.other_project_modules()
         changes = self._changes(self._recorded, unimported) if passed or not self._stored else []
         if passed and not changes:
             then = self._recorded.syntax or {}
@@ -147,12 +142,14 @@ class ModelCode:
             folder = self.path if self.path.is_dir() else self.path.parent
             with (
                 not_importing_from_runs(),
-                self._stored or self._importing_checked_code(),
+                self._stored or contextlib.nullcontext(),
                 output_dir.set_to(folder),
                 self.unversioned.warning_of_changed_files(self._running_code),
                 offering_architectures((self._recorded and self._recorded.syntax) or {}),
             ):
                 yield
+            if self._checks_since_training.late_imports.warn_of_imported(self.path):
+                self.note_change()
         except NameError as error:
             is_recorded = self._recorded and f"__main__.{error.name}" in (self._recorded.syntax or ())
             if self._stored and (is_recorded or self._stored.lacks(str(error.name))):
@@ -190,16 +187,6 @@ class ModelCode:
         may_help = self.names and not self._stored and NOT_STORED not in problem
         return UsageError(f"{problem.rstrip()}\n{self._advice()}" if may_help else problem)
 
-    def _importing_checked_code(self) -> contextlib.AbstractContextManager[None]:
-        """A module that only a prediction imports must be the one that was compared, whatever is edited meanwhile.
-
-        A run that has loaded this model serves the imports itself, and has to record them.
-        """
-        code = self._checks_since_training.project_code
-        if code is None or any(isinstance(finder, SourceFinder) for finder in sys.meta_path):
-            return contextlib.nullcontext()
-        return SourceFinder(code.files).installed()
-
     def _names_in_main(self) -> list[str]:
         return [name.split(".")[1] for name in self.names if name.startswith("__main__.")]
 
@@ -217,7 +204,8 @@ class ModelCode:
         """Only in the files that the model leads to. A run has also recorded its callbacks, say."""
         code = self._project_code()
         with _outside_runs():
-            changes = code_changes(recorded, code)
+            changes, files = code_changes(recorded, code), with_late_files(recorded, code).files
+        self._checks_since_training.late_imports.await_unchanged(files, recorded.syntax or recorded.code)
         used = {*code.hashes, *code.extra_hashes, *recorded.late_files, *([MAIN_FILE] if code.main_hashes else [])}
         used |= {name.removesuffix(DETAILS) for name in code.extra_hashes}
         # An import statement may be in a `try` block, and then fails in silence.

@@ -16,7 +16,7 @@ from runner.user_code.discovery import ModuleLocator, label_of
 from runner.user_code.import_hook import SourceFinder
 from runner.user_code.live.main_definitions import DETAILS, MainDefinitions
 from runner.user_code.live.main_source import is_left_out, is_literal
-from runner.user_code.snapshot import CodeSnapshot
+from runner.user_code.snapshot import CodeSnapshot, absolute_name
 from runner.user_code.source_file import SourceFile
 from runner.user_code.syntax import Syntax, read_syntax
 
@@ -69,14 +69,20 @@ class StoredModules:
         built = [name for name in copy.hashes if name in copy.globals and not is_literal(copy.globals[name])]
         return [f"__main__.{name}" for name in sorted(built) if differs(name) or differs(name + DETAILS)]
 
-    def imports_from_project(self) -> list[str]:
-        """The project's files that the copy has import statements for, although the run did not have them."""
-        syntax, locator = SourceCache(Syntax, read_syntax), ModuleLocator()
-        names = {name for file in self._finder.files.values() for name in syntax.read(file.source or b"").imports}
-        outside = (name for name in names if name.partition(".")[0] not in {"", *self._names})
-        modules = sorted({part for name in outside for part in (name, name.rpartition(".")[0])})
-        specs = filter(None, map(locator.find, modules))
-        return [label_of(spec.name, str(spec.origin)) for spec in specs if spec.has_location]
+    def other_project_modules(self) -> dict[str, str]:
+        """The labels of the project's modules that the copy has import statements for, but the run did not store.
+
+        A script's copy does not count, as it may import a global that the model does not use.
+        """
+        syntax, locator, stored = SourceCache(Syntax, read_syntax), ModuleLocator(), self._finder.files
+        names = {
+            absolute_name(name, file.label.rpartition("/")[0].replace("/", ".")) or ""
+            for module, file in stored.items()
+            for name in (syntax.read(file.source or b"").imports if module != "__main__" else ())
+        }
+        modules = {part for name in names for part in (name, name.rpartition(".")[0])} - stored.keys()
+        specs = {module: locator.find(module) for module in modules}
+        return {name: label_of(name, str(spec.origin)) for name, spec in specs.items() if spec and spec.has_location}
 
     def lacks(self, name: str) -> bool:
         """Whether this global of the script could not be stored."""

@@ -188,11 +188,11 @@ class CodeReader:
             return SourceFile(label, path, None, byte_hash, byte_hash)
         syntax = self._syntax.read(source)
         package = label.rpartition("/")[0].replace("/", ".")
-        imports = tuple(filter(None, (_absolute(name, package) for name in syntax.imports)))
+        imports = tuple(filter(None, (absolute_name(name, package) for name in syntax.imports)))
         return SourceFile(label, path, source, byte_hash, syntax.hash, imports)
 
 
-def _absolute(name: str, package: str) -> str | None:
+def absolute_name(name: str, package: str) -> str | None:
     try:
         return importlib.util.resolve_name(name, package)
     except ImportError:

@@ -277,23 +277,36 @@ def test_an_edit_of_a_runs_config_does_not_reach_its_model():
     assert runner.load(run).predict(ROWS) == expected
 
 
-def test_stored_code_warns_of_an_optional_import_that_training_did_not_find(cli):
-    write(net=NET + "try: from watch import SCALE\nexcept ImportError: SCALE = 1\n")
-    run = directory(train(*CUSTOM))
+@pytest.mark.parametrize("module", ["watch", "parts.local"])
+def test_stored_code_warns_of_an_optional_import_that_training_did_not_find(cli, module):
+    Path("parts").mkdir()
+    Path("parts/base.py").touch()
+    write(net=NET + f"import parts.base\ntry: from {module} import SCALE\nexcept ImportError: SCALE = 1\n")
+    run, file = directory(train(*CUSTOM)), module.replace(".", "/")
     assert "Warning" not in cli("evaluate", run, "--stored-code").err
-    write(watch="SCALE = -1", net=None)
-    assert "imports watch.py, which the run did not have" in cli("evaluate", run, "--stored-code").err
+    write(**{file: "SCALE = -1"}, net=None)
+    assert f"imports {file}.py from the project" in cli("evaluate", run, "--stored-code").err
 
 
-def test_an_edit_between_loading_and_the_first_prediction_does_not_reach_the_model():
-    lazy = NET.replace("return self.layers(x)", "import late; return self.layers(x) * late.SCALE")
-    write(net=lazy, late="SCALE = 1")
+def test_stored_code_is_silent_about_a_new_file_that_it_does_not_import(cli):
+    write(net=NET + "def plot(): import watch\n")
     run = directory(train(*CUSTOM))
-    expected = runner.load(run).predict(ROWS)
+    write(watch="")
+    assert "Warning" not in cli("evaluate", run, "--stored-code").err
+
+
+@pytest.mark.parametrize("statement", ["import late", "late = importlib.import_module('late')"])
+@pytest.mark.parametrize(("text", "warnings"), [("SCALE = -1.0", 1), ("SCALE = 1  # a comment", 0)])
+def test_an_edit_between_loading_and_the_first_prediction_is_warned_of_once(caplog, statement, text, warnings):
+    write(
+        net=NET.replace("return self.layers(x)", f"{statement}; return self.layers(x) * late.SCALE"), late="SCALE = 1"
+    )
+    run = directory(train(*CUSTOM))
     write()
     model = runner.load(run)
-    write(late="SCALE = -1.0")
-    assert model.predict(ROWS) == expected
+    write(late=text)
+    assert model.predict(ROWS) == model.predict(ROWS)
+    assert caplog.text.count("late.py was edited after the model was loaded") == warnings
 
 
 def test_an_export_finds_a_module_in_a_folder_that_the_code_adds_to_the_path(cli):
