@@ -5,17 +5,20 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from runner.errors import list_first_few
-from runner.user_code.snapshot import CodeReader
-from runner.user_code.source_file import SourceFile, read_if_there
+from runner.user_code.source_file import SourceFile, SourceLoader, read_if_there
+from runner.user_code.syntax import read_syntax
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 @dataclass
 class LateImports:
-    """Each is looked at once, after the first use of the model by which it has been imported."""
+    """Each is warned of at most once."""
 
     unchanged: dict[str, SourceFile] = field(default_factory=dict)
     """By module, the files that were as in training when the model was loaded."""
@@ -24,27 +27,36 @@ class LateImports:
 
     def await_unchanged(self, files: Mapping[str, SourceFile], trained: Mapping[str, str]) -> None:
         same = (file for label, file in files.items() if trained.get(label) in (file.syntax_hash, file.byte_hash))
-        self.unchanged = {file.module: file for file in same if file.module not in sys.modules}
+        self.unchanged = {file.module: file for file in same}
+
+    def forget_imported(self) -> None:
+        """Call this before the model runs. The disk no longer tells which version of such a module was imported."""
+        _take_imported(self.unchanged)
 
     def warn_of_imported(self, model: Path) -> bool:
-        """Returns whether it has warned."""
-        imported = [self.unchanged.pop(name) for name in sorted(self.unchanged.keys() & sys.modules.keys())]
-        if edited := [file.label for file in imported if _was_edited(file)]:
+        """Call this after the model has run. Returns whether it has warned."""
+        if edited := [file.label for file in _take_imported(self.unchanged) if _was_edited(file)]:
             log.warning(
                 "The code is not what trained %s: %s was edited after the model was loaded, and before its import.",
                 *(model, list_first_few(edited)),
             )
-        if new := [self.not_stored.pop(name) for name in sorted(self.not_stored.keys() & sys.modules.keys())]:
+        if new := _take_imported(self.not_stored):
             log.warning(
-                "The stored code of %s imports %s from the project, since the run has no copy. "
-                "If the run was trained without that, move it away.",
+                "The stored code of %s can import %s from the project, since the run has no copy. "
+                "If that changes the model, move it away.",
                 *(model, list_first_few(new)),
             )
         return bool(edited or new)
 
 
+def _take_imported(by_module: dict[str, T]) -> list[T]:
+    """Another thread may be taking them too."""
+    taken = (by_module.pop(name, None) for name in sorted(by_module) if name in sys.modules)
+    return [value for value in taken if value is not None]
+
+
 def _was_edited(file: SourceFile) -> bool:
-    if read_if_there(file.path) == file.source:
-        return False
-    imported = CodeReader().read(file.module, file.path)
-    return imported is not None and imported.syntax_hash != file.syntax_hash
+    """A run that has loaded the model imports the source that it has recorded, whatever the disk holds."""
+    loader = getattr(sys.modules.get(file.module), "__loader__", None)
+    source = loader.source if isinstance(loader, SourceLoader) else read_if_there(file.path)
+    return bool(source and file.source and source != file.source and read_syntax(source).hash != file.syntax_hash)

@@ -138,6 +138,8 @@ class ModelCode:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """All of the model's code must run in this block, since even a forward pass may import a module."""
+        late_imports = self._checks_since_training.late_imports
+        late_imports.forget_imported()
         try:
             folder = self.path if self.path.is_dir() else self.path.parent
             with (
@@ -148,7 +150,7 @@ class ModelCode:
                 offering_architectures((self._recorded and self._recorded.syntax) or {}),
             ):
                 yield
-            if self._checks_since_training.late_imports.warn_of_imported(self.path):
+            if late_imports.warn_of_imported(self.path):
                 self.note_change()
         except NameError as error:
             is_recorded = self._recorded and f"__main__.{error.name}" in (self._recorded.syntax or ())

@@ -80,7 +80,7 @@ class StoredModules:
             for module, file in stored.items()
             for name in (syntax.read(file.source or b"").imports if module != "__main__" else ())
         }
-        modules = {part for name in names for part in (name, name.rpartition(".")[0])} - stored.keys()
+        modules = {part for name in names for part in (name, name.rpartition(".")[0])} - self._names
         specs = {module: locator.find(module) for module in modules}
         return {name: label_of(name, str(spec.origin)) for name, spec in specs.items() if spec and spec.has_location}
 
@@ -117,6 +117,7 @@ class StoredModules:
         _swapping.release()
 
     def _swap_modules(self) -> None:
-        displaced = {name: sys.modules.pop(name) for name in self._names if name in sys.modules}
+        # The order is part of the id of a run whose module holds this model.
+        displaced = {name: sys.modules.pop(name) for name in sorted(self._names) if name in sys.modules}
         sys.modules.update(self._other_modules)
         self._other_modules = displaced

@@ -285,7 +285,7 @@ def test_stored_code_warns_of_an_optional_import_that_training_did_not_find(cli,
     run, file = directory(train(*CUSTOM)), module.replace(".", "/")
     assert "Warning" not in cli("evaluate", run, "--stored-code").err
     write(**{file: "SCALE = -1"}, net=None)
-    assert f"imports {file}.py from the project" in cli("evaluate", run, "--stored-code").err
+    assert f"can import {file}.py from the project" in cli("evaluate", run, "--stored-code").err
 
 
 def test_stored_code_is_silent_about_a_new_file_that_it_does_not_import(cli):
@@ -307,6 +307,31 @@ def test_an_edit_between_loading_and_the_first_prediction_is_warned_of_once(capl
     write(late=text)
     assert model.predict(ROWS) == model.predict(ROWS)
     assert caplog.text.count("late.py was edited after the model was loaded") == warnings
+
+
+def test_an_edit_after_the_callers_own_import_does_not_reach_the_model_and_is_not_warned_of(caplog):
+    write(net=NET.replace("return self.layers(x)", "import late; return self.layers(x) * late.SCALE"), late="SCALE = 1")
+    run = directory(train(*CUSTOM))
+    expected = runner.load(run).predict(ROWS)
+    write()
+    model = runner.load(run)
+    importlib.import_module("late")
+    Path("late.py").write_text("SCALE = -1.0")
+    assert (model.predict(ROWS), "was edited" in caplog.text) == (expected, False)
+
+
+def test_a_module_that_holds_a_model_with_stored_code_has_one_id_in_every_process():
+    write(net="import late, watch" + NET, late="", watch="")
+    script = f"""
+import runner, torch
+teacher = runner.load({str(directory(train(*CUSTOM)))!r}, stored_code=True)
+torch.manual_seed(0)
+student = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+student.teacher_for_later = teacher
+print(runner.run(["train.max_steps=1"], model=student)["id"])
+"""
+    ids = {subprocess.check_output([sys.executable, "-c", script], env=ENV | {"PYTHONHASHSEED": seed}) for seed in "12"}
+    assert len(ids) == 1
 
 
 def test_an_export_finds_a_module_in_a_folder_that_the_code_adds_to_the_path(cli):
