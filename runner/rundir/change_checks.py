@@ -23,7 +23,7 @@ def check_finished(directory: RunDirectory, version: Version, resume: str) -> No
     """Raise if the result must not be printed for this version, and warn if it is not this version's alone."""
     if (stored := _read(directory)) is None:
         return
-    changes = version.changes_since(directory, stored)
+    changes = version.changes_since(directory, stored) + version.missing_files(stored)
     serious = [change for change in changes if change.kind in ("code", "data", "config")]
     key = digest([version.code.hashes, version.data, list(map(str, serious))])
     updated = stored

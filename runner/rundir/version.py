@@ -71,6 +71,14 @@ class Version:
                 changes.append(Change("file" if key in self.task_and_data_files else "input", name, how, key=key))
         return changes
 
+    def missing_files(self, stored: Fingerprints) -> list[Change]:
+        """The task's and the dataset's files that are gone. Code that is run may fetch them, so they are no change."""
+        return [
+            Change("file", f"{then['path']} ({key})", "is gone", is_missing=True, key=key)
+            for key, then in stored.inputs.items()
+            if key.startswith(("task.", "data.")) and key not in self.task_and_data_files and not then.get("rewritten")
+        ]
+
 
 def _how_steps_differ(then: int | None, now: int | None) -> str:
     """An input has a step only if it is a run with a checkpoint."""

@@ -58,6 +58,17 @@ def test_a_changed_file_gets_a_warning_or_a_fork(job, caplog):
     assert train(*job, FORK) == first
 
 
+@pytest.mark.parametrize("resume", ["auto", "fork"])
+@pytest.mark.parametrize("job", [*JOBS.values(), [*JOBS["dataset"], "data.train.paths=['*.txt']"]], ids=[*JOBS, "glob"])
+def test_a_finished_run_says_that_its_files_are_gone(job, resume, caplog):
+    write({"own.py": CODE.replace("for path in paths", "for name in paths for path in Path().glob(name)")})
+    first = train(*job)
+    for name in "a.txt", "b.txt":
+        Path(name).unlink()
+    assert train(*job, f"run.resume={resume}") == first
+    assert caplog.text.count("is gone. The result is from when it was there.") == 1
+
+
 @pytest.mark.parametrize("is_live", [False, True])
 def test_a_file_that_changes_before_the_run_has_finished_gets_a_warning_from_then_on(is_live, caplog):
     job, replace = [*JOBS["task"], FORK], at_step(1, lambda _: is_live and write({"b.txt": "2"}))
@@ -86,3 +97,12 @@ def test_a_run_that_writes_to_its_path_goes_on_after_a_kill_and_is_averaged_with
     train(*job)
     one, other = runner.list_runs("outputs")
     assert one["data_version"] == other["data_version"]
+
+
+def test_a_file_that_the_run_wrote_is_not_missed(caplog):
+    job = [*TASK, "+task.plot_path=plot.txt"]
+    seeds = "seed=1", "seed=2"  # The first run makes the file, and the second finds it there and writes to it.
+    first = [train(*job, seed) for seed in seeds]
+    Path("plot.txt").unlink()
+    assert [train(*job, seed) for seed in seeds] == first
+    assert "is gone" not in caplog.text
