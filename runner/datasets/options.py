@@ -238,7 +238,7 @@ class CustomOptions(_Options):
 
     def paths(self) -> list[str]:
         """The datasets' `path` and `*_path` arguments that exist on disk. Others may be names, as on a model hub."""
-        return list(dict.fromkeys(path for node in (self.train, self.val, self.test) for path in paths_in(node)))
+        return list(dict.fromkeys(existing_paths([self.train, self.val, self.test])))
 
     def named_code(self) -> list[str]:
         return list(imports.named_code([self.train, self.val, self.test, self.collate]))
@@ -271,12 +271,17 @@ def is_path_argument(key: str) -> bool:
     return key == "path" or key.endswith("_path")
 
 
-def paths_in(node: Any, key: str = "") -> Iterator[str]:
+def path_arguments(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """The name and the value of each path argument at any depth. One that is a list is given once for each path."""
     if isinstance(node, Mapping | list):
         for name, item in node.items() if isinstance(node, Mapping) else ((key, item) for item in node):
-            yield from paths_in(item, str(name))
-    elif isinstance(node, str) and is_path_argument(key) and os.path.exists(os.path.expanduser(node)):
-        yield node
+            yield from path_arguments(item, str(name))
+    elif isinstance(node, str) and is_path_argument(key):
+        yield key, node
+
+
+def existing_paths(node: Any) -> list[str]:
+    return [path for _, path in path_arguments(node) if os.path.exists(os.path.expanduser(path))]
 
 
 DataOptions: TypeAlias = DigitsOptions | TableOptions | ImagesOptions | ArraysOptions | TextOptions | CustomOptions

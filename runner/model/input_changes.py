@@ -6,9 +6,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from runner.config_nodes import walk_mappings
 from runner.datasets.new_data import NewDataset, reused_options
-from runner.datasets.options import CustomOptions, is_path_argument, parse_data, paths_in
+from runner.datasets.options import CustomOptions, existing_paths, parse_data, path_arguments
 from runner.errors import list_first_few
 from runner.model.model_code import ModelCode
 from runner.rundir.directory import RunDirectory
@@ -47,7 +46,7 @@ def warning_of_dataset_files(code: ModelCode, description: Mapping[str, Any], so
     try:
         yield
     finally:
-        paths = [path for path in map(os.path.normpath, paths_in(reused)) if path in code.recorded.data]
+        paths = [path for path in map(os.path.normpath, existing_paths(reused)) if path in code.recorded.data]
         changes = _changed_data(paths, Fingerprints.read(RunDirectory(code.path)) or code.recorded) if paths else []
         changes += changed_inputs({"data": reused}, code.recorded)
         warn_of_files(code, changes + [f"{path} is gone" for path in missing_paths(reused, code.recorded)])
@@ -63,14 +62,8 @@ def _changed_data(paths: list[str], recorded: Fingerprints) -> list[str]:
 
 def missing_paths(datasets: Mapping[str, Any], recorded: Fingerprints) -> list[str]:
     """The datasets' path arguments that were there in training and are not now, apart from a cache's or a log's."""
-    paths = (
-        os.path.normpath(path)
-        for _, node in walk_mappings(datasets, "data")
-        for key, value in node.items()
-        if is_path_argument(str(key)) and OUTPUT_WORDS.isdisjoint(key.split("_"))
-        for path in (value if isinstance(value, list) else [value])
-        if isinstance(path, str)
-    )
+    arguments = path_arguments(datasets)
+    paths = (os.path.normpath(path) for key, path in arguments if OUTPUT_WORDS.isdisjoint(key.split("_")))
     return [path for path in dict.fromkeys(paths) if recorded.data.get(path) and not _exists(path)]
 
 
