@@ -25,10 +25,12 @@ def isolated_torch(config: Config, device: torch.device, code: CodeSnapshot | No
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
+            may_have_graph = device.type == "cuda" and config.run.graph is not False
+            graph = "run.graph=false frees the memory that a CUDA graph keeps to itself. " * may_have_graph
             raise RunError(
                 f"Out of memory on {device}. Raise train.accumulate (now {config.train.accumulate}) to work through "
                 "each batch in smaller micro-batches, or lower train.batch_size. run.placement=host keeps the data "
                 "off the device, and run.eval_batch_size makes validation smaller. "
-                "run.activation_checkpointing=true keeps fewer activations. If the model itself is too large, "
+                f"run.activation_checkpointing=true keeps fewer activations. {graph}If the model itself is too large, "
                 f"run.parallel=fsdp under torchrun shards it over several devices. {error}"
             ) from error

@@ -37,6 +37,20 @@ def test_a_library_that_finds_no_memory_in_a_step_names_the_remedy(message):
     assert not may_have_broken_cuda(RuntimeError(message))
 
 
+@pytest.mark.parametrize(
+    ("device", "graph", "is_named"),
+    [
+        ("cpu", "auto", False),
+        pytest.param("cuda", "auto", True, marks=pytest.mark.cuda),
+        pytest.param("cuda", "false", False, marks=pytest.mark.cuda),
+    ],
+)
+def test_a_graph_s_memory_is_named_only_where_there_may_be_a_graph(device, graph, is_named):
+    with pytest.raises(RunError, match=r"^Out of memory") as caught:
+        runner.run([f"run.device={device}", f"run.graph={graph}"], callbacks=[failing(NO_MEMORY[0])])
+    assert ("run.graph=false frees" in str(caught.value)) == is_named
+
+
 @pytest.mark.parametrize("message", [*NO_MEMORY, BUSY])
 def test_a_gpu_that_is_full_before_the_first_batch_is_not_blamed_on_the_batch(monkeypatch, message):
     monkeypatch.setattr("runner.model.preparation.prepare_model", failing(message))
