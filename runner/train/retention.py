@@ -61,17 +61,21 @@ class RetainedCheckpoints(Checkpoints):
 
     def _begin(self, step: int) -> Draft:
         """Every save, sharded or not, starts here. So retention.json is up to date before each commit."""
-        steps = {*self.committed(), step}
+        self._record({*self.committed(), step})
+        return super()._begin(step)
+
+    def finish_pruning(self) -> None:
+        """A run that was killed just after its last commit has no further save that would do this."""
+        self._record({*self.committed()})
+        self._prune()
+
+    def _record(self, steps: set[int]) -> None:
+        """Note which of these steps the attempt's options keep."""
         self._pinned |= {kept for kept in steps if self.keep_every and kept % self.keep_every == 0}
         best = {str(kept): score for kept, score in self._scores.items() if kept in steps}
         if (record := _Record(sorted(self._pinned), best)) != self._written:
             write_json(self._file, vars(record))
             self._written = record
-        return super()._begin(step)
-
-    def finish_pruning(self) -> None:
-        """A run that was killed just after its last commit has no further save that would do this."""
-        self._prune()
 
     def _expired(self) -> dict[int, Path]:
         committed = self.committed()

@@ -84,6 +84,15 @@ def test_keep_best_adopts_a_best_checkpoint_from_before_it_was_set(is_branch):
     assert saved(train(*NOISY, *branch, "run.checkpoint.keep_best=1")) == [step, 30] != [30, 30]
 
 
+@pytest.mark.parametrize(
+    ("option", "expected"), [("keep=all", [10, 15, 20, 25, 30]), ("keep_every=10", [10, 20, 25, 30])]
+)
+def test_an_option_applies_to_an_attempt_that_starts_at_the_last_step(option, expected):
+    run = train(*QUIET, "run.checkpoint.every_steps=5", "run.checkpoint.keep=5")
+    (directory(run) / "result.json").unlink()
+    assert saved(train(*QUIET, f"run.checkpoint.{option}")) == expected
+
+
 def test_a_damaged_record_keeps_all_that_is_there(caplog):
     run = train(*QUIET, "run.checkpoint.keep_every=4", "run.pause_at=13")
     (directory(run) / "retention.json").write_bytes(b"\0" * 9)
