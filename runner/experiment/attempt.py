@@ -156,7 +156,7 @@ def _record_config(
     job: Job, directory: RunDirectory, components: Components, on_new_run: Callable[[Job], None] | None
 ) -> None:
     """Write config.yaml and model.json. A new run is announced first."""
-    if not directory.result.exists():
+    if not directory.result.exists() and not directory.has_checkpoint():
         announce_if_fork(directory, job.config.name, run_id(job.raw))
         if on_new_run:
             on_new_run(job)

@@ -92,6 +92,13 @@ def test_a_new_run_beside_a_nearly_identical_one_says_what_differs(cli):
     assert ("This is a new run" in err, "-> 0.25" in err, "init.parts" in err) == (True, True, False)
 
 
+def test_a_run_that_has_only_lost_its_result_is_not_called_new(cli):
+    train(*SMALL)
+    Path(train(*SMALL, "model.dropout=0.25")["dir"], "result.json").unlink()
+    err = cli(*SMALL, "model.dropout=0.25").err
+    assert ("Resuming" in err, "This is a new run" in err) == (True, False)
+
+
 @pytest.mark.parametrize(
     "options",
     [
