@@ -15,6 +15,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_imported_by_models: dict[str, tuple[object, bytes | None]] = {}
+"""By module, its spec and its source as a loaded model imported it. Other loaded models then use that module too."""
+
 
 @dataclass
 class LateImports:
@@ -30,8 +33,10 @@ class LateImports:
         self.unchanged = {file.module: file for file in same}
 
     def forget_imported(self) -> None:
-        """Call this before the model runs. The disk no longer tells which version of such a module was imported."""
-        _take_imported(self.unchanged)
+        """Call this before the model runs. Of a module that the caller has imported, the version cannot be told."""
+        for name in list(self.unchanged):
+            if name in sys.modules and not _was_imported_by_a_model(name):
+                self.unchanged.pop(name, None)
 
     def warn_of_imported(self, model: Path) -> bool:
         """Call this after the model has run. Returns whether it has warned."""
@@ -50,13 +55,26 @@ class LateImports:
 
 
 def _take_imported(by_module: dict[str, T]) -> list[T]:
-    """Another thread may be taking them too."""
+    """Remove the entries of the modules that are imported, and return them. Another thread may be doing so too."""
     taken = (by_module.pop(name, None) for name in sorted(by_module) if name in sys.modules)
     return [value for value in taken if value is not None]
 
 
+def _spec(module: str) -> object:
+    """Each import or reload gives a module another."""
+    return getattr(sys.modules.get(module), "__spec__", None)
+
+
+def _was_imported_by_a_model(module: str) -> bool:
+    return module in _imported_by_models and _imported_by_models[module][0] is _spec(module)
+
+
 def _was_edited(file: SourceFile) -> bool:
-    """A run that has loaded the model imports the source that it has recorded, whatever the disk holds."""
-    loader = getattr(sys.modules.get(file.module), "__loader__", None)
-    source = loader.source if isinstance(loader, SourceLoader) else read_if_there(file.path)
+    """Whether the module that was imported has other code than `file`."""
+    if not _was_imported_by_a_model(file.module):
+        # Inside a run, a module gets the source that the run has recorded, whatever the disk holds.
+        loader = getattr(sys.modules.get(file.module), "__loader__", None)
+        imported = loader.source if isinstance(loader, SourceLoader) else read_if_there(file.path)
+        _imported_by_models[file.module] = _spec(file.module), imported
+    _, source = _imported_by_models[file.module]
     return bool(source and file.source and source != file.source and read_syntax(source).hash != file.syntax_hash)

@@ -50,6 +50,10 @@ class _ChecksSinceTraining:
     late_imports: LateImports = field(default_factory=LateImports)
     has_warned: bool = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A reader may hold compiled code, which cannot be pickled."""
+        return vars(self) | {"reader": CodeReader()}
+
 
 class ModelCode:
     """`names` are the dotted names in the model's description. `path` is its run or its export."""
@@ -150,8 +154,6 @@ class ModelCode:
                 offering_architectures((self._recorded and self._recorded.syntax) or {}),
             ):
                 yield
-            if late_imports.warn_of_imported(self.path):
-                self.note_change()
         except NameError as error:
             is_recorded = self._recorded and f"__main__.{error.name}" in (self._recorded.syntax or ())
             if self._stored and (is_recorded or self._stored.lacks(str(error.name))):
@@ -177,6 +179,9 @@ class ModelCode:
             if is_gone or ("__main__ has no" in str(error) and "--stored-code" not in str(error)):
                 raise self.with_advice(str(error)) from error
             raise
+        finally:
+            if late_imports.warn_of_imported(self.path):
+                self.note_change()
 
     def attach_to(self, module: nn.Module) -> None:
         """Let a module that is called directly, outside `running`, import from the stored code too."""

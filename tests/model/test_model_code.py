@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -307,6 +308,35 @@ def test_an_edit_between_loading_and_the_first_prediction_is_warned_of_once(capl
     write(late=text)
     assert model.predict(ROWS) == model.predict(ROWS)
     assert caplog.text.count("late.py was edited after the model was loaded") == warnings
+
+
+def loaded_before_an_edit(count):
+    write(net=NET.replace("return self.layers(x)", "import late; return self.layers(x) * late.SCALE"), late="SCALE = 1")
+    run = directory(train(*CUSTOM))
+    write()
+    models = [runner.load(run) for _ in range(count)]
+    write(late="SCALE = -1.0")
+    return models
+
+
+def test_each_loaded_model_warns_of_an_edit_that_another_has_imported(caplog):
+    for model in loaded_before_an_edit(2):
+        model.predict(ROWS)
+    assert caplog.text.count("late.py was edited after the model was loaded") == 2
+
+
+def test_an_edit_that_a_failed_prediction_has_imported_is_warned_of(caplog):
+    (model,) = loaded_before_an_edit(1)
+    model.model.module.register_forward_hook(lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        model.predict(ROWS)
+    assert caplog.text.count("late.py was edited after the model was loaded") == 1
+
+
+def test_a_loaded_model_can_be_pickled_although_its_module_was_imported_before(run):
+    importlib.import_module("net")
+    model = runner.load(run)
+    assert pickle.loads(pickle.dumps(model)).predict(ROWS) == model.predict(ROWS)
 
 
 def test_an_edit_after_the_callers_own_import_does_not_reach_the_model_and_is_not_warned_of(caplog):
