@@ -25,8 +25,11 @@ def isolated_torch(config: Config, device: torch.device, code: CodeSnapshot | No
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            may_have_graph = device.type == "cuda" and config.run.graph is not False
-            graph = "run.graph=false frees the memory that a CUDA graph keeps to itself. " * may_have_graph
+            is_builtin = not config.model.code and "_target_" not in config.task
+            may_have_graph = device.type == "cuda" and (is_builtin if config.run.graph == "auto" else config.run.graph)
+            graph = "If the step is a CUDA graph, run.graph=false frees the memory that it keeps. " * bool(
+                may_have_graph
+            )
             raise RunError(
                 f"Out of memory on {device}. Raise train.accumulate (now {config.train.accumulate}) to work through "
                 "each batch in smaller micro-batches, or lower train.batch_size. run.placement=host keeps the data "

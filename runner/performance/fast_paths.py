@@ -59,7 +59,8 @@ def _has_users_code(config: Config, module: nn.Module, callbacks: Callbacks) -> 
     functions = (
         callback.func if isinstance(callback, functools.partial) else callback for callback in callbacks.objects
     )
-    # A patch that uses functools.wraps has torch's `__module__`, but its own globals.
+    # A patch that uses functools.wraps has torch's `__module__`, but its own globals. Only the class can have been
+    # patched, since runner has made the layers, and gives a recurrent one a `forward` of its own.
     layers = (getattr(type(layer).forward, "__globals__", {}).get("__name__", "") for layer in module.modules())
     return (
         "_target_" in config.task

@@ -11,6 +11,7 @@ from runner.train.ddp import wrap_in_ddp
 from runner.train.device_errors import may_have_broken_cuda
 from runner.train.gradients import GradientAccumulator, PhaseLoss
 from tests.devices import needs_real_gpu
+from tests.editing import OWN_NET, OWN_TABLE, write_net, write_table
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -38,16 +39,19 @@ def test_a_library_that_finds_no_memory_in_a_step_names_the_remedy(message):
 
 
 @pytest.mark.parametrize(
-    ("device", "graph", "is_named"),
+    ("device", "overrides", "is_named"),
     [
-        ("cpu", "auto", False),
-        pytest.param("cuda", "auto", True, marks=pytest.mark.cuda),
-        pytest.param("cuda", "false", False, marks=pytest.mark.cuda),
+        ("cpu", [], False),
+        pytest.param("cuda", [], True, marks=pytest.mark.cuda),
+        pytest.param("cuda", ["run.graph=false"], False, marks=pytest.mark.cuda),
+        pytest.param("cuda", OWN_NET + OWN_TABLE, False, marks=pytest.mark.cuda),
     ],
 )
-def test_a_graph_s_memory_is_named_only_where_there_may_be_a_graph(device, graph, is_named):
+def test_a_graph_s_memory_is_named_only_where_there_may_be_a_graph(device, overrides, is_named):
+    write_net()
+    write_table()
     with pytest.raises(RunError, match=r"^Out of memory") as caught:
-        runner.run([f"run.device={device}", f"run.graph={graph}"], callbacks=[failing(NO_MEMORY[0])])
+        runner.run([f"run.device={device}", *overrides], callbacks=[failing(NO_MEMORY[0])])
     assert ("run.graph=false frees" in str(caught.value)) == is_named
 
 
