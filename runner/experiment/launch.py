@@ -23,6 +23,7 @@ from runner.loggers.jsonl import warn_if_damaged
 from runner.loggers.python_logging import logging_to
 from runner.model.views import has_trained_to_the_end
 from runner.rundir.change_checks import check_finished, check_resume
+from runner.rundir.config_repair import repair_config
 from runner.rundir.directory import NEWEST_RUN_FORMAT, RunDirectory, is_final
 from runner.rundir.forks import find_run
 from runner.rundir.lock import RunLock, RunLocked
@@ -86,7 +87,7 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
 def cached_result(job: Job, directory: RunDirectory, version: Version | None = None) -> dict[str, Any] | None:
     """The result of a run that needs no more work. Raises for one that diverged, or whose data or code has changed.
 
-    It also repairs the run's views, updates its tags, and sends the trackers what they lack.
+    It also repairs the run's config and views, updates its tags, and sends the trackers what they lack.
     """
     result = directory.read_result() or {}
     if isinstance(result.get("format"), int) and result["format"] > NEWEST_RUN_FORMAT:
@@ -98,6 +99,7 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
         raise RunError(f"{directory.result} is damaged: it lacks {', '.join(lacking)}. Restore it{advice}.")
     check_finished(directory, version or job.version(), job.config.run.resume)
     warn_of_history(directory)
+    repair_config(directory, job.raw)
     if finished := result["status"] == "finished":
         repair_views(directory)
         update_tags_and_notes(directory, job.raw)

@@ -15,6 +15,7 @@ from typing import Any, Self
 from runner import atomic
 from runner.errors import UsageError, explain_write_errors
 from runner.overrides import escape_interpolation, unescape_interpolation
+from runner.rundir.identity import hashed_config
 from runner.rundir.json_files import AnyPath, read_json, write_json
 from runner.rundir.launcher_restarts import current_launch, is_launcher_restart
 from runner.rundir.lock import LOCK_FILE, RunLock
@@ -158,11 +159,19 @@ class RunDirectory:
             yield self.read_config()
 
     def read_any_config(self) -> dict[str, Any]:
-        """config.yaml, or its JSON copy if that cannot be read. It is empty if both are lost."""
-        try:
-            return self.read_config()
-        except UsageError:
-            return self.read_config_fast() or {}
+        """config.yaml, or its JSON copy if that is damaged. It is empty if both are lost.
+
+        YAML that has been cut short or edited may still parse, so the JSON copy is trusted if they differ.
+        """
+        with contextlib.suppress(UsageError):
+            if self.agrees_with_json_config(config := self.read_config()):
+                return config
+        return self.read_config_fast() or {}
+
+    def agrees_with_json_config(self, config: Mapping[str, Any]) -> bool:
+        """Whether the JSON copy has the same values in the keys that decide an id, or is lost."""
+        copy = read_json(self._config_json)
+        return not copy or _hashed_json(copy) == _hashed_json(config)
 
     def read_result(self) -> dict[str, Any] | None:
         """None if result.json is absent or damaged."""
@@ -249,6 +258,10 @@ def config_yaml(config: Mapping[str, Any]) -> str:
             return super().represent_data(data)
 
     return yaml.dump(_map_strings(config, str), Dumper=Dumper, sort_keys=False, allow_unicode=True, width=10**6)
+
+
+def _hashed_json(config: Mapping[str, Any]) -> str:
+    return json.dumps(hashed_config(config), default=str, skipkeys=True)
 
 
 def _map_strings(node: Any, transform: Callable[[str], str]) -> Any:
