@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import time
@@ -13,7 +14,7 @@ from typing import Any, Self
 from runner import output_dir
 from runner.config_nodes import walk_mappings
 from runner.hazards.opened_files import hash_files
-from runner.rundir.other_inputs import OUTPUT_WORDS
+from runner.rundir.other_inputs import OUTPUT_WORDS, task_and_data_paths
 from runner.rundir.version import Version
 from runner.user_code.cache import cache_folder
 from runner.user_code.discovery import label_of
@@ -37,7 +38,7 @@ class OpenWatch:
 
     def __init__(self, code: CodeSnapshot, known: Iterable[str] = (), only: Collection[str] | None = None) -> None:
         self._only = only
-        self._code, self._project, self._known = code, _as_folder(os.curdir), tuple(map(_as_folder, known))
+        self._code, self._project, self._known = code, _as_folder(os.curdir), set(map(_as_folder, known))
         self._system = tuple(map(_as_folder, [*_SYSTEM, str(cache_folder().parent)]))
         self._read: dict[str, set[SourceFile]] = {}
         """Each file, with the modules that keep what they have read from it."""
@@ -50,7 +51,8 @@ class OpenWatch:
     @classmethod
     def for_run(cls, version: Version) -> Self:
         """It leaves out what `version` already has a hash of, and the run's own output."""
-        inputs = (entry["path"] for entry in (version.inputs | version.task_and_data_files).values())
+        inputs = [entry["path"] for entry in version.inputs.values()]
+        inputs += itertools.chain(*task_and_data_paths(version.config, version.task_and_data_files).values())
         outputs = *_output_paths(version.config), output_dir.fill_in(output_dir.PLACEHOLDER)
         return cls(version.code, [*version.data, *inputs, *outputs])
 
@@ -97,7 +99,8 @@ class OpenWatch:
         """None for a file that is known, hidden, installed or the system's. The project itself may lie in /usr/src."""
         file = os.path.abspath(path)
         name = file.removeprefix(self._project)
-        if f"{file}/".startswith(self._known) or name.startswith(self._system):
+        folders = itertools.accumulate(f"{part}/" for part in file.split("/"))  # A glob may name very many files.
+        if not self._known.isdisjoint(folders) or name.startswith(self._system):
             return None
         return None if any(part.startswith(".") or part.endswith(_INSTALLED) for part in name.split("/")) else name
 

@@ -14,7 +14,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import fingerprint_data
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.identity import flatten
-from runner.rundir.other_inputs import OUTPUT_WORDS, differing_inputs, fingerprint_arguments
+from runner.rundir.other_inputs import OUTPUT_WORDS, differing_inputs, fingerprint_arguments, task_and_data_paths
 from runner.rundir.version import differences
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,10 @@ def missing_paths(datasets: Mapping[str, Any], recorded: Fingerprints) -> list[s
     """The datasets' path arguments that were there in training and are not now, apart from a cache's or a log's."""
     arguments = path_arguments(datasets)
     paths = (os.path.normpath(path) for key, path in arguments if OUTPUT_WORDS.isdisjoint(key.split("_")))
-    return [path for path in dict.fromkeys(paths) if recorded.data.get(path) and not _exists(path)]
+    missing = [path for path in paths if recorded.data.get(path) and not _exists(path)]
+    several = task_and_data_paths({"data": datasets}, then := recorded.task_and_data_files)
+    missing += [then[key]["path"] for key, files in several.items() if not any(map(_exists, files))]
+    return list(dict.fromkeys(missing))
 
 
 def warn_of_files(code: ModelCode, changes: list[str]) -> None:

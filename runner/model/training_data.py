@@ -45,7 +45,8 @@ def data_as_trained(stored: StoredModel, code: ModelCode, options: DataOptions, 
             f"{stored.path} has no fingerprint to show that {', '.join(paths)} is the data that it trained on"
         )
     if doubts and data.test:
-        log.warning("%s, because %s. To be sure of a score, name a FILE.", _MOVED.capitalize(), "; ".join(doubts))
+        risk = effect if effect == _OWN_TEST_SET and not origin.other_data else _MOVED
+        log.warning("%s, because %s. To be sure of a score, name a FILE.", risk.capitalize(), "; ".join(doubts))
     return data
 
 
@@ -55,8 +56,20 @@ def note_if_trained_on(stored: StoredModel, options: DataOptions, file: str) -> 
         return
     then = stored.origin.fingerprints.data.get(os.path.normpath(options.path))
     (now,) = fingerprint_data([file], parts_finder(options)).values()
-    if now and single_hash(now) == then:
+    if not now or single_hash(now) != then:
+        return
+    if forced := _forced_steps(stored.origin.fingerprints):
+        log.info(
+            "%s is the data that the run of %s trained on after step %d, so these scores may include training rows.",
+            *(file, stored.path, forced[-1]),
+        )
+    else:
         log.info("%s is the data that %s trained on, so these scores include its training rows.", file, stored.path)
+
+
+def _forced_steps(then: Fingerprints) -> list[int]:
+    """The steps at which the run was resumed on other data. Its hashes are those of the last data."""
+    return [change["step"] for change in then.changes if change["kind"] == "data"]
 
 
 def _load(code: ModelCode, options: DataOptions, schema: Schema, then: Fingerprints) -> FittedData:
@@ -81,7 +94,7 @@ def _check_unchanged(stored: StoredModel, options: DataOptions, then: Fingerprin
         if fingerprint is None:
             raise _not_here(path)
         if path in then.data and then.data[path] != single_hash(fingerprint):
-            forced = [change["step"] for change in then.changes if change["kind"] == "data"]
+            forced = _forced_steps(then)
             note = f" (the run keeps no hash of its data before step {forced[-1]})" if forced else ""
             raise _refusal(f"{path} has changed since training{note or _changed_files(stored, path, now)}", effect)
     return list(now)

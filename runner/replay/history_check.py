@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from runner.data.devices import named_tensors
-from runner.errors import UsageError
+from runner.errors import UsageError, list_first_few
 from runner.loggers.logger import Logger
 from runner.replay.plan import ReplayPlan
+from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.json_files import json_safe
 from runner.state.stored_tensor import read_if_stored
 from runner.train import backend
@@ -84,6 +85,8 @@ class HistoryCheck(Logger):
         unknown = "Its code may have state that is not saved, or read files that runner does not know of."
         if self.plan.base is None and self.replay.job.config.init.source:
             unknown += " Or an earlier release took other parts of its source's state."
+        if rewritten := Fingerprints.read_or_empty(self.plan.run).rewritten:
+            unknown = f"{list_first_few(rewritten)} changed before the run had finished, which may be why. {unknown}"
         return self.plan.refusal(f"the replay departs from the run's history, as {how}", " ".join(causes) or unknown)
 
     def report(self, step: int, how: str) -> None:

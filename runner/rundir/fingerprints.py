@@ -104,6 +104,12 @@ class Fingerprints:
         return digest([self.data, self.images, inputs])
 
     @property
+    def task_and_data_files(self) -> dict[str, dict[str, Any]]:
+        """The inputs that every attempt reads, apart from those that are `rewritten`."""
+        inputs = self.inputs.items()
+        return {key: item for key, item in inputs if key.startswith(("task.", "data.")) and not item.get("rewritten")}
+
+    @property
     def rewritten(self) -> list[str]:
         return [f"{item['path']} ({key})" for key, item in self.inputs.items() if item.get("rewritten")]
 

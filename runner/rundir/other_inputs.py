@@ -35,6 +35,11 @@ def fingerprint_task_and_data_files(config: Mapping[str, Any]) -> dict[str, dict
     }
 
 
+def task_and_data_paths(config: Mapping[str, Any], keys: Container[str]) -> dict[str, list[str]]:
+    """The files and folders that these of the task's and the datasets' arguments name, with their globs expanded."""
+    return {key: _expand(paths) for key, paths in _task_and_data_files(config) if key in keys}
+
+
 def fingerprint_arguments(config: Mapping[str, Any], keys: Container[str]) -> dict[str, dict[str, Any]]:
     """The `hash` of each of these inputs that is still there, and that is passed to the user's code."""
     wanted = ((key, path) for key, path in _model_files(config) if key in keys and not is_first_weights(key))
@@ -96,11 +101,16 @@ def _names_an_input(key: object, endings: tuple[str, ...]) -> bool:
     return words[-1] in endings and OUTPUT_WORDS.isdisjoint(words)
 
 
+def _expand(paths: list[str]) -> list[str]:
+    expanded = list(map(os.path.expanduser, paths))
+    if not all(map(_is_glob, paths)):
+        return expanded
+    return [match for pattern in expanded for match in sorted(glob.glob(pattern, recursive=True))]
+
+
 def _fingerprint_paths(paths: list[str]) -> dict[str, Any]:
     """Files are hashed together, so that many small ones are cached as a large one is."""
-    expanded = list(map(os.path.expanduser, paths))
-    if all(map(_is_glob, paths)):
-        expanded = [match for pattern in expanded for match in sorted(glob.glob(pattern, recursive=True))]
+    expanded = _expand(paths)
     folders = [fingerprint_path(path) for path in expanded if os.path.isdir(path)]
     files = list(filter(os.path.isfile, expanded))
     try:

@@ -72,11 +72,11 @@ class Version:
         return changes
 
     def missing_files(self, stored: Fingerprints) -> list[Change]:
-        """The task's and the dataset's files that are gone. Code that is run may fetch them, so they are no change."""
+        """The task's and dataset's files that are gone. `changes_since` omits them, as an attempt may fetch them."""
         return [
             Change("file", f"{then['path']} ({key})", "is gone", is_missing=True, key=key)
-            for key, then in stored.inputs.items()
-            if key.startswith(("task.", "data.")) and key not in self.task_and_data_files and not then.get("rewritten")
+            for key, then in stored.task_and_data_files.items()
+            if key not in self.task_and_data_files
         ]
 
 

@@ -1,5 +1,6 @@
 """Writing down the version that an attempt trains with: fingerprints.json, and the copy of the code."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,11 +13,13 @@ from runner.rundir.file_hashes import fingerprint_data, fingerprint_files
 from runner.rundir.fingerprints import CODE_KINDS, Change, Fingerprints
 from runner.rundir.json_files import write_json
 from runner.rundir.lock import RunLock
-from runner.rundir.other_inputs import fingerprint_task_and_data_files
+from runner.rundir.other_inputs import differing_inputs, fingerprint_task_and_data_files
 from runner.rundir.stored_code import store_code
 from runner.rundir.version import Version, late_files_now
 from runner.user_code.snapshot import MAIN_FILE, CodeSnapshot
 from runner.user_code.syntax import hash_bytes
+
+log = logging.getLogger(__name__)
 
 
 class VersionRecorder:
@@ -33,6 +36,8 @@ class VersionRecorder:
         self._unwritten_images: Sequence[str] = ()
         self.fingerprints = stored or Fingerprints({}, {}, inputs=version.inputs | version.task_and_data_files)
         self._mark_rewritten(version.task_and_data_files)
+        self._missing = self.fingerprints.task_and_data_files.keys() - version.task_and_data_files.keys()
+        """The keys of the files that are gone as the attempt starts. It has until its first commit to fetch them."""
         code_changed = any(change.kind in CODE_KINDS for change in changes)
         if stored:
             version.code.late_files = late_files_now(stored, version.code) | version.code.late_files
@@ -77,13 +82,28 @@ class VersionRecorder:
         """Call this before each checkpoint and before the result."""
         self._lock.check_in_place()
         self._set_old_code_aside()
+        if self._missing:
+            self._check_fetched()
         # Before the end, the next attempt would notice a change as it starts.
-        if has_ended and self.version.task_and_data_files:
+        if has_ended and self.fingerprints.task_and_data_files:
             self._mark_rewritten(fingerprint_task_and_data_files(self.version.config))
         self._write()
         if self._copied != self.fingerprints.code:
             store_code(self.directory, sources_of(self.version.code), self.fingerprints.code)
             self._copied = self.fingerprints.code
+
+    def _check_fetched(self) -> None:
+        """A file that was gone as the attempt started has changed, unless the user's code has fetched the same one."""
+        then, now = self.fingerprints.task_and_data_files, fingerprint_task_and_data_files(self.version.config)
+        found = {key: now.get(key, {"hash": None}) for key in self._missing}
+        self._missing = set()
+        self._mark_rewritten(found)
+        if differing := differing_inputs(then, found):
+            log.warning(
+                "%s was gone when %s was resumed, and has not come back as it was. Unless the run only writes to it, "
+                "its scores belong to no single version of it. Restore it, and add run.resume=restart.",
+                *(list_first_few(differing), self.directory),
+            )
 
     def _mark_rewritten(self, task_and_data_files: dict[str, dict[str, Any]]) -> None:
         """The user's code may write to a path that it is given. That must not make each rerun another version."""

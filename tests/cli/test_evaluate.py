@@ -226,3 +226,11 @@ def test_a_file_that_is_the_training_data_under_any_name_is_said_to_be_so(cli):
         assert f"{file} is the data that {source} trained on" in cli("evaluate", source, file).err
     write_table(50)
     assert cli("evaluate", run, "d.csv").err == ""
+
+
+def test_a_step_from_before_the_data_was_replaced_is_not_said_to_have_trained_on_the_new_data(cli):
+    write_table(100)
+    train(*TABLE, "run.pause_at=2", "run.checkpoint.keep=all")
+    write_table(110)
+    cli("export", directory(train(*TABLE, "run.resume=force")), "--step", "2", "--out", "model")
+    assert "d.csv is the data that the run of model trained on after step 2" in cli("evaluate", "model", "d.csv").err

@@ -53,6 +53,7 @@ def test_a_changed_file_gets_a_warning_or_a_fork(job, caplog):
     assert (train(*job), "WARNING" in caplog.text) == (first, False)
     write({"b.txt": "2"})
     assert (train(*job), "has changed" in caplog.text) == (first, True)
+    assert caplog.text.count("WARNING") == 1
     assert train(*job, FORK)["metrics"] == train(*job, "run.root=fresh")["metrics"] != first["metrics"]
     write({"b.txt": "1"})
     assert train(*job, FORK) == first
@@ -106,3 +107,49 @@ def test_a_file_that_the_run_wrote_is_not_missed(caplog):
     Path("plot.txt").unlink()
     assert [train(*job, seed) for seed in seeds] == first
     assert "is gone" not in caplog.text
+
+
+@pytest.mark.parametrize(("fetched", "is_mixed"), [("1", False), ("2", True), (None, True)])
+def test_a_file_that_is_gone_at_a_resume_has_changed_unless_the_same_one_is_fetched(fetched, is_mixed, caplog):
+    fetching = f"""
+class Fetching(Task):
+    def __init__(self, teacher_path):
+        if not Path(teacher_path).exists() and {fetched!r}:
+            Path(teacher_path).write_text({fetched!r})
+        super().__init__(Path(teacher_path).exists() and teacher_path)
+"""
+    write({"own.py": CODE + fetching})
+    job = [*JOBS["task"], "task._target_=own.Fetching"]
+    train(*job, "run.pause_at=3")
+    Path("b.txt").unlink()
+    train(*job)
+    assert ("no single version" in caplog.text) == is_mixed
+    caplog.clear()
+    write({"b.txt": "1"})
+    train(*job, FORK)
+    assert ("no single version" in caplog.text, "WARNING" in caplog.text) == (is_mixed, is_mixed)
+
+
+def test_a_replay_that_departs_names_the_file_that_changed_during_the_run(cli):
+    job = [*JOBS["task"], "run.log_every=1", "run.checkpoint.keep=1"]
+    train(*job, "run.pause_at=4")
+    write({"b.txt": "2"})
+    refused = cli("evaluate", train(*job)["dir"], "--step", "1")
+    assert (refused.status, "b.txt (task.teacher_path) changed before the run had finished" in refused.err) == (2, True)
+
+
+def test_evaluate_does_not_say_that_rows_have_moved_into_a_test_set_with_its_own_files(cli):
+    write({"c.txt": "1"})
+    run = train(*JOBS["dataset"], "+data.test._target_=own.rows", "+data.test.paths=[c.txt]")["dir"]
+    write({"c.txt": "2"})
+    warning = cli("evaluate", run).err
+    assert ("may not be the run's, because c.txt" in warning, "have moved" in warning) == (True, False)
+
+
+def test_evaluate_names_a_dataset_s_files_that_are_all_gone(cli):
+    write({"own.py": CODE.replace("for path in paths", "for name in paths for path in Path().glob(name)")})
+    run = train(*JOBS["dataset"], "data.train.paths=['*.txt']")["dir"]
+    assert cli("evaluate", run).err == ""
+    for name in "a.txt", "b.txt":
+        Path(name).unlink()
+    assert "*.txt is gone" in cli("evaluate", run).err
