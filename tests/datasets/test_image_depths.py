@@ -258,8 +258,14 @@ def test_a_tiff_that_pillow_garbles_is_read_in_full_or_gets_a_warning_whose_advi
     save(tmp_path, images)
     assert_shows(model_input(paths, schema := load_data(data).schema, data))
     assert not caplog.text
-    model_input(save(tmp_path, images, compress=True), schema, data)
-    assert "Save it uncompressed" in caplog.text
+    inputs = model_input(save(tmp_path, images, compress=True), schema, data)
+    with Image.open(paths[0]) as image:
+        is_garbled = not np.array_equal(np.asarray(image), images[0])  # Pillow 13.1 reads it correctly.
+    if is_garbled:
+        assert "Save it uncompressed" in caplog.text
+    else:
+        assert not caplog.text
+        assert np.array_equal(inputs, model_input(save(tmp_path, images), schema, data))
 
 
 def test_a_stored_conversion_keeps_its_meaning():

@@ -14,7 +14,7 @@ _LOW_BYTES = {
 } | {"LA;16B": "RGBA"}
 """Pillow keeps only the high byte of 16-bit colours. Decoding again with this raw mode gives the low byte."""
 _NATIVE_ORDER = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
-"""libtiff decompresses to the machine's byte order, but Pillow unpacks these raw modes as big-endian."""
+"""libtiff decompresses to the machine's byte order, but Pillow before 13.1 unpacks these raw modes as big-endian."""
 
 
 def is_deep(image: Any) -> bool:
