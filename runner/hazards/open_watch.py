@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from runner import output_dir
@@ -49,10 +49,13 @@ class OpenWatch:
         """Those that only the callbacks' constructors have read. A callback may well update its own file."""
 
     @classmethod
-    def for_run(cls, version: Version) -> Self:
-        """It leaves out what `version` already has a hash of, and the run's own output."""
+    def for_run(cls, version: Version, recorded: Container[str]) -> Self:
+        """It leaves out the run's own output, and what already has a hash: the data, and the inputs.
+
+        The task's and the datasets' files have one only under the `recorded` keys, since a run may fetch them later.
+        """
         inputs = [entry["path"] for entry in version.inputs.values()]
-        inputs += itertools.chain(*task_and_data_paths(version.config, version.task_and_data_files).values())
+        inputs += itertools.chain(*task_and_data_paths(version.config, recorded).values())
         outputs = *_output_paths(version.config), output_dir.fill_in(output_dir.PLACEHOLDER)
         return cls(version.code, [*version.data, *inputs, *outputs])
 

@@ -130,6 +130,27 @@ class Fetching(Task):
     assert ("no single version" in caplog.text, "WARNING" in caplog.text) == (is_mixed, is_mixed)
 
 
+@pytest.mark.parametrize("paths", ["[t.txt]", "[a.txt,t.txt]", "['t*.txt']"])
+def test_a_file_that_the_first_attempt_has_fetched_is_watched_from_the_second(paths, caplog):
+    fetching = """
+class Fetching(Task):
+    def __init__(self, teacher_paths):
+        if not Path("t.txt").exists():
+            Path("a.txt").write_text("1")
+            Path("t.txt").write_text("1")
+        super().__init__("t.txt")
+"""
+    write({"own.py": CODE + fetching})
+    Path("a.txt").unlink()
+    job = [*JOB, "task=custom", "task._target_=own.Fetching", f"+task.teacher_paths={paths}"]
+    train(*job, "run.pause_at=3")
+    first = train(*job)
+    assert (train(*job), "WARNING" in caplog.text) == (first, False)
+    write({"t.txt": "2"})
+    train(*job)
+    assert "have changed since: t.txt" in caplog.text
+
+
 def test_a_replay_that_departs_names_the_file_that_changed_during_the_run(cli):
     job = [*JOBS["task"], "run.log_every=1", "run.checkpoint.keep=1"]
     train(*job, "run.pause_at=4")
