@@ -16,7 +16,7 @@ from runner import atomic
 from runner.errors import UsageError, explain_write_errors
 from runner.overrides import escape_interpolation, unescape_interpolation
 from runner.rundir.identity import hashed_config
-from runner.rundir.json_files import AnyPath, read_json, write_json
+from runner.rundir.json_files import AnyPath, is_json_of, read_json, undo_json, write_json
 from runner.rundir.launcher_restarts import current_launch, is_launcher_restart
 from runner.rundir.lock import LOCK_FILE, RunLock
 
@@ -126,20 +126,21 @@ class RunDirectory:
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         with explain_write_errors(self.config):
-            atomic.write_text(self.config, config_yaml(_map_strings(config, escape_interpolation)))
+            atomic.write_text(self.config, stored_config_yaml(config))
             atomic.write_text(self._config_json, json.dumps(config, default=str))
 
     def read_config(self) -> dict[str, Any]:
         import yaml  # `list` starts sooner without it.
 
         try:
-            config = yaml.load(self.config.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        except (OSError, ValueError, yaml.YAMLError) as error:
+            stored = yaml.load(self.config.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            config = _map_strings(stored, unescape_interpolation)
+        except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
             reason = getattr(error, "strerror", None) or " ".join(str(error).split())
             raise UsageError(f"Cannot read {self.config}: {reason}. Is {self} a run's directory?") from error
         if not isinstance(config, dict):
             raise UsageError(f"{self.config} does not hold a config. Is {self} a run's directory?")
-        return _map_strings(config, unescape_interpolation)
+        return config
 
     def read_config_fast(self) -> dict[str, Any] | None:
         """The config for comparing many runs, from a JSON copy that is far quicker to read. None if there is none.
@@ -159,19 +160,18 @@ class RunDirectory:
             yield self.read_config()
 
     def read_any_config(self) -> dict[str, Any]:
-        """config.yaml, or its JSON copy if that is damaged. It is empty if both are lost.
+        """config.yaml, or its JSON copy if that is damaged. It is empty if both are lost."""
+        try:
+            return self.correct_by_json_copy(self.read_config())
+        except UsageError:
+            return read_json(self._config_json) or {}
 
-        YAML that has been cut short or edited may still parse, so the JSON copy is trusted if they differ.
-        """
-        with contextlib.suppress(UsageError):
-            if self.agrees_with_json_config(config := self.read_config()):
-                return config
-        return self.read_config_fast() or {}
-
-    def agrees_with_json_config(self, config: Mapping[str, Any]) -> bool:
-        """Whether the JSON copy has the same values in the keys that decide an id, or is lost."""
+    def correct_by_json_copy(self, config: dict[str, Any]) -> dict[str, Any]:
+        """YAML that has been cut short or edited may still parse, so the copy decides if their hashed keys differ."""
         copy = read_json(self._config_json)
-        return not copy or _hashed_json(copy) == _hashed_json(config)
+        if not copy or is_json_of(hashed_config(copy), hashed_config(config)):
+            return config
+        return dict(undo_json(copy, config))
 
     def read_result(self) -> dict[str, Any] | None:
         """None if result.json is absent or damaged."""
@@ -260,8 +260,8 @@ def config_yaml(config: Mapping[str, Any]) -> str:
     return yaml.dump(_map_strings(config, str), Dumper=Dumper, sort_keys=False, allow_unicode=True, width=10**6)
 
 
-def _hashed_json(config: Mapping[str, Any]) -> str:
-    return json.dumps(hashed_config(config), default=str, skipkeys=True)
+def stored_config_yaml(config: Mapping[str, Any]) -> str:
+    return config_yaml(_map_strings(config, escape_interpolation))
 
 
 def _map_strings(node: Any, transform: Callable[[str], str]) -> Any:

@@ -31,6 +31,23 @@ def nulls_as_nan(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: math.nan if value is None else value for name, value in values.items()}
 
 
+def is_json_of(copy: Any, original: Any) -> bool:
+    """Whether `original` gives `copy` when it is written as JSON and read again, with its keys in the same order."""
+    return json.dumps(copy) == json.dumps(json.loads(json.dumps(original, default=str, skipkeys=True)))
+
+
+def undo_json(copy: Any, original: Any) -> Any:
+    """`copy`, with what JSON has lost, such as keys that are no text, from whatever is left of its `original`."""
+    if is_json_of(copy, original):
+        return original
+    if isinstance(copy, dict) and isinstance(original, dict):
+        keys = {key if isinstance(key, str) else json.dumps(key, default=str): key for key in original}
+        return {keys.get(key, key): undo_json(item, original.get(keys.get(key, key))) for key, item in copy.items()}
+    if isinstance(copy, list) and isinstance(original, list):
+        return [*map(undo_json, copy, original), *copy[len(original) :]]
+    return copy
+
+
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
     with explain_write_errors(path):
         atomic.write_text(path, json.dumps(json_safe(value), indent=2) + "\n")

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from runner.errors import RunError, UsageError
+from runner.errors import RunError
 from runner.rundir.directory import RunDirectory
 
 
@@ -24,5 +24,6 @@ def with_stored_tags_and_notes(config: Mapping[str, Any], directory: RunDirector
 def update_tags_and_notes(directory: RunDirectory, config: Mapping[str, Any]) -> None:
     """Give a finished run the tags and notes that `config` sets, unless its directory is read-only."""
     if (given := tags_and_notes(config)) and given != tags_and_notes(directory.read_config_fast() or {}):
-        with contextlib.suppress(RunError, UsageError):
-            directory.write_config(directory.read_config() | given)
+        with contextlib.suppress(RunError):
+            if stored := directory.read_any_config():
+                directory.write_config(stored | given)

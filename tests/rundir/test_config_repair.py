@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import yaml
 
 import runner
 from runner.rundir.directory import RunDirectory
@@ -81,3 +82,44 @@ def test_a_wrong_json_copy_is_written_again():
     copy.write_text((text := copy.read_text()).replace("Tanh", "ReLU"))
     train(*OWN)
     assert copy.read_text() == text
+
+
+def sort_keys(text):
+    return yaml.safe_dump(yaml.safe_load(text))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text.replace("epochs: ", "epochs: 1"),
+        lambda text: text.replace("kind: Tanh", "kind: ReLU"),
+        lambda text: text.partition("\nscheduler:")[0],
+        sort_keys,
+    ],
+    ids=["other group", "same group", "cut short", "sorted"],
+)
+def test_keys_that_are_no_text_outlast_an_edit_elsewhere_in_the_config(edit):
+    run = RunDirectory(directory(train(*OWN, "+model.gains=[{2: .5, 1: .25}]")))
+    expected = run.read_config()
+    run.config.write_text(edit(run.config.read_text()))
+    assert repr(run.read_config()) != repr(expected) == repr(run.read_any_config())
+    assert repr(runner.load(run.path).description["model"]["gains"]) == "[{2: 0.5, 1: 0.25}]"
+
+
+@pytest.mark.parametrize("tags", [[], ["tags=[new]"]])
+def test_a_config_that_a_script_has_sorted_does_not_replace_the_order_of_the_run(tags, caplog):
+    first = train(*(job := [*OWN, "+model.initializer={weight: normal, bias: normal}"]))
+    config = directory(first) / "config.yaml"
+    config.write_text(sort_keys(config.read_text()))
+    assert (train(*job, *tags), train(*job), "WARNING" in caplog.text) == (first, first, False)
+
+
+def test_text_that_yaml_cannot_read_back_is_no_damage(caplog):
+    first = train(*(job := [*OWN, "notes='caf\udce9'"]))
+    assert (train(*job), "WARNING" in caplog.text) == (first, False)
+
+
+def test_a_config_that_holds_itself_is_written_again():
+    config = directory(first := train(*OWN)) / "config.yaml"
+    config.write_text((text := config.read_text()) + "a: &x [*x]\n")
+    assert (train(*OWN), config.read_text()) == (first, text)
