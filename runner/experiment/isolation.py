@@ -13,6 +13,8 @@ from runner.train import backend
 from runner.train.device_errors import is_out_of_memory
 from runner.user_code.snapshot import CodeSnapshot
 
+_GRAPH_ADVICE = "If the step is a CUDA graph, run.graph=false frees the memory that it keeps. "
+
 
 @contextlib.contextmanager
 def isolated_torch(config: Config, device: torch.device, code: CodeSnapshot | None) -> Iterator[None]:
@@ -27,9 +29,7 @@ def isolated_torch(config: Config, device: torch.device, code: CodeSnapshot | No
                 raise
             is_builtin = not config.model.code and "_target_" not in config.task
             may_have_graph = device.type == "cuda" and (is_builtin if config.run.graph == "auto" else config.run.graph)
-            graph = "If the step is a CUDA graph, run.graph=false frees the memory that it keeps. " * bool(
-                may_have_graph
-            )
+            graph = _GRAPH_ADVICE if may_have_graph else ""
             raise RunError(
                 f"Out of memory on {device}. Raise train.accumulate (now {config.train.accumulate}) to work through "
                 "each batch in smaller micro-batches, or lower train.batch_size. run.placement=host keeps the data "

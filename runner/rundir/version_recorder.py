@@ -100,8 +100,8 @@ class VersionRecorder:
         self._mark_rewritten(found)
         if differing := differing_inputs(then, found):
             log.warning(
-                "%s was gone when %s was resumed, and has not come back as it was. Unless the run only writes to it, "
-                "its scores belong to no single version of it. Restore it, and add run.resume=restart.",
+                "%s was gone when %s was resumed, and has not come back as it was. Unless the run only writes there, "
+                "the scores belong to no single version of the file. Restore the file, and add run.resume=restart.",
                 *(list_first_few(differing), self.directory),
             )
 
