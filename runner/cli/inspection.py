@@ -44,7 +44,7 @@ def dry_run(job: Job) -> Components:
         inherited_schema = warm_start.schema if warm_start else None
         schemas = stored_schema(config, stored), inherited_schema
         # A sweep's trials will not read again what the user's modules read now, as they are imported.
-        with OpenWatch.for_run(version, version.task_and_data_files).watching():
+        with OpenWatch.for_run(version).watching():
             components = build_components(config, cpu, Distributed(), *schemas)
         if warm_start and "model" in warm_start.state:
             load_inherited_weights(warm_start.state["model"], components.model.module, config.init.strict)

@@ -49,13 +49,13 @@ class OpenWatch:
         """Those that only the callbacks' constructors have read. A callback may well update its own file."""
 
     @classmethod
-    def for_run(cls, version: Version, recorded: Container[str]) -> Self:
-        """It leaves out the run's own output, and what already has a hash: the data, and the inputs.
+    def for_run(cls, version: Version, compared: Container[str] = ()) -> Self:
+        """It leaves out what `version` already has a hash of, and the run's own output.
 
-        The task's and the datasets' files have one only under the `recorded` keys, since a run may fetch them later.
+        A list or glob is left out in full only if its key is `compared` at each rerun. The run may have fetched others.
         """
-        inputs = [entry["path"] for entry in version.inputs.values()]
-        inputs += itertools.chain(*task_and_data_paths(version.config, recorded).values())
+        inputs = [entry["path"] for entry in (version.inputs | version.task_and_data_files).values()]
+        inputs += itertools.chain(*task_and_data_paths(version.config, compared).values())
         outputs = *_output_paths(version.config), output_dir.fill_in(output_dir.PLACEHOLDER)
         return cls(version.code, [*version.data, *inputs, *outputs])
 

@@ -130,8 +130,8 @@ class Fetching(Task):
     assert ("no single version" in caplog.text, "WARNING" in caplog.text) == (is_mixed, is_mixed)
 
 
-@pytest.mark.parametrize("paths", ["[t.txt]", "[a.txt,t.txt]", "['t*.txt']"])
-def test_a_file_that_the_first_attempt_has_fetched_is_watched_from_the_second(paths, caplog):
+@pytest.mark.parametrize("paths", ["[a.txt,t.txt]", "['t*.txt']"])
+def test_a_list_or_glob_that_the_first_attempt_has_fetched_is_watched_from_the_second(paths, caplog):
     fetching = """
 class Fetching(Task):
     def __init__(self, teacher_paths):
@@ -149,6 +149,19 @@ class Fetching(Task):
     write({"t.txt": "2"})
     train(*job)
     assert "have changed since: t.txt" in caplog.text
+
+
+def test_a_file_that_a_task_writes_and_reads_back_at_a_resume_is_no_input(caplog):
+    reading = """
+class Reading(Task):
+    def __init__(self, plot_path):
+        self.before = Path(plot_path).exists() and Path(plot_path).read_text()
+        super().__init__(plot_path=plot_path)
+"""
+    write({"own.py": CODE + reading})
+    job = [*TASK, "task._target_=own.Reading", "+task.plot_path=plot.txt"]
+    train(*job, "run.pause_at=3")
+    assert (train(*job) == train(*job), "WARNING" in caplog.text) == (True, False)
 
 
 def test_a_replay_that_departs_names_the_file_that_changed_during_the_run(cli):
