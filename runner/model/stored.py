@@ -18,6 +18,7 @@ from runner.model.description import describe_model, named_code, with_exact_valu
 from runner.model.export_file import is_export, read_export, write_export
 from runner.model.frozen_source import FrozenSource
 from runner.model.input_changes import warn_of_arguments
+from runner.model.lost_keys import warn_of_lost_keys
 from runner.model.model import build_model
 from runner.model.model_code import ModelCode
 from runner.model.options import parse_model
@@ -71,6 +72,7 @@ class StoredModel:
         scheduled = ScheduledValues.of_run(run)
         weights, values = (at_step.weights, at_step.scheduled) if at_step else recovery.read_best(scheduled.sets_model)
         description, origin = with_exact_values(recovery.read(DESCRIPTION), run.read_any_config()), Origin.read(path)
+        warn_of_lost_keys(run, description)
         if origin and at_step:
             was_tested = at_step.is_best and at_step.step == recovery.result.get("best_step")
             origin = replace(origin, test_loss=origin.test_loss if was_tested else None).at_step(run, at_step.step)

@@ -37,7 +37,7 @@ def is_json_of(copy: Any, original: Any) -> bool:
 
 
 def undo_json(copy: Any, original: Any) -> Any:
-    """`copy`, with what JSON has lost, such as keys that are no text, from whatever is left of its `original`."""
+    """`copy`, with what JSON has lost, such as keys that are not strings, from what is left of its `original`."""
     if is_json_of(copy, original):
         return original
     if isinstance(copy, dict) and isinstance(original, dict):

@@ -6,6 +6,8 @@ import pytest
 import yaml
 
 import runner
+from runner.model.lost_keys import warn_of_lost_keys
+from runner.model.views import GROUPS
 from runner.rundir.directory import RunDirectory
 from tests.editing import JOB, NET, write, write_table
 from tests.resuming import train
@@ -98,12 +100,32 @@ def sort_keys(text):
     ],
     ids=["other group", "same group", "cut short", "sorted"],
 )
-def test_keys_that_are_no_text_outlast_an_edit_elsewhere_in_the_config(edit):
+def test_keys_that_are_not_strings_outlast_an_edit_elsewhere_in_the_config(edit, caplog):
     run = RunDirectory(directory(train(*OWN, "+model.gains=[{2: .5, 1: .25}]")))
     expected = run.read_config()
     run.config.write_text(edit(run.config.read_text()))
     assert repr(run.read_config()) != repr(expected) == repr(run.read_any_config())
     assert repr(runner.load(run.path).description["model"]["gains"]) == "[{2: 0.5, 1: 0.25}]"
+    assert "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize("last_line", ["", "    2: 0.5\n"], ids=["empty", "cut inside"])
+def test_keys_that_the_config_has_lost_are_warned_of_until_the_rerun(last_line, caplog):
+    run = directory(train(*(job := [*OWN, "+model.gains={2: .5, 1: .25}"])))
+    text = (run / "config.yaml").read_text()
+    (run / "config.yaml").write_text(text[: text.index(last_line) + len(last_line)])
+    runner.load(run)
+    assert "the keys of model.gains are taken as strings" in caplog.text
+    train(*job)
+    caplog.clear()
+    assert (runner.load(run).description["model"]["gains"], "WARNING" in caplog.text) == ({2: 0.5, 1: 0.25}, False)
+
+
+def test_a_key_that_was_always_a_string_is_not_warned_of(project, caplog):
+    config = {"model": {"gains": {"2": 0.5}}, **dict.fromkeys(set(GROUPS) - {"model"})}
+    (run := RunDirectory(project)).write_config(config)
+    warn_of_lost_keys(run, config)
+    assert "WARNING" not in caplog.text
 
 
 @pytest.mark.parametrize("tags", [[], ["tags=[new]"]])
