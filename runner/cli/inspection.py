@@ -16,6 +16,7 @@ from runner.hazards.open_watch import OpenWatch
 from runner.model.model import Model
 from runner.replay.plan import needs_plan, plan_replay, preview_warm_start
 from runner.rundir.directory import RunDirectory
+from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.json_files import read_json
 from runner.rundir.trust import trusting_code
 from runner.samplers.options import BucketOptions
@@ -33,6 +34,7 @@ def dry_run(job: Job) -> Components:
     choose_device(config.run.device)
     resumes = config.run.resume != "restart" and directory.has_checkpoint()
     stored = read_json(directory.model) if resumes else None
+    recorded = Fingerprints.read(directory) if resumes else None
     with (
         trusting_code(config.run.trust_code),
         tempfile.TemporaryDirectory() as scratch,
@@ -44,7 +46,7 @@ def dry_run(job: Job) -> Components:
         inherited_schema = warm_start.schema if warm_start else None
         schemas = stored_schema(config, stored), inherited_schema
         # A sweep's trials will not read again what the user's modules read now, as they are imported.
-        with OpenWatch.for_run(version).watching():
+        with OpenWatch.for_run(version, (recorded or version).task_and_data_files).watching():
             components = build_components(config, cpu, Distributed(), *schemas)
         if warm_start and "model" in warm_start.state:
             load_inherited_weights(warm_start.state["model"], components.model.module, config.init.strict)

@@ -49,7 +49,7 @@ class OpenWatch:
         """Those that only the callbacks' constructors have read. A callback may well update its own file."""
 
     @classmethod
-    def for_run(cls, version: Version, compared: Container[str] = ()) -> Self:
+    def for_run(cls, version: Version, compared: Container[str]) -> Self:
         """It leaves out what `version` already has a hash of, and the run's own output.
 
         A list or glob is left out in full only if its key is `compared` at each rerun. The run may have fetched others.

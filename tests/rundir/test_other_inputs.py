@@ -1,5 +1,6 @@
 """Files that a task or a dataset is given, and that every attempt reads."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -149,6 +150,38 @@ class Fetching(Task):
     write({"t.txt": "2"})
     train(*job)
     assert "have changed since: t.txt" in caplog.text
+
+
+CACHING = """
+import functools
+
+@functools.cache
+def read(path):
+    return Path(path).read_text()
+
+class Caching(Task):
+    def __init__(self, teacher_paths):
+        if not Path("t.txt").exists():
+            Path("t.txt").write_text("1")
+        super().__init__()
+        self.gain = float(read("t.txt"))
+"""
+
+
+@pytest.mark.parametrize("is_fetched", [False, True])
+def test_a_sweep_warns_once_of_a_listed_file_that_a_cached_function_reads(is_fetched, cli):
+    write({"own.py": CODE + CACHING})
+    job = [*JOB, "task=custom", "task._target_=own.Caching", "+task.teacher_paths=['t*.txt']"]
+    if is_fetched:
+        train(*job, "run.pause_at=3")
+        sys.modules["own"].read.cache_clear()
+    else:
+        write({"t.txt": "1"})
+    assert cli("-m", *job).status == 0
+    write({"t.txt": "2"})
+    rerun = cli("-m", *job)
+    shown = rerun.out + rerun.err
+    assert (shown.count("have changed since: t.txt"), shown.count("has changed")) == (is_fetched, not is_fetched)
 
 
 def test_a_file_that_a_task_writes_and_reads_back_at_a_resume_is_no_input(caplog):
