@@ -20,7 +20,7 @@ def new_data(arguments: list[str], description: dict[str, Any]) -> str | NewData
     if not overrides and len(arguments) <= 1:
         return next(iter(arguments), None)
     if overrides != arguments:
-        given, hint = abbreviate(arguments), "" if overrides else " Put a glob of a table's parts in quotes."
+        given, hint = abbreviate(arguments), "" if overrides else " Put a glob in quotes."
         raise UsageError(f"Give one FILE, or else overrides such as data.test.path=new.txt, not {given}.{hint}")
     values: dict[str, Any] = {}
     for line in overrides:

@@ -1,5 +1,6 @@
 """New data for a model of `data=custom`: the user's own dataset, given another file or other arguments."""
 
+import glob
 import logging
 import os
 import zipfile
@@ -11,7 +12,7 @@ from numpy.lib.format import MAGIC_PREFIX
 from omegaconf import OmegaConf
 
 from runner.datasets.arrays.memory_map import open_arrays
-from runner.datasets.options import CustomOptions, DataOptions, is_path_argument
+from runner.datasets.options import CustomOptions, DataOptions, is_path_argument, text_arguments
 from runner.errors import UsageError
 from runner.rundir.identity import flatten
 from runner.rundir.other_inputs import OUTPUT_WORDS
@@ -28,7 +29,11 @@ class NewDataset:
     """The dotted keys of the arguments that say what the new data is. The others are as they were in training."""
 
     def files(self) -> list[str]:
-        return [value for value in self.node.values() if isinstance(value, str) and os.path.isfile(value)]
+        """Those that its arguments name, at any depth. Only a path argument is taken for a glob."""
+        found = []
+        for key, value in text_arguments(self.node):
+            found += [os.path.expanduser(value), *(_matches(value) if _is_named_as_paths(key) else ())]
+        return list(filter(os.path.isfile, found))
 
 
 def with_arguments(options: DataOptions, arguments: Mapping[str, Any]) -> NewDataset:
@@ -51,7 +56,7 @@ def with_arguments(options: DataOptions, arguments: Mapping[str, Any]) -> NewDat
 def for_file(options: CustomOptions, file: str, keys: list[str]) -> NewDataset | None:
     """The dataset with `file` as its path, or None for a NumPy file, which has the model's `keys` as they are."""
     _, node = _test_dataset(options)
-    paths, is_numpy = _file_arguments(node), _is_numpy(file)
+    paths, is_numpy = _file_arguments(node), not _takes_as_glob(node, file) and _is_numpy(file)
     if is_numpy and (len(paths) != 1 or {name or keys[0] for name in open_arrays(file, "FILE")} >= set(keys)):
         if len(paths) == 1 and _has_same_suffix(node[paths[0]], file):
             log.warning(
@@ -77,8 +82,9 @@ def reused_options(options: CustomOptions, source: Any) -> dict[str, Any]:
     if isinstance(source, NewDataset):
         kept = _without(source.node, source.given)
     elif isinstance(source, str | os.PathLike) and len(paths := _file_arguments(node)) == 1:
-        is_read_as_it_is = not _has_same_suffix(node[paths[0]], source) and _is_numpy(os.fspath(source))
-        kept = {} if is_read_as_it_is else {key: value for key, value in node.items() if key != paths[0]}
+        file = os.fspath(source)
+        is_for_dataset = _has_same_suffix(node[paths[0]], file) or _takes_as_glob(node, file) or not _is_numpy(file)
+        kept = {key: value for key, value in node.items() if key != paths[0]} if is_for_dataset else {}
     kept = {key: value for key, value in kept.items() if OUTPUT_WORDS.isdisjoint(key.split("_"))}
     for name in reversed(part.split("/")):
         kept = {name: kept}
@@ -107,9 +113,23 @@ def _file_arguments(node: Mapping[str, Any]) -> list[str]:
     return ["path"] if "path" in node else [key for key in node if key.endswith("_path")]
 
 
+def _takes_as_glob(node: Mapping[str, Any], file: str) -> bool:
+    """Whether FILE is a glob that matches, and the dataset is known to expand one because it was trained on one."""
+    paths = _file_arguments(node)
+    is_glob = not os.path.exists(os.path.expanduser(file)) and bool(_matches(file))
+    return is_glob and len(paths) == 1 and "*" in str(node[paths[0]])
+
+
+def _matches(pattern: str) -> list[str]:
+    return glob.glob(os.path.expanduser(pattern), recursive=True)
+
+
+def _is_named_as_paths(key: str) -> bool:
+    return is_path_argument(key.rpartition(".")[2].removesuffix("s"))
+
+
 def _names_files(key: str, value: Any) -> bool:
-    name = key.rpartition(".")[2].removesuffix("s")
-    return is_path_argument(name) or (isinstance(value, str) and os.path.exists(value))
+    return _is_named_as_paths(key) or (isinstance(value, str) and os.path.exists(value))
 
 
 def _is_same_path(one: Any, other: Any) -> bool:

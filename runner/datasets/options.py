@@ -271,13 +271,17 @@ def is_path_argument(key: str) -> bool:
     return key == "path" or key.endswith("_path")
 
 
-def path_arguments(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """The name and the value of each path argument at any depth. One that is a list is given once for each path."""
+def text_arguments(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """The name and the value of each argument that is text, at any depth. A list is given once for each item."""
     if isinstance(node, Mapping | list):
         for name, item in node.items() if isinstance(node, Mapping) else ((key, item) for item in node):
-            yield from path_arguments(item, str(name))
-    elif isinstance(node, str) and is_path_argument(key):
+            yield from text_arguments(item, str(name))
+    elif isinstance(node, str):
         yield key, node
+
+
+def path_arguments(node: Any) -> Iterator[tuple[str, str]]:
+    return ((key, value) for key, value in text_arguments(node) if is_path_argument(key))
 
 
 def existing_paths(node: Any) -> list[str]:

@@ -65,7 +65,7 @@ class Predictor:
 
         from runner.model.csv_output import write_csv
 
-        with writing(Path(out), map(Path, file.files()) if isinstance(file, NewDataset) else table_files(file)):
+        with writing(Path(out), _input_files(file, parse_data(self.description["data"]).kind)):
             values, table = self._run(file)
             target = self.model.schema.target
             cells = _as_columns(values) if isinstance(values, list) else prediction_columns(target, *values)
@@ -180,6 +180,13 @@ def _rename_clashes(names: list[str], added: Iterable[str]) -> Iterator[str]:
             log.info("The input's column %r is written as %r.", name, new)
         taken.add(new)
         yield new
+
+
+def _input_files(file: str | Path | NewDataset, kind: str) -> Iterator[Path]:
+    if not isinstance(file, NewDataset):
+        yield from table_files(file)
+    if kind == "custom":  # The user's dataset may read all that a glob matches, and not only a table's parts.
+        yield from map(Path, (file if isinstance(file, NewDataset) else NewDataset({"path": str(file)})).files())
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import pytest
 import runner
 
 CODE = """
-import torch
+import glob, os, torch
 from torch import nn
 import runner
 
@@ -32,6 +32,11 @@ class Numbered(Lines):
 
 def from_file(file):
     return Lines(file)
+
+def matching(path=None, paths=(), inner=None, skip=None):
+    patterns = [path or inner["path"]] if path or inner else paths
+    files = [file for pattern in patterns for file in sorted(glob.glob(os.path.expanduser(pattern)))]
+    return torch.utils.data.ConcatDataset(map(Lines, files))
 
 def streamed(path):
     lines = Lines(path)
@@ -157,6 +162,47 @@ def test_mistakes_are_named_and_nothing_is_lost(run, cli):
         refused = cli(*arguments)
         assert (refused.status, message in refused.err) == (2, True), refused.err
     assert Path("bare.txt").read_text() == "1\n-1\n"
+
+
+@pytest.fixture
+def run_on_glob():
+    return runner.run([*TRAIN, "model.width=8", "data.train._target_=mine.matching", "+data.train.path=tr*.txt"])["dir"]
+
+
+def test_a_dataset_that_was_trained_on_a_glob_is_given_another(run, run_on_glob, cli):
+    Path("new.2.dat").write_text("1 high\n" * 5)
+    cli("export", run_on_glob, "--out", "model.safetensors")
+    for model in run_on_glob, "model.safetensors":
+        scored = cli("evaluate", model, "new.*", "--json", "--trust-code")
+        assert (json.loads(scored.out)["rows"], json.loads(scored.out)["accuracy"], scored.err) == (10, 0.8, "")
+    assert [row["prediction"] for row in runner.load(run_on_glob).predict("ba*.txt")] == ["high", "low"]
+    for model, file in (run_on_glob, "gone*.txt"), (run, "new.*"):
+        refused = cli("evaluate", model, file)
+        assert (refused.status, f"cannot read {file}" in refused.err) == (2, True), refused.err
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        ["bare.*"],
+        ["data.test.path=ba*.txt"],
+        ["data.test.path='~/bare.txt'"],
+        ["data.test.path=null", "data.test.paths=[bare.txt]"],
+        ["data.test.path=null", "data.test.inner.path=bare.txt"],
+    ],
+)
+def test_predictions_never_replace_a_file_that_the_dataset_is_given(run_on_glob, cli, monkeypatch, source):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("bare.csv").write_text("1\n")
+    refused = cli("predict", run_on_glob, *source, "--out", "bare.txt")
+    assert (refused.status, "is also an input" in refused.err) == (2, True), refused.err
+    assert Path("bare.txt").read_text() == "1\n-1\n"
+
+
+def test_a_pattern_that_is_no_path_does_not_protect_earlier_predictions(run_on_glob, cli):
+    Path("out.csv").touch()
+    cli("predict", run_on_glob, "data.test.path=bare.txt", "data.test.skip=*.csv", "--out", "out.csv")
+    assert [row["prediction"] for row in rows_of("out.csv")] == ["high", "low"]
 
 
 def test_a_dataset_without_a_path_gets_advice_that_works(cli):
