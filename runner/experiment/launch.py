@@ -16,10 +16,9 @@ from runner.config import Job
 from runner.distributed.context import init_distributed
 from runner.distributed.world import World
 from runner.errors import Diverged, RunError, UsageError, explain_write_errors
-from runner.experiment.repair import repair_views
+from runner.experiment.repair import repair_curves, repair_views, warn_of_damaged_logs
 from runner.hazards.history import warn_of_history
 from runner.hazards.inherited_best import note_if_best_is_inherited
-from runner.loggers.jsonl import warn_if_damaged
 from runner.loggers.python_logging import logging_to
 from runner.model.views import has_trained_to_the_end
 from runner.rundir.change_checks import check_finished, check_resume
@@ -87,7 +86,7 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
 def cached_result(job: Job, directory: RunDirectory, version: Version | None = None) -> dict[str, Any] | None:
     """The result of a run that needs no more work. Raises for one that diverged, or whose data or code has changed.
 
-    It also repairs the run's config and views, updates its tags, and sends the trackers what they lack.
+    It also repairs the run's config, views and curves, updates its tags, and sends the trackers what they lack.
     """
     result = directory.read_result() or {}
     if isinstance(result.get("format"), int) and result["format"] > NEWEST_RUN_FORMAT:
@@ -102,6 +101,7 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
     repair_config(directory, job.raw)
     if finished := result["status"] == "finished":
         repair_views(directory)
+        repair_curves(directory, job.raw, result)
         update_tags_and_notes(directory, job.raw)
     if job.config.run.loggers:
         from runner.trackers.process import catch_up
@@ -157,7 +157,7 @@ def _find_and_lock(
         result = cached_result(job, directory, version)  # Another process may have finished it meanwhile.
     if result is not None:
         log.info("This run has already finished, so there is nothing to train.")
-        warn_if_damaged(directory.metrics, is_complete=True)
+        warn_of_damaged_logs(directory)
         return directory, result, None
     assert lock is not None
     cleanup.enter_context(_recording_failure(directory, lock))

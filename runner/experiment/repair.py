@@ -1,13 +1,18 @@
 """A rerun of a finished run repairs its *views*: weights/* and model.json, which repeat its checkpoint and config.
 
-torch is imported only if one of them is damaged.
+It also redraws TensorBoard's curves if they are gone. torch is imported only if there is something to repair.
 """
 
+import contextlib
 import logging
+import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from runner.errors import RunError, UsageError
-from runner.model.views import BEST, DESCRIPTION, LAST, Condition, check_view, intact_stamps_file
+from runner.loggers.jsonl import warn_if_damaged
+from runner.model.views import BEST, DESCRIPTION, LAST, Condition, check_view, intact_stamps_file, saved_logger_state
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import MANY_BYTES, are_old_enough_to_cache, write_cache
 from runner.rundir.json_files import read_json
@@ -34,6 +39,37 @@ def repair_views(run: RunDirectory) -> None:
         _repair(run, suspects, incomplete)
     elif stamps:
         write_cache(intact_stamps_file(run), stamps)
+
+
+def repair_curves(run: RunDirectory, config: Mapping[str, Any], result: Mapping[str, Any]) -> None:
+    """This waits until no events are left, because new curves would hide the figures that remain."""
+    if any(_event_sizes(run).values()) or not os.path.isfile(run.metrics):
+        return
+    from runner.loggers.redraw import redraw_curves
+
+    try:
+        redraw_curves(run, run.read_any_config() or config, result)
+    except RunError as error:
+        log.warning("%s has lost its events, and they were not redrawn. %s", run.tensorboard, error)
+    else:
+        log.warning("%s had lost its events, so its curves were redrawn from metrics.jsonl.", run.tensorboard)
+
+
+def warn_of_damaged_logs(run: RunDirectory) -> None:
+    saved = saved_logger_state(run)
+    warn_if_damaged(run.metrics, saved, is_complete=True)
+    then, now = saved.get("event_sizes", {}), _event_sizes(run)
+    # If all of those files are gone, the events that are there now have been redrawn.
+    if any(map(now.get, then)) and any(now.get(name, 0) < size for name, size in then.items()):
+        log.warning(
+            "%s has lost some events. If you delete it, a rerun redraws the curves, but no figures.", run.tensorboard
+        )
+
+
+def _event_sizes(run: RunDirectory) -> dict[str, int]:
+    with contextlib.suppress(OSError):
+        return {path.name: path.stat().st_size for path in run.tensorboard.glob("events.out.tfevents.*")}
+    return {}
 
 
 def _lacking_frozen_tensors(run: RunDirectory, views: list[str]) -> list[str]:

@@ -10,6 +10,7 @@ from runner.errors import RunError, UsageError
 from runner.loggers.jsonl import read_metrics, warn_if_damaged
 from runner.model.frozen_source import FrozenSource
 from runner.model.step_code import code_at_step
+from runner.model.views import saved_logger_state
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.json_files import read_json
@@ -108,7 +109,8 @@ def read_history(run: RunDirectory, warn: bool = False) -> list[dict[str, Any]]:
             log.warning("Cannot read %s: %s. Its curves are left out.", run.metrics, error.strerror)
         return []
     if warn:
-        warn_if_damaged(run.metrics, is_complete=(run.read_result() or {}).get("status") == "finished")
+        has_finished = (run.read_result() or {}).get("status") == "finished"
+        warn_if_damaged(run.metrics, saved_logger_state(run), is_complete=has_finished)
     return lines
 
 

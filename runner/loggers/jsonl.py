@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -61,9 +62,15 @@ class JsonlLogger(Logger):
         self._last_line = "".join(lines[-1:])
 
 
-def warn_if_damaged(path: Path, *, is_complete: bool) -> None:
-    if damage := describe_damage(path, is_complete=is_complete):
+def warn_if_damaged(path: Path, saved: Mapping[str, Any], *, is_complete: bool) -> None:
+    """`saved` is the loggers' state in a checkpoint of the run, by which lines that are gone whole are noticed."""
+    if damage := describe_damage(path, is_complete=is_complete) or _describe_loss(path, saved.get("metrics_size", 0)):
         log.warning("%s is damaged: %s. The curves lack what was logged there.", path, damage)
+
+
+def _describe_loss(path: Path, saved_size: int) -> str | None:
+    size = os.path.getsize(path) if os.path.exists(path) else 0
+    return f"it has {size:,} of the {saved_size:,} bytes that were written" if size < saved_size else None
 
 
 def describe_damage(path: Path, *, is_complete: bool = False) -> str | None:

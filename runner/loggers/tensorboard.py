@@ -57,8 +57,7 @@ class TensorBoardLogger(Logger):
             log.warning("%s has lost events. Redrawing its curves from metrics.jsonl.", folder)
             self.log_history(list(read_metrics(self.directory.metrics)))
         if not (state and state["described"] and intact):
-            self._write(events.figure(0, "config", encode_figure("config", config_yaml(self.config))))
-            self._write(events.hparams(hashed_values(self.config)))
+            self._write(*config_events(self.config))
 
     def log_metrics(self, step: int, values: Mapping[str, Any]) -> None:
         for name in values.keys() & self._formats.keys():
@@ -103,6 +102,12 @@ class TensorBoardLogger(Logger):
     def _write(self, *messages: Any) -> None:
         for message in messages:
             RecordWriter(self._file).write(message.SerializeToString())
+
+
+def config_events(config: Mapping[str, Any]) -> list[Any]:
+    """The config's text, and its row of the HParams tab."""
+    text = encode_figure("config", config_yaml(config))
+    return [events.figure(0, "config", text), events.hparams(hashed_values(config))]
 
 
 def _file_number(name: str) -> int:

@@ -54,6 +54,13 @@ def has_trained_to_the_end(run: RunDirectory) -> bool:
     return False
 
 
+def saved_logger_state(run: RunDirectory) -> dict[str, Any]:
+    """How much the loggers had written at the newest checkpoint. It is empty if that cannot be read."""
+    with contextlib.suppress(OSError, *MALFORMED):
+        return dict(_plain(_entry(_tree(run.checkpoints_newest_first()[0]), "history"), []))
+    return {}
+
+
 def _check_description(run: RunDirectory) -> Condition:
     description = run.read_description() or json.loads(run.model.read_bytes())  # If it cannot be read, this says why.
     if description["format"] > NEWEST_RUN_FORMAT:
