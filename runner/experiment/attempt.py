@@ -98,7 +98,7 @@ def _build_components(
         lambda: starting_schemas(job.config, start.checkpoint, start.warm_start)
     )
     hazard_checks.clear_stale_caches(job, recorder, distributed)
-    open_watch = OpenWatch.for_run(recorder.version, recorder.fingerprints.task_and_data_files) if recorder else None
+    open_watch = hazard_checks.build_open_watch(recorder) if recorder else None
     with open_watch.watching() if open_watch else contextlib.nullcontext():
         return build_components(job.config, device, distributed, schema, inherited_schema, callbacks), open_watch
 

@@ -11,6 +11,7 @@ from runner.experiment.build import Components
 from runner.hazards import stale_nodes
 from runner.hazards.checksums import dense_checksums
 from runner.hazards.data_caches import clear_if_files_have_changed, fingerprints_of_files
+from runner.hazards.history import unversioned_hashes
 from runner.hazards.model_files import changed_model_files
 from runner.hazards.open_watch import OpenWatch
 from runner.hazards.unnamed_code import find_unnamed_code
@@ -25,6 +26,11 @@ def clear_stale_caches(job: Job, recorder: VersionRecorder | None, distributed: 
     if job.code and not job.code.is_empty:
         fingerprints = distributed.run_on_rank_zero(lambda: fingerprints_of_files(recorder.version) if recorder else {})
         clear_if_files_have_changed(fingerprints, job.code)
+
+
+def build_open_watch(recorder: VersionRecorder) -> OpenWatch:
+    recorded = unversioned_hashes(recorder.directory) if recorder.directory.has_saved() else {}
+    return OpenWatch.for_run(recorder.version, recorder.fingerprints.task_and_data_files, recorded)
 
 
 def compare_nodes_before_build(job: Job, recorder: VersionRecorder | None, distributed: Distributed) -> list[str]:

@@ -14,7 +14,7 @@ from typing import Any, Self
 from runner import output_dir
 from runner.config_nodes import walk_mappings
 from runner.hazards.opened_files import hash_files
-from runner.rundir.other_inputs import OUTPUT_WORDS, task_and_data_paths
+from runner.rundir.other_inputs import OUTPUT_WORDS, input_paths, task_and_data_paths
 from runner.rundir.version import Version
 from runner.user_code.cache import cache_folder
 from runner.user_code.discovery import label_of
@@ -34,10 +34,21 @@ _kept_by_modules: dict[tuple[str, str], tuple[object, dict[str, str]]] = {}
 
 
 class OpenWatch:
-    """Collects the files that the user's code reads, apart from the `known` files and folders, or `only` some."""
+    """Collects the files that the user's code reads, apart from the `known` files and folders, or `only` some.
 
-    def __init__(self, code: CodeSnapshot, known: Iterable[str] = (), only: Collection[str] | None = None) -> None:
-        self._only = only
+    One that the code has written itself counts only if `config` names it as an input, for then it has been fetched.
+    An earlier attempt has `recorded` such files, and they go on counting although they are known by now.
+    """
+
+    def __init__(
+        self,
+        code: CodeSnapshot,
+        known: Iterable[str] = (),
+        only: Collection[str] | None = None,
+        config: Mapping[str, Any] | None = None,
+        recorded: Container[str] = (),
+    ) -> None:
+        self._only, self._config, self._recorded = only, config, recorded
         self._code, self._project, self._known = code, _as_folder(os.curdir), set(map(_as_folder, known))
         self._system = tuple(map(_as_folder, [*_SYSTEM, str(cache_folder().parent)]))
         self._read: dict[str, set[SourceFile]] = {}
@@ -49,7 +60,7 @@ class OpenWatch:
         """Those that only the callbacks' constructors have read. A callback may well update its own file."""
 
     @classmethod
-    def for_run(cls, version: Version, compared: Container[str]) -> Self:
+    def for_run(cls, version: Version, compared: Container[str], recorded: Container[str] = ()) -> Self:
         """It leaves out what `version` already has a hash of, and the run's own output.
 
         A list or glob is left out in full only if its key is `compared` at each rerun. The run may have fetched others.
@@ -57,7 +68,7 @@ class OpenWatch:
         inputs = [entry["path"] for entry in (version.inputs | version.task_and_data_files).values()]
         inputs += itertools.chain(*task_and_data_paths(version.config, compared).values())
         outputs = *_output_paths(version.config), output_dir.fill_in(output_dir.PLACEHOLDER)
-        return cls(version.code, [*version.data, *inputs, *outputs])
+        return cls(version.code, [*version.data, *inputs, *outputs], config=version.config, recorded=recorded)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -76,6 +87,13 @@ class OpenWatch:
             for path, value in self._hashes.items():
                 for file in self._read[path]:
                     _kept_by(file)[path] = value
+            self._hashes |= hash_files(self._fetched())  # The later runs of this process have them in their version.
+
+    def _fetched(self) -> list[str]:
+        if not self._config or not (written := self._read.keys() - self._hashes.keys()):
+            return []
+        named = set(map(_as_folder, input_paths(self._config)))
+        return sorted(path for path in written if not named.isdisjoint(_folders_of(path)))
 
     def hashes(self) -> dict[str, str]:
         """By path, which is relative if the file is in the working directory, so that a project can be moved."""
@@ -102,8 +120,8 @@ class OpenWatch:
         """None for a file that is known, hidden, installed or the system's. The project itself may lie in /usr/src."""
         file = os.path.abspath(path)
         name = file.removeprefix(self._project)
-        folders = itertools.accumulate(f"{part}/" for part in file.split("/"))  # A glob may name very many files.
-        if not self._known.isdisjoint(folders) or name.startswith(self._system):
+        is_known = name not in self._recorded and not self._known.isdisjoint(_folders_of(file))
+        if is_known or name.startswith(self._system):
             return None
         return None if any(part.startswith(".") or part.endswith(_INSTALLED) for part in name.split("/")) else name
 
@@ -147,6 +165,11 @@ def _output_paths(config: Mapping[str, Any]) -> Iterator[str]:
 
 def _as_folder(path: str) -> str:
     return os.path.join(os.path.abspath(os.path.expanduser(path)), "")
+
+
+def _folders_of(path: str) -> Iterator[str]:
+    """The path as `_as_folder` gives it, and each folder above it. A glob may name too many files to try each."""
+    return itertools.accumulate(f"{part}/" for part in os.path.abspath(path).split("/"))
 
 
 def _kept_by(file: SourceFile) -> dict[str, str]:

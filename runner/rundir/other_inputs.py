@@ -40,6 +40,15 @@ def task_and_data_paths(config: Mapping[str, Any], keys: Container[str]) -> dict
     return {key: _expand(paths) for key, paths in _task_and_data_files(config) if key in keys}
 
 
+def input_paths(config: Mapping[str, Any]) -> Iterator[str]:
+    """All that the `path` and `paths` arguments of the user's code name, with their globs expanded as of now."""
+    for group in "model", "loss", "task", "data":
+        for _, node in walk_mappings(config.get(group), group):
+            for key, value in node.items():
+                if _names_an_input(key, ("path", "paths")):
+                    yield from filter(None, _expand(_as_paths(value)))
+
+
 def fingerprint_arguments(config: Mapping[str, Any], keys: Container[str]) -> dict[str, dict[str, Any]]:
     """The `hash` of each of these inputs that is still there, and that is passed to the user's code."""
     wanted = ((key, path) for key, path in _model_files(config) if key in keys and not is_first_weights(key))
@@ -86,10 +95,14 @@ def _task_and_data_files(config: Mapping[str, Any]) -> Iterator[tuple[str, list[
     for group in "task", "data":
         for where, node in walk_mappings(config.get(group), group):
             for key, value in node.items():
-                paths = [path for path in (value if isinstance(value, list) else [value]) if isinstance(path, str)]
+                paths = _as_paths(value)
                 is_own_glob = "_target_" in node and paths and all(map(_is_glob, paths))
                 if _names_an_input(key, ("path", "paths") if group == "task" or is_own_glob else ("paths",)):
                     yield f"{where}.{key}", paths
+
+
+def _as_paths(value: Any) -> list[str]:
+    return [path for path in (value if isinstance(value, list) else [value]) if isinstance(path, str)]
 
 
 def _is_glob(path: str) -> bool:

@@ -184,6 +184,71 @@ def test_a_sweep_warns_once_of_a_listed_file_that_a_cached_function_reads(is_fet
     assert (shown.count("have changed since: t.txt"), shown.count("has changed")) == (is_fetched, not is_fetched)
 
 
+FETCHING = """
+import glob
+
+def fetch(paths):
+    paths = [paths] if isinstance(paths, str) else paths
+    if not Path("new/t.txt").exists():
+        Path("new").mkdir(exist_ok=True)
+        Path("new/t.txt").write_text("1")
+    return [file for path in paths for file in glob.glob(path + "/*" * Path(path).is_dir())]
+
+class Fetching(Task):
+    def __init__(self, **arguments):
+        super().__init__(fetch(*arguments.values())[-1])
+
+def fetched_rows(**arguments):
+    return rows(fetch(*arguments.values()))
+"""
+FETCHING_TASK = [*TASK, "task._target_=own.Fetching"]
+FETCHING_DATA = [*OWN_NET, "data=custom", "data.train._target_=own.fetched_rows", "train.epochs=6"]
+FETCHES = {
+    "a task's file": [*FETCHING_TASK, "+task.teacher_path=new/t.txt"],
+    "a task's list": [*FETCHING_TASK, "+task.teacher_paths=[new/t.txt]"],
+    "a task's glob": [*FETCHING_TASK, "+task.teacher_paths=['new/*.txt']"],
+    "a dataset's file": [*FETCHING_DATA, "+data.train.path=new/t.txt"],
+    "a dataset's folder": [*FETCHING_DATA, "+data.train.path=new"],
+    "a dataset's glob": [*FETCHING_DATA, "+data.train.path='new/*.txt'"],
+}
+
+
+@pytest.mark.parametrize("job", FETCHES.values(), ids=FETCHES)
+def test_an_edit_to_a_file_that_the_run_has_fetched_is_warned_of(job, caplog, cli):
+    write({"own.py": CODE + FETCHING})
+    first = train(*job)
+    Path("new/t.txt").unlink()
+    assert (train(*job), cli("evaluate", first["dir"]).err, train(*job)) == (first, "", first)
+    assert "WARNING" not in caplog.text
+    write({"new/t.txt": "2"})
+    assert "new/t.txt has changed" in cli("evaluate", first["dir"]).err
+    caplog.clear()
+    assert (train(*job), "have changed since: new/t.txt" in caplog.text) == (first, True)
+    caplog.clear()
+    assert train(*job, "run.resume=restart")["metrics"] != first["metrics"]
+    assert "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize("job", FETCHES.values(), ids=FETCHES)
+def test_a_resume_across_an_edit_to_a_fetched_file_stays_in_doubt_once_that_is_undone(job, caplog, cli):
+    write({"own.py": CODE + FETCHING})
+    train(*job, "run.pause_at=3")
+    write({"new/t.txt": "2"})
+    train(*job)
+    for text in "2", "1":
+        write({"new/t.txt": text})
+        assert "new/t.txt" in cli(*job).err
+    assert "are in doubt" in cli("list").out
+
+
+@pytest.mark.parametrize("job", FETCHES.values(), ids=FETCHES)
+def test_a_fetched_file_that_stays_the_same_gets_no_warning(job, caplog):
+    write({"own.py": CODE + FETCHING})
+    for pause in 2, 4, "null", "null":
+        train(*job, f"run.pause_at={pause}")
+    assert "WARNING" not in caplog.text
+
+
 def test_a_file_that_a_task_writes_and_reads_back_at_a_resume_is_no_input(caplog):
     reading = """
 class Reading(Task):
