@@ -14,6 +14,7 @@ from runner.hazards.data_caches import clear_if_files_have_changed, fingerprints
 from runner.hazards.history import unversioned_hashes
 from runner.hazards.model_files import changed_model_files
 from runner.hazards.open_watch import OpenWatch
+from runner.hazards.stale_caches import STALE_CACHES_KEY, find_stale_caches
 from runner.hazards.unnamed_code import find_unnamed_code
 from runner.rundir.fingerprints import digest
 from runner.rundir.version_recorder import VersionRecorder
@@ -54,8 +55,12 @@ def record_hazards(
 ) -> dict[str, Any]:
     """What goes in this attempt's provenance, for hazards/history.py. It runs none of the user's code."""
     record: dict[str, Any] = {}
+    root = recorder.directory.path.parent
     if open_watch and (opened := open_watch.hashes()):
         record |= {"opened_files": opened, "callback_files": sorted(open_watch.callback_files)}
+        unread = {path: value for path, value in recorder.version.data.items() if not open_watch.has_read(path)}
+        if isinstance(job.config.data, CustomOptions) and (stale := find_stale_caches(root, unread, opened)):
+            record[STALE_CACHES_KEY] = stale
     if changed := changed_model_files(recorder.fingerprints, recorder.version):
         record["changed_model_files"] = changed
     if unnamed := unnamed_code_in(job, components):

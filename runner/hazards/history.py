@@ -10,6 +10,7 @@ from runner.hazards.mixed_source import MIXED_SOURCE_KEY, warn_if_source_was_mix
 from runner.hazards.model_files import warn_if_resumed_with_other_files
 from runner.hazards.moved_rows import MOVED_ROWS_KEY, warn_if_rows_had_moved
 from runner.hazards.opened_files import changed_files, warn_if_changed
+from runner.hazards.stale_caches import STALE_CACHES_KEY, warn_if_caches_were_stale
 from runner.hazards.stale_nodes import warn_if_nodes_differed
 from runner.hazards.unnamed_code import warn_if_edited
 from runner.rundir.directory import RunDirectory
@@ -29,6 +30,7 @@ def warn_of_history(run: RunDirectory, *, has_read_source: bool = False) -> None
     attempts = _lasting(all_attempts)
     warn_if_edited(run, attempts)
     warn_if_changed(run, attempts)
+    warn_if_caches_were_stale(run, _listed(attempts, STALE_CACHES_KEY))
     warn_if_resumed_with_other_files(run, _listed(attempts, "changed_model_files"))
     warn_if_nodes_differed(run, _listed(attempts, "node_differences"))
     fingerprints = Fingerprints.read(run) if len(attempts) > 1 else None
@@ -52,6 +54,7 @@ def doubts_of_steps(attempts: list[dict[str, Any]], until: float = math.inf) -> 
         "the steps taken from init.source span a change": last_recorded(attempts, MIXED_SOURCE_KEY),
         "a file of the model or the loss changed before a resume": _listed(lasting, "changed_model_files"),
         "the nodes had other code or data than rank 0": _listed(lasting, "node_differences"),
+        "the dataset may have read a cache of earlier data": _listed(lasting, STALE_CACHES_KEY),
         "the dataset gave other rows after a resume": has_other_rows,
         f"{list_first_few(others)} changed before a resume": others and not has_other_rows,
     }
@@ -76,6 +79,11 @@ def hashes_at_step(attempts: list[dict[str, Any]], key: str, step: float) -> dic
 def read_changed_model_files(run: RunDirectory) -> list[str]:
     """The files of its model and loss that had other content when the run was resumed."""
     return _listed(_lasting_attempts(run), "changed_model_files")
+
+
+def read_stale_caches(run: RunDirectory) -> list[str]:
+    """The files that its dataset may have read in the place of data that had changed."""
+    return _listed(_lasting_attempts(run), STALE_CACHES_KEY)
 
 
 def read_node_differences(run: RunDirectory) -> list[str]:

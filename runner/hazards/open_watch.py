@@ -58,6 +58,7 @@ class OpenWatch:
         self._hashes: dict[str, str] = {}
         self.callback_files: set[str] = set()
         """Those that only the callbacks' constructors have read. A callback may well update its own file."""
+        self._unread = set(self._known)
 
     @classmethod
     def for_run(cls, version: Version, compared: Container[str], recorded: Container[str] = ()) -> Self:
@@ -102,10 +103,16 @@ class OpenWatch:
             found |= _kept_by(file)
         return found
 
+    def has_read(self, known: str) -> bool:
+        """Whether the user's code has opened this known file, or a file in this known folder."""
+        return _as_folder(known) not in self._unread
+
     def note(self, path: str, flags: int) -> None:
         if flags & (os.O_WRONLY | os.O_APPEND | os.O_TRUNC):  # A memory map is opened for both, and only read.
             self._written.add(os.path.abspath(path).removeprefix(self._project))
             return
+        if (known := self._unread.intersection(_folders_of(path))) and self._modules_that_keep_it() is not None:
+            self._unread -= known
         suffix = os.path.splitext(path)[1]
         suffix = suffix if suffix[1:].isalpha() else ""  # Numbered parts, such as train.00001, count as one kind.
         if self._counts[suffix] >= _MAX_PER_SUFFIX or not (name := self._name_as_input(path)):

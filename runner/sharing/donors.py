@@ -13,7 +13,12 @@ from typing import Any
 from runner import typed
 from runner.config import Job
 from runner.errors import UsageError
-from runner.hazards.history import changed_opened_files, read_changed_model_files, read_node_differences
+from runner.hazards.history import (
+    changed_opened_files,
+    read_changed_model_files,
+    read_node_differences,
+    read_stale_caches,
+)
 from runner.rundir.directory import RUN_NAME, RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.json_files import read_json, write_json
@@ -66,6 +71,8 @@ def objection(run: RunDirectory, version: Version) -> str | None:
         return "it is of an earlier release, which recorded less of its code and its inputs"
     if files := changed_opened_files(run) or read_changed_model_files(run):
         return f"{files[0]} has changed"
+    if caches := read_stale_caches(run):
+        return f"it has read {caches[0]}, which may be a cache of earlier data"
     if differing := read_node_differences(run):
         return f"its nodes differed in {differing[0]}"
     changes = version.changes_since(run, stored)

@@ -1,0 +1,145 @@
+"""The user's dataset parses its data once, and from then on reads a cache of its own."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.editing import write, write_table
+from tests.resuming import train
+from tests.runs import assert_same_run
+
+ROWS = """
+import os
+import numpy, pyarrow.csv, torch
+
+def dataset(table):
+    return torch.utils.data.TensorDataset(table[:, :1].float(), table[:, 1].long())
+
+def parse(path):
+    return torch.tensor(numpy.loadtxt(path + "/d.csv" * os.path.isdir(path), delimiter=",", skiprows=1))
+
+def cached(path, file):
+    if os.path.exists(file):
+        return dataset(torch.load(file))
+    os.makedirs(os.path.dirname(file) or ".", exist_ok=True)
+    torch.save(table := parse(path), file)
+    return dataset(table)
+
+def parsed(path, file):
+    open(file).close()
+    return dataset(parse(path))
+
+def compiled(path, file):
+    open(file).close()
+    return dataset(torch.tensor([list(row.values()) for row in pyarrow.csv.read_csv(path).to_pylist()]))
+"""
+FORK, RESTART = "run.resume=fork", "run.resume=restart"
+WARNING = "may be those of earlier data"
+
+
+def job(function="cached", file="d.pt", path="d.csv"):
+    dataset = [f"data.train._target_=rows.{function}", f"+data.train.path={path}", f"+data.train.file={file}"]
+    return ["data=custom", *dataset, "train.max_steps=4"]
+
+
+@pytest.fixture(autouse=True)
+def _files(project):
+    write_table()
+    write({"rows.py": ROWS})
+
+
+@pytest.mark.parametrize("file", ["d.pt", "processed/d_v2.pt", "cache/0123.pt"])
+@pytest.mark.parametrize("again", [FORK, RESTART, "seed=1"])
+def test_a_run_on_the_cache_of_earlier_data_is_warned_of_until_it_is_trained_again(caplog, file, again):
+    command = job(file=file)
+    train(*command)
+    write_table(rule=1)
+    for overrides in [again], [] if again == RESTART else [again]:
+        caplog.clear()
+        stale = train(*command, *overrides)
+        assert (WARNING in caplog.text, f"{file} (for d.csv)" in caplog.text) == (True, True)
+    Path(file).unlink()
+    caplog.clear()
+    fixed = [train(*command, again, option)["metrics"] for option in (RESTART, "run.root=fresh")]
+    assert ("WARNING" in caplog.text, fixed[0] == fixed[1] != stale["metrics"]) == (False, True)
+
+
+def test_the_doubt_outlasts_the_cache_and_goes_with_the_model(cli):
+    train(*job())
+    write_table(rule=1)
+    run = train(*job(), FORK)["dir"]
+    Path("d.pt").unlink()
+    assert WARNING in cli(*job(), FORK).err
+    cli("export", run, "--out", "model.safetensors")
+    said = cli("list").out, cli("evaluate", run).err, cli("evaluate", "model.safetensors", "--trust-code").err
+    assert all("the dataset may have read a cache of earlier data" in text for text in said), said
+
+
+def test_a_longer_run_takes_no_steps_that_were_trained_on_the_cache():
+    write({"rows.py": ROWS.replace("torch.save(table := parse(path), file)", "table = parse(path)")})
+    command = [*job(), "scheduler=constant", "train.eval_every=2"]
+    torch.save(torch.tensor(np.loadtxt("d.csv", delimiter=",", skiprows=1)), "d.pt")
+    train(*command)
+    write({"d.csv": Path("d.csv").read_text().replace("5.", "9.")})  # The first rows stay as they were.
+    train(*command, FORK)
+    Path("d.pt").unlink()
+    assert_same_run(*(train(*command, "train.max_steps=8", f"run.root={root}") for root in ("outputs", "fresh")))
+
+
+def test_each_trial_of_a_sweep_is_warned_of(cli):
+    train(*job())
+    write_table(rule=1)
+    assert cli("-m", *job(), "seed=1,2").err.count(WARNING) == 2
+
+
+@pytest.mark.parametrize("path", ["d.csv", "d"])
+def test_data_that_is_moved_into_place_with_an_old_time_is_noticed(caplog, path):
+    Path("d").mkdir()
+    shutil.copy("d.csv", "d")
+    train(*job(path=path))
+    write_table(rule=1)
+    os.utime("d.csv", (0, 0))
+    os.replace(shutil.copy2("d.csv", "new"), "d/d.csv" if path == "d" else path)
+    train(*job(path=path), FORK)
+    assert f"d.pt (for {path})" in caplog.text
+
+
+def test_data_that_is_saved_again_as_it_was_gets_no_warning(caplog):
+    train(*job())
+    write_table()
+    train(*job(), "seed=1")
+    assert "WARNING" not in caplog.text
+
+
+def test_undoing_the_change_makes_the_cache_right_again(caplog):
+    train(*job(), "run.pause_at=1")
+    train(*job(), "run.pause_at=2")
+    write_table(rule=1)
+    train(*job(), FORK)
+    write_table()
+    caplog.clear()
+    train(*job(), FORK)
+    train(*job(), "seed=1")
+    assert "WARNING" not in caplog.text
+
+
+def test_a_cache_that_was_built_again_gets_no_warning(caplog):
+    train(*job())
+    write_table(rule=1)
+    Path("d.pt").unlink()
+    for seed in 1, 2:
+        train(*job(), f"seed={seed}")
+    assert "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize(("function", "file"), [("parsed", "d_vocabulary.txt"), ("compiled", "vocabulary.txt")])
+def test_an_older_file_that_is_read_besides_the_data_gets_no_warning(caplog, function, file):
+    write({file: "a"})
+    train(*job(function, file))
+    write_table(rule=1)
+    train(*job(function, file), FORK)
+    assert "WARNING" not in caplog.text
