@@ -29,6 +29,13 @@ def changed_inputs(groups: Mapping[str, Any], recorded: Fingerprints | None) -> 
 def warn_of_arguments(code: ModelCode, description: Mapping[str, Any], *groups: str) -> None:
     """Warn of changes to the files that the description's `groups` name, before those are built."""
     warn_of_files(code, changed_inputs({group: description[group] for group in groups}, code.recorded))
+    inputs = code.recorded.inputs.items() if code.recorded else ()
+    rewritten = [item["path"] for key, item in inputs if item.get("rewritten") and key.partition(".")[0] in groups]
+    if rewritten:  # The hash that the run has of such a file says nothing about what it ended with.
+        log.warning(
+            "%s changed while %s was trained. If your task reads it, it may not be what the run's own test read.",
+            *(list_first_few(rewritten), code.path),
+        )
 
 
 @contextlib.contextmanager

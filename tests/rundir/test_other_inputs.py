@@ -184,6 +184,16 @@ def test_a_sweep_warns_once_of_a_listed_file_that_a_cached_function_reads(is_fet
     assert (shown.count("have changed since: t.txt"), shown.count("has changed")) == (is_fetched, not is_fetched)
 
 
+def test_evaluate_names_a_file_of_the_task_that_changed_during_the_run(cli):
+    train(*JOBS["task"], "run.pause_at=3")
+    write({"b.txt": "2"})
+    run = train(*JOBS["task"])["dir"]
+    cli("export", run, "--out", "model.safetensors")
+    for model in run, "model.safetensors":
+        assert f"b.txt changed while {model} was trained" in cli("evaluate", model, "--trust-code").err
+        assert cli("predict", model, "d.csv", "--out", "out.csv", "--trust-code").err == ""  # It builds no task.
+
+
 FETCHING = """
 import glob
 
