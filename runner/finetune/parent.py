@@ -15,7 +15,7 @@ from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.json_files import read_json
 from runner.rundir.other_inputs import fingerprint_checkpoint
-from runner.state.checkpoints import read_checkpoint
+from runner.state.checkpoints import NoIntactCheckpoint, read_checkpoint
 from runner.state.frozen_refs import Rebuild
 from runner.state.manifest import MANIFEST, DamagedCheckpoint
 
@@ -68,7 +68,14 @@ def read_named_checkpoint(path: Path, wanted_step: int | None, rebuild: Rebuild,
 
 def read_newest(run: RunDirectory, rebuild: FrozenSource, lazy: bool = False) -> ParentState | None:
     checkpoints = rebuild.checkpoints(run, lazy)
-    if (found := checkpoints.load(repair=False)) is None:
+    try:
+        found = checkpoints.load(repair=False)
+    except NoIntactCheckpoint as error:
+        raise RunError(
+            f"init.source: {error.args[0]} Set init.step, and the steps up to it are replayed; or, for the weights "
+            f"alone, name a file in {run.weights}."
+        ) from error
+    if found is None:
         return None
     step, state = found
     if not state["progress"]["ended"] and (run.read_result() or {}).get("status") == "finished":

@@ -183,6 +183,8 @@ def from_stored(job: Job, lazy: bool = False) -> WarmStart:
         raise UsageError(f"init.parts: {path} has no checkpoint, so it can give only [model]. Name a run's directory.")
     if path.is_dir():
         run, path = path, RunDirectory(path).weights / f"{init.weights}.safetensors"
+        if not path.exists() and (others := sorted(path.parent.glob("*.safetensors"))):
+            raise UsageError(f"init.weights: {run} has no checkpoint and no {path.name}. It has {others[0].name}.")
         if not path.exists():
             raise UsageError(f"init.source: {run} has no checkpoint and no weights. Is it a run that has trained?")
     if is_export(path):

@@ -41,6 +41,13 @@ _MARKER = re.compile(r"\.incomplete-([0-9]+)")
 _DATA_FILE = re.compile(r"state(\.\w+)?\.json|tensors-[0-9]+(\.\w+)?\.safetensors")
 
 
+class NoIntactCheckpoint(RunError):
+    """Its one argument is the problem. The advice is for a run's own checkpoints."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Nothing was deleted. Restore one from a backup, or start over with run.resume=restart."
+
+
 class Draft(NamedTuple):
     """The hidden directory in which a checkpoint is written before its commit."""
 
@@ -194,10 +201,7 @@ class Checkpoints:
         problems = [f"{path.name}: {damage}" for path, damage in damaged.items()]
         problems += [f"{name}: set aside earlier" for name in self._listdir() if name.startswith("damaged-")]
         if problems:
-            raise RunError(
-                f"No checkpoint in {self.directory} is intact ({'; '.join(problems)}). Nothing was deleted. "
-                "Restore one from a backup, or start over with run.resume=restart."
-            )
+            raise NoIntactCheckpoint(f"No checkpoint in {self.directory} is intact ({'; '.join(problems)}).")
         return None
 
     def _listdir(self) -> list[str]:

@@ -1,6 +1,7 @@
 """What the user is told after the usual slips with `init.source`."""
 
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -73,3 +74,17 @@ def test_a_run_that_diverged_gets_advice_that_applies_to_it(cli, source):
     write_net("Tanh")
     refused = cli(*job)
     assert (refused.status, "It diverged at step" in refused.err, "force" in refused.err) == (2, True, False)
+
+
+def test_a_source_that_was_thinned_out_to_save_space_gets_advice_that_works(cli, source):
+    for file in Path(source).glob("checkpoints/*/*.safetensors"):
+        file.unlink()
+    job = [*JOB, f"init.source={source}"]
+    refused = cli(*job)
+    assert (refused.status, "restart" in refused.err) == (1, False)
+    assert ("Set init.step" in refused.err, f"name a file in {source}/weights" in refused.err) == (True, True)
+    assert cli(*job, "init.step=6").status == 0
+    assert cli(*JOB, f"init.source={source}/weights/best.safetensors").status == 0
+    shutil.rmtree(Path(source, "checkpoints"))
+    Path(source, "weights/last.safetensors").unlink()
+    assert "no last.safetensors. It has best.safetensors" in cli(*job, "init.weights=last").err
