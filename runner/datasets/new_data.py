@@ -28,12 +28,16 @@ class NewDataset:
     given: frozenset[str] = frozenset()
     """The dotted keys of the arguments that say what the new data is. The others are as they were in training."""
 
-    def files(self) -> list[str]:
-        """Those that its arguments name, at any depth. Only a path argument is taken for a glob."""
+    def paths(self) -> list[str]:
+        """The files that its arguments name, at any depth. A path argument may also be a folder or a glob."""
         found = []
         for key, value in text_arguments(self.node):
-            found += [os.path.expanduser(value), *(_matches(value) if _is_named_as_paths(key) else ())]
-        return list(filter(os.path.isfile, found))
+            path = os.path.expanduser(value)
+            if os.path.isfile(path) or (os.path.isdir(path) and _is_named_as_paths(key)):
+                found.append(path)
+            elif _is_named_as_paths(key):
+                found += _matches(path)
+        return found
 
 
 def with_arguments(options: DataOptions, arguments: Mapping[str, Any]) -> NewDataset:

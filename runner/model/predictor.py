@@ -186,7 +186,8 @@ def _input_files(file: str | Path | NewDataset, kind: str) -> Iterator[Path]:
     if not isinstance(file, NewDataset):
         yield from table_files(file)
     if kind == "custom":  # The user's dataset may read all that a glob matches, and not only a table's parts.
-        yield from map(Path, (file if isinstance(file, NewDataset) else NewDataset({"path": str(file)})).files())
+        for path in (file if isinstance(file, NewDataset) else NewDataset({"path": str(file)})).paths():
+            yield from table_files(path)
 
 
 @contextlib.contextmanager

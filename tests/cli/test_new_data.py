@@ -199,6 +199,13 @@ def test_predictions_never_replace_a_file_that_the_dataset_is_given(run_on_glob,
     assert Path("bare.txt").read_text() == "1\n-1\n"
 
 
+def test_predictions_never_replace_a_table_in_a_folder_that_the_dataset_is_given(run, cli):
+    Path("new").mkdir()
+    Path("new/a.csv").write_text("1\n")
+    for source in "new", "data.test.path=new":
+        assert "is also an input" in cli("predict", run, source, "--out", "new/a.csv").err
+
+
 def test_a_pattern_that_is_no_path_does_not_protect_earlier_predictions(run_on_glob, cli):
     Path("out.csv").touch()
     cli("predict", run_on_glob, "data.test.path=bare.txt", "data.test.skip=*.csv", "--out", "out.csv")
