@@ -102,6 +102,7 @@ def cached_result(job: Job, directory: RunDirectory, version: Version | None = N
     if finished := result["status"] == "finished":
         repair_views(directory)
         repair_curves(directory, job.raw, result)
+        warn_of_damaged_logs(directory)
         update_tags_and_notes(directory, job.raw)
     if job.config.run.loggers:
         from runner.trackers.process import catch_up
@@ -157,7 +158,6 @@ def _find_and_lock(
         result = cached_result(job, directory, version)  # Another process may have finished it meanwhile.
     if result is not None:
         log.info("This run has already finished, so there is nothing to train.")
-        warn_of_damaged_logs(directory)
         return directory, result, None
     assert lock is not None
     cleanup.enter_context(_recording_failure(directory, lock))

@@ -62,10 +62,12 @@ def test_lost_curves_are_redrawn_once_with_the_same_points(caplog, harm, has_che
     assert (warnings_of_rerun(caplog), contents(run.path)) == ([], files)
 
 
-def test_a_sweep_redraws_the_curves_of_its_finished_trials():
+def test_a_sweep_does_the_same_for_its_finished_trials(caplog):
     runs = [RunDirectory(result["dir"]) for result in runner.multirun([*SMALL, "seed=0,1"])]
+    runs[0].metrics.write_text("")
     shutil.rmtree(runs[1].tensorboard)
     runner.multirun([*SMALL, "seed=0,1"])
+    assert caplog.text.count(f"{runs[0].metrics} is damaged: it has 0 of") == 1
     first, second = ([step for tag, step, _ in summaries(run) if tag == "val/loss"] for run in runs)
     assert first == second == [10, 20, 30]
 
