@@ -61,7 +61,8 @@ def attempt(
         components, open_watch = _build_components(job, start, recorder, device, distributed, callbacks)
         components.parallel.check_directory(directory.path)
         with distributed.run_on_all_ranks():
-            runner = build_runner(job, components, directory, recorder, distributed, began, extra_loggers)
+            loggers = [*extra_loggers, *hazard_checks.watch_files_of_task(job, directory, open_watch)]
+            runner = build_runner(job, components, directory, recorder, distributed, began, loggers)
             hazards = hazard_checks.record_hazards(job, components, recorder, open_watch) if recorder else {}
             sharing = _build_sharing(job, directory, runner, components, start, hazards)
         cleanup.callback(runner.checkpointer.saver.close)
@@ -97,7 +98,7 @@ def _build_components(
     schema, inherited_schema = distributed.run_on_rank_zero(
         lambda: starting_schemas(job.config, start.checkpoint, start.warm_start)
     )
-    hazard_checks.clear_stale_caches(job, recorder, distributed)
+    hazard_checks.clear_function_caches(job, recorder, distributed)
     open_watch = hazard_checks.build_open_watch(recorder) if recorder else None
     with open_watch.watching() if open_watch else contextlib.nullcontext():
         return build_components(job.config, device, distributed, schema, inherited_schema, callbacks), open_watch

@@ -31,7 +31,7 @@ from runner.experiment.optimizer_setup import (
 )
 from runner.experiment.schedule_setup import build_scheduler, scheduled_attributes
 from runner.hazards.import_draws import warning_of_import_draws
-from runner.hazards.open_watch import noting_callback_files
+from runner.hazards.open_watch import note_dataset_files, noting_callback_files
 from runner.hazards.overwritten_values import watching_scheduled_values
 from runner.loggers.logger import Logger
 from runner.model import preparation
@@ -112,6 +112,7 @@ def build_components(
         parallel, store = parallel_setup.build_parallel(config, device, distributed)
         data = cached_data(_data_options(config), schema, inherited_schema, sampler=config.sampler.kind)
         example = data.example()
+        note_dataset_files()
         seed_all(derive_seed(config.seed, "init"))
         with warning_of_import_draws():
             model = build_model(config.model, config.loss, data.schema, example, initialize=initialize, store=store)

@@ -11,18 +11,21 @@ from runner.experiment.build import Components
 from runner.hazards import stale_nodes
 from runner.hazards.checksums import dense_checksums
 from runner.hazards.data_caches import clear_if_files_have_changed, fingerprints_of_files
-from runner.hazards.history import unversioned_hashes
+from runner.hazards.fetched_files import FETCHED_KEY, forget_if_updated
+from runner.hazards.history import read_fetched_files
 from runner.hazards.model_files import changed_model_files
-from runner.hazards.open_watch import OpenWatch
+from runner.hazards.open_watch import OpenWatch, inputs_among
 from runner.hazards.stale_caches import STALE_CACHES_KEY, find_stale_caches
 from runner.hazards.unnamed_code import find_unnamed_code
+from runner.loggers.logger import Logger
+from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import digest
 from runner.rundir.version_recorder import VersionRecorder
 from runner.train.runner import Runner
 from runner.train.undo import modules_in
 
 
-def clear_stale_caches(job: Job, recorder: VersionRecorder | None, distributed: Distributed) -> None:
+def clear_function_caches(job: Job, recorder: VersionRecorder | None, distributed: Distributed) -> None:
     """Every rank calls this before the data is read."""
     if job.code and not job.code.is_empty:
         fingerprints = distributed.run_on_rank_zero(lambda: fingerprints_of_files(recorder.version) if recorder else {})
@@ -30,8 +33,28 @@ def clear_stale_caches(job: Job, recorder: VersionRecorder | None, distributed: 
 
 
 def build_open_watch(recorder: VersionRecorder) -> OpenWatch:
-    recorded = unversioned_hashes(recorder.directory) if recorder.directory.has_saved() else {}
-    return OpenWatch.for_run(recorder.version, recorder.fingerprints.task_and_data_files, recorded)
+    fetched = read_fetched_files(recorder.directory) if recorder.directory.has_saved() else []
+    return OpenWatch.for_run(recorder.version, recorder.fingerprints.task_and_data_files, fetched)
+
+
+class _ForgetUpdatedOnSync(Logger):
+    """It logs nothing. Loggers are synced before each checkpoint and the result."""
+
+    def __init__(self, directory: RunDirectory, hashes: dict[str, str]) -> None:
+        self.directory, self.hashes = directory, hashes
+
+    def sync(self) -> None:
+        for path in forget_if_updated(self.directory, self.hashes):
+            del self.hashes[path]
+
+
+def watch_files_of_task(job: Job, directory: RunDirectory, open_watch: OpenWatch | None) -> list[Logger]:
+    """What notices that the task goes on updating a file that it has fetched. A dataset or a model hardly does."""
+    if not open_watch or not (paths := inputs_among(open_watch.fetched, {"task": job.raw.get("task")})):
+        return []
+    return [
+        _ForgetUpdatedOnSync(directory, {path: value for path, value in open_watch.hashes().items() if path in paths})
+    ]
 
 
 def compare_nodes_before_build(job: Job, recorder: VersionRecorder | None, distributed: Distributed) -> list[str]:
@@ -55,12 +78,12 @@ def record_hazards(
 ) -> dict[str, Any]:
     """What goes in this attempt's provenance, for hazards/history.py. It runs none of the user's code."""
     record: dict[str, Any] = {}
-    root = recorder.directory.path.parent
     if open_watch and (opened := open_watch.hashes()):
         record |= {"opened_files": opened, "callback_files": sorted(open_watch.callback_files)}
-        unread = {path: value for path, value in recorder.version.data.items() if not open_watch.has_read(path)}
-        if isinstance(job.config.data, CustomOptions) and (stale := find_stale_caches(root, unread, opened)):
-            record[STALE_CACHES_KEY] = stale
+        record |= {FETCHED_KEY: sorted(open_watch.fetched)} if open_watch.fetched else {}
+    if open_watch and isinstance(job.config.data, CustomOptions):
+        stale = find_stale_caches(recorder.directory.path.parent, recorder.version, open_watch)
+        record |= {STALE_CACHES_KEY: stale} if stale else {}
     if changed := changed_model_files(recorder.fingerprints, recorder.version):
         record["changed_model_files"] = changed
     if unnamed := unnamed_code_in(job, components):

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from runner.errors import list_first_few
+from runner.hazards.fetched_files import FETCHED_KEY, warn_if_fetched_changed
 from runner.hazards.first_rows import resume_with_other_rows, warn_if_rows_differ
 from runner.hazards.mixed_source import MIXED_SOURCE_KEY, warn_if_source_was_mixed
 from runner.hazards.model_files import warn_if_resumed_with_other_files
@@ -29,7 +30,9 @@ def warn_of_history(run: RunDirectory, *, has_read_source: bool = False) -> None
         warn_if_source_was_mixed("its source", last_recorded(all_attempts, MIXED_SOURCE_KEY))
     attempts = _lasting(all_attempts)
     warn_if_edited(run, attempts)
-    warn_if_changed(run, attempts)
+    changed, fetched = changed_files(attempts), _listed(attempts, FETCHED_KEY)
+    warn_if_changed(run, [path for path in changed if path not in fetched])
+    warn_if_fetched_changed(run, [path for path in changed if path in fetched])
     warn_if_caches_were_stale(run, _listed(attempts, STALE_CACHES_KEY))
     warn_if_resumed_with_other_files(run, _listed(attempts, "changed_model_files"))
     warn_if_nodes_differed(run, _listed(attempts, "node_differences"))
@@ -79,6 +82,10 @@ def hashes_at_step(attempts: list[dict[str, Any]], key: str, step: float) -> dic
 def read_changed_model_files(run: RunDirectory) -> list[str]:
     """The files of its model and loss that had other content when the run was resumed."""
     return _listed(_lasting_attempts(run), "changed_model_files")
+
+
+def read_fetched_files(run: RunDirectory) -> list[str]:
+    return _listed(_lasting_attempts(run), FETCHED_KEY)
 
 
 def read_stale_caches(run: RunDirectory) -> list[str]:

@@ -37,7 +37,7 @@ class OpenWatch:
     """Collects the files that the user's code reads, apart from the `known` files and folders, or `only` some.
 
     One that the code has written itself counts only if `config` names it as an input, for then it has been fetched.
-    An earlier attempt has `recorded` such files, and they go on counting although they are known by now.
+    Those that an earlier attempt has `fetched` go on counting, although they are known by now.
     """
 
     def __init__(
@@ -46,9 +46,9 @@ class OpenWatch:
         known: Iterable[str] = (),
         only: Collection[str] | None = None,
         config: Mapping[str, Any] | None = None,
-        recorded: Container[str] = (),
+        fetched: Iterable[str] = (),
     ) -> None:
-        self._only, self._config, self._recorded = only, config, recorded
+        self._only, self._config, self.fetched = only, config or {}, set(fetched)
         self._code, self._project, self._known = code, _as_folder(os.curdir), set(map(_as_folder, known))
         self._system = tuple(map(_as_folder, [*_SYSTEM, str(cache_folder().parent)]))
         self._read: dict[str, set[SourceFile]] = {}
@@ -58,10 +58,11 @@ class OpenWatch:
         self._hashes: dict[str, str] = {}
         self.callback_files: set[str] = set()
         """Those that only the callbacks' constructors have read. A callback may well update its own file."""
+        self.dataset_files: set[str] = set()
         self._unread = set(self._known)
 
     @classmethod
-    def for_run(cls, version: Version, compared: Container[str], recorded: Container[str] = ()) -> Self:
+    def for_run(cls, version: Version, compared: Container[str], fetched: Iterable[str] = ()) -> Self:
         """It leaves out what `version` already has a hash of, and the run's own output.
 
         A list or glob is left out in full only if its key is `compared` at each rerun. The run may have fetched others.
@@ -69,7 +70,7 @@ class OpenWatch:
         inputs = [entry["path"] for entry in (version.inputs | version.task_and_data_files).values()]
         inputs += itertools.chain(*task_and_data_paths(version.config, compared).values())
         outputs = *_output_paths(version.config), output_dir.fill_in(output_dir.PLACEHOLDER)
-        return cls(version.code, [*version.data, *inputs, *outputs], config=version.config, recorded=recorded)
+        return cls(version.code, [*version.data, *inputs, *outputs], config=version.config, fetched=fetched)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -88,13 +89,10 @@ class OpenWatch:
             for path, value in self._hashes.items():
                 for file in self._read[path]:
                     _kept_by(file)[path] = value
-            self._hashes |= hash_files(self._fetched())  # The later runs of this process have them in their version.
-
-    def _fetched(self) -> list[str]:
-        if not self._config or not (written := self._read.keys() - self._hashes.keys()):
-            return []
-        named = set(map(_as_folder, input_paths(self._config)))
-        return sorted(path for path in written if not named.isdisjoint(_folders_of(path)))
+            # No module is taken to keep these, since the later runs of this process have them in their version.
+            fetched = hash_files(inputs_among(self._read.keys() - self._hashes.keys(), self._config))
+            self._hashes |= fetched
+            self.fetched.update(fetched)
 
     def hashes(self) -> dict[str, str]:
         """By path, which is relative if the file is in the working directory, so that a project can be moved."""
@@ -127,7 +125,7 @@ class OpenWatch:
         """None for a file that is known, hidden, installed or the system's. The project itself may lie in /usr/src."""
         file = os.path.abspath(path)
         name = file.removeprefix(self._project)
-        is_known = name not in self._recorded and not self._known.isdisjoint(_folders_of(file))
+        is_known = name not in self.fetched and not self._known.isdisjoint(_folders_of(file))
         if is_known or name.startswith(self._system):
             return None
         return None if any(part.startswith(".") or part.endswith(_INSTALLED) for part in name.split("/")) else name
@@ -161,6 +159,18 @@ def noting_callback_files() -> Iterator[None]:
     for watch, paths in earlier.items():
         new = {path for path, keepers in watch._read.items() if path not in paths and not keepers}
         watch.callback_files |= new - watch.hashes().keys()
+
+
+def note_dataset_files() -> None:
+    """Call this once the data is loaded, and before anything else is built."""
+    for watch in _watches:
+        watch.dataset_files = set(watch._read)
+
+
+def inputs_among(paths: Collection[str], config: Mapping[str, Any]) -> list[str]:
+    """Those that a path argument in `config` names, or that lie in a folder that one names."""
+    named = set(map(_as_folder, input_paths(config))) if paths else set()
+    return sorted(path for path in paths if not named.isdisjoint(_folders_of(path)))
 
 
 def _output_paths(config: Mapping[str, Any]) -> Iterator[str]:

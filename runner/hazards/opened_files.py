@@ -44,8 +44,8 @@ def changed_files(attempts: Sequence[Mapping[str, Any]]) -> list[str]:
     return sorted({path for record in records for path in changed_in_both(record, hash_files([*record]))})
 
 
-def warn_if_changed(run: object, attempts: Sequence[Mapping[str, Any]]) -> None:
-    if changed := changed_files(attempts):
+def warn_if_changed(run: object, changed: Sequence[str]) -> None:
+    if changed:
         log.warning(
             "The scores of %s may be out of date, as your code read files for it that have changed since: %s. "
             "Add run.resume=restart to train again. To have each version of a file in a run of its own, pass it as "

@@ -1,6 +1,5 @@
 """The user's dataset parses its data once, and from then on reads a cache of its own."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.editing import write, write_table
+from tests.editing import NET, OWN_NET, write, write_table
 from tests.resuming import train
 from tests.runs import assert_same_run
 
@@ -28,6 +27,17 @@ def cached(path, file):
     os.makedirs(os.path.dirname(file) or ".", exist_ok=True)
     torch.save(table := parse(path), file)
     return dataset(table)
+
+def named(path=None, paths=None, file=None, cache_path=None):
+    return cached((path or paths[0]).replace("*", ""), file or cache_path)
+
+class Lazy:
+    def __init__(self, path, labels):
+        self.path, self.labels = path, open(labels).read()
+    def __len__(self):
+        return 2
+    def __getitem__(self, row):
+        return torch.tensor([float(open(self.path + "/0.txt").read())]), torch.tensor(row)
 
 def parsed(path, file):
     open(file).close()
@@ -96,16 +106,33 @@ def test_each_trial_of_a_sweep_is_warned_of(cli):
     assert cli("-m", *job(), "seed=1,2").err.count(WARNING) == 2
 
 
-@pytest.mark.parametrize("path", ["d.csv", "d"])
-def test_data_that_is_moved_into_place_with_an_old_time_is_noticed(caplog, path):
+@pytest.mark.parametrize(
+    "arguments",
+    ["path:d.csv,cache_path:d.pt", "paths:[d.csv],file:d.pt", "path:'d*.csv',file:d.pt", "path:d,file:cache/rows.pkl"],
+)
+def test_any_way_to_name_the_data_and_the_cache_is_covered(caplog, arguments):
+    command = ["data=custom", f"++data.train={{_target_:rows.named,{arguments}}}", "train.max_steps=4"]
     Path("d").mkdir()
     shutil.copy("d.csv", "d")
-    train(*job(path=path))
+    for seed in 0, 1:
+        train(*command, f"seed={seed}")
+    assert "WARNING" not in caplog.text
     write_table(rule=1)
-    os.utime("d.csv", (0, 0))
-    os.replace(shutil.copy2("d.csv", "new"), "d/d.csv" if path == "d" else path)
-    train(*job(path=path), FORK)
-    assert f"d.pt (for {path})" in caplog.text
+    shutil.copy("d.csv", "d")
+    for seed in 0, 1:
+        caplog.clear()
+        train(*command, f"seed={seed}", FORK)
+        assert WARNING in caplog.text
+
+
+def test_a_copy_of_the_project_gets_no_warning(caplog, monkeypatch, tmp_path_factory):
+    train(*job())
+    write_table(rule=1)
+    Path("d.pt").unlink()
+    train(*job(), FORK, "run.pause_at=2")
+    monkeypatch.chdir(shutil.copytree(".", tmp_path_factory.mktemp("copy"), dirs_exist_ok=True))
+    train(*job(), FORK)
+    assert "WARNING" not in caplog.text
 
 
 def test_data_that_is_saved_again_as_it_was_gets_no_warning(caplog):
@@ -136,10 +163,31 @@ def test_a_cache_that_was_built_again_gets_no_warning(caplog):
     assert "WARNING" not in caplog.text
 
 
-@pytest.mark.parametrize(("function", "file"), [("parsed", "d_vocabulary.txt"), ("compiled", "vocabulary.txt")])
+@pytest.mark.parametrize(
+    ("function", "file"), [("parsed", "d.pkl"), ("compiled", "vocabulary.pkl"), ("compiled", "d.json")]
+)
 def test_an_older_file_that_is_read_besides_the_data_gets_no_warning(caplog, function, file):
     write({file: "a"})
     train(*job(function, file))
     write_table(rule=1)
     train(*job(function, file), FORK)
+    assert "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize("labels", ["val.csv", "val.npy"])
+def test_the_labels_of_a_folder_that_is_read_row_by_row_get_no_warning(caplog, labels):
+    write({labels: "", "val/0.txt": "1"})
+    command = [*job("parsed", "rows.py"), f"+data.val={{_target_:rows.Lazy,path:val,labels:{labels}}}"]
+    train(*command)
+    write({"val/0.txt": "2"})
+    train(*command, FORK)
+    assert "WARNING" not in caplog.text
+
+
+def test_a_file_that_the_model_reads_is_no_cache_of_the_data(caplog):
+    write({"net.py": NET + "        open('cache/d.pt').close()\n", "cache/d.pt": ""})
+    command = [*job("compiled", "rows.py"), *OWN_NET]
+    train(*command)
+    write_table(rule=1)
+    train(*command, FORK)
     assert "WARNING" not in caplog.text

@@ -233,7 +233,7 @@ def test_an_edit_to_a_file_that_the_run_has_fetched_is_warned_of(job, caplog, cl
     write({"new/t.txt": "2"})
     assert "new/t.txt has changed" in cli("evaluate", first["dir"]).err
     caplog.clear()
-    assert (train(*job), "have changed since: new/t.txt" in caplog.text) == (first, True)
+    assert (train(*job), "fetched files for it that have changed since: new/t.txt" in caplog.text) == (first, True)
     caplog.clear()
     assert train(*job, "run.resume=restart")["metrics"] != first["metrics"]
     assert "WARNING" not in caplog.text
@@ -257,6 +257,26 @@ def test_a_fetched_file_that_stays_the_same_gets_no_warning(job, caplog):
     for pause in 2, 4, "null", "null":
         train(*job, f"run.pause_at={pause}")
     assert "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize("first_write", [1, 5])
+def test_a_record_that_a_task_creates_reads_and_updates_is_no_input(caplog, cli, first_write):
+    keeping = """
+class Keeping(Task):
+    def __init__(self, plot_path):
+        Path(plot_path).touch()
+        self.before, self.file = Path(plot_path).read_text(), plot_path
+        super().__init__()
+    def __call__(self, model, batch):
+        self.plot_path = self.file if Path("step").exists() else None
+        return super().__call__(model, batch)
+"""
+    write({"own.py": CODE + keeping})
+    job = [*TASK, "task._target_=own.Keeping", "+task.plot_path=plot.txt"]
+    for pause in 3, "null", "null":
+        train(*job, f"run.pause_at={pause}", callbacks=[at_step(first_write, lambda _: write({"step": ""}))])
+    assert (Path("plot.txt").read_text() != "", "WARNING" in caplog.text) == (True, False)
+    assert "in doubt" not in cli("list").out
 
 
 def test_a_file_that_a_task_writes_and_reads_back_at_a_resume_is_no_input(caplog):
