@@ -49,7 +49,10 @@ class _ForgetUpdatedOnSync(Logger):
 
 
 def watch_files_of_task(job: Job, directory: RunDirectory, open_watch: OpenWatch | None) -> list[Logger]:
-    """What notices that the task goes on updating a file that it has fetched. A dataset or a model hardly does."""
+    """If the task has fetched a file, a logger that checks at each commit whether the task goes on updating it.
+
+    A dataset or a model hardly does that, so a change to their files is always the user's.
+    """
     if not open_watch or not (paths := inputs_among(open_watch.fetched, {"task": job.raw.get("task")})):
         return []
     return [

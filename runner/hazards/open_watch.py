@@ -59,6 +59,7 @@ class OpenWatch:
         self.callback_files: set[str] = set()
         """Those that only the callbacks' constructors have read. A callback may well update its own file."""
         self.dataset_files: set[str] = set()
+        """Those that were read while the data was loaded."""
         self._unread = set(self._known)
 
     @classmethod
@@ -89,7 +90,7 @@ class OpenWatch:
             for path, value in self._hashes.items():
                 for file in self._read[path]:
                     _kept_by(file)[path] = value
-            # No module is taken to keep these, since the later runs of this process have them in their version.
+            # Fetched files are not passed on to this process's later runs, whose version has a hash of them.
             fetched = hash_files(inputs_among(self._read.keys() - self._hashes.keys(), self._config))
             self._hashes |= fetched
             self.fetched.update(fetched)

@@ -8,11 +8,13 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from runner.errors import list_first_few
 from runner.hazards.open_watch import OpenWatch
+from runner.hazards.opened_files import changed_files
 from runner.rundir.directory import RunDirectory
 from runner.rundir.file_hashes import walk
 from runner.rundir.fingerprints import Fingerprints
@@ -34,13 +36,14 @@ def find_stale_caches(root: Path, version: Version, watch: OpenWatch) -> list[st
     if not (candidates := [path for path in read if _may_be_cache(path)]):
         return []
     found = []
-    for name, paths in ({path: [path] for path in version.data} | task_and_data_paths(version.config, now)).items():
+    sources = {path: [path] for path in version.data} | task_and_data_paths(version.config, now)
+    for name, paths in sources.items():
         if any(map(watch.has_read, paths)):
             continue
-        caches = {file: read[file] for file in _caches_of(paths, candidates)}
+        others = [path for path in version.data if path not in (name, *candidates)]
+        caches = {file: read[file] for file in _caches_of(paths, others, candidates)}
         with contextlib.suppress(OSError):
-            is_older = caches and _last_change(caches) < _last_change(paths)
-            if is_older and _has_other_content(root, name, now[name], caches):
+            if caches and _last_modified(caches) < _last_modified(paths) and _runs_confirm(root, name, now, caches):
                 found += [f"{file} (for {name})" for file in caches]
     return found
 
@@ -65,34 +68,49 @@ def _may_be_cache(path: str) -> bool:
     return is_named_so and os.path.isfile(os.path.expanduser(path))
 
 
-def _caches_of(data: Sequence[str], files: Sequence[str]) -> list[str]:
-    """Those with a data file's name, as train.pt has for train.csv; or else those with "cache" in their path.
+def _caches_of(data: Sequence[str], other_data: Sequence[str], files: Sequence[str]) -> list[str]:
+    """The files that have this data's name, as train.pt has for train.csv; or else those with "cache" in their path.
 
-    A folder's name does not count: val.npy may be the labels of the images in val/, which are opened only later.
+    A folder's name is not enough: val.npy may be the labels of the images in val/, which are opened only later.
     """
-    names = [_words(os.path.basename(path).partition(".")[0]) for path in data if not os.path.isdir(path)]
-    namesakes = [file for file in files if any(map(_words(os.path.basename(file)).issuperset, filter(None, names)))]
-    return namesakes or [file for file in files if "cache" in file.lower()]
+    if own := _namesakes([path for path in data if not os.path.isdir(path)], files):
+        return own
+    taken = set(_namesakes(other_data, files)) - set(_namesakes(data, files))
+    return [file for file in files if "cache" in file.lower() and file not in taken]
+
+
+def _namesakes(data: Sequence[str], files: Sequence[str]) -> list[str]:
+    names = [name for path in data if (name := _words(os.path.basename(path).partition(".")[0]))]
+    return [file for file in files if any(map(_words(os.path.basename(file)).issuperset, names))]
 
 
 def _words(name: str) -> set[str]:
     return set(re.findall(r"[^\W_]+", name.lower()))
 
 
-def _last_change(paths: Iterable[str]) -> int:
-    """That of the content, which a copy of the project can keep."""
+def _last_modified(paths: Iterable[str]) -> float:
+    """The latest mtime of these files. Their ctime would not do, since any copy of the project renews it."""
     times = []
     for path in map(os.path.expanduser, paths):
         statuses = [status for _, status in walk(path) if status] if os.path.isdir(path) else [os.stat(path)]
-        times += [status.st_mtime_ns for status in statuses]
+        times += [status.st_mtime for status in statuses]
     return max(times, default=0)
 
 
-def _has_other_content(root: Path, name: str, fingerprint: Any, caches: Mapping[str, Any]) -> bool:
-    """Saving or restoring the data makes it newer too, so the runs in `root` must show that it has changed."""
-    runs = [(run, hashes) for run, hashes in _runs_in(root) if hashes.get(name)]
-    same = [(run, hashes) for run, hashes in runs if hashes[name] == fingerprint]
-    return len(same) < len(runs) and not any(_vouches_for(caches, *run) for run in same)
+def _runs_confirm(root: Path, name: str, now: Mapping[str, Any], caches: Mapping[str, Any]) -> bool:
+    """Whether a run in `root` had other content in this data, and none shows that the caches are of its present one.
+
+    Their age is not enough, because saving or restoring the data makes it newer too.
+    """
+    has_changed = False
+    for run, hashes in _runs_in(root):
+        if name not in hashes:  # A run that has fetched the data has its hash among the opened files.
+            has_changed = has_changed or name in changed_files(read_attempts(run))
+        elif hashes[name] != now[name]:
+            has_changed = True
+        elif _vouches_for(caches, run, hashes):
+            return False
+    return has_changed
 
 
 def _runs_in(root: Path) -> Iterator[tuple[RunDirectory, dict[str, Any]]]:
@@ -103,8 +121,16 @@ def _runs_in(root: Path) -> Iterator[tuple[RunDirectory, dict[str, Any]]]:
 
 
 def _vouches_for(caches: Mapping[str, Any], run: RunDirectory, data_hashes: dict[str, Any]) -> bool:
-    """Whether the run has read these very files, and was not in doubt for it."""
+    """Whether the run has read or written these very files, and was not in doubt for it."""
     attempts = read_attempts(run)
     records = (opened if isinstance(opened := attempt.get("opened_files"), dict) else {} for attempt in attempts)
     has_read = any(caches.items() <= (data_hashes | record).items() for record in records)
-    return has_read and not any(attempt.get(STALE_CACHES_KEY) for attempt in attempts)
+    has_written = any(_was_built_at(attempt, _last_modified(caches)) for attempt in attempts)
+    return (has_read or has_written) and not any(attempt.get(STALE_CACHES_KEY) for attempt in attempts)
+
+
+def _was_built_at(attempt: Mapping[str, Any], time: float) -> bool:
+    """torch.save goes past the watch, so only the time tells who wrote a file. An attempt's own is in whole seconds."""
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        return bool(attempt["composed_at"] <= time < datetime.fromisoformat(attempt["time"]).timestamp() + 1)
+    return False

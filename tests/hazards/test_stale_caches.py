@@ -1,5 +1,6 @@
 """The user's dataset parses its data once, and from then on reads a cache of its own."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -46,6 +47,13 @@ def parsed(path, file):
 def compiled(path, file):
     open(file).close()
     return dataset(torch.tensor([list(row.values()) for row in pyarrow.csv.read_csv(path).to_pylist()]))
+"""
+FETCHING = """
+def fetching(path, file):
+    if not os.path.exists(path):
+        with open(path, "w") as fetched:
+            fetched.write(open("source.txt").read())
+    return cached(path, file)
 """
 FORK, RESTART = "run.resume=fork", "run.resume=restart"
 WARNING = "may be those of earlier data"
@@ -151,6 +159,32 @@ def test_undoing_the_change_makes_the_cache_right_again(caplog):
     caplog.clear()
     train(*job(), FORK)
     train(*job(), "seed=1")
+    assert "WARNING" not in caplog.text
+
+
+def test_the_run_that_wrote_the_cache_shows_that_it_fits_the_restored_data(cli):
+    cli(*job())
+    write_table(rule=1)
+    assert WARNING in cli(*job(), FORK).err
+    write_table()
+    assert "Warning" not in cli(*job(), "seed=1").err
+
+
+def test_a_cache_of_data_that_the_first_run_has_fetched_is_warned_of(caplog):
+    os.rename("d.csv", "source.txt")
+    write({"rows.py": ROWS + FETCHING})
+    train(*job("fetching"))
+    write_table(rule=1)
+    train(*job("fetching"), RESTART)
+    assert WARNING in caplog.text
+
+
+def test_the_cache_of_another_split_is_not_taken_for_a_folders_own(caplog):
+    write({"val/0.txt": "1"})
+    command = [*job(file="d.cache"), "+data.val={_target_:rows.Lazy,path:val,labels:rows.py}"]
+    train(*command)
+    write({"val/0.txt": "2"})
+    train(*command, FORK)
     assert "WARNING" not in caplog.text
 
 
