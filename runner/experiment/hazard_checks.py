@@ -17,7 +17,7 @@ from runner.hazards.model_files import changed_model_files
 from runner.hazards.open_watch import OpenWatch, inputs_among
 from runner.hazards.stale_caches import STALE_CACHES_KEY, find_stale_caches
 from runner.hazards.unnamed_code import find_unnamed_code
-from runner.loggers.logger import Logger
+from runner.loggers.logger import Logger, OnSync
 from runner.rundir.directory import RunDirectory
 from runner.rundir.fingerprints import digest
 from runner.rundir.version_recorder import VersionRecorder
@@ -37,17 +37,6 @@ def build_open_watch(recorder: VersionRecorder) -> OpenWatch:
     return OpenWatch.for_run(recorder.version, recorder.fingerprints.task_and_data_files, fetched)
 
 
-class _ForgetUpdatedOnSync(Logger):
-    """It logs nothing. Loggers are synced before each checkpoint and the result."""
-
-    def __init__(self, directory: RunDirectory, hashes: dict[str, str]) -> None:
-        self.directory, self.hashes = directory, hashes
-
-    def sync(self) -> None:
-        for path in forget_if_updated(self.directory, self.hashes):
-            del self.hashes[path]
-
-
 def watch_files_of_task(job: Job, directory: RunDirectory, open_watch: OpenWatch | None) -> list[Logger]:
     """If the task has fetched a file, a logger that checks at each commit whether the task goes on updating it.
 
@@ -55,9 +44,8 @@ def watch_files_of_task(job: Job, directory: RunDirectory, open_watch: OpenWatch
     """
     if not open_watch or not (paths := inputs_among(open_watch.fetched, {"task": job.raw.get("task")})):
         return []
-    return [
-        _ForgetUpdatedOnSync(directory, {path: value for path, value in open_watch.hashes().items() if path in paths})
-    ]
+    hashes = {path: value for path, value in open_watch.hashes().items() if path in paths}
+    return [OnSync(lambda: forget_if_updated(directory, hashes))]
 
 
 def compare_nodes_before_build(job: Job, recorder: VersionRecorder | None, distributed: Distributed) -> list[str]:

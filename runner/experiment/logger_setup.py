@@ -6,22 +6,12 @@ from typing import Any
 from runner.config import Job, RunOptions
 from runner.loggers.console import ConsoleLogger
 from runner.loggers.jsonl import JsonlLogger
-from runner.loggers.logger import Logger, LoggerGroup
+from runner.loggers.logger import Logger, LoggerGroup, OnSync
 from runner.loggers.options import is_histograms
 from runner.loggers.tensorboard import TensorBoardLogger
 from runner.progress import Progress
 from runner.rundir.directory import RunDirectory
 from runner.rundir.version_recorder import VersionRecorder
-
-
-class _RecordVersionOnSync(Logger):
-    """It logs nothing. Loggers are synced before each checkpoint and the result, when the version must be on disk."""
-
-    def __init__(self, recorder: VersionRecorder, progress: Progress) -> None:
-        self.recorder, self.progress = recorder, progress
-
-    def sync(self) -> None:
-        self.recorder.commit(has_ended=self.progress.ended is not None)
 
 
 def histogram_options(run: RunOptions) -> Mapping[str, Any] | None:
@@ -40,7 +30,7 @@ def build_loggers(
     if recorder is None:
         return LoggerGroup(extra_loggers)
     loggers = [
-        _RecordVersionOnSync(recorder, progress),
+        OnSync(lambda: recorder.commit(has_ended=progress.ended is not None)),  # A commit needs its version on disk.
         JsonlLogger(directory.metrics),
         TensorBoardLogger(directory, job.raw),
         ConsoleLogger(progress, monitor=monitor),

@@ -4,7 +4,7 @@ They were absent when the run's version was taken. So they are kept among its op
 """
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from runner.errors import list_first_few
@@ -19,14 +19,15 @@ log = logging.getLogger(__name__)
 FETCHED_KEY = "fetched_files"
 
 
-def forget_if_updated(run: RunDirectory, hashes: Mapping[str, str]) -> set[str]:
-    """Take the files that have changed since the build out of the run's provenance, and return them.
+def forget_if_updated(run: RunDirectory, hashes: dict[str, str]) -> None:
+    """Take the files that have changed since the build out of the run's provenance, and out of `hashes`.
 
     A task may well create a file, read it, and go on updating it. That is its own record, and no input.
     """
     if updated := changed_in_both(hashes, hash_files([*hashes])):
         write_json(run.provenance, {"attempts": [_without(attempt, updated) for attempt in read_attempts(run)]})
-    return updated
+    for path in updated:
+        del hashes[path]
 
 
 def warn_if_fetched_changed(run: object, changed: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """What a logger is, and the group of them that a run writes to."""
 
 import contextlib
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,16 @@ class Logger:
 
         The checkpoint's thread calls this, and the next save waits for it. A resume repeats it for the restored step.
         """
+
+
+class OnSync(Logger):
+    """It logs nothing, and calls `action` when the loggers are synced: before each checkpoint and the result."""
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        self.action = action
+
+    def sync(self) -> None:
+        self.action()
 
 
 class LoggerGroup(list[Logger]):
