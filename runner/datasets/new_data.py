@@ -60,7 +60,7 @@ def with_arguments(options: DataOptions, arguments: Mapping[str, Any]) -> NewDat
 def for_file(options: CustomOptions, file: str, keys: list[str]) -> NewDataset | None:
     """The dataset with `file` as its path, or None for a NumPy file, which has the model's `keys` as they are."""
     _, node = _test_dataset(options)
-    paths, is_numpy = _file_arguments(node), not _takes_as_glob(node, file) and _is_numpy(file)
+    paths, is_numpy = _file_arguments(node), _is_numpy(file, node)
     if is_numpy and (len(paths) != 1 or {name or keys[0] for name in open_arrays(file, "FILE")} >= set(keys)):
         if len(paths) == 1 and _has_same_suffix(node[paths[0]], file):
             log.warning(
@@ -86,9 +86,8 @@ def reused_options(options: CustomOptions, source: Any) -> dict[str, Any]:
     if isinstance(source, NewDataset):
         kept = _without(source.node, source.given)
     elif isinstance(source, str | os.PathLike) and len(paths := _file_arguments(node)) == 1:
-        file = os.fspath(source)
-        is_for_dataset = _has_same_suffix(node[paths[0]], file) or _takes_as_glob(node, file) or not _is_numpy(file)
-        kept = {key: value for key, value in node.items() if key != paths[0]} if is_for_dataset else {}
+        is_read_as_it_is = not _has_same_suffix(node[paths[0]], source) and _is_numpy(os.fspath(source), node)
+        kept = {} if is_read_as_it_is else {key: value for key, value in node.items() if key != paths[0]}
     kept = {key: value for key, value in kept.items() if OUTPUT_WORDS.isdisjoint(key.split("_"))}
     for name in reversed(part.split("/")):
         kept = {name: kept}
@@ -120,8 +119,8 @@ def _file_arguments(node: Mapping[str, Any]) -> list[str]:
 def _takes_as_glob(node: Mapping[str, Any], file: str) -> bool:
     """Whether FILE is a glob that matches, and the dataset is known to expand one because it was trained on one."""
     paths = _file_arguments(node)
-    is_glob = not os.path.exists(os.path.expanduser(file)) and bool(_matches(file))
-    return is_glob and len(paths) == 1 and "*" in str(node[paths[0]])
+    expands_globs = len(paths) == 1 and "*" in str(node[paths[0]])
+    return expands_globs and not os.path.exists(os.path.expanduser(file)) and bool(_matches(file))
 
 
 def _matches(pattern: str) -> list[str]:
@@ -146,8 +145,9 @@ def _has_same_suffix(one: Any, other: Any) -> bool:
     return os.path.splitext(str(one))[1] == os.path.splitext(other)[1]
 
 
-def _is_numpy(file: str) -> bool:
-    if os.path.isdir(path := os.path.expanduser(file)):
+def _is_numpy(file: str, node: Mapping[str, Any]) -> bool:
+    """Raises if FILE cannot be read, unless it is a folder, or a glob for the dataset `node`."""
+    if os.path.isdir(path := os.path.expanduser(file)) or _takes_as_glob(node, file):
         return False
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:

@@ -125,7 +125,8 @@ def _vouches_for(caches: Mapping[str, Any], run: RunDirectory, data_hashes: dict
     attempts = read_attempts(run)
     records = (opened if isinstance(opened := attempt.get("opened_files"), dict) else {} for attempt in attempts)
     has_read = any(caches.items() <= (data_hashes | record).items() for record in records)
-    has_written = any(_was_built_at(attempt, _last_modified(caches)) for attempt in attempts)
+    written_at = _last_modified(caches)
+    has_written = any(_was_built_at(attempt, written_at) for attempt in attempts)
     return (has_read or has_written) and not any(attempt.get(STALE_CACHES_KEY) for attempt in attempts)
 
 

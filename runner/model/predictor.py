@@ -183,11 +183,11 @@ def _rename_clashes(names: list[str], added: Iterable[str]) -> Iterator[str]:
 
 
 def _input_files(file: str | Path | NewDataset, kind: str) -> Iterator[Path]:
-    if not isinstance(file, NewDataset):
-        yield from table_files(file)
-    if kind == "custom":  # The user's dataset may read all that a glob matches, and not only a table's parts.
-        for path in (file if isinstance(file, NewDataset) else NewDataset({"path": str(file)})).paths():
-            yield from table_files(path)
+    """The user's dataset may read all that a glob matches, and not only a table's parts."""
+    if kind == "custom" and not isinstance(file, NewDataset):
+        file = NewDataset({"path": str(file)})
+    for path in file.paths() if isinstance(file, NewDataset) else [str(file)]:
+        yield from table_files(path)
 
 
 @contextlib.contextmanager
