@@ -1,6 +1,5 @@
 """The runs that a board shows, as TensorBoard's collection of event readers."""
 
-import contextlib
 import logging
 import os
 from collections.abc import Mapping
@@ -25,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def select_runs(root: str, selection: Selection, sort: str | None) -> dict[str, Entry]:
     """The runs by their labels. One that has not begun to log is left out, so that it changes no other's label."""
-    entries = [entry for entry in selection.matching(read_runs(root, CURVES)) if _event_sizes(entry.path)]
+    entries = [run for run in selection.matching(read_runs(root, CURVES)) if RunDirectory(run.path).event_sizes()]
     if selection.best:
         entries = Leaderboard(entries, sort, best=selection.best).entries
     entries.sort(key=lambda entry: entry.path)  # The order of a label's keys must not follow the ranking.
@@ -63,14 +62,8 @@ class LabelledRuns(EventMultiplexer):  # type: ignore[misc]
 
     def _reader_of(self, path: Path) -> _Reader:
         """A resume or a restart brings a new file and may take events back, so the run is then read from its start."""
-        sizes, old = _event_sizes(path), self._readers.get(path)
+        sizes, old = RunDirectory(path).event_sizes(), self._readers.get(path)
         if old and old.sizes.keys() == sizes.keys() and all(old.sizes[name] <= sizes[name] for name in sizes):
             return _Reader(old.events, sizes, is_stale=sizes != old.sizes)
         limits = data_ingester.DEFAULT_SIZE_GUIDANCE, data_ingester.DEFAULT_TENSOR_SIZE_GUIDANCE
         return _Reader(EventAccumulator(os.path.abspath(RunDirectory(path).tensorboard), *limits), sizes)
-
-
-def _event_sizes(run: Path) -> dict[str, int]:
-    with contextlib.suppress(OSError), os.scandir(RunDirectory(run).tensorboard) as files:
-        return {file.name: file.stat().st_size for file in files if "tfevents" in file.name}
-    return {}

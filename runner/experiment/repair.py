@@ -3,7 +3,6 @@
 It also redraws TensorBoard's curves if they are gone. torch is imported only if there is something to repair.
 """
 
-import contextlib
 import logging
 import os
 from collections.abc import Mapping
@@ -43,7 +42,7 @@ def repair_views(run: RunDirectory) -> None:
 
 def repair_curves(run: RunDirectory, config: Mapping[str, Any], result: Mapping[str, Any]) -> None:
     """This waits until no events are left, because new curves would hide the figures that remain."""
-    if any(_event_sizes(run).values()) or not os.path.isfile(run.metrics):
+    if any(run.event_sizes().values()) or not os.path.isfile(run.metrics):
         return
     from runner.loggers.redraw import redraw_curves
 
@@ -58,18 +57,12 @@ def repair_curves(run: RunDirectory, config: Mapping[str, Any], result: Mapping[
 def warn_of_damaged_logs(run: RunDirectory) -> None:
     saved = saved_logger_state(run)
     warn_if_damaged(run.metrics, saved, is_complete=True)
-    then, now = saved.get("event_sizes", {}), _event_sizes(run)
+    then, now = saved.get("event_sizes", {}), run.event_sizes()
     # If all of those files are gone, the events that are there now have been redrawn.
     if any(map(now.get, then)) and any(now.get(name, 0) < size for name, size in then.items()):
         log.warning(
             "%s has lost some events. If you delete it, a rerun redraws the curves, but no figures.", run.tensorboard
         )
-
-
-def _event_sizes(run: RunDirectory) -> dict[str, int]:
-    with contextlib.suppress(OSError):
-        return {path.name: path.stat().st_size for path in run.tensorboard.glob("events.out.tfevents.*")}
-    return {}
 
 
 def _lacking_frozen_tensors(run: RunDirectory, views: list[str]) -> list[str]:

@@ -110,6 +110,12 @@ class RunDirectory:
     def checkpoints_newest_first(self) -> list[Path]:
         return sorted(self.checkpoints.glob("step-*"), reverse=True)
 
+    def event_sizes(self) -> dict[str, int]:
+        """By name, the size of each file that TensorBoard reads in the run's folder of curves."""
+        with contextlib.suppress(OSError), os.scandir(self.tensorboard) as files:
+            return {file.name: file.stat().st_size for file in files if "tfevents" in file.name}
+        return {}
+
     def has_checkpoint(self) -> bool:
         return any(self.checkpoints.glob("step-*"))
 
