@@ -1,6 +1,7 @@
 """Opening and exporting a trained model, from a run's directory or from an export."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -18,7 +19,7 @@ from runner.model.description import describe_model, named_code, with_exact_valu
 from runner.model.export_file import is_export, read_export, write_export
 from runner.model.frozen_source import FrozenSource
 from runner.model.input_changes import warn_of_arguments
-from runner.model.lost_keys import warn_of_lost_keys
+from runner.model.lost_keys import lost_keys, warn_of_lost_keys
 from runner.model.model import build_model
 from runner.model.model_code import ModelCode
 from runner.model.options import parse_model
@@ -49,6 +50,7 @@ class ModelAtStep(NamedTuple):
     step: int
     is_best: bool
     """Whether they were the run's best weights at this step. If they stayed so, its test has scored them."""
+    was_replayed: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ class StoredModel:
         scheduled = ScheduledValues.of_run(run)
         weights, values = (at_step.weights, at_step.scheduled) if at_step else recovery.read_best(scheduled.sets_model)
         description, origin = with_exact_values(recovery.read(DESCRIPTION), run.read_any_config()), Origin.read(path)
-        warn_of_lost_keys(run, description)
+        if not (at_step and at_step.was_replayed):  # A replay has warned already.
+            warn_of_lost_keys(run, description)
         if origin and at_step:
             was_tested = at_step.is_best and at_step.step == recovery.result.get("best_step")
             origin = replace(origin, test_loss=origin.test_loss if was_tested else None).at_step(run, at_step.step)
@@ -185,8 +188,14 @@ def export(
         earlier_code = stored.origin and stored.origin.earlier_code
         where = f", which is in {earlier_code or RunDirectory(source).code}" if stored_code or earlier_code else ""
         log.info("The export names %s. Whoever opens it needs that code%s, and --trust-code.", ", ".join(names), where)
-    origin = stored.origin
-    if origin and at_step and (doubt := doubt_of_first_step(at_step.run, at_step.step)):
-        origin = replace(origin, doubts=[*origin.doubts, f"the run {doubt}"])
+    origin = stored.origin and replace(stored.origin, doubts=[*stored.origin.doubts, *_export_doubts(stored, at_step)])
     with writing(out, sources):
         write_export(out, stored.description, stored.weights, origin, stored.scheduled)
+
+
+def _export_doubts(stored: StoredModel, at_step: ModelAtStep | None) -> Iterator[str]:
+    """What only the run's directory can tell, so that the export has to record it."""
+    if at_step and (doubt := doubt_of_first_step(at_step.run, at_step.step)):
+        yield f"the run {doubt}"
+    if stored.path.is_dir() and (mappings := lost_keys(RunDirectory(stored.path), stored.description)):
+        yield f"the run's config.yaml was not intact at the export, so the keys of {mappings} are taken as strings"

@@ -26,6 +26,7 @@ from runner.finetune.parent import ParentState
 from runner.finetune.warm_start import MONITOR_KEY, WarmStart, from_state, from_stored, source_path
 from runner.hazards.mixed_source import warn_if_step_had_other_code
 from runner.loggers.console import ConsoleLogger
+from runner.model.lost_keys import warn_of_lost_keys
 from runner.model.stored import ModelAtStep
 from runner.replay.history_check import HistoryCheck
 from runner.replay.plan import ReplayPlan, needs_plan, plan_replay, remember
@@ -83,7 +84,7 @@ def model_at_step(run_directory: AnyPath, step: int, device: str = "auto") -> Mo
     scheduled = best.get("scheduled" if best["step"] == step else "scheduled_last")
     # A callback may have changed the weights after the step's validation.
     is_best = best["step"] == step and _checksums(weights) == _checksums(best["weights"])
-    return ModelAtStep(weights, scheduled, plan.run, step, is_best)
+    return ModelAtStep(weights, scheduled, plan.run, step, is_best, was_replayed=plan.replay is not None)
 
 
 def _checksums(weights: Any) -> dict[str, str]:
@@ -131,6 +132,7 @@ def _replay(
     )
     device = torch.device("cpu") if recorded.get("device") == "cpu" else device
     log.info("%s", plan)
+    warn_of_lost_keys(plan.run, job.raw, groups=job.raw)
     if callbacks := ", ".join(str(node.get("_target_")) for node in job.config.callbacks):
         log.info("The replay calls %s again. What that writes outside run.dir is written again.", callbacks)
     if not replay.lines and replay.weights is None:

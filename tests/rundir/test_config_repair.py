@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 import runner
-from runner.model.lost_keys import warn_of_lost_keys
+from runner.model.lost_keys import lost_keys, warn_of_lost_keys
 from runner.model.views import GROUPS
 from runner.rundir.directory import RunDirectory
 from tests.editing import JOB, NET, write, write_table
@@ -119,6 +119,50 @@ def test_keys_that_the_config_has_lost_are_warned_of_until_the_rerun(last_line, 
     train(*job)
     caplog.clear()
     assert (runner.load(run).description["model"]["gains"], "WARNING" in caplog.text) == ({2: 0.5, 1: 0.25}, False)
+
+
+def test_an_export_keeps_the_warning_of_lost_keys(cli):
+    run = directory(train(*OWN, "+model.gains={2: .5}"))
+    cli("export", run, "--out", "intact.safetensors")
+    (run / "config.yaml").unlink()
+    cli("export", run, "--out", "lost.safetensors")
+    cli("export", "lost.safetensors", "--out", "copy.safetensors")
+    errors = [cli("evaluate", f"{name}.safetensors", "--trust-code").err for name in ("intact", "lost", "copy")]
+    assert [error.count("the keys of model.gains are taken as strings") for error in errors] == [0, 1, 1]
+
+
+@pytest.mark.parametrize("step", [1, 6], ids=["replayed", "saved"])
+def test_lost_keys_are_warned_of_once_for_a_step(step, cli):
+    run = directory(train(*OWN, "+model.gains={2: .5}"))
+    (run / "config.yaml").unlink()
+    assert cli("evaluate", run, "--step", str(step)).err.count("the keys of model.gains are taken as strings") == 1
+
+
+SLOWER = """
+class Slower:
+    def __init__(self, factors):
+        self.factors = factors
+
+    def on_before_step(self, runner):
+        for param in runner.model.parameters():
+            param.data *= self.factors.get(runner.step, 1)
+"""
+
+
+def test_a_replay_that_departs_for_lost_keys_names_them(cli):
+    write({"slower.py": SLOWER})
+    run = directory(train(*OWN, "+callbacks=[{_target_: slower.Slower, factors: {0: .5}}]"))
+    assert cli("evaluate", run, "--step", "1").status == 0
+    (run / "config.yaml").unlink()
+    refused = cli("evaluate", run, "--step", "1")
+    assert (refused.status, "the keys of callbacks[0].factors are taken as strings" in refused.err) == (2, True)
+
+
+@pytest.mark.parametrize("key", [2, -0.5, True, None])
+def test_each_kind_of_key_is_known_as_the_json_copy_spells_it(key, project):
+    (run := RunDirectory(project)).write_config({"model": {"gains": {key: 0.5}}})
+    run.config.unlink()
+    assert lost_keys(run, run.read_any_config(), ["model"]) == "model.gains"
 
 
 def test_a_key_that_was_always_a_string_is_not_warned_of(project, caplog):
