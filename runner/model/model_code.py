@@ -12,6 +12,7 @@ from torch import nn
 
 from runner import output_dir
 from runner.errors import UsageError, list_first_few
+from runner.hazards.open_watch import OpenWatch
 from runner.model.late_imports import LateImports
 from runner.model.origin import Origin
 from runner.model.stored_modules import StoredModules
@@ -182,6 +183,10 @@ class ModelCode:
         finally:
             if late_imports.warn_of_imported(self.path):
                 self.note_change()
+
+    def watch_of(self, file: Path) -> OpenWatch:
+        """One that only tells whether the code `has_read` this file."""
+        return OpenWatch(self._running_code(), known=[str(file)], only=())
 
     def attach_to(self, module: nn.Module) -> None:
         """Let a module that is called directly, outside `running`, import from the stored code too."""

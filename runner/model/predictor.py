@@ -66,7 +66,8 @@ class Predictor:
         from runner.model.csv_output import write_csv
 
         with writing(Path(out), _input_files(file, parse_data(self.description["data"]).kind)):
-            values, table = self._run(file)
+            with self._refusing_if_read(Path(out)):
+                values, table = self._run(file)
             target = self.model.schema.target
             cells = _as_columns(values) if isinstance(values, list) else prediction_columns(target, *values)
             added = {name: pa.array(column) for name, column in cells.items()}
@@ -74,6 +75,17 @@ class Predictor:
             write_csv(Path(out), [*_rename_clashes(names, added), *added], [*columns, *added.values()])
         self._warn_if_part(Path(out), file)
         return len(next(iter(added.values())))
+
+    @contextlib.contextmanager
+    def _refusing_if_read(self, out: Path) -> Iterator[None]:
+        """The user's dataset may read more than its arguments show, such as every file in a folder."""
+        if not out.exists():
+            yield
+            return
+        with (watch := self.code.watch_of(out)).watching():
+            yield
+        if watch.has_read(str(out)):
+            raise _would_lose_input(out)
 
     def _warn_if_part(self, out: Path, file: str | Path | NewDataset) -> None:
         options = parse_data(self.description["data"])
@@ -197,7 +209,11 @@ def writing(out: Path, sources: Iterable[Path]) -> Iterator[None]:
     if out.is_dir():
         raise UsageError(f"--out: {out} is a directory. Name a file.")
     if out.exists() and any(source.exists() and out.samefile(source) for source in sources):
-        raise UsageError(f"--out: {out} is also an input, and would be lost. Name another file.")
+        raise _would_lose_input(out)
     with explain_write_errors(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         yield
+
+
+def _would_lose_input(out: Path) -> UsageError:
+    return UsageError(f"--out: {out} is also an input, and would be lost. Name another file.")

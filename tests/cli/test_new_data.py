@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import runner
+from tests.editing import write
 
 CODE = """
 import glob, os, torch
@@ -37,6 +38,10 @@ def matching(path=None, paths=(), inner=None, skip=None):
     patterns = [path or inner["path"]] if path or inner else paths
     files = [file for pattern in patterns for file in sorted(glob.glob(os.path.expanduser(pattern)))]
     return torch.utils.data.ConcatDataset(map(Lines, files))
+
+def listed(path, vocabulary):
+    open(vocabulary).close()
+    return matching(path + "/*.txt" * os.path.isdir(path))
 
 def streamed(path):
     lines = Lines(path)
@@ -204,6 +209,19 @@ def test_predictions_never_replace_a_table_in_a_folder_that_the_dataset_is_given
     Path("new/a.csv").write_text("1\n")
     for source in "new", "data.test.path=new":
         assert "is also an input" in cli("predict", run, source, "--out", "new/a.csv").err
+
+
+@pytest.mark.parametrize("flags", [[], ["--stored-code"]])
+def test_predictions_never_replace_a_file_that_the_dataset_opens(cli, flags):
+    texts = {"new/a.txt": "1\n", "new/b.csv": "x\n", "words.csv": "high\n", "new/earlier.out": ""}
+    write(texts)
+    dataset = ["data.train._target_=mine.listed", "+data.train.path=train.txt", "+data.train.vocabulary=words.csv"]
+    run = runner.run([*TRAIN, "model.width=8", *dataset])["dir"]
+    for out in "new/a.txt", "words.csv":
+        refused = cli("predict", run, "new", "--out", out, *flags)
+        assert (refused.status, "is also an input" in refused.err, Path(out).read_text()) == (2, True, texts[out])
+    cli("predict", run, "new", "--out", "new/earlier.out", *flags)
+    assert [row["prediction"] for row in rows_of("new/earlier.out")] == ["high"]
 
 
 def test_a_pattern_that_is_no_path_does_not_protect_earlier_predictions(run_on_glob, cli):
