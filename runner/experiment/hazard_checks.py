@@ -15,7 +15,7 @@ from runner.hazards.fetched_files import FETCHED_KEY, forget_if_updated
 from runner.hazards.history import read_fetched_files
 from runner.hazards.model_files import changed_model_files
 from runner.hazards.open_watch import OpenWatch, inputs_among
-from runner.hazards.stale_caches import STALE_CACHES_KEY, find_stale_caches
+from runner.hazards.stale_caches import DATA_HASHES_KEY, STALE_CACHES_KEY, data_hashes, find_stale_caches
 from runner.hazards.unnamed_code import find_unnamed_code
 from runner.loggers.logger import Logger, OnSync
 from runner.rundir.directory import RunDirectory
@@ -74,7 +74,7 @@ def record_hazards(
         record |= {FETCHED_KEY: sorted(open_watch.fetched)} if open_watch.fetched else {}
     if open_watch and isinstance(job.config.data, CustomOptions):
         stale = find_stale_caches(recorder.directory.path.parent, recorder.version, open_watch)
-        record |= {STALE_CACHES_KEY: stale} if stale else {}
+        record |= {DATA_HASHES_KEY: data_hashes(recorder.version)} | ({STALE_CACHES_KEY: stale} if stale else {})
     if changed := changed_model_files(recorder.fingerprints, recorder.version):
         record["changed_model_files"] = changed
     if unnamed := unnamed_code_in(job, components):

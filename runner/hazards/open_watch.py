@@ -170,7 +170,12 @@ def note_dataset_files() -> None:
 
 def inputs_among(paths: Collection[str], config: Mapping[str, Any]) -> list[str]:
     """Those that a path argument in `config` names, or that lie in a folder that one names."""
-    named = set(map(_as_folder, input_paths(config))) if paths else set()
+    return files_within(input_paths(config), paths)
+
+
+def files_within(files_and_folders: Iterable[str], paths: Collection[str]) -> list[str]:
+    """The `paths` that are one of these files or lie in one of these folders, however each is spelt."""
+    named = set(map(_as_folder, files_and_folders)) if paths else set()
     return sorted(path for path in paths if not named.isdisjoint(_folders_of(path)))
 
 

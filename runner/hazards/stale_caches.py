@@ -10,40 +10,61 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from runner.config_nodes import walk_mappings
 from runner.errors import list_first_few
-from runner.hazards.open_watch import OpenWatch
-from runner.hazards.opened_files import changed_files
+from runner.hazards.open_watch import OpenWatch, files_within
+from runner.hazards.opened_files import hash_files
 from runner.rundir.directory import RunDirectory
-from runner.rundir.file_hashes import walk
+from runner.rundir.file_hashes import single_hash, walk
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.other_inputs import task_and_data_paths
 from runner.rundir.provenance import read_attempts
-from runner.rundir.version import Version
+from runner.rundir.version import Version, changed_in_both
 
 log = logging.getLogger(__name__)
 
 STALE_CACHES_KEY = "stale_caches"
+DATA_HASHES_KEY = "data_hashes"
+"""In provenance.json. A run that has saved nothing starts anew on other data, and so forgets its earlier hashes."""
 _CACHE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".joblib", ".npy", ".npz", ".cache")
+
+
+class _Data(NamedTuple):
+    """A file, a folder, a list or a glob. `name` and `hash` are as in `data_hashes`."""
+
+    name: str
+    paths: list[str]
+    hash: str | None
+
+    def is_as_in(self, hashes: Mapping[str, str], opened: Mapping[str, str]) -> bool | None:
+        """None if an attempt's records do not tell. One that has fetched the data knows only the files it opened."""
+        if self.name in hashes:
+            return hashes[self.name] == self.hash
+        fetched = {file: opened[file] for file in files_within(self.paths, opened)}
+        if changed_in_both(fetched, hash_files([*fetched])):
+            return False
+        return True if fetched and len(fetched) == len(_modification_times(self.paths)) else None
 
 
 def find_stale_caches(root: Path, version: Version, watch: OpenWatch) -> list[str]:
     """The files that the dataset may have read in the place of data which it has not opened."""
-    now = _data_hashes(version.data, version.task_and_data_files)
     read = {path: value for path, value in watch.hashes().items() if path in watch.dataset_files}
     read |= {path: value for path, value in version.data.items() if watch.has_read(path)}  # A `cache_path`, say.
     if not (candidates := [path for path in read if _may_be_cache(path)]):
         return []
-    found = []
+    now, found = data_hashes(version), []
     sources = {path: [path] for path in version.data} | task_and_data_paths(version.config, now)
     for name, paths in sources.items():
         if any(map(watch.has_read, paths)):
             continue
-        others = [path for path in version.data if path not in (name, *candidates)]
+        own = {name, *candidates, *_parsed_with(name, version.config)}
+        others = [path for path in version.data if path not in own]
         caches = {file: read[file] for file in _caches_of(paths, others, candidates)}
         with contextlib.suppress(OSError):
-            if caches and _last_modified(caches) < _last_modified(paths) and _runs_confirm(root, name, now, caches):
+            is_older = caches and (written_at := _last_modified(caches)) < _last_modified(paths)
+            if is_older and _runs_confirm(root, _Data(name, paths, now.get(name)), caches, written_at):
                 found += [f"{file} (for {name})" for file in caches]
     return found
 
@@ -58,9 +79,18 @@ def warn_if_caches_were_stale(run: object, found: Sequence[str]) -> None:
         )
 
 
-def _data_hashes(data: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
+def data_hashes(version: Version | Fingerprints) -> dict[str, str]:
     """A file or a folder goes by its path, and a list or a glob by its config key."""
-    return {**data, **{key: entry["hash"] for key, entry in inputs.items() if key.startswith("data.")}}
+    found = {path: single_hash(value) for path, value in version.data.items() if value is not None}
+    return found | {key: item["hash"] for key, item in version.task_and_data_files.items() if key.startswith("data.")}
+
+
+def _parsed_with(path: str, config: Mapping[str, Any]) -> Iterator[str]:
+    """The paths of the datasets that take this file, as train.csv for labels.csv. A folder may be read row by row."""
+    if os.path.isfile(os.path.expanduser(path)):
+        for _, node in walk_mappings(config.get("data"), "data"):
+            paths = [os.path.normpath(value) for value in node.values() if isinstance(value, str)]
+            yield from paths if path in paths else ()
 
 
 def _may_be_cache(path: str) -> bool:
@@ -89,45 +119,44 @@ def _words(name: str) -> set[str]:
 
 
 def _last_modified(paths: Iterable[str]) -> float:
-    """The latest mtime of these files. Their ctime would not do, since any copy of the project renews it."""
+    return max(_modification_times(paths), default=0)
+
+
+def _modification_times(paths: Iterable[str]) -> list[float]:
+    """Those of these files and of the files in these folders. A ctime would not do, since any copy renews it."""
     times = []
     for path in map(os.path.expanduser, paths):
         statuses = [status for _, status in walk(path) if status] if os.path.isdir(path) else [os.stat(path)]
         times += [status.st_mtime for status in statuses]
-    return max(times, default=0)
+    return times
 
 
-def _runs_confirm(root: Path, name: str, now: Mapping[str, Any], caches: Mapping[str, Any]) -> bool:
-    """Whether a run in `root` had other content in this data, and none shows that the caches are of its present one.
+def _runs_confirm(root: Path, data: _Data, caches: Mapping[str, Any], written_at: float) -> bool:
+    """Whether an attempt in `root` had other content in this data, and none shows that the caches fit its present one.
 
     Their age is not enough, because saving or restoring the data makes it newer too.
     """
     has_changed = False
-    for run, hashes in _runs_in(root):
-        if name not in hashes:  # A run that has fetched the data has its hash among the opened files.
-            has_changed = has_changed or name in changed_files(read_attempts(run))
-        elif hashes[name] != now[name]:
-            has_changed = True
-        elif _vouches_for(caches, run, hashes):
+    for attempt, hashes in _attempts_in(root):
+        opened = record if isinstance(record := attempt.get("opened_files"), dict) else {}
+        is_same = data.is_as_in(hashes, opened)
+        has_used = caches.items() <= (hashes | opened).items() or _was_built_at(attempt, written_at)
+        if is_same and has_used and attempt and not attempt.get(STALE_CACHES_KEY):
             return False
+        has_changed = has_changed or is_same is False
     return has_changed
 
 
-def _runs_in(root: Path) -> Iterator[tuple[RunDirectory, dict[str, Any]]]:
-    """Each with the hashes of its data. Those that `restart` has moved count too."""
+def _attempts_in(root: Path) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each with the hashes of its data, or else with those of its run. Runs that `restart` has moved count too.
+
+    A run that has not got as far as recording an attempt gives an empty one.
+    """
     for run in map(RunDirectory, root.iterdir()):
         if stored := Fingerprints.read(run):
-            yield run, _data_hashes(stored.data, stored.inputs)
-
-
-def _vouches_for(caches: Mapping[str, Any], run: RunDirectory, data_hashes: dict[str, Any]) -> bool:
-    """Whether the run has read or written these very files, and was not in doubt for it."""
-    attempts = read_attempts(run)
-    records = (opened if isinstance(opened := attempt.get("opened_files"), dict) else {} for attempt in attempts)
-    has_read = any(caches.items() <= (data_hashes | record).items() for record in records)
-    written_at = _last_modified(caches)
-    has_written = any(_was_built_at(attempt, written_at) for attempt in attempts)
-    return (has_read or has_written) and not any(attempt.get(STALE_CACHES_KEY) for attempt in attempts)
+            of_run = data_hashes(stored)
+            for attempt in read_attempts(run) or [{}]:
+                yield attempt, own if isinstance(own := attempt.get(DATA_HASHES_KEY), dict) else of_run
 
 
 def _was_built_at(attempt: Mapping[str, Any], time: float) -> bool:

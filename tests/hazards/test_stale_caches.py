@@ -32,6 +32,11 @@ def cached(path, file):
 def named(path=None, paths=None, file=None, cache_path=None):
     return cached((path or paths[0]).replace("*", ""), file or cache_path)
 
+def labelled(path, labels_path):
+    if not os.path.exists("cache/d.pt"):
+        open(labels_path).close()
+    return cached(path, "cache/d.pt")
+
 class Lazy:
     def __init__(self, path, labels):
         self.path, self.labels = path, open(labels).read()
@@ -51,7 +56,9 @@ def compiled(path, file):
 FETCHING = """
 def fetching(path, file):
     if not os.path.exists(path):
-        with open(path, "w") as fetched:
+        if not path.endswith(".csv"):
+            os.mkdir(path)
+        with open(path + "/d.csv" * os.path.isdir(path), "w") as fetched:
             fetched.write(open("source.txt").read())
     return cached(path, file)
 """
@@ -170,13 +177,53 @@ def test_the_run_that_wrote_the_cache_shows_that_it_fits_the_restored_data(cli):
     assert "Warning" not in cli(*job(), "seed=1").err
 
 
-def test_a_cache_of_data_that_the_first_run_has_fetched_is_warned_of(caplog):
+@pytest.mark.parametrize(("path", "file"), [("d.csv", "d.csv"), ("{}/d.csv", "d.csv"), ("raw", "raw/d.csv")])
+def test_a_cache_of_data_that_the_first_run_has_fetched_is_warned_of(cli, path, file):
     os.rename("d.csv", "source.txt")
     write({"rows.py": ROWS + FETCHING})
-    train(*job("fetching"))
+    cli(*(command := job("fetching", "cache/rows.pt", path.format(Path.cwd()))))
+    write({file: Path("source.txt").read_text().replace("5.", "9.")})
+    assert WARNING in cli(*command, RESTART).err
+    shutil.copy("source.txt", file)
+    assert "Warning" not in cli(*command, "seed=1").err
+
+
+def test_a_run_that_has_opened_only_some_of_a_fetched_folder_does_not_vouch_for_the_rest(cli):
+    os.rename("d.csv", "source.txt")
+    write({"rows.py": ROWS + FETCHING})
+    cli(*(command := job("fetching", "cache/rows.pt", "raw")))
+    write({"raw/more.csv": "1"})
+    cli(*command, "seed=1")
+    write({"raw/more.csv": "2"})
+    assert WARNING in cli(*command, "seed=2").err
+
+
+def test_a_cache_that_has_the_name_of_another_file_of_its_dataset_is_warned_of(caplog):
+    write({"labels.csv": "0"})
+    command = ["data=custom", "++data.train={_target_:rows.labelled,path:d.csv,labels_path:labels.csv}"]
+    train(*command, "train.max_steps=4")
+    write({"labels.csv": "1"})
+    train(*command, "train.max_steps=4", FORK)
+    assert "cache/d.pt (for labels.csv)" in caplog.text
+
+
+def test_a_cache_of_the_training_file_is_not_taken_for_that_of_a_validation_file(caplog):
+    write({"rows.py": ROWS + "def unread(path):\n    return Lazy('val', 'rows.py')", "val/0.txt": "1", "val.h5": "1"})
+    command = [*job(file="cache/d.pt"), "+data.val={_target_:rows.unread,path:val.h5}"]
+    train(*command)
+    write({"val.h5": "2"})
+    train(*command, FORK)
+    assert "WARNING" not in caplog.text
+
+
+def test_an_attempt_that_wrote_the_cache_and_crashed_does_not_vouch_for_later_data(cli):
+    write({"crash.py": "import os\nclass Crash:\n    def on_before_step(self, runner):\n        os.stat('fixed')"})
+    command = [*job(), "+callbacks=[{_target_:crash.Crash}]"]
+    with pytest.raises(FileNotFoundError):
+        train(*command)
     write_table(rule=1)
-    train(*job("fetching"), RESTART)
-    assert WARNING in caplog.text
+    write({"fixed": ""})
+    assert all(WARNING in cli(*command, f"seed={seed}").err for seed in (0, 1))
 
 
 def test_the_cache_of_another_split_is_not_taken_for_a_folders_own(caplog):
