@@ -62,7 +62,7 @@ class Lineage:
 
 def _newest_intact(run: RunDirectory) -> int:
     for path in run.checkpoints_newest_first():
-        with contextlib.suppress(DamagedCheckpoint, ValueError):
+        with contextlib.suppress(DamagedCheckpoint):
             verify(path, step := int(path.name.removeprefix("step-")))
             return step
     return -1

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from runner import atomic
+from runner.checkpoint_names import checkpoint_step
 from runner.errors import UsageError, explain_write_errors
 from runner.overrides import escape_interpolation, unescape_interpolation
 from runner.rundir.identity import hashed_config
@@ -108,7 +109,8 @@ class RunDirectory:
             self.write_description(description)
 
     def checkpoints_newest_first(self) -> list[Path]:
-        return sorted(self.checkpoints.glob("step-*"), reverse=True)
+        paths = self.checkpoints.glob("step-*")
+        return sorted((path for path in paths if checkpoint_step(path.name) is not None), reverse=True)
 
     def event_sizes(self) -> dict[str, int]:
         """By name, the size of each file that TensorBoard reads in the run's folder of curves."""
@@ -117,7 +119,7 @@ class RunDirectory:
         return {}
 
     def has_checkpoint(self) -> bool:
-        return any(self.checkpoints.glob("step-*"))
+        return bool(self.checkpoints_newest_first())
 
     def has_weights(self) -> bool:
         return any(self.weights.glob("*.safetensors"))

@@ -9,8 +9,9 @@ import uuid
 from pathlib import Path
 
 from runner import atomic
+from runner.checkpoint_names import checkpoint_name
 from runner.rundir.directory import RunDirectory
-from runner.state.manifest import MANIFEST, checkpoint_name
+from runner.state.manifest import MANIFEST
 
 log = logging.getLogger(__name__)
 

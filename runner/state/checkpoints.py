@@ -16,26 +16,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.atomic import move, sync, try_rename
+from runner.checkpoint_names import checkpoint_name, checkpoint_step
 from runner.errors import RunError, advice_for_write_error
 from runner.state.codec import decode, encode
 from runner.state.frozen_files import folder_for
 from runner.state.frozen_refs import Rebuild, has_refs, with_frozen_tensors
-from runner.state.manifest import (
-    MANIFEST,
-    DamagedCheckpoint,
-    FileEntry,
-    checkpoint_name,
-    verify,
-    write_file,
-    write_manifest,
-)
+from runner.state.manifest import MANIFEST, DamagedCheckpoint, FileEntry, verify, write_file, write_manifest
 from runner.state.raw_safetensors import MALFORMED
 from runner.state.tensor_file import open_tensors, serialize
 from runner.urls import refuse_url
 
 log = logging.getLogger(__name__)
 
-_COMMITTED_DIR = re.compile(r"step-([0-9]+)")
 _LEFTOVER_DIR = re.compile(r"\.(saving|pruning)-[0-9]+-\w+")
 _MARKER = re.compile(r"\.incomplete-([0-9]+)")
 _DATA_FILE = re.compile(r"state(\.\w+)?\.json|tensors-[0-9]+(\.\w+)?\.safetensors")
@@ -80,7 +72,7 @@ class Checkpoints:
     def committed(self) -> dict[int, Path]:
         """The committed checkpoints by step, oldest first, whether intact or not."""
         names = self._listdir()
-        found = {int(match[1]): self.directory / match[0] for match in map(_COMMITTED_DIR.fullmatch, names) if match}
+        found = {step: self.directory / name for name in names if (step := checkpoint_step(name)) is not None}
         for marker in filter(None, map(_MARKER.fullmatch, names)):
             if (step := int(marker[1])) in found and not (found[step] / MANIFEST).exists():
                 del found[step]

@@ -103,8 +103,3 @@ def _verify_file(path: Path, entry: FileEntry) -> None:
     with open(path, "rb") as file:
         if crc32_of(iter(lambda: file.read(1 << 20), b"")) != entry.crc32:
             raise DamagedCheckpoint(f"{entry.name} does not match its checksum")
-
-
-def checkpoint_name(step: int) -> str:
-    """The name of its directory. The zeros make the names sort by step."""
-    return f"step-{step:09d}"

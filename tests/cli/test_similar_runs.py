@@ -28,7 +28,7 @@ def describe(config, overrides):
 
 def finished(config):
     run = RunDirectory.find("out", "a", run_id(config))
-    (run.checkpoints / "step-20").mkdir(parents=True)
+    (run.checkpoints / "step-000000020").mkdir(parents=True)
     run.write_config(config)
     epochs = config["train"]["epochs"]
     run.write_result({"status": "finished", "step": 10 * epochs, "steps": 10 * epochs, "epoch": epochs})

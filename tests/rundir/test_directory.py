@@ -14,7 +14,7 @@ ID = "0123456789ab"
 
 def trained(root):
     run = RunDirectory.find(root, "a", ID)
-    (run.checkpoints / "step-01").mkdir(parents=True, exist_ok=True)
+    (run.checkpoints / "step-000000001").mkdir(parents=True, exist_ok=True)
     run.tensorboard.mkdir(exist_ok=True)
     (run.tensorboard / "events.out.tfevents.1.runner").touch()
     return run
@@ -97,7 +97,7 @@ def test_only_a_new_directory_without_training_is_discarded(tmp_path):
     assert os.listdir(tmp_path) == []
     with RunLock(run) as lock:
         assert not trained(tmp_path).discard(lock)
-    (run.checkpoints / "step-01").rmdir()
+    (run.checkpoints / "step-000000001").rmdir()
     with RunLock(run) as lock:
         assert not run.discard(lock)
 

@@ -1,0 +1,34 @@
+"""What the user keeps under checkpoints/ is not taken for a checkpoint."""
+
+from pathlib import Path
+
+import pytest
+
+from runner.checkpoint_names import checkpoint_name, checkpoint_step
+from runner.mirror.head import step_of
+from runner.rundir.directory import RunDirectory
+from tests.editing import write
+from tests.resuming import SMALL, train
+from tests.runs import assert_same_run
+
+OTHERS = ["step-2", "step-99", "step-0000000002", "step-000000002.copy", "step-best", "000000002"]
+
+
+@pytest.mark.parametrize("step", [0, 120, 10**10])
+def test_a_name_gives_its_step(step):
+    assert checkpoint_step(checkpoint_name(step)) == step_of(f"checkpoints/{checkpoint_name(step)}/state.json") == step
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_another_name_is_no_checkpoint_on_the_disk_or_in_a_mirror(name, tmp_path):
+    write({tmp_path / "checkpoints" / name / "adapter.pt": ""})
+    assert (RunDirectory(tmp_path).has_checkpoint(), step_of(f"checkpoints/{name}/adapter.pt")) == (False, None)
+
+
+def test_the_users_folders_outlast_a_resume_and_pruning(project, caplog):
+    job = [*SMALL, "run.checkpoint.every_steps=2"]
+    checkpoints = Path(train(*job, "run.pause_at=3")["dir"], "checkpoints")
+    write(files := {checkpoints / name / "adapter.pt": name for name in OTHERS})
+    train(*job)
+    assert_same_run(train(*job), train(*job, "run.root=fresh"))
+    assert ({file: file.read_text() for file in files}, "WARNING" in caplog.text) == (files, False)
