@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.errors import UsageError, suggest
 from runner.overrides import format_value
-from runner.rundir.identity import canonical
+from runner.rundir.identity import ABSENT, ADDED_KEYS, canonical
 from runner.sweep.entries import Entry
 from runner.sweep.membership import LAST, members, sweep_ids
 
@@ -34,15 +34,21 @@ class Selection:
         kept = [entry for entry in kept if set(self.tags) <= set(entry.labels.get("tags", ()))]
         known = {key: None for entry in entries for key in _values(entry)} if self.where else {}
         for name, wanted in self.where.items() if known else ():
-            key = _full_key(name, known)
-            found = ((entry, _values(entry)) for entry in kept)
-            kept = [entry for entry, values in found if key in values and _is_any(values[key], wanted, key)]
+            key = name if name in ADDED_KEYS else _full_key(name, known)
+            kept = [entry for entry in kept if _is_any(_value(entry, key), wanted, key)]
         return kept
 
 
 def _values(entry: Entry) -> dict[str, Any]:
     named = {"name": entry.result["name"]} if "name" in entry.result else {}
     return entry.hparams | entry.choices | named | {"state": entry.state}
+
+
+def _value(entry: Entry, key: str) -> Any:
+    """A run's `hparams` leave out an added key that has its neutral value, such as init.step=null."""
+    values = _values(entry)
+    is_section = any(name.startswith(f"{key}.") for name in values)
+    return values.get(key, ABSENT if is_section else ADDED_KEYS.get(key, ABSENT))
 
 
 def _full_key(name: str, known: Iterable[str]) -> str:
@@ -56,6 +62,8 @@ def _full_key(name: str, known: Iterable[str]) -> str:
 
 
 def _is_any(value: Any, wanted: Sequence[Any], key: str) -> bool:
+    if value is ABSENT:
+        return False
     forms = {canonical(item, key) for item in wanted}
     for text in wanted:
         if isinstance(text, str):

@@ -29,6 +29,13 @@ def losses(cli):
     return lambda *flags: [row["metrics"]["val/loss"] for row in json.loads(cli("list", "--json", *flags).out)]
 
 
+def test_a_key_that_is_left_out_of_the_id_matches_its_default(losses):
+    assert losses("--where", "init.step=null") == losses("--where", "sampler.kind=shuffle") == [0.1, 0.2, 0.3, 0.4]
+    run = make_run(0.5, root="outputs", lr=0.5)
+    run.write_config(run.read_config() | {"init": {"step": 3}})
+    assert (losses("--where", "init.step=null"), losses("--where", "init.step=3")) == ([0.1, 0.2, 0.3, 0.4], [0.5])
+
+
 def test_filters_by_tag_value_and_rank_combine(losses):
     assert losses("--tag", "base") == [0.1, 0.2]
     assert losses("--tag", "base", "--tag", ODD) == losses("--where", f"data.target={ODD}") == [0.2]
