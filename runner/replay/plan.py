@@ -134,9 +134,7 @@ def plan_replay(run: RunDirectory, step: int, code: CodeSnapshot | None = None, 
         return _plan_of_source(plan, job, code, lazy)
     _check_version(plan, job, start)
     if step < start:
-        source = job.config.init.source or ""
-        run_of_source = re.sub(r"/checkpoints/step-\d+/?$", "", source)  # As text, since it may be a URL.
-        raise plan.refusal(f"it began at step {start}, from {source}", f"Name {run_of_source} instead.")
+        raise _began_later(plan, start, job.config.init.source or "")
 
     keys = {at: _cache_key(run, job, history, at) for at in {step, *(at for _, at in _replayed)} if start <= at <= step}
     if cached := [at for at, key in keys.items() if (key, at) in _replayed]:
@@ -166,6 +164,11 @@ def _up_to(lines: dict[int, dict[str, Any]], step: int) -> dict[int, dict[str, A
     return {at: line for at, line in lines.items() if at <= step}
 
 
+def _began_later(plan: ReplayPlan, start: int, source: str) -> UsageError:
+    run_of_source = re.sub(r"/checkpoints/step-\d+/?$", "", source)  # As text, since it may be a URL.
+    return plan.refusal(f"it began at step {start}, from {source}", f"Name {run_of_source} instead.")
+
+
 def _plan_of_source(plan: ReplayPlan, job: Job, code: CodeSnapshot | None, lazy: bool) -> ReplayPlan:
     run, source = plan.run, job.config.init.source
     try:
@@ -174,6 +177,8 @@ def _plan_of_source(plan: ReplayPlan, job: Job, code: CodeSnapshot | None, lazy:
         cause = f"that step belongs to {source}, from which it branched at step {job.config.init.step}"
         advice = "Start from the directory that the branch was started from, put that run back, or name it instead."
         raise plan.refusal(f"{cause}, and which cannot be found", advice) from error
+    if is_checkpoint(path):  # It has only its own step.
+        raise _began_later(plan, job.config.init.step or 0, source or "")
     parent = RunDirectory(path)
     own = Fingerprints.read(run)
     if own is None:

@@ -185,6 +185,16 @@ def test_a_child_gives_the_steps_before_and_after_its_branch():
         weights_at_step(longer["dir"], 5)
 
 
+@pytest.mark.parametrize("step", [["init.step=4"], []])
+def test_a_step_before_the_checkpoint_that_a_run_began_from_points_to_that_checkpoints_run(step):
+    source = train(*SMALL, "train.max_steps=4")["dir"]
+    child = train(
+        *SMALL, "train.max_steps=6", f"init.source={source}/checkpoints/step-000000004", "init.parts=all", *step
+    )
+    with pytest.raises(UsageError, match=f"it began at step 4, .* Name {source} instead"):
+        weights_at_step(child, 2)
+
+
 @pytest.mark.parametrize("step", [["init.step=4"], []], ids=["a branch", "a continued run"])
 def test_the_step_that_a_run_began_at_warns_of_the_sources_other_code(cli, step):
     job = ["model=custom", "model._target_=mine.net", "run.checkpoint.keep_every=2"]
