@@ -29,6 +29,7 @@ from runner.finetune.row_warnings import warn_if_export_had_other_data, warn_if_
 from runner.hazards.inherited_best import SOURCE_BEST_KEY
 from runner.hazards.mixed_source import MIXED_SOURCE_KEY, OTHER_CODE_KEY, other_code_at, warn_if_source_was_mixed
 from runner.hazards.moved_rows import MOVED_ROWS_KEY
+from runner.hazards.source_paths import warn_of_paths_in_source
 from runner.mirror.reading import local_path, state_at
 from runner.model.frozen_source import FrozenSource
 from runner.model.origin import INHERITED_KEY, other_data_of_source
@@ -226,6 +227,7 @@ def from_state(job: Job, parent: ParentState, best: bool = False) -> WarmStart:
     warn_if_source_was_mixed(run, mixed_source)
     inputs = changed_inputs_by_group(job, run)
     leave_out_stale(state, job, parent, inputs)
+    warn_of_paths_in_source(state, run, "the new run")
     moved_rows = warn_if_splits_mix(job, run) if names else None
     warm_start = WarmStart(state, stored["model"], inherited_schema(job, stored), run.read_config_fast(), job.raw)
     differing = other_code(job, parent) if "best" in state or "progress" in state else []

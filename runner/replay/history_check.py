@@ -82,7 +82,7 @@ class HistoryCheck(Logger):
         ]
         if then.get("deterministic") is False:
             causes.append("It was trained with run.deterministic=false.")
-        unknown = "Its code may have state that is not saved, or read files that runner does not know of."
+        unknown = "Its code may have state that is not saved, which `verify` finds, or read files unknown to runner."
         if self.plan.base is None and self.replay.job.config.init.source:
             unknown += " Or an earlier release took other parts of its source's state."
         if rewritten := Fingerprints.read_or_empty(self.plan.run).rewritten:

@@ -25,6 +25,7 @@ from runner.experiment.restoring import load_from_rank_zero, starting_schemas
 from runner.finetune.parent import ParentState
 from runner.finetune.warm_start import MONITOR_KEY, WarmStart, from_state, from_stored, source_path
 from runner.hazards.mixed_source import warn_if_step_had_other_code
+from runner.hazards.source_paths import warn_of_paths_in_source
 from runner.loggers.console import ConsoleLogger
 from runner.model.lost_keys import warn_of_lost_keys
 from runner.model.stored import ModelAtStep
@@ -133,6 +134,7 @@ def _replay(
     device = torch.device("cpu") if recorded.get("device") == "cpu" else device
     log.info("%s", plan)
     warn_of_lost_keys(plan.run, job.raw, groups=job.raw)
+    warn_of_paths_in_source(plan.base or {}, plan.run, "the replay")
     if callbacks := ", ".join(str(node.get("_target_")) for node in job.config.callbacks):
         log.info("The replay calls %s again. What that writes outside run.dir is written again.", callbacks)
     if not replay.lines and replay.weights is None:
