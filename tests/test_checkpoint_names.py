@@ -7,6 +7,8 @@ import pytest
 from runner.checkpoint_names import checkpoint_name, checkpoint_step
 from runner.mirror.head import step_of
 from runner.rundir.directory import RunDirectory
+from runner.rundir.provenance import read_attempts
+from runner.sharing.branches import saved_steps
 from tests.editing import write
 from tests.resuming import SMALL, train
 from tests.runs import assert_same_run
@@ -21,8 +23,9 @@ def test_a_name_gives_its_step(step):
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_another_name_is_no_checkpoint_on_the_disk_or_in_a_mirror(name, tmp_path):
-    write({tmp_path / "checkpoints" / name / "adapter.pt": ""})
-    assert (RunDirectory(tmp_path).has_checkpoint(), step_of(f"checkpoints/{name}/adapter.pt")) == (False, None)
+    write({tmp_path / "checkpoints" / name / "manifest.json": '{"step": 2, "files": ["adapter.pt"]}'})
+    run = RunDirectory(tmp_path)
+    assert (run.has_checkpoint(), saved_steps(run), step_of(f"checkpoints/{name}/adapter.pt")) == (False, [], None)
 
 
 def test_the_users_folders_outlast_a_resume_and_pruning(project, caplog):
@@ -32,3 +35,13 @@ def test_the_users_folders_outlast_a_resume_and_pruning(project, caplog):
     train(*job)
     assert_same_run(train(*job), train(*job, "run.root=fresh"))
     assert ({file: file.read_text() for file in files}, "WARNING" in caplog.text) == (files, False)
+
+
+def test_a_checkpoint_that_release_1_saved_in_the_users_folder_is_resumed_and_kept(project):
+    job = [*SMALL, "run.checkpoint.every_steps=2"]
+    run = RunDirectory(train(*job, "run.pause_at=3")["dir"])
+    for step, path in run.checkpoints_by_step().items():
+        (path.rename(run.checkpoints / f"step-{step}") / "adapter.pt").touch()
+    assert_same_run(train(*job), train(*job, "run.root=fresh"))
+    assert [attempt["step"] for attempt in read_attempts(run)] == [0, 3]
+    assert sorted(path.parent.name for path in run.checkpoints.glob("*/adapter.pt")) == ["step-2", "step-3"]

@@ -61,9 +61,9 @@ class Lineage:
 
 
 def _newest_intact(run: RunDirectory) -> int:
-    for path in run.checkpoints_newest_first():
+    for step, path in reversed(run.checkpoints_by_step().items()):
         with contextlib.suppress(DamagedCheckpoint):
-            verify(path, step := int(path.name.removeprefix("step-")))
+            verify(path, step)
             return step
     return -1
 

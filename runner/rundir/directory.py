@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from runner import atomic
-from runner.checkpoint_names import checkpoint_step
+from runner.checkpoint_names import checkpoints_among
 from runner.errors import UsageError, explain_write_errors
 from runner.overrides import escape_interpolation, unescape_interpolation
 from runner.rundir.identity import hashed_config
@@ -108,18 +108,20 @@ class RunDirectory:
         if self._model_format != self.format and (description := self.read_description()):
             self.write_description(description)
 
+    def checkpoints_by_step(self) -> dict[int, Path]:
+        return checkpoints_among(self.checkpoints.glob("step-*"))
+
     def checkpoints_newest_first(self) -> list[Path]:
-        paths = self.checkpoints.glob("step-*")
-        return sorted((path for path in paths if checkpoint_step(path.name) is not None), reverse=True)
+        return [*reversed(self.checkpoints_by_step().values())]
 
     def event_sizes(self) -> dict[str, int]:
-        """By name, the size of each file that TensorBoard reads in the run's folder of curves."""
+        """By name, the size of each of TensorBoard's files. A hidden one is what a killed write has left."""
         with contextlib.suppress(OSError), os.scandir(self.tensorboard) as files:
-            return {file.name: file.stat().st_size for file in files if "tfevents" in file.name}
+            return {file.name: file.stat().st_size for file in files if "tfevents" in file.name and file.name[0] != "."}
         return {}
 
     def has_checkpoint(self) -> bool:
-        return bool(self.checkpoints_newest_first())
+        return bool(self.checkpoints_by_step())
 
     def has_weights(self) -> bool:
         return any(self.weights.glob("*.safetensors"))

@@ -15,7 +15,7 @@ from runner.state.manifest import MANIFEST
 
 log = logging.getLogger(__name__)
 
-_NAME = re.compile(r"(?:step|branch)-([0-9]+)")
+_NAME = re.compile(r"branch-([0-9]{9,})")
 
 
 def branch_path(run: RunDirectory, step: int) -> Path:
@@ -25,7 +25,8 @@ def branch_path(run: RunDirectory, step: int) -> Path:
 def saved_steps(run: RunDirectory) -> list[tuple[int, Path]]:
     """The run's checkpoints and branch points, the latest first."""
     found = ((_NAME.fullmatch(path.name), path) for path in run.checkpoints.glob("*"))
-    return sorted(((int(match[1]), path) for match, path in found if match), reverse=True)
+    branches = [(int(match[1]), path) for match, path in found if match]
+    return sorted([*run.checkpoints_by_step().items(), *branches], reverse=True)
 
 
 def keep_branch(run: RunDirectory, step: int) -> None:

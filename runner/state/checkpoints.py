@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.atomic import move, sync, try_rename
-from runner.checkpoint_names import checkpoint_name, checkpoint_step
+from runner.checkpoint_names import checkpoint_name, checkpoints_among
 from runner.errors import RunError, advice_for_write_error
 from runner.state.codec import decode, encode
 from runner.state.frozen_files import folder_for
@@ -72,11 +72,11 @@ class Checkpoints:
     def committed(self) -> dict[int, Path]:
         """The committed checkpoints by step, oldest first, whether intact or not."""
         names = self._listdir()
-        found = {step: self.directory / name for name in names if (step := checkpoint_step(name)) is not None}
+        found = checkpoints_among(self.directory / name for name in names)
         for marker in filter(None, map(_MARKER.fullmatch, names)):
             if (step := int(marker[1])) in found and not (found[step] / MANIFEST).exists():
                 del found[step]
-        return dict(sorted(found.items()))
+        return found
 
     def save(self, step: int, state: Any) -> Path:
         """Commit `state` as the checkpoint of `step`, and only then prune older ones."""
@@ -160,7 +160,9 @@ class Checkpoints:
         sync(self.directory)
 
     def _expired(self) -> dict[int, Path]:
-        return dict(list(self.committed().items())[: -self.keep])
+        """A folder that the user has named may also hold their own files, so it never expires."""
+        older = list(self.committed().items())[: -self.keep]
+        return {step: path for step, path in older if path == self._path(step)}
 
     def _prune(self) -> None:
         try:

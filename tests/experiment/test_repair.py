@@ -62,6 +62,12 @@ def test_lost_curves_are_redrawn_once_with_the_same_points(caplog, harm, has_che
     assert (warnings_of_rerun(caplog), contents(run.path)) == ([], files)
 
 
+def test_what_a_killed_redraw_has_left_does_not_count_as_curves(caplog):
+    empty_files((run := finished()).tensorboard)
+    (run.tensorboard / ".events.out.tfevents.0.redrawn.1234.partial").write_text("half")
+    assert "its curves were redrawn" in warnings_of_rerun(caplog)[0]
+
+
 def test_a_sweep_does_the_same_for_its_finished_trials(caplog):
     runs = [RunDirectory(result["dir"]) for result in runner.multirun([*SMALL, "seed=0,1"])]
     runs[0].metrics.write_text("")
