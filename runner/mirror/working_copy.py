@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from runner.mirror.download import Superseded, download
+from runner.mirror.download import SUMMARY, Superseded, download
 from runner.mirror.head import HEAD, LOCAL_PREFIX, Files, Head, step_of
 from runner.mirror.lease import Lease
 from runner.mirror.lineage import Lineage
@@ -22,6 +22,9 @@ from runner.rundir.lock import RunLocked
 from runner.rundir.trust import mark_as_downloaded
 
 log = logging.getLogger(__name__)
+
+_RECORDS = (*SUMMARY, "model.json", "metrics.jsonl", "run.log", "retention.json")
+"""These and the hidden files are runner's own. Any other at the top of a run is a callback's, which a user may edit."""
 
 
 @dataclass
@@ -151,7 +154,7 @@ class WorkingCopy:
             if name == "fingerprints.json" and local.has_ended and (own := Fingerprints.read(self.directory)):
                 return not own.accepted  # What run.resume=force has accepted since the run ended is not uploaded.
             is_missing = step_of(name) is None and not (self.directory.path / name).exists()
-            return not local.has_ended or "/" not in name or is_missing
+            return not local.has_ended or name in _RECORDS or name.startswith(".") or is_missing
 
         return {name: parts for name, parts in files.items() if is_needed(name)}
 

@@ -135,6 +135,20 @@ def test_a_fork_is_found_again_by_another_machine(s3, project):
     assert trained("d", "third", "run.resume=force")["id"] == trained("d", "third")["id"] == first["id"]
 
 
+def test_a_finished_run_keeps_an_edit_to_a_callbacks_file_and_repairs_its_own(project):
+    Path("mine.py").write_text("def report(run):\n    (run.dir / 'report.md').write_text('made')")
+    url, callback = f"file://{project}/store", "callbacks=[{_target_:mine.report,event:end}]"
+    run = Path(train("a", url, callback)["dir"])
+    metrics = (run / "metrics.jsonl").read_text()
+    for name in "report.md", "metrics.jsonl":
+        (run / name).write_text("edited")
+    train("a", url, callback)
+    assert [(run / name).read_text() for name in ("report.md", "metrics.jsonl")] == ["edited", metrics]
+    (run / "report.md").unlink()
+    train("a", url, callback)
+    assert (run / "report.md").read_text() == "made"
+
+
 def test_tags_given_to_a_finished_run_reach_the_mirror(s3):
     train("a", s3.url)
     before = head(s3.url).files
