@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from runner.rundir.directory import RunDirectory
+from runner.rundir.directory import RUN_NAME, RunDirectory
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 def warn_of_paths_in_source(state: Mapping[str, Any], source: RunDirectory, taker: str) -> None:
     parts = {name: state.get(name) for name in ("task", "loss")}
     parts |= {f"callbacks.{name}": part for name, part in state.get("callbacks", {}).items()}
-    if names := [name for name, part in parts.items() if _has_path_in(part, os.path.abspath(source))]:
+    id = (source.read_result() or {}).get("id")  # The user may have named a link to the run, a copy or its mirror.
+    if names := [name for name, part in parts.items() if _has_path_in_run(part, id)]:
         log.warning(
             "The state of %s has a path in %s, so whatever %s writes or deletes there changes that run. "
             "Keep only names in the state, and join them to run.dir when you use them.",
@@ -25,9 +26,10 @@ def warn_of_paths_in_source(state: Mapping[str, Any], source: RunDirectory, take
         )
 
 
-def _has_path_in(node: Any, folder: str) -> bool:
+def _has_path_in_run(node: Any, id: object) -> bool:
     if isinstance(node, Mapping):
-        return _has_path_in([*node, *node.values()], folder)
+        return _has_path_in_run([*node, *node.values()], id)
     if isinstance(node, list | tuple):
-        return any(_has_path_in(item, folder) for item in node)
-    return isinstance(node, str | PurePath) and f"{node}/".startswith(f"{folder}/")
+        return any(_has_path_in_run(item, id) for item in node)
+    folders = str(node).split("/") if isinstance(node, str | PurePath) and os.path.isabs(node) else ()
+    return any(name.endswith(f"-{id}") and RUN_NAME.fullmatch(name) for name in folders)

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 STALE_CACHES_KEY = "stale_caches"
 DATA_HASHES_KEY = "data_hashes"
-"""In provenance.json. A run that has saved nothing starts anew on other data, and so forgets its earlier hashes."""
+"""In provenance.json, each attempt's own. If a run has saved nothing, its next attempt replaces fingerprints.json."""
 _CACHE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".joblib", ".npy", ".npz", ".cache")
 
 
@@ -59,9 +59,11 @@ def find_stale_caches(root: Path, version: Version, watch: OpenWatch) -> list[st
     for name, paths in sources.items():
         if any(map(watch.has_read, paths)):
             continue
-        own = {name, *candidates, *_parsed_with(name, version.config)}
-        others = [path for path in version.data if path not in own]
-        caches = {file: read[file] for file in _caches_of(paths, others, candidates)}
+        others = {*version.data} - {name, *candidates}
+        # A file that has no cache of its own may be in that of another, as labels.csv is in cache/train.pt.
+        files = _caches_of(paths, others, candidates)
+        files = files or _caches_of(paths, others - _paths_of_same_dataset(name, version.config), candidates)
+        caches = {file: read[file] for file in files}
         with contextlib.suppress(OSError):
             is_older = caches and (written_at := _last_modified(caches)) < _last_modified(paths)
             if is_older and _runs_confirm(root, _Data(name, paths, now.get(name)), caches, written_at):
@@ -85,12 +87,11 @@ def data_hashes(version: Version | Fingerprints) -> dict[str, str]:
     return found | {key: item["hash"] for key, item in version.task_and_data_files.items() if key.startswith("data.")}
 
 
-def _parsed_with(path: str, config: Mapping[str, Any]) -> Iterator[str]:
-    """The paths of the datasets that take this file, as train.csv for labels.csv. A folder may be read row by row."""
-    if os.path.isfile(os.path.expanduser(path)):
-        for _, node in walk_mappings(config.get("data"), "data"):
-            paths = [os.path.normpath(value) for value in node.values() if isinstance(value, str)]
-            yield from paths if path in paths else ()
+def _paths_of_same_dataset(file: str, config: Mapping[str, Any]) -> set[str]:
+    """The path arguments of each dataset that takes this file. A folder gets none, as it may be read row by row."""
+    nodes = walk_mappings(config.get("data"), "data") if os.path.isfile(os.path.expanduser(file)) else ()
+    arguments = [{os.path.normpath(value) for value in node.values() if isinstance(value, str)} for _, node in nodes]
+    return {path for paths in arguments if file in paths for path in paths}
 
 
 def _may_be_cache(path: str) -> bool:
@@ -98,7 +99,7 @@ def _may_be_cache(path: str) -> bool:
     return is_named_so and os.path.isfile(os.path.expanduser(path))
 
 
-def _caches_of(data: Sequence[str], other_data: Sequence[str], files: Sequence[str]) -> list[str]:
+def _caches_of(data: Sequence[str], other_data: Iterable[str], files: Sequence[str]) -> list[str]:
     """The files that have this data's name, as train.pt has for train.csv; or else those with "cache" in their path.
 
     A folder's name is not enough: val.npy may be the labels of the images in val/, which are opened only later.
@@ -109,7 +110,7 @@ def _caches_of(data: Sequence[str], other_data: Sequence[str], files: Sequence[s
     return [file for file in files if "cache" in file.lower() and file not in taken]
 
 
-def _namesakes(data: Sequence[str], files: Sequence[str]) -> list[str]:
+def _namesakes(data: Iterable[str], files: Sequence[str]) -> list[str]:
     names = [name for path in data if (name := _words(os.path.basename(path).partition(".")[0]))]
     return [file for file in files if any(map(_words(os.path.basename(file)).issuperset, names))]
 
@@ -141,7 +142,8 @@ def _runs_confirm(root: Path, data: _Data, caches: Mapping[str, Any], written_at
         opened = record if isinstance(record := attempt.get("opened_files"), dict) else {}
         is_same = data.is_as_in(hashes, opened)
         has_used = caches.items() <= (hashes | opened).items() or _was_built_at(attempt, written_at)
-        if is_same and has_used and attempt and not attempt.get(STALE_CACHES_KEY):
+        was_built_without_warning = bool(attempt) and not attempt.get(STALE_CACHES_KEY)
+        if is_same and has_used and was_built_without_warning:
             return False
         has_changed = has_changed or is_same is False
     return has_changed

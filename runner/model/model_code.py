@@ -185,7 +185,7 @@ class ModelCode:
                 self.note_change()
 
     def watch_of(self, file: Path) -> OpenWatch:
-        """One that only tells whether the code `has_read` this file."""
+        """A watch that only tells whether the code `has_read` this file."""
         return OpenWatch(self._running_code(), known=[str(file)], only=())
 
     def attach_to(self, module: nn.Module) -> None:

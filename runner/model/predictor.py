@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from runner.data.loader import Loader
 from runner.data.schema import Split
-from runner.datasets.new_data import NewDataset
-from runner.datasets.options import parse_data
+from runner.datasets.new_data import NewDataset, reused_options
+from runner.datasets.options import CustomOptions, DataOptions, parse_data
 from runner.datasets.parts.files import split_glob, table_files
 from runner.datasets.registry import read_inputs
 from runner.errors import RunError, UsageError, explain_write_errors
@@ -65,7 +65,7 @@ class Predictor:
 
         from runner.model.csv_output import write_csv
 
-        with writing(Path(out), _input_files(file, parse_data(self.description["data"]).kind)):
+        with writing(Path(out), _input_files(file, parse_data(self.description["data"]))):
             with self._refusing_if_read(Path(out)):
                 values, table = self._run(file)
             target = self.model.schema.target
@@ -194,9 +194,10 @@ def _rename_clashes(names: list[str], added: Iterable[str]) -> Iterator[str]:
         yield new
 
 
-def _input_files(file: str | Path | NewDataset, kind: str) -> Iterator[Path]:
+def _input_files(file: str | Path | NewDataset, options: DataOptions) -> Iterator[Path]:
     """The user's dataset may read all that a glob matches, and not only a table's parts."""
-    if kind == "custom" and not isinstance(file, NewDataset):
+    if isinstance(options, CustomOptions) and not isinstance(file, NewDataset):
+        yield from map(Path, NewDataset(reused_options(options, file)).paths())  # A vocabulary, say.
         file = NewDataset({"path": str(file)})
     for path in file.paths() if isinstance(file, NewDataset) else [str(file)]:
         yield from table_files(path)

@@ -13,6 +13,9 @@ from runner.rundir.identity import ABSENT, ADDED_KEYS, canonical
 from runner.sweep.entries import Entry
 from runner.sweep.membership import LAST, members, sweep_ids
 
+_DEFAULTS = ADDED_KEYS | {"sampler": "shuffle"}
+"""What a run leaves out of its `hparams` and `choices` if it has this value."""
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -34,7 +37,7 @@ class Selection:
         kept = [entry for entry in kept if set(self.tags) <= set(entry.labels.get("tags", ()))]
         known = {key: None for entry in entries for key in _values(entry)} if self.where else {}
         for name, wanted in self.where.items() if known else ():
-            key = name if name in ADDED_KEYS else _full_key(name, known)
+            key = _full_key(name, known)
             kept = [entry for entry in kept if _is_any(_value(entry, key), wanted, key)]
         return kept
 
@@ -45,15 +48,16 @@ def _values(entry: Entry) -> dict[str, Any]:
 
 
 def _value(entry: Entry, key: str) -> Any:
-    """A run's `hparams` leave out an added key that has its neutral value, such as init.step=null."""
     values = _values(entry)
     is_section = any(name.startswith(f"{key}.") for name in values)
-    return values.get(key, ABSENT if is_section else ADDED_KEYS.get(key, ABSENT))
+    return values.get(key, ABSENT if is_section else _DEFAULTS.get(key, ABSENT))
 
 
 def _full_key(name: str, known: Iterable[str]) -> str:
     """A key may be given by its end, as a label shows it."""
-    keys = [name] if name in known else [key for key in known if key.endswith(f".{name}")]
+    if name in known or name in _DEFAULTS:
+        return name
+    keys = [key for key in known if key.endswith(f".{name}")] or [key for key in _DEFAULTS if key.endswith(f".{name}")]
     if len(keys) > 1:
         raise UsageError(f"--where: {name!r} could mean {' or '.join(keys)}. Give the whole key.")
     if not keys:

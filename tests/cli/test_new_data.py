@@ -215,7 +215,8 @@ def test_predictions_never_replace_a_table_in_a_folder_that_the_dataset_is_given
 def test_predictions_never_replace_a_file_that_the_dataset_opens(cli, flags):
     texts = {"new/a.txt": "1\n", "new/b.csv": "x\n", "words.csv": "high\n", "new/earlier.out": ""}
     write(texts)
-    dataset = ["data.train._target_=mine.listed", "+data.train.path=train.txt", "+data.train.vocabulary=words.csv"]
+    Path("link.csv").symlink_to("words.csv")
+    dataset = ["data.train._target_=mine.listed", "+data.train.path=train.txt", "+data.train.vocabulary=link.csv"]
     run = runner.run([*TRAIN, "model.width=8", *dataset])["dir"]
     for out in "new/a.txt", "words.csv":
         refused = cli("predict", run, "new", "--out", out, *flags)

@@ -1,5 +1,8 @@
 """A callback's state names a file of the run that a new run starts from."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from tests.editing import write
@@ -35,6 +38,18 @@ def test_a_path_in_the_source_is_warned_of_if_the_new_run_takes_it(caplog, files
     source = train(*job, "train.max_steps=2")["dir"]
     train(*job, "train.max_steps=4", f"init.source={source}", f"init.parts={parts}")
     assert caplog.text.count(f"The state of callbacks.0-Files has a path in {source}") == warns
+
+
+@pytest.mark.parametrize("source", ["link", "copy", "file://{store}/{name}"])
+def test_the_source_may_be_named_in_another_way(project, caplog, source):
+    write({"mine.py": CODE % "str(run.dir / 'best.pt')"})
+    job, store = [*SMALL, "callbacks=[{_target_:mine.Files}]"], project / "store"
+    pytest.importorskip("obstore")
+    run = Path(train(*job, "train.max_steps=2", f"run.mirror=file://{store}")["dir"])
+    Path("link").symlink_to(run)
+    shutil.copytree(run, "copy")
+    train(*job, "train.max_steps=4", f"init.source={source.format(store=store, name=run.name)}", "init.parts=all")
+    assert "The state of callbacks.0-Files has a path" in caplog.text
 
 
 @pytest.mark.parametrize(("step", "warns"), [(1, False), (2, False), (3, True)], ids=["start", "saved", "checkpoint"])

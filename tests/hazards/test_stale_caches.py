@@ -207,6 +207,20 @@ def test_a_cache_that_has_the_name_of_another_file_of_its_dataset_is_warned_of(c
     assert "cache/d.pt (for labels.csv)" in caplog.text
 
 
+def test_a_fresh_cache_of_one_file_does_not_hide_the_stale_one_of_another(caplog):
+    both = "def both(path, labels_path):\n    cached(labels_path, 'cache/y.pt')\n    return cached(path, 'cache/d.pt')"
+    write({"rows.py": ROWS + both, "labels.csv": Path("d.csv").read_text()})
+    command = ["data=custom", "++data.train={_target_:rows.both,path:d.csv,labels_path:labels.csv}"]
+    train(*command, "train.max_steps=4")
+    write_table(rule=1)
+    shutil.copy("d.csv", "labels.csv")
+    Path("cache/d.pt").unlink()
+    for seed in 1, 2:
+        caplog.clear()
+        train(*command, "train.max_steps=4", f"seed={seed}")
+        assert "cache/y.pt (for labels.csv)" in caplog.text
+
+
 def test_a_cache_of_the_training_file_is_not_taken_for_that_of_a_validation_file(caplog):
     write({"rows.py": ROWS + "def unread(path):\n    return Lazy('val', 'rows.py')", "val/0.txt": "1", "val.h5": "1"})
     command = [*job(file="cache/d.pt"), "+data.val={_target_:rows.unread,path:val.h5}"]
