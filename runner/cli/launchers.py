@@ -108,6 +108,8 @@ def run(
             launcher.joblib |= {"n_jobs": max(2, num_workers), "initializer": init_worker, "initargs": (worker_config,)}
             launcher.joblib["backend"] = "loky"  # We depend on its workers. Hydra 1.4 would allow another backend.
             cleanup.callback(lambda: get_reusable_executor(reuse=True).shutdown(kill_workers=True))
+            # Let joblib replace any earlier executor now. A trial's thread might wait for another trial to do that.
+            launcher.launch([], initial_job_idx=0)
         launch = functools.partial(_launch, launcher, functools.partial(run_in_worker, worker_config, train))
         Pool(sweep, worker_config, num_workers, launch, workers_die_together=kind == _JOBLIB).run(first)
 

@@ -1,6 +1,7 @@
 import os
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,22 @@ def test_joblib_divides_gpus_and_cores_and_a_dead_worker_fails_only_its_trial(cl
     assert states().count(FINISHED) == 2
     assert {start["OMP_NUM_THREADS"] for start in starts()} == {"3"}
     assert {start["CUDA_VISIBLE_DEVICES"] for start in starts()} == {"14", "15"}
+
+
+def test_no_trial_replaces_the_executor_that_earlier_use_of_joblib_has_left(cli, small, monkeypatch):
+    """That waits for whatever another trial's thread has just submitted to it."""
+    from joblib import Parallel
+    from joblib.externals.loky import ProcessPoolExecutor
+
+    Parallel(n_jobs=2)([])
+    threads, shutdown = set(), ProcessPoolExecutor.shutdown
+
+    def note_thread(*args, **kwargs):
+        threads.add(threading.current_thread())
+        shutdown(*args, **kwargs)
+
+    monkeypatch.setattr(ProcessPoolExecutor, "shutdown", note_thread)
+    assert (cli(*small, "seed=0", *JOBLIB).status, threads) == (0, {threading.current_thread()})
 
 
 @pytest.mark.parametrize(("send", "signum"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)])
