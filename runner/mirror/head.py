@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Annotated, Any, Self
 
 from runner import typed
-from runner.checkpoint_names import checkpoint_step
+from runner.checkpoint_names import step_in_name
 from runner.errors import RunError, UsageError
 from runner.rundir.lock import LOCK_FILE
 from runner.state.manifest import json_with_checksum, matches_checksum
@@ -92,7 +92,7 @@ def checkpoint_steps(files: Files) -> list[int]:
 def step_of(name: str) -> int | None:
     """The step of the checkpoint that this file is part of."""
     folder, _, inside = name.partition("/")
-    return checkpoint_step(inside.partition("/")[0]) if folder == "checkpoints" else None
+    return step_in_name(inside.partition("/")[0]) if folder == "checkpoints" else None
 
 
 def keys_of(files: Files) -> set[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from runner.checkpoint_names import checkpoints_among
 from runner.mirror.download import is_log
 from runner.mirror.head import is_mirrored_name, step_of
 from runner.rundir.directory import RunDirectory
@@ -78,7 +79,8 @@ def _walk(root: Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]
     for entry in entries:
         name = prefix + entry.name
         is_temporary = name.startswith(".replay-") or (entry.name.startswith(".") and name.endswith(".partial"))
-        if is_temporary or not is_mirrored_name(name) or (prefix == "checkpoints/" and step_of(name) is None):
+        is_beside_checkpoints = prefix == "checkpoints/" and not checkpoints_among([Path(entry.path)])
+        if is_temporary or not is_mirrored_name(name) or is_beside_checkpoints:
             continue
         if entry.is_dir(follow_symlinks=name in ("checkpoints", "weights", "frozen", "tensorboard")):
             yield from _walk(root, f"{name}/")

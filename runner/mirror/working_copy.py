@@ -24,7 +24,7 @@ from runner.rundir.trust import mark_as_downloaded
 log = logging.getLogger(__name__)
 
 _RECORDS = (*SUMMARY, "model.json", "metrics.jsonl", "run.log", "retention.json")
-"""These and the hidden files are runner's own. Any other at the top of a run is a callback's, which a user may edit."""
+"""The files that the mirror repairs in a finished run. Another may be a callback's, which the user has edited."""
 
 
 @dataclass
@@ -154,7 +154,7 @@ class WorkingCopy:
             if name == "fingerprints.json" and local.has_ended and (own := Fingerprints.read(self.directory)):
                 return not own.accepted  # What run.resume=force has accepted since the run ended is not uploaded.
             is_missing = step_of(name) is None and not (self.directory.path / name).exists()
-            return not local.has_ended or name in _RECORDS or name.startswith(".") or is_missing
+            return not local.has_ended or name in _RECORDS or is_missing
 
         return {name: parts for name, parts in files.items() if is_needed(name)}
 

@@ -109,7 +109,7 @@ class RunDirectory:
             self.write_description(description)
 
     def checkpoints_by_step(self) -> dict[int, Path]:
-        return checkpoints_among(self.checkpoints.glob("step-*"))
+        return dict(checkpoints_among(self.checkpoints.glob("step-*")))
 
     def checkpoints_newest_first(self) -> list[Path]:
         return [*reversed(self.checkpoints_by_step().values())]

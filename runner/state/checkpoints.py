@@ -71,12 +71,13 @@ class Checkpoints:
 
     def committed(self) -> dict[int, Path]:
         """The committed checkpoints by step, oldest first, whether intact or not."""
+        return dict(self._committed_with_copies())
+
+    def _committed_with_copies(self) -> list[tuple[int, Path]]:
         names = self._listdir()
+        marked = {int(marker[1]) for marker in map(_MARKER.fullmatch, names) if marker}
         found = checkpoints_among(self.directory / name for name in names)
-        for marker in filter(None, map(_MARKER.fullmatch, names)):
-            if (step := int(marker[1])) in found and not (found[step] / MANIFEST).exists():
-                del found[step]
-        return found
+        return [(step, path) for step, path in found if step not in marked or (path / MANIFEST).exists()]
 
     def save(self, step: int, state: Any) -> Path:
         """Commit `state` as the checkpoint of `step`, and only then prune older ones."""
@@ -178,7 +179,7 @@ class Checkpoints:
 
     def _load_newest(self, repair: bool) -> tuple[int, Any] | None:
         damaged: dict[Path, DamagedCheckpoint] = {}
-        for step, path in reversed(self.committed().items()):
+        for step, path in reversed(self._committed_with_copies()):
             try:
                 entries = verify(path, step)
             except DamagedCheckpoint as damage:
