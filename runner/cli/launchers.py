@@ -108,8 +108,7 @@ def run(
             launcher.joblib |= {"n_jobs": max(2, num_workers), "initializer": init_worker, "initargs": (worker_config,)}
             launcher.joblib["backend"] = "loky"  # We depend on its workers. Hydra 1.4 would allow another backend.
             cleanup.callback(lambda: get_reusable_executor(reuse=True).shutdown(kill_workers=True))
-            # Let joblib replace any earlier executor now. A trial's thread might wait for another trial to do that.
-            launcher.launch([], initial_job_idx=0)
+            _create_executor(launcher)
         launch = functools.partial(_launch, launcher, functools.partial(run_in_worker, worker_config, train))
         Pool(sweep, worker_config, num_workers, launch, workers_die_together=kind == _JOBLIB).run(first)
 
@@ -117,6 +116,14 @@ def run(
 def _train_in_any_process(train: Callable[[Trial], Result], trial: Trial) -> Result:
     with outliving_the_terminal():  # A worker shares the sweep's terminal, but has streams of its own.
         return train(trial)
+
+
+def _create_executor(launcher: Any) -> None:
+    """joblib replaces the executor of any earlier use once that is idle, so this must come before the first trial."""
+    try:
+        launcher.launch([], initial_job_idx=0)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"hydra.launcher: joblib refuses these options. {error}") from error
 
 
 def _start_resource_trackers() -> None:

@@ -50,6 +50,12 @@ def test_joblib_divides_gpus_and_cores_and_a_dead_worker_fails_only_its_trial(cl
     assert {start["CUDA_VISIBLE_DEVICES"] for start in starts()} == {"14", "15"}
 
 
+@pytest.mark.parametrize("option", ["max_nbytes=1GB", "prefer=thread", "batch_size=0"])
+def test_an_option_that_joblib_refuses_ends_the_sweep_before_its_first_trial(cli, small, option):
+    refused = cli(*small, "seed=0,1", *JOBLIB, f"hydra.launcher.{option}")
+    assert (refused.status, "joblib refuses these options" in refused.err, states()) == (2, True, [])
+
+
 def test_no_trial_replaces_the_executor_that_earlier_use_of_joblib_has_left(cli, small, monkeypatch):
     """That waits for whatever another trial's thread has just submitted to it."""
     from joblib import Parallel
