@@ -5,31 +5,36 @@ runner only reads the source. But a callback that remembers its last file, and d
 
 import logging
 import os
-from collections.abc import Mapping
-from pathlib import PurePath
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-from runner.rundir.directory import RUN_NAME, RunDirectory
+from runner.rundir.directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
 
 def warn_of_paths_in_source(state: Mapping[str, Any], source: RunDirectory, taker: str) -> None:
+    """The source is known by its id, because the user may have named a link to it, a copy or its mirror."""
+    id = (source.read_result() or {}).get("id") or RunDirectory(source.path.resolve()).id
     parts = {name: state.get(name) for name in ("task", "loss")}
     parts |= {f"callbacks.{name}": part for name, part in state.get("callbacks", {}).items()}
-    id = (source.read_result() or {}).get("id")  # The user may have named a link to the run, a copy or its mirror.
-    if names := [name for name, part in parts.items() if _has_path_in_run(part, id)]:
-        log.warning(
-            "The state of %s has a path in %s, so whatever %s writes or deletes there changes that run. "
-            "Keep only names in the state, and join them to run.dir when you use them.",
-            *(" and ".join(names), source, taker),
-        )
+    for name, part in parts.items():
+        folders = {folder for path in _paths_in(part, f"-{id}") for folder in (path, *path.parents)}
+        runs = (folder for folder in folders if folder.name.endswith(f"-{id}"))
+        if run := next((run for run in runs if os.path.exists(RunDirectory(run).provenance)), None):
+            log.warning(
+                "The state of %s has a path in %s, so whatever %s writes or deletes there changes that run. "
+                "Keep only names in the state, and join them to run.dir when you use them.",
+                *(name, run, taker),
+            )
 
 
-def _has_path_in_run(node: Any, id: object) -> bool:
+def _paths_in(node: Any, containing: str) -> Iterator[Path]:
     if isinstance(node, Mapping):
-        return _has_path_in_run([*node, *node.values()], id)
-    if isinstance(node, list | tuple):
-        return any(_has_path_in_run(item, id) for item in node)
-    folders = str(node).split("/") if isinstance(node, str | PurePath) and os.path.isabs(node) else ()
-    return any(name.endswith(f"-{id}") and RUN_NAME.fullmatch(name) for name in folders)
+        yield from _paths_in([*node, *node.values()], containing)
+    elif isinstance(node, list | tuple):
+        for item in node:
+            yield from _paths_in(item, containing)
+    elif isinstance(node, str | Path) and containing in str(node):
+        yield Path(node)

@@ -50,14 +50,15 @@ def _values(entry: Entry) -> dict[str, Any]:
 def _value(entry: Entry, key: str) -> Any:
     values = _values(entry)
     is_section = any(name.startswith(f"{key}.") for name in values)
-    return values.get(key, ABSENT if is_section else _DEFAULTS.get(key, ABSENT))
+    is_users = f"{key.removesuffix('.kind')}._target_" in values  # The user's own sampler has no kind.
+    return values.get(key, ABSENT if is_section or is_users else _DEFAULTS.get(key, ABSENT))
 
 
 def _full_key(name: str, known: Iterable[str]) -> str:
     """A key may be given by its end, as a label shows it."""
     if name in known or name in _DEFAULTS:
         return name
-    keys = [key for key in known if key.endswith(f".{name}")] or [key for key in _DEFAULTS if key.endswith(f".{name}")]
+    keys = [key for key in known if key.endswith(f".{name}")]
     if len(keys) > 1:
         raise UsageError(f"--where: {name!r} could mean {' or '.join(keys)}. Give the whole key.")
     if not keys:

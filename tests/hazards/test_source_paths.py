@@ -29,7 +29,7 @@ class Files:
         ("[(0.5, str(run.dir / 'best.pt'))]", "all", True),
         ("{str(run.dir): 0.5}", "all", True),
         ("str(run.dir / 'best.pt')", "[model]", False),
-        ("['best.pt', f'{run.dir}.txt']", "all", False),
+        ("['best.pt', f'{run.dir}.txt', f'/scratch/{run.dir.name}/a.png']", "all", False),
     ],
 )
 def test_a_path_in_the_source_is_warned_of_if_the_new_run_takes_it(caplog, files, parts, warns):
@@ -37,7 +37,7 @@ def test_a_path_in_the_source_is_warned_of_if_the_new_run_takes_it(caplog, files
     job = [*SMALL, "callbacks=[{_target_:mine.Files}]"]
     source = train(*job, "train.max_steps=2")["dir"]
     train(*job, "train.max_steps=4", f"init.source={source}", f"init.parts={parts}")
-    assert caplog.text.count(f"The state of callbacks.0-Files has a path in {source}") == warns
+    assert caplog.text.count(f"The state of callbacks.0-Files has a path in {Path(source).absolute()}") == warns
 
 
 @pytest.mark.parametrize("source", ["link", "copy", "file://{store}/{name}"])
@@ -48,8 +48,9 @@ def test_the_source_may_be_named_in_another_way(project, caplog, source):
     run = Path(train(*job, "train.max_steps=2", f"run.mirror=file://{store}")["dir"])
     Path("link").symlink_to(run)
     shutil.copytree(run, "copy")
+    (run / "result.json").unlink()
     train(*job, "train.max_steps=4", f"init.source={source.format(store=store, name=run.name)}", "init.parts=all")
-    assert "The state of callbacks.0-Files has a path" in caplog.text
+    assert f"The state of callbacks.0-Files has a path in {run.absolute()}," in caplog.text
 
 
 @pytest.mark.parametrize(("step", "warns"), [(1, False), (2, False), (3, True)], ids=["start", "saved", "checkpoint"])

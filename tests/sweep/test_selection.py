@@ -30,10 +30,11 @@ def losses(cli):
 
 
 def test_a_key_that_is_left_out_of_the_id_matches_its_default(losses):
-    for where in "init.step=null", "fold=null", "sampler.kind=shuffle", "sampler=shuffle":
+    for where in "init.step=null", "data.split.fold=null", "sampler.kind=shuffle", "sampler=shuffle":
         assert losses("--where", where) == [0.1, 0.2, 0.3, 0.4]
     run = make_run(0.5, root="outputs", lr=0.5)
-    run.write_config(run.read_config() | {"init": {"step": 3}})
+    run.write_config(run.read_config() | {"init": {"step": 3}, "sampler": {"_target_": "mine.Order"}})
+    assert losses("--where", "sampler.kind=shuffle") == [0.1, 0.2, 0.3, 0.4]
     assert (losses("--where", "init.step=null"), losses("--where", "init.step=3")) == ([0.1, 0.2, 0.3, 0.4], [0.5])
 
 
