@@ -8,11 +8,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from runner.errors import list_first_few
-from runner.hazards.opened_files import hash_files
+from runner.hazards.opened_files import changed_since
 from runner.rundir.directory import RunDirectory
 from runner.rundir.json_files import write_json
 from runner.rundir.provenance import read_attempts
-from runner.rundir.version import changed_in_both
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +23,7 @@ def forget_if_updated(run: RunDirectory, hashes: dict[str, str]) -> None:
 
     A task may well create a file, read it, and go on updating it. That is its own record, and no input.
     """
-    if updated := changed_in_both(hashes, hash_files([*hashes])):
+    if updated := changed_since(hashes):
         write_json(run.provenance, {"attempts": [_without(attempt, updated) for attempt in read_attempts(run)]})
     for path in updated:
         del hashes[path]

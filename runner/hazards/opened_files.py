@@ -38,10 +38,19 @@ def _hash_start(path: str, size: int, changed_at: int) -> str:
         return hashlib.sha256(b"%d " % size + file.read(_HASHED_BYTES)).hexdigest()
 
 
+def changed_since(hashes: Mapping[str, str]) -> set[str]:
+    """The files that have other content than when `hash_files` gave this. One that is gone does not count."""
+    return changed_in_both(hashes, hash_files([*hashes]))
+
+
+def opened_by(attempt: Mapping[str, Any]) -> dict[str, str]:
+    """The hashes of the files that an attempt, from a run's provenance, has read."""
+    return record if isinstance(record := attempt.get("opened_files"), dict) else {}
+
+
 def changed_files(attempts: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The files that are no longer as one of these attempts, from a run's provenance, has read them."""
-    records = [record for attempt in attempts if isinstance(record := attempt.get("opened_files"), dict)]
-    return sorted({path for record in records for path in changed_in_both(record, hash_files([*record]))})
+    """The files that are no longer as one of these attempts has read them."""
+    return sorted({path for attempt in attempts for path in changed_since(opened_by(attempt))})
 
 
 def warn_if_changed(run: object, changed: Sequence[str]) -> None:

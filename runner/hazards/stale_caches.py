@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 from runner.config_nodes import walk_mappings
 from runner.errors import list_first_few
 from runner.hazards.open_watch import OpenWatch, files_within
-from runner.hazards.opened_files import hash_files
+from runner.hazards.opened_files import changed_since, opened_by
 from runner.rundir.directory import RunDirectory
-from runner.rundir.file_hashes import single_hash, walk
+from runner.rundir.file_hashes import single_hashes, walk
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.other_inputs import task_and_data_paths
 from runner.rundir.provenance import read_attempts
-from runner.rundir.version import Version, changed_in_both
+from runner.rundir.version import Version
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class _Data(NamedTuple):
         if self.name in hashes:
             return hashes[self.name] == self.hash
         fetched = {file: opened[file] for file in files_within(self.paths, opened)}
-        if changed_in_both(fetched, hash_files([*fetched])):
+        if changed_since(fetched):
             return False
         return True if fetched and len(fetched) == len(_modification_times(self.paths)) else None
 
@@ -83,8 +83,8 @@ def warn_if_caches_were_stale(run: object, found: Sequence[str]) -> None:
 
 def data_hashes(version: Version | Fingerprints) -> dict[str, str]:
     """A file or a folder goes by its path, and a list or a glob by its config key."""
-    found = {path: single_hash(value) for path, value in version.data.items() if value is not None}
-    return found | {key: item["hash"] for key, item in version.task_and_data_files.items() if key.startswith("data.")}
+    lists = {key: item["hash"] for key, item in version.task_and_data_files.items() if key.startswith("data.")}
+    return single_hashes(version.data) | lists
 
 
 def _paths_of_same_dataset(file: str, config: Mapping[str, Any]) -> set[str]:
@@ -139,7 +139,7 @@ def _runs_confirm(root: Path, data: _Data, caches: Mapping[str, Any], written_at
     """
     has_changed = False
     for attempt, hashes in _attempts_in(root):
-        opened = record if isinstance(record := attempt.get("opened_files"), dict) else {}
+        opened = opened_by(attempt)
         is_same = data.is_as_in(hashes, opened)
         has_used = caches.items() <= (hashes | opened).items() or _was_built_at(attempt, written_at)
         was_built_without_warning = bool(attempt) and not attempt.get(STALE_CACHES_KEY)

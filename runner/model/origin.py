@@ -16,7 +16,7 @@ from runner.model.export_metadata import DESCRIPTION_KEY, ORIGIN_KEY, read_metad
 from runner.model.split_changes import draws_split, split_changes, with_named_target
 from runner.model.step_code import code_at_step
 from runner.rundir.directory import RunDirectory, owning_run
-from runner.rundir.file_hashes import single_hash
+from runner.rundir.file_hashes import single_hashes
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.json_files import json_safe
 from runner.rundir.other_inputs import is_first_weights
@@ -64,7 +64,7 @@ class Origin:
         run = RunDirectory(path)
         if (found := Fingerprints.read(run)) is None:
             return None
-        data = _data_hashes(found)
+        data = single_hashes(found.data)
         other_data = [
             f"the run was resumed at step {change['step']} although {change['what']}"
             for change in found.changes
@@ -132,10 +132,6 @@ def _hazards(attempts: list[dict[str, Any]], step: float) -> dict[str, Any]:
     return {"doubts": doubts_of_steps(attempts, step), **hashes}
 
 
-def _data_hashes(fingerprints: Fingerprints) -> dict[str, str]:
-    return {name: single_hash(value) for name, value in fingerprints.data.items() if value is not None}
-
-
 def other_data_of_source(run: RunDirectory, ancestors: int = MAX_ANCESTORS) -> list[str]:
     """What a run inherits of `Origin.other_data`, judged by what is now at the path of its `init.source`."""
     config = run.read_config_fast() or {}
@@ -143,7 +139,7 @@ def other_data_of_source(run: RunDirectory, ancestors: int = MAX_ANCESTORS) -> l
     records = source_records(source) if source and ancestors else None
     if not records or not (parent := Origin.read(owning_run(records), ancestors - 1)):
         return []
-    data = _data_hashes(Fingerprints.read_or_empty(run))
+    data = single_hashes(Fingerprints.read_or_empty(run).data)
     shared = [name for name in data if name in parent.fingerprints.data]
     groups = _data_group(owning_run(records)), with_named_target(group, run.read_description())
     split_keys = split_changes(*map(json_safe, groups))  # An export's description has null for an infinity.

@@ -104,6 +104,11 @@ def single_hash(fingerprint: str | Mapping[str, str]) -> str:
     return _hash(os.fsencode("\0".join(f"{name}\0{digest}" for name, digest in fingerprint.items())))
 
 
+def single_hashes(data: Mapping[str, Any]) -> dict[str, str]:
+    """One hash for each path in what `fingerprint_data` gives. Those that were missing are left out."""
+    return {path: single_hash(value) for path, value in data.items() if value is not None}
+
+
 def walk(
     folder: str, prefix: str = "", ancestors: frozenset[str] = frozenset()
 ) -> Iterator[tuple[str, os.stat_result | None]]:
