@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from runner.cli.output import format_metrics
-from runner.errors import UsageError
+from runner.errors import UsageError, list_first_few
 from runner.imports import add_cwd_to_path
 from runner.rundir.directory import RunDirectory
 from runner.rundir.import_guard import is_in_a_run, not_importing_from_runs
@@ -47,8 +47,7 @@ def _open_model(flags: argparse.Namespace) -> tuple["StoredModel", "Predictor"]:
     from runner.data.devices import choose_device
     from runner.model.stored import StoredModel
 
-    if other := next((path for path in flags.data if _is_a_run(path)), None):
-        raise UsageError(f"RUN: both {flags.run} and {other} are runs. Name one; `python -m runner list` shows them.")
+    _refuse_second_run(flags.run, flags.data)
     try:
         device = choose_device(flags.device)
     except UsageError as error:  # Its message names the config's key.
@@ -60,9 +59,12 @@ def _open_model(flags: argparse.Namespace) -> tuple["StoredModel", "Predictor"]:
         return stored, stored.build(device, trust_code=flags.trust_code, stored_code=flags.stored_code)
 
 
-def _is_a_run(path: str) -> bool:
-    run = RunDirectory(path)
-    return all(map(os.path.isfile, (run.config, run.provenance, run.result)))
+def _refuse_second_run(first: str, further_arguments: list[str]) -> None:
+    """A pattern such as outputs/first-* also matches the run's forks, and what a restart has moved aside."""
+    for path in further_arguments:
+        run = RunDirectory(path)
+        if all(map(os.path.isfile, (run.config, run.provenance, run.result))):
+            raise UsageError(f"RUN: both {first} and {path} are runs. Name one; `python -m runner list` shows them.")
 
 
 def _model_at_step(flags: argparse.Namespace, device: str = "auto") -> "ModelAtStep | None":
@@ -84,7 +86,11 @@ def _diff(arguments: list[str]) -> None:
     parser = _parser("diff", "Show how two runs differ: config, code, data and library versions.")
     parser.add_argument("a", metavar="A", help="a run's directory")
     parser.add_argument("b", metavar="B", help="another")
+    parser.add_argument("further", nargs="*", default=[], help=argparse.SUPPRESS)
     flags = parser.parse_args(arguments)
+    if flags.further:
+        named = list_first_few([flags.a, flags.b, *flags.further])
+        raise UsageError(f"diff compares two runs, but got {named}. Name two; `python -m runner list` shows them.")
     from runner.cli.diff import diff_runs
 
     print(diff_runs(flags.a, flags.b))
@@ -144,7 +150,9 @@ def _export(arguments: list[str]) -> None:
         choices=["safetensors", "onnx", "huggingface"],
         help="huggingface writes a folder for from_pretrained; by default, the format follows from PATH",
     )
-    flags = parser.parse_args(arguments)
+    flags, further = parser.parse_known_args(arguments)
+    _refuse_second_run(flags.run, further)
+    parser.parse_args(arguments)  # This refuses any other argument that is left over.
     refuse_url(flags.out, "--out", UPLOAD_IT)
     from runner.model.stored import export
 

@@ -46,6 +46,11 @@ def test_equal_runs_are_said_to_be_equal_and_a_comment_to_be_no_change(cli):
     assert "mine.py differs only in comments" in diff(cli, a, train(*CODED, "run.root=third"))
 
 
+def test_patterns_that_match_more_than_two_runs_are_named_as_the_mistake(cli):
+    refused = cli("diff", "a-1", "b-2", "b-2.old-1")
+    assert (refused.status, "two runs, but got a-1, b-2, b-2.old-1." in refused.err) == (2, True)
+
+
 def test_a_file_that_the_code_opened_by_itself_is_named(cli):
     net = "def net():\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.Dropout(float(open('p').read())))"
     Path("reads.py").write_text(f"from torch import nn\n{net}")

@@ -204,7 +204,7 @@ def test_stored_code_says_where_to_put_a_file_that_a_module_reads_from_its_folde
     assert cli("evaluate", run, "--stored-code").out == cli("evaluate", run).out != ""
 
 
-@pytest.mark.parametrize("more", [["evaluate"], ["predict", "new.npy", "--out", "p.csv"]])
+@pytest.mark.parametrize("more", [["evaluate"], ["predict", "new.npy", "--out", "p.csv"], ["export", "--out", "m"]])
 def test_a_pattern_that_matches_two_runs_is_named_as_the_mistake(cli, more):
     runs = [train("train.max_steps=1", f"seed={seed}")["dir"] for seed in (0, 1)]
     refused = cli(more[0], *runs, *more[1:])
