@@ -74,6 +74,13 @@ def unversioned_hashes(run: RunDirectory) -> dict[str, str]:
     return _hashes(_lasting_attempts(run), *_UNVERSIONED_KEYS)
 
 
+def unversioned_inputs(attempts: list[dict[str, Any]]) -> dict[str, str]:
+    """As `unversioned_hashes`, without the callbacks' own files."""
+    lasting = _lasting(attempts)
+    hashes, of_callbacks = _hashes(lasting, *_input_keys(*lasting)), _listed(lasting, "callback_files")
+    return {name: value for name, value in hashes.items() if name not in of_callbacks}
+
+
 def hashes_at_step(attempts: list[dict[str, Any]], key: str, step: float) -> dict[str, str]:
     """The `opened_files` or the `unnamed_code` that trained this step."""
     return _hashes(_lasting(attempts, step), key)
@@ -100,10 +107,14 @@ def read_node_differences(run: RunDirectory) -> list[str]:
 
 def _unversioned_changes(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
     """The opened files and the unnamed code that differ between two attempts, apart from the callbacks' own files."""
-    # An older run has not recorded which of its opened files are the callbacks'.
-    keys = _UNVERSIONED_KEYS if "callback_files" in after else ["unnamed_code"]
+    keys = _input_keys(after)
     changed = changed_in_both(_hashes([before], *keys), _hashes([after], *keys))
     return changed.difference(_listed([before, after], "callback_files"))
+
+
+def _input_keys(*attempts: dict[str, Any]) -> tuple[str, ...]:
+    """An older run has not recorded which of its opened files are the callbacks', so none of them counts."""
+    return _UNVERSIONED_KEYS if any("callback_files" in attempt for attempt in attempts) else ("unnamed_code",)
 
 
 def _hashes(attempts: list[dict[str, Any]], *keys: str) -> dict[str, str]:

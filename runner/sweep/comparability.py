@@ -38,6 +38,17 @@ def describe_doubts(ranked: Sequence[Entry]) -> list[str]:
     return [f"The scores of {list_first_few(runs, 10)} are in doubt: {doubt}." for doubt, runs in ranks.items()]
 
 
+def describe_unversioned_differences(entries: Sequence[Entry]) -> list[str]:
+    """A line on the files and the code in which runs differ, although they are listed under one version."""
+    hashes: dict[tuple[str, str, str], set[str]] = {}
+    for entry in entries:
+        for name, value in entry.unversioned.items() if entry.metrics else ():
+            hashes.setdefault((name, entry.version.code, entry.version.data), set()).add(str(value))
+    names = sorted({name for (name, *_), found in hashes.items() if len(found) > 1})
+    line = f"These runs did not all have the same {list_first_few(names)}, which is no part of their version."
+    return [f"{line} The ranks and the means take no account of that."] if names else []
+
+
 def describe_inherited_scores(ranked: Sequence[Entry]) -> list[str]:
     ranks = [f"#{rank}" for rank, entry in enumerate(ranked, start=1) if entry.has_sources_best]
     line = f"The scores of {list_first_few(ranks, 10)} are of weights from init.source. No later step did better."

@@ -3,12 +3,12 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from runner.errors import UsageError
-from runner.hazards.history import recorded_doubts
+from runner.hazards.history import recorded_doubts, unversioned_inputs
 from runner.hazards.inherited_best import has_sources_best
 from runner.mirror.listing import copy_files, copy_runs
 from runner.mirror.reading import RECORDS, Need
@@ -44,6 +44,8 @@ class Entry:
     """Whether its best weights, and so its scores, are still those of its `init.source`."""
     config_flags: Sequence[str] = ()
     """The arguments that chose the config files of its latest start, if they were not the usual ones."""
+    unversioned: dict[str, str] = field(default_factory=dict)
+    """The hashes of the files and the code that it trained with, but that are no part of its version."""
     url: str | None = None
     """Where the run is, if `path` is only a copy of some of its files."""
 
@@ -80,9 +82,20 @@ def read_run(path: AnyPath) -> Entry:
     overrides, flags = _arguments(attempt.get("overrides")), _arguments(attempt.get("config_flags")) or ()
     choices = {group: name for group, name in _mapping(attempt.get("choices")).items() if not group.startswith("hydra")}
     config, result = run.read_config_fast() or {}, result or {}
-    version, labels, doubts = read_version(run, config, result), tags_and_notes(config), recorded_doubts(attempts)
-    hparams, is_inherited = hashed_values(config), has_sources_best(attempts, result)
-    return Entry(run.path, state, result, hparams, overrides, choices, version, labels, doubts, is_inherited, flags)
+    return Entry(
+        path=run.path,
+        state=state,
+        result=result,
+        hparams=hashed_values(config),
+        overrides=overrides,
+        choices=choices,
+        version=read_version(run, config, result),
+        labels=tags_and_notes(config),
+        doubts=recorded_doubts(attempts),
+        has_sources_best=has_sources_best(attempts, result),
+        config_flags=flags,
+        unversioned=unversioned_inputs(attempts),
+    )
 
 
 def read_runs(root: AnyPath, need: Need = RECORDS) -> list[Entry]:

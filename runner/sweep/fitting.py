@@ -21,7 +21,7 @@ def terminal_width() -> int | None:
 def fitted_lines(rows: Sequence[Sequence[str]], width: int, scores: Collection[str], spare: Sequence[str]) -> list[str]:
     """The table in aligned lines of at most `width`. Its first row has the names, and its first column the ranks.
 
-    Until it fits: keys get their short names, texts are cut, and columns go, beginning with those in `spare`.
+    Until it fits: keys get their short names, texts are cut, and the columns in `spare` go, in that order.
     The columns in `scores` are never cut. A last line names what is left out.
     """
     from rich.cells import cell_len
@@ -39,11 +39,9 @@ def fitted_lines(rows: Sequence[Sequence[str]], width: int, scores: Collection[s
             column[0] = printable(short.get(name, name))
         widths = [max(map(cell_len, column)) for column in columns]
     least = [size if name in scores else min(size, _NARROWEST) for name, size in zip(names, widths, strict=True)]
-    # The ranking metric and the last column, which names the run, go only when nothing else is left.
-    order = [*(names.index(name) for name in spare if name in names[2:]), *range(len(names) - 2, 1, -1), len(names) - 1]
-    for index in dict.fromkeys(order):
-        if excess(least) > 0 and index > 1:
-            shown.remove(index)
+    for name in spare:
+        if excess(least) > 0:
+            shown = [index for index in shown if names[index] != name]
     while excess(widths) > 0 and (wide := [index for index in shown if widths[index] > least[index]]):
         widths[max(wide, key=widths.__getitem__)] -= 1
     lines = []

@@ -17,6 +17,7 @@ from runner.sweep.comparability import (
     describe_doubts,
     describe_equal_scores,
     describe_inherited_scores,
+    describe_unversioned_differences,
     why_not_comparable,
 )
 from runner.sweep.entries import Entry, read_runs
@@ -108,6 +109,7 @@ class Leaderboard:
             rows.append([str(rank), *scores, *map(short_text, [*row.values(), *labels]), *last_cells])
         parts = [_titled(f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:", rows, metrics)]
         notes = describe_doubts(self.entries) + describe_inherited_scores(self.entries)
+        notes += describe_unversioned_differences(self._all_entries)  # The means include those that `best` hides.
         if cause := why_not_comparable(self.entries, self.metric):
             notes.insert(0, f"These scores may not compare, because {cause}.")
         parts += _wrapped(notes)
@@ -201,7 +203,15 @@ def _titled(title: str, rows: list[list[str]], metrics: list[str]) -> str:
     rows = [[cell or "-" for cell in row] for row in rows]
     if (width := terminal_width()) is None:
         return "\n".join([title, *aligned_lines(rows)])
-    same = [name for name, *cells in zip(*rows, strict=True) if len(set(cells)) == 1 and name not in (*metrics, "dir")]
-    same = [name for name in same if name != "state" or rows[1][rows[0].index(name)] == "finished"]
-    spare = [*same, "step", "notes", *metrics[1:], "tags"]
-    return "\n".join([*textwrap.wrap(title, width), *fitted_lines(rows, width, metrics, spare)])
+    return "\n".join([*textwrap.wrap(title, width), *fitted_lines(rows, width, metrics, _by_need(rows, metrics))])
+
+
+def _by_need(rows: list[list[str]], metrics: list[str]) -> list[str]:
+    """The columns that a narrow terminal may lose, the least needed first. The rank and its metric always stay."""
+    values = {name: set(cells) for name, *cells in zip(*rows, strict=True)}
+    # Without these, a score would pass for that of a finished run of the version beside it.
+    caveats = ["changes"] if values.get("state") == {"finished"} else ["state", "changes"]
+    last = [*caveats, rows[0][-1]]
+    same = [name for name, cells in values.items() if len(cells) == 1 and name not in metrics]
+    others = [*same, "step", "notes", *metrics[1:], "tags", *reversed(values)]
+    return [name for name in [*(name for name in others if name not in last), *last] if name in rows[0][2:]]

@@ -54,6 +54,38 @@ def test_a_file_that_is_saved_again_restored_or_deleted_gets_no_warning(caplog):
     assert WARNING not in caplog.text
 
 
+def test_list_says_if_runs_of_one_version_have_read_other_content(cli):
+    for seed in 0, 1:
+        train(*OWN_ROWS, f"seed={seed}")
+    assert "did not all have the same" not in cli("list").out
+    write_table(rule=1)
+    train(*OWN_ROWS, "seed=2")
+    for filters in [], ["--best", "1"]:  # The mean is over all the seeds.
+        assert "did not all have the same d.csv" in cli("list", *filters).out
+    assert "did not all have the same" not in cli("list", "--where", "seed=2").out
+
+
+def test_list_does_not_repeat_what_the_versions_already_tell_apart(cli):
+    train(*OWN_ROWS)
+    write_table(rule=1)
+    write({"rows.py": ROWS.replace(".float()", ".float() * 2")})
+    forget_imports()
+    train(*OWN_ROWS, "seed=1")
+    listed = cli("list").out
+    assert "code_version" in listed
+    assert "did not all have the same" not in listed
+
+
+def test_list_leaves_out_a_file_that_only_a_callback_reads(cli):
+    write(
+        {"notes.py": "class Notes:\n    def __init__(self): open('notes.txt').read()\n    def on_end(self, run): ..."}
+    )
+    for seed in 0, 1:
+        write({"notes.txt": str(seed)})
+        assert "notes.txt" in opened(train(*OWN_ROWS, "callbacks=[{_target_:notes.Notes}]", f"seed={seed}"))
+    assert "did not all have the same" not in cli("list").out
+
+
 def test_a_restart_trains_on_the_present_file(caplog):
     first = train(*OWN_ROWS)
     write_table(rule=1)

@@ -108,3 +108,16 @@ def test_tables_fit_a_terminal_and_a_pipe_loses_nothing(cli, monkeypatch, width)
     assert ("No room for" in tables) == (width < 120)
     assert whole[0].endswith(commands)
     assert cli("list", "--csv").out == whole[1]
+
+
+@pytest.mark.parametrize("seeds", [1, 3])
+def test_a_narrow_table_still_marks_a_run_that_is_unfinished_or_spans_a_change(cli, monkeypatch, seeds):
+    mixed = {"status": "paused", "changes": [{"kind": "code", "step": 5, "what": "net.py has changed"}]}
+    for seed in range(seeds):
+        make_run(seed + 1, "outputs", None if seed else mixed, lr=seed, seed=seed, target="a long name " * seed)
+    monkeypatch.setenv("COLUMNS", "52")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    header, first = cli("list").out.splitlines()[1:3]
+    assert header.split() == ["#", "val/loss", "changes", "state", "dir"]
+    assert first.split()[2] == "code"
+    assert first.split()[-2] == "paused"
