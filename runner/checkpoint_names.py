@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+MANIFEST = "manifest.json"
+"""Every checkpoint has a file of this name, which lists the others."""
+
 
 def checkpoint_name(step: int) -> str:
     """The zeros make the names sort by step."""
@@ -30,6 +33,6 @@ def checkpoints_among(paths: Iterable[Path]) -> list[tuple[int, Path]]:
 def _has_manifest(path: Path, step: int) -> bool:
     """Release 1 saved step 40 into a step-40/ that the user's code had made, so such a run may have no other."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        manifest = json.loads((path / "manifest.json").read_bytes())
+        manifest = json.loads((path / MANIFEST).read_bytes())
         return bool(manifest["step"] == step and "crc32" in manifest["files"][0])
     return False

@@ -42,7 +42,7 @@ def test_the_users_folders_outlast_a_resume_and_pruning(project, caplog):
 def test_a_checkpoint_that_release_1_saved_in_the_users_folder_is_resumed_and_kept(project):
     job = [*SMALL, "run.checkpoint.every_steps=2"]
     run = RunDirectory(train(*job, "run.pause_at=3")["dir"])
-    for step, path in run.checkpoints_by_step().items():
+    for step, path in run.checkpoints_with_steps():
         (path.rename(run.checkpoints / f"step-{step}") / "adapter.pt").touch()
     assert_same_run(train(*job), train(*job, "run.root=fresh"))
     assert [attempt["step"] for attempt in read_attempts(run)] == [0, 3]
@@ -67,3 +67,13 @@ def test_a_mirror_takes_a_users_folder_only_if_it_holds_a_checkpoint(project):
     train(*SMALL, "run.pause_at=4", mirror)
     assert checkpoint_steps(head(mirror.partition("=")[2]).files) == [3, 4]
     assert [attempt["step"] for attempt in read_attempts(train(*SMALL, mirror, "run.root=other")["dir"])] == [0, 3, 4]
+
+
+def test_a_run_is_ahead_of_its_mirror_if_only_the_users_copy_of_its_checkpoint_is_intact(project):
+    pytest.importorskip("obstore")
+    job, mirror = [*SMALL, "run.log_every=1"], f"run.mirror=file://{project}/store"
+    train(*job, "run.pause_at=2", mirror)
+    run = RunDirectory(train(*job, "run.pause_at=6")["dir"])
+    shutil.copytree(newest := run.checkpoints_newest_first()[0], run.checkpoints / "step-6")
+    (newest / "state.json").write_text("")
+    assert_same_run(train(*job, mirror), train(*job, "run.root=fresh"))

@@ -61,7 +61,7 @@ class Lineage:
 
 
 def _newest_intact(run: RunDirectory) -> int:
-    for step, path in reversed(run.checkpoints_by_step().items()):
+    for step, path in reversed(run.checkpoints_with_steps()):
         with contextlib.suppress(DamagedCheckpoint):
             verify(path, step)
             return step

@@ -108,11 +108,12 @@ class RunDirectory:
         if self._model_format != self.format and (description := self.read_description()):
             self.write_description(description)
 
-    def checkpoints_by_step(self) -> dict[int, Path]:
-        return dict(checkpoints_among(self.checkpoints.glob("step-*")))
+    def checkpoints_with_steps(self) -> list[tuple[int, Path]]:
+        """Oldest first. A step appears twice if the user has copied its checkpoint."""
+        return checkpoints_among(self.checkpoints.glob("step-*"))
 
     def checkpoints_newest_first(self) -> list[Path]:
-        return [*reversed(self.checkpoints_by_step().values())]
+        return [path for _, path in reversed(self.checkpoints_with_steps())]
 
     def event_sizes(self) -> dict[str, int]:
         """By name, the size of each of TensorBoard's files. A hidden one is what a killed write has left."""
@@ -121,7 +122,7 @@ class RunDirectory:
         return {}
 
     def has_checkpoint(self) -> bool:
-        return bool(self.checkpoints_by_step())
+        return bool(self.checkpoints_with_steps())
 
     def has_weights(self) -> bool:
         return any(self.weights.glob("*.safetensors"))

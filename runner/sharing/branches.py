@@ -9,9 +9,8 @@ import uuid
 from pathlib import Path
 
 from runner import atomic
-from runner.checkpoint_names import checkpoint_name
+from runner.checkpoint_names import MANIFEST, checkpoint_name
 from runner.rundir.directory import RunDirectory
-from runner.state.manifest import MANIFEST
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +25,7 @@ def saved_steps(run: RunDirectory) -> list[tuple[int, Path]]:
     """The run's checkpoints and branch points, the latest first."""
     found = ((_NAME.fullmatch(path.name), path) for path in run.checkpoints.glob("*"))
     branches = [(int(match[1]), path) for match, path in found if match]
-    return sorted([*run.checkpoints_by_step().items(), *branches], reverse=True)
+    return sorted([*dict(run.checkpoints_with_steps()).items(), *branches], reverse=True)
 
 
 def keep_branch(run: RunDirectory, step: int) -> None:
