@@ -5,23 +5,24 @@ runner only reads the source. But a callback that remembers its last file, and d
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.checkpoint_names import MANIFEST
 from runner.rundir.directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
 
 def warn_of_paths_in_source(state: Mapping[str, Any], source: RunDirectory, taker: str) -> None:
-    """The source is known by its id, because the user may have named a link to it, a copy or its mirror."""
-    id = (source.read_result() or {}).get("id") or RunDirectory(source.path.resolve()).id
+    suffix = _suffix_of(source)
     parts = {name: state.get(name) for name in ("task", "loss")}
     parts |= {f"callbacks.{name}": part for name, part in state.get("callbacks", {}).items()}
     for name, part in parts.items():
-        folders = {folder for path in _paths_in(part, f"-{id}") for folder in (path, *path.parents)}
-        runs = (folder for folder in folders if folder.name.endswith(f"-{id}"))
+        folders = {folder for path in _paths_in(part, suffix) for folder in (path, *path.parents)}
+        runs = (folder for folder in folders if re.search(f"{suffix}$", folder.name))
         if run := next((run for run in runs if os.path.exists(RunDirectory(run).provenance)), None):
             log.warning(
                 "The state of %s has a path in %s, so whatever %s writes or deletes there changes that run. "
@@ -30,11 +31,18 @@ def warn_of_paths_in_source(state: Mapping[str, Any], source: RunDirectory, take
             )
 
 
+def _suffix_of(source: RunDirectory) -> str:
+    """A pattern for the end of the source's name. The user may have named a link to it, a copy or its mirror."""
+    if (source.path / MANIFEST).exists():  # A checkpoint that was copied out of its run may be any run's.
+        return "-[0-9a-f]{12}"
+    return re.escape(f"-{(source.read_result() or {}).get('id') or RunDirectory(source.path.resolve()).id}")
+
+
 def _paths_in(node: Any, containing: str) -> Iterator[Path]:
     if isinstance(node, Mapping):
         yield from _paths_in([*node, *node.values()], containing)
     elif isinstance(node, list | tuple):
         for item in node:
             yield from _paths_in(item, containing)
-    elif isinstance(node, str | Path) and containing in str(node):
+    elif isinstance(node, str | Path) and re.search(containing, str(node)):
         yield Path(node)
