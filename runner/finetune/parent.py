@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runner.checkpoint_names import MANIFEST
 from runner.errors import RunError, UsageError
 from runner.loggers.jsonl import read_metrics, warn_if_damaged
 from runner.model.frozen_source import FrozenSource
@@ -17,7 +18,7 @@ from runner.rundir.json_files import read_json
 from runner.rundir.other_inputs import fingerprint_checkpoint
 from runner.state.checkpoints import NoIntactCheckpoint, read_checkpoint
 from runner.state.frozen_refs import Rebuild
-from runner.state.manifest import MANIFEST, DamagedCheckpoint
+from runner.state.manifest import DamagedCheckpoint
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner import atomic
+from runner.checkpoint_names import MANIFEST
 from runner.errors import explain_write_errors
 from runner.mirror.head import LOCAL_PREFIX, Files, Part, step_of
 from runner.mirror.remote import RemoteRun
 from runner.mirror.threads import map_in_threads
-from runner.state.manifest import MANIFEST
 
 log = logging.getLogger(__name__)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner import atomic
+from runner.checkpoint_names import MANIFEST
 from runner.errors import RunError, UsageError, explain_write_errors, suggest
 from runner.mirror.address import check_url, split_url
 from runner.mirror.download import SUMMARY, Superseded, download, is_log
@@ -21,7 +22,6 @@ from runner.rundir.fingerprints import digest
 from runner.rundir.json_files import AnyPath, read_json, write_json
 from runner.rundir.lock import waiting_for_lock
 from runner.rundir.trust import mark_as_downloaded
-from runner.state.manifest import MANIFEST
 from runner.urls import is_url
 from runner.user_code.cache import cache_folder
 

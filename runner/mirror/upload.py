@@ -10,14 +10,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from runner.checkpoint_names import checkpoint_name
+from runner.checkpoint_names import MANIFEST, checkpoint_name
 from runner.mirror.download import is_log
 from runner.mirror.head import PART_BYTES, Files, Part, checkpoint_steps, keys_of, step_of
 from runner.mirror.lease import Lease
 from runner.mirror.snapshot import Snapshot, Stamp
 from runner.mirror.store import StoreError
 from runner.mirror.threads import map_in_threads
-from runner.state.manifest import MANIFEST
 
 log = logging.getLogger(__name__)
 

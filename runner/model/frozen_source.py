@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.checkpoint_names import MANIFEST
 from runner.data.devices import named_tensors
 from runner.data.schema import Schema
 from runner.errors import RunError, UsageError, first_line
@@ -29,7 +30,7 @@ from runner.state.checkpoints import Checkpoints, LazyCheckpoints, read_checkpoi
 from runner.state.codec import is_dense
 from runner.state.frozen_files import FrozenRef, folder_for
 from runner.state.frozen_refs import describe_lost_tensors, read_frozen
-from runner.state.manifest import MANIFEST, DamagedCheckpoint
+from runner.state.manifest import DamagedCheckpoint
 from runner.state.rng import fork_rng, seed_all
 from runner.state.tensor_file import DTYPES_BY_NAME
 from runner.state.weights import load_weights

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from runner import imports
+from runner.checkpoint_names import step_in_name
 from runner.data.devices import choose_device
 from runner.data.schema import Schema
 from runner.errors import UsageError
@@ -124,8 +125,8 @@ class StoredModel:
 
 
 def _how_to_name_a_run(path: Path) -> str:
-    if path.parent.name == "checkpoints" and (step := path.name.removeprefix("step-")).isdecimal():
-        return f"To use that checkpoint on the command line, name {path.parent.parent} and add --step {int(step)}."
+    if path.parent.name == "checkpoints" and (step := step_in_name(path.name)) is not None:
+        return f"To use that checkpoint on the command line, name {path.parent.parent} and add --step {step}."
     return "`python -m runner list` shows runs."
 
 

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.checkpoint_names import MANIFEST
 from runner.errors import UsageError
 from runner.rundir.directory import NEWEST_RUN_FORMAT, RunDirectory
 from runner.rundir.identity import canonical
 from runner.rundir.json_files import json_safe, read_json
-from runner.state.manifest import MANIFEST
 from runner.state.raw_safetensors import CHECKSUM_KEY, EXTRA_KEY, MALFORMED, RawSafetensors
 from runner.user_code.cache import cache_path
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.checkpoint_names import MANIFEST
 from runner.config_nodes import walk_mappings
 from runner.errors import UsageError
 from runner.rundir.file_hashes import fingerprint_data, fingerprint_files, single_hash
@@ -69,7 +70,7 @@ def is_first_weights(key: str) -> bool:
 
 def fingerprint_checkpoint(path: Path, manifest_only: bool = False) -> dict[str, Any]:
     """Its `hash` and `step`, or nothing if a file is missing or cut short. Only the manifest is read."""
-    manifest = read_json(path / "manifest.json") or {}
+    manifest = read_json(path / MANIFEST) or {}
     try:
         files = manifest["files"]
         if not manifest_only and any((path / file["name"]).stat().st_size != file["size"] for file in files):

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.atomic import move, sync, try_rename
-from runner.checkpoint_names import checkpoint_name, checkpoints_among
+from runner.checkpoint_names import MANIFEST, checkpoint_name, checkpoints_among
 from runner.errors import RunError, advice_for_write_error
 from runner.state.codec import decode, encode
 from runner.state.frozen_files import folder_for
 from runner.state.frozen_refs import Rebuild, has_refs, with_frozen_tensors
-from runner.state.manifest import MANIFEST, DamagedCheckpoint, FileEntry, verify, write_file, write_manifest
+from runner.state.manifest import DamagedCheckpoint, FileEntry, verify, write_file, write_manifest
 from runner.state.raw_safetensors import MALFORMED
 from runner.state.tensor_file import open_tensors, serialize
 from runner.urls import refuse_url

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.atomic import sync_descriptor
+from runner.checkpoint_names import MANIFEST
 from runner.errors import RunError
 from runner.state.raw_safetensors import crc32_of
 
@@ -14,7 +15,6 @@ NEWEST_CHECKPOINT_FORMAT = 3
 """The newest format. A checkpoint has the oldest that fits: 3 if sharded, 2 with frozen references, otherwise 1."""
 SHARDED_FORMAT = 3
 """Several files hold rows of one tensor. A reader of format 2 would mistake the last file's rows for all of it."""
-MANIFEST = "manifest.json"
 
 
 class DamagedCheckpoint(Exception):

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
+from runner.checkpoint_names import MANIFEST
 from runner.config import BranchPlan, Job
 from runner.mirror.sources import source_records
 from runner.rundir.directory import RunDirectory
@@ -15,7 +16,6 @@ from runner.sharing import donors
 from runner.sharing.branches import branch_path, remove_branches, saved_steps
 from runner.sharing.course import Course
 from runner.sharing.eligibility import family_of, takes_up_to
-from runner.state.manifest import MANIFEST
 from runner.sweep.trials import Trial
 
 log = logging.getLogger(__name__)
