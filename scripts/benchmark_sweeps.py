@@ -62,7 +62,7 @@ def overhead(flags):
     """All of a sweep's time outside the training loop, for each trial, in a process that has imported torch."""
     from runner.train.runner import Runner
 
-    def train(self, real=Runner._train):
+    def train(self, real=Runner._run_loop):
         began = flags.clock()
         try:
             return real(self)
@@ -73,7 +73,7 @@ def overhead(flags):
     overheads = []
     for turn in range(flags.rounds):
         training, began = [], flags.clock()
-        with mock.patch.object(Runner, "_train", train):
+        with mock.patch.object(Runner, "_run_loop", train):
             sweep("train.epochs=1", "seed=range(20)", f"run.root=round-{turn}")
         overheads.append((flags.clock() - began - sum(training)) / len(training))
     return f"{spread(overheads)} s a trial"

@@ -24,7 +24,7 @@ from runner.model.stored import StoredModel
 from runner.model.training_data import data_as_trained, note_if_trained_on
 from runner.state.manager import StateDictSource
 from runner.task import Batch
-from runner.train import backend
+from runner.train import torch_settings
 from runner.train.evaluation import Evaluator
 
 log = logging.getLogger(__name__)
@@ -109,6 +109,6 @@ def _compare_with_own_test(origin: Origin, loss: float | None, batch_size: int, 
 def _score(model: Model, task: Any, split: Split, batch_size: int) -> dict[str, Any]:
     aux_modules = find_aux_modules(model, task).to(model.device)
     evaluator = Evaluator(model.module, task, aux_modules, model.device, Distributed())
-    with backend.torch_settings(model.device, deterministic=True, tf32=False):
+    with torch_settings.applied(model.device, deterministic=True, tf32=False):
         scores = evaluator(Loader(split, batch_size, device=model.device, shuffle=False))
     return {"rows": scores.rows, **scores.metrics}

@@ -83,7 +83,7 @@ def attempt(
                 hint_at_storing_once(run.checkpoint, components.best)
                 _announce(directory, components, runner, start.checkpoint)
         start = StartingPoint()  # This frees the states, which can be as large as the model.
-        return _train(runner, directory, run.resume, save_first=starts_from_other_run)
+        return _train_deferring_signals(runner, directory, run.resume, save_first=starts_from_other_run)
 
 
 def _build_components(
@@ -119,7 +119,7 @@ def _build_sharing(
     )
 
 
-def _train(runner: Runner, directory: RunDirectory, resume: str, save_first: bool) -> dict[str, Any]:
+def _train_deferring_signals(runner: Runner, directory: RunDirectory, resume: str, save_first: bool) -> dict[str, Any]:
     """Train until the run ends or pauses. A stop signal waits for the end of its step, and for a checkpoint."""
     with deferring_stop_signals(runner.policy.on_signal):
         if save_first:

@@ -48,7 +48,7 @@ from runner.state.device_loading import with_device_loading
 from runner.state.manager import AttributeWrapper, StateDictSource, StateManager, WriteOnlyWrapper
 from runner.state.rng import fork_rng, seed_all
 from runner.task import MAIN_PHASE, Batch
-from runner.train import backend
+from runner.train import torch_settings
 from runner.train.best import BestTracker
 from runner.train.callbacks import Callbacks
 from runner.train.determinism import DeterminismFallback, avoid_cudnn_dropout
@@ -56,7 +56,7 @@ from runner.train.device_errors import explaining_full_device
 from runner.train.ema import EMA
 from runner.train.gradients import PhaseLoss
 from runner.train.meter import Meter, WeightedMetric
-from runner.train.parallel import Parallel
+from runner.train.parallel import ParallelStrategy
 from runner.train.per_rank_state import PerRankRandomState, PerRankState
 from runner.train.policy import SaveAndPausePolicy
 from runner.train.reporter import Reporter
@@ -73,7 +73,7 @@ class Components:
     example: Batch
     model: Model
     task: Any
-    parallel: Parallel
+    parallel: ParallelStrategy
     loader: Loader
     progress: Progress
     best: BestTracker
@@ -142,7 +142,7 @@ def build_components(
     if config.run.deterministic and device.type == "cuda":
         fallback = DeterminismFallback(step_undo)
         avoid_cudnn_dropout(modules_in([module, task, model.loss]))
-    autocast = backend.autocast_factory(device, train.precision)
+    autocast = torch_settings.autocast_factory(device, train.precision)
     accumulator = parallel.accumulator_class(
         autocast, train.accumulate, distributed.world_size, len(plans) > 1, fallback
     )
@@ -193,8 +193,8 @@ def build_components(
 
             graph_step = cuda_graph_step(config, eager_step, module, scheduler, callbacks, step_undo)
 
-    backend.reapply_settings(device, deterministic=config.run.deterministic, tf32=train.precision != "fp32")
-    threads = backend.auto_threads(module, loader.batch_size, available_threads, preparation.is_mlp(model))
+    torch_settings.reapply(device, deterministic=config.run.deterministic, tf32=train.precision != "fp32")
+    threads = torch_settings.auto_threads(module, loader.batch_size, available_threads, preparation.is_mlp(model))
     torch.set_num_threads(threads if config.run.threads == "auto" else config.run.threads)
     return Components(
         data=data,
@@ -211,7 +211,7 @@ def build_components(
         ema=ema,
         train_step=graph_step or eager_step,
         numerics={
-            "hardware": backend.hardware_name(device),
+            "hardware": torch_settings.hardware_name(device),
             "torch": str(torch.__version__),
             "threads": torch.get_num_threads(),
             "world size": distributed.world_size,
@@ -333,7 +333,7 @@ def _freeze(module: nn.Module, patterns: Sequence[str | int]) -> None:
         freeze(module, list(map(str, patterns)))
 
 
-def _compiler(config: Config, parallel: Parallel, deterministic: bool) -> Callable[[Any], Any] | None:
+def _compiler(config: Config, parallel: ParallelStrategy, deterministic: bool) -> Callable[[Any], Any] | None:
     if not config.run.compile:
         return None
     from runner.performance.fast_paths import loss_compiler

@@ -9,7 +9,7 @@ from runner.config import Config
 from runner.errors import RunError
 from runner.hazards.torch_defaults import restoring_torch_defaults
 from runner.state.rng import fork_rng
-from runner.train import backend
+from runner.train import torch_settings
 from runner.train.device_errors import is_out_of_memory
 from runner.user_code.snapshot import CodeSnapshot
 
@@ -20,7 +20,7 @@ _GRAPH_ADVICE = "If the step is a CUDA graph, run.graph=false frees the memory t
 def isolated_torch(config: Config, device: torch.device, code: CodeSnapshot | None) -> Iterator[None]:
     """Set torch up for a run, and restore it and the generators afterwards."""
     tf32 = config.train.precision != "fp32"
-    settings = backend.torch_settings(device, deterministic=config.run.deterministic, tf32=tf32)
+    settings = torch_settings.applied(device, deterministic=config.run.deterministic, tf32=tf32)
     with settings, restoring_torch_defaults(code or CodeSnapshot()), fork_rng(device):
         try:
             yield

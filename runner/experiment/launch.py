@@ -150,7 +150,7 @@ def _find_and_lock(
         lock = cleanup.enter_context(RunLock(directory))
         mirror.join(lock, cleanup)
     elif resume == "restart":
-        directory.restart()
+        directory.prepare_restart()
         directory = RunDirectory.find(directory.path.parent, job.config.name, directory.id)
     result = cached_result(job, directory, version)  # This needs no lock, so a read-only directory will do.
     if result is None and lock is None:

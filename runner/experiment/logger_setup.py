@@ -30,7 +30,7 @@ def build_loggers(
     if recorder is None:
         return LoggerGroup(extra_loggers)
     loggers = [
-        OnSync(lambda: recorder.commit(has_ended=progress.ended is not None)),  # A commit needs its version on disk.
+        OnSync(lambda: recorder.before_commit(has_ended=progress.ended is not None)),
         JsonlLogger(directory.metrics),
         TensorBoardLogger(directory, job.raw),
         ConsoleLogger(progress, monitor=monitor),

@@ -10,7 +10,7 @@ from runner.distributed.context import Distributed
 from runner.errors import UsageError
 from runner.model.blocks import find_blocks
 from runner.spec.parameter_store import IN_LAYERS, ParameterStore
-from runner.train.parallel import Parallel
+from runner.train.parallel import ParallelStrategy
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +20,12 @@ def is_sharded(run: RunOptions, distributed: Distributed) -> bool:
     return run.parallel == "fsdp" and distributed.world_size > 1
 
 
-def build_parallel(config: Config, device: torch.device, distributed: Distributed) -> tuple[Parallel, ParameterStore]:
+def build_parallel(
+    config: Config, device: torch.device, distributed: Distributed
+) -> tuple[ParallelStrategy, ParameterStore]:
     """The strategy, and where it wants the parameters of a spec's layers while the later layers are built."""
     if not is_sharded(config.run, distributed):
-        return Parallel(distributed, device), IN_LAYERS
+        return ParallelStrategy(distributed, device), IN_LAYERS
     if config.run.checkpoint.frozen == "once":
         raise UsageError(
             "run.checkpoint.frozen: `once` stores whole tensors, which no rank has under run.parallel=fsdp. "
@@ -35,7 +37,7 @@ def build_parallel(config: Config, device: torch.device, distributed: Distribute
     return strategy, strategy.initial_rows
 
 
-def prepare_blocks(run: RunOptions, module: nn.Module, parallel: Parallel) -> dict[str, nn.Module]:
+def prepare_blocks(run: RunOptions, module: nn.Module, parallel: ParallelStrategy) -> dict[str, nn.Module]:
     is_needed = parallel.sharded or run.activation_checkpointing
     blocks = find_blocks(module, run.blocks) if is_needed or run.blocks != "auto" else {}
     if is_needed and not blocks and run.blocks == "auto":

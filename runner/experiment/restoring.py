@@ -11,7 +11,7 @@ from runner.errors import RunError, UsageError
 from runner.seeds import derive_seed
 from runner.state.rng import seed_all
 from runner.train.device_errors import is_out_of_memory
-from runner.train.parallel import Parallel
+from runner.train.parallel import ParallelStrategy
 from runner.train.runner import Runner
 
 if TYPE_CHECKING:
@@ -44,7 +44,11 @@ def first_step(checkpoint: dict[str, Any] | None, warm_start: WarmStart | None) 
 
 
 def load_from_rank_zero(
-    runner: Runner, config: Config, parallel: Parallel, checkpoint: dict[str, Any] | None, warm_start: WarmStart | None
+    runner: Runner,
+    config: Config,
+    parallel: ParallelStrategy,
+    checkpoint: dict[str, Any] | None,
+    warm_start: WarmStart | None,
 ) -> None:
     """Load what rank 0 has read. Every rank calls this."""
     states = [warm_start.state, {"model": warm_start.weights}] if warm_start else [checkpoint or {}]

@@ -33,7 +33,7 @@ from runner.state.tensor_file import checksum
 from runner.task import Batch, Loss
 from runner.train.device_errors import is_out_of_memory
 from runner.train.gradients import GradientAccumulator, PhaseLoss
-from runner.train.parallel import NamedParameters, Parallel
+from runner.train.parallel import NamedParameters, ParallelStrategy
 from runner.train.task_output import as_loss
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ _USE_INSIDE = (
 )
 
 
-class FullySharded(Parallel):
+class FullySharded(ParallelStrategy):
     sharded = True
     accumulator_class = ShardedAccumulator
     checkpointer_class = ShardedCheckpointer

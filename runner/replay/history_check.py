@@ -15,7 +15,7 @@ from runner.replay.plan import ReplayPlan
 from runner.rundir.fingerprints import Fingerprints
 from runner.rundir.json_files import json_safe
 from runner.state.stored_tensor import read_if_stored
-from runner.train import backend
+from runner.train import torch_settings
 from runner.train.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class HistoryCheck(Logger):
 
     def departure(self, step: int, how: str) -> UsageError:
         then = self.replay.attempt_of(step)
-        now = {"hardware": backend.hardware_name(self.device), "torch": str(torch.__version__)}
+        now = {"hardware": torch_settings.hardware_name(self.device), "torch": str(torch.__version__)}
         causes = [
             f"Its {key} was {then[key]}, and is now {now[key]}." for key in now if then.get(key, now[key]) != now[key]
         ]

@@ -192,7 +192,7 @@ class RunDirectory:
     def write_result(self, result: Mapping[str, Any]) -> None:
         write_json(self.result, result)
 
-    def restart(self) -> Path | None:
+    def prepare_restart(self) -> Path | None:
         """Move the run aside and return where to, unless a launcher restarted this job. Call it before locking."""
         launch, aside = current_launch(), None
         with RunLock(self) as lock, explain_write_errors(self):

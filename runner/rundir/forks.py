@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _known_config_ids: dict[str, set[str]] = {}
 
 
-class _Doubts(NamedTuple):
+class _Match(NamedTuple):
     """Why a run may not be that of a version, although it can be. Of several runs, the least doubtful one is taken.
 
     A file that a run may have written to does not tell which version it is. It has either changed since the run's last
@@ -40,7 +40,7 @@ class _Doubts(NamedTuple):
     rewritten_files: int = 0
 
 
-_NO_DOUBTS = _Doubts()
+_EXACT = _Match()
 
 
 def find_run(
@@ -57,27 +57,27 @@ def find_run(
         return found
     # Forks that differ only in images or other inputs are told apart by a number. Without those, the id is enough.
     has_other_inputs = bool(stored.images or stored.inputs)
-    if has_other_inputs and _doubts(first, version) == _NO_DOUBTS:
+    if has_other_inputs and _match(first, version) == _EXACT:
         return first  # A fork may fit too, such as one that has left out images which were missing.
     fitting, free = [], []
     for fork in (RunDirectory.find(root, name, fork_id) for fork_id in _fork_ids(first.id, version)):
         known = records(fork)
-        doubts = _doubts(known, version) if (exists := known.path.is_dir()) else None
-        if doubts == _NO_DOUBTS:
+        match = _match(known, version) if (exists := known.path.is_dir()) else None
+        if match == _EXACT:
             return fork
-        if doubts:
-            fitting.append((doubts, fork))
+        if match:
+            fitting.append((match, fork))
         elif not exists or _is_unused(known):
             free.append(fork)
         if not exists:
             break
     if not (fitting or has_other_inputs or may_fork):
         return first
-    if doubts := _doubts(known := records(first), version, first=True):
-        fitting.insert(0, (doubts, first))
+    if match := _match(known := records(first), version, needs_fingerprints=True):
+        fitting.insert(0, (match, first))
     elif has_other_inputs:  # A fork that was deleted has left a gap in the numbers, at which the loop has stopped.
-        beyond = [(doubts, run) for doubts, run in _runs_of_version(first, version) if not doubts.dataset_files]
-        fitting += [(doubts, RunDirectory.find(root, name, run.id)) for doubts, run in beyond]
+        beyond = [(match, run) for match, run in _runs_of_version(first, version) if not match.dataset_files]
+        fitting += [(match, RunDirectory.find(root, name, run.id)) for match, run in beyond]
     if fitting:
         return min(fitting, key=lambda found: found[0])[1]
     return free[0] if may_fork and not _is_unused(known) else first
@@ -106,12 +106,12 @@ def _latest_ignoring_missing_files(first: RunDirectory, stored: Fingerprints, ve
     return runs[0] if runs else None
 
 
-def _runs_of_version(first: RunDirectory, version: Version) -> list[tuple[_Doubts, RunDirectory]]:
+def _runs_of_version(first: RunDirectory, version: Version) -> list[tuple[_Match, RunDirectory]]:
     """The config's runs that may have this version. The one that was started last comes first."""
     root = first.path.parent
     runs = [RunDirectory(root / name) for name in os.listdir(root) if RUN_NAME.fullmatch(name)]
     runs = [run for run in runs if first.id in _config_ids(run) and run.has_trained()]
-    fitting = [(doubts, run) for run in runs if (doubts := _doubts(run, version, first=True))]
+    fitting = [(match, run) for run in runs if (match := _match(run, version, needs_fingerprints=True))]
     return sorted(fitting, key=lambda found: _latest_start(found[1]))[::-1]
 
 
@@ -146,7 +146,7 @@ def _is_unused(directory: RunDirectory) -> bool:
     return not directory.has_trained() and not is_locked(directory)
 
 
-def _doubts(directory: RunDirectory, version: Version, first: bool = False) -> _Doubts | None:
+def _match(directory: RunDirectory, version: Version, needs_fingerprints: bool = False) -> _Match | None:
     """None if the run has another version.
 
     A fork without fingerprints may only just have begun, and its id is a hash of this version. That of the `first` run
@@ -154,12 +154,12 @@ def _doubts(directory: RunDirectory, version: Version, first: bool = False) -> _
     """
     stored = Fingerprints.read(directory)
     if stored is None:
-        return None if first and (version.code.hashes or version.data or version.inputs) else _Doubts(True)
+        return None if needs_fingerprints and (version.code.hashes or version.data or version.inputs) else _Match(True)
     changes = [change for change in version.changes_since(directory, stored) if not change.is_missing]
     if stored.changes or (changes and not _may_have_written(directory, changes)):
         return None
     dataset_files = sum(map(_is_of_dataset, changes)) + len(stored.rewritten_data)
-    return _Doubts(False, dataset_files, len(changes), len(stored.rewritten))
+    return _Match(False, dataset_files, len(changes), len(stored.rewritten))
 
 
 def _may_have_written(directory: RunDirectory, changes: list[Change]) -> bool:

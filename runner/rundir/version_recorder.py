@@ -78,7 +78,7 @@ class VersionRecorder:
             self._write()
         return self.fingerprints.changes
 
-    def commit(self, has_ended: bool) -> None:
+    def before_commit(self, has_ended: bool) -> None:
         """Call this before each checkpoint and before the result."""
         self._lock.check_in_place()
         self._set_old_code_aside()

@@ -18,7 +18,7 @@ from runner.sharing.setting import UNNAMED_CODE, initial_model, setting_of
 from runner.state.checkpoints import read_checkpoint
 from runner.state.manifest import DamagedCheckpoint
 from runner.task import Batch
-from runner.train.parallel import Parallel
+from runner.train.parallel import ParallelStrategy
 from runner.train.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Sharing:
         data: FittedData,
         example: Batch,
         numerics: dict[str, Any],
-        parallel: Parallel,
+        parallel: ParallelStrategy,
         unnamed_code: dict[str, str] | None,
         source_monitor: list[Any] | None,
     ) -> None:

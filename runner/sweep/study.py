@@ -41,7 +41,7 @@ class Study:
         return value
 
     def restart(self) -> None:
-        RunDirectory(self.path.parent).restart()
+        RunDirectory(self.path.parent).prepare_restart()
 
     def content(self, trials: Trials) -> dict[str, Any]:
         return {"format": STUDY_FORMAT, **self.metadata, "trials": trials}

@@ -61,7 +61,7 @@ class Checkpointer:
     def after_restore(self, checkpoint: dict[str, Any] | None) -> None:
         """Called on every rank once the run has its starting state. A new run has no `checkpoint`."""
 
-    def is_among_best(self, step: int, scores: Mapping[str, float]) -> bool:
+    def record_score(self, step: int, scores: Mapping[str, float]) -> bool:
         """Whether `keep_best` wants the checkpoint of this validation. Only rank 0 knows the earlier ones' scores."""
         if not self.checkpoints.keep_best:
             return False

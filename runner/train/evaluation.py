@@ -20,7 +20,7 @@ from runner.state.rng import seed_all
 from runner.task import Batch, Figure, evaluation_losses
 from runner.train.meter import WeightedMeans, to_floats
 from runner.train.metric_objects import MetricObjects
-from runner.train.parallel import Parallel
+from runner.train.parallel import ParallelStrategy
 from runner.train.task_output import as_loss, weighted_metrics
 
 _MAX_PENDING_VALUES = 2**24
@@ -53,9 +53,9 @@ class Evaluator:
         aux_modules: nn.ModuleDict,
         device: torch.device,
         distributed: Distributed,
-        parallel: Parallel | None = None,
+        parallel: ParallelStrategy | None = None,
     ) -> None:
-        self.parallel = parallel or Parallel(distributed, device)
+        self.parallel = parallel or ParallelStrategy(distributed, device)
         self.module, self.task, self.device, self.distributed = module, task, device, distributed
         self._modules = [module, *aux_modules.values()]
         self._losses = evaluation_losses(task, module)

@@ -22,7 +22,7 @@ T = TypeVar("T")
 NamedParameters: TypeAlias = Sequence[tuple[str, nn.Parameter]]
 
 
-class Parallel:
+class ParallelStrategy:
     """Each rank has the whole model, and DDP keeps them alike. runner/fsdp/ has the other strategy.
 
     Every rank calls these methods in the same order, outside `run_on_all_ranks`.

@@ -90,11 +90,11 @@ class Runner:
         self._stop_vote.start(may_be_needed=bool(self.callbacks.objects or self.loader.workers))
         self._run_start_event()
         self.reporter.write_start_figures()
-        pause_reason = None if already_trained else self._train()
+        pause_reason = None if already_trained else self._run_loop()
         self.checkpointer.wait()
         return pause_reason
 
-    def _train(self) -> str | None:
+    def _run_loop(self) -> str | None:
         if self.policy.pause_agreed:
             return self.policy.pause_requested
         self.policy.start(self.progress.step)
@@ -188,7 +188,7 @@ class Runner:
         """Let a validation steer the schedules, `keep_best` and early stopping."""
         if scores:
             self.scheduler.observe(self.validation.nan_metrics | scores)
-        if self.checkpointer.is_among_best(self.progress.step, scores):
+        if self.checkpointer.record_score(self.progress.step, scores):
             self.policy.save_requested = True
         if self.validation.best.out_of_patience:
             self.progress.ended = self.progress.ended or "early_stop"  # All ranks agree, so no vote is needed.

@@ -52,7 +52,7 @@ def test_damaged_files_are_reported_as_such(tmp_path, content):
 
 
 def test_restart_keeps_each_old_run_out_of_sight(tmp_path):
-    moved = [trained(tmp_path).restart() for _ in range(2)]
+    moved = [trained(tmp_path).prepare_restart() for _ in range(2)]
     assert [RunDirectory(path).has_checkpoint() for path in set(moved)] == [True, True]
     assert not RunDirectory.find(tmp_path, "a", ID).has_checkpoint()
     assert not list(tmp_path.rglob("*tfevents*"))
@@ -80,17 +80,17 @@ def slurm(job, count=""):
 def test_a_person_restarts_a_run_but_a_launcher_does_not(tmp_path, monkeypatch, launches):
     first = {key: "0" if key.endswith("COUNT") else value for key, value in launches[0][0].items()}
     monkeypatch.setattr(os, "environ", first)
-    assert RunDirectory.find(tmp_path, "a", ID).restart() is None
+    assert RunDirectory.find(tmp_path, "a", ID).prepare_restart() is None
     for environment, moves in launches:
         monkeypatch.setattr(os, "environ", environment)
         run = trained(tmp_path)
-        assert (run.restart() is not None) == moves
+        assert (run.prepare_restart() is not None) == moves
         assert run.has_checkpoint() != moves
 
 
 def test_only_a_new_directory_without_training_is_discarded(tmp_path):
     run = RunDirectory.find(tmp_path, "a", ID)
-    run.restart()
+    run.prepare_restart()
     with RunLock(run) as lock:
         run.write_config({"a": 1})
         assert run.discard(lock)

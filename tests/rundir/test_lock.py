@@ -49,7 +49,7 @@ def test_a_second_process_is_told_who_holds_the_run_and_cannot_move_it(tmp_path,
     with pytest.raises(RunLocked, match=rf"process {holder.pid} on {os.uname().nodename}, since \d{{4}}-"):
         RunLock(tmp_path / "run").__enter__()
     with pytest.raises(RunLocked):
-        RunDirectory(tmp_path / "run").restart()
+        RunDirectory(tmp_path / "run").prepare_restart()
     assert os.listdir(tmp_path) == ["run"]
 
 

@@ -122,7 +122,7 @@ def test_every_state_is_marked_and_damage_hides_no_run():
 
 def test_runs_are_found_at_any_depth_but_not_the_backups_of_restarted_runs():
     deep, old = make_run(0.1, root="out/a/b"), make_run(0.2, seed=1)
-    old.restart()
+    old.prepare_restart()
     Path("out/a/circle").symlink_to("..")
     assert [entry.path for entry in read_runs("out") if entry.result] == [deep.path]
     assert json.loads(list_runs(deep, output_format="json")) == [

@@ -10,7 +10,7 @@ from torch import nn
 
 import runner
 from runner.data.loader import StepBatch
-from runner.train import backend
+from runner.train import torch_settings
 from runner.train.determinism import DeterminismFallback, avoid_cudnn_dropout
 from runner.train.undo import StepUndo
 from tests.devices import DEVICES, needs_real_gpu
@@ -90,7 +90,7 @@ def test_a_retry_leaves_no_trace_in_generators_parameters_buffers_the_task_or_th
         modules = [module.state_dict() for module in (task.model, task.key, task.codebook)]
         return fallback.fell_back, [task.calls, task.losses, task.total, task.large, modules]
 
-    with backend.torch_settings(torch.device("cpu"), deterministic=True, tf32=False):
+    with torch_settings.applied(torch.device("cpu"), deterministic=True, tf32=False):
         (retried, state), (plain_retried, plain_state) = train(fails_from), train(99)
     assert (retried, plain_retried) == (True, False)
     torch.testing.assert_close(state, plain_state, rtol=0, atol=0)
@@ -99,7 +99,7 @@ def test_a_retry_leaves_no_trace_in_generators_parameters_buffers_the_task_or_th
 def test_only_a_phases_first_steps_and_first_shapes_pay_for_a_snapshot(monkeypatch):
     fallback, taken = DeterminismFallback(), []
     monkeypatch.setattr(fallback.step_undo, "snapshot", lambda batch: taken.append(batch.rows))
-    with backend.torch_settings(torch.device("cpu"), deterministic=True, tf32=False):
+    with torch_settings.applied(torch.device("cpu"), deterministic=True, tf32=False):
         for step, width in enumerate([1, 1, 1, 2, 1, 2, 3, 4, 5, 6]):
             for phase in "ab":
                 fallback(lambda: None, phase, StepBatch([({"x": torch.zeros(width), "names": []}, 1)], step))
@@ -110,7 +110,7 @@ def test_only_a_phases_first_steps_and_first_shapes_pay_for_a_snapshot(monkeypat
 def test_a_late_retry_is_undone_for_a_new_shape_and_otherwise_warns(caplog, rows, calls):
     task = Task("cpu", fails_from=4)
     fallback = DeterminismFallback(StepUndo([task]))
-    with backend.torch_settings(torch.device("cpu"), deterministic=True, tf32=False):
+    with torch_settings.applied(torch.device("cpu"), deterministic=True, tf32=False):
         for size in (4, 4, 4, rows):
             columns = {"x": torch.rand(size, 3)}
             fallback(lambda columns=columns: task(columns), "", StepBatch([(columns, size)], size))

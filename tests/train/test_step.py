@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from runner import Loader, Loss, UsageError
 from runner.data.order import BatchPartition
-from runner.train import backend
+from runner.train import torch_settings
 from runner.train.determinism import DeterminismFallback
 from runner.train.ema import EMA
 from runner.train.gradients import GradientAccumulator, PhaseLoss
@@ -85,7 +85,7 @@ def test_a_strict_step_that_is_refused_a_kernel_names_it_and_goes_on_with_warnin
 
     model = nn.Linear(4, 3)
     before = model.weight.detach().clone()
-    with caplog.at_level(logging.WARNING), backend.torch_settings(torch.device("cpu"), deterministic=True, tf32=False):
+    with caplog.at_level(logging.WARNING), torch_settings.applied(torch.device("cpu"), deterministic=True, tf32=False):
         step_once(model, task, fallback=fallback)
         step_once(model, task, fallback=fallback)
     assert modes == [2, 1, 1]

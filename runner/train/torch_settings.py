@@ -21,7 +21,7 @@ _SMALL_STEP = 20_000_000
 
 
 @contextlib.contextmanager
-def torch_settings(device: torch.device, *, deterministic: bool, tf32: bool) -> Iterator[None]:
+def applied(device: torch.device, *, deterministic: bool, tf32: bool) -> Iterator[None]:
     """Apply a run's settings, and restore the caller's afterwards."""
     cudnn = torch.backends.cudnn
     with contextlib.ExitStack() as undo:
@@ -50,7 +50,7 @@ def torch_settings(device: torch.device, *, deterministic: bool, tf32: bool) -> 
         yield
 
 
-def reapply_settings(device: torch.device, *, deterministic: bool, tf32: bool) -> None:
+def reapply(device: torch.device, *, deterministic: bool, tf32: bool) -> None:
     """Undo what importing the user's code has set, as only the first run in a process would get those settings."""
     if device.type == "cuda":
         torch.set_deterministic_debug_mode("warn" if deterministic else "default")
