@@ -4,7 +4,6 @@ Every write of a run's head is conditional on the version that this writer last 
 so the old writer can commit nothing afterwards, however long it has slept. The clock only decides when to take over.
 """
 
-import os
 import threading
 import time
 from dataclasses import replace
@@ -13,7 +12,7 @@ from typing import Any, Self
 from runner.mirror.head import Head
 from runner.mirror.remote import RemoteRun, StoredHead
 from runner.mirror.store import Conflict, StoreError
-from runner.rundir.lock import RunLocked
+from runner.rundir.lock import RunLocked, describe_holder
 
 _CLOCK_STEP = 1.0
 """Stores tell the time in whole seconds."""
@@ -37,8 +36,7 @@ class Lease:
                 raise _in_use(run, stored)
             time.sleep(max(0, left + _CLOCK_STEP))  # If the writer lives, it renews meanwhile, and the write fails.
         before = stored.head if stored else Head()
-        holder = f"process {os.getpid()} on {os.uname().nodename}, since {time.strftime('%Y-%m-%d %H:%M:%S %Z')}"
-        head = replace(before, epoch=before.epoch + 1, token=token, holder=holder, lease=seconds)
+        head = replace(before, epoch=before.epoch + 1, token=token, holder=describe_holder(), lease=seconds)
         lease = cls(run, head, stored and stored.version)
         try:
             lease.write()

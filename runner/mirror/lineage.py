@@ -11,7 +11,7 @@ from runner.mirror.head import Files, checkpoint_steps
 from runner.mirror.remote import RemoteRun
 from runner.rundir.directory import RunDirectory, is_final
 from runner.rundir.fingerprints import digest
-from runner.rundir.provenance import read_attempts
+from runner.rundir.provenance import attempts_in, read_attempts
 from runner.state.manifest import DamagedCheckpoint, verify
 
 
@@ -29,9 +29,7 @@ class Lineage:
     @classmethod
     def of_remote(cls, run: RemoteRun, files: Files) -> Self:
         provenance, result = (_read_json(run, files, name) for name in ("provenance.json", "result.json"))
-        attempts = provenance.get("attempts")
-        attempts = [attempt for attempt in attempts if isinstance(attempt, dict)] if isinstance(attempts, list) else []
-        return cls._of(attempts, result, lambda: max(checkpoint_steps(files), default=-1))
+        return cls._of(attempts_in(provenance), result, lambda: max(checkpoint_steps(files), default=-1))
 
     @classmethod
     def _of(cls, attempts: list[dict[str, Any]], result: dict[str, Any], newest_checkpoint: Callable[[], int]) -> Self:

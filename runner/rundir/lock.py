@@ -97,7 +97,7 @@ class RunLock:
             self._inode, self._directory_inode = _inode_at(descriptor), _inode_at(self.path.parent)
             if self._inode != _inode_at(self.path):
                 return False
-            holder = f"process {os.getpid()} on {os.uname().nodename}, since {time.strftime('%Y-%m-%d %H:%M:%S %Z')}"
+            holder = describe_holder()
             self._warn_if_holder_is_unseen(descriptor)
             os.ftruncate(descriptor, 0)
             os.write(descriptor, holder.encode())
@@ -186,3 +186,8 @@ def _inode_at(file: AnyPath | int) -> tuple[int, int]:
     except FileNotFoundError:
         return -1, -1
     return status.st_dev, status.st_ino
+
+
+def describe_holder() -> str:
+    """This process, in the words that another one prints when it finds the run in use."""
+    return f"process {os.getpid()} on {os.uname().nodename}, since {time.strftime('%Y-%m-%d %H:%M:%S %Z')}"

@@ -39,7 +39,11 @@ def record_attempt(directory: AnyPath, details: Mapping[str, Any]) -> None:
 
 def read_attempts(directory: AnyPath) -> list[dict[str, Any]]:
     """Oldest first; none if the file is absent or damaged."""
-    attempts = (read_json(RunDirectory(directory).provenance) or {}).get("attempts")
+    return attempts_in(read_json(RunDirectory(directory).provenance) or {})
+
+
+def attempts_in(provenance: Mapping[str, Any]) -> list[dict[str, Any]]:
+    attempts = provenance.get("attempts")
     return [attempt for attempt in attempts if isinstance(attempt, dict)] if isinstance(attempts, list) else []
 
 
