@@ -57,7 +57,7 @@ PHASES = {
         "experiment.attempt:_restore",
         "experiment.attempt:_record_attempt",
         "loggers.logger:LoggerGroup.open",
-        "experiment.attempt:_announce",
+        "experiment.attempt:_update_outputs",
     ],
     "final test": ["train.validation:Validation.test_best", "train.reporter:Reporter.finish"],
     "validation": ["train.validation:Validation.validate"],

@@ -69,7 +69,7 @@ class Loader:
         self.split = data if isinstance(data, Split) else Split(data)
         self.batch_size, self.device, self.shuffle, self.seed = batch_size, torch.device(device), shuffle, seed
         self.sharing = sharing or BatchPartition()
-        """How a batch is divided among ranks and micro-batches. It is unrelated to runner/sharing/."""
+        """How a batch is divided among ranks and micro-batches. The name is release 1's public one, so it stays."""
         self.waited = 0.0
         """Seconds spent waiting for batches so far."""
         self.rows_served = 0

@@ -81,6 +81,7 @@ def attempt(
                 warn_of_history(directory, has_read_source=bool(start.warm_start))
                 runner.reporter.open(start.own_step, start.other_run.history if start.other_run else [], cleanup)
                 hint_at_storing_once(run.checkpoint, components.best)
+                _update_outputs(runner, start.checkpoint)
                 _announce(directory, components, runner, start.checkpoint)
         start = StartingPoint()  # This frees the states, which can be as large as the model.
         return _train_deferring_signals(runner, directory, run.resume, save_first=starts_from_other_run)
@@ -197,12 +198,19 @@ def _record_attempt(
     record_attempt(directory, provenance)
 
 
+def _update_outputs(runner: Runner, checkpoint: dict[str, Any] | None) -> None:
+    """Bring result.json and weights/ to the restored state."""
+    if checkpoint:
+        runner.checkpointer.finish_restored_commit(checkpoint)
+    else:
+        runner.reporter.result.write_progress(0, None, {})
+
+
 def _announce(
     directory: RunDirectory, components: Components, runner: Runner, checkpoint: dict[str, Any] | None
 ) -> None:
-    """Bring result.json and weights/ to the restored state, and say what is about to happen."""
+    """Say what is about to happen."""
     if checkpoint:
-        runner.checkpointer.finish_restored_commit(checkpoint["progress"]["step"], checkpoint)
         log.info("Resuming %s at step %d of %d.", directory, runner.step, runner.progress.steps)
         before, numerics = ({"run.parallel": "ddp"} | side for side in (checkpoint["setting"], components.numerics))
         if changes := [f"{key} {before[key]} -> {now}" for key, now in numerics.items() if before.get(key, now) != now]:
@@ -212,7 +220,6 @@ def _announce(
                 lead = "The rows and the schedule go on as before, but the bits may differ"
             log.warning("%s: %s.", lead, "; ".join(changes))
         return
-    runner.reporter.result.write_progress(0, None, {})
     for note in components.data.notes:
         log.info("%s", note)
     for warning in components.data.warnings:

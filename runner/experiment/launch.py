@@ -86,7 +86,8 @@ def launch(job: Job, callbacks: Sequence[Any] = (), on_new_run: Callable[[Job], 
 def cached_result(job: Job, directory: RunDirectory, version: Version | None = None) -> dict[str, Any] | None:
     """The result of a run that needs no more work. Raises for one that diverged, or whose data or code has changed.
 
-    It also repairs the run's config, views and curves, updates its tags, and sends the trackers what they lack.
+    It also repairs the run's config, model.json, weights/ and curves, updates its tags, and sends the trackers what
+    they lack.
     """
     result = directory.read_result() or {}
     if isinstance(result.get("format"), int) and result["format"] > NEWEST_RUN_FORMAT:

@@ -42,10 +42,10 @@ class FrozenCheckpointer(Checkpointer):
         self.frozen.share_earlier(self.best.weights or {}, self.best.module)
         self.frozen.share_earlier(self.best.aux_weights or {}, self.best.aux_modules)
 
-    def finish_restored_commit(self, step: int, checkpoint: dict[str, Any]) -> None:
+    def finish_restored_commit(self, checkpoint: dict[str, Any]) -> None:
         stored = self._with_refs(checkpoint)
         self._writer.store(self._to_store)
-        super().finish_restored_commit(step, stored)
+        super().finish_restored_commit(stored)
 
     def before_commit(self, step: int, state: Mapping[str, Any]) -> None:
         super().before_commit(step, state)

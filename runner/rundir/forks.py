@@ -27,10 +27,10 @@ _known_config_ids: dict[str, set[str]] = {}
 
 
 class _Match(NamedTuple):
-    """Why a run may not be that of a version, although it can be. Of several runs, the least doubtful one is taken.
+    """How closely a run matches a version. These compare as tuples, and of several runs the smallest is taken.
 
-    A file that a run may have written to does not tell which version it is. It has either changed since the run's last
-    attempt, or is already marked as rewritten.
+    The counts are of files that differ, but that the run may have written itself, so that they do not rule it out. Such
+    a file has either changed since the run's last attempt, or is already marked as rewritten.
     """
 
     has_no_fingerprints: bool = False
@@ -149,8 +149,8 @@ def _is_unused(directory: RunDirectory) -> bool:
 def _match(directory: RunDirectory, version: Version, needs_fingerprints: bool = False) -> _Match | None:
     """None if the run has another version.
 
-    A fork without fingerprints may only just have begun, and its id is a hash of this version. That of the `first` run
-    is not.
+    A fork that was looked up by its id matches even without fingerprints, since that id is a hash of this version. The
+    first run's id hashes only the config, so it `needs_fingerprints`, as does any run that was found by a search.
     """
     stored = Fingerprints.read(directory)
     if stored is None:
@@ -163,9 +163,10 @@ def _match(directory: RunDirectory, version: Version, needs_fingerprints: bool =
 
 
 def _may_have_written(directory: RunDirectory, changes: list[Change]) -> bool:
-    """An unfinished run has not yet recorded which files it writes to.
+    """Whether the run itself may have changed these files. Only a finished run has recorded which ones it writes to.
 
-    A dataset hardly does that, and a search on other data must not go on with the trials that another has pruned.
+    A pruned trial whose dataset's file has changed counts as another version. A dataset hardly writes to its files, and
+    a search on new data must not go on with the trials that a search on the old data has pruned.
     """
     result = directory.read_result() or {}
     if result.get("status") == "finished" or any(change.kind != "file" for change in changes):

@@ -84,7 +84,7 @@ class VersionRecorder:
         self._set_old_code_aside()
         if self._missing:
             self._check_fetched()
-        # Before the end, the next attempt would notice a change as it starts.
+        # The files are hashed again only at the last commit. After an earlier one, the resume hashes them anyway.
         if has_ended and self.fingerprints.task_and_data_files:
             self._mark_rewritten(fingerprint_task_and_data_files(self.version.config))
         self._write()

@@ -62,7 +62,7 @@ class Checkpointer:
         """Called on every rank once the run has its starting state. A new run has no `checkpoint`."""
 
     def record_score(self, step: int, scores: Mapping[str, float]) -> bool:
-        """Whether `keep_best` wants the checkpoint of this validation. Only rank 0 knows the earlier ones' scores."""
+        """Returns whether `keep_best` wants this step's checkpoint. All ranks call it, and rank 0 keeps the scores."""
         if not self.checkpoints.keep_best:
             return False
         return self.distributed.run_on_rank_zero(lambda: self.checkpoints.add_score(step, scores))
@@ -75,11 +75,11 @@ class Checkpointer:
         with self.distributed.run_on_all_ranks():
             self.saver.wait()
 
-    def finish_restored_commit(self, step: int, checkpoint: dict[str, Any]) -> None:
+    def finish_restored_commit(self, checkpoint: dict[str, Any]) -> None:
         """Do what an attempt that was killed just after this commit has left undone."""
         if checkpoint["progress"]["ended"]:
             self.checkpoints.finish_pruning()
-        self.after_commit(step, checkpoint)
+        self.after_commit(checkpoint["progress"]["step"], checkpoint)
 
     def after_commit(self, step: int, state: Mapping[str, Any]) -> None:
         """Bring weights/ and result.json to a committed state."""
