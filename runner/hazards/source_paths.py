@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from runner.checkpoint_names import MANIFEST
-from runner.rundir.directory import RunDirectory
+from runner.rundir.directory import RUN_NAME, RunDirectory
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +32,9 @@ def warn_of_paths_in_source(state: Mapping[str, Any], source: RunDirectory, take
 
 def _suffix_of(source: RunDirectory) -> str:
     """A pattern for the end of the source's name. The user may have named a link to it, a copy or its mirror."""
-    if (source.path / MANIFEST).exists():  # A checkpoint that was copied out of its run may be any run's.
-        return "-[0-9a-f]{12}"
-    return re.escape(f"-{(source.read_result() or {}).get('id') or RunDirectory(source.path.resolve()).id}")
+    resolved = RunDirectory(source.path.resolve())
+    id = (source.read_result() or {}).get("id") or (RUN_NAME.fullmatch(resolved.path.name) and resolved.id)
+    return re.escape(f"-{id}") if id else "-[0-9a-f]{12}"  # A checkpoint that was copied out may be of any run.
 
 
 def _paths_in(node: Any, containing: str) -> Iterator[Path]:
