@@ -9,6 +9,7 @@ from typing import Any
 from runner.errors import list_first_few
 from runner.rundir.identity import canonical
 from runner.sweep.entries import Entry
+from runner.sweep.seed_groups import without_seeds
 
 _DEFAULT_LOSSES = ("None", "CrossEntropyLoss", "MSELoss")
 _DEFAULT_LOSS_ARGUMENTS = {"loss.label_smoothing": 0, "loss.reduction": "mean", "loss.ignore_index": -100}
@@ -39,12 +40,14 @@ def describe_doubts(ranked: Sequence[Entry]) -> list[str]:
 
 
 def describe_unversioned_differences(entries: Sequence[Entry]) -> list[str]:
-    """A line on the files and the code in which runs differ, although they are listed under one version."""
-    hashes: dict[tuple[str, str, str], set[str]] = {}
-    for entry in entries:
-        for name, value in entry.unversioned.items() if entry.metrics else ():
-            hashes.setdefault((name, entry.version.code, entry.version.data), set()).add(str(value))
-    names = sorted({name for (name, *_), found in hashes.items() if len(found) > 1})
+    """A line on the files and the code in which runs differ, although their versions and their data's keys agree."""
+    hashes: dict[tuple[str, str], set[str]] = {}
+    for entry in (entry for entry in entries if entry.unversioned and entry.metrics):
+        data = {key: value for key, value in without_seeds(entry.hparams).items() if key.startswith("data.")}
+        listed_as = canonical([entry.version.code, entry.version.data, data])
+        for name, value in entry.unversioned.items():
+            hashes.setdefault((name, listed_as), set()).add(str(value))
+    names = sorted({name for (name, _), found in hashes.items() if len(found) > 1})
     line = f"These runs did not all have the same {list_first_few(names)}, which is no part of their version."
     return [f"{line} The ranks and the means take no account of that."] if names else []
 

@@ -210,7 +210,7 @@ def _by_need(rows: list[list[str]], metrics: list[str]) -> list[str]:
     """The columns that a narrow terminal may lose, the least needed first. The rank and its metric always stay."""
     values = {name: set(cells) for name, *cells in zip(*rows, strict=True)}
     # Without these, a score would pass for that of a finished run of the version beside it.
-    caveats = ["changes"] if values.get("state") == {"finished"} else ["state", "changes"]
+    caveats = [name for name, usual in (("state", "finished"), ("changes", "-")) if values.get(name) != {usual}]
     last = [*caveats, rows[0][-1]]
     same = [name for name, cells in values.items() if len(cells) == 1 and name not in metrics]
     others = [*same, "step", "notes", *metrics[1:], "tags", *reversed(values)]

@@ -76,6 +76,14 @@ def test_list_does_not_repeat_what_the_versions_already_tell_apart(cli):
     assert "did not all have the same" not in listed
 
 
+def test_list_expects_a_dataset_with_other_arguments_to_read_other_content(cli):
+    write({"rows.py": ROWS.replace('"d.csv"', '"d.csv", rule=0')})
+    for rule in 0, 1:
+        write_table(rule)  # As a dataset would that keeps one cache, and rebuilds it for each setting.
+        assert opened(train(*OWN_ROWS, f"+data.train.rule={rule}")) == ["d.csv"]
+    assert "did not all have the same" not in cli("list").out
+
+
 def test_list_leaves_out_a_file_that_only_a_callback_reads(cli):
     write(
         {"notes.py": "class Notes:\n    def __init__(self): open('notes.txt').read()\n    def on_end(self, run): ..."}

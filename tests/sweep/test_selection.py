@@ -121,3 +121,13 @@ def test_a_narrow_table_still_marks_a_run_that_is_unfinished_or_spans_a_change(c
     assert header.split() == ["#", "val/loss", "changes", "state", "dir"]
     assert first.split()[2] == "code"
     assert first.split()[-2] == "paused"
+
+
+def test_narrow_means_lose_an_empty_column_of_changes_before_a_key(cli, monkeypatch):
+    make_run(9, "outputs", {"status": "paused", "changes": [{"kind": "code", "step": 5}]}, seed=2)
+    for lr, seed in (1, 0), (1, 1), (2, 0), (2, 1):
+        make_run(lr + seed, "outputs", lr=lr, seed=seed)
+    monkeypatch.setenv("COLUMNS", "36")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    means = cli("list").out.partition("of finished runs:\n")[2]
+    assert means.splitlines()[0].split() == ["#", "val/loss", "lr", "seeds"]
