@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 TIMED_STEPS = 3
 """The unbroken run makes its plan after this many steps. No shortened interval ends that early."""
+MAX_PAUSES = 4
 
 _MIN_STEPS, _MAX_STEPS = 12, 240
 _TRAINING_SECONDS = 3.0
@@ -62,10 +63,11 @@ def evaluation_seconds(eval_every: int) -> float:
 
 
 def choose_pauses(first_step: int, last_step: int, validations: Sequence[int], epoch_ends: Sequence[int]) -> list[int]:
-    """Up to three steps, which expose different state.
+    """Up to `MAX_PAUSES` steps, which expose different state.
 
     An early one loses what is gathered until a validation or an epoch's end. One right after a validation loses what
     that has just set. A late one loses whatever has changed by then, and leaves a third of the steps for it to show.
+    One before the last step loses what that third has changed, such as a layer that the second epoch has unfrozen.
     """
     steps = range(first_step + 1, last_step)
     if not steps:
@@ -76,4 +78,4 @@ def choose_pauses(first_step: int, last_step: int, validations: Sequence[int], e
     at_edge = [step for step in validated if step in epoch_ends and step <= latest] or validated
     # A counter that wraps around is at its start again after each period, so no period may divide all the pauses.
     between = (step for step in range(latest, early, -1) if step not in validations and math.gcd(step, early) == 1)
-    return sorted({early, *at_edge[:1], next(between, latest)})
+    return sorted({early, *at_edge[:1], next(between, latest), steps[-1]})

@@ -50,7 +50,8 @@ def _checked(verdict: Verdict) -> list[str]:
 def _not_checked(verdict: Verdict) -> list[str]:
     trace, lines = verdict.unbroken, []
     if trace.last_step < trace.budget:
-        lines.append(f"State that first changes or matters after step {trace.last_step:,}.")
+        paused, last = max(verdict.pauses, default=trace.first_step), trace.last_step
+        lines.append(f"State that first changes after step {paused:,}, or first matters after step {last:,}.")
     if trace.data_epoch and max(verdict.pauses, default=0) < trace.data_epoch < trace.budget:
         lines.append(f"A resume after the first pass over the training rows, which takes {trace.data_epoch:,} steps.")
     return [*lines, "Pauses at other steps, other hardware, and several ranks."]

@@ -8,14 +8,14 @@ from typing import Literal
 from runner.config import CheckpointOptions, Job
 from runner.errors import RunError, UsageError
 from runner.verify.causes import CANNOT_SAVE, HASH_ORDER, lost_state, rerun_causes, resume_causes
-from runner.verify.plan import Plan, choose_pauses
+from runner.verify.plan import MAX_PAUSES, Plan, choose_pauses
 from runner.verify.processes import Processes
 from runner.verify.trace import Difference, Trace, first_difference
 
 log = logging.getLogger(__name__)
 
 _UNBROKEN_HASH_SEED = 1
-_ATTEMPTS = 4
+_ATTEMPTS = MAX_PAUSES + 1
 
 
 @dataclass(frozen=True)

@@ -226,6 +226,26 @@ def freezes_once(run):
         run.model.head.bias.requires_grad_(False)
 
 
+class UnfreezesLate:
+    def on_start(self, run):
+        run.model.head.bias.requires_grad_(False)
+
+    def on_after_epoch(self, run):
+        if run.epoch == 2:
+            run.model.head.bias.requires_grad_(True)
+
+
+class AveragesLate:
+    total = None
+
+    def on_after_step(self, run):
+        if run.step > 20:
+            self.total = run.model.head.bias.detach() + (0 if self.total is None else self.total)
+
+    def on_end(self, run):
+        run.log({"total": self.total.sum()})
+
+
 def pauses(run):
     run.pause()
 

@@ -3,7 +3,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner.verify.plan import TIMED_STEPS, Plan, choose_pauses
+from runner.verify.plan import MAX_PAUSES, TIMED_STEPS, Plan, choose_pauses
 
 lengths = st.integers(1, 300) | st.integers(1, 10**9)
 
@@ -24,7 +24,8 @@ def test_pauses_lie_within_the_run_both_before_and_at_a_validation(first, steps,
     validations = [step for step in range(first + 1, last + 1) if step % every == 0 or step == last]
     pauses = choose_pauses(first, last, validations, validations)
     assert all(first < pause < last for pause in pauses)
-    assert min(1, steps - 1) <= len(pauses) <= 3
+    assert min(1, steps - 1) <= len(pauses) <= MAX_PAUSES
+    assert steps == 1 or pauses[-1] == last - 1
     assert bool(set(pauses) & set(validations)) == (len(validations) > 1)
     assert validations[0] == first + 1 or pauses[0] < validations[0]
 
@@ -33,7 +34,7 @@ def test_a_slow_step_gives_a_plan_of_three_short_epochs():
     plan = Plan()
     plan.fit(0, 10**6, 5000, 5000, step_seconds=2.0)
     assert (plan.last_step, plan.steps_per_epoch, plan.eval_every) == (12, 4, 4)
-    assert choose_pauses(0, 12, [4, 8, 12], [4, 8, 12]) == [3, 4, 7]
+    assert choose_pauses(0, 12, [4, 8, 12], [4, 8, 12]) == [3, 4, 7, 11]
 
 
 @given(epoch=lengths, epochs_between=st.integers(1, 5), budget=lengths, step_seconds=st.floats(0, 100))

@@ -78,8 +78,13 @@ HIDDEN_STATE = {
         ["Step 17", "callbacks[0].epochs", "cut to 8 steps"],
     ),
     "a frozen parameter": (callback("freezes_once"), ["model.head.bias.requires_grad", "on_before_step"]),
+    "a parameter that the second epoch unfreezes": (
+        callback("UnfreezesLate"),
+        ["Step 24: the tensor model.head.bias", "model.head.bias.requires_grad"],
+    ),
+    "an average of the last steps": (callback("AveragesLate"), ["in the result: total is", "callbacks[0].total"]),
     "a count in the result": (callback("ReportsItsCount"), ["in the result: steps is", "callbacks[0].steps"]),
-    "a failing load": (callback("CannotLoad"), ["The resumed run fails", "KeyError: 'timer'"]),
+    "a failing load": (callback("CannotLoad"), ["The resumed run fails", "KeyError: 'timer'", "The error above"]),
     "a dataset": ([*ROWS, "data.train._target_=subjects.RowsWithAGenerator"], ["data.train.rng", "map-style"]),
     "a collate function": (
         [*ROWS, *model(), "+data.collate._target_=subjects.CollateWithAGenerator"],
@@ -197,7 +202,8 @@ def test_a_huge_run_is_cut_short_under_its_real_schedule(verify, project, monkey
         "train.max_steps=1000",
     )
     assert done.status == 0, done.err
-    for text in ("Steps 1 to 12 of 1,000", "after steps 3, 4 and 7", "first 2 batches of the val", "after step 12."):
+    unchecked = "first changes after step 11, or first matters after step 12."
+    for text in ("Steps 1 to 12 of 1,000", "after steps 3, 4, 7 and 11", "first 2 batches of the val", unchecked):
         assert text in done.out
     lrs = [float(line.split()[1]) for line in (project / "lr.txt").read_text().splitlines()]
     assert lrs == pytest.approx(2 * [0.05 * (1 + math.cos(math.pi * step / 1000)) for step in range(12)])
