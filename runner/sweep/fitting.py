@@ -3,7 +3,7 @@
 import shutil
 import sys
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from runner.sweep.hparam_columns import short_keys
 from runner.text_tables import printable
@@ -18,10 +18,10 @@ def terminal_width() -> int | None:
     return shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else None
 
 
-def fitted_lines(rows: Sequence[Sequence[str]], width: int, scores: Collection[str], spare: Sequence[str]) -> list[str]:
+def fitted_lines(rows: Sequence[Sequence[str]], width: int, scores: Sequence[str]) -> list[str]:
     """The table in aligned lines of at most `width`. Its first row has the names, and its first column the ranks.
 
-    Until it fits: keys get their short names, texts are cut, and the columns in `spare` go, in that order.
+    Until it fits: keys get their short names, texts are cut, and the least needed columns go.
     The columns in `scores` are never cut. A last line names what is left out.
     """
     from rich.cells import cell_len
@@ -39,7 +39,7 @@ def fitted_lines(rows: Sequence[Sequence[str]], width: int, scores: Collection[s
             column[0] = printable(short.get(name, name))
         widths = [max(map(cell_len, column)) for column in columns]
     least = [size if name in scores else min(size, _NARROWEST) for name, size in zip(names, widths, strict=True)]
-    for name in spare:
+    for name in _least_needed_first(rows, scores):
         if excess(least) > 0:
             shown = [index for index in shown if names[index] != name]
     while excess(widths) > 0 and (wide := [index for index in shown if widths[index] > least[index]]):
@@ -52,6 +52,27 @@ def fitted_lines(rows: Sequence[Sequence[str]], width: int, scores: Collection[s
     return lines + (
         textwrap.wrap(f"No room for {', '.join(hidden)}. A pipe or --csv gets all.", width) if hidden else []
     )
+
+
+def _least_needed_first(rows: Sequence[Sequence[str]], scores: Sequence[str]) -> list[str]:
+    """The columns that may go. The rank and the ranking metric always stay."""
+    columns = {name: cells for name, *cells in list(zip(*rows, strict=True))[2:]}
+    # Without these, a score would pass for that of a finished run of the version beside it.
+    marks = [name for name, usual in (("state", "finished"), ("changes", "-")) if {*columns.get(name, ())} != {usual}]
+    last = [*marks, *rows[0][-1:]]
+    same = [name for name, cells in columns.items() if len({*cells}) == 1 and name not in (*scores, *last)]
+    first = [*same, "step", "notes", *scores[1:], "tags"]
+    keys = [name for name in reversed(columns) if name not in (*first, *last)]
+
+    def count_distinct(names: Sequence[str]) -> int:
+        return len({*zip(*(columns[name] for name in names), strict=True)})
+
+    # A key that the others imply, as init.source does init.parts, goes before any that tells two rows apart.
+    needed, distinct = keys, count_distinct(keys)
+    for key in keys:
+        if count_distinct(others := [name for name in needed if name != key]) == distinct:
+            needed = others
+    return [*first, *(key for key in keys if key not in needed), *needed, *last]
 
 
 def _cut(text: str, width: int, keep_start: bool) -> str:

@@ -203,15 +203,4 @@ def _titled(title: str, rows: list[list[str]], metrics: list[str]) -> str:
     rows = [[cell or "-" for cell in row] for row in rows]
     if (width := terminal_width()) is None:
         return "\n".join([title, *aligned_lines(rows)])
-    return "\n".join([*textwrap.wrap(title, width), *fitted_lines(rows, width, metrics, _by_need(rows, metrics))])
-
-
-def _by_need(rows: list[list[str]], metrics: list[str]) -> list[str]:
-    """The columns that a narrow terminal may lose, the least needed first. The rank and its metric always stay."""
-    values = {name: set(cells) for name, *cells in zip(*rows, strict=True)}
-    # Without these, a score would pass for that of a finished run of the version beside it.
-    caveats = [name for name, usual in (("state", "finished"), ("changes", "-")) if values.get(name) != {usual}]
-    last = [*caveats, rows[0][-1]]
-    same = [name for name, cells in values.items() if len(cells) == 1 and name not in metrics]
-    others = [*same, "step", "notes", *metrics[1:], "tags", *reversed(values)]
-    return [name for name in [*(name for name in others if name not in last), *last] if name in rows[0][2:]]
+    return "\n".join([*textwrap.wrap(title, width), *fitted_lines(rows, width, metrics)])

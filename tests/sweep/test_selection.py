@@ -131,3 +131,11 @@ def test_narrow_means_lose_an_empty_column_of_changes_before_a_key(cli, monkeypa
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     means = cli("list").out.partition("of finished runs:\n")[2]
     assert means.splitlines()[0].split() == ["#", "val/loss", "lr", "seeds"]
+
+
+def test_a_narrow_table_loses_a_key_that_follows_from_another_before_one_that_tells_runs_apart(cli, monkeypatch):
+    for loss, target, seed in (1, "a", 0), (2, "b", 1), (3, "a", 0):
+        make_run(loss, "outputs", target=target, seed=seed, lr=0.2 if loss == 3 else 0.1)
+    monkeypatch.setenv("COLUMNS", "38")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert cli("list").out.splitlines()[1].split() == ["#", "val/loss", "seed", "lr", "dir"]
