@@ -82,7 +82,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     # This goes by a module's name, so it would hide a constant that the next test sets in a module of the same name.
-    monkeypatch.setattr("runner.user_code.live.settings._set_by_runs", {})
+    monkeypatch.setattr("runner.user_code.live.module_constants._set_by_runs", {})
     before = dict(sys.modules)
     yield tmp_path
     changed = {name: module for name, module in dict(sys.modules).items() if before.get(name) is not module}

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from runner.user_code.live.main_definitions import ignoring_writes_to_main
-from runner.user_code.live.settings import ignoring_writes_to_modules
+from runner.user_code.live.module_constants import ignoring_writes_to_modules
 from runner.user_code.snapshot import CodeReader, CodeSnapshot
 from runner.user_code.source_file import SourceFile, SourceLoader
 
@@ -111,7 +111,7 @@ class _RecordingFinder(SourceFinder):
             for name in list(sys.modules):
                 if (spec := self.locator.find(name)) and self._is_in_project(spec):
                     new += self._add(name)
-        for name in (target for source in sources for target in _written_targets(source)):
+        for name in (target for source in sources for target in _literal_targets(source)):
             if name.partition(".")[0] in sys.modules:
                 new += self._add(name)
         return [*new, *self._add_those_imported_by_name(new)] if new else []
@@ -156,7 +156,7 @@ def _names_instantiate(source: bytes) -> bool:
     return b"hydra" in source and (b"instantiate" in source or bool(re.search(alias, source)))
 
 
-def _written_targets(source: bytes) -> list[str]:
+def _literal_targets(source: bytes) -> list[str]:
     """The `_target_`s that it spells out, as for Hydra's `instantiate`."""
     return [name.decode() for name in re.findall(rb"""_target_["']?\s*[:=]\s*["'](\w+(?:\.\w+)+)["']""", source)]
 

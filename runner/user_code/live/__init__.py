@@ -2,5 +2,5 @@
 
 A command imports the user's code only after it has been read, so nothing here affects its first run.
 main_definitions.py hashes what `__main__` defines, apart from what volatile.py finds to differ at each start.
-imported_modules.py compares a module with its file, and settings.py finds the constants that the program has set.
+imported_modules.py compares a module with its file, and module_constants.py finds what the program has set in it.
 """

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 from runner.user_code.live import bytecode
 from runner.user_code.live.assignments import Assignments
 from runner.user_code.live.main_source import MainSource
+from runner.user_code.live.module_constants import ModuleConstants
 from runner.user_code.live.outline import Outline, differences, is_scalar, uses_autoreload
-from runner.user_code.live.settings import ModuleSettings
 from runner.user_code.source_file import SourceFile, SourceLoader
 from runner.user_code.syntax import hash_bytes
 
@@ -88,19 +88,21 @@ def runtime_changes(files: Iterable[SourceFile], wanted: Collection[str], outlin
     assignments = {name: Assignments(*outline(source).assignments) for name, source in sources.items()}
     written_at_import = set[str]().union(*(assigned.written_at_import for assigned in assignments.values()))
     script, found = MainSource(), []
-    modules = {name: ModuleSettings(name, imported[name], assignments[name], written_at_import) for name in assignments}
-    searched = {name: settings for name, settings in modules.items() if name in wanted}
-    for name, settings in searched.items():
-        for place, value, in_file in settings.changed():
-            is_literal = place in settings.assigned.literals and is_scalar(value)
-            if is_literal or not script.volatile.sets_from_the_clock(place.rpartition(".")[2]):
+    modules = {
+        name: ModuleConstants(name, imported[name], assignments[name], written_at_import) for name in assignments
+    }
+    searched = {name: constants for name, constants in modules.items() if name in wanted}
+    for name, constants in searched.items():
+        for place, value, in_file in constants.changed():
+            is_scalar_override = place in constants.assigned.literals and is_scalar(value)
+            if is_scalar_override or not script.volatile.sets_from_the_clock(place.rpartition(".")[2]):
                 label = by_module[name].label
                 log.info("%s.%s is %r in this process, and %r in %s.", name, place, value, in_file, label)
-                found.append(RuntimeChange(name, place, _hash_value(value), is_extra=not is_literal))
-        for place, value in settings.patched(outline(sources[name]).methods):
+                found.append(RuntimeChange(name, place, _hash_value(value), is_extra=not is_scalar_override))
+        for place, value in constants.patched(outline(sources[name]).methods):
             found.append(RuntimeChange(name, place, _hash_value(value)))
-    for name, settings in searched.items():
-        for place, value, original, dotted in settings.differing_copies(modules):
+    for name, constants in searched.items():
+        for place, value, original, dotted in constants.differing_copies(modules):
             if not script.volatile.sets_from_the_clock(place):
                 found.append(RuntimeChange(name, place, _hash_value(value)))
                 if any(change.name == dotted for change in found):
@@ -110,8 +112,8 @@ def runtime_changes(files: Iterable[SourceFile], wanted: Collection[str], outlin
                     )
     for name, module in imported.items():
         for key, value in list(vars(module).items()) if name in wanted else ():
-            is_definition = issubclass(type(value), type | FunctionType)  # `isinstance` would wake a lazy proxy.
-            if is_definition and value.__module__ in by_module and (old := outdated(value)):
+            is_code = issubclass(type(value), type | FunctionType)  # `isinstance` would wake a lazy proxy.
+            if is_code and value.__module__ in by_module and (old := stale_code_hashes(value)):
                 found.append(RuntimeChange(name, key, hash_bytes(old.encode()), is_extra=False))
     return found
 
@@ -120,7 +122,7 @@ def _hash_value(value: Any) -> str:
     return hash_bytes(ascii(value).encode())
 
 
-def outdated(definition: Any) -> str | None:
+def stale_code_hashes(definition: Any) -> str | None:
     """The hashes of a class's or a function's code, if reloading its module has replaced it with other code."""
 
     def hashes(value: Any) -> str:

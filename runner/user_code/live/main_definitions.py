@@ -19,7 +19,7 @@ from typing import Any
 
 from runner.user_code.discovery import ModuleLocator
 from runner.user_code.live.bytecode import globals_read, modules_imported, names_mentioned
-from runner.user_code.live.imported_modules import outdated
+from runner.user_code.live.imported_modules import stale_code_hashes
 from runner.user_code.live.main_source import MainSource, relative_imports
 from runner.user_code.live.value_parts import (
     array_parts,
@@ -102,7 +102,7 @@ class MainDefinitions:
                 self._done.add(name)
                 value = getattr(self.globals[head], attribute, None) if attribute else self.globals[head]
                 is_assigned_here = self._scopes.get(head, self._main) is self._main
-                if is_assigned_here and (expression := self.source.volatile.assignment(name)):
+                if is_assigned_here and (expression := self.source.volatile.volatile_expression(name)):
                     value = hash_tree(expression)
                     self._pending += self._names_in(expression)
                     self._volatile.append(name)
@@ -165,7 +165,9 @@ class MainDefinitions:
             parts = [module.partition(".")[0], name, getattr(value, "__wrapped__", None)]  # Libraries move their names.
             if isinstance(value, type | FunctionType) and self._locator.find(module):
                 # The user's module is hashed as a file, but that does not cover what a closure was given.
-                parts += filter(None, [outdated(value), isinstance(value, FunctionType) and bound_values(value)])
+                parts += filter(
+                    None, [stale_code_hashes(value), isinstance(value, FunctionType) and bound_values(value)]
+                )
             return parts
         libraries = {base.__module__.partition(".")[0] for base in type(value).__mro__}
         if libraries & {"numpy", "torch", "pandas"} and hasattr(value, "__array__"):

@@ -120,7 +120,7 @@ class MainSource:
             return f"import types\n{name} = types.SimpleNamespace(**{options!r})"
         if is_literal(value):
             return f"{name} = {value!r}"
-        expression = self.volatile.assignments.get(name)
+        expression = self.volatile.last_assigned.get(name)
         if expression and not any(isinstance(node, ast.Call) for node in ast.walk(expression)):  # A call could differ.
             return f"{name} = {ast.unparse(expression)}"
         return f"# {name} is of type {type(value).__name__}, and is not stored."

@@ -26,20 +26,20 @@ class VolatileGlobals:
         """`trees` are the script, or the notebook's cells in order."""
         self._trees = trees
 
-    def assignment(self, name: str) -> ast.expr | None:
+    def volatile_expression(self, name: str) -> ast.expr | None:
         """What was assigned to a global, if that depends on the clock or the like.
 
         A comprehension over a progress bar is among these, because the ids of stored forks were made that way.
         """
-        expression = self.assignments.get(name)
+        expression = self.last_assigned.get(name)
         return expression if expression and self._is_volatile(expression, name, with_bars=True) else None
 
     def steady_part(self, name: str, value: Any, mentioned: Set[str]) -> Any:
-        """The part of a global with such an `assignment` that is the same at each start, or None if none is known.
+        """The part of a global with a `volatile_expression` that is the same at each start, or None if none is known.
 
         Of its members only those count whose names the run's code has `mentioned`. The rest may be a job's number.
         """
-        expression = self.assignments[name]
+        expression = self.last_assigned[name]
         if not self._is_volatile(expression, name):
             return value  # It was only made under a progress bar.
         keys = {key for key, node in _arguments(expression) if self._is_volatile(node, name)}
@@ -83,8 +83,8 @@ class VolatileGlobals:
             return True
         names = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)} - {owner}
         return depth < _MAX_DEPTH and any(
-            self._is_volatile(self.assignments[name], name, with_bars, depth + 1)
-            for name in names & self.assignments.keys()
+            self._is_volatile(self.last_assigned[name], name, with_bars, depth + 1)
+            for name in names & self.last_assigned.keys()
         )
 
     @functools.cached_property
@@ -115,7 +115,7 @@ class VolatileGlobals:
         return places
 
     @functools.cached_property
-    def assignments(self) -> dict[str, ast.expr]:
+    def last_assigned(self) -> dict[str, ast.expr]:
         """The expression that was last assigned to each name, at the top level or in an `if` or `with` there."""
         found: dict[str, ast.expr] = {}
         pending = [line for tree in reversed(self._trees) for line in reversed(tree.body)]

@@ -23,7 +23,7 @@ _set_by_runs: dict[tuple[str, str], tuple[Any, Any]] = {}
 
 
 @dataclass(frozen=True)
-class ModuleSettings:
+class ModuleConstants:
     name: str
     module: ModuleType
     assigned: Assignments
@@ -38,7 +38,7 @@ class ModuleSettings:
             if is_other and (place in self.assigned.literals or not self._is_changed_by_code(place, in_file)):
                 yield place, value, in_file
 
-    def differing_copies(self, modules: Mapping[str, "ModuleSettings"]) -> Iterator[tuple[str, Any, Any, str]]:
+    def differing_copies(self, modules: Mapping[str, "ModuleConstants"]) -> Iterator[tuple[str, Any, Any, str]]:
         """Each name that `from` has copied out of one of these modules, and that is no longer equal to the original.
 
         It comes with its value, and with the original's value and dotted name.
