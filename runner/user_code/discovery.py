@@ -56,7 +56,9 @@ class ModuleLocator:
             return imported
         if parent:
             spec = PathFinder.find_spec(last, list(parent.submodule_search_locations or ()))
-            if spec and not spec.has_location:  # Python would look for its folders again, as those of a top-level name.
+            if spec and not spec.has_location:
+                # A namespace package looks its folders up again at each use. This spec lacks its parent's name, so
+                # that would search sys.path. A plain list stays as it is.
                 spec.submodule_search_locations = list(spec.submodule_search_locations or ())
             return spec
         if spec := PathFinder.find_spec(name):

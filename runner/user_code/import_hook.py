@@ -20,7 +20,7 @@ from runner.user_code.source_file import SourceFile, SourceLoader
 log = logging.getLogger(__name__)
 
 _late_imports: dict[str, tuple[set[str], SourceFile]] = {}
-"""The late files of this process, each with the paths of the snapshot that led to it. They are imported only once."""
+"""The late files of this process, each with the `origins` of the snapshot that led to it. They are imported once."""
 
 
 class SourceFinder:
@@ -60,16 +60,18 @@ class _RecordingFinder(SourceFinder):
 
     def __init__(self, snapshot: CodeSnapshot, note_values: Callable[[Iterable[SourceFile]], None]) -> None:
         self.snapshot, self.reader, self._note_values = snapshot, CodeReader(shared_with=snapshot), note_values
-        self.locator = self.reader.locator  # Making it imports modules, so it cannot wait for the first import.
+        # Building the locator imports modules. Left to the first `find_spec`, that would call this finder again.
+        self.locator = self.reader.locator
         self._has_scanned_modules = False
         named = snapshot.files | snapshot.entry_files
-        self.paths = {file.path for file in named.values()} | set(snapshot.main_names)
+        self.origins = {file.path for file in named.values()} | set(snapshot.main_names)
+        """The files and the definitions in `__main__` that any late import of this run comes from."""
         self.roots = {os.getcwd(), *(file.path.removesuffix(label) for label, file in named.items())}
         # `instantiate` may be led to any module that an earlier run has imported by name.
         sources = snapshot.main_source, *(file.source for file in named.values())
         instantiates = any(_names_instantiate(source or b"") for source in sources)
-        for label, (paths, file) in _late_imports.items():
-            if (instantiates or paths & self.paths) and label not in snapshot.files and file.module in sys.modules:
+        for label, (origins, file) in _late_imports.items():
+            if (instantiates or origins & self.origins) and label not in snapshot.files and file.module in sys.modules:
                 snapshot.late_files[label] = self.reader.read(file.module, file.path) or file
         # Python asks no finder for a module that it has already imported.
         packages = {file.module.partition(".")[0] for file in snapshot.files.values()}
@@ -94,7 +96,7 @@ class _RecordingFinder(SourceFinder):
             self._note_constants({file.label: file for file in new})
             self.files |= {file.module: file for file in new if file.source is not None}
         for label, file in self.snapshot.late_files.items() if name in self.files else ():
-            _late_imports[label] = self.paths, file
+            _late_imports[label] = self.origins, file
         return super().find_spec(name, path, target)
 
     def _add(self, name: str) -> list[SourceFile]:

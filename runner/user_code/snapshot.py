@@ -37,9 +37,10 @@ class CodeSnapshot:
     A stored fork's id follows from `hashes`, so nothing can be added there. These are compared with a run's record.
     """
     entry_files: dict[str, SourceFile] = field(default_factory=dict)
-    """If there are no `files`, the late files that the config names without a `_target_`, as a CustLoss does.
+    """The modules that the config names without a `_target_`: in FATE's CustLoss, or to Hydra's `get_class`, say.
 
-    They stand in for `files` when imports are recorded, and are no part of a fork's id.
+    They are listed only if there are no `files`, so that the recording of imports has somewhere to start. They are late
+    files too, and so no part of a fork's id.
     """
     indirect_names: list[str] = field(default_factory=list)
     """The dotted names that the config gives without a `_target_`. Their modules may have been imported already."""

@@ -18,7 +18,7 @@ _scripts: dict[str, list[str]] = {}
 _executions: dict[str, CodeType] = {}
 """By script, the code of its top level. Each execution of a file makes new code objects."""
 _functions: dict[tuple[str, CodeType], CodeType] = {}
-"""By file and value, the code object of a function that was seen last."""
+"""Each function's code as last seen. An equal but distinct code object shows that its file was executed again."""
 
 _compile = functools.lru_cache(maxsize=16)(compile_by_name)
 

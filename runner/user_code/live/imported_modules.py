@@ -1,6 +1,5 @@
 """The code of the user's modules that this process has already imported, whose files may have been edited since."""
 
-import hashlib
 import logging
 import sys
 from collections.abc import Callable, Collection, Iterable
@@ -71,7 +70,7 @@ def _best_match(module: ModuleType, known: SourceFile | None, on_disk: SourceFil
         return on_disk
     # Neither source fits, or both do. This version then equals no other, and there is no source to copy.
     parts = [on_disk.syntax_hash, known and known.syntax_hash, sorted(differing.items())]
-    digest = hashlib.sha256(ascii(parts).encode()).hexdigest()
+    digest = _hash_value(parts)
     return replace(on_disk, source=None, byte_hash=digest, syntax_hash=digest)
 
 

@@ -33,7 +33,7 @@ class ModuleConstants:
     def changed(self) -> Iterator[tuple[str, Any, Any]]:
         """Each place that the program has set, with its value and the one that the file gives it."""
         for place, now, in_file in self._constants():
-            value = self._before_runs(place, now)
+            value = _before_runs(self.name, place, now)
             is_other = value is not UNKNOWN and in_file is not UNKNOWN and value != in_file
             if is_other and (place in self.assigned.literals or not self._is_changed_by_code(place, in_file)):
                 yield place, value, in_file
@@ -60,12 +60,12 @@ class ModuleConstants:
             inside = vars(value) if issubclass(type(value), type) else {}
             for place, found in (name, value), *((f"{name}.{method}", inside.get(method)) for method in own):
                 is_scripts = issubclass(type(found), type | FunctionType) and found.__module__ == "__main__"
-                if is_scripts and (before := self._before_runs(place, plain(found))) is not UNKNOWN:
+                if is_scripts and (before := _before_runs(self.name, place, plain(found))) is not UNKNOWN:
                     yield place, before
 
     def _steady_value(self, name: str) -> Any:
         """A global's plain value apart from what runs have set, or `UNKNOWN` if the code changes it by itself."""
-        value = self._before_runs(name, now := plain(vars(self.module).get(name, UNKNOWN)))
+        value = _before_runs(self.name, name, now := plain(vars(self.module).get(name, UNKNOWN)))
         if value is UNKNOWN:  # A run has imported the module, and the program has not set this since.
             text = self.assigned.expressions.get(name)
             value = plain(self._evaluate(ast.parse(text, mode="eval").body)) if text else now
@@ -105,10 +105,6 @@ class ModuleConstants:
                 if name in found.get("__all__", () if name.startswith("_") else found):
                     return found[name]
         return UNKNOWN
-
-    def _before_runs(self, place: str, value: Any) -> Any:
-        left, before = _set_by_runs.get((self.name, place), (UNKNOWN, UNKNOWN))
-        return before if value == left else value
 
     def _is_changed_by_code(self, place: str, in_file: Any) -> bool:
         """The first value of such a place says nothing of what it holds once all is imported."""
@@ -186,8 +182,13 @@ def ignoring_writes_to_modules(
         modules = noted | ({file.module for file in files()} - imported)
         for place, value in _all_values(modules).items():
             if (earlier := before.get(place, UNKNOWN)) != value:
-                left, first = _set_by_runs.get(place, (UNKNOWN, UNKNOWN))
-                _set_by_runs[place] = value, (first if earlier == left else earlier)
+                _set_by_runs[place] = value, _before_runs(*place, earlier)
+
+
+def _before_runs(module: str, place: str, value: Any) -> Any:
+    """What this place held before the runs of this process wrote to it, unless the program has set it since."""
+    left, before = _set_by_runs.get((module, place), (UNKNOWN, UNKNOWN))
+    return before if value == left else value
 
 
 def _all_values(modules: Iterable[str]) -> dict[tuple[str, str], Any]:

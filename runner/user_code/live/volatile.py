@@ -29,7 +29,8 @@ class VolatileGlobals:
     def volatile_expression(self, name: str) -> ast.expr | None:
         """What was assigned to a global, if that depends on the clock or the like.
 
-        A comprehension over a progress bar is among these, because the ids of stored forks were made that way.
+        A comprehension over a progress bar is the same at each start. It is still returned, because the ids of stored
+        forks hash its code, and `steady_part` then gives its value.
         """
         expression = self.last_assigned.get(name)
         return expression if expression and self._is_volatile(expression, name, with_bars=True) else None
@@ -37,7 +38,8 @@ class VolatileGlobals:
     def steady_part(self, name: str, value: Any, mentioned: Set[str]) -> Any:
         """The part of a global with a `volatile_expression` that is the same at each start, or None if none is known.
 
-        Of its members only those count whose names the run's code has `mentioned`. The rest may be a job's number.
+        Only the members whose names the run's code has `mentioned` count. One that it never reads may differ at each
+        start without harm, as a Slurm job's id does.
         """
         expression = self.last_assigned[name]
         if not self._is_volatile(expression, name):
