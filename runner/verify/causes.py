@@ -84,8 +84,11 @@ def resume_causes(job: Job, unbroken: Trace, attempts: Sequence[Trace], differen
             "The global generators have been drawn from a different number of times. Look for code that draws or "
             "seeds once in each process, such as a lazy set-up or an import within a step."
         )
-    if not causes and resumed.failure and not difference:
-        causes.append("The error above. Check that load_state_dict() reads what state_dict() gives, and restores all.")
+    if not causes and not difference and resumed.failure and resumed.failure.kind != "machine":
+        causes.append(
+            "The error above. Look for a load_state_dict() that does not restore what state_dict() gave, and for work "
+            "that on_start does again at each resume."
+        )
     return _limited(causes) or [
         "No lost value was found in your objects. Look for state in a library, an iterator or a file, and for work "
         "that on_start does again at each resume."

@@ -36,6 +36,8 @@ class Plan:
         if first_step == 0:  # Later on, shorter epochs would make the epoch's number jump.
             self.steps_per_epoch = _shortened(steps_per_epoch, steps, remaining)
         epoch = self.steps_per_epoch or steps_per_epoch
+        if steps < remaining and _INTERVALS * epoch <= steps:
+            self.last_step -= self.last_step % epoch  # A callback's on_end may report what the last epoch's end gave.
         if self.eval_every and self.eval_every > epoch and eval_every % steps_per_epoch == 0:
             self.eval_every -= self.eval_every % epoch  # A callback may log the monitored metric at each epoch's end.
 

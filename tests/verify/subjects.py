@@ -246,6 +246,19 @@ class AveragesLate:
         run.log({"total": self.total.sum()})
 
 
+class ReportsTheLastEpoch:
+    def on_after_epoch(self, run):
+        self.norm = run.model.head.weight.norm().item()
+
+    def on_end(self, run):
+        run.log({"norm": self.norm})
+
+
+class MakesAFolder:
+    def on_start(self, run):
+        (run.dir / "samples").mkdir()
+
+
 def pauses(run):
     run.pause()
 

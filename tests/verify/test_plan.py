@@ -15,6 +15,7 @@ def test_a_plan_is_short_and_has_no_more_epochs_than_the_real_run(budget, epoch,
     short_epoch, real_epochs = plan.steps_per_epoch or epoch, math.ceil(budget / epoch)
     assert min(12, budget) <= plan.last_step <= min(240, budget)
     assert min(3, real_epochs) <= math.ceil(plan.last_step / short_epoch) <= real_epochs
+    assert plan.last_step == budget or real_epochs == 1 or plan.last_step % short_epoch == 0
     assert plan.steps_per_epoch is None or TIMED_STEPS < plan.steps_per_epoch < epoch
 
 

@@ -85,6 +85,7 @@ HIDDEN_STATE = {
     "an average of the last steps": (callback("AveragesLate"), ["in the result: total is", "callbacks[0].total"]),
     "a count in the result": (callback("ReportsItsCount"), ["in the result: steps is", "callbacks[0].steps"]),
     "a failing load": (callback("CannotLoad"), ["The resumed run fails", "KeyError: 'timer'", "The error above"]),
+    "a start that fails again": (callback("MakesAFolder"), ["FileExistsError", "on_start does again"]),
     "a dataset": ([*ROWS, "data.train._target_=subjects.RowsWithAGenerator"], ["data.train.rng", "map-style"]),
     "a collate function": (
         [*ROWS, *model(), "+data.collate._target_=subjects.CollateWithAGenerator"],
@@ -158,6 +159,12 @@ def test_a_correct_config_raises_no_alarm(verify, project, overrides):
     assert done.out.startswith("This config resumes exactly.")
     assert "Warning" not in done.out
     assert not (project / "outputs").exists()
+
+
+def test_the_check_ends_with_an_epoch_as_the_real_run_does(verify):
+    done = verify(*callback("ReportsTheLastEpoch"), "train.batch_size=256")  # An epoch has five steps.
+    assert (done.status, "Steps 1 to 20 of" in done.out) == (0, True), done.out
+    assert done.out.endswith("might later:\n  callbacks[0].norm\n")
 
 
 def test_an_edit_during_the_check_is_not_a_difference(verify):
