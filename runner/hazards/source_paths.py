@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from runner.rundir.directory import RUN_NAME, RunDirectory
+from runner.rundir.directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def warn_of_paths_in_source(state: Mapping[str, Any], source: RunDirectory, take
 def _suffix_of(source: RunDirectory) -> str:
     """A pattern for the end of the source's name. The user may have named a link to it, a copy or its mirror."""
     resolved = RunDirectory(source.path.resolve())
-    id = (source.read_result() or {}).get("id") or (RUN_NAME.fullmatch(resolved.path.name) and resolved.id)
+    id = (source.read_result() or {}).get("id") or (resolved.provenance.exists() and resolved.id)
     return re.escape(f"-{id}") if id else "-[0-9a-f]{12}"  # A checkpoint that was copied out may be of any run.
 
 

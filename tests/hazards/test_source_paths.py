@@ -40,7 +40,7 @@ def test_a_path_in_the_source_is_warned_of_if_the_new_run_takes_it(caplog, files
     assert caplog.text.count(f"The state of callbacks.0-Files has a path in {Path(source).absolute()}") == warns
 
 
-@pytest.mark.parametrize("source", ["link", "copy", "checkpoint", "checkpoints/good", "file://{store}/{name}"])
+@pytest.mark.parametrize("source", ["link", "copy", "best-202701041200", "checkpoints/good", "file://{store}/{name}"])
 def test_the_source_may_be_named_in_another_way(project, caplog, source):
     write({"mine.py": CODE % "str(run.dir / 'best.pt')"})
     job, store = [*SMALL, "callbacks=[{_target_:mine.Files}]"], project / "store"
@@ -48,7 +48,7 @@ def test_the_source_may_be_named_in_another_way(project, caplog, source):
     run = Path(train(*job, "train.max_steps=2", f"run.mirror=file://{store}")["dir"])
     Path("link").symlink_to(run)
     shutil.copytree(run, "copy")
-    for copy in "checkpoint", "checkpoints/good":
+    for copy in "best-202701041200", "checkpoints/good":
         shutil.copytree(run / "checkpoints/step-000000002", copy)
     (run / "result.json").unlink()
     train(*job, "train.max_steps=4", f"init.source={source.format(store=store, name=run.name)}", "init.parts=all")
