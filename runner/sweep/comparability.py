@@ -10,6 +10,7 @@ from runner.errors import list_first_few
 from runner.rundir.identity import canonical
 from runner.sweep.entries import Entry
 from runner.sweep.seed_groups import without_seeds
+from runner.sweep.version_columns import HASH_COLUMNS
 
 _DEFAULT_LOSSES = ("None", "CrossEntropyLoss", "MSELoss")
 _DEFAULT_LOSS_ARGUMENTS = {"loss.label_smoothing": 0, "loss.reduction": "mean", "loss.ignore_index": -100}
@@ -39,14 +40,15 @@ def describe_doubts(ranked: Sequence[Entry]) -> list[str]:
     return [f"The scores of {list_first_few(runs, 10)} are in doubt: {doubt}." for doubt, runs in ranks.items()]
 
 
-def describe_unversioned_differences(entries: Sequence[Entry]) -> list[str]:
-    """A line on the files and the code in which runs differ, although their versions and their data's keys agree."""
+def describe_unversioned_differences(entries: Sequence[Entry], rows: Sequence[dict[str, Any]]) -> list[str]:
+    """A line on the files and the code in which runs differ, although `rows` shows them with one version and data."""
     hashes: dict[tuple[str, str], set[str]] = {}
-    for entry in (entry for entry in entries if entry.unversioned and entry.metrics):
-        data = {key: value for key, value in without_seeds(entry.hparams).items() if key.startswith("data.")}
-        listed_as = canonical([entry.version.code, entry.version.data, data])
-        for name, value in entry.unversioned.items():
-            hashes.setdefault((name, listed_as), set()).add(str(value))
+    for entry, row in zip(entries, rows, strict=True):
+        if entry.unversioned and entry.metrics:
+            keys = [key for key in without_seeds(row) if key in HASH_COLUMNS or key.partition(".")[0] == "data"]
+            listed_as = canonical([row[key] for key in keys])
+            for name, value in entry.unversioned.items():
+                hashes.setdefault((name, listed_as), set()).add(str(value))
     names = sorted({name for (name, _), found in hashes.items() if len(found) > 1})
     line = f"These runs did not all have the same {list_first_few(names)}, which is no part of their version."
     return [f"{line} The ranks and the means take no account of that."] if names else []

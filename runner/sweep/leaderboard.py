@@ -109,12 +109,11 @@ class Leaderboard:
             rows.append([str(rank), *scores, *map(short_text, [*row.values(), *labels]), *last_cells])
         parts = [_titled(f"By {self.metric}, {'lowest' if self.mode == 'min' else 'highest'} first:", rows, metrics)]
         notes = describe_doubts(self.entries) + describe_inherited_scores(self.entries)
-        notes += describe_unversioned_differences(self._all_entries)  # The means include those that `best` hides.
         if cause := why_not_comparable(self.entries, self.metric):
             notes.insert(0, f"These scores may not compare, because {cause}.")
-        parts += _wrapped(notes)
         # A mean over only the best runs would be too good.
         all_hparams = hparams if len(self.entries) == len(self._all_entries) else _columns(self._all_entries)
+        parts += _wrapped(notes + describe_unversioned_differences(self._all_entries, all_hparams))
         groups = ranked_groups(self._all_entries, all_hparams, self.metric, self.mode)[: len(self.entries)]
         if any(len(group.runs) + len(group.diverged) > 1 for group in groups):
             parts.append(_table_of_means(groups, metrics))

@@ -84,6 +84,17 @@ def test_list_expects_a_dataset_with_other_arguments_to_read_other_content(cli):
     assert "did not all have the same" not in cli("list").out
 
 
+def test_list_names_the_file_if_the_datasets_arguments_only_follow_the_seed(cli):
+    write({"rows.py": ROWS.replace('"d.csv"', '"d.csv", seed=0')})
+    write({"conf/data/mine.yaml": "defaults: [custom]\ntrain: {_target_: rows.rows, seed: '${seed}'}\n"})
+    for seed in 0, 1:
+        write_table(rule=seed)
+        assert cli("data=mine", "train.max_steps=2", f"seed={seed}").status == 0
+    listed = cli("list").out
+    assert "Mean" in listed
+    assert "did not all have the same d.csv" in listed
+
+
 def test_list_leaves_out_a_file_that_only_a_callback_reads(cli):
     write(
         {"notes.py": "class Notes:\n    def __init__(self): open('notes.txt').read()\n    def on_end(self, run): ..."}
