@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from runner.rundir.directory import RunDirectory
+from runner.rundir.directory import ID_PATTERN, RunDirectory
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def _suffix_of(source: RunDirectory) -> str:
     """A pattern for the end of the source's name. The user may have named a link to it, a copy or its mirror."""
     resolved = RunDirectory(source.path.resolve())
     id = (source.read_result() or {}).get("id") or (resolved.provenance.exists() and resolved.id)
-    return re.escape(f"-{id}") if id else "-[0-9a-f]{12}"  # A checkpoint that was copied out may be of any run.
+    return re.escape(f"-{id}") if id else f"-{ID_PATTERN}"  # A checkpoint that was copied out may be of any run.
 
 
 def _paths_in(node: Any, containing: str) -> Iterator[Path]:

@@ -29,7 +29,8 @@ NEWEST_RUN_FORMAT = 4
 Each has the lowest that holds it: 2 if frozen tensors are stored apart, 4 for the schemas that `Schema.format` names,
 and otherwise 1. Format 3, for sharded checkpoints, appears only in their manifests.
 """
-RUN_NAME = re.compile(r"[^.].*-[0-9a-f]{12}")
+ID_PATTERN = "[0-9a-f]{12}"
+RUN_NAME = re.compile(rf"[^.].*-{ID_PATTERN}")
 OLD_RUN_SUFFIX = re.compile(r"\.old-\d+$")
 """How the name of a directory ends once `restart` has moved it."""
 _FORMAT_2 = {"format": 2, "frozen": "once"}

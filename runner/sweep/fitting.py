@@ -5,7 +5,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from runner.sweep.hparam_columns import short_keys
+from runner.sweep.hparam_columns import determines, short_keys
 from runner.text_tables import printable
 
 _NARROWEST = 13
@@ -39,7 +39,7 @@ def fitted_lines(rows: Sequence[Sequence[str]], width: int, scores: Sequence[str
             column[0] = printable(short.get(name, name))
         widths = [max(map(cell_len, column)) for column in columns]
     least = [size if name in scores else min(size, _NARROWEST) for name, size in zip(names, widths, strict=True)]
-    for name in _least_needed_first(rows, scores):
+    for name in _least_needed_first(rows, scores) if excess(least) > 0 else ():
         if excess(least) > 0:
             shown = [index for index in shown if names[index] != name]
     while excess(widths) > 0 and (wide := [index for index in shown if widths[index] > least[index]]):
@@ -63,15 +63,12 @@ def _least_needed_first(rows: Sequence[Sequence[str]], scores: Sequence[str]) ->
     same = [name for name, cells in columns.items() if len({*cells}) == 1 and name not in (*scores, *last)]
     first = [*same, "step", "notes", *scores[1:], "tags"]
     keys = [name for name in reversed(columns) if name not in (*first, *last)]
-
-    def count_distinct(names: Sequence[str]) -> int:
-        return len({*zip(*(columns[name] for name in names), strict=True)})
-
     # A key that the others imply, as init.source does init.parts, goes before any that tells two rows apart.
-    needed, distinct = keys, count_distinct(keys)
+    needed = list(keys)
     for key in keys:
-        if count_distinct(others := [name for name in needed if name != key]) == distinct:
-            needed = others
+        others = [columns[name] for name in needed if name != key]
+        if others and determines(list(zip(*others, strict=True)), columns[key]):
+            needed.remove(key)
     return [*first, *(key for key in keys if key not in needed), *needed, *last]
 
 

@@ -32,9 +32,9 @@ def hparam_columns(entries: Sequence[Entry]) -> list[dict[str, Any]]:
         if len(set(normalized)) < 2:
             continue
         if key not in overridden:
-            if _determines(options, normalized):
+            if determines(options, normalized):
                 continue
-            if _determines(rows, normalized) and _copies_a_column(values[key], columns.values(), options):
+            if determines(rows, normalized) and _copies_a_column(values[key], columns.values(), options):
                 continue
         columns[key] = values[key]
         rows = [(*row, value) for row, value in zip(rows, normalized, strict=True)]
@@ -71,7 +71,7 @@ def _canonical_values(column: list[Any], key: str) -> list[str]:
     return [by_repr[text] for text in texts]
 
 
-def _determines(causes: Sequence[Hashable], effects: Sequence[Hashable]) -> bool:
+def determines(causes: Sequence[Hashable], effects: Sequence[Hashable]) -> bool:
     return len(set(zip(causes, effects, strict=True))) == len(set(causes))
 
 
